@@ -1,0 +1,1 @@
+//! Admission, shards and the dispatcher.

@@ -1,0 +1,1 @@
+//! Subscription filters and CloudEvents SQL.

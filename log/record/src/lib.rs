@@ -1,0 +1,1 @@
+//! The event, the batch format and the CloudEvents codecs.

@@ -1,0 +1,1 @@
+//! Raft groups kept in the segmented log.

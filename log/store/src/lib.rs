@@ -1,0 +1,1 @@
+//! The segmented log: segments, index, recovery and retention.

@@ -1,0 +1,1 @@
+//! QUIC frames and error codes.
