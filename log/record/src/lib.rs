@@ -1,1 +1,5 @@
 //! The event, the batch format and the CloudEvents codecs.
+
+mod ids;
+
+pub use ids::*;
