@@ -1,1 +1,22 @@
 //! The replicated state of a cluster.
+//!
+//! [`State`] is a deterministic machine: every core of every node applies the same [`Command`]s in the same order and
+//! holds an equal copy. Whatever depends on a clock, on chance or on a heuristic is decided by the proposer and
+//! carried in the command, so that nodes of different versions cannot diverge.
+
+mod codec;
+mod command;
+mod members;
+mod partition;
+pub mod placement;
+mod state;
+mod topics;
+
+pub use codec::{DecodeError, FORMAT_VERSION};
+pub use command::{Command, Outcome, Refusal};
+pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
+pub use partition::{Partition, Replica};
+pub use state::State;
+pub use topics::{
+    DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics,
+};

@@ -1,0 +1,103 @@
+//! What the metadata log records, and what applying it gives.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use weirline_record::{NodeId, Offset, TenantId, TopicId};
+use weirline_replica::{GroupId, ReplicaId};
+
+use crate::codec::{self, DecodeError};
+use crate::{Cluster, Disk, Profile, Standing, TopicChange};
+
+/// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
+/// the state that it meets.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// The first entry of a cluster.
+    Found { cluster: Cluster, node: NodeId, disk: Disk, profile: Profile },
+    /// Every seed is a member: makes the internal topics and opens the cluster for use.
+    Form { dead_letter_nodes: Vec<NodeId> },
+    /// Admits a new node, or a known one that has lost its data.
+    Join { node: NodeId, disk: Disk, profile: Profile },
+    /// Starts a session for a member, ending the one before.
+    Register { node: NodeId, disk: Disk, boot: u64, profile: Profile },
+    /// Ends a session, and with it the node's leases.
+    EndSession { node: NodeId, session: u64 },
+    SetStanding { node: NodeId, standing: Standing },
+    /// Deletes a member that is being removed and holds nothing any more.
+    Forget { node: NodeId },
+    /// Creates or updates a topic. `placement` gives each new partition's nodes, its preferred leader first.
+    PutTopic { tenant: TenantId, name: String, change: TopicChange, placement: Vec<Vec<NodeId>> },
+    DeleteTopic { topic: TopicId },
+    /// Gives partitions new nodes, each unless it has changed since `version`: `(group, version, nodes)`.
+    Reassign(Vec<(GroupId, u32, Vec<NodeId>)>),
+    /// Gives a node an empty replica in place of one that it lost.
+    ReplaceReplica { group: GroupId, replica: ReplicaId },
+    /// The voters of these groups are the replicas of the given version.
+    Settled(Vec<(GroupId, u32)>),
+    /// Who leads these groups, and in which term.
+    Leaders(Vec<(GroupId, NodeId, u64)>),
+    /// Lets the events below an offset go: `(group, floor, force)`. Without `force` the floor stops at the first event
+    /// that a subscriber has not settled.
+    RaiseFloors(Vec<(GroupId, Offset, bool)>),
+}
+
+/// The result of a command, for its proposer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Refused(Refusal),
+    Joined { incarnation: u32 },
+    Registered { session: u64 },
+    Topic { topic: TopicId, created: bool },
+}
+
+/// Why a command changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("there is no node {0}")]
+    NoSuchNode(NodeId),
+    #[error("node {0} is running with another data directory")]
+    NodeInUse(NodeId),
+    #[error("node {0} was removed from the cluster or replaced; empty its data directory to join again")]
+    NodeGone(NodeId),
+    #[error("node {0} has started again since")]
+    EarlierBoot(NodeId),
+    #[error("node {0} is the last active node")]
+    LastNode(NodeId),
+    #[error("there is no such topic")]
+    NoSuchTopic,
+    #[error("the topic has {0} partitions, and that cannot change")]
+    PartitionsFixed(u32),
+    #[error("the cluster changed while the request was under way; try again")]
+    Outdated,
+}
+
+impl From<Result<Outcome, Refusal>> for Outcome {
+    fn from(result: Result<Outcome, Refusal>) -> Outcome {
+        result.unwrap_or_else(Outcome::Refused)
+    }
+}
+
+impl Command {
+    pub fn encode(&self) -> Bytes {
+        codec::encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Command, DecodeError> {
+        codec::decode(bytes)
+    }
+
+    /// Whether applying it can add or take away replicas, or change a topic's settings.
+    pub fn changes_placement(&self) -> bool {
+        matches!(
+            self,
+            Command::Form { .. }
+                | Command::Join { .. }
+                | Command::PutTopic { .. }
+                | Command::DeleteTopic { .. }
+                | Command::Reassign(_)
+                | Command::ReplaceReplica { .. }
+                | Command::Settled(_)
+        )
+    }
+}

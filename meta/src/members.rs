@@ -1,0 +1,198 @@
+//! The cluster's identity, its members and their sessions.
+//!
+//! A session number is never reused, and leases belong to a session: when it ends they are free.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{Address, CoreId, NodeId};
+use weirline_replica::ReplicaId;
+
+use crate::{Outcome, Refusal, State};
+
+/// Which ways of owning a cursor a deployment has wired in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topology {
+    StickyLocalPull,
+    PartitionOwnedPull,
+    Both,
+}
+
+impl Topology {
+    /// Whether a subscription of topology `other` can run in a deployment of this one.
+    pub fn includes(self, other: Topology) -> bool {
+        self == Topology::Both || self == other
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Topology::StickyLocalPull => "sticky_local_pull",
+            Topology::PartitionOwnedPull => "partition_owned_pull",
+            Topology::Both => "both",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cluster {
+    /// Random, chosen once. Peers drop whatever carries another.
+    pub id: u64,
+    pub name: String,
+    pub topology: Topology,
+    /// The nodes that must all have joined before the cluster takes requests.
+    pub seeds: BTreeSet<NodeId>,
+}
+
+/// The random identity of a node's stored data. A node that comes back with another has lost what it had promised to
+/// keep, so it must not vote under its old Raft ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    pub partitions: u64,
+    pub metadata: u64,
+}
+
+/// What a node says about itself at each start.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    /// `host:port` of the HTTP listener.
+    pub http: String,
+    pub https: bool,
+    /// `host:port` of core 0 for clients; core k is at port + k.
+    pub quic: String,
+    /// `host:port` of core 0 for other nodes; core k is at port + k.
+    pub peer: String,
+    pub cores: u16,
+    /// The pin of the QUIC certificate, in hex.
+    pub certificate_sha256: String,
+    pub version: String,
+    /// The newest metadata format that the node reads.
+    pub format_version: u8,
+}
+
+/// What the operator wants of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    Active,
+    /// It gives up its leadership, and each replica that another node can take.
+    Draining,
+    /// It gives up everything, and is then forgotten.
+    Removing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub disk: Disk,
+    /// Of its replica of the metadata log.
+    pub incarnation: u32,
+    pub profile: Profile,
+    /// How many times it has started on this disk.
+    pub boot: u64,
+    /// `None` while it is down or silent.
+    pub session: Option<u64>,
+    pub standing: Standing,
+    /// The next slots for a replica that it is meant to lead, and for one that it follows. They are counted apart so
+    /// that each kind spreads evenly over its cores.
+    pub(crate) next_slots: [u32; 2],
+}
+
+impl Member {
+    pub fn metadata_replica(&self) -> ReplicaId {
+        ReplicaId { node: self.id, incarnation: self.incarnation }
+    }
+
+    /// The core that owns a replica with this slot.
+    pub fn address_of(&self, slot: u32) -> Address {
+        Address { node: self.id, core: CoreId((slot % u32::from(self.profile.cores.max(1))) as u16) }
+    }
+
+    /// Whether it is up and may be given work.
+    pub fn is_serving(&self) -> bool {
+        self.session.is_some() && self.standing == Standing::Active
+    }
+}
+
+impl State {
+    pub(crate) fn join(&mut self, node: NodeId, disk: Disk, profile: Profile) -> Result<Outcome, Refusal> {
+        if self.retired_disks.contains(&disk.metadata) {
+            return Err(Refusal::NodeGone(node));
+        }
+        let (mut standing, mut boot, mut next_slots) = (Standing::Active, 0, [0; 2]);
+        let mut lost_partitions = false;
+        if let Some(known) = self.members.get(&node) {
+            if known.disk == disk {
+                return Ok(Outcome::Joined { incarnation: known.incarnation });
+            }
+            if known.session.is_some() {
+                return Err(Refusal::NodeInUse(node));
+            }
+            lost_partitions = known.disk.partitions != disk.partitions;
+            (standing, next_slots) = (known.standing, known.next_slots);
+            boot = if lost_partitions { 0 } else { known.boot };
+            self.retired_disks.insert(known.disk.metadata);
+        }
+        self.last_incarnation += 1;
+        let incarnation = self.last_incarnation;
+        let member = Member { id: node, disk, incarnation, profile, boot, session: None, standing, next_slots };
+        self.members.insert(node, member);
+        if lost_partitions {
+            self.topics.replace_replicas_of(node);
+        }
+        Ok(Outcome::Joined { incarnation })
+    }
+
+    pub(crate) fn register(&mut self, node: NodeId, disk: Disk, boot: u64, profile: Profile) -> Result<Outcome, Refusal> {
+        let member = self.members.get(&node).filter(|member| member.disk == disk).ok_or(Refusal::NodeGone(node))?;
+        if boot < member.boot {
+            return Err(Refusal::EarlierBoot(node));
+        }
+        if let Some(session) = member.session {
+            if boot == member.boot {
+                return Ok(Outcome::Registered { session });
+            }
+            self.end_session(node, session);
+        }
+        self.last_session += 1;
+        let member = self.members.get_mut(&node).expect("found above");
+        (member.boot, member.profile, member.session) = (boot, profile, Some(self.last_session));
+        Ok(Outcome::Registered { session: self.last_session })
+    }
+
+    pub(crate) fn end_session(&mut self, node: NodeId, session: u64) {
+        if let Some(member) = self.members.get_mut(&node).filter(|member| member.session == Some(session)) {
+            member.session = None;
+        }
+    }
+
+    pub(crate) fn set_standing(&mut self, node: NodeId, standing: Standing) -> Result<Outcome, Refusal> {
+        let others_active = self.members.values().any(|other| other.id != node && other.standing == Standing::Active);
+        let member = self.members.get_mut(&node).ok_or(Refusal::NoSuchNode(node))?;
+        if standing != Standing::Active && !others_active {
+            return Err(Refusal::LastNode(node));
+        }
+        member.standing = standing;
+        Ok(Outcome::Done)
+    }
+
+    /// Whether a node is being removed and no partition needs it any more.
+    pub fn can_forget(&self, node: NodeId) -> bool {
+        self.members.get(&node).is_some_and(|member| member.standing == Standing::Removing)
+            && self.topics.partitions().all(|(_, _, partition)| partition.replica_on(node).is_none())
+    }
+
+    pub(crate) fn forget(&mut self, node: NodeId) -> Result<Outcome, Refusal> {
+        if !self.can_forget(node) {
+            return Err(Refusal::Outdated);
+        }
+        if let Some(session) = self.members[&node].session {
+            self.end_session(node, session);
+        }
+        let member = self.members.remove(&node).expect("checked by can_forget");
+        self.retired_disks.insert(member.disk.metadata);
+        Ok(Outcome::Done)
+    }
+}

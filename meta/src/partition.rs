@@ -1,0 +1,119 @@
+//! Where one partition's replicas are, and where they should be.
+//!
+//! A replica's incarnation is never reused within its partition, and a node has at most one replica of it. A replica
+//! that has to go stays in `leaving`, with its data, until the group's leader reports that the move is complete.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{NodeId, Offset};
+use weirline_replica::ReplicaId;
+
+use crate::Member;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replica {
+    pub id: ReplicaId,
+    /// Picks the core on its node: see [`Member::address_of`].
+    pub slot: u32,
+    /// False while it is still being filled from the leader.
+    pub filled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    /// Events below it may be deleted at any moment.
+    pub floor: Offset,
+    /// The voters that the group should have, the preferred leader first.
+    pub replicas: Vec<Replica>,
+    pub leaving: Vec<Replica>,
+    /// The voters that the group began with.
+    pub founders: Vec<ReplicaId>,
+    /// Rises with each change of `replicas`.
+    pub version: u32,
+    /// Whether the group's voters have yet to become `replicas`.
+    pub moving: bool,
+    /// The last leader that reported itself, with its term.
+    pub leader: Option<(NodeId, u64)>,
+    last_incarnation: u32,
+}
+
+impl Partition {
+    /// A new partition on `nodes`, which are all members.
+    pub(crate) fn new(nodes: &[NodeId], members: &mut BTreeMap<NodeId, Member>) -> Partition {
+        let mut partition = Partition {
+            floor: Offset(0),
+            replicas: Vec::new(),
+            leaving: Vec::new(),
+            founders: Vec::new(),
+            version: 0,
+            moving: false,
+            leader: None,
+            last_incarnation: 0,
+        };
+        partition.reassign(nodes, members);
+        partition.settle();
+        partition.founders = partition.replicas.iter().map(|replica| replica.id).collect();
+        partition
+    }
+
+    /// Every replica that may hold data: wanted or leaving.
+    pub fn holders(&self) -> impl Iterator<Item = &Replica> {
+        self.replicas.iter().chain(&self.leaving)
+    }
+
+    pub fn replica_on(&self, node: NodeId) -> Option<&Replica> {
+        self.holders().find(|replica| replica.id.node == node)
+    }
+
+    /// The nodes that should hold it, the preferred leader first.
+    pub fn nodes(&self) -> Vec<NodeId> {
+        self.replicas.iter().map(|replica| replica.id.node).collect()
+    }
+
+    /// Whether a replica with this incarnation once existed and is no longer needed. One that this copy of the state has
+    /// not heard of yet is not retired.
+    pub fn has_retired(&self, incarnation: u32) -> bool {
+        incarnation <= self.last_incarnation && self.holders().all(|replica| replica.id.incarnation != incarnation)
+    }
+
+    pub(crate) fn reassign(&mut self, nodes: &[NodeId], members: &mut BTreeMap<NodeId, Member>) {
+        let only_reordered =
+            nodes.len() == self.replicas.len() && self.replicas.iter().all(|replica| nodes.contains(&replica.id.node));
+        let mut unwanted: Vec<Replica> = self.holders().copied().collect();
+        self.replicas.clear();
+        for (rank, &node) in nodes.iter().enumerate() {
+            let replica = match unwanted.iter().position(|replica| replica.id.node == node) {
+                Some(at) => unwanted.remove(at),
+                None => {
+                    let member = members.get_mut(&node).expect("the caller checked the nodes");
+                    let next_slot = &mut member.next_slots[usize::from(rank > 0)];
+                    let slot = std::mem::replace(next_slot, next_slot.wrapping_add(1));
+                    self.last_incarnation += 1;
+                    Replica { id: ReplicaId { node, incarnation: self.last_incarnation }, slot, filled: false }
+                }
+            };
+            self.replicas.push(replica);
+        }
+        self.leaving = unwanted;
+        self.version += 1;
+        self.moving |= !only_reordered;
+    }
+
+    /// Gives `node` an empty replica in place of the one whose data it lost.
+    pub(crate) fn replace_replica(&mut self, node: NodeId) {
+        self.leaving.retain(|replica| replica.id.node != node);
+        if let Some(replica) = self.replicas.iter_mut().find(|replica| replica.id.node == node) {
+            self.last_incarnation += 1;
+            (replica.id.incarnation, replica.filled) = (self.last_incarnation, false);
+        }
+        self.version += 1;
+        self.moving = true;
+    }
+
+    pub(crate) fn settle(&mut self) {
+        self.leaving.clear();
+        self.replicas.iter_mut().for_each(|replica| replica.filled = true);
+        self.moving = false;
+    }
+}

@@ -1,0 +1,148 @@
+//! Decides which nodes hold and lead each partition.
+//!
+//! These are a proposer's functions: they read the state and give the contents of a command. Repeating [`moves`] and
+//! applying its result ends with no active node holding or leading two partitions more than another could take over.
+
+use std::collections::BTreeMap;
+
+use weirline_record::NodeId;
+use weirline_replica::{GroupId, ReplicaId};
+
+use crate::{Partition, Standing, State};
+
+/// How many partitions may be copying data at once, so that a move leaves room for producers.
+const MOVES_AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+struct Load {
+    held: usize,
+    led: usize,
+    up: bool,
+}
+
+/// The load of each active node.
+struct Loads(BTreeMap<NodeId, Load>);
+
+impl Loads {
+    fn of(state: &State) -> Loads {
+        let active = state.members.values().filter(|member| member.standing == Standing::Active);
+        let mut loads = Loads(active.map(|m| (m.id, Load { up: m.session.is_some(), ..Load::default() })).collect());
+        state.topics.partitions().for_each(|(_, _, partition)| loads.count(&partition.nodes(), 1));
+        loads
+    }
+
+    fn count(&mut self, nodes: &[NodeId], by: isize) {
+        for (rank, node) in nodes.iter().enumerate() {
+            if let Some(load) = self.0.get_mut(node) {
+                load.held = load.held.strict_add_signed(by);
+                load.led = load.led.strict_add_signed(if rank == 0 { by } else { 0 });
+            }
+        }
+    }
+
+    /// The node outside `taken` with the least of `measure`, one that is up by preference.
+    fn least<K: Ord>(&self, taken: &[NodeId], measure: impl Fn(&Load) -> K) -> Option<(NodeId, Load)> {
+        let free = self.0.iter().filter(|(node, _)| !taken.contains(node));
+        free.min_by_key(|(_, load)| (!load.up, measure(load))).map(|(node, load)| (*node, *load))
+    }
+
+    /// A node that is up and could take one more replica beside `nodes`.
+    fn spare(&self, nodes: &[NodeId]) -> Option<(NodeId, Load)> {
+        self.least(nodes, |load| load.held).filter(|(_, load)| load.up)
+    }
+}
+
+/// How many nodes may be given replicas.
+pub fn active_nodes(state: &State) -> u32 {
+    state.members.values().filter(|member| member.standing == Standing::Active).count() as u32
+}
+
+/// The nodes for each partition of a new topic, the preferred leader first.
+pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<NodeId>> {
+    let mut loads = Loads::of(state);
+    let mut place = || {
+        let mut nodes: Vec<NodeId> = loads.least(&[], |load| (load.led, load.held)).iter().map(|l| l.0).collect();
+        while let Some((node, _)) = loads.least(&nodes, |load| load.held).filter(|_| nodes.len() < replicas as usize) {
+            nodes.push(node);
+        }
+        loads.count(&nodes, 1);
+        nodes
+    };
+    (0..partitions).map(|_| place()).collect()
+}
+
+/// The next reassignments, as `(group, version, nodes)`; none once all is balanced.
+pub fn moves(state: &State) -> Vec<(GroupId, u32, Vec<NodeId>)> {
+    let mut loads = Loads::of(state);
+    let is_up = |node: &NodeId| state.members.get(node).is_some_and(|member| member.session.is_some());
+    // A move that waits for a node that is down copies nothing, so it holds no other back.
+    let mut copying = state.topics.partitions().filter(|(_, _, p)| p.moving && p.nodes().iter().all(is_up)).count();
+    let mut moves = Vec::new();
+    for (group, topic, partition) in state.topics.partitions() {
+        let before = partition.nodes();
+        let mut nodes = before.clone();
+        loads.count(&before, -1);
+        if copying < MOVES_AT_ONCE {
+            choose_holders(state, &loads, partition, topic.settings.replicas as usize, &mut nodes);
+            copying += usize::from(nodes != before);
+        }
+        choose_leader(&loads, &mut nodes);
+        loads.count(&nodes, 1);
+        if nodes != before {
+            moves.push((group, partition.version, nodes));
+        }
+    }
+    moves
+}
+
+/// `loads` leaves this partition out.
+fn choose_holders(state: &State, loads: &Loads, partition: &Partition, wanted: usize, nodes: &mut Vec<NodeId>) {
+    let standing = |node: NodeId| state.members.get(&node).map_or(Standing::Removing, |member| member.standing);
+    for at in (0..nodes.len()).rev() {
+        match (standing(nodes[at]), loads.spare(nodes)) {
+            (Standing::Active, _) => {}
+            (_, Some((spare, _))) => nodes[at] = spare,
+            // A node that is only down will come back to take the replica: shrink when there is truly no other.
+            (Standing::Removing, None) if nodes.len() > 1 && loads.least(nodes, |_| ()).is_none() => {
+                nodes.remove(at);
+            }
+            _ => {}
+        }
+    }
+    if partition.moving {
+        return;
+    }
+    while let Some((spare, _)) = loads.spare(nodes).filter(|_| nodes.len() < wanted) {
+        nodes.push(spare);
+    }
+    // A node that is down keeps its replicas, and a group that is short of a voter is left alone.
+    if !nodes.iter().all(|node| loads.0.get(node).is_some_and(|load| load.up)) {
+        return;
+    }
+    let fullest = |nodes: &[NodeId]| (0..nodes.len()).max_by_key(|&at| loads.0[&nodes[at]].held).expect("has a node");
+    while nodes.len() > wanted {
+        nodes.remove(fullest(nodes));
+    }
+    let at = fullest(nodes);
+    if let Some((spare, _)) = loads.spare(nodes).filter(|(_, load)| load.held < loads.0[&nodes[at]].held) {
+        nodes[at] = spare;
+    }
+}
+
+/// Puts first the holder that should lead. `loads` leaves this partition out.
+fn choose_leader(loads: &Loads, nodes: &mut [NodeId]) {
+    let led = |node: &NodeId| loads.0.get(node).map_or(usize::MAX, |load| load.led);
+    let best = (0..nodes.len()).min_by_key(|&at| led(&nodes[at])).expect("a partition has a node");
+    nodes.swap(0, best);
+}
+
+/// The voters and learners that the metadata group should have, given the `current` voters. Every member has a replica;
+/// three vote, or five in a cluster of five or more.
+pub fn metadata_members(state: &State, current: &[ReplicaId]) -> (Vec<ReplicaId>, Vec<ReplicaId>) {
+    let mut members: Vec<_> = state.members.values().collect();
+    members.sort_by_key(|m| (m.standing == Standing::Removing, !current.contains(&m.metadata_replica()), m.id));
+    let staying = members.iter().filter(|member| member.standing != Standing::Removing).count();
+    let mut voters: Vec<ReplicaId> = members.iter().map(|member| member.metadata_replica()).collect();
+    let learners = voters.split_off(if staying >= 5 { 5 } else { staying.min(3) });
+    (voters, learners)
+}

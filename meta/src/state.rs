@@ -1,0 +1,126 @@
+//! The whole replicated state, and the one function that changes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use weirline_record::{Address, NodeId, Offset};
+use weirline_replica::GroupId;
+
+use crate::codec::{self, DecodeError};
+use crate::{Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, TopicChange, Topics};
+
+/// A dead letter's event is written before its pointer, so it is kept this long even if nothing points to it.
+const DEAD_LETTER_GRACE_MS: u64 = 10 * 60 * 1000;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// The log index of the last command applied.
+    pub applied_index: u64,
+    pub cluster: Option<Cluster>,
+    pub members: BTreeMap<NodeId, Member>,
+    pub topics: Topics,
+    pub(crate) last_incarnation: u32,
+    pub(crate) last_session: u64,
+    /// The metadata identities of removed and replaced nodes, which may not come back.
+    pub(crate) retired_disks: BTreeSet<u64>,
+}
+
+impl State {
+    /// Applies the command that the log holds at `index`.
+    pub fn apply(&mut self, index: u64, command: Command) -> Outcome {
+        self.applied_index = index;
+        match command {
+            Command::Found { cluster, node, disk, profile } => {
+                self.cluster.get_or_insert(cluster);
+                return self.join(node, disk, profile).into();
+            }
+            Command::Form { dead_letter_nodes } => return self.form(dead_letter_nodes).into(),
+            Command::Join { node, disk, profile } => return self.join(node, disk, profile).into(),
+            Command::Register { node, disk, boot, profile } => return self.register(node, disk, boot, profile).into(),
+            Command::EndSession { node, session } => self.end_session(node, session),
+            Command::SetStanding { node, standing } => return self.set_standing(node, standing).into(),
+            Command::Forget { node } => return self.forget(node).into(),
+            Command::PutTopic { tenant, name, change, placement } => {
+                return self.put_topic(tenant, name, change, &placement).into();
+            }
+            Command::DeleteTopic { topic } => return self.delete_topic(topic).into(),
+            Command::Reassign(moves) => {
+                moves.into_iter().for_each(|(group, version, nodes)| self.reassign(group, version, &nodes));
+            }
+            Command::ReplaceReplica { group, replica } => {
+                let partition = self.topics.partition_mut(group);
+                if let Some(partition) = partition.filter(|partition| partition.holders().any(|r| r.id == replica)) {
+                    partition.replace_replica(replica.node);
+                }
+            }
+            Command::Settled(groups) => {
+                for (group, version) in groups {
+                    if let Some(partition) = self.topics.partition_mut(group).filter(|p| p.version == version) {
+                        partition.settle();
+                    }
+                }
+            }
+            Command::Leaders(leaders) => {
+                for (group, node, term) in leaders {
+                    let partition = self.topics.partition_mut(group);
+                    if let Some(partition) = partition.filter(|p| p.leader.is_none_or(|(_, known)| known < term)) {
+                        partition.leader = Some((node, term));
+                    }
+                }
+            }
+            Command::RaiseFloors(floors) => {
+                floors.into_iter().for_each(|(group, floor, force)| self.raise_floor(group, floor, force));
+            }
+        }
+        Outcome::Done
+    }
+
+    /// Whether the cluster takes requests: all of its seeds have joined.
+    pub fn is_formed(&self) -> bool {
+        self.topics.get(DEAD_LETTERS).is_some()
+    }
+
+    /// The core of `node` that owns its replica of `group`, if it has one.
+    pub fn address_of(&self, group: GroupId, node: NodeId) -> Option<Address> {
+        let replica = self.topics.partition(group)?.replica_on(node)?;
+        Some(self.members.get(&node)?.address_of(replica.slot))
+    }
+
+    /// The first offset of a partition that somebody still needs, if anybody needs any.
+    pub fn first_needed(&self, _group: GroupId) -> Option<Offset> {
+        None
+    }
+
+    pub fn encode(&self) -> Bytes {
+        codec::encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<State, DecodeError> {
+        codec::decode(bytes)
+    }
+
+    fn form(&mut self, nodes: Vec<NodeId>) -> Result<Outcome, Refusal> {
+        // The replicas are a wish: the topic grows to three as nodes are added.
+        let change =
+            TopicChange { replicas: Some(3), retention_ms: Some(Some(DEAD_LETTER_GRACE_MS)), ..Default::default() };
+        self.put_topic(SYSTEM_TENANT, "dead-letters".into(), change, &[nodes])?;
+        assert!(self.is_formed(), "no topic is made before the cluster has formed");
+        Ok(Outcome::Done)
+    }
+
+    fn reassign(&mut self, group: GroupId, version: u32, nodes: &[NodeId]) {
+        if self.can_hold(nodes)
+            && let Some(partition) = self.topics.partition_mut(group).filter(|partition| partition.version == version)
+        {
+            partition.reassign(nodes, &mut self.members);
+        }
+    }
+
+    fn raise_floor(&mut self, group: GroupId, floor: Offset, force: bool) {
+        let floor = self.first_needed(group).filter(|_| !force).map_or(floor, |needed| needed.min(floor));
+        if let Some(partition) = self.topics.partition_mut(group) {
+            partition.floor = partition.floor.max(floor);
+        }
+    }
+}

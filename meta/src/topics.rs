@@ -1,0 +1,202 @@
+//! Topics and their settings. A topic's id is never reused, and its partition count never changes.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{NodeId, PartitionId, TenantId, TopicId};
+use weirline_replica::GroupId;
+
+use crate::{Outcome, Partition, Refusal, State};
+
+/// Owns the internal topics. No caller acts in it.
+pub const SYSTEM_TENANT: TenantId = TenantId(0);
+pub const DEFAULT_TENANT: TenantId = TenantId(1);
+/// The internal topic, of one partition, that holds the events of dead letters.
+pub const DEAD_LETTERS: TopicId = TopicId(1);
+
+/// What a topic does at `retention_bytes` when its oldest events are not settled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnFull {
+    #[default]
+    Reject,
+    DropOldest,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicSettings {
+    pub replicas: u32,
+    /// `None` keeps events for ever.
+    pub retention_ms: Option<u64>,
+    /// For the whole topic; each partition has an equal share.
+    pub retention_bytes: Option<u64>,
+    pub on_full: OnFull,
+    /// 0 is off.
+    pub dedup_window_ms: u64,
+    pub required_attributes: Vec<String>,
+}
+
+impl Default for TopicSettings {
+    fn default() -> TopicSettings {
+        TopicSettings {
+            replicas: 3,
+            retention_ms: Some(7 * 24 * 60 * 60 * 1000),
+            retention_bytes: None,
+            on_full: OnFull::Reject,
+            dedup_window_ms: 0,
+            required_attributes: Vec::new(),
+        }
+    }
+}
+
+/// The fields of a PUT. One that is `None` keeps its value, or takes its default in a new topic.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TopicChange {
+    pub partitions: Option<u32>,
+    pub replicas: Option<u32>,
+    pub retention_ms: Option<Option<u64>>,
+    pub retention_bytes: Option<Option<u64>>,
+    pub on_full: Option<OnFull>,
+    pub dedup_window_ms: Option<u64>,
+    pub required_attributes: Option<Vec<String>>,
+}
+
+impl TopicSettings {
+    fn changed(&self, change: TopicChange) -> TopicSettings {
+        TopicSettings {
+            replicas: change.replicas.unwrap_or(self.replicas),
+            retention_ms: change.retention_ms.unwrap_or(self.retention_ms),
+            retention_bytes: change.retention_bytes.unwrap_or(self.retention_bytes),
+            on_full: change.on_full.unwrap_or(self.on_full),
+            dedup_window_ms: change.dedup_window_ms.unwrap_or(self.dedup_window_ms),
+            required_attributes: change.required_attributes.unwrap_or_else(|| self.required_attributes.clone()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Topic {
+    pub id: TopicId,
+    pub tenant: TenantId,
+    pub name: String,
+    pub settings: TopicSettings,
+    pub partitions: Vec<Partition>,
+}
+
+impl Topic {
+    pub fn partition_count(&self) -> u32 {
+        self.partitions.len() as u32
+    }
+
+    pub fn group(&self, partition: PartitionId) -> GroupId {
+        GroupId { topic: self.id, partition }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = GroupId> + use<> {
+        let topic = self.id;
+        (0..self.partition_count()).map(move |partition| GroupId { topic, partition: PartitionId(partition) })
+    }
+
+    /// One partition's share of `retention_bytes`.
+    pub fn partition_bytes(&self) -> Option<u64> {
+        self.settings.retention_bytes.map(|bytes| bytes / u64::from(self.partition_count()))
+    }
+}
+
+/// Every topic, by id and by name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Topics {
+    by_id: BTreeMap<TopicId, Rc<Topic>>,
+    by_name: BTreeMap<TenantId, BTreeMap<String, TopicId>>,
+    last_id: TopicId,
+}
+
+impl Topics {
+    pub fn get(&self, id: TopicId) -> Option<&Rc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    pub fn named(&self, tenant: TenantId, name: &str) -> Option<&Rc<Topic>> {
+        self.get(*self.by_name.get(&tenant)?.get(name)?)
+    }
+
+    /// A tenant's topics, in the order of their names.
+    pub fn of_tenant(&self, tenant: TenantId) -> impl Iterator<Item = &Rc<Topic>> {
+        self.by_name.get(&tenant).into_iter().flat_map(BTreeMap::values).map(|id| &self.by_id[id])
+    }
+
+    pub fn partition(&self, group: GroupId) -> Option<&Partition> {
+        self.get(group.topic)?.partitions.get(group.partition.0 as usize)
+    }
+
+    /// Every partition of every topic.
+    pub fn partitions(&self) -> impl Iterator<Item = (GroupId, &Rc<Topic>, &Partition)> {
+        self.by_id.values().flat_map(|topic| {
+            topic.groups().zip(&topic.partitions).map(move |(group, partition)| (group, topic, partition))
+        })
+    }
+
+    /// Whether a stored replica may be deleted: it once existed, and its topic is gone or it has been moved away. What
+    /// this copy of the state has not heard of is never retired, so a state that lags deletes nothing that is needed.
+    pub fn has_retired(&self, group: GroupId, incarnation: u32) -> bool {
+        match self.partition(group) {
+            Some(partition) => partition.has_retired(incarnation),
+            None => group.topic <= self.last_id && self.get(group.topic).is_none(),
+        }
+    }
+
+    pub(crate) fn partition_mut(&mut self, group: GroupId) -> Option<&mut Partition> {
+        Rc::make_mut(self.by_id.get_mut(&group.topic)?).partitions.get_mut(group.partition.0 as usize)
+    }
+
+    pub(crate) fn replace_replicas_of(&mut self, node: NodeId) {
+        let partitions = self.by_id.values_mut().flat_map(|topic| &mut Rc::make_mut(topic).partitions);
+        for partition in partitions.filter(|partition| partition.replica_on(node).is_some()) {
+            partition.replace_replica(node);
+        }
+    }
+}
+
+impl State {
+    /// Whether `nodes` can hold a partition: some members, each named once.
+    pub(crate) fn can_hold(&self, nodes: &[NodeId]) -> bool {
+        !nodes.is_empty()
+            && nodes.iter().enumerate().all(|(at, node)| self.members.contains_key(node) && !nodes[..at].contains(node))
+    }
+
+    pub(crate) fn put_topic(
+        &mut self,
+        tenant: TenantId,
+        name: String,
+        change: TopicChange,
+        placement: &[Vec<NodeId>],
+    ) -> Result<Outcome, Refusal> {
+        if let Some(id) = self.topics.named(tenant, &name).map(|topic| topic.id) {
+            let topic = Rc::make_mut(self.topics.by_id.get_mut(&id).expect("a name has its topic"));
+            if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
+                return Err(Refusal::PartitionsFixed(topic.partition_count()));
+            }
+            topic.settings = topic.settings.changed(change);
+            return Ok(Outcome::Topic { topic: id, created: false });
+        }
+        if placement.is_empty() || !placement.iter().all(|nodes| self.can_hold(nodes)) {
+            return Err(Refusal::Outdated);
+        }
+        self.topics.last_id.0 += 1;
+        let id = self.topics.last_id;
+        let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
+        let partitions = placement.iter().map(|nodes| Partition::new(nodes, &mut self.members)).collect();
+        self.topics.by_name.entry(tenant).or_default().insert(name.clone(), id);
+        self.topics.by_id.insert(id, Rc::new(Topic { id, tenant, name, settings, partitions }));
+        Ok(Outcome::Topic { topic: id, created: true })
+    }
+
+    pub(crate) fn delete_topic(&mut self, id: TopicId) -> Result<Outcome, Refusal> {
+        let topic = self.topics.by_id.remove(&id).ok_or(Refusal::NoSuchTopic)?;
+        if let Some(names) = self.topics.by_name.get_mut(&topic.tenant) {
+            names.remove(&topic.name);
+        }
+        Ok(Outcome::Done)
+    }
+}
