@@ -13,25 +13,59 @@ use crate::{Cluster, Disk, Profile, Standing, TopicChange};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// The first entry of a cluster.
-    Found { cluster: Cluster, node: NodeId, disk: Disk, profile: Profile },
+    Found {
+        cluster: Cluster,
+        node: NodeId,
+        disk: Disk,
+        profile: Profile,
+    },
     /// Every seed is a member: makes the internal topics and opens the cluster for use.
-    Form { dead_letter_nodes: Vec<NodeId> },
+    Form {
+        dead_letter_nodes: Vec<NodeId>,
+    },
     /// Admits a new node, or a known one that has lost its data.
-    Join { node: NodeId, disk: Disk, profile: Profile },
+    Join {
+        node: NodeId,
+        disk: Disk,
+        profile: Profile,
+    },
     /// Starts a session for a member, ending the one before.
-    Register { node: NodeId, disk: Disk, boot: u64, profile: Profile },
+    Register {
+        node: NodeId,
+        disk: Disk,
+        boot: u64,
+        profile: Profile,
+    },
     /// Ends a session, and with it the node's leases.
-    EndSession { node: NodeId, session: u64 },
-    SetStanding { node: NodeId, standing: Standing },
+    EndSession {
+        node: NodeId,
+        session: u64,
+    },
+    SetStanding {
+        node: NodeId,
+        standing: Standing,
+    },
     /// Deletes a member that is being removed and holds nothing any more.
-    Forget { node: NodeId },
+    Forget {
+        node: NodeId,
+    },
     /// Creates or updates a topic. `placement` gives each new partition's nodes, its preferred leader first.
-    PutTopic { tenant: TenantId, name: String, change: TopicChange, placement: Vec<Vec<NodeId>> },
-    DeleteTopic { topic: TopicId },
+    PutTopic {
+        tenant: TenantId,
+        name: String,
+        change: TopicChange,
+        placement: Vec<Vec<NodeId>>,
+    },
+    DeleteTopic {
+        topic: TopicId,
+    },
     /// Gives partitions new nodes, each unless it has changed since `version`: `(group, version, nodes)`.
     Reassign(Vec<(GroupId, u32, Vec<NodeId>)>),
     /// Gives a node an empty replica in place of one that it lost.
-    ReplaceReplica { group: GroupId, replica: ReplicaId },
+    ReplaceReplica {
+        group: GroupId,
+        replica: ReplicaId,
+    },
     /// The voters of these groups are the replicas of the given version.
     Settled(Vec<(GroupId, u32)>),
     /// Who leads these groups, and in which term.

@@ -17,6 +17,4 @@ pub use command::{Command, Outcome, Refusal};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};
 pub use state::State;
-pub use topics::{
-    DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics,
-};
+pub use topics::{DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics};

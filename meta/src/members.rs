@@ -145,7 +145,13 @@ impl State {
         Ok(Outcome::Joined { incarnation })
     }
 
-    pub(crate) fn register(&mut self, node: NodeId, disk: Disk, boot: u64, profile: Profile) -> Result<Outcome, Refusal> {
+    pub(crate) fn register(
+        &mut self,
+        node: NodeId,
+        disk: Disk,
+        boot: u64,
+        profile: Profile,
+    ) -> Result<Outcome, Refusal> {
         let member = self.members.get(&node).filter(|member| member.disk == disk).ok_or(Refusal::NodeGone(node))?;
         if boot < member.boot {
             return Err(Refusal::EarlierBoot(node));
