@@ -11,6 +11,9 @@ pub enum EventError {
     Attribute { name: String, rule: &'static str },
     #[error("{what} is {size}, over the limit of {limit} (limits.{setting})")]
     TooLarge { what: String, size: usize, limit: usize, setting: &'static str },
+    /// Lines and columns count from 1, within the text that was parsed.
+    #[error("not a JSON event: {cause} at line {line}, column {column}")]
+    Json { cause: String, line: usize, column: usize },
     #[error("{0}")]
     Malformed(String),
 }

@@ -2,11 +2,13 @@
 //!
 //! Reading decodes only what is asked for. It never panics: on bytes that were trusted wrongly, parts read as empty.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
 
 use crate::layout::{self, Field, Parts};
+use crate::media::Media;
 use crate::{EventError, Limits, check, time};
 
 /// An attribute's value. URIs, times and binary values are strings, as in the JSON format.
@@ -131,6 +133,17 @@ impl<'a> EventRef<'a> {
             layout::DATA_BYTES => Data::Bytes(parts.data),
             layout::DATA_JSON => Data::Json(parts.data),
             _ => Data::Binary(parts.data),
+        }
+    }
+
+    /// The data as content of its declared type, which is what the body of a binary-mode message holds. It differs
+    /// from the stored bytes only for a JSON string under a type other than JSON, which loses its quotes and escapes.
+    pub fn content(self) -> Cow<'a, [u8]> {
+        match self.data() {
+            Data::Json(text) if Media::of(self) != Media::Json => {
+                serde_json::from_slice::<String>(text).map_or(text.into(), |string| string.into_bytes().into())
+            }
+            data => data.bytes().into(),
         }
     }
 

@@ -11,9 +11,12 @@ mod error;
 mod event;
 mod events;
 mod hash;
+pub mod http;
 mod ids;
+pub mod json;
 mod layout;
 mod limits;
+mod media;
 pub mod time;
 
 pub use batch::{Batch, BatchBuilder};
