@@ -1,0 +1,49 @@
+//! Why a filter was refused, and where.
+
+use std::fmt;
+
+/// A refused filter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FilterError {
+    /// The JSON path of the offending value, such as `filters[0].any[2].sql`.
+    pub path: String,
+    /// Within a SQL expression, the position in characters, from 1.
+    pub column: Option<usize>,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("{bytes} bytes is over the filter size limit of {limit} bytes")]
+    TooLarge { bytes: usize, limit: usize },
+    #[error("nested deeper than the filter depth limit of {limit} levels")]
+    TooDeep { limit: usize },
+    /// The JSON is not a filter.
+    #[error("{0}")]
+    Shape(String),
+    /// The text is not a CloudEvents SQL expression.
+    #[error("{0}")]
+    Syntax(String),
+    /// No function has this name and number of arguments.
+    #[error("{0}")]
+    MissingFunction(String),
+}
+
+impl fmt::Display for FilterError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.column {
+            Some(column) => write!(formatter, "{}, column {column}: {}", self.path, self.cause),
+            None => write!(formatter, "{}: {}", self.path, self.cause),
+        }
+    }
+}
+
+impl std::error::Error for FilterError {}
+
+/// A user's text as it appears in a message: quoted, escaped and short.
+pub(crate) fn quoted(text: &str) -> String {
+    match text.char_indices().nth(40) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
