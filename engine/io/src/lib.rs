@@ -1,1 +1,28 @@
 //! The real disk, clock and sockets, on glommio.
+//!
+//! This is the only crate that names glommio, io-uring or memmap2. A *core* is a thread started by [`spawn_core`] or
+//! [`block_on`]; whatever waits or spawns here works only on one, and stays on the one that made it.
+
+mod blocking;
+mod cpus;
+mod disk;
+mod executor;
+mod mailbox;
+mod net;
+mod preflight;
+mod readiness;
+mod shutdown;
+mod timer;
+
+pub use cpus::allowed_cpus;
+pub use disk::RealDisk;
+pub use executor::{block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
+pub use mailbox::{Inbox, Mailbox, mailbox};
+pub use net::{
+    HyperTimer, QuicSettings, Stream, TcpListener, TcpStream, bind_tcp, bind_udp, bind_udp_range, crypto_provider,
+    resolve,
+};
+pub use preflight::{DirectoryLock, PreflightError, check_process};
+pub use shutdown::Shutdown;
+pub use timer::{Sleep, sleep, timeout};
+pub use weirline_replica::Queue;

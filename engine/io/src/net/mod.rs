@@ -1,0 +1,12 @@
+//! Sockets on a core: TCP with optional TLS for hyper, and UDP for quinn.
+
+mod bind;
+mod quic;
+mod stream;
+mod tcp;
+mod udp;
+
+pub use bind::{bind_tcp, bind_udp, bind_udp_range};
+pub use quic::QuicSettings;
+pub use stream::{HyperTimer, Stream, crypto_provider};
+pub use tcp::{TcpListener, TcpStream, resolve};

@@ -1,0 +1,131 @@
+//! What hyper needs from a core: a connection, with or without TLS, and a timer.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+use futures_util::{AsyncRead, AsyncWrite};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, ServerName};
+
+use super::TcpStream;
+use crate::{Sleep, sleep};
+
+/// The most that one TLS record holds, and so the most that is worth zeroing before a read.
+const TLS_RECORD_BYTES: usize = 16 << 10;
+
+/// The cryptography behind every TLS and QUIC configuration.
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+/// A connection for hyper. Handshakes have no deadline of their own: the caller sets one.
+pub struct Stream(Transport);
+
+enum Transport {
+    Plain(TcpStream),
+    Tls(Box<TlsStream<TcpStream>>),
+}
+
+impl Stream {
+    pub fn plain(tcp: TcpStream) -> Stream {
+        Stream(Transport::Plain(tcp))
+    }
+
+    /// The server's side of a connection, after the TLS handshake if there is a configuration.
+    pub async fn accept(tcp: TcpStream, tls: Option<Arc<rustls::ServerConfig>>) -> io::Result<Stream> {
+        let Some(config) = tls else { return Ok(Stream::plain(tcp)) };
+        Ok(Stream(Transport::Tls(Box::new(TlsAcceptor::from(config).accept(tcp).await?.into()))))
+    }
+
+    /// The client's side of a TLS connection to `host`.
+    pub async fn connect_tls(tcp: TcpStream, config: Arc<rustls::ClientConfig>, host: &str) -> io::Result<Stream> {
+        let name = ServerName::try_from(host.trim_start_matches('[').trim_end_matches(']').to_owned())
+            .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
+        Ok(Stream(Transport::Tls(Box::new(TlsConnector::from(config).connect(name, tcp).await?.into()))))
+    }
+
+    /// The chain that the other side presented, its own certificate first.
+    pub fn peer_certificates(&self) -> Option<&[CertificateDer<'static>]> {
+        match &self.0 {
+            Transport::Plain(_) => None,
+            Transport::Tls(tls) => tls.get_ref().1.peer_certificates(),
+        }
+    }
+
+    fn writer(self: Pin<&mut Self>) -> Pin<&mut (dyn AsyncWrite + Unpin)> {
+        match &mut self.get_mut().0 {
+            Transport::Plain(tcp) => Pin::new(tcp),
+            Transport::Tls(tls) => Pin::new(tls),
+        }
+    }
+}
+
+impl hyper::rt::Read for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        mut cursor: hyper::rt::ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        // SAFETY: only initialised bytes are written to this memory.
+        let spare = unsafe { cursor.as_mut() };
+        let filled = match &mut self.get_mut().0 {
+            Transport::Plain(tcp) => ready!(tcp.poll_read_uninit(context, spare))?,
+            Transport::Tls(tls) => {
+                let length = spare.len().min(TLS_RECORD_BYTES);
+                spare[..length].fill(std::mem::MaybeUninit::new(0));
+                // SAFETY: these bytes were zeroed on the line above.
+                let zeroed = unsafe { spare[..length].assume_init_mut() };
+                ready!(Pin::new(tls).poll_read(context, zeroed))?
+            }
+        };
+        // SAFETY: either read initialised the first `filled` bytes.
+        unsafe { cursor.advance(filled) };
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl hyper::rt::Write for Stream {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &[u8]) -> Poll<io::Result<usize>> {
+        self.writer().poll_write(context, buffer)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffers: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.writer().poll_write_vectored(context, buffers)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer().poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writer().poll_close(context)
+    }
+}
+
+/// This core's timers, for hyper's deadlines.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HyperTimer;
+
+impl hyper::rt::Sleep for Sleep {}
+
+impl hyper::rt::Timer for HyperTimer {
+    fn sleep(&self, duration: Duration) -> Pin<Box<dyn hyper::rt::Sleep>> {
+        Box::pin(sleep(duration))
+    }
+
+    fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn hyper::rt::Sleep>> {
+        Box::pin(Sleep::until(deadline))
+    }
+}
