@@ -6,7 +6,7 @@ use weirline_record::{NodeId, Offset, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Disk, Profile, Standing, TopicChange};
+use crate::{Cluster, Disk, Profile, Standing, TopicChange, delivery};
 
 /// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
 /// the state that it meets.
@@ -73,6 +73,7 @@ pub enum Command {
     /// Lets the events below an offset go: `(group, floor, force)`. Without `force` the floor stops at the first event
     /// that a subscriber has not settled.
     RaiseFloors(Vec<(GroupId, Offset, bool)>),
+    Delivery(delivery::Command),
 }
 
 /// The result of a command, for its proposer.
@@ -83,6 +84,7 @@ pub enum Outcome {
     Joined { incarnation: u32 },
     Registered { session: u64 },
     Topic { topic: TopicId, created: bool },
+    Delivery(delivery::Outcome),
 }
 
 /// Why a command changed nothing.

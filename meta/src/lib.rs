@@ -6,6 +6,7 @@
 
 mod codec;
 mod command;
+pub mod delivery;
 mod members;
 mod partition;
 pub mod placement;

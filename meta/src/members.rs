@@ -171,6 +171,7 @@ impl State {
     pub(crate) fn end_session(&mut self, node: NodeId, session: u64) {
         if let Some(member) = self.members.get_mut(&node).filter(|member| member.session == Some(session)) {
             member.session = None;
+            self.delivery.end_session(node);
         }
     }
 

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_record::{Address, NodeId, Offset};
+use weirline_record::{Address, NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, TopicChange, Topics};
+use crate::{Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, TopicChange, Topics, delivery};
 
 /// A dead letter's event is written before its pointer, so it is kept this long even if nothing points to it.
 const DEAD_LETTER_GRACE_MS: u64 = 10 * 60 * 1000;
@@ -20,6 +20,7 @@ pub struct State {
     pub cluster: Option<Cluster>,
     pub members: BTreeMap<NodeId, Member>,
     pub topics: Topics,
+    pub delivery: delivery::State,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
@@ -72,6 +73,10 @@ impl State {
             Command::RaiseFloors(floors) => {
                 floors.into_iter().for_each(|(group, floor, force)| self.raise_floor(group, floor, force));
             }
+            Command::Delivery(command) => {
+                let cluster = Surroundings { members: &self.members, topics: &self.topics };
+                return Outcome::Delivery(self.delivery.apply(command, &cluster));
+            }
         }
         Outcome::Done
     }
@@ -88,8 +93,11 @@ impl State {
     }
 
     /// The first offset of a partition that somebody still needs, if anybody needs any.
-    pub fn first_needed(&self, _group: GroupId) -> Option<Offset> {
-        None
+    pub fn first_needed(&self, group: GroupId) -> Option<Offset> {
+        if group.topic == DEAD_LETTERS {
+            return self.delivery.lowest_dead_letter();
+        }
+        self.delivery.lowest_floor(group.topic, group.partition)
     }
 
     pub fn encode(&self) -> Bytes {
@@ -122,5 +130,25 @@ impl State {
         if let Some(partition) = self.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);
         }
+    }
+}
+
+/// The rest of the state, as the delivery stores see it.
+struct Surroundings<'a> {
+    members: &'a BTreeMap<NodeId, Member>,
+    topics: &'a Topics,
+}
+
+impl delivery::Cluster for Surroundings<'_> {
+    fn partitions(&self, topic: TopicId) -> Option<u32> {
+        self.topics.get(topic).map(|topic| topic.partition_count())
+    }
+
+    fn floor(&self, topic: TopicId, partition: PartitionId) -> Offset {
+        self.topics.partition(GroupId { topic, partition }).map_or(Offset(0), |partition| partition.floor)
+    }
+
+    fn session(&self, node: NodeId) -> Option<u64> {
+        self.members.get(&node)?.session
     }
 }

@@ -197,6 +197,7 @@ impl State {
         if let Some(names) = self.topics.by_name.get_mut(&topic.tenant) {
             names.remove(&topic.name);
         }
+        self.delivery.drop_topic(id);
         Ok(Outcome::Done)
     }
 }

@@ -1,0 +1,168 @@
+//! The changes that the delivery stores take, and their results.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
+
+use super::{ConfigChange, Failure, Lane, Lease, Mode, Presence};
+
+/// One subscriber of one subscription: a cursor for each partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SubscriberKey {
+    pub subscription: SubscriptionId,
+    pub subscriber: SubscriberId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CursorId {
+    pub key: SubscriberKey,
+    pub partition: PartitionId,
+}
+
+/// Positions that have failed alike.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempts {
+    pub range: Range<u64>,
+    pub failure: Failure,
+}
+
+/// What a lease holder has learnt about one lane of a cursor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CursorWrite {
+    pub cursor: CursorId,
+    pub epoch: Epoch,
+    pub lane: Lane,
+    pub settled: Vec<Range<u64>>,
+    pub failed: Vec<Attempts>,
+    /// How many of the newly settled events had expired, and how many retention had dropped.
+    pub expired: u64,
+    pub dropped: u64,
+}
+
+/// An event that has used up its attempts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Letter {
+    pub position: u64,
+    pub attempts: u32,
+    pub reason: Arc<str>,
+}
+
+/// The dead letters that match every field given.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selection {
+    pub subscriber: Option<SubscriberId>,
+    pub partition: Option<PartitionId>,
+    pub offsets: Option<Vec<Offset>>,
+}
+
+/// Where a command has `start`, it gives each partition's first offset for new cursors. One that is missing or below
+/// the retention floor means the floor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    PutSubscription {
+        topic: TopicId,
+        name: String,
+        change: ConfigChange,
+        start: Vec<Offset>,
+    },
+    DeleteSubscription(SubscriptionId),
+    PutSubscriber {
+        subscription: SubscriptionId,
+        name: String,
+        filters: Option<String>,
+        start: Vec<Offset>,
+    },
+    DeleteSubscriber(SubscriberKey),
+    /// Moves the cursors of one subscriber, or of all, and starts a new epoch. An offset below the retention floor is
+    /// refused if `exact`, and else means the floor.
+    Seek {
+        subscription: SubscriptionId,
+        subscriber: Option<SubscriberId>,
+        offsets: Vec<(PartitionId, Offset)>,
+        exact: bool,
+    },
+    /// Opens, changes or (with `None`) closes a node's consumer session. A live one takes every free cursor.
+    Attend {
+        key: SubscriberKey,
+        lease: Lease,
+        presence: Option<Presence>,
+    },
+    /// Hands cursors on, each unless its epoch has changed: to a node with live consumers, or to nobody.
+    Transfer {
+        key: SubscriberKey,
+        cursors: Vec<(PartitionId, Epoch, Option<NodeId>)>,
+    },
+    /// Gives a node the cursors that it had when its last session ended, unless another has taken them.
+    Resume(Lease),
+    Write(Vec<CursorWrite>),
+    /// Records dead letters whose events lie one after another from `stored_at`, and settles them in the same step.
+    Bury {
+        cursor: CursorId,
+        epoch: Epoch,
+        lane: Lane,
+        letters: Vec<Letter>,
+        stored_at: Offset,
+        time_ms: u64,
+    },
+    Replay(SubscriptionId, Selection),
+    Purge(SubscriptionId, Selection),
+    /// Adds to the idle time of unused subscribers and removes those past their limit. `sweep` is the number of sweeps
+    /// so far, so that no time is counted twice.
+    Sweep {
+        sweep: u64,
+        elapsed_ms: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Refused(Refusal),
+    Subscription {
+        id: SubscriptionId,
+        created: bool,
+    },
+    Subscriber {
+        id: SubscriberId,
+        created: bool,
+    },
+    /// For each write, whether it was taken.
+    Written(Vec<bool>),
+    /// The number of dead letters recorded, replayed or purged.
+    Count(u64),
+}
+
+/// Why a command changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("there is no such topic")]
+    NoSuchTopic,
+    #[error("there is no such subscription")]
+    NoSuchSubscription,
+    #[error("there is no such subscriber")]
+    NoSuchSubscriber,
+    #[error("the topic has no partition {0}")]
+    NoSuchPartition(PartitionId),
+    #[error("the subscription's mode is {}, and that cannot change", .0.name())]
+    ModeFixed(Mode),
+    #[error("a load_balance subscription has no subscribers; use the mode broadcast or multicast")]
+    NoSubscribers,
+    #[error("only the subscribers of a multicast subscription have filters of their own")]
+    FiltersNeedMulticast,
+    #[error("a topic can have at most {} subscriptions", super::SUBSCRIPTIONS_PER_TOPIC)]
+    TooManySubscriptions,
+    #[error("a subscription can have at most {} subscribers", super::SUBSCRIBERS_PER_SUBSCRIPTION)]
+    TooManySubscribers,
+    #[error("a cursor can have at most {} dead letters; replay or purge some", super::DEAD_LETTERS_PER_CURSOR)]
+    TooManyDeadLetters,
+    #[error("partition {partition} no longer keeps the events below offset {floor}")]
+    BelowFloor { partition: PartitionId, floor: Offset },
+    #[error("the subscriber is attached to node {0}")]
+    LiveElsewhere(NodeId),
+    #[error("the node's session has ended")]
+    SessionOver,
+    #[error("the cursor is in another epoch")]
+    OldEpoch,
+}

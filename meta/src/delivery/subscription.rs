@@ -1,0 +1,63 @@
+//! Subscriptions, their subscribers, and the nodes where those have consumers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId, TopicId};
+
+use super::{Config, Cursor};
+
+/// The one subscriber of a `load_balance` subscription, which all its consumers share.
+pub const SHARED: SubscriberId = SubscriberId(0);
+
+/// What a node's consumer session is doing. A node without one gives its leases to whoever asks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Presence {
+    /// It has an open stream or pull, or had a pull a moment ago.
+    Live,
+    /// Its consumers are gone, but deliveries that they took may still be settled.
+    Finishing,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub id: SubscriptionId,
+    pub topic: TopicId,
+    pub name: String,
+    pub config: Config,
+    pub subscribers: BTreeMap<SubscriberId, Subscriber>,
+    /// Of every subscriber but [`SHARED`].
+    pub subscriber_names: BTreeMap<String, SubscriberId>,
+    /// Events settled because their `expirytime` had passed.
+    pub expired: u64,
+    /// Events that retention dropped before they were settled.
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subscriber {
+    pub id: SubscriberId,
+    /// `None` for [`SHARED`].
+    pub name: Option<String>,
+    /// A JSON list, as it was given.
+    pub filters: String,
+    /// One for each partition.
+    pub cursors: Vec<Cursor>,
+    pub sessions: BTreeMap<NodeId, Presence>,
+    /// How long it has been seen without a session. `None` until the first sweep after it was last used.
+    pub idle_ms: Option<u64>,
+    /// Rises with each change that its lease holders must look at: any but their own progress.
+    pub revision: u64,
+}
+
+impl Subscriber {
+    pub(super) fn new(id: SubscriberId, name: Option<String>, filters: String, floors: Vec<Offset>) -> Subscriber {
+        let cursors = floors.into_iter().map(Cursor::new).collect();
+        Subscriber { id, name, filters, cursors, sessions: BTreeMap::new(), idle_ms: None, revision: 0 }
+    }
+
+    /// Whether `node` would be given `cursor` if it asked: nobody else is using it.
+    pub fn is_free_for(&self, cursor: &Cursor, node: NodeId) -> bool {
+        cursor.lease.is_none_or(|lease| lease.node != node && !self.sessions.contains_key(&lease.node))
+    }
+}
