@@ -1,1 +1,3 @@
 //! Admission, shards and the dispatcher.
+
+pub mod delivery;
