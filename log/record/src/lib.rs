@@ -10,6 +10,7 @@ mod check;
 mod error;
 mod event;
 mod events;
+pub mod file;
 mod hash;
 pub mod http;
 mod ids;

@@ -35,7 +35,7 @@ pub fn parse_batch(text: &[u8], limits: &Limits) -> Result<Vec<Event>, BatchErro
     let events = reader.deserialize_seq(BatchReader { limits, refusal: &mut refusal });
     events
         .and_then(|events| reader.end().map(|()| events))
-        .map_err(|error| refusal.unwrap_or_else(|| BatchError::Malformed(excerpt_of(&error))))
+        .map_err(|error| refusal.unwrap_or_else(|| BatchError::Malformed(cause_and_position(&error))))
 }
 
 /// Editors on Windows save one, and `curl --data-binary` sends it along.
@@ -47,7 +47,7 @@ fn syntax_error(error: serde_json::Error) -> EventError {
     EventError::Json { cause: cause_of(&error), line: error.line(), column: error.column().max(1) }
 }
 
-fn excerpt_of(error: &serde_json::Error) -> String {
+fn cause_and_position(error: &serde_json::Error) -> String {
     format!("{} at line {}, column {}", cause_of(error), error.line(), error.column().max(1))
 }
 

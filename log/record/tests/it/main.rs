@@ -1,6 +1,7 @@
 //! The codecs, through their public interface.
 
 mod batch;
+mod file;
 mod hash;
 mod http;
 mod json;

@@ -1,0 +1,156 @@
+//! Reads JSON events from a file as it was really saved: one a line, pretty-printed one after another, or in arrays;
+//! in UTF-8, UTF-16 or UTF-32; with any line ends.
+//!
+//! The caller does the reading. Memory is bounded by one event's text, and the result does not depend on how the input
+//! is cut into pieces.
+
+mod encoding;
+mod scan;
+
+use thiserror::Error;
+
+use self::encoding::Decoder;
+use self::scan::{Lines, ObjectScan};
+use crate::error::excerpt;
+use crate::{Event, EventError, Limits, json};
+
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+/// Starts each value of an RFC 7464 sequence, as `jq --seq` writes.
+const RECORD_SEPARATOR: u8 = 0x1E;
+/// Ends a file that `copy` joined on Windows.
+const END_OF_FILE_MARK: u8 = 0x1A;
+
+/// Why reading stopped. Every event before it has been returned.
+#[derive(Clone, Debug, PartialEq, Eq, Error)]
+#[error("line {line}: {cause}")]
+pub struct FileError {
+    /// Where the bad event starts, from 1.
+    pub line: u64,
+    pub cause: String,
+}
+
+/// Takes a file in pieces and gives its events.
+pub struct FileReader {
+    limits: Limits,
+    decoder: Decoder,
+    text: Vec<u8>,
+    /// How much of `text` is done with. `lines` has counted that far.
+    used: usize,
+    lines: Lines,
+    object: ObjectScan,
+    /// The line of the `[` of the open array.
+    array_line: Option<u64>,
+    /// Set once no more text will come: at the end of the input, or at a fault in its encoding.
+    end: Option<Result<(), &'static str>>,
+}
+
+impl FileReader {
+    pub fn new(limits: Limits) -> FileReader {
+        FileReader {
+            limits,
+            decoder: Decoder::default(),
+            text: Vec::new(),
+            used: 0,
+            lines: Lines::default(),
+            object: ObjectScan::default(),
+            array_line: None,
+            end: None,
+        }
+    }
+
+    /// Adds the next piece. An empty one ends the input, as it does for `Read`.
+    pub fn push(&mut self, piece: &[u8]) {
+        if self.end.is_some() {
+            return;
+        }
+        self.text.drain(..std::mem::take(&mut self.used));
+        let decoded = self.decoder.decode(piece, piece.is_empty(), &mut self.text);
+        self.end = (piece.is_empty() || decoded.is_err()).then_some(decoded);
+    }
+
+    /// The next event and the line it starts on, or `None` until more is pushed. An error is final.
+    pub fn next_event(&mut self) -> Result<Option<(Event, u64)>, FileError> {
+        loop {
+            let rest = &self.text[self.used..];
+            let skipped = match *rest {
+                [] => return self.check_end().map(|()| None),
+                [b'{', ..] => return self.read_object(),
+                [b' ' | b'\t' | b'\n' | b'\r' | b',' | RECORD_SEPARATOR | END_OF_FILE_MARK, ..] => 1,
+                [b'[', ..] if self.array_line.is_none() => {
+                    self.array_line = Some(self.lines.current());
+                    1
+                }
+                [b']', ..] if self.array_line.take().is_some() => 1,
+                // Files that were joined have one at each joint.
+                _ if rest.starts_with(BYTE_ORDER_MARK) => BYTE_ORDER_MARK.len(),
+                _ if self.end.is_none() && BYTE_ORDER_MARK.starts_with(rest) => return Ok(None),
+                _ => {
+                    let line = rest.split(|byte| b"\r\n".contains(byte)).next().unwrap_or(rest);
+                    return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(line))));
+                }
+            };
+            self.skip(skipped);
+        }
+    }
+
+    fn read_object(&mut self) -> Result<Option<(Event, u64)>, FileError> {
+        let rest = &self.text[self.used..];
+        let limit = self.limits.batch_bytes;
+        let is_whole = self.object.advance(&rest[..rest.len().min(limit)]);
+        if !is_whole {
+            if rest.len() > limit {
+                return Err(
+                    self.fault(format!("the event's text is over the limit of {limit} bytes (limits.batch_bytes)"))
+                );
+            }
+            match self.end {
+                None => return Ok(None),
+                Some(Err(cause)) => return Err(self.fault(cause.to_owned())),
+                Some(Ok(())) => {}
+            }
+        }
+        let text = &rest[..std::mem::take(&mut self.object).length];
+        let event = json::parse_event(text, &self.limits).map_err(|error| self.fault(self.describe(error, text)))?;
+        let line = self.lines.current();
+        self.skip(text.len());
+        Ok(Some((event, line)))
+    }
+
+    /// Says where in the file, rather than in the event, the JSON goes wrong.
+    fn describe(&self, error: EventError, text: &[u8]) -> String {
+        let EventError::Json { cause, line, column } = error else { return error.to_string() };
+        let (cause, at) = match str::from_utf8(text) {
+            Err(bad) if bad.error_len().is_some() => {
+                ("the text is not UTF-8; save the file as UTF-8 or UTF-16".to_owned(), bad.valid_up_to())
+            }
+            _ => {
+                let earlier_lines = text.split_inclusive(|&byte| byte == b'\n').take(line.saturating_sub(1));
+                let at = earlier_lines.map(<[u8]>::len).sum::<usize>() + column - 1;
+                (format!("the event is not valid JSON: {cause}"), at.min(text.trim_ascii_end().len()))
+            }
+        };
+        match self.lines.passing(&text[..at]).current() {
+            line if line == self.lines.current() => cause,
+            line => format!("{cause} (on line {line})"),
+        }
+    }
+
+    fn check_end(&self) -> Result<(), FileError> {
+        match (self.end, self.array_line) {
+            (Some(Err(cause)), _) => Err(self.fault(cause.to_owned())),
+            (Some(Ok(())), Some(line)) => {
+                Err(self.fault(format!("the input ends inside the array that starts on line {line}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn skip(&mut self, bytes: usize) {
+        self.lines = self.lines.passing(&self.text[self.used..self.used + bytes]);
+        self.used += bytes;
+    }
+
+    fn fault(&self, cause: String) -> FileError {
+        FileError { line: self.lines.current(), cause }
+    }
+}
