@@ -1,0 +1,135 @@
+//! What a server tells a producer: its limits, where partitions are led, and where a batch was stored.
+
+use std::fmt;
+
+use bytes::{BufMut, BytesMut};
+use weirline_record::{Limits, NodeId, Offset, TopicId};
+
+use crate::WireError;
+use crate::fields::{Fields, PutFields, malformed};
+
+/// A core's QUIC port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub node: NodeId,
+    /// `host:port`.
+    pub address: String,
+}
+
+impl Target {
+    pub(crate) fn write(target: Option<&Target>, out: &mut BytesMut) {
+        out.put_u32_le(target.map_or(0, |target| target.node.0));
+        out.put_text(target.map_or("", |target| &target.address));
+    }
+
+    pub(crate) fn read(fields: &mut Fields) -> Result<Option<Target>, WireError> {
+        let node = NodeId(fields.u32()?);
+        Ok(fields.optional_text()?.map(|address| Target { node, address }))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {} at {}", self.node, self.address)
+    }
+}
+
+/// A connection's publish credit. A batch takes its share when it is sent, and its answer gives that back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub batches: usize,
+    pub bytes: usize,
+}
+
+impl Window {
+    /// Whether a batch of `next_bytes` may join those unanswered. Any batch may go alone.
+    pub fn admits(self, batches: usize, bytes: usize, next_bytes: usize) -> bool {
+        batches == 0 || (batches < self.batches && bytes + next_bytes <= self.bytes)
+    }
+}
+
+/// The answer to a hello.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Welcome {
+    pub limits: Limits,
+    pub window: Window,
+}
+
+impl Welcome {
+    pub(crate) fn write(&self, out: &mut BytesMut) {
+        let Limits { event_bytes, batch_bytes, attributes, attribute_value_bytes } = self.limits;
+        let Window { batches, bytes } = self.window;
+        for size in [event_bytes, batch_bytes, attributes, attribute_value_bytes, batches, bytes] {
+            out.put_size(size);
+        }
+    }
+
+    pub(crate) fn read(fields: &mut Fields) -> Result<Welcome, WireError> {
+        let limits = Limits {
+            event_bytes: fields.size()?,
+            batch_bytes: fields.size()?,
+            attributes: fields.size()?,
+            attribute_value_bytes: fields.size()?,
+        };
+        Ok(Welcome { limits, window: Window { batches: fields.size()?, bytes: fields.size()? } })
+    }
+}
+
+/// Where a topic's partitions are led.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub topic: TopicId,
+    /// Keyless events go by the hash of their `source` and `id`, because the topic has a dedup window.
+    pub by_identity: bool,
+    /// One for each partition, and at least one. `None` while the answering node knows no leader.
+    pub leaders: Vec<Option<Target>>,
+}
+
+impl Route {
+    pub(crate) fn write(&self, out: &mut BytesMut) {
+        out.put_u64_le(self.topic.0);
+        out.put_u8(self.by_identity.into());
+        out.put_list(&self.leaders, |out, leader| Target::write(leader.as_ref(), out));
+    }
+
+    pub(crate) fn read(fields: &mut Fields) -> Result<Route, WireError> {
+        let route =
+            Route { topic: TopicId(fields.u64()?), by_identity: fields.flag()?, leaders: fields.list(Target::read)? };
+        if route.leaders.is_empty() { Err(malformed("a route has no partitions")) } else { Ok(route) }
+    }
+}
+
+/// Where a batch's events are stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// The first event's offset, which the others follow, if `positions` is empty.
+    pub offset: Offset,
+    /// Each event's offset, and whether it was a duplicate. Empty unless one was.
+    pub positions: Vec<(Offset, bool)>,
+}
+
+impl Placement {
+    /// Whether this places exactly `count` events.
+    pub fn covers(&self, count: u32) -> bool {
+        self.positions.len() == count as usize
+            || (self.positions.is_empty() && self.offset.0.checked_add(count.into()).is_some())
+    }
+
+    /// The offset of the event at `index`, and whether it was a duplicate.
+    pub fn of(&self, index: u32) -> (Offset, bool) {
+        self.positions.get(index as usize).copied().unwrap_or_else(|| (self.offset + u64::from(index), false))
+    }
+
+    pub(crate) fn write(&self, out: &mut BytesMut) {
+        out.put_u64_le(self.offset.0);
+        out.put_list(&self.positions, |out, (offset, duplicate)| {
+            out.put_u64_le(offset.0);
+            out.put_u8((*duplicate).into());
+        });
+    }
+
+    pub(crate) fn read(fields: &mut Fields) -> Result<Placement, WireError> {
+        let offset = Offset(fields.u64()?);
+        Ok(Placement { offset, positions: fields.list(|fields| Ok((Offset(fields.u64()?), fields.flag()?)))? })
+    }
+}
