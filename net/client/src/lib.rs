@@ -1,1 +1,31 @@
-//! The Rust SDK for Weirline.
+//! The Rust SDK for Weirline, on tokio. `docs/sdk.md` is its manual.
+//!
+//! [`Client::connect`] finds the cluster. A [`Producer`] publishes to a topic and a [`Consumer`] reads a subscription;
+//! both follow leaders through restarts and failovers by themselves.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod cluster;
+mod consumer;
+pub mod convert;
+mod discovery;
+mod error;
+mod hedge;
+mod once;
+mod producer;
+mod session;
+mod support;
+mod transport;
+
+pub use cloudevents;
+/// The raw path: encoded events and batches, whose bytes are kept as they are.
+pub use weirline_record as record;
+pub use weirline_wire::{Code, Failure, Gap, Status};
+
+pub use self::client::{Client, ClientOptions};
+pub use self::consumer::{Acker, Confirmation, Consumer, ConsumerOptions, Delivery, DeliveryId, Flushed};
+pub use self::discovery::Member;
+pub use self::error::{Error, PublishError};
+pub use self::producer::{Position, Producer, ProducerOptions, Receipt};
+use self::support::{Backoff, Task, lock};

@@ -1,0 +1,79 @@
+//! The entry point: a handle on one cluster, from which producers and consumers are made.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::cluster::Cluster;
+use crate::{Consumer, ConsumerOptions, Error, Member, Producer, ProducerOptions};
+
+/// Where the cluster is, and who is asking.
+#[derive(Clone)]
+pub struct ClientOptions {
+    /// The HTTP addresses of any nodes. One that answers is enough; the others are learnt from it.
+    pub servers: Vec<String>,
+    pub token: Option<String>,
+    /// PEM certificates that HTTPS and QUIC servers must chain to. Without them, QUIC trusts the pins that
+    /// `GET /v1/cluster` lists.
+    pub ca_file: Option<PathBuf>,
+    /// How long making a client, a producer or a consumer waits for a cluster that is not ready.
+    pub connect_timeout: Duration,
+}
+
+impl ClientOptions {
+    /// The defaults, for the node at this HTTP address.
+    pub fn new(server: impl Into<String>) -> ClientOptions {
+        ClientOptions {
+            servers: vec![server.into()],
+            token: None,
+            ca_file: None,
+            connect_timeout: Duration::from_secs(15),
+        }
+    }
+}
+
+impl Default for ClientOptions {
+    fn default() -> ClientOptions {
+        ClientOptions::new("http://127.0.0.1:7680")
+    }
+}
+
+/// Leaves out the token.
+impl fmt::Debug for ClientOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientOptions")
+            .field("servers", &self.servers)
+            .field("ca_file", &self.ca_file)
+            .field("connect_timeout", &self.connect_timeout)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A handle on a cluster. Clones share one UDP socket and the list of members.
+#[derive(Clone)]
+pub struct Client {
+    cluster: Arc<Cluster>,
+}
+
+impl Client {
+    /// Learns the cluster's members. Fails at once if none of the servers can be reached.
+    pub async fn connect(options: ClientOptions) -> Result<Client, Error> {
+        Ok(Client { cluster: Cluster::discover(options).await? })
+    }
+
+    /// The members, as last learnt.
+    pub fn members(&self) -> Vec<Member> {
+        self.cluster.members()
+    }
+
+    /// A producer for an existing topic, with connections of its own.
+    pub async fn producer(&self, topic: &str, options: ProducerOptions) -> Result<Producer, Error> {
+        Producer::start(self.cluster.clone(), topic, options).await
+    }
+
+    /// A consumer of an existing subscription, with connections of its own.
+    pub async fn consumer(&self, topic: &str, subscription: &str, options: ConsumerOptions) -> Result<Consumer, Error> {
+        Consumer::start(self.cluster.clone(), topic, subscription, options).await
+    }
+}

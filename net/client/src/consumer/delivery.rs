@@ -1,0 +1,54 @@
+//! One delivery, as the application sees it.
+
+use weirline_record::{Event, EventRef, NodeId, Offset, PartitionId};
+use weirline_wire::DeliveryRange;
+
+use crate::{Error, convert};
+
+/// Names one attempt to deliver one event. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeliveryId {
+    /// The node that made the delivery, and so the one to settle it with.
+    pub(super) node: NodeId,
+    pub(super) range: DeliveryRange,
+}
+
+/// An event, and the broker's facts about it. It shares the buffer of the run that it came in.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    pub(super) id: DeliveryId,
+    pub(super) event: Event,
+}
+
+impl Delivery {
+    pub fn id(&self) -> DeliveryId {
+        self.id
+    }
+
+    pub fn partition(&self) -> PartitionId {
+        self.id.range.cursor.partition
+    }
+
+    pub fn offset(&self) -> Offset {
+        self.id.range.offset
+    }
+
+    /// From 1.
+    pub fn attempt(&self) -> u32 {
+        self.id.range.attempt
+    }
+
+    /// The event, decoded for cloudevents-sdk.
+    pub fn event(&self) -> Result<cloudevents::Event, Error> {
+        convert::from_raw(self.raw())
+    }
+
+    /// The event as it was published, without decoding or copying.
+    pub fn raw(&self) -> EventRef<'_> {
+        self.event.view()
+    }
+
+    pub fn into_raw(self) -> Event {
+        self.event
+    }
+}

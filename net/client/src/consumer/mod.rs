@@ -1,0 +1,259 @@
+//! The consumer: a stream of deliveries, and the calls that settle them.
+
+mod delivery;
+mod link;
+mod settle;
+mod state;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::Stream;
+use tokio::sync::Notify;
+use weirline_record::{NodeId, OwnedEvents};
+use weirline_wire::{Attach, DeliveryRange, Gap, Settlement};
+
+pub use self::delivery::{Delivery, DeliveryId};
+pub use self::settle::{Confirmation, Flushed};
+use self::state::State;
+use crate::cluster::Cluster;
+use crate::once::Once;
+use crate::{Error, lock};
+
+/// Who a [`Consumer`] is, and how far it reads ahead.
+#[derive(Clone, Debug)]
+pub struct ConsumerOptions {
+    /// Needed by `broadcast` and `multicast`. A new name is created by its first use.
+    pub subscriber: Option<String>,
+    /// The stream ends after this many deliveries, and the server is never asked for more.
+    pub max_events: Option<u64>,
+    /// The most deliveries from each node that wait for the application. Their ack timeouts already run, so a slow
+    /// application should keep this low.
+    pub prefetch_events: u32,
+    /// The same in bytes, which one event may overstep.
+    pub prefetch_bytes: u32,
+    /// How long an ack, a nack or an extend is retried.
+    pub settle_deadline: Duration,
+    /// The stream fails once no node has been attached for this long. `None` tries for ever.
+    pub reconnect_timeout: Option<Duration>,
+}
+
+impl Default for ConsumerOptions {
+    fn default() -> Self {
+        ConsumerOptions {
+            subscriber: None,
+            max_events: None,
+            prefetch_events: 1024,
+            prefetch_bytes: 8 * 1024 * 1024,
+            settle_deadline: Duration::from_secs(30),
+            reconnect_timeout: None,
+        }
+    }
+}
+
+struct Shared {
+    cluster: Arc<Cluster>,
+    attach: Attach,
+    state: Mutex<State>,
+    supervisor: Notify,
+    /// The first attach: whether the subscription is `load_balance`, or why there will be none.
+    ready: Once<Result<bool, Error>>,
+    stopped: Once<()>,
+    /// The last transient error, for a timeout to name.
+    obstacle: Mutex<String>,
+}
+
+impl Shared {
+    fn attached(&self, node: NodeId, is_shared: bool) {
+        if let Some(link) = lock(&self.state).links.get_mut(&node) {
+            link.attached = true;
+        }
+        self.ready.resolve(Ok(is_shared));
+        self.supervisor.notify_one();
+    }
+
+    fn fans_out(&self) -> bool {
+        self.attach.every_leader && self.ready.get() == Some(&Ok(true))
+    }
+
+    fn end(&self) {
+        lock(&self.state).end(Error::Closed);
+        self.supervisor.notify_one();
+    }
+}
+
+/// Settles a consumer's deliveries, from any task. Each call is queued at once and sent with its neighbours; its
+/// [`Confirmation`] may be awaited or dropped.
+#[derive(Clone)]
+pub struct Acker(Arc<Shared>);
+
+impl Acker {
+    /// The event has been handled.
+    pub fn ack(&self, id: DeliveryId) -> Confirmation {
+        self.settle(id, Settlement::Ack)
+    }
+
+    /// The attempt failed. The event comes again after `delay`, or else after the subscription's backoff. If this
+    /// was the last attempt, it becomes a dead letter with this `reason`.
+    pub fn nack(&self, id: DeliveryId, delay: Option<Duration>, reason: Option<&str>) -> Confirmation {
+        let delay_ms = delay.map(|delay| u64::try_from(delay.as_millis()).unwrap_or(u64::MAX));
+        self.settle(id, Settlement::Nack { delay_ms, reason: reason.map(str::to_owned) })
+    }
+
+    /// Starts the delivery's ack timeout again.
+    pub fn extend(&self, id: DeliveryId) -> Confirmation {
+        self.settle(id, Settlement::Extend)
+    }
+
+    fn settle(&self, id: DeliveryId, settlement: Settlement) -> Confirmation {
+        let mut state = lock(&self.0.state);
+        if let Some(why) = &state.ended {
+            return Confirmation::failed(why.clone());
+        }
+        let (confirmation, is_new) = state.settlements.push(id, settlement);
+        if is_new {
+            state.wake_links();
+        }
+        confirmation
+    }
+
+    /// Waits until every settlement so far is durable. Fails with the first failure since the last flush, or with
+    /// what ended the consumer, so confirmations need not be kept.
+    pub async fn flush(&self) -> Result<Flushed, Error> {
+        let outcomes = lock(&self.0.state).settlements.outcomes();
+        let mut failure = None;
+        for outcome in outcomes {
+            failure = failure.or(outcome.wait().await.as_ref().err().cloned());
+        }
+        let mut state = lock(&self.0.state);
+        let flushed = state.settlements.take_summary()?;
+        failure.or(state.ended.clone().filter(|why| *why != Error::Closed)).map_or(Ok(flushed), Err)
+    }
+}
+
+/// A stream of deliveries from one subscription. It dereferences to an [`Acker`].
+///
+/// The stream rides out restarts and failovers; an error is final. Dropping the consumer sends the settlements
+/// already made, for as long as the runtime lives, and hands its other deliveries on.
+pub struct Consumer {
+    acker: Acker,
+    /// The run being read, and its next event's id.
+    current: Option<(DeliveryId, OwnedEvents)>,
+    finished: bool,
+}
+
+impl Consumer {
+    pub(crate) async fn start(
+        cluster: Arc<Cluster>,
+        topic: &str,
+        subscription: &str,
+        options: ConsumerOptions,
+    ) -> Result<Consumer, Error> {
+        if options.prefetch_events == 0 || options.prefetch_bytes == 0 {
+            return Err(Error::Options("a consumer's prefetch limits must be at least 1".to_owned()));
+        }
+        let attach = Attach {
+            topic: topic.to_owned(),
+            subscription: subscription.to_owned(),
+            subscriber: options.subscriber.clone(),
+            every_leader: options.max_events.is_none(),
+        };
+        let shared = Arc::new(Shared {
+            cluster,
+            attach,
+            state: Mutex::new(State::new(options)),
+            supervisor: Notify::new(),
+            ready: Once::default(),
+            stopped: Once::default(),
+            obstacle: Mutex::new("no server has answered over QUIC (UDP)".to_owned()),
+        });
+        let consumer = Consumer { acker: Acker(shared.clone()), current: None, finished: false };
+        supervisor::spawn(shared.clone());
+        match tokio::time::timeout(shared.cluster.patience, shared.ready.wait()).await {
+            Ok(ready) => ready.clone().map(|_| consumer),
+            Err(_) => Err(Error::Timeout(lock(&shared.obstacle).clone())),
+        }
+    }
+
+    /// A handle that other tasks can settle with.
+    pub fn acker(&self) -> Acker {
+        self.acker.clone()
+    }
+
+    /// Whether any node is attached now.
+    pub fn is_connected(&self) -> bool {
+        lock(&self.acker.0.state).links.values().any(|link| link.attached)
+    }
+
+    /// The events that retention has dropped unsettled, since the last call. Only a `drop_oldest` topic has any.
+    pub fn take_gaps(&self) -> Vec<Gap> {
+        std::mem::take(&mut lock(&self.acker.0.state).gaps)
+    }
+
+    /// Flushes, and then hands the unsettled deliveries on, which counts as an attempt for each.
+    pub async fn close(self) -> Result<Flushed, Error> {
+        let shared = &self.acker.0;
+        shared.end();
+        let flushed = self.acker.flush().await;
+        shared.supervisor.notify_one();
+        shared.stopped.wait().await;
+        flushed
+    }
+}
+
+impl std::ops::Deref for Consumer {
+    type Target = Acker;
+
+    fn deref(&self) -> &Acker {
+        &self.acker
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.acker.0.end();
+    }
+}
+
+impl Stream for Consumer {
+    type Item = Result<Delivery, Error>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.get_mut();
+        while !this.finished {
+            if let Some((next_id, events)) = &mut this.current {
+                if let Some(event) = events.next() {
+                    let id = *next_id;
+                    next_id.range.offset.0 += 1;
+                    return Poll::Ready(Some(Ok(Delivery { id, event })));
+                }
+                this.current = None;
+            }
+            let mut state = lock(&this.acker.0.state);
+            if state.is_spent() {
+                break;
+            }
+            if let Some(why) = &state.ended {
+                this.finished = true;
+                return Poll::Ready(Some(Err(why.clone())));
+            }
+            let Some((run, credit_due)) = state.take() else {
+                state.reader = Some(context.waker().clone());
+                return Poll::Pending;
+            };
+            let id = DeliveryId { node: run.node, range: DeliveryRange { count: 1, ..run.range } };
+            this.current = Some((id, run.events.into_iter()));
+            if credit_due {
+                // The application may share its thread with the task that sends the credit and the acks.
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(None)
+    }
+}

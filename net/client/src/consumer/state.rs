@@ -1,0 +1,154 @@
+//! A consumer's books: the runs that wait for the application, and each connection's credit. No I/O.
+//!
+//! What a node has been allowed and what it has sent but the application has not taken never exceed the prefetch
+//! limits, nor, together with what was taken, `max_events`.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use tokio::sync::Notify;
+use weirline_record::{Events, NodeId};
+use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox};
+
+use super::ConsumerOptions;
+use super::settle::Settlements;
+use crate::Error;
+
+/// Beyond this many untaken gaps, a new one widens its partition's last.
+const MOST_GAPS: usize = 4096;
+
+pub(super) struct Run {
+    pub node: NodeId,
+    pub range: DeliveryRange,
+    pub events: Events,
+}
+
+/// The books of one connection.
+#[derive(Default)]
+pub(super) struct Link {
+    pub wake: Arc<Notify>,
+    pub attached: bool,
+    /// Granted and not yet taken by the application, whether still at the server or waiting here.
+    lent_events: u64,
+    /// Below zero when a server's last event was larger than the rest of its credit.
+    lent_bytes: i64,
+    /// The part of `lent_events` that has not arrived.
+    unused_events: u64,
+}
+
+pub(super) struct State {
+    pub options: ConsumerOptions,
+    pub links: BTreeMap<NodeId, Link>,
+    pub settlements: Settlements,
+    pub gaps: Vec<Gap>,
+    /// Set once nothing more is taken or settled.
+    pub ended: Option<Error>,
+    pub reader: Option<Waker>,
+    runs: VecDeque<Run>,
+    /// Events that the application may still take.
+    remaining: u64,
+}
+
+impl State {
+    pub fn new(options: ConsumerOptions) -> State {
+        State {
+            remaining: options.max_events.unwrap_or(u64::MAX),
+            options,
+            links: BTreeMap::new(),
+            settlements: Settlements::default(),
+            gaps: Vec::new(),
+            ended: None,
+            reader: None,
+            runs: VecDeque::new(),
+        }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.remaining == 0
+    }
+
+    pub fn wake_links(&self) {
+        self.links.values().for_each(|link| link.wake.notify_one());
+    }
+
+    /// The credit worth sending now: half a window or more, or the last of `max_events`.
+    fn credit_due(&self, link: &Link) -> Option<(u32, u32)> {
+        let (window_events, window_bytes) = (u64::from(self.options.prefetch_events), self.options.prefetch_bytes);
+        let allowed = window_events.min(self.remaining);
+        let events = allowed.saturating_sub(link.lent_events);
+        let bytes = (i64::from(window_bytes) - link.lent_bytes).clamp(0, u32::MAX.into());
+        let due = (events > 0 && events * 2 >= allowed) || (bytes > 0 && bytes * 2 >= window_bytes.into());
+        (due && allowed > 0 && self.ended.is_none()).then_some((events as u32, bytes as u32))
+    }
+
+    /// Writes the frames that the connection to `node` should send.
+    pub fn fill(&mut self, node: NodeId, now: Instant, outbox: &mut Outbox) {
+        // Any node can tell that a delivery of a node which has gone is stale.
+        self.settlements.fill(node, |maker| maker == node || !self.links.contains_key(&maker), now, outbox);
+        let credit = self.links.get(&node).and_then(|link| self.credit_due(link));
+        if let (Some((events, bytes)), Some(link)) = (credit, self.links.get_mut(&node)) {
+            link.lent_events += u64::from(events);
+            link.unused_events += u64::from(events);
+            link.lent_bytes += i64::from(bytes);
+            ClientFrame::Credit { events, bytes }.encode(outbox);
+        }
+    }
+
+    pub fn receive(&mut self, run: Run) -> Result<(), Error> {
+        let Some(link) = self.links.get_mut(&run.node) else { return Ok(()) };
+        let unused = link.unused_events.checked_sub(run.range.count.into());
+        link.unused_events = unused.ok_or_else(|| Error::Protocol("deliveries exceed their credit".to_owned()))?;
+        self.runs.push_back(run);
+        self.wake_reader();
+        Ok(())
+    }
+
+    pub fn receive_gap(&mut self, gap: Gap) {
+        tracing::warn!(partition = %gap.partition, from = %gap.from, to = %gap.to, "retention dropped unsettled events");
+        let is_full = self.gaps.len() >= MOST_GAPS;
+        match self.gaps.iter_mut().rev().find(|last| last.partition == gap.partition) {
+            Some(last) if is_full || last.to == gap.from => {
+                (last.from, last.to) = (last.from.min(gap.from), last.to.max(gap.to));
+            }
+            _ => self.gaps.push(gap),
+        }
+    }
+
+    /// Hands the next run to the application, and tells whether that made credit due.
+    pub fn take(&mut self) -> Option<(Run, bool)> {
+        let run = self.runs.pop_front()?;
+        self.remaining -= u64::from(run.range.count);
+        let link = self.links.get_mut(&run.node).expect("a lost link's runs are dropped with it");
+        link.lent_events -= u64::from(run.range.count);
+        link.lent_bytes -= run.events.bytes().len() as i64;
+        let link = &self.links[&run.node];
+        let due = self.credit_due(link).is_some();
+        if due {
+            link.wake.notify_one();
+        }
+        Some((run, due))
+    }
+
+    /// The node has handed on this connection's deliveries, so those that still wait here would only be duplicates.
+    pub fn link_lost(&mut self, node: NodeId, now: Instant) {
+        self.links.remove(&node);
+        self.runs.retain(|run| run.node != node);
+        self.settlements.link_lost(node, now);
+        self.wake_links();
+    }
+
+    /// Takes no more deliveries or settlements. Those already made are still sent.
+    pub fn end(&mut self, why: Error) {
+        self.ended.get_or_insert(why);
+        self.wake_reader();
+        self.wake_links();
+    }
+
+    fn wake_reader(&mut self) {
+        if let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The producer: events go into a batch for each partition, and batches go straight to the core that owns it.
+
+mod link;
+mod partition;
+mod receipt;
+mod state;
+mod supervisor;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+use weirline_record::{Batch, EventRef, Limits};
+
+pub use self::receipt::{Position, Receipt};
+use self::state::State;
+use crate::cluster::Cluster;
+use crate::{Error, PublishError, convert, lock};
+
+/// How a [`Producer`] batches and how long it tries.
+#[derive(Clone, Debug)]
+pub struct ProducerOptions {
+    /// A batch is sealed at this size. A larger event travels alone.
+    pub batch_bytes: usize,
+    /// How long a batch may wait for more events while an earlier one of its partition is unanswered. With nothing in
+    /// flight it goes at once.
+    pub linger: Duration,
+    /// The most event bytes that are accepted and unanswered. Beyond it, sending waits.
+    pub buffer_bytes: usize,
+    /// How long a batch is retried, from its first event.
+    pub deadline: Duration,
+}
+
+impl Default for ProducerOptions {
+    fn default() -> Self {
+        ProducerOptions {
+            batch_bytes: 256 * 1024,
+            linger: Duration::from_millis(5),
+            buffer_bytes: 32 * 1024 * 1024,
+            deadline: Duration::from_secs(30),
+        }
+    }
+}
+
+struct Shared {
+    cluster: Arc<Cluster>,
+    topic: String,
+    state: Mutex<State>,
+    /// The buffer may have room again.
+    room: Notify,
+    supervisor: Notify,
+}
+
+impl Shared {
+    fn close(&self) {
+        lock(&self.state).closed.get_or_insert(Error::Closed);
+        self.supervisor.notify_one();
+        self.room.notify_waiters();
+    }
+}
+
+/// Closes the producer when its last clone is dropped.
+struct Handle(Arc<Shared>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Publishes to one topic. Clones share their batches and connections.
+///
+/// Events with one `partitionkey` are stored in the order in which they were sent. When the last clone is dropped,
+/// accepted events are still sent for as long as the runtime lives; [`Producer::close`] waits for them.
+#[derive(Clone)]
+pub struct Producer {
+    handle: Arc<Handle>,
+    limits: Limits,
+}
+
+impl Producer {
+    pub(crate) async fn start(
+        cluster: Arc<Cluster>,
+        topic: &str,
+        mut options: ProducerOptions,
+    ) -> Result<Producer, Error> {
+        const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+        if options.deadline.is_zero() {
+            return Err(Error::Options("a producer's deadline must be more than zero".to_owned()));
+        }
+        let (route, welcome) = cluster.patiently(|| cluster.route(topic, &[])).await?;
+        let limits = welcome.limits;
+        options.batch_bytes = options.batch_bytes.min(limits.batch_bytes.saturating_sub(Batch::HEADER_BYTES));
+        options.linger = options.linger.min(A_YEAR);
+        let shared = Arc::new(Shared {
+            cluster,
+            topic: topic.to_owned(),
+            state: Mutex::new(State::new(&route, options, Instant::now())),
+            room: Notify::new(),
+            supervisor: Notify::new(),
+        });
+        supervisor::spawn(shared.clone());
+        Ok(Producer { handle: Arc::new(Handle(shared)), limits })
+    }
+
+    /// The server's limits, for building raw events.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// Publishes one event and waits until it is durable. For throughput, use [`Producer::send`].
+    pub async fn publish(&self, event: &cloudevents::Event) -> Result<Position, PublishError> {
+        self.send(event).await?.await
+    }
+
+    /// Accepts an event, waiting only for room in the buffer. If the call is cancelled, the event was not accepted.
+    pub async fn send(&self, event: &cloudevents::Event) -> Result<Receipt, PublishError> {
+        let event = convert::to_raw(event, &self.limits).map_err(PublishError::Rejected)?;
+        self.send_raw(event.view()).await
+    }
+
+    /// As [`Producer::send`], for an encoded event, whose bytes are stored as they are.
+    pub async fn send_raw(&self, event: EventRef<'_>) -> Result<Receipt, PublishError> {
+        let shared = &*self.handle.0;
+        let bytes = event.encoded().len();
+        if bytes > self.limits.event_bytes {
+            let detail = format!("it has {bytes} bytes, and the event limit is {} bytes", self.limits.event_bytes);
+            return Err(PublishError::Rejected(Error::InvalidEvent(detail)));
+        }
+        let mut yielded = false;
+        loop {
+            let room = {
+                let mut state = lock(&shared.state);
+                if let Some(cause) = &state.closed {
+                    return Err(PublishError::Rejected(cause.clone()));
+                }
+                if !state.has_room(bytes) {
+                    Some(shared.room.notified())
+                } else if !yielded && std::mem::take(&mut state.batch_filled) {
+                    None
+                } else {
+                    if std::mem::take(&mut state.supervisor_asleep) {
+                        shared.supervisor.notify_one();
+                    }
+                    return Ok(state.push(event));
+                }
+            };
+            match room {
+                Some(room) => room.await,
+                // A caller in a tight loop may share its thread with the tasks that send the full batch.
+                None => tokio::task::yield_now().await,
+            }
+            yielded = true;
+        }
+    }
+
+    /// Sends each event of `batch` as [`Producer::send_raw`] does, and gives their receipts in order. If one is
+    /// refused, those before it are still sent.
+    pub async fn send_batch(&self, batch: &Batch) -> Result<Vec<Receipt>, PublishError> {
+        let mut receipts = Vec::with_capacity(batch.count() as usize);
+        for event in batch.events().iter() {
+            receipts.push(self.send_raw(event).await?);
+        }
+        Ok(receipts)
+    }
+
+    /// Waits until every event accepted so far has its result. Fails with the first failure since the last flush,
+    /// so receipts need not be kept.
+    pub async fn flush(&self) -> Result<(), PublishError> {
+        let state = &self.handle.0.state;
+        let receipts = lock(state).flush(Instant::now());
+        let mut failure = None;
+        for receipt in receipts {
+            failure = failure.or(receipt.await.err());
+        }
+        lock(state).ledger.first_failure.take().or(failure).map_or(Ok(()), Err)
+    }
+
+    /// Takes no more events, through any clone, and flushes.
+    pub async fn close(&self) -> Result<(), PublishError> {
+        self.handle.0.close();
+        self.flush().await
+    }
+}

@@ -1,0 +1,294 @@
+//! One partition's batches, from the open one to the oldest unanswered. No I/O, and the time is passed in.
+//!
+//! Batches are sent, resent and completed in order. A batch that may already be stored keeps its producer id and
+//! sequence for as long as it is retried, which is what makes a retry harmless.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId};
+use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
+
+use super::receipt::{Outcome, Receipt};
+use crate::{Error, PublishError};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(160);
+
+/// What a partition's calls did, for the producer's own books.
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// Event bytes accepted and not yet completed.
+    pub buffered_bytes: usize,
+    /// The first failure since the last flush.
+    pub first_failure: Option<PublishError>,
+    /// An answer suggested that the partition has moved.
+    pub route_stale: bool,
+}
+
+struct Open {
+    builder: BatchBuilder,
+    event_bytes: usize,
+    outcome: Arc<Outcome>,
+    since: Instant,
+}
+
+struct Sealed {
+    batch: Batch,
+    event_bytes: usize,
+    outcome: Arc<Outcome>,
+    since: Instant,
+    request: u64,
+    answer: Option<Result<Placement, Failure>>,
+    /// An earlier attempt may have been stored.
+    maybe_stored: bool,
+}
+
+/// When a partition next has a batch to send.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Due {
+    Now,
+    At(Instant),
+    /// Not before another event or answer arrives.
+    Never,
+}
+
+pub(super) struct Partition {
+    id: PartitionId,
+    producer: ProducerId,
+    next_sequence: u64,
+    open: Option<Open>,
+    sealed: VecDeque<Sealed>,
+    /// How many of `sealed`, from the front, were sent in the current round.
+    sent: usize,
+    /// How many of those were refused. A refusal ends the round: nothing is sent until all are answered.
+    refused: usize,
+    /// The size of the last batch, as the best guess for the next.
+    capacity_hint: usize,
+    backoff: Duration,
+    not_before: Option<Instant>,
+    last_refusal: Option<Failure>,
+}
+
+fn fresh_producer() -> ProducerId {
+    let mut bytes = [0; 8];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random source");
+    ProducerId(u64::from_le_bytes(bytes).max(1))
+}
+
+impl Partition {
+    pub fn new(id: PartitionId) -> Partition {
+        Partition {
+            id,
+            producer: fresh_producer(),
+            next_sequence: 0,
+            open: None,
+            sealed: VecDeque::new(),
+            sent: 0,
+            refused: 0,
+            capacity_hint: 0,
+            backoff: FIRST_BACKOFF,
+            not_before: None,
+            last_refusal: None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_none() && self.sealed.is_empty()
+    }
+
+    /// The event bytes in the open batch; 0 if there is none.
+    pub fn open_bytes(&self) -> usize {
+        self.open.as_ref().map_or(0, |open| open.event_bytes)
+    }
+
+    /// Adds an event. `now` is called only when this opens a batch.
+    pub fn push(&mut self, event: EventRef<'_>, now: impl FnOnce() -> Instant, ledger: &mut Ledger) -> Receipt {
+        let open = self.open.get_or_insert_with(|| Open {
+            builder: BatchBuilder::with_capacity(self.capacity_hint),
+            event_bytes: 0,
+            outcome: Arc::default(),
+            since: now(),
+        });
+        let receipt = Receipt::new(&open.outcome, self.id, open.builder.count());
+        open.builder.push(event);
+        open.event_bytes += event.encoded().len();
+        ledger.buffered_bytes += event.encoded().len();
+        receipt
+    }
+
+    pub fn seal(&mut self) {
+        let Some(Open { builder, event_bytes, outcome, since }) = self.open.take() else { return };
+        self.capacity_hint = builder.len() + builder.len() / 8;
+        let batch = builder.finish(self.producer, self.next_sequence);
+        self.next_sequence += 1;
+        self.sealed.push_back(Sealed {
+            batch,
+            event_bytes,
+            outcome,
+            since,
+            request: 0,
+            answer: None,
+            maybe_stored: false,
+        });
+    }
+
+    /// A receipt that resolves after every sealed batch.
+    pub fn last_receipt(&self) -> Option<Receipt> {
+        self.sealed.back().map(|sealed| Receipt::new(&sealed.outcome, self.id, 0))
+    }
+
+    /// An open batch lingers only behind one in flight, so an idle producer adds no delay.
+    pub fn due(&self, now: Instant, linger: Duration) -> Due {
+        if self.refused > 0 || self.sent >= REPEAT_WINDOW_BATCHES {
+            return Due::Never;
+        }
+        let ready_at = match &self.open {
+            _ if self.sent < self.sealed.len() => now,
+            Some(_) if self.sent == 0 => now,
+            Some(open) => open.since + linger,
+            None => return Due::Never,
+        };
+        let at = self.not_before.map_or(ready_at, |pause| pause.max(ready_at));
+        if at <= now { Due::Now } else { Due::At(at) }
+    }
+
+    /// The size of the batch that [`Partition::send`] would give.
+    pub fn next_bytes(&self) -> usize {
+        match self.sealed.get(self.sent) {
+            Some(sealed) => sealed.batch.bytes().len(),
+            None => self.open.as_ref().map_or(0, |open| open.builder.len()),
+        }
+    }
+
+    /// Takes the next batch, which must be due. An open batch is sealed only here or when full, so it grows for as
+    /// long as the connection is busy.
+    pub fn send(&mut self, request: u64) -> Batch {
+        if self.sent == self.sealed.len() {
+            self.seal();
+        }
+        let sealed = &mut self.sealed[self.sent];
+        sealed.request = request;
+        self.sent += 1;
+        sealed.batch.clone()
+    }
+
+    pub fn answer(&mut self, request: u64, answer: Result<Placement, Failure>, now: Instant, ledger: &mut Ledger) {
+        let Some(sealed) = self.sealed.iter_mut().take(self.sent).find(|sealed| sealed.request == request) else {
+            return;
+        };
+        let answer = match answer {
+            Ok(placement) if !placement.covers(sealed.batch.count()) => {
+                Err(Failure::new(Code::BadFrame, "the answer has the wrong number of positions").unknown())
+            }
+            answer => answer,
+        };
+        self.refused += usize::from(answer.is_err());
+        sealed.answer = Some(answer);
+        self.advance(now, ledger);
+    }
+
+    fn advance(&mut self, now: Instant, ledger: &mut Ledger) {
+        while let Some(mut sealed) = self.sealed.pop_front_if(|sealed| matches!(sealed.answer, Some(Ok(_)))) {
+            self.sent -= 1;
+            ledger.buffered_bytes -= sealed.event_bytes;
+            if let Some(Ok(placement)) = sealed.answer.take() {
+                sealed.outcome.resolve(Ok(placement));
+            }
+            (self.backoff, self.not_before, self.last_refusal) = (FIRST_BACKOFF, None, None);
+        }
+        if self.refused == 0 || self.sealed.iter().take(self.sent).any(|sealed| sealed.answer.is_none()) {
+            return;
+        }
+        // The later refusals are only the consequence of the first.
+        let Some(Err(failure)) = self.sealed[0].answer.clone() else { return };
+        self.rewind();
+        let out_of_step = matches!(failure.code, Code::OutOfSequence | Code::UnknownProducer);
+        if out_of_step {
+            // The leader cannot tell us any more whether it has these, and under a new id it would store them again.
+            while self.sealed.iter().any(|sealed| sealed.maybe_stored) {
+                self.fail_front(Error::Server(failure.clone()), ledger);
+            }
+        } else if !failure.code.is_transient() {
+            self.fail_front(Error::Server(failure), ledger);
+            return self.renumber_if_safe();
+        } else {
+            ledger.route_stale |= failure.code != Code::QuotaExceeded;
+        }
+        if out_of_step {
+            self.renumber_if_safe();
+        }
+        let asked = if failure.code == Code::QuotaExceeded { failure.retry_after_ms } else { 0 };
+        self.not_before = Some(now + self.backoff.max(Duration::from_millis(asked.into())));
+        self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
+        self.last_refusal = Some(failure);
+    }
+
+    /// Ends the round: whatever was sent will be sent again.
+    pub fn rewind(&mut self) {
+        for sealed in self.sealed.iter_mut().take(self.sent) {
+            sealed.maybe_stored |= sealed.answer.take().is_none_or(|answer| may_be_stored(&answer));
+        }
+        (self.sent, self.refused, self.not_before) = (0, 0, None);
+    }
+
+    /// Fails the batches that are older than `deadline`. `obstacle` names what the connection last ran into.
+    pub fn expire(&mut self, now: Instant, deadline: Duration, obstacle: impl Fn() -> String, ledger: &mut Ledger) {
+        let is_late = |since: Instant| now.saturating_duration_since(since) >= deadline;
+        if self.open.as_ref().is_some_and(|open| is_late(open.since)) {
+            self.seal();
+        }
+        let before = self.sealed.len();
+        while self.sealed.front().is_some_and(|sealed| is_late(sealed.since)) {
+            let obstacle = self.last_refusal.as_ref().map_or_else(&obstacle, Failure::to_string);
+            self.fail_front(Error::Timeout(format!("partition {}, after {deadline:?}: {obstacle}", self.id)), ledger);
+        }
+        if self.sealed.len() < before {
+            self.advance(now, ledger);
+            self.renumber_if_safe();
+        }
+    }
+
+    pub fn fail_all(&mut self, cause: &Error, ledger: &mut Ledger) {
+        self.seal();
+        while !self.sealed.is_empty() {
+            self.fail_front(cause.clone(), ledger);
+        }
+        self.renumber_if_safe();
+    }
+
+    fn fail_front(&mut self, cause: Error, ledger: &mut Ledger) {
+        let Some(mut sealed) = self.sealed.pop_front() else { return };
+        ledger.buffered_bytes -= sealed.event_bytes;
+        if self.sent > 0 {
+            self.sent -= 1;
+            self.refused -= usize::from(matches!(sealed.answer, Some(Err(_))));
+            sealed.maybe_stored |= sealed.answer.as_ref().is_none_or(may_be_stored);
+        }
+        if let Some(Ok(placement)) = sealed.answer {
+            return sealed.outcome.resolve(Ok(placement));
+        }
+        let error = if sealed.maybe_stored { PublishError::Unknown(cause) } else { PublishError::Rejected(cause) };
+        ledger.first_failure.get_or_insert_with(|| error.clone());
+        sealed.outcome.resolve(Err(error));
+    }
+
+    /// A failed batch leaves a hole in the sequence, so the rest start again under a new id, unless one of them
+    /// might be stored under the old.
+    fn renumber_if_safe(&mut self) {
+        if self.sent > 0 || self.sealed.iter().any(|sealed| sealed.maybe_stored) {
+            return;
+        }
+        self.producer = fresh_producer();
+        self.next_sequence = 0;
+        for sealed in &mut self.sealed {
+            sealed.batch = sealed.batch.with_sequence(self.producer, self.next_sequence);
+            self.next_sequence += 1;
+        }
+    }
+}
+
+fn may_be_stored(answer: &Result<Placement, Failure>) -> bool {
+    answer.as_ref().err().is_none_or(|failure| failure.outcome_unknown)
+}

@@ -1,0 +1,121 @@
+//! One QUIC connection to one core, past its hello, and the two halves of a stream of frames on it.
+
+use bytes::Bytes;
+use quinn::{Connection, ConnectionError, RecvStream, SendStream};
+use weirline_wire::{ClientFrame, Code, Failure, FrameReader, Outbox, ReadError, ServerFrame, Source, Welcome};
+
+use crate::Error;
+
+/// No frame of a server is longer than its batch limit and this.
+const FRAME_ALLOWANCE_BYTES: usize = 16 * 1024 * 1024;
+
+/// What a connection is for. Each producer and consumer has its own, so that none waits behind another's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Lookup,
+    Publish,
+    Consume,
+}
+
+/// A connection with its first stream. Dropping all its parts closes it.
+pub(crate) struct Session {
+    pub connection: Connection,
+    pub sender: Sender,
+    pub receiver: Receiver,
+    pub welcome: Welcome,
+}
+
+impl Session {
+    pub async fn greet(connection: Connection, token: Option<String>) -> Result<Session, Error> {
+        let (mut sender, mut receiver) = open_stream(&connection, 0).await?;
+        sender.send(&ClientFrame::Hello { token }).await?;
+        match receiver.next().await? {
+            ServerFrame::Welcome(welcome) => {
+                receiver.frame_limit += welcome.limits.batch_bytes;
+                Ok(Session { connection, sender, receiver, welcome })
+            }
+            other => Err(unexpected(&other)),
+        }
+    }
+}
+
+pub(crate) async fn open_stream(connection: &Connection, batch_bytes: usize) -> Result<(Sender, Receiver), Error> {
+    let (send, receive) = connection.open_bi().await.map_err(|error| lost(connection, error))?;
+    let sender = Sender { stream: send, outbox: Outbox::default(), connection: connection.clone() };
+    let reader = FrameReader::new(Chunks(receive));
+    Ok((sender, Receiver { reader, frame_limit: batch_bytes + FRAME_ALLOWANCE_BYTES, connection: connection.clone() }))
+}
+
+pub(crate) struct Sender {
+    stream: SendStream,
+    pub outbox: Outbox,
+    connection: Connection,
+}
+
+impl Sender {
+    /// Writes the outbox. If cancelled, the stream must not be used again.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        let mut chunks = self.outbox.take();
+        self.stream.write_all_chunks(&mut chunks).await.map_err(|error| lost(&self.connection, error))
+    }
+
+    pub async fn send(&mut self, frame: &ClientFrame) -> Result<(), Error> {
+        frame.encode(&mut self.outbox);
+        self.flush().await
+    }
+
+    pub fn finish(&mut self) {
+        let _ = self.stream.finish();
+    }
+}
+
+struct Chunks(RecvStream);
+
+impl Source for Chunks {
+    type Error = quinn::ReadError;
+
+    fn read(&mut self, chunks: &mut [Bytes]) -> impl Future<Output = Result<Option<usize>, Self::Error>> {
+        self.0.read_chunks(chunks)
+    }
+}
+
+pub(crate) struct Receiver {
+    reader: FrameReader<Chunks>,
+    frame_limit: usize,
+    connection: Connection,
+}
+
+impl Receiver {
+    /// The next frame. A failure of the whole stream, and its end, are errors. Cancel-safe.
+    pub async fn next(&mut self) -> Result<ServerFrame, Error> {
+        let broken = |error| match error {
+            ReadError::Wire(error) => Error::from(error),
+            ReadError::Source(error) => lost(&self.connection, error),
+        };
+        let Some(header) = self.reader.header().await.map_err(broken)? else {
+            return Err(lost(&self.connection, "the server ended the stream"));
+        };
+        let header = header.within(self.frame_limit, "a server's frame")?;
+        match ServerFrame::decode(header.kind, self.reader.body(header).await.map_err(broken)?)? {
+            ServerFrame::Failed { request: 0, failure } => Err(Error::Server(failure)),
+            frame => Ok(frame),
+        }
+    }
+}
+
+/// Prefers the reason that the server gave when it closed the connection.
+fn lost(connection: &Connection, error: impl std::fmt::Display) -> Error {
+    let address = connection.remote_address();
+    match connection.close_reason() {
+        Some(ConnectionError::ApplicationClosed(close)) if close.error_code.into_inner() != 0 => {
+            let code = Code::from_number(u16::try_from(close.error_code.into_inner()).unwrap_or(u16::MAX));
+            Error::Server(Failure::new(code, String::from_utf8_lossy(&close.reason)))
+        }
+        Some(reason) => Error::Unreachable(format!("the connection to {address} was lost: {reason}")),
+        None => Error::Unreachable(format!("the connection to {address} was lost: {error}")),
+    }
+}
+
+pub(crate) fn unexpected(frame: &ServerFrame) -> Error {
+    Error::Protocol(format!("a frame of kind {} is out of place", frame.kind()))
+}

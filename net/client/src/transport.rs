@@ -1,0 +1,182 @@
+//! The client's UDP sockets and QUIC settings, and how it decides to trust a server: by a CA, or else by a pin.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use quinn::crypto::rustls::QuicClientConfig;
+use quinn::{Connection, Endpoint, TransportConfig};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
+use socket2::{Domain, Socket, Type};
+
+use crate::session::Purpose;
+use crate::{Error, lock};
+
+const SOCKET_BUFFER_BYTES: usize = 4 * 1024 * 1024;
+const STREAM_WINDOW_BYTES: u32 = 8 * 1024 * 1024;
+
+pub(crate) struct Transport {
+    provider: Arc<CryptoProvider>,
+    authorities: Vec<CertificateDer<'static>>,
+    roots: Option<Arc<RootCertStore>>,
+    /// For IPv4 and IPv6, each made when first needed.
+    endpoints: Mutex<[Option<Endpoint>; 2]>,
+}
+
+impl Transport {
+    pub fn new(ca_file: Option<&Path>) -> Result<Transport, Error> {
+        let mut transport = Transport {
+            provider: Arc::new(rustls::crypto::aws_lc_rs::default_provider()),
+            authorities: Vec::new(),
+            roots: None,
+            endpoints: Mutex::default(),
+        };
+        if let Some(path) = ca_file {
+            let unusable =
+                |cause: String| Error::Options(format!("cannot use the CA file {}: {cause}", path.display()));
+            let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+            transport.authorities = certificates.map_err(|error| unusable(error.to_string()))?;
+            let mut roots = RootCertStore::empty();
+            if roots.add_parsable_certificates(transport.authorities.iter().cloned()).0 == 0 {
+                return Err(unusable("it holds no PEM certificate".to_owned()));
+            }
+            transport.roots = Some(Arc::new(roots));
+        }
+        Ok(transport)
+    }
+
+    /// The same trust, for HTTPS.
+    pub fn https(&self) -> ureq::tls::TlsConfig {
+        let mut config = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(self.provider.clone());
+        if self.roots.is_some() {
+            let certificates = self.authorities.iter().map(|der| ureq::tls::Certificate::from_der(der).to_owned());
+            config = config.root_certs(certificates.into());
+        }
+        config.build()
+    }
+
+    /// Shakes hands with `address` (`host:port`), trying each of the host's addresses.
+    pub async fn connect(&self, address: &str, pin: Option<&str>, purpose: Purpose) -> Result<Connection, Error> {
+        let failed = |cause: String| Error::Unreachable(format!("cannot connect to {address} over QUIC: {cause}"));
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+        let config = self.config(address, pin, purpose)?;
+        let found = tokio::net::lookup_host(address).await.map_err(|error| failed(error.to_string()))?;
+        let attempts = found.map(|socket| {
+            let config = config.clone();
+            async move {
+                let endpoint = self.endpoint(socket).map_err(|error| failed(error.to_string()))?;
+                let connecting = endpoint.connect_with(config, socket, host).map_err(|error| failed(error.to_string()));
+                connecting?.await.map_err(|error| failed(error.to_string()))
+            }
+        });
+        crate::hedge::first_success(attempts.collect()).await
+    }
+
+    fn config(&self, address: &str, pin: Option<&str>, purpose: Purpose) -> Result<quinn::ClientConfig, Error> {
+        let builder = rustls::ClientConfig::builder_with_provider(self.provider.clone())
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("the provider has TLS 1.3");
+        let builder = match (&self.roots, pin) {
+            (Some(roots), _) => builder.with_root_certificates(roots.clone()),
+            (None, Some(pin)) => {
+                let pinned = Pinned { sha256: pin.to_ascii_lowercase(), provider: self.provider.clone() };
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(pinned))
+            }
+            (None, None) => {
+                return Err(Error::Unreachable(format!("no certificate pin is known for {address}; give a CA file")));
+            }
+        };
+        let mut tls = builder.with_no_client_auth();
+        tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
+        let crypto = QuicClientConfig::try_from(tls).expect("the provider has QUIC's initial cipher suite");
+        let mut config = quinn::ClientConfig::new(Arc::new(crypto));
+        config.transport_config(Arc::new(transport_config(purpose)));
+        Ok(config)
+    }
+
+    fn endpoint(&self, remote: SocketAddr) -> std::io::Result<Endpoint> {
+        let mut endpoints = lock(&self.endpoints);
+        let place = &mut endpoints[usize::from(remote.is_ipv6())];
+        if let Some(endpoint) = place {
+            return Ok(endpoint.clone());
+        }
+        let socket = Socket::new(Domain::for_address(remote), Type::DGRAM, None)?;
+        // The system may grant less, which costs speed and nothing else.
+        let _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
+        let _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
+        let any: SocketAddr =
+            if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
+        socket.bind(&any.into())?;
+        let runtime = Arc::new(quinn::TokioRuntime);
+        Ok(place.insert(Endpoint::new(quinn::EndpointConfig::default(), None, socket.into(), runtime)?).clone())
+    }
+}
+
+fn transport_config(purpose: Purpose) -> TransportConfig {
+    // A consumer's death must be noticed soon, by both sides, because it holds deliveries.
+    let (keep_alive_ms, idle_ms) = if purpose == Purpose::Consume { (500, 5_000) } else { (3_000, 10_000) };
+    let mut config = TransportConfig::default();
+    config
+        .keep_alive_interval(Some(Duration::from_millis(keep_alive_ms)))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(idle_ms).into()))
+        // With the default, a first packet that meets a restarting server is repeated only after a second.
+        .initial_rtt(Duration::from_millis(20))
+        .max_concurrent_bidi_streams(0u8.into())
+        .max_concurrent_uni_streams(0u8.into())
+        .datagram_receive_buffer_size(None)
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        .send_window(STREAM_WINDOW_BYTES.into());
+    config
+}
+
+/// Trusts exactly one certificate, and still demands proof of its key.
+#[derive(Debug)]
+struct Pinned {
+    sha256: String,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for Pinned {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let shown = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, certificate));
+        if shown != self.sha256 {
+            let detail = format!("its certificate has SHA-256 {shown}, but the pin is {}", self.sha256);
+            return Err(rustls::Error::General(detail));
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
