@@ -25,7 +25,7 @@ impl<V: Clone + PartialEq> RangeMap<V> {
         self.0.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Range<u64>, &V)> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Range<u64>, &V)> {
         self.0.iter().map(|(&start, (end, value))| (start..*end, value))
     }
 
@@ -35,13 +35,17 @@ impl<V: Clone + PartialEq> RangeMap<V> {
         (position < *end).then_some((start..*end, value))
     }
 
+    /// The whole of each range that has a position in `range`.
+    pub fn overlapping(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &V)> {
+        let first = self.get(range.start).map_or(range.start, |(found, _)| found.start);
+        let starts = if range.is_empty() { first..first } else { first..range.end };
+        self.0.range(starts).map(|(&start, (end, value))| (start..*end, value))
+    }
+
     /// The parts of the map that lie within `range`.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &V)> {
-        let first = self.get(range.start).map_or(range.start, |(found, _)| found.start);
-        let found = self.0.range(first..range.end.max(first));
-        found
-            .map(move |(&start, (end, value))| (start.max(range.start)..range.end.min(*end), value))
-            .filter(|(part, _)| !part.is_empty())
+        let Range { start, end } = range;
+        self.overlapping(range).map(move |(found, value)| (found.start.max(start)..found.end.min(end), value))
     }
 
     /// The parts of `range` that the map does not hold.
@@ -103,7 +107,7 @@ impl RangeSet {
         self.set(range, ());
     }
 
-    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+    pub fn ranges(&self) -> impl DoubleEndedIterator<Item = Range<u64>> {
         self.iter().map(|(range, ())| range)
     }
 

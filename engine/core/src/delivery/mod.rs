@@ -1,6 +1,7 @@
 //! Subscriptions, and the delivery of their events.
 
 mod api;
+pub mod dispatcher;
 mod run;
 
 pub use api::*;

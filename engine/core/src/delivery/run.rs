@@ -2,9 +2,12 @@
 //!
 //! A [`DeliveryRange`] names its cursor, epoch and attempt, so no two deliveries ever share a name.
 
+use std::ops::Range;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
+use weirline_meta::delivery::Lane;
 use weirline_record::{Epoch, EventRef, Events, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 const ID_VERSION: u8 = 1;
@@ -36,6 +39,16 @@ impl DeliveryRange {
     /// The delivery of this range's event at `index`.
     pub fn at(self, index: u32) -> DeliveryRange {
         DeliveryRange { offset: self.offset + u64::from(index), count: 1, ..self }
+    }
+
+    /// The lane and positions that it names, unless it is empty or malformed.
+    pub(super) fn positions(&self) -> Option<(Lane, Range<u64>)> {
+        let (lane, first) = match (self.replay, self.count) {
+            (0, 1..) => (Lane::Log, self.offset.0),
+            (generation, 1) => (Lane::Replay, generation),
+            _ => return None,
+        };
+        Some((lane, first..first.checked_add(self.count.into())?))
     }
 
     /// Grows by `next` if that follows directly, and says whether it did.
