@@ -74,6 +74,15 @@ impl Cluster {
         targets
     }
 
+    /// A member's first core. A node that is not known starts a refresh, so that the next try finds it.
+    pub fn target(self: &Arc<Self>, node: NodeId) -> Option<Target> {
+        let target = self.member(node).map(|member| Target { node, address: member.quic });
+        if target.is_none() {
+            self.refresh_soon();
+        }
+        target
+    }
+
     async fn fetch_members(&self) -> Result<(), Error> {
         // A member is never asked over plain HTTP if a seed is asked over HTTPS.
         let scheme = if self.seeds.iter().any(|seed| seed.starts_with("https://")) { "https" } else { "http" };

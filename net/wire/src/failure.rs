@@ -3,9 +3,10 @@
 use std::fmt;
 
 use bytes::{BufMut, BytesMut};
+use weirline_record::NodeId;
 
 use crate::fields::{Fields, PutFields};
-use crate::{Target, WireError};
+use crate::WireError;
 
 macro_rules! codes {
     ($($(#[$doc:meta])* $variant:ident = $number:literal $name:literal,)*) => {
@@ -57,13 +58,11 @@ codes! {
     UnknownProducer = 106 "unknown_producer",
     Unauthenticated = 200 "unauthenticated",
     Forbidden = 201 "forbidden",
-    TopicNotFound = 202 "topic_not_found",
-    SubscriptionNotFound = 203 "subscription_not_found",
-    /// A partition or a subscriber does not exist.
-    NotFound = 204 "not_found",
-    Conflict = 205 "conflict",
-    /// The disk, or the topic's retention, has no room.
-    StorageFull = 206 "storage_full",
+    NotFound = 202 "not_found",
+    Conflict = 203 "conflict",
+    DiskFull = 204 "disk_full",
+    /// The topic is at `retention_bytes`, and its oldest events are not settled.
+    TopicFull = 205 "topic_full",
     /// This core does not lead the partition.
     NotLeader = 300 "not_leader",
     /// Another node holds the cursor.
@@ -73,8 +72,8 @@ codes! {
     ShuttingDown = 304 "shutting_down",
     /// A hello or a frame's body did not arrive in time.
     TooSlow = 305 "too_slow",
-    /// A fault of the server.
-    Internal = 400 "internal",
+    /// The partition's data is damaged on this node. Another replica may take over.
+    Fenced = 306 "partition_fenced",
 }
 
 impl Code {
@@ -93,8 +92,8 @@ pub struct Failure {
     pub outcome_unknown: bool,
     /// How long to wait before trying again; 0 if the server has no advice.
     pub retry_after_ms: u32,
-    /// Where to ask instead.
-    pub redirect: Option<Box<Target>>,
+    /// The node to ask instead.
+    pub redirect: Option<NodeId>,
 }
 
 impl Failure {
@@ -111,7 +110,7 @@ impl Failure {
         out.put_u16_le(self.code.number());
         out.put_u8(self.outcome_unknown.into());
         out.put_u32_le(self.retry_after_ms);
-        Target::write(self.redirect.as_deref(), out);
+        out.put_u32_le(self.redirect.map_or(0, |node| node.0));
         out.put_text(&self.detail);
     }
 
@@ -120,7 +119,7 @@ impl Failure {
             code: Code::from_number(fields.u16()?),
             outcome_unknown: fields.flag()?,
             retry_after_ms: fields.u32()?,
-            redirect: Target::read(fields)?.map(Box::new),
+            redirect: Some(NodeId(fields.u32()?)).filter(|node| node.0 != 0),
             detail: fields.text()?,
         })
     }

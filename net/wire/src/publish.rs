@@ -17,12 +17,12 @@ pub struct Target {
 }
 
 impl Target {
-    pub(crate) fn write(target: Option<&Target>, out: &mut BytesMut) {
+    fn write(target: Option<&Target>, out: &mut BytesMut) {
         out.put_u32_le(target.map_or(0, |target| target.node.0));
         out.put_text(target.map_or("", |target| &target.address));
     }
 
-    pub(crate) fn read(fields: &mut Fields) -> Result<Option<Target>, WireError> {
+    fn read(fields: &mut Fields) -> Result<Option<Target>, WireError> {
         let node = NodeId(fields.u32()?);
         Ok(fields.optional_text()?.map(|address| Target { node, address }))
     }

@@ -137,7 +137,7 @@ impl Supervisor {
         drop(state);
         self.avoid = Some(node);
         if let Error::Server(failure) = &error {
-            self.redirect = failure.redirect.as_deref().cloned();
+            self.redirect = failure.redirect.and_then(|node| self.shared.cluster.target(node));
         }
         self.note(error);
     }

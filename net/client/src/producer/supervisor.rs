@@ -79,7 +79,7 @@ fn follow(shared: &Shared, found: Result<(Route, weirline_wire::Welcome), Error>
         Ok((route, _)) if route.topic == state.topic => state.follow(&route, Instant::now()),
         Ok(_) => {
             let detail = format!("topic {:?} was deleted and made again; it needs a new producer", shared.topic);
-            let error = Error::Server(Failure::new(Code::TopicNotFound, detail));
+            let error = Error::Server(Failure::new(Code::NotFound, detail));
             state.fail_all(&error);
             state.closed = Some(error);
         }
