@@ -1,0 +1,39 @@
+//! Rules about the text of the repository.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// Past this, a file has very likely grown a second job.
+const MOST_LINES: usize = 600;
+
+fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
+    let mut found = Vec::new();
+    for path in fs::read_dir(folder).expect("a readable folder").map(|entry| entry.expect("a readable entry").path()) {
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        if path.is_dir() && !name.starts_with('.') && !["target", "node_modules"].contains(&name) {
+            found.extend(sources(&path));
+        } else if name.ends_with(".rs") || name.ends_with(".py") {
+            let text = fs::read_to_string(&path).expect("source is UTF-8");
+            found.push((path, text));
+        }
+    }
+    found
+}
+
+/// The source files under `root` that are too long.
+pub fn overlong_sources(root: &Path) -> Vec<PathBuf> {
+    sources(root).into_iter().filter(|(_, text)| text.lines().count() > MOST_LINES).map(|(path, _)| path).collect()
+}
+
+/// The names in the last column of `table`, a Markdown page, that look like tests and that no source under `root` defines.
+pub fn unknown_tests(root: &Path, table: &str) -> Vec<String> {
+    let sources = sources(root);
+    let last_cells = table.lines().filter_map(|line| line.trim_end().strip_suffix('|')?.rsplit('|').next());
+    let quoted = last_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    let names = quoted.filter(|name| name.contains('_') && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
+    let is_defined = |name: &&str| {
+        let definitions = [format!("fn {name}("), format!("def {name}(")];
+        sources.iter().any(|(_, text)| definitions.iter().any(|definition| text.contains(definition)))
+    };
+    names.filter(|name| !is_defined(name)).map(str::to_owned).collect()
+}

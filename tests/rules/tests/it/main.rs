@@ -1,0 +1,75 @@
+use std::fs;
+use std::path::Path;
+
+use weirline_rules::{dependency_violations, overlong_sources, repository, unknown_tests};
+
+fn plant(root: &Path, folder: &str, name: &str, dependencies: &[&str]) {
+    let mut manifest =
+        format!("[package]\nname = \"{name}\"\nversion = \"0.1.0\"\nedition = \"2024\"\n[dependencies]\n");
+    for dependency in dependencies {
+        let folder = if dependency.starts_with("weirline") { "ours" } else { "outside" };
+        manifest += &format!("{dependency} = {{ path = \"../../{folder}/{dependency}\" }}\n");
+    }
+    let package = root.join(folder).join(name);
+    fs::create_dir_all(package.join("src")).unwrap();
+    fs::write(package.join("Cargo.toml"), manifest).unwrap();
+    fs::write(package.join("src/lib.rs"), "").unwrap();
+}
+
+#[test]
+fn dependencies_follow_the_layout() {
+    assert_eq!(Vec::from_iter(dependency_violations(&repository())), [""; 0]);
+}
+
+#[test]
+fn planted_dependency_violations_are_found() {
+    let workspace = tempfile::tempdir().unwrap();
+    let root = workspace.path();
+    fs::write(
+        root.join("Cargo.toml"),
+        "[workspace]\nresolver = \"3\"\nmembers = [\"ours/*\"]\nexclude = [\"outside\"]\n",
+    )
+    .unwrap();
+    plant(root, "outside", "io-uring", &[]);
+    plant(root, "outside", "helper", &["io-uring"]);
+    plant(root, "ours", "weirline-store", &[]);
+    plant(root, "ours", "weirline-record", &["weirline-store"]);
+    plant(root, "ours", "weirline-meta", &["weirline-store", "helper"]);
+    plant(root, "ours", "weirline-client", &["helper"]);
+    plant(root, "ours", "weirline-io", &["io-uring"]);
+    plant(root, "ours", "weirline-quic", &["weirline-io"]);
+    plant(root, "ours", "weirline-http", &["weirline-store", "weirline-quic", "io-uring"]);
+    plant(root, "ours", "weirline-stray", &[]);
+    assert_eq!(
+        Vec::from_iter(dependency_violations(root)),
+        [
+            "weirline-client must not depend on io-uring",
+            "weirline-http must not depend on io-uring",
+            "weirline-http must not depend on weirline-quic",
+            "weirline-http must not depend on weirline-store",
+            "weirline-meta must not depend on io-uring",
+            "weirline-record must not depend on weirline-store",
+            "weirline-stray has no row in the layout",
+        ]
+    );
+}
+
+#[test]
+fn no_source_file_is_overlong() {
+    assert_eq!(overlong_sources(&repository()), [Path::new(""); 0]);
+}
+
+#[test]
+fn status_page_names_only_tests_that_exist() {
+    let page = fs::read_to_string(repository().join("docs/status.md")).unwrap();
+    assert_eq!(unknown_tests(&repository(), &page), [""; 0]);
+}
+
+#[test]
+fn planted_source_violations_are_found() {
+    let root = tempfile::tempdir().unwrap();
+    fs::write(root.path().join("long.rs"), "\n".repeat(601)).unwrap();
+    fs::write(root.path().join("short.rs"), "fn real_test() {}").unwrap();
+    assert_eq!(overlong_sources(root.path()), [root.path().join("long.rs")]);
+    assert_eq!(unknown_tests(root.path(), "| `a_setting` | `real_test`, `made_up` |\n"), ["made_up"]);
+}
