@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
-/// Global, so that they may stand before or after a subcommand's name.
+use anyhow::Context;
+use weirline_client::{Client, ClientOptions};
+
+/// Global, so that they may stand before or after an action, as in `topic --json list`.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
@@ -22,6 +25,29 @@ pub struct Connection {
     /// Print JSON for programs to read
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+impl Connection {
+    /// Without the line end that a token read from a file brings. An empty one counts as none.
+    pub fn token(&self) -> Option<&str> {
+        self.token.as_deref().map(str::trim).filter(|token| !token.is_empty())
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let token = self.token().map(str::to_owned);
+        Ok(Client::connect(ClientOptions { token, ca_file: self.ca.clone(), ..ClientOptions::new(&self.server) })
+            .await?)
+    }
+}
+
+/// Runs `work` on this thread and the SDK's tasks on another, so that `work` may block without losing a connection.
+pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.context("cannot start a thread")?;
+    let outcome = runtime.block_on(work);
+    // Dropping it would wait for a write to a reader that has stalled.
+    runtime.shutdown_background();
+    outcome
 }
 
 /// Gives a URL with a scheme and no final slash. A bare `host:port` means HTTP, as it does to curl.

@@ -2,10 +2,13 @@
 //!
 //! The exit status is 0 when done, 1 on failure and 2 for wrong usage.
 
+mod admin;
 mod commands;
 mod connection;
+mod interrupt;
+mod output;
+mod values;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -23,12 +26,30 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create, list, show, update and delete topics
+    Topic(commands::topic::Arguments),
+    /// Create, list, show, update, seek and delete subscriptions
+    Subscription(commands::subscription::Arguments),
+    /// Publish the events of a file, over QUIC
+    Publish(commands::publish::Arguments),
+    /// Print a subscription's events, one a line, over QUIC
+    Consume(commands::consume::Arguments),
+    /// List, replay and purge dead letters
+    Dlq(commands::dlq::Arguments),
+    /// Show the cluster, and drain or remove a node
+    Cluster(commands::cluster::Arguments),
     /// Print a completion script for a shell
     Completions(commands::completions::Arguments),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Topic(arguments) => commands::topic::run(arguments),
+        Command::Subscription(arguments) => commands::subscription::run(arguments),
+        Command::Publish(arguments) => commands::publish::run(arguments),
+        Command::Consume(arguments) => commands::consume::run(arguments),
+        Command::Dlq(arguments) => commands::dlq::run(arguments),
+        Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Completions(arguments) => commands::completions::run(arguments),
     }
 }
@@ -37,9 +58,18 @@ fn main() -> ExitCode {
     match run(Arguments::parse().command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // With stderr closed there is nobody to tell, and `eprintln!` would panic.
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            output::note(&format!("error: {error:#}"));
             ExitCode::FAILURE
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_of_a_command_collide() {
+        super::Arguments::command().debug_assert();
     }
 }

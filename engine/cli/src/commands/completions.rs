@@ -1,7 +1,5 @@
 //! `weirline completions`: a script that teaches a shell the commands and flags.
 
-use std::io::Write;
-
 use clap::CommandFactory;
 use clap_complete::Shell;
 
@@ -15,5 +13,5 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     // The generator panics if a write fails, so it writes to memory.
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut crate::Arguments::command(), "weirline", &mut script);
-    Ok(std::io::stdout().write_all(&script)?)
+    crate::output::write(&script).map(drop)
 }

@@ -1,3 +1,9 @@
 //! One module for each command, with its `Arguments` and its `run`.
 
+pub mod cluster;
 pub mod completions;
+pub mod consume;
+pub mod dlq;
+pub mod publish;
+pub mod subscription;
+pub mod topic;

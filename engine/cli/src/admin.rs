@@ -1,0 +1,201 @@
+//! Calls the HTTP API for the administrative commands, and turns each failure into one line.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use serde_json::Value;
+use ureq::http::{Method, Request, Response, Uri};
+use ureq::tls::{PemItem, RootCerts, TlsConfig};
+
+use crate::connection::Connection;
+use crate::output;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const REQUEST_LIMIT: Duration = Duration::from_secs(120);
+/// How long a request that is safe to repeat waits for a node that answers 503, as during an election.
+const UNAVAILABLE_LIMIT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const REDIRECT_LIMIT: usize = 5;
+const ANSWER_LIMIT_BYTES: u64 = 256 << 20;
+
+pub struct Admin {
+    agent: ureq::Agent,
+    connection: Connection,
+}
+
+/// A successful answer.
+pub struct Answer {
+    pub created: bool,
+    /// The body as it came, which keeps the key order and numbers of any event in it.
+    pub text: String,
+}
+
+impl Answer {
+    pub fn json(&self) -> anyhow::Result<Value> {
+        self.parse()
+    }
+
+    pub fn parse<'a, T: serde::Deserialize<'a>>(&'a self) -> anyhow::Result<T> {
+        serde_json::from_str(&self.text).context("the answer is not what was expected; is that a Weirline node?")
+    }
+}
+
+/// The server's refusal.
+#[derive(Debug)]
+pub struct Problem {
+    pub status: u16,
+    body: Value,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Problem { status, body } = self;
+        match (body["detail"].as_str(), body["code"].as_str()) {
+            (Some(detail), Some(code)) => write!(f, "{detail} ({status} {code})")?,
+            _ => write!(f, "the server answered {status} without a reason; is that a Weirline node?")?,
+        }
+        if *status == 401 { f.write_str("; give a valid token with --token or WEIRLINE_TOKEN") } else { Ok(()) }
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl Admin {
+    pub fn new(connection: &Connection) -> anyhow::Result<Admin> {
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let roots = connection.ca.as_deref().map_or(Ok(RootCerts::WebPki), read_authorities)?;
+        let config = ureq::Agent::config_builder()
+            .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots).build())
+            .timeout_connect(Some(CONNECT_LIMIT))
+            .timeout_global(Some(REQUEST_LIMIT))
+            .http_status_as_error(false)
+            // Followed below instead, because the library would drop the token and refuse to resend a body.
+            .max_redirects(0)
+            // As in the SDK, whose QUIC needs the nodes in direct reach.
+            .proxy(None);
+        Ok(Admin { agent: config.build().into(), connection: connection.clone() })
+    }
+
+    pub fn get(&self, path: &str) -> anyhow::Result<Answer> {
+        self.call(Method::GET, path, None)
+    }
+
+    pub fn put(&self, path: &str, body: &Value) -> anyhow::Result<Answer> {
+        self.call(Method::PUT, path, Some(body))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> anyhow::Result<Answer> {
+        self.call(Method::POST, path, Some(body))
+    }
+
+    pub fn delete(&self, path: &str) -> anyhow::Result<Answer> {
+        self.call(Method::DELETE, path, None)
+    }
+
+    /// Prints the answer itself under `--json`, and otherwise what `describe` makes of it.
+    pub fn print(&self, answer: &Answer, describe: impl FnOnce(&Value) -> String) -> anyhow::Result<()> {
+        let text = if answer.text.is_empty() { "{}" } else { answer.text.trim_end() };
+        let json = if answer.text.is_empty() { Value::Null } else { answer.json()? };
+        output::print(&if self.connection.json { text.to_owned() } else { describe(&json) })
+    }
+
+    fn call(&self, method: Method, path: &str, body: Option<&Value>) -> anyhow::Result<Answer> {
+        let started = Instant::now();
+        loop {
+            let response = self.follow(&method, path, body)?;
+            let status = response.status().as_u16();
+            let text = response.into_body();
+            match status {
+                200..300 => return Ok(Answer { created: status == 201, text }),
+                503 if matches!(method, Method::GET | Method::PUT) && started.elapsed() < UNAVAILABLE_LIMIT => {
+                    std::thread::sleep(RETRY_PAUSE);
+                }
+                _ => bail!(Problem { status, body: serde_json::from_str(&text).unwrap_or_default() }),
+            }
+        }
+    }
+
+    fn follow(&self, method: &Method, path: &str, body: Option<&Value>) -> anyhow::Result<Response<String>> {
+        let mut url: Uri = format!("{}{path}", self.connection.server).parse()?;
+        for _ in 0..=REDIRECT_LIMIT {
+            let response = self.send(method, &url, body)?;
+            match response.headers().get("location").filter(|_| response.status() == 307) {
+                Some(location) => url = redirected(&url, location.to_str()?)?,
+                None => return Ok(response),
+            }
+        }
+        bail!("the nodes redirected the request more than {REDIRECT_LIMIT} times; try again shortly")
+    }
+
+    fn send(&self, method: &Method, url: &Uri, body: Option<&Value>) -> anyhow::Result<Response<String>> {
+        let mut request = Request::builder().method(method).uri(url);
+        if let Some(token) = self.connection.token() {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let unusable = "the token has a character that a header cannot carry";
+        let sent = match body {
+            Some(body) => {
+                let request = request.header("content-type", "application/json");
+                self.agent.run(request.body(body.to_string()).context(unusable)?)
+            }
+            None => self.agent.run(request.body(()).context(unusable)?),
+        };
+        let (head, mut body) = sent.map_err(|error| unreachable_node(url, error))?.into_parts();
+        let text = body.with_config().limit(ANSWER_LIMIT_BYTES).lossy_utf8(true).read_to_string();
+        Ok(Response::from_parts(head, text.map_err(|error| unreachable_node(url, error))?))
+    }
+}
+
+fn origin(url: &Uri) -> String {
+    format!("{}://{}", url.scheme_str().unwrap_or("http"), url.authority().map_or("", |authority| authority.as_str()))
+}
+
+fn unreachable_node(url: &Uri, error: ureq::Error) -> anyhow::Error {
+    let cause = match error {
+        ureq::Error::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
+            "connection refused; start a node with `weirline serve`, or name one with --server".to_owned()
+        }
+        ureq::Error::Io(error) => error.to_string(),
+        other => other.to_string(),
+    };
+    anyhow::anyhow!("cannot reach {}: {cause}", origin(url))
+}
+
+fn redirected(from: &Uri, location: &str) -> anyhow::Result<Uri> {
+    let base = if location.starts_with('/') { origin(from) } else { String::new() };
+    let to: Uri = format!("{base}{location}").parse().context("the server redirected to an invalid address")?;
+    ensure!(
+        from.scheme_str() != Some("https") || to.scheme_str() == Some("https"),
+        "the server redirected from HTTPS to {location}, where the token would travel unencrypted"
+    );
+    Ok(to)
+}
+
+fn read_authorities(file: &Path) -> anyhow::Result<RootCerts> {
+    let failed = || format!("cannot read --ca {}", file.display());
+    let pem = std::fs::read(file).with_context(failed)?;
+    let mut certificates = Vec::new();
+    for item in ureq::tls::parse_pem(&pem) {
+        if let PemItem::Certificate(certificate) = item.with_context(failed)? {
+            certificates.push(certificate);
+        }
+    }
+    ensure!(!certificates.is_empty(), "--ca {} holds no PEM certificate", file.display());
+    Ok(RootCerts::new_with_certs(&certificates))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_may_change_the_node_but_not_leave_https() {
+        let from = Uri::from_static("https://one:7680/v1/topics");
+        assert_eq!(redirected(&from, "https://two:7680/a?b").unwrap(), "https://two:7680/a?b");
+        assert_eq!(redirected(&from, "/a").unwrap(), "https://one:7680/a");
+        assert!(redirected(&from, "http://two:7680/a").is_err());
+    }
+}

@@ -1,0 +1,118 @@
+//! `weirline publish`: streams a file's events to a topic over QUIC.
+//!
+//! It stops reading at the first fault, waits for the answer to everything it has sent, and reports exactly that.
+
+mod input;
+mod tally;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail};
+use weirline_client::{Producer, ProducerOptions};
+use weirline_record::Event;
+
+use self::input::{Input, Pieces};
+use self::tally::Tally;
+use super::topic;
+use crate::admin::Admin;
+use crate::connection::{self, Connection};
+use crate::interrupt::Interrupt;
+use crate::output::{self, counted};
+use crate::values;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The topic's name
+    #[arg(value_parser = values::name)]
+    topic: String,
+    /// JSON Lines, a JSON array, or pretty-printed events; - is the standard input
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// How long to keep trying while the server is away
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration_ms)]
+    timeout: u64,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let input = Input::open(&arguments.file)?;
+    connection::block_on(publish(&arguments, input))
+}
+
+async fn publish(arguments: &Arguments, input: Input) -> anyhow::Result<()> {
+    let options = ProducerOptions { deadline: Duration::from_millis(arguments.timeout), ..ProducerOptions::default() };
+    let producer = arguments.connection.connect().await?.producer(&arguments.topic, options).await?;
+    let required = required_attributes(arguments);
+    let mut interrupt = Interrupt::watch()?;
+    let started = Instant::now();
+
+    let name = input.name.clone();
+    let mut tally = Tally::new(input.progress_bar());
+    let pieces = input.read(producer.limits())?;
+    let sent = tokio::select! {
+        sent = send(pieces, &producer, &required, &mut tally) => sent,
+        () = interrupt.wait() => Err(anyhow!("interrupted")),
+    };
+    // The receipts tell each event's own failure, so the summary that this returns adds nothing.
+    let _ = producer.close().await;
+    tally.finish().await;
+
+    let fault = tally.failure().or(sent.err()).map(|fault| format!("{name}: {fault:#}"));
+    let seconds = started.elapsed().as_secs_f64();
+    if arguments.connection.json {
+        let Tally { stored, duplicates, rejected, unknown, .. } = tally;
+        let summary = serde_json::json!({
+            "stored": stored, "duplicates": duplicates, "rejected": rejected, "unknown": unknown,
+            "seconds": seconds, "error": fault,
+        });
+        output::print(&summary.to_string())?;
+    }
+    match fault {
+        Some(fault) => bail!("{fault}; {tally}"),
+        None if arguments.connection.json => Ok(()),
+        None => {
+            let events = counted(tally.stored, "event");
+            output::print(&format!("Published {events} to {} in {seconds:.2} s{}", arguments.topic, tally.asides()))
+        }
+    }
+}
+
+/// The server refuses a whole batch for one event that lacks an attribute, so only a check here can name its line.
+/// A token that may not read the topic's settings leaves the check to the server.
+fn required_attributes(arguments: &Arguments) -> Vec<String> {
+    let settings =
+        Admin::new(&arguments.connection).and_then(|admin| admin.get(&topic::path(&arguments.topic))?.json());
+    output::items(&settings.unwrap_or_default()["required_attributes"]).iter().map(output::cell).collect()
+}
+
+/// Ends early, without an error of its own, once the tally has a failure.
+async fn send(mut pieces: Pieces, producer: &Producer, required: &[String], tally: &mut Tally) -> anyhow::Result<()> {
+    while tally.is_clean() {
+        let piece = tokio::select! {
+            piece = pieces.recv() => piece,
+            // Answers are counted while the input is quiet too, so that a failure ends a live pipe.
+            () = tally.count_oldest() => continue,
+        };
+        let Some(piece) = piece else { break };
+        for (event, line) in piece? {
+            check_required(&event, line, required)?;
+            tally.make_room().await;
+            if !tally.is_clean() {
+                break;
+            }
+            let receipt = producer.send_raw(event.view()).await.map_err(|error| anyhow!("line {line}: {error}"))?;
+            tally.expect(receipt, line);
+        }
+        tally.show_progress();
+    }
+    Ok(())
+}
+
+fn check_required(event: &Event, line: u64, required: &[String]) -> anyhow::Result<()> {
+    match required.iter().find(|name| event.view().text(name).is_none()) {
+        Some(name) => bail!("line {line}: the event lacks {name:?}, one of the topic's required_attributes"),
+        None => Ok(()),
+    }
+}

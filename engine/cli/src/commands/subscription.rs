@@ -1,0 +1,210 @@
+//! `weirline subscription`: create, list, show, update, seek and delete a topic's subscriptions.
+
+use serde_json::Value;
+
+use super::topic;
+use crate::admin::Admin;
+use crate::connection::Connection;
+use crate::output::{self, cell, items};
+use crate::values::{self, show_duration};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Create a subscription, or apply the given settings if it exists
+    Create {
+        #[command(flatten)]
+        subscription: Subscription,
+        /// Who gets each event, which cannot change later [default: load_balance]
+        #[arg(long, value_parser = ["load_balance", "broadcast", "multicast"])]
+        mode: Option<String>,
+        /// earliest, latest or an RFC 3339 time [default: earliest]
+        #[arg(long)]
+        start: Option<String>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// List a topic's subscriptions with their lag
+    List {
+        /// The topic's name
+        #[arg(value_parser = values::name)]
+        topic: String,
+    },
+    /// Show a subscription's settings and cursors
+    Show(Subscription),
+    /// Change the given settings and keep the others
+    Update {
+        #[command(flatten)]
+        subscription: Subscription,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Move the cursors, to read events again or to skip them
+    Seek {
+        #[command(flatten)]
+        subscription: Subscription,
+        #[command(flatten)]
+        target: Target,
+        /// Move this subscriber alone
+        #[arg(long, value_name = "NAME", value_parser = values::name)]
+        subscriber: Option<String>,
+    },
+    /// Delete a subscription with its cursors and dead letters
+    Delete(Subscription),
+}
+
+#[derive(clap::Args)]
+pub struct Subscription {
+    /// The topic's name
+    #[arg(value_parser = values::name)]
+    topic: String,
+    /// The subscription's name
+    #[arg(value_parser = values::name)]
+    name: String,
+}
+
+impl Subscription {
+    pub fn path(&self) -> String {
+        format!("{}/{}", collection(&self.topic), self.name)
+    }
+}
+
+impl std::fmt::Display for Subscription {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} on topic {}", self.name, self.topic)
+    }
+}
+
+pub fn collection(topic: &str) -> String {
+    format!("{}/subscriptions", topic::path(topic))
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    /// A JSON filter, such as '{"prefix":{"type":"com.shop."}}', or a list of them; repeatable, and all must match
+    #[arg(long, value_name = "JSON", value_parser = values::json)]
+    filter: Vec<Value>,
+    /// A filter in CloudEvents SQL, such as "type LIKE 'com.shop.%'"; repeatable
+    #[arg(long, value_name = "EXPRESSION")]
+    sql: Vec<String>,
+    /// Hold a key's later events back while an earlier one is unsettled
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ordered: Option<bool>,
+    /// How long a consumer has to ack [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms)]
+    ack_timeout: Option<u64>,
+    /// Attempts before an event becomes a dead letter [default: 6]
+    #[arg(long, value_name = "N")]
+    max_attempts: Option<u32>,
+    /// Waits between attempts; the last repeats [default: 1s,2s,4s,8s,16s]
+    #[arg(long, value_name = "DURATIONS", value_delimiter = ',', value_parser = values::duration_ms)]
+    backoff: Option<Vec<u64>>,
+    /// The most deliveries that may be open at once
+    #[arg(long, value_name = "N")]
+    max_in_flight: Option<u32>,
+}
+
+impl Settings {
+    fn body(self, mode: Option<String>, start: Option<String>) -> Value {
+        let has_filters = !self.filter.is_empty() || !self.sql.is_empty();
+        let filters = self.filter.into_iter().flat_map(|filter| match filter {
+            Value::Array(several) => several,
+            one => vec![one],
+        });
+        let filters = filters.chain(self.sql.into_iter().map(|expression| serde_json::json!({ "sql": expression })));
+        values::given([
+            ("mode", mode.map(Value::from)),
+            ("start", start.map(Value::from)),
+            ("filters", has_filters.then(|| filters.collect())),
+            ("ordered", self.ordered.map(Value::from)),
+            ("ack_timeout_ms", self.ack_timeout.map(Value::from)),
+            ("max_attempts", self.max_attempts.map(Value::from)),
+            ("backoff_ms", self.backoff.map(Value::from)),
+            ("max_in_flight", self.max_in_flight.map(Value::from)),
+        ])
+    }
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct Target {
+    /// earliest, latest or an RFC 3339 time
+    #[arg(long, value_name = "POSITION")]
+    to: Option<String>,
+    /// The next offset of some partitions, such as 0=120,3=0
+    #[arg(long, value_name = "PARTITION=OFFSET", value_delimiter = ',', value_parser = partition_offset)]
+    offsets: Option<Vec<(u32, u64)>>,
+}
+
+fn partition_offset(text: &str) -> Result<(u32, u64), &'static str> {
+    let pair = text.split_once('=').and_then(|(partition, offset)| partition.parse().ok().zip(offset.parse().ok()));
+    pair.ok_or("give a partition and an offset, such as 0=120")
+}
+
+const CURSOR_COLUMNS: [&str; 7] = ["subscriber", "partition", "offset", "end_offset", "lag", "holder", "epoch"];
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let admin = Admin::new(&arguments.connection)?;
+    match arguments.action {
+        Action::Create { subscription, mode, start, settings } => {
+            let answer = admin.put(&subscription.path(), &settings.body(mode, start))?;
+            admin.print(&answer, |view| match answer.created {
+                true => format!("Created {} subscription {subscription}", cell(&view["mode"])),
+                false => format!("Subscription {subscription} already exists; it has the given settings now"),
+            })
+        }
+        Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, |list| {
+            output::table_of(["name", "mode", "subscribers", "lag", "dead_letters"], &list["subscriptions"])
+        }),
+        Action::Show(subscription) => admin.print(&admin.get(&subscription.path())?, describe),
+        Action::Update { subscription, settings } => {
+            // The PUT alone would create a subscription under a mistyped name.
+            admin.get(&subscription.path())?;
+            let answer = admin.put(&subscription.path(), &settings.body(None, None))?;
+            admin.print(&answer, |_| format!("Updated subscription {subscription}"))
+        }
+        Action::Seek { subscription, target, subscriber } => {
+            let as_object =
+                |pairs: Vec<(u32, u64)>| pairs.iter().map(|(key, offset)| (key.to_string(), *offset)).collect();
+            let body = values::given([
+                ("to", target.to.map(Value::from)),
+                ("offsets", target.offsets.map(as_object)),
+                ("subscriber", subscriber.map(Value::from)),
+            ]);
+            let answer = admin.post(&format!("{}/seek", subscription.path()), &body)?;
+            admin.print(&answer, |moved| output::table_of(CURSOR_COLUMNS, &moved["cursors"]))
+        }
+        Action::Delete(subscription) => {
+            admin.print(&admin.delete(&subscription.path())?, |_| format!("Deleted subscription {subscription}"))
+        }
+    }
+}
+
+fn describe(view: &Value) -> String {
+    let backoff: Vec<_> = items(&view["backoff_ms"]).iter().map(show_duration).collect();
+    let settings = output::properties([
+        ("Name", cell(&view["name"])),
+        ("Topic", cell(&view["topic"])),
+        ("Mode", format!("{} ({})", cell(&view["mode"]), cell(&view["topology"]))),
+        ("Start", cell(&view["start"])),
+        ("Filters", cell(&view["filters"])),
+        ("Ordered", cell(&view["ordered"])),
+        ("Ack timeout", show_duration(&view["ack_timeout_ms"])),
+        ("Max attempts", cell(&view["max_attempts"])),
+        ("Backoff", backoff.join(",")),
+        ("Max in flight", cell(&view["max_in_flight"])),
+        ("Sink", cell(&view["sink"]["url"])),
+        ("Lag", cell(&view["lag"])),
+        ("Dead letters", cell(&view["dead_letters"])),
+        ("Expired", cell(&view["expired"])),
+        ("Dropped", cell(&view["dropped"])),
+    ]);
+    format!("{settings}\n\n{}", output::table_of(CURSOR_COLUMNS, &view["cursors"]))
+}

@@ -1,0 +1,147 @@
+//! `weirline topic`: create, list, show, update and delete topics.
+
+use serde_json::Value;
+
+use crate::admin::Admin;
+use crate::connection::Connection;
+use crate::output::{self, cell, counted, items};
+use crate::values::{self, show_bytes, show_duration};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Create a topic, or apply the given settings if it exists
+    Create {
+        #[command(flatten)]
+        topic: Topic,
+        /// The number of partitions, which cannot change later [default: 8]
+        #[arg(long, value_name = "N")]
+        partitions: Option<u32>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// List the topics
+    List,
+    /// Show a topic's settings and partitions
+    Show(Topic),
+    /// Change the given settings and keep the others
+    Update {
+        #[command(flatten)]
+        topic: Topic,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Delete a topic with its events and subscriptions
+    Delete(Topic),
+}
+
+#[derive(clap::Args)]
+struct Topic {
+    /// The topic's name
+    #[arg(value_parser = values::name)]
+    name: String,
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    /// Copies of each partition [default: 3, or as many as there are nodes]
+    #[arg(long, value_name = "N")]
+    replicas: Option<u32>,
+    /// How long events are kept, or `none` for no limit [default: 7d]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms_or_none)]
+    retention: Option<Value>,
+    /// How much the topic may store, such as 10GiB [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = values::bytes_or_none)]
+    retention_bytes: Option<Value>,
+    /// What happens at that size while old events are unsettled [default: reject]
+    #[arg(long, value_parser = ["reject", "drop_oldest"])]
+    on_full: Option<String>,
+    /// How long a repeated source and id counts as a duplicate [default: 0, off]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms)]
+    dedup_window: Option<u64>,
+    /// Attributes that every event must have, separated by commas; '' for none
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    required_attributes: Option<Vec<String>>,
+}
+
+impl Settings {
+    fn body(self, partitions: Option<u32>) -> Value {
+        let without_blanks =
+            |names: Vec<String>| names.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect();
+        values::given([
+            ("partitions", partitions.map(Value::from)),
+            ("replicas", self.replicas.map(Value::from)),
+            ("retention_ms", self.retention),
+            ("retention_bytes", self.retention_bytes),
+            ("on_full", self.on_full.map(Value::from)),
+            ("dedup_window_ms", self.dedup_window.map(Value::from)),
+            ("required_attributes", self.required_attributes.map(without_blanks)),
+        ])
+    }
+}
+
+pub fn path(topic: &str) -> String {
+    format!("/v1/topics/{topic}")
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let admin = Admin::new(&arguments.connection)?;
+    match arguments.action {
+        Action::Create { topic: Topic { name }, partitions, settings } => {
+            let answer = admin.put(&path(&name), &settings.body(partitions))?;
+            admin.print(&answer, |topic| {
+                let partitions = counted(topic["partitions"].as_u64().unwrap_or(0), "partition");
+                if answer.created {
+                    format!("Created topic {name} with {partitions}")
+                } else {
+                    format!("Topic {name} already exists, with {partitions}; it has the given settings now")
+                }
+            })
+        }
+        Action::List => admin.print(&admin.get("/v1/topics")?, |list| describe_list(&list["topics"])),
+        Action::Show(Topic { name }) => admin.print(&admin.get(&path(&name))?, describe),
+        Action::Update { topic: Topic { name }, settings } => {
+            // The PUT alone would create a topic under a mistyped name.
+            admin.get(&path(&name))?;
+            admin.print(&admin.put(&path(&name), &settings.body(None))?, |_| format!("Updated topic {name}"))
+        }
+        Action::Delete(Topic { name }) => {
+            admin.print(&admin.delete(&path(&name))?, |_| format!("Deleted topic {name}"))
+        }
+    }
+}
+
+fn describe_list(topics: &Value) -> String {
+    let row = |topic: &Value| {
+        [
+            cell(&topic["name"]),
+            cell(&topic["partitions"]),
+            cell(&topic["replicas"]),
+            show_duration(&topic["retention_ms"]),
+            show_bytes(&topic["retention_bytes"]),
+        ]
+    };
+    output::table(["name", "partitions", "replicas", "retention", "retention_bytes"], items(topics).iter().map(row))
+}
+
+fn describe(topic: &Value) -> String {
+    let settings = output::properties([
+        ("Name", cell(&topic["name"])),
+        ("Partitions", cell(&topic["partitions"])),
+        ("Replicas", cell(&topic["replicas"])),
+        ("Retention", show_duration(&topic["retention_ms"])),
+        ("Retention bytes", show_bytes(&topic["retention_bytes"])),
+        ("On full", cell(&topic["on_full"])),
+        ("Dedup window", show_duration(&topic["dedup_window_ms"])),
+        ("Required attributes", cell(&topic["required_attributes"])),
+    ]);
+    let columns = ["partition", "leader", "replicas", "start_offset", "end_offset"];
+    format!("{settings}\n\n{}", output::table_of(columns, &topic["partition_states"]))
+}

@@ -1,0 +1,36 @@
+//! SIGINT and SIGTERM for the streaming commands: the first asks for a clean stop, and the second ends the process.
+
+use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::output;
+
+pub struct Interrupt(watch::Receiver<bool>);
+
+impl Interrupt {
+    /// Takes over both signals. Needs a tokio runtime.
+    pub fn watch() -> anyhow::Result<Interrupt> {
+        let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
+        let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
+        let (sender, receiver) = watch::channel(false);
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
+                if sender.send_replace(true) {
+                    output::note("error: interrupted again; what was in flight is unconfirmed");
+                    std::process::exit(1);
+                }
+            }
+        });
+        Ok(Interrupt(receiver))
+    }
+
+    /// Resolves once a signal has come, and at once from then on.
+    pub async fn wait(&mut self) {
+        let _ = self.0.wait_for(|&interrupted| interrupted).await;
+    }
+}
