@@ -1,0 +1,72 @@
+//! The manifest on disk: two files with the same content, overwritten one after the other.
+//!
+//! A crash tears at most one, and nothing relies on a manifest before both hold it. Overwriting takes no new space, so
+//! a log on a full disk can still recover and drop segments.
+
+use std::io;
+use std::path::Path;
+
+use crate::catalog::Catalog;
+use crate::error::optional;
+use crate::format::VERSION;
+use crate::names::MANIFESTS;
+use crate::{Buffer, Disk, OpenError, files};
+
+pub(crate) struct Stored {
+    pub catalog: Catalog,
+    /// The copy that is older or bad, if they differ.
+    pub behind: Option<usize>,
+    pub is_bad: bool,
+}
+
+/// The newer of the good copies.
+pub(crate) async fn read(disk: &dyn Disk, directory: &Path) -> Result<Option<Stored>, OpenError> {
+    let mut copies = [None, None];
+    for (name, copy) in MANIFESTS.iter().zip(&mut copies) {
+        let file = directory.join(name);
+        let Some(bytes) = files::read_whole(disk, &file).await? else { continue };
+        let Some((version, content)) = files::unframe(&bytes) else { continue };
+        if version > VERSION {
+            return Err(OpenError::Newer { file, version });
+        }
+        *copy = postcard::from_bytes::<Catalog>(&content).ok().filter(|catalog| !catalog.segments.is_empty());
+    }
+    let is_bad = copies.iter().any(Option::is_none);
+    let [first, second] = copies.each_ref().map(|copy| copy.as_ref().map(|catalog| catalog.generation));
+    let newer = usize::from(second > first);
+    let behind = (first != second).then_some(1 - newer);
+    Ok(copies[newer].take().map(|catalog| Stored { catalog, behind, is_bad }))
+}
+
+pub(crate) fn encode(catalog: &Catalog) -> Buffer {
+    files::frame(VERSION, &[&postcard::to_stdvec(catalog).expect("a catalog is plain numbers")])
+}
+
+/// Writes both copies, starting with `first`: the only good one must be the last to be overwritten.
+pub(crate) async fn write(disk: &dyn Disk, directory: &Path, encoded: Buffer, first: usize) -> io::Result<()> {
+    let mut copies = Vec::new();
+    let mut grew = false;
+    for name in [MANIFESTS[first], MANIFESTS[1 - first]] {
+        let path = directory.join(name);
+        let file = match optional(disk.open(&path).await)? {
+            Some(file) => file,
+            None => disk.create(&path).await?,
+        };
+        if file.size().await? < encoded.len() as u64 {
+            file.allocate(encoded.len() as u64).await?;
+            grew = true;
+        }
+        copies.push(file);
+    }
+    if grew {
+        disk.sync_directory(directory).await?;
+    }
+    let mut buffers = vec![encoded];
+    for file in copies {
+        let result;
+        (buffers, result) = file.write_synced(0, buffers).await;
+        // Whatever its kind, an error here may have left half a manifest: it must not pass for a mere shortage.
+        result.map_err(io::Error::other)?;
+    }
+    Ok(())
+}
