@@ -11,6 +11,8 @@ mod members;
 mod partition;
 pub mod placement;
 mod state;
+#[cfg(test)]
+mod tests;
 mod topics;
 
 pub use codec::{DecodeError, FORMAT_VERSION};

@@ -1,0 +1,248 @@
+//! Members, topics and placement, through commands alone.
+
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use weirline_record::{NodeId, Offset, PartitionId, TopicId};
+use weirline_replica::GroupId;
+
+use crate::*;
+
+fn apply(state: &mut State, command: Command) -> Outcome {
+    state.apply(state.applied_index + 1, Command::decode(&command.encode()).unwrap())
+}
+
+fn disk(number: u32) -> Disk {
+    Disk { partitions: number.into(), metadata: number.into() }
+}
+
+fn register(state: &mut State, node: u32, disk: Disk, boot: u64) -> Outcome {
+    apply(
+        state,
+        Command::Register { node: NodeId(node), disk, boot, profile: Profile { cores: 2, ..Profile::default() } },
+    )
+}
+
+fn join(state: &mut State, node: u32, disk: Disk) -> Outcome {
+    apply(state, Command::Join { node: NodeId(node), disk, profile: Profile::default() })
+}
+
+fn add(state: &mut State, node: u32) {
+    join(state, node, disk(node));
+    register(state, node, disk(node), 1);
+}
+
+fn silence(state: &mut State, node: u32) {
+    let session = state.members[&NodeId(node)].session.unwrap();
+    apply(state, Command::EndSession { node: NodeId(node), session });
+}
+
+fn cluster(nodes: u32) -> State {
+    let mut state = State::default();
+    (1..=nodes).for_each(|node| add(&mut state, node));
+    let dead_letter_nodes = placement::for_new_topic(&state, 1, 3).remove(0);
+    apply(&mut state, Command::Form { dead_letter_nodes });
+    state
+}
+
+fn create(state: &mut State, name: &str, partitions: u32, replicas: u32) -> TopicId {
+    let placement = placement::for_new_topic(state, partitions, replicas);
+    let change = TopicChange::default();
+    match apply(state, Command::PutTopic { tenant: DEFAULT_TENANT, name: name.into(), change, placement }) {
+        Outcome::Topic { topic, created: true } => topic,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn first(topic: TopicId) -> GroupId {
+    GroupId { topic, partition: PartitionId(0) }
+}
+
+/// Carries out every move, and gives how many there were.
+fn balance(state: &mut State) -> usize {
+    let mut total = 0;
+    for _ in 0..200 {
+        let moving = state.topics.partitions().filter(|(_, _, p)| p.moving).map(|(group, _, p)| (group, p.version));
+        let settled = Command::Settled(moving.collect());
+        apply(state, settled);
+        let moves = placement::moves(state);
+        if moves.is_empty() {
+            return total;
+        }
+        total += moves.len();
+        apply(state, Command::Reassign(moves));
+    }
+    panic!("the moves do not end");
+}
+
+/// How many partitions each node leads and holds.
+fn loads(state: &State) -> BTreeMap<u32, (usize, usize)> {
+    let mut loads: BTreeMap<u32, (usize, usize)> = state.members.keys().map(|node| (node.0, (0, 0))).collect();
+    for (rank, node) in state.topics.partitions().flat_map(|(_, _, p)| p.nodes().into_iter().enumerate()) {
+        let load = loads.get_mut(&node.0).unwrap();
+        *load = (load.0 + usize::from(rank == 0), load.1 + 1);
+    }
+    loads
+}
+
+#[test]
+fn restart_ends_the_old_session_and_a_late_registration_changes_nothing() {
+    let mut state = cluster(1);
+    let before = state.members[&NodeId(1)].session.unwrap();
+    let Outcome::Registered { session } = register(&mut state, 1, disk(1), 2) else { panic!() };
+    assert!(session > before);
+    assert!(matches!(register(&mut state, 1, disk(1), 1), Outcome::Refused(Refusal::EarlierBoot(_))));
+    apply(&mut state, Command::EndSession { node: NodeId(1), session: before });
+    assert_eq!(state.members[&NodeId(1)].session, Some(session));
+}
+
+#[test]
+fn wiped_node_gets_new_raft_ids_and_its_old_disk_cannot_return() {
+    let mut state = cluster(3);
+    let group = first(create(&mut state, "a", 1, 3));
+    let ids = |state: &State| {
+        (
+            state.members[&NodeId(2)].incarnation,
+            state.topics.partition(group).unwrap().replica_on(NodeId(2)).unwrap().id,
+        )
+    };
+    let before = ids(&state);
+    assert!(matches!(join(&mut state, 2, disk(22)), Outcome::Refused(Refusal::NodeInUse(_))));
+    silence(&mut state, 2);
+    join(&mut state, 2, disk(22));
+    let after = ids(&state);
+    assert!(after.0 != before.0 && after.1 != before.1);
+    assert!(!state.topics.partition(group).unwrap().founders.contains(&after.1));
+    assert!(matches!(register(&mut state, 2, disk(2), 9), Outcome::Refused(Refusal::NodeGone(_))));
+    assert!(matches!(join(&mut state, 2, disk(2)), Outcome::Refused(Refusal::NodeGone(_))));
+}
+
+#[test]
+fn node_that_lost_only_its_metadata_keeps_its_partitions() {
+    let mut state = cluster(3);
+    let group = first(create(&mut state, "a", 1, 3));
+    let before = state.topics.partition(group).cloned();
+    silence(&mut state, 2);
+    assert!(matches!(join(&mut state, 2, Disk { metadata: 22, ..disk(2) }), Outcome::Joined { incarnation: 4 }));
+    assert_eq!(state.topics.partition(group).cloned(), before);
+}
+
+#[test]
+fn replica_is_retired_only_once_its_move_has_settled() {
+    let mut state = cluster(2);
+    let group = first(create(&mut state, "a", 1, 1));
+    let old = state.topics.partition(group).unwrap().clone();
+    let other = NodeId(3 - old.nodes()[0].0);
+    apply(&mut state, Command::Reassign(vec![(group, old.version, vec![other])]));
+    apply(&mut state, Command::Settled(vec![(group, old.version)]));
+    assert!(!state.topics.has_retired(group, 1));
+    apply(&mut state, Command::Settled(vec![(group, old.version + 1)]));
+    assert_eq!([1, 2, 3].map(|incarnation| state.topics.has_retired(group, incarnation)), [true, false, false]);
+}
+
+#[test]
+fn name_made_again_is_another_topic_and_an_unheard_topic_is_not_retired() {
+    let mut state = cluster(1);
+    let old = create(&mut state, "a", 1, 1);
+    apply(&mut state, Command::DeleteTopic { topic: old });
+    let new = create(&mut state, "a", 1, 1);
+    let unheard = TopicId(new.0 + 1);
+    assert_eq!([old, new, unheard].map(|topic| state.topics.has_retired(first(topic), 1)), [true, false, false]);
+}
+
+#[test]
+fn floor_and_leader_never_go_back() {
+    let mut state = cluster(3);
+    let group = first(create(&mut state, "a", 1, 3));
+    apply(&mut state, Command::RaiseFloors(vec![(group, Offset(9), false), (group, Offset(4), true)]));
+    apply(&mut state, Command::Leaders(vec![(group, NodeId(2), 5), (group, NodeId(3), 4)]));
+    let partition = state.topics.partition(group).unwrap();
+    assert_eq!((partition.floor, partition.leader), (Offset(9), Some((NodeId(2), 5))));
+}
+
+#[test]
+fn leaders_spread_over_nodes_and_cores() {
+    let mut state = cluster(2);
+    let topic = create(&mut state, "a", 8, 2);
+    let mut led = BTreeMap::new();
+    for (group, _, partition) in state.topics.partitions().filter(|(group, _, _)| group.topic == topic) {
+        *led.entry(state.address_of(group, partition.nodes()[0]).unwrap()).or_insert(0) += 1;
+    }
+    assert_eq!(Vec::from_iter(led.into_values()), [2; 4]);
+}
+
+#[test]
+fn drained_node_leads_nothing_and_keeps_replicas_that_have_nowhere_to_go() {
+    let mut state = cluster(3);
+    create(&mut state, "a", 11, 3);
+    apply(&mut state, Command::SetStanding { node: NodeId(1), standing: Standing::Draining });
+    balance(&mut state);
+    assert_eq!(Vec::from_iter(loads(&state).into_values()), [(0, 12), (6, 12), (6, 12)]);
+    add(&mut state, 4);
+    balance(&mut state);
+    assert_eq!(Vec::from_iter(loads(&state).into_values()), [(0, 0), (4, 12), (4, 12), (4, 12)]);
+}
+
+#[test]
+fn removed_node_is_forgotten_only_when_it_holds_nothing() {
+    let mut state = cluster(3);
+    create(&mut state, "a", 3, 3);
+    apply(&mut state, Command::SetStanding { node: NodeId(3), standing: Standing::Removing });
+    assert!(matches!(apply(&mut state, Command::Forget { node: NodeId(3) }), Outcome::Refused(_)));
+    balance(&mut state);
+    assert!(matches!(apply(&mut state, Command::Forget { node: NodeId(3) }), Outcome::Done));
+    assert_eq!(Vec::from_iter(loads(&state)), [(1, (2, 4)), (2, (2, 4))]);
+}
+
+#[test]
+fn last_active_node_cannot_be_drained() {
+    let outcome = apply(&mut cluster(1), Command::SetStanding { node: NodeId(1), standing: Standing::Draining });
+    assert!(matches!(outcome, Outcome::Refused(Refusal::LastNode(_))));
+}
+
+#[test]
+fn node_that_is_down_keeps_its_replicas() {
+    let mut state = cluster(4);
+    create(&mut state, "a", 8, 3);
+    balance(&mut state);
+    silence(&mut state, 2);
+    assert_eq!(balance(&mut state), 0);
+}
+
+#[test]
+fn three_or_five_members_vote_on_metadata() {
+    let voters = |nodes| placement::metadata_members(&cluster(nodes), &[]).0.len();
+    assert_eq!([1, 2, 3, 4, 5, 6].map(voters), [1, 2, 3, 3, 5, 5]);
+}
+
+#[test]
+fn snapshot_round_trips_and_a_newer_format_is_refused() {
+    let mut state = cluster(3);
+    create(&mut state, "a", 4, 2);
+    let mut bytes = state.encode().to_vec();
+    assert_eq!(State::decode(&bytes).unwrap().encode(), bytes);
+    bytes[0] += 1;
+    assert_eq!(State::decode(&bytes).unwrap_err(), DecodeError::Newer(FORMAT_VERSION + 1));
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn adding_nodes_ends_with_even_replicas(
+        nodes in 3u32..5,
+        added in 1u32..3,
+        topics in prop::collection::vec((1u32..20, 1u32..4), 1..4),
+    ) {
+        let mut state = cluster(nodes);
+        for (at, &(partitions, replicas)) in topics.iter().enumerate() {
+            create(&mut state, &at.to_string(), partitions, replicas);
+        }
+        (1..=added).for_each(|more| add(&mut state, nodes + more));
+        balance(&mut state);
+        let held = Vec::from_iter(loads(&state).into_values().map(|load| load.1));
+        prop_assert!(held.iter().max().unwrap() - held.iter().min().unwrap() <= 1, "{held:?}");
+        prop_assert!(state.topics.partitions().all(|(_, topic, p)| p.replicas.len() as u32 == topic.settings.replicas));
+    }
+}
