@@ -14,7 +14,8 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
     Ok((0..libc::CPU_SETSIZE as usize).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &set) }).collect())
 }
 
-pub(crate) fn pin_thread(cpus: &[usize]) -> io::Result<()> {
+/// Keeps the calling thread on `cpus`.
+pub fn pin_thread(cpus: &[usize]) -> io::Result<()> {
     let mut set = empty_set();
     for &cpu in cpus.iter().filter(|&&cpu| cpu < libc::CPU_SETSIZE as usize) {
         // SAFETY: the index is below the size of the set.

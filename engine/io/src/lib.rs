@@ -14,7 +14,7 @@ mod readiness;
 mod shutdown;
 mod timer;
 
-pub use cpus::allowed_cpus;
+pub use cpus::{allowed_cpus, pin_thread};
 pub use disk::RealDisk;
 pub use executor::{block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
 pub use mailbox::{Inbox, Mailbox, mailbox};

@@ -1,6 +1,7 @@
 //! The executor, disk and sockets, tested on the real kernel.
 
 mod child;
+mod disk;
 mod executor;
 mod preflight;
 mod quic;

@@ -1,0 +1,50 @@
+use std::os::unix::fs::MetadataExt;
+
+use weirline_io::{DirectoryLock, PreflightError, RealDisk};
+use weirline_store::{BLOCK_BYTES, Buffer, Disk};
+
+use crate::on_core;
+
+#[test]
+fn files_bypass_the_page_cache_and_allocation_takes_space() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("file");
+    on_core(async {
+        let disk = RealDisk::new(None).unwrap();
+        let file = disk.create(&path).await.unwrap();
+        file.allocate(1 << 20).await.unwrap();
+        assert!(std::fs::metadata(&path).unwrap().blocks() * 512 >= 1 << 20);
+
+        let mut descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let ours =
+            descriptors.find(|entry| std::fs::read_link(entry.path()).is_ok_and(|target| target == path)).unwrap();
+        let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", ours.file_name().display())).unwrap();
+        let flags = details.lines().find_map(|line| line.strip_prefix("flags:")).unwrap().trim();
+        assert_ne!(i32::from_str_radix(flags, 8).unwrap() & libc::O_DIRECT, 0);
+    });
+}
+
+#[test]
+fn a_write_hands_back_the_very_buffers_that_it_was_given() {
+    let directory = tempfile::tempdir().unwrap();
+    on_core(async {
+        let file = RealDisk::new(None).unwrap().create(&directory.path().join("file")).await.unwrap();
+        let buffers = vec![Buffer::padded(b"first"), Buffer::padded(b"second")];
+        let starts: Vec<_> = buffers.iter().map(|buffer| buffer.as_ptr()).collect();
+        let (buffers, result) = file.write_synced(0, buffers).await;
+        result.unwrap();
+        assert_eq!(buffers.iter().map(|buffer| buffer.as_ptr()).collect::<Vec<_>>(), starts);
+        assert_eq!(file.read(BLOCK_BYTES as u64 + 1, 5).await.unwrap(), "econd");
+    });
+}
+
+#[test]
+fn the_directory_stays_locked_for_as_long_as_a_disk_could_write() {
+    let directory = tempfile::tempdir().unwrap();
+    on_core(async {
+        let lock = DirectoryLock::acquire(directory.path()).unwrap();
+        let _disk = RealDisk::new(Some(&lock)).unwrap();
+        drop(lock);
+        assert!(matches!(DirectoryLock::acquire(directory.path()), Err(PreflightError::DirectoryInUse { .. })));
+    });
+}
