@@ -54,7 +54,7 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Problem { status, body } = self;
         match (body["detail"].as_str(), body["code"].as_str()) {
-            (Some(detail), Some(code)) => write!(f, "{detail} ({status} {code})")?,
+            (Some(detail), Some(code)) => write!(f, "{} ({status} {code})", output::printable(detail))?,
             _ => write!(f, "the server answered {status} without a reason; is that a Weirline node?")?,
         }
         if *status == 401 { f.write_str("; give a valid token with --token or WEIRLINE_TOKEN") } else { Ok(()) }
