@@ -38,6 +38,8 @@ enum Command {
     Dlq(commands::dlq::Arguments),
     /// Show the cluster, and drain or remove a node
     Cluster(commands::cluster::Arguments),
+    /// Verify, dump and repair the logs of a stopped node
+    Log(commands::log::Arguments),
     /// Print a completion script for a shell
     Completions(commands::completions::Arguments),
 }
@@ -50,6 +52,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Consume(arguments) => commands::consume::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
+        Command::Log(arguments) => commands::log::run(arguments),
         Command::Completions(arguments) => commands::completions::run(arguments),
     }
 }

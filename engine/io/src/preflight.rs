@@ -97,6 +97,9 @@ fn raise_limit(resource: libc::c_int) -> u64 {
 pub struct DirectoryLock(File);
 
 impl DirectoryLock {
+    /// The name of the locked file within the directory.
+    pub const FILE: &str = LOCK_FILE;
+
     /// Makes the directory if need be, locks it, and checks that it takes direct I/O.
     pub fn acquire(path: &Path) -> Result<DirectoryLock, PreflightError> {
         let unusable = |error| PreflightError::Directory { path: path.into(), error };

@@ -4,6 +4,7 @@ pub mod cluster;
 pub mod completions;
 pub mod consume;
 pub mod dlq;
+pub mod log;
 pub mod publish;
 pub mod subscription;
 pub mod topic;

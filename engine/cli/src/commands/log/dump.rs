@@ -1,0 +1,98 @@
+//! `weirline log dump`: prints all that can be read, names the rest on stderr, and then fails if there was any.
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::ensure;
+use weirline_record::{Batch, Limits, json, time};
+use weirline_store::offline::{Item, Reader};
+use weirline_store::{Disk, Entry};
+
+use crate::output::{self, counted};
+
+const WRITE_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+struct Dump {
+    events: bool,
+    lines: Vec<u8>,
+    faults: u64,
+    reader_left: bool,
+}
+
+pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], events: bool) -> anyhow::Result<()> {
+    let mut dump = Dump { events, ..Dump::default() };
+    for log in logs {
+        match Reader::open(disk.clone(), log).await {
+            Ok(reader) => dump.log(log, reader).await?,
+            Err(error) => dump.fault(log, error),
+        }
+        if dump.reader_left {
+            break;
+        }
+    }
+    ensure!(dump.faults == 0, "{} could not be read", counted(dump.faults, "part"));
+    Ok(())
+}
+
+impl Dump {
+    async fn log(&mut self, log: &Path, mut reader: Reader) -> anyhow::Result<()> {
+        while !self.reader_left {
+            match reader.next().await {
+                Ok(Some(Item::Entry(entry))) if self.events => self.write_events(log, entry),
+                Ok(Some(Item::Entry(entry))) => self.write_entry(log, &entry),
+                Ok(Some(Item::Damage(damage))) => self.fault(log, damage),
+                Ok(None) => break,
+                Err(error) => {
+                    self.fault(log, error);
+                    break;
+                }
+            }
+            if self.lines.len() >= WRITE_BYTES {
+                self.flush()?;
+            }
+        }
+        self.flush()
+    }
+
+    fn write_entry(&mut self, log: &Path, entry: &Entry) {
+        let line = serde_json::json!({
+            "log": log.to_string_lossy(), "index": entry.index, "term": entry.term, "kind": entry.kind,
+            "offset": entry.offset, "events": entry.events, "bytes": entry.data.len(),
+            "time": time::format_rfc3339(entry.timestamp_ms),
+        });
+        self.lines.extend(format!("{line}\n").bytes());
+    }
+
+    fn write_events(&mut self, log: &Path, entry: Entry) {
+        if entry.events == 0 {
+            return;
+        }
+        if entry.kind == Entry::LOST {
+            let events = counted(entry.events.into(), "event");
+            return output::note(&format!(
+                "warning: {}: a repair gave up {events} at offset {}",
+                log.display(),
+                entry.offset
+            ));
+        }
+        match Batch::validate(entry.data, &Limits::FORMAT) {
+            Ok(batch) => batch.iter().for_each(|event| {
+                json::write_event(event, &mut self.lines);
+                self.lines.push(b'\n');
+            }),
+            Err(error) => self.fault(log, format!("entry {}: {error}", entry.index)),
+        }
+    }
+
+    fn fault(&mut self, log: &Path, cause: impl std::fmt::Display) {
+        self.faults += 1;
+        output::note(&format!("warning: {}: {cause}", log.display()));
+    }
+
+    fn flush(&mut self) -> anyhow::Result<()> {
+        self.reader_left |= !output::write(&self.lines)?;
+        self.lines.clear();
+        Ok(())
+    }
+}
