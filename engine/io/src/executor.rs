@@ -80,12 +80,11 @@ fn new_executor() -> io::Result<LocalExecutor> {
 
 fn run<T>(executor: &LocalExecutor, future: impl Future<Output = T>) -> T {
     let output = executor.run(async {
+        // Neither is marked as sensitive to latency: the slice is short already, and the mark would cost a system call
+        // for each wake from another core.
         let queue =
-            |shares, latency, name| glommio::executor().create_task_queue(Shares::Static(shares), latency, name);
-        QUEUES.set(Some(Queues {
-            consensus: queue(CONSENSUS_SHARES, Latency::Matters(PREEMPT_AFTER), "consensus"),
-            data: queue(DATA_SHARES, Latency::NotImportant, "data"),
-        }));
+            |shares, name| glommio::executor().create_task_queue(Shares::Static(shares), Latency::NotImportant, name);
+        QUEUES.set(Some(Queues { consensus: queue(CONSENSUS_SHARES, "consensus"), data: queue(DATA_SHARES, "data") }));
         spawn_in(Queue::Consensus, timer::start());
         future.await
     });

@@ -14,6 +14,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::{Either, select};
 
 const TICK: Duration = Duration::from_millis(10);
+/// The tick of a core that has work, which is when such a park happens and when somebody waits for its end.
+const BUSY_TICK: Duration = Duration::from_millis(1);
+/// More tasks than this since the last tick, itself included, make a core busy.
+const BUSY_TASKS: u64 = 8;
 /// Stands in for a wait too long to add to an `Instant`.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -43,8 +47,10 @@ pub(crate) fn start() -> impl Future<Output = ()> {
         while let Some(waker) = pop_due(now) {
             waker.wake();
         }
+        let busy = glommio::executor().executor_stats().tasks_executed() > BUSY_TASKS;
+        let latest = now + if busy { BUSY_TICK } else { TICK };
         let Some(next) = with_timers(|timers| {
-            let next = timers.waiting.first_key_value().map_or(now + TICK, |(key, _)| key.0.min(now + TICK));
+            let next = timers.waiting.first_key_value().map_or(latest, |(key, _)| key.0.min(latest));
             timers.tick = Some((next, context.waker().clone()));
             next
         }) else {

@@ -48,3 +48,13 @@ fn the_directory_stays_locked_for_as_long_as_a_disk_could_write() {
         assert!(matches!(DirectoryLock::acquire(directory.path()), Err(PreflightError::DirectoryInUse { .. })));
     });
 }
+
+#[test]
+fn the_real_disk_passes_the_conformance_kit() {
+    let directory = tempfile::tempdir().unwrap();
+    on_core(async {
+        weirline_store::conformance::run(std::rc::Rc::new(RealDisk::new(None).unwrap()), directory.path())
+            .await
+            .unwrap()
+    });
+}

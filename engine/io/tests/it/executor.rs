@@ -3,9 +3,13 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
-use weirline_io::{Queue, Shutdown, allowed_cpus, mailbox, runtime, sleep, spawn, spawn_core, spawn_in, timeout};
+use futures_util::{AsyncReadExt, AsyncWriteExt};
+use weirline_io::{
+    Queue, Shutdown, TcpListener, TcpStream, allowed_cpus, bind_tcp, mailbox, runtime, sleep, spawn, spawn_core,
+    spawn_in, timeout,
+};
 
-use crate::{DEADLINE, child, on_core};
+use crate::{DEADLINE, any_port, child, on_core};
 
 #[test]
 fn a_core_runs_on_its_cpu_alone() {
@@ -50,9 +54,14 @@ fn a_core_with_runnable_tasks_and_no_timer_of_its_own_never_hangs() {
         // SAFETY: the handler has the right type and is safe to run at any point.
         unsafe { libc::signal(libc::SIGUSR1, stall as *const () as libc::sighandler_t) };
         let busy = || async {
+            // Each byte takes a turn through the reactor, which is where the core has to be stopped.
+            let listener = TcpListener::new(bind_tcp(any_port(), 1).unwrap().remove(0)).unwrap();
+            let mut near = TcpStream::connect(listener.local_addr()).await.unwrap();
+            let mut far = listener.accept().await.0;
             loop {
                 TURNS.fetch_add(1, Ordering::Relaxed);
-                weirline_io::yield_if_needed().await;
+                let (read, written) = futures_util::future::join(far.read(&mut [0]), near.write(&[0])).await;
+                assert_eq!((read.unwrap(), written.unwrap()), (1, 1));
             }
         };
         let core: std::thread::JoinHandle<()> = spawn_core("busy".into(), allowed_cpus().unwrap()[0], busy).unwrap();
