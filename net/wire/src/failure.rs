@@ -5,8 +5,8 @@ use std::fmt;
 use bytes::{BufMut, BytesMut};
 use weirline_record::NodeId;
 
-use crate::fields::{Fields, PutFields};
 use crate::WireError;
+use crate::fields::{Fields, PutFields};
 
 macro_rules! codes {
     ($($(#[$doc:meta])* $variant:ident = $number:literal $name:literal,)*) => {

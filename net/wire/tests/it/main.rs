@@ -1,0 +1,5 @@
+//! The codec, against generated frames and against its specification.
+
+mod frames;
+mod generate;
+mod specification;
