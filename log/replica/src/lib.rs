@@ -1,7 +1,36 @@
 //! Raft groups kept in the segmented log.
+//!
+//! A [`Hub`] hosts every [`Group`] of one core. `docs/replication.md` gives the protocol and its limits.
 
+#![forbid(unsafe_code)]
+
+mod cache;
+mod checkpoint;
+mod entry;
+mod error;
+mod group;
+mod hub;
 mod ids;
+mod links;
+mod members;
+mod message;
+mod outbox;
+mod packet;
+mod replica;
 mod runtime;
+mod settings;
+mod signal;
+mod storage;
+mod tasks;
+mod translate;
 
+pub use error::{LeadershipLost, OpenError, ProposeError, ReadError};
+pub use group::{Group, GroupSpec, Machine, Proposal, Status};
+pub use hub::{Hub, HubStats, Router};
 pub use ids::{GroupId, ReplicaId};
+pub use packet::{Packet, PacketError};
 pub use runtime::{Queue, Runtime};
+pub use settings::HubSettings;
+#[cfg(feature = "planted-faults")]
+pub use settings::Planted;
+pub use weirline_store::{Entry, SegmentInfo};
