@@ -1,3 +1,32 @@
-//! Admission, shards and the dispatcher.
+//! Admission, shards and the dispatcher: all of a node's logic, with no runtime, disk or socket of its own.
+//!
+//! Each core has one [`Engine`]. Adapters and the simulator use nothing else.
 
+mod admission;
+mod budget;
+mod cluster;
 pub mod delivery;
+mod engine;
+mod metadata;
+mod metrics;
+mod network;
+mod partition;
+mod problem;
+mod publish;
+mod rpc;
+mod settings;
+mod shard;
+mod signal;
+mod topics;
+
+pub use admission::{Action, Context, Credentials};
+pub use budget::Reservation;
+pub use cluster::{ClusterStatus, NodeState, NodeStatus, StartError};
+pub use engine::Engine;
+pub use network::{Job, Lane, Network};
+pub use partition::Appended;
+pub use problem::{Code, Problem, Redirect};
+pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicRoute};
+pub use settings::{Advertised, ClusterSettings, Settings, StorageSettings, Timing};
+pub use topics::{Page, PartitionState, TopicRequest, TopicView};
+pub use weirline_meta::{OnFull, Topology};

@@ -1,0 +1,102 @@
+//! A core's memory for publishes in flight. Requests are served in the order that they asked, so that small ones
+//! cannot starve a large one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use futures_channel::oneshot;
+
+pub(crate) struct Budget {
+    capacity: usize,
+    free: Cell<usize>,
+    waiting: RefCell<VecDeque<(usize, oneshot::Sender<Reservation>)>>,
+}
+
+/// Bytes of the budget, given back when this is dropped.
+pub struct Reservation {
+    budget: Rc<Budget>,
+    bytes: usize,
+}
+
+impl Budget {
+    pub(crate) fn new(capacity: usize) -> Rc<Budget> {
+        Rc::new(Budget { capacity, free: Cell::new(capacity), waiting: RefCell::default() })
+    }
+
+    /// Waits for `bytes`. More than the whole budget waits for the whole budget.
+    pub(crate) async fn reserve(self: &Rc<Self>, bytes: usize) -> Reservation {
+        let bytes = bytes.min(self.capacity);
+        if self.waiting.borrow().is_empty() && bytes <= self.free.get() {
+            return self.take(bytes);
+        }
+        let (sender, receiver) = oneshot::channel();
+        self.waiting.borrow_mut().push_back((bytes, sender));
+        // Dropped after `receiver`, so that a waiter that gives up lets those behind it through.
+        let _on_leaving = self.take(0);
+        { receiver }.await.expect("a waiter's sender is kept until it is served")
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.capacity - self.free.get()
+    }
+
+    fn take(self: &Rc<Self>, bytes: usize) -> Reservation {
+        self.free.update(|free| free - bytes);
+        Reservation { budget: self.clone(), bytes }
+    }
+
+    fn next_to_serve(&self) -> Option<(usize, oneshot::Sender<Reservation>)> {
+        let mut waiting = self.waiting.borrow_mut();
+        while waiting.pop_front_if(|(_, sender)| sender.is_canceled()).is_some() {}
+        waiting.pop_front_if(|(bytes, _)| *bytes <= self.free.get())
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.budget.free.update(|free| free + self.bytes);
+        while let Some((bytes, sender)) = self.budget.next_to_serve() {
+            let _ = sender.send(self.budget.take(bytes));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn small_request_waits_behind_a_large_one() {
+        let budget = Budget::new(10);
+        let held = budget.reserve(6).now_or_never().unwrap();
+        let (mut large, mut small) = (budget.reserve(8).boxed_local(), budget.reserve(1).boxed_local());
+        assert!((&mut large).now_or_never().is_none());
+        assert!((&mut small).now_or_never().is_none());
+        drop(held);
+        let served = (large.now_or_never().unwrap(), small.now_or_never().unwrap());
+        assert_eq!(budget.used(), 9);
+        drop(served);
+        assert_eq!(budget.used(), 0);
+    }
+
+    #[test]
+    fn waiter_that_gives_up_lets_the_next_through() {
+        let budget = Budget::new(10);
+        let _held = budget.reserve(6).now_or_never().unwrap();
+        let (mut large, mut small) = (budget.reserve(8).boxed_local(), budget.reserve(1).boxed_local());
+        assert!((&mut large).now_or_never().is_none());
+        assert!((&mut small).now_or_never().is_none());
+        drop(large);
+        assert!(small.now_or_never().is_some());
+    }
+
+    #[test]
+    fn request_larger_than_the_budget_takes_all_of_it() {
+        let budget = Budget::new(10);
+        let _all = budget.reserve(99).now_or_never().unwrap();
+        assert_eq!(budget.used(), 10);
+    }
+}

@@ -1,0 +1,189 @@
+//! Starting and stopping a node. Core 0 leads both, and the other cores follow its word.
+
+use std::fmt::Display;
+use std::future::pending;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use weirline_meta::{Cluster, Command};
+use weirline_replica::{Group, ReplicaId};
+use weirline_store::Log;
+
+use super::identity::Identity;
+use super::presence::Phase;
+use super::{join, session, steward};
+use crate::partition;
+use crate::shard::{FIRST_CORE, Shard};
+
+/// How long each step of a graceful leave may take. Past it the cluster notices by itself, as after a crash.
+const LEAVE_STEP: Duration = Duration::from_secs(2);
+
+/// Why a node cannot start, or cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Settings(String),
+    #[error("{}: {cause}", path.display())]
+    Storage { path: PathBuf, cause: String },
+    #[error("the cluster refuses this node: {0}")]
+    Refused(String),
+}
+
+impl StartError {
+    pub(crate) fn storage(path: &Path, cause: impl Display) -> StartError {
+        StartError::Storage { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+pub(crate) async fn run(shard: &Rc<Shard>) -> Result<(), StartError> {
+    if shard.address.core != FIRST_CORE {
+        shard.presence.reached(Phase::Stopped).await;
+        return Ok(());
+    }
+    shard.settings.check().map_err(StartError::Settings)?;
+    let mut life = pin!(live(shard));
+    if let Either::Left((error, _)) = select(life.as_mut(), pin!(shard.presence.reached(Phase::Leaving))).await {
+        return Err(error);
+    }
+    // The session is still renewed while the leases are handed over. A refusal no longer matters.
+    let renewing = async {
+        life.await;
+        pending::<()>().await;
+    };
+    select(pin!(leave(shard)), pin!(renewing)).await;
+    shard.tell_all_cores(|shard| shard.presence.advance(Phase::Stopped));
+    Ok(())
+}
+
+pub(crate) async fn shut_down(shard: &Rc<Shard>) {
+    shard.tell_all_cores(|shard| shard.presence.advance(Phase::Leaving));
+    shard.presence.reached(Phase::Stopped).await;
+}
+
+async fn live(shard: &Rc<Shard>) -> StartError {
+    let (identity, group) = match open(shard).await {
+        Ok(opened) => opened,
+        Err(error) => return error,
+    };
+    steward::start(shard, &group);
+    let failure = async {
+        shard.metadata.host.changed.until(|| group.fault().is_some()).await;
+        StartError::storage(&shard.metadata_directory(), group.fault().unwrap_or_default())
+    };
+    let member = async {
+        found(shard, &identity).await;
+        let serve = async {
+            match start_serving(shard).await {
+                Ok(()) => pending().await,
+                Err(error) => error,
+            }
+        };
+        select(pin!(session::keep(shard, &identity)), pin!(serve)).await.factor_first().0
+    };
+    select(pin!(failure), pin!(member)).await.factor_first().0
+}
+
+/// Reads the identity, enters a cluster if the node is in none, and opens the metadata log.
+async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
+    let mut identity = Identity::next_boot(shard).await?;
+    let (wanted, directory) = (shard.settings.cluster_or_alone(), shard.metadata_directory());
+    let mut has_partitions = false;
+    if let Some(membership) = &identity.membership {
+        if let Some(cause) = join::disagreement((&membership.name, membership.topology), &wanted.name, wanted.topology)
+        {
+            return Err(StartError::Settings(cause));
+        }
+        let exists = Log::exists(&*shard.disk, &directory).await.map_err(|e| StartError::storage(&directory, e))?;
+        if membership.log_created && !exists {
+            if wanted.seeds.keys().all(|&seed| seed == identity.node) {
+                return Err(StartError::storage(
+                    &directory,
+                    "the metadata log is missing, and no other seed has a copy",
+                ));
+            }
+            tracing::warn!("the metadata log is missing from {}; joining again to copy it", directory.display());
+            (identity.disk.metadata, identity.membership) = (shard.runtime.random(), None);
+            identity.save(shard).await?;
+        }
+    }
+    if identity.membership.is_none() {
+        has_partitions = partition::any_stored(shard).await?;
+        shard.presence.advance(Phase::Starting);
+    }
+    let mut membership = match identity.membership.take() {
+        Some(membership) => membership,
+        None => {
+            let membership = join::enter(shard, &identity, has_partitions).await?;
+            Identity { membership: Some(membership.clone()), ..identity.clone() }.save(shard).await?;
+            membership
+        }
+    };
+    let cluster_id = membership.cluster_id;
+    shard.tell_all_cores(move |shard| {
+        shard.presence.cluster_id.set(Some(cluster_id));
+        shard.presence.advance(Phase::Starting);
+    });
+    tracing::info!("node {} of cluster {:?}, topology {}", identity.node, membership.name, membership.topology);
+
+    let replica = ReplicaId { node: identity.node, incarnation: membership.incarnation };
+    shard.open_metadata(replica, membership.founder).await.map_err(|error| StartError::storage(&directory, error))?;
+    let newly_created = !std::mem::replace(&mut membership.log_created, true);
+    identity.membership = Some(membership);
+    if newly_created {
+        identity.save(shard).await?;
+    }
+    Ok((identity, shard.metadata.host.group().expect("just opened").clone()))
+}
+
+/// Writes the cluster's first entry, if this node founded it and has not done so yet.
+async fn found(shard: &Rc<Shard>, identity: &Identity) {
+    let Some(membership) = identity.membership.as_ref().filter(|membership| membership.founder) else { return };
+    let cluster = Cluster {
+        id: membership.cluster_id,
+        name: membership.name.clone(),
+        topology: membership.topology,
+        seeds: shard.settings.cluster_or_alone().seeds.into_keys().collect(),
+    };
+    let command =
+        Command::Found { cluster, node: identity.node, disk: identity.disk, profile: shard.settings.profile() };
+    while shard.state().cluster.is_none() {
+        if shard.catch_up().await.is_ok() && shard.state().cluster.is_none() {
+            let _ = shard.propose(command.clone()).await;
+        } else if shard.state().cluster.is_none() {
+            shard.runtime.sleep(shard.settings.timing.heartbeat()).await;
+        }
+    }
+}
+
+async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
+    // With a session, a core has applied this boot's registration, and so all that came before it.
+    let started = shard.on_all_cores(|shard| async move {
+        shard.presence.changed.until(|| shard.session().is_some()).await;
+        shard.metadata.applied.until(|| shard.state().is_formed()).await;
+        partition::start(&shard).await
+    });
+    started.await.into_iter().collect::<Result<(), StartError>>()?;
+    shard.on_all_cores(|shard| async move { shard.presence.advance(Phase::Serving) }).await;
+    Ok(())
+}
+
+async fn leave(shard: &Rc<Shard>) {
+    let runtime = &shard.runtime;
+    if shard.session().is_some() {
+        // The session ends first: others hand no leadership to a node without one.
+        runtime.timeout(LEAVE_STEP, session::resign(shard)).await;
+    }
+    shard.presence.resigned.set(true);
+    shard.on_all_cores(|shard| async move { partition::hand_over(&shard, LEAVE_STEP).await }).await;
+    if let Some(group) = shard.metadata.host.group() {
+        if group.is_ready_leader() && steward::hand_over(shard, group) {
+            let succeeded = || group.leader().is_some_and(|leader| leader.node != shard.address.node);
+            runtime.timeout(LEAVE_STEP, shard.metadata.host.changed.until(succeeded)).await;
+        }
+        shard.on_all_cores(|shard| async move { partition::close(&shard).await }).await;
+        group.close().await;
+    }
+}

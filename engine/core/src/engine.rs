@@ -1,0 +1,79 @@
+//! A core's handle on the engine: what the wiring and the adapters hold.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use weirline_record::{CoreId, Limits};
+use weirline_replica::Runtime;
+use weirline_store::Disk;
+
+use crate::budget::Reservation;
+use crate::cluster::{self, StartError};
+use crate::network::{Job, Network};
+use crate::settings::Settings;
+use crate::shard::Shard;
+
+/// Every operation on topics, subscriptions and the cluster takes a [`Context`](crate::Context), which only
+/// [`Engine::admit`] gives.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) shard: Rc<Shard>,
+}
+
+impl Engine {
+    /// One is made on each of the node's cores.
+    pub fn new(
+        settings: Arc<Settings>,
+        core: CoreId,
+        runtime: Rc<dyn Runtime>,
+        disk: Rc<dyn Disk>,
+        network: Rc<dyn Network>,
+    ) -> Engine {
+        Engine { shard: Shard::new(settings, core, runtime, disk, network) }
+    }
+
+    /// Runs this core's part of the node, until it has shut down or cannot go on. Jobs and frames must be fed to the
+    /// engine all the while. An error on one core ends the node.
+    pub async fn run(&self) -> Result<(), StartError> {
+        cluster::run(&self.shard).await
+    }
+
+    /// Hands this node's leases and leadership to others, closes its logs, and ends [`Engine::run`] on every core. It
+    /// may be called on any core, and more than once.
+    pub async fn shut_down(&self) {
+        cluster::shut_down(&self.shard).await;
+    }
+
+    /// Whether the node has started, is in touch with the metadata leader and is not shutting down.
+    pub fn is_ready(&self) -> bool {
+        self.shard.is_ready()
+    }
+
+    /// Ends once [`Engine::is_ready`] holds.
+    pub async fn ready(&self) {
+        self.shard.presence.changed.until(|| self.is_ready()).await;
+    }
+
+    pub fn run_job(&self, job: Job) {
+        job.0(&self.shard);
+    }
+
+    /// Takes a frame that another node sent to this core.
+    pub fn receive_frame(&self, frame: Bytes) {
+        self.shard.receive_frame(frame);
+    }
+
+    /// Waits for room in this core's memory for publishes. Hold it from before a body is read until it is answered.
+    pub async fn reserve(&self, bytes: usize) -> Reservation {
+        self.shard.budget.reserve(bytes).await
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.shard.settings.limits
+    }
+
+    pub fn runtime(&self) -> &Rc<dyn Runtime> {
+        &self.shard.runtime
+    }
+}

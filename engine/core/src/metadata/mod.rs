@@ -1,0 +1,100 @@
+//! This core's copy of the metadata, and how it is changed.
+//!
+//! Core 0 hosts the node's replica of the log and passes each committed entry on to the other cores, so that every core
+//! reads its own copy without a lock. A copy may lag, but it never goes back.
+
+mod host;
+
+use std::cell::{Ref, RefCell};
+use std::rc::Rc;
+
+use weirline_meta::{Command, Outcome, State};
+use weirline_replica::GroupId;
+
+pub(crate) use self::host::Host;
+use crate::Problem;
+use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::shard::Shard;
+use crate::signal::Signal;
+
+#[derive(Default)]
+pub(crate) struct Metadata {
+    state: RefCell<State>,
+    /// After each applied command or snapshot.
+    pub(crate) applied: Signal,
+    /// Used on core 0 alone.
+    pub(crate) host: Host,
+}
+
+impl Shard {
+    /// Never hold this across an `await`.
+    pub(crate) fn state(&self) -> Ref<'_, State> {
+        self.metadata.state.borrow()
+    }
+
+    /// Commits `command`, and returns once this core has applied it. A refusal is an error. After an error with an
+    /// unknown outcome the command may still commit, once, at any later time.
+    pub(crate) async fn propose(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+        match self.propose_for_outcome(command).await? {
+            Outcome::Refused(refusal) => Err(refusal.into()),
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// As [`Shard::propose`], for a caller that tells one refusal from another.
+    pub(crate) async fn propose_for_outcome(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+        let request = Request::Propose(command.encode());
+        let Response::Proposed { index, outcome } =
+            self.call_leader(GroupId::METADATA, request, Retry::IfRefused).await?
+        else {
+            return unexpected();
+        };
+        if !matches!(outcome, Outcome::Refused(_)) {
+            self.applied(index).await.map_err(Problem::with_unknown_outcome)?;
+        }
+        Ok(outcome)
+    }
+
+    /// Returns once this core has applied every command that was answered, on any node, before the call.
+    pub(crate) async fn catch_up(self: &Rc<Self>) -> Result<(), Problem> {
+        match self.call_leader(GroupId::METADATA, Request::LatestIndex, Retry::Always).await {
+            Ok(Response::Index(index)) => self.applied(index).await,
+            Ok(_) => unexpected(),
+            // Nothing was asked to change, so the caller's own outcome is not in doubt.
+            Err(problem) => Err(Problem::new(problem.code, problem.detail)),
+        }
+    }
+
+    async fn applied(&self, index: u64) -> Result<(), Problem> {
+        let reached = self.metadata.applied.until(|| self.state().applied_index >= index);
+        let reached = self.runtime.timeout(self.settings.timing.request_timeout(), reached).await;
+        reached.ok_or_else(|| Problem::unavailable("this node is behind the metadata log"))
+    }
+
+    fn apply_command(self: &Rc<Self>, index: u64, command: Command) -> Outcome {
+        let placement = command.changes_placement();
+        let leaders = placement || matches!(command, Command::Leaders(_));
+        let sessions =
+            matches!(command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. });
+        let outcome = self.metadata.state.borrow_mut().apply(index, command);
+        self.announce(placement, leaders, sessions);
+        outcome
+    }
+
+    fn restore_state(self: &Rc<Self>, state: State) {
+        if state.applied_index > self.state().applied_index {
+            *self.metadata.state.borrow_mut() = state;
+            self.announce(true, true, true);
+        }
+    }
+
+    fn announce(&self, placement: bool, leaders: bool, sessions: bool) {
+        let signals = [
+            (placement, &self.partitions.assigned),
+            (leaders, &self.leaders.changed),
+            (sessions, &self.presence.changed),
+        ];
+        signals.into_iter().filter(|(changed, _)| *changed).for_each(|(_, signal)| signal.notify());
+        self.metadata.applied.notify();
+    }
+}

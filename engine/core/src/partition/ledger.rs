@@ -1,0 +1,126 @@
+//! What a replica remembers about the batches in its log: the partition's state machine.
+//!
+//! `Committed` is built from applied entries on every replica, and is checkpointed, so that it survives restarts and
+//! changes of leader. A leader adds `Pending`, for what it has proposed in its own term and not yet applied.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Weak;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use weirline_record::{Batch, EventRef, Offset, ProducerId, identity_hash};
+use weirline_replica::{GroupId, Machine};
+use weirline_store::Entry;
+
+use super::dedup::Window;
+use super::producers::{Placed, Producers};
+use crate::shard::Shard;
+use crate::signal::Signal;
+
+const CHECKPOINT_VERSION: u8 = 1;
+/// A batch that is not idempotent.
+pub(super) const NO_PRODUCER: ProducerId = ProducerId(0);
+
+pub(super) struct Ledger {
+    shard: Weak<Shard>,
+    group: GroupId,
+    pub(super) committed: RefCell<Committed>,
+    pub(super) pending: RefCell<Pending>,
+    /// The bytes applied since retention last looked.
+    pub(super) new_bytes: Cell<u64>,
+    /// More events can be read, or the group changed.
+    pub(super) grew: Signal,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Committed {
+    pub(super) producers: Producers,
+    pub(super) window: Window,
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    pub(super) term: u64,
+    /// With the log index of each.
+    pub(super) batches: FxHashMap<ProducerId, VecDeque<(Placed, u64)>>,
+    pub(super) identities: FxHashMap<u128, Offset>,
+}
+
+pub(super) fn identity_of(event: EventRef<'_>) -> u128 {
+    identity_hash(event.source(), event.id())
+}
+
+impl Ledger {
+    pub(super) fn new(shard: Weak<Shard>, group: GroupId) -> Ledger {
+        let (committed, pending, new_bytes, grew) = Default::default();
+        Ledger { shard, group, committed, pending, new_bytes, grew }
+    }
+}
+
+impl Machine for Ledger {
+    fn apply(&self, entry: &Entry) -> Result<(), String> {
+        self.grew.notify();
+        let Some(shard) = self.shard.upgrade().filter(|_| entry.kind != Entry::LOST) else { return Ok(()) };
+        let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
+        let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
+        let storage = &shard.settings.storage;
+
+        let producer = batch.producer();
+        if producer != NO_PRODUCER {
+            let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
+            committed.producers.record(producer, placed, entry.index, entry.timestamp_ms, storage.producers);
+            if let Some(batches) = pending.batches.get_mut(&producer) {
+                batches.pop_front_if(|(_, index)| *index <= entry.index);
+                if batches.is_empty() {
+                    pending.batches.remove(&producer);
+                }
+            }
+        }
+
+        let state = shard.state();
+        let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
+        let window_ms = topic.settings.dedup_window_ms;
+        if window_ms > 0 {
+            for (event, at) in batch.iter().zip(0..) {
+                let identity = identity_of(event);
+                committed.window.record(identity, entry.offset + at, entry.timestamp_ms);
+                pending.identities.remove(&identity);
+            }
+        } else {
+            pending.identities.clear();
+        }
+        let early = committed.window.trim(entry.timestamp_ms.saturating_sub(window_ms), storage.dedup_events);
+        shard.counters.dedup_forgotten_early.add(early);
+
+        self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
+        if topic.partition_bytes().is_some_and(|limit| self.new_bytes.get() > limit / 8) {
+            shard.partitions.grown.notify();
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&self) -> Bytes {
+        let bytes = postcard::to_extend(&*self.committed.borrow(), vec![CHECKPOINT_VERSION]);
+        bytes.expect("a ledger serialises without failing").into()
+    }
+
+    fn restore(&self, _index: u64, state: Bytes) -> Result<(), String> {
+        *self.committed.borrow_mut() = match state.split_first() {
+            None => Committed::default(),
+            Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
+            Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
+        };
+        self.pending.take();
+        Ok(())
+    }
+
+    fn changed(&self) {
+        self.grew.notify();
+        if let Some(shard) = self.shard.upgrade() {
+            shard.partitions.changed_groups.borrow_mut().insert(self.group);
+            shard.partitions.changed.notify();
+        }
+    }
+}

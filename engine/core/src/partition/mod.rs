@@ -1,0 +1,94 @@
+//! The partition replicas that one core owns.
+
+mod append;
+mod dedup;
+mod host;
+mod leadership;
+mod ledger;
+mod producers;
+mod read;
+mod retention;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use weirline_replica::{Group, GroupId, ReplicaId};
+
+pub use self::append::Appended;
+pub(crate) use self::host::{any_stored, close, start};
+pub(crate) use self::leadership::hand_over;
+use self::ledger::Ledger;
+pub(crate) use self::read::{Chunk, LogState, RawChunk, StoredBatch};
+use crate::shard::Shard;
+use crate::signal::Signal;
+use crate::{Code, Problem};
+
+#[derive(Default)]
+pub(crate) struct Partitions {
+    held: RefCell<BTreeMap<GroupId, Held>>,
+    /// The metadata may now give this core other replicas.
+    pub(crate) assigned: Signal,
+    /// Held while replicas are opened or deleted, so that closing waits for it.
+    busy: Cell<bool>,
+    idle: Signal,
+    /// The groups whose leader or members have changed since they were last looked at.
+    changed_groups: RefCell<BTreeSet<GroupId>>,
+    changed: Signal,
+    /// A partition with a size limit has grown enough to be looked at before its turn.
+    grown: Signal,
+}
+
+struct Held {
+    id: ReplicaId,
+    directory: PathBuf,
+    /// The cause, if it could not be opened.
+    replica: Result<Rc<Replica>, String>,
+}
+
+pub(crate) struct Replica {
+    id: GroupId,
+    group: Group,
+    ledger: Rc<Ledger>,
+    limits: retention::Watch,
+}
+
+impl Partitions {
+    fn open_replicas(&self) -> Vec<Rc<Replica>> {
+        self.held.borrow().values().filter_map(|held| held.replica.clone().ok()).collect()
+    }
+
+    /// The Raft groups of this core's replicas.
+    pub(crate) fn groups(&self) -> Vec<(GroupId, Group)> {
+        self.open_replicas().iter().map(|replica| (replica.id, replica.group.clone())).collect()
+    }
+}
+
+impl Shard {
+    /// This core's replica of `group`.
+    fn replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
+        match self.partitions.held.borrow().get(&group) {
+            Some(held) => held.replica.clone().map_err(|cause| self.fenced(group, &cause)),
+            None => Err(self.not_leader(group)),
+        }
+    }
+
+    /// This core's replica of `group`, if it leads and knows all that its predecessors committed.
+    fn led_replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
+        let replica = self.replica(group)?;
+        if replica.group.is_ready_leader() {
+            return Ok(replica);
+        }
+        Err(replica.group.fault().map_or_else(|| self.not_leader(group), |cause| self.fenced(group, &cause)))
+    }
+
+    fn fenced(&self, group: GroupId, cause: &str) -> Problem {
+        let mut problem = Problem::new(
+            Code::Fenced,
+            format!("{} is fenced on node {}: {cause}", self.name_of(group), self.address.node),
+        );
+        problem.leader = self.leader_hint(group);
+        problem
+    }
+}

@@ -1,0 +1,155 @@
+//! Retention by age and by size, and the slow scrub.
+//!
+//! A partition's leader asks the metadata log to raise its floor, and the log stops it at the first unsettled event
+//! unless the topic chose `drop_oldest`. Each replica deletes only below a floor that has committed.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use weirline_meta::{Command, OnFull, Topic, TopicSettings};
+use weirline_record::Offset;
+use weirline_replica::SegmentInfo;
+
+use super::Replica;
+use crate::shard::Shard;
+use crate::{Code, Problem};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
+const SEGMENTS_A_LIMIT: u64 = 4;
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The open segment's first offset, and when it was first seen to hold events.
+    open_since: Cell<Option<(Offset, u64)>>,
+}
+
+pub(super) fn start(shard: &Rc<Shard>) {
+    shard.runtime.spawn(retain(shard.clone()));
+    if shard.settings.storage.scrub_bytes_per_s > 0 {
+        shard.runtime.spawn(scrub(shard.clone()));
+    }
+}
+
+async fn retain(shard: Rc<Shard>) {
+    while !shard.presence.is_leaving() {
+        let grown = shard.partitions.grown.listen();
+        let (replicas, mut floors) = (shard.partitions.open_replicas(), Vec::new());
+        for replica in &replicas {
+            let Some(topic) = shard.state().topics.get(replica.id.topic).cloned() else { continue };
+            let (segments, now_ms) = (replica.group.segments(), shard.runtime.wall_ms());
+            replica.ledger.new_bytes.set(0);
+            if segments.last().is_some_and(|open| should_seal(&replica.limits, open, &topic, now_ms)) {
+                replica.group.roll();
+            }
+            if replica.group.is_ready_leader() {
+                let floor = topic.partitions[replica.id.partition.0 as usize].floor;
+                let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
+                let wanted = sealed
+                    .floor(&topic.settings, topic.partition_bytes(), now_ms, || shard.state().first_needed(replica.id));
+                floors.extend(
+                    wanted.filter(|&(wanted, _)| wanted > floor).map(|(wanted, force)| (replica.id, wanted, force)),
+                );
+            }
+        }
+        if !floors.is_empty() {
+            // If it fails, the next round asks again.
+            let _ = shard.propose(Command::RaiseFloors(floors)).await;
+        }
+        for replica in replicas {
+            let floor = shard.state().topics.partition(replica.id).map(|partition| partition.floor);
+            if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
+                replica.group.drop_before(floor).await;
+            }
+        }
+        shard.runtime.timeout(INTERVAL, grown).await;
+    }
+}
+
+fn should_seal(watch: &Watch, open: &SegmentInfo, topic: &Topic, now_ms: u64) -> bool {
+    if open.sealed || open.end_offset == open.start_offset {
+        return false;
+    }
+    let seen = watch.open_since.get().filter(|&(start, _)| start == open.start_offset);
+    let since_ms = seen.map_or(open.newest_ms, |(_, since_ms)| since_ms);
+    watch.open_since.set(Some((open.start_offset, since_ms)));
+    topic.settings.retention_ms.is_some_and(|limit| now_ms.saturating_sub(since_ms) >= limit / SEGMENTS_A_LIMIT)
+        || topic.partition_bytes().is_some_and(|limit| open.bytes >= limit / SEGMENTS_A_LIMIT)
+}
+
+/// A partition's segments, of which the sealed and committed ones may go.
+struct Sealed<'a> {
+    segments: &'a [SegmentInfo],
+    committed: Offset,
+}
+
+impl Sealed<'_> {
+    /// The floor to ask for, and whether it passes unsettled events.
+    fn floor(
+        &self,
+        settings: &TopicSettings,
+        limit_bytes: Option<u64>,
+        now_ms: u64,
+        first_needed: impl FnOnce() -> Option<Offset>,
+    ) -> Option<(Offset, bool)> {
+        let candidates =
+            || self.segments.iter().take_while(|segment| segment.sealed && segment.end_offset <= self.committed);
+        let is_old = |segment: &&SegmentInfo| {
+            settings.retention_ms.is_some_and(|ms| segment.newest_ms.saturating_add(ms) <= now_ms)
+        };
+        let by_age = candidates().take_while(is_old).last().map(|segment| segment.end_offset);
+        let by_size = limit_bytes.and_then(|limit| {
+            let mut left: u64 = self.segments.iter().map(|segment| segment.bytes).sum();
+            let is_beyond = |segment: &&SegmentInfo| {
+                left -= segment.bytes;
+                left >= limit
+            };
+            candidates().take_while(is_beyond).last().map(|segment| segment.end_offset)
+        });
+        let wanted = by_age.max(by_size)?;
+        let Some(needed) = first_needed() else { return Some((wanted, false)) };
+        let settled =
+            candidates().map(|segment| segment.end_offset).take_while(|&end| end <= wanted.min(needed)).last();
+        match by_size.filter(|&by_size| by_size > needed && settings.on_full == OnFull::DropOldest) {
+            Some(forced) => Some((forced, true)),
+            None => settled.map(|settled| (settled, false)),
+        }
+    }
+}
+
+impl Shard {
+    /// Refuses a publish while the events that subscribers still need fill the partition's share of `retention_bytes`.
+    pub(super) fn check_room(&self, replica: &Replica, topic: &Topic) -> Result<(), Problem> {
+        let Some(limit) = topic.partition_bytes().filter(|_| topic.settings.on_full == OnFull::Reject) else {
+            return Ok(());
+        };
+        let Some(needed) = self.state().first_needed(replica.id) else { return Ok(()) };
+        let segments = replica.group.segments();
+        if segments.iter().filter(|segment| segment.end_offset > needed).map(|segment| segment.bytes).sum::<u64>()
+            < limit
+        {
+            return Ok(());
+        }
+        let detail = format!(
+            "{} holds its {limit} bytes of retention_bytes, and a subscriber has not settled offset {needed}",
+            self.name_of(replica.id)
+        );
+        Err(Problem::new(Code::TopicFull, detail))
+    }
+}
+
+/// Rereads the logs in turn, the metadata log among them, a second's allowance at a time.
+async fn scrub(shard: Rc<Shard>) {
+    for turn in 0.. {
+        shard.runtime.sleep(Duration::from_secs(1)).await;
+        if shard.presence.is_leaving() {
+            return;
+        }
+        let mut groups: Vec<_> = shard.partitions.groups().into_iter().map(|(_, group)| group).collect();
+        groups.extend(shard.metadata.host.group().cloned());
+        if let Some(group) = groups.get(turn % groups.len().max(1)) {
+            group.scrub_step(shard.settings.storage.scrub_bytes_per_s).await;
+        }
+    }
+}

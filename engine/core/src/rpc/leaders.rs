@@ -1,0 +1,180 @@
+//! Who leads each group, as far as this core knows, and how a request finds the leader.
+//!
+//! The knowledge is only a hint: a core that does not lead refuses, and says who it thinks does. Hints come from this
+//! node's own replicas, from refusals and from the metadata log, and the one with the highest term wins.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use weirline_record::{Address, NodeId};
+use weirline_replica::GroupId;
+
+use super::{Answer, Request};
+use crate::shard::{FIRST_CORE, Shard};
+use crate::signal::Signal;
+use crate::{Code, Problem};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub(crate) struct Leaders {
+    hints: RefCell<BTreeMap<GroupId, (NodeId, u64)>>,
+    pub(crate) changed: Signal,
+}
+
+impl Leaders {
+    pub(crate) fn learn(&self, group: GroupId, node: NodeId, term: u64) {
+        if self
+            .hints
+            .borrow()
+            .get(&group)
+            .is_none_or(|&(known, known_term)| (term, node != known) > (known_term, false))
+        {
+            self.hints.borrow_mut().insert(group, (node, term));
+            self.changed.notify();
+        }
+    }
+
+    pub(crate) fn retain(&self, keep: impl Fn(GroupId) -> bool) {
+        self.hints.borrow_mut().retain(|&group, _| group == GroupId::METADATA || keep(group));
+    }
+}
+
+/// What to do with a request whose outcome is unknown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Retry {
+    /// Send it again: doing it twice is the same as doing it once.
+    Always,
+    /// Give up. It is sent again only when it has surely had no effect.
+    IfRefused,
+}
+
+impl Shard {
+    /// The node that last led `group`. It may since have died.
+    pub(crate) fn leader_of(&self, group: GroupId) -> Option<NodeId> {
+        self.leader_hint(group).map(|(node, _)| node)
+    }
+
+    pub(crate) fn leader_hint(&self, group: GroupId) -> Option<(NodeId, u64)> {
+        let recorded = self.state().topics.partition(group).and_then(|partition| partition.leader);
+        let heard = self.leaders.hints.borrow().get(&group).copied();
+        recorded.into_iter().chain(heard).max_by_key(|&(_, term)| term)
+    }
+
+    /// The refusal of a core that does not lead `group`.
+    pub(crate) fn not_leader(&self, group: GroupId) -> Problem {
+        let mut problem = Problem::new(Code::NotLeader, format!("{} has no leader on this core", self.name_of(group)));
+        problem.leader = self.leader_hint(group);
+        problem
+    }
+
+    /// How messages name a group.
+    pub(crate) fn name_of(&self, group: GroupId) -> String {
+        match self.state().topics.get(group.topic) {
+            Some(topic) => format!("partition {} of topic {:?}", group.partition, topic.name),
+            None if group == GroupId::METADATA => "the metadata log".into(),
+            None => format!("partition {}", group.partition),
+        }
+    }
+
+    /// The cores that hold `group`: the supposed leader, then the others.
+    pub(crate) fn holders_of(&self, group: GroupId) -> Vec<Address> {
+        let (state, leader) = (self.state(), self.leader_of(group));
+        let mut holders: Vec<Address> = match state.topics.partition(group) {
+            Some(partition) => partition.holders().filter_map(|held| state.address_of(group, held.id.node)).collect(),
+            None if group == GroupId::METADATA => {
+                let seeds = self.settings.cluster.iter().flat_map(|cluster| cluster.seeds.keys());
+                let mut nodes: Vec<NodeId> = state.members.keys().chain(seeds).chain(&leader).copied().collect();
+                nodes.push(self.address.node);
+                nodes.sort();
+                nodes.dedup();
+                nodes.into_iter().map(|node| Address { node, core: FIRST_CORE }).collect()
+            }
+            None => Vec::new(),
+        };
+        holders.sort_by_key(|address| Some(address.node) != leader);
+        holders
+    }
+
+    /// Sends `request` to the leader of `group`, following it through elections for as long as the request timeout.
+    pub(crate) async fn call_leader(self: &Rc<Self>, group: GroupId, request: Request, retry: Retry) -> Answer {
+        self.call_leader_within(group, request, retry, self.settings.timing.request_timeout()).await
+    }
+
+    pub(crate) async fn call_leader_within(
+        self: &Rc<Self>,
+        group: GroupId,
+        request: Request,
+        retry: Retry,
+        limit: Duration,
+    ) -> Answer {
+        let deadline = self.runtime.now() + limit;
+        let (mut unknown, mut misses, mut pause) = (false, 0, FIRST_PAUSE);
+        let mut fenced = None;
+        let problem = loop {
+            let (hint, holders) = (self.leader_hint(group), self.holders_of(group));
+            if holders.is_empty() {
+                break Problem::new(Code::NotFound, "the topic has been deleted");
+            }
+            let to = holders[misses % holders.len()];
+            let left = deadline.saturating_sub(self.runtime.now());
+            // Time is kept back to ask the others, in case the one that is silent is no longer the leader.
+            let patience = if retry == Retry::Always && holders.len() > 1 { left.min(limit / 2) } else { left };
+            let problem = match self.call_unless_deposed(group, to, request.clone(), patience).await {
+                Ok(response) => {
+                    if let Some((_, term)) = hint.filter(|&(node, _)| node != to.node) {
+                        self.leaders.learn(group, to.node, term);
+                    }
+                    return Ok(response);
+                }
+                Err(problem) => problem,
+            };
+            unknown |= problem.outcome_unknown();
+            if let Some((node, term)) = problem.leader.filter(|&(_, term)| hint.is_none_or(|(_, known)| term > known)) {
+                self.leaders.learn(group, node, term);
+            }
+            match problem.code {
+                _ if unknown && retry == Retry::IfRefused => break problem,
+                Code::Fenced if holders.len() > 1 => fenced = Some(problem),
+                Code::NotLeader | Code::Unavailable => {}
+                _ => break problem,
+            }
+            if self.runtime.now() + pause >= deadline {
+                let name = self.name_of(group);
+                break fenced.unwrap_or(Problem::unavailable(format!("{name} has no leader with a majority")));
+            }
+            let moved = || self.leader_hint(group) != hint;
+            self.runtime.timeout(pause, self.leaders.changed.until(moved)).await;
+            (misses, pause) = (if moved() { 0 } else { misses + 1 }, LONGEST_PAUSE.min(pause * 2));
+        };
+        Err(if unknown { problem.with_unknown_outcome() } else { problem })
+    }
+
+    /// A dead leader never answers, so the wait ends as soon as its successor is known.
+    async fn call_unless_deposed(
+        self: &Rc<Self>,
+        group: GroupId,
+        to: Address,
+        request: Request,
+        limit: Duration,
+    ) -> Answer {
+        let before = self.leader_hint(group);
+        let deposed = async {
+            let succeeded = |now: Option<(NodeId, u64)>| now != before && now.is_some_and(|(node, _)| node != to.node);
+            self.leaders.changed.until(|| succeeded(self.leader_hint(group))).await;
+            // A leader that handed over is alive, and its answer is worth more than a guess.
+            self.runtime.sleep(Duration::from_millis(50)).await;
+        };
+        match select(pin!(self.call_within(to, request, limit)), pin!(deposed)).await {
+            Either::Left((answer, _)) => answer,
+            Either::Right(_) => {
+                Err(Problem::unavailable(format!("{} changed its leader", self.name_of(group))).with_unknown_outcome())
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What one core can ask of another. Variants travel by position: add at the end.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use weirline_meta::Outcome;
+use weirline_record::{Batch, NodeId, Offset};
+use weirline_replica::GroupId;
+
+use crate::Problem;
+use crate::cluster::{Applicant, JoinAnswer, Renewal};
+use crate::partition::{Appended, LogState, RawChunk};
+use crate::shard::Shard;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// To a seed: has it joined a cluster?
+    Probe,
+    /// To any member, from a node with an empty disk.
+    Join(Box<Applicant>),
+    /// To the metadata leader: commit this encoded command.
+    Propose(Bytes),
+    /// To the metadata leader: how far must a core apply to have seen all that has been answered?
+    LatestIndex,
+    /// To the metadata leader.
+    Renew { node: NodeId, session: u64 },
+    /// To a partition's leader. `batch` has one part.
+    Append {
+        group: GroupId,
+        #[serde(skip)]
+        batch: Vec<Bytes>,
+    },
+    /// To any replica of a partition, or to its leader alone.
+    Read { group: GroupId, from: Offset, max_bytes: usize, leader_only: bool },
+    /// To any replica of a partition: answer once its end is beyond `past`, or after `limit`.
+    WaitForEvents { group: GroupId, past: Offset, limit: Duration },
+    /// To a partition's leader.
+    Describe(GroupId),
+    /// To a partition's leader.
+    OffsetAtTime { group: GroupId, time_ms: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Response {
+    Probed { joined: bool },
+    Joined(JoinAnswer),
+    Proposed { index: u64, outcome: Outcome },
+    Index(u64),
+    Renewed(Renewal),
+    Appended(Appended),
+    Chunk(RawChunk),
+    Offset(Offset),
+    Described(LogState),
+}
+
+impl Request {
+    /// The part that travels beside the head.
+    pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
+        match self {
+            Request::Append { batch, .. } => Some(batch),
+            _ => None,
+        }
+    }
+}
+
+impl Response {
+    pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
+        match self {
+            Response::Chunk(chunk) => Some(&mut chunk.batches),
+            _ => None,
+        }
+    }
+}
+
+impl Shard {
+    pub(super) async fn serve(self: &Rc<Self>, request: Request) -> Result<Response, Problem> {
+        Ok(match request {
+            Request::Probe => Response::Probed { joined: self.presence.has_joined()? },
+            Request::Join(applicant) => Response::Joined(self.serve_join(*applicant).await?),
+            Request::Propose(command) => {
+                let (index, outcome) = self.serve_proposal(command).await?;
+                Response::Proposed { index, outcome }
+            }
+            Request::LatestIndex => Response::Index(self.serve_latest_index().await?),
+            Request::Renew { node, session } => Response::Renewed(self.serve_renewal(node, session).await?),
+            Request::Append { group, mut batch } => {
+                let batch = Batch::trusted(batch.pop().unwrap_or_default())?;
+                Response::Appended(self.append_here(group, batch)?.committed().await?)
+            }
+            Request::Read { group, from, max_bytes, leader_only } => {
+                Response::Chunk(self.read_here(group, from, max_bytes, leader_only).await?)
+            }
+            Request::WaitForEvents { group, past, limit } => {
+                Response::Offset(self.wait_here(group, past, limit).await?)
+            }
+            Request::Describe(group) => Response::Described(self.describe_here(group)?),
+            Request::OffsetAtTime { group, time_ms } => {
+                Response::Offset(self.offset_at_time_here(group, time_ms).await?)
+            }
+        })
+    }
+}
