@@ -151,16 +151,21 @@ impl Cluster {
     }
 
     /// Asks for a topic's route; the nodes in `avoid` only if no other answers.
-    pub async fn route(self: &Arc<Self>, topic: &str, avoid: &[NodeId]) -> Result<(Route, Welcome), Error> {
+    pub async fn route(
+        self: &Arc<Self>,
+        topic: &str,
+        consuming: bool,
+        avoid: &[NodeId],
+    ) -> Result<(Route, Welcome), Error> {
         let ask = |target: Target| {
             let (cluster, topic) = (self.clone(), topic.to_owned());
             // As a task, so that the attempt that loses the race still leaves a good connection for the next time.
-            async move { tokio::spawn(cluster.ask(target, topic)).await.unwrap_or(Err(Error::Closed)) }
+            async move { tokio::spawn(cluster.ask(target, topic, consuming)).await.unwrap_or(Err(Error::Closed)) }
         };
         first_success(self.targets(avoid).into_iter().map(ask).collect()).await
     }
 
-    async fn ask(self: Arc<Self>, target: Target, topic: String) -> Result<(Route, Welcome), Error> {
+    async fn ask(self: Arc<Self>, target: Target, topic: String, consuming: bool) -> Result<(Route, Welcome), Error> {
         let shared = lock(&self.lookups).entry(target.node).or_default().clone();
         let exchange = async {
             let mut kept = shared.lock().await;
@@ -168,7 +173,7 @@ impl Cluster {
                 Some(session) => session,
                 None => self.open(&target, Purpose::Lookup).await?,
             };
-            session.sender.send(&ClientFrame::Lookup { request: 1, topic }).await?;
+            session.sender.send(&ClientFrame::Lookup { request: 1, topic, consuming }).await?;
             let answer = match session.receiver.next().await? {
                 ServerFrame::Route { route, .. } => Ok((route, session.welcome.clone())),
                 ServerFrame::Failed { failure, .. } => Err(Error::Server(failure)),

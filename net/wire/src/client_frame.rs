@@ -13,9 +13,11 @@ pub enum ClientFrame {
     Hello {
         token: Option<String>,
     },
+    /// `consuming` chooses the grant that is checked: to consume, or else to publish.
     Lookup {
         request: u64,
         topic: String,
+        consuming: bool,
     },
     /// `batch` is unchecked: the engine validates it.
     Publish {
@@ -55,9 +57,10 @@ impl ClientFrame {
             ClientFrame::Hello { token } => {
                 outbox.frame(Self::HELLO, none, |out| out.put_text(token.as_deref().unwrap_or_default()));
             }
-            ClientFrame::Lookup { request, topic } => outbox.frame(Self::LOOKUP, none, |out| {
+            ClientFrame::Lookup { request, topic, consuming } => outbox.frame(Self::LOOKUP, none, |out| {
                 out.put_u64_le(*request);
                 out.put_text(topic);
+                out.put_u8((*consuming).into());
             }),
             ClientFrame::Publish { request, topic, partition, batch } => outbox.frame(Self::PUBLISH, batch, |out| {
                 out.put_u64_le(*request);
@@ -81,7 +84,9 @@ impl ClientFrame {
         let mut fields = Fields(body);
         let frame = match kind {
             Self::HELLO => ClientFrame::Hello { token: fields.optional_text()? },
-            Self::LOOKUP => ClientFrame::Lookup { request: request(&mut fields)?, topic: fields.text()? },
+            Self::LOOKUP => {
+                ClientFrame::Lookup { request: request(&mut fields)?, topic: fields.text()?, consuming: fields.flag()? }
+            }
             Self::PUBLISH => ClientFrame::Publish {
                 request: request(&mut fields)?,
                 topic: TopicId(fields.u64()?),

@@ -92,7 +92,7 @@ impl Supervisor {
                 None => {
                     let (shared, avoid) = (self.shared.clone(), self.avoid);
                     let route =
-                        async move { Ok(shared.cluster.route(&shared.attach.topic, avoid.as_slice()).await?.0) };
+                        async move { Ok(shared.cluster.route(&shared.attach.topic, true, avoid.as_slice()).await?.0) };
                     self.lookup.spawn(route);
                 }
             }

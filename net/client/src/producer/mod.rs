@@ -90,7 +90,7 @@ impl Producer {
         if options.deadline.is_zero() {
             return Err(Error::Options("a producer's deadline must be more than zero".to_owned()));
         }
-        let (route, welcome) = cluster.patiently(|| cluster.route(topic, &[])).await?;
+        let (route, welcome) = cluster.patiently(|| cluster.route(topic, false, &[])).await?;
         let limits = welcome.limits;
         options.batch_bytes = options.batch_bytes.min(limits.batch_bytes.saturating_sub(Batch::HEADER_BYTES));
         options.linger = options.linger.min(A_YEAR);

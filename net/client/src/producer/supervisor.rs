@@ -56,7 +56,7 @@ async fn run(shared: &Arc<Shared>) {
             if doubted && lookup.is_empty() && now >= next_lookup {
                 state.ledger.route_stale = false;
                 let shared = shared.clone();
-                lookup.spawn(async move { shared.cluster.route(&shared.topic, &suspects).await });
+                lookup.spawn(async move { shared.cluster.route(&shared.topic, false, &suspects).await });
             }
             state.supervisor_asleep = idle;
             idle

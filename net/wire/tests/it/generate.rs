@@ -37,7 +37,11 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
     ];
     prop_oneof![
         option::of(text()).prop_map(|token| ClientFrame::Hello { token }),
-        (1u64.., text()).prop_map(|(request, topic)| ClientFrame::Lookup { request, topic }),
+        (1u64.., text(), any::<bool>()).prop_map(|(request, topic, consuming)| ClientFrame::Lookup {
+            request,
+            topic,
+            consuming
+        }),
         (1u64.., any::<(u64, u32, u8)>(), 0..5000usize).prop_map(|(request, (topic, partition, byte), length)| {
             let batch = Bytes::from_iter((0..length).map(|index| index as u8 ^ byte));
             ClientFrame::Publish { request, topic: TopicId(topic), partition: PartitionId(partition), batch }
