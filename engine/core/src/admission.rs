@@ -57,6 +57,11 @@ impl Engine {
             .map_err(|_| Problem::new(Code::Unauthenticated, "the token is not valid"))?;
         Ok(Context { tenant: DEFAULT_TENANT, authenticated: true })
     }
+
+    /// Refuses what an operation on `topic` would refuse first, so that an adapter need not read a body in vain.
+    pub async fn authorize(&self, context: &Context, topic: &str, action: Action) -> Result<(), Problem> {
+        self.shard.topic_for(context, topic, action).await.map(drop)
+    }
 }
 
 /// Refuses a name outside `[A-Za-z0-9][A-Za-z0-9._-]{0,199}`. `kind` says what it names.

@@ -1,1 +1,45 @@
-//! The HTTP adapter.
+//! The HTTP adapter. It translates requests into calls on the engine, and keeps no state of its own.
+//!
+//! `server` and `connection` own the sockets and their limits. `application` routes and admits a request by the table
+//! in `routes`, and a handler under `resources` answers it.
+
+#![forbid(unsafe_code)]
+
+mod answer;
+mod application;
+mod call;
+mod connection;
+mod fault;
+mod json;
+pub mod openapi;
+mod origin;
+mod resources;
+mod route;
+mod routes;
+mod server;
+mod settings;
+mod socket;
+mod upload;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use weirline_core::Engine;
+use weirline_io::{Shutdown, TcpListener};
+
+pub use route::{Access, Content, Effect, Route};
+pub use routes::ROUTES;
+pub use settings::Settings;
+
+/// Serves the API on this core. Once `shutdown` is triggered it accepts no more, ends waiting pulls and streams, and
+/// returns when the requests in flight are answered. The engine must run until then.
+pub async fn serve(
+    engine: Engine,
+    listener: TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    shutdown: Shutdown,
+    settings: Settings,
+) {
+    let unsent = answer::Unsent::default();
+    server::run(Rc::new(application::Application { engine, settings, tls, shutdown, unsent }), listener).await;
+}

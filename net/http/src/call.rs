@@ -1,0 +1,113 @@
+//! One routed and admitted request, as a handler sees it.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+use std::str::FromStr;
+
+use http::request::Parts;
+use percent_encoding::percent_decode_str;
+use serde::de::DeserializeOwned;
+use url::form_urlencoded;
+use weirline_core::{Context, Engine};
+
+use crate::answer::{self, Answer};
+use crate::application::Application;
+use crate::fault::{Fault, Kind, excerpt};
+use crate::json;
+use crate::route::{Access, Route};
+use crate::upload::{Limit, Upload};
+
+pub(crate) struct Call {
+    pub application: Rc<Application>,
+    pub route: &'static Route,
+    pub head: Parts,
+    pub upload: Upload,
+    /// `None` only on a public route.
+    pub context: Option<Context>,
+}
+
+impl Call {
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.application.engine
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.context.as_ref().expect("only a public route has no context, and its handler asks for none")
+    }
+
+    /// A parameter of the path. The engine checks names, so bytes that are not UTF-8 are refused there.
+    pub(crate) fn name(&self, parameter: &str) -> Cow<'_, str> {
+        let found = self.route.arguments(self.head.uri.path()).find(|(name, _)| *name == parameter);
+        percent_decode_str(found.expect("a handler asks only for its route's parameters").1).decode_utf8_lossy()
+    }
+
+    pub(crate) fn topic(&self) -> Cow<'_, str> {
+        self.name("topic")
+    }
+
+    pub(crate) fn subscription(&self) -> Cow<'_, str> {
+        self.name("subscription")
+    }
+
+    pub(crate) fn path_number<T: FromStr>(&self, parameter: &str) -> Result<T, Fault> {
+        number(parameter, &self.name(parameter))
+    }
+
+    pub(crate) fn query(&self, parameter: &str) -> Option<String> {
+        self.query_pairs().find(|(name, _)| name == parameter).map(|(_, value)| value.into_owned())
+    }
+
+    pub(crate) fn query_number<T: FromStr>(&self, parameter: &str) -> Result<Option<T>, Fault> {
+        self.query(parameter).map(|text| number(parameter, &text)).transpose()
+    }
+
+    /// An empty value counts as an absent parameter.
+    fn query_pairs(&self) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
+        form_urlencoded::parse(self.head.uri.query().unwrap_or_default().as_bytes()).filter(|pair| !pair.1.is_empty())
+    }
+
+    /// Refuses a query parameter that the route would ignore. Probes and scrapers add their own, and may.
+    pub(crate) fn check_query(&self) -> Result<(), Fault> {
+        let mut seen = Vec::new();
+        for (name, _) in self.query_pairs().filter(|_| self.route.access != Access::Public) {
+            let shown = excerpt(name.as_bytes());
+            if !self.route.query.contains(&name.as_ref()) {
+                let detail = format!("unknown query parameter {shown}; {}", json::advice(&name, self.route.query));
+                return Err(Fault::new(Kind::InvalidParameter, detail));
+            }
+            if seen.contains(&name) {
+                return Err(Fault::new(Kind::InvalidParameter, format!("the query parameter {shown} is given twice")));
+            }
+            seen.push(name);
+        }
+        Ok(())
+    }
+
+    /// The body as JSON, whatever its `Content-Type` says: `curl -d` calls it a form.
+    pub(crate) async fn json<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+        let bytes = self.application.settings.json_bytes;
+        let limit = Limit { bytes, setting: "http.json_bytes", always_reserve: false };
+        json::parse(&self.upload.read(&self.application.engine, limit).await?)
+    }
+
+    /// To be called before fetching events, so that clients that do not read cannot pile them up in memory.
+    pub(crate) fn check_room_for_events(&self) -> Result<(), Fault> {
+        let limit = self.application.settings.unsent_bytes;
+        if self.application.unsent.bytes() <= limit {
+            return Ok(());
+        }
+        Err(Fault::new(Kind::Overloaded, format!("clients have over {limit} bytes yet to read (http.unsent_bytes)")))
+    }
+
+    /// A JSON answer that holds events.
+    pub(crate) fn answer_with_events(&self, json: Vec<u8>) -> Answer {
+        answer::whole(answer::JSON, self.application.unsent.track(json))
+    }
+}
+
+fn number<T: FromStr>(parameter: &str, text: &str) -> Result<T, Fault> {
+    text.parse().map_err(|_| {
+        let detail = format!("{parameter} must be a whole number in range, not {}", excerpt(text.as_bytes()));
+        Fault::new(Kind::InvalidParameter, detail)
+    })
+}

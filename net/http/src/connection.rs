@@ -1,0 +1,162 @@
+//! Drives one connection: the handshake, hyper, the deadlines and the close.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, OptionFuture, join};
+use http::header::CONNECTION;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use weirline_io::{Sleep, Stream, TcpStream, timeout};
+
+use crate::answer::Answer;
+use crate::application::{Application, Work};
+use crate::fault::{Fault, Kind};
+use crate::settings::{Settings, duration};
+use crate::socket::{self, Activity, Busy, Socket};
+
+/// Room for an event with every attribute that the default limit allows, beside the usual headers.
+const HEADERS: usize = 256;
+/// The most that hyper reads ahead, or holds of a stream that the client is slow to take.
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// What a connection's requests leave behind for its close.
+#[derive(Default)]
+struct Remains {
+    unfinished: Cell<Option<LocalBoxFuture<'static, Answer>>>,
+    unread_input: Cell<bool>,
+}
+
+enum End {
+    Closed(hyper::Result<()>),
+    TimedOut,
+}
+
+async fn handshake(application: &Application, tcp: TcpStream) -> Option<Stream> {
+    let handshake =
+        timeout(duration(application.settings.header_timeout_ms), Stream::accept(tcp, application.tls.clone()));
+    application
+        .shutdown
+        .until(handshake)
+        .await??
+        .inspect_err(|error| tracing::debug!(%error, "TLS handshake failed"))
+        .ok()
+}
+
+/// Tells a client that there are too many connections.
+pub(crate) async fn refuse(application: &Application, tcp: TcpStream) {
+    if let Some(stream) = handshake(application, tcp).await {
+        let detail =
+            format!("the limit of {} connections is reached (http.connections)", application.settings.connections);
+        socket::close(stream, &Fault::new(Kind::TooManyConnections, detail).into_last_words(), true).await;
+    }
+}
+
+pub(crate) async fn serve(application: &Rc<Application>, tcp: TcpStream) {
+    let Some(stream) = handshake(application, tcp).await else { return };
+    let settings = &application.settings;
+    let (activity, remains) = (Activity::new(), Rc::new(Remains::default()));
+    let service = service_fn(|request| {
+        let Work { answer, must_finish } = application.begin(request);
+        Exchange { answer: Some(answer), must_finish, busy: Some(activity.begin_request()), remains: remains.clone() }
+    });
+    let mut connection = http1::Builder::new()
+        .header_read_timeout(None)
+        .max_headers(HEADERS)
+        .max_header_size(settings.header_bytes)
+        .max_buf_size(BUFFER_BYTES.max(settings.header_bytes))
+        .serve_connection(Socket { stream, activity: activity.clone() }, service);
+
+    let mut stopping = Some(application.shutdown.wait());
+    let mut alarm = Alarm::default();
+    let end = poll_fn(|context| {
+        if stopping.take_if(|stopping| stopping.poll_unpin(context).is_ready()).is_some() {
+            Pin::new(&mut connection).graceful_shutdown();
+        }
+        match connection.poll_without_shutdown(context) {
+            Poll::Ready(result) => Poll::Ready(End::Closed(result)),
+            Poll::Pending => alarm.poll(context, activity.deadline(settings)).map(|()| End::TimedOut),
+        }
+    })
+    .await;
+
+    let fault = last_fault(end, &activity, settings);
+    let linger = fault.is_some() || remains.unread_input.get();
+    let stream = connection.into_parts().io.stream;
+    let last_words = fault.map(Fault::into_last_words).unwrap_or_default();
+    join(socket::close(stream, &last_words, linger), OptionFuture::from(remains.unfinished.take())).await;
+}
+
+/// The refusal that is owed for a request that never reached the application.
+fn last_fault(end: End, activity: &Activity, settings: &Settings) -> Option<Fault> {
+    match end {
+        End::TimedOut if activity.is_reading_head() => {
+            let detail = format!("the headers took over {} ms (http.header_timeout_ms)", settings.header_timeout_ms);
+            Some(Fault::new(Kind::RequestTimeout, detail))
+        }
+        End::Closed(Err(error)) if activity.was_refused_by_parser() && error.is_parse_too_large() => {
+            let detail = format!(
+                "the request line and headers are over {} bytes (http.header_bytes), or over {HEADERS} headers",
+                settings.header_bytes
+            );
+            Some(Fault::new(Kind::HeadersTooLarge, detail))
+        }
+        End::Closed(Err(error)) if activity.was_refused_by_parser() => {
+            Some(Fault::new(Kind::MalformedRequest, format!("not an HTTP/1.1 request: {error}")))
+        }
+        End::Closed(_) | End::TimedOut => None,
+    }
+}
+
+/// One timer for a deadline that moves with every request. It is set anew only if it would ring too late.
+#[derive(Default)]
+struct Alarm(Option<(Instant, Sleep)>);
+
+impl Alarm {
+    fn poll(&mut self, context: &mut Context<'_>, deadline: Option<Instant>) -> Poll<()> {
+        let Some(deadline) = deadline else { return Poll::Pending };
+        loop {
+            self.0.take_if(|(set, _)| *set > deadline);
+            let (set, sleep) = self.0.get_or_insert_with(|| (deadline, Sleep::until(deadline)));
+            ready!(sleep.poll_unpin(context));
+            if *set == deadline {
+                return Poll::Ready(());
+            }
+            self.0 = None;
+        }
+    }
+}
+
+/// One request's work, as hyper polls it. hyper drops it when the client leaves.
+struct Exchange {
+    answer: Option<LocalBoxFuture<'static, Answer>>,
+    must_finish: bool,
+    busy: Option<Busy>,
+    remains: Rc<Remains>,
+}
+
+impl Future for Exchange {
+    type Output = Result<Answer, Infallible>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut answer = ready!(self.answer.as_mut().expect("polled after its end").poll_unpin(context));
+        self.answer = None;
+        self.remains.unread_input.set(answer.headers().contains_key(CONNECTION));
+        answer.body_mut().busy = self.busy.take();
+        Poll::Ready(Ok(answer))
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        if self.must_finish && self.answer.is_some() {
+            self.remains.unfinished.set(self.answer.take());
+        }
+    }
+}

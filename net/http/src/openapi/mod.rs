@@ -1,0 +1,207 @@
+//! The OpenAPI 3.1 document. Its paths are made from the route table, so the two cannot disagree.
+//!
+//! The JSON files beside this one hold the components: the schemas of each resource, and the parameters.
+
+use std::collections::BTreeMap;
+
+use http::StatusCode;
+use serde_json::{Map, Value, json};
+use weirline_record::http::{BATCH_TYPE, STRUCTURED_TYPE};
+
+use crate::{Access, Content, Effect, ROUTES, Route, fault};
+
+const SCHEMAS: [&str; 6] = [
+    include_str!("common.json"),
+    include_str!("cluster.json"),
+    include_str!("topics.json"),
+    include_str!("events.json"),
+    include_str!("subscriptions.json"),
+    include_str!("deliveries.json"),
+];
+const PARAMETERS: &str = include_str!("parameters.json");
+const EVENT_HEADERS: [&str; 6] = ["ce-specversion", "ce-id", "ce-source", "ce-type", "ce-subject", "ce-partitionkey"];
+
+/// What `/openapi.json` serves.
+pub fn document() -> Value {
+    let mut paths = BTreeMap::<&str, Map<String, Value>>::new();
+    for route in ROUTES {
+        paths.entry(route.pattern).or_default().insert(route.method.to_lowercase(), operation(route));
+    }
+    let mut schemas: Map<String, Value> = SCHEMAS.into_iter().flat_map(components).collect();
+    schemas["Problem"]["properties"]["code"]["enum"] = fault::codes().into_iter().map(|(code, _)| code).collect();
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Weirline",
+            "summary": "A durable CloudEvents broker",
+            "version": env!("CARGO_PKG_VERSION"),
+            "license": {"name": "Apache 2.0", "identifier": env!("CARGO_PKG_LICENSE")},
+        },
+        "servers": [{"url": "/"}],
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "parameters": components(PARAMETERS),
+            "responses": problem_responses(),
+            "securitySchemes": {
+                "bearer": {"type": "http", "scheme": "bearer", "description": "Needed once the node has an [auth] table."},
+            },
+        },
+    })
+}
+
+fn components(text: &str) -> Map<String, Value> {
+    serde_json::from_str(text).expect("the embedded components are JSON objects")
+}
+
+fn reference(section: &str, name: &str) -> Value {
+    json!({"$ref": format!("#/components/{section}/{name}")})
+}
+
+fn operation(route: &Route) -> Value {
+    let headers = EVENT_HEADERS.into_iter().filter(|_| route.request == Content::Events);
+    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers);
+    let (security, description) = match route.access {
+        Access::Public => (json!([]), "Needs no credentials.".to_owned()),
+        Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
+        Access::Operator => (json!([{"bearer": []}, {}]), "Needs the admin token.".to_owned()),
+        Access::Granted(action) => {
+            (json!([{"bearer": []}, {}]), format!("Needs the `{}` grant.", format!("{action:?}").to_lowercase()))
+        }
+    };
+    let mut operation = json!({
+        "operationId": route.operation,
+        "summary": route.summary,
+        "description": description,
+        "tags": [tag(route)],
+        "security": security,
+        "parameters": parameters.map(|name| reference("parameters", name)).collect::<Value>(),
+        "responses": responses(route),
+    });
+    if let Some(content) = content(route.request) {
+        operation["requestBody"] = json!({"content": content});
+    }
+    operation
+}
+
+fn tag(route: &Route) -> &'static str {
+    let resources = ["dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster"];
+    resources
+        .into_iter()
+        .find(|resource| route.pattern.split('/').any(|segment| segment == *resource))
+        .unwrap_or("node")
+}
+
+fn content(content: Content) -> Option<Value> {
+    let event = reference("schemas", "Event");
+    Some(match content {
+        Content::Nothing => return None,
+        Content::Json(schema) => json!({"application/json": {"schema": reference("schemas", schema)}}),
+        Content::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
+        Content::Events => json!({
+            STRUCTURED_TYPE: {"schema": event},
+            BATCH_TYPE: {"schema": {"type": "array", "items": event}},
+            "*/*": {"schema": {"description": "Binary mode: the event's data. Its attributes are in `ce-` headers."}},
+        }),
+    })
+}
+
+fn responses(route: &Route) -> Map<String, Value> {
+    let mut responses = Map::new();
+    match content(route.answer) {
+        None => responses.insert("204".to_owned(), json!({"description": "Done"})),
+        Some(content) if route.method == "PUT" => {
+            responses.insert("201".to_owned(), json!({"description": "Created", "content": content}));
+            responses.insert("200".to_owned(), json!({"description": "Updated", "content": content}))
+        }
+        Some(content) => responses.insert("200".to_owned(), json!({"description": "Done", "content": content})),
+    };
+    let (guarded, has_body) = (route.access != Access::Public, route.request != Content::Nothing);
+    let failures = [
+        (307, route.pattern.contains("{subscription}") && route.effect != Effect::Reads),
+        (400, true),
+        (401, guarded),
+        (403, true),
+        (404, route.parameters().next().is_some()),
+        (408, true),
+        (409, route.effect != Effect::Reads),
+        (413, has_body),
+        (415, route.request == Content::Events),
+        (429, guarded),
+        (431, true),
+        (503, true),
+        (504, guarded),
+        (507, route.effect != Effect::Reads),
+    ];
+    for (status, _) in failures.into_iter().filter(|(_, possible)| *possible) {
+        responses.insert(status.to_string(), reference("responses", &format!("Problem{status}")));
+    }
+    responses
+}
+
+fn problem_responses() -> Map<String, Value> {
+    let mut codes = BTreeMap::<u16, Vec<&str>>::new();
+    for (code, status) in fault::codes() {
+        codes.entry(status).or_default().push(code);
+    }
+    // A method that a path lacks is no operation, so nothing could refer to this one.
+    codes.remove(&405);
+    let response = |(status, codes): (u16, Vec<&str>)| {
+        let header = |description, kind| json!({"description": description, "schema": {"type": kind}});
+        let headers = match status {
+            307 => json!({"Location": header("The same request, on the node that can serve it.", "string")}),
+            401 => json!({"WWW-Authenticate": header("`Bearer`.", "string")}),
+            429 | 503 => json!({"Retry-After": header("Seconds to wait.", "integer")}),
+            _ => json!({}),
+        };
+        let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or("Error");
+        let response = json!({
+            "description": format!("{title}: `{}`", codes.join("`, `")),
+            "headers": headers,
+            "content": {fault::MEDIA_TYPE: {"schema": reference("schemas", "Problem")}},
+        });
+        (format!("Problem{status}"), response)
+    };
+    codes.into_iter().map(response).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn collect_references(value: &Value, found: &mut BTreeSet<String>) {
+        found.extend(value.get("$ref").and_then(Value::as_str).map(str::to_owned));
+        let members = value.as_object().into_iter().flat_map(Map::values);
+        members.chain(value.as_array().into_iter().flatten()).for_each(|inner| collect_references(inner, found));
+    }
+
+    #[test]
+    fn document_has_exactly_the_routes_of_the_table() {
+        let document = document();
+        let paths = document["paths"].as_object().unwrap();
+        assert_eq!(paths.values().map(|path| path.as_object().unwrap().len()).sum::<usize>(), ROUTES.len());
+        assert_eq!(ROUTES.iter().map(|route| route.operation).collect::<BTreeSet<_>>().len(), ROUTES.len());
+        for route in ROUTES {
+            assert_eq!(paths[route.pattern][route.method.to_lowercase()]["operationId"], route.operation);
+            let in_path = route.parameters().map(|name| (name, "path"));
+            for (name, place) in in_path.chain(route.query.iter().map(|name| (*name, "query"))) {
+                let parameter = &document["components"]["parameters"][name];
+                assert_eq!((parameter["name"].as_str(), parameter["in"].as_str()), (Some(name), Some(place)));
+            }
+        }
+    }
+
+    #[test]
+    fn every_reference_resolves_and_every_component_is_used() {
+        let document = document();
+        let mut referenced = BTreeSet::new();
+        collect_references(&document, &mut referenced);
+        let names = |section: &'static str| {
+            let components = document["components"][section].as_object().unwrap();
+            components.keys().map(move |name| format!("#/components/{section}/{name}"))
+        };
+        assert_eq!(referenced, ["schemas", "parameters", "responses"].into_iter().flat_map(names).collect());
+    }
+}

@@ -1,0 +1,9 @@
+//! The handlers, one file for each resource. A handler reads the request, calls the engine once and writes its answer.
+
+pub(crate) mod browse;
+pub(crate) mod cluster;
+pub(crate) mod node;
+pub(crate) mod publish;
+pub(crate) mod topics;
+
+type Outcome = Result<crate::answer::Answer, crate::fault::Fault>;

@@ -1,0 +1,74 @@
+//! Publishing, in the three modes of the CloudEvents HTTP binding. This is the adapter's hot path.
+//!
+//! All that can refuse a request without its body comes before the body is read.
+
+use http::HeaderMap;
+use http::header::CONTENT_ENCODING;
+use serde::Serialize;
+use weirline_core::{Action, Code, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_record::http::{DecodeError, decode};
+
+use super::Outcome;
+use crate::answer;
+use crate::call::Call;
+use crate::fault::{Fault, excerpt};
+use crate::upload::Limit;
+
+pub(crate) async fn publish(call: &mut Call) -> Outcome {
+    call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    check_encoding(&call.head.headers)?;
+    let limits = *call.engine().limits();
+    let limit = Limit { bytes: limits.batch_bytes, setting: "limits.batch_bytes", always_reserve: true };
+    let body = call.upload.read(&call.application.engine, limit).await?;
+    let headers = call.head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    let events = decode(headers, &body, &limits).map_err(undecodable)?;
+    drop(body);
+    let results = call.engine().publish(call.context(), &call.topic(), events).await.map_err(failed)?;
+    Ok(answer::list("results", &results))
+}
+
+/// Compressed data would be stored under a `datacontenttype` that no longer describes it.
+fn check_encoding(headers: &HeaderMap) -> Result<(), Problem> {
+    match headers.get(CONTENT_ENCODING).map(|encoding| encoding.as_bytes()) {
+        Some(encoding) if !encoding.eq_ignore_ascii_case(b"identity") => {
+            let detail = format!("Content-Encoding {} is not supported; send the body as it is", excerpt(encoding));
+            Err(Problem::new(Code::MediaType, detail))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn undecodable(error: DecodeError) -> Problem {
+    let index = error.index();
+    let mut problem = match error {
+        DecodeError::Event(cause) => cause.into(),
+        DecodeError::Batch(cause) => cause.into(),
+        DecodeError::MediaType { .. } => Problem::new(Code::MediaType, error.to_string()),
+    };
+    problem.event_index = index;
+    problem
+}
+
+/// A failed event has only its code. A detail for each could make the answer larger than the request.
+#[derive(Serialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+enum EventOutcome {
+    Stored(Stored),
+    Rejected { code: &'static str },
+    Unknown { code: &'static str },
+}
+
+fn failed(failure: PublishFailure) -> Fault {
+    let fault = Fault::from(failure.problem);
+    let outcome = match failure.outcome {
+        PublishOutcome::Rejected => return fault.with_outcome("rejected", None),
+        PublishOutcome::Unknown => "unknown",
+        PublishOutcome::Partial => "partial",
+    };
+    let results = failure.results.into_iter().map(|result| match result {
+        Ok(stored) => EventOutcome::Stored(stored),
+        Err(problem) if problem.outcome_unknown() => EventOutcome::Unknown { code: problem.code.name() },
+        Err(problem) => EventOutcome::Rejected { code: problem.code.name() },
+    });
+    fault.with_outcome(outcome, serde_json::value::to_raw_value(&results.collect::<Vec<_>>()).ok())
+}

@@ -1,0 +1,134 @@
+//! A request's body: bounded in size, in time, and by the core's memory budget.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http::header::EXPECT;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use weirline_core::{Engine, Reservation};
+use weirline_io::{timeout, yield_if_needed};
+
+use crate::fault::{Fault, Kind};
+use crate::settings::duration;
+
+/// A body of up to this size is read outside the memory budget, so that acks never queue behind publishes.
+const SMALL_BYTES: usize = 64 << 10;
+/// Each step of this size gets `body_timeout_ms`. A pause is forgiven, but a trickle cannot hold memory for long.
+const STEP_BYTES: usize = 256 << 10;
+/// How long a refusal waits for a small body, to keep the connection usable.
+const DISCARD_WAIT: Duration = Duration::from_millis(250);
+
+/// The most that a body may hold, and the setting that says so.
+#[derive(Clone, Copy)]
+pub(crate) struct Limit {
+    pub bytes: usize,
+    pub setting: &'static str,
+    /// Whether even a small body is charged to the memory budget.
+    pub always_reserve: bool,
+}
+
+pub(crate) struct Upload {
+    body: Incoming,
+    timeout_ms: u64,
+    ended: bool,
+    /// Held until the request is answered.
+    reservation: Option<Reservation>,
+}
+
+impl Upload {
+    pub(crate) fn new(body: Incoming, timeout_ms: u64) -> Upload {
+        Upload { ended: body.is_end_stream(), body, timeout_ms, reservation: None }
+    }
+
+    pub(crate) async fn read(&mut self, engine: &Engine, limit: Limit) -> Result<Bytes, Fault> {
+        let too_large = |size: String| {
+            Fault::new(
+                Kind::BodyTooLarge,
+                format!("the body is {size}over the limit of {} bytes ({})", limit.bytes, limit.setting),
+            )
+        };
+        let declared = self.body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        match declared {
+            Some(bytes) if bytes > limit.bytes => return Err(too_large(format!("{bytes} bytes, "))),
+            Some(bytes) if limit.always_reserve || bytes > SMALL_BYTES => self.reserve(engine, bytes).await?,
+            _ => {}
+        }
+        let mut content = Vec::new();
+        let mut step = self.next_step(0);
+        while let Some(chunk) = self.next_chunk(step.0).await? {
+            if content.is_empty() && Some(chunk.len()) == declared {
+                self.ended = true;
+                return Ok(chunk);
+            }
+            let length = content.len() + chunk.len();
+            if length > limit.bytes {
+                return Err(too_large(String::new()));
+            }
+            // A chunked body has no length. Once it is not small, it is taken to be as large as it may be.
+            if length > SMALL_BYTES && self.reservation.is_none() {
+                self.reserve(engine, limit.bytes).await?;
+                step = self.next_step(length);
+            }
+            content.reserve(declared.unwrap_or(length) - content.len());
+            content.extend_from_slice(&chunk);
+            if length >= step.1 {
+                step = self.next_step(length);
+                yield_if_needed().await;
+            }
+        }
+        if limit.always_reserve && self.reservation.is_none() {
+            self.reserve(engine, content.len()).await?;
+        }
+        Ok(content.into())
+    }
+
+    /// Ends the upload, and says whether the connection is fit for another request.
+    pub(crate) async fn finish(mut self, headers: &HeaderMap) -> bool {
+        let small = self.body.size_hint().exact().is_some_and(|bytes| bytes <= SMALL_BYTES as u64);
+        if !self.ended && small && !headers.contains_key(EXPECT) {
+            let deadline = Instant::now() + DISCARD_WAIT;
+            while let Ok(Some(_)) = self.next_chunk(deadline).await {}
+        }
+        self.ended
+    }
+
+    /// A deadline, and the length to reach by then.
+    fn next_step(&self, length: usize) -> (Instant, usize) {
+        (Instant::now() + duration(self.timeout_ms), length + STEP_BYTES)
+    }
+
+    async fn reserve(&mut self, engine: &Engine, bytes: usize) -> Result<(), Fault> {
+        let reservation = timeout(duration(self.timeout_ms), engine.reserve(bytes)).await.ok_or_else(|| {
+            let detail = format!("no memory came free for the body in {} ms (http.body_timeout_ms)", self.timeout_ms);
+            Fault::new(Kind::Overloaded, detail)
+        })?;
+        self.reservation = Some(reservation);
+        Ok(())
+    }
+
+    async fn next_chunk(&mut self, deadline: Instant) -> Result<Option<Bytes>, Fault> {
+        while !self.ended {
+            let frame = timeout(deadline.saturating_duration_since(Instant::now()), self.body.frame()).await;
+            match frame.ok_or_else(|| self.too_slow())? {
+                Some(Ok(frame)) if frame.is_data() => return Ok(frame.into_data().ok()),
+                Some(Ok(_trailers)) => {}
+                Some(Err(error)) => {
+                    let cause = std::error::Error::source(&error).unwrap_or(&error);
+                    return Err(Fault::new(Kind::MalformedRequest, format!("the body is broken: {cause}")));
+                }
+                None => self.ended = true,
+            }
+        }
+        Ok(None)
+    }
+
+    fn too_slow(&self) -> Fault {
+        let (step, ms) = (STEP_BYTES >> 10, self.timeout_ms);
+        Fault::new(
+            Kind::RequestTimeout,
+            format!("the body came slower than {step} KiB in {ms} ms (http.body_timeout_ms)"),
+        )
+    }
+}
