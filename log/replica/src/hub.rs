@@ -19,6 +19,9 @@ use crate::replica::Shared;
 use crate::runtime::{Queue, Runtime};
 use crate::settings::HubSettings;
 
+/// Coming to rest takes a few syncs, so groups that fell asleep together take turns.
+const RESTS_AT_ONCE: usize = 32;
+
 /// The way to other cores. It is never called from inside a method of the hub or of a group.
 pub trait Router {
     /// The core of `node` that hosts `group`. It may be out of date, or unknown, for a while.
@@ -68,6 +71,8 @@ pub struct Hub {
     pub(crate) awake: RefCell<BTreeSet<GroupId>>,
     /// Sleeping leaders that miss a follower, and call for it now and then.
     pub(crate) calling: RefCell<BTreeSet<GroupId>>,
+    /// Sleeping groups whose logs are not yet at rest, and when each fell asleep.
+    pub(crate) dozing: RefCell<BTreeMap<GroupId, Duration>>,
     /// A group that is still opening has a dead reference.
     groups: RefCell<BTreeMap<GroupId, Weak<Shared>>>,
 }
@@ -89,6 +94,7 @@ impl Hub {
             catch_up_queue: RefCell::default(),
             awake: RefCell::default(),
             calling: RefCell::default(),
+            dozing: RefCell::default(),
             groups: RefCell::default(),
         });
         hub.runtime.spawn_in(Queue::Consensus, Box::pin(hub.clone().run_ticks()));
@@ -136,6 +142,7 @@ impl Hub {
 
     pub(crate) fn forget(&self, id: GroupId) {
         self.groups.borrow_mut().remove(&id);
+        self.dozing.borrow_mut().remove(&id);
         self.cache.borrow_mut().truncate(id, 0);
     }
 
@@ -176,8 +183,18 @@ impl Hub {
                 for group in self.groups_in(&self.calling) {
                     group.with(|replica| replica.call_absent_followers());
                 }
+                self.put_logs_to_rest();
             }
             self.serve_catch_up_queue();
+        }
+    }
+
+    fn put_logs_to_rest(&self) {
+        let now = self.runtime.now();
+        let is_due = |_: &GroupId, since: &mut Duration| now.saturating_sub(*since) >= self.settings.rest_after;
+        let due: Vec<_> = self.dozing.borrow_mut().extract_if(.., is_due).take(RESTS_AT_ONCE).collect();
+        for group in due.into_iter().filter_map(|(id, _)| self.group(id)) {
+            group.spawn(|shared| async move { shared.rest().await });
         }
     }
 

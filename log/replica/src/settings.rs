@@ -14,6 +14,9 @@ pub struct HubSettings {
     pub election_ticks: u32,
     /// Ticks without work before a group goes to sleep.
     pub idle_ticks: u32,
+    /// Sleep after which a log gives back its descriptors and the space it allocated ahead. Its next write then
+    /// takes a few more syncs.
+    pub rest_after: Duration,
     /// Synced entries kept in memory for readers and followers, over all groups.
     pub tail_cache_bytes: usize,
     /// The most that one message carries, unless a single entry is larger.
@@ -44,6 +47,7 @@ impl Default for HubSettings {
             heartbeat_ticks: 2,
             election_ticks: 14,
             idle_ticks: 20,
+            rest_after: Duration::from_secs(60),
             tail_cache_bytes: 32 << 20,
             message_bytes: 1 << 20,
             catch_up_messages: 8,

@@ -202,6 +202,12 @@ impl Shared {
         finished_pass
     }
 
+    pub(crate) async fn rest(&self) {
+        if !self.replica().is_stopped() {
+            self.note(self.log.rest().await, "putting the log to rest");
+        }
+    }
+
     /// Fences the replica if its log can no longer be written.
     pub(crate) fn check_log(&self) {
         if let Some(fault) = self.log.fault() {

@@ -4,6 +4,7 @@
 //! replica may lack entries that a commit rests on, and its own log is no measure of a candidate's. With a leader,
 //! the doubt ends once the replica holds all that the leader held. Without one, it asks every other voter where its
 //! log ends, and backs only a log as good as the best: that holds every committed entry of which a copy survives.
+//! If the cut write still tells where it ended, a log that reaches as far needs no such round.
 
 use std::collections::BTreeMap;
 
@@ -14,6 +15,8 @@ use crate::message::Body;
 pub(super) struct Doubt {
     /// Tells answers to this run of the process from those to an earlier one.
     nonce: u64,
+    /// Where the log would end with the cut write, if that is known.
+    uncut: Option<Position>,
     lasts: BTreeMap<ReplicaId, Position>,
     /// The leader's term and last index when it forgot this replica's acknowledgements.
     target: Option<Position>,
@@ -21,8 +24,9 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
-    pub fn new(nonce: u64) -> Doubt {
-        Doubt { nonce, lasts: BTreeMap::new(), target: None, acknowledged: Position::default() }
+    pub fn new(nonce: u64, cut: &weirline_store::Doubt) -> Doubt {
+        let uncut = cut.last.map(|tip| Position { term: tip.term, index: tip.index });
+        Doubt { nonce, uncut, lasts: BTreeMap::new(), target: None, acknowledged: Position::default() }
     }
 }
 
@@ -31,7 +35,8 @@ impl Replica {
     pub(super) fn doubt_allows(&self, last: Position) -> bool {
         let Some(doubt) = &self.doubt else { return true };
         let is_as_good = |id| doubt.lasts.get(&id).is_some_and(|&theirs| last >= theirs);
-        !self.members.voters.is_empty() && self.other_voters().into_iter().all(is_as_good)
+        doubt.uncut.is_some_and(|uncut| last >= uncut)
+            || (!self.members.voters.is_empty() && self.other_voters().into_iter().all(is_as_good))
     }
 
     pub(super) fn tick_doubt(&mut self, beat: bool) {
@@ -93,10 +98,14 @@ impl Replica {
 
     /// A sole voter has nobody to ask.
     pub(super) fn settle_doubt_alone(&mut self) {
-        if self.doubt.is_some() && self.is_sole_voter() && self.applied.index == self.raft.raft_log.committed {
+        if self.doubt.is_some()
+            && self.is_sole_voter()
+            && self.applied.index == self.raft.raft_log.committed
+            && let Some(cut) = self.log.doubt()
+        {
             tracing::warn!(
-                group = %self.group, cut = ?self.log.doubt(),
-                "the last write was torn or damaged and there is no other replica; it was cut and its bytes kept aside"
+                group = %self.group, %cut,
+                "the last write was torn or damaged and there is no other replica; it was cut"
             );
             self.end_doubt();
         }

@@ -15,6 +15,8 @@ use crate::{entry, translate};
 
 /// Beyond this many held messages the oldest is lost, as it might be on the network.
 const HELD_MESSAGES: usize = 256;
+/// A flush that takes this many election timeouts is more than load.
+const HUNG_ELECTION_TIMEOUTS: u32 = 15;
 
 #[derive(Default)]
 pub(super) struct Durability {
@@ -25,6 +27,8 @@ pub(super) struct Durability {
     /// The flush that covers the current term and vote.
     for_vote: u64,
     held: VecDeque<(u64, Message)>,
+    /// For how long the flush in progress has run.
+    flush_ticks: u32,
     /// The last flush found no room.
     blocked: bool,
     /// The size of an entry that was refused for lack of room.
@@ -126,7 +130,7 @@ impl Replica {
             Body::Heartbeat { sleep, read: 0, .. } => *sleep = self.sleep.is_offered(),
             Body::HeartbeatReply { asleep, disk_full, recovering, .. } => {
                 (*asleep, *disk_full, *recovering) =
-                    (self.sleep.is_asleep(), self.is_disk_full(), self.is_recovering());
+                    (self.sleep.is_asleep(), self.is_disk_full(), self.is_recovering() || self.is_disk_hung());
             }
             Body::Append { .. } if self.peers.get(&to).is_some_and(|peer| peer.disk_full) => return,
             _ => {}
@@ -178,6 +182,7 @@ impl Replica {
     }
 
     pub fn finish_flush(&mut self, flush: Flush, outcome: Result<(), WriteError>) {
+        self.durability.flush_ticks = 0;
         self.durability.blocked = matches!(outcome, Err(WriteError::Full));
         match outcome {
             // The flush does not cover a snapshot that arrived meanwhile; the next one reports for both.
@@ -235,7 +240,14 @@ impl Replica {
         self.durability.wanted_bytes
     }
 
+    pub(super) fn is_disk_hung(&self) -> bool {
+        self.durability.flush_ticks > HUNG_ELECTION_TIMEOUTS * self.hub.settings.election_ticks
+    }
+
     pub(super) fn tick_disk(&mut self, beat: bool) {
+        if self.durability.started > self.durability.finished {
+            self.durability.flush_ticks = self.durability.flush_ticks.saturating_add(1);
+        }
         if beat && self.durability.blocked {
             self.signals.writer.raise();
         }

@@ -115,9 +115,15 @@ impl Replica {
         if self.members.contains(message.from) && self.sleep.is_asleep() {
             self.stir();
         }
-        if self.doubt_allows(last) {
-            self.step_message(message);
+        if !self.doubt_allows(last) {
+            return;
         }
+        // Two that try at the same moment would grant each other's pre-vote and then split the vote. One gives way.
+        let has_precedence = (last, self.id) > (self.last(), message.from);
+        if self.raft.state == StateRole::PreCandidate && term > self.raft.term && has_precedence {
+            self.raft.become_follower(self.raft.term, INVALID_ID);
+        }
+        self.step_message(message);
     }
 
     /// If `from` was the leader of `term`, acts as though it had been silent for a whole timeout.

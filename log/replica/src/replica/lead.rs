@@ -148,8 +148,11 @@ impl Replica {
         if office.ticks.is_multiple_of(self.hub.settings.election_ticks / 2) {
             office.marks = [office.marks[1], self.raft.raft_log.committed];
         }
-        if office.ticks.is_multiple_of(2 * self.hub.settings.election_ticks) && self.is_disk_full() {
-            self.hand_over_to_one_with_room();
+        // A hand-over holds proposals back for up to an election timeout, so it is tried half as often.
+        if office.ticks.is_multiple_of(2 * self.hub.settings.election_ticks)
+            && (self.is_disk_full() || self.is_disk_hung())
+        {
+            self.hand_over_to_a_better_disk();
         }
         if beat {
             self.offer_snapshots();
@@ -202,7 +205,7 @@ impl Replica {
         }
     }
 
-    fn hand_over_to_one_with_room(&mut self) {
+    fn hand_over_to_a_better_disk(&mut self) {
         let can_go_on = |id| id != self.id && self.is_in_step(id);
         if self.members.has_majority(can_go_on)
             && let Some(to) = self.other_voters().into_iter().find(|&id| can_go_on(id))

@@ -262,7 +262,7 @@ impl Replica {
             durability: Default::default(),
             election: Election::new(hub),
             sleep: Default::default(),
-            doubt: log.doubt().map(|_| Doubt::new(hub.runtime.random())),
+            doubt: log.doubt().map(|cut| Doubt::new(hub.runtime.random(), &cut)),
             repair: Repair::new(None),
             transfer: Default::default(),
             roll_wanted: false,

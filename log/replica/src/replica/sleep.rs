@@ -54,11 +54,14 @@ impl Replica {
         let needs_ticks = !self.is_stopped() && (!self.sleep.asleep || has_chores());
         if std::mem::replace(&mut self.sleep.gets_ticks, needs_ticks) != needs_ticks {
             let mut awake = self.hub.awake.borrow_mut();
+            let mut dozing = self.hub.dozing.borrow_mut();
             if needs_ticks {
-                awake.insert(self.group)
+                awake.insert(self.group);
+                dozing.remove(&self.group);
             } else {
-                awake.remove(&self.group)
-            };
+                awake.remove(&self.group);
+                dozing.insert(self.group, self.hub.runtime.now());
+            }
         }
     }
 

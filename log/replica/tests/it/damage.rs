@@ -1,0 +1,220 @@
+//! Stored entries that went bad, and last writes that may have.
+
+use weirline_record::Offset;
+use weirline_replica::{ProposeError, ReadError};
+
+use crate::cluster::{Cluster, GROUP, ms};
+
+/// Forty entries: three sealed segments and an open one, none of them in memory.
+fn stored(voters: u32) -> Cluster {
+    let mut cluster = Cluster::empty(1);
+    cluster.settings.tail_cache_bytes = 0;
+    let mut cluster = cluster.founded(voters);
+    cluster.publish(40, 10_000);
+    cluster.run_for(ms(500));
+    cluster
+}
+
+#[track_caller]
+fn assert_leaderless(cluster: &Cluster) {
+    let has_leader = || cluster.running().iter().any(|&node| cluster.group(node).leader().is_some());
+    assert!(!cluster.executor.run(ms(10_000), has_leader));
+}
+
+/// Entry 7 is committed on A and C, but B lacks it. All are down, and A's copy is damaged.
+fn committed_on_a_and_c_only(later_entries: usize) -> Cluster {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(7, 100);
+    cluster.run_for(ms(200));
+    cluster.crash(2);
+    cluster.publish(1 + later_entries, 100);
+    cluster.crash(3);
+    cluster.crash(1);
+    cluster.damage(1, 7);
+    cluster
+}
+
+#[test]
+fn damaged_and_lagging_replicas_wait_for_the_good_copy_and_do_not_truncate() {
+    let mut cluster = committed_on_a_and_c_only(3);
+    cluster.start(1);
+    cluster.start(2);
+    let last_index = cluster.group(1).status().last_index;
+    assert_leaderless(&cluster);
+    assert_eq!(cluster.group(1).status().last_index, last_index);
+    assert_eq!(cluster.group(1).fault(), None);
+    cluster.start(3);
+    cluster.assert_whole(&[1, 2, 3]);
+    assert_eq!(cluster.stats(1).entries_repaired, 1);
+}
+
+#[test]
+fn replica_with_a_doubtful_tail_casts_no_vote_that_could_erase_it_even_after_another_restart() {
+    let mut cluster = committed_on_a_and_c_only(0);
+    cluster.start(1);
+    cluster.start(2);
+    assert_leaderless(&cluster);
+    cluster.crash(1);
+    cluster.start(1);
+    assert_leaderless(&cluster);
+    cluster.start(3);
+    assert_eq!(cluster.await_leader(), 3);
+    cluster.assert_whole(&[1, 2, 3]);
+}
+
+#[test]
+fn follower_gets_back_an_acknowledged_last_write_from_the_same_leader() {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(5, 100);
+    cluster.run_for(ms(200));
+    cluster.crash(3);
+    cluster.damage(3, 4);
+    cluster.start(3);
+    assert!(cluster.group(3).status().recovering);
+    cluster.assert_whole(&[3]);
+    cluster.run_for(ms(200));
+    cluster.crash(1);
+    cluster.crash(3);
+    cluster.start(3);
+    cluster.publish(1, 100);
+}
+
+#[test]
+fn replicas_that_all_tore_their_last_write_recover_by_themselves() {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(5, 100);
+    cluster.run_for(ms(200));
+    for node in 1..=3 {
+        cluster.crash(node);
+        cluster.damage(node, 4);
+    }
+    cluster.published.pop();
+    cluster.history.borrow_mut().pop_last();
+    (1..=3).for_each(|node| cluster.start(node));
+    cluster.publish(1, 100);
+    cluster.assert_whole(&[1, 2, 3]);
+}
+
+#[test]
+fn doubtful_replica_does_not_wait_for_a_peer_that_was_wiped() {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(5, 100);
+    cluster.run_for(ms(200));
+    cluster.wipe(3);
+    for node in 1..=2 {
+        cluster.crash(node);
+        cluster.damage(node, 4);
+    }
+    cluster.published.pop();
+    cluster.history.borrow_mut().pop_last();
+    (1..=3).for_each(|node| cluster.start(node));
+    cluster.assert_whole(&[1, 2]);
+}
+
+#[test]
+fn sole_voter_cuts_a_doubtful_tail_and_goes_on() {
+    let mut cluster = Cluster::of(1);
+    cluster.publish(5, 100);
+    cluster.crash(1);
+    cluster.damage(1, 4);
+    cluster.published.pop();
+    cluster.start(1);
+    cluster.publish(1, 100);
+    cluster.assert_whole(&[1]);
+}
+
+#[test]
+fn damage_that_a_read_meets_is_never_served_and_is_repaired() {
+    for node in [1, 2] {
+        let cluster = stored(3);
+        cluster.damage(node, 5);
+        let group = cluster.group(node);
+        assert!(matches!(cluster.block_on(async move { group.read(Offset(5), 1).await }), Err(ReadError::Damaged(_))));
+        cluster.assert_whole(&[node]);
+    }
+}
+
+#[test]
+fn scrub_repairs_sealed_and_open_segments_of_a_sleeping_group() {
+    let cluster = stored(3);
+    cluster.run_for(ms(3000));
+    for number in [5, 20, 38] {
+        cluster.damage(2, number);
+    }
+    cluster.scrub(2);
+    cluster.assert_whole(&[2]);
+    assert_eq!(cluster.stats(2).entries_repaired, 3);
+}
+
+#[test]
+fn replicas_that_are_all_damaged_in_different_places_repair_each_other() {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(10, 100);
+    cluster.run_for(ms(200));
+    for node in 1..=3 {
+        cluster.crash(node);
+        cluster.damage(node, node.into());
+    }
+    (1..=3).for_each(|node| cluster.start(node));
+    cluster.assert_whole(&[1, 2, 3]);
+}
+
+#[test]
+fn group_without_a_good_copy_is_fenced_with_the_file_and_offset_named() {
+    for voters in [1, 3] {
+        let cluster = stored(voters);
+        let files: Vec<_> = (1..=voters).map(|node| cluster.damage(node, 5)).collect();
+        (1..=voters).for_each(|node| cluster.scrub(node));
+        cluster.run_until("all are fenced", |it| (1..=voters).all(|node| it.group(node).fault().is_some()));
+        let Err(ProposeError::Fenced(fault)) = cluster.group(1).propose("more".into(), 1) else { panic!() };
+        assert!(fault.contains(&files[0]) && fault.contains("offset 5"), "{fault}");
+        cluster.run_for(ms(5000));
+        assert_eq!(cluster.leader_of(GROUP), None);
+    }
+}
+
+#[test]
+fn damage_that_retention_has_passed_on_the_peers_is_no_fault() {
+    let cluster = stored(3);
+    for node in [1, 3] {
+        let group = cluster.group(node);
+        cluster.block_on(async move { group.drop_before(Offset(20)).await });
+    }
+    cluster.damage(2, 5);
+    cluster.scrub(2);
+    cluster.run_until("it stops asking", |it| !it.group(2).status().recovering);
+    assert_eq!(cluster.group(2).fault(), None);
+}
+
+#[test]
+fn lost_checkpoint_is_replayed_or_fetched_and_reported_when_alone() {
+    for (voters, expired) in [(1, 0), (3, 20), (1, 20)] {
+        let mut cluster = stored(voters);
+        let group = cluster.group(1);
+        cluster.block_on(async move { group.drop_before(Offset(expired)).await });
+        cluster.crash(1);
+        for (path, content) in cluster.files(1).iter().filter(|(path, _)| path.to_string_lossy().contains("checkpoint"))
+        {
+            assert!((30..content.len() as u64).step_by(50).all(|byte| cluster.nodes[&1].disk.flip_bit(path, byte, 1)));
+        }
+        cluster.start(1);
+        if (voters, expired) == (1, 20) {
+            assert_leaderless(&cluster);
+            assert!(cluster.group(1).fault().unwrap().contains("checkpoint"));
+        } else {
+            cluster.assert_whole(&[1]);
+        }
+    }
+}
+
+#[test]
+fn doubtful_replica_backs_a_log_that_holds_its_cut_write_without_waiting_for_the_rest() {
+    let mut cluster = Cluster::of(3);
+    cluster.publish(5, 100);
+    cluster.run_for(ms(200));
+    (1..=3).for_each(|node| cluster.crash(node));
+    cluster.damage(1, 4);
+    (1..=2).for_each(|node| cluster.start(node));
+    assert_eq!(cluster.await_leader(), 2);
+    cluster.assert_whole(&[1, 2]);
+}

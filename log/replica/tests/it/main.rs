@@ -1,0 +1,15 @@
+//! Groups on simulated disks, clocks and links. Every test replays exactly.
+
+mod cluster;
+mod executor;
+mod world;
+
+mod catch_up;
+mod damage;
+mod disk_faults;
+mod elections;
+mod fault_run;
+mod membership;
+mod packets;
+mod replication;
+mod sleep;
