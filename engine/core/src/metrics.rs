@@ -42,9 +42,20 @@ const COUNTERS: &[Metric] = &[
     ("dropped_peer_frames", "Peer frames that were malformed or from a stranger", |s| {
         s.counters.dropped_frames.0.get()
     }),
+    ("delivered_events", "Deliveries made, retries included", |s| s.feeds.totals.get().delivered),
+    ("redelivered_events", "Deliveries after a failed attempt", |s| s.feeds.totals.get().redelivered),
+    ("acked_events", "Acks confirmed", |s| s.feeds.totals.get().acked),
+    ("nacked_events", "Nacks confirmed", |s| s.feeds.totals.get().nacked),
+    ("dead_lettered_events", "Dead letters recorded", |s| s.feeds.totals.get().dead_lettered),
+    ("expired_events", "Events settled because their expirytime had passed", |s| s.feeds.totals.get().expired),
+    ("gap_events", "Events that retention dropped before a subscriber settled them", |s| s.feeds.totals.get().dropped),
 ];
 
-const GAUGES: &[Metric] = &[("publish_memory_bytes", "Memory held by publishes in flight", |s| s.budget.used() as u64)];
+const GAUGES: &[Metric] = &[
+    ("publish_memory_bytes", "Memory held by publishes in flight", |s| s.budget.used() as u64),
+    ("open_deliveries", "Deliveries that wait for an ack", |s| s.feeds.in_flight()),
+    ("delivery_memory_bytes", "Memory held by events read ahead of consumers", |s| s.feeds.memory_bytes.get() as u64),
+];
 
 impl Engine {
     /// The whole node's metrics, in the OpenMetrics text format.

@@ -24,6 +24,7 @@ pub struct Settings {
     /// The most partitions that a topic may have (`limits.partitions`).
     pub max_partitions: u32,
     pub storage: StorageSettings,
+    pub delivery: crate::delivery::Settings,
     pub timing: Timing,
     pub hub: HubSettings,
 }
@@ -124,6 +125,7 @@ impl Settings {
             limits: Limits::default(),
             max_partitions: 4096,
             storage: StorageSettings::default(),
+            delivery: Default::default(),
             timing: Timing::default(),
             hub: HubSettings::default(),
         }

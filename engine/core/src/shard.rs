@@ -12,6 +12,7 @@ use weirline_store::Disk;
 
 use crate::budget::Budget;
 use crate::cluster::Presence;
+use crate::delivery::Feeds;
 use crate::metadata::Metadata;
 use crate::metrics::Counters;
 use crate::network::{Job, Network};
@@ -36,6 +37,7 @@ pub(crate) struct Shard {
     pub(crate) presence: Presence,
     pub(crate) partitions: Partitions,
     pub(crate) relays: Relays,
+    pub(crate) feeds: Feeds,
     pub(crate) budget: Rc<Budget>,
     pub(crate) counters: Counters,
 }
@@ -58,6 +60,7 @@ impl Shard {
             presence: Presence::default(),
             partitions: Partitions::default(),
             relays: Relays::default(),
+            feeds: Feeds::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             settings,

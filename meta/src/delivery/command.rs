@@ -89,10 +89,10 @@ pub enum Command {
         lease: Lease,
         presence: Option<Presence>,
     },
-    /// Hands cursors on, each unless its epoch has changed: to a node with live consumers, or to nobody.
+    /// Hands cursors to nodes with live consumers, each unless its epoch has changed.
     Transfer {
         key: SubscriberKey,
-        cursors: Vec<(PartitionId, Epoch, Option<NodeId>)>,
+        cursors: Vec<(PartitionId, Epoch, NodeId)>,
     },
     /// Gives a node the cursors that it had when its last session ended, unless another has taken them.
     Resume(Lease),

@@ -50,14 +50,14 @@ impl State {
     pub(super) fn transfer(
         &mut self,
         key: SubscriberKey,
-        cursors: &[(PartitionId, Epoch, Option<NodeId>)],
+        cursors: &[(PartitionId, Epoch, NodeId)],
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
         let (_, Subscriber { cursors: all, sessions, .. }) = self.revise(key)?;
         for &(partition, epoch, to) in cursors {
             if let Some(cursor) = all.get_mut(partition.0 as usize).filter(|cursor| cursor.accepts(epoch)) {
                 // If the heir has left meanwhile the cursor is free, and the next live node to look takes it.
-                let heir = to.filter(|node| sessions.get(node) == Some(&Presence::Live));
+                let heir = Some(to).filter(|node| sessions.get(node) == Some(&Presence::Live));
                 cursor.hand_to(heir.and_then(|node| Some(Lease { node, session: cluster.session(node)? })));
             }
         }

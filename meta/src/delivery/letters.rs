@@ -33,7 +33,7 @@ impl State {
         if first < floor {
             return Err(Refusal::BelowFloor { partition: PartitionId(0), floor });
         }
-        if lane == Lane::Log && cursor.is_full_of_dead_letters() {
+        if !cursor.has_room_for(lane) {
             return Err(Refusal::TooManyDeadLetters);
         }
         let mut recorded = 0;
@@ -76,9 +76,9 @@ impl State {
 }
 
 impl Cursor {
-    /// Whether the partition's events can no longer become dead letters. Replays count, as each may become one again.
-    pub fn is_full_of_dead_letters(&self) -> bool {
-        self.dead_letters.len() + self.replays.len() >= DEAD_LETTERS_PER_CURSOR
+    /// Whether events of `lane` can become dead letters. A replay keeps its place, as it may become one again.
+    pub fn has_room_for(&self, lane: Lane) -> bool {
+        lane == Lane::Replay || self.dead_letters.len() + self.replays.len() < DEAD_LETTERS_PER_CURSOR
     }
 
     fn take_letters(&mut self, offsets: Option<&[Offset]>, replay: bool) -> u64 {

@@ -15,8 +15,8 @@ use weirline_store::Log;
 use super::identity::Identity;
 use super::presence::Phase;
 use super::{join, session, steward};
-use crate::partition;
 use crate::shard::{FIRST_CORE, Shard};
+use crate::{delivery, partition};
 
 /// How long each step of a graceful leave may take. Past it the cluster notices by itself, as after a crash.
 const LEAVE_STEP: Duration = Duration::from_secs(2);
@@ -166,12 +166,14 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
         partition::start(&shard).await
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
+    delivery::start(shard).await;
     shard.on_all_cores(|shard| async move { shard.presence.advance(Phase::Serving) }).await;
     Ok(())
 }
 
 async fn leave(shard: &Rc<Shard>) {
     let runtime = &shard.runtime;
+    shard.on_all_cores(|shard| async move { delivery::drain(&shard).await }).await;
     if shard.session().is_some() {
         // The session ends first: others hand no leadership to a node without one.
         runtime.timeout(LEAVE_STEP, session::resign(shard)).await;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
 pub use weirline_meta::delivery::{Mode, SinkMode};
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
@@ -22,12 +22,8 @@ pub struct SubscriptionRequest {
     pub max_in_flight: Option<u32>,
     pub subscriber_idle_ms: Option<u64>,
     /// `null` removes the sink.
-    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "crate::topics::given", skip_serializing_if = "Option::is_none")]
     pub sink: Option<Option<SinkRequest>>,
-}
-
-fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -202,7 +198,7 @@ pub struct DeadLetter {
 fn event_as_json<S: Serializer>(event: &Event, serializer: S) -> Result<S::Ok, S::Error> {
     use serde::ser::Error;
     let mut json = Vec::new();
-    weirline_record::json::write_event(event.view(), &mut json);
+    weirline_record::json::write_event_verbatim(event.view(), &mut json);
     serde_json::from_slice::<&RawValue>(&json).map_err(S::Error::custom)?.serialize(serializer)
 }
 

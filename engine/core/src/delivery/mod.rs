@@ -1,8 +1,20 @@
 //! Subscriptions, and the delivery of their events.
+//!
+//! The [`dispatcher`] decides, the feeds run it against the logs and the metadata, and the rest is the public face.
 
 mod api;
+mod consumer;
+mod dead_letters;
 pub mod dispatcher;
+mod feed;
+mod manage;
+mod requests;
 mod run;
+mod settings;
+mod views;
 
 pub use api::*;
+pub use consumer::Consumer;
+pub(crate) use feed::{Feeds, drain, start};
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
+pub use settings::Settings;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
-use weirline_meta::delivery::Lane;
+use weirline_meta::delivery::{Lane, SubscriberKey};
 use weirline_record::{Epoch, EventRef, Events, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 const ID_VERSION: u8 = 1;
@@ -21,6 +21,12 @@ pub struct CursorRef {
     pub subscriber: SubscriberId,
     pub partition: PartitionId,
     pub epoch: Epoch,
+}
+
+impl CursorRef {
+    pub(super) fn key(&self) -> SubscriberKey {
+        SubscriberKey { subscription: self.subscription, subscriber: self.subscriber }
+    }
 }
 
 /// The deliveries of `count` consecutive events. Any part of a run's range can be settled by itself.

@@ -10,6 +10,7 @@ use weirline_record::{Batch, BatchBuilder, Epoch, Offset, ProducerId};
 
 use super::spans::Phase;
 use super::{Dispatcher, Now, Page, TrackId, next_after};
+use crate::delivery::DeliveryRange;
 
 const BATCH_EVENTS: usize = 1_024;
 const BATCH_BYTES: usize = 1 << 20;
@@ -48,9 +49,13 @@ impl Dispatcher {
         Some(Burial { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, letters: Vec::new() })
     }
 
-    /// Whether there are events out of attempts whose burial has not been tried yet.
-    pub fn has_burials(&self) -> bool {
-        !self.index.exhausted.is_empty()
+    /// Whether an event of `range` is out of attempts, and its dead letter is expected soon.
+    pub fn is_burying(&self, range: &DeliveryRange) -> bool {
+        let Some((lane, positions)) = range.positions() else { return false };
+        self.tracks.get(&(range.cursor.partition, lane)).is_some_and(|(track, _)| {
+            let mut spans = track.spans.map().within(positions);
+            track.bury_at.is_none() && spans.any(|(_, span)| matches!(span.phase, Phase::Exhausted(_)))
+        })
     }
 
     /// The untouched events to append, out of the page read at `burial.from`. `None` if none needs it any more.

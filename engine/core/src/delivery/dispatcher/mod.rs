@@ -67,6 +67,8 @@ pub struct Read {
     pub epoch: Epoch,
     pub from: u64,
     pub max_bytes: usize,
+    /// Whether `from` is known to have been written, so that a page that ends before it is no answer.
+    pub exists: bool,
     purpose: Purpose,
 }
 
@@ -233,7 +235,7 @@ impl Dispatcher {
             // All that is held belongs to tracks that cannot use it now, and must not starve the one that can.
             self.drop_windows();
         }
-        if self.index.buffered_bytes + self.prompt_reads.len() * READ_AHEAD_BYTES >= BUFFER_BYTES {
+        if self.index.buffered_bytes + self.reading_bytes() >= BUFFER_BYTES {
             return None;
         }
         self.last_read = Some(id);
@@ -245,7 +247,8 @@ impl Dispatcher {
                 Purpose::Again => (&mut track.reading_again, READ_AGAIN_BYTES),
             };
             *reading = true;
-            Some(Read { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, max_bytes, purpose })
+            let exists = purpose == Purpose::Again || track.end.is_some();
+            Some(Read { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, max_bytes, exists, purpose })
         })??;
         self.prompt_reads.insert(read);
         Some(read)
@@ -272,9 +275,9 @@ impl Dispatcher {
         });
     }
 
-    /// Whether more could go out soon without a new publish or settlement.
-    pub fn is_reading(&self) -> bool {
-        !self.prompt_reads.is_empty()
+    /// The bytes asked for by reads that are expected back soon. While there are any, more may be about to go out.
+    pub fn reading_bytes(&self) -> usize {
+        self.prompt_reads.iter().map(|read| read.max_bytes).sum()
     }
 
     /// Drops all payloads and reads no more until the next [`Dispatcher::fill`].

@@ -138,6 +138,7 @@ impl Track {
             self.gone.insert(expected..piece.position);
             expected = expected.max(piece.end());
         }
+        self.gone.insert(expected..page.searched);
     }
 
     pub fn drop_windows(&mut self) {

@@ -49,6 +49,8 @@ pub struct Page {
     pub start: u64,
     /// The next position to be given.
     pub end: u64,
+    /// How far the read looked, where that is past its last piece.
+    pub searched: u64,
 }
 
 #[derive(Default)]

@@ -1,0 +1,320 @@
+//! Taking events and settling them: pulls, attached consumers, acks, nacks and extends.
+//!
+//! A request arrives on any core and is passed to its subscriber's home core. It is never passed to another node: a
+//! node that does not hold the lease redirects.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::future::{Future, poll_fn, ready};
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{Either, LocalBoxFuture, join_all};
+use weirline_meta::delivery::{CursorId, SHARED, SubscriberKey};
+use weirline_record::{NodeId, SubscriptionId};
+
+use super::dispatcher::ConsumerId;
+use super::feed::{self, Wish};
+use super::requests::{LONGEST_WAIT_MS, Target};
+use super::{
+    AttachRequest, Deliveries, DeliveryRange, Mode, PullRequest, SettleAnswer, SettleRequest, SettleResult,
+    SettleStatus, Settlement,
+};
+use crate::shard::Shard;
+use crate::{Action, Code, Context, Engine, Problem};
+
+const DEFAULT_PULL_EVENTS: u32 = 100;
+/// A pull that asks for more events, or a longer wait, is given these.
+const PULL_EVENTS: u32 = 10_000;
+const PULL_WAIT_MS: u64 = 300_000;
+const PULL_BYTES: usize = 8 << 20;
+const SETTLE_RANGES: usize = 100_000;
+/// A longer reason is cut.
+const REASON_BYTES: usize = 1_024;
+
+/// A consumer's place at a feed. Dropping it hands the consumer's open deliveries on.
+struct Seat {
+    shard: Rc<Shard>,
+    key: SubscriberKey,
+    id: ConsumerId,
+    /// Set for a pull that has been answered, whose deliveries stay open until they are settled or time out.
+    keep_open: bool,
+}
+
+impl Seat {
+    fn new(shard: &Rc<Shard>, key: SubscriberKey) -> Seat {
+        Seat { shard: shard.clone(), key, id: shard.new_consumer(), keep_open: false }
+    }
+
+    fn ask(&self, wish: Wish) -> impl Future<Output = Result<Deliveries, Problem>> + use<> {
+        let Seat { key, id, .. } = *self;
+        self.shard.on_core(self.shard.home_of(key), move |shard| feed::ask(&shard, key, id, wish))
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let Seat { key, id, .. } = *self;
+        match self.shard.home_of(key) {
+            _ if self.keep_open => {}
+            home if home == self.shard.address.core => feed::leave(&self.shard, key, id),
+            home => self.shard.send_job(home, move |shard| feed::leave(shard, key, id)),
+        }
+    }
+}
+
+/// An attached consumer. Dropping it counts an attempt for each delivery that it has open, and hands them on at once.
+pub struct Consumer {
+    seat: Seat,
+    mode: Mode,
+    every_leader: bool,
+    asked: RefCell<Option<LocalBoxFuture<'static, Result<Deliveries, Problem>>>>,
+}
+
+impl Consumer {
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Waits for deliveries or gaps. The first event is given even if it is longer than `max_bytes`. An error is final.
+    ///
+    /// Dropping the future loses nothing: the next call goes on with the same request, and its limits.
+    pub async fn next(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries, Problem> {
+        poll_fn(|context| {
+            let wish = Wish::Next { every_leader: self.every_leader, max_events, max_bytes };
+            let mut asked = self.asked.borrow_mut();
+            let polled = asked.get_or_insert_with(|| self.seat.ask(wish).boxed_local()).poll_unpin(context);
+            if let Poll::Ready(_) = polled {
+                *asked = None;
+            }
+            polled
+        })
+        .await
+    }
+
+    /// Settles in the order of the calls, whether or not the future is polled. It gives each range's status once that
+    /// is durable.
+    pub fn settle(
+        &self,
+        ranges: Vec<DeliveryRange>,
+        settlement: Settlement,
+    ) -> impl Future<Output = Result<Vec<SettleStatus>, Problem>> + use<> {
+        match checked(settlement, ranges.len()) {
+            Ok(settlement) => Either::Left(settle_at_home(&self.seat.shard, self.seat.key, ranges, settlement)),
+            Err(problem) => Either::Right(ready(Err(problem))),
+        }
+    }
+}
+
+impl Engine {
+    /// Dropping the future cancels the pull, and hands on whatever it had been given.
+    pub async fn pull(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: PullRequest,
+    ) -> Result<Deliveries, Problem> {
+        let max_events = request.max.unwrap_or(DEFAULT_PULL_EVENTS).min(PULL_EVENTS);
+        if max_events == 0 {
+            return Err(Problem::invalid("max must be at least 1"));
+        }
+        let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
+        let (mut seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
+        let deliveries = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait }).await?;
+        seat.keep_open = true;
+        Ok(deliveries)
+    }
+
+    pub async fn attach(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: AttachRequest,
+    ) -> Result<Consumer, Problem> {
+        let AttachRequest { subscriber, every_leader } = request;
+        let (seat, mode) = self.take_seat(context, topic, name, subscriber).await?;
+        seat.ask(Wish::Attach { every_leader }).await?;
+        Ok(Consumer { seat, mode, every_leader, asked: RefCell::new(None) })
+    }
+
+    pub async fn ack(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SettleRequest,
+    ) -> Result<SettleAnswer, Problem> {
+        self.settle_ids(context, topic, name, request.delivery_ids, Settlement::Ack).await
+    }
+
+    pub async fn nack(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SettleRequest,
+    ) -> Result<SettleAnswer, Problem> {
+        let SettleRequest { delivery_ids, delay_ms, reason } = request;
+        self.settle_ids(context, topic, name, delivery_ids, Settlement::Nack { delay_ms, reason }).await
+    }
+
+    pub async fn extend(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SettleRequest,
+    ) -> Result<SettleAnswer, Problem> {
+        self.settle_ids(context, topic, name, request.delivery_ids, Settlement::Extend).await
+    }
+
+    /// Settles deliveries of any consumer of the subscription, and gives each range's status once that is durable.
+    ///
+    /// If some are held by another node, those held here are settled first and then the whole request is redirected.
+    /// That node finds them settled, so a request is passed on at most once for each holder.
+    pub async fn settle(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        ranges: Vec<DeliveryRange>,
+        settlement: Settlement,
+    ) -> Result<Vec<SettleStatus>, Problem> {
+        let shard = &self.shard;
+        let settlement = checked(settlement, ranges.len())?;
+        let Target { id, .. } = shard.target(context, topic, name, Action::Consume).await?;
+        let place = || ranges.iter().map(|range| locate(shard, id, range, &settlement)).collect::<Vec<_>>();
+        let mut places = place();
+        if places.iter().any(|place| !matches!(place, Place::Here | Place::Answered(SettleStatus::Stale))) {
+            shard.catch_up().await?;
+            places = place();
+        }
+        let mut statuses = vec![SettleStatus::Unknown; ranges.len()];
+        let mut here: BTreeMap<SubscriberKey, Vec<usize>> = BTreeMap::new();
+        let mut holder = None;
+        for (index, place) in places.into_iter().enumerate() {
+            match place {
+                Place::Here => here.entry(ranges[index].cursor.key()).or_default().push(index),
+                Place::Answered(status) => statuses[index] = status,
+                Place::Elsewhere(node) => holder = Some(node),
+            }
+        }
+        if settlement == Settlement::Extend && holder.is_some() && !here.is_empty() {
+            // An extend leaves no trace for the other node to find, so it would be sent back and forth.
+            let detail =
+                "these deliveries are held by several nodes; extend those of each pull in a request of their own";
+            return Err(Problem::new(Code::Conflict, detail));
+        }
+        let settled = here.iter().map(|(&key, indexes)| {
+            settle_at_home(shard, key, indexes.iter().map(|&index| ranges[index]).collect(), settlement.clone())
+        });
+        for (indexes, settled) in here.values().zip(join_all(settled).await) {
+            indexes.iter().zip(settled?).for_each(|(&index, status)| statuses[index] = status);
+        }
+        holder.map_or(Ok(statuses), |holder| Err(shard.redirect_to_holder(holder)))
+    }
+
+    async fn settle_ids(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        ids: Vec<String>,
+        settlement: Settlement,
+    ) -> Result<SettleAnswer, Problem> {
+        let settlement = checked(settlement, ids.len())?;
+        let mut ranges: Vec<DeliveryRange> = Vec::new();
+        let mut range_of = |id: &String| {
+            let delivery = DeliveryRange::from_delivery_id(id)?;
+            if !ranges.last_mut().is_some_and(|last| last.absorb(delivery)) {
+                ranges.push(delivery);
+            }
+            Some(ranges.len() - 1)
+        };
+        let indexes: Vec<_> = ids.iter().map(&mut range_of).collect();
+        let statuses = self.settle(context, topic, name, ranges, settlement).await?;
+        let result = |(delivery_id, index): (String, Option<usize>)| SettleResult {
+            delivery_id,
+            status: index.map_or(SettleStatus::Unknown, |index| statuses[index]),
+        };
+        Ok(SettleAnswer { results: ids.into_iter().zip(indexes).map(result).collect() })
+    }
+
+    /// Finds the subscriber, and makes it if this is its first use.
+    async fn take_seat(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: Option<String>,
+    ) -> Result<(Seat, Mode), Problem> {
+        let shard = &self.shard;
+        let target = shard.target(context, topic, name, Action::Consume).await?;
+        let subscriber = match subscriber {
+            _ if !target.mode.is_sticky() => SHARED,
+            None => return Err(Problem::invalid(format!("a {} subscription needs a subscriber", target.mode.name()))),
+            Some(name) => match shard.subscriber_named(target.id, &name) {
+                Some(id) => id,
+                None => shard.put_subscriber(&target, name, None).await?.0,
+            },
+        };
+        let key = SubscriberKey { subscription: target.id, subscriber };
+        Ok((Seat::new(shard, key), target.mode))
+    }
+}
+
+fn settle_at_home(
+    shard: &Rc<Shard>,
+    key: SubscriberKey,
+    ranges: Vec<DeliveryRange>,
+    settlement: Settlement,
+) -> impl Future<Output = Result<Vec<SettleStatus>, Problem>> + use<> {
+    shard.on_core(shard.home_of(key), move |shard| feed::settle(&shard, key, ranges, settlement))
+}
+
+fn checked(mut settlement: Settlement, ranges: usize) -> Result<Settlement, Problem> {
+    if ranges > SETTLE_RANGES {
+        return Err(Problem::new(Code::TooLarge, format!("a request can settle at most {SETTLE_RANGES} deliveries")));
+    }
+    if let Settlement::Nack { delay_ms, reason } = &mut settlement {
+        if delay_ms.is_some_and(|delay_ms| delay_ms > LONGEST_WAIT_MS) {
+            return Err(Problem::invalid(format!("delay_ms must be at most {LONGEST_WAIT_MS}")));
+        }
+        if let Some(reason) = reason {
+            reason.truncate(reason.floor_char_boundary(REASON_BYTES));
+        }
+    }
+    Ok(settlement)
+}
+
+enum Place {
+    Here,
+    Elsewhere(NodeId),
+    Answered(SettleStatus),
+}
+
+/// Where a settlement has to go, by this core's metadata.
+fn locate(shard: &Shard, subscription: SubscriptionId, range: &DeliveryRange, settlement: &Settlement) -> Place {
+    let state = shard.state();
+    let cursor = state.delivery.cursor(CursorId { key: range.cursor.key(), partition: range.cursor.partition });
+    let cursor =
+        cursor.filter(|cursor| range.cursor.subscription == subscription && range.cursor.epoch <= cursor.epoch);
+    let Some((cursor, (lane, positions))) = cursor.zip(range.positions()) else {
+        return Place::Answered(SettleStatus::Unknown);
+    };
+    let Some(lease) = cursor.lease.filter(|_| range.cursor.epoch == cursor.epoch) else {
+        return Place::Answered(SettleStatus::Stale);
+    };
+    let attempts = if *settlement == Settlement::Ack { u32::MAX } else { range.attempt };
+    if lease.node == shard.address.node {
+        Place::Here
+    } else if cursor.progress(lane).has_seen(positions, attempts) {
+        Place::Answered(SettleStatus::Ok)
+    } else {
+        Place::Elsewhere(lease.node)
+    }
+}

@@ -1,0 +1,205 @@
+//! Making, showing, moving and deleting subscriptions and subscribers.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use futures_util::future::try_join_all;
+use weirline_meta::delivery::{Command, Outcome, Refusal, SubscriberKey, Subscription};
+use weirline_meta::{Topic, Topology};
+use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
+
+use super::requests::parse_start;
+use super::views::Extents;
+use super::{Mode, SeekAnswer, SeekRequest, SubscriberRequest, SubscriberView, SubscriptionRequest, SubscriptionView};
+use crate::admission::check_name;
+use crate::shard::Shard;
+use crate::{Action, Code, Context, Engine, Problem};
+
+impl Engine {
+    /// Creates or updates a subscription, and says whether it was created.
+    pub async fn put_subscription(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SubscriptionRequest,
+    ) -> Result<(SubscriptionView, bool), Problem> {
+        let shard = &self.shard;
+        check_name("subscription", name)?;
+        shard.topic_for(context, topic, Action::Manage).await?;
+        let change = shard.checked_change(request)?;
+        shard.catch_up().await?;
+        let topic = shard.topic_for(context, topic, Action::Manage).await?;
+        let mut start = Vec::new();
+        if shard.state().delivery.named(topic.id, name).is_none() {
+            check_topology(shard, change.mode.unwrap_or_default())?;
+            start = shard.offsets_at(&topic, change.start.unwrap_or_default()).await?;
+        }
+        let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start };
+        match shard.propose_delivery(command).await? {
+            Outcome::Subscription { id, created } => {
+                Ok((view(shard, &topic, id, |extents, found| Ok(extents.subscription(&topic, found))).await?, created))
+            }
+            outcome => Err(Problem::from_outcome(outcome)),
+        }
+    }
+
+    pub async fn subscription(&self, context: &Context, topic: &str, name: &str) -> Result<SubscriptionView, Problem> {
+        let target = self.shard.target(context, topic, name, Action::Consume).await?;
+        view(&self.shard, &target.topic, target.id, |extents, found| Ok(extents.subscription(&target.topic, found)))
+            .await
+    }
+
+    pub async fn subscriptions(&self, context: &Context, topic: &str) -> Result<Vec<SubscriptionView>, Problem> {
+        let topic = self.shard.topic_for(context, topic, Action::Consume).await?;
+        let extents = Extents::of(&self.shard, &topic).await;
+        Ok(self.shard.state().delivery.of_topic(topic.id).map(|found| extents.subscription(&topic, found)).collect())
+    }
+
+    /// Deletes a subscription with its subscribers and dead letters.
+    pub async fn delete_subscription(&self, context: &Context, topic: &str, name: &str) -> Result<(), Problem> {
+        let target = self.shard.target(context, topic, name, Action::Manage).await?;
+        carry_out(&self.shard, Command::DeleteSubscription(target.id)).await
+    }
+
+    /// Creates or updates a subscriber, and says whether it was created.
+    pub async fn put_subscriber(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: &str,
+        request: SubscriberRequest,
+    ) -> Result<(SubscriberView, bool), Problem> {
+        let shard = &self.shard;
+        let target = shard.target(context, topic, name, Action::Consume).await?;
+        let filters = shard.checked_filters(request.filters)?;
+        let (id, created) = shard.put_subscriber(&target, subscriber.to_owned(), filters).await?;
+        Ok((subscriber_view(shard, &target.topic, target.id, id).await?, created))
+    }
+
+    pub async fn subscriber(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: &str,
+    ) -> Result<SubscriberView, Problem> {
+        let target = self.shard.target(context, topic, name, Action::Consume).await?;
+        let id = self.shard.known_subscriber(&target, subscriber).await?;
+        subscriber_view(&self.shard, &target.topic, target.id, id).await
+    }
+
+    pub async fn subscribers(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+    ) -> Result<Vec<SubscriberView>, Problem> {
+        let target = self.shard.target(context, topic, name, Action::Consume).await?;
+        view(&self.shard, &target.topic, target.id, |extents, found| {
+            Ok(found.subscriber_names.values().map(|id| extents.subscriber(&found.subscribers[id])).collect())
+        })
+        .await
+    }
+
+    /// Deletes a subscriber with its dead letters.
+    pub async fn delete_subscriber(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: &str,
+    ) -> Result<(), Problem> {
+        let target = self.shard.target(context, topic, name, Action::Consume).await?;
+        let subscriber = self.shard.known_subscriber(&target, subscriber).await?;
+        carry_out(&self.shard, Command::DeleteSubscriber(SubscriberKey { subscription: target.id, subscriber })).await
+    }
+
+    /// Moves cursors either way. Their open deliveries become stale, and their failed attempts are forgotten.
+    pub async fn seek(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SeekRequest,
+    ) -> Result<SeekAnswer, Problem> {
+        let shard = &self.shard;
+        let target = shard.target(context, topic, name, Action::Manage).await?;
+        let subscriber = shard.chosen_subscriber(&target, request.subscriber.as_deref()).await?;
+        let exact = request.offsets.is_some();
+        let offsets = match (request.to, request.offsets) {
+            (Some(to), None) => {
+                let offsets = shard.offsets_at(&target.topic, parse_start("to", &to)?).await?;
+                (0..).map(PartitionId).zip(offsets).collect()
+            }
+            (None, Some(offsets)) if !offsets.is_empty() => checked_offsets(shard, &target.topic, offsets).await?,
+            _ => return Err(Problem::invalid("a seek needs either \"to\" or \"offsets\" with at least one partition")),
+        };
+        carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact }).await?;
+        view(shard, &target.topic, target.id, |extents, found| {
+            let moved = found.subscribers.values().filter(|moved| subscriber.is_none_or(|id| id == moved.id));
+            Ok(SeekAnswer { cursors: extents.cursors(moved) })
+        })
+        .await
+    }
+}
+
+fn check_topology(shard: &Shard, mode: Mode) -> Result<(), Problem> {
+    let needed = if mode.is_sticky() { Topology::StickyLocalPull } else { Topology::PartitionOwnedPull };
+    match shard.state().cluster.as_ref().map(|cluster| cluster.topology) {
+        Some(topology) if !topology.includes(needed) => Err(Problem::new(
+            Code::TopologyOff,
+            format!("the mode {} needs the topology {needed}, and this cluster has only {topology}", mode.name()),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// A cursor past the end would count events as settled before they exist.
+async fn checked_offsets(
+    shard: &Rc<Shard>,
+    topic: &Topic,
+    offsets: BTreeMap<PartitionId, Offset>,
+) -> Result<Vec<(PartitionId, Offset)>, Problem> {
+    if let Some(&partition) = offsets.keys().find(|partition| partition.0 >= topic.partition_count()) {
+        return Err(Refusal::NoSuchPartition(partition).into());
+    }
+    let check = async |(partition, offset)| match shard.bounds(topic.group(partition)).await? {
+        (_, end) if offset > end => {
+            Err(Problem::invalid(format!("offset {offset} is past the end of partition {partition}, which is {end}")))
+        }
+        _ => Ok((partition, offset)),
+    };
+    try_join_all(offsets.into_iter().map(check)).await
+}
+
+async fn carry_out(shard: &Rc<Shard>, command: Command) -> Result<(), Problem> {
+    match shard.propose_delivery(command).await? {
+        Outcome::Done => Ok(()),
+        outcome => Err(Problem::from_outcome(outcome)),
+    }
+}
+
+async fn view<T>(
+    shard: &Rc<Shard>,
+    topic: &Topic,
+    id: SubscriptionId,
+    show: impl FnOnce(&Extents, &Subscription) -> Result<T, Refusal>,
+) -> Result<T, Problem> {
+    let extents = Extents::of(shard, topic).await;
+    let state = shard.state();
+    Ok(show(&extents, state.delivery.subscription(id).ok_or(Refusal::NoSuchSubscription)?)?)
+}
+
+async fn subscriber_view(
+    shard: &Rc<Shard>,
+    topic: &Topic,
+    subscription: SubscriptionId,
+    id: SubscriberId,
+) -> Result<SubscriberView, Problem> {
+    view(shard, topic, subscription, |extents, found| {
+        Ok(extents.subscriber(found.subscribers.get(&id).ok_or(Refusal::NoSuchSubscriber)?))
+    })
+    .await
+}

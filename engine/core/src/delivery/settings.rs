@@ -1,0 +1,24 @@
+//! The `[delivery]` table of a node's file.
+
+use serde::{Deserialize, Serialize};
+use weirline_filter::FilterLimits;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// The longest list of filters, as JSON.
+    pub filter_bytes: usize,
+    /// How deeply a filter may nest.
+    pub filter_depth: usize,
+    /// How long a consumer counts as live after a pull.
+    pub pull_linger_ms: u64,
+    /// Each core's memory for events read ahead of its consumers. Past it, they are read only as they are asked for.
+    pub read_ahead_bytes: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        let FilterLimits { bytes, depth } = FilterLimits::default();
+        Settings { filter_bytes: bytes, filter_depth: depth, pull_linger_ms: 3_000, read_ahead_bytes: 128 << 20 }
+    }
+}

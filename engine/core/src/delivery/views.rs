@@ -1,0 +1,102 @@
+//! Subscriptions, subscribers and cursors as they are shown, with their lag.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::{join, join_all};
+use serde_json::value::RawValue;
+use weirline_meta::Topic;
+use weirline_meta::delivery::{Cursor, Start, Subscriber, Subscription};
+use weirline_record::time::format_rfc3339;
+use weirline_record::{Offset, PartitionId};
+
+use super::{CursorView, SinkView, SubscriberView, SubscriptionView};
+use crate::shard::Shard;
+
+/// How long a view waits for the leaders before it shows what this node knows.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// The most cursors that a subscription lists. Each subscriber lists all of its own.
+const LISTED_CURSORS: usize = 10_000;
+
+/// The start and end of each partition of a topic, where its leader has answered.
+pub(super) struct Extents(Vec<Option<(Offset, Offset)>>);
+
+impl Extents {
+    /// Also brings this core's metadata up to date, so that the views show every settlement confirmed so far.
+    pub async fn of(shard: &Rc<Shard>, topic: &Topic) -> Extents {
+        let bounds = topic.groups().map(async |group| shard.runtime.timeout(PATIENCE, shard.bounds(group)).await?.ok());
+        Extents(join(join_all(bounds), shard.try_catch_up()).await.0)
+    }
+
+    pub fn subscription(&self, topic: &Topic, subscription: &Subscription) -> SubscriptionView {
+        let (config, subscribers) = (&subscription.config, || subscription.subscribers.values());
+        let cursors = || subscribers().flat_map(|subscriber| &subscriber.cursors);
+        SubscriptionView {
+            name: subscription.name.clone(),
+            topic: topic.name.clone(),
+            mode: config.mode,
+            topology: config.mode.topology().to_owned(),
+            start: match config.start {
+                Start::Earliest => "earliest".to_owned(),
+                Start::Latest => "latest".to_owned(),
+                Start::Time(time_ms) => format_rfc3339(time_ms),
+            },
+            filters: json(&config.filters),
+            ordered: config.ordered,
+            ack_timeout_ms: config.ack_timeout_ms,
+            max_attempts: config.max_attempts,
+            backoff_ms: config.backoff_ms.clone(),
+            max_in_flight: config.max_in_flight,
+            subscriber_idle_ms: config.subscriber_idle_ms,
+            sink: config.sink.as_ref().map(|sink| SinkView {
+                url: sink.url.clone(),
+                mode: sink.mode,
+                handshake: sink.handshake,
+                signed: sink.secret.is_some(),
+            }),
+            subscribers: subscription.subscriber_names.len(),
+            lag: subscribers().map(|subscriber| self.total_lag(subscriber)).sum(),
+            dead_letters: cursors().map(|cursor| cursor.dead_letters.len() as u64).sum(),
+            expired: subscription.expired,
+            dropped: subscription.dropped,
+            cursors: self.cursors(subscribers()),
+        }
+    }
+
+    pub fn subscriber(&self, subscriber: &Subscriber) -> SubscriberView {
+        SubscriberView {
+            id: subscriber.name.clone().unwrap_or_default(),
+            filters: json(&subscriber.filters),
+            node: subscriber.sessions.keys().next().copied(),
+            lag: self.total_lag(subscriber),
+            cursors: self.cursors([subscriber]),
+        }
+    }
+
+    pub fn cursors<'a>(&self, subscribers: impl IntoIterator<Item = &'a Subscriber>) -> Vec<CursorView> {
+        let cursors = subscribers.into_iter().flat_map(|subscriber| {
+            subscriber.cursors.iter().zip(&self.0).zip(0..).map(|((cursor, &extent), partition)| CursorView {
+                subscriber: subscriber.name.clone(),
+                partition: PartitionId(partition),
+                offset: cursor.floor(),
+                end_offset: extent.map(|(_, end)| end),
+                lag: lag(cursor, extent),
+                epoch: cursor.epoch,
+                holder: cursor.lease.map(|lease| lease.node),
+            })
+        });
+        cursors.take(LISTED_CURSORS).collect()
+    }
+
+    fn total_lag(&self, subscriber: &Subscriber) -> Option<u64> {
+        subscriber.cursors.iter().zip(&self.0).map(|(cursor, &extent)| lag(cursor, extent)).sum()
+    }
+}
+
+fn lag(cursor: &Cursor, extent: Option<(Offset, Offset)>) -> Option<u64> {
+    extent.map(|(start, end)| cursor.log.settled.count_missing(start.0..end.0) + cursor.replays.len() as u64)
+}
+
+fn json(filters: &str) -> Box<RawValue> {
+    RawValue::from_string(filters.to_owned()).unwrap_or_default()
+}

@@ -1,0 +1,5 @@
+//! The dispatcher and the delivery stores together, with no sockets, disks or tasks.
+
+mod behaviour;
+mod model;
+mod rig;

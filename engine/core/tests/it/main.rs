@@ -1,0 +1,3 @@
+//! The parts of the engine that run without a runtime.
+
+mod dispatcher;

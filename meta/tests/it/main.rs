@@ -1,0 +1,3 @@
+//! The metadata state machine, through its commands.
+
+mod delivery;
