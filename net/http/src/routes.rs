@@ -4,7 +4,9 @@
 
 use weirline_core::Action::{Consume, Manage, Publish};
 
-use crate::resources::{browse, cluster, node, publish, topics};
+use crate::resources::{
+    browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, topics,
+};
 use crate::route::Access::{Admitted, Granted, Operator, Public};
 use crate::route::Content::{Events, Json, Text};
 use crate::route::Route;
@@ -63,4 +65,62 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/v1/topics/{topic}/partitions/{partition}/events", "browse",
         Granted(Consume), browse::browse, "Read a partition without moving a cursor")
         .query(&["offset", "max"]).gives(Json("EventPage")),
+
+    route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
+        Granted(Consume), subscriptions::list, "List a topic's subscriptions")
+        .gives(Json("SubscriptionList")),
+    route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}", "putSubscription",
+        Granted(Manage), subscriptions::put, "Create or update a subscription")
+        .takes(Json("SubscriptionRequest")).gives(Json("Subscription")),
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}", "getSubscription",
+        Granted(Consume), subscriptions::show, "Get a subscription, its cursors and its lag")
+        .gives(Json("Subscription")),
+    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}", "deleteSubscription",
+        Granted(Manage), subscriptions::delete, "Delete a subscription"),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/seek", "seek",
+        Granted(Manage), subscriptions::seek, "Move cursors, which starts a new epoch")
+        .takes(Json("SeekRequest")).gives(Json("SeekAnswer")),
+
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers", "listSubscribers",
+        Granted(Consume), subscribers::list, "List a subscription's subscribers")
+        .gives(Json("SubscriberList")),
+    route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "putSubscriber",
+        Granted(Consume), subscribers::put, "Create or update a subscriber")
+        .takes(Json("SubscriberRequest")).gives(Json("Subscriber")),
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "getSubscriber",
+        Granted(Consume), subscribers::show, "Get a subscriber")
+        .gives(Json("Subscriber")),
+    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "deleteSubscriber",
+        Granted(Consume), subscribers::delete, "Delete a subscriber and its cursors"),
+
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/pull", "pull",
+        Granted(Consume), deliveries::pull, "Take deliveries, waiting for the first if asked to")
+        .takes(Json("PullRequest")).gives(Json("PullAnswer")).consumes(),
+
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/stream", "stream",
+        Granted(Consume), stream::open, "Take deliveries as Server-Sent Events")
+        .query(&["subscriber"]).gives(Text(stream::MEDIA_TYPE)).consumes(),
+
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/ack", "ack",
+        Granted(Consume), deliveries::ack, "Settle deliveries; answers once that is durable")
+        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/nack", "nack",
+        Granted(Consume), deliveries::nack, "Fail deliveries, so that they are retried")
+        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/extend", "extend",
+        Granted(Consume), deliveries::extend, "Start the ack timeout of deliveries again")
+        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",
+        Granted(Consume), dead_letters::list, "List dead letters")
+        .query(&["subscriber", "after", "max"]).gives(Json("DeadLetterPage")),
+    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "deleteDeadLetters",
+        Granted(Manage), dead_letters::purge, "Purge dead letters; without a body, all of them")
+        .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/replay", "replayDeadLetters",
+        Granted(Manage), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
+        .takes(Json("DeadLetterSelection")).gives(Json("ReplayAnswer")),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/purge", "purgeDeadLetters",
+        Granted(Manage), dead_letters::purge, "Purge dead letters")
+        .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
 ];

@@ -2,8 +2,13 @@
 
 pub(crate) mod browse;
 pub(crate) mod cluster;
+pub(crate) mod dead_letters;
+pub(crate) mod deliveries;
 pub(crate) mod node;
 pub(crate) mod publish;
+pub(crate) mod stream;
+pub(crate) mod subscribers;
+pub(crate) mod subscriptions;
 pub(crate) mod topics;
 
 type Outcome = Result<crate::answer::Answer, crate::fault::Fault>;

@@ -1,0 +1,29 @@
+//! A subscription's dead letters.
+
+use weirline_core::delivery::DeadLetterQuery;
+
+use super::Outcome;
+use crate::answer;
+use crate::call::Call;
+
+pub(crate) async fn list(call: &mut Call) -> Outcome {
+    call.check_room_for_events()?;
+    let max = call.query_number("max")?;
+    let query = DeadLetterQuery { subscriber: call.query("subscriber"), after: call.query("after"), max };
+    let page = call.engine().dead_letters(call.context(), &call.topic(), &call.subscription(), query).await?;
+    let mut json = Vec::new();
+    answer::write_json(&page, &mut json);
+    Ok(call.answer_with_events(json))
+}
+
+pub(crate) async fn replay(call: &mut Call) -> Outcome {
+    let selection = call.json().await?;
+    let (topic, name) = (call.topic(), call.subscription());
+    Ok(answer::json(&call.engine().replay_dead_letters(call.context(), &topic, &name, selection).await?))
+}
+
+pub(crate) async fn purge(call: &mut Call) -> Outcome {
+    let selection = call.json().await?;
+    let (topic, name) = (call.topic(), call.subscription());
+    Ok(answer::json(&call.engine().purge_dead_letters(call.context(), &topic, &name, selection).await?))
+}
