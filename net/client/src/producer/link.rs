@@ -15,7 +15,7 @@ use crate::{Backoff, Error, lock};
 pub(super) async fn run(shared: Arc<Shared>, id: LinkId, target: Target, wake: Arc<Notify>) {
     let mut backoff = Backoff::new(Duration::from_millis(250));
     loop {
-        while !lock(&shared.state).links.get(&id).is_some_and(|link| link.has_work()) {
+        while !lock(&shared.state).links.get(&id).is_some_and(|link| link.should_connect()) {
             wake.notified().await;
         }
         let error = match shared.cluster.open(&target, Purpose::Publish).await {

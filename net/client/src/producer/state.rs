@@ -38,7 +38,12 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn has_work(&self) -> bool {
+    /// Keyless events avoid a link that has failed, so it must find out by itself that its node is back.
+    pub fn should_connect(&self) -> bool {
+        self.has_work() || self.last_error.as_ref().is_some_and(Error::is_transient)
+    }
+
+    fn has_work(&self) -> bool {
         !(self.ready.is_empty() && self.timers.is_empty() && self.in_flight.is_empty())
     }
 

@@ -206,6 +206,16 @@ fn events_go_by_key_then_by_identity_and_else_a_batch_at_a_time() {
     assert_eq!(partitions_of(false, None), [0, 0, 1, 1, 2, 2, 3, 3].map(PartitionId));
 }
 
+#[test]
+fn a_broken_link_reconnects_although_keyless_events_avoid_it() {
+    let mut rig = Rig::new(&route(&[1, 2]), 1, Duration::ZERO);
+    assert!(!rig.state.links[&rig.link()].should_connect());
+    rig.lose_connection();
+    assert!(rig.state.links[&rig.link()].should_connect());
+    (0..10).for_each(|id| drop(rig.push(id)));
+    assert!(rig.send().len() <= 1, "at most the batch that was already chosen goes to the broken link");
+}
+
 /// A leader that keeps the protocol's rules for sequences.
 #[derive(Default)]
 struct Leader {

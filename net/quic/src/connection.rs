@@ -1,0 +1,117 @@
+//! One connection: the hello, then its first stream for lookups and publishes, and a further one for each consumer.
+//!
+//! Nothing reaches the engine, and no limit is raised, before the hello has been admitted.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{Either, select};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use quinn::{Connecting, Connection};
+use weirline_core::{Context, Credentials};
+use weirline_io::timeout;
+use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, ServerFrame, Welcome, Window};
+
+use crate::incoming::{Frames, out_of_place};
+use crate::replies::Replies;
+use crate::server::{Counted, Server, shutting_down};
+use crate::{consume, publish, translate};
+
+/// A close's reason must fit in one packet.
+const REASON_BYTES: usize = 1000;
+
+/// An admitted connection.
+pub(crate) struct Peer {
+    pub server: Rc<Server>,
+    pub connection: Connection,
+    pub context: Context,
+}
+
+pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: Counted) {
+    let deadline = Instant::now() + Duration::from_millis(server.settings.hello_timeout_ms);
+    let left = || deadline.saturating_duration_since(Instant::now());
+    let Some(Ok(connection)) = timeout(left(), connecting).await else { return };
+    let late = || Failure::new(Code::TooSlow, "the hello did not arrive in time (quic.hello_timeout_ms)");
+    let (send, receive) = match timeout(left(), connection.accept_bi()).await {
+        Some(Ok(stream)) => stream,
+        Some(Err(_)) => return,
+        None => return close(&connection, &late()),
+    };
+    let mut frames = Frames::new(receive, &server.settings);
+    let replies = Rc::<Replies>::default();
+    let hello = timeout(left(), hello(&server, &mut frames)).await.unwrap_or_else(|| Err(late()));
+    let context = match hello {
+        Ok(context) => context,
+        Err(failure) => {
+            let _ = replies.deliver(send, async { Err(failure.clone()) }).await;
+            return close(&connection, &failure);
+        }
+    };
+    let _counted = server.connections.enter();
+    drop(handshake);
+
+    let settings = &server.settings;
+    connection.set_max_concurrent_bi_streams((settings.consumers_per_connection + 1).into());
+    let window = Window { batches: settings.window_batches, bytes: settings.window_bytes };
+    replies.send(&ServerFrame::Welcome(Welcome { limits: *server.engine.limits(), window }));
+    let peer = Peer { server: server.clone(), connection, context };
+    let work = server.shutdown.until(publish::serve(&peer, frames, &replies, window));
+    let first = replies.deliver(send, work.map(|ended| ended.unwrap_or_else(|| Err(shutting_down()))));
+    let failure = match select(pin!(first), pin!(consumers(&peer))).await {
+        Either::Left((Err(failure), _)) if failure.code != Code::ShuttingDown => failure,
+        Either::Left((_, consumers)) => {
+            consumers.await;
+            shutting_down()
+        }
+        Either::Right(((), first)) => first.await.err().unwrap_or_else(shutting_down),
+    };
+    close(&peer.connection, &failure);
+}
+
+async fn hello(server: &Server, frames: &mut Frames) -> Result<Context, Failure> {
+    let rule = "a connection must start with a hello";
+    let header = frames.header().await?.ok_or_else(|| Failure::new(Code::BadFrame, rule))?;
+    if header.kind != ClientFrame::HELLO {
+        return Err(out_of_place(header.kind, rule));
+    }
+    let ClientFrame::Hello { token } = frames.frame(header.within(HELLO_BYTES, "a hello")?).await? else {
+        return Err(out_of_place(header.kind, rule));
+    };
+    let context = server.engine.admit(Credentials { token: token.as_deref() }).map_err(translate::failure)?;
+    let limit = server.settings.connections;
+    if server.connections.get() >= limit {
+        return Err(Failure::new(Code::Unavailable, format!("this core has {limit} connections (quic.connections)")));
+    }
+    Ok(context)
+}
+
+/// Serves every later stream, until the connection ends or, at a shutdown, until they have drained.
+async fn consumers(peer: &Peer) {
+    let mut streams = FuturesUnordered::new();
+    let mut accept = pin!(peer.server.shutdown.until(peer.connection.accept_bi()));
+    loop {
+        let any_ended = async {
+            if streams.next().await.is_none() {
+                std::future::pending::<()>().await;
+            }
+        };
+        let accepted = match select(accept.as_mut(), pin!(any_ended)).await {
+            Either::Left((accepted, _)) => accepted,
+            Either::Right(_) => continue,
+        };
+        let Some(Ok((send, receive))) = accepted else { break };
+        streams.push(consume::serve(peer, send, receive));
+        accept.set(peer.server.shutdown.until(peer.connection.accept_bi()));
+    }
+    while streams.next().await.is_some() {}
+}
+
+fn close(connection: &Connection, failure: &Failure) {
+    if connection.close_reason().is_none() {
+        tracing::debug!(client = %connection.remote_address(), cause = ?failure.detail, "closing a QUIC connection");
+        let reason = &failure.detail[..failure.detail.floor_char_boundary(REASON_BYTES)];
+        connection.close(failure.code.number().into(), reason.as_bytes());
+    }
+}

@@ -1,0 +1,141 @@
+//! A consumer's stream: runs go out as credit allows, and settlements come back.
+//!
+//! Deliveries are fetched only when the last have been taken by QUIC, so a stalled consumer costs one fetch and its
+//! share of the send memory. However the stream ends, the engine's consumer is dropped, which hands its deliveries on.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::select;
+use quinn::{RecvStream, SendStream};
+use weirline_core::delivery::{AttachRequest, Consumer, Mode};
+use weirline_io::{timeout, yield_if_needed};
+use weirline_wire::{ClientFrame, Code, Failure, Gap, ServerFrame, Settlement, Window};
+
+use crate::connection::Peer;
+use crate::incoming::{Frames, out_of_place};
+use crate::replies::Replies;
+use crate::server::shutting_down;
+use crate::translate;
+
+const FETCH_BYTES: usize = 1 << 20;
+const FETCH_EVENTS: u64 = 16_384;
+/// The settlements that one stream may have unconfirmed.
+const SETTLE_WINDOW: Window = Window { batches: 256, bytes: 1 << 20 };
+/// At a shutdown, how long a consumer has to settle what it holds.
+const SETTLE_GRACE: Duration = Duration::from_secs(1);
+
+struct Stream<'a> {
+    peer: &'a Peer,
+    consumer: Consumer,
+    replies: &'a Rc<Replies>,
+    credit_events: Cell<u64>,
+    /// Below zero after an event that was larger than the rest of the credit.
+    credit_bytes: Cell<i64>,
+    /// Delivered here and not settled here.
+    open_events: Cell<u64>,
+}
+
+pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
+    let replies = Rc::<Replies>::default();
+    let work = async {
+        let mut frames = Frames::new(receive, &peer.server.settings);
+        let attached = peer.server.shutdown.until(attach(peer, &mut frames)).await;
+        let consumer = attached.ok_or_else(shutting_down)??;
+        replies.send(&ServerFrame::Attached { shared: consumer.mode() == Mode::LoadBalance });
+        let (credit_events, credit_bytes, open_events) = Default::default();
+        let stream = Stream { peer, consumer, replies: &replies, credit_events, credit_bytes, open_events };
+        select(pin!(stream.read(&mut frames)), pin!(stream.deliver_then_drain())).await.factor_first().0
+    };
+    if let Err(failure) = replies.deliver(send, work).await {
+        tracing::debug!(client = %peer.connection.remote_address(), cause = ?failure.detail, "a consumer has ended");
+    }
+}
+
+async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
+    let rule = "a consumer's stream must start with an attach";
+    let first = async {
+        let header = frames.header().await?.ok_or_else(|| Failure::new(Code::BadFrame, rule))?;
+        match frames.control(header).await? {
+            ClientFrame::Attach(attach) => Ok(attach),
+            _ => Err(out_of_place(header.kind, rule)),
+        }
+    };
+    let late = || Failure::new(Code::TooSlow, "the attach did not arrive in time (quic.hello_timeout_ms)");
+    let limit = Duration::from_millis(peer.server.settings.hello_timeout_ms);
+    let attach = timeout(limit, first).await.ok_or_else(late)??;
+    let request = AttachRequest { subscriber: attach.subscriber, every_leader: attach.every_leader };
+    let attached = peer.server.engine.attach(&peer.context, &attach.topic, &attach.subscription, request).await;
+    attached.map_err(translate::failure)
+}
+
+impl Stream<'_> {
+    async fn read(&self, frames: &mut Frames) -> Result<(), Failure> {
+        while let Some(header) = frames.header().await? {
+            match frames.control(header).await? {
+                ClientFrame::Credit { events, bytes } => {
+                    self.credit_events.update(|credit| credit.saturating_add(events.into()));
+                    self.credit_bytes.update(|credit| credit.saturating_add(bytes.into()));
+                    self.replies.changed();
+                }
+                ClientFrame::Settle { request, settlement, ranges } => {
+                    let replies = self.replies;
+                    replies.until(|| !replies.is_clogged() && replies.admits(SETTLE_WINDOW, header.length)).await;
+                    if settlement != Settlement::Extend {
+                        let settled = ranges.iter().map(|range| u64::from(range.count)).sum();
+                        self.open_events.update(|open| open.saturating_sub(settled));
+                    }
+                    let ranges = ranges.into_iter().map(translate::range_in).collect();
+                    let settled = self.consumer.settle(ranges, translate::settlement(settlement));
+                    replies.send_later(header.length, async move {
+                        match settled.await {
+                            Ok(statuses) => ServerFrame::Settled { request, statuses: translate::statuses(statuses) },
+                            Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
+                        }
+                    });
+                }
+                _ => return Err(out_of_place(header.kind, "a consumer's stream carries credit and settlements")),
+            }
+            yield_if_needed().await;
+        }
+        Ok(())
+    }
+
+    async fn deliver_then_drain(&self) -> Result<(), Failure> {
+        if let Some(failure) = self.peer.server.shutdown.until(self.deliver()).await {
+            return Err(failure);
+        }
+        timeout(SETTLE_GRACE, self.replies.until(|| self.open_events.get() == 0)).await;
+        Err(shutting_down())
+    }
+
+    async fn deliver(&self) -> Failure {
+        let mut share = self.peer.server.send_memory.share();
+        loop {
+            let has_credit = || self.credit_events.get() > 0 && self.credit_bytes.get() > 0;
+            self.replies.until(|| has_credit() && self.replies.is_flowing()).await;
+            let max_events = self.credit_events.get().min(FETCH_EVENTS) as u32;
+            let max_bytes = self.credit_bytes.get().min(FETCH_BYTES.min(share.bytes()) as i64) as usize;
+            let deliveries = match self.consumer.next(max_events, max_bytes).await {
+                Ok(deliveries) => deliveries,
+                Err(problem) => return translate::failure(problem),
+            };
+            if share.note(deliveries.runs.iter().map(|run| run.events.bytes().len()).sum(), Instant::now()) {
+                self.peer.connection.set_send_window(share.bytes() as u64);
+            }
+            for gap in deliveries.gaps {
+                self.replies.send(&ServerFrame::Gap(Gap { partition: gap.partition, from: gap.from, to: gap.to }));
+            }
+            for run in deliveries.runs {
+                let count = u64::from(run.range.count);
+                self.credit_events.update(|credit| credit.saturating_sub(count));
+                self.credit_bytes.update(|credit| credit - run.events.bytes().len() as i64);
+                self.open_events.update(|open| open + count);
+                self.replies.send(&ServerFrame::Run { range: translate::range_out(run.range), events: run.events });
+            }
+            yield_if_needed().await;
+        }
+    }
+}

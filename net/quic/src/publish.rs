@@ -1,0 +1,81 @@
+//! A connection's first stream: route lookups and publishes.
+//!
+//! Batches reach the engine in the order in which they arrive. Each is read only once the core has memory for it, so
+//! an overloaded core slows its producers through QUIC's own flow control.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use weirline_core::Action;
+use weirline_io::yield_if_needed;
+use weirline_wire::{ClientFrame, Failure, Header, Placement, ServerFrame, Window};
+
+use crate::connection::Peer;
+use crate::incoming::{Frames, out_of_place};
+use crate::replies::Replies;
+use crate::share::Share;
+use crate::translate;
+
+const RULE: &str = "the first stream carries lookups and publishes";
+
+pub(crate) async fn serve(
+    peer: &Peer,
+    mut frames: Frames,
+    replies: &Rc<Replies>,
+    window: Window,
+) -> Result<(), Failure> {
+    let mut read_ahead = peer.server.receive_memory.share();
+    while let Some(header) = frames.header().await? {
+        if header.kind == ClientFrame::PUBLISH {
+            let batch_bytes = header.length.saturating_sub(ClientFrame::PUBLISH_FIELDS_BYTES);
+            Header { length: batch_bytes, ..header }
+                .within(peer.server.engine.limits().batch_bytes, "limits.batch_bytes")?;
+            replies.until(|| replies.is_flowing() && replies.admits(window, batch_bytes)).await;
+            publish(peer, &mut frames, header, &mut read_ahead, replies).await?;
+        } else {
+            replies.until(|| replies.is_flowing()).await;
+            let ClientFrame::Lookup { request, topic, consuming } = frames.control(header).await? else {
+                return Err(out_of_place(header.kind, RULE));
+            };
+            let action = if consuming { Action::Consume } else { Action::Publish };
+            replies.send(&match peer.server.engine.route(&peer.context, &topic, action).await {
+                Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
+                Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
+            });
+        }
+        yield_if_needed().await;
+    }
+    Ok(())
+}
+
+async fn publish(
+    peer: &Peer,
+    frames: &mut Frames,
+    header: Header,
+    read_ahead: &mut Share<'_>,
+    replies: &Rc<Replies>,
+) -> Result<(), Failure> {
+    let engine = &peer.server.engine;
+    let reservation = engine.reserve(header.length).await;
+    if read_ahead.note(header.length, Instant::now()) {
+        peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
+    }
+    let ClientFrame::Publish { request, topic, partition, batch } = frames.frame(header).await? else {
+        return Err(out_of_place(header.kind, RULE));
+    };
+    let bytes = batch.len();
+    let appended = engine.publish_batch(&peer.context, topic, partition, batch);
+    replies.send_later(bytes, async move {
+        let appended = appended.await;
+        drop(reservation);
+        match appended {
+            Ok(appended) => {
+                let placement =
+                    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default() };
+                ServerFrame::Published { request, placement }
+            }
+            Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! Divides memory among the connections that are busy.
+//!
+//! A QUIC window cannot be taken back before it is used, so a connection gets no more than it has lately moved, and
+//! no more than an even share. Quiet connections do not count, so that many of them cannot slow a busy one.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+/// Enough for a connection to keep moving, however many there are. It is also all that a stranger can make us hold.
+pub(crate) const SMALLEST_SHARE_BYTES: usize = 32 * 1024;
+/// More than this does not make one connection faster.
+const LARGEST_SHARE_BYTES: usize = 8 << 20;
+/// A connection that moves this much in a second is busy.
+const BUSY_BYTES: usize = 128 * 1024;
+
+/// A sum over the current second, and the one over the second before.
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    second: u64,
+    current: usize,
+    previous: usize,
+}
+
+impl Recent {
+    fn add(&mut self, second: u64, amount: usize) {
+        if second != self.second {
+            let previous = if second == self.second + 1 { self.current } else { 0 };
+            *self = Recent { second, current: 0, previous };
+        }
+        self.current = self.current.saturating_add(amount);
+    }
+
+    fn most(&self) -> usize {
+        self.current.max(self.previous)
+    }
+}
+
+pub(crate) struct Pool {
+    total_bytes: usize,
+    origin: Instant,
+    busy: Cell<Recent>,
+}
+
+impl Pool {
+    pub fn new(total_bytes: usize) -> Pool {
+        Pool { total_bytes, origin: Instant::now(), busy: Cell::default() }
+    }
+
+    pub fn share(&self) -> Share<'_> {
+        Share { pool: self, moved: Recent::default(), counted_in: None, bytes: SMALLEST_SHARE_BYTES }
+    }
+}
+
+/// One connection's part of a pool.
+pub(crate) struct Share<'a> {
+    pool: &'a Pool,
+    moved: Recent,
+    counted_in: Option<u64>,
+    bytes: usize,
+}
+
+impl Share<'_> {
+    /// A power of two, so that it seldom changes.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Notes that the connection is moving `bytes`, and tells whether that changed its share.
+    pub fn note(&mut self, bytes: usize, now: Instant) -> bool {
+        let second = now.saturating_duration_since(self.pool.origin).as_secs();
+        self.moved.add(second, bytes);
+        let joins = self.moved.most() >= BUSY_BYTES && self.counted_in.replace(second) != Some(second);
+        let mut busy = self.pool.busy.get();
+        busy.add(second, joins.into());
+        self.pool.busy.set(busy);
+        let even = self.pool.total_bytes / busy.most().max(1);
+        let bytes = 1 << even.min(self.moved.most()).clamp(SMALLEST_SHARE_BYTES, LARGEST_SHARE_BYTES).ilog2();
+        std::mem::replace(&mut self.bytes, bytes) != bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn busy_connections_divide_the_memory_and_quiet_ones_take_none() {
+        let pool = Pool::new(32 << 20);
+        let at = |seconds| pool.origin + Duration::from_secs(seconds);
+        let (mut first, mut others) = (pool.share(), Vec::from_iter((0..99).map(|_| pool.share())));
+        assert!(others.iter_mut().all(|quiet| !quiet.note(1000, at(0))));
+        assert!(first.note(100 << 20, at(0)));
+        assert_eq!(first.bytes(), LARGEST_SHARE_BYTES);
+
+        assert!(others.iter_mut().all(|busy| busy.note(1 << 20, at(1))));
+        first.note(100 << 20, at(1));
+        assert_eq!(first.bytes(), 256 << 10);
+
+        first.note(100 << 20, at(3));
+        others[0].note(1000, at(3));
+        assert_eq!((first.bytes(), others[0].bytes()), (LARGEST_SHARE_BYTES, SMALLEST_SHARE_BYTES));
+    }
+}

@@ -1,0 +1,69 @@
+//! The engine's types as the wire's, and back. The two are apart so that the engine can change while the wire cannot.
+
+use weirline_core::delivery::{self, CursorRef, SettleStatus};
+use weirline_core::{self as engine, Problem, TopicRoute};
+use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Route, Settlement, Status, Target};
+
+pub(crate) fn failure(problem: Problem) -> Failure {
+    let code = match problem.code {
+        engine::Code::Invalid | engine::Code::InvalidFilter | engine::Code::MediaType => Code::InvalidRequest,
+        engine::Code::InvalidEvent => Code::InvalidEvent,
+        engine::Code::Unauthenticated => Code::Unauthenticated,
+        engine::Code::Forbidden => Code::Forbidden,
+        engine::Code::NotFound => Code::NotFound,
+        engine::Code::Conflict | engine::Code::TopologyOff => Code::Conflict,
+        engine::Code::TooLarge => Code::TooLarge,
+        engine::Code::Quota => Code::QuotaExceeded,
+        engine::Code::Unavailable | engine::Code::Timeout => Code::Unavailable,
+        engine::Code::NotLeader => Code::NotLeader,
+        engine::Code::Redirect => Code::Redirect,
+        engine::Code::Fenced => Code::Fenced,
+        engine::Code::DiskFull => Code::DiskFull,
+        engine::Code::TopicFull => Code::TopicFull,
+        engine::Code::OutOfSequence => Code::OutOfSequence,
+        engine::Code::UnknownProducer => Code::UnknownProducer,
+    };
+    Failure {
+        code,
+        outcome_unknown: problem.outcome_unknown(),
+        retry_after_ms: problem.retry_after().map_or(0, |wait| wait.as_millis().try_into().unwrap_or(u32::MAX)),
+        redirect: problem.redirect.map(|redirect| redirect.node),
+        detail: problem.detail,
+    }
+}
+
+pub(crate) fn route(route: TopicRoute) -> Route {
+    let leaders =
+        route.partitions.into_iter().map(|leader| leader.map(|it| Target { node: it.node, address: it.quic }));
+    Route { topic: route.id, by_identity: route.route_by_identity, leaders: leaders.collect() }
+}
+
+pub(crate) fn range_out(range: delivery::DeliveryRange) -> DeliveryRange {
+    let delivery::DeliveryRange { cursor, replay, offset, count, attempt } = range;
+    let CursorRef { subscription, subscriber, partition, epoch } = cursor;
+    DeliveryRange { cursor: Cursor { subscription, subscriber, partition, epoch }, replay, attempt, offset, count }
+}
+
+pub(crate) fn range_in(range: DeliveryRange) -> delivery::DeliveryRange {
+    let DeliveryRange { cursor, replay, offset, count, attempt } = range;
+    let Cursor { subscription, subscriber, partition, epoch } = cursor;
+    let cursor = CursorRef { subscription, subscriber, partition, epoch };
+    delivery::DeliveryRange { cursor, replay, attempt, offset, count }
+}
+
+pub(crate) fn settlement(settlement: Settlement) -> delivery::Settlement {
+    match settlement {
+        Settlement::Ack => delivery::Settlement::Ack,
+        Settlement::Nack { delay_ms, reason } => delivery::Settlement::Nack { delay_ms, reason },
+        Settlement::Extend => delivery::Settlement::Extend,
+    }
+}
+
+pub(crate) fn statuses(statuses: Vec<SettleStatus>) -> Vec<Status> {
+    let status = |status| match status {
+        SettleStatus::Ok => Status::Ok,
+        SettleStatus::Stale => Status::Stale,
+        SettleStatus::Unknown => Status::Unknown,
+    };
+    statuses.into_iter().map(status).collect()
+}
