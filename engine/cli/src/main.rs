@@ -34,6 +34,8 @@ enum Command {
     Publish(commands::publish::Arguments),
     /// Print a subscription's events, one a line, over QUIC
     Consume(commands::consume::Arguments),
+    /// Measure throughput and latency, over QUIC
+    Bench(commands::bench::Arguments),
     /// List, replay and purge dead letters
     Dlq(commands::dlq::Arguments),
     /// Show the cluster, and drain or remove a node
@@ -50,6 +52,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Subscription(arguments) => commands::subscription::run(arguments),
         Command::Publish(arguments) => commands::publish::run(arguments),
         Command::Consume(arguments) => commands::consume::run(arguments),
+        Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),

@@ -1,5 +1,6 @@
 //! One module for each command, with its `Arguments` and its `run`.
 
+pub mod bench;
 pub mod cluster;
 pub mod completions;
 pub mod consume;

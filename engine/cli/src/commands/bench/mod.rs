@@ -1,0 +1,128 @@
+//! `weirline bench`: measures a running node or cluster through the SDK, as an application would see it.
+
+mod consume;
+mod pace;
+mod publish;
+mod report;
+mod scenario;
+mod workload;
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use serde_json::{Value, json};
+
+use self::scenario::{Bench, Scenario};
+use crate::admin::{Admin, Problem};
+use crate::connection::Connection;
+use crate::interrupt::Interrupt;
+use crate::{output, values};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What to measure
+    #[arg(long, value_enum, default_value_t = Scenario::Publish)]
+    scenario: Scenario,
+
+    /// The topic to fill; it is created if it is missing, and its events stay
+    #[arg(long, default_value = "bench", value_parser = values::name)]
+    topic: String,
+
+    /// The partitions of a new topic [default: the server's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    partitions: Option<u32>,
+
+    /// The replicas of a new topic [default: the server's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    replicas: Option<u32>,
+
+    /// The data of one event
+    #[arg(long, value_name = "BYTES", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(..=1 << 25))]
+    size: u32,
+
+    /// How long to publish
+    #[arg(long, value_name = "N", default_value = "10", value_parser = positive_seconds)]
+    seconds: Duration,
+
+    /// Publish for this long first, unmeasured
+    #[arg(long, value_name = "SECONDS", value_parser = positive_seconds)]
+    warmup: Option<Duration>,
+
+    /// Events a second, over all producers; latencies then count from the intended send time [default: flat out]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
+    rate: Option<u64>,
+
+    /// Producers, each with connections of its own
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    producers: u32,
+
+    /// The most unacknowledged events of one producer [default: as many as its buffer holds]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    in_flight: Option<u32>,
+
+    /// Give the events keys that keep every partition busy
+    #[arg(long)]
+    keyed: bool,
+
+    /// Consumers, or subscribers in a fan-out [default: 1, or 8 in a fan-out]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    consumers: Option<u32>,
+
+    /// The threads of this client
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: u16,
+
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse::<f64>().ok().filter(|seconds| (0.001..=1e7).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above zero")
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let admin = Admin::new(&arguments.connection)?;
+    let topic = prepare_topic(&admin, &arguments)?;
+    let partitions = topic["partitions"].as_u64().context("the topic has no number of partitions")? as u32;
+    let mut runtime = match arguments.threads {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = runtime.worker_threads(arguments.threads.into()).enable_all().build()?;
+    let bench = Bench::new(&arguments, &admin, partitions);
+    let measured = runtime.block_on(async {
+        let mut interrupt = Interrupt::watch()?;
+        tokio::select! {
+            measured = bench.run() => measured,
+            () = interrupt.wait() => Err(anyhow!("interrupted")),
+        }
+    });
+    drop(runtime);
+    // A subscription left behind would hold the topic's events back from retention.
+    let removed = bench.remove_subscription();
+    let report = measured?;
+    output::print(&if arguments.connection.json { report.json(&arguments, &topic) } else { report.text(&arguments) })?;
+    removed
+}
+
+/// Creates the topic if it is missing. One that exists is never changed.
+fn prepare_topic(admin: &Admin, arguments: &Arguments) -> anyhow::Result<Value> {
+    let (name, path) = (&arguments.topic, format!("/v1/topics/{}", arguments.topic));
+    let wanted = [("partitions", arguments.partitions), ("replicas", arguments.replicas)];
+    let topic = match admin.get(&path) {
+        Err(error) if error.downcast_ref::<Problem>().is_some_and(|problem| problem.status == 404) => {
+            admin.put(&path, &values::given(wanted.map(|(field, count)| (field, count.map(Value::from)))))?.json()?
+        }
+        found => found?.json()?,
+    };
+    for (field, count) in wanted {
+        let has = &topic[field];
+        ensure!(count.is_none_or(|count| *has == json!(count)), "topic {name} has {has} {field}; name another --topic");
+    }
+    ensure!(
+        topic["dedup_window_ms"].as_u64().unwrap_or(0) == 0,
+        "topic {name} has a dedup window, which would drop the benchmark's repeated events; name another --topic"
+    );
+    Ok(topic)
+}
