@@ -1,6 +1,6 @@
 //! The checks that every [`Disk`] back end must pass: each promise of the traits, then a log's life on top of them.
 //!
-//! What a back end declares in its [`Capabilities`] is checked as far as it can be seen without cutting the power.
+//! What a back end declares in its [`crate::Capabilities`] is checked as far as it can be seen without cutting the power.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use weirline_record::Offset;
 
 use crate::format::BLOCK;
-use crate::{BLOCK_BYTES, Buffer, Capabilities, Disk, Entry, HardState, Log, MAX_WRITE_BUFFERS, Options, files};
+use crate::{BLOCK_BYTES, Buffer, Disk, Entry, HardState, Log, MAX_WRITE_BUFFERS, Options, files};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -37,21 +37,6 @@ pub async fn run(disk: Rc<dyn Disk>, directory: &Path) -> Result<(), String> {
     }
     check!(round_trip, many_writes, sizes, names, directories, small_files, log_life);
     Ok(())
-}
-
-/// Refuses a back end that lacks something in `needed`, and names it. Meant for start-up.
-pub fn require(disk: &dyn Disk, needed: Capabilities) -> Result<(), String> {
-    let has = disk.capabilities();
-    let missing = [
-        (needed.durable && !has.durable, "keep synced data through a loss of power"),
-        (needed.direct && !has.direct, "bypass the page cache"),
-        (needed.allocates && !has.allocates, "allocate space ahead"),
-        (needed.reports_free_space && !has.reports_free_space, "report its free space"),
-    ];
-    match missing.iter().find(|(is_missing, _)| *is_missing) {
-        Some((_, ability)) => Err(format!("this storage back end cannot {ability}")),
-        None => Ok(()),
-    }
 }
 
 fn pattern(length: usize, seed: u64) -> Vec<u8> {

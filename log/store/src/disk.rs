@@ -39,6 +39,22 @@ pub struct Capabilities {
     pub reports_free_space: bool,
 }
 
+impl Capabilities {
+    /// Refuses a back end that lacks something in `needed`, and names it. Meant for start-up.
+    pub fn require(self, needed: Capabilities) -> Result<(), String> {
+        let missing = [
+            (needed.durable && !self.durable, "keep synced data through a loss of power"),
+            (needed.direct && !self.direct, "bypass the page cache"),
+            (needed.allocates && !self.allocates, "allocate space ahead"),
+            (needed.reports_free_space && !self.reports_free_space, "report its free space"),
+        ];
+        match missing.iter().find(|(is_missing, _)| *is_missing) {
+            Some((_, ability)) => Err(format!("this storage back end cannot {ability}")),
+            None => Ok(()),
+        }
+    }
+}
+
 /// One name in a directory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DirectoryEntry {

@@ -141,6 +141,12 @@ impl WriteHeader {
         })
     }
 
+    /// The header in `bytes` if it is valid for the place that it names itself, wherever it was found.
+    pub fn decode_anywhere(salt: u64, bytes: &[u8]) -> io::Result<Option<WriteHeader>> {
+        let Some(mut synced_bytes) = bytes.get(16..24) else { return Ok(None) };
+        WriteHeader::decode(Place { salt, position: synced_bytes.get_u64_le() }, bytes)
+    }
+
     pub fn decode(place: Place, bytes: &[u8]) -> io::Result<Option<WriteHeader>> {
         let Some(mut fields) = place.open(WRITE_MARK, WRITE_HEADER_BYTES, bytes)? else { return Ok(None) };
         let (content_bytes, terms) = (fields.get_u32_le() as usize, fields.get_u32_le() as usize);

@@ -78,6 +78,9 @@ pub(crate) async fn inspect(disk: &dyn Disk, directory: &Path, salvage: bool) ->
     if catalog.phase == Phase::Resting && !tail.advanced {
         tail = Tail::default();
     }
+    if catalog.phase == Phase::Writing {
+        tail::find_misplaced(disk, directory, &mut catalog, &mut tail).await?;
+    }
     if tail.has_holes {
         for at in first_unsealed..catalog.segments.len() {
             survey(disk, directory, &mut catalog, at).await?;

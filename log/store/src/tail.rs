@@ -40,6 +40,13 @@ impl Tail {
         self.torn_header.as_ref().map(|header| header.after)
     }
 
+    /// Whether nothing that was found speaks of a write after this one.
+    fn may_end_with(&self, id: SegmentId, header: &WriteHeader) -> bool {
+        let is_earlier =
+            |(segment, trailer): (SegmentId, Trailer)| (segment, trailer.synced_bytes) <= (id, header.synced_bytes);
+        self.short.is_none() && (self.lost.is_none() || self.reached_the_end) && self.trailer.is_none_or(is_earlier)
+    }
+
     fn tear(&mut self, id: SegmentId, bytes: Range<u64>) {
         match self.torn.last_mut() {
             Some((last, range)) if *last == id => range.end = bytes.end,
@@ -71,7 +78,7 @@ pub(crate) async fn replay(
     for (term, vote) in in_header.into_iter().chain(tail.trailer.map(|(_, trailer)| (trailer.term, trailer.vote))) {
         (catalog.hard_state.term, catalog.hard_state.vote) = (term, vote);
     }
-    tail.lost = tail.lost.take().or(tail.short.take());
+    tail.lost = tail.lost.take().or(tail.short.clone());
     Ok(tail)
 }
 
@@ -92,6 +99,9 @@ async fn replay_segment(
     let mut window = Window::new(file, size, SWEEP_BYTES).strict();
     let mut position = if catalog.open().id == id { catalog.open().bytes.max(BLOCK) } else { BLOCK };
     let mut written_bytes = position;
+    if catalog.open().id != id && format::salt_of(id, &window.take(0, BLOCK_BYTES).await?)? != Some(salt) {
+        tail.tear(id, 0..BLOCK.min(size));
+    }
     while position < size {
         let block = window.at_least(position, BLOCK_BYTES).await?;
         let block = &block[..block.len().min(BLOCK_BYTES)];
@@ -127,6 +137,36 @@ async fn replay_segment(
     // A block is always allocated beyond a write before it starts, so a file that ends sooner has been cut short.
     if size < written_bytes + BLOCK {
         tail.short.get_or_insert(Damage::at(path, size, Cause::Tail));
+    }
+    Ok(())
+}
+
+/// Looks in the open segment for a last write that landed in the wrong place. Its own place shows nothing, so only the
+/// stray header tells that it is missing, and that all before it was synced.
+pub(crate) async fn find_misplaced(
+    disk: &dyn Disk,
+    directory: &Path,
+    catalog: &mut Catalog,
+    tail: &mut Tail,
+) -> io::Result<()> {
+    let open = catalog.open();
+    let (segment, synced_bytes) = (Spare { id: open.id, salt: open.salt }, open.bytes);
+    // It spoils what it lands on, so only a segment with damage needs to be searched from its start.
+    let start = if tail.has_holes || !open.damage.is_empty() { 0 } else { synced_bytes };
+    let end = tail.torn.iter().find(|(id, _)| *id == segment.id).map_or(synced_bytes, |(_, bytes)| bytes.end);
+    let path = Name::Segment(segment.id).within(directory);
+    let mut window = Window::new(optional(disk.open(&path).await)?, end, SWEEP_BYTES);
+    for position in (start..end).step_by(BLOCK_BYTES) {
+        let header = WriteHeader::decode_anywhere(segment.salt, window.at_least(position, BLOCK_BYTES).await?)?;
+        let Some(header) = header.filter(|header| tail.may_end_with(segment.id, header)) else { continue };
+        if header.synced_bytes > catalog.open().bytes && !step_to_header(catalog, segment, &header, tail) {
+            tail.lost = Some(Damage::at(path.clone(), synced_bytes, Cause::Tail));
+        }
+        if header.synced_bytes == catalog.open().bytes && tail.torn.is_empty() {
+            tail.tear(segment.id, position..position + padded_bytes(header.content_bytes));
+            (catalog.hard_state.term, catalog.hard_state.vote) = (header.hard_state.term, header.hard_state.vote);
+            tail.torn_header = Some(header);
+        }
     }
     Ok(())
 }

@@ -122,8 +122,14 @@ impl Log {
         self.synced(result)?;
         let state = &mut *self.state_mut();
         state.recent_bytes += state.in_flight_bytes.take().unwrap_or(0);
+        let HardState { term, vote, .. } = state.catalog.hard_state;
         state.catalog.apply(&header, &records);
-        state.synced_mark = mark;
+        // Only the last write can be cut, so a new term or vote counts as durable once a second write has repeated it.
+        if (term, vote) == (header.hard_state.term, header.hard_state.vote) {
+            state.synced_mark = mark;
+        } else if state.pending.is_empty() {
+            state.pending.push_back((mark, PendingWrite::new(pool)));
+        }
         state.unsynced.drain(..state.unsynced.partition_point(|(entry_mark, _)| *entry_mark <= mark));
         if state.unsynced.is_empty() {
             state.unsynced.shrink_to(16);

@@ -157,17 +157,6 @@ impl Log {
 
     /// Deletes a log that is not open, and its directory. A crash leaves either the whole log or none.
     pub async fn remove(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
-        match manifest::read(disk, directory).await {
-            Ok(Some(stored)) => {
-                let mut tombstone =
-                    Catalog::new(Tip::default(), Spare { id: SegmentId { number: 0, revision: 0 }, salt: 0 });
-                (tombstone.generation, tombstone.phase) = (stored.catalog.generation + 1, Phase::Destroyed);
-                manifest::write(disk, directory, manifest::encode(&tombstone), stored.behind.unwrap_or(0)).await?;
-            }
-            Ok(None) => {}
-            Err(OpenError::Io(error)) => return Err(error),
-            Err(other) => return Err(io::Error::other(other)),
-        }
         if !clear(disk, directory).await? {
             return Ok(());
         }
@@ -180,9 +169,20 @@ impl Log {
     }
 }
 
-/// Deletes a log's files, the manifests last. False if there is no such directory.
+/// Marks a log as destroyed and deletes its files, the manifests last. False if there is no such directory.
 pub(super) async fn clear(disk: &dyn Disk, directory: &Path) -> io::Result<bool> {
     let Some(entries) = optional(disk.list(directory).await)? else { return Ok(false) };
+    match manifest::read(disk, directory).await {
+        Ok(Some(stored)) => {
+            let mut tombstone =
+                Catalog::new(Tip::default(), Spare { id: SegmentId { number: 0, revision: 0 }, salt: 0 });
+            (tombstone.generation, tombstone.phase) = (stored.catalog.generation + 1, Phase::Destroyed);
+            manifest::write(disk, directory, manifest::encode(&tombstone), stored.behind.unwrap_or(0)).await?;
+        }
+        Ok(None) => {}
+        Err(OpenError::Io(error)) => return Err(error),
+        Err(other) => return Err(io::Error::other(other)),
+    }
     let is_data = |name: &str| Name::parse(name).is_some() || Name::is_temporary(name);
     let (data, other): (Vec<_>, Vec<_>) = entries.into_iter().map(|entry| entry.name).partition(|name| is_data(name));
     let manifests: Vec<_> = other.into_iter().filter(|name| MANIFESTS.contains(&name.as_str())).collect();

@@ -16,6 +16,7 @@ use crate::catalog::{Catalog, Phase, Spare, StoredDoubt};
 use crate::error::{is_shortage, optional};
 use crate::inspect::{self, Inspection};
 use crate::names::{Name, SegmentId};
+use crate::scan::read_what_is_left;
 use crate::{Buffer, Disk, OpenError, Tip, files, manifest};
 
 /// How many files of cut bytes a log keeps. Older ones are deleted.
@@ -135,7 +136,7 @@ async fn keep_aside(
     let mut parts = Vec::new();
     for (id, bytes) in torn {
         let file = disk.open(&Name::Segment(*id).within(directory)).await?;
-        parts.push(Buffer::padded(&file.read(bytes.start, (bytes.end - bytes.start) as usize).await?));
+        parts.push(Buffer::padded(&read_what_is_left(&*file, bytes.start, (bytes.end - bytes.start) as usize).await?));
     }
     match files::replace(disk, &Name::Cut(generation).within(directory), parts).await {
         Ok(()) => Ok(true),

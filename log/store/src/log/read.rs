@@ -212,9 +212,6 @@ impl Log {
             {
                 continue;
             }
-            if !gather.entries.is_empty() && surveyed.is_some() {
-                break;
-            }
             if surveyed.replace((extent.id, extent.truncations)) == Some((extent.id, extent.truncations)) {
                 let path = self.path(Name::Segment(extent.id));
                 return Err(io::Error::other(format!("{} reads differently each time", path.display())).into());

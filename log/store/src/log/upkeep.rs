@@ -109,6 +109,7 @@ impl Log {
             && self.acquired(file.size().await)? > bytes
         {
             self.acquired(file.truncate(bytes).await)?;
+            self.synced(file.sync().await)?;
         }
         Ok(())
     }

@@ -1,7 +1,14 @@
 //! The log, tested over the simulated disk.
 
-#[test]
-fn simulated_disk_conforms() {
-    let disk = weirline_store::sim::SimDisk::new(1).handle();
-    futures_lite::future::block_on(weirline_store::conformance::run(disk, "/kit".as_ref())).unwrap();
-}
+mod cost;
+mod crash;
+mod damage;
+mod disk;
+mod model;
+mod offline;
+mod reading;
+mod space;
+mod support;
+mod tail;
+mod versions;
+mod writing;
