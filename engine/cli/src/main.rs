@@ -26,6 +26,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a node, or a cluster on this machine
+    Serve(commands::serve::Arguments),
     /// Create, list, show, update and delete topics
     Topic(commands::topic::Arguments),
     /// Create, list, show, update, seek and delete subscriptions
@@ -48,6 +50,7 @@ enum Command {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Serve(arguments) => commands::serve::run(arguments),
         Command::Topic(arguments) => commands::topic::run(arguments),
         Command::Subscription(arguments) => commands::subscription::run(arguments),
         Command::Publish(arguments) => commands::publish::run(arguments),

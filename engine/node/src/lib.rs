@@ -1,1 +1,50 @@
-//! Settings and wiring of a node.
+//! Settings and wiring of a node: from a file and flags to an engine, two adapters and a peer transport on each core.
+
+mod banner;
+mod config;
+mod cores;
+mod local_cluster;
+mod logging;
+mod network;
+mod peer;
+mod serve;
+mod sockets;
+mod tls;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use config::{Flags, Listen};
+pub use local_cluster::serve_local_cluster;
+pub use logging::LogFormat;
+pub use serve::serve;
+
+/// Why a node did not start, or stopped by itself.
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    /// Settings that cannot work. The text names them.
+    #[error("{0}")]
+    Settings(String),
+    /// A file that the settings name, or that the node keeps, cannot be used.
+    #[error("{what} {path:?}: {cause}")]
+    File { what: &'static str, path: PathBuf, cause: String },
+    #[error(transparent)]
+    Preflight(#[from] weirline_io::PreflightError),
+    #[error(transparent)]
+    Engine(#[from] weirline_core::StartError),
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    /// It stopped, but not by draining.
+    #[error("{0}")]
+    Abrupt(String),
+}
+
+impl NodeError {
+    fn file(what: &'static str, path: &std::path::Path, cause: impl ToString) -> NodeError {
+        NodeError::File { what, path: path.into(), cause: cause.to_string() }
+    }
+
+    fn system(action: &'static str) -> impl FnOnce(io::Error) -> NodeError {
+        move |cause| NodeError::System { action, cause }
+    }
+}

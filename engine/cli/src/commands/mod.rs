@@ -7,5 +7,6 @@ pub mod consume;
 pub mod dlq;
 pub mod log;
 pub mod publish;
+pub mod serve;
 pub mod subscription;
 pub mod topic;

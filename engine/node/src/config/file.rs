@@ -1,0 +1,193 @@
+//! The node's TOML file, as it is written. Every table is optional, and an unknown key is an error.
+
+use std::collections::BTreeMap;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::Deserialize;
+use weirline_core::{StorageSettings, Timing, Topology};
+
+use crate::NodeError;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct File {
+    pub node: NodeTable,
+    pub cluster: Option<ClusterTable>,
+    pub auth: Option<AuthTable>,
+    pub tls: Option<TlsTable>,
+    /// Accepted as part of the fixed form of the file. The node has no webhook sink to apply it to.
+    pub webhooks: WebhooksTable,
+    pub limits: LimitsTable,
+    pub storage: StorageSettings,
+    pub timing: Timing,
+    pub replication: ReplicationTable,
+    pub delivery: DeliveryTable,
+    pub network: NetworkTable,
+    pub http: weirline_http::Settings,
+    pub quic: weirline_quic::Settings,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct NodeTable {
+    pub id: Option<u32>,
+    pub data_dir: Option<Directories>,
+    pub cores: Option<Cores>,
+    pub http: Option<Listen>,
+    pub quic: Option<Listen>,
+    pub peer: Option<Listen>,
+    pub advertise: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a path, or a list of paths with one for each device")]
+pub(crate) enum Directories {
+    One(PathBuf),
+    Many(Vec<PathBuf>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a number of cores, or a list of CPU ids")]
+pub(crate) enum Cores {
+    Count(usize),
+    Cpus(Vec<usize>),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ClusterTable {
+    pub name: Option<String>,
+    #[serde(default)]
+    pub seeds: BTreeMap<String, String>,
+    pub topology: Option<Topology>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AuthTable {
+    pub admin_token_file: PathBuf,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TlsTable {
+    pub certificate_file: PathBuf,
+    pub key_file: PathBuf,
+    pub peer_ca_file: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct WebhooksTable {
+    pub allow_private_targets: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct LimitsTable {
+    pub event_bytes: Option<usize>,
+    pub batch_bytes: Option<usize>,
+    pub attributes: Option<usize>,
+    pub attribute_value_bytes: Option<usize>,
+    pub partitions: Option<u32>,
+    pub filter_bytes: Option<usize>,
+    pub filter_depth: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ReplicationTable {
+    pub tick_ms: Option<u32>,
+    pub heartbeat_ticks: Option<u32>,
+    pub election_ticks: Option<u32>,
+    pub tail_cache_bytes: Option<usize>,
+    pub reserve_bytes: Option<u64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct DeliveryTable {
+    pub pull_linger_ms: Option<u64>,
+    pub read_ahead_bytes: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct NetworkTable {
+    pub mtu: u16,
+    pub peer_timeout_ms: u32,
+    pub peer_queue_bytes: usize,
+}
+
+impl Default for NetworkTable {
+    fn default() -> NetworkTable {
+        NetworkTable {
+            mtu: weirline_io::QuicSettings::default().mtu,
+            peer_timeout_ms: 2_000,
+            peer_queue_bytes: 32 << 20,
+        }
+    }
+}
+
+/// An address to listen on: `ip:port`, or `name:port`, which is looked up once.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Listen(pub SocketAddr);
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Listen, String> {
+        let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+        found.map(Listen).ok_or_else(|| format!("{text:?} is not an address and a port, such as 127.0.0.1:7680"))
+    }
+}
+
+impl TryFrom<String> for Listen {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Listen, String> {
+        text.parse()
+    }
+}
+
+impl File {
+    pub(crate) fn load(path: &Path) -> Result<File, NodeError> {
+        File::parse(&read_text("the settings file", path)?)
+            .map_err(|cause| NodeError::file("the settings file", path, cause))
+    }
+
+    pub(crate) fn parse(text: &str) -> Result<File, String> {
+        toml::from_str(text).map_err(|error: toml::de::Error| {
+            let explained = error.to_string().trim_end().replace("unknown field", "unknown key");
+            match nearest(error.message()) {
+                Some(name) => format!("{explained}\ndid you mean `{name}`?"),
+                None => explained,
+            }
+        })
+    }
+}
+
+/// A small text file, without the byte order mark that some editors put first.
+pub(crate) fn read_text(what: &'static str, path: &Path) -> Result<String, NodeError> {
+    let mut bytes = Vec::new();
+    let read = |file| std::io::Read::read_to_end(&mut std::io::Read::take(file, MAX_FILE_BYTES + 1), &mut bytes);
+    std::fs::File::open(path).and_then(read).map_err(|error| NodeError::file(what, path, error))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(NodeError::file(what, path, format!("it is over the limit of {MAX_FILE_BYTES} bytes")));
+    }
+    let text =
+        String::from_utf8(bytes).map_err(|_| NodeError::file(what, path, "it is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// From serde's "unknown field `x`, expected one of `a`, `b`", the expected name that is most like `x`.
+fn nearest(message: &str) -> Option<&str> {
+    let (unknown, expected) = message.strip_prefix("unknown ")?.split_once('`')?.1.rsplit_once("`, expected")?;
+    let likeness = |name: &&str| strsim::jaro_winkler(&unknown.to_lowercase(), name);
+    expected.split('`').skip(1).step_by(2).max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

@@ -1,0 +1,168 @@
+//! What runs on each core: its engine, both adapters and its end of the peer transport.
+//!
+//! A core takes each step towards stopping only on the supervisor's [`Order`], and reports when it has. It serves
+//! other cores' jobs until the last order, since they may need it to finish their own requests.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use futures_util::future::join;
+use weirline_core::{Engine, Job, Settings};
+use weirline_io::{
+    DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
+};
+use weirline_record::CoreId;
+
+use crate::NodeError;
+use crate::config::Config;
+use crate::network::RealNetwork;
+use crate::peer::{PeerSettings, Peers};
+use crate::sockets::Sockets;
+use crate::tls::Credentials;
+
+/// From the supervisor to a core, in this order.
+#[derive(Clone, Copy)]
+pub(crate) enum Order {
+    /// Stop accepting, and answer what is in flight.
+    Drain,
+    /// Hand over and close the logs.
+    Stop,
+    /// Take leave of the peers, and end.
+    Exit,
+}
+
+/// What the supervisor hears. Each core sends each of its reports once.
+pub(crate) enum Report {
+    Ready,
+    Drained,
+    Stopped,
+    Exited,
+    Failed(NodeError),
+    Signal,
+}
+
+/// What all cores share.
+pub(crate) struct Shared {
+    pub config: Config,
+    pub settings: Arc<Settings>,
+    pub credentials: Credentials,
+    /// Of each data directory.
+    pub locks: Vec<DirectoryLock>,
+    pub mailboxes: Vec<Mailbox<Job>>,
+    pub reports: mpsc::Sender<Report>,
+}
+
+impl Shared {
+    fn report(&self, report: Report) {
+        // Nobody listens only if the process is ending anyway.
+        let _ = self.reports.send(report);
+    }
+
+    fn quic(&self, purpose: &str, core: CoreId) -> QuicSettings {
+        let secret = self.credentials.secret(&format!("{purpose} {} {core}", self.settings.node));
+        QuicSettings { mtu: self.config.network.mtu, reset_secret: Some(secret), ..QuicSettings::default() }
+    }
+
+    fn peer_settings(&self, core: CoreId) -> PeerSettings {
+        let idle_timeout = Duration::from_millis(self.config.network.peer_timeout_ms.into());
+        PeerSettings {
+            quic: QuicSettings { idle_timeout, ..self.quic("peers", core) },
+            queue_bytes: self.config.network.peer_queue_bytes,
+            server: self.credentials.peer_server(),
+            client: self.credentials.peer_client(),
+        }
+    }
+}
+
+pub(crate) struct Core {
+    pub id: CoreId,
+    pub shared: Arc<Shared>,
+    pub sockets: Sockets,
+    pub jobs: Inbox<Job>,
+    pub orders: Inbox<Order>,
+}
+
+impl Core {
+    pub(crate) async fn run(self) {
+        let shared = self.shared.clone();
+        shared.report(match self.serve().await {
+            Ok(()) => Report::Exited,
+            Err(cause) => Report::Failed(NodeError::System { action: "start a core", cause }),
+        });
+    }
+
+    async fn serve(self) -> io::Result<()> {
+        let Core { id, shared, sockets, jobs, mut orders } = self;
+        let peers = sockets.peer.map(|socket| Peers::new(socket, shared.peer_settings(id))).transpose()?;
+        let network = Rc::new(RealNetwork { cores: shared.mailboxes.clone(), peers: peers.clone() });
+        let disk = Rc::new(RealDisk::new(shared.locks.first())?);
+        let engine = Engine::new(shared.settings.clone(), id, runtime(), disk, network);
+        if let Some(peers) = &peers {
+            let engine = engine.clone();
+            peers.listen(move |frame| engine.receive_frame(frame));
+        }
+        start_engine(&shared, &engine, jobs);
+        let shutdown = Shutdown::new();
+        start_adapters(&shared, id, &engine, (sockets.http, sockets.quic), &shutdown)?;
+
+        loop {
+            match orders.receive().await {
+                Some(Order::Drain) => shutdown.trigger(),
+                Some(Order::Stop) => {
+                    let engine = engine.clone();
+                    spawn(async move { engine.shut_down().await });
+                }
+                Some(Order::Exit) | None => break,
+            }
+        }
+        if let Some(peers) = peers {
+            peers.close().await;
+        }
+        Ok(())
+    }
+}
+
+fn start_engine(shared: &Arc<Shared>, engine: &Engine, mut jobs: Inbox<Job>) {
+    // Heartbeats between cores come this way too, so it must not wait behind the data queue.
+    let working = engine.clone();
+    spawn_in(Queue::Consensus, async move {
+        while let Some(job) = jobs.receive().await {
+            working.run_job(job);
+        }
+    });
+    let (running, reporter) = (engine.clone(), shared.clone());
+    spawn_in(Queue::Consensus, async move {
+        reporter.report(running.run().await.map_or_else(|error| Report::Failed(error.into()), |()| Report::Stopped));
+    });
+    let (starting, reporter) = (engine.clone(), shared.clone());
+    spawn(async move {
+        starting.ready().await;
+        reporter.report(Report::Ready);
+    });
+}
+
+fn start_adapters(
+    shared: &Arc<Shared>,
+    id: CoreId,
+    engine: &Engine,
+    (tcp, udp): (std::net::TcpListener, std::net::UdpSocket),
+    shutdown: &Shutdown,
+) -> io::Result<()> {
+    let Shared { config, credentials, .. } = &**shared;
+    let tls = config.tls.as_ref().map(|_| Arc::new(credentials.server(b"http/1.1")));
+    let http = weirline_http::serve(engine.clone(), TcpListener::new(tcp)?, tls, shutdown.clone(), config.http.clone());
+
+    let transport = shared.quic("clients", id);
+    let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;
+    let endpoint = transport.endpoint(udp, Some(server), Queue::Data)?;
+    let quic = weirline_quic::serve(engine.clone(), endpoint, shutdown.clone(), config.quic);
+
+    let reporter = shared.clone();
+    spawn(async move {
+        join(http, quic).await;
+        reporter.report(Report::Drained);
+    });
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! The sending side: a connection to one core of another node, made when there is something to send.
+//!
+//! Invariant: a frame is written at most once, so a lost connection loses frames but never repeats one.
+
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::{Either, select};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use quinn::{Connection, Endpoint};
+use weirline_io::{resolve, sleep, timeout, yield_if_needed};
+
+use super::frame::{Encoder, hello};
+use super::outbox::Outbox;
+use super::{Lane, PeerSettings};
+
+/// QUIC doubles its wait after each unanswered packet. Starting another attempt this often, while the earlier ones
+/// go on, finds a returning peer quickly and still gives a slow one all the time it needs.
+const ATTEMPT_EVERY: Duration = Duration::from_millis(500);
+const MAX_ATTEMPTS: usize = 16;
+/// Keeps a peer that accepts and then closes from being dialled in a tight loop.
+const MIN_CONNECTION_LIFE: Duration = Duration::from_millis(250);
+/// A link that has no connection and nothing to send is forgotten after this long.
+const FORGET_AFTER: Duration = Duration::from_secs(60);
+
+pub(super) struct Link {
+    peer: String,
+    control: Outbox,
+    bulk: Outbox,
+    patience: Duration,
+}
+
+impl Link {
+    pub(super) fn new(peer: &str, settings: &PeerSettings) -> Rc<Link> {
+        let (control, bulk) = (Outbox::new(settings.queue_bytes / 4), Outbox::new(settings.queue_bytes));
+        Rc::new(Link { peer: peer.into(), control, bulk, patience: settings.quic.idle_timeout })
+    }
+
+    pub(super) fn outbox(&self, lane: Lane) -> &Outbox {
+        match lane {
+            Lane::Control => &self.control,
+            Lane::Bulk => &self.bulk,
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.control.is_empty() && self.bulk.is_empty()
+    }
+
+    /// Carries frames until the link has been unused for a while. It ends only when it is empty.
+    pub(super) async fn run(&self, endpoint: &Endpoint) {
+        // The last trouble that was logged, so that a peer that stays down is one line.
+        let mut trouble = None;
+        let mut report = |cause: String| {
+            if trouble.as_ref() != Some(&cause) {
+                tracing::info!(peer = self.peer, ?cause, "no connection to a peer");
+            }
+            trouble = Some(cause);
+        };
+        loop {
+            let (control, bulk) = (pin!(self.control.filled()), pin!(self.bulk.filled()));
+            if timeout(FORGET_AFTER, select(control, bulk)).await.is_none() {
+                return;
+            }
+            let Some(connection) = self.connect(endpoint, &mut report).await else { continue };
+            tracing::debug!(peer = self.peer, "connected to a peer");
+            let connected = Instant::now();
+            let (control, bulk) = (self.write(&connection, Lane::Control), self.write(&connection, Lane::Bulk));
+            select(select(pin!(control), pin!(bulk)), pin!(connection.closed())).await;
+            report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
+            drop(connection);
+            sleep(MIN_CONNECTION_LIFE.saturating_sub(connected.elapsed())).await;
+        }
+    }
+
+    /// Dials for as long as frames wait. Those that have waited too long are of no use to anybody, and are dropped.
+    async fn connect(&self, endpoint: &Endpoint, report: &mut impl FnMut(String)) -> Option<Connection> {
+        let mut attempts = FuturesUnordered::new();
+        for round in 0.. {
+            self.control.drop_older_than(self.patience);
+            self.bulk.drop_older_than(self.patience);
+            if self.is_empty() {
+                break;
+            }
+            if attempts.len() < MAX_ATTEMPTS {
+                attempts.push(dial(endpoint, &self.peer, round).boxed_local());
+            }
+            let mut next_round = sleep(ATTEMPT_EVERY);
+            while let Either::Left((Some(result), _)) = select(attempts.next(), &mut next_round).await {
+                match result {
+                    Ok(connection) => return Some(connection),
+                    Err(cause) => report(cause),
+                }
+            }
+            next_round.await;
+        }
+        None
+    }
+
+    /// Writes one lane until the connection fails.
+    async fn write(&self, connection: &Connection, lane: Lane) -> Option<()> {
+        let mut stream = connection.open_uni().await.ok()?;
+        stream.set_priority(i32::from(matches!(lane, Lane::Control))).ok()?;
+        stream.write_all(&hello(lane)).await.ok()?;
+        let (outbox, mut encoder) = (self.outbox(lane), Encoder::default());
+        loop {
+            outbox.filled().await;
+            stream.write_all_chunks(&mut outbox.take(&mut encoder)).await.ok()?;
+            yield_if_needed().await;
+        }
+    }
+}
+
+/// One attempt. The name is looked up each time, and successive rounds go through its addresses.
+async fn dial(endpoint: &Endpoint, peer: &str, round: usize) -> Result<Connection, String> {
+    let (host, port) = split_host_port(peer).ok_or("its address is not host:port")?;
+    let local = endpoint.local_addr().map_err(|error| error.to_string())?;
+    let mut addresses = resolve(host, port).await.map_err(|error| error.to_string())?;
+    addresses
+        .retain(|address| address.is_ipv4() == local.is_ipv4() || (local.is_ipv6() && local.ip().is_unspecified()));
+    let index =
+        round.checked_rem(addresses.len()).ok_or_else(|| format!("it has no address that {local} can reach"))?;
+    let connecting = endpoint.connect(addresses[index], host).map_err(|error| error.to_string())?;
+    connecting.await.map_err(|error| error.to_string())
+}
+
+/// The two halves of `host:port`, without the brackets of an IPv6 address.
+pub(crate) fn split_host_port(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+    let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
+    rustls::pki_types::ServerName::try_from(host).ok()?;
+    Some((host, port.parse().ok()?))
+}

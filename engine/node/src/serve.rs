@@ -1,0 +1,106 @@
+//! The supervisor: it prepares a node, starts its cores, and walks them through stopping.
+//!
+//! Invariant: every core has answered its clients before any engine stops, and every engine has stopped before any
+//! core ends.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use weirline_core::Settings;
+use weirline_io::{DirectoryLock, Mailbox, check_process, mailbox, spawn_core};
+use weirline_record::CoreId;
+
+use crate::config::Config;
+use crate::cores::{Core, Order, Report, Shared};
+use crate::tls::Credentials;
+use crate::{Flags, NodeError, banner, logging, sockets};
+
+/// How long each step of stopping may take, beyond the time that requests in flight are given.
+const STEP_LIMIT: Duration = Duration::from_secs(30);
+
+/// Runs a node until SIGTERM or SIGINT has drained it.
+///
+/// After an error its cores may still be running, so the caller must end the process. That is safe at any moment:
+/// nothing that was acknowledged depends on a clean stop.
+pub fn serve(flags: &Flags) -> Result<(), NodeError> {
+    let _log = logging::start(flags.log_format)?;
+    let (sender, reports) = mpsc::channel();
+    let signals = sender.clone();
+    on_stop_signals(move || drop(signals.send(Report::Signal)))?;
+    let (shared, orders) = start(Config::load(flags)?, sender)?;
+
+    let mut ready = 0;
+    loop {
+        match reports.recv().expect("the shared state holds a sender") {
+            Report::Ready => ready += 1,
+            Report::Failed(error) => return Err(error),
+            Report::Signal => break,
+            Report::Drained | Report::Stopped | Report::Exited => {
+                return Err(NodeError::Abrupt("a core stopped serving without being told to".into()));
+            }
+        }
+        if ready == orders.len() {
+            banner::print_ready(&shared.settings, shared.config.admin_token_file.as_deref());
+        }
+    }
+    tracing::info!("draining; a second signal stops the node at once");
+    let limit = STEP_LIMIT + Duration::from_millis(shared.config.http.drain_ms.min(u32::MAX.into()));
+    for order in [Order::Drain, Order::Stop, Order::Exit] {
+        orders.iter().for_each(|core| core.send(order));
+        await_cores(&reports, orders.len(), limit)?;
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, Vec<Mailbox<Order>>), NodeError> {
+    let configured = config.tls.as_ref().map(Credentials::from_files).transpose()?;
+    check_process(config.cpus.len())?;
+    let data_dirs = &config.engine.data_dirs;
+    let locks = data_dirs.iter().map(|path| DirectoryLock::acquire(path)).collect::<Result<_, _>>()?;
+    let credentials = configured.map_or_else(|| Credentials::self_signed(&data_dirs[0]), Ok)?;
+    let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
+    let settings = Arc::new(Settings { advertised, ..config.engine.clone() });
+    banner::log_start(&settings, &config.cpus);
+
+    let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
+    let shared = Arc::new(Shared { config, settings, credentials, locks, mailboxes, reports });
+    let mut all_orders = Vec::new();
+    for (index, (sockets, jobs)) in sockets.into_iter().zip(inboxes).enumerate() {
+        let (sender, orders) = mailbox();
+        let core = Core { id: CoreId(index as u16), shared: shared.clone(), sockets, jobs, orders };
+        spawn_core(format!("core-{index}"), shared.config.cpus[index], || core.run())
+            .map_err(NodeError::system("start a core"))?;
+        all_orders.push(sender);
+    }
+    Ok((shared, all_orders))
+}
+
+/// Waits until every core has carried out the last order.
+fn await_cores(reports: &mpsc::Receiver<Report>, mut left: usize, limit: Duration) -> Result<(), NodeError> {
+    let deadline = Instant::now() + limit;
+    while left > 0 {
+        match reports.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+            Ok(Report::Ready) => {}
+            Ok(Report::Drained | Report::Stopped | Report::Exited) => left -= 1,
+            Ok(Report::Failed(error)) => return Err(error),
+            Ok(Report::Signal) => return Err(abrupt("a second signal came")),
+            Err(_) => return Err(abrupt(&format!("{left} cores were still busy after {} s", limit.as_secs()))),
+        }
+    }
+    Ok(())
+}
+
+fn abrupt(cause: &str) -> NodeError {
+    NodeError::Abrupt(format!("stopped without draining, because {cause}; nothing that was acknowledged is lost"))
+}
+
+/// Calls `action`, on a thread of its own, for each SIGTERM and SIGINT from now on.
+pub(crate) fn on_stop_signals(action: impl Fn() + Send + 'static) -> Result<(), NodeError> {
+    let watch = |mut signals: Signals| {
+        std::thread::Builder::new().name("signals".into()).spawn(move || signals.forever().for_each(|_| action()))
+    };
+    Signals::new([SIGTERM, SIGINT]).and_then(watch).map(drop).map_err(NodeError::system("watch for signals"))
+}

@@ -1,0 +1,36 @@
+//! A node's ports. All are taken before any core starts, so a clash is one clear error and port 0 becomes a real one.
+
+use std::net::{SocketAddr, TcpListener, UdpSocket};
+
+use weirline_core::Advertised;
+use weirline_io::{bind_tcp, bind_udp_range};
+
+use crate::NodeError;
+use crate::config::Config;
+
+/// One core's share.
+pub(crate) struct Sockets {
+    pub http: TcpListener,
+    pub quic: UdpSocket,
+    pub peer: Option<UdpSocket>,
+}
+
+/// The sockets of each core, and what others are told about them.
+pub(crate) fn bind(config: &Config, certificate_sha256: String) -> Result<(Vec<Sockets>, Advertised), NodeError> {
+    let cores = config.cpus.len();
+    let (http, quic) = (bind_tcp(config.http_address, cores)?, bind_udp_range(config.quic_address, cores)?);
+    let peer = config.peer_address.map(|first| bind_udp_range(first, cores)).transpose()?.unwrap_or_default();
+    let told = |bound: std::io::Result<SocketAddr>| {
+        bound.map(|address| config.advertised(address)).map_err(NodeError::system("learn a socket's address"))
+    };
+    let advertised = Advertised {
+        http: told(http[0].local_addr())?,
+        https: config.tls.is_some(),
+        quic: told(quic[0].local_addr())?,
+        peer: peer.first().map(|socket| told(socket.local_addr())).transpose()?.unwrap_or_default(),
+        certificate_sha256,
+    };
+    let mut peer = peer.into_iter();
+    let sockets = http.into_iter().zip(quic).map(|(http, quic)| Sockets { http, quic, peer: peer.next() });
+    Ok((sockets.collect(), advertised))
+}
