@@ -39,6 +39,19 @@ fn stopped_follower_stalls_nothing_and_catches_up_from_segments() {
 }
 
 #[test]
+fn follower_with_a_slow_disk_takes_no_more_than_its_backlog_allows() {
+    let mut cluster = Cluster::empty(1);
+    cluster.settings.unsynced_bytes = 50_000;
+    let mut cluster = cluster.founded(3);
+    cluster.run_for(ms(200));
+    cluster.nodes[&3].disk_delay.set(ms(3000));
+    cluster.publish(40, 10_000);
+    assert!(cluster.group(3).status().last_index < 10);
+    cluster.nodes[&3].disk_delay.set(ms(1));
+    cluster.assert_whole(&[3]);
+}
+
+#[test]
 fn lagging_followers_of_many_groups_share_a_bounded_window() {
     let mut cluster = small_memory().founded(3);
     (1..6).for_each(|number| cluster.found(partition(number), &[1, 2, 3]));

@@ -23,8 +23,8 @@ struct Run {
     acknowledged: Rc<RefCell<BTreeMap<u64, u64>>>,
     leaders: BTreeMap<u64, u32>,
     proposals: u64,
-    /// One node's stored bytes may go bad; the others keep good copies.
-    rotting: u32,
+    /// The node whose stored bytes may go bad, in runs that keep three voters and so a good copy.
+    rotting: Option<u32>,
 }
 
 impl Run {
@@ -77,7 +77,7 @@ impl Run {
         let [node, other] = [(); 2].map(|()| 1 + self.below(NODES.into()) as u32);
         let cluster = &self.cluster;
         let group = cluster.running().contains(&node).then(|| cluster.group(node));
-        match (self.below(17), group) {
+        match (self.below(19), group) {
             (0, _) => self.cluster.crash(node),
             (1, _) => self.restart(node),
             (2, _) => {
@@ -91,6 +91,10 @@ impl Run {
             (7, _) => cluster.nodes[&node].disk_delay.set(ms(1 + self.below(15))),
             (8, _) => cluster.nodes[&node].disk.set_faults(Faults { failed_write: 0.1, ..Default::default() }),
             (9, _) => cluster.nodes[&node].disk.set_capacity(Some(self.below(2 << 20))),
+            (10, _) if self.rotting.is_none() => {
+                let chosen = 1 + self.below((1 << NODES) - 1);
+                self.voters = (1..=NODES).filter(|voter| chosen >> (voter - 1) & 1 == 1).collect();
+            }
             (10, _) => self.voters = (1..=NODES).filter(|&voter| voter != node).collect(),
             (11, Some(group)) => group.transfer_leader(cluster.id(other)),
             (12, Some(group)) => {
@@ -98,16 +102,28 @@ impl Run {
                 cluster.executor.spawn(node, async move { group.drop_before(floor).await });
             }
             (13, _) => self.rot(),
+            (14, _) => self.wipe(node),
             _ => self.mend_all(),
+        }
+    }
+
+    /// Only a group that is whole can spare a disk.
+    fn wipe(&mut self, node: u32) {
+        self.mend_all();
+        self.cluster.run_for(ms(2000));
+        let Some(leader) = self.cluster.leader_of(GROUP).map(|leader| self.cluster.group(leader)) else { return };
+        let status = leader.status();
+        let is_settled = status.voters == self.cluster.ids(&self.voters) && status.last_index == status.commit_index;
+        if self.rotting.is_none() && is_settled && status.voters.len() >= 3 && status.in_step == status.voters {
+            self.cluster.wipe(node);
+            self.cluster.start(node);
         }
     }
 
     /// Damages an entry that every voter holds, and lets a scrub look for it.
     fn rot(&mut self) {
-        let (cluster, node) = (&self.cluster, self.rotting);
-        if cluster.running().len() < NODES as usize {
-            return;
-        }
+        let cluster = &self.cluster;
+        let Some(node) = self.rotting.filter(|_| cluster.running().len() == NODES as usize) else { return };
         let held_by_all = (1..=NODES).map(|node| cluster.group(node).applied_index()).min().unwrap();
         let numbers = cluster.ledger(node).numbers.borrow().range(..held_by_all).map(|it| *it.1).next_back();
         if numbers.is_some_and(|number| cluster.try_damage(node, number).is_some()) {
@@ -133,7 +149,7 @@ fn run(seed: u64, adjust: impl FnOnce(&mut HubSettings)) -> (State, usize) {
         acknowledged: Rc::default(),
         leaders: BTreeMap::new(),
         proposals: 0,
-        rotting: 1 + (seed % 3) as u32,
+        rotting: seed.is_multiple_of(2).then_some(1 + (seed / 2 % 3) as u32),
     };
     for _ in 0..40 {
         for _ in 0..4 {

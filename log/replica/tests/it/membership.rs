@@ -1,5 +1,9 @@
 //! Working towards a goal.
 
+use std::path::Path;
+
+use weirline_store::{HardState, Log, Options};
+
 use crate::cluster::{Cluster, ms};
 
 fn aim_at(cluster: &Cluster, voters: &[u32], learners: &[u32]) {
@@ -96,4 +100,21 @@ fn members_survive_a_restart_of_every_node() {
     (3..=4).for_each(|node| cluster.start(node));
     cluster.publish(1, 10);
     cluster.assert_whole(&[3, 4]);
+}
+
+#[test]
+fn replica_whose_stored_commit_index_lags_does_not_campaign_among_long_gone_members() {
+    let mut cluster = Cluster::of(1);
+    (2..=3).for_each(|node| cluster.start(node));
+    reach(&cluster, &[1, 2, 3], &[]);
+    cluster.stop(1);
+    let disk = cluster.nodes[&1].disk.handle();
+    cluster.block_on(async move {
+        let (log, _) = Log::open(disk, Path::new("/data/0"), Options::default()).await.unwrap();
+        log.set_hard_state(HardState { commit: 1, ..log.hard_state() });
+        log.close().await.unwrap();
+    });
+    cluster.isolate(1);
+    cluster.start(1);
+    assert!(!cluster.executor.run(ms(5000), || cluster.group(1).leader().is_some()));
 }
