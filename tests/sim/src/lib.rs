@@ -1,1 +1,5 @@
-//! The deterministic simulator.
+//! The deterministic simulator: the production engine on simulated disks, wires and clocks. See `docs/simulator.md`.
+
+pub mod world;
+
+pub use world::{Cluster, Exit, Node, Task, Weather, World};

@@ -1,0 +1,179 @@
+//! The wires between nodes and between cores.
+//!
+//! Jobs between cores are delayed, but never lost or reordered. Frames between nodes suffer the [`Weather`] and the
+//! cuts. A frame reaches whichever process has its address when it arrives.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_channel::mpsc::UnboundedSender;
+use weirline_core::{Job, Lane, Network};
+use weirline_record::{Address, CoreId, NodeId};
+
+use super::executor::{Domain, Executor};
+
+pub(super) const PEER_PORT: u16 = 7900;
+pub(super) const QUIC_PORT: u16 = 7700;
+/// The most frames that wait for one cut link to heal.
+const HELD_FRAMES: usize = 256;
+
+/// What happens to the frames between nodes. Each chance is for one frame, from 0 to 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Weather {
+    /// A frame takes from half of this to all of it.
+    pub latency: Duration,
+    pub loss: f64,
+    pub duplication: f64,
+    /// The chance of a delay that also holds up the frames behind it in its lane.
+    pub delay: f64,
+    /// The chance of a delay during which the frames behind it overtake it.
+    pub reordering: f64,
+    pub longest_delay: Duration,
+    /// Frames on a cut link arrive when it heals, as they do from a transport that retransmits.
+    pub cuts_hold_frames: bool,
+}
+
+impl Default for Weather {
+    fn default() -> Weather {
+        Weather {
+            latency: Duration::from_micros(200),
+            loss: 0.0,
+            duplication: 0.0,
+            delay: 0.0,
+            reordering: 0.0,
+            longest_delay: Duration::from_millis(500),
+            cuts_hold_frames: false,
+        }
+    }
+}
+
+pub(super) enum Mail {
+    Job(Job),
+    Frame(Bytes),
+}
+
+type Channel = (Address, Address, Lane);
+type Link = (NodeId, NodeId);
+
+pub(super) struct Wires {
+    executor: Rc<Executor>,
+    random: RefCell<fastrand::Rng>,
+    pub(super) weather: Cell<Weather>,
+    pub(super) inboxes: RefCell<BTreeMap<Address, UnboundedSender<Mail>>>,
+    cuts: RefCell<BTreeSet<Link>>,
+    held: RefCell<BTreeMap<Link, Vec<(Channel, Bytes)>>>,
+    /// When each channel's latest mail arrives.
+    arrivals: RefCell<BTreeMap<Channel, Duration>>,
+    pub(super) frames: Cell<u64>,
+}
+
+/// The `host:port` of a node's core 0.
+pub(super) fn endpoint(node: NodeId, port: u16) -> String {
+    format!("node{node}:{port}")
+}
+
+pub(super) fn parse_endpoint(endpoint: &str, first_port: u16) -> Option<Address> {
+    let (node, port) = endpoint.strip_prefix("node")?.split_once(':')?;
+    Some(Address { node: NodeId(node.parse().ok()?), core: CoreId(port.parse::<u16>().ok()?.checked_sub(first_port)?) })
+}
+
+impl Wires {
+    pub(super) fn new(executor: &Rc<Executor>) -> Rc<Wires> {
+        Rc::new(Wires {
+            executor: executor.clone(),
+            random: RefCell::new(executor.fork_random()),
+            weather: Cell::default(),
+            inboxes: RefCell::default(),
+            cuts: RefCell::default(),
+            held: RefCell::default(),
+            arrivals: RefCell::default(),
+            frames: Cell::new(0),
+        })
+    }
+
+    pub(super) fn cut(&self, from: NodeId, to: NodeId) {
+        self.cuts.borrow_mut().insert((from, to));
+    }
+
+    pub(super) fn heal(self: &Rc<Self>) {
+        self.cuts.take();
+        self.held.take().into_values().flatten().for_each(|(channel, frame)| self.carry(channel, frame));
+    }
+
+    fn chance(&self, chance: f64) -> bool {
+        chance > 0.0 && self.random.borrow_mut().f64() < chance
+    }
+
+    fn up_to(&self, longest: Duration) -> Duration {
+        longest.mul_f64(self.random.borrow_mut().f64())
+    }
+
+    /// `delay`, or longer if that would overtake earlier mail.
+    fn in_order(&self, channel: Channel, delay: Duration) -> Duration {
+        let (now, mut arrivals) = (self.executor.now(), self.arrivals.borrow_mut());
+        let arrival = arrivals.entry(channel).or_default();
+        *arrival = (now + delay).max(*arrival);
+        *arrival - now
+    }
+
+    fn carry(self: &Rc<Self>, channel: Channel, frame: Bytes) {
+        let (weather, link) = (self.weather.get(), (channel.0.node, channel.1.node));
+        if self.cuts.borrow().contains(&link) {
+            let mut held = self.held.borrow_mut();
+            let held = held.entry(link).or_default();
+            return held.extend((weather.cuts_hold_frames && held.len() < HELD_FRAMES).then_some((channel, frame)));
+        }
+        if self.chance(weather.loss) {
+            return;
+        }
+        let extra = |chance| if self.chance(chance) { self.up_to(weather.longest_delay) } else { Duration::ZERO };
+        let latency = weather.latency - self.up_to(weather.latency / 2);
+        let delay = self.in_order(channel, latency + extra(weather.delay)) + extra(weather.reordering);
+        let wires = self.clone();
+        self.executor.call_after(delay, move || wires.deliver(channel.1, frame));
+    }
+
+    fn deliver(&self, to: Address, frame: Bytes) {
+        let Some(inbox) = self.inboxes.borrow().get(&to).cloned() else { return };
+        let _ = inbox.unbounded_send(Mail::Frame(frame.clone()));
+        let weather = self.weather.get();
+        if self.chance(weather.duplication) {
+            // A copy belongs to the same connection, so it never reaches a later process.
+            let again = move || drop(inbox.unbounded_send(Mail::Frame(frame)));
+            self.executor.call_after(self.up_to(weather.longest_delay), again);
+        }
+    }
+}
+
+/// One core's end of the wires.
+pub(super) struct Port {
+    pub(super) wires: Rc<Wires>,
+    pub(super) address: Address,
+    /// The inboxes of its own process.
+    pub(super) cores: Vec<UnboundedSender<Mail>>,
+    /// What a killed task's destructor sends goes nowhere.
+    pub(super) domain: Rc<Domain>,
+}
+
+impl Network for Port {
+    fn send_local(&self, core: CoreId, job: Job) {
+        let (wires, inbox) = (&self.wires, self.cores[usize::from(core.0)].clone());
+        let longest = Duration::from_micros(if wires.chance(0.02) { 2_000 } else { 20 });
+        let delay = wires.in_order((self.address, Address { core, ..self.address }, Lane::Control), wires.up_to(longest));
+        wires.executor.call_after(delay, move || drop(inbox.unbounded_send(Mail::Job(job))));
+    }
+
+    fn send_remote(&self, peer: &str, lane: Lane, mut parts: Vec<Bytes>) {
+        if self.domain.is_dead() {
+            return;
+        }
+        let to = parse_endpoint(peer, PEER_PORT).unwrap_or_else(|| panic!("{peer:?} is no node's address"));
+        let frame = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
+        self.wires.frames.update(|frames| frames + 1);
+        self.wires.executor.add_to_trace(xxhash_rust::xxh3::xxh3_64(&frame));
+        self.wires.carry((self.address, to, lane), frame);
+    }
+}
