@@ -1,5 +1,6 @@
 //! The deterministic simulator: the production engine on simulated disks, wires and clocks. See `docs/simulator.md`.
 
+pub mod history;
 pub mod world;
 
 pub use world::{Cluster, Exit, Node, Task, Weather, World};

@@ -163,7 +163,11 @@ impl Executor {
         domain.dead.set(true);
         self.ready().extend(domain.held.take());
         let slots = self.slots.borrow();
-        slots.iter().flatten().filter(|slot| Rc::ptr_eq(&slot.domain, domain)).for_each(|slot| slot.alarm.wake_by_ref());
+        slots
+            .iter()
+            .flatten()
+            .filter(|slot| Rc::ptr_eq(&slot.domain, domain))
+            .for_each(|slot| slot.alarm.wake_by_ref());
     }
 
     /// Runs one task, or else fires the next timer. False, with the clock at `deadline`, if neither is due by then.

@@ -277,7 +277,12 @@ impl World {
 
     /// Runs a client on a core to its end.
     #[track_caller]
-    pub fn call<T: 'static>(&self, node: u32, core: u16, client: impl AsyncFnOnce(Engine, Context) -> T + 'static) -> T {
+    pub fn call<T: 'static>(
+        &self,
+        node: u32,
+        core: u16,
+        client: impl AsyncFnOnce(Engine, Context) -> T + 'static,
+    ) -> T {
         let output = self.finish(self.spawn_on(node, core, client));
         output.unwrap_or_else(|| panic!("core {node}.{core} is not running: {:?}", self.node(node).exit()))
     }

@@ -162,7 +162,8 @@ impl Network for Port {
     fn send_local(&self, core: CoreId, job: Job) {
         let (wires, inbox) = (&self.wires, self.cores[usize::from(core.0)].clone());
         let longest = Duration::from_micros(if wires.chance(0.02) { 2_000 } else { 20 });
-        let delay = wires.in_order((self.address, Address { core, ..self.address }, Lane::Control), wires.up_to(longest));
+        let delay =
+            wires.in_order((self.address, Address { core, ..self.address }, Lane::Control), wires.up_to(longest));
         wires.executor.call_after(delay, move || drop(inbox.unbounded_send(Mail::Job(job))));
     }
 
