@@ -133,15 +133,23 @@ fn cost(data_bytes: usize) -> usize {
 }
 
 impl State {
+    fn synced_tip(&self) -> Tip {
+        let first = self.unsynced.front().and_then(|(_, first)| self.history.before(first.index, first.offset));
+        first.unwrap_or(self.history.tip())
+    }
+
+    /// A segment without the entries that an unsynced truncation has replaced.
+    fn readable(&self, at: usize) -> Extent {
+        let extent = self.catalog.extent(at);
+        Extent { end: std::cmp::min_by_key(extent.end, self.synced_tip(), |tip| tip.index), ..extent }
+    }
     /// The segment that holds what the read wants next, or `None` once it has been served from memory.
     fn locate(&self, gather: &mut Gather) -> Result<Option<Extent>, ReadError> {
         let (cursor, catalog) = (gather.cursor, &self.catalog);
         if !cursor.is_after(catalog.base()) {
             return Err(ReadError::BelowStart(catalog.base()));
         }
-        let first_unsynced =
-            self.unsynced.front().and_then(|(_, first)| self.history.before(first.index, first.offset));
-        let synced = first_unsynced.unwrap_or(self.history.tip());
+        let synced = self.synced_tip();
         if cursor.is_after(synced) {
             let first = self.unsynced.partition_point(|(_, entry)| cursor.is_after(entry.tip()));
             for (_, entry) in self.unsynced.range(first..) {
@@ -155,7 +163,7 @@ impl State {
             return Ok(None);
         }
         let at = catalog.segments.partition_point(|segment| cursor.is_after(segment.start)) - 1;
-        let mut extent = catalog.extent(at);
+        let extent = self.readable(at);
         if extent.start.index >= gather.through {
             return Ok(None);
         }
@@ -165,9 +173,6 @@ impl State {
             } else {
                 Err(ReadError::Damaged(damage.clone()))
             };
-        }
-        if synced.index < extent.end.index {
-            extent.end = synced;
         }
         Ok(Some(extent))
     }
@@ -302,16 +307,18 @@ impl Log {
         let mut from = Offset(0);
         loop {
             let candidate = {
-                let catalog = &self.state().catalog;
+                let state = self.state();
+                let (catalog, synced) = (&state.catalog, state.synced_tip());
                 from = from.max(catalog.base().offset);
-                let may_hold =
-                    |at: &usize| catalog.segments[*at].newest_ms >= time_ms && catalog.end_of(*at).offset > from;
-                (0..catalog.segments.len()).find(may_hold).map(|at| catalog.extent(at))
+                let may_hold = |at: &usize| {
+                    catalog.segments[*at].newest_ms >= time_ms && catalog.end_of(*at).offset.min(synced.offset) > from
+                };
+                (0..catalog.segments.len()).find(may_hold).map(|at| state.readable(at))
             };
             let Some(extent) = candidate else { break };
             let is_early = |point: Point| point.newest_before_ms < time_ms;
             let point = self.with_points(&extent, |points| index::search(points, is_early).0).await?.flatten();
-            from = from.max(point.map_or(extent.start.offset, |point| point.offset.min(extent.end.offset)));
+            from = from.max(point.map_or(extent.start.offset, |point| point.offset).min(extent.end.offset));
             let entries = match self.read_from(from, u64::MAX, 2 * SPACING_BYTES as usize).await {
                 Err(ReadError::BelowStart(_)) => continue,
                 other => other?,

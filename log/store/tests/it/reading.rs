@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use weirline_record::Offset;
-use weirline_store::ReadError;
+use weirline_store::{Entry, ReadError};
 
 use crate::support::*;
 
@@ -74,4 +74,13 @@ fn segments_give_their_offsets_and_newest_time() {
     let found: Vec<_> =
         segments.iter().map(|it| (it.start_offset.0, it.end_offset.0, it.newest_ms, it.sealed)).collect();
     assert_eq!(found, [(0, 28, 1140, true), (28, 56, 1280, true), (56, 84, 1420, true), (84, 104, 1520, false)]);
+}
+
+#[test]
+fn seek_by_time_ignores_entries_that_an_unsynced_truncation_replaced() {
+    let mut fixture = Fixture::new(1 << 20);
+    fixture.commit(6, 70_000);
+    let late = Entry { timestamp_ms: 5000, ..entry_after(fixture.entries[1].tip(), 2, 10) };
+    fixture.log.append(&late).unwrap();
+    assert_eq!(block_on(fixture.log.offset_at_time(1055)).unwrap(), late.offset);
 }
