@@ -71,8 +71,8 @@ impl Replica {
 
     pub(super) fn tick_election(&mut self, beat: bool) {
         let (heartbeat_ticks, election_ticks) = (self.hub.settings.heartbeat_ticks, self.hub.settings.election_ticks);
-        let is_candidate = self.raft.state == StateRole::Candidate;
-        if is_candidate && !self.durability.is_vote_synced() {
+        // An election cannot have failed while this replica's own vote has not left.
+        if self.leader().is_none() && !self.durability.is_vote_synced() {
             return;
         }
         self.raft.election_elapsed += 1;

@@ -3,7 +3,7 @@
 use weirline_record::Offset;
 use weirline_replica::{ProposeError, ReadError};
 
-use crate::cluster::{Cluster, GROUP, ms};
+use crate::cluster::{Cluster, GROUP, ms, payload};
 
 /// Forty entries: three sealed segments and an open one, none of them in memory.
 fn stored(voters: u32) -> Cluster {
@@ -217,4 +217,23 @@ fn doubtful_replica_backs_a_log_that_holds_its_cut_write_without_waiting_for_the
     (1..=2).for_each(|node| cluster.start(node));
     assert_eq!(cluster.await_leader(), 2);
     cluster.assert_whole(&[1, 2]);
+}
+
+#[test]
+fn entry_of_another_term_is_no_copy() {
+    let mut cluster = Cluster::of(3);
+    cluster.run_for(ms(200));
+    cluster.isolate(1);
+    for number in [900, 901] {
+        cluster.group(1).propose(payload(number, 100), 1).unwrap();
+        cluster.run_for(ms(50));
+    }
+    cluster.crash(1);
+    cluster.damage(1, 900);
+    cluster.publish(3, 100);
+    (2..=3).for_each(|node| cluster.stop(node));
+    cluster.heal();
+    (1..=3).for_each(|node| cluster.start(node));
+    cluster.assert_whole(&[1, 2, 3]);
+    assert_eq!(cluster.stats(1).entries_repaired, 0);
 }

@@ -140,3 +140,18 @@ fn replica_on_another_core_is_reached_although_routes_are_stale() {
     cluster.publish(2, 10);
     cluster.assert_whole(&[1, 2, 3]);
 }
+
+#[test]
+fn sole_voter_tells_no_learner_of_a_term_that_it_could_forget() {
+    let mut cluster = Cluster::of(1);
+    cluster.start(2);
+    cluster.group(1).set_members(cluster.ids(&[1]), cluster.ids(&[2]));
+    cluster.run_for(ms(500));
+    let term = cluster.group(2).term();
+    cluster.stop(1);
+    cluster.start(1);
+    cluster.run_until("it has elected itself", |it| it.group(1).term() > term);
+    cluster.nodes[&1].disk_delay.set(ms(5000));
+    cluster.run_for(ms(2000));
+    assert_eq!(cluster.group(2).term(), term);
+}

@@ -11,6 +11,9 @@ use weirline_replica::{Entry, GroupId, Hub, Machine, Packet, Router};
 
 use crate::executor::Executor;
 
+/// A packet's sender, receiver and encoded parts.
+pub type Sent = (u32, u32, Vec<Bytes>);
+
 pub struct Network {
     pub executor: Rc<Executor>,
     pub hubs: RefCell<BTreeMap<u32, (CoreId, Weak<Hub>)>>,
@@ -20,8 +23,8 @@ pub struct Network {
     pub cut: RefCell<BTreeSet<(u32, u32)>>,
     pub loss_percent: Cell<u64>,
     pub packets: Cell<u64>,
-    /// When set, gets the sender, the receiver and the encoded parts of each packet.
-    pub tap: RefCell<Option<Vec<(u32, u32, Vec<Bytes>)>>>,
+    /// When set, gets each packet.
+    pub tap: RefCell<Option<Vec<Sent>>>,
     lanes: RefCell<BTreeMap<(u32, u32, bool), Duration>>,
 }
 
