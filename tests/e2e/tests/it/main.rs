@@ -1,3 +1,6 @@
 //! End-to-end tests on real processes.
 
+mod cluster;
 mod harness;
+mod serve;
+mod startup;
