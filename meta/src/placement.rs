@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId};
 
-use crate::{Partition, Standing, State};
+use crate::{Partition, SYSTEM_TENANT, Standing, State, Topic};
 
 /// How many partitions may be copying data at once, so that a move leaves room for producers.
 const MOVES_AT_ONCE: usize = 16;
@@ -20,6 +20,11 @@ struct Load {
     up: bool,
 }
 
+/// An internal topic carries little, so it does not stand in for a share of users' partitions.
+fn weight(topic: &Topic) -> isize {
+    (topic.tenant != SYSTEM_TENANT).into()
+}
+
 /// The load of each active node.
 struct Loads(BTreeMap<NodeId, Load>);
 
@@ -27,7 +32,7 @@ impl Loads {
     fn of(state: &State) -> Loads {
         let active = state.members.values().filter(|member| member.standing == Standing::Active);
         let mut loads = Loads(active.map(|m| (m.id, Load { up: m.session.is_some(), ..Load::default() })).collect());
-        state.topics.partitions().for_each(|(_, _, partition)| loads.count(&partition.nodes(), 1));
+        state.topics.partitions().for_each(|(_, topic, partition)| loads.count(&partition.nodes(), weight(topic)));
         loads
     }
 
@@ -81,13 +86,13 @@ pub fn moves(state: &State) -> Vec<(GroupId, u32, Vec<NodeId>)> {
     for (group, topic, partition) in state.topics.partitions() {
         let before = partition.nodes();
         let mut nodes = before.clone();
-        loads.count(&before, -1);
+        loads.count(&before, -weight(topic));
         if copying < MOVES_AT_ONCE {
             choose_holders(state, &loads, partition, topic.settings.replicas as usize, &mut nodes);
             copying += usize::from(nodes != before);
         }
         choose_leader(&loads, &mut nodes);
-        loads.count(&nodes, 1);
+        loads.count(&nodes, weight(topic));
         if nodes != before {
             moves.push((group, partition.version, nodes));
         }

@@ -79,7 +79,8 @@ fn balance(state: &mut State) -> usize {
 /// How many partitions each node leads and holds.
 fn loads(state: &State) -> BTreeMap<u32, (usize, usize)> {
     let mut loads: BTreeMap<u32, (usize, usize)> = state.members.keys().map(|node| (node.0, (0, 0))).collect();
-    for (rank, node) in state.topics.partitions().flat_map(|(_, _, p)| p.nodes().into_iter().enumerate()) {
+    let partitions = state.topics.of_tenant(DEFAULT_TENANT).flat_map(|topic| &topic.partitions);
+    for (rank, node) in partitions.flat_map(|partition| partition.nodes().into_iter().enumerate()) {
         let load = loads.get_mut(&node.0).unwrap();
         *load = (load.0 + usize::from(rank == 0), load.1 + 1);
     }
@@ -175,7 +176,7 @@ fn leaders_spread_over_nodes_and_cores() {
 #[test]
 fn drained_node_leads_nothing_and_keeps_replicas_that_have_nowhere_to_go() {
     let mut state = cluster(3);
-    create(&mut state, "a", 11, 3);
+    create(&mut state, "a", 12, 3);
     apply(&mut state, Command::SetStanding { node: NodeId(1), standing: Standing::Draining });
     balance(&mut state);
     assert_eq!(Vec::from_iter(loads(&state).into_values()), [(0, 12), (6, 12), (6, 12)]);
@@ -187,12 +188,21 @@ fn drained_node_leads_nothing_and_keeps_replicas_that_have_nowhere_to_go() {
 #[test]
 fn removed_node_is_forgotten_only_when_it_holds_nothing() {
     let mut state = cluster(3);
-    create(&mut state, "a", 3, 3);
+    create(&mut state, "a", 4, 3);
     apply(&mut state, Command::SetStanding { node: NodeId(3), standing: Standing::Removing });
     assert!(matches!(apply(&mut state, Command::Forget { node: NodeId(3) }), Outcome::Refused(_)));
     balance(&mut state);
     assert!(matches!(apply(&mut state, Command::Forget { node: NodeId(3) }), Outcome::Done));
     assert_eq!(Vec::from_iter(loads(&state)), [(1, (2, 4)), (2, (2, 4))]);
+}
+
+#[test]
+fn added_node_gets_leaders_of_users_partitions() {
+    let mut state = cluster(3);
+    create(&mut state, "a", 6, 3);
+    add(&mut state, 4);
+    balance(&mut state);
+    assert!(loads(&state).values().all(|load| (1..=2).contains(&load.0)), "{:?}", loads(&state));
 }
 
 #[test]

@@ -19,7 +19,6 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct StoredBatch {
     pub(crate) offset: Offset,
-    pub(crate) timestamp_ms: u64,
     pub(crate) batch: Batch,
 }
 
@@ -34,8 +33,8 @@ pub(crate) struct Chunk {
 /// A [`Chunk`] on its way between cores.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RawChunk {
-    /// Each batch's offset and time.
-    heads: Vec<(Offset, u64)>,
+    /// Each batch's offset.
+    offsets: Vec<Offset>,
     #[serde(skip)]
     pub(crate) batches: Vec<Bytes>,
     start_offset: Offset,
@@ -54,10 +53,9 @@ pub(crate) struct LogState {
 }
 
 fn chunk_of(answer: Result<Response, Problem>) -> Result<Chunk, Problem> {
-    let Response::Chunk(RawChunk { heads, batches, start_offset, end_offset }) = answer? else { return unexpected() };
-    let stored =
-        |((offset, timestamp_ms), bytes)| Ok(StoredBatch { offset, timestamp_ms, batch: Batch::trusted(bytes)? });
-    let batches = heads.into_iter().zip(batches).map(stored).collect::<Result<_, Problem>>()?;
+    let Response::Chunk(RawChunk { offsets, batches, start_offset, end_offset }) = answer? else { return unexpected() };
+    let stored = |(offset, bytes)| Ok(StoredBatch { offset, batch: Batch::trusted(bytes)? });
+    let batches = offsets.into_iter().zip(batches).map(stored).collect::<Result<_, Problem>>()?;
     Ok(Chunk { batches, start_offset, end_offset })
 }
 
@@ -178,8 +176,8 @@ impl Shard {
             }
         };
         let whole = entries.into_iter().take_while(|entry| entry.kind != Entry::LOST);
-        let (heads, batches) = whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
-        Ok(RawChunk { heads, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
+        let (offsets, batches) = whole.map(|entry| (entry.offset, entry.data)).unzip();
+        Ok(RawChunk { offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
     }
 
     pub(crate) async fn wait_here(&self, group: GroupId, past: Offset, limit: Duration) -> Result<Offset, Problem> {
