@@ -1,6 +1,7 @@
 //! The deterministic simulator: the production engine on simulated disks, wires and clocks. See `docs/simulator.md`.
 
 pub mod history;
+pub mod swarm;
 pub mod world;
 
 pub use world::{Cluster, Exit, Node, Task, Weather, World};

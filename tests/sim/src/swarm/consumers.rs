@@ -1,0 +1,221 @@
+//! Consumers that pull or attach, at any node, and are as careless as real ones until the storm is over.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use weirline_core::delivery::{AttachRequest, Deliveries, DeliveryRange, PullRequest, SettleStatus, Settlement};
+use weirline_core::{Context, Engine, Problem};
+use weirline_record::Address;
+
+use super::plan::{one_in, pick};
+use super::stage::{Phase, Stage, found, topic_name};
+use crate::history::{Ack, Cursor, Delivery, DeliveryId, Gap, Outcome};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// Longer than a lease, so that some acks come in a later epoch.
+const LONGEST_DAWDLE: Duration = Duration::from_secs(4);
+
+/// One subscriber's client.
+#[derive(Clone)]
+struct Client {
+    stage: Rc<Stage>,
+    subscriber: usize,
+}
+
+/// What a consumer has decided about the deliveries that it has just been given.
+#[derive(Default)]
+struct Verdicts {
+    acks: Vec<DeliveryRange>,
+    late_acks: Vec<DeliveryRange>,
+    nacks: Vec<DeliveryRange>,
+    extends: Vec<DeliveryRange>,
+}
+
+pub(super) async fn consume(stage: Rc<Stage>, subscriber: usize) {
+    let random = &mut stage.cluster.random();
+    let client = Client { stage: stage.clone(), subscriber };
+    let (mut node, attaches) = (None, random.bool());
+    while stage.phase.get() != Phase::Over {
+        let at = stage.core_near(random, node.filter(|_| !(stage.is_stormy() && one_in(random, 12))));
+        let (client, mut own) = (client.clone(), random.fork());
+        let answer = if attaches != one_in(random, 10) {
+            let attached = async move |engine, context| client.attach(&mut own, at, engine, context).await;
+            let task = stage.cluster.spawn_on(at.node.0, at.core.0, attached);
+            // A client leaves a node that has gone silent, while the node believes that it is still there.
+            let is_silent = async {
+                while !stage.cluster.node(at.node.0).is_paused() {
+                    stage.cluster.sleep(Duration::from_secs(1)).await;
+                }
+                None
+            };
+            futures_util::future::select(task, std::pin::pin!(is_silent)).await.factor_first().0
+        } else {
+            stage.call(at, async move |_, engine, context| client.pull(&mut own, at, engine, context).await).await
+        };
+        node = match answer {
+            Some(Ok(())) => Some(at.node.0),
+            Some(Err(problem)) => {
+                tracing::debug!("subscriber {subscriber} was turned away at {}: {problem}", at.node);
+                stage.count(format!("pulls: {}", problem.code.name()));
+                problem.redirect.map(|redirect| redirect.node.0)
+            }
+            None => None,
+        };
+        let calm_and_served = !stage.is_stormy() && node == Some(at.node.0);
+        stage.rest(random, if calm_and_served { RETRY_PAUSE / 20 } else { stage.plan.pace.min(RETRY_PAUSE) }).await;
+    }
+}
+
+impl Client {
+    /// The topic, the subscription and the subscriber.
+    fn names(&self) -> (String, &str, Option<String>) {
+        let audience = &self.stage.audiences[self.subscriber];
+        (topic_name(audience.topic), &audience.subscription, audience.name.clone())
+    }
+
+    async fn pull(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
+        let ((topic, subscription, subscriber), asked) = (self.names(), self.stage.now());
+        let stormy = self.stage.is_stormy();
+        let (max, wait_ms) = if stormy { (pick(random, &[1, 5, 100]), pick(random, &[0, 300, 1_000])) } else { (100, 1_000) };
+        let request = PullRequest { subscriber, max: Some(max), wait_ms: Some(wait_ms) };
+        let hang_up = if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
+        let pull = engine.pull(&context, &topic, subscription, request);
+        let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else { return Ok(()) };
+        let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, answer?);
+        let nack = nack(random);
+        for (ranges, settlement) in [(acks, Settlement::Ack), (nacks, nack), (extends, Settlement::Extend)] {
+            self.settle_later(random, at, Duration::from_millis(2), ranges, settlement);
+        }
+        self.settle_later(random, at, LONGEST_DAWDLE, late_acks, Settlement::Ack);
+        Ok(())
+    }
+
+    /// Stays attached for a while, and then disconnects with whatever is open.
+    async fn attach(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
+        let (topic, subscription, subscriber) = self.names();
+        let request = AttachRequest { subscriber, every_leader: random.bool() };
+        let consumer = engine.attach(&context, &topic, subscription, request).await?;
+        let stay = async {
+            loop {
+                let asked = self.stage.now();
+                let deliveries = consumer.next(pick(random, &[1, 5, 100]), pick(random, &[1, 1 << 20])).await?;
+                let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, deliveries);
+                self.settle_later(random, at, LONGEST_DAWDLE, late_acks, Settlement::Ack);
+                let mut answers = Vec::new();
+                for (ranges, settlement) in [(acks, Settlement::Ack), (nacks, nack(random)), (extends, Settlement::Extend)] {
+                    if !ranges.is_empty() {
+                        let (client, records) = (self.clone(), self.record(&ranges, &settlement));
+                        let answer = consumer.settle(ranges, settlement);
+                        answers.push(async move { client.record_answer(records, &answer.await) });
+                    }
+                }
+                engine.runtime().spawn(async move { drop(join_all(answers).await) });
+                if self.stage.is_stormy() && random.bool() {
+                    self.stage.rest(random, Duration::from_millis(20)).await;
+                }
+            }
+        };
+        let length = Duration::from_millis(self.stage.cluster.random().u64(100..4_000));
+        engine.runtime().timeout(length, stay).await.unwrap_or(Ok(()))
+    }
+
+    fn id_of(&self, range: DeliveryRange) -> DeliveryId {
+        let DeliveryRange { cursor, replay, offset, attempt, .. } = range;
+        let own = Cursor { subscriber: self.subscriber, partition: cursor.partition.0 };
+        DeliveryId { cursor: own, offset: offset.0, epoch: cursor.epoch.0, replay, attempt }
+    }
+
+    fn receive(&self, random: &mut Rng, at: Address, asked: Duration, deliveries: Deliveries) -> Verdicts {
+        let (stage, subscriber, mut verdicts) = (&self.stage, self.subscriber, Verdicts::default());
+        let (process, mut history) = ((at.node.0, stage.cluster.node(at.node.0).boots()), stage.history.borrow_mut());
+        for gap in deliveries.gaps {
+            tracing::debug!("subscriber {subscriber} got {gap:?}");
+            let cursor = Cursor { subscriber, partition: gap.partition.0 };
+            history.gaps.push(Gap { cursor, offsets: gap.from.0..gap.to.0 });
+        }
+        let poison = stage.audiences[subscriber].habits.poison;
+        for (range, event) in deliveries.runs.iter().flat_map(|run| run.iter()) {
+            let (id, found) = (self.id_of(range), found(event));
+            tracing::debug!("got {id:?}");
+            history.deliveries.push(Delivery { id, found, asked, received: stage.now(), process });
+            // Half of the poison is cured by the time that it is replayed.
+            let poisoned = found.event.checked_rem(poison) == Some(1) && (id.replay == 0 || found.event % 2 == 0);
+            match random.u32(..20) {
+                _ if poisoned => verdicts.nacks.push(range),
+                _ if !stage.is_stormy() => verdicts.acks.push(range),
+                0 => {}
+                1 => verdicts.extends.push(range),
+                2 | 3 => verdicts.nacks.push(range),
+                4 | 5 => verdicts.late_acks.push(range),
+                _ => verdicts.acks.push(range),
+            }
+        }
+        if random.bool() {
+            random.shuffle(&mut verdicts.acks);
+        } else {
+            verdicts.acks.dedup_by(|next, range| range.absorb(*next));
+        }
+        verdicts
+    }
+
+    /// Settles by request after any time up to `longest`, following redirects and trying again after a failure.
+    fn settle_later(&self, random: &mut Rng, at: Address, longest: Duration, ranges: Vec<DeliveryRange>, settlement: Settlement) {
+        if ranges.is_empty() {
+            return;
+        }
+        let (client, mut random) = (self.clone(), random.fork());
+        self.stage.cluster.spawn(async move {
+            let (stage, random) = (&client.stage, &mut random);
+            stage.rest(random, longest).await;
+            let mut node = Some(at.node.0).filter(|_| !one_in(random, 8));
+            for _ in 0..4 {
+                let (client, ranges, settlement) = (client.clone(), ranges.clone(), settlement.clone());
+                let request = stage.call(stage.core_near(random, node), async move |_, engine, context| {
+                    let ((topic, subscription, _), records) = (client.names(), client.record(&ranges, &settlement));
+                    let answer = engine.settle(&context, &topic, subscription, ranges, settlement).await;
+                    client.record_answer(records, &answer);
+                    answer
+                });
+                node = match request.await {
+                    Some(Ok(_)) if !one_in(random, 16) => return,
+                    Some(Err(Problem { redirect: Some(redirect), .. })) => Some(redirect.node.0),
+                    _ => {
+                        stage.rest(random, RETRY_PAUSE).await;
+                        None
+                    }
+                };
+            }
+        });
+    }
+
+    /// Records the acks that are about to be sent, and gives the records of each range.
+    fn record(&self, ranges: &[DeliveryRange], settlement: &Settlement) -> Vec<std::ops::Range<usize>> {
+        let (began, acks) = (self.stage.now(), &mut self.stage.history.borrow_mut().acks);
+        let record = |range: &DeliveryRange| {
+            tracing::debug!("{settlement:?} of {} from {:?}", range.count, self.id_of(*range));
+            let (first, count) = (acks.len(), if *settlement == Settlement::Ack { range.count } else { 0 });
+            acks.extend((0..count).map(|at| Ack { id: self.id_of(range.at(at)), began, outcome: Outcome::Unknown }));
+            first..acks.len()
+        };
+        ranges.iter().map(record).collect()
+    }
+
+    fn record_answer(&self, records: Vec<std::ops::Range<usize>>, answer: &Result<Vec<SettleStatus>, Problem>) {
+        for (records, status) in records.into_iter().zip(answer.iter().flatten()) {
+            for ack in &mut self.stage.history.borrow_mut().acks[records] {
+                tracing::debug!("{status:?} for the ack of {:?}", ack.id);
+                ack.outcome = match status {
+                    SettleStatus::Ok => Outcome::Done(self.stage.now(), ()),
+                    SettleStatus::Stale => Outcome::Refused,
+                    SettleStatus::Unknown => return self.stage.fail(format!("the engine does not know its own {ack:?}")),
+                };
+            }
+        }
+    }
+}
+
+fn nack(random: &mut Rng) -> Settlement {
+    Settlement::Nack { delay_ms: one_in(random, 3).then(|| random.u64(..100)), reason: None }
+}

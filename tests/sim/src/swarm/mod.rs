@@ -1,0 +1,135 @@
+//! One seeded run: clients and faults for a while, then calm, then the demand for progress and the history's checks.
+
+mod consumers;
+mod faults;
+mod observer;
+mod operator;
+mod plan;
+mod producers;
+mod recovery;
+mod stage;
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::time::Duration;
+
+use xxhash_rust::xxh3::Xxh3;
+
+use self::faults::Nemesis;
+pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
+use self::stage::{Phase, Stage};
+use crate::history::{Breach, History, Violation};
+use crate::world::{Scene, World};
+
+/// Far more than any run needs, whose every step has its own bound.
+const LONGEST_RUN: Duration = Duration::from_secs(1_000);
+/// Work that never ends, though the clock moves, shows as this many steps a second of the storm.
+const MOST_STEPS_A_SECOND: u64 = 1_000_000;
+
+/// The result of one run.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub violations: Vec<Violation>,
+    /// Panics, missing progress, and other failures that are not in the history.
+    pub failures: Vec<String>,
+    /// Of every step, frame and answer.
+    pub trace_hash: u64,
+    pub virtual_time: Duration,
+    /// How often each fault, and each notable answer, came up.
+    pub tally: BTreeMap<String, u64>,
+}
+
+impl Report {
+    /// Everything that went wrong, a line each. A run has passed if there is nothing.
+    pub fn problems(&self) -> Vec<String> {
+        self.violations.iter().map(Violation::to_string).chain(self.failures.iter().cloned()).collect()
+    }
+
+    pub fn shows(&self, breach: Breach) -> bool {
+        self.violations.iter().any(|violation| violation.breach == breach)
+    }
+}
+
+pub fn run(plan: &Plan) -> Report {
+    catch_unwind(AssertUnwindSafe(|| play(plan))).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let failure = format!("panic at {}: {}", Scene.to_string().trim_start(), text.unwrap_or("no message"));
+        Report { failures: vec![failure], ..Report::default() }
+    })
+}
+
+fn play(plan: &Plan) -> Report {
+    let own = plan.clone();
+    let builder = World::builder(plan.seed).nodes(plan.cores.len() as u32).topology(plan.topology);
+    let world = builder.settings(move |settings| own.apply(settings)).build();
+    let stage = Stage::new(world.cluster(), plan.clone());
+    let director = stage.clone();
+    world.spawn(async move {
+        if let Err(failure) = direct(&director).await {
+            director.fail(failure);
+        }
+        director.phase.set(Phase::Over);
+    });
+    let most_steps = plan.duration.as_secs().max(5) * MOST_STEPS_A_SECOND;
+    world.run_until(LONGEST_RUN, || stage.phase.get() == Phase::Over || world.steps() > most_steps);
+    if stage.phase.get() != Phase::Over {
+        stage.fail(format!("the run has not ended after {} steps and {:?}", world.steps(), world.now()));
+    }
+
+    let (history, mut hasher) = (stage.history.take(), Xxh3::with_seed(world.trace_hash()));
+    history.hash(&mut hasher);
+    let mut tally = stage.tally.take();
+    tally.extend(sizes(&history).map(|(what, count)| (what.to_owned(), count as u64)));
+    tally.insert("steps".into(), world.steps());
+    let (violations, failures) = (history.check(), stage.failures.take());
+    Report { violations, failures, trace_hash: hasher.finish(), virtual_time: world.now(), tally }
+}
+
+async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
+    let (cluster, random) = (&stage.cluster, &mut stage.cluster.random());
+    let nemesis = Nemesis::start(stage);
+    recovery::demand(stage, "the cluster forms", async || recovery::all_ready(stage, &nemesis)).await?;
+    recovery::ask(stage, random, async |stage, engine, context| operator::set_up(&stage, &engine, &context).await).await?;
+
+    for topic in 0..stage.plan.topics.len() {
+        cluster.spawn(producers::send_requests(stage.clone(), topic));
+        cluster.spawn(producers::send_batches(stage.clone(), topic));
+    }
+    for (subscriber, audience) in stage.audiences.iter().enumerate() {
+        for _ in 0..audience.habits.consumers {
+            cluster.spawn(consumers::consume(stage.clone(), subscriber));
+        }
+    }
+    cluster.spawn(operator::meddle(stage.clone()));
+    cluster.spawn(nemesis.clone().rage());
+    cluster.sleep(stage.plan.duration).await;
+
+    stage.phase.set(Phase::Calm);
+    nemesis.relent();
+    if stage.plan.is_beyond_repair() {
+        recovery::salvage(stage, &nemesis).await;
+        return Ok(());
+    }
+    recovery::recover(stage, &nemesis).await
+}
+
+fn sizes(history: &History) -> impl Iterator<Item = (&'static str, usize)> {
+    use crate::history::Outcome::{Done, Refused, Unknown};
+    let (publishes, acks, deliveries) = (&history.publishes, &history.acks, &history.deliveries);
+    [
+        ("events acknowledged", publishes.iter().filter(|publish| matches!(publish.outcome, Done(..))).count()),
+        ("events in doubt", publishes.iter().filter(|publish| publish.outcome == Unknown).count()),
+        ("events rejected", publishes.iter().filter(|publish| publish.outcome == Refused).count()),
+        ("deliveries", deliveries.len()),
+        ("deliveries replayed", deliveries.iter().filter(|delivery| delivery.id.replay > 0).count()),
+        ("acks confirmed", acks.iter().filter(|ack| matches!(ack.outcome, Done(..))).count()),
+        ("acks stale", acks.iter().filter(|ack| ack.outcome == Refused).count()),
+        ("dead letters listed", history.listings.iter().map(|listing| listing.letters.len()).sum()),
+        ("gaps", history.gaps.len()),
+        ("seeks", history.seeks.iter().filter(|seek| matches!(seek.outcome, Done(..))).count()),
+        ("scans cut by retention", history.scans.iter().filter(|scan| scan.start.offset > 0).count()),
+    ]
+    .into_iter()
+}

@@ -1,0 +1,220 @@
+//! What one seed stands for: a cluster, its topics and subscriptions, and the faults that it will meet.
+//!
+//! Each seed has only some of the faults. A run with all of them spends its time down, and finds little.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use weirline_core::delivery::Mode;
+use weirline_core::{OnFull, Settings, Topology};
+
+/// The types of the events, which the filters choose among.
+pub(super) const EVENT_TYPES: [&str; 3] = ["created", "paid", "shipped"];
+/// The free space that partitions leave to the metadata log.
+pub(super) const RESERVE_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Loss,
+    Delay,
+    Duplication,
+    Reordering,
+    Split,
+    OneWayCut,
+    Pause,
+    Stall,
+    SlowDisk,
+    Crash,
+    /// In the middle of a disk operation, and often again while it recovers.
+    CrashInWrite,
+    CrashAll,
+    GracefulRestart,
+    /// Each start may be on another number of cores.
+    CoreChange,
+    ClockDrift,
+    ClockStep,
+    AddNode,
+    Drain,
+    Remove,
+    Wipe,
+    BitFlip,
+    MisdirectedWrite,
+    FailedSync,
+    FullDisk,
+}
+
+impl Fault {
+    pub const ALL: [Fault; 24] = {
+        use Fault::*;
+        [
+            Loss, Delay, Duplication, Reordering, Split, OneWayCut, Pause, Stall, SlowDisk, Crash, CrashInWrite,
+            CrashAll, GracefulRestart, CoreChange, ClockDrift, ClockStep, AddNode, Drain, Remove, Wipe, BitFlip,
+            MisdirectedWrite, FailedSync, FullDisk,
+        ]
+    };
+
+    fn suits_one_node(self) -> bool {
+        !matches!(self, Fault::Wipe | Fault::MisdirectedWrite)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub seed: u64,
+    /// The cores of each founding node.
+    pub cores: Vec<u16>,
+    pub topology: Topology,
+    /// How long the faults go on.
+    pub duration: Duration,
+    pub faults: Vec<Fault>,
+    /// The longest time between two faults.
+    pub respite: Duration,
+    /// The one node that ever loses data, so that the other replicas cover the loss.
+    pub victim: u32,
+    pub topics: Vec<TopicPlan>,
+    pub seeks: bool,
+    pub replays: bool,
+    /// The longest that a client rests between two requests.
+    pub pace: Duration,
+    pub largest_event_bytes: usize,
+    pub segment_bytes: u64,
+    pub tail_cache_bytes: usize,
+    pub message_bytes: usize,
+    pub idle_ticks: u32,
+    pub pull_linger_ms: u64,
+    /// A last change to every node's settings.
+    pub tune: fn(&mut Settings),
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicPlan {
+    pub partitions: u32,
+    pub replicas: u32,
+    pub deduplicates: bool,
+    pub retention_ms: Option<u64>,
+    pub retention_bytes: Option<(u64, OnFull)>,
+    pub subscriptions: Vec<SubscriptionPlan>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SubscriptionPlan {
+    pub mode: Mode,
+    pub ordered: bool,
+    /// An event type that its filter keeps out.
+    pub without: Option<&'static str>,
+    pub ack_timeout_ms: u64,
+    pub max_attempts: u32,
+    pub max_in_flight: u32,
+    pub subscribers: Vec<SubscriberPlan>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SubscriberPlan {
+    /// The one event type that a `multicast` subscriber asks for.
+    pub only: Option<&'static str>,
+    pub consumers: u32,
+    /// One event in so many is nacked every time; 0 for none.
+    pub poison: usize,
+}
+
+pub(super) fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+pub(super) fn one_in(random: &mut Rng, times: u32) -> bool {
+    random.u32(..times) == 0
+}
+
+impl Plan {
+    pub fn from_seed(seed: u64) -> Plan {
+        let random = &mut Rng::with_seed(seed).fork();
+        let nodes = pick(random, &[1, 1, 3, 3, 3, 3, 3, 3, 5, 5]);
+        let most_cores = pick(random, &[1, 2, 2, 3]);
+        let topology = pick(random, &[Topology::Both, Topology::StickyLocalPull, Topology::PartitionOwnedPull]);
+        let rarity = pick(random, &[2, 3, 5, 8]);
+        let mut faults = Fault::ALL.to_vec();
+        faults.retain(|fault| one_in(random, rarity) && (nodes > 1 || fault.suits_one_node()));
+        Plan {
+            seed,
+            cores: (0..nodes).map(|_| random.u16(1..=most_cores)).collect(),
+            topology,
+            duration: Duration::from_secs(if one_in(random, 50) { 40 } else { random.u64(3..=8) }),
+            faults,
+            respite: Duration::from_millis(pick(random, &[500, 1_500, 3_000])),
+            victim: random.u32(1..=nodes),
+            topics: (0..pick(random, &[1, 1, 1, 2])).map(|_| TopicPlan::new(random, nodes, topology)).collect(),
+            seeks: one_in(random, 3),
+            replays: random.bool(),
+            pace: Duration::from_millis(pick(random, &[100, 250, 250, 500, 1_500])),
+            largest_event_bytes: pick(random, &[64, 64, 2_000, 12_000]),
+            segment_bytes: pick(random, &[32, 64, 128, 1024]) << 10,
+            tail_cache_bytes: pick(random, &[0, 8 << 10, 1 << 20]),
+            message_bytes: pick(random, &[512, 16 << 10, 1 << 20]),
+            idle_ticks: pick(random, &[4, 20]),
+            pull_linger_ms: pick(random, &[200, 1_000, 3_000]),
+            tune: |_| {},
+        }
+    }
+
+    pub fn has(&self, fault: Fault) -> bool {
+        self.faults.contains(&fault)
+    }
+
+    /// Whether damage may hit the only copy. Then nothing wrong may be served, but service need not come back.
+    pub fn is_beyond_repair(&self) -> bool {
+        self.cores.len() == 1 && self.has(Fault::BitFlip)
+    }
+
+    pub(super) fn apply(&self, settings: &mut Settings) {
+        settings.cores = self.cores.get(settings.node.0 as usize - 1).copied().unwrap_or(2);
+        settings.storage.segment_bytes = self.segment_bytes;
+        settings.storage.scrub_bytes_per_s = 128 << 10;
+        settings.hub.tail_cache_bytes = self.tail_cache_bytes;
+        settings.hub.message_bytes = self.message_bytes;
+        settings.hub.idle_ticks = self.idle_ticks;
+        settings.hub.reserve_bytes = RESERVE_BYTES;
+        settings.delivery.pull_linger_ms = self.pull_linger_ms;
+        (self.tune)(settings);
+    }
+}
+
+impl TopicPlan {
+    fn new(random: &mut Rng, nodes: u32, topology: Topology) -> TopicPlan {
+        let partitions = random.u32(1..=3);
+        let limit = (u64::from(partitions) * (random.u64(48..200) << 10), pick(random, &[OnFull::Reject, OnFull::DropOldest]));
+        TopicPlan {
+            partitions,
+            replicas: nodes.min(pick(random, &[3, 3, 3, 5])),
+            deduplicates: one_in(random, 3),
+            retention_ms: one_in(random, 4).then(|| random.u64(500..4_000)),
+            retention_bytes: one_in(random, 4).then_some(limit),
+            subscriptions: (0..random.u32(1..=2)).map(|_| SubscriptionPlan::new(random, topology)).collect(),
+        }
+    }
+}
+
+impl SubscriptionPlan {
+    fn new(random: &mut Rng, topology: Topology) -> SubscriptionPlan {
+        let modes = match topology {
+            Topology::PartitionOwnedPull => &[Mode::LoadBalance][..],
+            Topology::StickyLocalPull => &[Mode::Broadcast, Mode::Multicast],
+            Topology::Both => &[Mode::LoadBalance, Mode::Broadcast, Mode::Multicast],
+        };
+        let mode = pick(random, modes);
+        let (subscribers, most_consumers) = if mode == Mode::LoadBalance { (1, 3) } else { (random.u32(1..=2), 2) };
+        let subscriber = |_| SubscriberPlan {
+            only: (mode == Mode::Multicast).then(|| pick(random, &EVENT_TYPES)),
+            consumers: random.u32(1..=most_consumers),
+            poison: pick(random, &[0, 7, 23]),
+        };
+        SubscriptionPlan {
+            subscribers: (0..subscribers).map(subscriber).collect(),
+            mode,
+            ordered: one_in(random, 3),
+            without: one_in(random, 4).then(|| pick(random, &EVENT_TYPES)),
+            ack_timeout_ms: pick(random, &[200, 700, 2_000]),
+            max_attempts: pick(random, &[1, 2, 3, 6]),
+            max_in_flight: pick(random, &[4, 32, 1_000]),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! What a cluster must do by itself once the faults have ended, each within a bound of virtual time.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use weirline_core::{Context, Engine, Problem};
+use weirline_meta::{DEFAULT_TENANT, Standing};
+use weirline_record::{Batch, NodeId, Offset};
+use weirline_replica::GroupId;
+
+use super::faults::Nemesis;
+use super::operator::{list_dead_letters, scan};
+use super::producers::{key_in, publish};
+use super::stage::{Draft, Stage, found, topic_name};
+use crate::history::Place;
+use crate::world::{Exit, Node};
+
+/// How long each step may take.
+const BOUND: Duration = Duration::from_secs(40);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Repeats `attempt` until it succeeds. Past the bound, gives its last complaint.
+pub(super) async fn demand(stage: &Stage, what: &str, mut attempt: impl AsyncFnMut() -> Result<(), String>) -> Result<(), String> {
+    let deadline = stage.now() + BOUND;
+    tracing::info!("demanding that {what}");
+    while let Err(complaint) = attempt().await {
+        if stage.now() > deadline {
+            return Err(format!("waited in vain until {what}: {complaint}"));
+        }
+        stage.cluster.sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// Makes a request at any core, with each way of failing as a complaint.
+pub(super) async fn ask<T: 'static>(
+    stage: &Rc<Stage>,
+    random: &mut Rng,
+    request: impl AsyncFnOnce(Rc<Stage>, Engine, Context) -> Result<T, Problem> + 'static,
+) -> Result<T, String> {
+    let at = stage.core_near(random, None);
+    let answer = stage.call(at, request).await.ok_or_else(|| format!("node {} does not answer", at.node))?;
+    answer.map_err(|problem| format!("node {} says: {problem}", at.node))
+}
+
+fn partitions(stage: &Stage) -> Vec<(usize, u32)> {
+    let topics = stage.plan.topics.iter().enumerate();
+    topics.flat_map(|(topic, plan)| (0..plan.partitions).map(move |partition| (topic, partition))).collect()
+}
+
+fn staying(stage: &Stage, nemesis: &Nemesis) -> Vec<Rc<Node>> {
+    let mut nodes = stage.cluster.nodes();
+    nodes.retain(|node| nemesis.leaver.get().is_none_or(|(leaver, _)| leaver != node.id()));
+    nodes
+}
+
+pub(super) fn all_ready(stage: &Stage, nemesis: &Nemesis) -> Result<(), String> {
+    match staying(stage, nemesis).iter().find(|node| !node.is_ready()).map(|node| (node.id(), node.exit())) {
+        Some((node, Some(Exit::Failed(error)))) => Err(format!("node {node} fails: {error}")),
+        Some((node, _)) => Err(format!("node {node} is not")),
+        None => Ok(()),
+    }
+}
+
+pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), String> {
+    let random = &mut stage.cluster.random();
+    demand(stage, "every node is ready", async || all_ready(stage, nemesis)).await?;
+    for (topic, partition) in partitions(stage) {
+        let attempt = async || {
+            let draft = Draft { topic, key: Some(key_in(stage, topic, partition, 0)), follows: None, valid: true };
+            let events = vec![stage.new_event(random, draft).1];
+            publish(stage, random, topic, events).await.then_some(()).ok_or(format!("{topic}/{partition} does not"))
+        };
+        demand(stage, "every partition takes an event", attempt).await?;
+    }
+    demand(stage, "the cluster is whole", async || is_whole(stage, nemesis, random).await).await?;
+    demand(stage, "every subscriber has settled everything", async || is_drained(stage, random).await).await?;
+    stage.history.borrow_mut().drained = true;
+    demand(stage, "every replica has every event", async || compare_replicas(stage, nemesis).await).await
+}
+
+/// With damage to the only copy, whatever is still served must be right.
+pub(super) async fn salvage(stage: &Rc<Stage>, nemesis: &Nemesis) {
+    let random = &mut stage.cluster.random();
+    for _ in 0..30 {
+        if all_ready(stage, nemesis).is_err() {
+            stage.cluster.sleep(POLL_INTERVAL).await;
+        }
+    }
+    for (topic, partition) in partitions(stage) {
+        let scanned = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await);
+        stage.count(if scanned.await.is_ok() { "damaged nodes: served" } else { "damaged nodes: fenced" });
+    }
+}
+
+/// Whether the members are the nodes that should be, all at work, and no replica is still moving.
+async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Result<(), String> {
+    all_ready(stage, nemesis)?;
+    let nodes = staying(stage, nemesis);
+    let engine = nodes[random.usize(..nodes.len())].engine(0).expect("it is ready");
+    let standings: Vec<(NodeId, Standing)> = engine.inspect().metadata().members.values().map(|m| (m.id, m.standing)).collect();
+    for (id, standing) in standings {
+        if nodes.iter().all(|node| node.id() != id) {
+            if standing != Standing::Removing {
+                ask(stage, random, async move |_, engine, context| engine.remove_node(&context, id).await).await?;
+            }
+            return Err(format!("node {id} is still a member"));
+        } else if standing != Standing::Active {
+            nemesis.resume_drained(id, random).await;
+            return Err(format!("node {id} is still {standing:?}"));
+        }
+    }
+    if let Some((leaver, _)) = nemesis.leaver.get() {
+        nemesis.leaver.set(Some((leaver, true)));
+        stage.cluster.node(leaver.0).crash();
+    }
+    let state = engine.inspect().metadata();
+    let moving = state.topics.partitions().find(|(_, _, partition)| partition.moving);
+    moving.map_or(Ok(()), |(group, _, partition)| Err(format!("{group} is still moving: {partition:?}")))
+}
+
+/// Scans the partitions and lists the dead letters at a moment when every cursor is at its partition's end.
+async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
+    let at_rest = |ends: &[((usize, u32), u64)]| {
+        let observed = stage.observed.borrow();
+        for (cursor, seen) in &observed.cursors {
+            let partition = (stage.audiences[cursor.subscriber].topic, cursor.partition);
+            if let Some((_, end)) = ends.iter().find(|&&(other, end)| other == partition && end != seen.floor) {
+                return Err(format!("the end is {end}, but {seen:?}"));
+            }
+        }
+        if observed.open_replays > 0 { Err("replays are open".to_owned()) } else { Ok(stage.history.borrow().cursors.len()) }
+    };
+    let mut ends = Vec::new();
+    for topic in 0..stage.plan.topics.len() {
+        let view = ask(stage, random, async move |_, engine, context| engine.topic(&context, &topic_name(topic)).await);
+        for state in view.await?.partition_states {
+            ends.push(((topic, state.partition.0), state.end_offset.ok_or(state.problem.unwrap_or_default())?.0));
+        }
+    }
+    let changes = at_rest(&ends)?;
+    for subscriber in 0..stage.audiences.len() {
+        let listed = ask(stage, random, async move |stage, engine, context| {
+            let audience = &stage.audiences[subscriber];
+            let view = engine.subscription(&context, &topic_name(audience.topic), &audience.subscription).await?;
+            stage.history.borrow_mut().subscribers[subscriber].dropped = view.dropped;
+            list_dead_letters(&stage, &engine, &context, subscriber).await
+        });
+        listed.await?;
+    }
+    for &mut ((topic, partition), ref mut end) in &mut ends {
+        *end = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await).await?;
+    }
+    if at_rest(&ends)? == changes { Ok(()) } else { Err("the cursors still move".into()) }
+}
+
+/// Reads each replica's own copy into the history, where it must agree with all else that was seen.
+async fn compare_replicas(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), String> {
+    all_ready(stage, nemesis)?;
+    for node in staying(stage, nemesis) {
+        for core in 0..node.cores() {
+            let (stage, id) = (stage.clone(), node.id());
+            let read = stage.clone().cluster.spawn_on(id.0, core, async move |engine, _| read_replicas(&stage, &engine, id, core).await);
+            read.await.unwrap_or(Err("it went down".into())).map_err(|cause| format!("on node {id}, {cause}"))?;
+        }
+    }
+    Ok(())
+}
+
+async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) -> Result<(), String> {
+    let groups = engine.inspect().groups();
+    if let Some((id, group)) = groups.iter().find(|(_, group)| group.fault().is_some() || group.status().recovering) {
+        return Err(format!("{id} is not sound: {:?}, {:?}", group.fault(), group.status()));
+    }
+    for (topic, partition) in partitions(stage) {
+        let (id, home) = {
+            let state = engine.inspect().metadata();
+            let named = state.topics.named(DEFAULT_TENANT, &topic_name(topic)).ok_or("a topic is missing")?;
+            let id = GroupId { topic: named.id, partition: weirline_record::PartitionId(partition) };
+            (id, state.address_of(id, node))
+        };
+        if home.is_none_or(|home| home.core.0 != core) {
+            continue;
+        }
+        let (_, group) = groups.iter().find(|(held, _)| *held == id).ok_or(format!("{id} is not open"))?;
+        let is_of = |start: &Place| (start.topic, start.partition) == (topic, partition);
+        let last = stage.history.borrow().scans.iter().rfind(|s| is_of(&s.start)).map(|s| s.start.offset + s.events.len() as u64);
+        let (mut from, end) = (group.start_offset(), Offset(last.expect("it was scanned")));
+        if group.end_offset() < end || (from.0 > 0 && !stage.history.borrow().topics[topic].expires) {
+            return Err(format!("{id} has {from} to {}, and not up to {end}: {:?}", group.end_offset(), group.status()));
+        }
+        while from < end {
+            for entry in group.read(from, 1 << 20).await.map_err(|error| format!("{id}: {error}"))? {
+                let batch = Batch::trusted(entry.data).map_err(|error| format!("{id}: {error}"))?;
+                let places = (entry.offset.0..).map(|offset| Place { topic, partition, offset });
+                stage.history.borrow_mut().reads.extend(places.zip(batch.iter().map(found)));
+                from = entry.offset + entry.events.into();
+            }
+        }
+    }
+    Ok(())
+}
