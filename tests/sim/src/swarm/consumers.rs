@@ -38,7 +38,8 @@ pub(super) async fn consume(stage: Rc<Stage>, subscriber: usize) {
     let client = Client { stage: stage.clone(), subscriber };
     let (mut node, attaches) = (None, random.bool());
     while stage.phase.get() != Phase::Over {
-        let at = stage.core_near(random, node.filter(|_| !(stage.is_stormy() && one_in(random, 12))));
+        let wanders = stage.is_stormy() && one_in(random, 12);
+        let at = stage.core_near(random, node.filter(|_| !wanders));
         let (client, mut own) = (client.clone(), random.fork());
         let answer = if attaches != one_in(random, 10) {
             let attached = async move |engine, context| client.attach(&mut own, at, engine, context).await;
@@ -78,11 +79,15 @@ impl Client {
     async fn pull(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
         let ((topic, subscription, subscriber), asked) = (self.names(), self.stage.now());
         let stormy = self.stage.is_stormy();
-        let (max, wait_ms) = if stormy { (pick(random, &[1, 5, 100]), pick(random, &[0, 300, 1_000])) } else { (100, 1_000) };
+        let (max, wait_ms) =
+            if stormy { (pick(random, &[1, 5, 100]), pick(random, &[0, 300, 1_000])) } else { (100, 1_000) };
         let request = PullRequest { subscriber, max: Some(max), wait_ms: Some(wait_ms) };
-        let hang_up = if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
+        let hang_up =
+            if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
         let pull = engine.pull(&context, &topic, subscription, request);
-        let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else { return Ok(()) };
+        let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else {
+            return Ok(());
+        };
         let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, answer?);
         let nack = nack(random);
         for (ranges, settlement) in [(acks, Settlement::Ack), (nacks, nack), (extends, Settlement::Extend)] {
@@ -104,7 +109,9 @@ impl Client {
                 let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, deliveries);
                 self.settle_later(random, at, LONGEST_DAWDLE, late_acks, Settlement::Ack);
                 let mut answers = Vec::new();
-                for (ranges, settlement) in [(acks, Settlement::Ack), (nacks, nack(random)), (extends, Settlement::Extend)] {
+                for (ranges, settlement) in
+                    [(acks, Settlement::Ack), (nacks, nack(random)), (extends, Settlement::Extend)]
+                {
                     if !ranges.is_empty() {
                         let (client, records) = (self.clone(), self.record(&ranges, &settlement));
                         let answer = consumer.settle(ranges, settlement);
@@ -161,7 +168,14 @@ impl Client {
     }
 
     /// Settles by request after any time up to `longest`, following redirects and trying again after a failure.
-    fn settle_later(&self, random: &mut Rng, at: Address, longest: Duration, ranges: Vec<DeliveryRange>, settlement: Settlement) {
+    fn settle_later(
+        &self,
+        random: &mut Rng,
+        at: Address,
+        longest: Duration,
+        ranges: Vec<DeliveryRange>,
+        settlement: Settlement,
+    ) {
         if ranges.is_empty() {
             return;
         }
@@ -209,7 +223,9 @@ impl Client {
                 ack.outcome = match status {
                     SettleStatus::Ok => Outcome::Done(self.stage.now(), ()),
                     SettleStatus::Stale => Outcome::Refused,
-                    SettleStatus::Unknown => return self.stage.fail(format!("the engine does not know its own {ack:?}")),
+                    SettleStatus::Unknown => {
+                        return self.stage.fail(format!("the engine does not know its own {ack:?}"));
+                    }
                 };
             }
         }

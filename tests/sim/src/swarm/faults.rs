@@ -87,7 +87,8 @@ impl Nemesis {
             None => Duration::from_millis(random.u64(..100)),
             Some(Exit::Failed(error)) => {
                 let plan = &self.stage.plan;
-                let damaged = node.id().0 == plan.victim && (plan.has(Fault::BitFlip) || plan.has(Fault::MisdirectedWrite));
+                let damaged =
+                    node.id().0 == plan.victim && (plan.has(Fault::BitFlip) || plan.has(Fault::MisdirectedWrite));
                 let troubled = damaged || self.troubled.borrow().contains(&(node.id(), node.boots()));
                 if !(troubled && matches!(*error, StartError::Storage { .. })) {
                     self.stage.fail(format!("node {} stopped for no good reason: {error}", node.id()));
@@ -138,7 +139,8 @@ impl Nemesis {
     fn target(&self, random: &mut Rng) -> Rc<Node> {
         let nodes = self.stage.cluster.nodes();
         let leads = |node: &&Rc<Node>| {
-            node.engine(0).is_some_and(|engine| engine.inspect().groups().last().is_some_and(|(_, g)| g.is_ready_leader()))
+            node.engine(0)
+                .is_some_and(|engine| engine.inspect().groups().last().is_some_and(|(_, g)| g.is_ready_leader()))
         };
         let leader = nodes.iter().find(leads).filter(|_| one_in(random, 3));
         leader.unwrap_or(&nodes[random.usize(..nodes.len())]).clone()
@@ -154,7 +156,9 @@ impl Nemesis {
                 cluster.set_weather(self.weather.get());
                 let everyone = 1..=cluster.nodes().len() as u32;
                 match (fault, random.u32(..3)) {
-                    (Fault::Split, 0) => [(id, other), (other, id)].into_iter().for_each(|(from, to)| cluster.cut(from, to)),
+                    (Fault::Split, 0) => {
+                        [(id, other), (other, id)].into_iter().for_each(|(from, to)| cluster.cut(from, to))
+                    }
                     (Fault::Split, 1) => cluster.split(&[id, other]),
                     (Fault::Split, _) => cluster.split(&[id]),
                     (_, 0) => cluster.cut(id, other),
@@ -228,7 +232,9 @@ impl Nemesis {
         }
         if fault == Fault::Drain {
             self.drained.borrow_mut().insert(id);
-            stage.call(stage.core_near(random, None), async move |_, e, context| e.drain_node(&context, id).await).await;
+            stage
+                .call(stage.core_near(random, None), async move |_, e, context| e.drain_node(&context, id).await)
+                .await;
             stage.cluster.sleep(spell).await;
             self.resume_drained(id, random).await;
             return;
@@ -237,7 +243,9 @@ impl Nemesis {
         let at = stage.core_near(random, None);
         let status = stage.call(at, async |_, engine, context| engine.cluster(&context).await).await;
         let members = status.and_then(Result::ok).map_or(Vec::new(), |status| status.nodes);
-        let can_go = members.len() > 3 && members.iter().any(|member| member.id == id) && (stage.plan.cores.len(), id.0) != (1, 1);
+        let can_go = members.len() > 3
+            && members.iter().any(|member| member.id == id)
+            && (stage.plan.cores.len(), id.0) != (1, 1);
         if can_go && self.leaver.get().is_none() && stage.is_stormy() {
             let dead = id.0 == stage.plan.victim;
             tracing::info!("removing node {id}");
@@ -276,13 +284,16 @@ impl Nemesis {
                     while node.is_up() && stage.is_stormy() {
                         stage.cluster.sleep(SUPERVISOR_INTERVAL / 4).await;
                     }
-                    if !matches!(node.exit(), Some(Exit::Stopped)) || self.troubled.borrow().contains(&(node.id(), node.boots())) {
+                    if !matches!(node.exit(), Some(Exit::Stopped))
+                        || self.troubled.borrow().contains(&(node.id(), node.boots()))
+                    {
                         return;
                     }
                 }
                 for _ in 0..random.u32(1..=3) {
                     let logs_only = random.bool();
-                    let flipped = node.disk().flip_random_bit(|path| !logs_only || path.extension() == Some("log".as_ref()));
+                    let flipped =
+                        node.disk().flip_random_bit(|path| !logs_only || path.extension() == Some("log".as_ref()));
                     tracing::info!("flipped a bit of node {}: {flipped:?}", node.id());
                 }
                 if random.bool() {
@@ -300,7 +311,9 @@ impl Nemesis {
         self.note_trouble(node);
         let (disk, chance) = (node.disk(), pick(random, &[0.02, 0.3]));
         if fault == Fault::FullDisk {
-            disk.set_capacity(Some(disk.used_bytes() + pick(random, &[0, RESERVE_BYTES / 2, RESERVE_BYTES + (100 << 10)])));
+            disk.set_capacity(Some(
+                disk.used_bytes() + pick(random, &[0, RESERVE_BYTES / 2, RESERVE_BYTES + (100 << 10)]),
+            ));
             self.stage.cluster.sleep(spell * 2).await;
             disk.set_capacity(None);
         } else {

@@ -91,7 +91,8 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
     let (cluster, random) = (&stage.cluster, &mut stage.cluster.random());
     let nemesis = Nemesis::start(stage);
     recovery::demand(stage, "the cluster forms", async || recovery::all_ready(stage, &nemesis)).await?;
-    recovery::ask(stage, random, async |stage, engine, context| operator::set_up(&stage, &engine, &context).await).await?;
+    recovery::ask(stage, random, async |stage, engine, context| operator::set_up(&stage, &engine, &context).await)
+        .await?;
 
     for topic in 0..stage.plan.topics.len() {
         cluster.spawn(producers::send_requests(stage.clone(), topic));

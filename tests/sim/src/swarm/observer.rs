@@ -53,7 +53,8 @@ fn observe(stage: &Stage, state: &State) {
     for (subscriber, audience) in stage.audiences.iter().enumerate() {
         for (held, partition) in cursors_of(state, audience).into_iter().flatten().zip(0..) {
             let (cursor, holder) = (Cursor { subscriber, partition }, held.lease.map(|lease| lease.node.0));
-            let seen = CursorSeen { cursor, at: stage.now(), epoch: held.epoch.0, holder, floor: held.floor().0, fresh: true };
+            let seen =
+                CursorSeen { cursor, at: stage.now(), epoch: held.epoch.0, holder, floor: held.floor().0, fresh: true };
             observed.open_replays += held.replays.len();
             let essence = |seen: &CursorSeen| (seen.epoch, seen.holder, seen.floor);
             if observed.cursors.get(&cursor).map(essence) != Some(essence(&seen)) {

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use weirline_core::delivery::{DeadLetterQuery, DeadLetterSelection, SeekRequest, SubscriberRequest, SubscriptionRequest};
+use weirline_core::delivery::{
+    DeadLetterQuery, DeadLetterSelection, SeekRequest, SubscriberRequest, SubscriptionRequest,
+};
 use weirline_core::{Context, Engine, Problem, TopicRequest};
 use weirline_record::{Offset, PartitionId};
 
@@ -49,7 +51,9 @@ pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) ->
         engine.put_subscription(context, &topic_name(*topic), subscription, request).await?;
         if let Some(name) = name {
             let filters = habits.only.map(|only| raw(json!([{ "sql": format!("type = '{only}'") }])));
-            engine.put_subscriber(context, &topic_name(*topic), subscription, name, SubscriberRequest { filters }).await?;
+            engine
+                .put_subscriber(context, &topic_name(*topic), subscription, name, SubscriberRequest { filters })
+                .await?;
         }
     }
     Ok(())
@@ -63,7 +67,9 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
             let (topic, random) = (stage.audiences[subscriber].topic, &mut own);
             let partition = random.u32(..stage.plan.topics[topic].partitions);
             match choice {
-                0 | 1 if stage.plan.seeks => seek(&stage, &engine, &context, random, Cursor { subscriber, partition }).await,
+                0 | 1 if stage.plan.seeks => {
+                    seek(&stage, &engine, &context, random, Cursor { subscriber, partition }).await
+                }
                 2 | 3 if stage.plan.replays => replay(&stage, &engine, &context, subscriber).await,
                 4 => list_dead_letters(&stage, &engine, &context, subscriber).await,
                 5 => scan(&stage, &engine, &context, topic, partition).await.map(drop),
@@ -83,10 +89,19 @@ async fn churn(engine: &Engine, context: &Context, random: &mut Rng) -> Result<(
     if random.bool() {
         return engine.delete_topic(context, "scratch").await;
     }
-    engine.put_topic(context, "scratch", TopicRequest { partitions: Some(1), ..TopicRequest::default() }).await.map(drop)
+    engine
+        .put_topic(context, "scratch", TopicRequest { partitions: Some(1), ..TopicRequest::default() })
+        .await
+        .map(drop)
 }
 
-async fn seek(stage: &Stage, engine: &Engine, context: &Context, random: &mut Rng, cursor: Cursor) -> Result<(), Problem> {
+async fn seek(
+    stage: &Stage,
+    engine: &Engine,
+    context: &Context,
+    random: &mut Rng,
+    cursor: Cursor,
+) -> Result<(), Problem> {
     let Audience { topic, subscription, name, .. } = &stage.audiences[cursor.subscriber];
     // Seeks of one cursor that overlap could take effect in either order, and nothing could be said of the result.
     if stage.observed.borrow().seeking.strong_count() > 0 {
@@ -121,7 +136,12 @@ async fn replay(stage: &Stage, engine: &Engine, context: &Context, subscriber: u
     engine.replay_dead_letters(context, &topic_name(*topic), subscription, selection).await.map(drop)
 }
 
-pub(super) async fn list_dead_letters(stage: &Stage, engine: &Engine, context: &Context, subscriber: usize) -> Result<(), Problem> {
+pub(super) async fn list_dead_letters(
+    stage: &Stage,
+    engine: &Engine,
+    context: &Context,
+    subscriber: usize,
+) -> Result<(), Problem> {
     let Audience { topic, subscription, name, .. } = &stage.audiences[subscriber];
     let (mut letters, mut after) = (Vec::new(), None);
     loop {
@@ -142,7 +162,13 @@ pub(super) async fn list_dead_letters(stage: &Stage, engine: &Engine, context: &
 }
 
 /// Reads a partition to its end, and gives that end.
-pub(super) async fn scan(stage: &Stage, engine: &Engine, context: &Context, topic: usize, partition: u32) -> Result<u64, Problem> {
+pub(super) async fn scan(
+    stage: &Stage,
+    engine: &Engine,
+    context: &Context,
+    topic: usize,
+    partition: u32,
+) -> Result<u64, Problem> {
     let mut scan = Scan { began: stage.now(), start: Place { topic, partition, offset: 0 }, events: Vec::new() };
     loop {
         let from = scan.start.offset + scan.events.len() as u64;

@@ -47,9 +47,30 @@ impl Fault {
     pub const ALL: [Fault; 24] = {
         use Fault::*;
         [
-            Loss, Delay, Duplication, Reordering, Split, OneWayCut, Pause, Stall, SlowDisk, Crash, CrashInWrite,
-            CrashAll, GracefulRestart, CoreChange, ClockDrift, ClockStep, AddNode, Drain, Remove, Wipe, BitFlip,
-            MisdirectedWrite, FailedSync, FullDisk,
+            Loss,
+            Delay,
+            Duplication,
+            Reordering,
+            Split,
+            OneWayCut,
+            Pause,
+            Stall,
+            SlowDisk,
+            Crash,
+            CrashInWrite,
+            CrashAll,
+            GracefulRestart,
+            CoreChange,
+            ClockDrift,
+            ClockStep,
+            AddNode,
+            Drain,
+            Remove,
+            Wipe,
+            BitFlip,
+            MisdirectedWrite,
+            FailedSync,
+            FullDisk,
         ]
     };
 
@@ -181,7 +202,8 @@ impl Plan {
 impl TopicPlan {
     fn new(random: &mut Rng, nodes: u32, topology: Topology) -> TopicPlan {
         let partitions = random.u32(1..=3);
-        let limit = (u64::from(partitions) * (random.u64(48..200) << 10), pick(random, &[OnFull::Reject, OnFull::DropOldest]));
+        let limit =
+            (u64::from(partitions) * (random.u64(48..200) << 10), pick(random, &[OnFull::Reject, OnFull::DropOldest]));
         TopicPlan {
             partitions,
             replicas: nodes.min(pick(random, &[3, 3, 3, 5])),

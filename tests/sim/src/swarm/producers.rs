@@ -48,7 +48,9 @@ pub(super) async fn publish(stage: &Rc<Stage>, random: &mut Rng, topic: usize, e
         let outcomes: Vec<_> = match &answer {
             Ok(stored) => stored.iter().copied().map(done).collect(),
             Err(failure) if failure.results.is_empty() => vec![Outcome::Refused; count],
-            Err(failure) => failure.results.iter().map(|r| r.as_ref().map_or_else(|p| failed(p), |&s| done(s))).collect(),
+            Err(failure) => {
+                failure.results.iter().map(|r| r.as_ref().map_or_else(|p| failed(p), |&s| done(s))).collect()
+            }
         };
         if let Err(failure) = &answer {
             tracing::debug!("publish {first} failed: {}", failure.problem);
@@ -179,7 +181,8 @@ impl Pipeline {
 
     /// Forgets the batches that are stored. False if the first that is not has been rejected for good.
     fn take_answers(&mut self, answers: Vec<Result<Appended, Problem>>) -> bool {
-        let Some(problem) = answers.into_iter().find_map(|answer| answer.map(|_| self.flights.pop_front()).err()) else {
+        let Some(problem) = answers.into_iter().find_map(|answer| answer.map(|_| self.flights.pop_front()).err())
+        else {
             return true;
         };
         tracing::debug!("a batch for partition {} failed: {problem}", self.partition);
@@ -191,7 +194,8 @@ pub(super) async fn send_batches(stage: Rc<Stage>, topic: usize) {
     let random = &mut stage.cluster.random();
     while stage.is_stormy() {
         let (partition, producer) = (random.u32(..stage.plan.topics[topic].partitions), ProducerId(random.u64(1..)));
-        let mut pipeline = Pipeline { topic, partition, producer, sequence: 0, last_event: None, flights: VecDeque::new() };
+        let mut pipeline =
+            Pipeline { topic, partition, producer, sequence: 0, last_event: None, flights: VecDeque::new() };
         while stage.is_stormy() && !(pipeline.flights.is_empty() && one_in(random, 10)) {
             for _ in 0..random.usize(1..=3).min(BATCHES_IN_FLIGHT - pipeline.flights.len()) {
                 pipeline.add_batch(&stage, random);

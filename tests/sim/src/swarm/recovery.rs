@@ -21,7 +21,11 @@ const BOUND: Duration = Duration::from_secs(40);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Repeats `attempt` until it succeeds. Past the bound, gives its last complaint.
-pub(super) async fn demand(stage: &Stage, what: &str, mut attempt: impl AsyncFnMut() -> Result<(), String>) -> Result<(), String> {
+pub(super) async fn demand(
+    stage: &Stage,
+    what: &str,
+    mut attempt: impl AsyncFnMut() -> Result<(), String>,
+) -> Result<(), String> {
     let deadline = stage.now() + BOUND;
     tracing::info!("demanding that {what}");
     while let Err(complaint) = attempt().await {
@@ -89,7 +93,8 @@ pub(super) async fn salvage(stage: &Rc<Stage>, nemesis: &Nemesis) {
         }
     }
     for (topic, partition) in partitions(stage) {
-        let scanned = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await);
+        let scanned =
+            ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await);
         stage.count(if scanned.await.is_ok() { "damaged nodes: served" } else { "damaged nodes: fenced" });
     }
 }
@@ -99,7 +104,8 @@ async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Res
     all_ready(stage, nemesis)?;
     let nodes = staying(stage, nemesis);
     let engine = nodes[random.usize(..nodes.len())].engine(0).expect("it is ready");
-    let standings: Vec<(NodeId, Standing)> = engine.inspect().metadata().members.values().map(|m| (m.id, m.standing)).collect();
+    let standings: Vec<(NodeId, Standing)> =
+        engine.inspect().metadata().members.values().map(|m| (m.id, m.standing)).collect();
     for (id, standing) in standings {
         if nodes.iter().all(|node| node.id() != id) {
             if standing != Standing::Removing {
@@ -130,7 +136,11 @@ async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
                 return Err(format!("the end is {end}, but {seen:?}"));
             }
         }
-        if observed.open_replays > 0 { Err("replays are open".to_owned()) } else { Ok(stage.history.borrow().cursors.len()) }
+        if observed.open_replays > 0 {
+            Err("replays are open".to_owned())
+        } else {
+            Ok(stage.history.borrow().cursors.len())
+        }
     };
     let mut ends = Vec::new();
     for topic in 0..stage.plan.topics.len() {
@@ -150,7 +160,8 @@ async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
         listed.await?;
     }
     for &mut ((topic, partition), ref mut end) in &mut ends {
-        *end = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await).await?;
+        *end = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await)
+            .await?;
     }
     if at_rest(&ends)? == changes { Ok(()) } else { Err("the cursors still move".into()) }
 }
@@ -161,7 +172,10 @@ async fn compare_replicas(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), St
     for node in staying(stage, nemesis) {
         for core in 0..node.cores() {
             let (stage, id) = (stage.clone(), node.id());
-            let read = stage.clone().cluster.spawn_on(id.0, core, async move |engine, _| read_replicas(&stage, &engine, id, core).await);
+            let read = stage
+                .clone()
+                .cluster
+                .spawn_on(id.0, core, async move |engine, _| read_replicas(&stage, &engine, id, core).await);
             read.await.unwrap_or(Err("it went down".into())).map_err(|cause| format!("on node {id}, {cause}"))?;
         }
     }
@@ -185,10 +199,20 @@ async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) 
         }
         let (_, group) = groups.iter().find(|(held, _)| *held == id).ok_or(format!("{id} is not open"))?;
         let is_of = |start: &Place| (start.topic, start.partition) == (topic, partition);
-        let last = stage.history.borrow().scans.iter().rfind(|s| is_of(&s.start)).map(|s| s.start.offset + s.events.len() as u64);
+        let last = stage
+            .history
+            .borrow()
+            .scans
+            .iter()
+            .rfind(|s| is_of(&s.start))
+            .map(|s| s.start.offset + s.events.len() as u64);
         let (mut from, end) = (group.start_offset(), Offset(last.expect("it was scanned")));
         if group.end_offset() < end || (from.0 > 0 && !stage.history.borrow().topics[topic].expires) {
-            return Err(format!("{id} has {from} to {}, and not up to {end}: {:?}", group.end_offset(), group.status()));
+            return Err(format!(
+                "{id} has {from} to {}, and not up to {end}: {:?}",
+                group.end_offset(),
+                group.status()
+            ));
         }
         while from < end {
             for entry in group.read(from, 1 << 20).await.map_err(|error| format!("{id}: {error}"))? {

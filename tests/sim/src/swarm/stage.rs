@@ -72,7 +72,8 @@ impl Stage {
             });
             for (number, terms) in settings.subscriptions.iter().enumerate() {
                 for habits in &terms.subscribers {
-                    let passes = |name: &&str| terms.without != Some(name) && habits.only.is_none_or(|only| only == *name);
+                    let passes =
+                        |name: &&str| terms.without != Some(name) && habits.only.is_none_or(|only| only == *name);
                     let types: Vec<String> = EVENT_TYPES.into_iter().filter(passes).map(String::from).collect();
                     history.subscribers.push(history::Subscriber {
                         topic,
@@ -141,9 +142,9 @@ impl Stage {
         request: impl AsyncFnOnce(Rc<Stage>, Engine, Context) -> T + 'static,
     ) -> Option<T> {
         let stage = self.clone();
-        let task = self.cluster.spawn_on(at.node.0, at.core.0, async move |engine, context| {
-            request(stage, engine, context).await
-        });
+        let task = self
+            .cluster
+            .spawn_on(at.node.0, at.core.0, async move |engine, context| request(stage, engine, context).await);
         match select(task, pin!(self.cluster.sleep(CLIENT_PATIENCE))).await {
             Either::Left((answer, _)) => answer,
             Either::Right(_) => None,
