@@ -2,5 +2,6 @@
 
 mod cluster;
 mod harness;
+mod http;
 mod serve;
 mod startup;

@@ -1,0 +1,174 @@
+//! Every route, once as it is meant to be used and once without credentials.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use weirline_e2e::Node;
+
+use super::api::assert_problem;
+use super::raw::Raw;
+use super::{Api, SUBSCRIPTION, TOPIC, field, ids};
+
+fn path_for(pattern: &str) -> String {
+    let values =
+        [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
+    values.iter().fold(pattern.to_owned(), |path, (parameter, value)| path.replace(parameter, value))
+}
+
+#[test]
+fn every_route_answers_as_the_document_says() {
+    let node = Node::builder().start();
+    let api = Api::subscribed(&node, json!({"mode": "multicast", "max_attempts": 1}));
+    assert_eq!((api.get("/healthz"), api.get("/readyz")), (json!({"status": "ok"}), json!({"status": "ready"})));
+    assert_eq!(api.get("/openapi.json")["openapi"], "3.1.0");
+    assert!(api.bare("GET", "/metrics").text().ends_with("# EOF\n"));
+    assert_eq!(api.get("/v1/cluster")["nodes"][0]["http"], node.http_address().to_string());
+    assert_eq!(api.get("/v1/topics")["topics"][0]["name"], "orders");
+    assert_eq!(api.get(&format!("{TOPIC}/subscriptions"))["subscriptions"][0]["name"], "billing");
+    assert_eq!(api.get(SUBSCRIPTION)["topology"], "sticky_local_pull");
+
+    let subscriber = format!("{SUBSCRIPTION}/subscribers/a");
+    api.json("PUT", &subscriber, json!({"filters": [{"prefix": {"id": "a"}}]})).expect(201);
+    assert_eq!(api.get(&subscriber)["filters"], json!([{"prefix": {"id": "a"}}]));
+    assert_eq!(api.get(&format!("{SUBSCRIPTION}/subscribers"))["subscribers"][0]["id"], "a");
+
+    api.publish_ids(&["a1", "a2"]);
+    assert_eq!(api.get(TOPIC)["partition_states"][0]["end_offset"], 2);
+    assert_eq!(api.get(&format!("{TOPIC}/partitions/0/events"))["next_offset"], 2);
+    let deliveries = api.take("a", 2);
+    assert_eq!(api.settle("extend", &deliveries, json!({})), ["ok", "ok"]);
+    api.ack(&deliveries[..1]);
+    api.nack(&deliveries[1..], json!({}));
+    api.wait_for_count("dead_letters", 1);
+    let dead_letters = format!("{SUBSCRIPTION}/dead-letters");
+    assert_eq!(ids(api.get(&dead_letters)["dead_letters"].as_array().unwrap()), ["a2"]);
+    assert_eq!(api.act("dead-letters/replay", json!({"offsets": [0]})), json!({"replayed": 0}));
+    assert_eq!(api.act("dead-letters/purge", json!({"offsets": [0]})), json!({"purged": 0}));
+    assert_eq!(api.bare("DELETE", &dead_letters).expect(200), json!({"purged": 1}));
+    assert_eq!(api.act("seek", json!({"to": "earliest"}))["cursors"][0]["offset"], 0);
+    for path in [&subscriber, SUBSCRIPTION, TOPIC] {
+        api.bare("DELETE", path).expect(204);
+        assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
+    }
+
+    let all = api.document.operations().map(|(.., operation)| operation["operationId"].as_str().unwrap().to_owned());
+    let untried: BTreeSet<String> = all.filter(|name| !api.exercised.borrow().contains(name)).collect();
+    // These need a stream or a cluster, and have tests of their own.
+    assert_eq!(untried, ["drainNode", "removeNode", "resumeNode", "stream"].map(String::from).into());
+}
+
+#[test]
+fn request_schemas_list_exactly_the_fields_that_the_node_takes() {
+    let node = Node::start();
+    let api = Api::subscribed(&node, json!({}));
+    for (method, pattern, operation) in api.document.operations() {
+        let schema = api.document.resolve(&operation["requestBody"]["content"]["application/json"]["schema"]);
+        let Some(described) = schema["properties"].as_object() else { continue };
+        let problem = api.json(&method, &path_for(pattern), json!({"?": 1})).expect(400);
+        let (_, taken) = problem["detail"].as_str().unwrap().split_once("expected one of: ").unwrap();
+        assert_eq!(
+            taken.split(", ").collect::<BTreeSet<_>>(),
+            described.keys().map(String::as_str).collect(),
+            "{pattern}"
+        );
+    }
+}
+
+#[test]
+fn every_route_but_the_public_ones_needs_the_token() {
+    const TOKEN: &str = "a-long-enough-secret-for-the-administrator";
+    let mut node = Node::builder().build();
+    let file = node.scratch().join("admin.token");
+    std::fs::write(&file, TOKEN).unwrap();
+    node.reconfigure(|builder| builder.settings(&format!("[auth]\nadmin_token_file = {file:?}")));
+    node.restart();
+    let api = Api::new(&node);
+    let mut public = Vec::new();
+    for (method, pattern, operation) in api.document.operations() {
+        let path = path_for(pattern);
+        if operation["security"] == json!([]) {
+            api.bare(&method, &path).expect(200);
+            public.push(pattern);
+            continue;
+        }
+        assert_problem(&api.bare(&method, &path), 401, "unauthenticated", "");
+        for wrong in ["Bearer wrong", &format!("Basic {TOKEN}")] {
+            assert_problem(&api.send(&method, &path, &[("authorization", wrong)], b""), 401, "unauthenticated", "");
+        }
+    }
+    public.sort_unstable();
+    assert_eq!(public, ["/healthz", "/openapi.json", "/readyz"]);
+
+    let admin = Api::new(&node.with_token(TOKEN));
+    admin.bare("PUT", TOPIC).expect(201);
+    let mut foreign = weirline_e2e::event(1, "k");
+    foreign["tenantid"] = json!("other");
+    assert_eq!(assert_problem(&admin.try_publish(&[foreign]), 403, "forbidden", "tenantid")["outcome"], "rejected");
+}
+
+#[test]
+fn put_creates_with_defaults_and_updates_only_what_it_names() {
+    let node = Node::start();
+    let api = Api::new(&node);
+    let topic = api.bare("PUT", TOPIC).expect(201);
+    assert_eq!((&topic["partitions"], &topic["retention_ms"]), (&json!(8), &json!(604_800_000)));
+    let as_curl_sends_it = [("content-type", "application/x-www-form-urlencoded")];
+    api.send("PUT", TOPIC, &as_curl_sends_it, br#"{"dedup_window_ms": 5000}"#).expect(200);
+    let topic = api.json("PUT", TOPIC, json!({"retention_ms": null})).expect(200);
+    assert_eq!((&topic["dedup_window_ms"], &topic["retention_ms"]), (&json!(5000), &Value::Null));
+
+    let subscription = api.bare("PUT", SUBSCRIPTION).expect(201);
+    assert_eq!(
+        (&subscription["mode"], &subscription["topology"]),
+        (&json!("load_balance"), &json!("partition_owned_pull"))
+    );
+    assert_eq!((&subscription["ack_timeout_ms"], &subscription["max_attempts"]), (&json!(30_000), &json!(6)));
+    api.json("PUT", SUBSCRIPTION, json!({"max_attempts": 2})).expect(200);
+    assert_eq!(api.json("PUT", SUBSCRIPTION, json!({"ack_timeout_ms": 1000})).expect(200)["max_attempts"], 2);
+}
+
+#[test]
+fn name_made_again_shares_nothing_with_the_old_one() {
+    let node = Node::start();
+    let api = Api::subscribed(&node, json!({}));
+    api.publish_ids(&["old"]);
+    let old = api.take("", 1);
+    api.bare("DELETE", TOPIC).expect(204);
+
+    let api = Api::subscribed(&node, json!({}));
+    api.publish_ids(&["new"]);
+    let new = api.take("", 1);
+    assert_eq!((ids(&new), field(&new, "offset")), (vec!["new"], vec![json!(0)]));
+    assert_eq!(api.settle("ack", &old, json!({})), ["unknown"]);
+    assert_eq!(api.get(SUBSCRIPTION)["lag"], 1);
+}
+
+#[test]
+fn browsing_pages_through_a_partition_and_moves_no_cursor() {
+    let node = Node::start();
+    let api = Api::subscribed(&node, json!({}));
+    api.publish_ids(&["a", "b", "c"]);
+    api.publish_ids(&["d"]);
+    for (query, expected, next) in
+        [("max=2", "ab", 2), ("offset=2", "cd", 4), ("offset=1&max=1", "b", 2), ("offset=4", "", 4)]
+    {
+        let page = api.get(&format!("{TOPIC}/partitions/0/events?{query}"));
+        assert_eq!(
+            (ids(page["events"].as_array().unwrap()).concat(), &page["next_offset"]),
+            (expected.into(), &json!(next))
+        );
+    }
+    assert_eq!(api.get(SUBSCRIPTION)["lag"], 4);
+}
+
+#[test]
+fn one_connection_serves_pipelined_requests_heads_and_refusals() {
+    let node = Node::start();
+    let mut raw = Raw::connect(&node);
+    raw.head("HEAD", "/healthz", &[]);
+    raw.head("POST", "/v1/topics/absent/events", &["content-length: 2"]).write("{}");
+    raw.head("PUT", "/v1/topics/a%2Db", &["transfer-encoding: chunked"]).write("1\r\n{\r\n1\r\n}\r\n0\r\n\r\n");
+    assert_eq!(raw.response_head().status, 200);
+    assert_problem(&raw.response(), 404, "not_found", "absent");
+    assert_eq!(raw.response().expect(201)["name"], "a-b");
+}
