@@ -1,6 +1,6 @@
 //! One core's executor: its thread, its two queues, and the [`Runtime`] that the logic sees.
 //!
-//! Invariant: every executor runs the tick of [`crate::timer`] for as long as it lives.
+//! Invariant: every executor runs the tick of [`crate::timer`], under a [`crate::watchdog`], for as long as it lives.
 
 use std::cell::Cell;
 use std::future::Future;
@@ -75,7 +75,9 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 fn new_executor() -> io::Result<LocalExecutor> {
     let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(REGISTERED_BYTES);
-    Ok(builder.preempt_timer(PREEMPT_AFTER).make()?)
+    let executor = builder.preempt_timer(PREEMPT_AFTER).make()?;
+    timer::start(&executor)?;
+    Ok(executor)
 }
 
 fn run<T>(executor: &LocalExecutor, future: impl Future<Output = T>) -> T {
@@ -85,7 +87,7 @@ fn run<T>(executor: &LocalExecutor, future: impl Future<Output = T>) -> T {
         let queue =
             |shares, name| glommio::executor().create_task_queue(Shares::Static(shares), Latency::NotImportant, name);
         QUEUES.set(Some(Queues { consensus: queue(CONSENSUS_SHARES, "consensus"), data: queue(DATA_SHARES, "data") }));
-        spawn_in(Queue::Consensus, timer::start());
+        spawn_in(Queue::Consensus, timer::tick());
         future.await
     });
     timer::stop();

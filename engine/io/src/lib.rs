@@ -13,6 +13,7 @@ mod preflight;
 mod readiness;
 mod shutdown;
 mod timer;
+mod watchdog;
 
 pub use cpus::{allowed_cpus, pin_thread};
 pub use disk::RealDisk;

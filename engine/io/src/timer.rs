@@ -1,6 +1,6 @@
 //! A core's timers, and the standing tick that fires them.
 //!
-//! glommio can park with tasks still runnable, and only a timer is sure to wake it. So the tick always holds one
+//! glommio can park with tasks still runnable, and then sleeps until a timer or an event wakes it. So the tick always holds one
 //! glommio timer, at most [`TICK`] away. It is the only one: glommio's timers register anew at each poll, and its
 //! reactor scans all of them at each turn.
 
@@ -12,6 +12,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, select};
+
+use crate::watchdog::Watchdog;
 
 const TICK: Duration = Duration::from_millis(10);
 /// The tick of a core that has work, which is when such a park happens and when somebody waits for its end.
@@ -26,6 +28,7 @@ type Key = (Instant, u64);
 struct Timers {
     waiting: BTreeMap<Key, Waker>,
     next_id: u64,
+    watchdog: Watchdog,
     /// When the tick will run by itself, and how to run it sooner.
     tick: Option<(Instant, Waker)>,
 }
@@ -38,9 +41,14 @@ fn with_timers<T>(action: impl FnOnce(&mut Timers) -> T) -> Option<T> {
     TIMERS.try_with(|timers| timers.borrow_mut().as_mut().map(action)).ok().flatten()
 }
 
-/// Gives this thread timers, and returns the tick for the caller to spawn.
-pub(crate) fn start() -> impl Future<Output = ()> {
-    drop(TIMERS.replace(Some(Timers { waiting: BTreeMap::new(), next_id: 0, tick: None })));
+/// Gives this thread timers. They fire once [`tick`] runs.
+pub(crate) fn start(executor: &glommio::LocalExecutor) -> std::io::Result<()> {
+    let watchdog = Watchdog::start(executor, TICK * 2)?;
+    TIMERS.set(Some(Timers { waiting: BTreeMap::new(), next_id: 0, watchdog, tick: None }));
+    Ok(())
+}
+
+pub(crate) fn tick() -> impl Future<Output = ()> {
     let mut alarm = glommio::timer::Timer::new(TICK);
     poll_fn(move |context| {
         let now = Instant::now();
@@ -51,6 +59,7 @@ pub(crate) fn start() -> impl Future<Output = ()> {
         let latest = now + if busy { BUSY_TICK } else { TICK };
         let Some(next) = with_timers(|timers| {
             let next = timers.waiting.first_key_value().map_or(latest, |(key, _)| key.0.min(latest));
+            timers.watchdog.feed();
             timers.tick = Some((next, context.waker().clone()));
             next
         }) else {

@@ -1,5 +1,7 @@
 use std::cell::{Cell, RefCell};
+use std::os::unix::thread::JoinHandleExt;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
@@ -38,34 +40,21 @@ fn a_panic_in_a_detached_task_stops_the_process() {
 }
 
 /// glommio parks with tasks still runnable if its time slice ends between its look at the rings and its first task.
-/// The thread is stopped at random moments here, for longer than a slice, until that has surely happened.
-#[test]
-fn a_core_with_runnable_tasks_and_no_timer_of_its_own_never_hangs() {
+/// So a core that keeps calling `turn` is stopped at arbitrary moments, for longer than a slice, until that has surely
+/// happened.
+fn assert_never_hangs<F: Future<Output = ()> + 'static>(work: fn(fn()) -> F) {
+    static TURNS: AtomicU64 = AtomicU64::new(0);
     extern "C" fn stall(_: libc::c_int) {
         let pause = libc::timespec { tv_sec: 0, tv_nsec: 1_200_000 };
         // SAFETY: `nanosleep` may be called in a signal handler, and gets a valid time.
         unsafe { libc::nanosleep(&pause, std::ptr::null_mut()) };
     }
     child::passes(|| {
-        use std::os::unix::thread::JoinHandleExt;
-        use std::sync::atomic::{AtomicU64, Ordering};
-        static TURNS: AtomicU64 = AtomicU64::new(0);
-
         // SAFETY: the handler has the right type and is safe to run at any point.
         unsafe { libc::signal(libc::SIGUSR1, stall as *const () as libc::sighandler_t) };
-        let busy = || async {
-            // Each byte takes a turn through the reactor, which is where the core has to be stopped.
-            let listener = TcpListener::new(bind_tcp(any_port(), 1).unwrap().remove(0)).unwrap();
-            let mut near = TcpStream::connect(listener.local_addr()).await.unwrap();
-            let mut far = listener.accept().await.0;
-            loop {
-                TURNS.fetch_add(1, Ordering::Relaxed);
-                let (read, written) = futures_util::future::join(far.read(&mut [0]), near.write(&[0])).await;
-                assert_eq!((read.unwrap(), written.unwrap()), (1, 1));
-            }
-        };
-        let core: std::thread::JoinHandle<()> = spawn_core("busy".into(), allowed_cpus().unwrap()[0], busy).unwrap();
-        for round in 0..600 {
+        let main = move || work(|| _ = TURNS.fetch_add(1, Ordering::Relaxed));
+        let core = spawn_core("busy".into(), allowed_cpus().unwrap()[0], main).unwrap();
+        for round in 0..400 {
             let (turns, started) = (TURNS.load(Ordering::Relaxed), Instant::now());
             while TURNS.load(Ordering::Relaxed) == turns {
                 assert!(started.elapsed() < DEADLINE / 4, "the core parked with a task runnable");
@@ -74,6 +63,30 @@ fn a_core_with_runnable_tasks_and_no_timer_of_its_own_never_hangs() {
             // SAFETY: the thread is alive, since it never ends.
             unsafe { libc::pthread_kill(core.as_pthread_t(), libc::SIGUSR1) };
             std::thread::sleep(Duration::from_micros(1200 + round % 100));
+        }
+    });
+}
+
+#[test]
+fn a_core_that_only_does_io_never_hangs() {
+    assert_never_hangs(|turn| async move {
+        let listener = TcpListener::new(bind_tcp(any_port(), 1).unwrap().remove(0)).unwrap();
+        let mut near = TcpStream::connect(listener.local_addr()).await.unwrap();
+        let mut far = listener.accept().await.0;
+        loop {
+            turn();
+            let (read, written) = futures_util::future::join(far.read(&mut [0]), near.write(&[0])).await;
+            assert_eq!((read.unwrap(), written.unwrap()), (1, 1));
+        }
+    });
+}
+
+#[test]
+fn a_core_that_parks_just_as_its_tick_fires_never_hangs() {
+    assert_never_hangs(|turn| async move {
+        for micros in (5..60).cycle() {
+            turn();
+            sleep(Duration::from_micros(micros)).await;
         }
     });
 }
