@@ -116,6 +116,14 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// Whether a second copy does no harm however late it commits, because an epoch, a session or a count fences it.
+    pub fn can_repeat(&self) -> bool {
+        use Command::{Attend, Bury, Resume, Sweep, Transfer, Write};
+        matches!(self, Attend { .. } | Transfer { .. } | Resume(_) | Write(_) | Bury { .. } | Sweep { .. })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Done,

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 thread_local! {
-    /// Cursor writes and settlements are taken whatever their epoch.
+    /// Cursor writes and dead letters are taken whatever their epoch.
     pub static SKIP_EPOCH_CHECK: Cell<bool> = const { Cell::new(false) };
     /// A delivery that has used up its attempts is settled before its dead letter is written.
     pub static RETIRE_BEFORE_DEAD_LETTER: Cell<bool> = const { Cell::new(false) };

@@ -12,6 +12,7 @@ use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId};
 
 use super::{Mode, SinkRequest, SubscriptionRequest};
 use crate::admission::check_name;
+use crate::rpc::Retry;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Problem};
 
@@ -107,9 +108,10 @@ impl Shard {
 
     /// Commits a command of the delivery stores. Their refusals are outcomes, not errors.
     pub(super) async fn propose_delivery(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
-        match self.propose(weirline_meta::Command::Delivery(command)).await? {
+        let retry = if command.can_repeat() { Retry::Always } else { Retry::IfRefused };
+        match self.propose_with(weirline_meta::Command::Delivery(command), retry).await? {
             weirline_meta::Outcome::Delivery(outcome) => Ok(outcome),
-            _ => Ok(Outcome::Done),
+            _ => crate::rpc::unexpected(),
         }
     }
 

@@ -1,10 +1,8 @@
-//! The `[delivery]` table of a node's file.
+//! A node's own limits on delivery.
 
-use serde::{Deserialize, Serialize};
 use weirline_filter::FilterLimits;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// The longest list of filters, as JSON.
     pub filter_bytes: usize,

@@ -43,10 +43,13 @@ impl Shard {
 
     /// As [`Shard::propose`], for a caller that tells one refusal from another.
     pub(crate) async fn propose_for_outcome(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+        self.propose_with(command, Retry::IfRefused).await
+    }
+
+    /// With [`Retry::Always`] the command rides out a change of leader, and may commit more than once.
+    pub(crate) async fn propose_with(self: &Rc<Self>, command: Command, retry: Retry) -> Result<Outcome, Problem> {
         let request = Request::Propose(command.encode());
-        let Response::Proposed { index, outcome } =
-            self.call_leader(GroupId::METADATA, request, Retry::IfRefused).await?
-        else {
+        let Response::Proposed { index, outcome } = self.call_leader(GroupId::METADATA, request, retry).await? else {
             return unexpected();
         };
         if !matches!(outcome, Outcome::Refused(_)) {

@@ -1,3 +1,4 @@
+mod delivery;
 mod engine;
 mod support;
 mod world;

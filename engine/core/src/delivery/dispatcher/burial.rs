@@ -49,6 +49,11 @@ impl Dispatcher {
         Some(Burial { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, letters: Vec::new() })
     }
 
+    /// Whether a burial has failed, and will be tried again.
+    pub fn has_postponed_burials(&self) -> bool {
+        !self.index.postponed.is_empty()
+    }
+
     /// Whether an event of `range` is out of attempts, and its dead letter is expected soon.
     pub fn is_burying(&self, range: &DeliveryRange) -> bool {
         let Some((lane, positions)) = range.positions() else { return false };

@@ -13,6 +13,7 @@ pub(super) struct Summary {
     hungry: bool,
     unwritten: bool,
     exhausted: bool,
+    postponed: bool,
     busy: bool,
     deadline: Option<Duration>,
     open: u64,
@@ -26,6 +27,7 @@ impl Summary {
             hungry: track.wanted_read(ordered, backlog_limit).is_some(),
             unwritten: track.needs_write(),
             exhausted: track.spans.first_exhausted().is_some() && track.bury_at.is_none(),
+            postponed: track.bury_at.is_some(),
             busy: !track.is_quiet(),
             deadline: track.deadline(),
             open: track.spans.open(),
@@ -40,6 +42,8 @@ pub(super) struct Index {
     pub hungry: BTreeSet<TrackId>,
     pub unwritten: BTreeSet<TrackId>,
     pub exhausted: BTreeSet<TrackId>,
+    /// Their last burial failed, and they wait to try again.
+    pub postponed: BTreeSet<TrackId>,
     pub busy: BTreeSet<TrackId>,
     pub buffering: BTreeSet<TrackId>,
     pub deadlines: BTreeSet<(Duration, TrackId)>,
@@ -54,6 +58,7 @@ impl Index {
             (&mut self.hungry, old.hungry, new.hungry),
             (&mut self.unwritten, old.unwritten, new.unwritten),
             (&mut self.exhausted, old.exhausted, new.exhausted),
+            (&mut self.postponed, old.postponed, new.postponed),
             (&mut self.busy, old.busy, new.busy),
             (&mut self.buffering, old.buffered_bytes > 0, new.buffered_bytes > 0),
         ] {

@@ -92,6 +92,8 @@ struct Feed {
     wake: Signal,
     /// After each burial.
     buried: Signal,
+    /// Whether the last burial failed, so that a run of failures is logged once.
+    burial_failed: bool,
     /// Why it can serve nobody any more.
     closed: Option<Problem>,
     /// The attached streams, and the pulls under way.
@@ -176,6 +178,7 @@ impl Feed {
             dispatcher: Dispatcher::new(key, subscriber.cursors.len() as u32, policy, shard.runtime.random()),
             wake: Signal::default(),
             buried: Signal::default(),
+            burial_failed: false,
             closed: None,
             consumers: BTreeSet::new(),
             waiters: VecDeque::new(),
@@ -227,7 +230,7 @@ impl Feed {
 
     fn is_finished(&self, shard: &Shard) -> bool {
         let idle = !self.is_live(shard.runtime.now()) && self.dispatcher.is_quiet() && self.leases.is_absent();
-        self.closed.is_some() || (idle && self.confirmations.is_empty())
+        self.closed.is_some() || (idle && self.confirmations.is_empty() && !self.dispatcher.has_postponed_burials())
     }
 
     fn is_live(&self, now: Duration) -> bool {

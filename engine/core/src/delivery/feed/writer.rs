@@ -184,11 +184,11 @@ fn finish(shard: &Shard, share: Share, taken: &mut impl Iterator<Item = bool>, f
 pub(super) async fn bury(shard: Rc<Shard>, feed: SharedFeed, mut burial: Burial) {
     let group = feed.borrow().group(burial.cursor.partition);
     let steps = async {
-        let page = fetch(&shard, group, (burial.cursor, burial.lane), burial.from, BURIAL_READ_BYTES, true).await?;
         // Appending for a cursor that is full would only fill the log with copies that nothing points to.
         if shard.state().delivery.cursor(burial.cursor).is_some_and(|cursor| !cursor.has_room_for(burial.lane)) {
             return Err(Refusal::TooManyDeadLetters.into());
         }
+        let page = fetch(&shard, group, (burial.cursor, burial.lane), burial.from, BURIAL_READ_BYTES, true).await?;
         let Some(batch) = feed.borrow_mut().dispatcher.burial_batch(&mut burial, page) else { return Ok(0) };
         let stored_at = shard.append(DEAD_LETTER_LOG, batch).await?.offset;
         match shard.propose_delivery(burial.command(stored_at, shard.runtime.wall_ms())).await? {
@@ -197,11 +197,12 @@ pub(super) async fn bury(shard: Rc<Shard>, feed: SharedFeed, mut burial: Burial)
         }
     };
     let result = steps.await;
-    match &result {
-        Ok(recorded) => shard.feeds.count(|totals| totals.dead_lettered += recorded),
-        Err(problem) => tracing::warn!("dead letters of {} wait: {problem}", shard.name_of(group)),
-    }
     let mut feed = feed.borrow_mut();
+    match (&result, std::mem::replace(&mut feed.burial_failed, result.is_err())) {
+        (Ok(recorded), _) => shard.feeds.count(|totals| totals.dead_lettered += recorded),
+        (Err(problem), false) => tracing::warn!("dead letters of {} wait: {problem}", shard.name_of(group)),
+        (Err(_), true) => {}
+    }
     feed.dispatcher.end_burial(&burial, result.is_ok(), shard.clocks());
     feed.buried.notify();
     feed.wake.notify();

@@ -1,0 +1,187 @@
+//! A client of one subscription of the topic `t`, at one core, whose calls run the world until they are answered.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use weirline_core::delivery::{
+    AttachRequest, DeadLetter, Deliveries, DeliveryRange, SettleStatus, Settlement, SubscriptionView,
+};
+use weirline_core::{Code, Context, Engine, Problem};
+use weirline_record::{Event, EventBuilder, Limits};
+use weirline_sim::{Task, World};
+
+pub const NACK: Settlement = Settlement::Nack { delay_ms: None, reason: None };
+
+pub fn parse<T: DeserializeOwned>(request: Value) -> T {
+    serde_json::from_str(&request.to_string()).unwrap()
+}
+
+/// Events whose id and key are their number.
+pub fn events(numbers: std::ops::Range<u32>, event_type: &str) -> Vec<Event> {
+    let event = |id: String| {
+        EventBuilder::new(&id, "/test", event_type).attribute("partitionkey", &*id).build(&Limits::default()).unwrap()
+    };
+    numbers.map(|number| event(number.to_string())).collect()
+}
+
+pub fn ranges(deliveries: &Deliveries) -> Vec<DeliveryRange> {
+    deliveries.runs.iter().flat_map(|run| run.iter().map(|(range, _)| range)).collect()
+}
+
+/// The events' numbers, sorted.
+pub fn numbers(deliveries: &Deliveries) -> Vec<u32> {
+    let events = deliveries.runs.iter().flat_map(|run| run.events.iter());
+    let mut numbers: Vec<u32> = events.map(|event| event.id().parse().unwrap()).collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+#[track_caller]
+pub fn redirect<T: std::fmt::Debug>(answer: Result<T, Problem>) -> u32 {
+    let problem = answer.unwrap_err();
+    assert_eq!(problem.code, Code::Redirect, "{problem}");
+    problem.redirect.unwrap().node.0
+}
+
+#[derive(Clone, Copy)]
+pub struct Client<'a> {
+    pub world: &'a World,
+    pub node: u32,
+    pub core: u16,
+    pub name: &'static str,
+    pub subscriber: Option<&'static str>,
+}
+
+impl<'a> Client<'a> {
+    /// Makes the topic, and the subscription `s`.
+    pub fn new(world: &'a World, topic: Value, subscription: Value) -> Client<'a> {
+        let client = Client { world, node: 1, core: 0, name: "s", subscriber: None };
+        client.call(async move |engine, context| engine.put_topic(&context, "t", parse(topic)).await).unwrap();
+        client.put(subscription).unwrap();
+        client
+    }
+
+    pub fn at(self, node: u32) -> Client<'a> {
+        Client { node, ..self }
+    }
+
+    pub fn named(self, subscriber: &'static str) -> Client<'a> {
+        Client { subscriber: Some(subscriber), ..self }
+    }
+
+    #[track_caller]
+    pub fn call<T: 'static>(self, call: impl AsyncFnOnce(Engine, Context) -> T + 'static) -> T {
+        self.world.call(self.node, self.core, call)
+    }
+
+    pub fn put(self, request: Value) -> Result<(SubscriptionView, bool), Problem> {
+        let name = self.name;
+        self.call(async move |engine, context| engine.put_subscription(&context, "t", name, parse(request)).await)
+    }
+
+    pub fn put_subscriber(self, request: Value) -> Result<bool, Problem> {
+        let (name, id) = (self.name, self.subscriber.unwrap());
+        self.call(async move |engine, context| {
+            Ok(engine.put_subscriber(&context, "t", name, id, parse(request)).await?.1)
+        })
+    }
+
+    pub fn view(self) -> SubscriptionView {
+        let name = self.name;
+        self.call(async move |engine, context| engine.subscription(&context, "t", name).await).unwrap()
+    }
+
+    pub fn holders(self) -> Vec<Option<u32>> {
+        self.view().cursors.iter().map(|cursor| cursor.holder.map(|node| node.0)).collect()
+    }
+
+    pub fn publish(self, events: Vec<Event>) {
+        self.call(async move |engine, context| engine.publish(&context, "t", events).await).unwrap();
+    }
+
+    pub fn start_pull(self, max: u32, wait_ms: u64) -> Task<Result<Deliveries, Problem>> {
+        let (name, request) = (self.name, json!({"subscriber": self.subscriber, "max": max, "wait_ms": wait_ms}));
+        self.world.spawn_on(self.node, self.core, async move |engine, context| {
+            engine.pull(&context, "t", name, parse(request)).await
+        })
+    }
+
+    pub fn try_pull(self, max: u32, wait_ms: u64) -> Result<Deliveries, Problem> {
+        self.world.finish(self.start_pull(max, wait_ms)).unwrap()
+    }
+
+    /// All that there is, without waiting.
+    #[track_caller]
+    pub fn pull(self) -> Deliveries {
+        self.try_pull(10_000, 0).unwrap()
+    }
+
+    pub fn start_settle(
+        self,
+        ranges: &[DeliveryRange],
+        settlement: Settlement,
+    ) -> Task<Result<Vec<SettleStatus>, Problem>> {
+        let (name, ranges) = (self.name, ranges.to_vec());
+        let settle = async move |engine: Engine, context| engine.settle(&context, "t", name, ranges, settlement).await;
+        self.world.spawn_on(self.node, self.core, settle)
+    }
+
+    pub fn settle(self, ranges: &[DeliveryRange], settlement: Settlement) -> Result<Vec<SettleStatus>, Problem> {
+        self.world.finish(self.start_settle(ranges, settlement)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn ack(self, ranges: &[DeliveryRange]) {
+        assert_eq!(self.settle(ranges, Settlement::Ack).unwrap(), vec![SettleStatus::Ok; ranges.len()]);
+    }
+
+    /// Pulls and acks all that there is, and gives the events' numbers.
+    #[track_caller]
+    pub fn consume(self) -> Vec<u32> {
+        let deliveries = self.pull();
+        self.ack(&ranges(&deliveries));
+        numbers(&deliveries)
+    }
+
+    pub fn seek(self, request: Value) -> Result<(), Problem> {
+        let name = self.name;
+        self.call(async move |engine, context| engine.seek(&context, "t", name, parse(request)).await.map(drop))
+    }
+
+    /// Reads every page.
+    pub fn dead_letters(self) -> Vec<DeadLetter> {
+        let name = self.name;
+        self.call(async move |engine, context| {
+            let (mut letters, mut after) = (Vec::new(), None);
+            loop {
+                let page =
+                    engine.dead_letters(&context, "t", name, parse(json!({"max": 2, "after": after}))).await.unwrap();
+                letters.extend(page.dead_letters);
+                after = page.next;
+                if after.is_none() {
+                    return letters;
+                }
+            }
+        })
+    }
+
+    pub fn replay(self, selection: Value) -> u64 {
+        let name = self.name;
+        self.call(async move |engine, context| engine.replay_dead_letters(&context, "t", name, parse(selection)).await)
+            .unwrap()
+            .replayed
+    }
+
+    /// Attaches a consumer that acks all it gets, and reports each event's number. It ends at the first error.
+    pub fn stream(self, report: impl Fn(u32) + 'static) -> Task<Result<(), Problem>> {
+        let (name, request) =
+            (self.name, AttachRequest { subscriber: self.subscriber.map(Into::into), every_leader: true });
+        self.world.spawn_on(self.node, self.core, async move |engine, context| {
+            let consumer = engine.attach(&context, "t", name, request).await?;
+            loop {
+                let deliveries = consumer.next(5, usize::MAX).await?;
+                numbers(&deliveries).into_iter().for_each(&report);
+                consumer.settle(ranges(&deliveries), Settlement::Ack).await?;
+            }
+        })
+    }
+}
