@@ -91,7 +91,6 @@ impl Replica {
         self.stir();
         self.settle();
         self.review_damage();
-        self.work_towards_goal();
     }
 
     /// What a checkpoint of the machine must be stored with; `None` if the machine has no state to give.

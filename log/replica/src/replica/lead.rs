@@ -29,6 +29,8 @@ pub(super) struct Office {
     pub announced: (u64, u64),
     /// The commit index at two recent moments. A follower that has reached the older is caught up.
     marks: [u64; 2],
+    /// The next change of members, and the ticks since it was decided.
+    planned: Option<(Members, u32)>,
     ticks: u32,
 }
 
@@ -50,6 +52,7 @@ impl Replica {
             next_readers: Vec::new(),
             announced: (self.raft.raft_log.last_index(), commit),
             marks: [commit; 2],
+            planned: None,
             ticks: 0,
         });
         self.election = Election::new(&self.hub);
@@ -183,18 +186,32 @@ impl Replica {
 
     /// One change at a time, and none before an entry of this term is applied: until then a change that an earlier
     /// leader began might still be committed beside it.
-    pub(super) fn work_towards_goal(&mut self) {
+    fn work_towards_goal(&mut self) {
+        let planned = self.office.as_mut().and_then(|office| office.planned.take());
         let Some(goal) = self.goal.as_ref().filter(|&goal| *goal != self.members) else { return };
         if !self.is_ready_leader() || self.raft.has_pending_conf() || self.raft.lead_transferee.is_some() {
             return;
         }
         match self.members.step_towards(goal, self.id, |id| self.is_in_step(id)) {
             Some(Step::Change(next)) => {
-                self.raft.pending_conf_index = self.log.last_index() + 1;
-                self.append(entry::MEMBERS, next.encode(), 0);
+                let age_ticks = planned.filter(|(earlier, _)| *earlier == next).map_or(0, |(_, ticks)| ticks + 1);
+                self.change_members_once_confirmed(next, age_ticks);
             }
             Some(Step::HandOver(to)) => self.hand_over(to),
             None => {}
+        }
+    }
+
+    /// A voter counts as present for a while after it has died. So a change waits until a majority of its voters has
+    /// spoken since it was decided: else it might leave the group with a majority that is gone for good.
+    fn change_members_once_confirmed(&mut self, next: Members, age_ticks: u32) {
+        let has_spoken = |id| id == self.id || self.peers.get(&id).is_some_and(|peer| peer.silent_ticks <= age_ticks);
+        if next.has_majority(has_spoken) {
+            self.raft.pending_conf_index = self.log.last_index() + 1;
+            self.append(entry::MEMBERS, next.encode(), 0);
+        } else if let Some(office) = &mut self.office {
+            office.planned = Some((next, age_ticks));
+            self.stir();
         }
     }
 

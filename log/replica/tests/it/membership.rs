@@ -118,3 +118,14 @@ fn replica_whose_stored_commit_index_lags_does_not_campaign_among_long_gone_memb
     cluster.start(1);
     assert!(!cluster.executor.run(ms(5000), || cluster.group(1).leader().is_some()));
 }
+
+#[test]
+fn change_does_not_rest_on_a_voter_that_died_a_moment_ago() {
+    let mut cluster = Cluster::of(3);
+    cluster.run_for(ms(3000));
+    cluster.crash(2);
+    aim_at(&cluster, &[1, 2], &[]);
+    cluster.run_for(ms(5000));
+    assert_eq!(cluster.group(1).status().voters.len(), 3);
+    cluster.publish(1, 10);
+}
