@@ -1,9 +1,9 @@
 //! What an operator sees of the cluster, and asks of its members.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topology};
+use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topology, placement};
 use weirline_record::NodeId;
 use weirline_replica::GroupId;
 
@@ -20,7 +20,7 @@ pub struct ClusterStatus {
     pub node: NodeId,
     pub metadata_leader: Option<NodeId>,
     pub nodes: Vec<NodeStatus>,
-    /// Partitions whose replicas are on their way to other nodes.
+    /// Partitions whose replicas are on their way to other nodes, or about to be.
     pub moving_partitions: usize,
     /// Partitions with a replica that is down or still being filled.
     pub under_replicated_partitions: usize,
@@ -89,10 +89,12 @@ impl Shard {
             replicas: 0,
         };
         let mut nodes: BTreeMap<NodeId, NodeStatus> = state.members.values().map(|m| (m.id, describe(m))).collect();
+        // Counted at once, or a drain would look finished until the metadata leader takes its first step.
+        let due: BTreeSet<GroupId> = placement::moves(&state).into_iter().map(|(group, ..)| group).collect();
         let (mut moving_partitions, mut under_replicated_partitions) = (0, 0);
         for (group, topic, partition) in state.topics.partitions() {
             let whole = partition.replicas.iter().all(|r| r.filled && nodes.get(&r.id.node).is_some_and(|n| n.live));
-            moving_partitions += usize::from(partition.moving);
+            moving_partitions += usize::from(partition.moving || due.contains(&group));
             under_replicated_partitions += usize::from(!whole);
             for holder in partition.holders().filter(|_| topic.tenant != SYSTEM_TENANT) {
                 if let Some(node) = nodes.get_mut(&holder.id.node) {
