@@ -19,6 +19,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 const RECORD_SEPARATOR: u8 = 0x1E;
 /// Ends a file that `copy` joined on Windows.
 const END_OF_FILE_MARK: u8 = 0x1A;
+/// How much of the text at a syntax error is quoted. A line can be far too long to search by eye.
+const NEAR_BYTES: usize = 24;
 
 /// Why reading stopped. Every event before it has been returned.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
@@ -84,10 +86,7 @@ impl FileReader {
                 // Files that were joined have one at each joint.
                 _ if rest.starts_with(BYTE_ORDER_MARK) => BYTE_ORDER_MARK.len(),
                 _ if self.end.is_none() && BYTE_ORDER_MARK.starts_with(rest) => return Ok(None),
-                _ => {
-                    let line = rest.split(|byte| b"\r\n".contains(byte)).next().unwrap_or(rest);
-                    return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(line))));
-                }
+                _ => return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(first_line(rest))))),
             };
             self.skip(skipped);
         }
@@ -126,7 +125,13 @@ impl FileReader {
             _ => {
                 let earlier_lines = text.split_inclusive(|&byte| byte == b'\n').take(line.saturating_sub(1));
                 let at = earlier_lines.map(<[u8]>::len).sum::<usize>() + column - 1;
-                (format!("the event is not valid JSON: {cause}"), at.min(text.trim_ascii_end().len()))
+                let at = at.min(text.trim_ascii_end().len());
+                let near = match first_line(&text[at..]) {
+                    // The parser points at the last character of a line that was cut.
+                    [] | [_] => String::new(),
+                    rest => format!(", at `{}`", String::from_utf8_lossy(&rest[..rest.len().min(NEAR_BYTES)])),
+                };
+                (format!("the event is not valid JSON: {cause}{near}"), at)
             }
         };
         match self.lines.passing(&text[..at]).current() {
@@ -153,4 +158,8 @@ impl FileReader {
     fn fault(&self, cause: String) -> FileError {
         FileError { line: self.lines.current(), cause }
     }
+}
+
+fn first_line(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr2(b'\n', b'\r', text).unwrap_or(text.len())]
 }

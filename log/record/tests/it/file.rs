@@ -76,8 +76,8 @@ fn a_fault_is_reported_with_its_line_after_the_events_before_it() {
             "line 3: the event is not valid JSON: control character (\\u0000-\\u001F) found while parsing a string",
         ),
         ("{\"id\":1\n".to_owned(), "line 3: the event is not valid JSON: EOF while parsing an object"),
-        ("{\n\n\"id\":oops\n}".to_owned(), "line 3: the event is not valid JSON: expected value (on line 5)"),
-        ("{\r\r\"id\":oops\r}".to_owned(), "line 3: the event is not valid JSON: expected value (on line 5)"),
+        ("{\n\n\"id\":NaN\n}".to_owned(), "line 3: the event is not valid JSON: expected value, at `NaN` (on line 5)"),
+        ("{\r\r\"id\":NaN\r}".to_owned(), "line 3: the event is not valid JSON: expected value, at `NaN` (on line 5)"),
     ];
     for (bad, expected) in cases {
         assert_eq!(read(format!("{good}\n{good}\n{bad}")), (vec![1, 2], expected.to_owned()));
