@@ -1,5 +1,6 @@
 //! End-to-end tests on real processes.
 
+mod cli;
 mod cluster;
 mod harness;
 mod http;
