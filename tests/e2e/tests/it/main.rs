@@ -4,5 +4,6 @@ mod cli;
 mod cluster;
 mod harness;
 mod http;
+mod quic;
 mod serve;
 mod startup;

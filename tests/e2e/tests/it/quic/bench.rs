@@ -1,0 +1,37 @@
+use super::*;
+
+fn bench(node: &Node, arguments: &str) -> Value {
+    let arguments = format!("bench --json --topic t --seconds 0.3 {arguments}");
+    serde_json::from_str(&node.cli(&Vec::from_iter(arguments.split_whitespace()), b"").success()).unwrap()
+}
+
+fn events(figures: &Value) -> u64 {
+    figures["events"].as_u64().unwrap()
+}
+
+#[test]
+fn bench_makes_its_topic_and_reports_what_was_stored() {
+    let node = Node::start();
+    let report = bench(&node, "--partitions 3 --size 500 --keyed --producers 2 --in-flight 100");
+    assert_eq!((events(&report), &report["partitions"]), (stored_events(&node), &json!(3)));
+    let figure = |name: &str| report[name].as_f64().unwrap();
+    assert!((figure("mb_per_s") - figure("events") * 500.0 / 1e6 / figure("seconds")).abs() < 1e-6, "{report}");
+    assert!(figure("p50_ms") > 0.0 && ["p50_ms", "p99_ms", "p9999_ms", "max_ms"].map(figure).is_sorted(), "{report}");
+    node.cli(&["bench", "--topic", "t", "--partitions", "4"], b"").assert_fails(1, &["has 3 partitions"]);
+    node.cli(&["bench", "--topic", "t", "--size", "2000000"], b"").assert_fails(1, &["--size", "event_bytes"]);
+    node.cli(&["bench", "--seconds", "0"], b"").assert_fails(2, &["above zero"]);
+}
+
+#[test]
+fn each_bench_scenario_accounts_for_its_events_and_leaves_no_subscription() {
+    let node = Node::start();
+    for (scenario, copies) in [("consume", 1), ("end-to-end --consumers 2", 1), ("fan-out --consumers 3", 3)] {
+        let report = bench(&node, &format!("--partitions 2 --rate 200 --scenario {scenario}"));
+        assert!((1..=60).contains(&events(&report["publish"])), "{report}");
+        assert_eq!(events(&report), events(&report["publish"]) * copies, "{report}");
+    }
+    let before = stored_events(&node);
+    let report = bench(&node, "--scenario catch-up --rate 200 --size 100000");
+    assert!(events(&report) == events(&report["publish"]) && stored_events(&node) > before + events(&report));
+    assert_eq!(node.get(&format!("{TOPIC}/subscriptions")).expect(200)["subscriptions"], json!([]));
+}
