@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 use weirline_record::NodeId;
-use weirline_wire::{Route, Target};
+use weirline_wire::{Failure, Route, Target};
 
 use super::{Shared, link};
 use crate::{Error, lock};
@@ -19,6 +19,8 @@ const IDLE_TICK: Duration = Duration::from_millis(500);
 const ROUTE_EVERY: Duration = Duration::from_secs(1);
 /// How long a closing consumer waits for the nodes to say that they have handed its deliveries on.
 const GOODBYE_LIMIT: Duration = Duration::from_secs(2);
+/// The others redirect to a dead node until its leases run out, and following them would cost a handshake's timeout.
+const SHUN_FOR: Duration = Duration::from_secs(2);
 
 struct Supervisor {
     shared: Arc<Shared>,
@@ -29,6 +31,7 @@ struct Supervisor {
     redirect: Option<Target>,
     /// The node that failed last.
     avoid: Option<NodeId>,
+    failed_at: Instant,
     attached_at: Instant,
 }
 
@@ -43,8 +46,16 @@ impl Drop for Supervisor {
 pub(super) fn spawn(shared: Arc<Shared>) {
     let now = Instant::now();
     let (links, lookup) = (JoinSet::new(), JoinSet::new());
-    let mut supervisor =
-        Supervisor { shared, links, lookup, plan_at: now, redirect: None, avoid: None, attached_at: now };
+    let mut supervisor = Supervisor {
+        shared,
+        links,
+        lookup,
+        plan_at: now,
+        redirect: None,
+        avoid: None,
+        failed_at: now,
+        attached_at: now,
+    };
     tokio::spawn(async move { supervisor.run().await });
 }
 
@@ -135,9 +146,12 @@ impl Supervisor {
             return;
         }
         drop(state);
-        self.avoid = Some(node);
-        if let Error::Server(failure) = &error {
-            self.redirect = failure.redirect.and_then(|node| self.shared.cluster.target(node));
+        match &error {
+            Error::Server(Failure { redirect: Some(holder), .. }) => {
+                let is_shunned = self.avoid == Some(*holder) && self.failed_at.elapsed() < SHUN_FOR;
+                self.redirect = self.shared.cluster.target(*holder).filter(|_| !is_shunned);
+            }
+            _ => (self.avoid, self.failed_at) = (Some(node), Instant::now()),
         }
         self.note(error);
     }

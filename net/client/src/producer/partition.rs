@@ -141,7 +141,9 @@ impl Partition {
 
     /// An open batch lingers only behind one in flight, so an idle producer adds no delay.
     pub fn due(&self, now: Instant, linger: Duration) -> Due {
-        if self.refused > 0 || self.sent >= REPEAT_WINDOW_BATCHES {
+        // After a refusal one batch tries first, so that a node in trouble is not sent the whole window each time.
+        let most_in_flight = if self.last_refusal.is_some() { 1 } else { REPEAT_WINDOW_BATCHES };
+        if self.refused > 0 || self.sent >= most_in_flight {
             return Due::Never;
         }
         let ready_at = match &self.open {

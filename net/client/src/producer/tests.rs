@@ -145,6 +145,19 @@ fn a_lost_connection_or_a_new_leader_gets_the_same_batches_again() {
 }
 
 #[test]
+fn after_a_refusal_one_batch_tries_before_the_rest() {
+    let mut rig = Rig::single();
+    (0..3).for_each(|id| drop(rig.push(id)));
+    let first = rig.send();
+    first.iter().for_each(|sent| rig.answer(sent, refusal(Code::NotLeader)));
+    assert!(rig.state.ledger.route_stale);
+    let probe = rig.send();
+    assert_eq!(batches(&probe), batches(&first[..1]));
+    rig.answer(&probe[0], Ok(0));
+    assert_eq!(batches(&rig.send()), batches(&first[1..]));
+}
+
+#[test]
 fn after_a_rejection_the_rest_go_on_under_a_fresh_id() {
     let mut rig = Rig::single();
     let receipts = [rig.push(0), rig.push(1)];

@@ -94,6 +94,17 @@ fn a_rejected_event_names_its_cause_and_the_producer_goes_on() {
 }
 
 #[test]
+fn a_crowd_of_producers_gets_through_a_small_handshake_limit() {
+    run(async {
+        let node = Node::builder().settings("[quic]\nhandshakes = 16").start();
+        let client = prepare_plain(&node, 2).await;
+        let one = async |number| publish(&producer(&client).await, number..number + 1).await;
+        futures_util::future::join_all((0..100).map(one)).await;
+        assert_eq!(stored_events(&node), 100);
+    });
+}
+
+#[test]
 fn a_missing_or_remade_topic_is_not_found() {
     run(async {
         let node = Node::start();
