@@ -1,5 +1,7 @@
 //! A client of one subscription of the topic `t`, at one core, whose calls run the world until they are answered.
 
+use std::time::Duration;
+
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use weirline_core::delivery::{
@@ -49,12 +51,14 @@ pub struct Client<'a> {
     pub core: u16,
     pub name: &'static str,
     pub subscriber: Option<&'static str>,
+    /// How long its streams hold deliveries before they ack.
+    pub work: Duration,
 }
 
 impl<'a> Client<'a> {
     /// Makes the topic, and the subscription `s`.
     pub fn new(world: &'a World, topic: Value, subscription: Value) -> Client<'a> {
-        let client = Client { world, node: 1, core: 0, name: "s", subscriber: None };
+        let client = Client { world, node: 1, core: 0, name: "s", subscriber: None, work: Duration::ZERO };
         client.call(async move |engine, context| engine.put_topic(&context, "t", parse(topic)).await).unwrap();
         client.put(subscription).unwrap();
         client
@@ -175,11 +179,13 @@ impl<'a> Client<'a> {
     pub fn stream(self, report: impl Fn(u32) + 'static) -> Task<Result<(), Problem>> {
         let (name, request) =
             (self.name, AttachRequest { subscriber: self.subscriber.map(Into::into), every_leader: true });
+        let work = self.work;
         self.world.spawn_on(self.node, self.core, async move |engine, context| {
             let consumer = engine.attach(&context, "t", name, request).await?;
             loop {
                 let deliveries = consumer.next(5, usize::MAX).await?;
                 numbers(&deliveries).into_iter().for_each(&report);
+                engine.runtime().sleep(work).await;
                 consumer.settle(ranges(&deliveries), Settlement::Ack).await?;
             }
         })

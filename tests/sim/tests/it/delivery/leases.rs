@@ -13,6 +13,7 @@ use weirline_sim::World;
 use super::client::{Client, events, numbers, ranges, redirect};
 
 const PAST_LINGER: Duration = Duration::from_secs(4);
+const WORK: Duration = Duration::from_millis(300);
 
 /// Each delivery's node and number.
 type Seen = Rc<RefCell<Vec<(u32, u32)>>>;
@@ -87,12 +88,15 @@ fn a_late_ack_counts_while_nobody_else_has_asked_for_the_cursor() {
 fn with_consumers_everywhere_each_cursor_goes_to_its_logs_leader_without_a_duplicate() {
     let world = three_nodes(4);
     let client = Client::new(&world, json!({"partitions": 6}), json!({}));
-    client.publish(events(0..300, "e"));
-    let seen = stream_on(client, &[1, 2, 3]);
-    for first in (300..600).step_by(10) {
-        client.publish(events(first..first + 10, "e"));
-        world.run_for(Duration::from_millis(50));
-    }
+    client.publish(events(0..600, "e"));
+    // Node 1 has every cursor, and a delivery open on each, when the others arrive.
+    let seen = stream_on(Client { work: WORK, ..client }, &[1; 6]);
+    world.run_for(WORK / 2);
+    assert_eq!((client.holders(), seen.borrow().len()), (vec![Some(1); 6], 30));
+    let later = stream_on(client, &[2, 3]);
+    world.run_for(Duration::from_secs(4));
+    assert!(!later.borrow().is_empty());
+    seen.borrow_mut().extend(later.take());
     assert_eq!(client.holders(), leaders(client));
     assert_eq!((distinct(&seen), seen.borrow().len()), (600, 600));
 }
@@ -123,16 +127,18 @@ fn delivery_resumes_within_five_seconds_of_a_holders_death_whichever_node_it_is(
 }
 
 #[test]
-fn a_node_that_shuts_down_hands_its_cursors_on_without_a_duplicate() {
+fn a_node_that_shuts_down_lets_its_open_deliveries_finish_and_hands_its_cursors_on() {
     let world = three_nodes(7);
     let client = Client::new(&world, json!({"partitions": 6}), json!({}));
-    let seen = stream_on(client, &[1, 2, 3]);
+    let seen = stream_on(Client { work: WORK, ..client }, &[1, 2, 3]);
     world.run_for(Duration::from_secs(2));
-    client.publish(events(0..600, "e"));
+    client.publish(events(0..60, "e"));
+    world.wait_for("a delivery on node 3", || seen.borrow().iter().any(|&(node, _)| node == 3));
     world.node(3).begin_stop();
-    assert!(world.run_until(Duration::from_secs(2), || seen.borrow().len() >= 600), "sooner than an expiry");
+    world.run_for(Duration::from_secs(1));
+    assert!(client.holders().iter().all(|holder| matches!(holder, Some(1 | 2))), "sooner than an expiry");
     world.run_for(Duration::from_secs(5));
-    assert_eq!((distinct(&seen), seen.borrow().len()), (600, 600));
+    assert_eq!((distinct(&seen), seen.borrow().len()), (60, 60));
 }
 
 #[test]
