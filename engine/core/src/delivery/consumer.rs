@@ -7,7 +7,6 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::{Future, poll_fn, ready};
 use std::rc::Rc;
-use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -86,7 +85,7 @@ impl Consumer {
             let wish = Wish::Next { every_leader: self.every_leader, max_events, max_bytes };
             let mut asked = self.asked.borrow_mut();
             let polled = asked.get_or_insert_with(|| self.seat.ask(wish).boxed_local()).poll_unpin(context);
-            if let Poll::Ready(_) = polled {
+            if polled.is_ready() {
                 *asked = None;
             }
             polled
