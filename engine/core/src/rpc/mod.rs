@@ -111,6 +111,10 @@ impl Shard {
                 heard.insert(from.address.node, from.peer.to_owned());
             }
         } else if !body.is_open_to_strangers() {
+            // A node that is still reading its identity, or joining, cannot tell friends from strangers yet.
+            if self.presence.cluster_id().is_none() {
+                return;
+            }
             return self.drop_frame(&format!("its sender, {:?}, is not of this cluster", from.peer));
         }
         match body {

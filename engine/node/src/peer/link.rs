@@ -2,6 +2,7 @@
 //!
 //! Invariant: a frame is written at most once, so a lost connection loses frames but never repeats one.
 
+use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -22,6 +23,8 @@ const ATTEMPT_EVERY: Duration = Duration::from_millis(500);
 const MAX_ATTEMPTS: usize = 16;
 /// Keeps a peer that accepts and then closes from being dialled in a tight loop.
 const MIN_CONNECTION_LIFE: Duration = Duration::from_millis(250);
+/// A connection that has lasted this long ends the trouble before it.
+const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// A link that has no connection and nothing to send is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
@@ -30,12 +33,20 @@ pub(super) struct Link {
     control: Outbox,
     bulk: Outbox,
     patience: Duration,
+    /// The last trouble that was logged, so that a peer that stays down is one line.
+    trouble: RefCell<Option<String>>,
 }
 
 impl Link {
     pub(super) fn new(peer: &str, settings: &PeerSettings) -> Rc<Link> {
         let (control, bulk) = (Outbox::new(settings.queue_bytes / 4), Outbox::new(settings.queue_bytes));
-        Rc::new(Link { peer: peer.into(), control, bulk, patience: settings.quic.idle_timeout })
+        Rc::new(Link {
+            peer: peer.into(),
+            control,
+            bulk,
+            patience: settings.quic.idle_timeout,
+            trouble: RefCell::default(),
+        })
     }
 
     pub(super) fn outbox(&self, lane: Lane) -> &Outbox {
@@ -51,32 +62,35 @@ impl Link {
 
     /// Carries frames until the link has been unused for a while. It ends only when it is empty.
     pub(super) async fn run(&self, endpoint: &Endpoint) {
-        // The last trouble that was logged, so that a peer that stays down is one line.
-        let mut trouble = None;
-        let mut report = |cause: String| {
-            if trouble.as_ref() != Some(&cause) {
-                tracing::info!(peer = self.peer, ?cause, "no connection to a peer");
-            }
-            trouble = Some(cause);
-        };
         loop {
             let (control, bulk) = (pin!(self.control.filled()), pin!(self.bulk.filled()));
             if timeout(FORGET_AFTER, select(control, bulk)).await.is_none() {
                 return;
             }
-            let Some(connection) = self.connect(endpoint, &mut report).await else { continue };
-            tracing::debug!(peer = self.peer, "connected to a peer");
+            let Some(connection) = self.connect(endpoint).await else { continue };
             let connected = Instant::now();
             let (control, bulk) = (self.write(&connection, Lane::Control), self.write(&connection, Lane::Bulk));
-            select(select(pin!(control), pin!(bulk)), pin!(connection.closed())).await;
-            report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
+            let watch = async {
+                if timeout(SETTLED_AFTER, connection.closed()).await.is_none() && self.trouble.take().is_some() {
+                    tracing::info!(peer = self.peer, "connected to a peer again");
+                }
+                connection.closed().await
+            };
+            select(select(pin!(control), pin!(bulk)), Box::pin(watch)).await;
+            self.report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
             drop(connection);
             sleep(MIN_CONNECTION_LIFE.saturating_sub(connected.elapsed())).await;
         }
     }
 
+    fn report(&self, cause: String) {
+        if self.trouble.replace(Some(cause.clone())).as_ref() != Some(&cause) {
+            tracing::info!(peer = self.peer, ?cause, "no connection to a peer");
+        }
+    }
+
     /// Dials for as long as frames wait. Those that have waited too long are of no use to anybody, and are dropped.
-    async fn connect(&self, endpoint: &Endpoint, report: &mut impl FnMut(String)) -> Option<Connection> {
+    async fn connect(&self, endpoint: &Endpoint) -> Option<Connection> {
         let mut attempts = FuturesUnordered::new();
         for round in 0.. {
             self.control.drop_older_than(self.patience);
@@ -91,7 +105,7 @@ impl Link {
             while let Either::Left((Some(result), _)) = select(attempts.next(), &mut next_round).await {
                 match result {
                     Ok(connection) => return Some(connection),
-                    Err(cause) => report(cause),
+                    Err(cause) => self.report(cause),
                 }
             }
             next_round.await;

@@ -124,3 +124,43 @@ fn one_command_runs_a_local_cluster_and_stops_all_of_it() {
     process.finish().success();
     assert!((1..=3).all(|id| TcpStream::connect(subnet.http(id)).is_err()));
 }
+
+#[test]
+fn a_cluster_with_certificates_and_a_token_serves_those_who_have_both() {
+    let mut authority = rcgen::CertificateParams::default();
+    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
+    let issuer = rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap()).unwrap();
+    let mut cluster = Node::builder().build_cluster(3);
+    for id in 1..=3 {
+        let (node, key) = (&mut cluster[id], rcgen::KeyPair::generate().unwrap());
+        let names = rcgen::CertificateParams::new([node.http_address().ip().to_string()]).unwrap();
+        let files = [
+            ("tls.certificate_file", names.signed_by(&key, &issuer).unwrap().pem()),
+            ("tls.key_file", key.serialize_pem()),
+            ("tls.peer_ca_file", issuer.pem()),
+            ("auth.admin_token_file", "token".into()),
+        ];
+        node.reconfigure(|node| node.settings("[tls]"));
+        for (setting, content) in files {
+            let path = node.scratch().join(setting);
+            std::fs::write(&path, content).unwrap();
+            let key = setting.replace("tls.", "").replace("auth.", "[auth]\n");
+            node.reconfigure(|node| node.settings(&format!("{key} = {path:?}")));
+        }
+        node.launch();
+    }
+    (1..=3).for_each(|id| cluster[id].process().wait_for_log(" ready "));
+
+    let (url, ca) = (cluster[2].url().replace("http:", "https:"), cluster[2].scratch().join("tls.peer_ca_file"));
+    let cli = |arguments: &[&str], trust: &[&str], input: &str| {
+        run(weirline(&[arguments, &["--server", &url], trust].concat()), input.as_bytes())
+    };
+    let both = ["--ca", ca.to_str().unwrap(), "--token", "token"];
+    cli(&["topic", "list"], &both[..2], "").assert_fails(1, &["token"]);
+    cli(&["topic", "list"], &both[2..], "").assert_fails(1, &["certificate"]);
+    cli(&["topic", "create", "t"], &both, "").success();
+    cli(&["subscription", "create", "t", "s"], &both, "").success();
+    cli(&["publish", "t"], &both, &event("secured", "key").to_string()).success();
+    assert!(cli(&["consume", "t", "--subscription", "s", "--max", "1"], &both, "").success().contains("secured"));
+}
