@@ -15,6 +15,10 @@ use weirline_replica::{Queue, Runtime};
 
 use crate::{cpus, timer};
 
+/// A log filter for what the executor says and nobody can act on: it warns at length when the memlock limit keeps it
+/// from registering buffers that we never use.
+pub const EXECUTOR_LOG_FILTER: &str = "glommio_ng=error";
+
 /// How long tasks may run before I/O, timers and the other queue get a turn.
 const PREEMPT_AFTER: Duration = Duration::from_millis(1);
 /// The least that glommio takes. Its registered buffers count against memlock, and the disk does not use them.

@@ -17,7 +17,7 @@ mod watchdog;
 
 pub use cpus::{allowed_cpus, pin_thread};
 pub use disk::RealDisk;
-pub use executor::{block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
+pub use executor::{EXECUTOR_LOG_FILTER, block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
 pub use mailbox::{Inbox, Mailbox, mailbox};
 pub use net::{
     HyperTimer, QuicSettings, Stream, TcpListener, TcpStream, bind_tcp, bind_udp, bind_udp_range, crypto_provider,

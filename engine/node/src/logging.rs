@@ -34,7 +34,7 @@ pub(crate) struct Log(SyncSender<Item>);
 
 pub(crate) fn start(format: LogFormat) -> Result<Log, NodeError> {
     let wanted = std::env::var(FILTER_VARIABLE).ok().filter(|text| !text.is_empty());
-    let filter = EnvFilter::try_new(wanted.as_deref().unwrap_or("info"))
+    let filter = EnvFilter::try_new(format!("{},{}", weirline_io::EXECUTOR_LOG_FILTER, wanted.as_deref().unwrap_or("info")))
         .map_err(|error| NodeError::Settings(format!("{FILTER_VARIABLE}: {error}; try `debug` or `warn`")))?;
     let (queue, items) = mpsc::sync_channel(QUEUE_LINES);
     let writer = std::thread::Builder::new().name("log".into());
