@@ -34,8 +34,9 @@ pub(crate) struct Log(SyncSender<Item>);
 
 pub(crate) fn start(format: LogFormat) -> Result<Log, NodeError> {
     let wanted = std::env::var(FILTER_VARIABLE).ok().filter(|text| !text.is_empty());
-    let filter = EnvFilter::try_new(format!("{},{}", weirline_io::EXECUTOR_LOG_FILTER, wanted.as_deref().unwrap_or("info")))
-        .map_err(|error| NodeError::Settings(format!("{FILTER_VARIABLE}: {error}; try `debug` or `warn`")))?;
+    let filter =
+        EnvFilter::try_new(format!("{},{}", weirline_io::EXECUTOR_LOG_FILTER, wanted.as_deref().unwrap_or("info")))
+            .map_err(|error| NodeError::Settings(format!("{FILTER_VARIABLE}: {error}; try `debug` or `warn`")))?;
     let (queue, items) = mpsc::sync_channel(QUEUE_LINES);
     let writer = std::thread::Builder::new().name("log".into());
     writer.spawn(|| items.into_iter().for_each(write)).map_err(NodeError::system("start the log"))?;
