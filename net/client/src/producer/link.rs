@@ -21,6 +21,7 @@ pub(super) async fn run(shared: Arc<Shared>, id: LinkId, target: Target, wake: A
         let error = match shared.cluster.open(&target, Purpose::Publish).await {
             Ok(Session { mut sender, mut receiver, welcome, connection: _connection }) => {
                 lock(&shared.state).link_connected(id);
+                shared.room.notify_waiters();
                 let Err(error) = tokio::select! {
                     biased;
                     ended = read(&shared, id, &mut receiver, &mut backoff) => ended,

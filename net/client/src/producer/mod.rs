@@ -48,7 +48,7 @@ struct Shared {
     cluster: Arc<Cluster>,
     topic: String,
     state: Mutex<State>,
-    /// The buffer may have room again.
+    /// The buffer may have room again, or a link has connected or failed.
     room: Notify,
     supervisor: Notify,
 }
@@ -108,6 +108,23 @@ impl Producer {
     /// The server's limits, for building raw events.
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// Tries to connect to every leader now, so that the first events do not wait for a handshake. Without it, each
+    /// connection is made when it is first needed.
+    pub async fn warm_up(&self) {
+        let shared = &*self.handle.0;
+        lock(&shared.state).want_links();
+        loop {
+            let changed = {
+                let state = lock(&shared.state);
+                if !state.is_connecting() || state.closed.is_some() {
+                    return;
+                }
+                shared.room.notified()
+            };
+            changed.await;
+        }
     }
 
     /// Publishes one event and waits until it is durable. For throughput, use [`Producer::send`].

@@ -35,12 +35,15 @@ pub(super) struct Link {
     in_flight_bytes: usize,
     quiet_since: Option<Instant>,
     last_error: Option<Error>,
+    connected: bool,
+    /// It is to connect even without work.
+    wanted: bool,
 }
 
 impl Link {
     /// Keyless events avoid a link that has failed, so it must find out by itself that its node is back.
     pub fn should_connect(&self) -> bool {
-        self.has_work() || self.last_error.as_ref().is_some_and(Error::is_transient)
+        self.wanted || self.has_work() || self.last_error.as_ref().is_some_and(Error::is_transient)
     }
 
     fn has_work(&self) -> bool {
@@ -222,9 +225,22 @@ impl State {
         self.schedule(index, now);
     }
 
+    /// Asks every link to connect.
+    pub fn want_links(&mut self) {
+        for link in self.links.values_mut().filter(|link| !link.connected) {
+            link.wanted = true;
+            link.wake.notify_one();
+        }
+    }
+
+    /// Whether a link that was asked to connect has neither done so nor failed.
+    pub fn is_connecting(&self) -> bool {
+        self.links.values().any(|link| link.wanted)
+    }
+
     pub fn link_connected(&mut self, id: LinkId) {
         if let Some(link) = self.links.get_mut(&id) {
-            link.last_error = None;
+            (link.last_error, link.connected, link.wanted) = (None, true, false);
         }
     }
 
@@ -235,7 +251,7 @@ impl State {
         link.in_flight_bytes = 0;
         link.ready.clear();
         link.timers.clear();
-        link.last_error = Some(error.clone());
+        (link.last_error, link.connected, link.wanted) = (Some(error.clone()), false, false);
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
             if lane.link == Some(id) {
@@ -287,6 +303,8 @@ impl State {
             in_flight_bytes: 0,
             quiet_since: None,
             last_error: None,
+            connected: false,
+            wanted: false,
         };
         self.links.insert(id, link);
         id

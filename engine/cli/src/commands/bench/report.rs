@@ -71,6 +71,12 @@ pub struct Report {
 }
 
 impl Report {
+    /// The events of a fixed-rate run that were due and never sent. No latency counts them.
+    fn unsent(&self, arguments: &Arguments) -> u64 {
+        let due = u128::from(arguments.rate.unwrap_or(0)) * arguments.seconds.as_nanos() / 1_000_000_000;
+        (due as u64).saturating_sub(self.publish.events)
+    }
+
     /// The scenario's own figures at the top level, then each side's, then the settings.
     pub fn json(&self, arguments: &Arguments, topic: &Value) -> String {
         let headline = self.consume.as_ref().filter(|_| arguments.scenario != Scenario::CatchUp);
@@ -84,6 +90,7 @@ impl Report {
             ("replicas", topic["replicas"].clone()),
             ("size", json!(arguments.size)),
             ("rate", json!(arguments.rate)),
+            ("unsent", json!(self.unsent(arguments))),
             ("producers", json!(arguments.producers)),
             ("consumers", json!(arguments.consumer_count())),
             ("in_flight", json!(arguments.in_flight)),
@@ -104,6 +111,10 @@ impl Report {
             Scenario::Consume | Scenario::CatchUp => "; consume: ack to confirmation".to_owned(),
             Scenario::EndToEnd | Scenario::FanOut => format!("; consume: {send} to delivery"),
         };
-        format!("{table}\nLatencies in ms. publish: {send} to acknowledgement{consume}.")
+        let behind = match self.unsent(arguments) {
+            0 => String::new(),
+            unsent => format!("\nBehind the rate at the end: {} not sent.", output::counted(unsent, "event")),
+        };
+        format!("{table}\nLatencies in ms. publish: {send} to acknowledgement{consume}.{behind}")
     }
 }

@@ -112,9 +112,13 @@ impl<'a> Bench<'a> {
     async fn producers(&self, client: &Client) -> anyhow::Result<Vec<Producer>> {
         let count = self.arguments.producers as usize;
         let buffer_bytes = (BUFFER_BYTES / count).max(SMALLEST_BUFFER_BYTES);
-        let producer =
-            |_| client.producer(&self.arguments.topic, ProducerOptions { buffer_bytes, ..ProducerOptions::default() });
-        Ok(stream::iter(0..count).map(producer).buffered(CONNECTING_AT_ONCE).try_collect().await?)
+        let producer = async |_| {
+            let options = ProducerOptions { buffer_bytes, ..ProducerOptions::default() };
+            let producer = client.producer(&self.arguments.topic, options).await?;
+            producer.warm_up().await;
+            anyhow::Ok(producer)
+        };
+        stream::iter(0..count).map(producer).buffered(CONNECTING_AT_ONCE).try_collect().await
     }
 
     async fn consumers(&self, client: &Client, origin: Option<Instant>) -> anyhow::Result<Reading> {

@@ -27,7 +27,7 @@ fn each_bench_scenario_accounts_for_its_events_and_leaves_no_subscription() {
     let node = Node::start();
     for (scenario, copies) in [("consume", 1), ("end-to-end --consumers 2", 1), ("fan-out --consumers 3", 3)] {
         let report = bench(&node, &format!("--partitions 2 --rate 200 --scenario {scenario}"));
-        assert!((1..=60).contains(&events(&report["publish"])), "{report}");
+        assert_eq!(events(&report["publish"]) + report["unsent"].as_u64().unwrap(), 60, "{report}");
         assert_eq!(events(&report), events(&report["publish"]) * copies, "{report}");
     }
     let before = stored_events(&node);
