@@ -1,0 +1,41 @@
+//! Fixed seeds, and the proof that a run depends on its seed alone.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use weirline_sim::swarm::{Fault, Plan, run};
+
+const SEEDS: Range<u64> = 0..24;
+
+#[track_caller]
+pub fn passes(plan: &Plan) {
+    assert_eq!(run(plan).problems(), [""; 0], "{plan:?}");
+}
+
+#[test]
+fn even_seeds_keep_every_promise() {
+    SEEDS.step_by(2).for_each(|seed| passes(&Plan::from_seed(seed)));
+}
+
+#[test]
+fn odd_seeds_keep_every_promise() {
+    SEEDS.skip(1).step_by(2).for_each(|seed| passes(&Plan::from_seed(seed)));
+}
+
+#[test]
+fn fixed_seeds_have_every_fault_and_cluster_size() {
+    let plans: Vec<Plan> = SEEDS.map(Plan::from_seed).collect();
+    let faults: BTreeSet<Fault> = plans.iter().flat_map(|plan| plan.faults.clone()).collect();
+    assert_eq!(faults, Fault::ALL.into());
+    assert_eq!(plans.iter().map(|plan| plan.cores.len()).collect::<BTreeSet<_>>(), [1, 3, 5].into());
+}
+
+#[test]
+fn seed_replays_to_the_same_trace_hash() {
+    let plan = |seed| Plan { seed, cores: vec![2, 1, 3], victim: 1, faults: Fault::ALL.into(), ..Plan::from_seed(1) };
+    let first = run(&plan(1)).trace_hash;
+    // Another thread has other keys for std's hash maps, and other addresses.
+    let again = std::thread::spawn(move || run(&plan(1)).trace_hash).join().unwrap();
+    assert_eq!(first, again);
+    assert_ne!(first, run(&plan(2)).trace_hash);
+}
