@@ -1,5 +1,5 @@
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use weirline_rules::{dependency_violations, overlong_sources, repository, unknown_tests};
 
@@ -56,7 +56,7 @@ fn planted_dependency_violations_are_found() {
 
 #[test]
 fn no_source_file_is_overlong() {
-    assert_eq!(overlong_sources(&repository()), [Path::new(""); 0]);
+    assert_eq!(overlong_sources(&repository()), Vec::<PathBuf>::new());
 }
 
 #[test]
