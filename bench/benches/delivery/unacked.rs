@@ -57,7 +57,8 @@ pub fn measure(acked: u64) -> Cost {
         let mut order = Order::new(ConsumerId(1), max_events, usize::MAX);
         dispatcher.fill(&mut order, now);
         while let Some(read) = dispatcher.poll_read() {
-            let piece = Piece { position: read.from, offset: Offset(read.from), events: events.clone() };
+            let piece =
+                Piece { position: read.from, offset: Offset(read.from), events: events.clone(), stored_ms: None };
             dispatcher.take_page(&read, Page { pieces: vec![piece], end: u64::MAX, ..Page::default() });
             dispatcher.fill(&mut order, now);
         }

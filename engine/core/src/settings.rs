@@ -24,6 +24,7 @@ pub struct Settings {
     /// The most partitions that a topic may have (`limits.partitions`).
     pub max_partitions: u32,
     pub storage: StorageSettings,
+    pub observability: crate::Observability,
     pub delivery: crate::delivery::Settings,
     pub timing: Timing,
     pub hub: HubSettings,
@@ -125,6 +126,7 @@ impl Settings {
             limits: Limits::default(),
             max_partitions: 4096,
             storage: StorageSettings::default(),
+            observability: Default::default(),
             delivery: Default::default(),
             timing: Timing::default(),
             hub: HubSettings::default(),
@@ -146,6 +148,11 @@ impl Settings {
             (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
             (self.storage.producers > 0, "storage.producers must be at least 1"),
             (self.storage.dedup_events > 0, "storage.dedup_events must be at least 1"),
+            (self.observability.trace_file_entries > 0, "observability.trace_file_entries must be at least 1"),
+            (
+                self.observability.trace_memory_bytes >= 1 << 16,
+                "observability.trace_memory_bytes must be at least 65536",
+            ),
             (heartbeat_ms > 0 && lease_ms / 2 >= heartbeat_ms, "timing.lease_ms must be at least two heartbeats"),
             (expiry_ms > lease_ms, "timing.expiry_ms must exceed timing.lease_ms"),
             (request_timeout_ms > 0, "timing.request_timeout_ms must be at least 1"),

@@ -20,6 +20,7 @@ use crate::partition::Partitions;
 use crate::publish::Relays;
 use crate::rpc::{Leaders, RaftRouter, Rpc};
 use crate::settings::Settings;
+use crate::spans::Spans;
 
 /// The core that hosts a node's replica of the metadata log and speaks for the node.
 pub(crate) const FIRST_CORE: CoreId = CoreId(0);
@@ -40,6 +41,7 @@ pub(crate) struct Shard {
     pub(crate) feeds: Feeds,
     pub(crate) budget: Rc<Budget>,
     pub(crate) counters: Counters,
+    pub(crate) spans: Spans,
 }
 
 impl Shard {
@@ -63,6 +65,7 @@ impl Shard {
             feeds: Feeds::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
+            spans: Spans::default(),
             settings,
             runtime,
             disk,

@@ -12,6 +12,7 @@ use crate::cache::TailCache;
 use crate::error::OpenError;
 use crate::group::{Group, GroupSpec, Machine};
 use crate::ids::GroupId;
+use crate::latencies::Latencies;
 use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::packet::Packet;
@@ -46,6 +47,7 @@ pub struct HubStats {
     pub disk_reads: u64,
     pub syncs: u64,
     pub sync_time: Duration,
+    pub sync_latencies: Latencies,
     /// Elections that a replica of this core won.
     pub elections: u64,
     pub snapshots_installed: u64,

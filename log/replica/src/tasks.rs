@@ -108,7 +108,9 @@ pub(crate) async fn write(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
         if outcome.is_ok() {
             let mut counts = shared.hub.counts.borrow_mut();
             counts.syncs += 1;
-            counts.sync_time += shared.hub.runtime.now().saturating_sub(started);
+            let took = shared.hub.runtime.now().saturating_sub(started);
+            counts.sync_time += took;
+            counts.sync_latencies.observe(took, 1);
         }
         shared.with(|replica| replica.finish_flush(flush, outcome));
         if shared.log.needs_upkeep() {

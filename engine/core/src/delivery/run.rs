@@ -95,6 +95,8 @@ impl DeliveryRange {
 pub struct Run {
     pub range: DeliveryRange,
     pub events: Events,
+    /// When they were appended. A replay has no such time.
+    pub stored_ms: Option<u64>,
 }
 
 impl Run {

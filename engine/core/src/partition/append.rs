@@ -12,6 +12,7 @@ use weirline_replica::{GroupId, ProposeError};
 use super::Replica;
 use super::ledger::{Committed, NO_PRODUCER, Pending, identity_of};
 use super::producers::Placed;
+use crate::observe::Appending;
 use crate::shard::Shard;
 use crate::{Code, Problem};
 
@@ -38,6 +39,7 @@ pub(crate) struct Accepted {
     /// The index and term to wait for; `None` for a retry of a batch that has committed.
     entry: Option<(u64, u64)>,
     appended: Appended,
+    observed: Option<Appending>,
 }
 
 impl Accepted {
@@ -45,7 +47,9 @@ impl Accepted {
     pub(crate) async fn committed(self) -> Result<Appended, Problem> {
         if let Some((index, term)) = self.entry {
             let committed = self.replica.group.committed(index, term).await;
-            committed.map_err(|_| self.shard.deposed(self.replica.id))?;
+            let committed = committed.map_err(|_| self.shard.deposed(self.replica.id));
+            self.shard.observe_commit(self.replica.id, self.observed, committed.as_ref().err());
+            committed?;
         }
         Ok(self.appended)
     }
@@ -69,12 +73,18 @@ impl Shard {
         if ledger.pending.borrow().term != term {
             ledger.pending.replace(Pending { term, ..Pending::default() });
         }
-        let accept = |entry, appended| Accepted { shard: self.clone(), replica: replica.clone(), entry, appended };
+        let accept = |entry, appended, observed| Accepted {
+            shard: self.clone(),
+            replica: replica.clone(),
+            entry,
+            appended,
+            observed,
+        };
 
         let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
         if let Some((placed, index)) = earlier {
             let appended = answer_retry(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch, placed);
-            return Ok(accept(index.map(|index| (index, term)), appended));
+            return Ok(accept(index.map(|index| (index, term)), appended, None));
         }
         self.check_room(&replica, &topic)?;
 
@@ -90,8 +100,10 @@ impl Shard {
         // waits for the originals, which may not have committed yet.
         let (producer, sequence, events, bytes) =
             (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
-        let proposal = replica.group.propose(batch.into_bytes(), events).map_err(|error| self.refusal(group, error))?;
+        let proposal =
+            replica.group.propose(batch.bytes().clone(), events).map_err(|error| self.refusal(group, error))?;
         let offset = proposal.offset;
+        let observed = self.observe_append(group.topic, batch, offset);
 
         let mut pending = ledger.pending.borrow_mut();
         if producer != NO_PRODUCER {
@@ -108,7 +120,7 @@ impl Shard {
         let resolve =
             |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
         let positions = places.map(|places| places.into_iter().map(resolve).collect());
-        Ok(accept(Some((proposal.index, proposal.term)), Appended { offset, positions }))
+        Ok(accept(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))
     }
 
     /// Why a group took no entry.

@@ -19,6 +19,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct StoredBatch {
     pub(crate) offset: Offset,
+    /// When its leader appended it.
+    pub(crate) stored_ms: u64,
     pub(crate) batch: Batch,
 }
 
@@ -33,8 +35,8 @@ pub(crate) struct Chunk {
 /// A [`Chunk`] on its way between cores.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RawChunk {
-    /// Each batch's offset.
-    offsets: Vec<Offset>,
+    /// Each batch's offset and time.
+    offsets: Vec<(Offset, u64)>,
     #[serde(skip)]
     pub(crate) batches: Vec<Bytes>,
     start_offset: Offset,
@@ -54,7 +56,7 @@ pub(crate) struct LogState {
 
 fn chunk_of(answer: Result<Response, Problem>) -> Result<Chunk, Problem> {
     let Response::Chunk(RawChunk { offsets, batches, start_offset, end_offset }) = answer? else { return unexpected() };
-    let stored = |(offset, bytes)| Ok(StoredBatch { offset, batch: Batch::trusted(bytes)? });
+    let stored = |((offset, stored_ms), bytes)| Ok(StoredBatch { offset, stored_ms, batch: Batch::trusted(bytes)? });
     let batches = offsets.into_iter().zip(batches).map(stored).collect::<Result<_, Problem>>()?;
     Ok(Chunk { batches, start_offset, end_offset })
 }
@@ -176,7 +178,7 @@ impl Shard {
             }
         };
         let whole = entries.into_iter().take_while(|entry| entry.kind != Entry::LOST);
-        let (offsets, batches) = whole.map(|entry| (entry.offset, entry.data)).unzip();
+        let (offsets, batches) = whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
         Ok(RawChunk { offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
     }
 

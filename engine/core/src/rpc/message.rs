@@ -11,6 +11,7 @@ use weirline_replica::GroupId;
 
 use crate::Problem;
 use crate::cluster::{Applicant, JoinAnswer, Renewal};
+use crate::metrics::Activity;
 use crate::partition::{Appended, LogState, RawChunk};
 use crate::shard::Shard;
 
@@ -40,6 +41,8 @@ pub(crate) enum Request {
     Describe(GroupId),
     /// To a partition's leader.
     OffsetAtTime { group: GroupId, time_ms: u64 },
+    /// To any core: its node's running totals.
+    Activity,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +56,7 @@ pub(crate) enum Response {
     Chunk(RawChunk),
     Offset(Offset),
     Described(LogState),
+    Activity(Box<Activity>),
 }
 
 impl Request {
@@ -95,6 +99,7 @@ impl Shard {
             Request::WaitForEvents { group, past, limit } => {
                 Response::Offset(self.wait_here(group, past, limit).await?)
             }
+            Request::Activity => Response::Activity(self.activity().await),
             Request::Describe(group) => Response::Described(self.describe_here(group)?),
             Request::OffsetAtTime { group, time_ms } => {
                 Response::Offset(self.offset_at_time_here(group, time_ms).await?)

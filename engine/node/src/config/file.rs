@@ -23,6 +23,7 @@ pub(crate) struct File {
     pub webhooks: WebhooksTable,
     pub limits: LimitsTable,
     pub storage: StorageSettings,
+    pub observability: weirline_core::Observability,
     pub timing: Timing,
     pub replication: ReplicationTable,
     pub delivery: DeliveryTable,

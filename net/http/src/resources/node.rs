@@ -9,7 +9,7 @@ use super::Outcome;
 use crate::answer;
 use crate::call::Call;
 
-pub(crate) const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+pub(crate) const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub(crate) async fn health(_: &mut Call) -> Outcome {
     Ok(answer::json(&json!({"status": "ok"})))

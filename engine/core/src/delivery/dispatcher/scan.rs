@@ -302,7 +302,7 @@ impl Track {
                 let replay = if self.lane == Lane::Replay { piece.position } else { 0 };
                 let (offset, count) = (piece.offset, piece.events.count());
                 let range = DeliveryRange { cursor, replay, offset, count, attempt: failures + 1 };
-                turn.order.deliveries.runs.push(Run { range, events: piece.events });
+                turn.order.deliveries.runs.push(Run { range, events: piece.events, stored_ms: piece.stored_ms });
             }
         }
     }

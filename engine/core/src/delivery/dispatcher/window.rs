@@ -12,6 +12,8 @@ pub struct Piece {
     /// Of the first event in its own partition. It differs from `position` only for a replay.
     pub offset: Offset,
     pub events: Events,
+    /// When they were appended. A replay has no such time.
+    pub stored_ms: Option<u64>,
 }
 
 impl Piece {
@@ -35,6 +37,7 @@ impl Piece {
             position: front.end(),
             offset: front.offset + u64::from(count),
             events: Events::trusted(all.slice(bytes..), rest),
+            stored_ms: front.stored_ms,
         };
         front
     }

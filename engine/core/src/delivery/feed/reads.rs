@@ -132,7 +132,12 @@ async fn read_replays(shard: &Rc<Shard>, cursor: CursorId, from: u64, max_bytes:
     let mut page = Page { end, searched: end, ..Page::default() };
     for ((position, replay), event) in replays.into_iter().zip(events) {
         page.searched = position + 1;
-        page.pieces.extend(event.map(|event| Piece { position, offset: replay.offset, events: event.into() }));
+        page.pieces.extend(event.map(|event| Piece {
+            position,
+            offset: replay.offset,
+            events: event.into(),
+            stored_ms: None,
+        }));
     }
     Ok(page)
 }
@@ -168,7 +173,12 @@ async fn read(shard: &Rc<Shard>, group: GroupId, from: u64, max_bytes: usize) ->
 
 async fn read_alone(shard: &Rc<Shard>, group: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
     let Chunk { batches, start_offset, end_offset } = shard.read(group, Offset(from), max_bytes).await?;
-    let piece = |StoredBatch { offset, batch, .. }| Piece { position: offset.0, offset, events: batch.events() };
+    let piece = |StoredBatch { offset, stored_ms, batch }| Piece {
+        position: offset.0,
+        offset,
+        events: batch.events(),
+        stored_ms: Some(stored_ms),
+    };
     // A chunk's start may be the end of a stretch that a repair gave up, with events still kept below it.
     let floor = shard.state().topics.partition(group).map_or(Offset(0), |partition| partition.floor);
     Ok(Page {

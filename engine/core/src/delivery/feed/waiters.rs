@@ -202,6 +202,7 @@ impl Feed {
                 totals.redelivered += if run.range.attempt > 1 { run.range.count.into() } else { 0 };
             }
         });
+        shard.observe_deliveries(self.topic, self.key.subscription, &waiter.order.deliveries.runs);
         // A consumer that is no longer listening is about to leave, which hands these deliveries on.
         let _ = waiter.answer.send(result.map(|()| waiter.order.deliveries));
     }

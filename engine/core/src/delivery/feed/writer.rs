@@ -152,6 +152,7 @@ fn finish(shard: &Shard, share: Share, taken: &mut impl Iterator<Item = bool>, f
     for write in &share.writes {
         let taken = taken.next() == Some(true);
         feed.dispatcher.written(write, taken);
+        shard.counters.fenced_writes.add((!taken && failure.is_none()).into());
         if taken {
             durable.insert((write.cursor.partition, write.lane), write.epoch);
             shard.feeds.count(|totals| {

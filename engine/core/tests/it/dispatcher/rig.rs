@@ -123,7 +123,7 @@ impl Rig {
 
     pub fn publish_run(&mut self, partition: u32, events: Events) {
         let position = self.end(partition);
-        self.logs[partition as usize].push(Piece { position, offset: Offset(position), events });
+        self.logs[partition as usize].push(Piece { position, offset: Offset(position), events, stored_ms: None });
         self.dispatcher.grown(PartitionId(partition), Offset(self.end(partition)));
     }
 
@@ -140,6 +140,7 @@ impl Rig {
                 position,
                 offset: replay.offset,
                 events: self.letters[replay.stored_at.0 as usize].clone().into(),
+                stored_ms: None,
             });
             return Page {
                 pieces: pieces.collect(),
