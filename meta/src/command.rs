@@ -6,7 +6,7 @@ use weirline_record::{NodeId, Offset, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Disk, Profile, Standing, TopicChange, delivery};
+use crate::{Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, delivery};
 
 /// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
 /// the state that it meets.
@@ -74,6 +74,12 @@ pub enum Command {
     /// that a subscriber has not settled.
     RaiseFloors(Vec<(GroupId, Offset, bool)>),
     Delivery(delivery::Command),
+    Tenants(TenantCommand),
+    /// A node has reloaded its certificate.
+    SetCertificate {
+        node: NodeId,
+        sha256: String,
+    },
 }
 
 /// The result of a command, for its proposer.
@@ -85,6 +91,7 @@ pub enum Outcome {
     Registered { session: u64 },
     Topic { topic: TopicId, created: bool },
     Delivery(delivery::Outcome),
+    Tenant { tenant: TenantId, created: bool },
 }
 
 /// Why a command changed nothing.
@@ -106,6 +113,10 @@ pub enum Refusal {
     PartitionsFixed(u32),
     #[error("the cluster changed while the request was under way; try again")]
     Outdated,
+    #[error(transparent)]
+    Tenant(TenantRefusal),
+    #[error(transparent)]
+    Quota(Exceeded),
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

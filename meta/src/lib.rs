@@ -7,17 +7,21 @@
 mod codec;
 mod command;
 pub mod delivery;
+mod grants;
 mod members;
 mod partition;
 pub mod placement;
 mod state;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod topics;
 
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Outcome, Refusal};
+pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};
 pub use state::State;
+pub use tenants::{Exceeded, Proof, Quota, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics};

@@ -8,7 +8,9 @@ use weirline_record::{Address, NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, TopicChange, Topics, delivery};
+use crate::{
+    Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, Tenants, TopicChange, Topics, delivery,
+};
 
 /// A dead letter's event is written before its pointer, so it is kept this long even if nothing points to it.
 const DEAD_LETTER_GRACE_MS: u64 = 10 * 60 * 1000;
@@ -20,6 +22,7 @@ pub struct State {
     pub cluster: Option<Cluster>,
     pub members: BTreeMap<NodeId, Member>,
     pub topics: Topics,
+    pub tenants: Tenants,
     pub delivery: delivery::State,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
@@ -73,7 +76,16 @@ impl State {
             Command::RaiseFloors(floors) => {
                 floors.into_iter().for_each(|(group, floor, force)| self.raise_floor(group, floor, force));
             }
+            Command::Tenants(command) => return self.apply_to_tenants(command).into(),
+            Command::SetCertificate { node, sha256 } => {
+                self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
+            }
             Command::Delivery(command) => {
+                if let delivery::Command::PutSubscription { topic, name, .. } = &command
+                    && let Err(refusal) = self.check_subscription(*topic, name)
+                {
+                    return Outcome::Refused(refusal);
+                }
                 let cluster = Surroundings { members: &self.members, topics: &self.topics };
                 return Outcome::Delivery(self.delivery.apply(command, &cluster));
             }

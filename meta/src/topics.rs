@@ -183,6 +183,7 @@ impl State {
         if placement.is_empty() || !placement.iter().all(|nodes| self.can_hold(nodes)) {
             return Err(Refusal::Outdated);
         }
+        self.check_new_topic(tenant, placement.len())?;
         self.topics.last_id.0 += 1;
         let id = self.topics.last_id;
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);

@@ -22,7 +22,10 @@ mod signal;
 mod spans;
 mod topics;
 
-pub use admission::{Action, Context, Credentials};
+pub use admission::{
+    AUDIT_TOPIC, Action, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials, JwtKeys,
+    JwtSettings, Principal, Rule, TenantRequest, TenantView, TokenRequest, TokenView, Trust,
+};
 pub use budget::Reservation;
 pub use cluster::{ClusterStatus, NodeState, NodeStatus, StartError};
 pub use engine::Engine;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use weirline_meta::Refusal;
+use weirline_meta::{Refusal, TenantRefusal};
 use weirline_record::{BatchError, EventError, NodeId};
 
 macro_rules! codes {
@@ -149,6 +149,8 @@ impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Problem {
         let code = match refusal {
             Refusal::NoSuchNode(_) | Refusal::NoSuchTopic => Code::NotFound,
+            Refusal::Tenant(TenantRefusal::NoSuchTenant | TenantRefusal::NoSuchToken) => Code::NotFound,
+            Refusal::Quota(_) => Code::Quota,
             Refusal::Outdated => Code::Unavailable,
             _ => Code::Conflict,
         };

@@ -15,6 +15,7 @@ use weirline_record::{
 };
 use weirline_replica::GroupId;
 
+use crate::admission::EventCheck;
 use crate::network::core_endpoint;
 use crate::partition::Appended;
 use crate::rpc::{Request, Response, Retry, unexpected};
@@ -93,8 +94,8 @@ impl Relays {
     }
 }
 
-fn check_event(context: &Context, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
-    context.check_event(event)?;
+fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
+    allowed.check(event)?;
     // `specversion` is implied by the encoding.
     let lacks = |name: &&String| *name != "specversion" && event.attribute(name).is_none();
     match topic.settings.required_attributes.iter().find(lacks) {
@@ -167,10 +168,12 @@ impl Engine {
     ) -> Result<Vec<Stored>, PublishFailure> {
         let shard = &self.shard;
         let topic = shard.topic_for(context, topic, Action::Publish).await?;
+        shard.check_quotas(context)?;
+        let allowed = EventCheck::new(shard, context, &topic);
         let (count, mut keyless) = (topic.partition_count(), None);
         let mut shares: BTreeMap<PartitionId, Vec<usize>> = BTreeMap::new();
         for (index, event) in events.iter().map(Event::view).enumerate() {
-            check_event(context, &topic, event).map_err(|problem| problem.at_event(index as u32))?;
+            check_event(&allowed, &topic, event).map_err(|problem| problem.at_event(index as u32))?;
             let partition = match event.partition_key() {
                 Some(key) => partition_for_key(key, count),
                 None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
@@ -179,6 +182,7 @@ impl Engine {
             shares.entry(partition).or_default().push(index);
         }
 
+        shard.charge(context, events.len(), events.iter().map(|event| event.bytes().len()).sum());
         let append = |(&partition, indexes): (&PartitionId, &Vec<usize>)| {
             let mut builder =
                 BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
@@ -228,9 +232,11 @@ impl Engine {
             if partition.0 >= count {
                 return Err(Problem::invalid(format!("topic {:?} has no partition {partition}", topic.name)));
             }
+            self.shard.check_stored_bytes(context)?;
+            let allowed = EventCheck::new(&self.shard, context, &topic);
             let batch = Batch::validate(batch, self.limits())?;
             for (event, index) in batch.iter().zip(0..) {
-                check_event(context, &topic, event).map_err(|problem| problem.at_event(index))?;
+                check_event(&allowed, &topic, event).map_err(|problem| problem.at_event(index))?;
                 // Order within a key rests on every producer using the one hash.
                 if let Some(home) =
                     event.partition_key().map(|key| partition_for_key(key, count)).filter(|&home| home != partition)
@@ -239,7 +245,8 @@ impl Engine {
                     return Err(Problem::new(Code::InvalidEvent, detail).at_event(index));
                 }
             }
-            self.shard.append_here(topic.group(partition), batch)
+            let (events, bytes) = (batch.count() as usize, batch.bytes().len());
+            self.shard.append_here(topic.group(partition), batch).inspect(|_| self.shard.charge(context, events, bytes))
         };
         let accepted = accept();
         async move { accepted?.committed().await }

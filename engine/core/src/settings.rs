@@ -20,6 +20,7 @@ pub struct Settings {
     pub cluster: Option<ClusterSettings>,
     /// Its presence turns authentication on.
     pub admin_token: Option<String>,
+    pub audit: crate::AuditSettings,
     pub limits: Limits,
     /// The most partitions that a topic may have (`limits.partitions`).
     pub max_partitions: u32,
@@ -123,6 +124,7 @@ impl Settings {
             advertised: Advertised::default(),
             cluster: None,
             admin_token: None,
+            audit: Default::default(),
             limits: Limits::default(),
             max_partitions: 4096,
             storage: StorageSettings::default(),
@@ -146,6 +148,8 @@ impl Settings {
                 "limits.event_bytes must not exceed limits.batch_bytes",
             ),
             (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
+            (self.audit.retention_ms > 0, "audit.retention_ms must be at least 1"),
+            (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
             (self.storage.producers > 0, "storage.producers must be at least 1"),
             (self.storage.dedup_events > 0, "storage.dedup_events must be at least 1"),
             (self.observability.trace_file_entries > 0, "observability.trace_file_entries must be at least 1"),

@@ -10,6 +10,7 @@ use weirline_record::{Address, CoreId};
 use weirline_replica::{Hub, Runtime};
 use weirline_store::Disk;
 
+use crate::admission::Admission;
 use crate::budget::Budget;
 use crate::cluster::Presence;
 use crate::delivery::Feeds;
@@ -32,6 +33,7 @@ pub(crate) struct Shard {
     pub(crate) disk: Rc<dyn Disk>,
     pub(crate) network: Rc<dyn Network>,
     pub(crate) hub: Rc<Hub>,
+    pub(crate) admission: Admission,
     pub(crate) rpc: Rpc,
     pub(crate) leaders: Leaders,
     pub(crate) metadata: Metadata,
@@ -57,6 +59,7 @@ impl Shard {
             address,
             hub: Hub::new(runtime.clone(), address, settings.hub.clone(), Rc::new(RaftRouter(shard.clone()))),
             rpc: Rpc::new(runtime.random()),
+            admission: Admission::default(),
             leaders: Leaders::default(),
             metadata: Metadata::default(),
             presence: Presence::default(),

@@ -188,6 +188,7 @@ impl Engine {
         request: TopicRequest,
     ) -> Result<(TopicView, bool), Problem> {
         let shard = &self.shard;
+        shard.check_unprotected(context, name)?;
         let existing = match shard.topic_for(context, name, Action::Manage).await {
             Ok(topic) => Some(topic),
             Err(problem) if problem.code == Code::NotFound => None,
@@ -207,26 +208,34 @@ impl Engine {
         shard.await_leaders(topic).await;
         let topic = shard.state().topics.get(topic).cloned();
         let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;
+        let action = if created { "topic.created" } else { "topic.updated" };
+        shard.audit(context, action, name, serde_json::json!(TopicView::of(&topic))).await;
         Ok((shard.view(&topic).await, created))
     }
 
     pub async fn topic(&self, context: &Context, name: &str) -> Result<TopicView, Problem> {
         self.shard.try_catch_up().await?;
-        let topic = self.shard.topic_for(context, name, Action::Consume).await?;
+        let topic = self.shard.topic_for(context, name, Action::Describe).await?;
         Ok(self.shard.view(&topic).await)
     }
 
-    /// The caller's topics by name, without their partitions' states.
+    /// The topics that the caller has a grant on, by name, without their partitions' states.
     pub async fn topics(&self, context: &Context) -> Result<Vec<TopicView>, Problem> {
+        self.shard.permit(context, crate::Rule::Admitted)?;
         self.shard.try_catch_up().await?;
-        Ok(self.shard.state().topics.of_tenant(context.tenant()).map(|topic| TopicView::of(topic)).collect())
+        let state = self.shard.state();
+        let seen = state.topics.of_tenant(context.tenant()).filter(|topic| context.may(Action::Describe, &topic.name));
+        Ok(seen.map(|topic| TopicView::of(topic)).collect())
     }
 
     /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
     pub async fn delete_topic(&self, context: &Context, name: &str) -> Result<(), Problem> {
         self.shard.try_catch_up().await?;
+        self.shard.check_unprotected(context, name)?;
         let topic = self.shard.topic_for(context, name, Action::Manage).await?;
-        self.shard.propose(Command::DeleteTopic { topic: topic.id }).await.map(drop)
+        self.shard.propose(Command::DeleteTopic { topic: topic.id }).await?;
+        self.shard.audit(context, "topic.deleted", name, serde_json::json!({})).await;
+        Ok(())
     }
 
     /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at

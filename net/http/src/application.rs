@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use http::header::{AUTHORIZATION, CONNECTION, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Request};
+use http::{HeaderValue, Request};
 use hyper::body::Incoming;
-use weirline_core::{Credentials, Engine};
+use weirline_core::{Engine, Rule};
 use weirline_io::{Shutdown, yield_if_needed};
 
 use crate::answer::{Answer, Unsent};
 use crate::call::Call;
+use crate::client::Client;
 use crate::fault::Fault;
 use crate::route::{self, Access, Content, Effect, Route};
 use crate::upload::Upload;
@@ -36,12 +37,13 @@ pub(crate) struct Work {
 }
 
 impl Application {
-    pub(crate) fn begin(self: &Rc<Self>, request: Request<Incoming>) -> Work {
+    pub(crate) fn begin(self: &Rc<Self>, client: &Rc<Client>, request: Request<Incoming>) -> Work {
         let (head, body) = request.into_parts();
         let upload = Upload::new(body, self.settings.body_timeout_ms);
         match route::find(&head.method, head.uri.path()) {
             Ok(route) => {
-                let call = Call { application: self.clone(), route, head, upload, context: None };
+                let call =
+                    Call { application: self.clone(), client: client.clone(), route, head, upload, context: None };
                 Work { answer: run(call).boxed_local(), must_finish: route.effect == Effect::Writes }
             }
             Err(fault) => Work { answer: conclude(Err(fault), head, upload).boxed_local(), must_finish: false },
@@ -52,7 +54,7 @@ impl Application {
 async fn run(mut call: Call) -> Answer {
     yield_if_needed().await;
     let route: &Route = call.route;
-    let mut outcome = match admit(&mut call) {
+    let mut outcome = match admit(&mut call).await {
         Ok(()) => (route.handler)(&mut call).await,
         Err(fault) => Err(fault),
     };
@@ -62,20 +64,24 @@ async fn run(mut call: Call) -> Answer {
     conclude(outcome, call.head, call.upload).await
 }
 
-fn admit(call: &mut Call) -> Result<(), Fault> {
+async fn admit(call: &mut Call) -> Result<(), Fault> {
     let Application { engine, settings, .. } = &*call.application;
     if settings.local_only {
         origin::check(&call.head.headers, &settings.allowed_hosts, call.route.effect == Effect::Reads)?;
     }
     if call.route.access != Access::Public {
-        call.context = Some(engine.admit(Credentials { token: bearer_token(&call.head.headers) })?);
+        let context = call.client.admit(engine, &call.head.headers, call.route.operation).await?;
+        match call.route.access {
+            Access::Granted(action) if call.route.parameters().any(|name| name == "topic") => {
+                engine.permit(&context, Rule::Granted(action, &call.topic()))?;
+            }
+            Access::Monitor => engine.permit(&context, Rule::Monitor)?,
+            Access::Operator => engine.permit(&context, Rule::Operator)?,
+            Access::Public | Access::Admitted | Access::Granted(_) => {}
+        }
+        call.context = Some(context);
     }
     call.check_query()
-}
-
-fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 async fn conclude(outcome: Result<Answer, Fault>, head: Parts, upload: Upload) -> Answer {

@@ -12,6 +12,7 @@ use weirline_core::{Context, Engine};
 
 use crate::answer::{self, Answer};
 use crate::application::Application;
+use crate::client::Client;
 use crate::fault::{Fault, Kind, excerpt};
 use crate::json;
 use crate::route::{Access, Route};
@@ -19,6 +20,7 @@ use crate::upload::{Limit, Upload};
 
 pub(crate) struct Call {
     pub application: Rc<Application>,
+    pub client: Rc<Client>,
     pub route: &'static Route,
     pub head: Parts,
     pub upload: Upload,

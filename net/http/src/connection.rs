@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -17,6 +18,7 @@ use weirline_io::{Sleep, Stream, TcpStream, timeout};
 
 use crate::answer::Answer;
 use crate::application::{Application, Work};
+use crate::client::{Client, Stranger};
 use crate::fault::{Fault, Kind};
 use crate::settings::{Settings, duration};
 use crate::socket::{self, Activity, Busy, Socket};
@@ -58,12 +60,17 @@ pub(crate) async fn refuse(application: &Application, tcp: TcpStream) {
     }
 }
 
-pub(crate) async fn serve(application: &Rc<Application>, tcp: TcpStream) {
+pub(crate) async fn serve(
+    application: &Rc<Application>,
+    tcp: TcpStream,
+    address: SocketAddr,
+    stranger: Option<Stranger>,
+) {
     let Some(stream) = handshake(application, tcp).await else { return };
-    let settings = &application.settings;
+    let (settings, client) = (&application.settings, Client::new(&stream, address, stranger));
     let (activity, remains) = (Activity::new(), Rc::new(Remains::default()));
     let service = service_fn(|request| {
-        let Work { answer, must_finish } = application.begin(request);
+        let Work { answer, must_finish } = application.begin(&client, request);
         Exchange { answer: Some(answer), must_finish, busy: Some(activity.begin_request()), remains: remains.clone() }
     });
     let mut connection = http1::Builder::new()

@@ -8,6 +8,7 @@
 mod answer;
 mod application;
 mod call;
+mod client;
 mod connection;
 mod fault;
 mod json;

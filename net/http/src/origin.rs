@@ -22,17 +22,30 @@ pub(crate) fn check(headers: &HeaderMap, allowed_hosts: &[String], harmless: boo
     }
     for origin in headers.get_all(ORIGIN) {
         let origin = origin.as_bytes();
-        let authority = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));
-        if !authority.zip(headers.get(HOST)).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host.as_bytes()))
-        {
+        if !is_own(origin, headers) {
             return refuse(format!("a page from {} may not use a node that has no authentication", excerpt(origin)));
         }
     }
-    let from_elsewhere = headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none");
-    if from_elsewhere && !(harmless && headers.get("sec-fetch-dest").is_some_and(|target| target == "document")) {
+    if is_from_elsewhere(headers)
+        && !(harmless && headers.get("sec-fetch-dest").is_some_and(|target| target == "document"))
+    {
         return refuse("a page from another origin may not use a node that has no authentication".to_owned());
     }
     Ok(())
+}
+
+/// Whether a page of another origin has caused the request.
+pub(crate) fn is_foreign(headers: &HeaderMap) -> bool {
+    is_from_elsewhere(headers) || headers.get_all(ORIGIN).iter().any(|origin| !is_own(origin.as_bytes(), headers))
+}
+
+fn is_own(origin: &[u8], headers: &HeaderMap) -> bool {
+    let authority = origin.strip_prefix(b"http://").or_else(|| origin.strip_prefix(b"https://"));
+    authority.zip(headers.get(HOST)).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host.as_bytes()))
+}
+
+fn is_from_elsewhere(headers: &HeaderMap) -> bool {
+    headers.get("sec-fetch-site").is_some_and(|site| site != "same-origin" && site != "none")
 }
 
 fn is_local(authority: &Authority, allowed_hosts: &[String]) -> bool {

@@ -11,7 +11,7 @@ use crate::routes::ROUTES;
 
 pub(crate) type Handler = for<'a> fn(&'a mut Call) -> LocalBoxFuture<'a, Result<Answer, Fault>>;
 
-/// Who may call a route. The engine enforces it; the table states it, for the OpenAPI document and for tests.
+/// Who may call a route. The engine enforces it, and is asked before the handler runs as well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Anyone: the handler gets no context, so it can reach nothing that belongs to a tenant.
@@ -20,6 +20,8 @@ pub enum Access {
     Admitted,
     /// A caller with this action granted.
     Granted(Action),
+    /// A caller who may read figures of the whole cluster.
+    Monitor,
     /// A caller who administers the cluster.
     Operator,
 }

@@ -2,12 +2,12 @@
 //!
 //! To add a route, add a row here, a handler under `resources/`, and its schemas under `openapi/`.
 
-use weirline_core::Action::{Consume, Manage, Publish};
+use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
 
 use crate::resources::{
-    browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, topics,
+    browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, tenants, topics,
 };
-use crate::route::Access::{Admitted, Granted, Operator, Public};
+use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Events, Json, Text};
 use crate::route::Route;
 
@@ -30,7 +30,7 @@ pub static ROUTES: &[Route] = &[
         Public, node::openapi, "Get this document")
         .gives(Json("OpenApi")),
     route!(GET "/metrics", "metrics",
-        Operator, node::metrics, "Get the node's metrics")
+        Monitor, node::metrics, "Get the node's metrics")
         .gives(Text(node::METRICS_TYPE)),
 
     route!(GET "/v1/cluster", "getCluster",
@@ -46,6 +46,32 @@ pub static ROUTES: &[Route] = &[
         Operator, cluster::remove, "Start removing a node; it leaves the list once it holds nothing")
         .gives(Json("Cluster")),
 
+    route!(GET "/v1/whoami", "whoami",
+        Admitted, tenants::whoami, "Get the caller's tenant and grants")
+        .gives(Json("Caller")),
+    route!(GET "/v1/tenants", "listTenants",
+        Operator, tenants::list, "List tenants")
+        .gives(Json("TenantList")),
+    route!(PUT "/v1/tenants/{tenant}", "putTenant",
+        Operator, tenants::put, "Create a tenant, or change its quotas")
+        .takes(Json("TenantRequest")).gives(Json("Tenant")),
+    route!(GET "/v1/tenants/{tenant}", "getTenant",
+        Operator, tenants::show, "Get a tenant's quotas and usage")
+        .gives(Json("Tenant")),
+    route!(DELETE "/v1/tenants/{tenant}", "deleteTenant",
+        Operator, tenants::delete, "Delete a tenant that has no topics, and revoke its tokens"),
+    route!(POST "/v1/tenants/{tenant}/tokens", "createToken",
+        Operator, tenants::create_token, "Make a token; its secret is shown this once")
+        .takes(Json("TokenRequest")).gives(Json("Token")),
+    route!(GET "/v1/tenants/{tenant}/tokens", "listTokens",
+        Operator, tenants::list_tokens, "List a tenant's tokens, without their secrets")
+        .gives(Json("TokenList")),
+    route!(GET "/v1/tenants/{tenant}/tokens/{token}", "getToken",
+        Operator, tenants::show_token, "Get a token, without its secret")
+        .gives(Json("Token")),
+    route!(DELETE "/v1/tenants/{tenant}/tokens/{token}", "revokeToken",
+        Operator, tenants::revoke_token, "Revoke a token, and end its streams"),
+
     route!(GET "/v1/topics", "listTopics",
         Admitted, topics::list, "List topics")
         .gives(Json("TopicList")),
@@ -53,7 +79,7 @@ pub static ROUTES: &[Route] = &[
         Granted(Manage), topics::put, "Create or update a topic")
         .takes(Json("TopicRequest")).gives(Json("Topic")),
     route!(GET "/v1/topics/{topic}", "getTopic",
-        Granted(Consume), topics::show, "Get a topic and the state of its partitions")
+        Granted(Describe), topics::show, "Get a topic and the state of its partitions")
         .gives(Json("Topic")),
     route!(DELETE "/v1/topics/{topic}", "deleteTopic",
         Granted(Manage), topics::delete, "Delete a topic with its events and subscriptions"),
@@ -67,13 +93,13 @@ pub static ROUTES: &[Route] = &[
         .query(&["offset", "max"]).gives(Json("EventPage")),
 
     route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
-        Granted(Consume), subscriptions::list, "List a topic's subscriptions")
+        Granted(Inspect), subscriptions::list, "List a topic's subscriptions")
         .gives(Json("SubscriptionList")),
     route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}", "putSubscription",
         Granted(Manage), subscriptions::put, "Create or update a subscription")
         .takes(Json("SubscriptionRequest")).gives(Json("Subscription")),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}", "getSubscription",
-        Granted(Consume), subscriptions::show, "Get a subscription, its cursors and its lag")
+        Granted(Inspect), subscriptions::show, "Get a subscription, its cursors and its lag")
         .gives(Json("Subscription")),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}", "deleteSubscription",
         Granted(Manage), subscriptions::delete, "Delete a subscription"),

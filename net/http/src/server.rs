@@ -6,6 +6,7 @@ use std::rc::Rc;
 use weirline_io::{Shutdown, TcpListener, spawn, timeout};
 
 use crate::application::Application;
+use crate::client::Strangers;
 use crate::connection;
 use crate::settings::duration;
 
@@ -33,17 +34,19 @@ impl Census {
 }
 
 pub(crate) async fn run(application: Rc<Application>, listener: TcpListener) {
-    let census = Rc::new(Census::default());
-    while let Some((tcp, _)) = application.shutdown.until(listener.accept()).await {
-        let served = census.served.get() < application.settings.connections;
+    let (census, strangers) = (Rc::new(Census::default()), Strangers::default());
+    while let Some((tcp, address)) = application.shutdown.until(listener.accept()).await {
+        let served = census.served.get() < application.settings.connections || strangers.evict_oldest();
         if !served && census.refused.get() >= REFUSALS {
             continue;
         }
         census.count(served).update(|count| count + 1);
+        let evicted = Shutdown::new();
+        let stranger = (served && application.engine.authenticates()).then(|| strangers.enter(evicted.clone()));
         let (application, census) = (application.clone(), census.clone());
         spawn(async move {
             if served {
-                census.abandoned.until(connection::serve(&application, tcp)).await;
+                census.abandoned.until(evicted.until(connection::serve(&application, tcp, address, stranger))).await;
             } else {
                 application.shutdown.until(connection::refuse(&application, tcp)).await;
             }

@@ -10,7 +10,8 @@ use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use quinn::{Connecting, Connection};
-use weirline_core::{Context, Credentials};
+use rustls::pki_types::CertificateDer;
+use weirline_core::{ClientCertificate, Connected, Context, Credentials};
 use weirline_io::timeout;
 use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, ServerFrame, Welcome, Window};
 
@@ -41,9 +42,9 @@ pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: C
     };
     let mut frames = Frames::new(receive, &server.settings);
     let replies = Rc::<Replies>::default();
-    let hello = timeout(left(), hello(&server, &mut frames)).await.unwrap_or_else(|| Err(late()));
-    let context = match hello {
-        Ok(context) => context,
+    let hello = timeout(left(), hello(&server, &connection, &mut frames)).await.unwrap_or_else(|| Err(late()));
+    let (context, _connected) = match hello {
+        Ok(admitted) => admitted,
         Err(failure) => {
             let _ = replies.deliver(send, async { Err(failure.clone()) }).await;
             return close(&connection, &failure);
@@ -57,7 +58,10 @@ pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: C
     let window = Window { batches: settings.window_batches, bytes: settings.window_bytes };
     replies.send(&ServerFrame::Welcome(Welcome { limits: *server.engine.limits(), window }));
     let peer = Peer { server: server.clone(), connection, context };
-    let work = server.shutdown.until(publish::serve(&peer, frames, &replies, window));
+    let withdrawn = pin!(server.engine.withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
+    let work =
+        async { select(withdrawn, pin!(publish::serve(&peer, frames, &replies, window))).await.factor_first().0 };
+    let work = server.shutdown.until(work);
     let first = replies.deliver(send, work.map(|ended| ended.unwrap_or_else(|| Err(shutting_down()))));
     let failure = match select(pin!(first), pin!(consumers(&peer))).await {
         Either::Left((Err(failure), _)) if failure.code != Code::ShuttingDown => failure,
@@ -70,7 +74,11 @@ pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: C
     close(&peer.connection, &failure);
 }
 
-async fn hello(server: &Server, frames: &mut Frames) -> Result<Context, Failure> {
+async fn hello(
+    server: &Server,
+    connection: &Connection,
+    frames: &mut Frames,
+) -> Result<(Context, Option<Connected>), Failure> {
     let rule = "a connection must start with a hello";
     let header = frames.header().await?.ok_or_else(|| Failure::new(Code::BadFrame, rule))?;
     if header.kind != ClientFrame::HELLO {
@@ -79,12 +87,23 @@ async fn hello(server: &Server, frames: &mut Frames) -> Result<Context, Failure>
     let ClientFrame::Hello { token } = frames.frame(header.within(HELLO_BYTES, "a hello")?).await? else {
         return Err(out_of_place(header.kind, rule));
     };
-    let context = server.engine.admit(Credentials { token: token.as_deref() }).map_err(translate::failure)?;
+    let chain =
+        connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer<'static>>>().ok());
+    let certificate = chain.and_then(|chain| ClientCertificate::verified_by_tls(chain.first()?));
+    let credentials = Credentials {
+        token: token.as_deref(),
+        certificate: certificate.as_ref(),
+        address: Some(connection.remote_address()),
+        operation: "quic",
+        ..Credentials::default()
+    };
+    let context = server.engine.admit_when_known(credentials).await.map_err(translate::failure)?;
+    let connected = server.engine.connect(&context).await.map_err(translate::failure)?;
     let limit = server.settings.connections;
     if server.connections.get() >= limit {
         return Err(Failure::new(Code::Unavailable, format!("this core has {limit} connections (quic.connections)")));
     }
-    Ok(context)
+    Ok((context, connected))
 }
 
 /// Serves every later stream, until the connection ends or, at a shutdown, until they have drained.

@@ -3,12 +3,14 @@
 //! Batches reach the engine in the order in which they arrive. Each is read only once the core has memory for it, so
 //! an overloaded core slows its producers through QUIC's own flow control.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Instant;
 
+use futures_util::future::{Either, select};
 use weirline_core::Action;
 use weirline_io::yield_if_needed;
-use weirline_wire::{ClientFrame, Failure, Header, Placement, ServerFrame, Window};
+use weirline_wire::{ClientFrame, Code, Failure, Header, Placement, ServerFrame, Window};
 
 use crate::connection::Peer;
 use crate::incoming::{Frames, out_of_place};
@@ -56,6 +58,10 @@ async fn publish(
     replies: &Rc<Replies>,
 ) -> Result<(), Failure> {
     let engine = &peer.server.engine;
+    // Before any memory is taken, so that a tenant that waits for its quota keeps no other waiting.
+    if let Either::Right(_) = select(pin!(engine.pace(&peer.context)), pin!(peer.connection.closed())).await {
+        return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
+    }
     let reservation = engine.reserve(header.length).await;
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window((read_ahead.bytes() as u32).into());

@@ -47,6 +47,11 @@ impl Presence {
         Ok(self.cluster_id.get().is_some())
     }
 
+    /// Whether this core has applied all that was committed before this boot.
+    pub(crate) fn has_started(&self) -> bool {
+        self.phase.get() >= Phase::Serving
+    }
+
     /// Whether the node is shutting down.
     pub(crate) fn is_leaving(&self) -> bool {
         self.phase.get() >= Phase::Leaving

@@ -9,7 +9,7 @@ use weirline_replica::GroupId;
 
 use crate::problem::Redirect;
 use crate::shard::Shard;
-use crate::{Code, Context, Engine, Problem};
+use crate::{Code, Context, Engine, Problem, Rule};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ClusterStatus {
@@ -118,9 +118,16 @@ impl Shard {
 
 impl Engine {
     /// The cluster as this core knows it. It asks no other node, so it answers in a metadata outage too.
-    pub async fn cluster(&self, _context: &Context) -> Result<ClusterStatus, Problem> {
+    pub async fn cluster(&self, context: &Context) -> Result<ClusterStatus, Problem> {
+        self.shard.permit(context, Rule::Admitted)?;
         self.shard.serving().await?;
-        self.shard.cluster_status()
+        let mut status = self.shard.cluster_status()?;
+        // The counts tell of every tenant's topics.
+        if !context.is_monitor() {
+            (status.moving_partitions, status.under_replicated_partitions) = (0, 0);
+            status.nodes.iter_mut().for_each(|node| (node.leaders, node.replicas) = (0, 0));
+        }
+        Ok(status)
     }
 
     /// Starts to move a node's leadership away, and each of its replicas that another node can take.
@@ -140,12 +147,21 @@ impl Engine {
 
     async fn set_standing(
         &self,
-        _context: &Context,
+        context: &Context,
         node: NodeId,
         standing: Standing,
     ) -> Result<ClusterStatus, Problem> {
+        self.shard.permit(context, Rule::Operator)?;
         self.shard.serving().await?;
         self.shard.propose(Command::SetStanding { node, standing }).await?;
+        self.shard
+            .audit(
+                context,
+                "node.updated",
+                &node.to_string(),
+                serde_json::json!({"standing": format!("{standing:?}").to_lowercase()}),
+            )
+            .await;
         self.shard.cluster_status()
     }
 }

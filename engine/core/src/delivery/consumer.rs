@@ -21,6 +21,7 @@ use super::{
     AttachRequest, Deliveries, DeliveryRange, Mode, PullRequest, SettleAnswer, SettleRequest, SettleResult,
     SettleStatus, Settlement,
 };
+use crate::admission::Watch;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
 
@@ -69,6 +70,7 @@ pub struct Consumer {
     seat: Seat,
     mode: Mode,
     every_leader: bool,
+    credential: Watch,
     asked: RefCell<Option<LocalBoxFuture<'static, Result<Deliveries, Problem>>>>,
 }
 
@@ -82,6 +84,7 @@ impl Consumer {
     /// Dropping the future loses nothing: the next call goes on with the same request, and its limits.
     pub async fn next(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries, Problem> {
         poll_fn(|context| {
+            self.credential.check(context)?;
             let wish = Wish::Next { every_leader: self.every_leader, max_events, max_bytes };
             let mut asked = self.asked.borrow_mut();
             let polled = asked.get_or_insert_with(|| self.seat.ask(wish).boxed_local()).poll_unpin(context);
@@ -122,7 +125,8 @@ impl Engine {
         }
         let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
         let (mut seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
-        let deliveries = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait }).await?;
+        let pulled = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait });
+        let deliveries = self.shard.unless_withdrawn(context, pulled).await?;
         seat.keep_open = true;
         Ok(deliveries)
     }
@@ -137,7 +141,13 @@ impl Engine {
         let AttachRequest { subscriber, every_leader } = request;
         let (seat, mode) = self.take_seat(context, topic, name, subscriber).await?;
         seat.ask(Wish::Attach { every_leader }).await?;
-        Ok(Consumer { seat, mode, every_leader, asked: RefCell::new(None) })
+        Ok(Consumer {
+            seat,
+            mode,
+            every_leader,
+            credential: Watch::new(&self.shard, context),
+            asked: RefCell::new(None),
+        })
     }
 
     pub async fn ack(

@@ -18,6 +18,7 @@ const SELECTED_OFFSETS: usize = 10_000;
 
 /// Where a dead letter stands in the order of a listing.
 type Place = (SubscriberId, PartitionId, Offset);
+type Taking = fn(SubscriptionId, Selection) -> Command;
 
 impl Engine {
     /// One page of dead letters, in the order of subscriber, partition and offset.
@@ -73,7 +74,8 @@ impl Engine {
         name: &str,
         selection: DeadLetterSelection,
     ) -> Result<ReplayAnswer, Problem> {
-        Ok(ReplayAnswer { replayed: self.take_letters(context, topic, name, selection, Command::Replay).await? })
+        let replay = ("deadletters.replayed", Command::Replay as Taking);
+        Ok(ReplayAnswer { replayed: self.take_letters(context, topic, name, selection, replay).await? })
     }
 
     pub async fn purge_dead_letters(
@@ -83,7 +85,8 @@ impl Engine {
         name: &str,
         selection: DeadLetterSelection,
     ) -> Result<PurgeAnswer, Problem> {
-        Ok(PurgeAnswer { purged: self.take_letters(context, topic, name, selection, Command::Purge).await? })
+        let purge = ("deadletters.purged", Command::Purge as Taking);
+        Ok(PurgeAnswer { purged: self.take_letters(context, topic, name, selection, purge).await? })
     }
 
     async fn take_letters(
@@ -92,7 +95,7 @@ impl Engine {
         topic: &str,
         name: &str,
         DeadLetterSelection { subscriber, partition, offsets }: DeadLetterSelection,
-        command: fn(SubscriptionId, Selection) -> Command,
+        (action, command): (&str, Taking),
     ) -> Result<u64, Problem> {
         let target = self.shard.target(context, topic, name, Action::Manage).await?;
         if offsets.as_ref().is_some_and(|offsets| offsets.len() > SELECTED_OFFSETS) {
@@ -104,9 +107,14 @@ impl Engine {
         if let Some(partition) = partition.filter(|partition| partition.0 >= target.topic.partition_count()) {
             return Err(Refusal::NoSuchPartition(partition).into());
         }
+        let mut details = serde_json::json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
         let subscriber = self.shard.chosen_subscriber(&target, subscriber.as_deref()).await?;
         match self.shard.propose_delivery(command(target.id, Selection { subscriber, partition, offsets })).await? {
-            Outcome::Count(count) => Ok(count),
+            Outcome::Count(count) => {
+                details["count"] = count.into();
+                self.shard.audit(context, action, &format!("{topic}/{name}"), details).await;
+                Ok(count)
+            }
             outcome => Err(Problem::from_outcome(outcome)),
         }
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use futures_util::future::try_join_all;
+use serde_json::json;
 use weirline_meta::delivery::{Command, Outcome, Refusal, SubscriberKey, Subscription};
 use weirline_meta::{Topic, Topology};
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
@@ -27,6 +28,7 @@ impl Engine {
         let shard = &self.shard;
         check_name("subscription", name)?;
         shard.topic_for(context, topic, Action::Manage).await?;
+        let details = audited(&request);
         let change = shard.checked_change(request)?;
         shard.catch_up().await?;
         let topic = shard.topic_for(context, topic, Action::Manage).await?;
@@ -38,6 +40,8 @@ impl Engine {
         let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start };
         match shard.propose_delivery(command).await? {
             Outcome::Subscription { id, created } => {
+                let action = if created { "subscription.created" } else { "subscription.updated" };
+                shard.audit(context, action, &format!("{}/{name}", topic.name), details).await;
                 Ok((view(shard, &topic, id, |extents, found| Ok(extents.subscription(&topic, found))).await?, created))
             }
             outcome => Err(Problem::from_outcome(outcome)),
@@ -45,13 +49,13 @@ impl Engine {
     }
 
     pub async fn subscription(&self, context: &Context, topic: &str, name: &str) -> Result<SubscriptionView, Problem> {
-        let target = self.shard.target(context, topic, name, Action::Consume).await?;
+        let target = self.shard.target(context, topic, name, Action::Inspect).await?;
         view(&self.shard, &target.topic, target.id, |extents, found| Ok(extents.subscription(&target.topic, found)))
             .await
     }
 
     pub async fn subscriptions(&self, context: &Context, topic: &str) -> Result<Vec<SubscriptionView>, Problem> {
-        let topic = self.shard.topic_for(context, topic, Action::Consume).await?;
+        let topic = self.shard.topic_for(context, topic, Action::Inspect).await?;
         let extents = Extents::of(&self.shard, &topic).await;
         Ok(self.shard.state().delivery.of_topic(topic.id).map(|found| extents.subscription(&topic, found)).collect())
     }
@@ -59,7 +63,9 @@ impl Engine {
     /// Deletes a subscription with its subscribers and dead letters.
     pub async fn delete_subscription(&self, context: &Context, topic: &str, name: &str) -> Result<(), Problem> {
         let target = self.shard.target(context, topic, name, Action::Manage).await?;
-        carry_out(&self.shard, Command::DeleteSubscription(target.id)).await
+        carry_out(&self.shard, Command::DeleteSubscription(target.id)).await?;
+        self.shard.audit(context, "subscription.deleted", &format!("{topic}/{name}"), json!({})).await;
+        Ok(())
     }
 
     /// Creates or updates a subscriber, and says whether it was created.
@@ -112,8 +118,13 @@ impl Engine {
         subscriber: &str,
     ) -> Result<(), Problem> {
         let target = self.shard.target(context, topic, name, Action::Consume).await?;
-        let subscriber = self.shard.known_subscriber(&target, subscriber).await?;
-        carry_out(&self.shard, Command::DeleteSubscriber(SubscriberKey { subscription: target.id, subscriber })).await
+        let key = SubscriberKey {
+            subscription: target.id,
+            subscriber: self.shard.known_subscriber(&target, subscriber).await?,
+        };
+        carry_out(&self.shard, Command::DeleteSubscriber(key)).await?;
+        self.shard.audit(context, "subscriber.deleted", &format!("{topic}/{name}/{subscriber}"), json!({})).await;
+        Ok(())
     }
 
     /// Moves cursors either way. Their open deliveries become stale, and their failed attempts are forgotten.
@@ -127,7 +138,7 @@ impl Engine {
         let shard = &self.shard;
         let target = shard.target(context, topic, name, Action::Manage).await?;
         let subscriber = shard.chosen_subscriber(&target, request.subscriber.as_deref()).await?;
-        let exact = request.offsets.is_some();
+        let (exact, details) = (request.offsets.is_some(), json!(request));
         let offsets = match (request.to, request.offsets) {
             (Some(to), None) => {
                 let offsets = shard.offsets_at(&target.topic, parse_start("to", &to)?).await?;
@@ -137,12 +148,23 @@ impl Engine {
             _ => return Err(Problem::invalid("a seek needs either \"to\" or \"offsets\" with at least one partition")),
         };
         carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact }).await?;
+        shard.audit(context, "subscription.seek", &format!("{topic}/{name}"), details).await;
         view(shard, &target.topic, target.id, |extents, found| {
             let moved = found.subscribers.values().filter(|moved| subscriber.is_none_or(|id| id == moved.id));
             Ok(SeekAnswer { cursors: extents.cursors(moved) })
         })
         .await
     }
+}
+
+/// The fields that a request gives. A sink can hold secrets in any part, its URL too, so only its presence is kept.
+fn audited(request: &SubscriptionRequest) -> serde_json::Value {
+    // Filters are raw text, which may be nested too deeply to become a value.
+    let mut fields = json!(SubscriptionRequest { sink: None, filters: None, ..request.clone() });
+    fields["filters"] = json!(request.filters.as_ref().map(|filters| filters.get()));
+    fields["sink"] = json!(request.sink.as_ref().map(Option::is_some));
+    fields.as_object_mut().expect("a request is an object").retain(|_, value| !value.is_null());
+    fields
 }
 
 fn check_topology(shard: &Shard, mode: Mode) -> Result<(), Problem> {

@@ -8,7 +8,7 @@ mod host;
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 
-use weirline_meta::{Command, Outcome, State};
+use weirline_meta::{Command, Outcome, Refusal, State};
 use weirline_replica::GroupId;
 
 pub(crate) use self::host::Host;
@@ -52,6 +52,9 @@ impl Shard {
         let Response::Proposed { index, outcome } = self.call_leader(GroupId::METADATA, request, retry).await? else {
             return unexpected();
         };
+        if let Outcome::Refused(Refusal::Quota(exceeded)) = outcome {
+            return Err(self.exceeded(exceeded));
+        }
         if !matches!(outcome, Outcome::Refused(_)) {
             self.applied(index).await.map_err(Problem::with_unknown_outcome)?;
         }
@@ -98,6 +101,7 @@ impl Shard {
             (sessions, &self.presence.changed),
         ];
         signals.into_iter().filter(|(changed, _)| *changed).for_each(|(_, signal)| signal.notify());
+        self.notice_tenants();
         self.metadata.applied.notify();
     }
 }

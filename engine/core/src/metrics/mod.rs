@@ -31,6 +31,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::replication,
     sources::node,
     crate::partition::report,
+    crate::admission::report,
 ];
 
 #[derive(Default)]
@@ -109,12 +110,13 @@ impl Engine {
     }
 
     /// The whole node's metrics, in the Prometheus text format.
-    pub async fn metrics(&self, _context: &Context) -> String {
+    pub async fn metrics(&self, context: &Context) -> Result<String, crate::Problem> {
+        self.shard.permit(context, crate::Rule::Monitor)?;
         let mut whole = Report::default();
         for part in self.shard.on_all_cores(|shard: Rc<Shard>| async move { shard.report() }).await {
             whole.absorb(part);
         }
         sources::disks(&self.shard, &mut whole).await;
-        whole.into_text()
+        Ok(whole.into_text())
     }
 }

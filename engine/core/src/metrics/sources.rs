@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirline_meta::{DEFAULT_TENANT, SYSTEM_TENANT, State};
+use weirline_meta::State;
 use weirline_record::TenantId;
 use weirline_replica::GroupId;
 
@@ -13,12 +13,8 @@ use crate::shard::{FIRST_CORE, Shard};
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The value of the label `tenant`.
-pub(crate) fn tenant_name(_state: &State, tenant: TenantId) -> String {
-    match tenant {
-        SYSTEM_TENANT => "(system)".to_owned(),
-        DEFAULT_TENANT => "default".to_owned(),
-        other => other.to_string(),
-    }
+pub(crate) fn tenant_name(state: &State, tenant: TenantId) -> String {
+    state.tenants.get(tenant).map_or("(system)", |tenant| &tenant.name).to_owned()
 }
 
 pub(super) fn publishing(shard: &Shard, out: &mut Report) {

@@ -41,6 +41,8 @@ pub(crate) enum Request {
     Describe(GroupId),
     /// To a partition's leader.
     OffsetAtTime { group: GroupId, time_ms: u64 },
+    /// To a node's first core.
+    Admission(crate::admission::Note),
     /// To any core: its node's running totals.
     Activity,
 }
@@ -100,6 +102,7 @@ impl Shard {
                 Response::Offset(self.wait_here(group, past, limit).await?)
             }
             Request::Activity => Response::Activity(self.activity().await),
+            Request::Admission(note) => Response::Index(self.serve_note(note).await),
             Request::Describe(group) => Response::Described(self.describe_here(group)?),
             Request::OffsetAtTime { group, time_ms } => {
                 Response::Offset(self.offset_at_time_here(group, time_ms).await?)

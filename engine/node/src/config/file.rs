@@ -18,6 +18,7 @@ pub(crate) struct File {
     pub node: NodeTable,
     pub cluster: Option<ClusterTable>,
     pub auth: Option<AuthTable>,
+    pub audit: weirline_core::AuditSettings,
     pub tls: Option<TlsTable>,
     /// Accepted as part of the fixed form of the file. The node has no webhook sink to apply it to.
     pub webhooks: WebhooksTable,

@@ -10,9 +10,10 @@ use weirline_record::http::{BATCH_TYPE, STRUCTURED_TYPE};
 
 use crate::{Access, Content, Effect, ROUTES, Route, fault};
 
-const SCHEMAS: [&str; 6] = [
+const SCHEMAS: &[&str] = &[
     include_str!("common.json"),
     include_str!("cluster.json"),
+    include_str!("tenants.json"),
     include_str!("topics.json"),
     include_str!("events.json"),
     include_str!("subscriptions.json"),
@@ -27,7 +28,7 @@ pub fn document() -> Value {
     for route in ROUTES {
         paths.entry(route.pattern).or_default().insert(route.method.to_lowercase(), operation(route));
     }
-    let mut schemas: Map<String, Value> = SCHEMAS.into_iter().flat_map(components).collect();
+    let mut schemas: Map<String, Value> = SCHEMAS.iter().copied().flat_map(components).collect();
     schemas["Problem"]["properties"]["code"]["enum"] = fault::codes().into_iter().map(|(code, _)| code).collect();
     json!({
         "openapi": "3.1.0",
@@ -65,9 +66,8 @@ fn operation(route: &Route) -> Value {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
         Access::Operator => (json!([{"bearer": []}, {}]), "Needs the admin token.".to_owned()),
-        Access::Granted(action) => {
-            (json!([{"bearer": []}, {}]), format!("Needs the `{}` grant.", format!("{action:?}").to_lowercase()))
-        }
+        Access::Monitor => (json!([{"bearer": []}, {}]), "Needs the admin token, or one made to monitor.".to_owned()),
+        Access::Granted(action) => (json!([{"bearer": []}, {}]), format!("Needs {}.", action.needs())),
     };
     let mut operation = json!({
         "operationId": route.operation,
@@ -85,7 +85,7 @@ fn operation(route: &Route) -> Value {
 }
 
 fn tag(route: &Route) -> &'static str {
-    let resources = ["dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster"];
+    let resources = ["dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster", "tenants"];
     resources
         .into_iter()
         .find(|resource| route.pattern.split('/').any(|segment| segment == *resource))

@@ -9,6 +9,7 @@ pub(crate) mod publish;
 pub(crate) mod stream;
 pub(crate) mod subscribers;
 pub(crate) mod subscriptions;
+pub(crate) mod tenants;
 pub(crate) mod topics;
 
 type Outcome = Result<crate::answer::Answer, crate::fault::Fault>;

@@ -12,7 +12,8 @@ use super::{Api, SUBSCRIPTION, TOPIC, field, ids};
 fn path_for(pattern: &str) -> String {
     let values =
         [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
-    values.iter().fold(pattern.to_owned(), |path, (parameter, value)| path.replace(parameter, value))
+    let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
+    values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
 #[test]
@@ -47,6 +48,18 @@ fn every_route_answers_as_the_document_says() {
     assert_eq!(api.bare("DELETE", &dead_letters).expect(200), json!({"purged": 1}));
     assert_eq!(api.act("seek", json!({"to": "earliest"}))["cursors"][0]["offset"], 0);
     for path in [&subscriber, SUBSCRIPTION, TOPIC] {
+        api.bare("DELETE", path).expect(204);
+        assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
+    }
+
+    assert_eq!(api.get("/v1/whoami")["tenant"], "default");
+    api.json("PUT", "/v1/tenants/acme", json!({"quotas": {"topics": 1}})).expect(201);
+    assert_eq!(api.get("/v1/tenants")["tenants"][0], api.get("/v1/tenants/acme"));
+    let grants = json!([{"topics": "orders*", "actions": ["publish"], "type_prefixes": ["order."]}]);
+    let made = api.json("POST", "/v1/tenants/acme/tokens", json!({"grants": grants})).expect(200);
+    let token = format!("/v1/tenants/acme/tokens/{}", made["id"].as_str().unwrap());
+    assert_eq!(api.get("/v1/tenants/acme/tokens")["tokens"], json!([api.get(&token)]));
+    for path in [&token, "/v1/tenants/acme"] {
         api.bare("DELETE", path).expect(204);
         assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
     }

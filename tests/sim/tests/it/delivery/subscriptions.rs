@@ -176,7 +176,7 @@ fn drop_oldest_reports_the_gap_to_the_next_pull_and_in_a_metric() {
     assert_eq!(numbers(&deliveries), (start as u32..30).collect::<Vec<_>>());
     client.ack(&ranges(&deliveries));
     assert_eq!(client.view().dropped, start);
-    let metrics = client.call(async |engine, context| engine.metrics(&context).await);
+    let metrics = client.call(async |engine, context| engine.metrics(&context).await).unwrap();
     assert!(metrics.contains(&format!("weirline_gap_events_total {start}\n")), "{metrics}");
     assert_eq!(client.seek(json!({"offsets": {"0": 0}})).unwrap_err().code, Code::Invalid);
 }

@@ -1,0 +1,116 @@
+//! Making, showing and deleting tenants. Only the operator does.
+
+use std::collections::BTreeMap;
+use std::future::ready;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use weirline_meta::{Command, Outcome, Quota, Tenant, TenantCommand};
+
+use super::{Context, Rule, check_name};
+use crate::rpc::unexpected;
+use crate::shard::{FIRST_CORE, Shard};
+use crate::{Code, Engine, Problem};
+
+/// The body of a PUT. An omitted quota keeps its value, and a `null` one is no limit.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TenantRequest {
+    pub quotas: BTreeMap<Quota, Option<u64>>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TenantView {
+    pub name: String,
+    pub quotas: BTreeMap<Quota, Option<u64>>,
+    /// Of each quota but the rates.
+    pub usage: BTreeMap<Quota, u64>,
+}
+
+impl Shard {
+    /// The tenant of this name, as of now, for the operator.
+    pub(super) async fn tenant_for(self: &Rc<Self>, context: &Context, name: &str) -> Result<Tenant, Problem> {
+        self.permit(context, Rule::Operator)?;
+        check_name("tenant", name)?;
+        self.try_catch_up().await?;
+        if self.state().tenants.named(name).is_none() {
+            self.catch_up().await?;
+        }
+        let tenant = self.state().tenants.named(name).cloned();
+        tenant.ok_or_else(|| Problem::new(Code::NotFound, format!("there is no tenant {name:?}")))
+    }
+
+    /// Commits `command`, and returns once every live node acts on it.
+    pub(super) async fn change_tenants(self: &Rc<Self>, command: TenantCommand) -> Result<Outcome, Problem> {
+        let outcome = self.propose(Command::Tenants(command)).await?;
+        self.spread().await;
+        Ok(outcome)
+    }
+
+    async fn view_tenant(self: &Rc<Self>, tenant: Tenant) -> TenantView {
+        let id = tenant.id;
+        let connections = self.on_core(FIRST_CORE, move |shard| ready(shard.connections_of(id))).await;
+        let counted = Quota::ALL.into_iter().filter_map(|quota| Some((quota, self.state().counted(id, quota)?)));
+        let measured = [(Quota::Connections, connections), (Quota::StoredBytes, self.stored_bytes_of(id))];
+        TenantView {
+            name: tenant.name.to_string(),
+            quotas: Quota::ALL.map(|quota| (quota, tenant.quotas.get(&quota).copied())).into(),
+            usage: counted.chain(measured).collect(),
+        }
+    }
+}
+
+impl Engine {
+    /// Creates or updates a tenant, and says whether it was created. A lowered quota takes nothing away.
+    pub async fn put_tenant(
+        &self,
+        context: &Context,
+        name: &str,
+        TenantRequest { quotas }: TenantRequest,
+    ) -> Result<(TenantView, bool), Problem> {
+        let shard = &self.shard;
+        shard.permit(context, Rule::Operator)?;
+        check_name("tenant", name)?;
+        for rate in [Quota::PublishEventsPerS, Quota::PublishBytesPerS] {
+            if quotas.get(&rate) == Some(&Some(0)) {
+                return Err(Problem::invalid(format!(
+                    "quotas.{} must be at least 1, or null for no limit",
+                    rate.name()
+                )));
+            }
+        }
+        shard.serving().await?;
+        let details = json!({"quotas": quotas});
+        let command = TenantCommand::Put { name: name.to_owned(), quotas };
+        let Outcome::Tenant { tenant, created } = shard.change_tenants(command).await? else { return unexpected() };
+        shard.audit(context, if created { "tenant.created" } else { "tenant.updated" }, name, details).await;
+        let tenant = shard.state().tenants.get(tenant).cloned();
+        let tenant = tenant.ok_or_else(|| Problem::new(Code::Conflict, "the tenant was deleted meanwhile"))?;
+        Ok((shard.view_tenant(tenant).await, created))
+    }
+
+    pub async fn tenant(&self, context: &Context, name: &str) -> Result<TenantView, Problem> {
+        Ok(self.shard.view_tenant(self.shard.tenant_for(context, name).await?).await)
+    }
+
+    /// Every tenant, by name.
+    pub async fn tenants(&self, context: &Context) -> Result<Vec<TenantView>, Problem> {
+        self.shard.permit(context, Rule::Operator)?;
+        self.shard.try_catch_up().await?;
+        let tenants: Vec<Tenant> = self.shard.state().tenants.all().cloned().collect();
+        let mut views = Vec::with_capacity(tenants.len());
+        for tenant in tenants {
+            views.push(self.shard.view_tenant(tenant).await);
+        }
+        Ok(views)
+    }
+
+    /// Deletes a tenant that has no topics, and revokes its tokens.
+    pub async fn delete_tenant(&self, context: &Context, name: &str) -> Result<(), Problem> {
+        let tenant = self.shard.tenant_for(context, name).await?;
+        self.shard.change_tenants(TenantCommand::Delete(tenant.id)).await?;
+        self.shard.audit(context, "tenant.deleted", name, json!({})).await;
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! What a credential allows. A grant only ever allows: whatever no grant names is denied.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Permission {
+    Publish,
+    Consume,
+    Manage,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    /// A topic's name, in which each `*` stands for any run of characters.
+    pub topics: String,
+    pub actions: Vec<Permission>,
+    /// If given, a published event's `type` must start with one of these.
+    pub type_prefixes: Option<Vec<String>>,
+    /// If given, a published event's `source` must start with one of these.
+    pub source_prefixes: Option<Vec<String>>,
+}
+
+impl Grant {
+    pub fn names(&self, topic: &str) -> bool {
+        let Some((head, rest)) = self.topics.split_once('*') else { return self.topics == topic };
+        let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+        let between = topic.strip_prefix(head).and_then(|left| left.strip_suffix(tail));
+        between
+            .and_then(|between| middle.split('*').try_fold(between, |left, part| Some(left.split_once(part)?.1)))
+            .is_some()
+    }
+
+    pub fn limits_events(&self) -> bool {
+        self.type_prefixes.is_some() || self.source_prefixes.is_some()
+    }
+
+    pub fn admits_event(&self, event_type: &str, source: &str) -> bool {
+        let fits = |prefixes: &Option<Vec<String>>, text: &str| {
+            prefixes.as_ref().is_none_or(|prefixes| prefixes.iter().any(|prefix| text.starts_with(prefix)))
+        };
+        fits(&self.type_prefixes, event_type) && fits(&self.source_prefixes, source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn on(pattern: &str) -> Grant {
+        Grant { topics: pattern.into(), actions: Vec::new(), type_prefixes: None, source_prefixes: None }
+    }
+
+    /// The definition, by backtracking.
+    fn matches(pattern: &[u8], name: &[u8]) -> bool {
+        match pattern.split_first() {
+            None => name.is_empty(),
+            Some((b'*', rest)) => (0..=name.len()).any(|skipped| matches(rest, &name[skipped..])),
+            Some((byte, rest)) => name.first() == Some(byte) && matches(rest, &name[1..]),
+        }
+    }
+
+    fn text(letters: &'static [u8]) -> impl Strategy<Value = String> {
+        prop::collection::vec(prop::sample::select(letters), 0..7).prop_map(|bytes| String::from_utf8(bytes).unwrap())
+    }
+
+    proptest! {
+        #[test]
+        fn pattern_matches_as_its_definition_says(pattern in text(b"ab*"), name in text(b"ab")) {
+            prop_assert_eq!(on(&pattern).names(&name), matches(pattern.as_bytes(), name.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn event_must_fit_both_lists_of_prefixes() {
+        let lists = |items: &[&str]| Some(items.iter().map(|&item| item.to_owned()).collect());
+        let grant =
+            Grant { type_prefixes: lists(&["order.", "cart."]), source_prefixes: lists(&["/shop/"]), ..on("*") };
+        assert!(grant.admits_event("cart.filled", "/shop/eu"));
+        assert!(!grant.admits_event("invoice.sent", "/shop/eu"));
+        assert!(!grant.admits_event("order.placed", "/billing/shop/"));
+    }
+}

@@ -1,0 +1,91 @@
+//! Who is at the other end of a connection, and how each of their requests is admitted.
+//!
+//! A connection is a stranger's until a request on it has been admitted. At the connection limit the oldest stranger
+//! makes way for a newcomer, so that those without a credential cannot keep out those with one.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use weirline_core::{ClientCertificate, Connected, Context, Credentials, Engine, Problem};
+use weirline_io::{Shutdown, Stream};
+
+type Line = Rc<RefCell<BTreeMap<u64, Shutdown>>>;
+
+/// One core's strangers, the oldest first.
+#[derive(Default)]
+pub(crate) struct Strangers {
+    line: Line,
+    last: Cell<u64>,
+}
+
+/// A place among the strangers, until this is dropped.
+pub(crate) struct Stranger(Line, u64);
+
+impl Strangers {
+    /// `evicted` is triggered if the connection must make way.
+    pub(crate) fn enter(&self, evicted: Shutdown) -> Stranger {
+        self.last.update(|last| last + 1);
+        self.line.borrow_mut().insert(self.last.get(), evicted);
+        Stranger(self.line.clone(), self.last.get())
+    }
+
+    /// Says whether there was one.
+    pub(crate) fn evict_oldest(&self) -> bool {
+        let oldest = self.line.borrow_mut().pop_first();
+        oldest.inspect(|(_, evicted)| evicted.trigger()).is_some()
+    }
+}
+
+impl Drop for Stranger {
+    fn drop(&mut self) {
+        self.0.borrow_mut().remove(&self.1);
+    }
+}
+
+pub(crate) struct Client {
+    address: SocketAddr,
+    certificate: Option<ClientCertificate>,
+    stranger: Cell<Option<Stranger>>,
+    /// A connection counts for the tenant that used it last: a proxy may carry several.
+    connected: RefCell<Option<Connected>>,
+}
+
+impl Client {
+    pub(crate) fn new(stream: &Stream, address: SocketAddr, stranger: Option<Stranger>) -> Rc<Client> {
+        let certificate =
+            stream.peer_certificates().and_then(|chain| ClientCertificate::verified_by_tls(chain.first()?));
+        Rc::new(Client { address, certificate, stranger: Cell::new(stranger), connected: RefCell::default() })
+    }
+
+    pub(crate) async fn admit(
+        &self,
+        engine: &Engine,
+        headers: &HeaderMap,
+        operation: &'static str,
+    ) -> Result<Context, Problem> {
+        let credentials = Credentials {
+            token: bearer_token(headers),
+            // A browser shows its certificate for any page that asks it to, as it would a cookie.
+            certificate: self.certificate.as_ref().filter(|_| !crate::origin::is_foreign(headers)),
+            traceparent: headers.get("traceparent").and_then(|value| value.to_str().ok()),
+            address: Some(self.address),
+            operation,
+        };
+        let context = engine.admit_when_known(credentials).await?;
+        if !self.connected.borrow().as_ref().is_some_and(|connected| connected.is_for(&context)) {
+            let connected = engine.connect(&context).await?;
+            self.connected.replace(connected);
+        }
+        self.stranger.take();
+        Ok(context)
+    }
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}
