@@ -17,6 +17,11 @@ const IDLE_EXIT: Duration = Duration::from_secs(30);
 pub(crate) static FILES: Pool = Pool::new("weirline-files", 16);
 pub(crate) static NAMES: Pool = Pool::new("weirline-names", 8);
 
+/// Runs `read`, which may block on the file system, off the core.
+pub async fn off_core<T: Send + 'static>(read: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    FILES.run(read).await
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Pool {

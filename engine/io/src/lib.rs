@@ -15,6 +15,7 @@ mod shutdown;
 mod timer;
 mod watchdog;
 
+pub use blocking::off_core;
 pub use cpus::{allowed_cpus, pin_thread};
 pub use disk::RealDisk;
 pub use executor::{EXECUTOR_LOG_FILTER, block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};

@@ -159,9 +159,11 @@ fn start_adapters(
     let endpoint = transport.endpoint(udp, Some(server), Queue::Data)?;
     let quic = weirline_quic::serve(engine.clone(), endpoint, shutdown.clone(), config.quic);
 
+    let webhooks = weirline_http::webhook::serve(engine.clone(), shutdown.clone(), config.webhooks.clone());
+
     let reporter = shared.clone();
     spawn(async move {
-        join(http, quic).await;
+        join(join(http, quic), webhooks).await;
         reporter.report(Report::Drained);
     });
     Ok(())

@@ -114,6 +114,11 @@ pub enum Command {
         sweep: u64,
         elapsed_ms: u64,
     },
+    /// Suspends the subscription's sink, if it still has this URL.
+    SuspendSink {
+        subscription: SubscriptionId,
+        url: String,
+    },
 }
 
 impl Command {

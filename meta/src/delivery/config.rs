@@ -1,5 +1,7 @@
 //! What a subscription's owner chooses.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// Who gets each event of a subscription.
@@ -45,14 +47,19 @@ pub enum Start {
     Time(u64),
 }
 
-/// The CloudEvents HTTP mode of a webhook's requests.
+/// The form of a webhook's requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SinkMode {
     #[default]
     Binary,
     Structured,
+    /// The event's data alone, for a receiver that knows nothing of CloudEvents.
+    Data,
 }
+
+/// The subscriber under which a `broadcast` or `multicast` subscription feeds its sink.
+pub const SINK_SUBSCRIBER: &str = "webhook";
 
 /// Where a webhook sends its events.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +68,10 @@ pub struct Sink {
     pub secret: Option<String>,
     pub mode: SinkMode,
     pub handshake: bool,
+    /// Further request headers, by their lower-case names. The values are as secret as `secret`.
+    pub headers: BTreeMap<String, String>,
+    /// The receiver has said that it is gone. Giving the sink again ends that.
+    pub suspended: bool,
 }
 
 impl std::fmt::Debug for Sink {

@@ -15,7 +15,7 @@ mod state;
 mod subscription;
 
 pub use command::{Attempts, Command, CursorId, CursorWrite, Letter, Outcome, Refusal, Selection, SubscriberKey};
-pub use config::{Config, ConfigChange, Mode, NO_FILTERS, Sink, SinkMode, Start};
+pub use config::{Config, ConfigChange, Mode, NO_FILTERS, SINK_SUBSCRIBER, Sink, SinkMode, Start};
 pub use cursor::{Cursor, DeadLetter, Failure, Lane, Lease, Progress, Replay};
 pub use letters::DEAD_LETTERS_PER_CURSOR;
 pub use ranges::{RangeMap, RangeSet};

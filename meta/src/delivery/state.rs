@@ -7,7 +7,7 @@ use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, Subscrip
 
 use super::{
     Command, Config, ConfigChange, Cursor, CursorId, CursorWrite, Mode, NO_FILTERS, Outcome, Progress, Refusal, SHARED,
-    Subscriber, SubscriberKey, Subscription,
+    SINK_SUBSCRIBER, Sink, Subscriber, SubscriberKey, Subscription,
 };
 
 pub const SUBSCRIPTIONS_PER_TOPIC: usize = 10_000;
@@ -61,6 +61,7 @@ impl State {
                 self.sweep(sweep, elapsed_ms);
                 Ok(Outcome::Done)
             }
+            Command::SuspendSink { subscription, url } => self.suspend_sink(subscription, &url),
         };
         outcome.unwrap_or_else(Outcome::Refused)
     }
@@ -184,13 +185,25 @@ impl State {
         }
         for subscriber in subscription.subscribers.values_mut() {
             subscriber.revision += 1;
-            // Deliveries made without regard to order must not stay valid beside ordered ones.
-            if config.ordered != subscription.config.ordered {
+            // Deliveries made without regard to order must not stay valid beside ordered ones, and those
+            // that were on their way to another sink must come again with no attempt counted.
+            let feeds_sink = subscriber.name.as_deref().is_none_or(|name| name == SINK_SUBSCRIBER);
+            if config.ordered != subscription.config.ordered || (feeds_sink && config.sink != subscription.config.sink)
+            {
                 subscriber.cursors.iter_mut().for_each(Cursor::start_epoch);
             }
         }
         subscription.config = config;
         Ok(Outcome::Subscription { id, created: false })
+    }
+
+    fn suspend_sink(&mut self, id: SubscriptionId, url: &str) -> Result<Outcome, Refusal> {
+        let subscription = self.subscriptions.get(&id).ok_or(Refusal::NoSuchSubscription)?;
+        if let Some(sink) = subscription.config.sink.clone().filter(|sink| sink.url == url) {
+            let sink = Some(Some(Sink { suspended: true, ..sink }));
+            self.update_subscription(id, ConfigChange { sink, ..ConfigChange::default() })?;
+        }
+        Ok(Outcome::Done)
     }
 
     fn delete_subscription(&mut self, id: SubscriptionId) -> Result<Outcome, Refusal> {
@@ -287,7 +300,10 @@ impl State {
         self.sweeps += 1;
         for Subscription { config, subscribers, subscriber_names, .. } in self.subscriptions.values_mut() {
             subscribers.retain(|_, subscriber| {
-                let Some(name) = subscriber.name.as_ref().filter(|_| subscriber.sessions.is_empty()) else {
+                // A suspended sink has no consumer, but must keep its place.
+                let is_used =
+                    |name: &str| !subscriber.sessions.is_empty() || (config.sink.is_some() && name == SINK_SUBSCRIBER);
+                let Some(name) = subscriber.name.as_ref().filter(|name| !is_used(name)) else {
                     return true;
                 };
                 let idle_ms = subscriber.idle_ms.map_or(0, |idle_ms| idle_ms.saturating_add(elapsed_ms));

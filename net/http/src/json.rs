@@ -37,6 +37,10 @@ fn explain(path: &str, error: &serde_json::Error) -> Fault {
                 _ => format!("{path}: unknown value {name:?}; {}", advice(name, &known)),
             }
         }
+        // What was found there may be a credential.
+        _ if path.starts_with("sink.secret") || path.starts_with("sink.headers") => {
+            format!("{path}: sink.secret must be a string, and sink.headers an object of strings")
+        }
         _ if path == "." => in_plain_words(message),
         _ => format!("{path}: {}", in_plain_words(message)),
     };

@@ -21,6 +21,7 @@ mod server;
 mod settings;
 mod socket;
 mod upload;
+pub mod webhook;
 
 use std::rc::Rc;
 use std::sync::Arc;

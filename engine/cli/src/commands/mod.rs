@@ -8,5 +8,6 @@ pub mod dlq;
 pub mod log;
 pub mod publish;
 pub mod serve;
+mod sink;
 pub mod subscription;
 pub mod topic;

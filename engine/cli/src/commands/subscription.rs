@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::topic;
+use super::{sink, topic};
 use crate::admin::Admin;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
@@ -109,6 +109,8 @@ struct Settings {
     /// The most deliveries that may be open at once
     #[arg(long, value_name = "N")]
     max_in_flight: Option<u32>,
+    #[command(flatten)]
+    sink: sink::Options,
 }
 
 impl Settings {
@@ -128,6 +130,7 @@ impl Settings {
             ("max_attempts", self.max_attempts.map(Value::from)),
             ("backoff_ms", self.backoff.map(Value::from)),
             ("max_in_flight", self.max_in_flight.map(Value::from)),
+            ("sink", self.sink.body()),
         ])
     }
 }
@@ -200,7 +203,7 @@ fn describe(view: &Value) -> String {
         ("Max attempts", cell(&view["max_attempts"])),
         ("Backoff", backoff.join(",")),
         ("Max in flight", cell(&view["max_in_flight"])),
-        ("Sink", cell(&view["sink"]["url"])),
+        ("Sink", sink::describe(&view["sink"])),
         ("Lag", cell(&view["lag"])),
         ("Dead letters", cell(&view["dead_letters"])),
         ("Expired", cell(&view["expired"])),

@@ -190,7 +190,6 @@ impl Context {
 
 impl Shard {
     /// For the node's own work in a tenant, with every grant there. `part` says who does it.
-    #[allow(dead_code, reason = "the way in for the node's own work")]
     pub(crate) fn context_for(&self, tenant: TenantId, part: &'static str) -> Context {
         let name = self.state().tenants.get(tenant).map_or_else(|| "".into(), |tenant| tenant.name.clone());
         let caller = Caller::unlimited(tenant, name, Principal::Internal(part));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
-pub use weirline_meta::delivery::{Mode, SinkMode};
+pub use weirline_meta::delivery::{Mode, Sink, SinkMode};
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
 
 /// Creates or updates a subscription. An omitted field takes its default, or keeps its value.
@@ -26,13 +26,15 @@ pub struct SubscriptionRequest {
     pub sink: Option<Option<SinkRequest>>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// Replaces the whole sink, and ends its suspension.
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SinkRequest {
     pub url: String,
     pub secret: Option<String>,
     pub mode: Option<SinkMode>,
     pub handshake: Option<bool>,
+    pub headers: Option<BTreeMap<String, String>>,
 }
 
 impl std::fmt::Debug for SinkRequest {
@@ -49,6 +51,9 @@ pub struct SinkView {
     pub mode: SinkMode,
     pub handshake: bool,
     pub signed: bool,
+    /// The names of its further headers.
+    pub headers: Vec<String>,
+    pub suspended: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -75,6 +75,24 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// Attaches the node's own consumer, which waits for the leases. Whoever set it up was admitted then.
+    pub(super) async fn internal(
+        shard: &Rc<Shard>,
+        context: &Context,
+        key: SubscriberKey,
+        mode: Mode,
+    ) -> Result<Consumer, Problem> {
+        let seat = Seat::new(shard, key);
+        seat.ask(Wish::Attach { every_leader: true }).await?;
+        Ok(Consumer {
+            seat,
+            mode,
+            every_leader: true,
+            credential: Watch::new(shard, context),
+            asked: RefCell::new(None),
+        })
+    }
+
     pub fn mode(&self) -> Mode {
         self.mode
     }

@@ -28,6 +28,10 @@ impl Engine {
         let shard = &self.shard;
         check_name("subscription", name)?;
         shard.topic_for(context, topic, Action::Manage).await?;
+        if let Some(Some(_)) = request.sink {
+            // Whoever chooses the sink can read the events.
+            shard.permit(context, crate::Rule::Granted(Action::Consume, topic))?;
+        }
         let details = audited(&request);
         let change = shard.checked_change(request)?;
         shard.catch_up().await?;
@@ -42,6 +46,8 @@ impl Engine {
             Outcome::Subscription { id, created } => {
                 let action = if created { "subscription.created" } else { "subscription.updated" };
                 shard.audit(context, action, &format!("{}/{name}", topic.name), details).await;
+                // Made now, so that a `start` of `latest` means the moment of this request.
+                shard.sink_subscriber(id).await?;
                 Ok((view(shard, &topic, id, |extents, found| Ok(extents.subscription(&topic, found))).await?, created))
             }
             outcome => Err(Problem::from_outcome(outcome)),

@@ -11,10 +11,14 @@ mod manage;
 mod requests;
 mod run;
 mod settings;
+mod sinks;
 mod views;
+mod webhooks;
 
 pub use api::*;
 pub use consumer::Consumer;
 pub(crate) use feed::{Feeds, drain, start};
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
 pub use settings::Settings;
+pub use sinks::{is_private_address, signing_keys};
+pub use webhooks::Webhook;

@@ -6,11 +6,11 @@ use futures_util::future::try_join_all;
 use serde_json::value::RawValue;
 use weirline_filter::{Filter, FilterLimits};
 use weirline_meta::Topic;
-use weirline_meta::delivery::{Command, ConfigChange, NO_FILTERS, Outcome, Refusal, Sink, Start};
+use weirline_meta::delivery::{Command, ConfigChange, NO_FILTERS, Outcome, Refusal, Start};
 use weirline_record::time::parse_rfc3339_ms;
 use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId};
 
-use super::{Mode, SinkRequest, SubscriptionRequest};
+use super::{Mode, SubscriptionRequest};
 use crate::admission::check_name;
 use crate::rpc::Retry;
 use crate::shard::Shard;
@@ -20,7 +20,6 @@ use crate::{Action, Code, Context, Problem};
 pub(super) const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
 const MOST_ATTEMPTS: u64 = 1_000_000_000;
 const BACKOFF_STEPS: usize = 100;
-const SINK_TEXT_BYTES: usize = 2_048;
 
 /// The subscription that a request names.
 pub(super) struct Target {
@@ -151,7 +150,7 @@ impl Shard {
             backoff_ms: request.backoff_ms,
             max_in_flight: request.max_in_flight,
             subscriber_idle_ms: request.subscriber_idle_ms,
-            sink: request.sink.map(|sink| sink.map(checked_sink).transpose()).transpose()?,
+            sink: request.sink.map(|sink| sink.map(|sink| self.checked_sink(sink)).transpose()).transpose()?,
         })
     }
 }
@@ -168,22 +167,12 @@ pub(super) fn parse_start(field: &str, text: &str) -> Result<Start, Problem> {
     }
 }
 
-fn within(field: &str, value: Option<u64>, least: u64, most: u64) -> Result<(), Problem> {
+pub(super) fn within(field: &str, value: Option<u64>, least: u64, most: u64) -> Result<(), Problem> {
     match value {
         Some(value) if value < least => Err(Problem::invalid(format!("{field} must be at least {least}"))),
         Some(value) if value > most => Err(Problem::invalid(format!("{field} must be at most {most}"))),
         _ => Ok(()),
     }
-}
-
-fn checked_sink(SinkRequest { url, secret, mode, handshake }: SinkRequest) -> Result<Sink, Problem> {
-    within("the length of sink.url", Some(url.len() as u64), 1, SINK_TEXT_BYTES as u64)?;
-    within("the length of sink.secret", secret.as_ref().map(|secret| secret.len() as u64), 1, SINK_TEXT_BYTES as u64)?;
-    let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"));
-    if rest.is_none_or(str::is_empty) || url.contains(|c: char| c.is_whitespace() || c.is_control()) {
-        return Err(Problem::invalid("sink.url must be an http or https URL"));
-    }
-    Ok(Sink { url, secret, mode: mode.unwrap_or_default(), handshake: handshake.unwrap_or(false) })
 }
 
 impl From<Refusal> for Problem {

@@ -53,6 +53,8 @@ impl Extents {
                 mode: sink.mode,
                 handshake: sink.handshake,
                 signed: sink.secret.is_some(),
+                headers: sink.headers.keys().cloned().collect(),
+                suspended: sink.suspended,
             }),
             subscribers: subscription.subscriber_names.len(),
             lag: subscribers().map(|subscriber| self.total_lag(subscriber)).sum(),

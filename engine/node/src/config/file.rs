@@ -20,8 +20,7 @@ pub(crate) struct File {
     pub auth: Option<AuthTable>,
     pub audit: weirline_core::AuditSettings,
     pub tls: Option<TlsTable>,
-    /// Accepted as part of the fixed form of the file. The node has no webhook sink to apply it to.
-    pub webhooks: WebhooksTable,
+    pub webhooks: weirline_http::webhook::Settings,
     pub limits: LimitsTable,
     pub storage: StorageSettings,
     pub observability: weirline_core::Observability,
@@ -80,12 +79,6 @@ pub(crate) struct TlsTable {
     pub certificate_file: PathBuf,
     pub key_file: PathBuf,
     pub peer_ca_file: Option<PathBuf>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct WebhooksTable {
-    pub allow_private_targets: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]

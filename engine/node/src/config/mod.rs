@@ -57,6 +57,7 @@ pub(crate) struct Config {
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
+    pub webhooks: weirline_http::webhook::Settings,
 }
 
 impl Config {
@@ -65,6 +66,10 @@ impl Config {
         let allowed = weirline_io::allowed_cpus().map_err(NodeError::system("list the CPUs"))?;
         let mut config = Config::resolve(file, flags, &allowed).map_err(NodeError::Settings)?;
         config.engine.admin_token = config.admin_token_file.as_deref().map(read_token).transpose()?;
+        if let Some(path) = config.webhooks.ca_file.clone() {
+            let trusted = config.webhooks.trust(&read_text("webhooks.ca_file", &path)?);
+            trusted.map_err(|cause| NodeError::file("webhooks.ca_file", &path, cause))?;
+        }
         Ok(config)
     }
 
@@ -105,11 +110,15 @@ impl Config {
             network,
             http,
             quic,
+            webhooks: file.webhooks,
         };
         config.check_values()?;
         config.quic.check()?;
+        config.webhooks.check()?;
         config.check_exposure(flags.insecure)?;
         config.check_advertise()?;
+        let kept_local = config.listeners().all(|(_, address)| is_loopback(address));
+        config.engine.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(kept_local);
         config.http.local_only = is_loopback(config.http_address) && config.admin_token_file.is_none();
         config.http.allowed_hosts.extend(config.advertise.clone());
         Ok(config)

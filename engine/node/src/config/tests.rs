@@ -29,6 +29,17 @@ fn no_settings_make_one_open_node_on_loopback_with_every_cpu() {
 }
 
 #[test]
+fn private_targets_are_allowed_by_default_only_on_loopback() {
+    let allows = |text: &str| {
+        let flags = Flags { insecure: true, ..Flags::default() };
+        with_flags(text, &flags).unwrap().engine.delivery.allow_private_targets
+    };
+    assert!(allows("") && !allows("[webhooks]\nallow_private_targets = false"));
+    assert!(!allows("[node]\nquic = '0.0.0.0:1'"));
+    assert!(allows("[node]\nhttp = '0.0.0.0:1'\n[webhooks]\nallow_private_targets = true"));
+}
+
+#[test]
 fn flags_override_the_file() {
     let file = "[node]\ndata_dir = ['a', 'b']\ncores = [6, 7]\nhttp = '127.0.0.5:1'\nquic = '127.0.0.5:2'";
     let http = "127.0.0.9:9".parse().ok();

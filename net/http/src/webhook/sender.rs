@@ -1,0 +1,290 @@
+//! One sink's consumer. It takes only as many deliveries as it can send at once, and settles each by the answer.
+//!
+//! Invariant: a delivery that it holds is extended until it is settled, so an attempt is counted only for a request
+//! that was made, and with that request's reason.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::future::{Future, poll_fn};
+use std::task::Poll;
+use std::time::{Duration, Instant, SystemTime};
+
+use futures_util::future::{LocalBoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use url::Url;
+use weirline_core::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, Webhook};
+use weirline_core::{Code, Problem};
+use weirline_io::{Shutdown, Sleep, yield_if_needed};
+use weirline_record::Event;
+
+use super::Shared;
+use super::dial::{Dialer, SYSTEM_RESOLVER};
+use super::line::Line;
+use super::message::Messages;
+use super::verdict::{self, Failure};
+
+/// The most payload that is taken at once; the first event is given whatever its size.
+const TAKEN_BYTES: usize = 4 << 20;
+/// How long an unused connection is kept.
+const IDLE_LIMIT: Duration = Duration::from_secs(30);
+const SHORTEST_EXTEND_PERIOD: Duration = Duration::from_millis(10);
+/// A sink that keeps failing is logged this often.
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
+
+/// Something that the sender waited for.
+enum Step {
+    Taken(Result<Deliveries, Problem>),
+    Shaken(Line, Result<Duration, Failure>),
+    Sent(Line, DeliveryRange, Result<(), Failure>),
+    /// Deliveries whose epoch turned out to be over.
+    Stale(Vec<DeliveryRange>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Consent {
+    Unasked,
+    Asking,
+    /// It is asked again before the next delivery.
+    Withheld,
+    /// With the least time between requests.
+    Given(Duration),
+}
+
+/// Why it takes nothing more.
+enum End {
+    Leaving,
+    Gone,
+    Refused(Problem),
+}
+
+struct Sender<'a> {
+    shared: &'a Shared,
+    webhook: &'a Webhook,
+    consumer: &'a Consumer,
+    dialer: &'a Dialer,
+    messages: &'a Messages,
+    steps: FuturesUnordered<LocalBoxFuture<'a, Step>>,
+    taking: bool,
+    /// Taken, and waiting for consent, for a line or for the end of a pause.
+    waiting: VecDeque<(DeliveryRange, Event)>,
+    sending: BTreeSet<DeliveryRange>,
+    /// The least recently used comes first.
+    idle: VecDeque<Line>,
+    consent: Consent,
+    paused_until: Instant,
+    extended_at: Instant,
+    warned_at: Option<Instant>,
+    last_settlement: Option<LocalBoxFuture<'a, Result<Vec<SettleStatus>, Problem>>>,
+    end: Option<End>,
+}
+
+/// Sends until `leave` is triggered, the sink is gone, or the engine ends the consumer.
+pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) -> Result<(), Problem> {
+    let url = Url::parse(&webhook.sink.url).map_err(|error| Problem::new(Code::Invalid, error.to_string()))?;
+    let Some(consumer) = leave.until(webhook.attach()).await.transpose()? else { return Ok(()) };
+    let dialer = Dialer::new(&url, &shared.trust, webhook.allows_private_targets(), SYSTEM_RESOLVER);
+    let messages = Messages::new(url, &webhook.sink, &shared.settings.origin);
+    let mut sender = Sender {
+        shared,
+        webhook,
+        consumer: &consumer,
+        dialer: &dialer,
+        messages: &messages,
+        steps: FuturesUnordered::new(),
+        taking: false,
+        waiting: VecDeque::new(),
+        sending: BTreeSet::new(),
+        idle: VecDeque::new(),
+        consent: if webhook.sink.handshake { Consent::Unasked } else { Consent::Given(Duration::ZERO) },
+        paused_until: Instant::now(),
+        extended_at: Instant::now(),
+        warned_at: None,
+        last_settlement: None,
+        end: None,
+    };
+    let end = sender.send_until_end(leave).await;
+    // Settlements become durable in order, and an epoch that ended first would make them stale.
+    OptionFuture::from(sender.last_settlement.take()).await;
+    match end {
+        End::Leaving => Ok(()),
+        End::Refused(problem) => Err(problem),
+        End::Gone => {
+            let (topic, subscription) = (&webhook.topic, &webhook.subscription);
+            tracing::warn!(topic, subscription, "a sink answered 410, and is suspended until it is given again");
+            webhook.suspend().await
+        }
+    }
+}
+
+impl<'a> Sender<'a> {
+    async fn send_until_end(&mut self, leave: &Shutdown) -> End {
+        let mut left = leave.wait();
+        loop {
+            yield_if_needed().await;
+            let now = Instant::now();
+            self.start_requests(now);
+            if self.sending.is_empty()
+                && let Some(end) = self.end.take()
+            {
+                return end;
+            }
+            self.take_more(now);
+            let mut alarm = self.keep_house(now).map(Sleep::until);
+            let step = poll_fn(|context| {
+                if let Poll::Ready(Some(step)) = self.steps.poll_next_unpin(context) {
+                    return Poll::Ready(Some(step));
+                }
+                if self.end.is_none() && left.poll_unpin(context).is_ready() {
+                    self.end = Some(End::Leaving);
+                    return Poll::Ready(None);
+                }
+                alarm.as_mut().map_or(Poll::Pending, |alarm| alarm.poll_unpin(context).map(|()| None))
+            });
+            if let Some(step) = step.await {
+                self.take_step(step);
+            }
+        }
+    }
+
+    fn start(&mut self, step: impl Future<Output = Step> + 'a) {
+        self.steps.push(step.boxed_local());
+    }
+
+    fn ack_timeout(&self) -> Duration {
+        self.webhook.ack_timeout().unwrap_or_default()
+    }
+
+    fn start_requests(&mut self, now: Instant) {
+        let Sender { shared, webhook, dialer, messages, .. } = *self;
+        let limit = self.ack_timeout();
+        while now >= self.paused_until && matches!(self.end, None | Some(End::Leaving)) {
+            let spacing = match self.consent {
+                Consent::Given(spacing) => spacing,
+                Consent::Asking => return,
+                Consent::Withheld if self.waiting.is_empty() => return,
+                Consent::Unasked | Consent::Withheld => return self.start_handshake(limit),
+            };
+            let core_is_full = self.idle.is_empty() && shared.census.lines() >= shared.settings.connections;
+            if core_is_full && !self.sending.is_empty() {
+                return;
+            }
+            let Some((delivery, event)) = self.waiting.pop_front() else { return };
+            self.paused_until = now + spacing;
+            self.sending.insert(delivery);
+            let mut line = self.line();
+            self.start(async move {
+                let send = async {
+                    let unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+                    let request = messages.delivery(delivery, event.view(), unix_s)?;
+                    verdict::of_delivery(&line.exchange(dialer, request, limit).await?, &webhook.sink)
+                };
+                let outcome = send.await;
+                Step::Sent(line, delivery, outcome)
+            });
+        }
+    }
+
+    fn start_handshake(&mut self, limit: Duration) {
+        let Sender { shared, webhook, dialer, messages, .. } = *self;
+        self.consent = Consent::Asking;
+        let mut line = self.line();
+        self.start(async move {
+            let ask = async {
+                let answer = line.exchange(dialer, messages.handshake()?, limit).await?;
+                verdict::of_handshake(&answer, &webhook.sink, &shared.settings.origin)
+            };
+            let outcome = ask.await;
+            Step::Shaken(line, outcome)
+        });
+    }
+
+    fn line(&mut self) -> Line {
+        self.idle.pop_back().unwrap_or_else(|| Line::new(&self.shared.census))
+    }
+
+    fn take_more(&mut self, now: Instant) {
+        let room = match self.consent {
+            Consent::Given(spacing) if !spacing.is_zero() => 1,
+            _ => usize::MAX,
+        };
+        let room = room.min(self.shared.settings.concurrency - self.sending.len());
+        if room > 0 && !self.taking && self.waiting.is_empty() && now >= self.paused_until && self.end.is_none() {
+            self.taking = true;
+            let consumer = self.consumer;
+            self.start(consumer.next(room as u32, TAKEN_BYTES).map(Step::Taken));
+        }
+    }
+
+    /// Extends what is held and closes what is idle, and says when to look again.
+    fn keep_house(&mut self, now: Instant) -> Option<Instant> {
+        self.idle.retain(|line| now < line.used_at + IDLE_LIMIT);
+        let period = (self.ack_timeout() / 3).max(SHORTEST_EXTEND_PERIOD);
+        let holds = !self.sending.is_empty() || !self.waiting.is_empty();
+        if holds && now >= self.extended_at + period {
+            self.extended_at = now;
+            let held: Vec<_> =
+                self.waiting.iter().map(|(delivery, _)| delivery).chain(&self.sending).copied().collect();
+            let statuses = self.consumer.settle(held.clone(), Settlement::Extend);
+            self.start(statuses.map(|statuses| {
+                let stale = held.into_iter().zip(statuses.unwrap_or_default()).filter(|it| it.1 != SettleStatus::Ok);
+                Step::Stale(stale.map(|(delivery, _)| delivery).collect())
+            }));
+        }
+        let extend = holds.then_some(self.extended_at + period);
+        let close = self.idle.front().map(|line| line.used_at + IDLE_LIMIT);
+        [extend, close, Some(self.paused_until).filter(|&until| now < until)].into_iter().flatten().min()
+    }
+
+    fn take_step(&mut self, step: Step) {
+        match step {
+            Step::Taken(Ok(deliveries)) => {
+                self.taking = false;
+                for run in deliveries.runs {
+                    let events = run.events.into_iter().zip(0..);
+                    self.waiting.extend(events.map(|(event, index)| (run.range.at(index), event)));
+                }
+            }
+            Step::Taken(Err(problem)) => self.end = Some(End::Refused(problem)),
+            Step::Stale(stale) => self.waiting.retain(|(delivery, _)| !stale.contains(delivery)),
+            Step::Shaken(line, outcome) => {
+                self.idle.push_back(line);
+                self.consent = outcome.as_ref().map_or(Consent::Withheld, |&spacing| Consent::Given(spacing));
+                if let Err(failure) = outcome {
+                    let failed = self.waiting.drain(..).map(|(delivery, _)| delivery).collect();
+                    self.fail(failed, failure);
+                }
+            }
+            Step::Sent(line, delivery, outcome) => {
+                self.idle.push_back(line);
+                self.sending.remove(&delivery);
+                match outcome {
+                    Ok(()) => self.settle(vec![delivery], Settlement::Ack),
+                    Err(failure) => self.fail(vec![delivery], failure),
+                }
+            }
+        }
+    }
+
+    fn fail(&mut self, deliveries: Vec<DeliveryRange>, failure: Failure) {
+        let Failure::Attempt { reason, pause } = failure else {
+            self.end = Some(End::Gone);
+            return;
+        };
+        let now = Instant::now();
+        self.paused_until = self.paused_until.max(now + pause.unwrap_or_default());
+        if self.warned_at.is_none_or(|at| now >= at + WARNING_PERIOD) {
+            self.warned_at = Some(now);
+            let (topic, subscription) = (&self.webhook.topic, &self.webhook.subscription);
+            tracing::warn!(topic, subscription, reason, "a webhook request failed");
+        }
+        let delay_ms = pause.map(|pause| pause.as_millis() as u64);
+        self.settle(deliveries, Settlement::Nack { delay_ms, reason: Some(reason) });
+    }
+
+    /// If its write fails, the delivery times out and comes again.
+    fn settle(&mut self, deliveries: Vec<DeliveryRange>, settlement: Settlement) {
+        if !deliveries.is_empty() {
+            self.last_settlement = Some(self.consumer.settle(deliveries, settlement).boxed_local());
+        }
+    }
+}

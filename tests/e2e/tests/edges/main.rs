@@ -1,0 +1,34 @@
+//! The mesh's edges, on real processes: webhooks, and request and reply.
+
+mod receiver;
+mod webhook_failover;
+mod webhook_guards;
+mod webhooks;
+
+use serde_json::{Value, json};
+use weirline_e2e::{Http, event, wait_for, wait_until};
+
+const TOPIC: &str = "/v1/topics/orders";
+const HOOK: &str = "/v1/topics/orders/subscriptions/hook";
+
+/// Makes the topic, with one partition, and the subscription.
+fn subscribe(node: &Http, subscription: Value) -> Value {
+    node.put(TOPIC, json!({"partitions": 1})).expect(201);
+    node.put(HOOK, subscription).expect(201)
+}
+
+/// Publishes an event for each id, with the id as its key.
+fn publish(node: &Http, ids: impl IntoIterator<Item = impl ToString>) {
+    node.publish("orders", &ids.into_iter().map(|id| event(id.to_string(), &id.to_string())).collect::<Vec<_>>());
+}
+
+fn wait_until_settled(node: &Http) {
+    wait_until("every event to be settled", || node.get(HOOK).json()["lag"] == 0);
+}
+
+fn dead_letters(node: &Http, count: usize) -> Vec<Value> {
+    wait_for("the dead letters", || {
+        let page = node.get(&format!("{HOOK}/dead-letters")).expect(200);
+        page["dead_letters"].as_array().filter(|letters| letters.len() == count).cloned()
+    })
+}
