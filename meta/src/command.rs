@@ -6,7 +6,7 @@ use weirline_record::{NodeId, Offset, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, delivery};
+use crate::{Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, delivery};
 
 /// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
 /// the state that it meets.
@@ -45,6 +45,8 @@ pub enum Command {
         node: NodeId,
         standing: Standing,
     },
+    /// Raises the agreed format version, if every member still handles this one.
+    AgreeVersion(u8),
     /// Deletes a member that is being removed and holds nothing any more.
     Forget {
         node: NodeId,
@@ -107,6 +109,13 @@ pub enum Refusal {
     EarlierBoot(NodeId),
     #[error("node {0} is the last active node")]
     LastNode(NodeId),
+    #[error("the cluster uses format version {agreed}, and node {node} handles {handled}; upgrade that node")]
+    BuildTooOld { node: NodeId, handled: Versions, agreed: u8 },
+    #[error(
+        "the cluster uses format version {agreed}, and node {node} handles {handled}; first upgrade every node to a \
+         release in between"
+    )]
+    BuildTooNew { node: NodeId, handled: Versions, agreed: u8 },
     #[error("there is no such topic")]
     NoSuchTopic,
     #[error("the topic has {0} partitions, and that cannot change")]

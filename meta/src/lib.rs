@@ -16,6 +16,7 @@ mod tenants;
 #[cfg(test)]
 mod tests;
 mod topics;
+mod versions;
 
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Outcome, Refusal};
@@ -25,3 +26,4 @@ pub use partition::{Partition, Replica};
 pub use state::State;
 pub use tenants::{Exceeded, Proof, Quota, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics};
+pub use versions::Versions;

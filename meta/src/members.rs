@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::ReplicaId;
 
-use crate::{Outcome, Refusal, State};
+use crate::{Outcome, Refusal, State, Versions};
 
 /// Which ways of owning a cursor a deployment has wired in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +45,8 @@ pub struct Cluster {
     pub topology: Topology,
     /// The nodes that must all have joined before the cluster takes requests.
     pub seeds: BTreeSet<NodeId>,
+    /// The newest format that nodes may send and store.
+    pub format_version: u8,
 }
 
 /// The random identity of a node's stored data. A node that comes back with another has lost what it had promised to
@@ -69,8 +71,7 @@ pub struct Profile {
     /// The pin of the QUIC certificate, in hex.
     pub certificate_sha256: String,
     pub version: String,
-    /// The newest metadata format that the node reads.
-    pub format_version: u8,
+    pub format_versions: Versions,
 }
 
 /// What the operator wants of a node.
@@ -118,6 +119,7 @@ impl Member {
 
 impl State {
     pub(crate) fn join(&mut self, node: NodeId, disk: Disk, profile: Profile) -> Result<Outcome, Refusal> {
+        self.check_versions(node, profile.format_versions)?;
         if self.retired_disks.contains(&disk.metadata) {
             return Err(Refusal::NodeGone(node));
         }
@@ -153,6 +155,7 @@ impl State {
         profile: Profile,
     ) -> Result<Outcome, Refusal> {
         let member = self.members.get(&node).filter(|member| member.disk == disk).ok_or(Refusal::NodeGone(node))?;
+        self.check_versions(node, profile.format_versions)?;
         if boot < member.boot {
             return Err(Refusal::EarlierBoot(node));
         }

@@ -44,6 +44,7 @@ impl State {
             Command::Register { node, disk, boot, profile } => return self.register(node, disk, boot, profile).into(),
             Command::EndSession { node, session } => self.end_session(node, session),
             Command::SetStanding { node, standing } => return self.set_standing(node, standing).into(),
+            Command::AgreeVersion(version) => return self.agree_version(version).into(),
             Command::Forget { node } => return self.forget(node).into(),
             Command::PutTopic { tenant, name, change, placement } => {
                 return self.put_topic(tenant, name, change, &placement).into();

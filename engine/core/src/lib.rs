@@ -39,4 +39,4 @@ pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicR
 pub use settings::{Advertised, ClusterSettings, Settings, StorageSettings, Timing};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView};
-pub use weirline_meta::{OnFull, Topology};
+pub use weirline_meta::{OnFull, Topology, Versions};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use weirline_meta::{Profile, Topology};
+use weirline_meta::{Profile, Topology, Versions};
 use weirline_record::{Limits, NodeId};
 use weirline_replica::HubSettings;
 
@@ -16,6 +16,8 @@ pub struct Settings {
     /// One for each device. The first also holds the node's identity and the metadata log.
     pub data_dirs: Vec<PathBuf>,
     pub advertised: Advertised,
+    /// The build's own, except where a simulation plays another release.
+    pub format_versions: Versions,
     /// `None` for a node that stands alone.
     pub cluster: Option<ClusterSettings>,
     /// Its presence turns authentication on.
@@ -122,6 +124,7 @@ impl Settings {
             cores: 1,
             data_dirs: vec![data_dir],
             advertised: Advertised::default(),
+            format_versions: Versions::THIS_BUILD,
             cluster: None,
             admin_token: None,
             audit: Default::default(),
@@ -175,7 +178,7 @@ impl Settings {
 
     pub(crate) fn profile(&self) -> Profile {
         let Advertised { http, https, quic, peer, certificate_sha256 } = self.advertised.clone();
-        let (version, format_version) = (env!("CARGO_PKG_VERSION").into(), weirline_meta::FORMAT_VERSION);
-        Profile { http, https, quic, peer, cores: self.cores, certificate_sha256, version, format_version }
+        let (version, format_versions) = (env!("CARGO_PKG_VERSION").into(), self.format_versions);
+        Profile { http, https, quic, peer, cores: self.cores, certificate_sha256, version, format_versions }
     }
 }

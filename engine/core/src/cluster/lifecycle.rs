@@ -146,6 +146,7 @@ async fn found(shard: &Rc<Shard>, identity: &Identity) {
         name: membership.name.clone(),
         topology: membership.topology,
         seeds: shard.settings.cluster_or_alone().seeds.into_keys().collect(),
+        format_version: shard.settings.format_versions.oldest,
     };
     let command =
         Command::Found { cluster, node: identity.node, disk: identity.disk, profile: shard.settings.profile() };

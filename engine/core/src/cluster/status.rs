@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topology, placement};
+use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topology, Versions, placement};
 use weirline_record::NodeId;
 use weirline_replica::GroupId;
 
@@ -16,6 +16,8 @@ pub struct ClusterStatus {
     pub name: String,
     pub id: String,
     pub topology: Topology,
+    /// What the members have agreed to send and store.
+    pub format_version: u8,
     /// The node that answered.
     pub node: NodeId,
     pub metadata_leader: Option<NodeId>,
@@ -46,6 +48,7 @@ pub struct NodeStatus {
     pub cores: u16,
     pub certificate_sha256: String,
     pub version: String,
+    pub format_versions: Versions,
     pub state: NodeState,
     /// Whether its session is being renewed, whatever its state.
     pub live: bool,
@@ -78,6 +81,7 @@ impl Shard {
             cores: member.profile.cores,
             certificate_sha256: member.profile.certificate_sha256.clone(),
             version: member.profile.version.clone(),
+            format_versions: member.profile.format_versions,
             state: match (member.standing, member.session) {
                 (Standing::Removing, _) => NodeState::Removing,
                 (_, None) => NodeState::Down,
@@ -107,6 +111,7 @@ impl Shard {
             name: cluster.name.clone(),
             id: format!("{:016x}", cluster.id),
             topology: cluster.topology,
+            format_version: cluster.format_version,
             node: self.address.node,
             metadata_leader: self.leader_of(GroupId::METADATA),
             nodes: nodes.into_values().collect(),

@@ -72,6 +72,9 @@ fn next_step(shard: &Shard, group: &Group) -> Option<Command> {
     if let Some(&node) = state.members.keys().find(|&&node| voters_right && state.can_forget(node)) {
         return Some(Command::Forget { node });
     }
+    if let Some(version) = state.version_to_agree() {
+        return Some(Command::AgreeVersion(version));
+    }
     let moves = placement::moves(&state);
     (!moves.is_empty()).then_some(Command::Reassign(moves))
 }

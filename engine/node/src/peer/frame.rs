@@ -1,14 +1,16 @@
 //! What travels on a peer stream: one hello, then frames, each after its length.
 //!
-//! The hello is `WLPR`, a version (u16) and the lane (u8). Numbers are little-endian.
+//! The hello is `WLPR` and three bytes: the sender's oldest format version, how many newer ones it handles, and the
+//! lane. Numbers are little-endian.
 
 use bytes::{BufMut, Bytes, BytesMut};
+use weirline_core::Versions;
 
 use super::Lane;
 
 pub(super) const HELLO_BYTES: usize = 7;
 const MAGIC: &[u8; 4] = b"WLPR";
-const VERSION: u16 = 1;
+const OURS: Versions = Versions::THIS_BUILD;
 
 /// Far above a batch, because a snapshot of the metadata is one frame too.
 pub(super) const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -21,10 +23,8 @@ const SHARE_FROM_BYTES: usize = 1024;
 pub(super) enum FrameError {
     #[error("the stream does not start with a Weirline peer hello")]
     NotAPeer,
-    #[error(
-        "peer protocol version {0} is not spoken by the receiving node, which has version {VERSION}; upgrade the older one"
-    )]
-    Version(u16),
+    #[error("peer protocol {0} is not spoken by the receiving node, which has {OURS}; upgrade the older one")]
+    Version(Versions),
     #[error("there is no lane {0}")]
     Lane(u8),
     #[error("a frame of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
@@ -32,17 +32,18 @@ pub(super) enum FrameError {
 }
 
 pub(super) fn hello(lane: Lane) -> Vec<u8> {
-    [&MAGIC[..], &VERSION.to_le_bytes(), &[u8::from(matches!(lane, Lane::Bulk))]].concat()
+    [&MAGIC[..], &[OURS.oldest, OURS.newest - OURS.oldest, u8::from(matches!(lane, Lane::Bulk))]].concat()
 }
 
 pub(super) fn read_hello(hello: [u8; HELLO_BYTES]) -> Result<Lane, FrameError> {
-    let [magic @ .., low, high, lane] = hello;
-    match (u16::from_le_bytes([low, high]), lane) {
+    let [magic @ .., oldest, newer, lane] = hello;
+    let theirs = Versions { oldest, newest: oldest.saturating_add(newer) };
+    match lane {
         _ if magic != *MAGIC => Err(FrameError::NotAPeer),
-        (VERSION, 0) => Ok(Lane::Control),
-        (VERSION, 1) => Ok(Lane::Bulk),
-        (VERSION, lane) => Err(FrameError::Lane(lane)),
-        (version, _) => Err(FrameError::Version(version)),
+        _ if !theirs.overlaps(OURS) => Err(FrameError::Version(theirs)),
+        0 => Ok(Lane::Control),
+        1 => Ok(Lane::Bulk),
+        lane => Err(FrameError::Lane(lane)),
     }
 }
 
@@ -140,9 +141,14 @@ mod tests {
     }
 
     #[test]
+    fn a_newer_release_that_still_speaks_our_version_is_heard() {
+        assert!(matches!(read_hello(*b"WLPR\x01\x02\0"), Ok(Lane::Control)));
+    }
+
+    #[test]
     fn a_hello_of_another_version_or_protocol_is_refused() {
         assert!(matches!(read_hello(hello(Lane::Bulk).try_into().unwrap()), Ok(Lane::Bulk)));
-        assert_eq!(read_hello(*b"WLPR\x02\0\0").err(), Some(FrameError::Version(2)));
+        assert_eq!(read_hello(*b"WLPR\x02\0\0").err(), Some(FrameError::Version(Versions { oldest: 2, newest: 2 })));
         assert_eq!(read_hello(*b"WLPR\x01\0\x09").err(), Some(FrameError::Lane(9)));
         assert_eq!(read_hello(*b"GET / H").err(), Some(FrameError::NotAPeer));
     }
