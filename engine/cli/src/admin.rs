@@ -79,6 +79,11 @@ impl Admin {
         Ok(Admin { agent: config.build().into(), connection: connection.clone() })
     }
 
+    /// For a caller that needs other time limits, or the headers of an answer.
+    pub fn agent(&self) -> &ureq::Agent {
+        &self.agent
+    }
+
     pub fn get(&self, path: &str) -> anyhow::Result<Answer> {
         self.call(Method::GET, path, None)
     }

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use anyhow::Context;
 use weirline_client::{Client, ClientOptions};
 
+pub const DEFAULT_SERVER: &str = "http://127.0.0.1:7680";
+
 /// Global, so that they may stand before or after an action, as in `topic --json list`.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The HTTP address of any node
-    #[arg(long, global = true, env = "WEIRLINE_SERVER", value_name = "URL", default_value = "http://127.0.0.1:7680")]
+    #[arg(long, global = true, env = "WEIRLINE_SERVER", value_name = "URL", default_value = DEFAULT_SERVER)]
     #[arg(value_parser = parse_server)]
     pub server: String,
 

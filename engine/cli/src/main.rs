@@ -44,6 +44,10 @@ enum Command {
     Cluster(commands::cluster::Arguments),
     /// Verify, dump and repair the logs of a stopped node
     Log(commands::log::Arguments),
+    /// Check this host and its cluster, and say how to mend each finding
+    Doctor(commands::doctor::Arguments),
+    /// Write the manual pages into a directory
+    Man(commands::man::Arguments),
     /// Print a completion script for a shell
     Completions(commands::completions::Arguments),
 }
@@ -59,6 +63,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),
+        Command::Doctor(arguments) => commands::doctor::run(arguments),
+        Command::Man(arguments) => commands::man::run(arguments),
         Command::Completions(arguments) => commands::completions::run(arguments),
     }
 }

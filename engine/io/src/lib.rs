@@ -10,6 +10,7 @@ mod executor;
 mod mailbox;
 mod net;
 mod preflight;
+pub mod probe;
 mod readiness;
 mod shutdown;
 mod timer;

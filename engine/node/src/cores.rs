@@ -20,6 +20,7 @@ use crate::config::Config;
 use crate::network::RealNetwork;
 use crate::peer::{PeerSettings, Peers};
 use crate::sockets::Sockets;
+use crate::systemd::Pulses;
 use crate::tls::Credentials;
 
 /// From the supervisor to a core, in this order.
@@ -52,6 +53,7 @@ pub(crate) struct Shared {
     pub locks: Vec<DirectoryLock>,
     pub mailboxes: Vec<Mailbox<Job>>,
     pub reports: mpsc::Sender<Report>,
+    pub pulses: Pulses,
 }
 
 impl Shared {
@@ -95,6 +97,7 @@ impl Core {
 
     async fn serve(self) -> io::Result<()> {
         let Core { id, shared, sockets, jobs, mut orders } = self;
+        shared.pulses.beat_on(id);
         let peers = sockets.peer.map(|socket| Peers::new(socket, shared.peer_settings(id))).transpose()?;
         let network = Rc::new(RealNetwork { cores: shared.mailboxes.clone(), peers: peers.clone() });
         let disk = Rc::new(RealDisk::new(shared.locks.first())?);

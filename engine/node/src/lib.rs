@@ -6,9 +6,11 @@ mod cores;
 mod local_cluster;
 mod logging;
 mod network;
+mod outline;
 mod peer;
 mod serve;
 mod sockets;
+mod systemd;
 mod tls;
 
 use std::io;
@@ -17,6 +19,7 @@ use std::path::PathBuf;
 pub use config::{Flags, Listen};
 pub use local_cluster::serve_local_cluster;
 pub use logging::LogFormat;
+pub use outline::Outline;
 pub use serve::serve;
 
 /// Why a node did not start, or stopped by itself.

@@ -14,6 +14,7 @@ use weirline_record::CoreId;
 
 use crate::config::Config;
 use crate::cores::{Core, Order, Report, Shared};
+use crate::systemd::{self, Pulses};
 use crate::tls::Credentials;
 use crate::{Flags, NodeError, banner, logging, sockets};
 
@@ -31,6 +32,7 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
     on_stop_signals(move || drop(signals.send(Report::Signal)))?;
     let (shared, orders) = start(Config::load(flags)?, sender)?;
 
+    shared.pulses.report_to_systemd().map_err(NodeError::system("start the watchdog"))?;
     let mut ready = 0;
     loop {
         match reports.recv().expect("the shared state holds a sender") {
@@ -43,8 +45,10 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
         }
         if ready == orders.len() {
             banner::print_ready(&shared.settings, shared.config.admin_token_file.as_deref());
+            systemd::ready();
         }
     }
+    systemd::stopping();
     tracing::info!("draining; a second signal stops the node at once");
     let limit = STEP_LIMIT + Duration::from_millis(shared.config.http.drain_ms.min(u32::MAX.into()));
     for order in [Order::Drain, Order::Stop, Order::Exit] {
@@ -66,7 +70,8 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
     banner::log_start(&settings, &config.cpus);
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
-    let shared = Arc::new(Shared { config, settings, credentials, locks, mailboxes, reports });
+    let pulses = Pulses::new(sockets.len());
+    let shared = Arc::new(Shared { config, settings, credentials, locks, mailboxes, reports, pulses });
     let mut all_orders = Vec::new();
     for (index, (sockets, jobs)) in sockets.into_iter().zip(inboxes).enumerate() {
         let (sender, orders) = mailbox();

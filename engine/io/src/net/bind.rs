@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 use crate::preflight::{PreflightError, retry_while_busy};
 
 const BACKLOG: i32 = 4096;
-const UDP_BUFFER_BYTES: usize = 4 << 20;
+pub(crate) const UDP_BUFFER_BYTES: usize = 4 << 20;
 /// How often to look for a free run of ports when the system picks the first.
 const RANGE_ATTEMPTS: usize = 64;
 

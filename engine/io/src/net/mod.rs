@@ -6,6 +6,7 @@ mod stream;
 mod tcp;
 mod udp;
 
+pub(crate) use bind::UDP_BUFFER_BYTES;
 pub use bind::{bind_tcp, bind_udp, bind_udp_range};
 pub use quic::QuicSettings;
 pub use stream::{HyperTimer, Stream, crypto_provider};
