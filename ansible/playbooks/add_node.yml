@@ -1,0 +1,24 @@
+---
+- name: Check the choice of node
+  ansible.builtin.import_playbook: check_target.yml
+
+- name: Open the other nodes to the new one
+  hosts: "{{ weirline_group | default('weirline') }}:!{{ weirline_target | default('all') }}"
+  become: true
+  gather_facts: false
+  any_errors_fatal: true
+  tasks:
+    - name: Run the role
+      ansible.builtin.import_role:
+        name: weirline.appliance.weirline
+        tasks_from: neighbours
+
+- name: Install the new node
+  hosts: "{{ weirline_target | default([]) }}"
+  become: true
+  gather_facts: false
+  any_errors_fatal: true
+  tasks:
+    - name: Run the role
+      ansible.builtin.import_role:
+        name: weirline.appliance.weirline

@@ -1,0 +1,121 @@
+"""Everything that the playbooks need to know about a host, in one round trip."""
+
+from __future__ import annotations
+
+import glob
+import ipaddress
+import os
+import re
+import socket
+import ssl
+from pathlib import Path
+
+from ansible.module_utils.basic import AnsibleModule
+
+DOCUMENTATION = """
+module: node_info
+short_description: Describe a host and its Weirline node
+description:
+  - Changes nothing, and returns no secret.
+author: The Weirline authors
+options:
+  resolve: {description: "Names, addresses or networks to give as networks.", type: list, elements: str, default: []}
+  commands: {description: Programs to look for., type: list, elements: str, default: []}
+  host: {description: "The node's own address, to see which certificate it serves.", type: str}
+  port: {description: Its HTTPS port., type: int, default: 7680}
+"""
+
+EXAMPLES = """
+- name: Look at the host
+  weirline.appliance.node_info:
+  register: node
+"""
+
+RETURN = """
+systemd: {description: Whether systemd runs the host., type: bool, returned: success}
+container: {description: Whether the host shares another's kernel., type: bool, returned: success}
+cpus: {description: The number of CPUs., type: int, returned: success}
+missing_commands: {description: Those of O(commands) that are not installed., type: list, returned: success}
+networks: {description: What O(resolve) stands for., type: list, returned: success}
+running: {description: Whether the node has started and has not stopped., type: bool, returned: success}
+outdated: {description: Whether its binary or settings have changed since it started., type: bool, returned: success}
+has_credentials: {description: Whether the host has been given an authority., type: bool, returned: success}
+used_data_dir: {description: "The first data directory, if a node has run in it.", type: str, returned: success}
+serves_certificate: {description: Whether the node serves the installed one., type: bool, returned: if O(host) is given}
+"""
+
+SETTINGS = Path("/etc/weirline/weirline.toml")
+READ_AT_START = [
+    "/usr/bin/weirline",
+    str(SETTINGS),
+    "/etc/weirline/admin.token",
+    "/etc/systemd/system/weirline.service.d/*.conf",
+]
+# systemd makes it at each start of the node, and removes it at each stop.
+RUNTIME_DIRECTORY = Path("/run/weirline")
+
+
+def is_outdated() -> bool:
+    """Goes by the files, not by what one run has changed, so that a run that broke off is completed by the next."""
+    try:
+        started = RUNTIME_DIRECTORY.stat().st_ctime_ns
+    except FileNotFoundError:
+        return False
+    return any(os.stat(path).st_ctime_ns > started for pattern in READ_AT_START for path in glob.glob(pattern))
+
+
+def used_data_dir() -> str:
+    text = SETTINGS.read_text(encoding="utf-8") if SETTINGS.exists() else ""
+    first = re.search(r"""^\s*data_dir\s*=[\s\[]*["']([^"']+)""", text, re.MULTILINE)
+    return first[1] if first and Path(first[1], "identity").exists() else ""
+
+
+def networks_of(module: AnsibleModule, name: str) -> list[str]:
+    try:
+        return [str(ipaddress.ip_network(name, strict=False))]
+    except ValueError:
+        pass
+    try:
+        return [str(ipaddress.ip_network(found[4][0])) for found in socket.getaddrinfo(name, None)]
+    except (OSError, ValueError) as error:
+        module.fail_json(msg=f"this host cannot resolve {name}: {error}; set weirline_address to an IP address")
+        raise
+
+
+def serves_certificate(host: str, port: int) -> bool:
+    try:
+        served = ssl.get_server_certificate((host, port), timeout=10)
+    except OSError:
+        return False
+    return "".join(served.split()) in "".join(Path("/etc/weirline/node.pem").read_text(encoding="utf-8").split())
+
+
+def main() -> None:
+    module = AnsibleModule(
+        argument_spec={
+            "resolve": {"type": "list", "elements": "str", "default": []},
+            "commands": {"type": "list", "elements": "str", "default": []},
+            "host": {"type": "str"},
+            "port": {"type": "int", "default": 7680},
+        },
+        supports_check_mode=True,
+    )
+    systemd = Path("/run/systemd/system").is_dir()
+    host = module.params["host"]
+    module.exit_json(
+        changed=False,
+        systemd=systemd,
+        container=systemd and module.run_command(["systemd-detect-virt", "--container"])[0] == 0,
+        cpus=os.cpu_count(),
+        missing_commands=[name for name in module.params["commands"] if not module.get_bin_path(name)],
+        networks=sorted({network for name in module.params["resolve"] for network in networks_of(module, name)}),
+        running=systemd and module.run_command(["systemctl", "is-active", "weirline"])[0] == 0,
+        outdated=is_outdated(),
+        has_credentials=Path("/etc/weirline/ca.pem").exists(),
+        used_data_dir=used_data_dir(),
+        serves_certificate=host and serves_certificate(host, module.params["port"]),
+    )
+
+
+if __name__ == "__main__":
+    main()

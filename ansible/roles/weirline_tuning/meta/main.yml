@@ -1,0 +1,9 @@
+---
+galaxy_info:
+  author: The Weirline authors
+  description: Tunes a host's kernel for a Weirline node
+  license: Apache-2.0
+  min_ansible_version: "2.19"
+  platforms:
+    - name: Debian
+      versions: [bookworm]
