@@ -6,7 +6,9 @@ use weirline_record::{NodeId, Offset, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, delivery};
+use crate::{
+    Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, delivery,
+};
 
 /// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
 /// the state that it meets.

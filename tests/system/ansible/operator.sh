@@ -43,7 +43,7 @@ weirline_command: $WEIRLINE_BINARY
 weirline_package_file: $(echo "$lab"/weirline_*-"$1"_*.deb)
 weirline_settings: $2
 weirline_disks_devices: [/dev/nvme0n1]
-weirline_cpus: [$(sed -n 's/^Cpus_allowed_list:\s*\([0-9]*\).*/\1/p' /proc/self/status)]
+weirline_cpus: ["{{ ($(python3 -c 'import os; print(sorted(os.sched_getaffinity(0)))') * 4)[weirline_node_id] }}"]
 weirline_client_networks: [192.0.2.1/32]
 weirline_wait_seconds: 240
 monitoring_prometheus_group: root

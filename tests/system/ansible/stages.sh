@@ -104,11 +104,17 @@ start_load() {
 a_bad_setting_stops_the_upgrade_at_the_first_node() {
     local before
     before=$(invocations)
-    choose 2 '{limits: {event_byte: 4096}}'
+    choose 1 '{limits: {event_byte: 4096}}'
     refused play upgrade
     expect_in "$(cat "$lab/play.log")" 'did you mean `event_bytes`?'
-    expect "the revisions" "$(on_each_host dpkg-query --show weirline | sed 's/.*-//' | xargs)" "2 1 1"
     expect "the processes" "$(invocations)" "$before"
+
+    # This one is valid, so it shows only when the node starts: the host has no such address.
+    choose 2 '{node: {quic: "192.0.2.99:7700"}}'
+    refused play upgrade
+    expect_in "$(cat "$lab/play.log")" "did not become ready" "cannot listen on UDP"
+    expect "the revisions" "$(on_each_host dpkg-query --show weirline | sed 's/.*-//' | xargs)" "2 1 1"
+    expect "the other nodes' processes" "$(invocations | tail -n 2)" "$(tail -n 2 <<<"$before")"
 }
 
 an_upgrade_restarts_one_node_at_a_time() {

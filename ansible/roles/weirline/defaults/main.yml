@@ -31,6 +31,7 @@ weirline_client_networks: [0.0.0.0/0, "::/0"]
 weirline_peer_networks: []
 
 weirline_drain: "{{ groups[weirline_group] | length in [2, 3] }}"
+weirline_start_seconds: 600
 weirline_wait_seconds: 3600
 weirline_wipe: false
 weirline_backup_dir: /var/backups/weirline

@@ -109,8 +109,12 @@ argument_specs:
           Whether to drain a node before its restart. True by default for two or three nodes. With more, a drain copies
           every replica away, and the handover of an ordinary stop is enough for topics with three replicas.
         type: bool
+      weirline_start_seconds:
+        description: How long a node may take to become ready.
+        type: int
+        default: 600
       weirline_wait_seconds:
-        description: How long a drain, a restart or the copying of replicas may take.
+        description: How long a drain or the copying of replicas may take.
         type: int
         default: 3600
       weirline_wipe:

@@ -25,10 +25,15 @@
     no_block: true
   when: weirline_host.running or not ansible_check_mode
 
-- name: Wait for the node and its replicas
+- name: Wait for the node
+  ansible.builtin.import_tasks: become_ready.yml
+  vars:
+    weirline_wanted_state: started
+  when: not weirline_host.running and not ansible_check_mode
+
+- name: Wait for its replicas
   ansible.builtin.command: "{{ weirline_admin }} cluster wait --timeout {{ weirline_wait_seconds }}s"
   changed_when: false
-  when: not weirline_host.running
 
 - name: See whether the running node has the new files
   weirline.appliance.node_info:

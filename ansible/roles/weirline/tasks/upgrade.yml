@@ -22,11 +22,10 @@
       changed_when: true
       when: weirline_node.running and weirline_drain | bool
 
-    - name: Stop it, and start it until it is ready
-      ansible.builtin.systemd_service:
-        name: weirline
-        state: restarted
-      timeout: "{{ weirline_wait_seconds }}"
+    - name: Stop it and start it
+      ansible.builtin.import_tasks: become_ready.yml
+      vars:
+        weirline_wanted_state: restarted
 
     - name: Give it work again
       ansible.builtin.command: "{{ weirline_admin }} cluster resume {{ weirline_node_id }}"
