@@ -145,7 +145,10 @@ fn choose_leader(loads: &Loads, nodes: &mut [NodeId]) {
 /// three vote, or five in a cluster of five or more.
 pub fn metadata_members(state: &State, current: &[ReplicaId]) -> (Vec<ReplicaId>, Vec<ReplicaId>) {
     let mut members: Vec<_> = state.members.values().collect();
-    members.sort_by_key(|m| (m.standing == Standing::Removing, !current.contains(&m.metadata_replica()), m.id));
+    // Where there is a choice, as when five voters become three, those that are up get the votes.
+    members.sort_by_key(|m| {
+        (m.standing == Standing::Removing, !current.contains(&m.metadata_replica()), m.session.is_none(), m.id)
+    });
     let staying = members.iter().filter(|member| member.standing != Standing::Removing).count();
     let mut voters: Vec<ReplicaId> = members.iter().map(|member| member.metadata_replica()).collect();
     let learners = voters.split_off(if staying >= 5 { 5 } else { staying.min(3) });

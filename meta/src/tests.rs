@@ -227,6 +227,16 @@ fn three_or_five_members_vote_on_metadata() {
 }
 
 #[test]
+fn five_voters_that_become_three_leave_out_the_one_that_is_down() {
+    let mut state = cluster(5);
+    let (five, _) = placement::metadata_members(&state, &[]);
+    silence(&mut state, 1);
+    apply(&mut state, Command::SetStanding { node: NodeId(5), standing: Standing::Removing });
+    let (three, _) = placement::metadata_members(&state, &five);
+    assert!(three.iter().map(|voter| voter.node.0).eq([2, 3, 4]));
+}
+
+#[test]
 fn snapshot_round_trips_and_a_newer_format_is_refused() {
     let mut state = cluster(3);
     create(&mut state, "a", 4, 2);

@@ -27,7 +27,7 @@ pub use admission::{
     JwtSettings, Principal, Rule, TenantRequest, TenantView, TokenRequest, TokenView, Trust,
 };
 pub use budget::Reservation;
-pub use cluster::{ClusterStatus, NodeState, NodeStatus, StartError};
+pub use cluster::{ClusterHealth, ClusterStatus, NodeHealth, NodeState, NodeStatus, StartError};
 pub use engine::Engine;
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Family, Histogram, Report};

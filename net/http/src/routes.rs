@@ -36,6 +36,9 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/v1/cluster", "getCluster",
         Admitted, cluster::show, "Get the cluster's members and addresses")
         .gives(Json("Cluster")),
+    route!(GET "/v1/cluster/health", "getClusterHealth",
+        Operator, cluster::health, "Ask every node whether its replicas are caught up")
+        .gives(Json("ClusterHealth")),
     route!(POST "/v1/cluster/nodes/{node}/drain", "drainNode",
         Operator, cluster::drain, "Start moving replicas off a node")
         .gives(Json("Cluster")),

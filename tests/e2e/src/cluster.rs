@@ -20,8 +20,8 @@ impl Cluster {
         Node::builder().start_cluster(size)
     }
 
-    pub(crate) fn new(builder: NodeBuilder, seeds: u32) -> Cluster {
-        let mut cluster = Cluster { nodes: Vec::new(), seeds, builder, subnet: Arc::new(Subnet::claim()) };
+    pub(crate) fn new(builder: NodeBuilder, seeds: u32, subnet: Subnet) -> Cluster {
+        let mut cluster = Cluster { nodes: Vec::new(), seeds, builder, subnet: Arc::new(subnet) };
         for _ in 0..seeds {
             cluster.add();
         }

@@ -63,7 +63,11 @@ impl NodeBuilder {
 
     /// A cluster of nodes 1 to `size`, none of them started.
     pub fn build_cluster(self, size: u32) -> Cluster {
-        Cluster::new(self, size)
+        self.build_cluster_in(Subnet::claim(), size)
+    }
+
+    pub fn build_cluster_in(self, subnet: Subnet, size: u32) -> Cluster {
+        Cluster::new(self, size, subnet)
     }
 
     pub(crate) fn member(self, subnet: Arc<Subnet>, id: u32, seeds: u32) -> Node {
@@ -154,8 +158,13 @@ impl Node {
 
     /// Starts the process, killing the one before if it still runs, and does not wait.
     pub fn launch(&mut self) {
+        self.launch_as(self.serve_command());
+    }
+
+    /// [`Node::launch`], with a changed [`Node::serve_command`].
+    pub fn launch_as(&mut self, command: Command) {
         self.kill();
-        self.runs.push(Process::start(self.serve_command()));
+        self.runs.push(Process::start(command));
     }
 
     /// Waits until `/readyz` answers 200. Panics at once if the process ends.

@@ -10,23 +10,28 @@ const QUIC_PORT: u16 = 17700;
 const PEER_PORT: u16 = 17900;
 const CLAIM_PORT: u16 = 17679;
 
-/// The addresses `127.a.b.1` to `127.a.b.254`, held until this is dropped.
+/// The addresses `127.a.b.1` to `127.a.b.254`, held until this is dropped, or a private block.
 pub struct Subnet {
-    prefix: [u8; 2],
-    _claim: TcpListener,
+    prefix: [u8; 3],
+    _claim: Option<TcpListener>,
 }
 
 impl Subnet {
     pub fn claim() -> Subnet {
         crate::wait_for("a free block of loopback addresses", || {
-            let prefix = [fastrand::u8(100..=250), fastrand::u8(..)];
-            let claim = TcpListener::bind((Ipv4Addr::new(127, prefix[0], prefix[1], 1), CLAIM_PORT)).ok()?;
-            Some(Subnet { prefix, _claim: claim })
+            let prefix = [127, fastrand::u8(100..=250), fastrand::u8(..)];
+            let claim = TcpListener::bind((Ipv4Addr::new(prefix[0], prefix[1], prefix[2], 1), CLAIM_PORT)).ok()?;
+            Some(Subnet { prefix, _claim: Some(claim) })
         })
     }
 
+    /// `10.77.0.1` to `10.77.0.254`, for a test that has network namespaces of its own.
+    pub fn private() -> Subnet {
+        Subnet { prefix: [10, 77, 0], _claim: None }
+    }
+
     pub fn ip(&self, node: u32) -> Ipv4Addr {
-        Ipv4Addr::new(127, self.prefix[0], self.prefix[1], node.try_into().expect("a node id below 255"))
+        Ipv4Addr::new(self.prefix[0], self.prefix[1], self.prefix[2], node.try_into().expect("a node id below 255"))
     }
 
     pub fn http(&self, node: u32) -> SocketAddr {

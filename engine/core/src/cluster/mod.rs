@@ -1,5 +1,6 @@
 //! A node's life in its cluster: joining, keeping its session, stewarding as the metadata leader, and leaving.
 
+mod health;
 mod identity;
 mod join;
 mod lifecycle;
@@ -8,6 +9,8 @@ mod session;
 mod status;
 mod steward;
 
+pub(crate) use self::health::Led;
+pub use self::health::{ClusterHealth, NodeHealth};
 pub(crate) use self::join::{Applicant, JoinAnswer};
 pub use self::lifecycle::StartError;
 pub(crate) use self::lifecycle::{run, shut_down};

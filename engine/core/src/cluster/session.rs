@@ -53,6 +53,7 @@ pub(super) async fn keep(shard: &Rc<Shard>, identity: &Identity) -> StartError {
     let timing = shard.settings.timing;
     loop {
         shard.presence.changed.until(|| !shard.presence.is_leaving()).await;
+        shard.greet_moved_seeds();
         let (node, disk, boot) = (identity.node, identity.disk, identity.boot);
         let register = Command::Register { node, disk, boot, profile: shard.settings.profile() };
         let session = match shard.propose_for_outcome(register).await {

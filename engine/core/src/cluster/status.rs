@@ -24,7 +24,7 @@ pub struct ClusterStatus {
     pub nodes: Vec<NodeStatus>,
     /// Partitions whose replicas are on their way to other nodes, or about to be.
     pub moving_partitions: usize,
-    /// Partitions with a replica that is down or still being filled.
+    /// Partitions with a replica that is down, still being filled, or missing.
     pub under_replicated_partitions: usize,
 }
 
@@ -35,6 +35,17 @@ pub enum NodeState {
     Down,
     Draining,
     Removing,
+}
+
+impl NodeState {
+    pub(super) fn of(member: &Member) -> NodeState {
+        match (member.standing, member.session) {
+            (Standing::Removing, _) => NodeState::Removing,
+            (_, None) => NodeState::Down,
+            (Standing::Draining, _) => NodeState::Draining,
+            (Standing::Active, _) => NodeState::Up,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -82,12 +93,7 @@ impl Shard {
             certificate_sha256: member.profile.certificate_sha256.clone(),
             version: member.profile.version.clone(),
             format_versions: member.profile.format_versions,
-            state: match (member.standing, member.session) {
-                (Standing::Removing, _) => NodeState::Removing,
-                (_, None) => NodeState::Down,
-                (Standing::Draining, _) => NodeState::Draining,
-                (Standing::Active, _) => NodeState::Up,
-            },
+            state: NodeState::of(member),
             live: member.session.is_some(),
             leaders: 0,
             replicas: 0,
@@ -98,8 +104,9 @@ impl Shard {
         let (mut moving_partitions, mut under_replicated_partitions) = (0, 0);
         for (group, topic, partition) in state.topics.partitions() {
             let whole = partition.replicas.iter().all(|r| r.filled && nodes.get(&r.id.node).is_some_and(|n| n.live));
+            let wanted = state.members.len().min(topic.settings.replicas as usize);
             moving_partitions += usize::from(partition.moving || due.contains(&group));
-            under_replicated_partitions += usize::from(!whole);
+            under_replicated_partitions += usize::from(!whole || partition.replicas.len() < wanted);
             for holder in partition.holders().filter(|_| topic.tenant != SYSTEM_TENANT) {
                 if let Some(node) = nodes.get_mut(&holder.id.node) {
                     node.replicas += 1;

@@ -95,6 +95,9 @@ impl Shard {
     }
 
     fn announce(&self, placement: bool, leaders: bool, sessions: bool) {
+        if sessions {
+            self.prefer_recorded_addresses();
+        }
         let signals = [
             (placement, &self.partitions.assigned),
             (leaders, &self.leaders.changed),

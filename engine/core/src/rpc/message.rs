@@ -10,7 +10,7 @@ use weirline_record::{Batch, NodeId, Offset};
 use weirline_replica::GroupId;
 
 use crate::Problem;
-use crate::cluster::{Applicant, JoinAnswer, Renewal};
+use crate::cluster::{Applicant, JoinAnswer, Led, Renewal};
 use crate::metrics::Activity;
 use crate::partition::{Appended, LogState, RawChunk};
 use crate::shard::Shard;
@@ -45,6 +45,8 @@ pub(crate) enum Request {
     Admission(crate::admission::Note),
     /// To any core: its node's running totals.
     Activity,
+    /// To any member: which logs does it lead, and who keeps up?
+    Survey,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +61,7 @@ pub(crate) enum Response {
     Offset(Offset),
     Described(LogState),
     Activity(Box<Activity>),
+    Surveyed(Vec<Led>),
 }
 
 impl Request {
@@ -103,6 +106,7 @@ impl Shard {
             }
             Request::Activity => Response::Activity(self.activity().await),
             Request::Admission(note) => Response::Index(self.serve_note(note).await),
+            Request::Survey => Response::Surveyed(self.serve_survey().await?),
             Request::Describe(group) => Response::Described(self.describe_here(group)?),
             Request::OffsetAtTime { group, time_ms } => {
                 Response::Offset(self.offset_at_time_here(group, time_ms).await?)

@@ -37,6 +37,11 @@ impl Rpc {
     pub(crate) fn new(random: u64) -> Rpc {
         Rpc { last_call: Cell::new(random), calls: RefCell::default(), heard: RefCell::default() }
     }
+
+    fn new_call(&self) -> u64 {
+        self.last_call.update(|call| call.wrapping_add(1));
+        self.last_call.get()
+    }
 }
 
 /// Forgets a call when its caller stops waiting.
@@ -70,8 +75,7 @@ impl Shard {
     }
 
     async fn call_peer(&self, peer: &str, node: NodeId, request: Request) -> Answer {
-        self.rpc.last_call.update(|call| call.wrapping_add(1));
-        let open = OpenCall(&self.rpc, self.rpc.last_call.get());
+        let open = OpenCall(&self.rpc, self.rpc.new_call());
         let (sender, receiver) = oneshot::channel();
         self.rpc.calls.borrow_mut().insert(open.1, sender);
         self.send_frame(peer, node, Body::Request(open.1, request));
@@ -88,6 +92,22 @@ impl Shard {
         heard
             .or_else(|| Some(self.state().members.get(&node)?.profile.peer.clone()))
             .or_else(|| self.settings.cluster.as_ref()?.seeds.get(&node).cloned())
+    }
+
+    /// Writes to each seed whose address in the settings is not the recorded one, so that the two hear each other. A
+    /// new address is recorded only with a majority, which nodes that have all moved could otherwise never find.
+    pub(crate) fn greet_moved_seeds(&self) {
+        let seeds = self.settings.cluster.iter().flat_map(|cluster| &cluster.seeds);
+        for (&node, peer) in seeds.filter(|(node, _)| **node != self.address.node) {
+            if self.peer_of(node).is_some_and(|known| known != *peer) {
+                self.send_frame(peer, node, Body::Request(self.rpc.new_call(), Request::Probe));
+            }
+        }
+    }
+
+    /// A member that has started again may have another address, and never write to this core from it.
+    pub(crate) fn prefer_recorded_addresses(&self) {
+        self.rpc.heard.borrow_mut().retain(|node, _| !self.state().members.contains_key(node));
     }
 
     fn send_frame(&self, peer: &str, to: NodeId, body: Body) {

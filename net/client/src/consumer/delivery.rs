@@ -1,6 +1,6 @@
 //! One delivery, as the application sees it.
 
-use weirline_record::{Event, EventRef, NodeId, Offset, PartitionId};
+use weirline_record::{Epoch, Event, EventRef, NodeId, Offset, PartitionId};
 use weirline_wire::DeliveryRange;
 
 use crate::{Error, convert};
@@ -36,6 +36,16 @@ impl Delivery {
     /// From 1.
     pub fn attempt(&self) -> u32 {
         self.id.range.attempt
+    }
+
+    /// The node that made the delivery.
+    pub fn node(&self) -> NodeId {
+        self.id.node
+    }
+
+    /// The epoch of the cursor's lease. It rises with each change of holder and each seek.
+    pub fn epoch(&self) -> Epoch {
+        self.id.range.cursor.epoch
     }
 
     /// The event, decoded for cloudevents-sdk.

@@ -10,6 +10,10 @@ pub(crate) async fn show(call: &mut Call) -> Outcome {
     Ok(answer::json(&call.engine().cluster(call.context()).await?))
 }
 
+pub(crate) async fn health(call: &mut Call) -> Outcome {
+    Ok(answer::json(&call.engine().cluster_health(call.context()).await?))
+}
+
 pub(crate) async fn drain(call: &mut Call) -> Outcome {
     Ok(answer::json(&call.engine().drain_node(call.context(), NodeId(call.path_number("node")?)).await?))
 }
