@@ -79,7 +79,9 @@ impl Stage {
 
     #[track_caller]
     pub fn progress(&self, when: &str) {
-        self.clients.record.await_progress(when);
+        let (record, since) = (&self.clients.record, self.clients.record.now());
+        record.await_progress(when);
+        println!("{since:>6.1?} to {:>6.1?}: progress {when}", record.now());
     }
 
     /// Waits until every node is back and caught up, and the clients make progress.
@@ -126,7 +128,8 @@ impl Stage {
         let history = self.clients.finish(&self.cluster[through]);
         let count = |outcome| history.publishes.iter().filter(|publish| publish.outcome == outcome).count();
         println!(
-            "{} publishes ({} rejected, {} unknown), {} deliveries, {} looks at a cursor, epochs up to {}",
+            "{:>6.1?}: {} publishes ({} rejected, {} unknown), {} deliveries, {} looks at a cursor, epochs up to {}",
+            self.clients.record.now(),
             history.publishes.len(),
             count(Outcome::Refused),
             count(Outcome::Unknown),
