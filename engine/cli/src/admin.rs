@@ -67,8 +67,9 @@ impl Admin {
     pub fn new(connection: &Connection) -> anyhow::Result<Admin> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let roots = connection.ca.as_deref().map_or(Ok(RootCerts::WebPki), read_authorities)?;
+        let tls = TlsConfig::builder().client_cert(connection.identity()?.map(|identity| identity.for_https()));
         let config = ureq::Agent::config_builder()
-            .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots).build())
+            .tls_config(tls.unversioned_rustls_crypto_provider(provider).root_certs(roots).build())
             .timeout_connect(Some(CONNECT_LIMIT))
             .timeout_global(Some(REQUEST_LIMIT))
             .http_status_as_error(false)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use weirline_client::{Client, ClientOptions};
+use weirline_client::{Client, ClientOptions, Identity};
 
 pub const DEFAULT_SERVER: &str = "http://127.0.0.1:7680";
 
@@ -24,6 +24,14 @@ pub struct Connection {
     #[arg(long, global = true, value_name = "FILE")]
     pub ca: Option<PathBuf>,
 
+    /// A PEM certificate to show to the server, in place of a token
+    #[arg(long, global = true, value_name = "FILE", requires = "client_key")]
+    pub client_cert: Option<PathBuf>,
+
+    /// The PEM key of that certificate
+    #[arg(long, global = true, value_name = "FILE", requires = "client_cert")]
+    pub client_key: Option<PathBuf>,
+
     /// Print JSON for programs to read
     #[arg(long, global = true)]
     pub json: bool,
@@ -35,10 +43,20 @@ impl Connection {
         self.token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
 
+    pub fn identity(&self) -> anyhow::Result<Option<Identity>> {
+        let files = self.client_cert.as_deref().zip(self.client_key.as_deref());
+        Ok(files.map(|(certificate, key)| Identity::from_files(certificate, key)).transpose()?)
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Client> {
         let token = self.token().map(str::to_owned);
-        Ok(Client::connect(ClientOptions { token, ca_file: self.ca.clone(), ..ClientOptions::new(&self.server) })
-            .await?)
+        Ok(Client::connect(ClientOptions {
+            token,
+            identity: self.identity()?,
+            ca_file: self.ca.clone(),
+            ..ClientOptions::new(&self.server)
+        })
+        .await?)
     }
 }
 

@@ -42,6 +42,12 @@ enum Command {
     Dlq(commands::dlq::Arguments),
     /// Show the cluster, and drain or remove a node
     Cluster(commands::cluster::Arguments),
+    /// Create, list, show, update and delete tenants, with their quotas
+    Tenant(commands::tenant::Arguments),
+    /// Create, list and revoke tokens
+    Token(commands::token::Arguments),
+    /// Make an authority, and certificates for nodes and clients
+    Cert(commands::cert::Arguments),
     /// Verify, dump and repair the logs of a stopped node
     Log(commands::log::Arguments),
     /// Check this host and its cluster, and say how to mend each finding
@@ -62,6 +68,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
+        Command::Tenant(arguments) => commands::tenant::run(arguments),
+        Command::Token(arguments) => commands::token::run(arguments),
+        Command::Cert(arguments) => commands::cert::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),
         Command::Doctor(arguments) => commands::doctor::run(arguments),
         Command::Man(arguments) => commands::man::run(arguments),

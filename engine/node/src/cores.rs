@@ -22,6 +22,7 @@ use crate::peer::{PeerSettings, Peers};
 use crate::sockets::Sockets;
 use crate::systemd::Pulses;
 use crate::tls::Credentials;
+use crate::tls::reload::Watcher;
 
 /// From the supervisor to a core, in this order.
 #[derive(Clone, Copy)]
@@ -49,6 +50,7 @@ pub(crate) struct Shared {
     pub config: Config,
     pub settings: Arc<Settings>,
     pub credentials: Credentials,
+    pub watcher: Watcher,
     /// Of each data directory.
     pub locks: Vec<DirectoryLock>,
     pub mailboxes: Vec<Mailbox<Job>>,
@@ -106,6 +108,7 @@ impl Core {
             let engine = engine.clone();
             peers.listen(move |frame| engine.receive_frame(frame));
         }
+        shared.watcher.feed(&engine);
         start_engine(&shared, &engine, jobs);
         let shutdown = Shutdown::new();
         start_adapters(&shared, id, &engine, (sockets.http, sockets.quic), &shutdown)?;

@@ -21,6 +21,7 @@ pub use local_cluster::serve_local_cluster;
 pub use logging::LogFormat;
 pub use outline::Outline;
 pub use serve::serve;
+pub use tls::issue::{CertificateOrder, issue_certificates};
 
 /// Why a node did not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]

@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::cores::{Core, Order, Report, Shared};
 use crate::systemd::{self, Pulses};
 use crate::tls::Credentials;
+use crate::tls::reload::Watcher;
 use crate::{Flags, NodeError, banner, logging, sockets};
 
 /// How long each step of stopping may take, beyond the time that requests in flight are given.
@@ -67,11 +68,12 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
     let credentials = configured.map_or_else(|| Credentials::self_signed(&data_dirs[0]), Ok)?;
     let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
     let settings = Arc::new(Settings { advertised, ..config.engine.clone() });
+    let watcher = Watcher::start(&config, &credentials, &settings.advertised)?;
     banner::log_start(&settings, &config.cpus);
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
     let pulses = Pulses::new(sockets.len());
-    let shared = Arc::new(Shared { config, settings, credentials, locks, mailboxes, reports, pulses });
+    let shared = Arc::new(Shared { config, settings, credentials, watcher, locks, mailboxes, reports, pulses });
     let mut all_orders = Vec::new();
     for (index, (sockets, jobs)) in sockets.into_iter().zip(inboxes).enumerate() {
         let (sender, orders) = mailbox();

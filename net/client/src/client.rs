@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::cluster::Cluster;
-use crate::{Consumer, ConsumerOptions, Error, Member, Producer, ProducerOptions};
+use crate::{Consumer, ConsumerOptions, Error, Identity, Member, Producer, ProducerOptions};
 
 /// Where the cluster is, and who is asking.
 #[derive(Clone)]
@@ -14,6 +14,8 @@ pub struct ClientOptions {
     /// The HTTP addresses of any nodes. One that answers is enough; the others are learnt from it.
     pub servers: Vec<String>,
     pub token: Option<String>,
+    /// A client certificate. The server looks at it only if there is no token.
+    pub identity: Option<Identity>,
     /// PEM certificates that HTTPS and QUIC servers must chain to. Without them, QUIC trusts the pins that
     /// `GET /v1/cluster` lists.
     pub ca_file: Option<PathBuf>,
@@ -27,6 +29,7 @@ impl ClientOptions {
         ClientOptions {
             servers: vec![server.into()],
             token: None,
+            identity: None,
             ca_file: None,
             connect_timeout: Duration::from_secs(15),
         }

@@ -15,7 +15,7 @@ use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
 use socket2::{Domain, Socket, Type};
 
 use crate::session::Purpose;
-use crate::{Error, lock};
+use crate::{Error, Identity, lock};
 
 const SOCKET_BUFFER_BYTES: usize = 4 * 1024 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 8 * 1024 * 1024;
@@ -24,16 +24,18 @@ pub(crate) struct Transport {
     provider: Arc<CryptoProvider>,
     authorities: Vec<CertificateDer<'static>>,
     roots: Option<Arc<RootCertStore>>,
+    identity: Option<Identity>,
     /// For IPv4 and IPv6, each made when first needed.
     endpoints: Mutex<[Option<Endpoint>; 2]>,
 }
 
 impl Transport {
-    pub fn new(ca_file: Option<&Path>) -> Result<Transport, Error> {
+    pub fn new(ca_file: Option<&Path>, identity: Option<Identity>) -> Result<Transport, Error> {
         let mut transport = Transport {
             provider: Arc::new(rustls::crypto::aws_lc_rs::default_provider()),
             authorities: Vec::new(),
             roots: None,
+            identity,
             endpoints: Mutex::default(),
         };
         if let Some(path) = ca_file {
@@ -57,7 +59,7 @@ impl Transport {
             let certificates = self.authorities.iter().map(|der| ureq::tls::Certificate::from_der(der).to_owned());
             config = config.root_certs(certificates.into());
         }
-        config.build()
+        config.client_cert(self.identity.as_ref().map(Identity::for_https)).build()
     }
 
     /// Shakes hands with `address` (`host:port`), trying each of the host's addresses.
@@ -91,7 +93,10 @@ impl Transport {
                 return Err(Error::Unreachable(format!("no certificate pin is known for {address}; give a CA file")));
             }
         };
-        let mut tls = builder.with_no_client_auth();
+        let mut tls = match &self.identity {
+            Some(identity) => builder.with_client_cert_resolver(identity.for_quic()),
+            None => builder.with_no_client_auth(),
+        };
         tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
         let crypto = QuicClientConfig::try_from(tls).expect("the provider has QUIC's initial cipher suite");
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));

@@ -1,6 +1,7 @@
 //! One module for each command, with its `Arguments` and its `run`.
 
 pub mod bench;
+pub mod cert;
 pub mod cluster;
 pub mod completions;
 pub mod consume;
@@ -12,4 +13,6 @@ pub mod publish;
 pub mod serve;
 mod sink;
 pub mod subscription;
+pub mod tenant;
+pub mod token;
 pub mod topic;

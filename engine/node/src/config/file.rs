@@ -71,6 +71,7 @@ pub(crate) struct ClusterTable {
 #[serde(deny_unknown_fields)]
 pub(crate) struct AuthTable {
     pub admin_token_file: PathBuf,
+    pub jwt: Option<weirline_core::JwtSettings>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -79,6 +80,7 @@ pub(crate) struct TlsTable {
     pub certificate_file: PathBuf,
     pub key_file: PathBuf,
     pub peer_ca_file: Option<PathBuf>,
+    pub client_ca_file: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]

@@ -23,6 +23,7 @@ pub(crate) const DEFAULT_HTTP: SocketAddr = loopback(7680);
 pub(crate) const DEFAULT_QUIC: SocketAddr = loopback(7700);
 pub(crate) const DEFAULT_PEER: SocketAddr = loopback(7900);
 const MAX_CORES: usize = 1024;
+const STRONG_TOKEN_BYTES: usize = 20;
 
 const fn loopback(port: u16) -> SocketAddr {
     SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, port))
@@ -54,6 +55,7 @@ pub(crate) struct Config {
     pub advertise: Option<String>,
     pub tls: Option<TlsTable>,
     pub admin_token_file: Option<PathBuf>,
+    pub jwt: Option<weirline_core::JwtSettings>,
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
@@ -105,6 +107,7 @@ impl Config {
             quic_address: flags.quic.or(node.quic).map_or(DEFAULT_QUIC, |listen| listen.0),
             peer_address,
             advertise: flags.advertise.clone().or(node.advertise),
+            jwt: file.auth.as_ref().and_then(|auth| auth.jwt.clone()),
             admin_token_file: file.auth.map(|auth| auth.admin_token_file),
             tls,
             network,
@@ -135,6 +138,14 @@ impl Config {
         let rules = [
             (data_dirs.iter().all(|path| !path.as_os_str().is_empty()), "node.data_dir must not be empty"),
             (distinct.len() == data_dirs.len(), "node.data_dir names a directory twice"),
+            (
+                self.admin_token_file.is_some() || self.tls.as_ref().is_none_or(|tls| tls.client_ca_file.is_none()),
+                "tls.client_ca_file needs authentication (auth.admin_token_file), or a client could go without",
+            ),
+            (
+                self.jwt.as_ref().is_none_or(|jwt| !jwt.issuer.is_empty() && !jwt.audience.is_empty()),
+                "auth.jwt.issuer and auth.jwt.audience must not be empty",
+            ),
             (limits.event_bytes > 0, "limits.event_bytes must be at least 1"),
             (limits.attributes >= 4, "limits.attributes must be at least 4, which every event has"),
             (limits.attribute_value_bytes > 0, "limits.attribute_value_bytes must be at least 1"),
@@ -225,6 +236,9 @@ fn read_token(path: &std::path::Path) -> Result<String, NodeError> {
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         let cause = "it must hold one token of printable ASCII, such as the output of `openssl rand -hex 32`";
         return Err(NodeError::file("auth.admin_token_file", path, cause));
+    }
+    if token.len() < STRONG_TOKEN_BYTES {
+        tracing::warn!("the admin token is short enough to be guessed; make one with `openssl rand -hex 32`");
     }
     Ok(token)
 }

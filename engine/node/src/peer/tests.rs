@@ -221,7 +221,8 @@ fn from_new_authority(directory: &Path) -> Credentials {
         rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &issuer).unwrap();
     let [certificate_file, key_file, ca] = [("c", certificate.pem()), ("k", key.serialize_pem()), ("ca", issuer.pem())]
         .map(|(name, text)| std::fs::write(directory.join(name), text).map(|()| directory.join(name)).unwrap());
-    Credentials::from_files(&TlsTable { certificate_file, key_file, peer_ca_file: Some(ca) }).unwrap()
+    Credentials::from_files(&TlsTable { certificate_file, key_file, peer_ca_file: Some(ca), client_ca_file: None })
+        .unwrap()
 }
 
 #[test]
