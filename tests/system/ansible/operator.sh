@@ -3,13 +3,12 @@
 : "${lab:?}" "${tools:?}" "${hosts:?}"
 
 # Ansible starts hundreds of Python processes, which must not each compile it again.
-unset PYTHONDONTWRITEBYTECODE
+unset PYTHONDONTWRITEBYTECODE WEIRLINE_TOKEN
 export PYTHONPYCACHEPREFIX=$tools/ansible-bytecode LC_ALL=C.UTF-8
-export ANSIBLE_CONFIG=$lab/ansible.cfg ANSIBLE_HOME=$lab/ansible-home
-clients=()
+unset "${!ANSIBLE_@}"
+export TMPDIR=$lab ANSIBLE_CONFIG=$lab/ansible.cfg ANSIBLE_HOME=$lab/ansible-home
 
 prepare_operator() {
-    python_environment ansible
     cat >"$ANSIBLE_CONFIG" <<END
 [defaults]
 inventory = $lab/inventory.ini
@@ -24,7 +23,7 @@ END
 [weirline]
 host1 ansible_host=$(address_of 1) weirline_node_id=1
 host2 ansible_host=$(address_of 2) weirline_node_id=2 weirline_disks_erase="['/dev/nvme0n1']"
-host3 ansible_host=$(address_of 3) weirline_node_id=3 weirline_disks_erase="['/dev/nvme0n1']"
+host3 ansible_host=$(address_of 3) weirline_node_id=3 weirline_disks_file_system=ext4 weirline_disks_erase="['/dev/nvme0n1']"
 [weirline_monitoring]
 host1
 END
@@ -38,6 +37,7 @@ END
 choose() {
     mkdir -p "$lab/group_vars"
     cat >"$lab/group_vars/all.yml" <<END
+ansible_connection: ssh
 ansible_user: root
 weirline_command: $WEIRLINE_BINARY
 weirline_package_file: $(echo "$lab"/weirline_*-"$1"_*.deb)
@@ -54,23 +54,15 @@ END
 # Runs a playbook as verbosely as people do when they debug, so that the logs show whether a secret gets out.
 play() {
     local status=0
-    in_lab ansible-playbook -vvv --diff "weirline.appliance.$1" "${@:2}" >"$lab/play.log" 2>&1 </dev/null || status=$?
+    ansible-playbook -vvv --diff "weirline.appliance.$1" "${@:2}" >"$lab/play.log" 2>&1 </dev/null || status=$?
     cat "$lab/play.log" >>"$lab/plays.log"
     return "$status"
 }
 
-# Becomes a client command, with the admin token unless another is set.
-become_client() {
-    export WEIRLINE_TOKEN=${WEIRLINE_TOKEN-$(cat "$lab/secrets/admin.token")}
-    exec nsenter --net="/run/netns/$(basename "$lab")" "$WEIRLINE_BINARY" "$@" \
+# Runs a client command, with the admin token unless another is set.
+client() {
+    WEIRLINE_TOKEN=${WEIRLINE_TOKEN-$(cat "$lab/secrets/admin.token")} "$WEIRLINE_BINARY" "$@" \
         --server "https://$(address_of 1):7680" --ca "$lab/secrets/ca.pem"
-}
-
-client() { (become_client "$@"); }
-
-end_clients() {
-    touch "$lab/enough"
-    [ ${#clients[@]} = 0 ] || kill -KILL "${clients[@]}" 2>/dev/null
 }
 
 # Prints a Python expression of `it`, the JSON on the standard input.

@@ -8,7 +8,7 @@ invocations() { on_each_host systemctl show weirline --value --property Invocati
 served_certificates() {
     local host
     for host in "${hosts[@]}"; do
-        in_lab python3 -c "import ssl; print(ssl.get_server_certificate(('$(address_of "$host")', 7680)))" | sha256sum
+        python3 -c "import ssl; print(ssl.get_server_certificate(('$(address_of "$host")', 7680)))" | sha256sum
     done
 }
 event() { echo "{\"specversion\":\"1.0\",\"id\":\"$1\",\"source\":\"/lab\",\"type\":\"tick\",\"partitionkey\":\"$1\"}"; }
@@ -51,7 +51,7 @@ check_mode_changes_nothing_on_a_bare_host() {
 a_disk_that_holds_data_is_refused() {
     on_host 2 mkswap --quiet /dev/nvme0n1
     on_host 3 'echo ledger >/dev/nvme0n1 && sync /dev/nvme0n1'
-    refused in_lab ansible host2,host3 -m weirline.appliance.data_disk -a 'device=/dev/nvme0n1 label=weirline0' \
+    refused ansible host2,host3 -m weirline.appliance.data_disk -a 'device=/dev/nvme0n1 label=weirline0' \
         >"$lab/play.log" 2>&1 </dev/null
     expect_in "$(cat "$lab/play.log")" "holds data (swap)" "holds data (of no known kind)"
     expect "the disk" "$(on_host 3 head -c 6 /dev/nvme0n1)" ledger
@@ -70,7 +70,7 @@ one_playbook_installs_a_secured_cluster() {
     expect_in "$(WEIRLINE_TOKEN='' refused client topic list 2>&1)" 401
     expect_whole_cluster
 
-    in_lab bash -c "echo >/dev/udp/$(address_of 1)/7900"
+    bash -c "echo >/dev/udp/$(address_of 1)/7900"
     wait_until on_host 1 'nft list chain inet weirline nodes | grep "counter packets 1 "'
 }
 
@@ -85,19 +85,16 @@ a_second_run_changes_nothing() {
 
 # One producer and one consumer of the SDK, with its default deadlines, which run until the_load_lost_nothing.
 start_load() {
-    mkfifo "$lab/events"
-    become_client publish orders --json <"$lab/events" >"$lab/published" 2>"$lab/publisher.log" &
-    clients+=($!)
-    become_client consume orders --subscription billing >"$lab/consumed" 2>"$lab/consumer.log" &
-    clients+=($!)
+    client consume orders --subscription billing >"$lab/consumed" 2>"$lab/consumer.log" &
     (
         sent=0
-        while [ -d "$lab" ] && [ ! -e "$lab/enough" ]; do
+        while [ ! -e "$lab/enough" ]; do
             for _ in 1 2 3 4 5; do event $((++sent)); done
             sleep 0.25
         done
         echo "$sent" >"$lab/sent"
-    ) >"$lab/events" &
+    ) | client publish orders --json >"$lab/published" 2>"$lab/publisher.log" &
+    publisher=$!
     wait_until test -s "$lab/consumed"
 }
 
@@ -178,15 +175,12 @@ has_consumed_all() { diff <(grep -o '"id":"[0-9]*"' "$lab/consumed" | tr -dc '0-
 the_load_lost_nothing() {
     local sent
     touch "$lab/enough"
-    wait "${clients[0]}"
+    wait "$publisher"
     sent=$(cat "$lab/sent")
     expect "stored, rejected and unknown" "$(pick 'it["stored"], it["rejected"], it["unknown"]' <"$lab/published")" "$sent 0 0"
     expect "the events in the log" \
         "$(client topic show orders --json | pick 'sum(p["end_offset"] for p in it["partition_states"])')" "$((sent + 1))"
     wait_until has_consumed_all "$sent"
-    kill "${clients[1]}"
-    wait "${clients[1]}"
-    clients=()
     echo "$sent events published, each stored once and consumed"
 }
 
@@ -199,7 +193,7 @@ monitoring_gets_a_token_for_metrics_alone() {
     local token
     play monitoring
     token=$(on_host 1 cat /etc/prometheus/weirline/token)
-    expect_in "$(in_lab python3 -c 'import ssl, sys, urllib.request as web
+    expect_in "$(python3 -c 'import ssl, sys, urllib.request as web
 request = web.Request(sys.argv[1], headers={"Authorization": "Bearer " + sys.argv[2]})
 tls = web.HTTPSHandler(context=ssl.create_default_context(cafile=sys.argv[3]))
 print(web.build_opener(web.ProxyHandler({}), tls).open(request).read())' \
