@@ -99,6 +99,13 @@ impl<'a> Frame<'a> {
     }
 }
 
+impl crate::Inspector<'_> {
+    /// The frame between nodes that `bytes` decode to, encoded again.
+    pub fn recode_frame(bytes: &Bytes) -> Option<Bytes> {
+        Some(Frame::decode(bytes).ok()?.encode().1.concat().into())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use weirline_replica::GroupId;

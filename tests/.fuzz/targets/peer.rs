@@ -1,0 +1,42 @@
+//! What one node reads from another: the stream, a frame with its replication packet, a command and a snapshot.
+//! Whatever decodes must encode to bytes that come back unchanged.
+
+#![no_main]
+
+#[allow(dead_code, reason = "the node uses the rest")]
+#[path = "../../../engine/node/src/peer/frame.rs"]
+mod stream;
+
+use bytes::Bytes;
+use weirline_core::{Inspector, Lane};
+use weirline_meta::{Command, State};
+
+fn check_stable(input: &[u8], recode: impl Fn(&Bytes) -> Option<Bytes>) {
+    if let Some(once) = recode(&Bytes::copy_from_slice(input)) {
+        assert_eq!(recode(&once), Some(once));
+    }
+}
+
+/// The frames up to the first fault.
+fn frames(input: &[u8], step: usize) -> Vec<Bytes> {
+    let (mut decoder, mut frames) = (stream::Decoder::default(), Vec::new());
+    for mut chunk in input.chunks(step) {
+        while let Some(frame) = decoder.next(&mut chunk).transpose() {
+            let Ok(frame) = frame else { return frames };
+            frames.push(frame);
+        }
+    }
+    frames
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((&choice, input)) = input.split_first() else { return };
+    match choice {
+        b'f' => check_stable(input, Inspector::recode_frame),
+        b'c' => check_stable(input, |bytes| Some(Command::decode(bytes).ok()?.encode())),
+        b's' => check_stable(input, |bytes| Some(State::decode(bytes).ok()?.encode())),
+        b'h' => drop(input.first_chunk().map(|&hello| stream::read_hello(hello))),
+        0..8 => assert_eq!(frames(input, usize::from(choice) + 1), frames(input, usize::MAX)),
+        _ => {}
+    }
+});
