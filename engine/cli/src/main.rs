@@ -40,6 +40,8 @@ enum Command {
     Bench(commands::bench::Arguments),
     /// List, replay and purge dead letters
     Dlq(commands::dlq::Arguments),
+    /// Show a flow's events as a tree of causes, and what became of each
+    Trace(commands::trace::Arguments),
     /// Show the cluster, and drain or remove a node
     Cluster(commands::cluster::Arguments),
     /// Create, list, show, update and delete tenants, with their quotas
@@ -67,6 +69,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Consume(arguments) => commands::consume::run(arguments),
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
+        Command::Trace(arguments) => commands::trace::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Tenant(arguments) => commands::tenant::run(arguments),
         Command::Token(arguments) => commands::token::run(arguments),

@@ -21,6 +21,7 @@ mod shard;
 mod signal;
 mod spans;
 mod topics;
+mod trace;
 
 pub use admission::{
     AUDIT_TOPIC, Action, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials, JwtKeys,
@@ -39,4 +40,5 @@ pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicR
 pub use settings::{Advertised, ClusterSettings, Settings, StorageSettings, Timing};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView};
+pub use trace::Trace;
 pub use weirline_meta::{OnFull, Topology, Versions};

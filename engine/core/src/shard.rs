@@ -44,6 +44,8 @@ pub(crate) struct Shard {
     pub(crate) budget: Rc<Budget>,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
+    pub(crate) indexes: crate::partition::Indexes,
+    pub(crate) traces: crate::trace::Traces,
 }
 
 impl Shard {
@@ -69,6 +71,8 @@ impl Shard {
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             spans: Spans::default(),
+            indexes: Default::default(),
+            traces: Default::default(),
             settings,
             runtime,
             disk,

@@ -34,6 +34,7 @@ pub(crate) fn print_ready(settings: &Settings, token_file: Option<&Path>) {
     if settings.cluster.is_some() {
         text += &format!("  Peer  {}{ports}\n", told.peer);
     }
+    text += &format!("  Web   {url}/console\n");
     for directory in &settings.data_dirs {
         text += &format!("  Data  {}\n", directory.display());
     }

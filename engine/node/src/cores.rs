@@ -54,6 +54,7 @@ pub(crate) struct Shared {
     /// Of each data directory.
     pub locks: Vec<DirectoryLock>,
     pub mailboxes: Vec<Mailbox<Job>>,
+    pub exporter: Option<crate::telemetry::Exporter>,
     pub reports: mpsc::Sender<Report>,
     pub pulses: Pulses,
 }
@@ -109,6 +110,7 @@ impl Core {
             peers.listen(move |frame| engine.receive_frame(frame));
         }
         shared.watcher.feed(&engine);
+        crate::telemetry::start(&engine, id, shared.exporter.as_ref());
         start_engine(&shared, &engine, jobs);
         let shutdown = Shutdown::new();
         start_adapters(&shared, id, &engine, (sockets.http, sockets.quic), &shutdown)?;

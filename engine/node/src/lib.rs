@@ -11,6 +11,7 @@ mod peer;
 mod serve;
 mod sockets;
 mod systemd;
+mod telemetry;
 mod tls;
 
 use std::io;

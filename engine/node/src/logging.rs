@@ -15,6 +15,8 @@ const QUEUE_LINES: usize = 4096;
 const FLUSH_WAIT: Duration = Duration::from_secs(1);
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+/// How many of those the log itself has owned up to.
+static ADMITTED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogFormat {
@@ -46,20 +48,38 @@ pub(crate) fn start(format: LogFormat) -> Result<Log, NodeError> {
     // It fails only if the program that embeds the node has a subscriber already, which then gets the lines.
     let _ = match format {
         LogFormat::Text => builder.with_ansi(io::stderr().is_terminal()).with_target(false).try_init(),
-        LogFormat::Json => builder.json().flatten_event(true).try_init(),
+        LogFormat::Json => builder.json().flatten_event(true).with_thread_names(true).try_init(),
     };
     Ok(Log(queue))
 }
 
 fn write(item: Item) {
     match item {
-        Item::Line(line) => drop(io::stderr().write_all(&line)),
+        Item::Line(line) => drop(io::stderr().write_all(&one_line(&line))),
         Item::Flush(done) => drop(done),
     }
-    let dropped = DROPPED.swap(0, Ordering::Relaxed);
+    let all = dropped();
+    let dropped = all - ADMITTED.swap(all, Ordering::Relaxed);
     if dropped > 0 {
         tracing::warn!(dropped, "log lines were dropped, because stderr is read too slowly");
     }
+}
+
+pub(crate) fn dropped() -> u64 {
+    DROPPED.load(Ordering::Relaxed)
+}
+
+/// A message may repeat a user's text, which must not pass for a further line of the log.
+fn one_line(record: &[u8]) -> Vec<u8> {
+    let mut line = Vec::with_capacity(record.len());
+    for &byte in record.strip_suffix(b"\n").unwrap_or(record) {
+        match byte {
+            b'\n' | b'\r' => line.extend(byte.escape_ascii()),
+            _ => line.push(byte),
+        }
+    }
+    line.push(b'\n');
+    line
 }
 
 struct Lines(SyncSender<Item>);
@@ -83,5 +103,13 @@ impl Drop for Log {
         if self.0.try_send(Item::Flush(done)).is_ok() {
             let _ = written.recv_timeout(FLUSH_WAIT);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn record_with_line_breaks_stays_one_line() {
+        assert_eq!(super::one_line(b"WARN a\r\nERROR b\n"), b"WARN a\\r\\nERROR b\n");
     }
 }

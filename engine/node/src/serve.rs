@@ -15,6 +15,7 @@ use weirline_record::CoreId;
 use crate::config::Config;
 use crate::cores::{Core, Order, Report, Shared};
 use crate::systemd::{self, Pulses};
+use crate::telemetry::Exporter;
 use crate::tls::Credentials;
 use crate::tls::reload::Watcher;
 use crate::{Flags, NodeError, banner, logging, sockets};
@@ -56,12 +57,14 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
         orders.iter().for_each(|core| core.send(order));
         await_cores(&reports, orders.len(), limit)?;
     }
+    shared.exporter.iter().for_each(Exporter::flush);
     tracing::info!("stopped");
     Ok(())
 }
 
 fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, Vec<Mailbox<Order>>), NodeError> {
     let configured = config.tls.as_ref().map(Credentials::from_files).transpose()?;
+    let exporter = config.otlp.as_ref().map(|table| Exporter::start(table, config.engine.node)).transpose()?;
     check_process(config.cpus.len())?;
     let data_dirs = &config.engine.data_dirs;
     let locks = data_dirs.iter().map(|path| DirectoryLock::acquire(path)).collect::<Result<_, _>>()?;
@@ -73,7 +76,8 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
     let pulses = Pulses::new(sockets.len());
-    let shared = Arc::new(Shared { config, settings, credentials, watcher, locks, mailboxes, reports, pulses });
+    let shared =
+        Arc::new(Shared { config, settings, credentials, watcher, locks, mailboxes, exporter, reports, pulses });
     let mut all_orders = Vec::new();
     for (index, (sockets, jobs)) in sockets.into_iter().zip(inboxes).enumerate() {
         let (sender, orders) = mailbox();

@@ -26,6 +26,7 @@ pub(crate) struct Application {
     pub settings: Settings,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub shutdown: Shutdown,
+    pub tally: Rc<crate::tally::Tally>,
     pub unsent: Unsent,
 }
 
@@ -61,7 +62,9 @@ async fn run(mut call: Call) -> Answer {
     if route.request == Content::Events {
         outcome = outcome.map_err(Fault::rejected_unless_stated);
     }
-    conclude(outcome, call.head, call.upload).await
+    let answer = conclude(outcome, call.head, call.upload).await;
+    call.application.tally.count(route.operation, answer.status());
+    answer
 }
 
 async fn admit(call: &mut Call) -> Result<(), Fault> {

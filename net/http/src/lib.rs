@@ -20,6 +20,7 @@ mod routes;
 mod server;
 mod settings;
 mod socket;
+mod tally;
 mod upload;
 pub mod webhook;
 
@@ -43,5 +44,6 @@ pub async fn serve(
     settings: Settings,
 ) {
     let unsent = answer::Unsent::default();
-    server::run(Rc::new(application::Application { engine, settings, tls, shutdown, unsent }), listener).await;
+    let tally = tally::Tally::reported_by(&engine);
+    server::run(Rc::new(application::Application { engine, settings, tls, shutdown, tally, unsent }), listener).await;
 }

@@ -7,6 +7,7 @@ use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
 use crate::resources::{
     browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, tenants, topics,
 };
+use crate::resources::{console, observe};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Events, Json, Text};
 use crate::route::Route;
@@ -32,6 +33,25 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/metrics", "metrics",
         Monitor, node::metrics, "Get the node's metrics")
         .gives(Text(node::METRICS_TYPE)),
+
+    route!(GET "/", "home",
+        Public, console::page, "Get the web console")
+        .gives(Text(console::PAGE_TYPE)),
+    route!(GET "/console", "console",
+        Public, console::page, "Get the web console")
+        .gives(Text(console::PAGE_TYPE)),
+    route!(GET "/console/style.css", "consoleStyle",
+        Public, console::style, "Get the console's style sheet")
+        .gives(Text(console::STYLE_TYPE)),
+    route!(GET "/console/scripts/{script}", "consoleScript",
+        Public, console::script, "Get one of the console's scripts")
+        .gives(Text(console::SCRIPT_TYPE)),
+    route!(GET "/v1/trace/{correlationid}", "trace",
+        Admitted, observe::trace, "Get a flow's events as a causation tree, from the topics that the caller may consume")
+        .query(&["max"]).gives(Json("Trace")),
+    route!(GET "/v1/cluster/stats", "getClusterStats",
+        Monitor, observe::stats, "Get every node's running totals and latency counts")
+        .gives(Json("ClusterStats")),
 
     route!(GET "/v1/cluster", "getCluster",
         Admitted, cluster::show, "Get the cluster's members and addresses")

@@ -16,3 +16,4 @@ pub mod subscription;
 pub mod tenant;
 pub mod token;
 pub mod topic;
+pub mod trace;

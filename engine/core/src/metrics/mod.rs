@@ -31,6 +31,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::replication,
     sources::node,
     crate::partition::report,
+    crate::partition::report_index,
     crate::admission::report,
 ];
 

@@ -86,8 +86,9 @@ impl NodeStats {
 }
 
 impl Engine {
-    pub async fn cluster_stats(&self, _context: &Context) -> Result<ClusterStats, Problem> {
+    pub async fn cluster_stats(&self, context: &Context) -> Result<ClusterStats, Problem> {
         let shard = &self.shard;
+        shard.permit(context, crate::Rule::Monitor)?;
         shard.serving().await?;
         let live: Vec<NodeId> = {
             let state = shard.state();

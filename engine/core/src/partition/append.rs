@@ -103,6 +103,7 @@ impl Shard {
         let proposal =
             replica.group.propose(batch.bytes().clone(), events).map_err(|error| self.refusal(group, error))?;
         let offset = proposal.offset;
+        ledger.index.proposed(&batch, &proposal);
         let observed = self.observe_append(group.topic, batch, offset);
 
         let mut pending = ledger.pending.borrow_mut();

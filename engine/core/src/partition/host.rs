@@ -15,7 +15,7 @@ use weirline_replica::{GroupId, GroupSpec, ReplicaId};
 use weirline_store::Log;
 
 use super::ledger::Ledger;
-use super::{Held, Replica, leadership, retention};
+use super::{Held, Replica, correlation, leadership, retention};
 use crate::cluster::StartError;
 use crate::shard::{FIRST_CORE, Shard};
 
@@ -69,6 +69,7 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
     leadership::start(shard);
     reconcile(shard, Some(&found)).await;
     retention::start(shard);
+    correlation::start(shard);
     let shard = shard.clone();
     shard.runtime.clone().spawn(async move {
         loop {
@@ -88,6 +89,7 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
 /// Closes every replica cleanly. None is opened afterwards, because the node is leaving.
 pub(crate) async fn close(shard: &Rc<Shard>) {
     shard.partitions.idle.until(|| !shard.partitions.busy.get()).await;
+    correlation::close(shard).await;
     let replicas = shard.partitions.open_replicas();
     shard.partitions.held.take();
     stream::iter(replicas)
@@ -149,6 +151,7 @@ async fn retry_failed(shard: &Rc<Shard>) {
 }
 
 async fn remove(shard: &Shard, directory: &Path) {
+    correlation::remove(shard, directory).await;
     match Log::remove(&*shard.disk, directory).await {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
             tracing::warn!("cannot delete {}, until the next start: {error}", directory.display());
@@ -171,6 +174,9 @@ async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTreeSet<PathBuf
         && !shard.partitions.held.borrow().contains_key(&group)
     {
         tracing::error!("cannot open {}: {cause}", shard.name_of(group));
+    }
+    if let Ok(group) = &opened {
+        ledger.index.load(shard, &directory, group).await;
     }
     let replica =
         opened.map(|opened| Rc::new(Replica { id: group, group: opened, ledger, limits: Default::default() }));

@@ -32,6 +32,7 @@ pub(super) struct Ledger {
     pub(super) new_bytes: Cell<u64>,
     /// More events can be read, or the group changed.
     pub(super) grew: Signal,
+    pub(super) index: super::correlation::Index,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -55,7 +56,7 @@ pub(super) fn identity_of(event: EventRef<'_>) -> u128 {
 impl Ledger {
     pub(super) fn new(shard: Weak<Shard>, group: GroupId) -> Ledger {
         let (committed, pending, new_bytes, grew) = Default::default();
-        Ledger { shard, group, committed, pending, new_bytes, grew }
+        Ledger { shard, group, committed, pending, new_bytes, grew, index: Default::default() }
     }
 }
 
@@ -64,6 +65,7 @@ impl Machine for Ledger {
         self.grew.notify();
         let Some(shard) = self.shard.upgrade().filter(|_| entry.kind != Entry::LOST) else { return Ok(()) };
         let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
+        self.index.applied(&shard, entry, &batch);
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
         let storage = &shard.settings.storage;
 

@@ -1,6 +1,7 @@
 //! The partition replicas that one core owns.
 
 mod append;
+mod correlation;
 mod dedup;
 mod host;
 mod leadership;
@@ -18,6 +19,7 @@ use std::rc::Rc;
 use weirline_replica::{Group, GroupId, ReplicaId};
 
 pub use self::append::Appended;
+pub(crate) use self::correlation::{Found, Indexes, Place, report as report_index};
 pub(crate) use self::host::{any_stored, close, start};
 pub(crate) use self::leadership::hand_over;
 use self::ledger::Ledger;

@@ -12,7 +12,7 @@ use weirline_replica::GroupId;
 use crate::Problem;
 use crate::cluster::{Applicant, JoinAnswer, Led, Renewal};
 use crate::metrics::Activity;
-use crate::partition::{Appended, LogState, RawChunk};
+use crate::partition::{Appended, Found, LogState, RawChunk};
 use crate::shard::Shard;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +47,8 @@ pub(crate) enum Request {
     Activity,
     /// To any member: which logs does it lead, and who keeps up?
     Survey,
+    /// To a partition's leader: its earliest events with this `correlationid`.
+    FindFlow { group: GroupId, id: String, most: usize },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +64,7 @@ pub(crate) enum Response {
     Described(LogState),
     Activity(Box<Activity>),
     Surveyed(Vec<Led>),
+    Flow(Found),
 }
 
 impl Request {
@@ -78,6 +81,7 @@ impl Response {
     pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
         match self {
             Response::Chunk(chunk) => Some(&mut chunk.batches),
+            Response::Flow(found) => Some(&mut found.events),
             _ => None,
         }
     }
@@ -103,6 +107,9 @@ impl Shard {
             }
             Request::WaitForEvents { group, past, limit } => {
                 Response::Offset(self.wait_here(group, past, limit).await?)
+            }
+            Request::FindFlow { group, id, most } => {
+                Response::Flow(Box::pin(self.find_flow_here(group, &id, most)).await?)
             }
             Request::Activity => Response::Activity(self.activity().await),
             Request::Admission(note) => Response::Index(self.serve_note(note).await),

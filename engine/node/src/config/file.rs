@@ -24,6 +24,7 @@ pub(crate) struct File {
     pub limits: LimitsTable,
     pub storage: StorageSettings,
     pub observability: weirline_core::Observability,
+    pub otlp: Option<crate::telemetry::OtlpTable>,
     pub timing: Timing,
     pub replication: ReplicationTable,
     pub delivery: DeliveryTable,

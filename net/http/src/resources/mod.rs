@@ -2,9 +2,11 @@
 
 pub(crate) mod browse;
 pub(crate) mod cluster;
+pub(crate) mod console;
 pub(crate) mod dead_letters;
 pub(crate) mod deliveries;
 pub(crate) mod node;
+pub(crate) mod observe;
 pub(crate) mod publish;
 pub(crate) mod stream;
 pub(crate) mod subscribers;

@@ -64,6 +64,10 @@ pub struct Arguments {
     #[arg(long)]
     keyed: bool,
 
+    /// Give every event a correlationid that differs from its neighbours', which is the most work for the trace index
+    #[arg(long)]
+    correlated: bool,
+
     /// Consumers, or subscribers in a fan-out [default: 1, or 8 in a fan-out]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     consumers: Option<u32>,

@@ -67,8 +67,8 @@ impl<'a> Bench<'a> {
         let client = self.arguments.connection.connect().await?;
         let producers = self.producers(&client).await?;
         let stamped = matches!(scenario, Scenario::EndToEnd | Scenario::FanOut);
-        let workload =
-            Arc::new(Workload::new(size, keyed.then_some(self.partitions), stamped, &producers[0].limits())?);
+        let workload = Workload::new(size, keyed.then_some(self.partitions), stamped, &producers[0].limits())?;
+        let workload = Arc::new(if self.arguments.correlated { workload.correlated()? } else { workload });
         let load = Load { duration: seconds, rate, in_flight };
         let publish = async |what: &str, load: Load| {
             output::note(&format!("{what} for {:?}", load.duration));

@@ -7,6 +7,7 @@ use weirline_record::{Data, Event, EventBuilder, EventRef, Limits, partition_for
 
 const KEYLESS_EVENTS: u32 = 16;
 const MOST_BYTES: u64 = 1 << 30;
+const CORRELATED_BYTES: usize = 4 << 20;
 const STAMP_BYTES: usize = 8;
 
 pub struct Workload {
@@ -34,6 +35,17 @@ impl Workload {
         };
         let events = (0..count as usize).map(event).collect::<anyhow::Result<_>>()?;
         Ok(Workload { events, origin: stamped.then(Instant::now) })
+    }
+
+    /// The same events many times over, each copy with a `correlationid` of its own, as long as a UUID.
+    pub fn correlated(self) -> anyhow::Result<Workload> {
+        let bytes: usize = self.events.iter().map(|event| event.bytes().len()).sum();
+        let copies = (CORRELATED_BYTES / bytes).max(2) * self.events.len();
+        let copy = |event: &Event| {
+            let id = format!("flow{:032x}", fastrand::u128(..));
+            EventBuilder::from(event.view()).attribute("correlationid", &id).build(&Limits::FORMAT)
+        };
+        Ok(Workload { events: self.events.iter().cycle().take(copies).map(copy).collect::<Result<_, _>>()?, ..self })
     }
 
     pub fn event(&self, number: u64) -> &Event {

@@ -13,6 +13,7 @@ fn path_for(pattern: &str) -> String {
     let values =
         [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
     let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
+    let pattern = pattern.replace("{correlationid}", "flow").replace("{script}", "main.js");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
@@ -44,6 +45,14 @@ fn every_route_answers_as_the_document_says() {
     api.wait_for_count("dead_letters", 1);
     let dead_letters = format!("{SUBSCRIPTION}/dead-letters");
     assert_eq!(ids(api.get(&dead_letters)["dead_letters"].as_array().unwrap()), ["a2"]);
+    let mut traced = weirline_e2e::event("b", "k");
+    traced["correlationid"] = json!("flow");
+    api.try_publish(&[traced]).expect(200);
+    assert_eq!(api.get("/v1/trace/flow")["events"][0]["deliveries"][0]["state"], "filtered");
+    assert!(api.get("/v1/cluster/stats")["nodes"][0]["appended_events"].as_u64() >= Some(3));
+    for file in ["/", "/console", "/console/style.css", "/console/scripts/main.js"] {
+        assert!(api.bare("GET", file).header("content-security-policy").unwrap().starts_with("default-src 'none';"));
+    }
     assert_eq!(api.act("dead-letters/replay", json!({"offsets": [0]})), json!({"replayed": 0}));
     assert_eq!(api.act("dead-letters/purge", json!({"offsets": [0]})), json!({"purged": 0}));
     assert_eq!(api.bare("DELETE", &dead_letters).expect(200), json!({"purged": 1}));
@@ -101,7 +110,7 @@ fn every_route_but_the_public_ones_needs_the_token() {
     for (method, pattern, operation) in api.document.operations() {
         let path = path_for(pattern);
         if operation["security"] == json!([]) {
-            api.bare(&method, &path).expect(200);
+            assert_eq!(api.bare(&method, &path).status, 200, "{path}");
             public.push(pattern);
             continue;
         }
@@ -111,6 +120,7 @@ fn every_route_but_the_public_ones_needs_the_token() {
         }
     }
     public.sort_unstable();
+    public.retain(|pattern| *pattern != "/" && !pattern.starts_with("/console"));
     assert_eq!(public, ["/healthz", "/openapi.json", "/readyz"]);
 
     let admin = Api::new(&node.with_token(TOKEN));

@@ -1,0 +1,172 @@
+---
+# Prometheus alert rules for Weirline. They expect the nodes to be scraped under the job name "weirline".
+groups:
+  - name: weirline-availability
+    rules:
+      - alert: WeirlineNodeDown
+        expr: up{job="weirline"} == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes"
+          description: "See the service's journal on that host. A 401 or 403 on the target means that the scrape token is no longer valid."
+      - alert: WeirlineNodeNotReady
+        expr: weirline_ready == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} runs but cannot serve"
+          description: "It is out of touch with the metadata leader. Check that a majority of the nodes are up and can reach each other."
+      - alert: WeirlinePartitionsOffline
+        expr: max without (instance) (weirline_offline_partitions) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value }} partitions have no live majority"
+          description: "They take no events until enough of their nodes return. `weirline cluster status` shows which are down."
+      - alert: WeirlineUnderReplicated
+        expr: max without (instance) (weirline_under_replicated_partitions) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} partitions lack a replica"
+          description: "Bring the missing node back, or remove it so that its replicas are made elsewhere."
+      - alert: WeirlineFollowersBehind
+        expr: weirline_lagging_partitions > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Followers of {{ $labels.instance }} are not keeping up"
+          description: "Compare the nodes' sync latencies, and look for loss on the network between them."
+      - alert: WeirlineReplicaFenced
+        expr: weirline_fenced_replicas > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has {{ $value }} fenced replicas"
+          description: "Data is damaged or a disk has failed. The node's log names the file."
+  - name: weirline-resources
+    rules:
+      - alert: WeirlineDiskFull
+        expr: weirline_disk_full_replicas > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} refuses events for lack of space"
+          description: "Add space, shorten a topic's retention, or let a stalled subscriber catch up."
+      - alert: WeirlineDiskFilling
+        expr: weirline_disk_free_bytes < 2 * 2 ^ 30 or predict_linear(weirline_disk_free_bytes[1h], 4 * 3600) < 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.directory }} on {{ $labels.instance }} is running out of space"
+          description: "It has under 2 GiB, or will be full within four hours at the last hour's rate."
+      - alert: WeirlinePublishSlow
+        expr: histogram_quantile(0.99, rate(weirline_publish_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Publishes at {{ $labels.instance }} take {{ $value | humanizeDuration }} at p99"
+          description: "If syncs are slow too, it is the disk. Otherwise it is the followers or the network."
+      - alert: WeirlineSyncSlow
+        expr: histogram_quantile(0.99, rate(weirline_sync_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Syncs at {{ $labels.instance }} take {{ $value | humanizeDuration }} at p99"
+          description: "The disk is saturated, shared or failing."
+      - alert: WeirlineCoreStalls
+        expr: increase(weirline_executor_stalls_total[5m]) > 10
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Cores of {{ $labels.instance }} keep stalling"
+          description: "Look for other processes on its CPUs, a CPU quota, or swapping."
+  - name: weirline-delivery
+    rules:
+      - alert: WeirlineSubscriptionFallingBehind
+        expr: |
+          sum without (instance) (weirline_subscription_lag_events) > 1000
+          and sum without (instance) (weirline_subscription_lag_events)
+            >= sum without (instance) (weirline_subscription_lag_events offset 10m)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.topic }}/{{ $labels.subscription }} is {{ $value }} events behind and not catching up"
+          description: "Its consumers in tenant {{ $labels.tenant }} are stopped, failing or too few."
+      - alert: WeirlineDeadLetters
+        expr: sum without (instance) (weirline_subscription_dead_letters) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.topic }}/{{ $labels.subscription }} has {{ $value }} dead letters"
+          description: "Read their reasons in the console or with `weirline dlq list`, then replay or purge them."
+      - alert: WeirlineEventsDropped
+        expr: increase(weirline_gap_events_total[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Retention dropped events that a subscriber had not settled"
+          description: "A topic with on_full = drop_oldest reached its retention_bytes."
+      - alert: WeirlineManyRedeliveries
+        expr: |
+          sum without (instance) (rate(weirline_redelivered_events_total[5m]))
+            > 0.25 * sum without (instance) (rate(weirline_delivered_events_total[5m]))
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over a quarter of the deliveries are retries"
+          description: "Consumers are failing, or need longer than their ack timeout."
+      - alert: WeirlineLeasesUnstable
+        expr: increase(weirline_fenced_writes_total[10m]) > 10
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} keeps writing to cursors whose lease it has lost"
+          description: "Nothing is lost, but events are delivered twice. Look for stalls and for loss on the network."
+  - name: weirline-security
+    rules:
+      - alert: WeirlineQuotaRefusals
+        expr: sum without (instance) (rate(weirline_quota_refusals_total[5m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tenant {{ $labels.tenant }} keeps meeting its quota {{ $labels.quota }}"
+          description: "Slow the client down, or raise the quota."
+      - alert: WeirlineCertificateExpiring
+        expr: weirline_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Certificate {{ $labels.certificate }} of {{ $labels.instance }} expires within two weeks"
+          description: "Renew it and replace the files. The node rereads them without a restart."
+      - alert: WeirlineCredentialReloadFailed
+        expr: increase(weirline_reload_failures_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} could not use a changed certificate or key file"
+          description: "It goes on with the old one. Its log says what is wrong with the new."
+      - alert: WeirlineAuditRecordsDropped
+        expr: increase(weirline_audit_dropped_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} dropped records of the audit trail"
+          description: "They came faster than the trail could be written."

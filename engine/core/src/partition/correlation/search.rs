@@ -1,0 +1,183 @@
+//! Finding a flow's events in one partition, at its leader. The index only names batches; the events in them decide.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use weirline_record::{Batch, Data, EventBuilder, EventRef, Limits, Offset};
+use weirline_replica::{GroupId, ReadError};
+
+use super::file::{IndexFile, Opened};
+use super::{ATTRIBUTE, hash_of, matches};
+use crate::Problem;
+use crate::partition::Replica;
+use crate::shard::Shard;
+
+/// How long a search waits for holes to be filled, and how long it takes in all, before it gives what it has.
+const INDEX_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_millis(3_500);
+/// Larger data is left out, so that a flow of large events can still be seen whole.
+const DATA_BYTES: usize = 8 << 10;
+const OPEN_FILES: usize = 128;
+const READS_AT_ONCE: usize = 4;
+
+/// The earliest events of a flow in one partition.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Found {
+    pub places: Vec<Place>,
+    /// One for each place.
+    #[serde(skip)]
+    pub events: Vec<Bytes>,
+    /// A limit ended the search.
+    pub truncated: bool,
+    /// Why some of the partition was not searched.
+    pub problem: Option<String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub offset: Offset,
+    pub stored_ms: u64,
+    /// The size of the data, if it was left out.
+    pub omitted_bytes: Option<u32>,
+}
+
+impl Found {
+    /// The most bytes of events in one trace.
+    pub const MOST_BYTES: usize = 8 << 20;
+
+    /// Gives the bytes that it added.
+    fn push(&mut self, event: EventRef<'_>, offset: Offset, stored_ms: u64) -> usize {
+        let data_bytes = event.data().bytes().len();
+        let bare =
+            (data_bytes > DATA_BYTES).then(|| EventBuilder::from(event).data(Data::Absent).build(&Limits::FORMAT));
+        let bare = bare.and_then(Result::ok);
+        self.places.push(Place { offset, stored_ms, omitted_bytes: bare.is_some().then_some(data_bytes as u32) });
+        self.events.push(bare.unwrap_or_else(|| event.to_event()).into_bytes());
+        self.events[self.events.len() - 1].len()
+    }
+}
+
+impl Shard {
+    pub(crate) async fn find_flow_here(&self, group: GroupId, id: &str, most: usize) -> Result<Found, Problem> {
+        let (replica, started, mut found) = (self.led_replica(group)?, self.runtime.now(), Found::default());
+        if replica.ledger.index.directory.borrow().is_none() {
+            found.problem = Some(format!("observability.trace_index is off on node {}", self.address.node));
+            return Ok(found);
+        }
+        let floor = self.state().topics.partition(group).map(|partition| partition.floor);
+        let start = replica.group.start_offset().max(floor.unwrap_or_default());
+        let mut batches = BTreeSet::new();
+        found.problem = self.look_up(&replica, hash_of(id), (start.0, most + 1), &mut batches).await.err();
+        found.truncated = batches.len() > most;
+
+        let read = |offset| replica.group.read(Offset(offset), 1);
+        let (mut reads, mut bytes) =
+            (stream::iter(batches.into_iter().take(most)).map(read).buffered(READS_AT_ONCE), 0);
+        while let Some(read) = reads.next().await {
+            let entries = read.unwrap_or_else(|error| {
+                if !matches!(error, ReadError::BelowStart(_)) {
+                    found.problem = Some(format!("its log cannot be read on node {}: {error}", self.address.node));
+                }
+                Vec::new()
+            });
+            let Some((entry, Ok(batch))) = entries.first().map(|it| (it, Batch::trusted(it.data.clone()))) else {
+                continue;
+            };
+            for (event, at) in batch.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id)) {
+                if found.places.len() == most || bytes >= Found::MOST_BYTES {
+                    return Ok(Found { truncated: true, ..found });
+                }
+                bytes += found.push(event, entry.offset + at, entry.timestamp_ms);
+            }
+            if self.runtime.now() > started + PATIENCE && reads.size_hint().0 > 0 {
+                found.problem = Some("reading its events took too long".to_owned());
+                break;
+            }
+            self.runtime.yield_now().await;
+        }
+        Ok(found)
+    }
+
+    /// Gathers the first `most` batches from `start` on that may hold `hash`. An error says why some may be lacking.
+    async fn look_up(
+        &self,
+        replica: &Replica,
+        hash: u32,
+        (start, most): (u64, usize),
+        batches: &mut BTreeSet<u64>,
+    ) -> Result<(), String> {
+        let (index, give_up_at) = (&replica.ledger.index, self.runtime.now() + INDEX_PATIENCE);
+        let unindexed = || index.unindexed_events(&replica.group);
+        let mut add = |offset| {
+            if offset >= start && batches.insert(offset) && batches.len() > most {
+                batches.pop_last();
+            }
+        };
+        loop {
+            if unindexed() > 0 {
+                index.wanted.set(true);
+                self.indexes.wake.notify();
+                let left = give_up_at.saturating_sub(self.runtime.now());
+                self.runtime.timeout(left, self.indexes.progress.until(|| unindexed() == 0)).await;
+            }
+            // With no `await` between them, these three are one view of the index.
+            let (missing, mut files) = (unindexed(), index.files.borrow().clone());
+            for tail in index.tails.borrow().iter() {
+                matches(tail.entries.iter().copied(), hash, tail.offsets.start).for_each(&mut add);
+            }
+            files.retain(|file| !file.damaged.get() && file.offsets.end > start);
+            let search = async |file: Rc<IndexFile>| (self.look_up_in(&file, hash, (start, most)).await, file);
+            let (mut searches, mut failure) = (stream::iter(files).map(search).buffered(READS_AT_ONCE), None);
+            while let Some((outcome, file)) = searches.next().await {
+                match outcome {
+                    Ok(offsets) => offsets.into_iter().for_each(&mut add),
+                    Err(error) => {
+                        // One that is no longer listed has just been merged into another.
+                        if index.files.borrow().iter().any(|listed| Rc::ptr_eq(listed, &file)) {
+                            self.give_up_index_file(&file, &error);
+                        }
+                        failure = Some(error);
+                    }
+                }
+            }
+            match failure {
+                Some(_) if self.runtime.now() < give_up_at => self.runtime.sleep(Duration::from_millis(10)).await,
+                Some(error) => return Err(format!("a file of its index cannot be read: {error}")),
+                None if missing > 0 => return Err(format!("{missing} of its events are not indexed yet")),
+                None => return Ok(()),
+            }
+        }
+    }
+
+    async fn look_up_in(&self, file: &Rc<IndexFile>, hash: u32, (start, most): (u64, usize)) -> io::Result<Vec<u64>> {
+        let opened = self.open_index_file(file).await?;
+        let (mut wanted, mut entries, mut offsets) = (opened.bucket(hash), Vec::new(), Vec::new());
+        while !wanted.is_empty() && offsets.len() < most {
+            opened.read(&mut wanted, &mut entries).await?;
+            offsets.extend(matches(entries.drain(..), hash, file.offsets.start).filter(|&offset| offset >= start));
+            offsets.dedup();
+        }
+        Ok(offsets)
+    }
+
+    async fn open_index_file(&self, file: &Rc<IndexFile>) -> io::Result<Rc<Opened>> {
+        if let Some(opened) = file.opened.borrow().clone() {
+            return Ok(opened);
+        }
+        let opened = Rc::new(file.open(&*self.disk).await?);
+        file.opened.replace(Some(opened.clone()));
+        let mut open = self.indexes.opened.borrow_mut();
+        open.push_back(Rc::downgrade(file));
+        if open.len() > OPEN_FILES
+            && let Some(oldest) = open.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            oldest.opened.take();
+        }
+        Ok(opened)
+    }
+}
