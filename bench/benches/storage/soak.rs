@@ -1,0 +1,70 @@
+//! A node that takes, delivers and deletes events at a steady rate should use as much at the end as near the start.
+//!
+//! One topic is bounded by age and one by size. Each has a producer and a consumer, which are replaced six times.
+//! `WEIRLINE_SOAK_SECONDS` (1800) and `WEIRLINE_SOAK_MB_PER_S` (10) set the length and the rate.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use weirline_e2e::{Node, Process};
+
+use crate::probe::{self, MIB, median};
+use crate::setting;
+
+const EVENT_BYTES: u64 = 16 << 10;
+const PARTS: u64 = 6;
+const TOPICS: [&str; 2] = ["by-age", "by-size"];
+const MEASURES: [&str; 3] = ["memory (MiB)", "descriptors", "disk (MiB)"];
+/// The most that a measure may grow from the second part to the last. The first is the time to fill up.
+const MOST_GROWTH: f64 = 1.15;
+
+pub fn run() -> bool {
+    let part_seconds = (setting("WEIRLINE_SOAK_SECONDS", 1800, PARTS) / PARTS).max(1);
+    let rate = (setting("WEIRLINE_SOAK_MB_PER_S", 10, 1) * 1_000_000 / EVENT_BYTES / 2).max(1);
+    let mut node = Node::start();
+    let limit_seconds = (part_seconds / 5).max(1);
+    node.put("/v1/topics/by-age", json!({"partitions": 4, "retention_ms": limit_seconds * 1000})).expect(201);
+    let limit_bytes = (limit_seconds * rate * EVENT_BYTES).max(16 << 20);
+    node.put("/v1/topics/by-size", json!({"partitions": 4, "retention_bytes": limit_bytes})).expect(201);
+
+    println!("soak: the median, and the most, in each {part_seconds} s\npart\tevents\t{}", MEASURES.join("\t"));
+    let (mut medians, mut all_answered) = (Vec::new(), true);
+    for part in 1..=PARTS {
+        let (samples, events) = run_part(&mut node, part_seconds, rate);
+        all_answered &= events.is_some();
+        let column = |measure: usize| samples.iter().map(move |sample| sample[measure]);
+        let levels: [f64; 3] = std::array::from_fn(|measure| median(column(measure)));
+        let cell = |measure: usize| format!("{:.0}, {:.0}", levels[measure], column(measure).fold(0.0, f64::max));
+        println!("{part}\t{}\t{}\t{}\t{}", events.unwrap_or(0), cell(0), cell(1), cell(2));
+        medians.push(levels);
+    }
+    let growth: [f64; 3] = std::array::from_fn(|measure| medians[medians.len() - 1][measure] / medians[1][measure]);
+    for (name, growth) in MEASURES.iter().zip(growth) {
+        println!("soak: {name}, last part / second part: {growth:.2}");
+    }
+    all_answered && growth.iter().all(|&growth| growth <= MOST_GROWTH)
+}
+
+/// The samples, and the events that were published and consumed, unless a load failed.
+fn run_part(node: &mut Node, seconds: u64, rate: u64) -> (Vec<[f64; 3]>, Option<u64>) {
+    let mut loads = TOPICS.map(|topic| {
+        let load = format!(
+            "bench --scenario end-to-end --keyed --json --topic {topic} --size {EVENT_BYTES} --rate {rate} --seconds {seconds}"
+        );
+        Process::start(node.command(&load.split(' ').collect::<Vec<_>>()))
+    });
+    let (process, started, mut samples) = (node.process().id(), Instant::now(), Vec::new());
+    while started.elapsed().as_secs() < seconds {
+        std::thread::sleep(Duration::from_secs(1));
+        let disk_mib = probe::disk_bytes(&node.data_dir()) as f64 / MIB;
+        samples.push([probe::resident_mib(process), probe::descriptors(process), disk_mib]);
+    }
+    let events = loads.each_mut().map(|load| {
+        let finished = load.finish();
+        if !finished.status.success() {
+            eprintln!("soak: a load failed:\n{}\nThe node said:\n{}", finished.stderr, node.log());
+        }
+        serde_json::from_str::<Value>(&finished.stdout).ok()?["events"].as_u64()
+    });
+    (samples, events.into_iter().sum())
+}
