@@ -84,6 +84,7 @@ pub enum Command {
         node: NodeId,
         sha256: String,
     },
+    Restore(crate::RestoreStep),
 }
 
 /// The result of a command, for its proposer.
@@ -128,6 +129,10 @@ pub enum Refusal {
     Tenant(TenantRefusal),
     #[error(transparent)]
     Quota(Exceeded),
+    #[error("a backup is being restored; wait for `weirline restore` to finish, or run it again")]
+    Restoring,
+    #[error("{0}")]
+    CannotRestore(String),
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {
@@ -156,6 +161,7 @@ impl Command {
                 | Command::Reassign(_)
                 | Command::ReplaceReplica { .. }
                 | Command::Settled(_)
+                | Command::Restore(_)
         )
     }
 }

@@ -11,6 +11,7 @@ mod grants;
 mod members;
 mod partition;
 pub mod placement;
+mod restore;
 mod state;
 mod tenants;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub use command::{Command, Outcome, Refusal};
 pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};
+pub use restore::{Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Exceeded, Proof, Quota, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics};

@@ -35,12 +35,12 @@ pub struct Partition {
     pub moving: bool,
     /// The last leader that reported itself, with its term.
     pub leader: Option<(NodeId, u64)>,
-    last_incarnation: u32,
+    pub(crate) last_incarnation: u32,
 }
 
 impl Partition {
-    /// A new partition on `nodes`, which are all members.
-    pub(crate) fn new(nodes: &[NodeId], members: &mut BTreeMap<NodeId, Member>) -> Partition {
+    /// A new partition on `nodes`, which are all members. Its replicas' incarnations follow `last_incarnation`.
+    pub(crate) fn new(nodes: &[NodeId], last_incarnation: u32, members: &mut BTreeMap<NodeId, Member>) -> Partition {
         let mut partition = Partition {
             floor: Offset(0),
             replicas: Vec::new(),
@@ -49,7 +49,7 @@ impl Partition {
             version: 0,
             moving: false,
             leader: None,
-            last_incarnation: 0,
+            last_incarnation,
         };
         partition.reassign(nodes, members);
         partition.settle();

@@ -24,6 +24,7 @@ pub struct State {
     pub topics: Topics,
     pub tenants: Tenants,
     pub delivery: delivery::State,
+    pub restore: Option<crate::Restore>,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
@@ -81,6 +82,7 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::Restore(step) => return self.restore(step).into(),
             Command::Delivery(command) => {
                 if let delivery::Command::PutSubscription { topic, name, .. } = &command
                     && let Err(refusal) = self.check_subscription(*topic, name)
@@ -113,6 +115,19 @@ impl State {
         self.delivery.lowest_floor(group.topic, group.partition)
     }
 
+    /// The offset after the last event of a partition that anything here refers to.
+    pub fn used_offsets(&self, group: GroupId) -> Offset {
+        let floor = self.topics.partition(group).map_or(Offset(0), |partition| partition.floor);
+        if group.topic == DEAD_LETTERS {
+            return self.delivery.dead_letter_pointers().map(|stored_at| stored_at + 1).fold(floor, Offset::max);
+        }
+        let subscribers = self.delivery.of_topic(group.topic).flat_map(|it| it.subscribers.values());
+        let logs = subscribers.filter_map(|it| Some(&it.cursors.get(group.partition.0 as usize)?.log));
+        let last =
+            logs.flat_map(|log| [log.settled.ranges().next_back(), log.failures.iter().next_back().map(|it| it.0)]);
+        last.flatten().map(|range| Offset(range.end)).fold(floor, Offset::max)
+    }
+
     pub fn encode(&self) -> Bytes {
         codec::encode(self)
     }
@@ -139,6 +154,10 @@ impl State {
     }
 
     fn raise_floor(&mut self, group: GroupId, floor: Offset, force: bool) {
+        // The cursors that hold events back arrive last.
+        if self.is_restoring() {
+            return;
+        }
         let floor = self.first_needed(group).filter(|_| !force).map_or(floor, |needed| needed.min(floor));
         if let Some(partition) = self.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);

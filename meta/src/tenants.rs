@@ -144,7 +144,7 @@ pub struct Tenants {
     tokens: BTreeMap<TokenId, Token>,
     by_certificate: BTreeMap<String, TokenId>,
     last_id: TenantId,
-    revision: u64,
+    pub(crate) revision: u64,
 }
 
 impl Default for Tenants {

@@ -107,14 +107,26 @@ impl Topic {
 /// Every topic, by id and by name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Topics {
-    by_id: BTreeMap<TopicId, Rc<Topic>>,
-    by_name: BTreeMap<TenantId, BTreeMap<String, TopicId>>,
-    last_id: TopicId,
+    pub(crate) by_id: BTreeMap<TopicId, Rc<Topic>>,
+    pub(crate) by_name: BTreeMap<TenantId, BTreeMap<String, TopicId>>,
+    pub(crate) last_id: TopicId,
+    /// No replica of a deleted topic had a higher incarnation. A restore brings ids back, and starts above it.
+    pub(crate) deleted_incarnation: u32,
 }
 
 impl Topics {
     pub fn get(&self, id: TopicId) -> Option<&Rc<Topic>> {
         self.by_id.get(&id)
+    }
+
+    /// Every topic, in the order of their ids.
+    pub fn all(&self) -> impl Iterator<Item = &Rc<Topic>> {
+        self.by_id.values()
+    }
+
+    /// The highest id that a topic has ever had.
+    pub fn last_id(&self) -> TopicId {
+        self.last_id
     }
 
     pub fn named(&self, tenant: TenantId, name: &str) -> Option<&Rc<Topic>> {
@@ -172,6 +184,9 @@ impl State {
         change: TopicChange,
         placement: &[Vec<NodeId>],
     ) -> Result<Outcome, Refusal> {
+        if self.is_restoring() {
+            return Err(Refusal::Restoring);
+        }
         if let Some(id) = self.topics.named(tenant, &name).map(|topic| topic.id) {
             let topic = Rc::make_mut(self.topics.by_id.get_mut(&id).expect("a name has its topic"));
             if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
@@ -187,7 +202,7 @@ impl State {
         self.topics.last_id.0 += 1;
         let id = self.topics.last_id;
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
-        let partitions = placement.iter().map(|nodes| Partition::new(nodes, &mut self.members)).collect();
+        let partitions = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut self.members)).collect();
         self.topics.by_name.entry(tenant).or_default().insert(name.clone(), id);
         self.topics.by_id.insert(id, Rc::new(Topic { id, tenant, name, settings, partitions }));
         Ok(Outcome::Topic { topic: id, created: true })
@@ -195,6 +210,8 @@ impl State {
 
     pub(crate) fn delete_topic(&mut self, id: TopicId) -> Result<Outcome, Refusal> {
         let topic = self.topics.by_id.remove(&id).ok_or(Refusal::NoSuchTopic)?;
+        let incarnations = topic.partitions.iter().map(|partition| partition.last_incarnation);
+        self.topics.deleted_incarnation = incarnations.fold(self.topics.deleted_incarnation, u32::max);
         if let Some(names) = self.topics.by_name.get_mut(&topic.tenant) {
             names.remove(&topic.name);
         }

@@ -17,9 +17,14 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 /// How long a request that is safe to repeat waits for a node that answers 503, as during an election.
 const UNAVAILABLE_LIMIT: Duration = Duration::from_secs(10);
+/// The same for one step of a backup or a restore, where giving up wastes far more.
+const TRANSFER_UNAVAILABLE_LIMIT: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const REDIRECT_LIMIT: usize = 5;
 const ANSWER_LIMIT_BYTES: u64 = 256 << 20;
+
+/// A request's media type and bytes.
+type Body<'a> = Option<(&'static str, &'a [u8])>;
 
 pub struct Admin {
     agent: ureq::Agent,
@@ -108,23 +113,41 @@ impl Admin {
         output::print(&if self.connection.json { text.to_owned() } else { describe(&json) })
     }
 
+    /// A GET, or with a body a POST that is safe to repeat, of bytes that are not JSON.
+    pub fn transfer(&self, path: &str, body: Option<&[u8]>) -> anyhow::Result<Vec<u8>> {
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        let body = body.map(|bytes| ("application/octet-stream", bytes));
+        Ok(self.exchange(&method, path, body, TRANSFER_UNAVAILABLE_LIMIT)?.into_body())
+    }
+
     fn call(&self, method: Method, path: &str, body: Option<&Value>) -> anyhow::Result<Answer> {
+        let text = body.map(Value::to_string);
+        let patience = if matches!(method, Method::GET | Method::PUT) { UNAVAILABLE_LIMIT } else { Duration::ZERO };
+        let body = text.as_ref().map(|text| ("application/json", text.as_bytes()));
+        let response = self.exchange(&method, path, body, patience)?;
+        Ok(Answer { created: response.status() == 201, text: String::from_utf8_lossy(response.body()).into_owned() })
+    }
+
+    /// Repeats the request for `patience` while the answer is 503.
+    fn exchange(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Body,
+        patience: Duration,
+    ) -> anyhow::Result<Response<Vec<u8>>> {
         let started = Instant::now();
         loop {
-            let response = self.follow(&method, path, body)?;
-            let status = response.status().as_u16();
-            let text = response.into_body();
-            match status {
-                200..300 => return Ok(Answer { created: status == 201, text }),
-                503 if matches!(method, Method::GET | Method::PUT) && started.elapsed() < UNAVAILABLE_LIMIT => {
-                    std::thread::sleep(RETRY_PAUSE);
-                }
-                _ => bail!(Problem { status, body: serde_json::from_str(&text).unwrap_or_default() }),
+            let response = self.follow(method, path, body)?;
+            match response.status().as_u16() {
+                200..300 => return Ok(response),
+                503 if started.elapsed() < patience => std::thread::sleep(RETRY_PAUSE),
+                status => bail!(Problem { status, body: serde_json::from_slice(response.body()).unwrap_or_default() }),
             }
         }
     }
 
-    fn follow(&self, method: &Method, path: &str, body: Option<&Value>) -> anyhow::Result<Response<String>> {
+    fn follow(&self, method: &Method, path: &str, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
         let mut url: Uri = format!("{}{path}", self.connection.server).parse()?;
         for _ in 0..=REDIRECT_LIMIT {
             let response = self.send(method, &url, body)?;
@@ -136,22 +159,21 @@ impl Admin {
         bail!("the nodes redirected the request more than {REDIRECT_LIMIT} times; try again shortly")
     }
 
-    fn send(&self, method: &Method, url: &Uri, body: Option<&Value>) -> anyhow::Result<Response<String>> {
+    fn send(&self, method: &Method, url: &Uri, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
         let mut request = Request::builder().method(method).uri(url);
         if let Some(token) = self.connection.token() {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let unusable = "the token has a character that a header cannot carry";
         let sent = match body {
-            Some(body) => {
-                let request = request.header("content-type", "application/json");
-                self.agent.run(request.body(body.to_string()).context(unusable)?)
+            Some((media_type, bytes)) => {
+                self.agent.run(request.header("content-type", media_type).body(bytes).context(unusable)?)
             }
             None => self.agent.run(request.body(()).context(unusable)?),
         };
         let (head, mut body) = sent.map_err(|error| unreachable_node(url, error))?.into_parts();
-        let text = body.with_config().limit(ANSWER_LIMIT_BYTES).lossy_utf8(true).read_to_string();
-        Ok(Response::from_parts(head, text.map_err(|error| unreachable_node(url, error))?))
+        let bytes = body.with_config().limit(ANSWER_LIMIT_BYTES).read_to_vec();
+        Ok(Response::from_parts(head, bytes.map_err(|error| unreachable_node(url, error))?))
     }
 }
 

@@ -50,6 +50,10 @@ enum Command {
     Token(commands::token::Arguments),
     /// Make an authority, and certificates for nodes and clients
     Cert(commands::cert::Arguments),
+    /// Copy a running node or cluster, with its cursors, to one file
+    Backup(commands::backup::Arguments),
+    /// Check a backup, and load it into a running node or cluster that has no topics
+    Restore(commands::backup::restore::Arguments),
     /// Verify, dump and repair the logs of a stopped node
     Log(commands::log::Arguments),
     /// Check this host and its cluster, and say how to mend each finding
@@ -74,6 +78,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Tenant(arguments) => commands::tenant::run(arguments),
         Command::Token(arguments) => commands::token::run(arguments),
         Command::Cert(arguments) => commands::cert::run(arguments),
+        Command::Backup(arguments) => commands::backup::run(arguments),
+        Command::Restore(arguments) => commands::backup::restore::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),
         Command::Doctor(arguments) => commands::doctor::run(arguments),
         Command::Man(arguments) => commands::man::run(arguments),

@@ -3,8 +3,10 @@
 //! Each core has one [`Engine`]. Adapters and the simulator use nothing else.
 
 mod admission;
+pub mod backup;
 mod budget;
 mod cluster;
+mod contract;
 pub mod delivery;
 mod engine;
 mod inspect;

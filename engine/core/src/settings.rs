@@ -65,6 +65,8 @@ pub struct StorageSettings {
     pub producers: usize,
     /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
     pub scrub_bytes_per_s: usize,
+    /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning.
+    pub require_durable: bool,
 }
 
 impl Default for StorageSettings {
@@ -75,6 +77,7 @@ impl Default for StorageSettings {
             dedup_events: 100_000,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
+            require_durable: false,
         }
     }
 }

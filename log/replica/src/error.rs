@@ -34,7 +34,7 @@ pub enum ProposeError {
     TooLarge,
 }
 
-/// The replica stopped leading first. A proposal may still be committed by the next leader.
+/// The replica stopped leading first, or found no room to write the proposal. It may still be committed later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("this replica no longer leads its group")]
 pub struct LeadershipLost;

@@ -107,13 +107,38 @@ impl Group {
         self.0.replica().fault().map(str::to_owned)
     }
 
+    /// Whether a write or a sync has failed. Only opening the replica again can end that.
+    pub fn has_failed_write(&self) -> bool {
+        self.0.log.fault().is_some()
+    }
+
+    /// Whether its only fault is a lost checkpoint, which any peer that calls can replace.
+    pub fn awaits_checkpoint(&self) -> bool {
+        self.0.replica().awaits_checkpoint()
+    }
+
+    /// Tells the replica what its disk has free, so that it refuses what it could not write.
+    pub fn note_free_space(&self, free_bytes: u64) {
+        self.0.log.note_free_space(free_bytes);
+    }
+
     pub fn status(&self) -> Status {
         self.0.replica().status()
     }
 
     /// Appends an entry that holds `events` events. Call order is log order.
     pub fn propose(&self, data: Bytes, events: u32) -> Result<Proposal, ProposeError> {
-        self.0.with(|replica| replica.propose(data, events))
+        self.0.with(|replica| replica.propose(data, events, None))
+    }
+
+    /// As [`Group::propose`], for an entry from a backup, which keeps the time that it was first stored at.
+    pub fn propose_dated(&self, data: Bytes, events: u32, timestamp_ms: u64) -> Result<Proposal, ProposeError> {
+        self.0.with(|replica| replica.propose(data, events, Some(timestamp_ms)))
+    }
+
+    /// The offset that the next proposal would get.
+    pub fn next_offset(&self) -> Offset {
+        self.0.log.tip().offset
     }
 
     /// Ends once the entry is applied here, or at once if it already is.

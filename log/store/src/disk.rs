@@ -40,6 +40,11 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    pub const ALL: Capabilities =
+        Capabilities { durable: true, direct: true, allocates: true, reports_free_space: true };
+    pub const NONE: Capabilities =
+        Capabilities { durable: false, direct: false, allocates: false, reports_free_space: false };
+
     /// Refuses a back end that lacks something in `needed`, and names it. Meant for start-up.
     pub fn require(self, needed: Capabilities) -> Result<(), String> {
         let missing = [
@@ -66,7 +71,12 @@ pub struct DirectoryEntry {
 
 /// A file system, used from one core.
 pub trait Disk {
+    /// What it can do at best.
     fn capabilities(&self) -> Capabilities;
+    /// What it can do in the directory `path`, whose file system may offer less.
+    fn capabilities_at<'a>(&'a self, _path: &'a Path) -> DiskFuture<'a, Capabilities> {
+        Box::pin(std::future::ready(Ok(self.capabilities())))
+    }
     /// Makes an empty file, or empties the one that is there, and opens it to read and write.
     fn create<'a>(&'a self, path: &'a Path) -> DiskFuture<'a, Rc<dyn DiskFile>>;
     /// Opens an existing file to read and write.

@@ -19,6 +19,19 @@ impl State {
         }
     }
 
+    /// Makes a backup's stores fit for another cluster, whose own are at `revision`: nobody is attached, and no delivery
+    /// from before `epoch` is valid.
+    pub(crate) fn start_anew(&mut self, epoch: Epoch, revision: u64) {
+        self.revision = self.revision.max(revision) + 1;
+        for subscriber in self.subscribers_mut() {
+            subscriber.sessions.clear();
+            for cursor in &mut subscriber.cursors {
+                cursor.hand_to(None);
+                cursor.epoch = cursor.epoch.max(epoch);
+            }
+        }
+    }
+
     pub(super) fn attend(
         &mut self,
         key: SubscriberKey,

@@ -12,12 +12,15 @@ pub const DEAD_LETTERS_PER_CURSOR: usize = 100_000;
 impl State {
     /// The first event of the dead-letter log that a dead letter or a replay points to.
     pub fn lowest_dead_letter(&self) -> Option<Offset> {
+        self.dead_letter_pointers().min()
+    }
+
+    pub(crate) fn dead_letter_pointers(&self) -> impl Iterator<Item = Offset> {
         let subscribers = self.subscriptions().flat_map(|subscription| subscription.subscribers.values());
-        let pointers = subscribers.flat_map(|subscriber| &subscriber.cursors).flat_map(|cursor| {
+        subscribers.flat_map(|subscriber| &subscriber.cursors).flat_map(|cursor| {
             let letters = cursor.dead_letters.values().map(|letter| letter.stored_at);
             letters.chain(cursor.replays.values().map(|replay| replay.stored_at))
-        });
-        pointers.min()
+        })
     }
 
     pub(super) fn bury(

@@ -5,7 +5,8 @@
 use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
 
 use crate::resources::{
-    browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, tenants, topics,
+    backup, browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, tenants,
+    topics,
 };
 use crate::resources::{console, observe};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
@@ -94,6 +95,22 @@ pub static ROUTES: &[Route] = &[
         .gives(Json("Token")),
     route!(DELETE "/v1/tenants/{tenant}/tokens/{token}", "revokeToken",
         Operator, tenants::revoke_token, "Revoke a token, and end its streams"),
+
+    route!(GET "/v1/backup", "takeSnapshot",
+        Operator, backup::snapshot, "Take a backup's snapshot: the metadata, and where each partition ends")
+        .gives(Text(backup::MEDIA_TYPE)),
+    route!(GET "/v1/backup/pieces", "exportPiece",
+        Operator, backup::export, "Get the next piece of a partition for a backup")
+        .query(&["log", "offset", "until"]).gives(Text(backup::MEDIA_TYPE)),
+    route!(POST "/v1/restore/begin", "beginRestore",
+        Operator, backup::begin, "Make a snapshot's partitions, in a cluster that has no topics")
+        .takes(Text(backup::MEDIA_TYPE)),
+    route!(POST "/v1/restore/pieces", "importPiece",
+        Operator, backup::import, "Store a piece of a partition that is being restored")
+        .takes(Text(backup::MEDIA_TYPE)),
+    route!(POST "/v1/restore/finish", "finishRestore",
+        Operator, backup::finish, "Put a snapshot's metadata in force, once its partitions are whole")
+        .takes(Text(backup::MEDIA_TYPE)),
 
     route!(GET "/v1/topics", "listTopics",
         Admitted, topics::list, "List topics")

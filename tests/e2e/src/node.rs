@@ -16,6 +16,7 @@ pub struct NodeBuilder {
     topology: String,
     settings: String,
     arguments: Vec<String>,
+    data_dirs: Vec<PathBuf>,
 }
 
 impl NodeBuilder {
@@ -38,6 +39,11 @@ impl NodeBuilder {
     pub fn argument(mut self, argument: &str) -> NodeBuilder {
         self.arguments.push(argument.into());
         self
+    }
+
+    /// Data directories in place of the node's own. One that is relative lies in its scratch directory.
+    pub fn data_dirs(self, data_dirs: &[&Path]) -> NodeBuilder {
+        NodeBuilder { data_dirs: data_dirs.iter().map(PathBuf::from).collect(), ..self }
     }
 
     /// A lone node that has not been started.
@@ -99,7 +105,13 @@ impl std::ops::Deref for Node {
 
 impl Node {
     pub fn builder() -> NodeBuilder {
-        NodeBuilder { cores: 1, topology: "both".into(), settings: String::new(), arguments: Vec::new() }
+        NodeBuilder {
+            cores: 1,
+            topology: "both".into(),
+            settings: String::new(),
+            arguments: Vec::new(),
+            data_dirs: vec!["data".into()],
+        }
     }
 
     /// A lone node with one core and default settings, ready.
@@ -125,8 +137,9 @@ impl Node {
         self.subnet.quic(self.id)
     }
 
+    /// The first, if it has several.
     pub fn data_dir(&self) -> PathBuf {
-        self.scratch().join("data")
+        self.scratch().join(&self.builder.data_dirs[0])
     }
 
     /// A directory for the test's own files, removed with the node.
@@ -142,7 +155,11 @@ impl Node {
     /// Writes the node's file, and returns the command that would start it.
     pub fn serve_command(&self) -> Command {
         let Node { id, subnet, builder, .. } = self;
-        let mut file = format!("[node]\nid = {id}\ndata_dir = {:?}\ncores = {}\n", self.data_dir(), builder.cores);
+        let data_dir = match &builder.data_dirs[..] {
+            [_] => format!("{:?}", self.data_dir()),
+            several => format!("{:?}", several.iter().map(|path| self.scratch().join(path)).collect::<Vec<_>>()),
+        };
+        let mut file = format!("[node]\nid = {id}\ndata_dir = {data_dir}\ncores = {}\n", builder.cores);
         file += &format!("http = \"{}\"\nquic = \"{}\"\n", subnet.http(*id), subnet.quic(*id));
         if self.seeds > 0 {
             let seeds: Vec<_> = (1..=self.seeds).map(|seed| format!("{seed} = \"{}\"", subnet.peer(seed))).collect();

@@ -18,7 +18,7 @@ const ROWS: &[&[&str]] = &[
     &["quic", "http", "a2a"],
     &["node"],
     &["cli"],
-    &["rules", "sim"],
+    &["rules", "sim", "contract"],
     &["e2e"],
     &["bench"],
 ];

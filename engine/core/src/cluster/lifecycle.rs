@@ -69,10 +69,7 @@ async fn live(shard: &Rc<Shard>) -> StartError {
         Err(error) => return error,
     };
     steward::start(shard, &group);
-    let failure = async {
-        shard.metadata.host.changed.until(|| group.fault().is_some()).await;
-        StartError::storage(&shard.metadata_directory(), group.fault().unwrap_or_default())
-    };
+    let failure = shard.metadata_failure(&group);
     let member = async {
         found(shard, &identity).await;
         let serve = async {
@@ -88,6 +85,8 @@ async fn live(shard: &Rc<Shard>) -> StartError {
 
 /// Reads the identity, enters a cluster if the node is in none, and opens the metadata log.
 async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
+    crate::contract::check(shard).await?;
+    shard.keep_reserve().await;
     let mut identity = Identity::next_boot(shard).await?;
     let (wanted, directory) = (shard.settings.cluster_or_alone(), shard.metadata_directory());
     let mut has_partitions = false;
@@ -96,17 +95,9 @@ async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
         {
             return Err(StartError::Settings(cause));
         }
-        let exists = Log::exists(&*shard.disk, &directory).await.map_err(|e| StartError::storage(&directory, e))?;
-        if membership.log_created && !exists {
-            if wanted.seeds.keys().all(|&seed| seed == identity.node) {
-                return Err(StartError::storage(
-                    &directory,
-                    "the metadata log is missing, and no other seed has a copy",
-                ));
-            }
-            tracing::warn!("the metadata log is missing from {}; joining again to copy it", directory.display());
+        // The new identity is stored only once it is admitted: until then the old one is what a repair would need.
+        if membership.log_created && shard.must_copy_metadata().await? {
             (identity.disk.metadata, identity.membership) = (shard.runtime.random(), None);
-            identity.save(shard).await?;
         }
     }
     if identity.membership.is_none() {
@@ -117,6 +108,7 @@ async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
         Some(membership) => membership,
         None => {
             let membership = join::enter(shard, &identity, has_partitions).await?;
+            Log::remove(&*shard.disk, &directory).await.map_err(|error| StartError::storage(&directory, error))?;
             Identity { membership: Some(membership.clone()), ..identity.clone() }.save(shard).await?;
             membership
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use weirline_meta::{Command, Outcome, State};
-use weirline_replica::{Group, GroupId, GroupSpec, Machine, OpenError, ReplicaId};
+use weirline_replica::{Group, GroupId, GroupSpec, Machine, OpenError, ProposeError, ReplicaId};
 use weirline_store::Entry;
 
 use crate::Problem;
@@ -16,6 +16,9 @@ use crate::shard::Shard;
 use crate::signal::Signal;
 
 const SEGMENT_BYTES: u64 = 8 << 20;
+/// How long a proposal that finds the disk full waits for the reserve to be handed over.
+const RESERVE_PATIENCE: Duration = Duration::from_millis(1500);
+const ROOM_PAUSE: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub(crate) struct Host {
@@ -121,10 +124,17 @@ impl Shard {
     }
 
     pub(crate) async fn serve_proposal(&self, command: Bytes) -> Result<(u64, Outcome), Problem> {
-        let group = self.led_metadata()?;
+        self.led_metadata()?;
         // An entry that cannot be applied would stop every replica.
         Command::decode(&command).map_err(|error| Problem::invalid(error.to_string()))?;
-        let proposal = group.propose(command, 0).map_err(|error| self.refusal(GroupId::METADATA, error))?;
+        let deadline = self.runtime.now() + RESERVE_PATIENCE;
+        let (group, proposal) = loop {
+            let group = self.led_metadata()?;
+            match group.propose(command.clone(), 0) {
+                Err(ProposeError::DiskFull) if self.runtime.now() < deadline => self.runtime.sleep(ROOM_PAUSE).await,
+                other => break (group, other.map_err(|error| self.refusal(GroupId::METADATA, error))?),
+            }
+        };
         let awaited = Awaited(&self.metadata.host, proposal.index);
         awaited.0.outcomes.borrow_mut().insert(proposal.index, None);
         let committed = group.committed(proposal.index, proposal.term).await;

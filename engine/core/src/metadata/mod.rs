@@ -3,7 +3,9 @@
 //! Core 0 hosts the node's replica of the log and passes each committed entry on to the other cores, so that every core
 //! reads its own copy without a lock. A copy may lag, but it never goes back.
 
+mod damage;
 mod host;
+mod reserve;
 
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;

@@ -47,7 +47,7 @@ impl Accepted {
     pub(crate) async fn committed(self) -> Result<Appended, Problem> {
         if let Some((index, term)) = self.entry {
             let committed = self.replica.group.committed(index, term).await;
-            let committed = committed.map_err(|_| self.shard.deposed(self.replica.id));
+            let committed = committed.map_err(|_| self.shard.unconfirmed(&self.replica));
             self.shard.observe_commit(self.replica.id, self.observed, committed.as_ref().err());
             committed?;
         }
@@ -67,10 +67,15 @@ struct Sifted {
 
 impl Shard {
     pub(crate) fn append_here(self: &Rc<Self>, group: GroupId, batch: Batch) -> Result<Accepted, Problem> {
+        // Not worth a retry: once the restore ends, this id may be another topic's.
+        if self.state().is_restoring() {
+            return Err(Problem::new(Code::Conflict, weirline_meta::Refusal::Restoring.to_string()));
+        }
         let replica = self.led_replica(group)?;
         let topic = self.state().topics.get(group.topic).cloned().ok_or_else(|| self.not_leader(group))?;
         let (ledger, term) = (replica.ledger.clone(), replica.group.term());
         if ledger.pending.borrow().term != term {
+            self.skip_used_offsets(&replica)?;
             ledger.pending.replace(Pending { term, ..Pending::default() });
         }
         let accept = |entry, appended, observed| Accepted {

@@ -6,21 +6,19 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use weirline_meta::Command;
 use weirline_record::{PartitionId, TopicId};
-use weirline_replica::{GroupId, GroupSpec, ReplicaId};
+use weirline_replica::{GroupId, GroupSpec, OpenError, ReplicaId};
 use weirline_store::Log;
 
 use super::ledger::Ledger;
-use super::{Held, Replica, correlation, leadership, retention};
+use super::mending::{self, Mending};
+use super::{Held, Replica, correlation, leadership, retention, scrub, space};
 use crate::cluster::StartError;
 use crate::shard::{FIRST_CORE, Shard};
 
-const OPENED_AT_ONCE: usize = 16;
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const OPENED_AT_ONCE: usize = 16;
 
 fn folder(data_dir: &Path) -> PathBuf {
     data_dir.join("partitions")
@@ -60,6 +58,11 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
     let mut assigned = shard.partitions.assigned.listen();
     let mut found = BTreeSet::new();
     for (group, incarnation, directory) in stored(shard).await? {
+        // The next topic would get that id, and with it these events. Only core 0 is never behind another core.
+        if shard.address.core == FIRST_CORE && group.topic > shard.state().topics.last_id() {
+            let cause = "it belongs to a topic that the metadata has never had; move it out of the data directory";
+            return Err(StartError::storage(&directory, cause));
+        }
         if !shard.state().topics.has_retired(group, incarnation) {
             found.insert(directory);
         } else if shard.address.core == FIRST_CORE {
@@ -70,17 +73,17 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
     reconcile(shard, Some(&found)).await;
     retention::start(shard);
     correlation::start(shard);
+    scrub::start(shard);
+    space::start(shard);
     let shard = shard.clone();
     shard.runtime.clone().spawn(async move {
-        loop {
-            let failures = shard.partitions.held.borrow().values().any(|held| held.replica.is_err());
-            if !failures {
-                assigned.await;
-            } else if shard.runtime.timeout(RETRY_INTERVAL, assigned).await.is_none() {
-                retry_failed(&shard).await;
+        let mut mending = Mending::default();
+        while !shard.presence.is_leaving() {
+            if shard.runtime.timeout(mending::INTERVAL, &mut assigned).await.is_some() {
+                assigned = shard.partitions.assigned.listen();
+                reconcile(&shard, None).await;
             }
-            assigned = shard.partitions.assigned.listen();
-            reconcile(&shard, None).await;
+            mending.take_turn(&shard).await;
         }
     });
     Ok(())
@@ -126,30 +129,6 @@ async fn reconcile(shard: &Rc<Shard>, found: Option<&BTreeSet<PathBuf>>) {
     shard.partitions.idle.notify();
 }
 
-/// Mends the replicas that could not be opened. One whose group has a leader elsewhere, and so a majority with every
-/// committed event, is replaced by an empty one. Any other is tried again, since a full disk may have room by now.
-async fn retry_failed(shard: &Rc<Shard>) {
-    let failed: Vec<(GroupId, ReplicaId, PathBuf)> = {
-        let held = shard.partitions.held.borrow();
-        let failed = held.iter().filter(|(_, held)| held.replica.is_err());
-        failed.map(|(&group, held)| (group, held.id, held.directory.clone())).collect()
-    };
-    shard.partitions.busy.set(true);
-    let mend = |(group, replica, directory): (GroupId, ReplicaId, PathBuf)| async move {
-        if shard.presence.is_leaving() || shard.state().topics.has_retired(group, replica.incarnation) {
-            return;
-        }
-        open(shard, group, Some(&BTreeSet::from([directory]))).await;
-        if shard.replica(group).is_err() && shard.describe(group, RETRY_INTERVAL).await.is_ok() {
-            tracing::warn!("copying {} anew from its leader", shard.name_of(group));
-            let _ = shard.propose(Command::ReplaceReplica { group, replica }).await;
-        }
-    };
-    stream::iter(failed).for_each_concurrent(OPENED_AT_ONCE, mend).await;
-    shard.partitions.busy.set(false);
-    shard.partitions.idle.notify();
-}
-
 async fn remove(shard: &Shard, directory: &Path) {
     correlation::remove(shard, directory).await;
     match Log::remove(&*shard.disk, directory).await {
@@ -160,16 +139,19 @@ async fn remove(shard: &Shard, directory: &Path) {
     }
 }
 
-async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTreeSet<PathBuf>>) {
+pub(super) async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTreeSet<PathBuf>>) {
     let Some((spec, begun)) = plan(shard, group, found).filter(|_| !shard.presence.is_leaving()) else { return };
     let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
     let ledger = Rc::new(Ledger::new(Rc::downgrade(shard), group));
     // An empty log under the old id would vote as if it had never promised anything, or give out offset 0 again.
     let opened = if begun && found.is_some() && !Log::exists(&*shard.disk, &directory).await.unwrap_or(true) {
-        Err(format!("its log is missing from {}", directory.display()))
+        Err((format!("its log is missing from {}", directory.display()), true))
     } else {
-        shard.hub.open(spec, ledger.clone()).await.map_err(|error| error.to_string())
+        let is_damage = |error: &OpenError| matches!(error, OpenError::Store(weirline_store::OpenError::Damaged(_)));
+        shard.hub.open(spec, ledger.clone()).await.map_err(|error| (error.to_string(), is_damage(&error)))
     };
+    let is_lost = matches!(opened, Err((_, true)));
+    let opened = opened.map_err(|(cause, _)| cause);
     if let Err(cause) = &opened
         && !shard.partitions.held.borrow().contains_key(&group)
     {
@@ -180,7 +162,7 @@ async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTreeSet<PathBuf
     }
     let replica =
         opened.map(|opened| Rc::new(Replica { id: group, group: opened, ledger, limits: Default::default() }));
-    shard.partitions.held.borrow_mut().insert(group, Held { id, directory, replica });
+    shard.partitions.held.borrow_mut().insert(group, Held { id, directory, replica, is_lost });
     shard.partitions.changed_groups.borrow_mut().insert(group);
     shard.partitions.changed.notify();
 }

@@ -38,7 +38,11 @@ async fn lead(shard: Rc<Shard>) {
         let (mut leaders, mut settled) = (Vec::new(), Vec::new());
         for replica in shard.partitions.open_replicas().iter().filter(|replica| replica.group.is_ready_leader()) {
             let Some(topic) = shard.state().topics.get(replica.id.topic).cloned() else { continue };
-            let partition = &topic.partitions[replica.id.partition.0 as usize];
+            // After a restore the same partition has other replicas, which one that is about to close must not call.
+            let Some(partition) = topic.partitions.get(replica.id.partition.0 as usize) else { continue };
+            if replica.group.leader().is_some_and(|me| partition.has_retired(me.incarnation)) {
+                continue;
+            }
             if partition.leader.is_none_or(|(_, term)| term < replica.group.term()) {
                 leaders.push((replica.id, shard.address.node, replica.group.term()));
             }

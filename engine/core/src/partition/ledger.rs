@@ -63,7 +63,7 @@ impl Ledger {
 impl Machine for Ledger {
     fn apply(&self, entry: &Entry) -> Result<(), String> {
         self.grew.notify();
-        let Some(shard) = self.shard.upgrade().filter(|_| entry.kind != Entry::LOST) else { return Ok(()) };
+        let Some(shard) = self.shard.upgrade().filter(|_| !entry.data.is_empty()) else { return Ok(()) };
         let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
         self.index.applied(&shard, entry, &batch);
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());

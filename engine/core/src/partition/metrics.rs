@@ -23,7 +23,7 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
         leaders += 1;
         lagging += u64::from(status.voters.iter().any(|voter| !status.in_step.contains(voter)));
         let partition = replica.id.partition.0 as usize;
-        let Offset(start) = replica.group.start_offset().max(topic.partitions[partition].floor);
+        let Offset(start) = shard.start_offset(replica);
         let stored_offsets = start..replica.group.end_offset().0.max(start);
         for subscription in state.delivery.of_topic(topic.id) {
             let (mut lag, mut dead_letters) = (0, 0);

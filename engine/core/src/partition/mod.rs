@@ -1,15 +1,19 @@
 //! The partition replicas that one core owns.
 
 mod append;
+mod copy;
 mod correlation;
 mod dedup;
 mod host;
 mod leadership;
 mod ledger;
+mod mending;
 mod metrics;
 mod producers;
 mod read;
 mod retention;
+mod scrub;
+mod space;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -49,6 +53,8 @@ struct Held {
     directory: PathBuf,
     /// The cause, if it could not be opened.
     replica: Result<Rc<Replica>, String>,
+    /// It could not be opened, and trying again will not help.
+    is_lost: bool,
 }
 
 pub(crate) struct Replica {

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Address, Batch, NodeId, Offset};
 use weirline_replica::{GroupId, ReadError};
-use weirline_store::Entry;
 
 use super::Replica;
 use crate::rpc::{Request, Response, Retry, unexpected};
@@ -136,7 +135,7 @@ impl Shard {
         }
     }
 
-    fn start_offset(&self, replica: &Replica) -> Offset {
+    pub(super) fn start_offset(&self, replica: &Replica) -> Offset {
         let floor = self.state().topics.partition(replica.id).map(|partition| partition.floor);
         replica.group.start_offset().max(floor.unwrap_or_default())
     }
@@ -147,7 +146,7 @@ impl Shard {
         replica.group.fault().map_or(Ok(replica), |cause| Err(self.fenced(group, &cause)))
     }
 
-    fn unreadable(&self, group: GroupId, error: &ReadError) -> Problem {
+    pub(super) fn unreadable(&self, group: GroupId, error: &ReadError) -> Problem {
         Problem::new(
             Code::Fenced,
             format!("{} cannot be read on node {}: {error}", self.name_of(group), self.address.node),
@@ -169,7 +168,8 @@ impl Shard {
                 break Vec::new();
             }
             match replica.group.read(from, max_bytes).await {
-                Ok(entries) => match entries.first().filter(|first| first.kind == Entry::LOST) {
+                // An entry without data stands for events that a repair gave up, or that a backup did not hold.
+                Ok(entries) => match entries.first().filter(|first| first.data.is_empty()) {
                     Some(lost) => start_offset = lost.end_offset(),
                     None => break entries,
                 },
@@ -177,7 +177,7 @@ impl Shard {
                 Err(error) => return Err(self.unreadable(group, &error)),
             }
         };
-        let whole = entries.into_iter().take_while(|entry| entry.kind != Entry::LOST);
+        let whole = entries.into_iter().take_while(|entry| !entry.data.is_empty());
         let (offsets, batches) = whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
         Ok(RawChunk { offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
     }

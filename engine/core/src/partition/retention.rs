@@ -1,4 +1,4 @@
-//! Retention by age and by size, and the slow scrub.
+//! Retention by age and by size.
 //!
 //! A partition's leader asks the metadata log to raise its floor, and the log stops it at the first unsettled event
 //! unless the topic chose `drop_oldest`. Each replica deletes only below a floor that has committed.
@@ -27,9 +27,6 @@ pub(super) struct Watch {
 
 pub(super) fn start(shard: &Rc<Shard>) {
     shard.runtime.spawn(retain(shard.clone()));
-    if shard.settings.storage.scrub_bytes_per_s > 0 {
-        shard.runtime.spawn(scrub(shard.clone()));
-    }
 }
 
 async fn retain(shard: Rc<Shard>) {
@@ -44,7 +41,7 @@ async fn retain(shard: Rc<Shard>) {
                 replica.group.roll();
             }
             if replica.group.is_ready_leader() {
-                let floor = topic.partitions[replica.id.partition.0 as usize].floor;
+                let Some(floor) = shard.state().topics.partition(replica.id).map(|it| it.floor) else { continue };
                 let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
                 let wanted = sealed
                     .floor(&topic.settings, topic.partition_bytes(), now_ms, || shard.state().first_needed(replica.id));
@@ -136,20 +133,5 @@ impl Shard {
             self.name_of(replica.id)
         );
         Err(Problem::new(Code::TopicFull, detail))
-    }
-}
-
-/// Rereads the logs in turn, the metadata log among them, a second's allowance at a time.
-async fn scrub(shard: Rc<Shard>) {
-    for turn in 0.. {
-        shard.runtime.sleep(Duration::from_secs(1)).await;
-        if shard.presence.is_leaving() {
-            return;
-        }
-        let mut groups: Vec<_> = shard.partitions.groups().into_iter().map(|(_, group)| group).collect();
-        groups.extend(shard.metadata.host.group().cloned());
-        if let Some(group) = groups.get(turn % groups.len().max(1)) {
-            group.scrub_step(shard.settings.storage.scrub_bytes_per_s).await;
-        }
     }
 }

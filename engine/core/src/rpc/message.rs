@@ -49,13 +49,27 @@ pub(crate) enum Request {
     Survey,
     /// To a partition's leader: its earliest events with this `correlationid`.
     FindFlow { group: GroupId, id: String, most: usize },
+    /// To a partition's leader: its end, once a majority has confirmed that it leads.
+    ConfirmedEnd(GroupId),
+    /// To a partition's leader: the next piece of a backup.
+    Export { group: GroupId, from: Offset, until: Offset },
+    /// To a partition's leader. `piece` has one part.
+    Import {
+        #[serde(skip)]
+        piece: Vec<Bytes>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Response {
-    Probed { joined: bool },
+    Probed {
+        joined: bool,
+    },
     Joined(JoinAnswer),
-    Proposed { index: u64, outcome: Outcome },
+    Proposed {
+        index: u64,
+        outcome: Outcome,
+    },
     Index(u64),
     Renewed(Renewal),
     Appended(Appended),
@@ -65,6 +79,11 @@ pub(crate) enum Response {
     Activity(Box<Activity>),
     Surveyed(Vec<Led>),
     Flow(Found),
+    /// It has one part.
+    Piece {
+        #[serde(skip)]
+        piece: Vec<Bytes>,
+    },
 }
 
 impl Request {
@@ -72,6 +91,7 @@ impl Request {
     pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
         match self {
             Request::Append { batch, .. } => Some(batch),
+            Request::Import { piece } => Some(piece),
             _ => None,
         }
     }
@@ -82,6 +102,7 @@ impl Response {
         match self {
             Response::Chunk(chunk) => Some(&mut chunk.batches),
             Response::Flow(found) => Some(&mut found.events),
+            Response::Piece { piece } => Some(piece),
             _ => None,
         }
     }
@@ -114,6 +135,13 @@ impl Shard {
             Request::Activity => Response::Activity(self.activity().await),
             Request::Admission(note) => Response::Index(self.serve_note(note).await),
             Request::Survey => Response::Surveyed(self.serve_survey().await?),
+            Request::ConfirmedEnd(group) => Response::Offset(self.confirmed_end_here(group).await?),
+            Request::Export { group, from, until } => {
+                Response::Piece { piece: vec![self.export_here(group, from..until).await?.encode()] }
+            }
+            Request::Import { mut piece } => {
+                Response::Offset(self.import_here(&piece.pop().unwrap_or_default()).await?)
+            }
             Request::Describe(group) => Response::Described(self.describe_here(group)?),
             Request::OffsetAtTime { group, time_ms } => {
                 Response::Offset(self.offset_at_time_here(group, time_ms).await?)

@@ -3,13 +3,12 @@
 //! Invariant: no call here blocks the core.
 
 mod file;
+mod probe;
 mod ring;
 
-use std::ffi::CString;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::rc::Rc;
@@ -66,7 +65,11 @@ fn quota_is_full(error: io::Error) -> io::Error {
 
 impl Disk for RealDisk {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { durable: true, direct: true, allocates: true, reports_free_space: true }
+        Capabilities::ALL
+    }
+
+    fn capabilities_at<'a>(&'a self, path: &'a Path) -> DiskFuture<'a, Capabilities> {
+        off_core(path, probe::capabilities)
     }
 
     fn create<'a>(&'a self, path: &'a Path) -> DiskFuture<'a, Rc<dyn DiskFile>> {
@@ -125,17 +128,7 @@ impl Disk for RealDisk {
     }
 
     fn free_bytes<'a>(&'a self, path: &'a Path) -> DiskFuture<'a, u64> {
-        off_core(path, |path| {
-            let path = CString::new(path.as_os_str().as_bytes())?;
-            let mut status = std::mem::MaybeUninit::<libc::statvfs>::uninit();
-            // SAFETY: the path ends in a zero byte, and `status` is a valid place for the result.
-            if unsafe { libc::statvfs(path.as_ptr(), status.as_mut_ptr()) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
-            // SAFETY: the call succeeded, so it filled `status`.
-            let status = unsafe { status.assume_init() };
-            Ok(status.f_bavail.saturating_mul(status.f_frsize))
-        })
+        off_core(path, probe::free_bytes)
     }
 }
 

@@ -197,7 +197,13 @@ impl Replica {
                 self.settle();
                 self.signals.driver.raise();
             }
-            Err(WriteError::Full) => {}
+            // Room may be long in coming, so callers are told now. A log that may use the reserve is about to get some.
+            Err(WriteError::Full) => {
+                let has_reserve = self.shared.upgrade().is_some_and(|shared| shared.compact);
+                if let Some(office) = self.office.as_mut().filter(|_| !has_reserve) {
+                    office.give_up_after(self.log.synced_index());
+                }
+            }
             Err(error) => self.fence(error.to_string()),
         }
     }

@@ -35,6 +35,11 @@ pub(super) struct Office {
 }
 
 impl Office {
+    /// Fails those who wait for an entry after `index`.
+    pub fn give_up_after(&mut self, index: u64) {
+        self.waiting.retain(|(awaited, _)| *awaited <= index);
+    }
+
     pub fn has_readers(&self) -> bool {
         !self.readers.is_empty() || !self.next_readers.is_empty()
     }
@@ -61,7 +66,7 @@ impl Replica {
         self.end_doubt();
     }
 
-    pub fn propose(&mut self, data: Bytes, events: u32) -> Result<Proposal, ProposeError> {
+    pub fn propose(&mut self, data: Bytes, events: u32, dated_ms: Option<u64>) -> Result<Proposal, ProposeError> {
         if let Some(fault) = self.fault() {
             return Err(ProposeError::Fenced(fault.to_owned()));
         }
@@ -75,12 +80,13 @@ impl Replica {
             self.stir();
             return Err(ProposeError::DiskFull);
         }
-        let proposal = self.append(entry::PROPOSED, data, events);
+        let proposal = self.append(entry::PROPOSED, data, events, dated_ms);
         self.fence.clone().map_or(Ok(proposal), |cause| Err(ProposeError::Fenced(cause)))
     }
 
-    fn append(&mut self, kind: u8, data: Bytes, events: u32) -> Proposal {
-        let (tip, term, timestamp_ms) = (self.log.tip(), self.raft.term, self.next_timestamp_ms());
+    fn append(&mut self, kind: u8, data: Bytes, events: u32, dated_ms: Option<u64>) -> Proposal {
+        let (tip, term) = (self.log.tip(), self.raft.term);
+        let timestamp_ms = dated_ms.unwrap_or_else(|| self.next_timestamp_ms());
         let (index, offset) = (tip.index + 1, tip.offset);
         let entry = Entry { index, term, kind, offset, events, timestamp_ms, data };
         self.raft.raft_log.append(&[entry::to_raft(&entry)]);
@@ -208,7 +214,7 @@ impl Replica {
         let has_spoken = |id| id == self.id || self.peers.get(&id).is_some_and(|peer| peer.silent_ticks <= age_ticks);
         if next.has_majority(has_spoken) {
             self.raft.pending_conf_index = self.log.last_index() + 1;
-            self.append(entry::MEMBERS, next.encode(), 0);
+            self.append(entry::MEMBERS, next.encode(), 0, None);
         } else if let Some(office) = &mut self.office {
             office.planned = Some((next, age_ticks));
             self.stir();

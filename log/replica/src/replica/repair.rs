@@ -65,6 +65,10 @@ impl Repair {
 }
 
 impl Replica {
+    pub fn awaits_checkpoint(&self) -> bool {
+        !self.is_stopped() && self.repair.lacks_checkpoint()
+    }
+
     /// Takes note of what the store has found, or no longer finds.
     pub fn review_damage(&mut self) {
         let mut damage = self.log.damage();

@@ -74,6 +74,7 @@ impl Shared {
         let options = Options {
             segment_bytes: spec.segment_bytes,
             reserve_bytes: if spec.compact { 0 } else { hub.settings.reserve_bytes },
+            hoped_free_bytes: if spec.compact { hub.settings.reserve_bytes / 64 } else { 0 },
             seed: hub.runtime.random(),
             pool: hub.pool.clone(),
         };

@@ -86,6 +86,21 @@ fn full_disk_refuses_proposals_serves_reads_and_heals() {
 }
 
 #[test]
+fn proposal_that_meets_a_suddenly_full_disk_is_answered_at_once_and_stored_later() {
+    let mut cluster = Cluster::of(1);
+    cluster.run_for(ms(200));
+    cluster.nodes[&1].disk.set_capacity(Some(0));
+    let (group, data) = (cluster.group(1), payload(0, 200_000));
+    let proposal = group.propose(data.clone(), 1).unwrap();
+    assert_eq!(cluster.block_on(group.committed(proposal.index, proposal.term)), Err(LeadershipLost));
+    assert!(group.status().disk_full);
+    cluster.published.push(data);
+    cluster.nodes[&1].disk.set_capacity(None);
+    await_room(&mut cluster);
+    cluster.assert_whole(&[1]);
+}
+
+#[test]
 fn one_full_follower_stops_nothing_and_catches_up_when_there_is_room() {
     let mut cluster = Cluster::of(3);
     fill_disk(&cluster, 3);

@@ -36,8 +36,11 @@ pub use scrub::Scrubbed;
 pub struct Options {
     /// A segment is sealed when the next write would take it past this size.
     pub segment_bytes: u64,
-    /// Free space that this log leaves to others. Entries that it has already accepted may use half of it.
+    /// Free space that this log leaves to others. Entries that it has already accepted may use half of it, and a write
+    /// of one block nearly all, so that a full disk does not prevent an election.
     pub reserve_bytes: u64,
+    /// Space that the log tries for even if the disk reports less: a file system may keep some back for privileged users.
+    pub hoped_free_bytes: u64,
     /// Random bits for the salts of new segments.
     pub seed: u64,
     pub pool: Pool,
@@ -45,7 +48,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Options {
-        Options { segment_bytes: 128 << 20, reserve_bytes: 0, seed: 0, pool: Pool::default() }
+        Options { segment_bytes: 128 << 20, reserve_bytes: 0, hoped_free_bytes: 0, seed: 0, pool: Pool::default() }
     }
 }
 

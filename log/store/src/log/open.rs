@@ -17,7 +17,7 @@ use crate::error::{is_shortage, optional};
 use crate::inspect::{self, Inspection};
 use crate::names::{Name, SegmentId};
 use crate::scan::read_what_is_left;
-use crate::{Buffer, Disk, OpenError, Tip, files, manifest};
+use crate::{Buffer, Damage, Disk, OpenError, Tip, files, manifest};
 
 /// How many files of cut bytes a log keeps. Older ones are deleted.
 const KEPT_CUTS: usize = 8;
@@ -33,6 +33,14 @@ impl Log {
         }
     }
 
+    /// The damage that would keep the log in `directory` from opening. It changes nothing.
+    pub async fn fatal_damage(disk: &dyn Disk, directory: &Path) -> Result<Option<Damage>, OpenError> {
+        match inspect::inspect(disk, directory, false).await {
+            Err(OpenError::Damaged(damage)) => Ok(Some(damage)),
+            other => Ok(other?.and_then(|inspection| inspection.lost)),
+        }
+    }
+
     /// Opens the log in `directory`, or makes an empty one. No other [`Log`] may be using the directory.
     pub async fn open(disk: Rc<dyn Disk>, directory: &Path, options: Options) -> Result<(Log, Recovery), OpenError> {
         let (catalog, created) = match inspect::inspect(&*disk, directory, false).await? {
@@ -43,7 +51,7 @@ impl Log {
         let log = Log::over(disk, directory, options, catalog);
         if log.disk().capabilities().reports_free_space {
             let free_bytes = log.disk().free_bytes(directory).await?;
-            log.state_mut().free_bytes = free_bytes;
+            log.note_free_space(free_bytes);
         }
         let checkpoint = log.load_checkpoint().await?;
         Ok((log, Recovery { created, checkpoint }))

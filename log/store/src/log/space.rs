@@ -82,8 +82,13 @@ impl Log {
             true => self.acquired(self.disk().free_bytes(&self.0.directory).await)?,
             false => u64::MAX,
         };
-        self.state_mut().free_bytes = free_bytes;
-        Ok(free_bytes)
+        self.note_free_space(free_bytes);
+        Ok(self.state().free_bytes)
+    }
+
+    /// Tells the log what its disk has free. By itself it looks only when it allocates, which may be long ago.
+    pub fn note_free_space(&self, free_bytes: u64) {
+        self.state_mut().free_bytes = free_bytes.max(self.0.options.hoped_free_bytes);
     }
 
     /// Grows a file from `size` to `needed_bytes` and a step beyond, as far as that leaves `floor_bytes` free.
@@ -152,16 +157,16 @@ impl Log {
 
     /// The open segment's file, once the first pending write fits in it. Needs the `writing` lock.
     pub(super) async fn make_room_for_next_write(&self) -> Result<Rc<dyn DiskFile>, WriteError> {
-        let floor_bytes = self.0.options.reserve_bytes / 2;
         // The write may grow during each wait, so it is measured again until nothing was waited for.
         loop {
-            let (is_full, needed_bytes, open) = {
+            let (is_full, needed_bytes, floor_bytes, open) = {
                 let state = self.state();
                 state.check()?;
                 let bytes = state.pending.front().map_or(0, |(_, write)| write.bytes());
                 let open = state.open_file.as_ref().map(|open| (open.file.clone(), open.allocated_bytes));
                 let is_full = state.catalog.is_full_for(bytes, self.0.options.segment_bytes);
-                (is_full, state.catalog.open().bytes.max(BLOCK) + bytes + BLOCK, open)
+                let floor_bytes = self.0.options.reserve_bytes / if bytes <= BLOCK { 16 } else { 2 };
+                (is_full, state.catalog.open().bytes.max(BLOCK) + bytes + BLOCK, floor_bytes, open)
             };
             match open {
                 None => self.wake(floor_bytes).await?,

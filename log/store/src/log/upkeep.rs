@@ -196,7 +196,9 @@ impl Log {
         let names: Vec<Name> = {
             let state = self.state();
             state.check()?;
-            let covered = self.checkpoint_index().min(state.synced_index());
+            // Until a damaged checkpoint is replaced, the entries are all that can rebuild it.
+            let checkpointed = if state.checkpoint_damage.is_some() { 0 } else { self.checkpoint_index() };
+            let covered = checkpointed.min(state.synced_index());
             let pairs = state.catalog.segments.windows(2);
             let gone = pairs.take_while(|pair| pair[1].start.index <= covered && is_wanted(pair[1].start));
             gone.map(|pair| Name::Segment(pair[0].id)).collect()

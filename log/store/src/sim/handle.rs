@@ -57,7 +57,7 @@ impl Handle {
 
 impl Disk for Handle {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { durable: true, direct: true, allocates: true, reports_free_space: true }
+        Capabilities::ALL
     }
 
     fn create<'a>(&'a self, path: &'a Path) -> DiskFuture<'a, Rc<dyn DiskFile>> {

@@ -78,3 +78,35 @@ fn upkeep_that_finds_no_room_stops_asking_until_there_is_some() {
     fixture.upkeep();
     assert_eq!(fixture.log.checkpoint_index(), 9);
 }
+
+#[test]
+fn write_of_one_block_may_use_most_of_the_reserve() {
+    let mut fixture = Fixture::with(SimDisk::new(1), Options { reserve_bytes: 1 << 20, ..options(8 << 20) });
+    fixture.disk.set_capacity(Some(128 << 10));
+    fixture.commit(1, 0);
+    assert!(!fixture.log.has_room(10_000));
+    fixture.assert_sound();
+}
+
+#[test]
+fn log_that_is_told_of_free_space_refuses_and_accepts_at_once() {
+    let fixture = Fixture::with(SimDisk::new(1), Options { reserve_bytes: 1 << 20, ..options(8 << 20) });
+    fixture.log.note_free_space(1 << 20);
+    assert!(!fixture.log.has_room(1));
+    fixture.log.note_free_space(2 << 20);
+    assert!(fixture.log.has_room(1));
+}
+
+#[test]
+fn damaged_checkpoint_lets_no_segment_go_until_it_is_replaced() {
+    let mut fixture = Fixture::filled();
+    fixture.log.checkpoint(40, Bytes::new());
+    fixture.upkeep();
+    fixture.cut_file(&fixture.files(".checkpoint")[0], 0);
+    assert!(fixture.restart().checkpoint.is_err());
+    block_on(fixture.log.drop_through(40)).unwrap();
+    assert_eq!(fixture.log.first_index(), 1);
+    fixture.log.checkpoint(40, Bytes::new());
+    block_on(fixture.log.drop_through(40)).unwrap();
+    assert!(fixture.log.first_index() > 1);
+}

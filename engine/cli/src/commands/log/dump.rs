@@ -76,6 +76,10 @@ impl Dump {
                 entry.offset
             ));
         }
+        // In a restored log, this stands for the events that had expired before the backup.
+        if entry.data.is_empty() {
+            return;
+        }
         match Batch::validate(entry.data, &Limits::FORMAT) {
             Ok(batch) => batch.iter().for_each(|event| {
                 json::write_event(event, &mut self.lines);

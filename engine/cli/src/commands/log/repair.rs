@@ -10,6 +10,9 @@ use weirline_store::offline::{self, Plan};
 
 use crate::output::{self, counted};
 
+const METADATA_ADVICE: &str = "Later entries of the metadata log build on these, so giving them up could mix up topics \
+    and cursors. Restore a backup; `weirline log dump --events` still reads each partition";
+
 pub struct Flags {
     pub yes: bool,
     pub dry_run: bool,
@@ -29,6 +32,10 @@ pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], flags: Flags) -> anyhow::
     for log in logs {
         match offline::plan_repair(disk.clone(), log).await {
             Ok(plan) if plan.is_empty() => {}
+            Ok(plan) if breaks_metadata(&plan) => {
+                say(&format!("{}\n  {METADATA_ADVICE}", plan.report))?;
+                beyond_repair.push(log.to_string_lossy());
+            }
             Ok(plan) => {
                 say(&plan.to_string())?;
                 plans.push(plan);
@@ -67,6 +74,13 @@ pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], flags: Flags) -> anyhow::
     }
     ensure!(beyond_repair.is_empty(), "{} cannot be repaired", counted(beyond_repair.len() as u64, "log"));
     Ok(())
+}
+
+/// Whether the plan would leave a hole in the part of the metadata log that a start replays.
+fn breaks_metadata(Plan { report }: &Plan) -> bool {
+    let first_replayed = report.checkpoint_index.unwrap_or(0) + 1;
+    std::fs::canonicalize(&report.directory).is_ok_and(|directory| directory.ends_with("metadata"))
+        && report.damage.iter().any(|damage| !damage.entries.is_empty() && damage.entries.end > first_replayed)
 }
 
 fn confirm() -> anyhow::Result<()> {

@@ -1,0 +1,40 @@
+//! The storage contract: what each setting needs of the back end, checked at start for every data directory.
+
+use weirline_store::Capabilities;
+
+use crate::cluster::StartError;
+use crate::settings::Settings;
+use crate::shard::Shard;
+
+/// Each setting that is in force and rests on a capability, with the value that turns it off.
+fn needs(settings: &Settings) -> impl Iterator<Item = (&'static str, &'static str, Capabilities)> {
+    let (storage, none) = (&settings.storage, Capabilities::NONE);
+    let reserve = Capabilities { allocates: true, reports_free_space: true, ..none };
+    [
+        (storage.require_durable, "storage.require_durable", "false", Capabilities { durable: true, ..none }),
+        // Through a cache, a scrub would check the memory and not the disk.
+        (storage.scrub_bytes_per_s > 0, "storage.scrub_bytes_per_s", "0", Capabilities { direct: true, ..none }),
+        (settings.hub.reserve_bytes > 0, "replication.reserve_bytes", "0", reserve),
+    ]
+    .into_iter()
+    .filter_map(|(is_on, setting, off, needed)| is_on.then_some((setting, off, needed)))
+}
+
+pub(crate) async fn check(shard: &Shard) -> Result<(), StartError> {
+    for directory in &shard.settings.data_dirs {
+        let failed = |error| StartError::storage(directory, error);
+        shard.disk.create_directory(directory).await.map_err(failed)?;
+        let (offered, shown) = (shard.disk.capabilities_at(directory).await.map_err(failed)?, directory.display());
+        for (setting, off, needed) in needs(&shard.settings) {
+            offered.require(needed).map_err(|lack| {
+                StartError::Settings(format!(
+                    "{setting} cannot be honoured in {shown}: {lack}; use ext4 or XFS, or set it to {off}"
+                ))
+            })?;
+        }
+        if !offered.durable {
+            tracing::warn!(directory = %shown, "the data directory is in memory: a loss of power loses every event");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! A full disk, as the partitions meet it.
+//!
+//! A log knows only what it took itself. So each core keeps its replicas told what their devices have left, and a
+//! publish is refused before it is accepted, whoever filled the disk.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use weirline_replica::ProposeError;
+
+use super::Replica;
+use crate::Problem;
+use crate::shard::{FIRST_CORE, Shard};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) fn start(shard: &Rc<Shard>) {
+    shard.runtime.spawn(watch(shard.clone()));
+}
+
+async fn watch(shard: Rc<Shard>) {
+    let mut were_full = vec![false; shard.settings.data_dirs.len()];
+    while !shard.presence.is_leaving() {
+        shard.runtime.sleep(INTERVAL).await;
+        for (data_dir, was_full) in shard.settings.data_dirs.iter().zip(&mut were_full) {
+            let Ok(free_bytes) = shard.disk.free_bytes(data_dir).await else { continue };
+            let held = shard.partitions.held.borrow();
+            let here = held.values().filter(|held| held.directory.ancestors().nth(2) == Some(data_dir));
+            here.flat_map(|held| &held.replica).for_each(|replica| replica.group.note_free_space(free_bytes));
+
+            // The margin keeps a disk that hovers at the limit from filling the log.
+            let reserve_bytes = shard.settings.hub.reserve_bytes;
+            let is_full = free_bytes <= reserve_bytes + reserve_bytes / if *was_full { 8 } else { 64 };
+            if std::mem::replace(was_full, is_full) != is_full && shard.address.core == FIRST_CORE {
+                let directory = data_dir.display();
+                match is_full {
+                    true => {
+                        tracing::warn!(%directory, free_bytes, "the disk is down to its reserve; publishes get 507")
+                    }
+                    false => tracing::info!(%directory, free_bytes, "the disk has room again"),
+                }
+            }
+        }
+    }
+}
+
+impl Shard {
+    /// The answer for an entry that is in the leader's log, and whose fate the leader cannot wait for.
+    pub(super) fn unconfirmed(&self, replica: &Replica) -> Problem {
+        if replica.group.is_ready_leader() && replica.group.status().disk_full {
+            return self.refusal(replica.id, ProposeError::DiskFull).with_unknown_outcome();
+        }
+        self.deposed(replica.id)
+    }
+}

@@ -1,0 +1,52 @@
+//! Backup and restore. The bodies are the engine's own checksummed parts, which `weirline backup` keeps in one file.
+
+use bytes::Bytes;
+use weirline_core::backup::{GroupId, MAX_PART_BYTES};
+use weirline_record::{Offset, PartitionId, TopicId};
+
+use super::Outcome;
+use crate::answer;
+use crate::call::Call;
+use crate::fault::{Fault, Kind};
+use crate::upload::Limit;
+
+pub(crate) const MEDIA_TYPE: &str = "application/octet-stream";
+
+pub(crate) async fn snapshot(call: &mut Call) -> Outcome {
+    Ok(answer::whole(MEDIA_TYPE, call.engine().snapshot(call.context()).await?))
+}
+
+pub(crate) async fn export(call: &mut Call) -> Outcome {
+    let group = call.query("log").and_then(|log| {
+        let (topic, partition) = log.split_once('-')?;
+        Some(GroupId { topic: TopicId(topic.parse().ok()?), partition: PartitionId(partition.parse().ok()?) })
+    });
+    let (Some(group), Some(until)) = (group, call.query_number("until")?) else {
+        return Err(Fault::new(Kind::InvalidParameter, "log (such as 2-0) and until are both needed"));
+    };
+    let offsets = Offset(call.query_number("offset")?.unwrap_or(0))..Offset(until);
+    Ok(answer::whole(MEDIA_TYPE, call.engine().export(call.context(), group, offsets).await?))
+}
+
+pub(crate) async fn begin(call: &mut Call) -> Outcome {
+    let snapshot = body(call).await?;
+    call.engine().begin_restore(call.context(), &snapshot).await?;
+    Ok(answer::no_content())
+}
+
+pub(crate) async fn import(call: &mut Call) -> Outcome {
+    let piece = body(call).await?;
+    call.engine().import(call.context(), piece).await?;
+    Ok(answer::no_content())
+}
+
+pub(crate) async fn finish(call: &mut Call) -> Outcome {
+    let snapshot = body(call).await?;
+    call.engine().finish_restore(call.context(), &snapshot).await?;
+    Ok(answer::no_content())
+}
+
+async fn body(call: &mut Call) -> Result<Bytes, Fault> {
+    let limit = Limit { bytes: MAX_PART_BYTES, setting: "one part of a backup", always_reserve: false };
+    call.upload.read(&call.application.engine, limit).await
+}

@@ -1,0 +1,9 @@
+//! Storage on real processes. The ignored tests mount file systems, and are the system suite `storage`.
+
+mod backup;
+mod damage;
+mod directories;
+mod file_systems;
+mod mount;
+mod retention;
+mod support;

@@ -1,0 +1,92 @@
+//! A file system on a loop device, in a directory of the test's own. It needs root.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+use weirline_e2e::wait_until;
+
+/// The least that XFS accepts, and a little.
+const IMAGE_BYTES: u64 = 320 << 20;
+/// `FS_IOC_SHUTDOWN`, and its flag that leaves the journal unwritten.
+const SHUTDOWN: u32 = 0x8004_587d;
+const NO_LOG_FLUSH: u32 = 2;
+
+pub struct Mount {
+    directory: TempDir,
+}
+
+fn succeeds(command: &mut Command) -> bool {
+    command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).status.success()
+}
+
+impl Mount {
+    /// `kind` is `ext4` or `xfs`.
+    pub fn new(kind: &str) -> Mount {
+        let mount = Mount { directory: tempfile::Builder::new().prefix("weirline-mount-").tempdir().unwrap() };
+        File::create(mount.image()).and_then(|image| image.set_len(IMAGE_BYTES)).unwrap();
+        fs::create_dir(mount.path()).unwrap();
+        let blocks = if kind == "xfs" { "size=4096" } else { "4096" };
+        assert!(succeeds(Command::new(format!("mkfs.{kind}")).args(["-q", "-b", blocks]).arg(mount.image())));
+        mount.attach();
+        mount
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.directory.path().join("mounted")
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.path().join("data")
+    }
+
+    fn image(&self) -> PathBuf {
+        self.directory.path().join("image")
+    }
+
+    fn attach(&self) {
+        let mounted = succeeds(Command::new("mount").args(["-o", "loop"]).arg(self.image()).arg(self.path()));
+        assert!(mounted, "cannot mount {:?}; this test needs root and a free loop device", self.image());
+    }
+
+    /// Stops the file system at once, as a loss of power would: what its journal has not committed is gone.
+    pub fn cut(&self) {
+        let device = |path: &Path| path.metadata().unwrap().dev();
+        assert_ne!(device(&self.path()), device(self.directory.path()), "only the test's own mount may be cut");
+        let root = File::open(self.path()).unwrap();
+        // SAFETY: the descriptor is open, and the call reads one `u32` through the pointer.
+        assert_eq!(unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &NO_LOG_FLUSH) }, 0);
+    }
+
+    /// Mounts it anew, once the processes that used it have let go.
+    pub fn recover(&self) {
+        wait_until("the file system to be free", || succeeds(Command::new("umount").arg(self.path())));
+        self.attach();
+    }
+
+    /// Takes all but `left_bytes`, as another program would, and gives the file. With 0 it takes even root's share.
+    pub fn fill(&self, left_bytes: u64) -> PathBuf {
+        let path = self.path().join("filler");
+        let (file, mut size) = (File::create(&path).unwrap(), 0);
+        for step in [16 << 20, 1 << 20, 4096] {
+            // SAFETY: the descriptor is open, and the call takes no pointer.
+            while unsafe { libc::fallocate(file.as_raw_fd(), 0, size, step) } == 0 {
+                size += step;
+            }
+        }
+        if left_bytes > 0 {
+            file.set_len(size as u64 - left_bytes).unwrap();
+        }
+        file.sync_all().unwrap();
+        path
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        succeeds(Command::new("umount").arg("--lazy").arg(self.path()));
+    }
+}
