@@ -1,7 +1,8 @@
 //! A node that takes, delivers and deletes events at a steady rate should use as much at the end as near the start.
 //!
 //! One topic is bounded by age and one by size. Each has a producer and a consumer, which are replaced six times.
-//! `WEIRLINE_SOAK_SECONDS` (1800) and `WEIRLINE_SOAK_MB_PER_S` (10) set the length and the rate.
+//! `WEIRLINE_SOAK_SECONDS` (1800) and `WEIRLINE_SOAK_MB_PER_S` (4) set the length and the rate.
+//! The run ends at once if the node's files outgrow what retention should keep several times over.
 
 use std::time::{Duration, Instant};
 
@@ -20,17 +21,18 @@ const MOST_GROWTH: f64 = 1.15;
 
 pub fn run() -> bool {
     let part_seconds = (setting("WEIRLINE_SOAK_SECONDS", 1800, PARTS) / PARTS).max(1);
-    let rate = (setting("WEIRLINE_SOAK_MB_PER_S", 10, 1) * 1_000_000 / EVENT_BYTES / 2).max(1);
+    let rate = (setting("WEIRLINE_SOAK_MB_PER_S", 4, 1) * 1_000_000 / EVENT_BYTES / 2).max(1);
     let mut node = Node::start();
     let limit_seconds = (part_seconds / 5).max(1);
     node.put("/v1/topics/by-age", json!({"partitions": 4, "retention_ms": limit_seconds * 1000})).expect(201);
     let limit_bytes = (limit_seconds * rate * EVENT_BYTES).max(16 << 20);
     node.put("/v1/topics/by-size", json!({"partitions": 4, "retention_bytes": limit_bytes})).expect(201);
+    let most_disk_bytes = 8 * limit_bytes + (256 << 20);
 
     println!("soak: the median, and the most, in each {part_seconds} s\npart\tevents\t{}", MEASURES.join("\t"));
     let (mut medians, mut all_answered) = (Vec::new(), true);
     for part in 1..=PARTS {
-        let (samples, events) = run_part(&mut node, part_seconds, rate);
+        let (samples, events) = run_part(&mut node, part_seconds, rate, most_disk_bytes);
         all_answered &= events.is_some();
         let column = |measure: usize| samples.iter().map(move |sample| sample[measure]);
         let levels: [f64; 3] = std::array::from_fn(|measure| median(column(measure)));
@@ -46,7 +48,7 @@ pub fn run() -> bool {
 }
 
 /// The samples, and the events that were published and consumed, unless a load failed.
-fn run_part(node: &mut Node, seconds: u64, rate: u64) -> (Vec<[f64; 3]>, Option<u64>) {
+fn run_part(node: &mut Node, seconds: u64, rate: u64, most_disk_bytes: u64) -> (Vec<[f64; 3]>, Option<u64>) {
     let mut loads = TOPICS.map(|topic| {
         let load = format!(
             "bench --scenario end-to-end --keyed --json --topic {topic} --size {EVENT_BYTES} --rate {rate} --seconds {seconds}"
@@ -56,8 +58,9 @@ fn run_part(node: &mut Node, seconds: u64, rate: u64) -> (Vec<[f64; 3]>, Option<
     let (process, started, mut samples) = (node.process().id(), Instant::now(), Vec::new());
     while started.elapsed().as_secs() < seconds {
         std::thread::sleep(Duration::from_secs(1));
-        let disk_mib = probe::disk_bytes(&node.data_dir()) as f64 / MIB;
-        samples.push([probe::resident_mib(process), probe::descriptors(process), disk_mib]);
+        let disk_bytes = probe::disk_bytes(&node.data_dir());
+        assert!(disk_bytes <= most_disk_bytes, "retention has not kept up: the node holds {disk_bytes} bytes");
+        samples.push([probe::resident_mib(process), probe::descriptors(process), disk_bytes as f64 / MIB]);
     }
     let events = loads.each_mut().map(|load| {
         let finished = load.finish();

@@ -160,7 +160,8 @@ fn node_whose_file_system_is_cut_hands_its_leadership_on(kind: &str) {
 
 /// Publishes large events until one is refused, and gives how many were taken.
 #[track_caller]
-fn publish_until_full(node: &Http, topic: &str) -> u64 {
+fn publish_until_full(mount: &Mount, node: &Node, topic: &str) -> u64 {
+    mount.open_own(&node.data_dir());
     let answers = (0..1000).map(|id| (id, node.try_publish(topic, &[sized(id, LARGE)]).unwrap()));
     let (taken, refusal) = { answers }.find(|(_, answer)| answer.status != 200).expect("the disk never filled");
     assert_eq!(refusal.expect(507)["code"], "disk_full");
@@ -199,7 +200,7 @@ fn disk_that_the_node_fills_refuses_publishes_serves_the_rest_and_resumes(kind: 
     node.stop();
     mount.fill(90 << 20);
     node.restart();
-    let taken = publish_until_full(&node, "bulk");
+    let taken = publish_until_full(&mount, &node, "bulk");
     assert!(taken > 10, "{taken}");
     assert_serves_the_rest(&node, 20);
     assert!(node.get("/v1/topics/bulk").expect(200)["partition_states"][0]["end_offset"].as_u64() >= Some(taken));
@@ -208,7 +209,7 @@ fn disk_that_the_node_fills_refuses_publishes_serves_the_rest_and_resumes(kind: 
     node.put("/v1/topics/bulk", json!({"retention_ms": 1})).expect(200);
     wait_until("room after retention", || publishes(&node, "bulk"));
     node.put("/v1/topics/bulk", json!({"retention_ms": null})).expect(200);
-    publish_until_full(&node, "bulk");
+    publish_until_full(&mount, &node, "bulk");
     node.delete("/v1/topics/bulk").expect(204);
     wait_until("room after a deletion", || publishes(&node, "t"));
 }
@@ -217,7 +218,7 @@ fn disk_that_another_program_fills_does_the_same_also_after_a_restart(kind: &str
     let mount = Mount::new(kind);
     let mut node = with_backlog(&mount);
     let filler = mount.fill(0);
-    publish_until_full(&node, "bulk");
+    publish_until_full(&mount, &node, "bulk");
     assert_serves_the_rest(&node, 60);
     node.restart();
     assert_serves_the_rest(&node, 40);

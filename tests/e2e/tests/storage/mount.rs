@@ -1,4 +1,6 @@
 //! A file system on a loop device, in a directory of the test's own. It needs root.
+//!
+//! Whatever cuts or fills it first checks that the descriptor in its hand lies on the test's own image.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -52,11 +54,25 @@ impl Mount {
         assert!(mounted, "cannot mount {:?}; this test needs root and a free loop device", self.image());
     }
 
+    /// Whether `file` is on a loop device that this image backs.
+    fn holds(&self, file: &File) -> bool {
+        let device = file.metadata().unwrap().dev();
+        let source = format!("/sys/dev/block/{}:{}/loop/backing_file", libc::major(device), libc::minor(device));
+        let image = self.image().canonicalize().unwrap();
+        fs::read_to_string(source).is_ok_and(|backing| Path::new(backing.trim_end()) == image)
+    }
+
+    /// Opens `path`, which must be on this file system.
+    #[track_caller]
+    pub fn open_own(&self, path: &Path) -> File {
+        let file = File::open(path).unwrap();
+        assert!(self.holds(&file), "{path:?} is not on the test's own image");
+        file
+    }
+
     /// Stops the file system at once, as a loss of power would: what its journal has not committed is gone.
     pub fn cut(&self) {
-        let device = |path: &Path| path.metadata().unwrap().dev();
-        assert_ne!(device(&self.path()), device(self.directory.path()), "only the test's own mount may be cut");
-        let root = File::open(self.path()).unwrap();
+        let root = self.open_own(&self.path());
         // SAFETY: the descriptor is open, and the call reads one `u32` through the pointer.
         assert_eq!(unsafe { libc::ioctl(root.as_raw_fd(), SHUTDOWN as _, &NO_LOG_FLUSH) }, 0);
     }
@@ -71,10 +87,12 @@ impl Mount {
     pub fn fill(&self, left_bytes: u64) -> PathBuf {
         let path = self.path().join("filler");
         let (file, mut size) = (File::create(&path).unwrap(), 0);
+        assert!(self.holds(&file), "{path:?} is not on the test's own image");
         for step in [16 << 20, 1 << 20, 4096] {
             // SAFETY: the descriptor is open, and the call takes no pointer.
             while unsafe { libc::fallocate(file.as_raw_fd(), 0, size, step) } == 0 {
                 size += step;
+                assert!(size as u64 <= IMAGE_BYTES);
             }
         }
         if left_bytes > 0 {
@@ -89,4 +107,12 @@ impl Drop for Mount {
     fn drop(&mut self) {
         succeeds(Command::new("umount").arg("--lazy").arg(self.path()));
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_image_does_not_pass_for_a_mounts_own() {
+    let (one, other) = (Mount::new("ext4"), Mount::new("ext4"));
+    let root = one.open_own(&one.path());
+    assert!(!other.holds(&root));
 }
