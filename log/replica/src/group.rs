@@ -185,6 +185,17 @@ impl Group {
         self.0.with(|replica| replica.set_goal(Members::new(voters, learners)));
     }
 
+    /// Says that the log of the voter `lost` is gone, so that a doubtful tail is settled without its answer.
+    pub fn stop_waiting_for(&self, lost: ReplicaId) {
+        self.0.with(|replica| replica.stop_waiting_for(lost));
+    }
+
+    /// Says that the voter `lost` can never return. If it was the only other one, this replica goes on without it.
+    pub async fn outlive(&self, lost: ReplicaId) -> bool {
+        self.stop_waiting_for(lost);
+        self.0.finish(move |shared| async move { shared.outlive(lost).await }).await.unwrap_or(false)
+    }
+
     /// Asks a leader to hand over. Nothing happens unless `to` is a voter that is in step.
     pub fn transfer_leader(&self, to: ReplicaId) {
         self.0.with(|replica| replica.hand_over(to));

@@ -10,6 +10,9 @@ use clap::Parser;
 use weirline_sim::swarm::{Plan, run};
 use weirline_sim::world::LOG_VARIABLE;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs seeds of the simulator. The exit status is 1 if any fails.
 #[derive(Parser)]
 struct Arguments {

@@ -105,8 +105,18 @@ pub(super) async fn enter(
 }
 
 impl Shard {
+    /// A wiped node can be admitted only by a leader, and the election may be waiting to hear what that node holds.
+    fn note_empty_disk(&self, node: NodeId, disk: Disk, name: &str) {
+        let is_known = self.state().members.get(&node).is_some_and(|member| member.disk == disk);
+        let Some(group) = self.metadata.host.group() else { return };
+        if !is_known && name == self.settings.cluster_or_alone().name {
+            group.status().voters.into_iter().filter(|id| id.node == node).for_each(|id| group.stop_waiting_for(id));
+        }
+    }
+
     pub(crate) async fn serve_join(self: &Rc<Self>, applicant: Applicant) -> Result<JoinAnswer, Problem> {
         let Applicant { node, disk, profile, name, topology } = applicant;
+        self.note_empty_disk(node, disk, &name);
         let cluster = self.state().cluster.clone().ok_or_else(|| Problem::unavailable("the node is still starting"))?;
         if let Some(cause) = disagreement((&cluster.name, cluster.topology), &name, topology) {
             return Ok(JoinAnswer::Refused(cause));

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use weirline_meta::{Cluster, Command};
-use weirline_replica::{Group, ReplicaId};
+use weirline_replica::{Group, GroupId, ReplicaId};
 use weirline_store::Log;
 
 use super::identity::Identity;
@@ -142,6 +142,9 @@ async fn found(shard: &Rc<Shard>, identity: &Identity) {
     };
     let command =
         Command::Found { cluster, node: identity.node, disk: identity.disk, profile: shard.settings.profile() };
+    // Until a leader is known a request goes to each seed in turn, and one that has not joined yet drops it.
+    let has_leader = shard.leaders.changed.until(|| shard.leader_of(GroupId::METADATA).is_some());
+    shard.runtime.timeout(shard.settings.timing.heartbeat(), has_leader).await;
     while shard.state().cluster.is_none() {
         if shard.catch_up().await.is_ok() && shard.state().cluster.is_none() {
             let _ = shard.propose(command.clone()).await;

@@ -51,6 +51,11 @@ async fn lead(shard: Rc<Shard>) {
                 settled.push((replica.id, partition.version));
             }
         }
+        for replica in shard.partitions.open_replicas().iter().filter(|replica| replica.group.leader().is_none()) {
+            for lost in lost_voters(&shard, replica) {
+                replica.group.outlive(lost).await;
+            }
+        }
         // A report that fails is made again in the next round.
         if !leaders.is_empty() {
             let _ = shard.propose(Command::Leaders(leaders)).await;
@@ -61,6 +66,16 @@ async fn lead(shard: Rc<Shard>) {
         shard.runtime.timeout(INTERVAL, changed).await;
         shard.runtime.yield_now().await;
     }
+}
+
+/// The voters that this replica still counts on, though the metadata has retired them.
+fn lost_voters(shard: &Shard, replica: &Replica) -> Vec<ReplicaId> {
+    let state = shard.state();
+    let has_retired = |id: &ReplicaId| state.topics.has_retired(replica.id, id.incarnation);
+    let mut voters = replica.group.status().voters;
+    let is_wanted = voters.iter().any(|id| id.node == shard.address.node && !has_retired(id));
+    voters.retain(|id| is_wanted && has_retired(id));
+    voters
 }
 
 /// Takes a group that this core leads towards its goal. True if its move has just come to an end.

@@ -138,6 +138,10 @@ impl Shard {
             if let Some((node, term)) = problem.leader.filter(|&(_, term)| hint.is_none_or(|(_, known)| term > known)) {
                 self.leaders.learn(group, node, term);
             }
+            // A node that has just won its election is about to be ready, and the next holder may be dead.
+            let is_elect = problem.code == Code::NotLeader
+                && pause < LONGEST_PAUSE
+                && problem.leader.is_some_and(|(node, _)| node == to.node);
             match problem.code {
                 _ if unknown && retry == Retry::IfRefused => break problem,
                 Code::Fenced if holders.len() > 1 => fenced = Some(problem),
@@ -150,7 +154,7 @@ impl Shard {
             }
             let moved = || self.leader_hint(group) != hint;
             self.runtime.timeout(pause, self.leaders.changed.until(moved)).await;
-            (misses, pause) = (if moved() { 0 } else { misses + 1 }, LONGEST_PAUSE.min(pause * 2));
+            (misses, pause) = (if moved() { 0 } else { misses + usize::from(!is_elect) }, LONGEST_PAUSE.min(pause * 2));
         };
         Err(if unknown { problem.with_unknown_outcome() } else { problem })
     }

@@ -5,7 +5,7 @@ mod leaders;
 mod message;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use rustc_hash::FxHashSet;
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{GroupId, Packet, Router};
 
@@ -23,6 +24,8 @@ use crate::network::core_endpoint;
 use crate::shard::{FIRST_CORE, Shard};
 use crate::{Code, Problem};
 
+const REMEMBERED_CALLS: usize = 4_096;
+
 type Answer = Result<Response, Problem>;
 
 pub(crate) struct Rpc {
@@ -31,11 +34,33 @@ pub(crate) struct Rpc {
     calls: RefCell<BTreeMap<u64, oneshot::Sender<Answer>>>,
     /// The peer address that each node last wrote from. A node that has just joined knows no other.
     heard: RefCell<BTreeMap<NodeId, String>>,
+    /// The latest calls from other nodes, as a set and in order. Were a repeated frame served, its caller could be told
+    /// of a refusal while the copy takes effect.
+    served: RefCell<(FxHashSet<u64>, VecDeque<u64>)>,
 }
 
 impl Rpc {
     pub(crate) fn new(random: u64) -> Rpc {
-        Rpc { last_call: Cell::new(random), calls: RefCell::default(), heard: RefCell::default() }
+        Rpc {
+            last_call: Cell::new(random),
+            calls: RefCell::default(),
+            heard: RefCell::default(),
+            served: RefCell::default(),
+        }
+    }
+
+    fn is_new(&self, call: u64) -> bool {
+        let (known, order) = &mut *self.served.borrow_mut();
+        if !known.insert(call) {
+            return false;
+        }
+        if order.len() == REMEMBERED_CALLS
+            && let Some(oldest) = order.pop_front()
+        {
+            known.remove(&oldest);
+        }
+        order.push_back(call);
+        true
     }
 
     fn new_call(&self) -> u64 {
@@ -139,6 +164,7 @@ impl Shard {
         }
         match body {
             Body::Raft(packet) => self.hub.receive(from.address, packet),
+            Body::Request(call, _) if !self.rpc.is_new(call) => {}
             Body::Request(call, request) => {
                 let Some(peer) = core_endpoint(from.peer, from.address.core) else {
                     return self.drop_frame("it has no return address");

@@ -65,6 +65,13 @@ impl Replica {
         }
     }
 
+    /// A voter whose log no longer exists cannot answer, and holds nothing.
+    pub fn stop_waiting_for(&mut self, lost: ReplicaId) {
+        if let Some(doubt) = self.doubt.as_mut().filter(|_| self.members.contains(lost)) {
+            doubt.lasts.entry(lost).or_default();
+        }
+    }
+
     pub(super) fn ask_to_rewind(&mut self, leader: ReplicaId) {
         let (term, last_index) = (self.raft.term, self.log.last_index());
         let nonce = self.doubt.as_ref().map_or(0, |doubt| doubt.nonce);

@@ -17,6 +17,7 @@ mod replicate;
 mod shared;
 mod sleep;
 mod snapshot;
+mod survivor;
 
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};

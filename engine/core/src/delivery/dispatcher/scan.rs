@@ -176,7 +176,9 @@ impl Track {
         let Some(due) = self.servable_due(turn.policy.ordered) else { return false };
         let (range, span) = self.spans.map().get(due).expect("a due position has its span");
         let (end, failures) = (if turn.policy.ordered { range.end.min(self.next) } else { range.end }, span.failures);
-        match self.again.from(due) {
+        // One that was lost before it could become a dead letter gets no further attempt, even if it is at hand.
+        let is_spent = failures >= turn.policy.max_attempts && self.gone.contains(due);
+        match self.again.from(due).filter(|_| !is_spent) {
             Some(piece) => drop(self.judge(piece, end, Some(failures), turn)),
             None => self.report_gap(due..end.min(self.gone.first_absent(due)), turn),
         }

@@ -299,6 +299,19 @@ fn an_event_dropped_before_its_dead_letter_is_written_is_a_gap() {
 }
 
 #[test]
+fn a_dropped_event_that_is_still_in_memory_gets_no_attempt_beyond_its_last() {
+    let mut rig = rig(|config| (config.max_attempts, config.backoff_ms) = (Some(2), Some(vec![0])));
+    rig.publish(0, &plain(1));
+    for _ in 0..2 {
+        let got = rig.pull(1);
+        rig.settle(&got, NACK);
+    }
+    rig.surroundings.floors[0] = Offset(1);
+    rig.bury();
+    assert_eq!(rig.pull_as(FIRST, 1, usize::MAX).gaps, [gap(0, 1)]);
+}
+
+#[test]
 fn a_replay_needs_no_source_and_can_become_a_dead_letter_again() {
     let mut rig = rig(|config| config.max_attempts = Some(1));
     let poison = event("poison", "t", &[]);

@@ -168,3 +168,41 @@ fn lone_node_grows_into_a_cluster() {
     world.run_for(Duration::from_secs(5));
     assert_eq!(stored_ids(&world, 2), ["a"]);
 }
+
+#[test]
+fn cluster_forms_without_waiting_out_a_timeout() {
+    let world = World::builder(13).nodes(3).start();
+    assert!(world.now() < Duration::from_millis(2_500), "{:?}", world.now());
+}
+
+#[test]
+fn one_of_two_replicas_goes_on_when_the_other_is_wiped() {
+    let world = World::builder(14).nodes(3).start();
+    put_topic(&world, 1, json!({"partitions": 3, "replicas": 2})).unwrap();
+    (0..12).for_each(|n| drop(publish(&world, 1, vec![event(&n.to_string())]).unwrap()));
+    let ids = stored_ids(&world, 1);
+    for node in 1..=3 {
+        world.node(node).wipe();
+        world.restart(node);
+        eventually(&world, "the replicas to be copied", || settled(&world, node).is_some());
+    }
+    assert_eq!(stored_ids(&world, 1), ids);
+}
+
+#[test]
+fn torn_writes_on_two_nodes_do_not_wait_for_the_wiped_third() {
+    for seed in 15..21 {
+        let (world, ids) = loaded(seed);
+        world.node(1).wipe();
+        [2, 3].into_iter().for_each(|node| world.node(node).crash_in_disk_operation(0));
+        world.wait_for("both crashes", || !world.node(2).is_up() || !world.node(3).is_up());
+        for node in world.nodes() {
+            node.crash();
+            node.defuse();
+            node.start();
+        }
+        world.wait_until_ready();
+        eventually(&world, "the replicas to be copied", || settled(&world, 1).is_some());
+        assert_eq!(stored_ids(&world, 1), ids);
+    }
+}
