@@ -1,11 +1,13 @@
 //! Repository rules, as functions over a workspace, so that a test can also run them on a planted violation.
 
 mod layers;
+mod manual;
 mod sources;
 
 use std::path::{Path, PathBuf};
 
 pub use layers::dependency_violations;
+pub use manual::broken_links;
 pub use sources::{overlong_sources, unknown_tests};
 
 /// The root of this repository.

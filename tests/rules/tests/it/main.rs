@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use weirline_rules::{dependency_violations, overlong_sources, repository, unknown_tests};
+use weirline_rules::{broken_links, dependency_violations, overlong_sources, repository, unknown_tests};
 
 fn plant(root: &Path, folder: &str, name: &str, dependencies: &[&str]) {
     let mut manifest =
@@ -72,4 +72,22 @@ fn planted_source_violations_are_found() {
     fs::write(root.path().join("short.rs"), "fn real_test() {}").unwrap();
     assert_eq!(overlong_sources(root.path()), [root.path().join("long.rs")]);
     assert_eq!(unknown_tests(root.path(), "| `a_setting` | `real_test`, `made_up` |\n"), ["made_up"]);
+}
+
+#[test]
+fn every_link_of_the_manual_leads_somewhere() {
+    assert_eq!(broken_links(&repository()), [""; 0]);
+}
+
+#[test]
+fn planted_broken_links_are_found() {
+    let root = tempfile::tempdir().unwrap();
+    fs::create_dir(root.path().join("docs")).unwrap();
+    fs::write(root.path().join("README.md"), "[a](docs/a.md) [b](docs/a.md#full-disk) [c](docs/a.md#gone)").unwrap();
+    fs::write(root.path().join("docs/a.md"), "## `Full` disk\n[d](missing.md) [e](../README.md)").unwrap();
+    fs::write(root.path().join("docs/b.md"), "```\n[f](in-code.md)\n```").unwrap();
+    assert_eq!(
+        broken_links(root.path()),
+        ["docs/a.md links to missing.md", "README.md links to docs/a.md#gone", "README.md does not link to docs/b.md"]
+    );
 }

@@ -195,7 +195,8 @@ fn torn_writes_on_two_nodes_do_not_wait_for_the_wiped_third() {
         let (world, ids) = loaded(seed);
         world.node(1).wipe();
         [2, 3].into_iter().for_each(|node| world.node(node).crash_in_disk_operation(0));
-        world.wait_for("both crashes", || !world.node(2).is_up() || !world.node(3).is_up());
+        world.wait_for("a crash", || !world.node(2).is_up() || !world.node(3).is_up());
+        world.run_for(Duration::from_millis(100));
         for node in world.nodes() {
             node.crash();
             node.defuse();
