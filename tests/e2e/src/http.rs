@@ -52,7 +52,13 @@ impl Response {
 impl Http {
     /// A client for `base`, such as `http://127.0.0.1:7680`.
     pub fn new(base: impl Into<String>) -> Http {
-        let config = ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0).proxy(None);
+        Http::with_tls(base, Default::default())
+    }
+
+    /// The same, for a `base` that starts with `https`.
+    pub fn with_tls(base: impl Into<String>, tls: ureq::tls::TlsConfig) -> Http {
+        let config =
+            ureq::Agent::config_builder().tls_config(tls).http_status_as_error(false).max_redirects(0).proxy(None);
         // A kept connection would be dead after a restart, and fail the next request.
         let agent = config.max_idle_connections(0).timeout_global(Some(DEADLINE)).build().into();
         Http { agent, base: base.into(), token: None, follow: true }

@@ -70,12 +70,17 @@ fn operation(route: &Route) -> Value {
         Access::Monitor => (json!([{"bearer": []}, {}]), "Needs the admin token, or one made to monitor.".to_owned()),
         Access::Granted(action) => (json!([{"bearer": []}, {}]), format!("Needs {}.", action.needs())),
     };
+    let rule = match route.access {
+        Access::Granted(action) => format!("{action:?}"),
+        other => format!("{other:?}"),
+    };
     let mut operation = json!({
         "operationId": route.operation,
         "summary": route.summary,
         "description": description,
         "tags": [tag(route)],
         "security": security,
+        "x-access": rule.to_lowercase(),
         "parameters": parameters.map(|name| reference("parameters", name)).collect::<Value>(),
         "responses": responses(route),
     });

@@ -86,8 +86,12 @@ pub struct Stream {
 
 impl Stream {
     pub fn open(node: &Node, subscriber: &str) -> Stream {
+        Stream::open_with(node, subscriber, &[])
+    }
+
+    pub fn open_with(node: &Node, subscriber: &str, headers: &[&str]) -> Stream {
         let mut raw = Raw::connect(node);
-        let response = raw.head("GET", &format!("{SUBSCRIPTION}/stream?subscriber={subscriber}"), &[]).response();
+        let response = raw.head("GET", &format!("{SUBSCRIPTION}/stream?subscriber={subscriber}"), headers).response();
         assert_eq!((response.status, response.header("content-type")), (200, Some("text/event-stream")));
         Stream { raw, text: Vec::new() }
     }

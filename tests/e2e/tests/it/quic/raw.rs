@@ -33,14 +33,19 @@ pub struct Raw {
 }
 
 impl Raw {
-    pub async fn handshake(node: &Node) -> Result<Connection, ConnectionError> {
+    /// It would send early data, if the node let it.
+    pub fn config() -> quinn::ClientConfig {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
         let mut tls = tls.dangerous().with_custom_certificate_verifier(Arc::new(OwnNode)).with_no_client_auth();
         tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
-        let crypto = quinn::crypto::rustls::QuicClientConfig::try_from(tls).unwrap();
+        tls.enable_early_data = true;
+        quinn::ClientConfig::new(Arc::new(quinn::crypto::rustls::QuicClientConfig::try_from(tls).unwrap()))
+    }
+
+    pub async fn handshake(node: &Node) -> Result<Connection, ConnectionError> {
         let endpoint = Endpoint::client(([127, 0, 0, 1], 0).into()).unwrap();
-        endpoint.connect_with(quinn::ClientConfig::new(Arc::new(crypto)), node.quic_address(), "node").unwrap().await
+        endpoint.connect_with(Raw::config(), node.quic_address(), "node").unwrap().await
     }
 
     pub async fn connect(node: &Node) -> Raw {
