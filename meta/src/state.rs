@@ -89,6 +89,11 @@ impl State {
                 {
                     return Outcome::Refused(refusal);
                 }
+                if let delivery::Command::PutSubscriber { subscription, name, .. } = &command
+                    && let Err(refusal) = self.check_subscriber(*subscription, name)
+                {
+                    return Outcome::Refused(refusal);
+                }
                 let cluster = Surroundings { members: &self.members, topics: &self.topics };
                 return Outcome::Delivery(self.delivery.apply(command, &cluster));
             }

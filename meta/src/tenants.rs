@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{TenantId, TopicId};
+use weirline_record::{SubscriptionId, TenantId, TopicId};
 
+use crate::delivery::{SINK_SUBSCRIBER, Subscription};
 use crate::{DEFAULT_TENANT, Grant, Outcome, Refusal, SYSTEM_TENANT, State};
 
 pub const MOST_TENANTS: usize = 10_000;
@@ -22,10 +23,11 @@ pub enum Quota {
     Partitions,
     Subscriptions,
     StoredBytes,
+    Subscribers,
 }
 
 impl Quota {
-    pub const ALL: [Quota; 7] = [
+    pub const ALL: [Quota; 8] = [
         Quota::PublishEventsPerS,
         Quota::PublishBytesPerS,
         Quota::Connections,
@@ -33,6 +35,7 @@ impl Quota {
         Quota::Partitions,
         Quota::Subscriptions,
         Quota::StoredBytes,
+        Quota::Subscribers,
     ];
 
     pub fn name(self) -> &'static str {
@@ -44,6 +47,7 @@ impl Quota {
             Quota::Partitions => "partitions",
             Quota::Subscriptions => "subscriptions",
             Quota::StoredBytes => "stored_bytes",
+            Quota::Subscribers => "subscribers",
         }
     }
 }
@@ -285,6 +289,10 @@ impl State {
             Quota::Topics => Some(topics.count() as u64),
             Quota::Partitions => Some(topics.map(|topic| u64::from(topic.partition_count())).sum()),
             Quota::Subscriptions => Some(topics.map(|topic| self.delivery.of_topic(topic.id).count() as u64).sum()),
+            Quota::Subscribers => {
+                let names = topics.flat_map(|topic| self.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
+                Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
+            }
             _ => None,
         }
     }
@@ -309,6 +317,15 @@ impl State {
     pub(crate) fn check_subscription(&self, topic: TopicId, name: &str) -> Result<(), Refusal> {
         match self.topics.get(topic).filter(|_| self.delivery.named(topic, name).is_none()) {
             Some(topic) => self.check_room(topic.tenant, Quota::Subscriptions, 1),
+            None => Ok(()),
+        }
+    }
+
+    /// A sink's own subscriber comes with its subscription, and is not counted.
+    pub(crate) fn check_subscriber(&self, subscription: SubscriptionId, name: &str) -> Result<(), Refusal> {
+        let is_new = |found: &&Subscription| name != SINK_SUBSCRIBER && !found.subscriber_names.contains_key(name);
+        match self.delivery.subscription(subscription).filter(is_new).and_then(|found| self.topics.get(found.topic)) {
+            Some(topic) => self.check_room(topic.tenant, Quota::Subscribers, 1),
             None => Ok(()),
         }
     }

@@ -1,27 +1,45 @@
 //! A core's memory for publishes in flight. Requests are served in the order that they asked, so that small ones
-//! cannot starve a large one.
+//! cannot starve a large one. A tenant waits for its own share first, so it cannot hold all of the memory.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use futures_channel::oneshot;
+use weirline_record::TenantId;
 
 pub(crate) struct Budget {
     capacity: usize,
     free: Cell<usize>,
     waiting: RefCell<VecDeque<(usize, oneshot::Sender<Reservation>)>>,
+    shares: RefCell<BTreeMap<TenantId, Rc<Budget>>>,
 }
 
 /// Bytes of the budget, given back when this is dropped.
 pub struct Reservation {
     budget: Rc<Budget>,
     bytes: usize,
+    /// The same bytes in a tenant's share.
+    share: Option<Box<Reservation>>,
 }
 
 impl Budget {
     pub(crate) fn new(capacity: usize) -> Rc<Budget> {
-        Rc::new(Budget { capacity, free: Cell::new(capacity), waiting: RefCell::default() })
+        Rc::new(Budget { capacity, free: Cell::new(capacity), waiting: RefCell::default(), shares: RefCell::default() })
+    }
+
+    /// As [`Budget::reserve`], within the three quarters that one tenant may hold.
+    pub(crate) async fn reserve_for(self: &Rc<Self>, tenant: TenantId, bytes: usize) -> Reservation {
+        let new_share = || Budget::new(self.capacity / 4 * 3);
+        let share = self.shares.borrow_mut().entry(tenant).or_insert_with(new_share).clone();
+        let share = share.reserve(bytes).await;
+        let mut whole = self.reserve(bytes).await;
+        whole.share = Some(Box::new(share));
+        whole
+    }
+
+    pub(crate) fn retain_shares(&self, keep: impl Fn(TenantId) -> bool) {
+        self.shares.borrow_mut().retain(|&tenant, _| keep(tenant));
     }
 
     /// Waits for `bytes`. More than the whole budget waits for the whole budget.
@@ -43,7 +61,7 @@ impl Budget {
 
     fn take(self: &Rc<Self>, bytes: usize) -> Reservation {
         self.free.update(|free| free - bytes);
-        Reservation { budget: self.clone(), bytes }
+        Reservation { budget: self.clone(), bytes, share: None }
     }
 
     fn next_to_serve(&self) -> Option<(usize, oneshot::Sender<Reservation>)> {

@@ -65,8 +65,12 @@ impl Engine {
     }
 
     /// Waits for room in this core's memory for publishes. Hold it from before a body is read until it is answered.
-    pub async fn reserve(&self, bytes: usize) -> Reservation {
-        self.shard.budget.reserve(bytes).await
+    /// `payer` is the caller's [`Context::payer`](crate::Context::payer).
+    pub async fn reserve(&self, payer: Option<weirline_record::TenantId>, bytes: usize) -> Reservation {
+        match payer {
+            Some(tenant) => self.shard.budget.reserve_for(tenant, bytes).await,
+            None => self.shard.budget.reserve(bytes).await,
+        }
     }
 
     pub fn limits(&self) -> &Limits {

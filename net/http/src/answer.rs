@@ -3,9 +3,6 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -75,38 +72,6 @@ pub(crate) fn no_content() -> Answer {
     let mut answer = Response::new(Body { content: Content::Whole(Bytes::new()), busy: None });
     *answer.status_mut() = StatusCode::NO_CONTENT;
     answer
-}
-
-/// Counts the bytes of one core's answers until they are on the wire, or their connection is gone.
-#[derive(Clone, Default)]
-pub(crate) struct Unsent(Arc<AtomicUsize>);
-
-impl Unsent {
-    pub(crate) fn bytes(&self) -> usize {
-        self.0.load(Relaxed)
-    }
-
-    pub(crate) fn track(&self, text: Vec<u8>) -> Bytes {
-        self.0.fetch_add(text.len(), Relaxed);
-        Bytes::from_owner(Tracked { text, unsent: self.clone() })
-    }
-}
-
-struct Tracked {
-    text: Vec<u8>,
-    unsent: Unsent,
-}
-
-impl AsRef<[u8]> for Tracked {
-    fn as_ref(&self) -> &[u8] {
-        &self.text
-    }
-}
-
-impl Drop for Tracked {
-    fn drop(&mut self) {
-        self.unsent.0.fetch_sub(self.text.len(), Relaxed);
-    }
 }
 
 impl hyper::body::Body for Body {

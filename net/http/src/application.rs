@@ -12,11 +12,12 @@ use hyper::body::Incoming;
 use weirline_core::{Engine, Rule};
 use weirline_io::{Shutdown, yield_if_needed};
 
-use crate::answer::{Answer, Unsent};
+use crate::answer::Answer;
 use crate::call::Call;
 use crate::client::Client;
 use crate::fault::Fault;
 use crate::route::{self, Access, Content, Effect, Route};
+use crate::unsent::Unsent;
 use crate::upload::Upload;
 use crate::{Settings, origin};
 
@@ -82,6 +83,7 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
             Access::Operator => engine.permit(&context, Rule::Operator)?,
             Access::Public | Access::Admitted | Access::Granted(_) => {}
         }
+        call.upload.payer = context.payer();
         call.context = Some(context);
     }
     call.check_query()

@@ -16,6 +16,7 @@ use crate::client::Client;
 use crate::fault::{Fault, Kind, excerpt};
 use crate::json;
 use crate::route::{Access, Route};
+use crate::unsent::Account;
 use crate::upload::{Limit, Upload};
 
 pub(crate) struct Call {
@@ -95,7 +96,7 @@ impl Call {
     /// To be called before fetching events, so that clients that do not read cannot pile them up in memory.
     pub(crate) fn check_room_for_events(&self) -> Result<(), Fault> {
         let limit = self.application.settings.unsent_bytes;
-        if self.application.unsent.bytes() <= limit {
+        if self.application.unsent.has_room(self.context().tenant(), limit) {
             return Ok(());
         }
         Err(Fault::new(Kind::Overloaded, format!("clients have over {limit} bytes yet to read (http.unsent_bytes)")))
@@ -103,7 +104,12 @@ impl Call {
 
     /// A JSON answer that holds events.
     pub(crate) fn answer_with_events(&self, json: Vec<u8>) -> Answer {
-        answer::whole(answer::JSON, self.application.unsent.track(json))
+        answer::whole(answer::JSON, self.unsent().track(json))
+    }
+
+    /// Counts what the caller has yet to read.
+    pub(crate) fn unsent(&self) -> Account {
+        self.application.unsent.account(self.context().tenant())
     }
 }
 

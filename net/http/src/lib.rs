@@ -21,6 +21,7 @@ mod server;
 mod settings;
 mod socket;
 mod tally;
+mod unsent;
 mod upload;
 pub mod webhook;
 
@@ -43,7 +44,7 @@ pub async fn serve(
     shutdown: Shutdown,
     settings: Settings,
 ) {
-    let unsent = answer::Unsent::default();
+    let unsent = unsent::Unsent::default();
     let tally = tally::Tally::reported_by(&engine);
     server::run(Rc::new(application::Application { engine, settings, tls, shutdown, tally, unsent }), listener).await;
 }

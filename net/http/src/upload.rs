@@ -9,6 +9,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use weirline_core::{Engine, Reservation};
 use weirline_io::{timeout, yield_if_needed};
+use weirline_record::TenantId;
 
 use crate::fault::{Fault, Kind};
 use crate::settings::duration;
@@ -30,6 +31,8 @@ pub(crate) struct Limit {
 }
 
 pub(crate) struct Upload {
+    /// Known once the request is admitted.
+    pub payer: Option<TenantId>,
     body: Incoming,
     timeout_ms: u64,
     ended: bool,
@@ -39,7 +42,7 @@ pub(crate) struct Upload {
 
 impl Upload {
     pub(crate) fn new(body: Incoming, timeout_ms: u64) -> Upload {
-        Upload { ended: body.is_end_stream(), body, timeout_ms, reservation: None }
+        Upload { payer: None, ended: body.is_end_stream(), body, timeout_ms, reservation: None }
     }
 
     pub(crate) async fn read(&mut self, engine: &Engine, limit: Limit) -> Result<Bytes, Fault> {
@@ -100,10 +103,12 @@ impl Upload {
     }
 
     async fn reserve(&mut self, engine: &Engine, bytes: usize) -> Result<(), Fault> {
-        let reservation = timeout(duration(self.timeout_ms), engine.reserve(bytes)).await.ok_or_else(|| {
-            let detail = format!("no memory came free for the body in {} ms (http.body_timeout_ms)", self.timeout_ms);
-            Fault::new(Kind::Overloaded, detail)
-        })?;
+        let reservation =
+            timeout(duration(self.timeout_ms), engine.reserve(self.payer, bytes)).await.ok_or_else(|| {
+                let detail =
+                    format!("no memory came free for the body in {} ms (http.body_timeout_ms)", self.timeout_ms);
+                Fault::new(Kind::Overloaded, detail)
+            })?;
         self.reservation = Some(reservation);
         Ok(())
     }

@@ -62,7 +62,7 @@ async fn publish(
     if let Either::Right(_) = select(pin!(engine.pace(&peer.context)), pin!(peer.connection.closed())).await {
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
-    let reservation = engine.reserve(header.length).await;
+    let reservation = engine.reserve(peer.context.payer(), header.length).await;
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
     }

@@ -8,13 +8,14 @@ use crate::output::{self, cell, items};
 use crate::values::{self, bytes_or_none};
 
 /// In the order that they are shown.
-const QUOTAS: [&str; 7] = [
+const QUOTAS: [&str; 8] = [
     "publish_events_per_s",
     "publish_bytes_per_s",
     "connections",
     "topics",
     "partitions",
     "subscriptions",
+    "subscribers",
     "stored_bytes",
 ];
 
@@ -70,6 +71,9 @@ struct Change {
     /// Subscriptions of all topics together
     #[arg(long, value_name = "N", value_parser = count_or_none)]
     subscriptions: Option<Value>,
+    /// Subscribers of all broadcast and multicast subscriptions together
+    #[arg(long, value_name = "N", value_parser = count_or_none)]
+    subscribers: Option<Value>,
     /// Stored bytes, counting one replica, such as 100GiB
     #[arg(long, value_name = "SIZE", value_parser = bytes_or_none)]
     stored_bytes: Option<Value>,
@@ -92,6 +96,7 @@ impl Change {
             self.topics,
             self.partitions,
             self.subscriptions,
+            self.subscribers,
             self.stored_bytes,
         ];
         json!({"quotas": values::given(QUOTAS.into_iter().zip(limits))})

@@ -145,6 +145,11 @@ impl Context {
         matches!(self.caller.principal, Principal::Anonymous | Principal::Admin)
     }
 
+    /// The tenant whose share of a core's memory the caller uses. The operator is held to none.
+    pub fn payer(&self) -> Option<TenantId> {
+        (!self.is_operator()).then(|| self.tenant())
+    }
+
     /// Whether the caller may see figures of the whole cluster.
     pub fn is_monitor(&self) -> bool {
         self.is_operator() || self.caller.monitor

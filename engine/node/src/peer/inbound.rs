@@ -3,25 +3,32 @@
 //! Invariant: once a sender's newer connection has spoken, its older ones deliver nothing more. That keeps a lane in
 //! order across a reconnection.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use quinn::{Connection, Endpoint, Incoming, RecvStream};
-use weirline_io::{Queue, spawn_in, yield_if_needed};
+use weirline_io::{Queue, spawn_in, timeout, yield_if_needed};
 
 use super::Lane;
 use super::frame::{Decoder, FrameError, HELLO_BYTES, read_hello};
 
 /// In and out, on one core. Further ones are refused.
 const MAX_CONNECTIONS: usize = 16_384;
+/// Handshakes under way on one core. Further ones are refused.
+pub(super) const MAX_HANDSHAKES: usize = 1024;
+/// Beyond this many a sender must prove its address, so that forged ones cannot take the remaining places.
+pub(super) const UNPROVEN_HANDSHAKES: usize = 64;
 const CHUNKS_PER_READ: usize = 32;
 const CLOSE_PROTOCOL_ERROR: u32 = 1;
 
 struct Inbound {
     deliver: Box<dyn Fn(Bytes)>,
+    handshakes: Cell<usize>,
+    handshake_limit: Duration,
     /// For each sender, the number of its newest connection that has spoken.
     newest: RefCell<HashMap<SocketAddr, u64>>,
 }
@@ -35,13 +42,22 @@ struct Source {
 }
 
 /// Hands every arriving frame to `deliver`, until the endpoint is closed.
-pub(super) async fn accept(endpoint: Endpoint, deliver: Box<dyn Fn(Bytes)>) {
-    let inbound = Rc::new(Inbound { deliver, newest: RefCell::default() });
+pub(super) async fn accept(endpoint: Endpoint, handshake_limit: Duration, deliver: Box<dyn Fn(Bytes)>) {
+    let inbound = Rc::new(Inbound { deliver, handshakes: Cell::new(0), handshake_limit, newest: RefCell::default() });
     for number in 0.. {
         match endpoint.accept().await {
             None => return,
             Some(incoming) if endpoint.open_connections() >= MAX_CONNECTIONS => incoming.refuse(),
-            Some(incoming) => spawn_in(Queue::Consensus, serve(inbound.clone(), incoming, number)),
+            Some(incoming) if inbound.handshakes.get() >= MAX_HANDSHAKES => incoming.refuse(),
+            Some(incoming)
+                if inbound.handshakes.get() >= UNPROVEN_HANDSHAKES && !incoming.remote_address_validated() =>
+            {
+                incoming.retry().unwrap_or_else(|error| error.into_incoming().refuse());
+            }
+            Some(incoming) => {
+                inbound.handshakes.update(|count| count + 1);
+                spawn_in(Queue::Consensus, serve(inbound.clone(), incoming, number));
+            }
         }
         yield_if_needed().await;
     }
@@ -49,7 +65,9 @@ pub(super) async fn accept(endpoint: Endpoint, deliver: Box<dyn Fn(Bytes)>) {
 
 async fn serve(inbound: Rc<Inbound>, incoming: Incoming, number: u64) {
     let address = incoming.remote_address();
-    let connection = match incoming.await {
+    let handshake = timeout(inbound.handshake_limit, incoming.into_future()).await;
+    inbound.handshakes.update(|count| count - 1);
+    let connection = match handshake.unwrap_or(Err(quinn::ConnectionError::TimedOut)) {
         Ok(connection) => connection,
         Err(error) => return tracing::debug!(%address, ?error, "a peer's handshake failed"),
     };

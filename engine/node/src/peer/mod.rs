@@ -29,6 +29,8 @@ pub(crate) use self::link::split_host_port;
 pub(crate) const ALPN: &[u8] = b"weirline-peer";
 /// How long the last frames, and then the word that we are gone, get to leave.
 const CLOSE_WAIT: Duration = Duration::from_millis(20);
+/// What may wait for the handshakes that have not been looked at.
+const EARLY_BYTES: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub(crate) struct PeerSettings {
@@ -55,6 +57,7 @@ impl Peers {
         transport.max_concurrent_bidi_streams(0u32.into()).max_concurrent_uni_streams(2u32.into());
         let mut server = settings.quic.server_config(settings.server.clone())?;
         server.transport_config(Arc::new(transport)).migration(false);
+        server.max_incoming(inbound::MAX_HANDSHAKES).incoming_buffer_size_total(EARLY_BYTES);
         let mut endpoint = settings.quic.endpoint(socket, Some(server), Queue::Consensus)?;
         let dialling = QuicSettings { streams: 0, ..settings.quic.clone() };
         endpoint.set_default_client_config(dialling.client_config(settings.client.clone())?);
@@ -63,7 +66,8 @@ impl Peers {
 
     /// Starts handing the frames that arrive to `deliver`.
     pub(crate) fn listen(&self, deliver: impl Fn(Bytes) + 'static) {
-        spawn_in(Queue::Consensus, inbound::accept(self.endpoint.clone(), Box::new(deliver)));
+        let handshake_limit = self.settings.quic.idle_timeout * 5;
+        spawn_in(Queue::Consensus, inbound::accept(self.endpoint.clone(), handshake_limit, Box::new(deliver)));
     }
 
     /// Queues `frame` for the core at `peer` (`host:port`), and says whether there was room.

@@ -241,3 +241,26 @@ fn with_an_authority_only_its_nodes_are_heard_or_spoken_to() {
         assert!(member.received.borrow().iter().all(|frame| frame == "member"));
     });
 }
+
+#[test]
+fn senders_that_hear_no_answer_hold_few_handshakes_and_keep_no_peer_out() {
+    const RETRY_PACKET: u8 = 0b1011_0000;
+    run(async {
+        let (deaf, near, far, one_way) = (plain_end(), plain_end(), plain_end(), socket("127.0.0.1"));
+        one_way.set_nonblocking(true).unwrap();
+        let (entrance, target) = (one_way.local_addr().unwrap(), far.address.parse::<SocketAddr>().unwrap());
+        let dial = |_| deaf.peers.endpoint.connect(entrance, "node").unwrap();
+        let _dialled: Vec<_> = (0..inbound::UNPROVEN_HANDSHAKES + 16).map(dial).collect();
+        let mut datagram = [0; 2048];
+        loop {
+            match one_way.recv_from(&mut datagram) {
+                Ok((length, from)) if from != target => drop(one_way.send_to(&datagram[..length], target)),
+                Ok(_) if datagram[0] & RETRY_PACKET == RETRY_PACKET => break,
+                Ok(_) => {}
+                Err(_) => sleep(Duration::from_millis(1)).await,
+            }
+            assert!(far.peers.endpoint.open_connections() <= inbound::UNPROVEN_HANDSHAKES);
+        }
+        repeat_until_heard(&near, &far.address, &far, "through").await;
+    });
+}

@@ -21,6 +21,7 @@ use crate::application::Application;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::settings::duration;
+use crate::unsent::Account;
 
 pub(crate) const MEDIA_TYPE: &str = "text/event-stream";
 
@@ -32,7 +33,12 @@ pub(crate) async fn open(call: &mut Call) -> Outcome {
     call.check_room_for_events()?;
     let request = AttachRequest { subscriber: call.query("subscriber"), every_leader: false };
     let consumer = call.engine().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
-    let source = Source { application: call.application.clone(), consumer, target: call.head.uri.clone() };
+    let source = Source {
+        application: call.application.clone(),
+        consumer,
+        unsent: call.unsent(),
+        target: call.head.uri.clone(),
+    };
     let greeting = stream::iter([Bytes::from_static(b": open\n\n")]);
     let chunks = stream::unfold(Some(source), async |source| source?.next().await);
     let mut answer = answer::stream(MEDIA_TYPE, greeting.chain(chunks).boxed_local());
@@ -45,6 +51,7 @@ pub(crate) async fn open(call: &mut Call) -> Outcome {
 struct Source {
     application: Rc<Application>,
     consumer: Consumer,
+    unsent: Account,
     target: http::Uri,
 }
 
@@ -57,7 +64,7 @@ impl Source {
         let next = self.application.shutdown.until(next).await?;
         Some(match next {
             None => (Bytes::from_static(b": keep-alive\n\n"), Some(self)),
-            Some(Ok(deliveries)) => (self.application.unsent.track(render(&deliveries)), Some(self)),
+            Some(Ok(deliveries)) => (self.unsent.track(render(&deliveries)), Some(self)),
             Some(Err(problem)) => {
                 let mut text = Vec::new();
                 write_named("problem", &Fault::from(problem).located(&self.target).document(), &mut text);

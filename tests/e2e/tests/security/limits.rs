@@ -26,23 +26,34 @@ fn at_the_connection_limit_strangers_make_way_for_callers() {
     connect(&[&authorization], 503);
 }
 
-fn peak_memory_mib(node: &mut Node) -> u64 {
+/// A field of the node's `/proc/PID/status`.
+fn memory_mib(node: &mut Node, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", node.process().id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
 }
 
-/// About 1.3 GiB is announced, and 300 MiB sent, on connections that all stay open.
+/// From now on the kernel refuses the node more than `more_mib` of further memory, touched or not, which ends it.
+fn cap_memory(node: &mut Node, more_mib: u64) {
+    let bytes = (memory_mib(node, "VmData:") + more_mib) << 20;
+    let (id, cap) = (node.process().id() as libc::pid_t, libc::rlimit { rlim_cur: bytes, rlim_max: bytes });
+    // SAFETY: `cap` outlives the call, and a null pointer asks for no old value.
+    assert_eq!(unsafe { libc::prlimit(id, libc::RLIMIT_DATA, &cap, std::ptr::null_mut()) }, 0);
+}
+
+/// Over 1 GiB is announced and 250 MiB sent, on connections that stay open. No announced body is sent before its
+/// refusal has come, so each is refused from its head alone.
 #[test]
 #[ignore = "part of the system suite `security`"]
 fn input_past_each_limit_is_refused_under_a_memory_cap() {
     const CAP_MIB: u64 = 256;
     run(async {
         let (mut node, admin) = start(Node::builder().settings("[http]\nheader_timeout_ms = 60000"));
+        cap_memory(&mut node, CAP_MIB);
         let holder = tenant(&admin, "acme", json!({}));
         subscribe(&holder);
         let (events, authorization) = (format!("{TOPIC}/events"), format!("authorization: Bearer {}", holder.token));
-        let (resting, mut held, mut held_quic) = (peak_memory_mib(&mut node), Vec::new(), Vec::new());
+        let (resting, mut held, mut held_quic) = (memory_mib(&mut node, "VmHWM:"), Vec::new(), Vec::new());
         let mut slowest = std::time::Duration::ZERO;
 
         let _unfinished = [(); 400].map(|()| {
@@ -104,7 +115,7 @@ fn input_past_each_limit_is_refused_under_a_memory_cap() {
         assert_refused(&holder.put("/v1/topics/wide", json!({"partitions": 4097})), 400, "limits.partitions");
 
         wait_for("a publish", || holder.try_publish("orders", &[event(2, "k")]).ok().filter(|it| it.status == 200));
-        let peak = peak_memory_mib(&mut node);
+        let peak = memory_mib(&mut node, "VmHWM:");
         println!("peak memory {peak} MiB, from {resting} MiB at rest; the slowest refusal of a head took {slowest:?}");
         assert!(peak < CAP_MIB, "{peak} MiB");
     });

@@ -12,8 +12,8 @@ use super::*;
 
 /// The operations that need no credential, and those that need no grant. Each was judged to show nothing of a tenant
 /// but to its own callers, within their grants.
-const PUBLIC: &[&str] = &["health", "ready", "openapi"];
-const UNGRANTED: &[&str] = &["getCluster", "whoami", "listTopics"];
+const PUBLIC: &[&str] = &["health", "ready", "openapi", "home", "console", "consoleStyle", "consoleScript"];
+const UNGRANTED: &[&str] = &["getCluster", "whoami", "listTopics", "listAgents", "trace"];
 /// In the victim's events and names alone.
 const MARK: &str = "confidential";
 const ACTIONS: [&str; 3] = ["publish", "consume", "manage"];
@@ -68,6 +68,7 @@ impl Operation {
             "{subscription}" => format!("billing{suffix}"),
             "{partition}" => "0".to_owned(),
             "{node}" => "1".to_owned(),
+            "{script}" => "main.js".to_owned(),
             _ if segment.starts_with('{') => format!("victim{suffix}"),
             _ => segment.to_owned(),
         };
@@ -82,10 +83,21 @@ impl Operation {
             Some("SettleRequest") => json!({"delivery_ids": [delivery]}),
             Some("SeekRequest") => json!({"to": "latest"}),
             Some("TopicRequest") => json!({"partitions": 1, "retention_ms": 1000}),
+            Some("AgentCard") => card("intruder"),
+            Some("JsonRpc") => json!({"jsonrpc": "2.0", "id": 1, "method": "ListTasks", "params": {}}),
             Some(_) => json!({}),
         };
-        http.try_json(&self.method, &path, &body).unwrap()
+        http.send(
+            &self.method,
+            &path,
+            &[("content-type", "application/json"), ("a2a-version", "1.0")],
+            body.to_string().as_bytes(),
+        )
     }
+}
+
+fn card(description: &str) -> Value {
+    json!({"name": "victim", "description": description, "version": "1", "skills": []})
 }
 
 /// A tenant with one of everything, and the id of its open delivery.
@@ -106,7 +118,7 @@ fn holdings(victim: &Http) -> Value {
     // The lease may lapse by itself.
     subscription["cursors"] = subscription["cursors"][0]["offset"].clone();
     json!([
-        victim.get("/v1/topics").expect(200),
+        victim.get(TOPIC).expect(200),
         subscription,
         victim.get(&format!("{TOPIC}/partitions/0/events")).expect(200)
     ])
@@ -123,7 +135,7 @@ fn wrong_tokens(admin: &Http, real: &Holder) -> [String; 5] {
 #[test]
 fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without_the_grant() {
     let (node, admin) = start(Node::builder());
-    let ((victim, delivery), other) = (victim(&admin), tenant(&admin, "other", json!({})));
+    let (victim, delivery) = victim(&admin);
     let holder = |tenant, grants: Value| issue(&admin, tenant, json!({"grants": grants}));
     let elsewhere = holder("victim", json!([grant("unrelated*", &ACTIONS)]));
     let single = ACTIONS.map(|action| (action, holder("victim", json!([grant("*", &[action])]))));
@@ -147,40 +159,26 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
         expect("no credential", send(&node), &[401]);
         wrong.iter().for_each(|token| expect("a wrong token", send(&node.with_token(token)), &[401]));
 
-        match (rule.as_str(), operation.actions()) {
-            ("admitted", _) => {
-                expect("another tenant", send(&other), &[200, 404]);
-                expect("a grant on other topics", send(&elsewhere), &[200, 404]);
-            }
-            (_, []) => {
-                expect("a tenant", send(&victim), &[403]);
-                assert_eq!(send(&monitor).status, if rule == "monitor" { 200 } else { 403 }, "{name}");
-            }
-            (_, enough) => {
-                expect("a grant on other topics", send(&elsewhere), &[403]);
-                for (action, holder) in &single {
-                    match enough.contains(action) {
-                        // It is let in, and then finds no such thing or makes one.
-                        true => expect(action, operation.send(holder, &format!("-{name}"), &delivery), &[404, 201]),
-                        false => expect(action, send(holder), &[403]),
-                    }
-                }
-                expect("another tenant", send(&other), &[404, 201]);
-                for http in [&*other, &*victim] {
-                    delete_topics_but(http, if std::ptr::eq(http, &*victim) { &["orders", MARK] } else { &[] });
+        if matches!(rule.as_str(), "monitor" | "operator") {
+            expect("a tenant", send(&victim), &[403]);
+            assert_eq!(send(&monitor).status, if rule == "monitor" { 200 } else { 403 }, "{name}");
+        } else {
+            expect("a grant on other topics", send(&elsewhere), if rule == "admitted" { &[200, 404] } else { &[403] });
+            for (action, holder) in single.iter().filter(|_| rule != "admitted") {
+                match operation.actions().contains(action) {
+                    // It is let in, and then finds no such thing or makes one.
+                    true => expect(action, operation.send(holder, &format!("-{name}"), &delivery), &[404, 201]),
+                    false => expect(action, send(holder), &[403]),
                 }
             }
+            // To another tenant the victim's names are like names that nobody has.
+            let other = tenant(&admin, &format!("other-{name}"), json!({}));
+            let (taken, free) = (send(&other), operation.send(&other, "-free", &delivery));
+            assert_eq!(taken.status, free.status, "{name}");
+            assert!(taken.status < 300 || taken.text() == free.text().replace("-free", ""), "{name}: {}", taken.text());
+            expect("another tenant", taken, if rule == "admitted" { &[200] } else { &[404, 201] });
         }
         assert_eq!(holdings(&victim), before, "{name} has changed what is the victim's");
-    }
-}
-
-fn delete_topics_but(http: &Http, kept: &[&str]) {
-    for topic in http.get("/v1/topics").expect(200)["topics"].as_array().unwrap() {
-        let name = topic["name"].as_str().unwrap();
-        if !kept.contains(&name) {
-            http.delete(&format!("/v1/topics/{name}")).expect(204);
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Each quota, as a client meets it. The simulator shows how rates are shared, since it can count time exactly.
 
 use weirline_e2e::{event, wait_for, wait_until};
-use weirline_wire::Code;
+use weirline_wire::{Code, Header};
 
 use super::*;
 
@@ -118,4 +118,62 @@ fn connections_of_both_kinds_share_one_quota_that_spares_the_operator() {
         wait_until("both to be given back", || admin.get("/v1/tenants/acme").expect(200)["usage"]["connections"] == 0);
         acme.get("/v1/whoami").expect(200);
     });
+}
+
+#[test]
+fn subscribers_are_counted_however_they_are_made() {
+    let (_node, admin) = start(Node::builder());
+    let acme = tenant(&admin, "acme", json!({"subscribers": 1}));
+    subscribe(&acme);
+    let [first, second] = ["first", "second"].map(|name| format!("{TOPIC}/subscriptions/{name}"));
+    [&first, &second].into_iter().for_each(|path| drop(acme.put(path, json!({"mode": "broadcast"})).expect(201)));
+    let pull = |path: &str| acme.post(&format!("{path}/pull"), json!({"subscriber": "a"}));
+    pull(&first).expect(200);
+    assert_over(&pull(&second), "subscribers");
+    assert_over(&acme.put(&format!("{first}/subscribers/b"), json!({})), "subscribers");
+    acme.put(&format!("{first}/subscribers/a"), json!({})).expect(200);
+    assert_eq!(admin.get("/v1/tenants/acme").expect(200)["usage"]["subscribers"], 1);
+    acme.delete(&format!("{first}/subscribers/a")).expect(204);
+    pull(&second).expect(200);
+}
+
+#[test]
+fn tenant_that_stalls_its_uploads_leaves_publish_memory_to_others() {
+    run(async {
+        let patient = "[http]\nbody_timeout_ms = 600000\n[quic]\nbody_timeout_ms = 600000";
+        let (node, admin) = start(Node::builder().settings(patient));
+        let [acme, other] = ["acme", "other"].map(|name| tenant(&admin, name, json!({})));
+        [&acme, &other].into_iter().for_each(|holder| subscribe(holder));
+        let authorization = format!("authorization: Bearer {}", acme.token);
+        let (mut over_http, mut over_quic) = (Vec::new(), Vec::new());
+        for _ in 0..4 {
+            let (mut http, mut quic) = (tcp::Raw::connect(&node), greeted(&node, &acme.token).await);
+            http.head("POST", &format!("{TOPIC}/events"), &[&authorization, "content-length: 16777216"]);
+            quic.send.write_all(&Header { kind: ClientFrame::PUBLISH, length: 16 << 20 }.encode()).await.unwrap();
+            over_http.push(http);
+            over_quic.push(quic);
+        }
+        let held = || metric(&admin, "weirline_publish_memory_bytes").unwrap();
+        wait_until("the uploads to take memory", || held() >= 48 << 20);
+        other.publish("orders", &[event(1, "k")]);
+        assert_eq!(held(), 48 << 20);
+    });
+}
+
+#[test]
+fn tenant_that_reads_no_answers_is_refused_alone() {
+    let (node, admin) = start(Node::builder().settings("[http]\nunsent_bytes = 1000000\nidle_timeout_ms = 600000"));
+    let [acme, other] = ["acme", "other"].map(|name| tenant(&admin, name, json!({})));
+    [&acme, &other].into_iter().for_each(|holder| subscribe(holder));
+    let mut large = event("large", "k");
+    large["data"] = json!("x".repeat(900_000));
+    acme.publish("orders", &[large]);
+    let (browse, mut deaf) = (format!("{TOPIC}/partitions/0/events"), tcp::Raw::connect(&node));
+    for _ in 0..100 {
+        deaf.head("GET", &browse, &[&format!("authorization: Bearer {}", acme.token)]);
+    }
+    let nothing = format!("{browse}?offset=1");
+    wait_until("its own refusal", || acme.get(&nothing).status == 503);
+    other.get(&browse).expect(200);
+    wait_until("its own refusal to last", || acme.get(&nothing).status == 503);
 }
