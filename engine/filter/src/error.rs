@@ -14,9 +14,9 @@ pub struct FilterError {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
-    #[error("{bytes} bytes is over the filter size limit of {limit} bytes")]
+    #[error("{bytes} bytes is over the filter size limit of {limit} bytes (limits.filter_bytes)")]
     TooLarge { bytes: usize, limit: usize },
-    #[error("nested deeper than the filter depth limit of {limit} levels")]
+    #[error("nested deeper than the filter depth limit of {limit} levels (limits.filter_depth)")]
     TooDeep { limit: usize },
     /// The JSON is not a filter.
     #[error("{0}")]

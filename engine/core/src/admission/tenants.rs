@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::future::ready;
 use std::rc::Rc;
 
-use serde::{Deserialize, Serialize};
+use serde::de::value::StringDeserializer;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 use weirline_meta::{Command, Outcome, Quota, Tenant, TenantCommand};
 
@@ -17,7 +18,14 @@ use crate::{Code, Engine, Problem};
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TenantRequest {
+    #[serde(deserialize_with = "by_name")]
     pub quotas: BTreeMap<Quota, Option<u64>>,
+}
+
+/// Reads each key as a text first, so that the refusal of a value can name it.
+fn by_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Quota, Option<u64>>, D::Error> {
+    let named = BTreeMap::<String, Option<u64>>::deserialize(deserializer)?.into_iter();
+    named.map(|(name, limit)| Ok((Quota::deserialize(StringDeserializer::<D::Error>::new(name))?, limit))).collect()
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -29,7 +29,7 @@ fn size_limit_is_exact() {
     let limits = FilterLimits { bytes: 16, depth: 64 };
     assert!(Filter::compile(r#"[{"sql":"true"}]"#, &limits).is_ok());
     let error = Filter::compile(r#"[{"sql":"false"}]"#, &limits).unwrap_err();
-    assert_eq!(error.to_string(), "filters: 17 bytes is over the filter size limit of 16 bytes");
+    assert_eq!(error.to_string(), "filters: 17 bytes is over the filter size limit of 16 bytes (limits.filter_bytes)");
 }
 
 #[test]

@@ -13,7 +13,7 @@ struct Signer(&'static str, rcgen::KeyPair);
 
 impl Signer {
     fn new(kid: &'static str) -> Signer {
-        Signer(kid, rcgen::KeyPair::generate().unwrap())
+        Signer(kid, rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
     }
 
     fn jwk(&self) -> Value {

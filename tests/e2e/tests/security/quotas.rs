@@ -168,9 +168,10 @@ fn tenant_that_reads_no_answers_is_refused_alone() {
     let mut large = event("large", "k");
     large["data"] = json!("x".repeat(900_000));
     acme.publish("orders", &[large]);
-    let (browse, mut deaf) = (format!("{TOPIC}/partitions/0/events"), tcp::Raw::connect(&node));
-    for _ in 0..100 {
-        deaf.head("GET", &browse, &[&format!("authorization: Bearer {}", acme.token)]);
+    // Once its socket is full, each of these holds one answer.
+    let (browse, mut deaf) = (format!("{TOPIC}/partitions/0/events"), [(); 2].map(|()| tcp::Raw::connect(&node)));
+    for turn in 0..200 {
+        deaf[turn % 2].head("GET", &browse, &[&format!("authorization: Bearer {}", acme.token)]);
     }
     let nothing = format!("{browse}?offset=1");
     wait_until("its own refusal", || acme.get(&nothing).status == 503);
