@@ -52,7 +52,7 @@ impl Answer {
 #[derive(Debug)]
 pub struct Problem {
     pub status: u16,
-    body: Value,
+    pub body: Value,
 }
 
 impl fmt::Display for Problem {
@@ -100,6 +100,19 @@ impl Admin {
 
     pub fn post(&self, path: &str, body: &Value) -> anyhow::Result<Answer> {
         self.call(Method::POST, path, Some(body))
+    }
+
+    /// One try, with a body that goes as it is, and no redirect.
+    pub fn post_bytes(&self, path: &str, media_type: &str, body: &[u8], limit: Duration) -> anyhow::Result<Answer> {
+        let url: Uri = format!("{}{path}", self.connection.server).parse()?;
+        let mut request = self.agent.post(&url).content_type(media_type);
+        if let Some(token) = self.connection.token() {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let response = read(&url, request.config().timeout_global(Some(limit)).build().send(body))?;
+        let (status, text) = (response.status().as_u16(), String::from_utf8_lossy(response.body()).into_owned());
+        ensure!(status == 200, Problem { status, body: serde_json::from_str(&text).unwrap_or_default() });
+        Ok(Answer { created: false, text })
     }
 
     pub fn delete(&self, path: &str) -> anyhow::Result<Answer> {
@@ -171,10 +184,14 @@ impl Admin {
             }
             None => self.agent.run(request.body(()).context(unusable)?),
         };
-        let (head, mut body) = sent.map_err(|error| unreachable_node(url, error))?.into_parts();
-        let bytes = body.with_config().limit(ANSWER_LIMIT_BYTES).read_to_vec();
-        Ok(Response::from_parts(head, bytes.map_err(|error| unreachable_node(url, error))?))
+        read(url, sent)
     }
+}
+
+fn read(url: &Uri, sent: Result<Response<ureq::Body>, ureq::Error>) -> anyhow::Result<Response<Vec<u8>>> {
+    let (head, mut body) = sent.map_err(|error| unreachable_node(url, error))?.into_parts();
+    let bytes = body.with_config().limit(ANSWER_LIMIT_BYTES).read_to_vec();
+    Ok(Response::from_parts(head, bytes.map_err(|error| unreachable_node(url, error))?))
 }
 
 fn origin(url: &Uri) -> String {

@@ -36,6 +36,8 @@ enum Command {
     Publish(commands::publish::Arguments),
     /// Print a subscription's events, one a line, over QUIC
     Consume(commands::consume::Arguments),
+    /// Publish the rows of a PostgreSQL outbox table
+    Relay(commands::relay::Arguments),
     /// Measure throughput and latency, over QUIC
     Bench(commands::bench::Arguments),
     /// List, replay and purge dead letters
@@ -71,6 +73,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Subscription(arguments) => commands::subscription::run(arguments),
         Command::Publish(arguments) => commands::publish::run(arguments),
         Command::Consume(arguments) => commands::consume::run(arguments),
+        Command::Relay(arguments) => commands::relay::run(arguments),
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Trace(arguments) => commands::trace::run(arguments),

@@ -19,6 +19,7 @@ use crate::metrics::Counters;
 use crate::network::{Job, Network};
 use crate::partition::Partitions;
 use crate::publish::Relays;
+use crate::request::Requests;
 use crate::rpc::{Leaders, RaftRouter, Rpc};
 use crate::settings::Settings;
 use crate::spans::Spans;
@@ -40,6 +41,7 @@ pub(crate) struct Shard {
     pub(crate) presence: Presence,
     pub(crate) partitions: Partitions,
     pub(crate) relays: Relays,
+    pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
     pub(crate) budget: Rc<Budget>,
     pub(crate) counters: Counters,
@@ -67,6 +69,7 @@ impl Shard {
             presence: Presence::default(),
             partitions: Partitions::default(),
             relays: Relays::default(),
+            requests: Requests::default(),
             feeds: Feeds::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),

@@ -56,7 +56,7 @@ impl fmt::Debug for ClientOptions {
 /// A handle on a cluster. Clones share one UDP socket and the list of members.
 #[derive(Clone)]
 pub struct Client {
-    cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
 }
 
 impl Client {

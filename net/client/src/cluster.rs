@@ -25,7 +25,7 @@ type LookupSession = Arc<tokio::sync::Mutex<Option<Session>>>;
 
 pub(crate) struct Cluster {
     transport: Transport,
-    discovery: Discovery,
+    pub discovery: Discovery,
     seeds: Vec<String>,
     token: Option<String>,
     pub patience: Duration,
@@ -83,7 +83,8 @@ impl Cluster {
         target
     }
 
-    async fn fetch_members(&self) -> Result<(), Error> {
+    /// The HTTP addresses of the seeds, then of the other members.
+    pub fn servers(&self) -> Vec<String> {
         // A member is never asked over plain HTTP if a seed is asked over HTTPS.
         let scheme = if self.seeds.iter().any(|seed| seed.starts_with("https://")) { "https" } else { "http" };
         let mut servers = self.seeds.clone();
@@ -92,7 +93,12 @@ impl Cluster {
                 servers.push(url);
             }
         }
-        let members = first_success(servers.into_iter().map(|url| self.discovery.members(url)).collect()).await?;
+        servers
+    }
+
+    async fn fetch_members(&self) -> Result<(), Error> {
+        let members =
+            first_success(self.servers().into_iter().map(|url| self.discovery.members(url)).collect()).await?;
         lock(&self.lookups).retain(|node, _| members.iter().any(|member| member.id == *node));
         *lock(&self.members) = members;
         Ok(())

@@ -31,7 +31,7 @@ struct Listing {
 
 #[derive(Clone)]
 pub(crate) struct Discovery {
-    agent: ureq::Agent,
+    pub agent: ureq::Agent,
     token: Option<String>,
 }
 
@@ -39,6 +39,16 @@ pub(crate) struct Discovery {
 pub(crate) fn base_url(server: &str, scheme: &str) -> String {
     let server = server.trim().trim_end_matches('/');
     if server.contains("://") { server.to_owned() } else { format!("{scheme}://{server}") }
+}
+
+/// A thread of its own, because a runtime that shuts down would wait for a blocking task on a silent server.
+pub(crate) async fn on_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    let (answer, answered) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("weirline-http".to_owned())
+        .spawn(move || drop(answer.send(call())))
+        .map_err(|error| Error::Unreachable(format!("cannot start a thread: {error}")))?;
+    answered.await.map_err(|_| Error::Closed)
 }
 
 impl Discovery {
@@ -55,14 +65,15 @@ impl Discovery {
     }
 
     pub async fn members(&self, server: String) -> Result<Vec<Member>, Error> {
-        // A thread of its own, because a runtime that shuts down would wait for a blocking task on a silent server.
-        let (answer, answered) = tokio::sync::oneshot::channel();
         let this = self.clone();
-        std::thread::Builder::new()
-            .name("weirline-discovery".to_owned())
-            .spawn(move || answer.send(this.fetch(&server)))
-            .map_err(|error| Error::Unreachable(format!("cannot start a thread: {error}")))?;
-        answered.await.unwrap_or(Err(Error::Closed))
+        on_thread(move || this.fetch(&server)).await?
+    }
+
+    pub fn authorized<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
     }
 
     fn fetch(&self, server: &str) -> Result<Vec<Member>, Error> {
@@ -72,10 +83,7 @@ impl Discovery {
             }
             _ => Error::Unreachable(format!("cannot reach {server}: {error}")),
         };
-        let mut request = self.agent.get(format!("{server}/v1/cluster"));
-        if let Some(token) = &self.token {
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
+        let request = self.authorized(self.agent.get(format!("{server}/v1/cluster")));
         let mut response = request.call().map_err(failed)?;
         let body = response.body_mut().with_config().limit(BODY_LIMIT_BYTES).read_to_vec().map_err(failed)?;
         let foreign = |what: String| Error::Protocol(format!("{server}/v1/cluster {what}; is that a Weirline node?"));

@@ -33,7 +33,7 @@ pub enum Effect {
     Reads,
     /// Runs to its end, so that the engine is never stopped between two steps.
     Writes,
-    /// Takes deliveries. It is cancelled, so that they go to someone who is listening.
+    /// Takes deliveries or waits for a reply. It is cancelled, so that nothing goes to someone who has left.
     Consumes,
 }
 
@@ -45,6 +45,8 @@ pub enum Content {
     Json(&'static str),
     /// The CloudEvents HTTP binding.
     Events,
+    /// One event in the JSON format.
+    Event,
     /// Text of this media type.
     Text(&'static str),
 }

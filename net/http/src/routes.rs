@@ -5,12 +5,12 @@
 use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
 
 use crate::resources::{
-    backup, browse, cluster, dead_letters, deliveries, node, publish, stream, subscribers, subscriptions, tenants,
-    topics,
+    backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers, subscriptions,
+    tenants, topics,
 };
 use crate::resources::{console, observe};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
-use crate::route::Content::{Events, Json, Text};
+use crate::route::Content::{Event, Events, Json, Text};
 use crate::route::Route;
 
 macro_rules! route {
@@ -127,6 +127,9 @@ pub static ROUTES: &[Route] = &[
     route!(POST "/v1/topics/{topic}/events", "publish",
         Granted(Publish), publish::publish, "Publish events; answers once they are durable")
         .takes(Events).gives(Json("PublishAnswer")),
+    route!(POST "/v1/topics/{topic}/requests", "request",
+        Granted(Publish), requests::request, "Publish one event, and wait for its reply")
+        .query(&["timeout_ms"]).takes(Events).gives(Event).consumes(),
 
     route!(GET "/v1/topics/{topic}/partitions/{partition}/events", "browse",
         Granted(Consume), browse::browse, "Read a partition without moving a cursor")

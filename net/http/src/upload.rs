@@ -87,6 +87,11 @@ impl Upload {
         Ok(content.into())
     }
 
+    /// Gives the body's memory back before the request is answered.
+    pub(crate) fn release(&mut self) {
+        self.reservation = None;
+    }
+
     /// Ends the upload, and says whether the connection is fit for another request.
     pub(crate) async fn finish(mut self, headers: &HeaderMap) -> bool {
         let small = self.body.size_hint().exact().is_some_and(|bytes| bytes <= SMALL_BYTES as u64);

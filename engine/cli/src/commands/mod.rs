@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod log;
 pub mod man;
 pub mod publish;
+pub mod relay;
 pub mod serve;
 mod sink;
 pub mod subscription;

@@ -172,7 +172,6 @@ impl Context {
     }
 
     /// The same caller with every grant in its tenant, for work on its behalf once its rule has been checked.
-    #[allow(dead_code, reason = "the way in for work on a caller's behalf")]
     pub(crate) fn with_all_grants(&self) -> Context {
         Context { caller: Caller { grants: None, ..self.caller.clone() }, ..self.clone() }
     }

@@ -104,6 +104,7 @@ fn content(content: Content) -> Option<Value> {
         Content::Nothing => return None,
         Content::Json(schema) => json!({"application/json": {"schema": reference("schemas", schema)}}),
         Content::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
+        Content::Event => json!({STRUCTURED_TYPE: {"schema": event}}),
         Content::Events => json!({
             STRUCTURED_TYPE: {"schema": event},
             BATCH_TYPE: {"schema": {"type": "array", "items": event}},

@@ -9,6 +9,7 @@ pub(crate) mod deliveries;
 pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod publish;
+pub(crate) mod requests;
 pub(crate) mod stream;
 pub(crate) mod subscribers;
 pub(crate) mod subscriptions;

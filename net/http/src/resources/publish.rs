@@ -6,6 +6,7 @@ use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
 use serde::Serialize;
 use weirline_core::{Action, Code, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
 
 use super::Outcome;
@@ -15,16 +16,19 @@ use crate::fault::{Fault, excerpt};
 use crate::upload::Limit;
 
 pub(crate) async fn publish(call: &mut Call) -> Outcome {
+    let events = read_events(call).await?;
+    let results = call.engine().publish(call.context(), &call.topic(), events).await.map_err(failed)?;
+    Ok(answer::list("results", &results))
+}
+
+pub(super) async fn read_events(call: &mut Call) -> Result<Vec<Event>, Fault> {
     call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
     check_encoding(&call.head.headers)?;
     let limits = *call.engine().limits();
     let limit = Limit { bytes: limits.batch_bytes, setting: "limits.batch_bytes", always_reserve: true };
     let body = call.upload.read(&call.application.engine, limit).await?;
     let headers = call.head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
-    let events = decode(headers, &body, &limits).map_err(undecodable)?;
-    drop(body);
-    let results = call.engine().publish(call.context(), &call.topic(), events).await.map_err(failed)?;
-    Ok(answer::list("results", &results))
+    Ok(decode(headers, &body, &limits).map_err(undecodable)?)
 }
 
 /// Compressed data would be stored under a `datacontenttype` that no longer describes it.
@@ -58,7 +62,7 @@ enum EventOutcome {
     Unknown { code: &'static str },
 }
 
-fn failed(failure: PublishFailure) -> Fault {
+pub(super) fn failed(failure: PublishFailure) -> Fault {
     let fault = Fault::from(failure.problem);
     let outcome = match failure.outcome {
         PublishOutcome::Rejected => return fault.with_outcome("rejected", None),

@@ -1,12 +1,13 @@
 //! The mesh's edges, on real processes: webhooks, and request and reply.
 
 mod receiver;
+mod requests;
 mod webhook_failover;
 mod webhook_guards;
 mod webhooks;
 
 use serde_json::{Value, json};
-use weirline_e2e::{Http, event, wait_for, wait_until};
+use weirline_e2e::{Http, Node, event, wait_for, wait_until};
 
 const TOPIC: &str = "/v1/topics/orders";
 const HOOK: &str = "/v1/topics/orders/subscriptions/hook";
@@ -15,6 +16,23 @@ const HOOK: &str = "/v1/topics/orders/subscriptions/hook";
 fn subscribe(node: &Http, subscription: Value) -> Value {
     node.put(TOPIC, json!({"partitions": 1})).expect(201);
     node.put(HOOK, subscription).expect(201)
+}
+
+/// A node with authentication, and a client with its admin token.
+fn secured() -> (Node, Http) {
+    const TOKEN: &str = "a-long-enough-secret-for-the-administrator";
+    let mut node = Node::builder().build();
+    let file = node.scratch().join("admin.token");
+    std::fs::write(&file, TOKEN).unwrap();
+    node.reconfigure(|builder| builder.settings(&format!("[auth]\nadmin_token_file = {file:?}")));
+    node.restart();
+    let admin = node.with_token(TOKEN);
+    (node, admin)
+}
+
+fn token(admin: &Http, topics: &str, actions: &[&str]) -> Http {
+    let made = admin.post("/v1/tenants/default/tokens", json!({"grants": [{"topics": topics, "actions": actions}]}));
+    admin.with_token(made.json()["token"].as_str().unwrap())
 }
 
 /// Publishes an event for each id, with the id as its key.

@@ -7,7 +7,7 @@ use serde_json::json;
 use weirline_e2e::Node;
 
 use crate::receiver::{Receiver, answer, status};
-use crate::{HOOK, dead_letters, publish, subscribe, wait_until_settled};
+use crate::{HOOK, dead_letters, publish, secured, subscribe, token, wait_until_settled};
 
 #[test]
 fn private_target_is_refused_when_it_is_given_and_when_it_is_dialled() {
@@ -64,4 +64,15 @@ fn credentials_of_a_sink_are_in_no_listing_dead_letter_or_log() {
     for text in [created, letter, refusal, mistyped].map(|it| it.to_string()).into_iter().chain([shown, node.log()]) {
         assert!(!text.contains("hush"), "{text}");
     }
+}
+
+#[test]
+fn giving_a_sink_takes_the_consume_grant_too() {
+    let ((_node, admin), receiver) = (secured(), Receiver::start(|_| status(200)));
+    subscribe(&admin, json!({}));
+    let sink = json!({"sink": {"url": receiver.url()}});
+    token(&admin, "orders", &["manage"]).put(HOOK, sink.clone()).expect(403);
+    token(&admin, "orders", &["manage", "consume"]).put(HOOK, sink).expect(200);
+    publish(&admin, ["a"]);
+    assert_eq!(receiver.wait_for(1)[0].header("ce-id"), "a");
 }

@@ -57,6 +57,16 @@ fn every_route_answers_as_the_document_says() {
     assert_eq!(api.act("dead-letters/purge", json!({"offsets": [0]})), json!({"purged": 0}));
     assert_eq!(api.bare("DELETE", &dead_letters).expect(200), json!({"purged": 1}));
     assert_eq!(api.act("seek", json!({"to": "earliest"}))["cursors"][0]["offset"], 0);
+    let ask = |request: &Value, timeout_ms: u32| {
+        let target = format!("{TOPIC}/requests?timeout_ms={timeout_ms}");
+        api.send("POST", &target, &[super::STRUCTURED], request.to_string().as_bytes())
+    };
+    let mut request = weirline_e2e::event("asked", "k");
+    assert_eq!(assert_problem(&ask(&request, 1), 504, "timeout", "orders.replies")["outcome"], "stored");
+    // This one is its own reply.
+    request["replyto"] = json!("orders");
+    request["causationid"] = json!("asked");
+    assert_eq!(ask(&request, 80_000).expect(200), request);
     for path in [&subscriber, SUBSCRIPTION, TOPIC] {
         api.bare("DELETE", path).expect(204);
         assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());

@@ -1,0 +1,116 @@
+//! The relay's publishes.
+//!
+//! They go over HTTP because a request is atomic within each partition. With one request at a time, no failure can
+//! store a key's later row without its earlier one.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use serde_json::Value;
+use weirline_record::Event;
+use weirline_record::http::BATCH_TYPE;
+use weirline_record::json::write_event_verbatim;
+
+use super::Trouble;
+use crate::admin::{Admin, Problem};
+use crate::commands::topic;
+use crate::connection::Connection;
+use crate::output::{self, items};
+
+/// Well below the time for which the database lets the relay's transaction stand idle.
+const REQUEST_LIMIT: Duration = Duration::from_secs(20);
+
+pub struct Broker {
+    /// The first is in use. After a failure it goes to the back.
+    nodes: VecDeque<Admin>,
+    path: String,
+}
+
+/// An event of the request that is durable.
+pub struct Stored {
+    pub index: usize,
+    pub duplicate: bool,
+}
+
+pub enum Refusal {
+    /// This event can never be stored, and none was.
+    Event {
+        index: usize,
+        cause: String,
+    },
+    /// The events are too many for one request, and none was stored.
+    TooLarge,
+    Failed {
+        stored: Vec<Stored>,
+        trouble: Trouble,
+    },
+}
+
+impl Broker {
+    /// Checks that the topic takes this caller's events, and learns the other nodes.
+    pub fn connect(connection: &Connection, topic: &str) -> anyhow::Result<Broker> {
+        let (admin, path) = (Admin::new(connection)?, format!("{}/events", topic::path(topic)));
+        let cluster = admin.get("/v1/cluster")?.json()?;
+        admin.post_bytes(&path, BATCH_TYPE, b"[]", REQUEST_LIMIT)?;
+        // A token that may only publish cannot look.
+        if admin.get(&topic::path(topic)).and_then(|view| view.json()).is_ok_and(|view| view["dedup_window_ms"] == 0) {
+            output::note(&format!(
+                "warning: topic {topic} has no dedup window, so a crash can publish rows twice; give it one with \
+                 `weirline topic update {topic} --dedup-window 1h`"
+            ));
+        }
+        let scheme = connection.server.split("://").next().unwrap_or_default();
+        let mut nodes = VecDeque::from([admin]);
+        let members = Some(items(&cluster["nodes"])).filter(|members| members.len() > 1).unwrap_or_default();
+        for address in members.iter().filter_map(|member| member["http"].as_str()?.rsplit("://").next()) {
+            let server = format!("{scheme}://{address}");
+            if server != connection.server {
+                nodes.push_back(Admin::new(&Connection { server, ..connection.clone() })?);
+            }
+        }
+        Ok(Broker { nodes, path })
+    }
+
+    pub fn publish(&mut self, events: &[&Event]) -> Result<Vec<Stored>, Refusal> {
+        if events.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut body = Vec::new();
+        for event in events {
+            body.push(if body.is_empty() { b'[' } else { b',' });
+            write_event_verbatim(event.view(), &mut body);
+        }
+        body.push(b']');
+        let answer = self.nodes[0].post_bytes(&self.path, BATCH_TYPE, &body, REQUEST_LIMIT).and_then(|it| it.json());
+        let answer = answer.and_then(|answer| {
+            let all = Some(stored(&answer, events.len())).filter(|stored| stored.len() == events.len());
+            all.context("the answer does not account for every event; is that a Weirline node?")
+        });
+        answer.map_err(|error| self.refusal(error, events.len()))
+    }
+
+    fn refusal(&mut self, error: anyhow::Error, events: usize) -> Refusal {
+        let (status, body) = match error.downcast_ref::<Problem>() {
+            Some(problem) => (problem.status, problem.body.clone()),
+            None => (503, Value::Null),
+        };
+        let index = body["index"].as_u64().map(|index| index as usize).filter(|&index| index < events);
+        let trouble = match (status, index) {
+            (400 | 403 | 413, Some(index)) => return Refusal::Event { index, cause: error.to_string() },
+            (413, None) if events == 1 => return Refusal::Event { index: 0, cause: error.to_string() },
+            (413, None) => return Refusal::TooLarge,
+            (408 | 429 | 500.., _) => Trouble::Passing(anyhow!("cannot publish: {error:#}")),
+            _ => Trouble::Lasting(error),
+        };
+        self.nodes.rotate_left(1);
+        Refusal::Failed { stored: stored(&body, events), trouble }
+    }
+}
+
+/// The stored events that an answer lists, whether it is a success or a partial failure.
+fn stored(answer: &Value, events: usize) -> Vec<Stored> {
+    let results = items(&answer["results"]).iter().take(events).enumerate();
+    let stored = results.filter(|(_, result)| result["offset"].is_u64());
+    stored.map(|(index, result)| Stored { index, duplicate: result["duplicate"] == true }).collect()
+}

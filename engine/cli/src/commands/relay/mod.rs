@@ -1,0 +1,183 @@
+//! `weirline relay`: publishes the rows of a PostgreSQL outbox table.
+//!
+//! Invariant: a row is pending until it is deleted or marked, which happens only after the broker's ack. The relay
+//! remembers no position, so it can be killed at any moment, and it meets a row however late that commits.
+
+mod broker;
+mod database;
+mod mapping;
+mod outbox;
+mod table;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+
+use self::broker::{Broker, Refusal};
+use self::database::Database;
+use self::mapping::Mapping;
+use self::outbox::Outbox;
+use crate::connection::{self, Connection};
+use crate::interrupt::Interrupt;
+use crate::{output, values};
+
+const FIRST_BATCH: u32 = 16;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The topic to publish to; give it a dedup window, so that a crash makes no duplicate
+    #[arg(value_parser = values::name)]
+    topic: String,
+    /// A connection URL such as postgres://user@host/shop; the password may be in PGPASSWORD
+    #[arg(long, value_name = "URL", env = "WEIRLINE_DATABASE", hide_env_values = true)]
+    database: String,
+    /// PEM certificates to trust for the database's TLS, which is then required
+    #[arg(long, value_name = "FILE")]
+    database_ca: Option<PathBuf>,
+    #[command(flatten)]
+    mapping: Mapping,
+    /// The most rows to publish at once
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    batch: u32,
+    /// How long to wait when no row is pending
+    #[arg(long, value_name = "DURATION", default_value = "200ms", value_parser = values::duration_ms)]
+    poll: u64,
+    /// Exit once no row is pending, or at the first failure
+    #[arg(long)]
+    once: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Why a round stopped short.
+enum Trouble {
+    /// The same round may succeed later.
+    Passing(anyhow::Error),
+    /// Somebody has to mend something.
+    Lasting(anyhow::Error),
+}
+
+impl From<Trouble> for anyhow::Error {
+    fn from((Trouble::Passing(error) | Trouble::Lasting(error)): Trouble) -> anyhow::Error {
+        error
+    }
+}
+
+struct Relay {
+    database: Database,
+    /// `None` after a failure, until the next round connects again.
+    client: Option<tokio_postgres::Client>,
+    outbox: Outbox,
+    broker: Broker,
+    /// How many rows the next round asks for. It follows their size, since the database sends all that are asked for.
+    batch: u32,
+    largest_batch: u32,
+    published: u64,
+    duplicates: u64,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    connection::block_on(async {
+        let database = Database::new(&arguments.database, arguments.database_ca.as_deref())?;
+        let client = database.connect().await?;
+        let outbox = Outbox::open(&client, &arguments.mapping).await?;
+        let broker = Broker::connect(&arguments.connection, &arguments.topic)?;
+        let mut interrupt = Interrupt::watch()?;
+        let condition = arguments.mapping.condition().map(|sql| format!(", where {sql}")).unwrap_or_default();
+        output::note(&format!("Relaying {} to topic {}{condition}", outbox.table, arguments.topic));
+        let (client, batch, largest_batch) = (Some(client), arguments.batch.min(FIRST_BATCH), arguments.batch);
+        let mut relay = Relay { database, client, outbox, broker, batch, largest_batch, published: 0, duplicates: 0 };
+        let outcome = relay.run(&arguments, &mut interrupt).await;
+        let Relay { published, duplicates, .. } = relay;
+        if arguments.connection.json {
+            output::print(&serde_json::json!({"published": published, "duplicates": duplicates}).to_string())?;
+        } else {
+            output::note(&format!(
+                "Published {}; the topic had {duplicates} more already",
+                output::counted(published, "row")
+            ));
+        }
+        outcome
+    })
+}
+
+impl Relay {
+    async fn run(&mut self, arguments: &Arguments, interrupt: &mut Interrupt) -> anyhow::Result<()> {
+        let (mut pause, mut last_warning) = (FIRST_PAUSE, None);
+        loop {
+            let wait = match self.round(interrupt).await {
+                Ok(0) if arguments.once => return Ok(()),
+                Ok(rows) => {
+                    pause = FIRST_PAUSE;
+                    if last_warning.take().is_some() {
+                        output::note("Relaying again");
+                    }
+                    Duration::from_millis(if rows == 0 { arguments.poll } else { 0 })
+                }
+                Err(Trouble::Passing(error)) if !arguments.once => {
+                    let warning = format!("warning: {error:#}; trying again");
+                    if last_warning.as_ref() != Some(&warning) {
+                        output::note(last_warning.insert(warning));
+                    }
+                    pause = (pause * 2).min(LONGEST_PAUSE);
+                    pause
+                }
+                Err(trouble) => return Err(trouble.into()),
+            };
+            tokio::select! {
+                biased;
+                () = interrupt.wait() => return Ok(()),
+                () = tokio::time::sleep(wait) => {}
+            }
+        }
+    }
+
+    /// Publishes one batch, and says how many rows it found. An interrupt ends only the wait for rows.
+    async fn round(&mut self, interrupt: &mut Interrupt) -> Result<usize, Trouble> {
+        let take = async {
+            let client = match self.client.take() {
+                Some(client) => client,
+                None => self.database.connect().await?,
+            };
+            self.outbox.take(&client, self.batch).await.map(|rows| (client, rows))
+        };
+        let (client, rows) = tokio::select! {
+            taken = take => taken?,
+            () = interrupt.wait() => return Ok(0),
+        };
+
+        // A bad row stops the relay, since to pass it would break its key's order. The rows before it still go.
+        let mut events: Vec<_> = rows.iter().map_while(|row| row.event.as_ref().ok()).collect();
+        let mut bad = rows.get(events.len()).and_then(|row| Some((row, row.event.clone().err()?)));
+        let (stored, trouble) = loop {
+            match self.broker.publish(&events) {
+                Ok(stored) => break (stored, None),
+                Err(Refusal::Failed { stored, trouble }) => break (stored, Some(trouble)),
+                Err(Refusal::Event { index, cause }) => {
+                    events.truncate(index);
+                    bad = Some((&rows[index], cause));
+                }
+                Err(Refusal::TooLarge) => {
+                    events.truncate(events.len() / 2);
+                    bad = None;
+                }
+            }
+        };
+        self.batch = (events.len() as u32 * 2).max(FIRST_BATCH).min(self.largest_batch);
+        self.duplicates += stored.iter().filter(|stored| stored.duplicate).count() as u64;
+        self.published += stored.iter().filter(|stored| !stored.duplicate).count() as u64;
+        self.outbox.retire(&client, stored.iter().map(|stored| &rows[stored.index])).await?;
+        self.client = Some(client);
+        match (trouble, bad) {
+            (Some(trouble), _) => Err(trouble),
+            (None, Some((row, cause))) => {
+                let advice = format!("mend or remove {} of {}, and start again", row.name, self.outbox.table);
+                Err(anyhow!(cause)).context(advice).map_err(Trouble::Lasting)
+            }
+            (None, None) => Ok(rows.len()),
+        }
+    }
+}
