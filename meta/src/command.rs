@@ -7,7 +7,7 @@ use weirline_replica::{GroupId, ReplicaId};
 
 use crate::codec::{self, DecodeError};
 use crate::{
-    Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, delivery,
+    Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, agents, delivery,
 };
 
 /// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
@@ -85,6 +85,8 @@ pub enum Command {
         sha256: String,
     },
     Restore(crate::RestoreStep),
+    /// For the agent whose tasks are in this topic.
+    Agent(TopicId, agents::Command),
 }
 
 /// The result of a command, for its proposer.
@@ -97,6 +99,7 @@ pub enum Outcome {
     Topic { topic: TopicId, created: bool },
     Delivery(delivery::Outcome),
     Tenant { tenant: TenantId, created: bool },
+    Agent(Result<(), agents::Refusal>),
 }
 
 /// Why a command changed nothing.

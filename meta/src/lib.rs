@@ -4,6 +4,7 @@
 //! holds an equal copy. Whatever depends on a clock, on chance or on a heuristic is decided by the proposer and
 //! carried in the command, so that nodes of different versions cannot diverge.
 
+pub mod agents;
 mod codec;
 mod command;
 pub mod delivery;

@@ -105,6 +105,7 @@ impl State {
             }
         }
         saved.delivery.start_anew(epoch, self.delivery.revision());
+        saved.agents.succeed(&self.agents);
         saved.tenants.revision = saved.tenants.revision.max(self.tenants.revision) + 1;
         // What describes these nodes stays. Everything else comes from the backup.
         *self = State {

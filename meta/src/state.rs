@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Address, NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::GroupId;
 
+use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
 use crate::{
     Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, Tenants, TopicChange, Topics, delivery,
@@ -23,6 +24,7 @@ pub struct State {
     pub members: BTreeMap<NodeId, Member>,
     pub topics: Topics,
     pub tenants: Tenants,
+    pub agents: Agents,
     pub delivery: delivery::State,
     pub restore: Option<crate::Restore>,
     pub(crate) last_incarnation: u32,
@@ -94,8 +96,19 @@ impl State {
                 {
                     return Outcome::Refused(refusal);
                 }
+                let burial = self.burial_in(&command);
                 let cluster = Surroundings { members: &self.members, topics: &self.topics };
-                return Outcome::Delivery(self.delivery.apply(command, &cluster));
+                let outcome = self.delivery.apply(command, &cluster);
+                self.note_burial(burial);
+                return Outcome::Delivery(outcome);
+            }
+            Command::Agent(topic, command) => {
+                if let agents::Command::PutPush(push) = &command
+                    && let Err(refusal) = self.check_subscription(push.topic, &push.subscription)
+                {
+                    return Outcome::Refused(refusal);
+                }
+                return Outcome::Agent(self.apply_to_agent(topic, command));
             }
         }
         Outcome::Done
@@ -117,7 +130,8 @@ impl State {
         if group.topic == DEAD_LETTERS {
             return self.delivery.lowest_dead_letter();
         }
-        self.delivery.lowest_floor(group.topic, group.partition)
+        let for_tasks = self.agents.ledger(group).map(agents::Ledger::first_needed);
+        self.delivery.lowest_floor(group.topic, group.partition).into_iter().chain(for_tasks).min()
     }
 
     /// The offset after the last event of a partition that anything here refers to.
@@ -130,7 +144,8 @@ impl State {
         let logs = subscribers.filter_map(|it| Some(&it.cursors.get(group.partition.0 as usize)?.log));
         let last =
             logs.flat_map(|log| [log.settled.ranges().next_back(), log.failures.iter().next_back().map(|it| it.0)]);
-        last.flatten().map(|range| Offset(range.end)).fold(floor, Offset::max)
+        let followed = self.agents.ledger(group).map(|ledger| ledger.followed);
+        last.flatten().map(|range| Offset(range.end)).chain(followed).fold(floor, Offset::max)
     }
 
     pub fn encode(&self) -> Bytes {
@@ -171,9 +186,9 @@ impl State {
 }
 
 /// The rest of the state, as the delivery stores see it.
-struct Surroundings<'a> {
-    members: &'a BTreeMap<NodeId, Member>,
-    topics: &'a Topics,
+pub(crate) struct Surroundings<'a> {
+    pub members: &'a BTreeMap<NodeId, Member>,
+    pub topics: &'a Topics,
 }
 
 impl delivery::Cluster for Surroundings<'_> {

@@ -216,6 +216,7 @@ impl State {
             names.remove(&topic.name);
         }
         self.delivery.drop_topic(id);
+        self.agents.drop_topic(id);
         Ok(Outcome::Done)
     }
 }

@@ -44,6 +44,8 @@ enum Command {
     Dlq(commands::dlq::Arguments),
     /// Show a flow's events as a tree of causes, and what became of each
     Trace(commands::trace::Arguments),
+    /// Create, list, show, update and delete A2A agents
+    Agent(commands::agent::Arguments),
     /// Show the cluster, and drain or remove a node
     Cluster(commands::cluster::Arguments),
     /// Create, list, show, update and delete tenants, with their quotas
@@ -77,6 +79,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Trace(arguments) => commands::trace::run(arguments),
+        Command::Agent(arguments) => commands::agent::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Tenant(arguments) => commands::tenant::run(arguments),
         Command::Token(arguments) => commands::token::run(arguments),

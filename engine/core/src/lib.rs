@@ -3,6 +3,7 @@
 //! Each core has one [`Engine`]. Adapters and the simulator use nothing else.
 
 mod admission;
+pub mod agents;
 pub mod backup;
 mod budget;
 mod cluster;

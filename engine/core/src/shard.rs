@@ -22,6 +22,7 @@ use crate::publish::Relays;
 use crate::request::Requests;
 use crate::rpc::{Leaders, RaftRouter, Rpc};
 use crate::settings::Settings;
+use crate::signal::Signal;
 use crate::spans::Spans;
 
 /// The core that hosts a node's replica of the metadata log and speaks for the node.
@@ -43,6 +44,8 @@ pub(crate) struct Shard {
     pub(crate) relays: Relays,
     pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
+    /// The agent or task store has changed.
+    pub(crate) agents_changed: Signal,
     pub(crate) budget: Rc<Budget>,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
@@ -71,6 +74,7 @@ impl Shard {
             relays: Relays::default(),
             requests: Requests::default(),
             feeds: Feeds::default(),
+            agents_changed: Signal::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             spans: Spans::default(),

@@ -151,6 +151,16 @@ fn start_engine(shared: &Arc<Shared>, engine: &Engine, mut jobs: Inbox<Job>) {
     });
 }
 
+/// The A2A adapter, as the HTTP adapter calls it.
+fn agents_mount(engine: &Engine, config: &Config, shutdown: &Shutdown) -> weirline_http::Mount {
+    let keep_alive = Duration::from_millis(config.http.keep_alive_ms.clamp(1, u32::MAX.into()));
+    let gateway = weirline_a2a::Gateway::new(engine.clone(), keep_alive, shutdown.wait());
+    Rc::new(move |context, agent, request| {
+        let gateway = gateway.clone();
+        Box::pin(async move { gateway.answer(&context, &agent, &request).await })
+    })
+}
+
 fn start_adapters(
     shared: &Arc<Shared>,
     id: CoreId,
@@ -160,7 +170,8 @@ fn start_adapters(
 ) -> io::Result<()> {
     let Shared { config, credentials, .. } = &**shared;
     let tls = config.tls.as_ref().map(|_| Arc::new(credentials.server(b"http/1.1")));
-    let http = weirline_http::serve(engine.clone(), TcpListener::new(tcp)?, tls, shutdown.clone(), config.http.clone());
+    let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(engine, config, shutdown));
+    let http = weirline_http::serve(engine.clone(), listener, tls, shutdown.clone(), config.http.clone(), agents);
 
     let transport = shared.quic("clients", id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;

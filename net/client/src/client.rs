@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::agent::{Agent, AgentOptions};
 use crate::cluster::Cluster;
 use crate::{Consumer, ConsumerOptions, Error, Identity, Member, Producer, ProducerOptions};
 
@@ -78,5 +79,10 @@ impl Client {
     /// A consumer of an existing subscription, with connections of its own.
     pub async fn consumer(&self, topic: &str, subscription: &str, options: ConsumerOptions) -> Result<Consumer, Error> {
         Consumer::start(self.cluster.clone(), topic, subscription, options).await
+    }
+
+    /// A worker of an existing A2A agent.
+    pub async fn agent(&self, name: &str, options: AgentOptions) -> Result<Agent, Error> {
+        Agent::start(self.cluster.clone(), name, options).await
     }
 }

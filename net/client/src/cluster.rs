@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use serde::de::DeserializeOwned;
 use weirline_record::NodeId;
 use weirline_wire::{ClientFrame, Route, ServerFrame, Target, Welcome};
 
@@ -94,6 +95,11 @@ impl Cluster {
             }
         }
         servers
+    }
+
+    /// GETs `path` from whichever node answers first.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        first_success(self.servers().into_iter().map(|url| self.discovery.get(url, path)).collect()).await
     }
 
     async fn fetch_members(&self) -> Result<(), Error> {

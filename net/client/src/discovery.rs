@@ -1,8 +1,9 @@
-//! `GET /v1/cluster`: the members' QUIC addresses and certificate pins.
+//! What the SDK asks over HTTP: above all `GET /v1/cluster`, the members' QUIC addresses and certificate pins.
 
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use weirline_record::NodeId;
 use weirline_wire::{Code, Failure};
 
@@ -10,7 +11,8 @@ use crate::Error;
 use crate::transport::Transport;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
-const BODY_LIMIT_BYTES: u64 = 4 * 1024 * 1024;
+/// More than the largest task.
+const BODY_LIMIT_BYTES: u64 = 32 * 1024 * 1024;
 
 /// A node of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -65,8 +67,12 @@ impl Discovery {
     }
 
     pub async fn members(&self, server: String) -> Result<Vec<Member>, Error> {
-        let this = self.clone();
-        on_thread(move || this.fetch(&server)).await?
+        match self.get::<Listing>(server.clone(), "/v1/cluster").await?.nodes {
+            nodes if nodes.is_empty() => {
+                Err(Error::Server(Failure::new(Code::Unavailable, format!("{server}: it lists no nodes"))))
+            }
+            nodes => Ok(nodes),
+        }
     }
 
     pub fn authorized<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
@@ -76,34 +82,37 @@ impl Discovery {
         }
     }
 
-    fn fetch(&self, server: &str) -> Result<Vec<Member>, Error> {
+    pub async fn get<T: DeserializeOwned>(&self, server: String, path: &str) -> Result<T, Error> {
+        let (this, asked) = (self.clone(), (server.clone(), path.to_owned()));
+        let (status, body) = on_thread(move || this.fetch(&asked.0, &asked.1)).await??;
+        let foreign = |what: String| Error::Protocol(format!("{server}{path} {what}; is that a Weirline node?"));
+        if status == 200 {
+            return serde_json::from_slice(&body).map_err(|error| foreign(format!("is not as expected ({error})")));
+        }
+        let problem = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
+        let code = match status {
+            400 if problem["code"] == "invalid_request" => Code::InvalidRequest,
+            401 => Code::Unauthenticated,
+            403 => Code::Forbidden,
+            404 if problem["code"] == "not_found" => Code::NotFound,
+            429 => Code::QuotaExceeded,
+            500.. => Code::Unavailable,
+            _ => return Err(foreign(format!("answers {status}"))),
+        };
+        let detail = problem["detail"].as_str().unwrap_or("it gives no cause");
+        Err(Error::Server(Failure::new(code, format!("{server}: {detail}"))))
+    }
+
+    fn fetch(&self, server: &str, path: &str) -> Result<(u16, Vec<u8>), Error> {
         let failed = |error| match error {
             ureq::Error::BadUri(_) | ureq::Error::Http(_) => {
                 Error::Options(format!("cannot make a request from the server address {server:?} and token: {error}"))
             }
             _ => Error::Unreachable(format!("cannot reach {server}: {error}")),
         };
-        let request = self.authorized(self.agent.get(format!("{server}/v1/cluster")));
+        let request = self.authorized(self.agent.get(format!("{server}{path}")));
         let mut response = request.call().map_err(failed)?;
         let body = response.body_mut().with_config().limit(BODY_LIMIT_BYTES).read_to_vec().map_err(failed)?;
-        let foreign = |what: String| Error::Protocol(format!("{server}/v1/cluster {what}; is that a Weirline node?"));
-        let code = match response.status().as_u16() {
-            200 => {
-                let listing = serde_json::from_slice::<Listing>(&body);
-                let nodes = listing.map_err(|error| foreign(format!("is no list of nodes ({error})")))?.nodes;
-                if !nodes.is_empty() {
-                    return Ok(nodes);
-                }
-                Code::Unavailable
-            }
-            401 => Code::Unauthenticated,
-            403 => Code::Forbidden,
-            429 => Code::QuotaExceeded,
-            500.. => Code::Unavailable,
-            status => return Err(foreign(format!("answers {status}"))),
-        };
-        let problem = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
-        let detail = problem["detail"].as_str().unwrap_or("it lists no nodes");
-        Err(Error::Server(Failure::new(code, format!("{server}: {detail}"))))
+        Ok((response.status().as_u16(), body))
     }
 }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod agent;
 mod client;
 mod cluster;
 mod consumer;

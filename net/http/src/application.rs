@@ -28,6 +28,7 @@ pub(crate) struct Application {
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub shutdown: Shutdown,
     pub tally: Rc<crate::tally::Tally>,
+    pub mount: crate::Mount,
     pub unsent: Unsent,
 }
 
@@ -78,6 +79,10 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
         match call.route.access {
             Access::Granted(action) if call.route.parameters().any(|name| name == "topic") => {
                 engine.permit(&context, Rule::Granted(action, &call.topic()))?;
+            }
+            Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
+                engine
+                    .permit(&context, Rule::Granted(action, &weirline_core::agents::grant_name(&call.name("agent"))))?;
             }
             Access::Monitor => engine.permit(&context, Rule::Monitor)?,
             Access::Operator => engine.permit(&context, Rule::Operator)?,

@@ -12,6 +12,7 @@ mod client;
 mod connection;
 mod fault;
 mod json;
+mod mount;
 pub mod openapi;
 mod origin;
 mod resources;
@@ -31,6 +32,7 @@ use std::sync::Arc;
 use weirline_core::Engine;
 use weirline_io::{Shutdown, TcpListener};
 
+pub use mount::{Mount, Mounted};
 pub use route::{Access, Content, Effect, Route};
 pub use routes::ROUTES;
 pub use settings::Settings;
@@ -43,8 +45,10 @@ pub async fn serve(
     tls: Option<Arc<rustls::ServerConfig>>,
     shutdown: Shutdown,
     settings: Settings,
+    mount: Mount,
 ) {
     let unsent = unsent::Unsent::default();
     let tally = tally::Tally::reported_by(&engine);
-    server::run(Rc::new(application::Application { engine, settings, tls, shutdown, tally, unsent }), listener).await;
+    let application = application::Application { engine, settings, tls, shutdown, tally, mount, unsent };
+    server::run(Rc::new(application), listener).await;
 }

@@ -4,9 +4,10 @@
 
 use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
 
+use crate::mount;
 use crate::resources::{
-    backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers, subscriptions,
-    tenants, topics,
+    agents, backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers,
+    subscriptions, tenants, topics,
 };
 use crate::resources::{console, observe};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
@@ -192,4 +193,32 @@ pub static ROUTES: &[Route] = &[
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/purge", "purgeDeadLetters",
         Granted(Manage), dead_letters::purge, "Purge dead letters")
         .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
+
+    route!(GET "/v1/agents", "listAgents",
+        Admitted, agents::list, "List agents")
+        .gives(Json("AgentList")),
+    route!(PUT "/v1/agents/{agent}", "putAgent",
+        Granted(Manage), agents::put, "Create an agent or change its card")
+        .takes(Json("AgentCard")).gives(Json("Agent")),
+    route!(GET "/v1/agents/{agent}", "getAgent",
+        Granted(Describe), agents::show, "Get an agent, and whether it has workers")
+        .gives(Json("Agent")),
+    route!(DELETE "/v1/agents/{agent}", "deleteAgent",
+        Granted(Manage), agents::delete, "Delete an agent with its topics and tasks"),
+    route!(GET "/v1/agents/{agent}/tasks/{task}", "getTask",
+        Granted(Consume), agents::task, "Get a task's state, and the message that awaits an answer")
+        .gives(Json("TaskRecord")),
+    route!(GET "/v1/agents/{agent}/tasks/{task}/content", "getTaskContent",
+        Granted(Consume), agents::content, "Get a task with its history and artifacts")
+        .gives(Json("Task")),
+
+    route!(GET "/a2a/{agent}/.well-known/agent-card.json", "getAgentCard",
+        Granted(Publish), mount::forward, "Get an agent's card")
+        .query(&["A2A-Version"]).gives(Json("AgentCard")),
+    route!(POST "/a2a/{agent}/", "callAgent",
+        Granted(Publish), mount::forward, "Call an agent by A2A's JSON-RPC binding")
+        .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
+    route!(POST "/a2a/{agent}", "callAgentWithoutSlash",
+        Granted(Publish), mount::forward, "The same, for clients that drop the slash")
+        .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
 ];

@@ -26,7 +26,7 @@ const ROWS: &[&[&str]] = &[
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] = &["record", "store", "replica", "meta", "wire", "filter", "core"];
+const LOGIC: &[&str] = &["record", "store", "replica", "meta", "wire", "filter", "core", "a2a"];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 pub use layers::dependency_violations;
 pub use manual::broken_links;
-pub use sources::{overlong_sources, unknown_tests};
+pub use sources::{overlong_sources, trespasses, unknown_tests};
 
 /// The root of this repository.
 pub fn repository() -> PathBuf {

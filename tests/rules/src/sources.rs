@@ -6,6 +6,10 @@ use std::path::{Path, PathBuf};
 /// Past this, a file has very likely grown a second job.
 const MOST_LINES: usize = 600;
 
+/// Ways past the engine's public interface that a manifest does not show: its inspector, which passes no admission, and
+/// the compiling of another package's files.
+const BACK_DOORS: [&str; 5] = [".inspect()", "Engine::inspect", "Inspector", "#[path", "include!("];
+
 fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     let mut found = Vec::new();
     for path in fs::read_dir(folder).expect("a readable folder").map(|entry| entry.expect("a readable entry").path()) {
@@ -23,6 +27,14 @@ fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
 /// The source files under `root` that are too long.
 pub fn overlong_sources(root: &Path) -> Vec<PathBuf> {
     sources(root).into_iter().filter(|(_, text)| text.lines().count() > MOST_LINES).map(|(path, _)| path).collect()
+}
+
+/// The sources of the adapter in `package` that go round the engine's public interface, each with its way.
+pub fn trespasses(package: &Path) -> Vec<(PathBuf, &'static str)> {
+    let ways = |(path, text): (PathBuf, String)| {
+        BACK_DOORS.into_iter().filter(move |way| text.contains(way)).map(move |way| (path.clone(), way))
+    };
+    sources(&package.join("src")).into_iter().flat_map(ways).collect()
 }
 
 /// The names in the last column of `table`, a Markdown page, that look like tests and that no source under `root` defines.

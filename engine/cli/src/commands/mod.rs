@@ -1,5 +1,6 @@
 //! One module for each command, with its `Arguments` and its `run`.
 
+pub mod agent;
 pub mod backup;
 pub mod bench;
 pub mod cert;

@@ -173,7 +173,7 @@ fn audited(request: &SubscriptionRequest) -> serde_json::Value {
     fields
 }
 
-fn check_topology(shard: &Shard, mode: Mode) -> Result<(), Problem> {
+pub(crate) fn check_topology(shard: &Shard, mode: Mode) -> Result<(), Problem> {
     let needed = if mode.is_sticky() { Topology::StickyLocalPull } else { Topology::PartitionOwnedPull };
     match shard.state().cluster.as_ref().map(|cluster| cluster.topology) {
         Some(topology) if !topology.includes(needed) => Err(Problem::new(

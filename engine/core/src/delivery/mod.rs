@@ -18,6 +18,7 @@ mod webhooks;
 pub use api::*;
 pub use consumer::Consumer;
 pub(crate) use feed::{Feeds, drain, start};
+pub(crate) use manage::check_topology;
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
 pub use settings::Settings;
 pub use sinks::{is_private_address, signing_keys};

@@ -185,6 +185,12 @@ impl Consumer {
         self.acker.clone()
     }
 
+    /// Starts the ack timeout again for each delivery that waits for the application.
+    pub(crate) fn extend_prefetched(&self) {
+        let waiting = lock(&self.acker.0.state).prefetched();
+        waiting.into_iter().for_each(|id| drop(self.extend(id)));
+    }
+
     /// Whether any node is attached now.
     pub fn is_connected(&self) -> bool {
         lock(&self.acker.0.state).links.values().any(|link| link.attached)

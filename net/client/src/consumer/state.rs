@@ -12,8 +12,8 @@ use tokio::sync::Notify;
 use weirline_record::{Events, NodeId};
 use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox};
 
-use super::ConsumerOptions;
 use super::settle::Settlements;
+use super::{ConsumerOptions, DeliveryId};
 use crate::Error;
 
 /// Beyond this many untaken gaps, a new one widens its partition's last.
@@ -114,6 +114,11 @@ impl State {
             }
             _ => self.gaps.push(gap),
         }
+    }
+
+    /// The runs that the application has yet to take.
+    pub fn prefetched(&self) -> Vec<DeliveryId> {
+        self.runs.iter().map(|run| DeliveryId { node: run.node, range: run.range }).collect()
     }
 
     /// Hands the next run to the application, and tells whether that made credit due.

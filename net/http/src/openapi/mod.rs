@@ -91,7 +91,8 @@ fn operation(route: &Route) -> Value {
 }
 
 fn tag(route: &Route) -> &'static str {
-    let resources = ["dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster", "tenants"];
+    let resources =
+        ["agents", "a2a", "dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster", "tenants"];
     resources
         .into_iter()
         .find(|resource| route.pattern.split('/').any(|segment| segment == *resource))

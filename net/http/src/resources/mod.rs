@@ -1,5 +1,6 @@
 //! The handlers, one file for each resource. A handler reads the request, calls the engine once and writes its answer.
 
+pub(crate) mod agents;
 pub(crate) mod backup;
 pub(crate) mod browse;
 pub(crate) mod cluster;

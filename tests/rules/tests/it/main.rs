@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use weirline_rules::{broken_links, dependency_violations, overlong_sources, repository, unknown_tests};
+use weirline_rules::{broken_links, dependency_violations, overlong_sources, repository, trespasses, unknown_tests};
 
 fn plant(root: &Path, folder: &str, name: &str, dependencies: &[&str]) {
     let mut manifest =
@@ -39,10 +39,15 @@ fn planted_dependency_violations_are_found() {
     plant(root, "ours", "weirline-io", &["io-uring"]);
     plant(root, "ours", "weirline-quic", &["weirline-io"]);
     plant(root, "ours", "weirline-http", &["weirline-store", "weirline-quic", "io-uring"]);
+    plant(root, "ours", "weirline-a2a", &["weirline-http", "weirline-io", "weirline-meta"]);
     plant(root, "ours", "weirline-stray", &[]);
     assert_eq!(
         Vec::from_iter(dependency_violations(root)),
         [
+            "weirline-a2a must not depend on io-uring",
+            "weirline-a2a must not depend on weirline-http",
+            "weirline-a2a must not depend on weirline-io",
+            "weirline-a2a must not depend on weirline-meta",
             "weirline-client must not depend on io-uring",
             "weirline-http must not depend on io-uring",
             "weirline-http must not depend on weirline-quic",
@@ -52,6 +57,18 @@ fn planted_dependency_violations_are_found() {
             "weirline-stray has no row in the layout",
         ]
     );
+}
+
+#[test]
+fn adapters_use_the_public_interface_of_the_engine_alone() {
+    for adapter in ["net/a2a", "net/http", "net/quic"] {
+        assert_eq!(trespasses(&repository().join(adapter)), []);
+    }
+    let planted = tempfile::tempdir().unwrap();
+    let source = planted.path().join("src/lib.rs");
+    fs::create_dir(planted.path().join("src")).unwrap();
+    fs::write(&source, "#[path = \"../shard.rs\"] mod shard; fn peek() { engine.inspect().metadata(); }").unwrap();
+    assert_eq!(trespasses(planted.path()), [(source.clone(), ".inspect()"), (source, "#[path")]);
 }
 
 #[test]

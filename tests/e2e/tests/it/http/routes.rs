@@ -14,6 +14,7 @@ fn path_for(pattern: &str) -> String {
         [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
     let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
     let pattern = pattern.replace("{correlationid}", "flow").replace("{script}", "main.js");
+    let pattern = pattern.replace("{agent}", "a").replace("{task}", "t");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
@@ -83,6 +84,19 @@ fn every_route_answers_as_the_document_says() {
         api.bare("DELETE", path).expect(204);
         assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
     }
+
+    api.json("PUT", "/v1/agents/a", json!({})).expect(201);
+    assert_eq!(api.get("/v1/agents")["agents"], json!([api.get("/v1/agents/a")]));
+    assert_eq!(api.get("/a2a/a/.well-known/agent-card.json")["name"], "a");
+    let message = json!({"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hello"}]});
+    let params = json!({"message": message, "configuration": {"returnImmediately": true}});
+    for path in ["/a2a/a?A2A-Version=1.0", "/a2a/a/?A2A-Version=1.0"] {
+        let call = json!({"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params});
+        let task = api.json("POST", path, call).expect(200)["result"]["task"].take();
+        let record = format!("/v1/agents/a/tasks/{}", task["id"].as_str().unwrap());
+        assert_eq!((&api.get(&record)["turn"], &api.get(&format!("{record}/content"))), (&task["id"], &task));
+    }
+    api.bare("DELETE", "/v1/agents/a").expect(204);
 
     let all = api.document.operations().map(|(.., operation)| operation["operationId"].as_str().unwrap().to_owned());
     let untried: BTreeSet<String> = all.filter(|name| !api.exercised.borrow().contains(name)).collect();

@@ -1,0 +1,160 @@
+//! All agents, and where their stores meet the others: topics, push subscriptions and dead letters.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{Offset, SubscriptionId, TopicId};
+use weirline_replica::GroupId;
+
+use super::agent::Orphans;
+use super::{Agent, Command, Ledger, NewPush, Notified, PUSHES_PER_TASK, Push, Refusal};
+use crate::State;
+use crate::delivery::{self, CursorId, Lane};
+use crate::state::Surroundings;
+
+/// The subscription that an agent's workers share.
+pub const WORKERS: &str = "workers";
+
+/// Every agent, by the topic of its tasks. It is deleted with that topic.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Agents {
+    by_topic: BTreeMap<TopicId, Agent>,
+    made: u64,
+    revision: u64,
+}
+
+impl Agents {
+    pub fn get(&self, topic: TopicId) -> Option<&Agent> {
+        self.by_topic.get(&topic)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (TopicId, &Agent)> {
+        self.by_topic.iter().map(|(&topic, agent)| (topic, agent))
+    }
+
+    pub fn ledger(&self, group: GroupId) -> Option<&Ledger> {
+        self.get(group.topic)?.ledger(group.partition)
+    }
+
+    /// Rises whenever there may be a new agent.
+    pub fn made(&self) -> u64 {
+        self.made
+    }
+
+    /// Rises with each change.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Makes a restored store look changed to those who watched the one that it replaces.
+    pub(crate) fn succeed(&mut self, replaced: &Agents) {
+        (self.made, self.revision) = (replaced.made + 1, replaced.revision + 1);
+    }
+
+    pub(crate) fn drop_topic(&mut self, topic: TopicId) {
+        self.revision += u64::from(self.by_topic.remove(&topic).is_some());
+    }
+}
+
+/// Events that a command is about to make dead letters of an agent's workers, unless it is refused.
+pub(crate) struct Burial(TopicId, CursorId, Vec<Offset>);
+
+impl State {
+    pub(crate) fn apply_to_agent(&mut self, topic: TopicId, command: Command) -> Result<(), Refusal> {
+        let stored = self.topics.get(topic).cloned().ok_or(Refusal::NoSuchAgent)?;
+        let floors = || stored.partitions.iter().map(|partition| partition.floor);
+        self.agents.revision += 1;
+        if matches!(command, Command::PutAgent { .. }) && self.agents.get(topic).is_none() {
+            self.agents.by_topic.insert(topic, Agent::new(floors()));
+            self.agents.made += 1;
+        }
+        let agent = self.agents.by_topic.get_mut(&topic).ok_or(Refusal::NoSuchAgent)?;
+        let cluster = Surroundings { members: &self.members, topics: &self.topics };
+        let mut orphans = Orphans::new();
+        match command {
+            Command::PutAgent { changes, defaults } => {
+                agent.card.retain(|field, _| !changes.contains_key(field));
+                let given = changes.into_iter().filter_map(|(field, value)| Some((field, value?)));
+                agent.card = defaults.into_iter().chain(std::mem::take(&mut agent.card)).chain(given).collect();
+            }
+            Command::Follow { partition, from, to, time_ms, steps } => {
+                agent.follow((partition, from, to), time_ms, steps, &mut orphans);
+            }
+            Command::Abandoned(partition, offsets) => {
+                if let Some(ledger) = agent.ledgers.get_mut(partition.0 as usize) {
+                    offsets.iter().for_each(|offset| drop(ledger.buried.remove(offset)));
+                }
+            }
+            Command::Expire { before_ms } => agent.expire(before_ms, floors(), &mut orphans),
+            Command::PutPush(push) => put_push(agent, *push, &mut orphans, |put| self.delivery.apply(put, &cluster))?,
+            Command::DeletePush(task, id) => agent.change_pushes(&task, &mut orphans, |all| drop(all.remove(&id))),
+            Command::Notified(reports) => {
+                for Notified { task, subscription, positions, end } in reports {
+                    agent.change_pushes(&task, &mut orphans, |all| {
+                        for push in pushes_through(all, subscription) {
+                            (push.notified, push.end) = (push.notified.max(positions), push.end.max(end));
+                        }
+                    });
+                }
+            }
+            Command::ClosePushes(closed) => {
+                for (task, subscription) in closed {
+                    agent.change_pushes(&task, &mut orphans, |all| {
+                        pushes_through(all, subscription).for_each(|push| push.subscription = None);
+                    });
+                }
+            }
+        }
+        for subscription in orphans {
+            self.delivery.apply(delivery::Command::DeleteSubscription(subscription), &cluster);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn burial_in(&self, command: &delivery::Command) -> Option<Burial> {
+        let delivery::Command::Bury { cursor, lane: Lane::Log, letters, .. } = command else { return None };
+        let workers = self.delivery.subscription(cursor.key.subscription).filter(|found| found.name == WORKERS)?;
+        self.agents.get(workers.topic)?;
+        Some(Burial(workers.topic, *cursor, letters.iter().map(|letter| Offset(letter.position)).collect()))
+    }
+
+    /// Keeps the dead letters in mind in the step that made them, so that a purge cannot hide one from its task.
+    pub(crate) fn note_burial(&mut self, burial: Option<Burial>) {
+        let Some(Burial(topic, cursor, offsets)) = burial else { return };
+        let (Some(stored), Some(agent)) = (self.delivery.cursor(cursor), self.agents.by_topic.get_mut(&topic)) else {
+            return;
+        };
+        let letters = offsets.into_iter().filter_map(|at| Some((at, stored.dead_letters.get(&at)?.reason.clone())));
+        agent.ledgers[cursor.partition.0 as usize].buried.extend(letters);
+        self.agents.revision += 1;
+    }
+}
+
+fn pushes_through(all: &mut BTreeMap<String, Push>, subscription: SubscriptionId) -> impl Iterator<Item = &mut Push> {
+    all.values_mut().filter(move |push| push.subscription == Some(subscription))
+}
+
+fn put_push(
+    agent: &mut Agent,
+    new: NewPush,
+    orphans: &mut Orphans,
+    subscribe: impl FnOnce(delivery::Command) -> delivery::Outcome,
+) -> Result<(), Refusal> {
+    let NewPush { task: task_id, id, url, scheme, from, topic, subscription: name, config, start } = new;
+    let task = agent.tasks.get(&task_id).ok_or(Refusal::NoSuchTask)?;
+    if task.pushes.len() >= PUSHES_PER_TASK && !task.pushes.contains_key(&id) {
+        return Err(Refusal::TooManyPushes);
+    }
+    let notified = from.and_then(|from| task.index_of(from)).unwrap_or(task.positions.len());
+    let mut subscription = None;
+    if notified < task.positions.len() || !task.state.is_terminal() {
+        match subscribe(delivery::Command::PutSubscription { topic, name, change: config, start }) {
+            delivery::Outcome::Subscription { id, .. } => subscription = Some(id),
+            delivery::Outcome::Refused(refusal) => return Err(Refusal::Subscription(refusal)),
+            outcome => unreachable!("a subscription is made or refused, not {outcome:?}"),
+        }
+    }
+    let push = Push { url, scheme, subscription, notified, end: Offset(0) };
+    agent.change_pushes(&task_id, orphans, |all| drop(all.insert(id, push)));
+    Ok(())
+}

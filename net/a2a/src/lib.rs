@@ -1,0 +1,67 @@
+//! The A2A adapter: version 1.0 of the protocol, in its JSON-RPC binding. `docs/a2a.md` is its manual.
+//!
+//! It translates requests into calls on the engine, and has no state, socket or access check of its own. Whoever mounts
+//! it does the HTTP and admits the caller.
+
+#![forbid(unsafe_code)]
+
+mod answer;
+mod card;
+mod envelope;
+mod error;
+mod methods;
+mod params;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, Shared};
+use futures_util::stream::LocalBoxStream;
+use http::{Method, Request, Response};
+use weirline_core::{Context, Engine, Problem};
+
+/// The pieces of a response, each made only when it is asked for.
+pub type Body = LocalBoxStream<'static, Vec<u8>>;
+
+/// One core's gateway to every agent.
+#[derive(Clone)]
+pub struct Gateway {
+    engine: Engine,
+    keep_alive: Duration,
+    stopping: Shared<LocalBoxFuture<'static, ()>>,
+}
+
+impl Gateway {
+    /// `keep_alive` is the longest silence on a stream. Once `stopping` has ended, no answer waits for a task.
+    pub fn new(engine: Engine, keep_alive: Duration, stopping: impl Future<Output = ()> + 'static) -> Gateway {
+        Gateway { engine, keep_alive, stopping: stopping.boxed_local().shared() }
+    }
+
+    /// Answers a POST as a JSON-RPC call to `agent`, and anything else with its card. The request's URI must be absolute.
+    ///
+    /// Whatever the request changes is done when this returns; waiting for a task is left to the body, which may be
+    /// dropped at any time. A problem that is not about the call itself, such as a quota, is for HTTP to report.
+    pub async fn answer(
+        &self,
+        context: &Context,
+        agent: &str,
+        request: &Request<Bytes>,
+    ) -> Result<Response<Body>, Problem> {
+        let card = self.engine.agent_card(context, agent).await?;
+        if request.method() != Method::POST {
+            return Ok(card::serve(card, request, self.engine.authenticates()));
+        }
+        let (id, call) = envelope::open(request);
+        let caller = methods::Caller { engine: &self.engine, context, agent, card: &card, headers: request.headers() };
+        let outcome = match call {
+            Ok(call) => caller.carry_out(&call).await,
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Ok(reply) => Ok(self.respond(id, reply)),
+            Err(error::Error::Engine(problem)) => Err(problem),
+            Err(error) => Ok(answer::whole(id.failure(&error))),
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Agents, and what their workers ask about tasks.
+
+use weirline_core::Problem;
+use weirline_core::agents::{Detail, TaskId};
+
+use super::Outcome;
+use crate::answer;
+use crate::call::Call;
+
+pub(crate) async fn list(call: &mut Call) -> Outcome {
+    Ok(answer::list("agents", &call.engine().agents(call.context()).await?))
+}
+
+pub(crate) async fn put(call: &mut Call) -> Outcome {
+    let card = call.json().await?;
+    Ok(answer::stored(call.engine().put_agent(call.context(), &call.name("agent"), card).await?))
+}
+
+pub(crate) async fn show(call: &mut Call) -> Outcome {
+    Ok(answer::json(&call.engine().agent(call.context(), &call.name("agent")).await?))
+}
+
+pub(crate) async fn delete(call: &mut Call) -> Outcome {
+    call.engine().delete_agent(call.context(), &call.name("agent")).await?;
+    Ok(answer::no_content())
+}
+
+pub(crate) async fn task(call: &mut Call) -> Outcome {
+    let id = TaskId::from(&*call.name("task"));
+    let record = call.engine().task_record(call.context(), &call.name("agent"), &id).await;
+    Ok(answer::json(&record.map_err(Problem::from)?))
+}
+
+pub(crate) async fn content(call: &mut Call) -> Outcome {
+    call.check_room_for_events()?;
+    let (id, detail) = (TaskId::from(&*call.name("task")), Detail { history: None, artifacts: true });
+    let task = call.engine().task(call.context(), &call.name("agent"), &id, detail).await.map_err(Problem::from)?;
+    let mut json = Vec::new();
+    answer::write_json(&task, &mut json);
+    Ok(call.answer_with_events(json))
+}
