@@ -78,7 +78,9 @@ fn flipped_bit_in_a_sealed_or_in_the_open_segment_fences_one_partition_of_one_no
         flip(&place);
         node.restart();
         // Nothing reads the event: in a sealed segment it is the scrub that finds it.
-        let problem = wait_for("the fence", || first_partition(&node)["problem"].as_str().map(str::to_owned));
+        let problem = wait_for("the fence", || {
+            first_partition(&node)["problem"].as_str().filter(|it| it.contains("damaged")).map(str::to_owned)
+        });
         let named = [&*place.0.to_string_lossy(), &format!("offset {id}")];
         assert!(named.iter().all(|part| problem.contains(part) && node.log().contains(part)), "{problem}");
         assert_eq!(node.get(&format!("{TOPIC}/partitions/0/events")).expect(503)["code"], "partition_fenced");

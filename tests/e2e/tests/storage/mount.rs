@@ -31,8 +31,9 @@ impl Mount {
         let mount = Mount { directory: tempfile::Builder::new().prefix("weirline-mount-").tempdir().unwrap() };
         File::create(mount.image()).and_then(|image| image.set_len(IMAGE_BYTES)).unwrap();
         fs::create_dir(mount.path()).unwrap();
-        let blocks = if kind == "xfs" { "size=4096" } else { "4096" };
-        assert!(succeeds(Command::new(format!("mkfs.{kind}")).args(["-q", "-b", blocks]).arg(mount.image())));
+        // Without a share for root, the node and the filler have the same space as any user would.
+        let layout: &[&str] = if kind == "xfs" { &["-b", "size=4096"] } else { &["-b", "4096", "-m", "0"] };
+        assert!(succeeds(Command::new(format!("mkfs.{kind}")).arg("-q").args(layout).arg(mount.image())));
         mount.attach();
         mount
     }
@@ -83,7 +84,7 @@ impl Mount {
         self.attach();
     }
 
-    /// Takes all but `left_bytes`, as another program would, and gives the file. With 0 it takes even root's share.
+    /// Takes all but `left_bytes`, as another program would, and gives the file.
     pub fn fill(&self, left_bytes: u64) -> PathBuf {
         let path = self.path().join("filler");
         let (file, mut size) = (File::create(&path).unwrap(), 0);

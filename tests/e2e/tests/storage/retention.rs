@@ -58,12 +58,18 @@ fn topic_that_drops_its_oldest_stays_within_its_limit_and_reports_the_gap() {
         node.put(TOPIC, json!({"partitions": 1, "retention_bytes": limit, "on_full": "drop_oldest"})).expect(201);
         node.put(SUBSCRIPTION, json!({})).expect(201);
         publish_each(&node, "t", 0..40, event_bytes);
+        let mut end = 40;
         let start = wait_for("the oldest events to go", || {
             let state = first_partition(&node);
             let is_within = state["stored_bytes"].as_u64()? <= limit * 3 / 2 + 2 * event_bytes as u64 + 16_384;
+            // A segment that was sealed late is long, and stays until later ones fill the limit.
+            if !is_within {
+                publish_each(&node, "t", end..end + 1, event_bytes);
+                end += 1;
+            }
             state["start_offset"].as_u64().filter(|_| is_within)
         });
-        assert!((20..40).contains(&start), "{start} with a limit of {limit}");
+        assert!((end - 20..end).contains(&start), "{start} with a limit of {limit}");
         let answer = pull(&node, SUBSCRIPTION, 100);
         let to = answer["gaps"][0]["to"].as_u64().unwrap();
         assert!(to >= start && answer["gaps"][0]["from"] == 0, "{}", answer["gaps"]);
