@@ -1,6 +1,7 @@
-//! Scenarios of the engine: publishing, membership and retention.
+//! Scenarios of the engine: publishing, membership, retention and failing disks.
 
 mod calls;
+mod disks;
 mod membership;
 mod publishing;
 mod retention;

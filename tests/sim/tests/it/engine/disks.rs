@@ -1,0 +1,88 @@
+//! Whole nodes whose disks go bad or fill up.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::json;
+use weirline_core::Code;
+use weirline_meta::DEAD_LETTERS;
+use weirline_replica::{Group, GroupId};
+use weirline_sim::World;
+
+use super::calls::*;
+
+const MARKED: &str = "the-marked-event";
+
+/// The segment and the byte where a node has the marked event, if it has it whole.
+fn marked_place(world: &World, node: u32) -> Option<(PathBuf, u64)> {
+    let disk = world.node(node).disk();
+    let mut segments = disk.files().into_iter().filter(|(path, _)| path.to_string_lossy().contains("partitions/2-0-"));
+    segments.find_map(|(path, _)| {
+        let at = disk.content(&path)?.windows(MARKED.len()).position(|window| window == MARKED.as_bytes())?;
+        (path.extension()? == "log").then_some((path, at as u64))
+    })
+}
+
+/// A node's replica of the topic's one partition.
+fn replica(world: &World, node: u32) -> Option<Group> {
+    let groups = world.node(node).engine(0)?.inspect().groups();
+    groups.into_iter().find(|(id, _)| *id != GroupId::METADATA && id.topic != DEAD_LETTERS).map(|(_, group)| group)
+}
+
+#[test]
+fn entry_damaged_on_a_while_b_lags_and_c_is_down_is_waited_for_and_not_truncated() {
+    // With nothing after it, the damaged entry looks like a torn write.
+    for later in [&["later", "latest"][..], &[]] {
+        let world = World::builder(1).nodes(3).start();
+        put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+        publish(&world, 1, vec![event("first")]).unwrap();
+        let a = leader(&world, 1);
+        let (b, c) = (a % 3 + 1, (a + 1) % 3 + 1);
+        eventually(&world, "three replicas in step", || topic(&world, a).partition_states[0].in_step.len() == 3);
+        world.node(b).crash();
+        for id in [&[MARKED], later].concat() {
+            publish(&world, a, vec![event(id)]).unwrap();
+        }
+        let last_index = replica(&world, a).unwrap().status().last_index;
+        [a, c].into_iter().for_each(|node| world.node(node).crash());
+        let (path, byte) = marked_place(&world, a).unwrap();
+        assert!(world.node(a).disk().flip_bit(&path, byte, 0));
+
+        [a, b].into_iter().for_each(|node| world.node(node).start());
+        let is_led = || [a, b].into_iter().any(|node| replica(&world, node).is_some_and(|it| it.leader().is_some()));
+        assert!(!world.run_until(Duration::from_secs(60), is_led));
+        // The two are a majority, and the metadata works: only this partition waits.
+        put_topic(&world, b, json!({"retention_ms": 3_600_000})).unwrap();
+        publish(&world, b, vec![event("refused")]).unwrap_err();
+        assert_eq!((marked_place(&world, a), marked_place(&world, b)), (None, None));
+        if !later.is_empty() {
+            assert_eq!(replica(&world, a).unwrap().status().last_index, last_index);
+        }
+
+        world.restart(c);
+        eventually(&world, "both to have the entry", || [a, b].iter().all(|&it| marked_place(&world, it).is_some()));
+        assert_eq!(stored_ids(&world, a), [&["first", MARKED], later].concat());
+    }
+}
+
+#[test]
+fn full_disk_refuses_publishes_keeps_the_metadata_going_and_resumes() {
+    let world = World::builder(2).settings(|settings| settings.hub.reserve_bytes = 8 << 20).start();
+    put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+    publish(&world, 1, vec![event("before")]).unwrap();
+    let disk = world.node(1).disk();
+    disk.set_capacity(Some(disk.used_bytes()));
+    world.run_for(Duration::from_secs(1));
+
+    let large = || vec![sized_event("large", 500_000)];
+    assert_eq!(publish(&world, 1, large()).unwrap_err().problem.code, Code::DiskFull);
+    // These take more than the metadata log can have allocated ahead.
+    for retention_ms in 3_600_000..3_600_100 {
+        put_topic(&world, 1, json!({"retention_ms": retention_ms})).unwrap();
+    }
+    assert_eq!(stored_ids(&world, 1), ["before"]);
+
+    disk.set_capacity(None);
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(publish(&world, 1, large()).unwrap()[0].offset.0, 1);
+}
