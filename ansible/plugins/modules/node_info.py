@@ -5,9 +5,9 @@ from __future__ import annotations
 import glob
 import ipaddress
 import os
-import re
 import socket
 import ssl
+import tomllib
 from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
@@ -40,7 +40,7 @@ networks: {description: What O(resolve) stands for., type: list, returned: succe
 running: {description: Whether the node has started and has not stopped., type: bool, returned: success}
 outdated: {description: Whether its binary or settings have changed since it started., type: bool, returned: success}
 has_credentials: {description: Whether the host has been given an authority., type: bool, returned: success}
-used_data_dir: {description: "The first data directory, if a node has run in it.", type: str, returned: success}
+used_data_dirs: {description: "The data directories, if a node has run in them.", type: list, returned: success}
 serves_certificate: {description: Whether the node serves the installed one., type: bool, returned: if O(host) is given}
 """
 
@@ -64,10 +64,16 @@ def is_outdated() -> bool:
     return any(os.stat(path).st_ctime_ns > started for pattern in READ_AT_START for path in glob.glob(pattern))
 
 
-def used_data_dir() -> str:
-    text = SETTINGS.read_text(encoding="utf-8") if SETTINGS.exists() else ""
-    first = re.search(r"""^\s*data_dir\s*=[\s\[]*["']([^"']+)""", text, re.MULTILINE)
-    return first[1] if first and Path(first[1], "identity").exists() else ""
+def used_data_dirs(module: AnsibleModule) -> list[str]:
+    try:
+        named = tomllib.loads(SETTINGS.read_text(encoding="utf-8-sig")).get("node", {}).get("data_dir", [])
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        module.fail_json(msg=f"cannot tell where the node's data is, because {SETTINGS} is not TOML: {error}")
+        raise
+    directories = [named] if isinstance(named, str) else named
+    return directories if directories and Path(directories[0], "identity").exists() else []
 
 
 def networks_of(module: AnsibleModule, name: str) -> list[str]:
@@ -112,7 +118,7 @@ def main() -> None:
         running=systemd and module.run_command(["systemctl", "is-active", "weirline"])[0] == 0,
         outdated=is_outdated(),
         has_credentials=Path("/etc/weirline/ca.pem").exists(),
-        used_data_dir=used_data_dir(),
+        used_data_dirs=used_data_dirs(module),
         serves_certificate=host and serves_certificate(host, module.params["port"]),
     )
 

@@ -94,7 +94,6 @@ start_load() {
         done
         echo "$sent" >"$lab/sent"
     ) | client publish orders --json >"$lab/published" 2>"$lab/publisher.log" &
-    publisher=$!
     wait_until test -s "$lab/consumed"
 }
 
@@ -175,7 +174,7 @@ has_consumed_all() { diff <(grep -o '"id":"[0-9]*"' "$lab/consumed" | tr -dc '0-
 the_load_lost_nothing() {
     local sent
     touch "$lab/enough"
-    wait "$publisher"
+    wait_until test -s "$lab/published"
     sent=$(cat "$lab/sent")
     expect "stored, rejected and unknown" "$(pick 'it["stored"], it["rejected"], it["unknown"]' <"$lab/published")" "$sent 0 0"
     expect "the events in the log" \

@@ -16,11 +16,15 @@
 - name: Guard the ports
   ansible.builtin.import_tasks: firewall.yml
 
+# A later failure would otherwise leave them written but never applied.
+- name: Apply the tuning and the rules
+  ansible.builtin.meta: flush_handlers
+
 - name: Install the certificates and the token
   ansible.builtin.import_tasks: credentials.yml
 
 - name: Write the settings
   ansible.builtin.import_tasks: settings.yml
 
-- name: Apply what needs no restart
+- name: Have systemd read the unit
   ansible.builtin.meta: flush_handlers

@@ -18,23 +18,32 @@
       when: weirline_node.running
 
     - name: Drain the node
-      ansible.builtin.command: "{{ weirline_admin }} cluster drain {{ weirline_node_id }} --wait={{ weirline_wait_seconds }}s"
-      changed_when: true
       when: weirline_node.running and weirline_drain | bool
+      block:
+        # The run that ends the drain may be a later one.
+        - name: Note that the drain is to end
+          ansible.builtin.file:
+            path: "{{ weirline_drain_note }}"
+            state: touch
+            mode: "0644"
+
+        - name: Take its work away
+          ansible.builtin.command: "{{ weirline_admin }} cluster drain {{ weirline_node_id }} --wait={{ weirline_wait_seconds }}s"
+          changed_when: true
 
     - name: Stop it and start it
       ansible.builtin.import_tasks: become_ready.yml
       vars:
         weirline_wanted_state: restarted
 
-    - name: Give it work again
-      ansible.builtin.command: "{{ weirline_admin }} cluster resume {{ weirline_node_id }}"
-      changed_when: true
-      register: weirline_resumed
-      until: weirline_resumed is succeeded
-      delay: 2
-      when: weirline_drain | bool
+- name: Give it work again, if an upgrade has drained it
+  ansible.builtin.shell:
+    cmd: "{{ weirline_admin }} cluster resume {{ weirline_node_id }} && rm {{ weirline_drain_note }}"
+    removes: "{{ weirline_drain_note }}"
+  register: weirline_resumed
+  until: weirline_resumed is succeeded
+  delay: 2
 
-    - name: Wait for its replicas
-      ansible.builtin.command: "{{ weirline_admin }} cluster wait --timeout {{ weirline_wait_seconds }}s"
-      changed_when: false
+- name: Wait for its replicas
+  ansible.builtin.command: "{{ weirline_admin }} cluster wait --timeout {{ weirline_wait_seconds }}s"
+  changed_when: false

@@ -3,7 +3,7 @@
   ansible.builtin.import_tasks: inspect.yml
 
 - name: Delete the node's data
-  when: weirline_host.used_data_dir | length > 0
+  when: weirline_host.used_data_dirs | length > 0
   block:
     - name: Ask another node about the cluster
       ansible.builtin.command: "{{ weirline_admin }} cluster status --json"
@@ -33,8 +33,9 @@
         name: weirline
         state: stopped
 
+    # Those in the node's own file: one that only the inventory names may hold something else.
     - name: Empty its directories
       ansible.builtin.command:
         argv: [find, "{{ item }}", -xdev, -mindepth, "1", -delete]
         removes: "{{ item }}"
-      loop: "{{ (weirline_data_dirs + [weirline_host.used_data_dir]) | unique }}"
+      loop: "{{ weirline_host.used_data_dirs | reverse | list }}"

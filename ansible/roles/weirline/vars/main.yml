@@ -1,5 +1,6 @@
 ---
 weirline_admin: /usr/local/sbin/weirline-admin
+weirline_drain_note: /etc/weirline/drained-for-upgrade
 # This host's defaults are not another's, so each member is described from the inventory alone.
 weirline_members: >-
   {%- set members = [] -%}
