@@ -5,6 +5,9 @@
 : "${lab:?}" "${tools:?}"
 root=$tools/ansible-root
 hosts=(1 2 3)
+# These would act on the shared kernel, or mount one of its controls.
+masked_units=(systemd-{sysctl,binfmt,pstore,modules-load,random-seed}.service console-getty.service {fstrim,e2scrub_all}.timer
+    {dev-hugepages,sys-fs-fuse-connections,sys-kernel-{config,debug,tracing}}.mount proc-sys-fs-binfmt_misc.{auto,}mount)
 
 # The documentation range of RFC 5737.
 address_of() { echo "192.0.2.1$1"; }
@@ -38,8 +41,9 @@ END
 
 # A new machine: an untouched root, an empty disk and a cable to the switch.
 make_host() {
-    local home=$lab/host$1
-    mkdir -p "$home"/{changes/root/.ssh,work,root} "/sys/fs/cgroup/host$1"
+    local home=$lab/host$1 unit
+    mkdir -p "$home"/{changes/{root/.ssh,etc/systemd/system},work,root} "/sys/fs/cgroup/host$1"
+    for unit in "${masked_units[@]}"; do ln -s /dev/null "$home/changes/etc/systemd/system/$unit"; done
     cp "$lab/key.pub" "$home/changes/root/.ssh/authorized_keys"
     cp tests/system/ansible/init "$home/changes/init"
     ip netns add "host$1"
