@@ -76,7 +76,7 @@ power_on() {
                 "$home/root" "lowerdir=$root,upperdir=$home/changes,workdir=$home/work" \
                 env --ignore-environment "$(command -v systemd-nspawn)" --quiet --register=no --keep-unit --console=read-only \
                 --settings=no --link-journal=no --resolv-conf=off --timezone=off --directory="$home/root" --machine="host$1" \
-                --network-namespace-path="/run/netns/host$1" --bind="$device:/dev/nvme0n1" \
+                --network-namespace-path="/run/netns/host$1" --capability=CAP_NET_ADMIN --bind="$device:/dev/nvme0n1" \
                 --drop-capability=CAP_MKNOD,CAP_SYS_BOOT,CAP_SYS_NICE,CAP_SYS_RESOURCE,CAP_SYS_TTY_CONFIG,CAP_AUDIT_CONTROL \
                 --system-call-filter='io_uring_setup io_uring_enter io_uring_register' /init
         ) || true
