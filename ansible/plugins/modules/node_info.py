@@ -73,7 +73,8 @@ def used_data_dirs(module: AnsibleModule) -> list[str]:
         module.fail_json(msg=f"cannot tell where the node's data is, because {SETTINGS} is not TOML: {error}")
         raise
     directories = [named] if isinstance(named, str) else named
-    return directories if directories and Path(directories[0], "identity").exists() else []
+    used = any(Path(first, name).exists() for first in directories[:1] for name in ("identity", "metadata"))
+    return directories if used else []
 
 
 def networks_of(module: AnsibleModule, name: str) -> list[str]:

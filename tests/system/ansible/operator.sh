@@ -94,7 +94,7 @@ on_each_host() {
 show_logs() {
     local host
     grep -v '^<' "$lab/play.log" | tail -n 80 | cut -c 1-600
-    tail -n 20 "$lab"/{galaxy,publisher,consumer}.log
+    tail -n 20 "$lab/waiting" "$lab"/{galaxy,publisher,consumer}.log
     for host in "${hosts[@]}"; do
         echo "-- host $host"
         tail -n 5 "$lab/host$host/console"

@@ -90,7 +90,7 @@ start_load() {
         sent=0
         while [ ! -e "$lab/enough" ]; do
             for _ in 1 2 3 4 5; do event $((++sent)); done
-            sleep 0.25
+            sleep 0.5
         done
         echo "$sent" >"$lab/sent"
     ) | client publish orders --json >"$lab/published" 2>"$lab/publisher.log" &
@@ -139,7 +139,7 @@ a_rebooted_host_comes_back_by_itself() {
     local boot identity
     boot=$(on_host 2 cat /proc/sys/kernel/random/boot_id)
     identity=$(on_host 2 stat --format "%w" /var/lib/weirline/disk0/data/metadata)
-    on_host 2 systemctl reboot || true
+    on_host 2 systemctl reboot 2>/dev/null || true
     hang_up 2
     wait_until on_host 2 "! grep -q $boot /proc/sys/kernel/random/boot_id && systemctl is-active weirline weirline-firewall"
     expect "its data" "$(on_host 2 stat --format "%w" /var/lib/weirline/disk0/data/metadata)" "$identity"
@@ -165,7 +165,10 @@ a_node_is_removed_and_added_again() {
     refused on_host 1 "nft list table inet weirline | grep -q $(address_of 3)"
     refused play replace_node -e weirline_target=host3
     expect_in "$(cat "$lab/play.log")" "The node has data"
-    play replace_node -e weirline_target=host3 -e weirline_wipe=true
+    on_host 3 'cd /var/lib/weirline/disk0 && mkdir more && echo kept >more/ledger'
+    play replace_node -e weirline_target=host3 -e weirline_wipe=true \
+        -e '{"weirline_data_dirs": ["/var/lib/weirline/disk0/data", "/var/lib/weirline/disk0/more"]}'
+    expect "a file that was not the node's" "$(on_host 3 cat /var/lib/weirline/disk0/more/ledger)" kept
     expect_whole_cluster
 }
 
