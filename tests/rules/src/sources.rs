@@ -16,7 +16,7 @@ fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         if path.is_dir() && !name.starts_with('.') && !["target", "node_modules"].contains(&name) {
             found.extend(sources(&path));
-        } else if name.ends_with(".rs") || name.ends_with(".py") {
+        } else if [".rs", ".py", ".sh"].iter().any(|ending| name.ends_with(ending)) {
             let text = fs::read_to_string(&path).expect("source is UTF-8");
             found.push((path, text));
         }
@@ -44,7 +44,7 @@ pub fn unknown_tests(root: &Path, table: &str) -> Vec<String> {
     let quoted = last_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
     let names = quoted.filter(|name| name.contains('_') && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'));
     let is_defined = |name: &&str| {
-        let definitions = [format!("fn {name}("), format!("def {name}(")];
+        let definitions = [format!("fn {name}("), format!("def {name}("), format!("\n{name}() ")];
         sources.iter().any(|(_, text)| definitions.iter().any(|definition| text.contains(definition)))
     };
     names.filter(|name| !is_defined(name)).map(str::to_owned).collect()
