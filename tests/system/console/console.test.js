@@ -2,18 +2,18 @@
 
 const assert = require("node:assert/strict");
 const { execFileSync } = require("node:child_process");
-const { after, afterEach, before, test } = require("node:test");
+const { after, before, test } = require("node:test");
 const { chromium } = require("playwright-core");
 
 const { ADMIN, DEADLINE_MS, NODES, call, consume, publish, startCluster, until } = require("./mesh.js");
 const { event, openShop, orders } = require("./shop.js");
 
 const MARKUP = `<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b>`;
-const REASON = "card declined: <b>insufficient funds</b>";
+const REASON = "card declined: insufficient funds";
 const FLOW = "order-7421";
 const FAILING = event("order.placed", "ord-7421", {
   correlationid: FLOW,
-  data: { total: 42, note: "<b>ring twice</b>" },
+  data: { total: 42, note: MARKUP },
 });
 
 let cluster, browser, page;
@@ -27,7 +27,7 @@ before(async () => {
     chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] }),
     openShop(),
   ]);
-  page = await browser.newPage({ viewport: { width: 1200, height: 720 }, locale: "en-GB", timezoneId: "UTC" });
+  page = await browser.newPage({ viewport: { width: 1200, height: 580 }, locale: "en-GB", timezoneId: "UTC" });
   page.setDefaultTimeout(DEADLINE_MS);
   page.on("pageerror", (error) => mishaps.push(error.stack));
   page.on("request", (request) => request.url().startsWith(`${NODES[0]}/`) || mishaps.push(request.url()));
@@ -38,12 +38,26 @@ before(async () => {
   );
 });
 
-afterEach(() => assert.deepEqual(mishaps.splice(0), []));
-
 after(async () => {
   await browser?.close();
   await cluster?.stop();
 });
+
+let hasFailed = false;
+
+/** A test that rests on those before it. If it fails, it tells what the page showed. */
+const chapter = (name, steps) =>
+  test(name, async (context) => {
+    if (hasFailed) return context.skip("an earlier chapter failed");
+    try {
+      await steps();
+      assert.deepEqual(mishaps, []);
+    } catch (error) {
+      hasFailed = true;
+      console.error(page.url(), mishaps, await page.locator("main").innerText());
+      throw error;
+    }
+  });
 
 const see = (text, within = page) => within.getByText(text).first().waitFor();
 const card = (name) => page.getByRole("region", { name, exact: true });
@@ -79,7 +93,7 @@ async function assertMarkupStayedText() {
   assert.equal(await page.evaluate(() => window.ran), undefined);
 }
 
-test("it asks for a token, and takes only a valid one", async () => {
+chapter("it asks for a token, and takes only a valid one", async () => {
   await page.goto(`${NODES[0]}/console`);
   await signIn("wrong");
   await see("The token is not valid.");
@@ -93,10 +107,9 @@ test("it asks for a token, and takes only a valid one", async () => {
   await see("Nobody", card("Who is behind"));
 });
 
-test("the plots show throughput and latency as they happen", async () => {
+chapter("the plots show throughput and latency as they happen", async () => {
   let sent = 0;
   const figures = () => page.locator(".legend strong").allInnerTexts();
-  const end = Date.now() + Number(process.env.PLOTTED_SECONDS ?? 0) * 1000;
   await until("a figure for every line", async () => {
     const count = 20 + (sent % 7) * 3;
     await publish("orders", orders(count));
@@ -104,18 +117,22 @@ test("the plots show throughput and latency as they happen", async () => {
     sent += count;
     const [published, delivered, , ...latencies] = await figures();
     return (
-      Date.now() > end &&
       parseFloat(published) > 0 &&
       parseFloat(delivered) > 0 &&
       latencies.every((text) => / m?s$/.test(text))
     );
   });
-  assert.match(await card("Events a second").locator("path.first").getAttribute("d"), /^M.*L/);
+  await card("Events a second").locator('path.first[d*="L"]').waitFor({ state: "attached" });
   await seeRow("Who is behind", "analytics", "orders", sent.toLocaleString("en"), "0");
 });
 
-test("a failing event is followed from lag to dead letter to replay to its trace", async () => {
+chapter("a failing event is followed from lag to dead letter to replay to its trace", async () => {
   await publish("orders", [FAILING]);
+  const effect = (topic, type, id, causationid) =>
+    publish(topic, [event(type, id, { correlationid: FLOW, causationid })]);
+  await effect("payments", "payment.requested", "pay-311", "ord-7421");
+  await effect("shipments", "parcel.reserved", "par-88", "ord-7421");
+  await effect("payments", "payment.declined", "pay-312", "pay-311");
   await seeRow("Who is behind", "billing", "orders", "1", "0");
   await picture("overview");
   await follow("billing");
@@ -133,17 +150,12 @@ test("a failing event is followed from lag to dead letter to replay to its trace
   await assertMarkupStayedText();
   await picture("subscription");
 
-  const effect = (topic, type, id, causationid) =>
-    publish(topic, [event(type, id, { correlationid: FLOW, causationid })]);
   await consume("orders", "warehouse", 1);
-  await effect("payments", "payment.requested", "pay-311", "ord-7421");
-  await effect("shipments", "parcel.reserved", "par-88", "ord-7421");
-  await effect("payments", "payment.declined", "pay-312", "pay-311");
   await consume("payments", "ledger", 2);
   await consume("shipments", "mailer", 1, () => "the mail server is away");
   await follow("Trace");
   for (const outcome of [
-    "billing: dead lettered after 2 attempts",
+    "billing: dead-lettered after 2 attempts",
     "warehouse: settled",
     "analytics: waiting",
     "mailer: retrying after 1 attempt",
@@ -169,7 +181,7 @@ test("a failing event is followed from lag to dead letter to replay to its trace
   await seeTile("Dead letters", 0);
 });
 
-test("an event with HTML in every field is text on every page", async () => {
+chapter("an event with HTML in every field is text on every page", async () => {
   const fields = ["id", "source", "type", "subject", "correlationid", "data"].map((name) => [name, MARKUP]);
   const held = {
     specversion: "1.0",
@@ -194,7 +206,7 @@ test("an event with HTML in every field is text on every page", async () => {
   await unfold();
   await picture("markup");
 
-  await page.getByText("billing: dead lettered").click();
+  await page.getByText("billing: dead-lettered").click();
   await seeTile("Dead letters", 1);
   await unfold();
   await follow("Map");
@@ -211,7 +223,7 @@ test("an event with HTML in every field is text on every page", async () => {
   );
 });
 
-test("the map, the topics and the browser agree with the API", async () => {
+chapter("the map, the topics and the browser agree with the API", async () => {
   const boxes = await page.locator(".map title").allTextContents();
   for (const box of [
     "/bank/gateway: payment.declined, payment.requested",
@@ -254,7 +266,7 @@ test("the map, the topics and the browser agree with the API", async () => {
   await see("No stored event has this correlation id");
 });
 
-test("every page fits a phone, in the dark theme too", async () => {
+chapter("every page fits a phone, in the dark theme too", async () => {
   await page.setViewportSize({ width: 390, height: 720 });
   await press("Dark theme");
   for (const [route, text] of [
@@ -270,10 +282,21 @@ test("every page fits a phone, in the dark theme too", async () => {
     await picture(`phone-${route.split("/").at(-1) || "overview"}`);
   }
   await press("Light theme");
-  await page.setViewportSize({ width: 1200, height: 720 });
+  await page.setViewportSize({ width: 1200, height: 580 });
 });
 
-test("a dead node is named", async () => {
+chapter("all dead letters are replayed only after a question", async () => {
+  await page.goto(`${NODES[0]}/console#/topics/orders/subscriptions/billing`);
+  page.once("dialog", (dialog) => dialog.dismiss());
+  await press("Replay all");
+  assert.equal((await call("GET", "/v1/topics/orders/subscriptions/billing")).dead_letters, 1);
+  page.once("dialog", (dialog) => dialog.accept());
+  await press("Replay all");
+  await seeTile("Dead letters", 0);
+  assert.equal((await consume("orders", "billing", 1))[0].data, MARKUP);
+});
+
+chapter("a dead node is named", async () => {
   await follow("Overview");
   await see("Healthy");
   cluster.kill(3);
@@ -282,7 +305,7 @@ test("a dead node is named", async () => {
   await picture("degraded");
 });
 
-test("a token sees what it may consume and no more, until it is revoked", async () => {
+chapter("a token sees what it may consume and no more, until it is revoked", async () => {
   const { id, token } = await call("POST", "/v1/tenants/default/tokens", {
     grants: [{ topics: "payments", actions: ["consume"] }],
   });

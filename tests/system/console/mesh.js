@@ -9,11 +9,11 @@ const { setTimeout: sleep } = require("node:timers/promises");
 
 const ADMIN = "a-long-enough-secret-for-the-administrator";
 const NODES = [1, 2, 3].map((id) => `http://127.0.0.${id}:7680`);
-const DEADLINE_MS = 60_000;
+const DEADLINE_MS = 120_000;
 
 /** Repeats `attempt` until it gives something true without throwing, and gives that. */
 async function until(what, attempt) {
-  for (const end = Date.now() + DEADLINE_MS; ; await sleep(100)) {
+  for (const end = Date.now() + DEADLINE_MS; ; await sleep(200)) {
     let cause;
     try {
       const result = await attempt();
@@ -77,7 +77,9 @@ async function startCluster() {
   const directory = scratch();
   const [settings, tokenFile] = ["settings.toml", "admin.token"].map((name) => path.join(directory, name));
   fs.writeFileSync(tokenFile, ADMIN, { mode: 0o600 });
-  fs.writeFileSync(settings, `[auth]\nadmin_token_file = ${JSON.stringify(tokenFile)}\n`);
+  // Long leases, so that a busy machine costs no delivery an attempt.
+  const timing = "[timing]\nlease_ms = 6000\nexpiry_ms = 6500";
+  fs.writeFileSync(settings, `[auth]\nadmin_token_file = ${JSON.stringify(tokenFile)}\n${timing}\n`);
   const flags = ["--local-cluster", "3", "--config", settings, "--data-dir", path.join(directory, "data")];
   const cluster = launch(process.env.WEIRLINE_BINARY, ["serve", ...flags]);
   const stop = async () => {

@@ -11,7 +11,7 @@ const SOURCES = { order: "/shop/checkout", payment: "/bank/gateway", parcel: "/w
 
 async function openShop() {
   const create = async ([topic, subscriptions]) => {
-    await call("PUT", `/v1/topics/${topic}`, { partitions: topic === "orders" ? 3 : 1 });
+    await call("PUT", `/v1/topics/${topic}`, { partitions: topic === "orders" ? 3 : 1, dedup_window_ms: 600_000 });
     for (const [name, settings] of Object.entries(subscriptions)) {
       await call("PUT", `/v1/topics/${topic}/subscriptions/${name}`, settings);
     }

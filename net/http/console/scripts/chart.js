@@ -1,8 +1,9 @@
-// A line chart of the last two minutes.
+// A line chart of the last two minutes, or of less while there is less to show.
 
 /** @import {Tone} from "./parts.js" */
 
 import { html, svg } from "./dom.js";
+import { duration } from "./format.js";
 
 export const WINDOW_MS = 120_000;
 /** Points further apart than this are not joined: nobody was looking between them. */
@@ -26,11 +27,13 @@ function ceiling(value) {
  */
 export function chart(all, now, format) {
   const top = ceiling(Math.max(1, ...all.flatMap(({ points }) => points.map(({ value }) => value ?? 0))));
+  const ageMs = now - (all[0]?.points[0]?.at ?? now);
+  const widthMs = [15_000, 30_000, 60_000].find((ms) => ms >= ageMs) ?? WINDOW_MS;
   const line = (/** @type {Series} */ { tone, points }) => {
     const steps = points.map(({ at, value }, index) => {
       if (value === null) return "";
       const before = points[index - 1];
-      const place = `${(100 * (1 - (now - at) / WINDOW_MS)).toFixed(2)} ${(100 * (1 - value / top)).toFixed(2)}`;
+      const place = `${(100 * (1 - (now - at) / widthMs)).toFixed(2)} ${(100 * (1 - value / top)).toFixed(2)}`;
       return before && before.value !== null && at - before.at < BREAK_MS ? `L${place}` : `M${place}h0`;
     });
     return svg("path", { class: tone, d: steps.join("") });
@@ -51,7 +54,7 @@ export function chart(all, now, format) {
         [top, top / 2, 0].map((value) => html("span", {}, format(value))),
       ),
       svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, grid, all.map(line).reverse()),
-      html("div", { class: "times row spread" }, html("span", {}, "2 min ago"), html("span", {}, "now")),
+      html("div", { class: "times row spread" }, html("span", {}, `${duration(widthMs)} ago`), html("span", {}, "now")),
     ),
   ];
 }

@@ -48,7 +48,7 @@ function decode(text) {
 function show() {
   leave();
   const [path = "", query] = location.hash.slice(1).split("?");
-  for (const tab of document.querySelectorAll("header nav a")) {
+  for (const tab of document.querySelectorAll("body > header nav a")) {
     tab.ariaCurrent = tab.getAttribute("href") === `#/${path.split("/")[1] ?? ""}` ? "page" : null;
   }
   for (const [pattern, page] of PAGES) {

@@ -118,7 +118,9 @@ export function lagCell(lag, largest) {
   if (!lag) return [faint(count(lag))];
   const bar = html("span");
   bar.style.width = `${Math.max(4, (100 * lag) / largest)}%`;
-  return [html("span", { class: "meter", "aria-hidden": "true" }, bar), count(lag)];
+  const figure = html("span", { class: "figure" }, count(lag));
+  figure.style.minWidth = `${count(largest).length}ch`;
+  return [html("span", { class: "meter", "aria-hidden": "true" }, bar), figure];
 }
 
 /** @param {number} letters */

@@ -5,7 +5,7 @@
 
 import { get, url } from "./api.js";
 import { html } from "./dom.js";
-import { bytes, count, counted, duration, time, words } from "./format.js";
+import { bytes, count, counted, duration, time } from "./format.js";
 import { live } from "./live.js";
 import { badge, card, empty, eventDetails, faint, heading, link, notice, tiles, to } from "./parts.js";
 
@@ -23,7 +23,7 @@ function outcome(topic, { subscription, subscriber, state, attempts, replayed })
   const more = [attempts > 0 && ` after ${counted(attempts, "attempt")}`, replayed && ", replayed"]
     .filter(Boolean)
     .join("");
-  const text = `${subscription}${subscriber === null ? "" : ` / ${subscriber}`}: ${words(state)}${more}`;
+  const text = `${subscription}${subscriber === null ? "" : ` / ${subscriber}`}: ${state.replace("_", "-")}${more}`;
   return link(to.subscription(topic, subscription), badge(TONES[state], text));
 }
 
@@ -65,12 +65,12 @@ const tree = (events, startMs) =>
       rails(events, index),
       html(
         "div",
-        { class: "body" },
+        { class: rest.children.length > 0 ? "body cause" : "body" },
         eventDetails(event, omitted),
         html(
           "div",
           { class: "row facts" },
-          link(stored, `${topic} · ${partition} · ${count(offset)}`),
+          link(stored, `${topic}/${partition}@${offset}`),
           deliveries.map((delivery) => outcome(topic, delivery)),
           hidden > 0 && faint(`and ${count(hidden)} more`),
           deliveries.length === 0 && faint("no subscription"),
@@ -118,8 +118,8 @@ function draw({ events, truncated, gaps }) {
     tiles([
       ["Events", count(events.length)],
       ["First to last", duration(Math.max(...times) - startMs)],
-      ["Settled", count(having("settled"))],
-      ["Still open", count(open), open > 0 && "warn"],
+      ["Deliveries settled", count(having("settled"))],
+      ["Deliveries open", count(open), open > 0 && "warn"],
       ["Dead letters", count(dead), dead > 0 && "bad"],
     ]),
     card(
