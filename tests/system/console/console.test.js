@@ -116,11 +116,7 @@ chapter("the plots show throughput and latency as they happen", async () => {
     await Promise.all(["billing", "warehouse"].map((name) => consume("orders", name, count)));
     sent += count;
     const [published, delivered, , ...latencies] = await figures();
-    return (
-      parseFloat(published) > 0 &&
-      parseFloat(delivered) > 0 &&
-      latencies.every((text) => / m?s$/.test(text))
-    );
+    return parseFloat(published) > 0 && parseFloat(delivered) > 0 && latencies.every((text) => / m?s$/.test(text));
   });
   await card("Events a second").locator('path.first[d*="L"]').waitFor({ state: "attached" });
   await seeRow("Who is behind", "analytics", "orders", sent.toLocaleString("en"), "0");
