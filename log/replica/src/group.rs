@@ -122,6 +122,10 @@ impl Group {
         self.0.log.note_free_space(free_bytes);
     }
 
+    pub fn is_disk_full(&self) -> bool {
+        self.0.replica().is_disk_full()
+    }
+
     pub fn status(&self) -> Status {
         self.0.replica().status()
     }

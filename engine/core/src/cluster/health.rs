@@ -24,7 +24,7 @@ const LISTED_CAUSES: usize = 20;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ClusterHealth {
-    /// There is no cause for concern, so any one node can be stopped.
+    /// Every member answers, every replica is caught up, and none is moving.
     pub healthy: bool,
     /// The first few, those about nodes first.
     pub causes: Vec<String>,

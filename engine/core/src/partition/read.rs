@@ -140,9 +140,13 @@ impl Shard {
         replica.group.start_offset().max(floor.unwrap_or_default())
     }
 
-    /// A replica that can be read, and that goes on receiving events.
-    fn sound_replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
+    /// A replica that can be read, and that has the event at `from` or will receive it.
+    fn sound_replica(&self, group: GroupId, from: Offset) -> Result<Rc<Replica>, Problem> {
         let replica = self.replica(group)?;
+        // A follower without room takes no entries while the others go on, so its end is not the log's.
+        if from >= replica.group.end_offset() && replica.group.is_disk_full() && !replica.group.is_ready_leader() {
+            return Err(self.not_leader(group));
+        }
         replica.group.fault().map_or(Ok(replica), |cause| Err(self.fenced(group, &cause)))
     }
 
@@ -160,7 +164,7 @@ impl Shard {
         max_bytes: usize,
         leader_only: bool,
     ) -> Result<RawChunk, Problem> {
-        let replica = if leader_only { self.led_replica(group)? } else { self.sound_replica(group)? };
+        let replica = if leader_only { self.led_replica(group)? } else { self.sound_replica(group, from)? };
         let mut start_offset = self.start_offset(&replica);
         let entries = loop {
             let from = from.max(start_offset);
@@ -183,8 +187,8 @@ impl Shard {
     }
 
     pub(crate) async fn wait_here(&self, group: GroupId, past: Offset, limit: Duration) -> Result<Offset, Problem> {
-        let replica = self.sound_replica(group)?;
-        let is_held = || self.sound_replica(group).is_ok_and(|now| Rc::ptr_eq(&now, &replica));
+        let replica = self.sound_replica(group, past)?;
+        let is_held = || self.sound_replica(group, past).is_ok_and(|now| Rc::ptr_eq(&now, &replica));
         self.runtime
             .timeout(limit, replica.ledger.grew.until(|| replica.group.end_offset() > past || !is_held()))
             .await;

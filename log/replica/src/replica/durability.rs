@@ -227,7 +227,7 @@ impl Replica {
         }
     }
 
-    pub(super) fn is_disk_full(&self) -> bool {
+    pub fn is_disk_full(&self) -> bool {
         self.durability.blocked || self.durability.wanted_bytes.is_some()
     }
 

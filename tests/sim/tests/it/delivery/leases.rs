@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 use weirline_core::delivery::{SettleStatus, Settlement};
 use weirline_core::{Action, Code, Topology};
+use weirline_record::{Data, EventBuilder, Limits, NodeId};
 use weirline_sim::World;
 
 use super::client::{Client, events, numbers, ranges, redirect};
@@ -50,6 +51,25 @@ fn a_lone_consumer_on_any_node_gets_every_partition_at_once() {
         assert_eq!(client.holders(), [Some(node); 6]);
         world.run_for(PAST_LINGER);
     }
+}
+
+#[test]
+fn a_holder_whose_disk_is_full_delivers_from_the_leaders_log() {
+    let world = World::builder(1).nodes(3).settings(|settings| settings.hub.reserve_bytes = 64 << 20).start();
+    let client = Client::new(&world, json!({"partitions": 1}), json!({}));
+    let leader = leaders(client)[0].unwrap();
+    let follower = leader % 3 + 1;
+    let seen = stream_on(client, &[follower]);
+    world.node(follower).disk().set_capacity(Some(60 << 20));
+    let data = vec![7; 200_000];
+    for number in 0..30 {
+        let event =
+            EventBuilder::new(&number.to_string(), "/test", "e").data(Data::Binary(&data)).build(&Limits::FORMAT);
+        client.at(leader).publish(vec![event.unwrap()]);
+    }
+    world.wait_for("every event to be delivered", || distinct(&seen) == 30);
+    let topic = client.call(async |engine, context| engine.topic(&context, "t").await).unwrap();
+    assert!(!topic.partition_states[0].in_step.contains(&NodeId(follower)));
 }
 
 #[test]
