@@ -1,17 +1,18 @@
-//! The CPU time of nodes that each hold a replica of 1,000 partitions, all written to and then left alone.
+//! The CPU time of nodes that each hold a replica of 1,000 partitions, all written to and then left alone, without
+//! and with a consumer that waits for more.
 
 use std::fs;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
-use weirline_e2e::Cluster;
+use serde_json::{Value, json};
+use weirline_e2e::{Cluster, Process, wait_until};
 
 use crate::clients::{await_healthy, insist};
 
 const PARTITIONS: u32 = 1_000;
 /// Longer than a group takes to fall asleep.
 const SETTLE: Duration = Duration::from_secs(3);
-const WINDOW: Duration = Duration::from_secs(10);
+const WINDOW: Duration = Duration::from_secs(6);
 const TARGET_PERCENT: f64 = 5.0;
 
 /// The time that a process's threads have spent on a CPU.
@@ -43,7 +44,13 @@ pub fn measure() -> bool {
     insist(&cluster[1], "PUT", "/v1/topics/bench/subscriptions/s", &json!({}));
     cluster[1].cli(&["bench", "--keyed", "--size", "100", "--rate", "1000", "--seconds", "2"], b"").success();
     await_healthy(&cluster[1]);
-    let busiest = report(&format!("{PARTITIONS} partitions"), &mut cluster);
+    let alone = report(&format!("{PARTITIONS} partitions"), &mut cluster);
+
+    let _consumer = Process::start(cluster[1].command(&["consume", "bench", "--subscription", "s"]));
+    wait_until("the consumer to catch up", || {
+        insist(&cluster[1], "GET", "/v1/topics/bench/subscriptions/s", &Value::Null)["lag"] == 0
+    });
+    let busiest = alone.max(report("a waiting consumer", &mut cluster));
     println!("the busiest node used {busiest:.2}% (target: under {TARGET_PERCENT}%)");
     busiest < TARGET_PERCENT
 }

@@ -14,7 +14,7 @@ const STALL: Duration = Duration::from_millis(700);
 /// A cluster whose topic keeps little, so that the run needs little disk.
 fn start() -> Cluster {
     let cluster = Cluster::start(3);
-    insist(&cluster[1], "PUT", TOPIC, &json!({ "retention_bytes": 1u64 << 30, "on_full": "drop_oldest" }));
+    insist(&cluster[1], "PUT", TOPIC, &json!({ "retention_bytes": 512u64 << 20, "on_full": "drop_oldest" }));
     cluster
 }
 

@@ -57,8 +57,18 @@ impl Http {
 
     /// The same, for a `base` that starts with `https`.
     pub fn with_tls(base: impl Into<String>, tls: ureq::tls::TlsConfig) -> Http {
-        let config =
-            ureq::Agent::config_builder().tls_config(tls).http_status_as_error(false).max_redirects(0).proxy(None);
+        Http::with_buffers(base, tls, 128 << 10)
+    }
+
+    /// A client for many requests whose headers are short. Each connection zeroes its buffers, which at their usual
+    /// size is most of what an unoptimised request costs.
+    pub fn light(base: impl Into<String>) -> Http {
+        Http::with_buffers(base, Default::default(), 8 << 10)
+    }
+
+    fn with_buffers(base: impl Into<String>, tls: ureq::tls::TlsConfig, bytes: usize) -> Http {
+        let config = ureq::Agent::config_builder().tls_config(tls).input_buffer_size(bytes).output_buffer_size(bytes);
+        let config = config.http_status_as_error(false).max_redirects(0).proxy(None);
         // A kept connection would be dead after a restart, and fail the next request.
         let agent = config.max_idle_connections(0).timeout_global(Some(DEADLINE)).build().into();
         Http { agent, base: base.into(), token: None, follow: true }

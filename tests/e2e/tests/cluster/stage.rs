@@ -41,7 +41,7 @@ impl Stage {
         let subscription = |ordered: bool| json!({ "mode": mode, "ordered": ordered, "ack_timeout_ms": 2000, "backoff_ms": [50], "max_attempts": 1000 });
         let plan = Plan {
             partitions: PARTITIONS,
-            pace: Duration::from_millis(300),
+            pace: Duration::from_millis(600),
             publish_deadline: Duration::from_secs(3),
             subscriptions: [false, true].map(subscription),
         };
@@ -109,10 +109,9 @@ impl Stage {
     /// Waits until other nodes hold all of the subscription's cursors, the open delivery's in a later epoch.
     #[track_caller]
     pub fn await_succession(&self, owner: &Owner) {
-        wait_for("others to take the cursors", || {
-            let cursors = self.cursors(self.beside(owner.node), owner.via);
+        self.clients.record.await_look(owner.via, "others to take the cursors", |cursors| {
             let taken = cursors.iter().all(|seen| seen.holder.is_some_and(|holder| holder != owner.node));
-            (taken && cursors[owner.open.id.cursor.partition as usize].epoch > owner.open.id.epoch).then_some(())
+            taken && cursors[owner.open.id.cursor.partition as usize].epoch > owner.open.id.epoch
         });
     }
 

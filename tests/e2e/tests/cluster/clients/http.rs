@@ -15,8 +15,7 @@ use super::{TOPIC, Via};
 
 /// The name of the one subscriber of each subscription. `load_balance` ignores it.
 pub(super) const SUBSCRIBER: &str = "only";
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const LOOK_PAUSE: Duration = Duration::from_millis(500);
+const LOOK_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Endpoint {
@@ -49,7 +48,7 @@ fn accepted(answer: Result<Response, ureq::Error>) -> Result<Value, Option<u16>>
 
 impl Endpoint {
     pub(super) fn new(node: &Node, record: Arc<Record>) -> Endpoint {
-        Endpoint { node: node.id(), http: node.without_redirects(), record }
+        Endpoint { node: node.id(), http: Http::light(node.url()).without_redirects(), record }
     }
 
     pub(super) fn publish(&self) {
@@ -76,7 +75,7 @@ impl Endpoint {
             match self.pull(Via::Http, 100) {
                 Ok(open) if open.is_empty() => {}
                 Ok(open) => drop(self.ack(Via::Http, &open)),
-                Err(_) => sleep(RETRY_PAUSE),
+                Err(_) => sleep(self.record.plan.pace),
             }
         }
     }

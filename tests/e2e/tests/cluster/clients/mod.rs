@@ -43,7 +43,7 @@ impl Via {
 
 pub struct Plan {
     pub partitions: u32,
-    /// The time between a publisher's rounds of one event for each partition.
+    /// The time between a publisher's rounds of one event for each partition, and after a refused pull.
     pub pace: Duration,
     /// After this the SDK gives an event up.
     pub publish_deadline: Duration,

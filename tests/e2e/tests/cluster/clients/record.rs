@@ -123,6 +123,17 @@ impl Record {
         self.witnesses.lock().unwrap().resize(history.cursors.len(), (node, asked));
     }
 
+    /// Waits until a look at the subscription's cursors that ends after this call, through any node, is `wanted`.
+    #[track_caller]
+    pub fn await_look(&self, via: Via, what: &str, wanted: impl Fn(&[CursorSeen]) -> bool) {
+        let earlier = self.history().cursors.len();
+        weirline_e2e::wait_until(what, || {
+            let history = self.history();
+            let mut looks = history.cursors[earlier..].chunks(self.keys.len());
+            looks.any(|look| look[0].cursor.subscriber == via as usize && wanted(look))
+        });
+    }
+
     pub fn mark(&self) -> Mark {
         let history = self.history();
         Mark { events: history.events.len(), deliveries: history.deliveries.len(), acks: history.acks.len() }
