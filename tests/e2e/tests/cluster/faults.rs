@@ -1,7 +1,7 @@
 //! Faults under load, in each topology. A scenario shows that its fault bit, that the clients made progress through it
 //! or after it, and that the whole history keeps the promises.
 //!
-//! A fault that strikes an owner strikes twice: the holder of the HTTP consumers' cursors, then that of the SDK's.
+//! The owner that a fault strikes holds the HTTP consumers' cursors, and some or all of the SDK's.
 
 use serde_json::{Value, json};
 use weirline_e2e::wait_until;
@@ -57,7 +57,7 @@ fn metadata_outage_stops_delivery_and_acks_but_not_publishing(topology: &str) {
     let writable: Vec<u32> = (0..stage.clients.record.plan.partitions).filter(has_majority).collect();
     assert!(!writable.is_empty(), "{topic}");
 
-    let owner = stage.owner(Via::Http);
+    let owner = stage.owner();
     stage.network.split(&[&voters[..1], &voters[1..2], &pair]);
     wait_until("every lease to run out", || stage.cluster.nodes().iter().all(|node| !node.is_ready()));
     let (record, holder) = (&stage.clients.record, stage.at(owner.node));
@@ -79,73 +79,65 @@ fn metadata_outage_stops_delivery_and_acks_but_not_publishing(topology: &str) {
 
 fn split_moves_the_cursors_to_the_majority_and_heals(topology: &str) {
     let stage = Stage::start(topology, 3);
-    for via in Via::BOTH {
-        let owner = stage.owner(via);
-        let alone = stage.at(owner.node);
-        stage.network.split(&[&[owner.node]]);
-        std::thread::scope(|scope| {
-            // It is sent while the node still takes itself for the holder.
-            let ack = scope.spawn(|| alone.ack(via, std::slice::from_ref(&owner.open)));
-            stage.await_succession(&owner);
-            stage.progress("in the split");
-            assert!(!stage.cluster[owner.node].is_ready());
-            assert_eq!(alone.pull(via, 1).err(), Some(Some(503)));
-            let ack = ack.join().unwrap();
-            assert!(!ack.as_ref().is_ok_and(|statuses| statuses[0] == "ok"), "{ack:?}");
-        });
-        assert!(stage.network.heal() > 0);
-        owner.assert_ack_is_stale(&alone);
-        stage.recover(owner.node);
-    }
+    let owner = stage.owner();
+    let alone = stage.at(owner.node);
+    stage.network.split(&[&[owner.node]]);
+    std::thread::scope(|scope| {
+        // It is sent while the node still takes itself for the holder.
+        let ack = scope.spawn(|| alone.ack(Via::Http, std::slice::from_ref(&owner.open)));
+        stage.await_succession(&owner);
+        stage.progress("in the split");
+        assert!(!stage.cluster[owner.node].is_ready());
+        assert_eq!(alone.pull(Via::Http, 1).err(), Some(Some(503)));
+        let ack = ack.join().unwrap();
+        assert!(!ack.as_ref().is_ok_and(|statuses| statuses[0] == "ok"), "{ack:?}");
+    });
+    assert!(stage.network.heal() > 0);
+    owner.assert_ack_is_stale(&alone);
+    stage.recover(owner.node);
     stage.judge(1);
 }
 
 fn crashed_owner_is_replaced_and_returns(topology: &str) {
     let mut stage = Stage::start(topology, 3);
-    for via in Via::BOTH {
-        let owner = stage.owner(via);
-        stage.cluster[owner.node].kill();
-        stage.await_succession(&owner);
-        stage.progress("after the crash");
-        assert!(stage.expiries_of(owner.node) > 0);
-        stage.restart(owner.node);
-        owner.assert_ack_is_stale(&stage.at(owner.node));
-        stage.recover(owner.node);
-    }
+    let owner = stage.owner();
+    stage.cluster[owner.node].kill();
+    stage.await_succession(&owner);
+    stage.progress("after the crash");
+    assert!(stage.expiries_of(owner.node) > 0);
+    stage.restart(owner.node);
+    owner.assert_ack_is_stale(&stage.at(owner.node));
+    stage.recover(owner.node);
     stage.judge(1);
 }
 
 fn owner_paused_past_its_lease_retires_nothing(topology: &str) {
     let mut stage = Stage::start(topology, 3);
-    for via in Via::BOTH {
-        let owner = stage.owner(via);
-        let sleeper = stage.at(owner.node);
-        stage.cluster[owner.node].pause();
-        stage.await_succession(&owner);
-        std::thread::scope(|scope| {
-            // It waits in the node's socket, and is among the first things that the node sees when it wakes.
-            scope.spawn(|| owner.assert_ack_is_stale(&sleeper));
-            stage.progress("in the pause");
-            stage.cluster[owner.node].resume();
-        });
-        stage.cluster[owner.node].process().wait_for_log("silent for too long");
-        stage.recover(owner.node);
-    }
+    let owner = stage.owner();
+    let sleeper = stage.at(owner.node);
+    stage.cluster[owner.node].pause();
+    stage.await_succession(&owner);
+    std::thread::scope(|scope| {
+        // It waits in the node's socket, and is among the first things that the node sees when it wakes.
+        scope.spawn(|| owner.assert_ack_is_stale(&sleeper));
+        stage.progress("in the pause");
+        stage.cluster[owner.node].resume();
+    });
+    stage.cluster[owner.node].process().wait_for_log("silent for too long");
+    stage.recover(owner.node);
     stage.judge(1);
 }
 
 fn stopping_owner_hands_over_without_an_expiry(topology: &str) {
     let mut stage = Stage::start(topology, 3);
-    for via in Via::BOTH {
-        let owner = stage.owner(via);
-        let expiries = stage.expiries_of(owner.node);
-        stage.cluster[owner.node].stop();
-        stage.await_succession(&owner);
-        stage.progress("after the stop");
-        assert_eq!(stage.expiries_of(owner.node), expiries);
-        stage.restart(owner.node);
-        stage.recover(owner.node);
-    }
+    let owner = stage.owner();
+    let expiries = stage.expiries_of(owner.node);
+    stage.cluster[owner.node].stop();
+    stage.await_succession(&owner);
+    stage.progress("after the stop");
+    assert_eq!(stage.expiries_of(owner.node), expiries);
+    stage.restart(owner.node);
+    stage.recover(owner.node);
     stage.judge(1);
 }
 
@@ -157,7 +149,7 @@ fn cluster_grows_to_five_then_drains_and_removes_a_node(topology: &str) {
     let members = insist(&stage.cluster[added[1]], "GET", "/v1/cluster", &Value::Null);
     assert_eq!(nodes_where(&members, |node| node["replicas"].as_u64() >= Some(2)), [1, 2, 3, 4, 5], "{members}");
 
-    let leaver = stage.owner(Via::Http).node;
+    let leaver = stage.owner().node;
     let (witness, path) = (stage.beside(leaver), format!("/v1/cluster/nodes/{leaver}"));
     insist(&stage.cluster[witness], "POST", &format!("{path}/drain"), &Value::Null);
     await_health(&stage.cluster[witness], "the drain", |health| {
@@ -176,21 +168,20 @@ fn cluster_grows_to_five_then_drains_and_removes_a_node(topology: &str) {
 
 fn death_of_all_nodes_at_once_starts_new_epochs(topology: &str) {
     let mut stage = Stage::start(topology, 3);
-    for via in Via::BOTH {
-        let (owner, before) = (stage.owner(via), stage.cursors(1, via));
-        (1..=3).for_each(|node| stage.cluster[node].process().signal(libc::SIGKILL));
-        stage.cluster.kill_all();
-        (1..=3).for_each(|node| stage.launch(node));
-        stage.recover(1);
-        assert!(stage.cursors(1, via).iter().zip(&before).all(|(now, before)| now.epoch > before.epoch));
-        owner.assert_ack_is_stale(&stage.at(owner.node));
-    }
+    let epochs = |stage: &Stage| Via::BOTH.map(|via| stage.cursors(1, via)).concat().into_iter().map(|seen| seen.epoch);
+    let (owner, before) = (stage.owner(), epochs(&stage));
+    (1..=3).for_each(|node| stage.cluster[node].process().signal(libc::SIGKILL));
+    stage.cluster.kill_all();
+    (1..=3).for_each(|node| stage.launch(node));
+    stage.recover(1);
+    assert!(epochs(&stage).zip(before).all(|(now, before)| now > before));
+    owner.assert_ack_is_stale(&stage.at(owner.node));
     stage.judge(1);
 }
 
 fn wiped_owner_rejoins_and_can_stand_in_for_another(topology: &str) {
     let mut stage = Stage::start(topology, 3);
-    let owner = stage.owner(Via::Http);
+    let owner = stage.owner();
     stage.cluster[owner.node].wipe();
     stage.restart(owner.node);
     stage.recover(owner.node);

@@ -20,7 +20,6 @@ pub struct Stage {
 /// A node that holds a cursor, with a delivery from it that the scenario keeps open.
 pub struct Owner {
     pub node: u32,
-    pub via: Via,
     pub open: Open,
 }
 
@@ -97,22 +96,24 @@ impl Stage {
         wait_for("a look at the cursors", || self.at(through).look(via))
     }
 
-    /// The holder of the subscription's first cursor.
+    /// The holder of the HTTP consumers' cursors.
     #[track_caller]
-    pub fn owner(&self, via: Via) -> Owner {
+    pub fn owner(&self) -> Owner {
         wait_for("a delivery to keep open", || {
-            let node = self.cursors(1, via)[0].holder?;
-            Some(Owner { node, via, open: self.at(node).pull(via, 1).ok()?.pop()? })
+            let node = self.cursors(1, Via::Http)[0].holder?;
+            Some(Owner { node, open: self.at(node).pull(Via::Http, 1).ok()?.pop()? })
         })
     }
 
-    /// Waits until other nodes hold all of the subscription's cursors, the open delivery's in a later epoch.
+    /// Waits until other nodes hold every cursor, that of the open delivery in a later epoch.
     #[track_caller]
     pub fn await_succession(&self, owner: &Owner) {
-        self.clients.record.await_look(owner.via, "others to take the cursors", |cursors| {
-            let taken = cursors.iter().all(|seen| seen.holder.is_some_and(|holder| holder != owner.node));
-            taken && cursors[owner.open.id.cursor.partition as usize].epoch > owner.open.id.epoch
-        });
+        let open = owner.open.id;
+        let is_taken = |seen: &CursorSeen| {
+            seen.holder.is_some_and(|holder| holder != owner.node)
+                && (seen.cursor != open.cursor || seen.epoch > open.epoch)
+        };
+        self.clients.record.await_cursors("others to take the cursors", is_taken);
     }
 
     /// How often the running nodes have logged that `node`'s session expired.
@@ -144,7 +145,7 @@ impl Owner {
     #[track_caller]
     pub fn assert_ack_is_stale(&self, endpoint: &Endpoint) {
         let statuses =
-            wait_for("an answer to the late ack", || endpoint.ack(self.via, std::slice::from_ref(&self.open)).ok());
+            wait_for("an answer to the late ack", || endpoint.ack(Via::Http, std::slice::from_ref(&self.open)).ok());
         assert_eq!(statuses, ["stale"]);
     }
 }

@@ -20,6 +20,8 @@ pub use self::http::{Endpoint, Open};
 pub use self::record::Record;
 
 pub const TOPIC: &str = "/v1/topics/t";
+/// Each look at the health asks every node, which would slow the recovery that it waits for.
+const HEALTH_PAUSE: Duration = Duration::from_millis(300);
 
 /// The two ways in and out. As a number it is the subscriber in the history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +71,13 @@ impl Clients {
         clients.publishers.push(std::thread::spawn(move || sdk::block_on(sdk::publish(seeds, record))));
         let record = clients.record.clone();
         clients.consumers.push(std::thread::spawn(move || sdk::block_on(sdk::consume(servers, record))));
+        // The HTTP consumers gather where the first pull went. Beside the SDK's consumer, one fault strikes both.
+        wait_for("an HTTP consumer to join the SDK's", || {
+            let holder = clients.endpoint(&nodes[0]).look(Via::Sdk)?[0].holder?;
+            let endpoint = clients.endpoint(nodes.iter().find(|node| node.id() == holder)?);
+            let open = endpoint.pull(Via::Http, 1).ok()?;
+            (open.is_empty() || endpoint.ack(Via::Http, &open).is_ok()).then_some(())
+        });
         nodes.iter().for_each(|node| clients.add(node));
         clients
     }
@@ -130,7 +139,13 @@ pub fn insist(node: &Http, method: &str, path: &str, body: &Value) -> Value {
 /// Waits until the cluster's health, as `node` finds it, is `wanted`.
 #[track_caller]
 pub fn await_health(node: &Http, what: &str, wanted: impl Fn(&Value) -> bool) -> Value {
-    wait_for(what, || Some(insist(node, "GET", "/v1/cluster/health", &Value::Null)).filter(&wanted))
+    wait_for(what, || {
+        let health = Some(insist(node, "GET", "/v1/cluster/health", &Value::Null)).filter(&wanted);
+        health.or_else(|| {
+            std::thread::sleep(HEALTH_PAUSE);
+            None
+        })
+    })
 }
 
 #[track_caller]

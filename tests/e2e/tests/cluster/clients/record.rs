@@ -123,14 +123,14 @@ impl Record {
         self.witnesses.lock().unwrap().resize(history.cursors.len(), (node, asked));
     }
 
-    /// Waits until a look at the subscription's cursors that ends after this call, through any node, is `wanted`.
+    /// Waits until each cursor of both subscriptions has been seen to be `wanted`, after this call, through any node.
     #[track_caller]
-    pub fn await_look(&self, via: Via, what: &str, wanted: impl Fn(&[CursorSeen]) -> bool) {
+    pub fn await_cursors(&self, what: &str, wanted: impl Fn(&CursorSeen) -> bool) {
         let earlier = self.history().cursors.len();
         weirline_e2e::wait_until(what, || {
             let history = self.history();
-            let mut looks = history.cursors[earlier..].chunks(self.keys.len());
-            looks.any(|look| look[0].cursor.subscriber == via as usize && wanted(look))
+            let found = history.cursors[earlier..].iter().filter(|seen| wanted(seen)).map(|seen| seen.cursor);
+            BTreeSet::from_iter(found).len() == Via::BOTH.len() * self.keys.len()
         });
     }
 
