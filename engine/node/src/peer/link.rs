@@ -2,7 +2,7 @@
 //!
 //! Invariant: a frame is written at most once, so a lost connection loses frames but never repeats one.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -21,6 +21,8 @@ use super::{Lane, PeerSettings};
 /// go on, finds a returning peer quickly and still gives a slow one all the time it needs.
 const ATTEMPT_EVERY: Duration = Duration::from_millis(500);
 const MAX_ATTEMPTS: usize = 16;
+/// A write that has had no acknowledgement for this many of those intervals starts the search for a new connection.
+const SILENT_ROUNDS: u32 = 2;
 /// Keeps a peer that accepts and then closes from being dialled in a tight loop.
 const MIN_CONNECTION_LIFE: Duration = Duration::from_millis(250);
 /// A connection that has lasted this long ends the trouble before it.
@@ -33,6 +35,8 @@ pub(super) struct Link {
     control: Outbox,
     bulk: Outbox,
     patience: Duration,
+    /// How often frames have been handed to a connection.
+    writes: Cell<u64>,
     /// The last trouble that was logged, so that a peer that stays down is one line.
     trouble: RefCell<Option<String>>,
 }
@@ -45,6 +49,7 @@ impl Link {
             control,
             bulk,
             patience: settings.quic.idle_timeout,
+            writes: Cell::new(0),
             trouble: RefCell::default(),
         })
     }
@@ -67,19 +72,49 @@ impl Link {
             if timeout(FORGET_AFTER, select(control, bulk)).await.is_none() {
                 return;
             }
-            let Some(connection) = self.connect(endpoint).await else { continue };
-            let connected = Instant::now();
-            let (control, bulk) = (self.write(&connection, Lane::Control), self.write(&connection, Lane::Bulk));
-            let watch = async {
-                if timeout(SETTLED_AFTER, connection.closed()).await.is_none() && self.trouble.take().is_some() {
-                    tracing::info!(peer = self.peer, "connected to a peer again");
-                }
-                connection.closed().await
-            };
-            select(select(pin!(control), pin!(bulk)), Box::pin(watch)).await;
-            self.report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
-            drop(connection);
-            sleep(MIN_CONNECTION_LIFE.saturating_sub(connected.elapsed())).await;
+            let mut next = self.connect(endpoint, || !self.is_empty()).await;
+            while let Some(connection) = next {
+                let connected = Instant::now();
+                next = self.carry(endpoint, connection).await;
+                sleep(MIN_CONNECTION_LIFE.saturating_sub(connected.elapsed())).await;
+            }
+        }
+    }
+
+    /// Uses `connection` until it fails, or until another has been made in its place.
+    async fn carry(&self, endpoint: &Endpoint, connection: Connection) -> Option<Connection> {
+        let (control, bulk) = (self.write(&connection, Lane::Control), self.write(&connection, Lane::Bulk));
+        let watch = async {
+            if timeout(SETTLED_AFTER, connection.closed()).await.is_none() && self.trouble.take().is_some() {
+                tracing::info!(peer = self.peer, "connected to a peer again");
+            }
+            connection.closed().await
+        };
+        let (control, bulk, watch) = (pin!(control), pin!(bulk), pin!(watch));
+        let replacement = Box::pin(self.replace_when_silent(endpoint, &connection));
+        if let Either::Right((fresh, _)) = select(select(select(control, bulk), watch), replacement).await {
+            self.report("it was out of reach".into());
+            return Some(fresh);
+        }
+        self.report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
+        None
+    }
+
+    /// After a split, a connection may wait as long again before its next probe, while a new one gets through at once.
+    /// A peer that was merely slow answers on the old one first, which then stays.
+    async fn replace_when_silent(&self, endpoint: &Endpoint, connection: &Connection) -> Connection {
+        let acknowledgements = || connection.stats().frame_rx.acks;
+        loop {
+            let (heard, writes) = (acknowledgements(), self.writes.get());
+            let is_silent = || acknowledgements() == heard;
+            let mut rounds = 0;
+            while is_silent() && rounds <= SILENT_ROUNDS {
+                sleep(ATTEMPT_EVERY).await;
+                rounds += u32::from(self.writes.get() != writes);
+            }
+            if let Some(fresh) = self.connect(endpoint, is_silent).await.filter(|_| is_silent()) {
+                return fresh;
+            }
         }
     }
 
@@ -89,13 +124,13 @@ impl Link {
         }
     }
 
-    /// Dials for as long as frames wait. Those that have waited too long are of no use to anybody, and are dropped.
-    async fn connect(&self, endpoint: &Endpoint) -> Option<Connection> {
+    /// Dials for as long as that `is_wanted`. Frames that have waited too long are of no use to anybody, and are dropped.
+    async fn connect(&self, endpoint: &Endpoint, is_wanted: impl Fn() -> bool) -> Option<Connection> {
         let mut attempts = FuturesUnordered::new();
         for round in 0.. {
             self.control.drop_older_than(self.patience);
             self.bulk.drop_older_than(self.patience);
-            if self.is_empty() {
+            if !is_wanted() {
                 break;
             }
             if attempts.len() < MAX_ATTEMPTS {
@@ -122,6 +157,7 @@ impl Link {
         loop {
             outbox.filled().await;
             stream.write_all_chunks(&mut outbox.take(&mut encoder)).await.ok()?;
+            self.writes.update(|writes| writes + 1);
             yield_if_needed().await;
         }
     }

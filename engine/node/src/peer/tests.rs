@@ -175,6 +175,25 @@ fn a_split_heals_and_what_waited_too_long_is_dropped() {
     });
 }
 
+#[test]
+fn a_connection_that_goes_unanswered_is_replaced_without_waiting_for_its_timeout() {
+    run(async {
+        let (near, far) = (plain_end(), plain_end());
+        let relay = relay(&near, &far);
+        repeat_until_heard(&near, &relay.address, &far, "before").await;
+        // The old connection stays cut: the peer at its end hears nothing more.
+        let behind = plain_end();
+        relay.cut.set(true);
+        while near.peers.endpoint.open_connections() < 2 {
+            near.peers.send(&relay.address, Lane::Control, vec!["lost".into()]);
+            sleep(Duration::from_millis(25)).await;
+        }
+        relay.target.set(behind.address.parse().unwrap());
+        relay.cut.set(false);
+        repeat_until_heard(&near, &relay.address, &behind, "after").await;
+    });
+}
+
 /// A connection made by hand, with `bytes` written to a stream of it.
 async fn write_raw(
     from: &End,
