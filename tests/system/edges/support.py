@@ -56,6 +56,9 @@ class Child:
     def assert_running(self):
         assert self.process.poll() is None, self.log()
 
+    def await_log(self, text, times=1):
+        wait_for(repr(text), lambda: self.assert_running() or self.log().count(text) >= times)
+
 
 class Node(Child):
     def __init__(self, test, port, number=1, settings=""):

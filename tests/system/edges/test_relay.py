@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psycopg
 from postgres import PASSWORD, Postgres
-from support import BINARY, DEADLINE_S, Child, Test, wait_for
+from support import BINARY, DEADLINE_S, Child, Test, ports, wait_for
 
 # The manual's own statements: the table that needs no flag, and the order for Debezium's.
 OUTBOX, ADD_POSITION = re.findall(r"```sql\n(.*?)```", Path("docs/relay.md").read_text(), re.DOTALL)
@@ -76,9 +76,7 @@ class Relay(Test):
 
         def await_progress(starts):
             for relay, count in zip(relays, starts, strict=True):
-                wait_for(
-                    "a relay to start", lambda r=relay, c=count: r.assert_running() or r.log().count(" to topic") == c
-                )
+                relay.await_log(" to topic", count)
             before = len(self.stored())
             wait_for("more events", lambda: len(self.stored()) >= before + 20)
 
@@ -135,7 +133,8 @@ class Relay(Test):
         self.broker.call("PUT", f"/v1/topics/{self.topic}", {"dedup_window_ms": 0})
         self.database.query(OUTBOX)
         relays = [Child(self, self.command("--batch", "10", "--poll", "1ms")) for _ in range(2)]
-        wait_for("both relays", lambda: all("no dedup window" in relay.log() for relay in relays))
+        for relay in relays:
+            relay.await_log("no dedup window")
         self.database.query("INSERT INTO outbox (type, partition_key) SELECT n, 'k' FROM generate_series(1, 400) n")
         wait_for("an empty outbox", lambda: self.database.count("outbox") == 0)
         self.assertEqual([int(event["type"]) for event in self.stored()], list(range(1, 401)))
@@ -146,7 +145,7 @@ class Relay(Test):
         self.broker.call("PUT", f"/v1/topics/{self.topic}", {"partitions": 3, "dedup_window_ms": 3_600_000})
         self.database.query(OUTBOX)
         relay = Child(self, self.command())
-        wait_for("the relay", lambda: " to topic" in relay.log())
+        relay.await_log(" to topic")
         nodes[1].kill()
         self.database.query("INSERT INTO outbox (type) SELECT 't' FROM generate_series(1, 50)")
         wait_for("an empty outbox", lambda: relay.assert_running() or self.database.count("outbox") == 0)
@@ -183,10 +182,10 @@ class Relay(Test):
         self.broker.call("PUT", f"/v1/topics/{self.topic}", {"partitions": 1})
         self.database.query(OUTBOX)
         relay = Child(self, self.command("--poll", "10ms"))
-        wait_for("the relay", lambda: " to topic" in relay.log())
+        relay.await_log(" to topic")
         self.broker.kill()
         self.database.query("INSERT INTO outbox (type) VALUES ('kept')")
-        wait_for("a failed publish", lambda: "cannot publish" in relay.log())
+        relay.await_log("cannot publish")
         self.assertEqual(self.database.count("outbox"), 1)
         self.broker.start()
         wait_for("an empty outbox", lambda: self.database.count("outbox") == 0)
@@ -249,6 +248,7 @@ class Relay(Test):
             (["--mark", "sent"], url, 'no column "sent"'),
             ([], url.replace(PASSWORD, f"{PASSWORD}-wrong"), "password authentication failed"),
             ([], f"{url}?sslmode=verify-full", "invalid peer certificate"),
+            ([], re.sub(r":\d+/", f":{next(ports)}/", url), "trying again"),
             ([], f"{url}?sslmode=sometimes", "sslmode"),
         ]:
             said = self.finish(self.command(*flags, url=url_used), 1).stderr

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use serde_json::Value;
 use weirline_record::Event;
 use weirline_record::http::BATCH_TYPE;
@@ -100,11 +100,18 @@ impl Broker {
             (400 | 403 | 413, Some(index)) => return Refusal::Event { index, cause: error.to_string() },
             (413, None) if events == 1 => return Refusal::Event { index: 0, cause: error.to_string() },
             (413, None) => return Refusal::TooLarge,
-            (408 | 429 | 500.., _) => Trouble::Passing(anyhow!("cannot publish: {error:#}")),
-            _ => Trouble::Lasting(error),
+            _ => trouble_of(error),
         };
         self.nodes.rotate_left(1);
         Refusal::Failed { stored: stored(&body, events), trouble }
+    }
+}
+
+/// No answer at all may pass too.
+pub fn trouble_of(error: anyhow::Error) -> Trouble {
+    match error.downcast_ref::<Problem>().map(|problem| problem.status) {
+        None | Some(408 | 429 | 500..) => Trouble::Passing(error.context("cannot publish")),
+        Some(_) => Trouble::Lasting(error),
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use self::broker::{Broker, Refusal};
+use self::broker::{Broker, Refusal, trouble_of};
 use self::database::Database;
 use self::mapping::Mapping;
 use self::outbox::Outbox;
@@ -23,6 +23,7 @@ use crate::interrupt::Interrupt;
 use crate::{output, values};
 
 const FIRST_BATCH: u32 = 16;
+const TRIES_AT_START: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
@@ -82,9 +83,10 @@ struct Relay {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     connection::block_on(async {
         let database = Database::new(&arguments.database, arguments.database_ca.as_deref())?;
-        let client = database.connect().await?;
+        let client = at_start(async || database.connect().await).await?;
         let outbox = Outbox::open(&client, &arguments.mapping).await?;
-        let broker = Broker::connect(&arguments.connection, &arguments.topic)?;
+        let broker =
+            at_start(async || Broker::connect(&arguments.connection, &arguments.topic).map_err(trouble_of)).await?;
         let mut interrupt = Interrupt::watch()?;
         let condition = arguments.mapping.condition().map(|sql| format!(", where {sql}")).unwrap_or_default();
         output::note(&format!("Relaying {} to topic {}{condition}", outbox.table, arguments.topic));
@@ -104,6 +106,23 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     })
 }
 
+/// A few tries ride out an election or a slow answer, and still report a wrong address within seconds.
+async fn at_start<T>(attempt: impl AsyncFn() -> Result<T, Trouble>) -> Result<T, Trouble> {
+    for tries in 1..TRIES_AT_START {
+        match attempt().await {
+            Err(Trouble::Passing(error)) if tries == 1 => output::note(&warning_of(&error)),
+            Err(Trouble::Passing(_)) => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(FIRST_PAUSE * 2u32.pow(tries)).await;
+    }
+    attempt().await
+}
+
+fn warning_of(error: &anyhow::Error) -> String {
+    format!("warning: {error:#}; trying again")
+}
+
 impl Relay {
     async fn run(&mut self, arguments: &Arguments, interrupt: &mut Interrupt) -> anyhow::Result<()> {
         let (mut pause, mut last_warning) = (FIRST_PAUSE, None);
@@ -118,7 +137,7 @@ impl Relay {
                     Duration::from_millis(if rows == 0 { arguments.poll } else { 0 })
                 }
                 Err(Trouble::Passing(error)) if !arguments.once => {
-                    let warning = format!("warning: {error:#}; trying again");
+                    let warning = warning_of(&error);
                     if last_warning.as_ref() != Some(&warning) {
                         output::note(last_warning.insert(warning));
                     }
