@@ -36,12 +36,6 @@ impl Unsent {
         total <= limit || total <= limit.saturating_mul(2) && own() < limit / SMALL_PART
     }
 
-    /// Counts `text` for no tenant.
-    #[allow(dead_code, reason = "for an answer that is no tenant's")]
-    pub(crate) fn track(&self, text: Vec<u8>) -> Bytes {
-        Account([self.total.clone(), Count::default()]).track(text)
-    }
-
     pub(crate) fn account(&self, tenant: TenantId) -> Account {
         let mut tenants = self.tenants.borrow_mut();
         if tenants.len() >= KEPT_COUNTS && !tenants.contains_key(&tenant) {

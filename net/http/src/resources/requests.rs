@@ -25,5 +25,5 @@ pub(crate) async fn request(call: &mut Call) -> Outcome {
     let mut json = Vec::new();
     write_event_verbatim(reply.view(), &mut json);
     json.push(b'\n');
-    Ok(answer::whole(STRUCTURED_TYPE, call.application.unsent.track(json)))
+    Ok(answer::whole(STRUCTURED_TYPE, call.unsent().track(json)))
 }
