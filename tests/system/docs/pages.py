@@ -48,7 +48,7 @@ def run(script):
         (home / "bin/weirline").symlink_to(os.environ["WEIRLINE_BINARY"])
         (home / "bin/cargo").symlink_to(HERE / "cargo")
         shutil.copytree("docs", home / "work/docs")
-        (home / ".curlrc").write_text("fail-with-body\nno-progress-meter\n")
+        (home / ".curlrc").write_text("fail\nno-progress-meter\n")
         (home / "page.sh").write_text(script)
         environment = {**os.environ, "HOME": name, "PATH": f"{home}/bin:{os.environ['PATH']}"}
         alone = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
