@@ -117,7 +117,7 @@ impl Nemesis {
         }
     }
 
-    /// Ends every fault. A process whose disk has failed a write or a sync is restarted, as its log tells its operator to.
+    /// Ends every fault.
     pub(super) fn relent(&self) {
         let cluster = &self.stage.cluster;
         cluster.set_weather(Weather::default());
@@ -129,9 +129,6 @@ impl Nemesis {
             node.set_disk_latency(DISK_LATENCY);
             node.disk().set_faults(Faults::default());
             node.disk().set_capacity(None);
-            if self.stage.plan.has(Fault::FailedSync) && self.troubled.borrow().contains(&(node.id(), node.boots())) {
-                node.crash();
-            }
         }
     }
 
