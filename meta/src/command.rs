@@ -87,6 +87,8 @@ pub enum Command {
     Restore(crate::RestoreStep),
     /// For the agent whose tasks are in this topic.
     Agent(TopicId, agents::Command),
+    /// These replicas have taken part in their groups.
+    Begun(Vec<(GroupId, ReplicaId)>),
 }
 
 /// The result of a command, for its proposer.

@@ -18,6 +18,8 @@ pub struct Replica {
     pub slot: u32,
     /// False while it is still being filled from the leader.
     pub filled: bool,
+    /// Whether a leader has seen it take part. Until then a missing log is one that its node has yet to make.
+    pub begun: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,7 +92,12 @@ impl Partition {
                     let next_slot = &mut member.next_slots[usize::from(rank > 0)];
                     let slot = std::mem::replace(next_slot, next_slot.wrapping_add(1));
                     self.last_incarnation += 1;
-                    Replica { id: ReplicaId { node, incarnation: self.last_incarnation }, slot, filled: false }
+                    Replica {
+                        id: ReplicaId { node, incarnation: self.last_incarnation },
+                        slot,
+                        filled: false,
+                        begun: false,
+                    }
                 }
             };
             self.replicas.push(replica);
@@ -105,10 +112,14 @@ impl Partition {
         self.leaving.retain(|replica| replica.id.node != node);
         if let Some(replica) = self.replicas.iter_mut().find(|replica| replica.id.node == node) {
             self.last_incarnation += 1;
-            (replica.id.incarnation, replica.filled) = (self.last_incarnation, false);
+            (replica.id.incarnation, replica.filled, replica.begun) = (self.last_incarnation, false, false);
         }
         self.version += 1;
         self.moving = true;
+    }
+
+    pub(crate) fn note_begun(&mut self, id: ReplicaId) {
+        self.replicas.iter_mut().chain(&mut self.leaving).for_each(|replica| replica.begun |= replica.id == id);
     }
 
     pub(crate) fn settle(&mut self) {

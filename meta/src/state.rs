@@ -69,6 +69,13 @@ impl State {
                     }
                 }
             }
+            Command::Begun(replicas) => {
+                for (group, replica) in replicas {
+                    if let Some(partition) = self.topics.partition_mut(group) {
+                        partition.note_begun(replica);
+                    }
+                }
+            }
             Command::Leaders(leaders) => {
                 for (group, node, term) in leaders {
                     let partition = self.topics.partition_mut(group);

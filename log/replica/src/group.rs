@@ -55,6 +55,8 @@ pub struct Proposal {
 pub struct Status {
     pub voters: Vec<ReplicaId>,
     pub learners: Vec<ReplicaId>,
+    /// A majority might forget, in a crash, that the last change of members is committed. Those who left must stay.
+    pub members_are_new: bool,
     /// On a leader, the members that answer and are caught up, itself included. Empty elsewhere.
     pub in_step: Vec<ReplicaId>,
     pub stored_bytes: u64,

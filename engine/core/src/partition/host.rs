@@ -193,5 +193,5 @@ fn plan(shard: &Shard, group: GroupId, found: Option<&BTreeSet<PathBuf>>) -> Opt
         bootstrap: partition.founders.contains(&replica.id).then(|| partition.founders.clone()),
         compact: false,
     };
-    Some((spec, replica.filled && partition.leader.is_some()))
+    Some((spec, replica.begun))
 }

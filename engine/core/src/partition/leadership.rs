@@ -35,7 +35,7 @@ async fn spread_hints(shard: Rc<Shard>) {
 async fn lead(shard: Rc<Shard>) {
     while !shard.presence.is_leaving() {
         let changed = shard.partitions.changed.listen();
-        let (mut leaders, mut settled) = (Vec::new(), Vec::new());
+        let (mut begun, mut leaders, mut settled) = (Vec::new(), Vec::new(), Vec::new());
         for replica in shard.partitions.open_replicas().iter().filter(|replica| replica.group.is_ready_leader()) {
             let Some(topic) = shard.state().topics.get(replica.id.topic).cloned() else { continue };
             // After a restore the same partition has other replicas, which one that is about to close must not call.
@@ -43,6 +43,8 @@ async fn lead(shard: Rc<Shard>) {
             if replica.group.leader().is_some_and(|me| partition.has_retired(me.incarnation)) {
                 continue;
             }
+            let new = partition.holders().filter(|holder| !holder.begun).map(|holder| holder.id);
+            begun.extend(new.filter(|id| replica.group.status().in_step.contains(id)).map(|id| (replica.id, id)));
             if partition.leader.is_none_or(|(_, term)| term < replica.group.term()) {
                 leaders.push((replica.id, shard.address.node, replica.group.term()));
             }
@@ -57,6 +59,9 @@ async fn lead(shard: Rc<Shard>) {
             }
         }
         // A report that fails is made again in the next round.
+        if !begun.is_empty() {
+            let _ = shard.propose(Command::Begun(begun)).await;
+        }
         if !leaders.is_empty() {
             let _ = shard.propose(Command::Leaders(leaders)).await;
         }
@@ -93,7 +98,7 @@ fn steer(shard: &Shard, replica: &Replica, partition: &Partition) -> bool {
     {
         replica.group.transfer_leader(successor);
     }
-    in_place && partition.moving
+    in_place && !status.members_are_new && partition.moving
 }
 
 impl Shard {

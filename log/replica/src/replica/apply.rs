@@ -86,6 +86,7 @@ impl Replica {
         for change in self.members.changes_to(&members) {
             self.raft.apply_conf_change(&change).expect("a single change that leaves a voter is valid");
         }
+        self.members_are_new = members != self.members;
         self.members = members;
         self.transfer.withdraw_checkpoint();
         self.stir();

@@ -194,10 +194,16 @@ impl Replica {
     /// leader began might still be committed beside it.
     fn work_towards_goal(&mut self) {
         let planned = self.office.as_mut().and_then(|office| office.planned.take());
-        let Some(goal) = self.goal.as_ref().filter(|&goal| *goal != self.members) else { return };
         if !self.is_ready_leader() || self.raft.has_pending_conf() || self.raft.lead_transferee.is_some() {
             return;
         }
+        let Some(goal) = self.goal.as_ref().filter(|&goal| *goal != self.members) else {
+            // Whoever stores the repeat knows, also after a crash, that the change before it is committed.
+            if self.members_are_new {
+                self.propose_members(&self.members.clone());
+            }
+            return;
+        };
         match self.members.step_towards(goal, self.id, |id| self.is_in_step(id)) {
             Some(Step::Change(next)) => {
                 let age_ticks = planned.filter(|(earlier, _)| *earlier == next).map_or(0, |(_, ticks)| ticks + 1);
@@ -213,12 +219,16 @@ impl Replica {
     fn change_members_once_confirmed(&mut self, next: Members, age_ticks: u32) {
         let has_spoken = |id| id == self.id || self.peers.get(&id).is_some_and(|peer| peer.silent_ticks <= age_ticks);
         if next.has_majority(has_spoken) {
-            self.raft.pending_conf_index = self.log.last_index() + 1;
-            self.append(entry::MEMBERS, next.encode(), 0, None);
+            self.propose_members(&next);
         } else if let Some(office) = &mut self.office {
             office.planned = Some((next, age_ticks));
             self.stir();
         }
+    }
+
+    fn propose_members(&mut self, members: &Members) {
+        self.raft.pending_conf_index = self.log.last_index() + 1;
+        self.append(entry::MEMBERS, members.encode(), 0, None);
     }
 
     pub fn hand_over(&mut self, to: ReplicaId) {

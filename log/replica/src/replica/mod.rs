@@ -48,6 +48,8 @@ pub(crate) struct Replica {
     signals: Rc<Signals>,
     raft: Raft<Storage>,
     members: Members,
+    /// Whether the last entry that named the members changed them.
+    members_are_new: bool,
     goal: Option<Members>,
     peers: BTreeMap<ReplicaId, peer::Peer>,
     /// The last entry that readers may see.
@@ -120,6 +122,7 @@ impl Replica {
         Status {
             voters: self.members.voters.iter().copied().collect(),
             learners: self.members.learners.iter().copied().collect(),
+            members_are_new: self.members_are_new,
             in_step: self.members.all().filter(|&id| self.is_in_step(id)).collect(),
             stored_bytes: self.log.stored_bytes(),
             last_index: self.log.last_index(),

@@ -254,6 +254,7 @@ impl Replica {
             signals,
             raft: Raft::new(&config, storage, &logger).expect("the settings are normalised and the members checked"),
             members,
+            members_are_new: false,
             goal: None,
             peers: BTreeMap::new(),
             applied: checkpointed,

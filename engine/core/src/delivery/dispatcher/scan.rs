@@ -180,7 +180,11 @@ impl Track {
         let is_spent = failures >= turn.policy.max_attempts && self.gone.contains(due);
         match self.again.from(due).filter(|_| !is_spent) {
             Some(piece) => drop(self.judge(piece, end, Some(failures), turn)),
-            None => self.report_gap(due..end.min(self.gone.first_absent(due)), turn),
+            None => {
+                let lost = due..end.min(self.gone.first_absent(due));
+                self.unconfirmed.missing(lost.clone()).into_iter().for_each(|missed| self.report_gap(missed, turn));
+                self.retire(lost);
+            }
         }
         true
     }

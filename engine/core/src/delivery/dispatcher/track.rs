@@ -61,6 +61,8 @@ pub(super) struct Track {
     pub settled: RangeSet,
     /// Positions that the log no longer has.
     pub gone: RangeSet,
+    /// Acked in a write that has not been confirmed. It may have committed, and have let retention pass.
+    pub unconfirmed: RangeSet,
     pub spans: Spans,
     pub keys: Keys,
     /// Events from `next` on.
@@ -99,6 +101,7 @@ impl Track {
             recovered_end: progress.failures.iter().next_back().map_or(0, |(range, _)| range.end),
             settled: progress.settled.clone(),
             gone: RangeSet::default(),
+            unconfirmed: RangeSet::default(),
             spans,
             keys: Keys::default(),
             ahead: Window::default(),
@@ -216,6 +219,7 @@ impl Track {
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
         let Unwritten { acked, retired, failed, expired, dropped, .. } = std::mem::take(&mut self.unwritten);
         self.writing = true;
+        acked.ranges().flat_map(|range| self.settled.missing(range)).for_each(|part| self.unconfirmed.insert(part));
         let mut settled = RangeSet::default();
         let ends = [self.settled.ranges().next(), self.settled.ranges().next_back()];
         for range in acked.ranges().chain(retired.ranges()).chain(ends.into_iter().flatten()) {
@@ -266,6 +270,7 @@ impl Track {
         // Only the new parts are visited: a write names whole stretches, with much in them that was settled long ago.
         for part in self.settled.missing(range) {
             self.spans.remove(part.clone());
+            self.unconfirmed.remove(part.clone());
             self.settled.insert(part.clone());
             for position in self.keys.release(part) {
                 if let Some((_, span)) = self.spans.map().get(position).filter(|(_, span)| span.phase == Phase::Blocked)

@@ -312,6 +312,19 @@ fn a_dropped_event_that_is_still_in_memory_gets_no_attempt_beyond_its_last() {
 }
 
 #[test]
+fn an_event_whose_ack_committed_unheard_is_no_gap_when_retention_has_passed_it() {
+    let mut rig = rig(|config| (config.ack_timeout_ms, config.backoff_ms) = (Some(100), Some(vec![0])));
+    rig.publish(0, &plain(1));
+    let got = rig.pull(1);
+    rig.dispatcher.settle(&got[0], &Settlement::Ack, rig.now);
+    let writes = rig.dispatcher.take_writes(rig.now);
+    assert_eq!(rig.commit(writes), [true]);
+    rig.surroundings.floors[0] = Offset(1);
+    rig.advance(100);
+    assert_eq!(rig.pull_as(FIRST, 1, usize::MAX).gaps, []);
+}
+
+#[test]
 fn a_replay_needs_no_source_and_can_become_a_dead_letter_again() {
     let mut rig = rig(|config| config.max_attempts = Some(1));
     let poison = event("poison", "t", &[]);

@@ -207,3 +207,34 @@ fn torn_writes_on_two_nodes_do_not_wait_for_the_wiped_third() {
         assert_eq!(stored_ids(&world, 1), ids);
     }
 }
+
+#[test]
+fn node_that_was_down_when_a_topic_was_made_has_lost_nothing_of_it() {
+    let world = World::builder(21).nodes(3).start();
+    world.node(1).crash();
+    put_topic(&world, 2, json!({"partitions": 1, "replicas": 3})).unwrap();
+    publish(&world, 2, vec![event("a")]).unwrap();
+    world.run_for(Duration::from_secs(1));
+    world.node(3).wipe();
+    [1, 3].into_iter().for_each(|node| world.node(node).start());
+    world.wait_until_ready();
+    eventually(&world, "the replicas to be copied", || settled(&world, 1).is_some());
+    assert_eq!(stored_ids(&world, 1), ["a"]);
+}
+
+#[test]
+fn finished_move_is_not_forgotten_when_all_crash_and_one_is_wiped() {
+    for victim in 2..=4 {
+        let (world, ids) = loaded(22);
+        world.add_node().start();
+        world.wait_until_ready();
+        world.call(2, 0, async |engine, context| engine.remove_node(&context, NodeId(1)).await).unwrap();
+        world.wait_for("node 1 to leave", || !world.node(1).is_up());
+        (2..=4).for_each(|node| world.node(node).crash());
+        world.node(victim).wipe();
+        (2..=4).for_each(|node| world.node(node).start());
+        world.run_for(Duration::from_secs(10));
+        eventually(&world, "the replicas to be copied", || settled(&world, 2).is_some());
+        assert_eq!(stored_ids(&world, 2), ids);
+    }
+}
