@@ -57,11 +57,6 @@ impl Loads {
     }
 }
 
-/// How many nodes may be given replicas.
-pub fn active_nodes(state: &State) -> u32 {
-    state.members.values().filter(|member| member.standing == Standing::Active).count() as u32
-}
-
 /// The nodes for each partition of a new topic, the preferred leader first.
 pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<NodeId>> {
     let mut loads = Loads::of(state);
