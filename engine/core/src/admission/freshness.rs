@@ -126,7 +126,8 @@ impl Shard {
             Principal::Jwt(_) => {
                 let trust = self.admission.trust.borrow();
                 trust.jwt_keys.as_ref().zip(caller.signed_by.as_ref()).is_some_and(|(keys, key)| keys.has(key))
-                    && self.state().tenants.get(caller.tenant).is_some()
+                    // After a restore the id may be another tenant's.
+                    && self.state().tenants.get(caller.tenant).is_some_and(|tenant| tenant.name == caller.tenant_name)
             }
         };
         if stands { Ok(()) } else { lapsed("the credential has been revoked".into()) }

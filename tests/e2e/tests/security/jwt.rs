@@ -108,3 +108,20 @@ fn key_set_reloads_and_a_removed_key_ends_its_streams() {
         node.with_token(&new_token).get(TOPIC).expect(200);
     });
 }
+
+#[test]
+fn restore_that_gives_a_tenants_id_to_another_ends_the_connections_of_the_first() {
+    run(async {
+        let (signer, (source, source_admin)) = (Signer::new("one"), start(Node::builder()));
+        subscribe(&tenant(&source_admin, "restored", json!({})));
+        let file = source.scratch().join("backup").to_str().unwrap().to_owned();
+        source.cli(&["backup", &file, "--token", ADMIN], b"").success();
+
+        let (node, admin, _) = start_trusting(&signer);
+        issue(&admin, "acme", json!({"grants": [everything()]})).delete(TOPIC).expect(204);
+        let open = greeted(&node, &signer.sign(&claims())).await;
+        node.cli(&["restore", &file, "--token", ADMIN], b"").success();
+        let closed = quic::assert_closed(&open.connection, weirline_wire::Code::Unauthenticated);
+        tokio::time::timeout(DEADLINE, closed).await.expect("the connection should end");
+    });
+}

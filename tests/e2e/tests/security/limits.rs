@@ -61,6 +61,7 @@ fn input_past_each_limit_is_refused_under_a_memory_cap() {
             write!(stream, "GET /healthz HTTP/1.1\r\nx-padding: {}", "a".repeat(60_000)).unwrap();
             stream
         });
+        holder.get(TOPIC).expect(200);
         let (long_header, many_headers) = (format!("x-padding: {}", "a".repeat(70_000)), vec!["x: y"; 300]);
         let body = vec![b' '; 4 << 20];
         for _ in 0..20 {
