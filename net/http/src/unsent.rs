@@ -4,7 +4,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,10 +18,10 @@ const KEPT_COUNTS: usize = 256;
 
 type Count = Arc<AtomicUsize>;
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Unsent {
     total: Count,
-    tenants: Rc<RefCell<BTreeMap<TenantId, Count>>>,
+    tenants: RefCell<BTreeMap<TenantId, Count>>,
 }
 
 /// The core's count and one tenant's.

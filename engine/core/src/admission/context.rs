@@ -166,6 +166,11 @@ impl Context {
             && (self.is_operator() || self.tenant() == SYSTEM_TENANT || self.tenant() == DEFAULT_TENANT && named())
     }
 
+    /// Whether a publish grant on `topic` has no limit to types or sources.
+    pub(crate) fn may_publish_any_event(&self, topic: &str) -> bool {
+        self.caller.grants.is_none() || self.grants_for(Action::Publish, topic).any(|grant| !grant.limits_events())
+    }
+
     pub(super) fn grants_for<'a>(&'a self, action: Action, topic: &'a str) -> impl Iterator<Item = &'a Grant> {
         let gives = move |grant: &&Grant| grant.actions.iter().any(|&permission| action.is_given_by(permission));
         self.caller.grants.iter().flat_map(|grants| grants.iter()).filter(gives).filter(move |grant| grant.names(topic))

@@ -104,6 +104,14 @@ impl Shard {
         Err(self.forbid(context, detail))
     }
 
+    /// Refuses a caller whose publish grants on `topic` are all limited to some types or sources.
+    pub(crate) fn permit_any_event(&self, context: &Context, topic: &str) -> Result<(), Problem> {
+        if context.may_publish_any_event(topic) {
+            return Ok(());
+        }
+        Err(self.forbid(context, format!("this needs a publish grant on {:?} without prefixes", shown(topic))))
+    }
+
     fn forbid(&self, context: &Context, detail: String) -> Problem {
         self.deny(Some(&context.caller), context.origin, Problem::new(Code::Forbidden, detail))
     }

@@ -61,13 +61,15 @@ pub(super) fn missing(name: &str) -> Problem {
 
 /// The action by which a caller may read an agent's tasks: as a client, or else as a worker.
 pub(super) fn reading(context: &Context, name: &str) -> Action {
-    if context.may(Action::Publish, &grant_name(name)) { Action::Publish } else { Action::Consume }
+    if context.may_publish_any_event(&grant_name(name)) { Action::Publish } else { Action::Consume }
 }
 
 impl Shard {
     fn permit_agent(&self, context: &Context, name: &str, action: Action) -> Result<(), Problem> {
         check_name("agent", name)?;
-        self.permit(context, Rule::Granted(action, &grant_name(name)))
+        self.permit(context, Rule::Granted(action, &grant_name(name)))?;
+        // The node chooses the type and source of what a client says to an agent.
+        if action == Action::Publish { self.permit_any_event(context, &grant_name(name)) } else { Ok(()) }
     }
 
     /// The topic of the caller's agent of this name.

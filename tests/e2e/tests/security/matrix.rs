@@ -105,6 +105,7 @@ fn victim(admin: &Http) -> (Holder, Value) {
     let victim = tenant(admin, "victim", json!({}));
     subscribe(&victim);
     victim.put(&format!("/v1/topics/{MARK}"), json!({"partitions": 1})).expect(201);
+    victim.put("/v1/agents/victim", card(MARK)).expect(201);
     let mut secret = event(MARK, "k");
     secret["correlationid"] = json!("victim");
     victim.publish("orders", &[secret]);
@@ -119,6 +120,7 @@ fn holdings(victim: &Http) -> Value {
     subscription["cursors"] = subscription["cursors"][0]["offset"].clone();
     json!([
         victim.get(TOPIC).expect(200),
+        victim.get("/v1/agents/victim").expect(200),
         subscription,
         victim.get(&format!("{TOPIC}/partitions/0/events")).expect(200)
     ])
@@ -200,6 +202,7 @@ fn every_frame_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
         let (node, admin) = start(Node::builder());
         let (victim, other) = (tenant(&admin, "victim", json!({})), tenant(&admin, "other", json!({})));
         subscribe(&victim);
+        victim.put("/v1/agents/victim", card(MARK)).expect(201);
         victim.publish("orders", &[event(MARK, "k")]);
         let (own, topic) = routed(&node, &victim.token).await;
         let (credit, mut consumer) =

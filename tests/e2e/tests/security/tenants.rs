@@ -128,3 +128,20 @@ fn commands_administer_tenants_and_tokens_also_on_a_node_without_authentication(
     cli(&format!("topic list --token {token}")).assert_fails(1, &["401"]);
     cli("tenant delete acme").assert_fails(1, &["delete them first"]);
 }
+
+#[test]
+fn publish_grant_with_prefixes_calls_no_agent() {
+    let (_node, admin) = start(Node::builder());
+    admin.put("/v1/agents/helper", json!({})).expect(201);
+    let message = json!({"messageId": "1", "role": "ROLE_USER", "parts": [{"text": "hello"}]});
+    let sending = json!({"message": message, "configuration": {"returnImmediately": true}});
+    for (prefixes, status) in [(json!(["order."]), 403), (Value::Null, 200)] {
+        let request = json!({"grants": [{"topics": "*", "actions": ["publish"], "type_prefixes": prefixes}]});
+        let holder = issue(&admin, "default", request);
+        for (method, params) in [("SendMessage", &sending), ("ListTasks", &json!({}))] {
+            let call = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params});
+            let answer = holder.post("/a2a/helper/?A2A-Version=1.0", call).expect(status);
+            assert_eq!(answer.get("result").is_some(), status == 200, "{answer}");
+        }
+    }
+}
