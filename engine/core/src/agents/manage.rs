@@ -98,11 +98,16 @@ impl Shard {
         self.state().agents.get(topic.id).map(look).ok_or_else(|| missing(name_of(topic)))
     }
 
-    fn agent_view(&self, topic: &Topic) -> Result<AgentView, Problem> {
+    /// Where an agent has live consumer sessions.
+    pub(super) fn worker_nodes(&self, topic: &Topic) -> Vec<NodeId> {
         let state = self.state();
         let workers = state.delivery.named(topic.id, WORKERS).into_iter().flat_map(|found| found.subscribers.values());
         let sessions = workers.flat_map(|workers| &workers.sessions);
-        let nodes: Vec<_> = sessions.filter(|(_, now)| **now == Presence::Live).map(|(&node, _)| node).collect();
+        sessions.filter(|(_, now)| **now == Presence::Live).map(|(&node, _)| node).collect()
+    }
+
+    fn agent_view(&self, topic: &Topic) -> Result<AgentView, Problem> {
+        let nodes = self.worker_nodes(topic);
         self.with_agent(topic, |agent| AgentView {
             name: name_of(topic).to_owned(),
             card: card::of(agent),
@@ -117,7 +122,7 @@ impl Shard {
     }
 }
 
-fn name_of(topic: &Topic) -> &str {
+pub(super) fn name_of(topic: &Topic) -> &str {
     topic.name.strip_prefix(TASKS_PREFIX).unwrap_or(&topic.name)
 }
 

@@ -33,6 +33,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     crate::partition::report,
     crate::partition::report_index,
     crate::admission::report,
+    crate::agents::report,
 ];
 
 #[derive(Default)]
