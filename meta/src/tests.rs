@@ -266,3 +266,15 @@ proptest! {
         prop_assert!(state.topics.partitions().all(|(_, topic, p)| p.replicas.len() as u32 == topic.settings.replicas));
     }
 }
+
+#[test]
+fn offsets_that_the_task_store_has_followed_count_as_used() {
+    let mut state = cluster(1);
+    let topic = create(&mut state, "tasks", 1, 1);
+    let put = agents::Command::PutAgent { changes: BTreeMap::new(), defaults: BTreeMap::new() };
+    let (partition, from, to) = (PartitionId(0), Offset(0), Offset(7));
+    for command in [put, agents::Command::Follow { partition, from, to, time_ms: 0, steps: Vec::new() }] {
+        apply(&mut state, Command::Agent(topic, command));
+    }
+    assert_eq!(state.used_offsets(first(topic)), to);
+}

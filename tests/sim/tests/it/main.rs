@@ -1,3 +1,4 @@
+mod agents;
 mod delivery;
 mod engine;
 mod history;
