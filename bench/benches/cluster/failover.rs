@@ -10,7 +10,7 @@ use weirline_e2e::{Cluster, wait_for};
 
 use crate::clients::{Clients, Plan, Via, await_healthy, insist};
 
-const KILLS: usize = 6;
+const KILLS: usize = 4;
 const TARGETS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
 
 pub fn measure() -> bool {

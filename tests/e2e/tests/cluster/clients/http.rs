@@ -72,7 +72,7 @@ impl Endpoint {
 
     pub(super) fn consume(&self) {
         while self.record.consuming.load(Relaxed) {
-            match self.pull(Via::Http, 100) {
+            match self.pull(Via::Http, 1000) {
                 Ok(open) if open.is_empty() => {}
                 Ok(open) => drop(self.ack(Via::Http, &open)),
                 Err(_) => sleep(self.record.plan.pace),
