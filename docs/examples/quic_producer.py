@@ -16,7 +16,7 @@ import struct
 import sys
 import urllib.request
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -60,7 +60,8 @@ def encode_event(event: Event) -> bytes:
     if "data_base64" in attributes:
         kind, data = BINARY_DATA, base64.b64decode(attributes["data_base64"])
     elif "data" in event:
-        kind, data = JSON_DATA, json.dumps(event["data"], ensure_ascii=False, separators=(",", ":")).encode()
+        kind = JSON_DATA
+        data = json.dumps(event["data"], ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     required = [attributes.pop(name, "").encode() for name in ("id", "source", "type")]
     names = sorted(attributes.keys() - {"specversion", "data", "data_base64"})
     table, texts = b"", b"".join(required)
@@ -197,12 +198,25 @@ async def publish(topic: str, events: Iterable[Event]) -> int:
         return count
 
 
+def read_events(lines: Iterable[str]) -> Iterator[Event]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            event = json.loads(line)
+        except ValueError:
+            event = None
+        if not isinstance(event, dict):
+            raise ValueError(f"line {number} is not a JSON object; give one event a line")
+        yield event
+
+
 def main() -> None:
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     try:
         with open(sys.argv[2], encoding="utf-8-sig") as lines:
-            count = asyncio.run(publish(sys.argv[1], (json.loads(line) for line in lines if line.strip())))
+            count = asyncio.run(publish(sys.argv[1], read_events(lines)))
     except (Refused, OSError, EOFError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"published {count} events")

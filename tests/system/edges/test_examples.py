@@ -58,6 +58,8 @@ class Examples(Test):
         file.write_text("\ufeff" + "".join(json.dumps(made) + "\r\n" for made in own_events()))
         self.check_producer(node, file)
         self.assertIn("no topic", self.finish([*PRODUCER, "absent", file], 1, env=node.environment()).stderr)
+        file.write_text("\n# a comment\n")
+        self.assertIn("line 2 is", self.finish([*PRODUCER, "github", file], 1, env=node.environment()).stderr)
 
     def test_shop_carries_tenant_correlation_and_causation_through_each_flow(self):
         lines = self.finish([sys.executable, "docs/examples/shop.py"], env=self.secured_node().environment()).stdout
