@@ -5,18 +5,20 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use quinn::{Endpoint, EndpointConfig, Incoming, RecvStream, SendStream, TokioRuntime};
+use quinn::{Connection, Incoming, RecvStream, SendStream};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use weirline_io::{Mailbox, Queue, QuicSettings, bind_udp, crypto_provider, mailbox, spawn, spawn_core};
 
 const HOST: &str = "localhost";
 const CHUNKS_PER_READ: usize = 64;
 const WRITE_BYTES: usize = 256 << 10;
+/// The first byte of a stream says what the sink does with the rest.
+const DISCARD: u8 = 0;
+const ECHO: u8 = 1;
 
 /// A running sink on a free loopback port. Dropping it stops it.
 pub struct Sink {
@@ -37,6 +39,8 @@ pub struct Transfer {
     /// The path's MTU at the end.
     pub mtu: u16,
     pub lost_packets: u64,
+    /// The processor time that the sink has used since it started.
+    pub sink_cpu: Duration,
 }
 
 impl Transfer {
@@ -54,7 +58,8 @@ impl Sink {
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_no_client_auth().with_single_cert(vec![certificate.clone()], key.into()))
             .map_err(io::Error::other)?;
-        let (server, socket) = (settings.server_config(tls)?, loopback_socket()?);
+        let (server, socket) =
+            (settings.server_config(tls)?, bind_udp((Ipv4Addr::LOCALHOST, 0).into()).map_err(io::Error::other)?);
         let (address, transport, (stop, mut stopped)) = (socket.local_addr()?, settings.clone(), mailbox());
         let core = spawn_core("sink".into(), cpu, move || async move {
             let endpoint = transport.endpoint(socket, Some(server), Queue::Data)?;
@@ -71,23 +76,40 @@ impl Sink {
 
     /// Sends on one stream for `duration`, from a new thread that is pinned to `cpu`.
     pub fn send(&self, cpu: usize, duration: Duration) -> io::Result<Transfer> {
-        let sender = || {
-            weirline_io::pin_thread(&[cpu])?;
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.send_here(duration))
-        };
-        std::thread::scope(|scope| scope.spawn(sender).join().expect("the sender does not panic"))
+        on_cpu(cpu, async || self.send_here(duration).await)
     }
 
-    async fn send_here(&self, duration: Duration) -> io::Result<Transfer> {
+    /// The median time from sending `bytes` to having them back, one exchange after another for `duration`.
+    pub fn round_trip(&self, cpu: usize, bytes: usize, duration: Duration) -> io::Result<Duration> {
+        on_cpu(cpu, async || {
+            let (mut send, mut receive) = self.connect().await?.open_bi().await?;
+            send.write_all(&[ECHO]).await?;
+            let (mut message, mut times, started) = (vec![0; bytes], Vec::new(), Instant::now());
+            while times.is_empty() || started.elapsed() < duration {
+                let sent = Instant::now();
+                send.write_all(&message).await?;
+                receive.read_exact(&mut message).await.map_err(io::Error::other)?;
+                times.push(sent.elapsed());
+            }
+            times.sort();
+            Ok(times[times.len() / 2])
+        })
+    }
+
+    async fn connect(&self) -> io::Result<Connection> {
         let mut roots = rustls::RootCertStore::empty();
         roots.add(self.certificate.clone()).map_err(io::Error::other)?;
         let tls = rustls::ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
         let tls = tls.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
-        let endpoint = Endpoint::new(EndpointConfig::default(), None, loopback_socket()?, Arc::new(TokioRuntime))?;
+        let endpoint = weirline_client::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into())?;
         let connecting = endpoint.connect_with(self.settings.client_config(tls)?, self.address, HOST);
-        let connection = connecting.map_err(io::Error::other)?.await?;
-        let (mut send, mut receive) = connection.open_bi().await?;
+        Ok(connecting.map_err(io::Error::other)?.await?)
+    }
 
+    async fn send_here(&self, duration: Duration) -> io::Result<Transfer> {
+        let connection = self.connect().await?;
+        let (mut send, mut receive) = connection.open_bi().await?;
+        send.write_all(&[DISCARD]).await?;
         let (chunk, started) = (Bytes::from(vec![0x5a; WRITE_BYTES]), Instant::now());
         let mut sent_bytes = 0;
         while sent_bytes == 0 || started.elapsed() < duration {
@@ -95,13 +117,20 @@ impl Sink {
             sent_bytes += WRITE_BYTES as u64;
         }
         send.finish()?;
-        let mut count = [0; 8];
-        receive.read_exact(&mut count).await.map_err(io::Error::other)?;
-        let (bytes, elapsed, path) = (u64::from_le_bytes(count), started.elapsed(), connection.stats().path);
+        let mut answer = [[0; 8]; 2];
+        receive.read_exact(answer.as_flattened_mut()).await.map_err(io::Error::other)?;
+        let ([bytes, cpu_ns], elapsed, path) =
+            (answer.map(u64::from_le_bytes), started.elapsed(), connection.stats().path);
         if bytes != sent_bytes {
             return Err(io::Error::other(format!("sent {sent_bytes} bytes, but the sink counted {bytes}")));
         }
-        Ok(Transfer { bytes, elapsed, mtu: path.current_mtu, lost_packets: path.lost_packets })
+        Ok(Transfer {
+            bytes,
+            elapsed,
+            mtu: path.current_mtu,
+            lost_packets: path.lost_packets,
+            sink_cpu: Duration::from_nanos(cpu_ns),
+        })
     }
 }
 
@@ -112,26 +141,43 @@ impl Drop for Sink {
     }
 }
 
-fn loopback_socket() -> io::Result<std::net::UdpSocket> {
-    bind_udp((Ipv4Addr::LOCALHOST, 0).into()).map_err(io::Error::other)
+fn on_cpu<T: Send>(cpu: usize, work: impl AsyncFnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let pinned = || {
+        weirline_io::pin_thread(&[cpu])?;
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work())
+    };
+    std::thread::scope(|scope| scope.spawn(pinned).join().expect("the sender does not panic"))
 }
 
 async fn serve(incoming: Incoming) -> io::Result<()> {
     let connection = incoming.await?;
     loop {
         let (send, receive) = connection.accept_bi().await?;
-        spawn(async { _ = discard(send, receive).await });
+        spawn(async { _ = answer(send, receive).await });
     }
 }
 
-/// Reads a stream to its end, and answers with its length.
+async fn answer(mut send: SendStream, mut receive: RecvStream) -> io::Result<()> {
+    let mut kind = [0];
+    receive.read_exact(&mut kind).await.map_err(io::Error::other)?;
+    if kind != [ECHO] {
+        return discard(send, receive).await;
+    }
+    while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
+        send.write_chunk(chunk.bytes).await?;
+    }
+    Ok(())
+}
+
+/// Reads a stream to its end, and answers with its length and the processor time used.
 async fn discard(mut send: SendStream, mut receive: RecvStream) -> io::Result<()> {
     let (mut chunks, mut total_bytes) = ([const { Bytes::new() }; CHUNKS_PER_READ], 0);
     while let Some(count) = receive.read_chunks(&mut chunks).await? {
         total_bytes += chunks[..count].iter_mut().map(|chunk| std::mem::take(chunk).len() as u64).sum::<u64>();
         weirline_io::yield_if_needed().await;
     }
-    send.write_all(&total_bytes.to_le_bytes()).await?;
+    send.write_all([total_bytes, crate::thread_cpu_time().as_nanos() as u64].map(u64::to_le_bytes).as_flattened())
+        .await?;
     Ok(send.finish()?)
 }
 

@@ -40,6 +40,8 @@ enum Command {
     Relay(commands::relay::Arguments),
     /// Measure throughput and latency, over QUIC
     Bench(commands::bench::Arguments),
+    /// Work out the cores, disks, network and nodes that a workload needs
+    Plan(commands::plan::Arguments),
     /// List, replay and purge dead letters
     Dlq(commands::dlq::Arguments),
     /// Show a flow's events as a tree of causes, and what became of each
@@ -77,6 +79,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Consume(arguments) => commands::consume::run(arguments),
         Command::Relay(arguments) => commands::relay::run(arguments),
         Command::Bench(arguments) => commands::bench::run(arguments),
+        Command::Plan(arguments) => commands::plan::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
         Command::Trace(arguments) => commands::trace::run(arguments),
         Command::Agent(arguments) => commands::agent::run(arguments),

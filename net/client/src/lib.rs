@@ -18,6 +18,7 @@ mod once;
 mod producer;
 mod request;
 mod session;
+mod socket;
 mod support;
 mod transport;
 
@@ -33,4 +34,6 @@ pub use self::error::{Error, PublishError};
 pub use self::identity::Identity;
 pub use self::producer::{Position, Producer, ProducerOptions, Receipt};
 pub use self::request::RequestError;
+#[doc(hidden)]
+pub use self::socket::bind_endpoint;
 use self::support::{Backoff, Task, lock};

@@ -12,12 +12,10 @@ use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signat
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
-use socket2::{Domain, Socket, Type};
 
 use crate::session::Purpose;
 use crate::{Error, Identity, lock};
 
-const SOCKET_BUFFER_BYTES: usize = 4 * 1024 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 8 * 1024 * 1024;
 
 pub(crate) struct Transport {
@@ -32,7 +30,7 @@ pub(crate) struct Transport {
 impl Transport {
     pub fn new(ca_file: Option<&Path>, identity: Option<Identity>) -> Result<Transport, Error> {
         let mut transport = Transport {
-            provider: Arc::new(rustls::crypto::aws_lc_rs::default_provider()),
+            provider: crypto_provider(),
             authorities: Vec::new(),
             roots: None,
             identity,
@@ -110,16 +108,17 @@ impl Transport {
         if let Some(endpoint) = place {
             return Ok(endpoint.clone());
         }
-        let socket = Socket::new(Domain::for_address(remote), Type::DGRAM, None)?;
-        // The system may grant less, which costs speed and nothing else.
-        let _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
-        let _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
         let any: SocketAddr =
             if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-        socket.bind(&any.into())?;
-        let runtime = Arc::new(quinn::TokioRuntime);
-        Ok(place.insert(Endpoint::new(quinn::EndpointConfig::default(), None, socket.into(), runtime)?).clone())
+        Ok(place.insert(crate::bind_endpoint(any)?).clone())
     }
+}
+
+/// AES-128 comes first: it is the cipher that every QUIC end has, and it takes fewer rounds for each byte.
+fn crypto_provider() -> Arc<CryptoProvider> {
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
 }
 
 fn transport_config(purpose: Purpose) -> TransportConfig {

@@ -13,6 +13,7 @@ mod outbox;
 mod publish;
 mod reader;
 mod server_frame;
+mod train;
 
 pub use client_frame::ClientFrame;
 pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Settlement, Status};
@@ -22,6 +23,7 @@ pub use outbox::Outbox;
 pub use publish::{Placement, Route, Target, Welcome, Window};
 pub use reader::{FrameReader, ReadError, Source};
 pub use server_frame::ServerFrame;
+pub use train::{Datagrams, MAX_SEND_BYTES, Train};
 
 /// The protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"weirline";

@@ -11,6 +11,7 @@ pub mod dlq;
 pub mod doctor;
 pub mod log;
 pub mod man;
+pub mod plan;
 pub mod publish;
 pub mod relay;
 pub mod serve;

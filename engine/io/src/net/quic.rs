@@ -129,7 +129,7 @@ impl quinn::Runtime for QuinnRuntime {
     }
 
     fn wrap_udp_socket(&self, socket: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-        Ok(Arc::new(CoreUdpSocket::new(socket, self.datagram_bytes.into())?))
+        Ok(CoreUdpSocket::new(socket, self.datagram_bytes.into(), self.queue)?)
     }
 }
 

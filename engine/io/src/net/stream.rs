@@ -19,7 +19,10 @@ const TLS_RECORD_BYTES: usize = 16 << 10;
 
 /// The cryptography behind every TLS and QUIC configuration.
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    // Every TLS 1.3 end has AES-128, and it takes fewer rounds for each byte.
+    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
 }
 
 /// A connection for hyper. Handshakes have no deadline of their own: the caller sets one.

@@ -4,29 +4,33 @@
 //! checking the thread at each use.
 
 use std::cell::{RefCell, RefMut};
+use std::future::poll_fn;
 use std::io::{self, IoSliceMut};
 use std::mem::ManuallyDrop;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 use std::thread::ThreadId;
 
 use quinn::{AsyncUdpSocket, UdpPoller};
-use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
+use weirline_replica::Queue;
+use weirline_wire::{Datagrams, MAX_SEND_BYTES, Train};
 
 use crate::readiness::{Interest, Readiness};
 
-/// The kernel refuses a segmented send whose segments add up to more than one IP packet could hold.
-const MAX_SEND_BYTES: usize = 65_507;
 /// The most that the kernel merges into one receive.
 const MAX_RECEIVE_BYTES: usize = 1 << 16;
+
+type Route = (SocketAddr, Option<EcnCodepoint>, Option<IpAddr>);
 
 #[derive(Debug)]
 pub(super) struct CoreUdpSocket {
     readable: OnCore<Readiness>,
+    train: OnCore<Train<Route>>,
     socket: UdpSocket,
     state: UdpSocketState,
     /// Whether the last send found the buffer full. Until one does, nobody asks the kernel before sending.
@@ -35,10 +39,35 @@ pub(super) struct CoreUdpSocket {
 }
 
 impl CoreUdpSocket {
-    pub(super) fn new(socket: UdpSocket, datagram_bytes: usize) -> io::Result<CoreUdpSocket> {
+    /// `queue` is that of the endpoint's drivers, so that what they leave waiting is sent right after their turn.
+    pub(super) fn new(socket: UdpSocket, datagram_bytes: usize, queue: Queue) -> io::Result<Arc<CoreUdpSocket>> {
         let state = UdpSocketState::new((&socket).into())?;
         let readable = OnCore::new(Readiness::new(socket.as_raw_fd(), Interest::Read)?);
-        Ok(CoreUdpSocket { readable, socket, state, full: AtomicBool::new(false), datagram_bytes })
+        let (train, full) = (OnCore::new(Train::default()), AtomicBool::new(false));
+        let socket = Arc::new(CoreUdpSocket { readable, train, socket, state, full, datagram_bytes });
+        crate::spawn_in(queue, send_what_is_left(Arc::downgrade(&socket)));
+        Ok(socket)
+    }
+
+    fn send(&self, datagrams: Datagrams<'_, Route>) -> io::Result<()> {
+        let Datagrams { route: (destination, ecn, src_ip), segment_bytes: segment_size, contents } = datagrams;
+        let result =
+            self.state.send((&self.socket).into(), &Transmit { destination, ecn, contents, segment_size, src_ip });
+        self.full.store(result.is_err(), Ordering::Relaxed);
+        result
+    }
+}
+
+async fn send_what_is_left(socket: Weak<CoreUdpSocket>) {
+    let left = |context: &mut Context<'_>| match socket.upgrade() {
+        Some(socket) => socket.clone().train.get().poll_left(context).map(|()| Some(socket)),
+        None => Poll::Ready(None),
+    };
+    while let Some(socket) = poll_fn(left).await {
+        if socket.train.get().flush(|datagrams| socket.send(datagrams)).is_err() {
+            let mut poller = Poller { writable: None, socket };
+            let _ = poll_fn(|context| Pin::new(&mut poller).poll_writable(context)).await;
+        }
     }
 }
 
@@ -48,9 +77,9 @@ impl AsyncUdpSocket for CoreUdpSocket {
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let result = self.state.send((&self.socket).into(), transmit);
-        self.full.store(result.is_err(), Ordering::Relaxed);
-        result
+        let route = (transmit.destination, transmit.ecn, transmit.src_ip);
+        let datagrams = Datagrams { route, segment_bytes: transmit.segment_size, contents: transmit.contents };
+        self.train.get().offer(datagrams, self.state.max_gso_segments(), |datagrams| self.send(datagrams))
     }
 
     fn poll_recv(

@@ -3,3 +3,4 @@
 mod frames;
 mod generate;
 mod specification;
+mod train;

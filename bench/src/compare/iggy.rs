@@ -1,0 +1,167 @@
+//! Apache Iggy 0.8 with an fsync before each answer, under its own load generator.
+//!
+//! Its client has one request in flight on a connection, so its rate comes from several producers and large batches.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Context;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::node::number;
+use super::process::Process;
+use super::results::{Figures, throughput};
+use super::rig::{Rig, certificate, free_address};
+use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
+
+/// Its generator runs for a volume and not for a time. These rates turn the one into the other.
+const EXPECTED_BYTES_PER_S: f64 = 300e6;
+const EXPECTED_SINGLES_PER_S: f64 = 4_000.0;
+const BATCH_BYTES: u32 = 1_024_000;
+/// For latency: the time of a batch's first event stands for all of them.
+const PACED_BATCH_EVENTS: u32 = 250;
+
+const SETTINGS: [(&str, &str); 17] = [
+    ("IGGY_SYSTEM_PARTITION_ENFORCE_FSYNC", "true"),
+    ("IGGY_SYSTEM_PARTITION_MESSAGES_REQUIRED_TO_SAVE", "1"),
+    ("IGGY_SYSTEM_SEGMENT_CACHE_INDEXES", "all"),
+    ("IGGY_SYSTEM_LOGGING_FILE_ENABLED", "false"),
+    ("IGGY_HTTP_ENABLED", "false"),
+    ("IGGY_WEBSOCKET_ENABLED", "false"),
+    ("IGGY_TCP_SOCKET_OVERRIDE_DEFAULTS", "true"),
+    ("IGGY_TCP_SOCKET_NODELAY", "true"),
+    ("IGGY_TCP_SOCKET_RECV_BUFFER_SIZE", "4 MiB"),
+    ("IGGY_TCP_SOCKET_SEND_BUFFER_SIZE", "4 MiB"),
+    ("IGGY_TCP_TLS_SELF_SIGNED", "false"),
+    ("IGGY_QUIC_INITIAL_MTU", "1452 B"),
+    ("IGGY_QUIC_SEND_WINDOW", "16 MiB"),
+    ("IGGY_QUIC_RECEIVE_WINDOW", "16 MiB"),
+    ("IGGY_QUIC_SOCKET_OVERRIDE_DEFAULTS", "true"),
+    ("IGGY_QUIC_SOCKET_RECV_BUFFER_SIZE", "4 MiB"),
+    ("IGGY_QUIC_SOCKET_SEND_BUFFER_SIZE", "4 MiB"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Transport {
+    Quic,
+    Tls,
+    /// TCP without encryption.
+    Plain,
+}
+
+struct Server<'a> {
+    /// Declared before its directory, so that it ends first.
+    process: Process,
+    scratch: TempDir,
+    /// The generator's words for reaching this server.
+    transport: String,
+    programs: &'a Path,
+    rig: &'a Rig,
+}
+
+/// One side's part of a run.
+struct Side {
+    events: f64,
+    summary: Value,
+    cpu: Duration,
+}
+
+impl Side {
+    fn rates(&self, size: u32) -> anyhow::Result<Figures> {
+        Ok(throughput(self.events, number(&self.summary, "total_throughput_messages_per_second")?, size, self.cpu))
+    }
+
+    fn latencies(&self) -> anyhow::Result<Figures> {
+        let of = |name| number(&self.summary, name);
+        Ok(vec![("p50_ms", of("average_p50_latency_ms")?), ("p99_ms", of("average_p99_latency_ms")?)])
+    }
+}
+
+impl<'a> Server<'a> {
+    fn start(rig: &'a Rig, transport: Transport) -> anyhow::Result<Server<'a>> {
+        let programs = rig.iggy.as_deref().context("no Iggy was given")?;
+        let (scratch, address) = (rig.scratch()?, free_address()?.to_string());
+        let (certificate, key) = certificate(scratch.path())?;
+        let mut command = Command::new(programs.join("iggy-server"));
+        command.current_dir(scratch.path()).arg("--with-default-root-credentials").envs(SETTINGS);
+        command.env("IGGY_SYSTEM_SHARDING_CPU_ALLOCATION", format!("{}..{}", rig.server_cpu, rig.server_cpu + 1));
+        command.env("IGGY_TCP_ADDRESS", &address).env("IGGY_QUIC_ADDRESS", &address);
+        command.env("IGGY_TCP_TLS_ENABLED", (transport == Transport::Tls).to_string());
+        command.env("IGGY_TCP_TLS_CERT_FILE", certificate).env("IGGY_TCP_TLS_KEY_FILE", key);
+        let mut process = Process::start(&mut command, rig.server_cpu)?;
+        process.wait_until("it listened", |_| std::net::TcpStream::connect(&address).is_ok())?;
+        let transport = match transport {
+            Transport::Quic => format!("quic --server-address {address}"),
+            Transport::Tls => format!("tcp --server-address {address} --nodelay --tls"),
+            Transport::Plain => format!("tcp --server-address {address} --nodelay"),
+        };
+        Ok(Server { process, scratch, transport, programs, rig })
+    }
+
+    /// Moves about `events` in batches of `batch_events`, and gives the figures of the `producers` or the `consumers`.
+    fn bench(&self, size: u32, batch_events: u32, events: f64, words: &str, side: &str) -> anyhow::Result<Side> {
+        let output = tempfile::tempdir_in(self.scratch.path())?;
+        let shape = format!("-m {size} -P {batch_events} -T {:.0}B", events * f64::from(size));
+        let mut command = Command::new(self.programs.join("iggy-bench"));
+        command.args(format!("{shape} {words} {} output -o", self.transport).split(' ')).arg(output.path());
+        let mut bench = Process::start(&mut command, self.rig.client_cpu)?;
+        // Logging in hashes a password, which is not counted.
+        bench.wait_until("it began", |bench| bench.has_said("per batch"))?;
+        let before = self.process.cpu_time()?;
+        bench.wait_until("it was done", |bench| bench.has_said("All actors joined"))?;
+        let cpu = self.process.cpu_time()? - before;
+        let report = || {
+            let run = std::fs::read_dir(output.path()).ok()?.next()?.ok()?;
+            serde_json::from_slice::<Value>(&std::fs::read(run.path().join("report.json")).ok()?).ok()
+        };
+        bench.wait_until("it wrote its report", |_| report().is_some())?;
+        let report = report().context("its report has gone")?;
+        let groups = report["group_metrics"].as_array().into_iter().flatten();
+        let summary = groups.map(|group| &group["summary"]).find(|summary| summary["kind"] == side);
+        Ok(Side { events, summary: summary.with_context(|| format!("its report has no {side}"))?.clone(), cpu })
+    }
+
+    fn publish(&self, size: u32) -> anyhow::Result<Side> {
+        let batches =
+            (EXPECTED_BYTES_PER_S * self.rig.duration.as_secs_f64() / f64::from(BATCH_BYTES * PARTITIONS)).ceil();
+        let events = batches * f64::from(BATCH_BYTES / size * PARTITIONS);
+        self.bench(size, BATCH_BYTES / size, events, &format!("pinned-producer -p {PARTITIONS}"), "producers")
+    }
+}
+
+/// Publishes, and reads it back by offset: from the page cache, with no ack at all.
+pub(super) fn publish_and_consume(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
+    let server = Server::start(rig, transport)?;
+    let published = server.publish(EVENT_BYTES)?;
+    let words = format!("pinned-consumer -c {PARTITIONS}");
+    let read = server.bench(EVENT_BYTES, BATCH_BYTES / EVENT_BYTES, published.events, &words, "consumers")?;
+    let consumed = number(&read.summary, "total_throughput_messages_per_second")? * f64::from(EVENT_BYTES) / 1e6;
+    Ok([published.rates(EVENT_BYTES)?, vec![("consume_mb_per_s", consumed)]].concat())
+}
+
+pub(super) fn small(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
+    Server::start(rig, transport)?.publish(SMALL_EVENT_BYTES)?.rates(SMALL_EVENT_BYTES)
+}
+
+/// Producers that each send one event and wait for its answer.
+pub(super) fn singles(rig: &Rig, transport: Transport, producers: u32) -> anyhow::Result<Figures> {
+    let (events, words) = (EXPECTED_SINGLES_PER_S * rig.duration.as_secs_f64(), "balanced-producer");
+    let words = format!("{words} -p {producers} -a {PARTITIONS}");
+    let side = Server::start(rig, transport)?.bench(EVENT_BYTES, 1, events, &words, "producers")?;
+    let events_per_s = number(&side.summary, "total_throughput_messages_per_second")?;
+    Ok([vec![("events_per_s", events_per_s)], side.latencies()?].concat())
+}
+
+/// From a batch's actual send time to its delivery.
+pub(super) fn end_to_end(rig: &Rig, transport: Transport, events_per_s: f64) -> anyhow::Result<Figures> {
+    // It divides the limit among producers and consumers alike.
+    let bytes_per_s = 2.0 * events_per_s * f64::from(EVENT_BYTES);
+    let words = format!("-r {bytes_per_s:.0}B pinned-producer-and-consumer -p {PARTITIONS} -c {PARTITIONS} -R 4");
+    let events = events_per_s * rig.duration.as_secs_f64();
+    let side = Server::start(rig, transport)?.bench(EVENT_BYTES, PACED_BATCH_EVENTS, events, &words, "consumers")?;
+    let events_per_s = number(&side.summary, "total_throughput_messages_per_second")?;
+    let rates = vec![("mb_per_s", events_per_s * f64::from(EVENT_BYTES) / 1e6), ("events_per_s", events_per_s)];
+    Ok([rates, side.latencies()?].concat())
+}

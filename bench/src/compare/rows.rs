@@ -1,0 +1,163 @@
+//! The targets: which figure is divided by which, and what the ratio should be.
+
+use self::Base::{Largest, Number, Smallest, Sum};
+use self::Target::{AtLeast, AtMost, Shown};
+use super::results::Round;
+
+pub(super) struct Row {
+    /// What `--rows` calls it. Several rows may share a name.
+    pub name: &'static str,
+    pub title: &'static str,
+    figure: &'static str,
+    base: Base,
+    pub target: Target,
+}
+
+/// What a figure is divided by.
+enum Base {
+    Largest(&'static [&'static str]),
+    Smallest(&'static [&'static str]),
+    Sum(&'static [&'static str]),
+    Number(f64),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+    /// It explains another row, and has no target of its own.
+    Shown,
+}
+
+impl Target {
+    pub fn is_met(self, ratio: f64) -> Option<bool> {
+        match self {
+            AtLeast(least) => Some(ratio >= least),
+            AtMost(most) => Some(ratio <= most),
+            Shown => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            AtLeast(least) => write!(f, "≥ {least}"),
+            AtMost(most) => write!(f, "≤ {most}"),
+            Shown => Ok(()),
+        }
+    }
+}
+
+impl Row {
+    fn bases(&self) -> &'static [&'static str] {
+        match self.base {
+            Largest(names) | Smallest(names) | Sum(names) => names,
+            Number(_) => &[],
+        }
+    }
+
+    /// `None` unless the round has every figure, so that a peer's failed trial cannot flatter the ratio.
+    pub fn ratio(&self, round: &Round) -> Option<f64> {
+        let values = self.bases().iter().map(|name| round.get(name)).collect::<Option<Vec<_>>>()?.into_iter();
+        let base = match self.base {
+            Largest(_) => values.reduce(f64::max)?,
+            Smallest(_) => values.reduce(f64::min)?,
+            Sum(_) => values.sum(),
+            Number(number) => number,
+        };
+        Some(round.get(self.figure)? / base)
+    }
+
+    pub fn needs(&self, trial: &str) -> bool {
+        let inputs: &[&str] = match self.name {
+            "end-to-end" => &["ingest", "iggy-quic", "iggy-tls"],
+            "plan" => &["disk", "ingest", "consume", "small", "consume-small"],
+            _ => &[],
+        };
+        let is_of_trial = |figure: &&str| figure.split_once('.').is_some_and(|(owner, _)| owner == trial);
+        inputs.contains(&trial) || self.bases().iter().chain([&self.figure]).any(is_of_trial)
+    }
+}
+
+pub(super) fn names() -> Vec<&'static str> {
+    let mut names: Vec<_> = ROWS.iter().map(|row| row.name).collect();
+    names.dedup();
+    names
+}
+
+/// All of them, if none is named.
+pub(super) fn chosen(names: &[String]) -> Vec<&'static Row> {
+    ROWS.iter().filter(|row| names.is_empty() || names.iter().any(|name| name == row.name)).collect()
+}
+
+const fn row(name: &'static str, title: &'static str, figure: &'static str, base: Base, target: Target) -> Row {
+    Row { name, title, figure, base, target }
+}
+
+const INGEST: Base = Largest(&["ingest.mb_per_s"]);
+
+#[rustfmt::skip]
+const ROWS: &[Row] = &[
+    row("ingest", "Ingest / the bare sink", "ingest.mb_per_s", Largest(&["sink.mb_per_s"]), AtLeast(0.8)),
+    row("ingest", "Ingest / the bare disk", "ingest.mb_per_s", Largest(&["disk.mb_per_s"]), Shown),
+    row("ingest", "Ingest / Iggy's better encrypted transport", "ingest.mb_per_s",
+        Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s"]), AtLeast(2.5)),
+    row("ingest", "Ingest / Iggy without encryption", "ingest.mb_per_s", Largest(&["iggy-plain.mb_per_s"]), Shown),
+    row("small", "Ingest, 128 B / Iggy", "small.events_per_s",
+        Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s"]), AtLeast(3.0)),
+    row("consume", "Consume / Iggy over QUIC", "consume.mb_per_s", Largest(&["iggy-quic.consume_mb_per_s"]), AtLeast(2.0)),
+    row("consume", "Consume / Iggy over TLS", "consume.mb_per_s", Largest(&["iggy-tls.consume_mb_per_s"]), Shown),
+    row("consume", "Consume / NATS", "consume.mb_per_s", Largest(&["nats.consume_mb_per_s"]), AtLeast(5.0)),
+    row("consume", "Consume / NATS with cumulative acks", "consume.mb_per_s",
+        Largest(&["nats.cumulative_consume_mb_per_s"]), Shown),
+    row("singles", "64 producers, one in flight each / Iggy", "singles.events_per_s",
+        Largest(&["iggy-quic-singles.events_per_s", "iggy-tls-singles.events_per_s"]), AtLeast(5.0)),
+    row("single", "One in flight, p50 / (a sync + a round trip)", "single.p50_ms",
+        Sum(&["sync.p50_ms", "round-trip.p50_ms"]), AtMost(1.5)),
+    row("end-to-end", "End to end, p99 / Iggy's at the same rate", "paced-as-iggy.p99_ms",
+        Smallest(&["iggy-quic-paced.p99_ms", "iggy-tls-paced.p99_ms"]), AtMost(0.5)),
+    row("end-to-end", "End to end at half of own peak, p99 in ms", "paced.p99_ms", Number(1.0), Shown),
+    row("partitions", "256 partitions, keyed / ingest", "partitions.mb_per_s", INGEST, AtLeast(0.5)),
+    row("connections", "1,000 connections / ingest", "connections.mb_per_s", INGEST, AtLeast(0.5)),
+    row("catch-up", "Beside a cold reader / ingest", "catch-up.mb_per_s", INGEST, AtLeast(0.5)),
+    row("catch-up", "Beside a cold reader, p99 / ingest's", "catch-up.p99_ms", Largest(&["ingest.p99_ms"]), AtMost(3.0)),
+    row("replicas", "3 replicas, the leader's CPU a byte / a lone node's", "replicated.cpu_ms_per_mb",
+        Largest(&["one-partition.cpu_ms_per_mb"]), AtMost(3.0)),
+    row("http", "HTTPS batches / ingest", "http.mb_per_s", INGEST, AtLeast(0.3)),
+    row("memory", "Peak memory behind a stalled consumer, MiB", "memory.memory_mib", Number(1.0), AtMost(256.0)),
+    row("memory", "The same / at a tenth of the backlog", "memory.memory_mib",
+        Largest(&["memory.early_memory_mib"]), AtMost(1.2)),
+    row("plan", "Plan: peak rate, predicted / real", "planned.predicted_events_per_s",
+        Largest(&["planned.events_per_s"]), Shown),
+    row("plan", "Plan: CPU an event, predicted / real", "planned.predicted_cpu_us", Largest(&["planned.cpu_us"]), Shown),
+    row("plan", "Plan: stored bytes, predicted / real", "planned.predicted_stored_bytes",
+        Largest(&["planned.stored_bytes"]), Shown),
+];
+
+#[cfg(test)]
+mod tests {
+    use super::super::trials::TRIALS;
+    use super::*;
+
+    #[test]
+    fn every_figure_comes_from_a_trial_and_every_trial_serves_a_row() {
+        for figure in ROWS.iter().flat_map(|row| row.bases().iter().chain([&row.figure])) {
+            assert!(TRIALS.iter().any(|trial| figure.starts_with(&format!("{}.", trial.name))), "{figure}");
+        }
+        for trial in TRIALS {
+            assert!(ROWS.iter().any(|row| row.needs(trial.name)), "{}", trial.name);
+        }
+    }
+
+    #[test]
+    fn a_peer_counts_with_its_better_transport_or_not_at_all() {
+        let (row, mut round) = (chosen(&["small".to_owned()])[0], Round::default());
+        round.record("small", &vec![("events_per_s", 12.0)]);
+        round.record("iggy-quic-small", &vec![("events_per_s", 2.0)]);
+        assert_eq!(row.ratio(&round), None);
+        round.record("iggy-tls-small", &vec![("events_per_s", 6.0)]);
+        assert_eq!(row.ratio(&round), Some(2.0));
+        assert_eq!(row.target.is_met(2.0), Some(false));
+    }
+}

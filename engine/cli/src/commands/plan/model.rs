@@ -1,0 +1,145 @@
+//! The arithmetic of a plan. Every need grows in proportion to the rate, and partitions spread it evenly over nodes.
+
+use serde::Serialize;
+
+use super::costs::{Complete, cpu_us_at};
+
+/// An Ethernet frame, with its gap, over the stream bytes that a QUIC packet of 1,452 bytes carries.
+const WIRE_FACTOR: f64 = 1518.0 / 1420.0;
+
+pub struct Workload {
+    pub rate: u64,
+    pub size: u32,
+    pub fan_out: u32,
+    pub replicas: u32,
+    pub retention_ms: u64,
+}
+
+/// One node.
+pub struct Hardware {
+    pub cores: f64,
+    pub disks: f64,
+    pub disk_bytes: f64,
+    pub gbit_per_s: f64,
+    /// The part of each resource that may be planned for.
+    pub utilisation: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Need {
+    pub resource: &'static str,
+    /// Over the whole cluster, with no headroom.
+    pub needed: f64,
+    pub unit: &'static str,
+    /// The nodes that this resource alone calls for.
+    pub nodes: u64,
+    /// The part of the planned nodes' capacity that is taken.
+    pub used: f64,
+}
+
+/// `nodes`, `cores`, `disks` and `gbit_per_s` include the headroom.
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub nodes: u64,
+    pub cores: u64,
+    pub disks: u64,
+    pub gbit_per_s: f64,
+    /// The resource that the planned nodes run out of first, and the rate at which they do.
+    pub limit: &'static str,
+    pub peak_rate: f64,
+    pub needs: Vec<Need>,
+    pub cpu_us_per_event: f64,
+    pub stored_bytes_per_event: f64,
+    /// What was taken from the reference machine.
+    pub assumed: Vec<&'static str>,
+}
+
+impl Plan {
+    pub fn new(workload: &Workload, node: &Hardware, costs: &Complete, assumed: Vec<&'static str>) -> Plan {
+        let (rate, fan_out) = (workload.rate as f64, f64::from(workload.fan_out));
+        let (replicas, followers) = (f64::from(workload.replicas), f64::from(workload.replicas - 1));
+        // The leader's factor was measured with two followers.
+        let for_each_follower = (costs.leader_factor - 1.0).max(0.0) / 2.0 + costs.follower_factor;
+        let cpu_us_per_event = cpu_us_at(&costs.publish, workload.size) * (1.0 + followers * for_each_follower)
+            + cpu_us_at(&costs.consume, workload.size) * fan_out;
+        let stored_bytes_per_event = f64::from(workload.size) + costs.overhead_bytes;
+        let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
+        let kept_bytes = written_bytes_per_s * workload.retention_ms as f64 / 1e3;
+        let gbit_per_s = |copies: f64| rate * stored_bytes_per_event * copies * WIRE_FACTOR * 8.0 / 1e9;
+        let (cores, inward, outward) =
+            (rate * cpu_us_per_event / 1e6, gbit_per_s(replicas), gbit_per_s(followers + fan_out));
+        let resources = [
+            ("CPU", cores, "cores", node.cores),
+            ("disk speed", written_bytes_per_s / 1e6, "MB/s", node.disks * costs.disk_mb_per_s),
+            ("disk space", kept_bytes / 1e12, "TB", node.disks * node.disk_bytes / 1e12),
+            ("network in", inward, "Gbit/s", node.gbit_per_s),
+            ("network out", outward, "Gbit/s", node.gbit_per_s),
+        ];
+        let with_headroom = |units: f64| (units / node.utilisation).ceil().max(1.0) as u64;
+        let nodes_for = resources.map(|(_, needed, _, capacity)| with_headroom(needed / capacity));
+        let at_least_one_a_replica = |count: u64| count.max(workload.replicas.into());
+        let nodes = at_least_one_a_replica(nodes_for.into_iter().fold(1, u64::max));
+        let need = |((resource, needed, unit, capacity), own_nodes): ((&'static str, f64, &'static str, f64), u64)| {
+            Need { resource, needed, unit, nodes: own_nodes, used: needed / (capacity * nodes as f64) }
+        };
+        let needs: Vec<_> = resources.into_iter().zip(nodes_for).map(need).collect();
+        let tightest =
+            needs.iter().max_by(|left, right| left.used.total_cmp(&right.used)).expect("there are resources");
+        let disks = (written_bytes_per_s / 1e6 / costs.disk_mb_per_s).max(kept_bytes / node.disk_bytes);
+        Plan {
+            nodes,
+            cores: at_least_one_a_replica(with_headroom(cores)),
+            disks: at_least_one_a_replica(with_headroom(disks)),
+            gbit_per_s: inward.max(outward) / node.utilisation,
+            limit: tightest.resource,
+            peak_rate: rate / tightest.used,
+            needs,
+            cpu_us_per_event,
+            stored_bytes_per_event,
+            assumed,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::costs::Point;
+    use super::*;
+
+    const BASE: Workload = Workload { rate: 1_000_000, size: 900, fan_out: 1, replicas: 3, retention_ms: 1000 };
+
+    fn plan(workload: Workload) -> Plan {
+        let costs = Complete {
+            publish: vec![Point { size: 900, cpu_us: 2.0 }],
+            consume: vec![Point { size: 900, cpu_us: 1.0 }],
+            leader_factor: 2.0,
+            follower_factor: 1.0,
+            disk_mb_per_s: 1000.0,
+            overhead_bytes: 100.0,
+        };
+        let node = Hardware { cores: 4.0, disks: 2.0, disk_bytes: 1e12, gbit_per_s: 20.0, utilisation: 0.5 };
+        Plan::new(&workload, &node, &costs, Vec::new())
+    }
+
+    #[test]
+    fn a_plan_matches_one_worked_by_hand() {
+        let plan = plan(BASE);
+        // A leader at 4 µs, two followers at 2 and one delivery at 1; three copies of 1,000 bytes.
+        assert_eq!((plan.cpu_us_per_event, plan.needs[1].needed), (9.0, 3000.0));
+        assert_eq!((plan.nodes, plan.cores, plan.disks, plan.limit), (5, 18, 6, "CPU"));
+        assert_eq!(plan.peak_rate.round(), 2_222_222.0);
+    }
+
+    #[test]
+    fn the_limit_follows_the_workload() {
+        assert_eq!(plan(Workload { retention_ms: 86_400_000, ..BASE }).limit, "disk space");
+        assert_eq!(plan(Workload { fan_out: 100, ..BASE }).limit, "network out");
+        assert_eq!(plan(Workload { size: 0, ..BASE }).limit, "CPU");
+    }
+
+    #[test]
+    fn a_small_workload_still_needs_a_node_for_each_replica() {
+        let plan = plan(Workload { rate: 1, ..BASE });
+        assert_eq!((plan.nodes, plan.cores, plan.disks), (3, 3, 3));
+    }
+}
