@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -64,13 +64,15 @@ struct Server<'a> {
 /// One side's part of a run.
 struct Side {
     events: f64,
+    /// Over the time of the slowest actor. The generator's own total adds up rates that did not hold at once.
+    events_per_s: f64,
     summary: Value,
     cpu: Duration,
 }
 
 impl Side {
-    fn rates(&self, size: u32) -> anyhow::Result<Figures> {
-        Ok(throughput(self.events, number(&self.summary, "total_throughput_messages_per_second")?, size, self.cpu))
+    fn rates(&self, size: u32) -> Figures {
+        throughput(self.events, self.events_per_s, size, self.cpu)
     }
 
     fn latencies(&self) -> anyhow::Result<Figures> {
@@ -108,7 +110,7 @@ impl<'a> Server<'a> {
         command.args(format!("{shape} {words} {} output -o", self.transport).split(' ')).arg(output.path());
         let mut bench = Process::start(&mut command, self.rig.client_cpu)?;
         // Logging in hashes a password, which is not counted.
-        bench.wait_until("it began", |bench| bench.has_said("per batch"))?;
+        bench.wait_until("it began", |bench| bench.has_said(", using "))?;
         let before = self.process.cpu_time()?;
         bench.wait_until("it was done", |bench| bench.has_said("All actors joined"))?;
         let cpu = self.process.cpu_time()? - before;
@@ -120,7 +122,15 @@ impl<'a> Server<'a> {
         let report = report().context("its report has gone")?;
         let groups = report["group_metrics"].as_array().into_iter().flatten();
         let summary = groups.map(|group| &group["summary"]).find(|summary| summary["kind"] == side);
-        Ok(Side { events, summary: summary.with_context(|| format!("its report has no {side}"))?.clone(), cpu })
+        let summary = summary.with_context(|| format!("its report has no {side}"))?.clone();
+        let actors = report["individual_metrics"].as_array().into_iter().flatten().map(|actor| &actor["summary"]);
+        let (mut events, mut seconds) = (0.0, 0.0);
+        for actor in actors.filter(|actor| actor["actor_kind"].as_str() == side.strip_suffix('s')) {
+            events += number(actor, "total_messages")?;
+            seconds = number(actor, "total_time_secs")?.max(seconds);
+        }
+        ensure!(events > 0.0, "its {side} moved nothing");
+        Ok(Side { events, events_per_s: events / seconds, summary, cpu })
     }
 
     fn publish(&self, size: u32) -> anyhow::Result<Side> {
@@ -137,18 +147,19 @@ pub(super) fn publish_and_consume(rig: &Rig, transport: Transport) -> anyhow::Re
     let published = server.publish(EVENT_BYTES)?;
     let words = format!("pinned-consumer -c {PARTITIONS}");
     let read = server.bench(EVENT_BYTES, BATCH_BYTES / EVENT_BYTES, published.events, &words, "consumers")?;
-    let consumed = number(&read.summary, "total_throughput_messages_per_second")? * f64::from(EVENT_BYTES) / 1e6;
-    Ok([published.rates(EVENT_BYTES)?, vec![("consume_mb_per_s", consumed)]].concat())
+    let consumed = read.events_per_s * f64::from(EVENT_BYTES) / 1e6;
+    Ok([published.rates(EVENT_BYTES), vec![("consume_mb_per_s", consumed)]].concat())
 }
 
 pub(super) fn small(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
-    Server::start(rig, transport)?.publish(SMALL_EVENT_BYTES)?.rates(SMALL_EVENT_BYTES)
+    Ok(Server::start(rig, transport)?.publish(SMALL_EVENT_BYTES)?.rates(SMALL_EVENT_BYTES))
 }
 
 /// Producers that each send one event and wait for its answer.
 pub(super) fn singles(rig: &Rig, transport: Transport, producers: u32) -> anyhow::Result<Figures> {
-    let (events, words) = (EXPECTED_SINGLES_PER_S * rig.duration.as_secs_f64(), "balanced-producer");
-    let words = format!("{words} -p {producers} -a {PARTITIONS}");
+    let events = EXPECTED_SINGLES_PER_S * rig.duration.as_secs_f64();
+    // The warm-up lets all of them log in. They then run to one common end, so their rates do add up.
+    let words = format!("-w 2s balanced-producer -p {producers} -a {PARTITIONS}");
     let side = Server::start(rig, transport)?.bench(EVENT_BYTES, 1, events, &words, "producers")?;
     let events_per_s = number(&side.summary, "total_throughput_messages_per_second")?;
     Ok([vec![("events_per_s", events_per_s)], side.latencies()?].concat())
@@ -161,7 +172,7 @@ pub(super) fn end_to_end(rig: &Rig, transport: Transport, events_per_s: f64) -> 
     let words = format!("-r {bytes_per_s:.0}B pinned-producer-and-consumer -p {PARTITIONS} -c {PARTITIONS} -R 4");
     let events = events_per_s * rig.duration.as_secs_f64();
     let side = Server::start(rig, transport)?.bench(EVENT_BYTES, PACED_BATCH_EVENTS, events, &words, "consumers")?;
-    let events_per_s = number(&side.summary, "total_throughput_messages_per_second")?;
+    let events_per_s = side.events_per_s;
     let rates = vec![("mb_per_s", events_per_s * f64::from(EVENT_BYTES) / 1e6), ("events_per_s", events_per_s)];
     Ok([rates, side.latencies()?].concat())
 }

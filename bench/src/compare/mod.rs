@@ -18,7 +18,7 @@ mod trials;
 mod weirline;
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use clap::builder::PossibleValuesParser;
@@ -43,6 +43,10 @@ pub struct Arguments {
     /// How often each trial runs
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+
+    /// No round starts that would end later than this, judged by the one before it
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u16).range(1..))]
+    minutes: u16,
 
     /// About how long each trial measures
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=60))]
@@ -76,8 +80,9 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let is_needed = |trial: &&Trial| rows.iter().any(|row| row.needs(trial.name)) && trial.can_run(&rig);
     let trials: Vec<_> = TRIALS.iter().filter(is_needed).collect();
     let (mut results, mut failures) = (Results::default(), 0);
+    let end = Instant::now() + Duration::from_secs(60 * u64::from(arguments.minutes));
     for number in 1..=arguments.rounds {
-        let mut round = Round::default();
+        let (mut round, mut repeated) = (Round::default(), Duration::ZERO);
         for trial in trials.iter().filter(|trial| number == 1 || !trial.once) {
             let started = Instant::now();
             let outcome = (trial.run)(&rig, &round);
@@ -90,24 +95,28 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
                 }
             };
             eprintln!("round {number}, {} ({:.0?}): {said}", trial.name, started.elapsed());
+            repeated += if trial.once { Duration::ZERO } else { started.elapsed() };
         }
         results.rounds.push(round);
+        save(&rig, &rows, &results)?;
+        if Instant::now() + repeated > end {
+            break;
+        }
     }
-    let tables = report::tables(&rig, &rows, &results);
-    println!("{tables}");
-    let save = |name: &str, content: String| {
-        let path = rig.directory.join(name);
-        std::fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))
-    };
-    save("results.md", tables)?;
-    save("results.json", format!("{:#}\n", report::json(&rig, &rows, &results)))?;
-    if let Some(costs) = weirline::costs(&|name| results.median(name)) {
-        save("costs.json", format!("{costs:#}\n"))?;
-    }
-    for (name, drawing) in plot::all(&results)? {
-        save(name, drawing)?;
-    }
+    println!("{}", report::tables(&rig, &rows, &results));
     eprintln!("The results are in {}.", rig.directory.display());
     ensure!(failures == 0, "{failures} trials failed");
     Ok(())
+}
+
+/// After each round, so that a run that is cut short leaves what it has.
+fn save(rig: &Rig, rows: &[&rows::Row], results: &Results) -> anyhow::Result<()> {
+    let mut files = plot::all(results)?;
+    files.push(("results.md", report::tables(rig, rows, results)));
+    files.push(("results.json", format!("{:#}\n", report::json(rig, rows, results))));
+    files.extend(weirline::costs(&|name| results.median(name)).map(|costs| ("costs.json", format!("{costs:#}\n"))));
+    files.into_iter().try_for_each(|(name, content)| {
+        let path = rig.directory.join(name);
+        std::fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))
+    })
 }

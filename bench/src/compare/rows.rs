@@ -101,9 +101,13 @@ const INGEST: Base = Largest(&["ingest.mb_per_s"]);
 const ROWS: &[Row] = &[
     row("ingest", "Ingest / the bare sink", "ingest.mb_per_s", Largest(&["sink.mb_per_s"]), AtLeast(0.8)),
     row("ingest", "Ingest / the bare disk", "ingest.mb_per_s", Largest(&["disk.mb_per_s"]), Shown),
+    row("ingest", "Ingest for each CPU second / the bare sink's", "sink.cpu_ms_per_mb",
+        Largest(&["ingest.cpu_ms_per_mb"]), Shown),
     row("ingest", "Ingest / Iggy's better encrypted transport", "ingest.mb_per_s",
         Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s"]), AtLeast(2.5)),
     row("ingest", "Ingest / Iggy without encryption", "ingest.mb_per_s", Largest(&["iggy-plain.mb_per_s"]), Shown),
+    row("ingest", "CPU a byte / Iggy's better encrypted transport", "ingest.cpu_ms_per_mb",
+        Smallest(&["iggy-quic.cpu_ms_per_mb", "iggy-tls.cpu_ms_per_mb"]), Shown),
     row("small", "Ingest, 128 B / Iggy", "small.events_per_s",
         Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s"]), AtLeast(3.0)),
     row("consume", "Consume / Iggy over QUIC", "consume.mb_per_s", Largest(&["iggy-quic.consume_mb_per_s"]), AtLeast(2.0)),
