@@ -2,7 +2,7 @@
 //!
 //! It never goes on with a part of the metadata, so damage can delete no topic: it copies the whole again, or it stops.
 
-use weirline_replica::Group;
+use weirline_replica::{Group, Status};
 use weirline_store::Log;
 
 use crate::cluster::StartError;
@@ -22,7 +22,7 @@ impl Shard {
         } else {
             "the metadata log is missing".to_owned()
         };
-        if self.settings.cluster_or_alone().seeds.keys().all(|&seed| seed == self.address.node) {
+        if !self.has_other_seeds() {
             let cause =
                 format!("{cause}, and no other seed has a copy; see `weirline log repair`, or restore a backup");
             return Err(StartError::storage(&directory, cause));
@@ -31,11 +31,20 @@ impl Shard {
         Ok(true)
     }
 
+    fn has_other_seeds(&self) -> bool {
+        self.settings.cluster_or_alone().seeds.keys().any(|&seed| seed != self.address.node)
+    }
+
     /// Ends when the replica has a fault that no peer can mend.
     pub(crate) async fn metadata_failure(&self, group: &Group) -> StartError {
-        let may_be_helped = || self.settings.cluster.is_some() && group.awaits_checkpoint();
+        // Damage among the founder's first entries hides that there are other members, until one of them calls.
+        let hides_members = || {
+            let Status { recovering, voters, .. } = group.status();
+            recovering && voters.len() <= 1 && self.has_other_seeds() && !group.has_failed_write()
+        };
+        let may_be_helped = || self.settings.cluster.is_some() && (group.awaits_checkpoint() || hides_members());
         if let Some(cause) = group.fault().filter(|_| may_be_helped()) {
-            tracing::warn!(%cause, "waiting for another node's checkpoint of the metadata");
+            tracing::warn!(%cause, "waiting for another node's copy of the metadata");
         }
         self.metadata.host.changed.until(|| group.fault().is_some() && !may_be_helped()).await;
         StartError::storage(&self.metadata_directory(), group.fault().unwrap_or_default())

@@ -19,6 +19,7 @@ const SCHEMAS: &[&str] = &[
     include_str!("events.json"),
     include_str!("subscriptions.json"),
     include_str!("deliveries.json"),
+    include_str!("agents.json"),
 ];
 const PARAMETERS: &str = include_str!("parameters.json");
 const EVENT_HEADERS: [&str; 6] = ["ce-specversion", "ce-id", "ce-source", "ce-type", "ce-subject", "ce-partitionkey"];

@@ -148,6 +148,8 @@ fn a_task_keeps_its_events_while_it_changes_and_then_expires_with_its_push_subsc
     assert_eq!(pushing(), 1);
 
     assert_eq!(world.finish(watch).unwrap(), Err(TaskError::NoSuchTask));
+    // The workers' cursor passes the reports only while somebody pulls.
+    assert!(rig.try_pull(500).is_none());
     world.run_for(Duration::from_secs(3));
     assert_eq!((pushing(), rig.stored(TOPIC, &id).len()), (0, 0));
     rig.publish(vec![run.status("COMPLETED")]);

@@ -86,3 +86,17 @@ fn full_disk_refuses_publishes_keeps_the_metadata_going_and_resumes() {
     world.run_for(Duration::from_secs(1));
     assert_eq!(publish(&world, 1, large()).unwrap()[0].offset.0, 1);
 }
+
+#[test]
+fn founder_whose_first_metadata_entry_is_damaged_gets_it_from_the_others() {
+    let world = World::builder(3).nodes(3).start();
+    put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+    publish(&world, 1, vec![event("first")]).unwrap();
+    world.node(1).crash();
+    let (disk, path) = (world.node(1).disk(), PathBuf::from("/data/metadata/000000000001-0.log"));
+    let name = disk.content(&path).unwrap().windows(9).position(|window| window == b"simulated").unwrap();
+    assert!(disk.flip_bit(&path, name as u64, 0));
+    world.node(1).start();
+    world.wait_until_ready();
+    assert_eq!(stored_ids(&world, 1), ["first"]);
+}
