@@ -18,7 +18,7 @@ use crate::output;
 
 /// The memory for unanswered events, divided among the producers, and for prefetch, divided among the consumers.
 const BUFFER_BYTES: usize = 32 << 20;
-const SMALLEST_BUFFER_BYTES: usize = 256 << 10;
+const SMALLEST_BUFFER_BYTES: usize = 64 << 10;
 const PREFETCH_EVENTS: u32 = 16_384;
 const CONNECTING_AT_ONCE: usize = 64;
 
