@@ -18,7 +18,7 @@ use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
 
 /// Its generator runs for a volume and not for a time. These rates turn the one into the other.
 const EXPECTED_BYTES_PER_S: f64 = 300e6;
-const EXPECTED_SINGLES_PER_S: f64 = 4_000.0;
+const EXPECTED_SINGLES_PER_S: f64 = 2_000.0;
 const BATCH_BYTES: u32 = 1_024_000;
 /// For latency: the time of a batch's first event stands for all of them.
 const PACED_BATCH_EVENTS: u32 = 250;
@@ -66,6 +66,8 @@ struct Side {
     events: f64,
     /// Over the time of the slowest actor. The generator's own total adds up rates that did not hold at once.
     events_per_s: f64,
+    /// The measured time of all actors together.
+    actor_seconds: f64,
     summary: Value,
     cpu: Duration,
 }
@@ -124,13 +126,14 @@ impl<'a> Server<'a> {
         let summary = groups.map(|group| &group["summary"]).find(|summary| summary["kind"] == side);
         let summary = summary.with_context(|| format!("its report has no {side}"))?.clone();
         let actors = report["individual_metrics"].as_array().into_iter().flatten().map(|actor| &actor["summary"]);
-        let (mut events, mut seconds) = (0.0, 0.0);
+        let (mut events, mut longest, mut actor_seconds) = (0.0, 0.0, 0.0);
         for actor in actors.filter(|actor| actor["actor_kind"].as_str() == side.strip_suffix('s')) {
             events += number(actor, "total_messages")?;
-            seconds = number(actor, "total_time_secs")?.max(seconds);
+            let seconds = number(actor, "total_time_secs")?;
+            (longest, actor_seconds) = (seconds.max(longest), actor_seconds + seconds);
         }
         ensure!(events > 0.0, "its {side} moved nothing");
-        Ok(Side { events, events_per_s: events / seconds, summary, cpu })
+        Ok(Side { events, events_per_s: events / longest, actor_seconds, summary, cpu })
     }
 
     fn publish(&self, size: u32) -> anyhow::Result<Side> {
@@ -158,11 +161,10 @@ pub(super) fn small(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> 
 /// Producers that each send one event and wait for its answer.
 pub(super) fn singles(rig: &Rig, transport: Transport, producers: u32) -> anyhow::Result<Figures> {
     let events = EXPECTED_SINGLES_PER_S * rig.duration.as_secs_f64();
-    // The warm-up lets all of them log in. They then run to one common end, so their rates do add up.
-    let words = format!("-w 2s balanced-producer -p {producers} -a {PARTITIONS}");
+    // Each starts its clock when its own warm-up ends, so that must outlast the logins of all the others.
+    let words = format!("-w 4s balanced-producer -p {producers} -a {PARTITIONS}");
     let side = Server::start(rig, transport)?.bench(EVENT_BYTES, 1, events, &words, "producers")?;
-    let events_per_s = number(&side.summary, "total_throughput_messages_per_second")?;
-    Ok([vec![("events_per_s", events_per_s)], side.latencies()?].concat())
+    Ok([vec![("events_per_s", side.events / side.actor_seconds * f64::from(producers))], side.latencies()?].concat())
 }
 
 /// From a batch's actual send time to its delivery.
