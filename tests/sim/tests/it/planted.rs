@@ -4,10 +4,14 @@ use std::cell::Cell;
 use std::thread::LocalKey;
 use std::time::Duration;
 
+use serde_json::json;
+use weirline_core::delivery::{SettleStatus, Settlement};
 use weirline_meta::delivery::planted::{RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
-use weirline_sim::history::Breach;
+use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
+use weirline_sim::{Weather, World};
 
+use crate::delivery::client::{Client, events, ranges};
 use crate::seeds::passes;
 
 /// Far more than any of them needs. The search keeps the tests true when a change of the code shifts every trace.
@@ -25,11 +29,11 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan
 }
 
-fn with_switch(switch: &'static LocalKey<Cell<bool>>, plan: &Plan) -> Report {
+fn with_switch<T>(switch: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> T) -> T {
     switch.set(true);
-    let report = run(plan);
+    let result = work();
     switch.set(false);
-    report
+    result
 }
 
 /// Some plan shows `breach` with the bug, and nothing without it.
@@ -47,10 +51,46 @@ fn acknowledging_before_the_sync_loses_an_event() {
     is_caught(Breach::AcknowledgedEventLost, plans, with_bug);
 }
 
+/// What the checker finds when an ack is held up on the wire until another node has its cursor and delivers again.
+/// Random faults line that up too seldom for a quick test.
+fn breaches_of_an_ack_that_outlives_its_lease() -> Vec<Breach> {
+    let world = World::builder(8).nodes(3).start();
+    let client = Client::new(&world, json!({"partitions": 1}), json!({}));
+    client.publish(events(0..1, "e"));
+    let pull = |node| {
+        let (asked, range) = (world.now(), ranges(&client.at(node).pull())[0]);
+        let (cursor, epoch) = (Cursor { subscriber: 0, partition: 0 }, range.cursor.epoch.0);
+        let id = DeliveryId { cursor, offset: range.offset.0, epoch, replay: 0, attempt: range.attempt };
+        (range, Delivery { id, found: Found { event: 0, digest: 0 }, asked, received: world.now(), process: (node, 1) })
+    };
+    let (range, first) = pull(3);
+    world.set_weather(Weather { cuts_hold_frames: true, ..Weather::default() });
+    world.split(&[3]);
+    let (began, ack) = (world.now(), client.at(3).start_settle(&[range], Settlement::Ack));
+    world.run_for(Duration::from_millis(3_500));
+    let (_, second) = pull(1);
+    world.heal();
+    let outcome = match world.finish(ack).unwrap().as_deref() {
+        Ok([SettleStatus::Ok]) => Outcome::Done(world.now(), ()),
+        Ok(_) => Outcome::Refused,
+        Err(_) => Outcome::Unknown,
+    };
+    let history = History {
+        topics: vec![Topic::default()],
+        subscribers: vec![Subscriber { max_attempts: 6, ..Subscriber::default() }],
+        events: vec![Event::default()],
+        publishes: vec![Publish { event: 0, began: Duration::ZERO, outcome: Outcome::Unknown }],
+        acks: vec![Ack { id: first.id, node: Some(3), began, outcome }],
+        deliveries: vec![first, second],
+        ..History::default()
+    };
+    history.check().iter().map(|violation| violation.breach).collect()
+}
+
 #[test]
 fn skipping_the_epoch_check_confirms_an_ack_that_does_not_hold() {
-    let plans = |seed| Plan { seeks: true, ..plan(seed, 3, &[Fault::Pause, Fault::Split, Fault::Delay]) };
-    is_caught(Breach::DeliveredAfterAck, plans, |plan| with_switch(&SKIP_EPOCH_CHECK, plan));
+    assert_eq!(breaches_of_an_ack_that_outlives_its_lease(), []);
+    assert_eq!(with_switch(&SKIP_EPOCH_CHECK, breaches_of_an_ack_that_outlives_its_lease), [Breach::DeliveredAfterAck]);
 }
 
 #[test]
@@ -60,5 +100,5 @@ fn retiring_before_the_dead_letter_is_written_loses_an_event() {
         plan.topics[0].subscriptions.iter_mut().for_each(|subscription| subscription.max_attempts = 1);
         plan
     };
-    is_caught(Breach::NeitherSettledNorDead, plans, |plan| with_switch(&RETIRE_BEFORE_DEAD_LETTER, plan));
+    is_caught(Breach::NeitherSettledNorDead, plans, |plan| with_switch(&RETIRE_BEFORE_DEAD_LETTER, || run(plan)));
 }

@@ -1,6 +1,6 @@
 //! Delivery through the whole engine: on one node, through crashes, and among three.
 
-mod client;
+pub mod client;
 mod crashes;
 mod leases;
 mod subscriptions;
