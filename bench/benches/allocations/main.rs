@@ -22,14 +22,14 @@ const DATA_BYTES: usize = 1024;
 /// As many as fit into one of the SDK's batches.
 const BATCH_EVENTS: usize = 240;
 
-/// What one side may cost for each batch. The copies are those that `docs/architecture.md` names, and a little more.
+/// What one side may cost for each batch. The copies are those that `docs/performance.md` names, and a little more.
 struct Bound {
     allocations: f64,
     copies: f64,
 }
 
-const PUBLISH: [Bound; 2] = [Bound { allocations: 600.0, copies: 3.3 }, Bound { allocations: 600.0, copies: 3.3 }];
-const CONSUME: [Bound; 2] = [Bound { allocations: 600.0, copies: 2.3 }, Bound { allocations: 600.0, copies: 2.3 }];
+const PUBLISH: [Bound; 2] = [Bound { allocations: 100.0, copies: 4.3 }, Bound { allocations: 100.0, copies: 3.3 }];
+const CONSUME: [Bound; 2] = [Bound { allocations: 150.0, copies: 2.3 }, Bound { allocations: 100.0, copies: 2.3 }];
 
 /// Prints what was counted since the last call, and tells whether it is within the bounds.
 fn report(work: &str, batch: &Batch, batches: usize, bounds: [Bound; 2]) -> bool {
