@@ -1,16 +1,15 @@
 //! The comparison runs from end to end. What it measures here, on an unoptimised build, is not looked at.
 
-use std::process::Command;
-
+use clap::Parser;
 use serde_json::Value;
+use weirline_bench::compare::{self, Arguments};
 
 #[test]
 fn the_comparison_fills_its_rows_and_leaves_only_its_results() {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let mut compare = Command::new(env!("CARGO_BIN_EXE_compare"));
-    compare.args(["--rows", "single,small", "--rounds", "1", "--seconds", "1", "--weirline"]);
-    let output = compare.arg(weirline_e2e::binary()).arg("--directory").arg(directory.path()).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let (binary, path) = (weirline_e2e::binary().to_str().unwrap(), directory.path().to_str().unwrap());
+    let options = "compare --rows single,small --rounds 1 --seconds 1".split(' ');
+    compare::run(&Arguments::parse_from(options.chain(["--weirline", binary, "--directory", path]))).unwrap();
 
     let results: Value =
         serde_json::from_slice(&std::fs::read(directory.path().join("results.json")).unwrap()).unwrap();

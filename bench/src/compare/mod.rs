@@ -56,7 +56,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(10..))]
     backlog_mb: u32,
 
-    /// The weirline binary [default: the one beside this program]
+    /// The weirline binary [default: the one built with this program]
     #[arg(long, env = "WEIRLINE_BINARY", value_name = "FILE")]
     weirline: Option<PathBuf>,
 

@@ -27,7 +27,7 @@ impl Rig {
         let cpus = weirline_io::allowed_cpus()?;
         let directory = &arguments.directory;
         std::fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
-        let beside = std::env::current_exe()?.with_file_name("weirline");
+        let beside = std::env::current_exe()?.with_file_name("../weirline");
         let iggy = arguments.iggy.as_deref().map(|directory| {
             program(&directory.join("iggy-server")).and(program(&directory.join("iggy-bench")))?;
             anyhow::Ok(directory.canonicalize()?)

@@ -108,3 +108,10 @@ fn planted_broken_links_are_found() {
         ["docs/a.md links to missing.md", "README.md links to docs/a.md#gone", "README.md does not link to docs/b.md"]
     );
 }
+
+#[test]
+fn only_one_package_has_a_binary_so_that_cargo_install_needs_no_name() {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    let output = cargo.args(["metadata", "--offline", "--no-deps", "--format-version=1"]).output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches(r#""kind":["bin"]"#).count(), 1);
+}
