@@ -118,6 +118,16 @@ impl Member {
 }
 
 impl State {
+    /// Whether `node` is a member that has a session.
+    pub fn is_live(&self, node: NodeId) -> bool {
+        self.members.get(&node).is_some_and(|member| member.session.is_some())
+    }
+
+    /// The members that have a session, in the order of their ids.
+    pub fn live_nodes(&self) -> Vec<NodeId> {
+        self.members.values().filter(|member| member.session.is_some()).map(|member| member.id).collect()
+    }
+
     pub(crate) fn join(&mut self, node: NodeId, disk: Disk, profile: Profile) -> Result<Outcome, Refusal> {
         self.check_versions(node, profile.format_versions)?;
         if self.retired_disks.contains(&disk.metadata) {

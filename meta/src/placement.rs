@@ -74,7 +74,7 @@ pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<N
 /// The next reassignments, as `(group, version, nodes)`; none once all is balanced.
 pub fn moves(state: &State) -> Vec<(GroupId, u32, Vec<NodeId>)> {
     let mut loads = Loads::of(state);
-    let is_up = |node: &NodeId| state.members.get(node).is_some_and(|member| member.session.is_some());
+    let is_up = |node: &NodeId| state.is_live(*node);
     // A move that waits for a node that is down copies nothing, so it holds no other back.
     let mut copying = state.topics.partitions().filter(|(_, _, p)| p.moving && p.nodes().iter().all(is_up)).count();
     let mut moves = Vec::new();

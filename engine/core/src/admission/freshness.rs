@@ -102,9 +102,7 @@ impl Shard {
     }
 
     pub(super) fn live_first_cores(&self) -> Vec<Address> {
-        let state = self.state();
-        let live = state.members.values().filter(|member| member.session.is_some());
-        live.map(|member| Address { node: member.id, core: FIRST_CORE }).collect()
+        self.state().live_nodes().into_iter().map(|node| Address { node, core: FIRST_CORE }).collect()
     }
 
     pub(super) async fn apply_on_all_cores(self: &Rc<Self>, index: u64) {

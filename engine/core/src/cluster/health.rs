@@ -122,7 +122,7 @@ impl Shard {
 
     /// The nodes that answered, and what the newest leader of each log says.
     async fn survey(self: &Rc<Self>) -> (BTreeSet<NodeId>, BTreeMap<GroupId, Led>) {
-        let live: Vec<NodeId> = self.state().members.values().filter(|m| m.session.is_some()).map(|m| m.id).collect();
+        let live = self.state().live_nodes();
         let ask = |&node: &NodeId| self.call_within(Address { node, core: FIRST_CORE }, Request::Survey, PATIENCE);
         let (mut answered, mut all) = (BTreeSet::new(), Vec::new());
         for (&node, answer) in live.iter().zip(join_all(live.iter().map(ask)).await) {

@@ -65,7 +65,7 @@ fn next_step(shard: &Shard, group: &Group) -> Option<Command> {
     let state = shard.state();
     if !state.is_formed() {
         let seeds = &state.cluster.as_ref()?.seeds;
-        let all_in = seeds.iter().all(|seed| state.members.get(seed).is_some_and(|member| member.session.is_some()));
+        let all_in = seeds.iter().all(|&seed| state.is_live(seed));
         return (all_in && voters_right)
             .then(|| Command::Form { dead_letter_nodes: placement::for_new_topic(&state, 1, 3).remove(0) });
     }

@@ -82,19 +82,19 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
     out.gauge("metadata_leader", "1 while this node is taken to lead the metadata log")
         .add((shard.leader_of(GroupId::METADATA) == Some(me)).into());
 
-    let is_live = |node| state.members.get(&node).is_some_and(|member| member.session.is_some());
-    let live = state.members.keys().filter(|&&node| is_live(node)).count();
+    let live = state.live_nodes().len();
     let nodes = out.gauge("cluster_nodes", "Members of the cluster, by whether their sessions are being renewed");
     nodes.with(&[("state", "up")], live as u64);
     nodes.with(&[("state", "down")], (state.members.len() - live) as u64);
 
     let (mut under_replicated, mut offline) = (0, 0);
     for (_, _, partition) in state.topics.partitions() {
-        let whole = partition.replicas.iter().filter(|replica| replica.filled && is_live(replica.id.node)).count();
+        let whole =
+            partition.replicas.iter().filter(|replica| replica.filled && state.is_live(replica.id.node)).count();
         // A replica on its way out still votes, and one that is being filled does not yet.
         let voters = || partition.holders().filter(|replica| replica.filled);
         under_replicated += u64::from(whole < partition.replicas.len());
-        offline += u64::from(voters().filter(|replica| is_live(replica.id.node)).count() * 2 <= voters().count());
+        offline += u64::from(voters().filter(|replica| state.is_live(replica.id.node)).count() * 2 <= voters().count());
     }
     out.gauge("under_replicated_partitions", "Partitions of the cluster with a replica that is down or being filled")
         .add(under_replicated);

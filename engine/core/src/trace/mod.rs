@@ -131,8 +131,7 @@ impl Shard {
         most: usize,
         end: Duration,
     ) -> Result<Found, Problem> {
-        let is_live =
-            |node| node == self.address.node || self.state().members.get(&node).is_some_and(|it| it.session.is_some());
+        let is_live = |node| node == self.address.node || self.state().is_live(node);
         if !self.holders_of(group).iter().any(|holder| is_live(holder.node)) {
             return Err(Problem::unavailable("every node that holds it is down"));
         }
