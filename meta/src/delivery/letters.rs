@@ -16,8 +16,7 @@ impl State {
     }
 
     pub(crate) fn dead_letter_pointers(&self) -> impl Iterator<Item = Offset> {
-        let subscribers = self.subscriptions().flat_map(|subscription| subscription.subscribers.values());
-        subscribers.flat_map(|subscriber| &subscriber.cursors).flat_map(|cursor| {
+        self.cursors().flat_map(|cursor| {
             let letters = cursor.dead_letters.values().map(|letter| letter.stored_at);
             letters.chain(cursor.replays.values().map(|replay| replay.stored_at))
         })

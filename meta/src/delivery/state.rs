@@ -97,6 +97,12 @@ impl State {
         self.subscription(key.subscription)?.subscribers.get(&key.subscriber)
     }
 
+    /// Every cursor of every subscriber.
+    pub fn cursors(&self) -> impl Iterator<Item = &Cursor> {
+        let subscribers = self.subscriptions().flat_map(|subscription| subscription.subscribers.values());
+        subscribers.flat_map(|subscriber| &subscriber.cursors)
+    }
+
     pub fn cursor(&self, id: CursorId) -> Option<&Cursor> {
         self.subscriber(id.key)?.cursors.get(id.partition.0 as usize)
     }

@@ -173,8 +173,7 @@ impl Shard {
             findings.add_log(|| self.name_of(group), led.get(&group), &replicas, moving);
         }
 
-        let subscribers = state.delivery.subscriptions().flat_map(|subscription| subscription.subscribers.values());
-        for lease in subscribers.flat_map(|subscriber| &subscriber.cursors).filter_map(|cursor| cursor.lease) {
+        for lease in state.delivery.cursors().filter_map(|cursor| cursor.lease) {
             findings.change(lease.node, |node| node.leases += 1);
         }
         let Findings { nodes, mut causes, unlisted } = findings;

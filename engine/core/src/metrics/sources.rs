@@ -100,8 +100,7 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
         .add(under_replicated);
     out.gauge("offline_partitions", "Partitions of the cluster without a live majority").add(offline);
 
-    let subscribers = state.delivery.subscriptions().flat_map(|subscription| subscription.subscribers.values());
-    let leases = subscribers.flat_map(|subscriber| &subscriber.cursors).filter_map(|cursor| cursor.lease);
+    let leases = state.delivery.cursors().filter_map(|cursor| cursor.lease);
     out.gauge("leases", "Cursors whose lease this node holds").add(leases.filter(|it| it.node == me).count() as u64);
 }
 
