@@ -1,0 +1,105 @@
+//! What a tenant can be limited in, and the limits that the metadata itself enforces.
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{SubscriptionId, TenantId, TopicId};
+
+use crate::delivery::{SINK_SUBSCRIBER, Subscription};
+use crate::{Refusal, SYSTEM_TENANT, State, TenantRefusal};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Quota {
+    PublishEventsPerS,
+    PublishBytesPerS,
+    Connections,
+    Topics,
+    Partitions,
+    Subscriptions,
+    StoredBytes,
+    Subscribers,
+}
+
+impl Quota {
+    pub const ALL: [Quota; 8] = [
+        Quota::PublishEventsPerS,
+        Quota::PublishBytesPerS,
+        Quota::Connections,
+        Quota::Topics,
+        Quota::Partitions,
+        Quota::Subscriptions,
+        Quota::StoredBytes,
+        Quota::Subscribers,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Quota::PublishEventsPerS => "publish_events_per_s",
+            Quota::PublishBytesPerS => "publish_bytes_per_s",
+            Quota::Connections => "connections",
+            Quota::Topics => "topics",
+            Quota::Partitions => "partitions",
+            Quota::Subscriptions => "subscriptions",
+            Quota::StoredBytes => "stored_bytes",
+            Quota::Subscribers => "subscribers",
+        }
+    }
+}
+
+/// A quota that stands in the way of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("the tenant's quota of {limit} is used up (quotas.{})", quota.name())]
+pub struct Exceeded {
+    pub tenant: TenantId,
+    pub quota: Quota,
+    pub limit: u64,
+}
+
+impl State {
+    /// How much of a quota a tenant uses, for the quotas that the metadata can count.
+    pub fn counted(&self, tenant: TenantId, quota: Quota) -> Option<u64> {
+        let topics = self.topics.of_tenant(tenant);
+        match quota {
+            Quota::Topics => Some(topics.count() as u64),
+            Quota::Partitions => Some(topics.map(|topic| u64::from(topic.partition_count())).sum()),
+            Quota::Subscriptions => Some(topics.map(|topic| self.delivery.of_topic(topic.id).count() as u64).sum()),
+            Quota::Subscribers => {
+                let names = topics.flat_map(|topic| self.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
+                Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
+            }
+            _ => None,
+        }
+    }
+
+    fn check_room(&self, tenant: TenantId, quota: Quota, more: u64) -> Result<(), Refusal> {
+        match self.tenants.limit(tenant, quota) {
+            Some(limit) if self.counted(tenant, quota).unwrap_or(0) + more > limit => {
+                Err(Refusal::Quota(Exceeded { tenant, quota, limit }))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_new_topic(&self, tenant: TenantId, partitions: usize) -> Result<(), Refusal> {
+        if tenant != SYSTEM_TENANT && self.tenants.get(tenant).is_none() {
+            return Err(Refusal::Tenant(TenantRefusal::NoSuchTenant));
+        }
+        self.check_room(tenant, Quota::Topics, 1)?;
+        self.check_room(tenant, Quota::Partitions, partitions as u64)
+    }
+
+    pub(crate) fn check_subscription(&self, topic: TopicId, name: &str) -> Result<(), Refusal> {
+        match self.topics.get(topic).filter(|_| self.delivery.named(topic, name).is_none()) {
+            Some(topic) => self.check_room(topic.tenant, Quota::Subscriptions, 1),
+            None => Ok(()),
+        }
+    }
+
+    /// A sink's own subscriber comes with its subscription, and is not counted.
+    pub(crate) fn check_subscriber(&self, subscription: SubscriptionId, name: &str) -> Result<(), Refusal> {
+        let is_new = |found: &&Subscription| name != SINK_SUBSCRIBER && !found.subscriber_names.contains_key(name);
+        match self.delivery.subscription(subscription).filter(is_new).and_then(|found| self.topics.get(found.topic)) {
+            Some(topic) => self.check_room(topic.tenant, Quota::Subscribers, 1),
+            None => Ok(()),
+        }
+    }
+}
