@@ -23,7 +23,7 @@ const BURST: Duration = Duration::from_secs(1);
 const REFUSAL_DELAY: Duration = Duration::from_millis(50);
 /// The advice for a quota that only the tenant's own action frees.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-const RATES: [Quota; 2] = [Quota::PublishEventsPerS, Quota::PublishBytesPerS];
+pub(super) const RATES: [Quota; 2] = [Quota::PublishEventsPerS, Quota::PublishBytesPerS];
 
 /// Events and bytes, in the order of [`RATES`].
 pub(super) type Spending = BTreeMap<TenantId, [u64; 2]>;

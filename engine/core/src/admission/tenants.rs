@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 use weirline_meta::{Command, Outcome, Quota, Tenant, TenantCommand};
 
+use super::quota::RATES;
 use super::{Context, Rule, check_name};
 use crate::rpc::unexpected;
 use crate::shard::{FIRST_CORE, Shard};
@@ -80,7 +81,7 @@ impl Engine {
         let shard = &self.shard;
         shard.permit(context, Rule::Operator)?;
         check_name("tenant", name)?;
-        for rate in [Quota::PublishEventsPerS, Quota::PublishBytesPerS] {
+        for rate in RATES {
             if quotas.get(&rate) == Some(&Some(0)) {
                 return Err(Problem::invalid(format!(
                     "quotas.{} must be at least 1, or null for no limit",
