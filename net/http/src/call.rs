@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::rc::Rc;
 use std::str::FromStr;
 
+use bytes::Bytes;
 use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -88,9 +89,14 @@ impl Call {
 
     /// The body as JSON, whatever its `Content-Type` says: `curl -d` calls it a form.
     pub(crate) async fn json<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
+        json::parse(&self.json_text().await?)
+    }
+
+    /// The body as it came, within the limit for JSON.
+    pub(crate) async fn json_text(&mut self) -> Result<Bytes, Fault> {
         let bytes = self.application.settings.json_bytes;
         let limit = Limit { bytes, setting: "http.json_bytes", always_reserve: false };
-        json::parse(&self.upload.read(&self.application.engine, limit).await?)
+        self.upload.read(&self.application.engine, limit).await
     }
 
     /// To be called before fetching events, so that clients that do not read cannot pile them up in memory.

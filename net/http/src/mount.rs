@@ -16,7 +16,6 @@ use weirline_core::{Context, Problem};
 use crate::answer::{self, Answer};
 use crate::call::Call;
 use crate::fault::{Fault, Kind};
-use crate::upload::Limit;
 
 /// A mounted adapter's answer. Its body is polled only while the client keeps up, and dropped when the client leaves.
 pub type Mounted = LocalBoxFuture<'static, Result<Response<LocalBoxStream<'static, Vec<u8>>>, Problem>>;
@@ -27,8 +26,7 @@ pub type Mount = Rc<dyn Fn(Context, String, Request<Bytes>) -> Mounted>;
 pub(crate) async fn forward(call: &mut Call) -> Result<Answer, Fault> {
     call.check_room_for_events()?;
     let application = call.application.clone();
-    let limit = Limit { bytes: application.settings.json_bytes, setting: "http.json_bytes", always_reserve: false };
-    let mut request = Request::from_parts(call.head.clone(), call.upload.read(&application.engine, limit).await?);
+    let mut request = Request::from_parts(call.head.clone(), call.json_text().await?);
     *request.uri_mut() =
         absolute(call).ok_or_else(|| Fault::new(Kind::MalformedRequest, "the request needs a valid Host"))?;
     let response = (application.mount)(call.context().clone(), call.name("agent").into_owned(), request).await?;
