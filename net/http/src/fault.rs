@@ -64,6 +64,10 @@ fn code_and_status(code: Code) -> (&'static str, u16) {
     (code.name(), code.http_status())
 }
 
+pub(crate) fn title_of(status: u16) -> &'static str {
+    StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or("Error")
+}
+
 /// Every code that a problem can carry, with its status.
 pub(crate) fn codes() -> std::collections::BTreeSet<(&'static str, u16)> {
     Code::ALL.iter().copied().map(code_and_status).chain(Kind::ALL.map(Kind::code_and_status)).collect()
@@ -105,7 +109,7 @@ impl Fault {
                 ..detail.ceil_char_boundary(detail.len() - DETAIL_BYTES / 2);
             detail.replace_range(cut, "...");
         }
-        let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or("Error");
+        let title = title_of(status);
         let document =
             Document { title, status, code, detail, index: None, location: None, outcome: None, results: None };
         Fault { document: Box::new(document), headers: Vec::new() }

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeMap;
 
-use http::StatusCode;
 use serde_json::{Map, Value, json};
 use weirline_record::http::{BATCH_TYPE, STRUCTURED_TYPE};
 
@@ -163,7 +162,7 @@ fn problem_responses() -> Map<String, Value> {
             429 | 503 => json!({"Retry-After": header("Seconds to wait.", "integer")}),
             _ => json!({}),
         };
-        let title = StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()).unwrap_or("Error");
+        let title = fault::title_of(status);
         let response = json!({
             "description": format!("{title}: `{}`", codes.join("`, `")),
             "headers": headers,
