@@ -30,7 +30,7 @@ pub(crate) struct Transport {
 impl Transport {
     pub fn new(ca_file: Option<&Path>, identity: Option<Identity>) -> Result<Transport, Error> {
         let mut transport = Transport {
-            provider: crypto_provider(),
+            provider: weirline_wire::crypto_provider(),
             authorities: Vec::new(),
             roots: None,
             identity,
@@ -112,13 +112,6 @@ impl Transport {
             if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
         Ok(place.insert(crate::bind_endpoint(any)?).clone())
     }
-}
-
-/// AES-128 comes first: it is the cipher that every QUIC end has, and it takes fewer rounds for each byte.
-fn crypto_provider() -> Arc<CryptoProvider> {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
-    Arc::new(provider)
 }
 
 fn transport_config(purpose: Purpose) -> TransportConfig {

@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 mod client_frame;
+#[cfg(feature = "crypto")]
+mod crypto;
 mod deliver;
 mod failure;
 mod fields;
@@ -16,6 +18,8 @@ mod server_frame;
 mod train;
 
 pub use client_frame::ClientFrame;
+#[cfg(feature = "crypto")]
+pub use crypto::crypto_provider;
 pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Settlement, Status};
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};

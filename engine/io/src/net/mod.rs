@@ -9,5 +9,6 @@ mod udp;
 pub(crate) use bind::UDP_BUFFER_BYTES;
 pub use bind::{bind_tcp, bind_udp, bind_udp_range};
 pub use quic::QuicSettings;
-pub use stream::{HyperTimer, Stream, crypto_provider};
+pub use stream::{HyperTimer, Stream};
 pub use tcp::{TcpListener, TcpStream, resolve};
+pub use weirline_wire::crypto_provider;

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use futures_util::{AsyncRead, AsyncWrite};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::TcpStream;
@@ -16,14 +15,6 @@ use crate::{Sleep, sleep};
 
 /// The most that one TLS record holds, and so the most that is worth zeroing before a read.
 const TLS_RECORD_BYTES: usize = 16 << 10;
-
-/// The cryptography behind every TLS and QUIC configuration.
-pub fn crypto_provider() -> Arc<CryptoProvider> {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    // Every TLS 1.3 end has AES-128, and it takes fewer rounds for each byte.
-    provider.cipher_suites.sort_by_key(|suite| suite.suite() != rustls::CipherSuite::TLS13_AES_128_GCM_SHA256);
-    Arc::new(provider)
-}
 
 /// A connection for hyper. Handshakes have no deadline of their own: the caller sets one.
 pub struct Stream(Transport);
