@@ -103,8 +103,10 @@ impl Replica {
     /// Fences the replica if no copy is to be had. An entry that is not known to be committed gets some time, in
     /// which a leader may replace it.
     fn judge_damage(&mut self) {
-        let Some((range, damage)) = self.wanted().filter(|_| self.repair.fault.is_none()) else { return };
         let all_denied = self.others().iter().all(|id| self.repair.without_copy.contains(id));
+        // Replay brings in the members one by one, and each may have a copy.
+        self.repair.fault.take_if(|_| !all_denied);
+        let Some((range, damage)) = self.wanted().filter(|_| self.repair.fault.is_none()) else { return };
         let is_overdue = self.repair.ticks > 4 * self.hub.settings.election_ticks;
         let is_certain = !self.members.voters.is_empty() && range.start <= self.raft.raft_log.committed;
         if all_denied && (is_certain || is_overdue || self.is_sole_voter()) {

@@ -88,15 +88,23 @@ fn full_disk_refuses_publishes_keeps_the_metadata_going_and_resumes() {
 }
 
 #[test]
-fn founder_whose_first_metadata_entry_is_damaged_gets_it_from_the_others() {
-    let world = World::builder(3).nodes(3).start();
-    put_topic(&world, 1, json!({"partitions": 1})).unwrap();
-    publish(&world, 1, vec![event("first")]).unwrap();
-    world.node(1).crash();
-    let (disk, path) = (world.node(1).disk(), PathBuf::from("/data/metadata/000000000001-0.log"));
-    let name = disk.content(&path).unwrap().windows(9).position(|window| window == b"simulated").unwrap();
-    assert!(disk.flip_bit(&path, name as u64, 0));
-    world.node(1).start();
-    world.wait_until_ready();
-    assert_eq!(stored_ids(&world, 1), ["first"]);
+fn founder_whose_first_metadata_entries_are_damaged_gets_them_from_the_others() {
+    // The cluster's name is in the first entry, before any other member is named, and the attribute in a late one.
+    for places in [&["simulated"][..], &["lateattribute"], &["simulated", "lateattribute"]] {
+        let world = World::builder(3).nodes(3).start();
+        put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+        publish(&world, 1, vec![event("first")]).unwrap();
+        for attributes in [json!(["lateattribute"]), json!([])] {
+            put_topic(&world, 1, json!({"required_attributes": attributes})).unwrap();
+        }
+        world.node(1).crash();
+        let (disk, path) = (world.node(1).disk(), PathBuf::from("/data/metadata/000000000001-0.log"));
+        for place in places {
+            let at = disk.content(&path).unwrap().windows(place.len()).position(|window| window == place.as_bytes());
+            assert!(disk.flip_bit(&path, at.unwrap() as u64, 0));
+        }
+        world.node(1).start();
+        world.wait_until_ready();
+        assert_eq!(stored_ids(&world, 1), ["first"]);
+    }
 }
