@@ -3,6 +3,9 @@
 //! Two voters have no majority without both. For the same reason each holds every committed entry, and the first
 //! change away from the pair. So a survivor whose log has no such change may count as the only voter. The next
 //! change of members records that; after a crash before then, the survivor finds the same pair and decides again.
+//!
+//! If the log does hold a third voter's promotion, the survivor acts on that though it never heard it commit. That is
+//! a single change, so every majority after it overlaps every one before.
 
 use super::{Replica, Shared};
 use crate::entry;
@@ -10,7 +13,7 @@ use crate::ids::{Position, ReplicaId};
 use crate::members::Members;
 
 impl Shared {
-    /// True if this replica has become the only voter.
+    /// True if this replica has stopped counting on a majority that includes `lost`.
     pub async fn outlive(&self, lost: ReplicaId) -> bool {
         let (id, mut next, last, mut has_learners) = {
             let replica = self.replica();
@@ -19,12 +22,17 @@ impl Shared {
         if !self.replica().is_left_alone_by(lost, last) {
             return false;
         }
-        while next <= last.index {
+        let mut promotion = None;
+        while next <= last.index && promotion.is_none() {
             let Ok(entries) = self.read_entries(next..last.index + 1).await else { return false };
             for change in entries.iter().filter(|it| it.kind == entry::MEMBERS) {
                 let Ok(Members { voters, learners }) = Members::decode(&change.data) else { return false };
-                if !voters.contains(&id) || voters.iter().any(|&voter| voter != id && voter != lost) {
+                let has_third = voters.iter().any(|&voter| voter != id && voter != lost);
+                if !voters.contains(&id) || (has_third && !voters.contains(&lost)) {
                     return false;
+                } else if has_third {
+                    promotion = Some(Members { voters, learners });
+                    break;
                 }
                 has_learners |= !learners.is_empty();
             }
@@ -32,11 +40,12 @@ impl Shared {
             next = read.index + 1;
         }
         self.with(|replica| {
-            // A doubtful tail may have held a learner's promotion.
-            let is_safe = replica.is_left_alone_by(lost, last) && !(has_learners && replica.doubt.is_some());
+            let may_hide_promotion = promotion.is_none() && has_learners && replica.doubt.is_some();
+            let is_safe = replica.is_left_alone_by(lost, last) && !may_hide_promotion;
             if is_safe {
-                tracing::warn!(group = %replica.group, %lost, "the other of two voters is lost; going on alone");
-                replica.adopt_members(Members { voters: [id].into(), learners: replica.members.learners.clone() });
+                tracing::warn!(group = %replica.group, %lost, "the other of two voters is lost; going on without it");
+                let alone = Members { voters: [id].into(), learners: replica.members.learners.clone() };
+                replica.adopt_members(promotion.unwrap_or(alone));
                 replica.signals.driver.raise();
             }
             is_safe

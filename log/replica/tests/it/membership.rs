@@ -54,6 +54,26 @@ fn wiped_node_replaces_its_former_self() {
 }
 
 #[test]
+fn survivor_of_two_voters_goes_on_with_the_third_whose_promotion_never_committed() {
+    let mut cluster = Cluster::of(2);
+    cluster.start(3);
+    reach(&cluster, &[1, 2], &[3]);
+    cluster.publish(5, 100);
+    cluster.run_for(ms(200));
+    let (lost, last_index) = (cluster.id(2), cluster.group(1).status().last_index);
+    aim_at(&cluster, &[1, 2, 3], &[]);
+    cluster.run_until("the promotion is proposed", |it| it.group(1).status().last_index > last_index);
+    cluster.wipe(2);
+    cluster.run_until("the leader has stepped down", |it| it.group(1).leader().is_none());
+    assert_eq!(cluster.group(1).status().learners, cluster.ids(&[3]));
+
+    let survivor = cluster.group(1);
+    assert!(cluster.block_on(async move { survivor.outlive(lost).await }));
+    cluster.publish(1, 100);
+    cluster.assert_whole(&[1, 3]);
+}
+
+#[test]
 fn voter_stays_until_its_successor_has_caught_up() {
     let mut cluster = Cluster::of(3);
     cluster.boot(4);

@@ -122,8 +122,13 @@ async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Res
         stage.cluster.node(leaver.0).crash();
     }
     let state = engine.inspect().metadata();
-    let moving = state.topics.partitions().find(|(_, _, partition)| partition.moving);
-    moving.map_or(Ok(()), |(group, _, partition)| Err(format!("{group} is still moving: {partition:?}")))
+    let Some((group, _, partition)) = state.topics.partitions().find(|(_, _, partition)| partition.moving) else {
+        return Ok(());
+    };
+    let engines = nodes.iter().flat_map(|node| (0..).map_while(|core| node.engine(core)));
+    let replicas = engines.flat_map(|engine| engine.inspect().groups()).filter(|(id, _)| *id == group);
+    let views: Vec<_> = replicas.map(|(_, replica)| (replica.leader(), replica.status())).collect();
+    Err(format!("{group} is still moving: {partition:?}; its replicas say {views:?}"))
 }
 
 /// Scans the partitions and lists the dead letters at a moment when every cursor is at its partition's end.
