@@ -50,17 +50,25 @@ impl Shard {
 
     /// With [`Retry::Always`] the command rides out a change of leader, and may commit more than once.
     pub(crate) async fn propose_with(self: &Rc<Self>, command: Command, retry: Retry) -> Result<Outcome, Problem> {
-        let request = Request::Propose(command.encode());
-        let Response::Proposed { index, outcome } = self.call_leader(GroupId::METADATA, request, retry).await? else {
-            return unexpected();
-        };
+        self.propose_noting_repeat(command, retry).await.map(|(outcome, _)| outcome)
+    }
+
+    /// Also tells whether the command may have committed before, with an outcome that nobody heard.
+    pub(crate) async fn propose_noting_repeat(
+        self: &Rc<Self>,
+        command: Command,
+        retry: Retry,
+    ) -> Result<(Outcome, bool), Problem> {
+        let (request, limit) = (Request::Propose(command.encode()), self.settings.timing.request_timeout());
+        let (response, is_repeat) = self.follow_leader(GroupId::METADATA, request, retry, limit).await?;
+        let Response::Proposed { index, outcome } = response else { return unexpected() };
         if let Outcome::Refused(Refusal::Quota(exceeded)) = outcome {
             return Err(self.exceeded(exceeded));
         }
         if !matches!(outcome, Outcome::Refused(_)) {
             self.applied(index).await.map_err(Problem::with_unknown_outcome)?;
         }
-        Ok(outcome)
+        Ok((outcome, is_repeat))
     }
 
     /// Returns once this core has applied every command that was answered, on any node, before the call.

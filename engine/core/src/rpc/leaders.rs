@@ -13,7 +13,7 @@ use futures_util::future::{Either, select};
 use weirline_record::{Address, NodeId};
 use weirline_replica::GroupId;
 
-use super::{Answer, Request};
+use super::{Answer, Request, Response};
 use crate::shard::{FIRST_CORE, Shard};
 use crate::signal::Signal;
 use crate::{Code, Problem};
@@ -113,6 +113,17 @@ impl Shard {
         retry: Retry,
         limit: Duration,
     ) -> Answer {
+        self.follow_leader(group, request, retry, limit).await.map(|(response, _)| response)
+    }
+
+    /// Also tells whether an attempt before the one that was answered may have taken effect.
+    pub(crate) async fn follow_leader(
+        self: &Rc<Self>,
+        group: GroupId,
+        request: Request,
+        retry: Retry,
+        limit: Duration,
+    ) -> Result<(Response, bool), Problem> {
         let deadline = self.runtime.now() + limit;
         let (mut unknown, mut misses, mut pause) = (false, 0, FIRST_PAUSE);
         let mut fenced = None;
@@ -130,7 +141,7 @@ impl Shard {
                     if let Some((_, term)) = hint.filter(|&(node, _)| node != to.node) {
                         self.leaders.learn(group, to.node, term);
                     }
-                    return Ok(response);
+                    return Ok((response, unknown));
                 }
                 Err(problem) => problem,
             };

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use weirline_meta::delivery::{Command, CursorId, Lane, Letter};
+use weirline_meta::delivery::{Command, Cursor, CursorId, Lane, Letter};
 use weirline_record::{Batch, BatchBuilder, Epoch, Offset, ProducerId};
 
 use super::spans::Phase;
@@ -24,6 +24,8 @@ pub struct Burial {
     pub epoch: Epoch,
     /// Where to read the events from.
     pub from: u64,
+    /// An earlier one has failed in this epoch, and may have committed all the same.
+    pub follows_failure: bool,
     letters: Vec<Letter>,
 }
 
@@ -46,7 +48,8 @@ impl Dispatcher {
         (self.burying, self.last_buried) = (true, Some(id));
         let track = &self.tracks[&id].0;
         let from = track.spans.first_exhausted()?;
-        Some(Burial { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, letters: Vec::new() })
+        let (cursor, lane, epoch, follows_failure) = (track.cursor, track.lane, track.epoch, track.has_failed_burial);
+        Some(Burial { cursor, lane, epoch, from, follows_failure, letters: Vec::new() })
     }
 
     /// Whether a burial has failed, and will be tried again.
@@ -61,6 +64,20 @@ impl Dispatcher {
             let mut spans = track.spans.map().within(positions);
             track.bury_at.is_none() && spans.any(|(_, span)| matches!(span.phase, Phase::Exhausted(_)))
         })
+    }
+
+    /// Retires the letters that the metadata has recorded unheard. Retention may have taken their events since, and
+    /// that is no gap.
+    pub fn adopt_recorded_letters(&mut self, burial: &Burial, stored: &Cursor) {
+        self.update_at(burial.track(), stored.epoch, |track, _| {
+            for settled in stored.progress(burial.lane).settled.ranges() {
+                for (range, span) in track.spans.copy(settled) {
+                    if let Phase::Exhausted(_) = span.phase {
+                        track.retire(range);
+                    }
+                }
+            }
+        });
     }
 
     /// The untouched events to append, out of the page read at `burial.from`. `None` if none needs it any more.
@@ -102,7 +119,7 @@ impl Dispatcher {
             if done {
                 burial.letters.iter().for_each(|letter| track.retire(letter.position..letter.position + 1));
             } else {
-                track.bury_at = Some(now.monotonic + RETRY_DELAY);
+                (track.bury_at, track.has_failed_burial) = (Some(now.monotonic + RETRY_DELAY), true);
             }
         });
     }

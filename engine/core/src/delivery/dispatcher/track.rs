@@ -75,6 +75,7 @@ pub(super) struct Track {
     pub paused: bool,
     /// After a failed attempt to write dead letters, when to make the next.
     pub bury_at: Option<Duration>,
+    pub has_failed_burial: bool,
     pub unwritten: Unwritten,
     writing: bool,
 }
@@ -110,6 +111,7 @@ impl Track {
             reading_again: false,
             paused: false,
             bury_at: None,
+            has_failed_burial: false,
             unwritten: Unwritten::default(),
             writing: false,
         }

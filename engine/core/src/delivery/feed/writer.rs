@@ -15,6 +15,7 @@ use super::{Feed, SharedFeed, out_of_touch, shutting_down};
 use crate::Problem;
 use crate::delivery::dispatcher::Burial;
 use crate::delivery::{DeliveryRange, SettleStatus, Settlement};
+use crate::rpc::{Retry, unexpected};
 use crate::shard::Shard;
 
 /// No further feed is added to an entry that has this many ranges.
@@ -114,19 +115,28 @@ async fn write_all(shard: Rc<Shard>) {
             return shard.feeds.writer.running.set(false);
         }
         let writes: Vec<_> = shares.iter().flat_map(|share| share.writes.iter().cloned()).collect();
-        let outcome =
-            if writes.is_empty() { Ok(Outcome::Done) } else { shard.propose_delivery(Command::Write(writes)).await };
-        let (taken, failure) = match outcome {
-            Ok(Outcome::Written(taken)) => (taken, None),
-            other => (Vec::new(), other.err()),
+        let ((taken, is_repeat), failure) = match commit(&shard, writes).await {
+            Ok(committed) => (committed, None),
+            Err(problem) => (Default::default(), Some(problem)),
         };
         let mut taken = taken.into_iter();
         for share in shares {
-            finish(&shard, share, &mut taken, failure.as_ref());
+            finish(&shard, share, &mut taken, is_repeat, failure.as_ref());
         }
         if failure.is_some() {
             shard.runtime.sleep(RETRY_DELAY).await;
         }
+    }
+}
+
+/// Whether each write was taken, and whether the entry may have committed once before.
+async fn commit(shard: &Rc<Shard>, writes: Vec<CursorWrite>) -> Result<(Vec<bool>, bool), Problem> {
+    if writes.is_empty() {
+        return Ok(Default::default());
+    }
+    match shard.propose_noting_repeat(weirline_meta::Command::Delivery(Command::Write(writes)), Retry::Always).await? {
+        (weirline_meta::Outcome::Delivery(Outcome::Written(taken)), is_repeat) => Ok((taken, is_repeat)),
+        _ => unexpected(),
     }
 }
 
@@ -146,7 +156,13 @@ fn gather(shard: &Shard) -> Vec<Share> {
     shares
 }
 
-fn finish(shard: &Shard, share: Share, taken: &mut impl Iterator<Item = bool>, failure: Option<&Problem>) {
+fn finish(
+    shard: &Shard,
+    share: Share,
+    taken: &mut impl Iterator<Item = bool>,
+    is_repeat: bool,
+    failure: Option<&Problem>,
+) {
     let mut feed = share.feed.borrow_mut();
     let mut durable = BTreeMap::new();
     for write in &share.writes {
@@ -169,15 +185,18 @@ fn finish(shard: &Shard, share: Share, taken: &mut impl Iterator<Item = bool>, f
             let _ = answer.send(Err(problem.clone()));
             continue;
         }
+        let mut is_fenced = false;
         for (range, status) in ranges.iter().zip(&mut statuses).filter(|(_, status)| **status == SettleStatus::Ok) {
             let written = range.positions().and_then(|(lane, _)| durable.get(&(range.cursor.partition, lane)));
             if written == Some(&range.cursor.epoch) {
                 shard.feeds.count(|t| *(if is_ack { &mut t.acked } else { &mut t.nacked }) += u64::from(range.count));
             } else {
-                *status = SettleStatus::Stale;
+                (*status, is_fenced) = (SettleStatus::Stale, true);
             }
         }
-        let _ = answer.send(Ok(statuses));
+        // `stale` promises that nothing changed, but the first commit may have come before the new epoch.
+        let doubt = || Problem::unavailable("the lease was lost before the settlement was confirmed");
+        let _ = answer.send(if is_fenced && is_repeat { Err(doubt().with_unknown_outcome()) } else { Ok(statuses) });
     }
 }
 
@@ -190,6 +209,12 @@ pub(super) async fn bury(shard: Rc<Shard>, feed: SharedFeed, mut burial: Burial)
             return Err(Refusal::TooManyDeadLetters.into());
         }
         let page = fetch(&shard, group, (burial.cursor, burial.lane), burial.from, BURIAL_READ_BYTES, true).await?;
+        if burial.follows_failure {
+            shard.catch_up().await?;
+            if let Some(stored) = shard.state().delivery.cursor(burial.cursor) {
+                feed.borrow_mut().dispatcher.adopt_recorded_letters(&burial, stored);
+            }
+        }
         let Some(batch) = feed.borrow_mut().dispatcher.burial_batch(&mut burial, page) else { return Ok(0) };
         let stored_at = shard.append(DEAD_LETTER_LOG, batch).await?.offset;
         match shard.propose_delivery(burial.command(stored_at, shard.runtime.wall_ms())).await? {

@@ -325,6 +325,26 @@ fn an_event_whose_ack_committed_unheard_is_no_gap_when_retention_has_passed_it()
 }
 
 #[test]
+fn after_a_failed_burial_a_dropped_event_is_a_gap_only_if_its_letter_was_not_recorded() {
+    for (is_recorded, gaps) in [(true, vec![]), (false, vec![gap(0, 1)])] {
+        let mut rig = rig(|config| config.max_attempts = Some(1));
+        rig.publish(0, &plain(1));
+        let got = rig.pull(1);
+        rig.settle(&got, NACK);
+        let mut burial = rig.dispatcher.poll_burial().unwrap();
+        let command = rig.append_letters(&mut burial).unwrap();
+        if is_recorded {
+            rig.apply(command);
+        }
+        rig.dispatcher.end_burial(&burial, false, rig.now);
+        rig.surroundings.floors[0] = Offset(1);
+        rig.advance(1_000);
+        rig.bury();
+        assert_eq!(rig.pull_as(FIRST, 1, usize::MAX).gaps, gaps);
+    }
+}
+
+#[test]
 fn a_replay_needs_no_source_and_can_become_a_dead_letter_again() {
     let mut rig = rig(|config| config.max_attempts = Some(1));
     let poison = event("poison", "t", &[]);

@@ -207,6 +207,9 @@ impl Rig {
 
     pub fn bury(&mut self) {
         while let Some(mut burial) = self.dispatcher.poll_burial() {
+            if burial.follows_failure {
+                self.dispatcher.adopt_recorded_letters(&burial, self.state.cursor(burial.cursor).unwrap());
+            }
             let outcome = self.append_letters(&mut burial).map(|command| self.apply(command));
             self.dispatcher.end_burial(&burial, matches!(outcome, None | Some(Outcome::Count(_))), self.now);
         }

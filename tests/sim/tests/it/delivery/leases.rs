@@ -105,6 +105,21 @@ fn a_late_ack_counts_while_nobody_else_has_asked_for_the_cursor() {
 }
 
 #[test]
+fn an_ack_that_committed_unheard_before_a_new_epoch_is_not_called_stale() {
+    let world = three_nodes(3);
+    let client = Client::new(&world, json!({"partitions": 1}), json!({}));
+    client.publish(events(0..1, "e"));
+    let got = ranges(&client.at(3).pull());
+    [1, 2].into_iter().for_each(|node| world.cut(node, 3));
+    let ack = client.at(3).start_settle(&got, Settlement::Ack);
+    world.run_for(Duration::from_millis(50));
+    assert_eq!(client.view().cursors[0].offset.0, 1);
+    client.seek(json!({"to": "latest"})).unwrap();
+    world.heal();
+    assert!(world.finish(ack).unwrap().unwrap_err().outcome_unknown());
+}
+
+#[test]
 fn with_consumers_everywhere_each_cursor_goes_to_its_logs_leader_without_a_duplicate() {
     let world = three_nodes(4);
     let client = Client::new(&world, json!({"partitions": 6}), json!({}));
