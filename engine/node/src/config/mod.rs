@@ -155,8 +155,8 @@ impl Config {
             (!hub.tick.is_zero(), "replication.tick_ms must be at least 1"),
             (hub.heartbeat_ticks > 0, "replication.heartbeat_ticks must be at least 1"),
             (
-                hub.election_ticks / 2 >= hub.heartbeat_ticks,
-                "replication.election_ticks must be at least two heartbeats",
+                hub.election_ticks / 4 >= hub.heartbeat_ticks,
+                "replication.election_ticks must be at least four heartbeats",
             ),
             (hub.election_ticks <= 100_000, "replication.election_ticks must be at most 100000"),
             (QuicSettings::MTU_RANGE.contains(&self.network.mtu), "network.mtu must be from 1200 to 65000"),

@@ -94,7 +94,7 @@ fn values_that_cannot_work_are_named() {
         ("node.advertise = 'host:7680'", "without a port"),
         ("limits.event_bytes = 99999999", "limits.event_bytes"),
         ("network.mtu = 1000", "network.mtu"),
-        ("replication.election_ticks = 1", "replication.election_ticks"),
+        ("replication.election_ticks = 7", "replication.election_ticks"),
         ("timing.expiry_ms = 1", "timing.expiry_ms"),
         (CLUSTER, "node.id"),
         ("node.id = 1\ncluster.seeds = { 1 = 'a:1' }", "cluster.topology is required"),
