@@ -145,7 +145,7 @@ impl Shard {
     fn keyless_partition(&self, topic: &Topic) -> PartitionId {
         let is_up = |partition: &PartitionId| {
             let leader = self.leader_of(topic.group(*partition));
-            leader.is_some_and(|node| self.state().members.get(&node).is_some_and(|member| member.session.is_some()))
+            leader.is_some_and(|node| self.state().is_live(node))
         };
         let next = || {
             self.relays.turn.update(|turn| turn.wrapping_add(1));

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Topology;
+
 /// Who gets each event of a subscription.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,9 +33,9 @@ impl Mode {
         }
     }
 
-    /// The name of the topology that serves this mode.
-    pub fn topology(self) -> &'static str {
-        if self.is_sticky() { "sticky_local_pull" } else { "partition_owned_pull" }
+    /// The topology that serves this mode.
+    pub fn topology(self) -> Topology {
+        if self.is_sticky() { Topology::StickyLocalPull } else { Topology::PartitionOwnedPull }
     }
 }
 

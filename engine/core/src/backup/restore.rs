@@ -18,8 +18,7 @@ fn saved_state(snapshot: &Snapshot) -> Result<State, Problem> {
 
 fn check_topology(saved: &State, topology: Topology) -> Result<(), Problem> {
     for subscription in saved.delivery.subscriptions() {
-        let (name, is_sticky) = (&subscription.name, subscription.config.mode.is_sticky());
-        let needed = if is_sticky { Topology::StickyLocalPull } else { Topology::PartitionOwnedPull };
+        let (name, needed) = (&subscription.name, subscription.config.mode.topology());
         if !topology.includes(needed) {
             let detail =
                 format!("subscription {name:?} needs the topology {needed}, and this cluster has only {topology}");

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 use serde_json::json;
+use weirline_meta::Topic;
 use weirline_meta::delivery::{Command, Outcome, Refusal, SubscriberKey, Subscription};
-use weirline_meta::{Topic, Topology};
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
 
 use super::requests::parse_start;
@@ -174,7 +174,7 @@ fn audited(request: &SubscriptionRequest) -> serde_json::Value {
 }
 
 pub(crate) fn check_topology(shard: &Shard, mode: Mode) -> Result<(), Problem> {
-    let needed = if mode.is_sticky() { Topology::StickyLocalPull } else { Topology::PartitionOwnedPull };
+    let needed = mode.topology();
     match shard.state().cluster.as_ref().map(|cluster| cluster.topology) {
         Some(topology) if !topology.includes(needed) => Err(Problem::new(
             Code::TopologyOff,

@@ -35,7 +35,7 @@ impl Extents {
             name: subscription.name.clone(),
             topic: topic.name.clone(),
             mode: config.mode,
-            topology: config.mode.topology().to_owned(),
+            topology: config.mode.topology().to_string(),
             start: match config.start {
                 Start::Earliest => "earliest".to_owned(),
                 Start::Latest => "latest".to_owned(),

@@ -31,7 +31,7 @@ impl Engine {
     /// The subscriptions whose sinks this core should send to, and a future that ends once they may have changed.
     pub fn webhooks(&self) -> (BTreeSet<SubscriptionId>, impl Future<Output = ()> + use<>) {
         let shard = self.shard.clone();
-        let (revision, nodes) = (shard.state().delivery.revision(), shard.nodes_in_session());
+        let (revision, nodes) = (shard.state().delivery.revision(), shard.state().live_nodes());
         let is_ours = |subscription: &&Subscription| {
             let subscriber = subscription.subscriber_names.get(SINK_SUBSCRIBER).copied().unwrap_or(SHARED);
             subscription.config.sink.as_ref().is_some_and(|sink| !sink.suspended)
@@ -40,7 +40,7 @@ impl Engine {
         };
         let ours = shard.state().delivery.subscriptions().filter(is_ours).map(|found| found.id).collect();
         (ours, async move {
-            let changed = || shard.state().delivery.revision() != revision || shard.nodes_in_session() != nodes;
+            let changed = || shard.state().delivery.revision() != revision || shard.state().live_nodes() != nodes;
             shard.metadata.applied.until(changed).await;
         })
     }
@@ -91,10 +91,6 @@ impl Webhook {
 }
 
 impl Shard {
-    fn nodes_in_session(&self) -> Vec<NodeId> {
-        self.state().members.values().filter(|member| member.session.is_some()).map(|member| member.id).collect()
-    }
-
     /// The subscriber that feeds a subscription's sink, made if it is missing. Without a sink, none is made.
     pub(super) async fn sink_subscriber(self: &Rc<Self>, id: SubscriptionId) -> Result<SubscriberId, Problem> {
         let target = {

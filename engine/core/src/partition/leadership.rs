@@ -43,13 +43,14 @@ async fn lead(shard: Rc<Shard>) {
             if replica.group.leader().is_some_and(|me| partition.has_retired(me.incarnation)) {
                 continue;
             }
+            let status = replica.group.status();
             let new = partition.holders().filter(|holder| !holder.begun).map(|holder| holder.id);
-            begun.extend(new.filter(|id| replica.group.status().in_step.contains(id)).map(|id| (replica.id, id)));
+            begun.extend(new.filter(|id| status.in_step.contains(id)).map(|id| (replica.id, id)));
             if partition.leader.is_none_or(|(_, term)| term < replica.group.term()) {
                 leaders.push((replica.id, shard.address.node, replica.group.term()));
             }
             // Without a session this core's copy of the metadata may be old, and so may the goals in it.
-            if shard.session().is_some() && steer(&shard, replica, partition) {
+            if shard.session().is_some() && steer(&shard, replica, &status, partition) {
                 settled.push((replica.id, partition.version));
             }
         }
@@ -84,8 +85,8 @@ fn lost_voters(shard: &Shard, replica: &Replica) -> Vec<ReplicaId> {
 }
 
 /// Takes a group that this core leads towards its goal. True if its move has just come to an end.
-fn steer(shard: &Shard, replica: &Replica, partition: &Partition) -> bool {
-    let (status, me) = (replica.group.status(), shard.address.node);
+fn steer(shard: &Shard, replica: &Replica, status: &Status, partition: &Partition) -> bool {
+    let me = shard.address.node;
     let wanted: Vec<ReplicaId> = partition.replicas.iter().map(|replica| replica.id).collect();
     let in_place = status.learners.is_empty() && BTreeSet::from_iter(&wanted) == BTreeSet::from_iter(&status.voters);
     replica.group.set_members(wanted, Vec::new());
@@ -93,7 +94,7 @@ fn steer(shard: &Shard, replica: &Replica, partition: &Partition) -> bool {
     let draining = shard.state().members.get(&me).is_none_or(|member| member.standing != Standing::Active);
     let preferred = partition.nodes();
     if (draining || preferred[0] != me)
-        && let Some(successor) = shard.successor(&status, &preferred)
+        && let Some(successor) = shard.successor(status, &preferred)
         && (draining || successor.node == preferred[0])
     {
         replica.group.transfer_leader(successor);

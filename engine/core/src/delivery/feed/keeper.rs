@@ -134,7 +134,7 @@ struct Sweeper {
 impl Sweeper {
     /// The node with the lowest id sweeps. Two that both think so do no harm, since a sweep names the one before it.
     async fn sweep(&mut self, shard: &Rc<Shard>) {
-        let first = shard.state().members.values().find(|member| member.session.is_some()).map(|member| member.id);
+        let first = shard.state().live_nodes().first().copied();
         let Some(period) = self.period.filter(|_| first == Some(shard.address.node) && shard.session().is_some())
         else {
             self.since = None;
