@@ -50,7 +50,10 @@ pub(super) const TRIALS: &[Trial] = &[
     trial("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
     trial("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)),
     trial("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),
-    trial("connections", "Ingest, 1,000 connections", |rig, _| weirline::publish(rig, PARTITIONS, "--producers 1000")),
+    trial("connections", "Ingest, 1,000 connections", |rig, _| {
+        // Each connection needs a few round trips under load to learn its delay and its window.
+        weirline::publish(rig, PARTITIONS, &format!("--producers 1000 --warmup {}", rig.duration.as_secs_f64()))
+    }),
     trial("catch-up", "Ingest beside a cold reader", |rig, _| weirline::catch_up(rig)),
     trial("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)),
     trial("small", "Ingest, 128 B", |rig, _| {

@@ -27,7 +27,9 @@ fn rates(report: &Value, cpu: Duration) -> anyhow::Result<Figures> {
 /// Publishes with these flags of `weirline bench`.
 pub(super) fn publish(rig: &Rig, partitions: u32, flags: &str) -> anyhow::Result<Figures> {
     let node = Node::start(rig, partitions)?;
-    node.warm_up(flags)?;
+    if !flags.contains("--warmup") {
+        node.warm_up(flags)?;
+    }
     let mut bench = node.start_bench(flags, rig.duration)?;
     // Making connections is not counted.
     bench.wait_until("it published", |bench| bench.has_said("publishing"))?;
