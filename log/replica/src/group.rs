@@ -66,6 +66,8 @@ pub struct Status {
     pub disk_full: bool,
     /// It is settling a doubtful tail or repairing damage, and will not campaign until that is safe.
     pub recovering: bool,
+    /// The voters whose answer a doubtful tail is waiting for.
+    pub unheard: Vec<ReplicaId>,
 }
 
 /// One replica of a group. It runs until [`Group::close`] or [`Group::destroy`], whatever becomes of the handles.

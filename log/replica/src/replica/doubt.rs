@@ -12,12 +12,16 @@ use super::Replica;
 use crate::ids::{Position, ReplicaId};
 use crate::message::Body;
 
+/// The rounds of asking after which the log names the voters that have not answered.
+const ROUNDS_BEFORE_WARNING: u32 = 50;
+
 pub(super) struct Doubt {
     /// Tells answers to this run of the process from those to an earlier one.
     nonce: u64,
     /// Where the log would end with the cut write, if that is known.
     uncut: Option<Position>,
     lasts: BTreeMap<ReplicaId, Position>,
+    rounds: u32,
     /// The leader's term and last index when it forgot this replica's acknowledgements.
     target: Option<Position>,
     acknowledged: Position,
@@ -26,7 +30,7 @@ pub(super) struct Doubt {
 impl Doubt {
     pub fn new(nonce: u64, cut: &weirline_store::Doubt) -> Doubt {
         let uncut = cut.last.map(|tip| Position { term: tip.term, index: tip.index });
-        Doubt { nonce, uncut, lasts: BTreeMap::new(), target: None, acknowledged: Position::default() }
+        Doubt { nonce, uncut, lasts: BTreeMap::new(), rounds: 0, target: None, acknowledged: Position::default() }
     }
 }
 
@@ -40,12 +44,24 @@ impl Replica {
     }
 
     pub(super) fn tick_doubt(&mut self, beat: bool) {
-        if let Some(doubt) = &self.doubt
-            && beat
-            && self.leader().is_none()
-        {
-            self.tell(self.other_voters(), Body::AskLast { nonce: doubt.nonce });
+        let asks = beat && self.leader().is_none();
+        let Some(doubt) = self.doubt.as_mut().filter(|_| asks) else { return };
+        doubt.rounds = doubt.rounds.saturating_add(1);
+        let (nonce, warns) = (doubt.nonce, doubt.rounds == ROUNDS_BEFORE_WARNING);
+        self.tell(self.other_voters(), Body::AskLast { nonce });
+        for ReplicaId { node, .. } in if warns { self.unheard_voters() } else { Vec::new() } {
+            tracing::warn!(
+                group = %self.group,
+                "the last write was torn or damaged, so an election waits to hear what node {node} holds; \
+                 start that node, on an empty directory if its disk is lost"
+            );
         }
+    }
+
+    /// The voters that a doubtful replica without a leader has asked in vain.
+    pub(super) fn unheard_voters(&self) -> Vec<ReplicaId> {
+        let Some(doubt) = self.doubt.as_ref().filter(|_| self.leader().is_none()) else { return Vec::new() };
+        self.other_voters().into_iter().filter(|id| !doubt.lasts.contains_key(id)).collect()
     }
 
     pub(super) fn last_for_peer(&self) -> Position {

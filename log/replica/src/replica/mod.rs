@@ -130,6 +130,7 @@ impl Replica {
             asleep: self.sleep.is_asleep(),
             disk_full: self.is_disk_full(),
             recovering: self.is_recovering(),
+            unheard: self.unheard_voters(),
         }
     }
 

@@ -96,7 +96,7 @@ fn replicas_that_all_tore_their_last_write_recover_by_themselves() {
 }
 
 #[test]
-fn doubtful_replica_does_not_wait_for_a_peer_that_was_wiped() {
+fn doubtful_replica_names_the_peer_that_it_waits_for_until_that_returns_wiped() {
     let mut cluster = Cluster::of(3);
     cluster.publish(5, 100);
     cluster.run_for(ms(200));
@@ -107,8 +107,13 @@ fn doubtful_replica_does_not_wait_for_a_peer_that_was_wiped() {
     }
     cluster.published.pop();
     cluster.history.borrow_mut().pop_last();
-    (1..=3).for_each(|node| cluster.start(node));
+    (1..=2).for_each(|node| cluster.start(node));
+    cluster.run_for(ms(6_000));
+    let unheard = |cluster: &Cluster| Vec::from_iter(cluster.group(1).status().unheard.iter().map(|id| id.node.0));
+    assert_eq!(unheard(&cluster), [3]);
+    cluster.start(3);
     cluster.assert_whole(&[1, 2]);
+    assert!(unheard(&cluster).is_empty());
 }
 
 #[test]

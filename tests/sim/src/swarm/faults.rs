@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use weirline_core::{Code, StartError};
 use weirline_record::NodeId;
-use weirline_replica::Queue;
+use weirline_replica::{GroupId, Queue};
 use weirline_store::sim::Faults;
 
 use super::observer::start_observed;
@@ -252,6 +252,18 @@ impl Nemesis {
                 node.crash();
             }
             stage.call(at, async move |_, engine, context| engine.remove_node(&context, id).await).await;
+        }
+    }
+
+    /// The runbook's remedy where the metadata's election waits to hear from a node that is dead for good.
+    pub(super) fn start_awaited_leaver_empty(&self) {
+        let Some((leaver, true)) = self.leaver.get() else { return };
+        let engines = self.stage.cluster.nodes().into_iter().filter_map(|node| node.engine(0));
+        let mut logs = engines.flat_map(|engine| engine.inspect().groups()).filter(|(id, _)| *id == GroupId::METADATA);
+        if logs.any(|(_, log)| log.status().unheard.iter().any(|id| id.node == leaver)) {
+            self.stage.count("dead nodes started empty");
+            self.stage.cluster.node(leaver.0).wipe();
+            self.leaver.set(Some((leaver, false)));
         }
     }
 

@@ -69,7 +69,14 @@ pub(super) fn all_ready(stage: &Stage, nemesis: &Nemesis) -> Result<(), String> 
 
 pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), String> {
     let random = &mut stage.cluster.random();
-    demand(stage, "every node is ready", async || all_ready(stage, nemesis)).await?;
+    let operator_arrives = stage.now() + BOUND / 4;
+    let start = async || {
+        if stage.now() > operator_arrives {
+            nemesis.start_awaited_leaver_empty();
+        }
+        all_ready(stage, nemesis)
+    };
+    demand(stage, "every node is ready", start).await?;
     for (topic, partition) in partitions(stage) {
         let attempt = async || {
             let draft = Draft { topic, key: Some(key_in(stage, topic, partition, 0)), follows: None, valid: true };
