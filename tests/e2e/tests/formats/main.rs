@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use weirline_e2e::{Http, Node, event, wait_for, wait_until};
 
-/// The records of the first are in checkpoints and sealed segments, and those of the second only in the logs' tails.
-const TENANTS: [&str; 2] = ["sealed", "tail"];
+/// Where each one's records are: brought by a restore, in checkpoints and sealed segments, or only in the logs' tails.
+const TENANTS: [&str; 3] = ["restored", "sealed", "tail"];
 const ORDERS: &str = "/v1/topics/orders";
 /// Fields that depend on where and when a cluster runs.
 const PASSING: &[&str] = &[

@@ -15,13 +15,15 @@ use weirline_e2e::{Cluster, Http, Node, event, wait_for, wait_until};
 use crate::{ORDERS, TENANTS, folder, insist};
 
 const ARCHIVE: &str = "format-1.tar.gz";
+const TASKS: &str = "a2a-tasks.echo";
+const INPUT_REQUIRED: &str = "TASK_STATE_INPUT_REQUIRED";
 const CENTURY_MS: u64 = 100 * 365 * 24 * 3_600_000;
 
 fn put(http: &Http, path: &str, body: Value) {
     insist(http, "PUT", path, body);
 }
 
-/// A working token and a revoked one.
+/// A working token and a revoked one. A third stands for a certificate.
 fn make_tenant(node: &Node, name: &str) -> [String; 2] {
     put(node, "/v1/tenants/deleted", json!({}));
     insist(node, "DELETE", "/v1/tenants/deleted", Value::Null);
@@ -31,6 +33,7 @@ fn make_tenant(node: &Node, name: &str) -> [String; 2] {
         { "topics": "*", "actions": ["publish", "consume", "manage"] },
         { "topics": "orders*", "actions": ["publish"], "type_prefixes": ["test."], "source_prefixes": ["/tests"] },
     ] });
+    insist(node, "POST", &tokens, json!({ "grants": grants["grants"], "certificate": format!("{name}.example") }));
     let issued = [(); 2].map(|()| insist(node, "POST", &tokens, grants.clone()));
     insist(node, "DELETE", &format!("{tokens}/{}", issued[1]["id"].as_str().unwrap()), Value::Null);
     issued.map(|issued| issued["token"].as_str().unwrap().to_owned())
@@ -58,21 +61,22 @@ fn publish(node: &Node, http: &Http, token: &str) {
     wait_until("retention", || http.get("/v1/topics/short").json()["partition_states"][0]["start_offset"] == 1);
 }
 
+fn settle_next(http: &Http, subscription: &str, verb: &str) {
+    let pull = || insist(http, "POST", &format!("{subscription}/pull"), json!({ "max": 1, "wait_ms": 1000 }));
+    let id = wait_for("a delivery", || Some(pull()["deliveries"][0]["delivery_id"].take()).filter(Value::is_string));
+    let mut request = json!({ "delivery_ids": [id] });
+    if verb == "nack" {
+        (request["reason"], request["delay_ms"]) = (json!("closed"), json!(0));
+    }
+    insist(http, "POST", &format!("{subscription}/{verb}"), request);
+}
+
 /// Leaves `billing` with "1" as a dead letter, "3" replayed, "5" waiting for a retry and "quic" unread.
 fn deliver(http: &Http) {
     let billing = format!("{ORDERS}/subscriptions/billing");
     put(http, &billing, json!({ "filters": [{ "sql": "type LIKE 'test.%'" }], "max_attempts": 1, "start": "latest" }));
     insist(http, "POST", &format!("{billing}/seek"), json!({ "to": "earliest" }));
-    let settle = |verb: &str| {
-        let pull = || insist(http, "POST", &format!("{billing}/pull"), json!({ "max": 1, "wait_ms": 1000 }));
-        let id =
-            wait_for("a delivery", || Some(pull()["deliveries"][0]["delivery_id"].take()).filter(Value::is_string));
-        let mut request = json!({ "delivery_ids": [id] });
-        if verb == "nack" {
-            (request["reason"], request["delay_ms"]) = (json!("closed"), json!(0));
-        }
-        insist(http, "POST", &format!("{billing}/{verb}"), request);
-    };
+    let settle = |verb: &str| settle_next(http, &billing, verb);
     ["ack", "nack", "nack", "nack", "ack"].into_iter().for_each(settle);
     wait_until("the dead letters", || http.get(&billing).json()["dead_letters"] == 3);
     insist(http, "POST", &format!("{billing}/dead-letters/purge"), json!({ "partition": 0, "offsets": [2] }));
@@ -107,30 +111,75 @@ fn suspend_a_sink(http: &Http) {
     wait_until("the suspension", || http.get(&hook).json()["sink"]["suspended"] == true);
 }
 
-/// Gives the path of a finished task.
-fn run_a_task(http: &Http) -> String {
-    put(http, "/v1/agents/deleted", json!({}));
-    insist(http, "DELETE", "/v1/agents/deleted", Value::Null);
-    put(http, "/v1/agents/echo", json!({ "description": "Repeats" }));
-    put(http, "/v1/topics/a2a-tasks.echo", json!({ "retention_ms": null }));
-    let message = json!({ "messageId": "m", "role": "ROLE_USER", "parts": [{ "text": "hello" }] });
+fn call_agent(http: &Http, method: &str, parameters: Value) -> Value {
+    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": parameters }).to_string();
+    let headers = [("a2a-version", "1.0"), ("content-type", "application/json")];
+    let mut answer = http.send("POST", "/a2a/echo/", &headers, call.as_bytes()).expect(200);
+    assert_eq!(answer["error"], Value::Null, "{method}");
+    answer["result"].take()
+}
+
+/// Sends a message, in a new task unless one is given, and gives the task's id.
+fn send_message(http: &Http, task: Option<&str>) -> String {
+    let id = task.unwrap_or("first");
+    let message = json!({ "messageId": id, "taskId": task, "role": "ROLE_USER", "parts": [{ "text": "hello" }] });
     let parameters = json!({ "message": message, "configuration": { "returnImmediately": true } });
-    let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": parameters }).to_string();
-    http.send("POST", "/a2a/echo/", &[("a2a-version", "1.0"), ("content-type", "application/json")], call.as_bytes())
-        .expect(200);
-    let delivery = http.consume("a2a-tasks.echo", "workers", 1).remove(0);
+    call_agent(http, "SendMessage", parameters)["task"]["id"].as_str().unwrap().to_owned()
+}
+
+/// As a worker, takes the next message, and answers it with an artifact and a state.
+fn work(http: &Http, state: &str) {
+    let delivery = http.consume(TASKS, "workers", 1).remove(0);
     let asked = &delivery["event"];
     let report = |kind: &str, data: Value| {
         json!({
-            "specversion": "1.0", "id": kind, "source": "/echo", "type": kind, "partitionkey": asked["partitionkey"],
-            "correlationid": asked["correlationid"], "causationid": asked["id"], "runid": delivery["delivery_id"], "data": data,
+            "specversion": "1.0", "id": format!("{kind}{}", asked["id"]), "source": "/echo", "type": kind,
+            "partitionkey": asked["partitionkey"], "correlationid": asked["correlationid"], "causationid": asked["id"],
+            "runid": delivery["delivery_id"], "data": data,
         })
     };
     let artifact = report("a2a.artifact", json!({ "artifact": { "artifactId": "a", "parts": [{ "text": "hello" }] } }));
-    http.publish("a2a-tasks.echo", &[artifact, report("a2a.status", json!({ "state": "TASK_STATE_COMPLETED" }))]);
-    let path = format!("/v1/agents/echo/tasks/{}/content", asked["partitionkey"].as_str().unwrap());
-    wait_until("the task's end", || http.get(&path).text().contains("TASK_STATE_COMPLETED"));
-    path
+    http.publish(TASKS, &[artifact, report("a2a.status", json!({ "state": state }))]);
+}
+
+/// Gives the paths of a task that took two turns, one that waits for input, one that was given up and a cancelled one.
+fn run_tasks(http: &Http) -> [String; 4] {
+    put(http, "/v1/agents/deleted", json!({}));
+    insist(http, "DELETE", "/v1/agents/deleted", Value::Null);
+    put(http, "/v1/agents/echo", json!({ "description": "Repeats" }));
+    put(http, &format!("/v1/topics/{TASKS}"), json!({ "retention_ms": null }));
+    let reach = |task: &str, state: &str| {
+        let path = format!("/v1/agents/echo/tasks/{task}/content");
+        wait_until(state, || call_agent(http, "GetTask", json!({ "id": task }))["status"]["state"] == state);
+        path
+    };
+    let [continued, waiting] = [(); 2].map(|()| {
+        let task = send_message(http, None);
+        work(http, INPUT_REQUIRED);
+        reach(&task, INPUT_REQUIRED);
+        task
+    });
+    send_message(http, Some(&continued));
+    work(http, "TASK_STATE_COMPLETED");
+
+    // Nothing more happens to this task, so nothing is ever sent there.
+    for id in ["kept", "deleted"] {
+        let push = json!({ "taskId": waiting, "id": id, "url": "http://127.0.0.1:1/", "token": "t" });
+        call_agent(http, "CreateTaskPushNotificationConfig", push);
+    }
+    call_agent(http, "DeleteTaskPushNotificationConfig", json!({ "taskId": waiting, "id": "deleted" }));
+
+    let (workers, failed) = (format!("/v1/topics/{TASKS}/subscriptions/workers"), send_message(http, None));
+    put(http, &workers, json!({ "max_attempts": 1 }));
+    settle_next(http, &workers, "nack");
+    let cancelled = send_message(http, None);
+    call_agent(http, "CancelTask", json!({ "id": cancelled }));
+    [
+        reach(&continued, "TASK_STATE_COMPLETED"),
+        reach(&waiting, INPUT_REQUIRED),
+        reach(&failed, "TASK_STATE_FAILED"),
+        reach(&cancelled, "TASK_STATE_CANCELED"),
+    ]
 }
 
 /// Makes a tenant with one of everything. Gives its tokens, and the paths that show it.
@@ -151,8 +200,22 @@ fn populate(node: &Node, tenant: &str) -> ([String; 2], Vec<String>) {
     ];
     let mut paths: Vec<_> = below_orders.map(|rest| format!("{ORDERS}{rest}")).into();
     paths.extend(["/v1/topics", "/v1/topics/short", "/v1/trace/flow", "/v1/agents/echo"].map(str::to_owned));
-    paths.extend([format!("/v1/tenants/{tenant}"), format!("/v1/tenants/{tenant}/tokens"), run_a_task(&http)]);
+    paths.extend([
+        format!("/v1/tenants/{tenant}"),
+        format!("/v1/tenants/{tenant}/tokens"),
+        "/v1/topics/a2a-push.echo/subscriptions".to_owned(),
+    ]);
+    paths.extend(run_tasks(&http));
     (tokens, paths)
+}
+
+/// As [`populate`], in another cluster, whose backup is then restored here.
+fn populate_by_restore(node: &Node, tenant: &str) -> ([String; 2], Vec<String>) {
+    let (source, folder) = (Node::builder().start_cluster(3), tempfile::tempdir().unwrap());
+    let (made, backup) = (populate(&source[1], tenant), folder.path().join("backup.tar"));
+    source[1].cli(&["backup", backup.to_str().unwrap()], b"").success();
+    node.cli(&["restore", backup.to_str().unwrap()], b"").success();
+    made
 }
 
 fn await_health(cluster: &Cluster) {
@@ -187,18 +250,21 @@ fn pack(cluster: &Cluster, extras: &Path) {
 #[test]
 #[ignore = "it writes a file of the repository"]
 fn write_archive() {
-    let mut cluster = Node::builder().settings("[storage]\nsegment_bytes = 16384").start_cluster(3);
-    let sealed = populate(&cluster[1], TENANTS[0]);
+    // Small segments seal, and the trace index writes its files early.
+    let small = "[storage]\nsegment_bytes = 16384\n[observability]\ntrace_file_entries = 2\n[audit]\nenabled = true";
+    let mut cluster = Node::builder().settings(small).start_cluster(3);
+    let restored = populate_by_restore(&cluster[1], TENANTS[0]);
+    let sealed = populate(&cluster[1], TENANTS[1]);
     for id in 1..=3 {
         cluster[id].stop();
         cluster[id].reconfigure(|_| Node::builder());
     }
     cluster.restart_all();
-    let tail = populate(&cluster[1], TENANTS[1]);
+    let tail = populate(&cluster[1], TENANTS[2]);
     change_members(&mut cluster);
 
     let (extras, mut recorded) = (tempfile::tempdir().unwrap(), Map::new());
-    for (tenant, ([token, revoked], paths)) in TENANTS.into_iter().zip([sealed, tail]) {
+    for (tenant, ([token, revoked], paths)) in TENANTS.into_iter().zip([restored, sealed, tail]) {
         let answer = |path: String| {
             let http =
                 if path.starts_with("/v1/tenants") { (*cluster[1]).clone() } else { cluster[1].with_token(&token) };
