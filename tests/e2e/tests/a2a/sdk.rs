@@ -32,7 +32,7 @@ async fn obey(turn: Turn, hanging: Arc<()>) -> Result<Ending, Failure> {
         _ => {
             let parts = json!([{"data": turn.task().await?["history"].as_array().unwrap().len()}]);
             turn.raw_chunk(json!({"artifactId": "out", "name": "Output", "parts": parts}), false, false).await?;
-            turn.chunk("out", vec![text_part(turn.context_id())], true, true).await?;
+            turn.chunk("out", vec![text_part(turn.context_id()), text_part(turn.task_id())], true, true).await?;
             Ok(Ending::Completed)
         }
     }
@@ -83,7 +83,7 @@ fn a_handler_replies_asks_and_completes_and_its_failures_end_in_a_failed_task() 
     assert_eq!(asked["status"]["message"]["parts"][0]["text"], "what?");
     let mut answer = message("this");
     answer["taskId"] = asked["id"].clone();
-    let parts = json!([{"data": 3}, {"text": asked["contextId"]}]);
+    let parts = json!([{"data": 3}, {"text": asked["contextId"]}, {"text": asked["id"]}]);
     assert_eq!(
         send(&node, answer)["task"]["artifacts"],
         json!([{"artifactId": "out", "name": "Output", "parts": parts}])

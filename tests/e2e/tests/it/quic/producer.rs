@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use weirline_client::cloudevents::{EventBuilder as _, EventBuilderV10};
 use weirline_client::{Code, Error, PublishError};
-use weirline_record::partition_for_key;
+use weirline_record::{BatchBuilder, ProducerId, partition_for_key};
 
 use super::*;
 
@@ -28,6 +28,24 @@ fn events_come_back_unchanged_and_in_order_from_two_cores() {
             assert_eq!((position.partition, position.offset), (delivery.partition(), delivery.offset()));
             assert_eq!(position.partition, partition_for_key(delivery.raw().partition_key().unwrap(), 4));
             assert_eq!(delivery.into_raw(), numbered(number, size(number)));
+        }
+    });
+}
+
+#[test]
+fn a_batch_is_spread_by_key_and_its_receipts_come_in_its_order() {
+    run(async {
+        let node = Node::start();
+        let client = prepare_plain(&node, 4).await;
+        let mut batch = BatchBuilder::new();
+        (0..40).for_each(|number| batch.push(numbered(number, 10).view()));
+        let producer = producer(&client).await;
+        let receipts = producer.send_batch(&batch.finish(ProducerId(0), 0)).await.unwrap();
+        producer.flush().await.unwrap();
+        for delivery in take(&mut consumer(&client, Default::default()).await, 40).await {
+            let position = receipts[number_of(&delivery) as usize].try_result().unwrap().unwrap();
+            assert_eq!((position.partition, position.offset), (delivery.partition(), delivery.offset()));
+            assert_eq!(position.partition, partition_for_key(delivery.raw().partition_key().unwrap(), 4));
         }
     });
 }
