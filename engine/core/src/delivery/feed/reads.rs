@@ -63,10 +63,7 @@ pub(super) async fn serve(shard: Rc<Shard>, feed: SharedFeed, read: Read) {
             }
         };
         match fetched {
-            Ok(mut page) => {
-                if read.lane == Lane::Log {
-                    page.end = follow(&shard, group, read.cursor.key, Offset(page.end)).0;
-                }
+            Ok(page) => {
                 feed.borrow_mut().dispatcher.take_page(&read, page);
                 return feed.borrow().wake.notify();
             }
@@ -90,11 +87,13 @@ pub(super) async fn fetch(
     max_bytes: usize,
     exists: bool,
 ) -> Result<Page, Problem> {
-    match lane {
-        Lane::Log if exists => read_existing(shard, group, from, max_bytes).await,
-        Lane::Log => read(shard, group, from, max_bytes).await,
-        Lane::Replay => read_replays(shard, cursor, from, max_bytes).await,
-    }
+    let page = match lane {
+        Lane::Log if exists => read_existing(shard, group, from, max_bytes).await?,
+        Lane::Log => read(shard, group, from, max_bytes).await?,
+        Lane::Replay => return read_replays(shard, cursor, from, max_bytes).await,
+    };
+    // A track that knows an end reads no further by itself, so whoever learns one must also hear when it moves.
+    Ok(Page { end: follow(shard, group, cursor.key, Offset(page.end)).0, ..page })
 }
 
 /// The events at these offsets of the dead-letter log, or as many of the first as make up `max_bytes`. `None` stands

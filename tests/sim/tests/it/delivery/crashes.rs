@@ -1,5 +1,7 @@
 //! What a crash or a failed write may and may not do.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
@@ -96,6 +98,30 @@ fn a_crash_at_each_step_of_dead_lettering_leaves_exactly_one_dead_letter() {
     assert!(redelivered > 0 && finished_by_recovery > 0, "{redelivered} and {finished_by_recovery}");
     for (letter, number) in client.dead_letters().iter().zip(0..) {
         assert_eq!(letter.event.bytes(), events(number..number + 1, "e")[0].bytes());
+    }
+}
+
+#[test]
+fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
+    for steps in 0.. {
+        let world = World::builder(5).start();
+        let client = one_partition(&world, json!({"max_attempts": 1}));
+        client.publish(events(0..1, "e"));
+        let mut nack = client.start_settle(&ranges(&client.pull()), NACK);
+        let crash_at = world.steps() + steps;
+        world.wait_for("the step of the crash", || world.steps() >= crash_at);
+        if futures_util::FutureExt::now_or_never(&mut nack).is_some() {
+            break;
+        }
+        world.restart(1);
+        world.run_for(Duration::from_millis(100));
+        let last = Rc::new(Cell::new(0));
+        let report = last.clone();
+        client.stream(move |number| report.set(number));
+        world.run_for(Duration::from_millis(100));
+        client.publish(events(1..2, "e"));
+        world.run_for(Duration::from_millis(100));
+        assert_eq!(last.get(), 1, "after a crash at step {steps}");
     }
 }
 
