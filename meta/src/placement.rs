@@ -65,6 +65,9 @@ pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<N
         while let Some((node, _)) = loads.least(&nodes, |load| load.held).filter(|_| nodes.len() < replicas as usize) {
             nodes.push(node);
         }
+        // A copy on a draining node is better than an acknowledgement that rests on fewer than were asked for.
+        let draining = state.members.values().filter(|member| member.standing == Standing::Draining);
+        nodes.extend(draining.map(|member| member.id).take((replicas as usize).saturating_sub(nodes.len())));
         loads.count(&nodes, 1);
         nodes
     };

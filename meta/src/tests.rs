@@ -206,6 +206,16 @@ fn added_node_gets_leaders_of_users_partitions() {
 }
 
 #[test]
+fn topic_made_during_a_drain_has_every_replica_and_an_active_leader() {
+    let mut state = cluster(3);
+    for node in [1, 2].map(NodeId) {
+        apply(&mut state, Command::SetStanding { node, standing: Standing::Draining });
+    }
+    assert_eq!(placement::for_new_topic(&state, 1, 3), [[3, 1, 2].map(NodeId)]);
+    assert_eq!(placement::for_new_topic(&state, 1, 1), [[NodeId(3)]]);
+}
+
+#[test]
 fn last_active_node_cannot_be_drained() {
     let outcome = apply(&mut cluster(1), Command::SetStanding { node: NodeId(1), standing: Standing::Draining });
     assert!(matches!(outcome, Outcome::Refused(Refusal::LastNode(_))));

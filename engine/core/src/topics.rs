@@ -200,7 +200,7 @@ impl Engine {
         let partitions = change.partitions.unwrap_or(DEFAULT_PARTITIONS.min(shard.settings.max_partitions));
         let placement = placement::for_new_topic(&shard.state(), partitions, replicas);
         if existing.is_none() {
-            // A node that is draining takes no new replica now, but will when it is active again.
+            // A node that is being removed takes no replica, but the one that replaces it will.
             change.replicas = Some(replicas.min(shard.state().members.len() as u32));
         }
         let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
@@ -252,10 +252,10 @@ impl Engine {
         if partition.0 >= topic.partition_count() {
             return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
         }
-        let max = max.min(BROWSE_MAX_EVENTS);
+        let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
         let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
         while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
-            let chunk = self.shard.read_latest(topic.group(partition), page.next_offset, BROWSE_MAX_BYTES / 8).await?;
+            let chunk = self.shard.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
             page.next_offset = page.next_offset.max(chunk.start_offset);
             for stored in &chunk.batches {
                 for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
@@ -266,7 +266,11 @@ impl Engine {
                     }
                 }
             }
-            if chunk.batches.is_empty() || page.next_offset >= chunk.end_offset {
+            // An empty page says that the log ends here, which a deposed leader would say too soon.
+            if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
+                && (!page.events.is_empty()
+                    || self.shard.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
+            {
                 break;
             }
         }

@@ -99,7 +99,7 @@ impl Shard {
     pub(super) async fn offsets_at(self: &Rc<Self>, topic: &Topic, start: Start) -> Result<Vec<Offset>, Problem> {
         let offset = async |group| match start {
             Start::Earliest => Ok(Offset(0)),
-            Start::Latest => self.bounds(group).await.map(|(_, end)| end),
+            Start::Latest => self.latest_end(group).await,
             Start::Time(time_ms) => self.offset_at_time(group, time_ms).await,
         };
         try_join_all(topic.groups().map(offset)).await

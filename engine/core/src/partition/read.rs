@@ -84,7 +84,7 @@ impl Shard {
         self.read_latest(group, from, max_bytes).await
     }
 
-    /// Reads the leader's replica, which has every acknowledged event.
+    /// Reads the leader's replica, which has every acknowledged event unless it has just been deposed.
     pub(crate) async fn read_latest(
         self: &Rc<Self>,
         group: GroupId,
@@ -121,7 +121,12 @@ impl Shard {
         }
     }
 
-    /// The start and end offsets, from the leader.
+    /// An end that covers every acknowledged event. It costs a round among the replicas.
+    pub(crate) async fn latest_end(self: &Rc<Self>, group: GroupId) -> Result<Offset, Problem> {
+        self.confirmed_end(group, self.settings.timing.request_timeout()).await
+    }
+
+    /// The start and end offsets, from the leader. For a moment that may be a deposed one, whose end is too low.
     pub(crate) async fn bounds(self: &Rc<Self>, group: GroupId) -> Result<(Offset, Offset), Problem> {
         let state = self.describe(group, self.settings.timing.request_timeout()).await?;
         Ok((state.start_offset, state.end_offset))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::{Action, Code, PublishOutcome};
+use weirline_core::{Action, Code, Engine, PublishOutcome};
 use weirline_record::{BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId, partition_for_key};
 use weirline_sim::World;
 
@@ -148,4 +148,17 @@ fn update_keeps_omitted_settings_and_refuses_other_partitions() {
     assert_eq!(put_topic(&world, 1, json!({"partitions": 3})).unwrap_err().code, Code::Conflict);
     assert!(put_topic(&world, 1, json!({"partitions": 4097})).unwrap_err().detail.contains("limits.partitions"));
     assert_eq!(put_topic(&world, 1, json!({"replicas": 2})).unwrap_err().code, Code::Invalid);
+}
+
+#[test]
+fn deposed_leader_does_not_pass_its_own_end_for_the_log_s() {
+    let world = world(3, json!({"partitions": 1}));
+    world.run_for(Duration::from_secs(2));
+    let old = leader(&world, 1);
+    let other = old % 3 + 1;
+    world.node(old).stall(0, weirline_replica::Queue::Consensus, Duration::from_secs(12));
+    world.run_for(Duration::from_secs(4));
+    eventually(&world, "a new leader", || publish(&world, other, vec![event("a")]).is_ok());
+    let browse = async |engine: Engine, context| engine.browse(&context, "t", PartitionId(0), Offset(0), 1).await;
+    assert_ne!(world.call(old, 0, browse).map(|page| page.events.len()).ok(), Some(0));
 }
