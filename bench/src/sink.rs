@@ -101,7 +101,7 @@ impl Sink {
         roots.add(self.certificate.clone()).map_err(io::Error::other)?;
         let tls = rustls::ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
         let tls = tls.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
-        let endpoint = weirline_client::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into())?;
+        let endpoint = weirline_client::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into(), self.settings.mtu)?;
         let connecting = endpoint.connect_with(self.settings.client_config(tls)?, self.address, HOST);
         Ok(connecting.map_err(io::Error::other)?.await?)
     }

@@ -32,6 +32,10 @@ pub struct Connection {
     #[arg(long, global = true, value_name = "FILE", requires = "client_cert")]
     pub client_key: Option<PathBuf>,
 
+    /// The largest UDP payload over QUIC; give the node's network.mtu to use jumbo frames
+    #[arg(long, global = true, value_name = "BYTES", default_value_t = ClientOptions::default().mtu)]
+    pub mtu: u16,
+
     /// Print JSON for programs to read
     #[arg(long, global = true)]
     pub json: bool,
@@ -54,6 +58,7 @@ impl Connection {
             token,
             identity: self.identity()?,
             ca_file: self.ca.clone(),
+            mtu: self.mtu,
             ..ClientOptions::new(&self.server)
         })
         .await?)

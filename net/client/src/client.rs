@@ -22,6 +22,8 @@ pub struct ClientOptions {
     pub ca_file: Option<PathBuf>,
     /// How long making a client, a producer or a consumer waits for a cluster that is not ready.
     pub connect_timeout: Duration,
+    /// The largest UDP payload, from 1200 to 65000. Path discovery works up to it, and up to what the node accepts.
+    pub mtu: u16,
 }
 
 impl ClientOptions {
@@ -33,6 +35,7 @@ impl ClientOptions {
             identity: None,
             ca_file: None,
             connect_timeout: Duration::from_secs(15),
+            mtu: weirline_wire::Mtu::DEFAULT,
         }
     }
 }
@@ -50,6 +53,7 @@ impl fmt::Debug for ClientOptions {
             .field("servers", &self.servers)
             .field("ca_file", &self.ca_file)
             .field("connect_timeout", &self.connect_timeout)
+            .field("mtu", &self.mtu)
             .finish_non_exhaustive()
     }
 }

@@ -40,7 +40,7 @@ impl Cluster {
         if options.servers.is_empty() {
             return Err(Error::Options("no server was given".to_owned()));
         }
-        let transport = Transport::new(options.ca_file.as_deref(), options.identity)?;
+        let transport = Transport::new(options.ca_file.as_deref(), options.identity, options.mtu)?;
         let scheme = if options.ca_file.is_some() { "https" } else { "http" };
         let cluster = Cluster {
             discovery: Discovery::new(&transport, options.token.clone()),

@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, Runtime, TokioRuntime, UdpPoller};
 use socket2::{Domain, Type};
-use weirline_wire::{Datagrams, Train};
+use weirline_wire::{Datagrams, Mtu, Train};
 
 use crate::lock;
 
@@ -21,18 +21,21 @@ type Route = (SocketAddr, Option<EcnCodepoint>, Option<IpAddr>);
 struct Socket {
     inner: Arc<dyn AsyncUdpSocket>,
     train: Mutex<Train<Route>>,
+    mtu: Mtu,
 }
 
 /// An endpoint as the SDK's connections use it. It is public so that the bare sink's sender can have the same.
-pub fn bind_endpoint(address: SocketAddr) -> io::Result<Endpoint> {
+pub fn bind_endpoint(address: SocketAddr, mtu: u16) -> io::Result<Endpoint> {
+    let (mtu, mut config) = (Mtu(mtu), EndpointConfig::default());
+    config.max_udp_payload_size(mtu.accepted_bytes()).map_err(io::Error::other)?;
     let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     // The system may grant less, which costs speed and nothing else.
     let _ = socket.set_recv_buffer_size(BUFFER_BYTES);
     let _ = socket.set_send_buffer_size(BUFFER_BYTES);
     socket.bind(&address.into())?;
-    let socket = Arc::new(Socket { inner: TokioRuntime.wrap_udp_socket(socket.into())?, train: Mutex::default() });
+    let socket = Arc::new(Socket { inner: TokioRuntime.wrap_udp_socket(socket.into())?, train: Mutex::default(), mtu });
     tokio::spawn(send_what_is_left(Arc::downgrade(&socket)));
-    Endpoint::new_with_abstract_socket(EndpointConfig::default(), None, socket, Arc::new(TokioRuntime))
+    Endpoint::new_with_abstract_socket(config, None, socket, Arc::new(TokioRuntime))
 }
 
 async fn send_what_is_left(socket: Weak<Socket>) {
@@ -83,11 +86,11 @@ impl AsyncUdpSocket for Socket {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.inner.max_transmit_segments()
+        self.mtu.send_segments(self.inner.max_transmit_segments())
     }
 
     fn max_receive_segments(&self) -> usize {
-        self.inner.max_receive_segments()
+        self.mtu.receive_segments(self.inner.max_receive_segments())
     }
 
     fn may_fragment(&self) -> bool {

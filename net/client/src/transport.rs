@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use quinn::crypto::rustls::QuicClientConfig;
-use quinn::{Connection, Endpoint, TransportConfig};
+use quinn::{Connection, Endpoint, MtuDiscoveryConfig, TransportConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
+use weirline_wire::Mtu;
 
 use crate::session::Purpose;
 use crate::{Error, Identity, lock};
@@ -23,17 +24,22 @@ pub(crate) struct Transport {
     authorities: Vec<CertificateDer<'static>>,
     roots: Option<Arc<RootCertStore>>,
     identity: Option<Identity>,
+    mtu: u16,
     /// For IPv4 and IPv6, each made when first needed.
     endpoints: Mutex<[Option<Endpoint>; 2]>,
 }
 
 impl Transport {
-    pub fn new(ca_file: Option<&Path>, identity: Option<Identity>) -> Result<Transport, Error> {
+    pub fn new(ca_file: Option<&Path>, identity: Option<Identity>, mtu: u16) -> Result<Transport, Error> {
+        if !Mtu::RANGE.contains(&mtu) {
+            return Err(Error::Options(format!("the MTU must be from {} to {}", Mtu::RANGE.start(), Mtu::RANGE.end())));
+        }
         let mut transport = Transport {
             provider: weirline_wire::crypto_provider(),
             authorities: Vec::new(),
             roots: None,
             identity,
+            mtu,
             endpoints: Mutex::default(),
         };
         if let Some(path) = ca_file {
@@ -98,7 +104,7 @@ impl Transport {
         tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
         let crypto = QuicClientConfig::try_from(tls).expect("the provider has QUIC's initial cipher suite");
         let mut config = quinn::ClientConfig::new(Arc::new(crypto));
-        config.transport_config(Arc::new(transport_config(purpose)));
+        config.transport_config(Arc::new(transport_config(purpose, self.mtu)));
         Ok(config)
     }
 
@@ -110,15 +116,19 @@ impl Transport {
         }
         let any: SocketAddr =
             if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-        Ok(place.insert(crate::bind_endpoint(any)?).clone())
+        Ok(place.insert(crate::bind_endpoint(any, self.mtu)?).clone())
     }
 }
 
-fn transport_config(purpose: Purpose) -> TransportConfig {
+fn transport_config(purpose: Purpose, mtu: u16) -> TransportConfig {
     // A consumer's death must be noticed soon, by both sides, because it holds deliveries.
     let (keep_alive_ms, idle_ms) = if purpose == Purpose::Consume { (500, 5_000) } else { (3_000, 10_000) };
+    let mut discovery = MtuDiscoveryConfig::default();
+    // A burst of loss under load looks like a path that has shrunk, so look again soon.
+    discovery.upper_bound(mtu).minimum_change(4).black_hole_cooldown(Duration::from_secs(1));
     let mut config = TransportConfig::default();
     config
+        .mtu_discovery_config(Some(discovery))
         .keep_alive_interval(Some(Duration::from_millis(keep_alive_ms)))
         .max_idle_timeout(Some(quinn::VarInt::from_u32(idle_ms).into()))
         // With the default, a first packet that meets a restarting server is repeated only after a second.
@@ -175,5 +185,52 @@ impl ServerCertVerifier for Pinned {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::pki_types::PrivatePkcs8KeyDer;
+
+    use super::*;
+
+    /// A server that takes jumbo datagrams, and its pin.
+    fn server() -> (Endpoint, String) {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+        let tls = rustls::ServerConfig::builder_with_provider(weirline_wire::crypto_provider());
+        let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let mut tls = tls.with_single_cert(vec![made.cert.der().clone()], key.into()).unwrap();
+        tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
+        let crypto = quinn::crypto::rustls::QuicServerConfig::try_from(tls).unwrap();
+        let endpoint = crate::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into(), 8952).unwrap();
+        endpoint.set_server_config(Some(quinn::ServerConfig::with_crypto(Arc::new(crypto))));
+        (endpoint, hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, made.cert.der())))
+    }
+
+    #[tokio::test]
+    async fn datagrams_grow_to_the_mtu_and_arrive() {
+        for mtu in [Mtu::DEFAULT, 8952] {
+            let (server, pin) = server();
+            let (transport, address) = (Transport::new(None, None, mtu).unwrap(), server.local_addr().unwrap());
+            let address = address.to_string();
+            let accepted = async { server.accept().await.unwrap().await.unwrap() };
+            let (near, far) = tokio::join!(transport.connect(&address, Some(&pin), Purpose::Publish), accepted);
+            let near = near.unwrap();
+            let send = async || {
+                let mut stream = near.open_uni().await.unwrap();
+                stream.write_all(&vec![7; 1 << 20]).await.unwrap();
+                stream.finish().unwrap();
+                assert_eq!(far.accept_uni().await.unwrap().read_to_end(1 << 20).await.unwrap().len(), 1 << 20);
+            };
+            let grow = async {
+                while near.stats().path.current_mtu < mtu - 4 {
+                    send().await;
+                }
+                send().await;
+            };
+            tokio::time::timeout(Duration::from_secs(60), grow).await.expect("the datagrams stay small");
+            assert!(near.stats().path.current_mtu <= mtu);
+        }
     }
 }

@@ -11,12 +11,10 @@ use std::time::{Duration, Instant};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{AsyncTimer, AsyncUdpSocket, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
 use weirline_replica::Queue;
+use weirline_wire::Mtu;
 
 use super::udp::CoreUdpSocket;
 use crate::{Sleep, spawn_in};
-
-/// The largest UDP payload of an Ethernet frame over IPv4. It is always accepted, whatever we send ourselves.
-const ETHERNET_PAYLOAD_BYTES: u16 = 1472;
 
 /// What shapes a QUIC connection's speed and memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +37,7 @@ pub struct QuicSettings {
 impl Default for QuicSettings {
     fn default() -> QuicSettings {
         QuicSettings {
-            mtu: 1452,
+            mtu: Mtu::DEFAULT,
             stream_window_bytes: 8 << 20,
             connection_window_bytes: 16 << 20,
             streams: 1024,
@@ -50,7 +48,7 @@ impl Default for QuicSettings {
 }
 
 impl QuicSettings {
-    pub const MTU_RANGE: std::ops::RangeInclusive<u16> = 1200..=65_000;
+    pub const MTU_RANGE: std::ops::RangeInclusive<u16> = Mtu::RANGE;
 
     pub fn transport(&self) -> TransportConfig {
         let mut discovery = MtuDiscoveryConfig::default();
@@ -94,9 +92,9 @@ impl QuicSettings {
         server: Option<quinn::ServerConfig>,
         queue: Queue,
     ) -> io::Result<Endpoint> {
-        let datagram_bytes = self.mtu.max(ETHERNET_PAYLOAD_BYTES);
+        let mtu = Mtu(self.mtu);
         let mut config = EndpointConfig::default();
-        config.max_udp_payload_size(datagram_bytes).map_err(io::Error::other)?;
+        config.max_udp_payload_size(mtu.accepted_bytes()).map_err(io::Error::other)?;
         if let Some(secret) = self.reset_secret {
             // The endpoint answers only connection ids that it could have issued, so that key must last too.
             let key = |purpose: &[u8]| aws_lc_rs::hmac::sign(&hmac_key(&secret), purpose);
@@ -105,7 +103,7 @@ impl QuicSettings {
             config.reset_key(Arc::new(hmac_key(key(b"resets").as_ref())));
             config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
         }
-        Endpoint::new(config, server, socket, Arc::new(QuinnRuntime { queue, datagram_bytes }))
+        Endpoint::new(config, server, socket, Arc::new(QuinnRuntime { queue, mtu }))
     }
 }
 
@@ -116,7 +114,7 @@ fn hmac_key(bytes: &[u8]) -> aws_lc_rs::hmac::Key {
 #[derive(Debug)]
 struct QuinnRuntime {
     queue: Queue,
-    datagram_bytes: u16,
+    mtu: Mtu,
 }
 
 impl quinn::Runtime for QuinnRuntime {
@@ -129,7 +127,7 @@ impl quinn::Runtime for QuinnRuntime {
     }
 
     fn wrap_udp_socket(&self, socket: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-        Ok(CoreUdpSocket::new(socket, self.datagram_bytes.into(), self.queue)?)
+        Ok(CoreUdpSocket::new(socket, self.mtu, self.queue)?)
     }
 }
 

@@ -18,12 +18,9 @@ use std::thread::ThreadId;
 use quinn::{AsyncUdpSocket, UdpPoller};
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use weirline_replica::Queue;
-use weirline_wire::{Datagrams, MAX_SEND_BYTES, Train};
+use weirline_wire::{Datagrams, Mtu, Train};
 
 use crate::readiness::{Interest, Readiness};
-
-/// The most that the kernel merges into one receive.
-const MAX_RECEIVE_BYTES: usize = 1 << 16;
 
 type Route = (SocketAddr, Option<EcnCodepoint>, Option<IpAddr>);
 
@@ -35,16 +32,16 @@ pub(super) struct CoreUdpSocket {
     state: UdpSocketState,
     /// Whether the last send found the buffer full. Until one does, nobody asks the kernel before sending.
     full: AtomicBool,
-    datagram_bytes: usize,
+    mtu: Mtu,
 }
 
 impl CoreUdpSocket {
     /// `queue` is that of the endpoint's drivers, so that what they leave waiting is sent right after their turn.
-    pub(super) fn new(socket: UdpSocket, datagram_bytes: usize, queue: Queue) -> io::Result<Arc<CoreUdpSocket>> {
+    pub(super) fn new(socket: UdpSocket, mtu: Mtu, queue: Queue) -> io::Result<Arc<CoreUdpSocket>> {
         let state = UdpSocketState::new((&socket).into())?;
         let readable = OnCore::new(Readiness::new(socket.as_raw_fd(), Interest::Read)?);
         let (train, full) = (OnCore::new(Train::default()), AtomicBool::new(false));
-        let socket = Arc::new(CoreUdpSocket { readable, train, socket, state, full, datagram_bytes });
+        let socket = Arc::new(CoreUdpSocket { readable, train, socket, state, full, mtu });
         crate::spawn_in(queue, send_what_is_left(Arc::downgrade(&socket)));
         Ok(socket)
     }
@@ -102,11 +99,11 @@ impl AsyncUdpSocket for CoreUdpSocket {
     }
 
     fn max_transmit_segments(&self) -> usize {
-        self.state.max_gso_segments().min(MAX_SEND_BYTES / self.datagram_bytes).max(1)
+        self.mtu.send_segments(self.state.max_gso_segments())
     }
 
     fn max_receive_segments(&self) -> usize {
-        self.state.gro_segments().min(MAX_RECEIVE_BYTES.div_ceil(self.datagram_bytes))
+        self.mtu.receive_segments(self.state.gro_segments())
     }
 
     fn may_fragment(&self) -> bool {

@@ -69,6 +69,7 @@ async fn unusable_options_are_named() {
     for (options, cause) in [
         (ClientOptions { servers: Vec::new(), ..Default::default() }, "no server"),
         (ClientOptions { ca_file: Some(not_pem.into()), ..ClientOptions::new("not a host") }, "no PEM certificate"),
+        (ClientOptions { mtu: 1199, ..ClientOptions::new("not a host") }, "MTU must be from 1200 to 65000"),
         (ClientOptions::new("not a host"), "not a host"),
     ] {
         let error = Client::connect(options).await.err().unwrap();
