@@ -19,6 +19,10 @@ use self::state::State;
 use crate::cluster::Cluster;
 use crate::{Error, PublishError, convert, lock};
 
+/// A caller in a tight loop may share its thread with the tasks that send, and they get only so far in one turn. With
+/// too few turns the buffer stays full, so that each batch waits and has left the cache when it is sent.
+const BYTES_A_YIELD: usize = 64 * 1024;
+
 /// How a [`Producer`] batches and how long it tries.
 #[derive(Clone, Debug)]
 pub struct ProducerOptions {
@@ -36,7 +40,7 @@ pub struct ProducerOptions {
 impl Default for ProducerOptions {
     fn default() -> Self {
         ProducerOptions {
-            batch_bytes: 256 * 1024,
+            batch_bytes: 1024 * 1024,
             linger: Duration::from_millis(5),
             buffer_bytes: 32 * 1024 * 1024,
             deadline: Duration::from_secs(30),
@@ -146,30 +150,29 @@ impl Producer {
             let detail = format!("it has {bytes} bytes, and the event limit is {} bytes", self.limits.event_bytes);
             return Err(PublishError::Rejected(Error::InvalidEvent(detail)));
         }
-        let mut yielded = false;
         loop {
-            let room = {
+            let (room, sealed_bytes) = {
                 let mut state = lock(&shared.state);
                 if let Some(cause) = &state.closed {
                     return Err(PublishError::Rejected(cause.clone()));
                 }
-                if !state.has_room(bytes) {
-                    Some(shared.room.notified())
-                } else if !yielded && std::mem::take(&mut state.batch_filled) {
-                    None
-                } else {
-                    if std::mem::take(&mut state.supervisor_asleep) {
-                        shared.supervisor.notify_one();
+                match state.has_room(bytes).then(|| state.offer(event)) {
+                    Some(Ok(receipt)) => {
+                        if std::mem::take(&mut state.supervisor_asleep) {
+                            shared.supervisor.notify_one();
+                        }
+                        return Ok(receipt);
                     }
-                    return Ok(state.push(event));
+                    Some(Err(sealed_bytes)) => (None, sealed_bytes),
+                    None => (Some(shared.room.notified()), 0),
                 }
             };
-            match room {
-                Some(room) => room.await,
-                // A caller in a tight loop may share its thread with the tasks that send the full batch.
-                None => tokio::task::yield_now().await,
+            if let Some(room) = room {
+                room.await;
             }
-            yielded = true;
+            for _ in 0..sealed_bytes.div_ceil(BYTES_A_YIELD) {
+                tokio::task::yield_now().await;
+            }
         }
     }
 

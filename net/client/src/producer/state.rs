@@ -71,8 +71,6 @@ pub(super) struct State {
     /// Set once no more events are taken.
     pub closed: Option<Error>,
     pub supervisor_asleep: bool,
-    /// A batch has filled since a sender last yielded.
-    pub batch_filled: bool,
     options: ProducerOptions,
     by_identity: bool,
     lanes: Vec<Lane>,
@@ -90,7 +88,6 @@ impl State {
             links: BTreeMap::new(),
             closed: None,
             supervisor_asleep: false,
-            batch_filled: false,
             options,
             by_identity: route.by_identity,
             lanes: (0..route.leaders.len() as u32).map(lane).collect(),
@@ -105,28 +102,28 @@ impl State {
         self.ledger.buffered_bytes == 0 || self.ledger.buffered_bytes + bytes <= self.options.buffer_bytes
     }
 
-    /// Adds an event to its partition's batch.
-    pub fn push(&mut self, event: EventRef<'_>) -> Receipt {
+    /// Adds an event to its partition's batch. If that is full it is sealed instead, and the error is its size.
+    ///
+    /// The caller then yields, and offers the event again. A batch that was opened first would leave during that
+    /// pause, with one event in it.
+    pub fn offer(&mut self, event: EventRef<'_>) -> Result<Receipt, usize> {
         let count = self.lanes.len() as u32;
         let keyed = match event.partition_key() {
             Some(key) => Some(partition_for_key(key, count)),
             None if self.by_identity => Some(partition_for_identity(event.source(), event.id(), count)),
             None => None,
         };
-        let (index, opens) = loop {
-            let index = keyed.map_or(self.keyless, |partition| partition.0 as usize);
-            let open_bytes = self.lanes[index].partition.open_bytes();
-            if open_bytes == 0 || open_bytes + event.encoded().len() <= self.options.batch_bytes {
-                break (index, open_bytes == 0);
-            }
+        let index = keyed.map_or(self.keyless, |partition| partition.0 as usize);
+        let open_bytes = self.lanes[index].partition.open_bytes();
+        if open_bytes > 0 && open_bytes + event.encoded().len() > self.options.batch_bytes {
             self.seal(index, Instant::now());
-            self.batch_filled = true;
-        };
+            return Err(open_bytes);
+        }
         let receipt = self.lanes[index].partition.push(event, Instant::now, &mut self.ledger);
-        if opens {
+        if open_bytes == 0 {
             self.schedule(index, Instant::now());
         }
-        receipt
+        Ok(receipt)
     }
 
     fn seal(&mut self, index: usize, now: Instant) {

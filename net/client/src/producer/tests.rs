@@ -48,7 +48,11 @@ impl Rig {
     }
 
     fn push(&mut self, id: u32) -> Receipt {
-        self.state.push(event(id, None).view())
+        self.push_event(&event(id, None))
+    }
+
+    fn push_event(&mut self, event: &Event) -> Receipt {
+        self.state.offer(event.view()).or_else(|_| self.state.offer(event.view())).unwrap()
     }
 
     fn link(&self) -> LinkId {
@@ -209,7 +213,7 @@ fn a_silent_leader_is_suspected_and_an_idle_one_is_not() {
 fn events_go_by_key_then_by_identity_and_else_a_batch_at_a_time() {
     let partitions_of = |by_identity, key| {
         let mut rig = Rig::new(&Route { by_identity, ..route(&[1; 4]) }, 1, Duration::ZERO);
-        (0..8).for_each(|_| drop(rig.state.push(event(7, key).view())));
+        (0..8).for_each(|_| drop(rig.push_event(&event(7, key))));
         let mut partitions: Vec<_> = rig.send().iter().map(|sent| sent.partition).collect();
         partitions.sort();
         partitions
@@ -217,6 +221,15 @@ fn events_go_by_key_then_by_identity_and_else_a_batch_at_a_time() {
     assert_eq!(partitions_of(true, Some("k")), [partition_for_key("k", 4); 8]);
     assert_eq!(partitions_of(true, None), [partition_for_identity("/test", "000007", 4); 8]);
     assert_eq!(partitions_of(false, None), [0, 0, 1, 1, 2, 2, 3, 3].map(PartitionId));
+}
+
+#[test]
+fn a_full_batch_leaves_without_a_batch_of_one_behind_it() {
+    let event = event(0, None);
+    let mut rig = Rig::new(&route(&[1; 2]), 3 * event.bytes().len(), Duration::ZERO);
+    let offers = [(); 4].map(|()| rig.state.offer(event.view()).err());
+    assert_eq!(offers, [None, None, None, Some(3 * event.bytes().len())]);
+    assert_eq!(Vec::from_iter(rig.send().iter().map(|sent| sent.batch.count())), [3]);
 }
 
 #[test]

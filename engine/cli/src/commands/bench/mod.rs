@@ -60,6 +60,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     in_flight: Option<u32>,
 
+    /// The size at which a producer seals a batch
+    #[arg(long, value_name = "BYTES", default_value_t = weirline_client::ProducerOptions::default().batch_bytes)]
+    batch_bytes: usize,
+
     /// Give the events keys that keep every partition busy
     #[arg(long)]
     keyed: bool,

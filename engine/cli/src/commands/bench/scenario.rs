@@ -113,7 +113,8 @@ impl<'a> Bench<'a> {
         let count = self.arguments.producers as usize;
         let buffer_bytes = (BUFFER_BYTES / count).max(SMALLEST_BUFFER_BYTES);
         let producer = async |_| {
-            let options = ProducerOptions { buffer_bytes, ..ProducerOptions::default() };
+            let options =
+                ProducerOptions { buffer_bytes, batch_bytes: self.arguments.batch_bytes, ..ProducerOptions::default() };
             let producer = client.producer(&self.arguments.topic, options).await?;
             producer.warm_up().await;
             anyhow::Ok(producer)
