@@ -1,12 +1,10 @@
 //! What a crash or a failed write may and may not do.
 
-use std::cell::Cell;
-use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
 use weirline_core::Code;
-use weirline_core::delivery::{SettleStatus, Settlement};
+use weirline_core::delivery::{AttachRequest, SettleStatus, Settlement};
 use weirline_record::{Data, EventBuilder, Limits};
 use weirline_sim::World;
 
@@ -114,14 +112,17 @@ fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
             break;
         }
         world.restart(1);
-        world.run_for(Duration::from_millis(100));
-        let last = Rc::new(Cell::new(0));
-        let report = last.clone();
-        client.stream(move |number| report.set(number));
-        world.run_for(Duration::from_millis(100));
+        let mut stream = world.spawn_on(1, 0, async |engine, context| {
+            let request = AttachRequest { subscriber: None, every_leader: true };
+            let consumer = engine.attach(&context, "t", "s", request).await.unwrap();
+            // The dead letter is written before the consumer asks for anything.
+            engine.runtime().sleep(Duration::from_millis(100)).await;
+            while !numbers(&consumer.next(5, usize::MAX).await.unwrap()).contains(&1) {}
+        });
+        world.run_for(Duration::from_millis(200));
         client.publish(events(1..2, "e"));
         world.run_for(Duration::from_millis(100));
-        assert_eq!(last.get(), 1, "after a crash at step {steps}");
+        assert!(futures_util::FutureExt::now_or_never(&mut stream).is_some(), "after a crash at step {steps}");
     }
 }
 
