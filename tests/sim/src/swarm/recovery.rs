@@ -200,11 +200,11 @@ async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) 
         return Err(format!("{id} is not sound: {:?}, {:?}", group.fault(), group.status()));
     }
     for (topic, partition) in partitions(stage) {
-        let (id, home) = {
+        let (id, home, floor) = {
             let state = engine.inspect().metadata();
             let named = state.topics.named(DEFAULT_TENANT, &topic_name(topic)).ok_or("a topic is missing")?;
             let id = GroupId { topic: named.id, partition: weirline_record::PartitionId(partition) };
-            (id, state.address_of(id, node))
+            (id, state.address_of(id, node), state.topics.partition(id).map_or(Offset(0), |it| it.floor))
         };
         if home.is_none_or(|home| home.core.0 != core) {
             continue;
@@ -218,7 +218,8 @@ async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) 
             .iter()
             .rfind(|s| is_of(&s.start))
             .map(|s| s.start.offset + s.events.len() as u64);
-        let (mut from, end) = (group.start_offset(), Offset(last.expect("it was scanned")));
+        // Damage below the floor is served to nobody, and cannot be repaired once the peers have deleted their copies.
+        let (mut from, end) = (group.start_offset().max(floor), Offset(last.expect("it was scanned")));
         if group.end_offset() < end || (from.0 > 0 && !stage.history.borrow().topics[topic].expires) {
             return Err(format!(
                 "{id} has {from} to {}, and not up to {end}: {:?}",
@@ -226,6 +227,7 @@ async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) 
                 group.status()
             ));
         }
+        tracing::debug!("reading {id} from {from} to {end}");
         while from < end {
             for entry in group.read(from, 1 << 20).await.map_err(|error| format!("{id}: {error}"))? {
                 let batch = Batch::trusted(entry.data).map_err(|error| format!("{id}: {error}"))?;
