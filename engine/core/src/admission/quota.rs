@@ -21,6 +21,8 @@ use crate::{Code, Engine, Family, Problem};
 const BURST: Duration = Duration::from_secs(1);
 /// A refusal is held back this long, so that a client that retries at once cannot keep a core busy with refusing.
 const REFUSAL_DELAY: Duration = Duration::from_millis(50);
+/// The most that a paced producer waits beyond its tenant's debt. It is less than [`BURST`], so no allowance is lost.
+const LONGEST_STAGGER: Duration = Duration::from_millis(100);
 /// The advice for a quota that only the tenant's own action frees.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 pub(super) const RATES: [Quota; 2] = [Quota::PublishEventsPerS, Quota::PublishBytesPerS];
@@ -126,6 +128,8 @@ impl Engine {
             if !std::mem::replace(&mut counted, true) {
                 shard.count_refusal(exceeded);
             }
+            // A batch is charged once it is read, so connections that woke together would all pass on one allowance.
+            let wait = wait + (wait / 4).min(LONGEST_STAGGER) * (shard.runtime.random() % 1024) as u32 / 1024;
             shard.runtime.timeout(wait, shard.admission.changed.listen()).await;
         }
     }

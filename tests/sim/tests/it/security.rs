@@ -169,6 +169,30 @@ fn paced_producer_is_slowed_to_the_byte_rate_and_never_refused() {
 }
 
 #[test]
+fn producers_that_wait_for_one_allowance_do_not_all_pass_at_once() {
+    let world = World::builder(1).start();
+    put_tenant(&world, json!({"publish_events_per_s": 1}));
+    let (_, token) = issue(&world, 1);
+    let took = as_holder(&world, (1, 0), &token, async |engine, caller| {
+        engine.put_topic(&caller, "t", from_json(json!({"partitions": 1}))).await?;
+        let topic = engine.route(&caller, "t", Action::Publish).await?.id;
+        let mut batch = BatchBuilder::new();
+        (0..3).for_each(|_| batch.push(event("e").view()));
+        let (batch, started) = (batch.finish(ProducerId(0), 0).into_bytes(), engine.runtime().now());
+        let publish = async || {
+            engine.pace(&caller).await;
+            // The batch is being read.
+            engine.runtime().sleep(Duration::from_micros(100)).await;
+            engine.publish_batch(&caller, topic, PartitionId(0), batch.clone()).await
+        };
+        publish().await?;
+        futures_util::future::try_join_all([(); 4].map(|()| publish())).await?;
+        Ok(engine.runtime().now() - started)
+    });
+    assert_eq!(took.unwrap().as_secs(), 11, "each waits for the three events before it");
+}
+
+#[test]
 fn connections_and_stored_bytes_are_counted_over_all_nodes() {
     let (world, token) = world_with(json!({"connections": 2}));
     let connect = |core| as_holder(&world, core, &token, async |engine, caller| engine.connect(&caller).await);

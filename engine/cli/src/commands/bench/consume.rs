@@ -15,6 +15,7 @@ use weirline_client::{Confirmation, Consumer};
 
 use super::report::Measure;
 use super::workload::read_stamp;
+use crate::output;
 
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 
@@ -87,7 +88,7 @@ async fn read(
     progress: Arc<Progress>,
     origin: Option<Instant>,
 ) -> anyhow::Result<(Measure, Instant)> {
-    let mut measure = Measure::new();
+    let (mut measure, mut dropped) = (Measure::new(), 0);
     let mut reached = progress.reached.subscribe();
     let mut reached = pin!(reached.wait_for(|reached| *reached).map(drop));
     // One ack at a time is timed, since thousands share each confirmation.
@@ -110,7 +111,10 @@ async fn read(
             measure.record(acked.elapsed());
             timed = None;
         }
-        progress.add(measure.events - before);
+        // What a `drop_oldest` topic has dropped will never come.
+        let missed: u64 = consumer.take_gaps().iter().map(|gap| gap.to.0 - gap.from.0).sum();
+        dropped += missed;
+        progress.add(measure.events - before + missed);
         reached.poll_unpin(context).map(anyhow::Ok)
     })
     .await?;
@@ -121,5 +125,8 @@ async fn read(
     consumer.flush().await?;
     let end = Instant::now();
     consumer.close().await?;
+    if dropped > 0 {
+        output::note(&format!("warning: retention dropped {} unread", output::counted(dropped, "event")));
+    }
     Ok((measure, end))
 }

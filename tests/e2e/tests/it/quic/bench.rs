@@ -35,3 +35,13 @@ fn each_bench_scenario_accounts_for_its_events_and_leaves_no_subscription() {
     assert!(events(&report) == events(&report["publish"]) && stored_events(&node) > before + events(&report));
     assert_eq!(node.get(&format!("{TOPIC}/subscriptions")).expect(200)["subscriptions"], json!([]));
 }
+
+#[test]
+fn bench_does_not_wait_for_events_that_retention_has_dropped() {
+    let node = Node::start();
+    node.put(TOPIC, json!({ "partitions": 1, "retention_bytes": 1_000_000, "on_full": "drop_oldest" })).expect(201);
+    weirline_e2e::wait_until("a run that retention overtakes", || {
+        let report = bench(&node, "--scenario consume --size 100000");
+        events(&report) < events(&report["publish"])
+    });
+}
