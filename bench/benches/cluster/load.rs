@@ -59,7 +59,11 @@ pub fn stopped_follower() -> bool {
 pub fn elections() -> bool {
     let cluster = start();
     let terms = || await_healthy(&cluster[1])["terms"].as_u64().unwrap();
-    let before = terms();
+    // A new topic moves the leaders of others, and each hand-over is a term too.
+    let mut before = 0;
+    while std::mem::replace(&mut before, terms()) != before {
+        std::thread::sleep(Duration::from_secs(2));
+    }
     report("publishing", load(&cluster[1], "--seconds 15 --producers 4"));
     report("publishing and consuming", load(&cluster[1], "--seconds 10 --producers 2 --scenario end-to-end"));
     let elections = terms() - before;

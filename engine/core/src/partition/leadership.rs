@@ -59,6 +59,7 @@ async fn lead(shard: Rc<Shard>) {
                 replica.group.outlive(lost).await;
             }
         }
+        let slowdown = if leaders.is_empty() { shard.slowdown_if_settled() } else { 1 };
         // A report that fails is made again in the next round.
         if !begun.is_empty() {
             let _ = shard.propose(Command::Begun(begun)).await;
@@ -69,7 +70,7 @@ async fn lead(shard: Rc<Shard>) {
         if !settled.is_empty() {
             let _ = shard.propose(Command::Settled(settled)).await;
         }
-        shard.runtime.timeout(INTERVAL, changed).await;
+        shard.runtime.timeout(INTERVAL * slowdown, changed).await;
         shard.runtime.yield_now().await;
     }
 }
@@ -103,6 +104,12 @@ fn steer(shard: &Shard, replica: &Replica, status: &Status, partition: &Partitio
 }
 
 impl Shard {
+    /// The slowdown of a chore that must keep its pace while any replica is new or moving.
+    pub(crate) fn slowdown_if_settled(&self) -> u32 {
+        let is_unsettled = |it: &Partition| it.moving || it.holders().any(|holder| !holder.begun);
+        if self.state().topics.partitions().any(|(_, _, it)| is_unsettled(it)) { 1 } else { self.partitions.slowdown() }
+    }
+
     /// Another voter that is serving and caught up; the earliest in `preferred`, if it names one.
     pub(crate) fn successor(&self, status: &Status, preferred: &[NodeId]) -> Option<ReplicaId> {
         let state = self.state();

@@ -65,6 +65,11 @@ pub(crate) struct Replica {
 }
 
 impl Partitions {
+    /// How many times longer a chore that visits every replica rests, so that idle ones cost little however many there are.
+    pub(crate) fn slowdown(&self) -> u32 {
+        (1 + self.held.borrow().len() / 200).min(8) as u32
+    }
+
     fn open_replicas(&self) -> Vec<Rc<Replica>> {
         self.held.borrow().values().filter_map(|held| held.replica.clone().ok()).collect()
     }

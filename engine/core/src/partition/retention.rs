@@ -60,7 +60,7 @@ async fn retain(shard: Rc<Shard>) {
                 replica.group.drop_before(floor).await;
             }
         }
-        shard.runtime.timeout(INTERVAL, grown).await;
+        shard.runtime.timeout(INTERVAL * shard.partitions.slowdown(), grown).await;
     }
 }
 

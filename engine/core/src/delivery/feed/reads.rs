@@ -203,7 +203,7 @@ async fn watch(shard: Rc<Shard>, group: GroupId) {
     let tails = &shard.feeds.reads.tails;
     while shard.feeds.stage.get() != Stage::Stopped && !tails.borrow()[&group].followers.is_empty() {
         let known = tails.borrow()[&group].end;
-        let end = shard.wait_for_events(group, known, WATCH_LIMIT).await;
+        let end = shard.wait_for_events(group, known, WATCH_LIMIT * shard.partitions.slowdown()).await;
         let (mut tails, feeds) = (tails.borrow_mut(), shard.feeds.open.borrow());
         let tail = tails.get_mut(&group).expect("only this task removes it");
         tail.end = end.max(known);

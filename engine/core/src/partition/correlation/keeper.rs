@@ -74,7 +74,7 @@ async fn keep(shard: Rc<Shard>) {
             }
         }
         free_memory(&shard, &replicas).await;
-        let mut wait = IDLE;
+        let mut wait = IDLE * shard.partitions.slowdown();
         if fill_holes(&shard, replicas.iter().filter(|replica| replica.ledger.index.wanted.get())).await {
             wait = Duration::ZERO;
         } else if shard.runtime.now() >= settled_at && fill_holes(&shard, replicas.iter()).await {
