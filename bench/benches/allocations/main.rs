@@ -20,7 +20,7 @@ static HEAP: counts::Counting = counts::Counting;
 
 const DATA_BYTES: usize = 1024;
 /// As many as fit into one of the SDK's batches.
-const BATCH_EVENTS: usize = 240;
+const BATCH_EVENTS: usize = 960;
 
 /// What one side may cost for each batch. The copies are those that `docs/performance.md` names, and a little more.
 struct Bound {
@@ -28,8 +28,8 @@ struct Bound {
     copies: f64,
 }
 
-const PUBLISH: [Bound; 2] = [Bound { allocations: 100.0, copies: 4.3 }, Bound { allocations: 100.0, copies: 3.3 }];
-const CONSUME: [Bound; 2] = [Bound { allocations: 150.0, copies: 2.3 }, Bound { allocations: 100.0, copies: 2.3 }];
+const PUBLISH: [Bound; 2] = [Bound { allocations: 200.0, copies: 4.3 }, Bound { allocations: 200.0, copies: 3.3 }];
+const CONSUME: [Bound; 2] = [Bound { allocations: 400.0, copies: 2.3 }, Bound { allocations: 100.0, copies: 2.3 }];
 
 /// Prints what was counted since the last call, and tells whether it is within the bounds.
 fn report(work: &str, batch: &Batch, batches: usize, bounds: [Bound; 2]) -> bool {
@@ -88,6 +88,6 @@ fn main() -> anyhow::Result<ExitCode> {
 
     counts::this_thread_is_the_sdk();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let held = runtime.block_on(measure(url, if support::is_measuring() { 2_000 } else { 8 }))?;
+    let held = runtime.block_on(measure(url, if support::is_measuring() { 500 } else { 8 }))?;
     Ok(if held || !support::is_measuring() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

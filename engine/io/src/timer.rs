@@ -1,7 +1,7 @@
 //! A core's timers, and the standing tick that fires them.
 //!
 //! glommio can park with tasks still runnable, and then sleeps until a timer or an event wakes it. So the tick always holds one
-//! glommio timer, at most [`TICK`] away. It is the only one: glommio's timers register anew at each poll, and its
+//! glommio timer, at most [`IDLE_TICK`] away. It is the only one: glommio's timers register anew at each poll, and its
 //! reactor scans all of them at each turn.
 
 use std::cell::RefCell;
@@ -18,6 +18,8 @@ use crate::watchdog::Watchdog;
 const TICK: Duration = Duration::from_millis(10);
 /// The tick of a core that has work, which is when such a park happens and when somebody waits for its end.
 const BUSY_TICK: Duration = Duration::from_millis(1);
+/// The tick of a core that has not been busy for a [`TICK`]. Waking is most of what such a core costs.
+const IDLE_TICK: Duration = Duration::from_millis(30);
 /// More tasks than this since the last tick, itself included, make a core busy.
 const BUSY_TASKS: u64 = 8;
 /// Stands in for a wait too long to add to an `Instant`.
@@ -43,20 +45,24 @@ fn with_timers<T>(action: impl FnOnce(&mut Timers) -> T) -> Option<T> {
 
 /// Gives this thread timers. They fire once [`tick`] runs.
 pub(crate) fn start(executor: &glommio::LocalExecutor) -> std::io::Result<()> {
-    let watchdog = Watchdog::start(executor, TICK * 2)?;
+    let watchdog = Watchdog::start(executor, IDLE_TICK * 2)?;
     TIMERS.set(Some(Timers { waiting: BTreeMap::new(), next_id: 0, watchdog, tick: None }));
     Ok(())
 }
 
 pub(crate) fn tick() -> impl Future<Output = ()> {
-    let mut alarm = glommio::timer::Timer::new(TICK);
+    let (mut alarm, mut busy_at) = (glommio::timer::Timer::new(TICK), Instant::now());
     poll_fn(move |context| {
         let now = Instant::now();
         while let Some(waker) = pop_due(now) {
             waker.wake();
         }
         let busy = glommio::executor().executor_stats().tasks_executed() > BUSY_TASKS;
-        let latest = now + if busy { BUSY_TICK } else { TICK };
+        let quiet_tick = if now - busy_at < TICK { TICK } else { IDLE_TICK };
+        let latest = now + if busy { BUSY_TICK } else { quiet_tick };
+        if busy {
+            busy_at = now;
+        }
         let Some(next) = with_timers(|timers| {
             let next = timers.waiting.first_key_value().map_or(latest, |(key, _)| key.0.min(latest));
             timers.watchdog.feed();
