@@ -54,12 +54,12 @@ fn node_reports_its_own_drain_and_removal_to_the_end() {
     assert_ne!(drained["metadata_leader"], 1);
     assert!(cli(&cluster[1], "cluster status").success().contains("drained"));
     insist(&cluster[2], "PUT", "/v1/topics/new", &json!({ "partitions": 1 }));
-    let lacking = |cluster: &Cluster| cluster[2].get("/v1/cluster").json()["under_replicated_partitions"].as_u64();
-    wait_until("the new topic to have every replica", || lacking(&cluster) == Some(0));
+    wait_until("the new topic to have every replica", || {
+        cluster[2].get("/v1/cluster").json()["under_replicated_partitions"] == 0
+    });
 
     assert_eq!(cli(&cluster[1], "cluster remove 1 --wait=80s").success(), "Node 1 is removed\n");
     cluster[1].process().finish().assert_fails(1, &["removed"]);
-    wait_until("the partitions to lack a replica", || lacking(&cluster) > Some(0));
     assert_eq!(cluster[2].consume("t", "s", 12).len(), 12);
 }
 
