@@ -96,7 +96,7 @@ fn every_core_follows_a_node_to_its_new_address() {
 fn stranger_is_kept_out_and_so_is_a_subscription_whose_topology_is_off() {
     let builder = Node::builder().topology("partition_owned_pull");
     let (mut ours, mut theirs) = (builder.clone().start_cluster(1), builder.start_cluster(1));
-    assert!(ours[1].log().contains("partition_owned_pull"));
+    wait_until("the topology to be logged", || ours[1].log().contains("partition_owned_pull"));
     prepare(&ours[1], 1);
     let refusal = ours[1].put(&format!("{TOPIC}/subscriptions/all"), json!({ "mode": "broadcast" }));
     assert_eq!(refusal.json()["code"], "topology_off");

@@ -82,7 +82,8 @@ fn flipped_bit_in_a_sealed_or_in_the_open_segment_fences_one_partition_of_one_no
             first_partition(&node)["problem"].as_str().filter(|it| it.contains("damaged")).map(str::to_owned)
         });
         let named = [&*place.0.to_string_lossy(), &format!("offset {id}")];
-        assert!(named.iter().all(|part| problem.contains(part) && node.log().contains(part)), "{problem}");
+        assert!(named.iter().all(|part| problem.contains(part)), "{problem}");
+        wait_until("the log to name the place", || named.iter().all(|part| node.log().contains(part)));
         assert_eq!(node.get(&format!("{TOPIC}/partitions/0/events")).expect(503)["code"], "partition_fenced");
         assert_eq!(node.try_publish("t", &[sized(0, 1)]).unwrap().expect(503)["outcome"], "rejected");
         publish_each(&node, "u", 101..102, 1);
