@@ -45,10 +45,8 @@ async fn arrange(shard: Rc<Shard>, group: Group) {
             propose(&shard, command).await;
         }
         let formed = shard.state().is_formed();
-        shard
-            .runtime
-            .sleep(if formed { BALANCE_INTERVAL * shard.slowdown_if_settled() } else { FORMING_INTERVAL })
-            .await;
+        let wait = if formed { BALANCE_INTERVAL * shard.slowdown_if_settled() } else { FORMING_INTERVAL };
+        shard.runtime.sleep(wait).await;
     }
 }
 

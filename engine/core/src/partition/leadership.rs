@@ -107,7 +107,8 @@ impl Shard {
     /// The slowdown of a chore that must keep its pace while any replica is new or moving.
     pub(crate) fn slowdown_if_settled(&self) -> u32 {
         let is_unsettled = |it: &Partition| it.moving || it.holders().any(|holder| !holder.begun);
-        if self.state().topics.partitions().any(|(_, _, it)| is_unsettled(it)) { 1 } else { self.partitions.slowdown() }
+        let slowdown = self.partitions.slowdown();
+        if slowdown > 1 && self.state().topics.partitions().any(|(_, _, it)| is_unsettled(it)) { 1 } else { slowdown }
     }
 
     /// Another voter that is serving and caught up; the earliest in `preferred`, if it names one.
