@@ -8,7 +8,7 @@ use weirline_replica::Packet;
 use super::{Answer, Request, Response};
 use crate::network::Lane;
 
-const VERSION: u8 = 1;
+const VERSION: u8 = weirline_meta::FORMAT_VERSION;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Sender<'a> {

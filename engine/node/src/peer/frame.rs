@@ -148,8 +148,8 @@ mod tests {
     #[test]
     fn a_hello_of_another_version_or_protocol_is_refused() {
         assert!(matches!(read_hello(hello(Lane::Bulk).try_into().unwrap()), Ok(Lane::Bulk)));
-        assert_eq!(read_hello(*b"WLPR\x02\0\0").err(), Some(FrameError::Version(Versions { oldest: 2, newest: 2 })));
-        assert_eq!(read_hello(*b"WLPR\x01\0\x09").err(), Some(FrameError::Lane(9)));
+        assert_eq!(read_hello(*b"WLPR\x03\0\0").err(), Some(FrameError::Version(Versions { oldest: 3, newest: 3 })));
+        assert_eq!(read_hello(*b"WLPR\x02\0\x09").err(), Some(FrameError::Lane(9)));
         assert_eq!(read_hello(*b"GET / H").err(), Some(FrameError::NotAPeer));
     }
 }

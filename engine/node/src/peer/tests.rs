@@ -132,7 +132,7 @@ fn a_stuck_bulk_lane_is_bounded_and_does_not_hold_up_control() {
         assert!(near.peers.send(&far.address, Lane::Control, vec!["ping".into()]));
         let mut control = [0; frame::HELLO_BYTES + 8];
         streams[0].read_exact(&mut control).await.unwrap();
-        assert_eq!(&control, b"WLPR\x01\0\0\x04\0\0\0ping");
+        assert_eq!(&control, b"WLPR\x02\0\0\x04\0\0\0ping");
     });
 }
 
@@ -210,8 +210,8 @@ async fn write_raw(
 fn a_newer_version_is_refused_with_the_reason() {
     run(async {
         let (near, far) = (plain_end(), plain_end());
-        let (connection, _stream) = write_raw(&near, &far, b"WLPR\x02\0\0\x01\0\0\0x").await.unwrap();
-        assert!(connection.closed().await.to_string().contains("version 2 is not spoken"));
+        let (connection, _stream) = write_raw(&near, &far, b"WLPR\x03\0\0\x01\0\0\0x").await.unwrap();
+        assert!(connection.closed().await.to_string().contains("version 3 is not spoken"));
         assert!(far.received.borrow().is_empty());
     });
 }
@@ -221,7 +221,7 @@ fn an_older_connection_delivers_nothing_after_a_newer_one_has() {
     run(async {
         let (near, far) = (plain_end(), plain_end());
         let (old, mut old_stream) = write_raw(&near, &far, &frame::hello(Lane::Control)).await.unwrap();
-        let _new = write_raw(&near, &far, b"WLPR\x01\0\0\x03\0\0\0new").await.unwrap();
+        let _new = write_raw(&near, &far, b"WLPR\x02\0\0\x03\0\0\0new").await.unwrap();
         until(|| !far.received.borrow().is_empty()).await;
         old_stream.write_all(b"\x03\0\0\0old").await.unwrap();
         assert!(old.closed().await.to_string().contains("replaced"));
@@ -250,7 +250,7 @@ fn with_an_authority_only_its_nodes_are_heard_or_spoken_to() {
         let credentials = from_new_authority(tempfile::tempdir().unwrap().path());
         let [member, other] = [(); 2].map(|()| end(socket("127.0.0.1"), &credentials, DEADLINE));
         let stranger = plain_end();
-        let frame = b"WLPR\x01\0\0\x01\0\0\0x";
+        let frame = b"WLPR\x02\0\0\x01\0\0\0x";
         assert!(write_raw(&member, &stranger, frame).await.unwrap_err().to_string().contains("certificate"));
         // A TLS 1.3 client is done before the server has judged its certificate.
         if let Ok((connection, _stream)) = write_raw(&stranger, &member, frame).await {
