@@ -136,7 +136,7 @@ mod tests {
         for length in 0..bytes.len() {
             assert!(Frame::decode(&Bytes::copy_from_slice(&bytes[..length])).is_err(), "cut at {length}");
         }
-        bytes[0] = 2;
+        bytes[0] = VERSION + 1;
         assert!(Frame::decode(&bytes.into()).err().unwrap().contains("version"));
     }
 }
