@@ -71,7 +71,7 @@ impl std::error::Error for Problem {}
 impl Admin {
     pub fn new(connection: &Connection) -> anyhow::Result<Admin> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let roots = connection.ca.as_deref().map_or(Ok(RootCerts::WebPki), read_authorities)?;
+        let roots = connection.ca.as_deref().map_or(Ok(RootCerts::PlatformVerifier), read_authorities)?;
         let tls = TlsConfig::builder().client_cert(connection.identity()?.map(|identity| identity.for_https()));
         let config = ureq::Agent::config_builder()
             .tls_config(tls.unversioned_rustls_crypto_provider(provider).root_certs(roots).build())

@@ -56,14 +56,14 @@ impl Transport {
         Ok(transport)
     }
 
-    /// The same trust, for HTTPS.
+    /// The same trust, for HTTPS. Without a CA file it is that of the system's store.
     pub fn https(&self) -> ureq::tls::TlsConfig {
-        let mut config = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(self.provider.clone());
-        if self.roots.is_some() {
-            let certificates = self.authorities.iter().map(|der| ureq::tls::Certificate::from_der(der).to_owned());
-            config = config.root_certs(certificates.into());
-        }
-        config.client_cert(self.identity.as_ref().map(Identity::for_https)).build()
+        let roots = match self.roots {
+            Some(_) => self.authorities.iter().map(|der| ureq::tls::Certificate::from_der(der).to_owned()).into(),
+            None => ureq::tls::RootCerts::PlatformVerifier,
+        };
+        let config = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(self.provider.clone());
+        config.root_certs(roots).client_cert(self.identity.as_ref().map(Identity::for_https)).build()
     }
 
     /// Shakes hands with `address` (`host:port`), trying each of the host's addresses.

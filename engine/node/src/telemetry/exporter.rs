@@ -189,7 +189,7 @@ impl Collector {
 }
 
 fn roots(table: &OtlpTable) -> Result<RootCerts, NodeError> {
-    let Some(path) = &table.ca_file else { return Ok(RootCerts::WebPki) };
+    let Some(path) = &table.ca_file else { return Ok(RootCerts::PlatformVerifier) };
     let pem = read_text("otlp.ca_file", path)?;
     let certificate = |item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None };
     let certificates: Vec<Certificate> = ureq::tls::parse_pem(pem.as_bytes()).filter_map(certificate).collect();
