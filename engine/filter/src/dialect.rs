@@ -10,9 +10,11 @@ use weirline_record::{EventRef, Value};
 
 use crate::error::quoted;
 use crate::sql::{Evaluator, Expression};
-use crate::{Cause, DEPTH_CEILING, FilterError, FilterLimits};
+use crate::{Cause, DEPTH_CEILING, EvaluationError, FilterError, FilterLimits};
 
 const DIALECTS: &str = "exact, prefix, suffix, all, any, not or sql";
+
+type Verdict = Result<bool, EvaluationError>;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Node {
@@ -31,29 +33,47 @@ pub(crate) enum Comparison {
 }
 
 impl Node {
-    pub(crate) fn matches<'a>(&'a self, event: EventRef<'a>, evaluator: &mut Evaluator<'a>) -> bool {
+    pub(crate) fn evaluate<'a>(&'a self, event: EventRef<'a>, evaluator: &mut Evaluator<'a>) -> Verdict {
         match self {
             Self::Compare { comparison, attribute, text } => {
                 let mut digits = [0; 11];
                 let value = match event.attribute(attribute) {
-                    None => return false,
+                    None => return Ok(false),
                     Some(Value::String(value)) => value.as_bytes(),
                     Some(Value::Boolean(true)) => b"true",
                     Some(Value::Boolean(false)) => b"false",
                     Some(Value::Integer(value)) => decimal(value, &mut digits),
                 };
-                match comparison {
+                Ok(match comparison {
                     Comparison::Exact => value == text.as_bytes(),
                     Comparison::Prefix => value.starts_with(text.as_bytes()),
                     Comparison::Suffix => value.ends_with(text.as_bytes()),
-                }
+                })
             }
-            Self::All(nodes) => nodes.iter().all(|node| node.matches(event, evaluator)),
-            Self::Any(nodes) => nodes.iter().any(|node| node.matches(event, evaluator)),
-            Self::Not(node) => !node.matches(event, evaluator),
+            Self::All(nodes) => until(false, nodes, event, evaluator),
+            Self::Any(nodes) => until(true, nodes, event, evaluator),
+            Self::Not(node) => Ok(node.evaluate(event, evaluator) != Ok(true)),
             Self::Sql(expression) => evaluator.accepts(expression),
         }
     }
+}
+
+/// Looks for a node that gives the `deciding` answer. An error counts only if there is none, for only then did it matter.
+pub(crate) fn until<'a>(
+    deciding: bool,
+    nodes: &'a [Node],
+    event: EventRef<'a>,
+    evaluator: &mut Evaluator<'a>,
+) -> Verdict {
+    let mut verdict = Ok(!deciding);
+    for node in nodes {
+        match node.evaluate(event, evaluator) {
+            Ok(answer) if answer == deciding => return Ok(deciding),
+            Ok(_) => {}
+            failure => verdict = verdict.and(failure),
+        }
+    }
+    verdict
 }
 
 /// An integer's canonical text, without allocating.

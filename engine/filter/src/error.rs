@@ -1,6 +1,9 @@
-//! Why a filter was refused, and where.
+//! Why a filter was refused, and where; and why it could not judge an event.
 
 use std::fmt;
+use std::sync::Arc;
+
+use crate::sql::ErrorKind;
 
 /// A refused filter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +30,9 @@ pub enum Cause {
     /// No function has this name and number of arguments.
     #[error("{0}")]
     MissingFunction(String),
+    /// It compiles, but is of no use. The text says why, and what to write instead.
+    #[error("no event can match: {0}")]
+    NeverMatches(String),
 }
 
 impl fmt::Display for FilterError {
@@ -39,6 +45,23 @@ impl fmt::Display for FilterError {
 }
 
 impl std::error::Error for FilterError {}
+
+/// The error that kept an event from matching. Making or cloning one allocates nothing, and it holds no event's values.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EvaluationError {
+    pub(crate) kind: ErrorKind,
+    pub(crate) attribute: Option<Arc<str>>,
+}
+
+impl fmt::Display for EvaluationError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(name) = &self.attribute else { return write!(formatter, "a value in the filter {}", self.kind) };
+        let advice = if self.kind == ErrorKind::MissingAttribute { "; test for it first with EXISTS" } else { "" };
+        write!(formatter, "the attribute {} {}{advice}", quoted(name), self.kind)
+    }
+}
+
+impl std::error::Error for EvaluationError {}
 
 /// A user's text as it appears in a message: quoted, escaped and short.
 pub(crate) fn quoted(text: &str) -> String {

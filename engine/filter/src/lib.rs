@@ -1,8 +1,9 @@
 //! Subscription filters: the CloudEvents Subscriptions dialects and CloudEvents SQL 1.0.
 //!
-//! A filter is compiled once and then asked about many events. Everything that can be wrong with a filter is found
-//! when it is compiled; matching reads attributes only, cannot fail, and takes bounded time and stack.
+//! A filter is compiled once and then asked about many events. Matching reads attributes only, and takes bounded time
+//! and stack.
 
+mod check;
 mod dialect;
 mod error;
 pub mod sql;
@@ -10,7 +11,7 @@ pub mod sql;
 use weirline_record::EventRef;
 
 use dialect::Node;
-pub use error::{Cause, FilterError};
+pub use error::{Cause, EvaluationError, FilterError};
 
 /// No setting raises the depth above this, because compiling and matching recurse once for each level.
 pub const DEPTH_CEILING: usize = 128;
@@ -42,9 +43,18 @@ impl Filter {
         dialect::compile(filters_json, limits).map(|entries| Self { entries })
     }
 
+    /// Refuses a filter that it can prove no event to match. It is for new filters: a stored one need only compile.
+    pub fn check_can_match(&self) -> Result<(), FilterError> {
+        check::can_match(&self.entries)
+    }
+
+    /// Whether the event matches. `Err` is no match either, and means that an error alone stood in the way.
+    pub fn evaluate(&self, event: EventRef<'_>) -> Result<bool, EvaluationError> {
+        dialect::until(false, &self.entries, event, &mut sql::Evaluator::new(event))
+    }
+
     pub fn matches(&self, event: EventRef<'_>) -> bool {
-        let mut evaluator = sql::Evaluator::new(event);
-        self.entries.iter().all(|entry| entry.matches(event, &mut evaluator))
+        self.evaluate(event) == Ok(true)
     }
 
     /// Whether the list has no entry, so that a caller can skip looking at events.

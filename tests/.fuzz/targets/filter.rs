@@ -6,6 +6,8 @@ use weirline_filter::{Filter, FilterLimits};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(filter) = Filter::compile(text, &FilterLimits::default()) {
-        assert!(filter.matches(weirline_fuzz::sample_event().view()) || !filter.is_empty());
+        let matches = filter.matches(weirline_fuzz::sample_event().view());
+        assert!(matches || !filter.is_empty());
+        assert!(filter.check_can_match().is_ok() || !matches);
     }
 });

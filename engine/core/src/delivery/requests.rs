@@ -118,14 +118,12 @@ impl Shard {
         self.redirect(node, format!("node {node} holds the lease"))
     }
 
-    /// The text to store for a list of filters, once it has compiled.
+    /// The text to store for a list of filters, once it has compiled and may match an event.
     pub(super) fn checked_filters(&self, filters: Option<Box<RawValue>>) -> Result<Option<String>, Problem> {
         let Some(filters) = filters else { return Ok(None) };
         let settings = &self.settings.delivery;
-        match Filter::compile(
-            filters.get(),
-            &FilterLimits { bytes: settings.filter_bytes, depth: settings.filter_depth },
-        ) {
+        let limits = FilterLimits { bytes: settings.filter_bytes, depth: settings.filter_depth };
+        match Filter::compile(filters.get(), &limits).and_then(|filter| filter.check_can_match().map(|()| filter)) {
             Ok(filter) => Ok(Some(if filter.is_empty() { NO_FILTERS } else { filters.get() }.to_owned())),
             Err(error) => Err(Problem::new(Code::InvalidFilter, error.to_string())),
         }

@@ -3,12 +3,14 @@
 //! When an operand fails, the operation around it fails the same way, with the zero of its own type as its value.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use weirline_record::EventRef;
 
 use super::Expression;
 use super::tree::{Operator, Step, Term};
 use super::value::{ErrorKind, Failure, Outcome, Type, Value};
+use crate::EvaluationError;
 
 /// How much text the functions of one filter may build for one event. Nested `CONCAT_WS` grows exponentially.
 pub const BUILT_TEXT_LIMIT_BYTES: usize = 1024 * 1024;
@@ -16,18 +18,33 @@ pub const BUILT_TEXT_LIMIT_BYTES: usize = 1024 * 1024;
 pub(crate) struct Evaluator<'a> {
     event: EventRef<'a>,
     built_bytes: usize,
+    /// The attribute nearest to the error that is being raised.
+    culprit: Option<&'a Arc<str>>,
 }
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(event: EventRef<'a>) -> Self {
-        Self { event, built_bytes: 0 }
+        Self { event, built_bytes: 0, culprit: None }
     }
 
-    pub(crate) fn accepts(&mut self, expression: &'a Expression) -> bool {
-        matches!(self.evaluate(&expression.root), Ok(Value::Boolean(true)))
+    pub(crate) fn accepts(&mut self, expression: &'a Expression) -> Result<bool, EvaluationError> {
+        let kind = match self.operand(&expression.root) {
+            Ok(Value::Boolean(truth)) => return Ok(truth),
+            Ok(_) => {
+                self.blame(&expression.root);
+                ErrorKind::CastToBoolean
+            }
+            Err(kind) => kind,
+        };
+        Err(EvaluationError { kind, attribute: self.culprit.take().cloned() })
     }
 
-    pub(super) fn evaluate(&mut self, term: &'a Term) -> Outcome<'a> {
+    /// The first term to be blamed for an error is the innermost.
+    pub(crate) fn blame(&mut self, term: &'a Term) {
+        self.culprit = self.culprit.or_else(|| term.attribute());
+    }
+
+    pub(crate) fn evaluate(&mut self, term: &'a Term) -> Outcome<'a> {
         match term {
             Term::String(text) => Ok(Value::String(Cow::Borrowed(text))),
             Term::Integer(number) => Ok(Value::Integer(*number)),
@@ -46,12 +63,12 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    pub(super) fn operand(&mut self, term: &'a Term) -> Result<Value<'a>, ErrorKind> {
-        self.evaluate(term).map_err(|failure| failure.kind)
+    pub(crate) fn operand(&mut self, term: &'a Term) -> Result<Value<'a>, ErrorKind> {
+        self.evaluate(term).map_err(|failure| failure.kind).inspect_err(|_| self.blame(term))
     }
 
     /// Accounts for text that a function is about to build.
-    pub(super) fn build(&mut self, bytes: usize) -> Result<(), ErrorKind> {
+    pub(crate) fn build(&mut self, bytes: usize) -> Result<(), ErrorKind> {
         self.built_bytes += bytes;
         if self.built_bytes > BUILT_TEXT_LIMIT_BYTES { Err(ErrorKind::FunctionEvaluation) } else { Ok(()) }
     }
@@ -59,7 +76,7 @@ impl<'a> Evaluator<'a> {
     fn not(&mut self, operand: &'a Term) -> Outcome<'a> {
         let truth = match self.operand(operand).map_err(|kind| Type::Boolean.failure(kind))? {
             // The conformance suite makes `NOT 10` a cast error, although an integer casts to a boolean elsewhere.
-            Value::Integer(_) => Err(ErrorKind::Cast),
+            Value::Integer(_) => Err(ErrorKind::CastToBoolean),
             value => value.to_boolean(),
         };
         truth.map(|truth| Value::Boolean(!truth)).map_err(|kind| Failure { kind, value: Value::Boolean(true) })
@@ -76,9 +93,9 @@ impl<'a> Evaluator<'a> {
                 Step::Binary(operator @ (Operator::And | Operator::Or), right) => {
                     let left = value.to_boolean()?;
                     let decided = left == (*operator == Operator::Or);
-                    Value::Boolean(if decided { left } else { self.operand(right)?.to_boolean()? })
+                    Value::Boolean(if decided { left } else { self.condition(right)? })
                 }
-                Step::Binary(operator, right) => apply(*operator, value, &self.operand(right)?)?,
+                Step::Binary(operator, right) => self.binary(*operator, &value, right)?,
                 Step::Like { negated, pattern } => Value::Boolean(pattern.matches(&value.into_text()) != *negated),
                 Step::In { negated, set } => Value::Boolean(self.contains(set, &value)? != *negated),
             };
@@ -86,9 +103,26 @@ impl<'a> Evaluator<'a> {
         Ok(value)
     }
 
+    fn condition(&mut self, term: &'a Term) -> Result<bool, ErrorKind> {
+        self.operand(term)?.to_boolean().inspect_err(|_| self.blame(term))
+    }
+
+    fn binary(&mut self, operator: Operator, left: &Value<'a>, right: &'a Term) -> Result<Value<'a>, ErrorKind> {
+        apply(operator, left, &self.operand(right)?).inspect_err(|kind| {
+            let is_left_sound = match kind {
+                ErrorKind::CastToInteger => left.to_integer().is_ok(),
+                ErrorKind::CastToBoolean => left.to_boolean().is_ok(),
+                _ => true,
+            };
+            if is_left_sound {
+                self.blame(right);
+            }
+        })
+    }
+
     fn contains(&mut self, set: &'a [Term], value: &Value<'a>) -> Result<bool, ErrorKind> {
         for element in set {
-            if self.operand(element)?.equals(value)? {
+            if self.operand(element)?.equals(value).inspect_err(|_| self.blame(element))? {
                 return Ok(true);
             }
         }
@@ -96,7 +130,7 @@ impl<'a> Evaluator<'a> {
     }
 }
 
-fn apply(operator: Operator, left: Value<'_>, right: &Value<'_>) -> Result<Value<'static>, ErrorKind> {
+pub(crate) fn apply(operator: Operator, left: &Value<'_>, right: &Value<'_>) -> Result<Value<'static>, ErrorKind> {
     let arithmetic = |operation: fn(i32, i32) -> Option<i32>| {
         operation(left.to_integer()?, right.to_integer()?).map(Value::Integer).ok_or(ErrorKind::Math)
     };

@@ -9,7 +9,7 @@ use super::value::{ErrorKind, Failure, Outcome, Type, Value};
 use crate::error::quoted;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Function {
+pub(crate) enum Function {
     Abs,
     Bool,
     Concat,
@@ -43,7 +43,7 @@ const FUNCTIONS: [(&str, Function, RangeInclusive<usize>); 13] = [
 
 impl Function {
     /// The function with this name and number of arguments, or a message that says why there is none.
-    pub(super) fn find(name: &str, arguments: usize) -> Result<Self, String> {
+    pub(crate) fn find(name: &str, arguments: usize) -> Result<Self, String> {
         let Some((name, function, arity)) = FUNCTIONS.into_iter().find(|(known, ..)| known.eq_ignore_ascii_case(name))
         else {
             let known = FUNCTIONS.map(|(name, ..)| name).join(", ");
@@ -62,7 +62,7 @@ impl Function {
     }
 
     /// `arguments` has a length that [`Function::find`] accepted.
-    pub(super) fn call<'a>(self, arguments: &'a [Term], evaluator: &mut Evaluator<'a>) -> Outcome<'a> {
+    pub(crate) fn call<'a>(self, arguments: &'a [Term], evaluator: &mut Evaluator<'a>) -> Outcome<'a> {
         let result_type = match self {
             Self::Abs | Self::Int | Self::Length => Type::Integer,
             Self::Bool => Type::Boolean,
@@ -95,7 +95,7 @@ impl Function {
         let first = evaluator.operand(&arguments[0])?;
         let mut numbers = [0, i32::MAX];
         for (number, argument) in numbers.iter_mut().zip(&arguments[1..]) {
-            *number = evaluator.operand(argument)?.to_integer()?;
+            *number = evaluator.operand(argument)?.to_integer().inspect_err(|_| evaluator.blame(argument))?;
         }
         self.apply(first, numbers, evaluator)
     }

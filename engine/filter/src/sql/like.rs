@@ -11,7 +11,8 @@ use memchr::memmem::Finder;
 type Slot = Option<char>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
+    source: Box<str>,
     head: Anchored,
     middle: Vec<Floating>,
     /// `None` if the pattern has no `%`.
@@ -19,7 +20,7 @@ pub(super) struct Pattern {
 }
 
 impl Pattern {
-    pub(super) fn compile(pattern: &str) -> Self {
+    pub(crate) fn compile(pattern: &str) -> Self {
         let mut runs = Vec::new();
         let mut run = Vec::new();
         let mut characters = pattern.chars().peekable();
@@ -32,8 +33,9 @@ impl Pattern {
             }
         }
         match runs.split_first() {
-            None => Self { head: Anchored::new(&run), middle: Vec::new(), tail: None },
+            None => Self { source: pattern.into(), head: Anchored::new(&run), middle: Vec::new(), tail: None },
             Some((head, middle)) => Self {
+                source: pattern.into(),
                 head: Anchored::new(head),
                 middle: middle.iter().filter(|run| !run.is_empty()).map(|run| Floating::new(run)).collect(),
                 tail: Some(Anchored::new(&run)),
@@ -41,7 +43,11 @@ impl Pattern {
         }
     }
 
-    pub(super) fn matches(&self, text: &str) -> bool {
+    pub(crate) fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub(crate) fn matches(&self, text: &str) -> bool {
         let Some(rest) = self.head.strip_prefix(text) else { return false };
         let Some(tail) = &self.tail else { return rest.is_empty() };
         tail.strip_suffix(rest).and_then(|rest| self.middle.iter().try_fold(rest, |rest, run| run.skip(rest))).is_some()

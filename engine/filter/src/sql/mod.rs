@@ -3,12 +3,12 @@
 //! Evaluation is in the specification's fail-fast mode: it stops at the first error. That changes no filter's answer,
 //! since an expression with any error does not match.
 
-mod evaluate;
-mod function;
+pub(crate) mod evaluate;
+pub(crate) mod function;
 mod lexer;
-mod like;
+pub(crate) mod like;
 mod parser;
-mod tree;
+pub(crate) mod tree;
 mod value;
 
 use weirline_record::EventRef;
@@ -22,7 +22,7 @@ use crate::{Cause, DEPTH_CEILING, FilterLimits};
 /// A compiled expression.
 #[derive(Clone, Debug)]
 pub struct Expression {
-    root: tree::Term,
+    pub(crate) root: tree::Term,
 }
 
 /// A refused expression.

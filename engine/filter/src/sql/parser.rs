@@ -2,6 +2,8 @@
 //!
 //! Every recursion that the text can repeat goes through [`Parser::nested`], which enforces the depth limit.
 
+use std::sync::Arc;
+
 use super::CompileError;
 use super::function::Function;
 use super::lexer::{self, Kind, Token};
@@ -123,7 +125,7 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn attribute(&self, token: &Token) -> Parsed<Box<str>> {
+    fn attribute(&self, token: &Token) -> Parsed<Arc<str>> {
         let name = self.source(token);
         if name.contains('_') {
             let message = format!("{} is not an attribute name, which has only letters and digits", quoted(name));

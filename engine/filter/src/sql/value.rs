@@ -9,11 +9,18 @@ pub enum Value<'a> {
     Boolean(bool),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Each is displayed as the end of a sentence about a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ErrorKind {
+    #[error("leads to an overflow or a division by zero")]
     Math,
-    Cast,
+    #[error("is not a 32-bit integer")]
+    CastToInteger,
+    #[error("is not a boolean")]
+    CastToBoolean,
+    #[error("is absent")]
     MissingAttribute,
+    #[error("is out of a function's range")]
     FunctionEvaluation,
 }
 
@@ -24,10 +31,10 @@ pub struct Failure<'a> {
     pub value: Value<'a>,
 }
 
-pub(super) type Outcome<'a> = Result<Value<'a>, Failure<'a>>;
+pub(crate) type Outcome<'a> = Result<Value<'a>, Failure<'a>>;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Type {
+pub(crate) enum Type {
     String,
     Integer,
     Boolean,
@@ -35,7 +42,7 @@ pub(super) enum Type {
 
 impl Type {
     /// A failure whose value is this type's zero.
-    pub(super) fn failure(self, kind: ErrorKind) -> Failure<'static> {
+    pub(crate) fn failure(self, kind: ErrorKind) -> Failure<'static> {
         let value = match self {
             Self::String => Value::String(Cow::Borrowed("")),
             Self::Integer => Value::Integer(0),
@@ -46,7 +53,7 @@ impl Type {
 }
 
 impl<'a> Value<'a> {
-    pub(super) fn into_text(self) -> Cow<'a, str> {
+    pub(crate) fn into_text(self) -> Cow<'a, str> {
         match self {
             Self::String(text) => text,
             Self::Integer(number) => Cow::Owned(number.to_string()),
@@ -54,28 +61,31 @@ impl<'a> Value<'a> {
         }
     }
 
-    pub(super) fn to_integer(&self) -> Result<i32, ErrorKind> {
+    pub(crate) fn to_integer(&self) -> Result<i32, ErrorKind> {
         match self {
-            Self::String(text) => text.parse().map_err(|_| ErrorKind::Cast),
+            Self::String(text) => text.parse().map_err(|_| ErrorKind::CastToInteger),
             Self::Integer(number) => Ok(*number),
             Self::Boolean(truth) => Ok(i32::from(*truth)),
         }
     }
 
-    pub(super) fn to_boolean(&self) -> Result<bool, ErrorKind> {
+    pub(crate) fn to_boolean(&self) -> Result<bool, ErrorKind> {
         match self {
             Self::String(text) if text.eq_ignore_ascii_case("true") => Ok(true),
             Self::String(text) if text.eq_ignore_ascii_case("false") => Ok(false),
-            Self::String(_) => Err(ErrorKind::Cast),
+            Self::String(_) => Err(ErrorKind::CastToBoolean),
             Self::Integer(number) => Ok(*number != 0),
             Self::Boolean(truth) => Ok(*truth),
         }
     }
 
     /// Whether this value, cast to the type of `target`, equals it.
-    pub(super) fn equals(self, target: &Value<'_>) -> Result<bool, ErrorKind> {
+    pub(crate) fn equals(&self, target: &Value<'_>) -> Result<bool, ErrorKind> {
         Ok(match target {
-            Value::String(text) => self.into_text() == *text,
+            Value::String(text) => match self {
+                Self::String(own) => own == text,
+                other => other.clone().into_text() == *text,
+            },
             Value::Integer(number) => self.to_integer()? == *number,
             Value::Boolean(truth) => self.to_boolean()? == *truth,
         })

@@ -41,3 +41,11 @@ fn common_filters_match_without_allocating() {
     assert!(filter.matches(event.view()));
     assert_eq!(ALLOCATIONS.get(), before);
 }
+
+#[test]
+fn evaluation_error_allocates_nothing() {
+    let (filter, event) = (compile(&json!([{"sql": "absent = 1"}, {"sql": "id > 1"}])).unwrap(), event(json!({})));
+    let before = ALLOCATIONS.get();
+    assert!(filter.evaluate(event.view()).is_err());
+    assert_eq!(ALLOCATIONS.get(), before);
+}

@@ -72,7 +72,7 @@ fn run(expression: &str, case: &Yaml) -> (serde_json::Value, Option<&'static str
     };
     let error = kind.map(|kind| match kind {
         ErrorKind::Math => "math",
-        ErrorKind::Cast => "cast",
+        ErrorKind::CastToInteger | ErrorKind::CastToBoolean => "cast",
         ErrorKind::MissingAttribute => "missingAttribute",
         ErrorKind::FunctionEvaluation => "functionEvaluation",
     });

@@ -57,13 +57,15 @@ fn no_setting_lets_a_filter_overflow_a_default_thread_stack() {
         let limits = FilterLimits { bytes: usize::MAX, depth: usize::MAX };
         let event = event(json!({}));
         for json in nestings(DEPTH_CEILING) {
-            std::hint::black_box(Filter::compile(&json, &limits).unwrap().matches(event.view()));
+            let filter = Filter::compile(&json, &limits).unwrap();
+            assert!(filter.check_can_match().is_ok() | !filter.matches(event.view()));
         }
         for json in nestings(1000) {
             assert_eq!(Filter::compile(&json, &limits).unwrap_err().cause, Cause::TooDeep { limit: DEPTH_CEILING });
         }
         let long = json!([{"sql": wrap("", "FALSE", " OR 1 + 1 IN (3) LIKE 't%' = 9", 10_000) + " OR TRUE"}]);
-        assert!(Filter::compile(&long.to_string(), &limits).unwrap().matches(event.view()));
+        let long = Filter::compile(&long.to_string(), &limits).unwrap();
+        assert!(long.matches(event.view()) && long.check_can_match().is_ok());
     };
     std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap();
 }

@@ -1,7 +1,9 @@
 mod allocation;
 mod conformance;
 mod dialects;
+mod errors;
 mod limits;
+mod never;
 mod properties;
 mod sql;
 

@@ -25,6 +25,8 @@ fn bad_request_is_refused_with_its_cause() {
         ("PUT S", r#"{"mode": "broadcast"}"#, (409, "conflict"), "mode"),
         ("PUT S2", r#"{"start": "soon"}"#, invalid, "RFC 3339"),
         ("PUT S2", r#"{"filters": [{"sql": "a ="}]}"#, (400, "invalid_filter"), "filters[0].sql, column 4"),
+        ("PUT S", r#"{"filters": [{"sql": "time >= '2026-12-30'"}]}"#, (400, "invalid_filter"), "time LIKE"),
+        ("PUT S2", r#"{"filters": [{"exact": {"data": "a"}}]}"#, (400, "invalid_filter"), "no event can match"),
         ("GET T/partitions/x/events", "", invalid, "partition must be a whole number"),
         ("GET T/partitions/0/events?offset=-1", "", invalid, "offset must be a whole number"),
         ("GET T/partitions/0/events?ofset=1", "", invalid, r#"did you mean "offset"?"#),
