@@ -71,12 +71,22 @@ impl Budget {
     }
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.budget.free.update(|free| free + self.bytes);
+impl Reservation {
+    /// Gives back what it holds beyond `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let spare = self.bytes.saturating_sub(bytes);
+        self.bytes -= spare;
+        self.budget.free.update(|free| free + spare);
         while let Some((bytes, sender)) = self.budget.next_to_serve() {
             let _ = sender.send(self.budget.take(bytes));
         }
+        self.share.iter_mut().for_each(|share| share.shrink_to(bytes));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.shrink_to(0);
     }
 }
 
@@ -109,6 +119,19 @@ mod tests {
         assert!((&mut small).now_or_never().is_none());
         drop(large);
         assert!(small.now_or_never().is_some());
+    }
+
+    #[test]
+    fn what_a_reservation_gives_back_serves_the_same_tenants_next() {
+        let budget = Budget::new(12);
+        let mut held = budget.reserve_for(TenantId(1), 9).now_or_never().unwrap();
+        let mut next = budget.reserve_for(TenantId(1), 7).boxed_local();
+        assert!((&mut next).now_or_never().is_none());
+        held.shrink_to(2);
+        let next = next.now_or_never().unwrap();
+        assert_eq!(budget.used(), 9);
+        drop((held, next));
+        assert_eq!(budget.used(), 0);
     }
 
     #[test]

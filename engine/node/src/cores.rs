@@ -169,7 +169,11 @@ fn start_adapters(
     shutdown: &Shutdown,
 ) -> io::Result<()> {
     let Shared { config, credentials, .. } = &**shared;
-    let tls = config.tls.as_ref().map(|_| Arc::new(credentials.server(b"http/1.1")));
+    let tls = config.tls.as_ref().map(|_| {
+        let mut tls = credentials.server(b"h2");
+        tls.alpn_protocols.push(b"http/1.1".into());
+        Arc::new(tls)
+    });
     let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(engine, config, shutdown));
     let http = weirline_http::serve(engine.clone(), listener, tls, shutdown.clone(), config.http.clone(), agents);
 

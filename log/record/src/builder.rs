@@ -7,7 +7,7 @@ use crate::event::as_text;
 use crate::layout::{self, Header};
 use crate::{Data, Event, EventError, EventRef, Limits, Value, check};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Attribute<'a> {
     name: Cow<'a, str>,
     kind: u8,
@@ -74,7 +74,7 @@ impl<'a> EventBuilder<'a> {
         EventBuilder { attributes: Vec::with_capacity(12), data: Data::Absent }
     }
 
-    /// Adds an attribute without replacing, so that `build` refuses a repeated name.
+    /// Adds an attribute without replacing, so that `build` refuses a name that is repeated with another value.
     pub(crate) fn add(&mut self, name: Cow<'a, str>, kind: u8, text: Cow<'a, str>) {
         self.attributes.push(Attribute { name, kind, text });
     }
@@ -91,8 +91,9 @@ impl<'a> EventBuilder<'a> {
             check::value_size(name.as_bytes(), text.len(), limits)?;
         }
         self.attributes.sort_unstable_by(|left, right| left.name.cmp(&right.name));
+        self.attributes.dedup();
         match self.attributes.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            Some(pair) => Err(EventError::attribute(pair[0].name.as_bytes(), check::REPEATED)),
+            Some(pair) => Err(EventError::attribute(pair[0].name.as_bytes(), check::CONTRADICTED)),
             None => Ok(()),
         }
     }

@@ -11,6 +11,7 @@ const BAD_LENGTHS: &str = "the attribute lengths do not add up to the start of t
 pub(crate) const NOT_A_STRING: &str = "must be a string";
 pub(crate) const BAD_NAME: &str = "must be named with 1 to 255 ASCII letters and digits";
 pub(crate) const REPEATED: &str = "is given twice (names are folded to lower case)";
+pub(crate) const CONTRADICTED: &str = "is given twice, with different values (names are folded to lower case)";
 pub(crate) const NOT_UTF8: &str = "is not valid UTF-8";
 
 /// Checks the event that `run` starts with, and returns its length.

@@ -43,9 +43,10 @@ pub fn to_raw(event: &cloudevents::Event, limits: &Limits) -> Result<Event, Erro
     }
     for (name, value) in event.iter_extensions() {
         // The builder would let the later of two such names replace the earlier without a word.
-        let is_twin = |(other, _): &(&str, AttributeValue<'_>)| other.eq_ignore_ascii_case(name);
-        if event.iter().filter(is_twin).count() > 1 {
-            return Err(invalid(format!("attribute {name:?} is given twice; names are folded to lower case")));
+        let own = AttributeValue::from(value);
+        if event.iter().any(|(other, its)| other.eq_ignore_ascii_case(name) && its != own) {
+            let cause = "is given twice, with different values (names are folded to lower case)";
+            return Err(invalid(format!("attribute {name:?} {cause}")));
         }
         let value = match value {
             ExtensionValue::String(text) => Value::String(text),

@@ -69,9 +69,23 @@ pub(crate) fn stored((resource, created): (impl Serialize, bool)) -> Answer {
 }
 
 pub(crate) fn no_content() -> Answer {
+    empty(StatusCode::NO_CONTENT)
+}
+
+pub(crate) fn empty(status: StatusCode) -> Answer {
     let mut answer = Response::new(Body { content: Content::Whole(Bytes::new()), busy: None });
-    *answer.status_mut() = StatusCode::NO_CONTENT;
+    *answer.status_mut() = status;
     answer
+}
+
+impl Body {
+    /// `None` for a stream.
+    pub(crate) fn into_whole(self) -> Option<Bytes> {
+        match self.content {
+            Content::Whole(bytes) => Some(bytes),
+            Content::Stream(_) => None,
+        }
+    }
 }
 
 impl hyper::body::Body for Body {

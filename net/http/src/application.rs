@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use http::HeaderValue;
 use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
-use http::{HeaderValue, Request};
-use hyper::body::Incoming;
 use weirline_core::{Engine, Rule};
 use weirline_io::{Shutdown, yield_if_needed};
 
@@ -18,7 +17,7 @@ use crate::client::Client;
 use crate::fault::Fault;
 use crate::route::{self, Access, Content, Effect, Route};
 use crate::unsent::Unsent;
-use crate::upload::Upload;
+use crate::upload::{Incoming, Upload};
 use crate::{Settings, origin};
 
 /// What the connections of one core share.
@@ -30,6 +29,7 @@ pub(crate) struct Application {
     pub tally: Rc<crate::tally::Tally>,
     pub mount: crate::Mount,
     pub unsent: Unsent,
+    pub extra_requests: crate::http2::ExtraRequests,
 }
 
 /// The work that one request causes.
@@ -40,8 +40,7 @@ pub(crate) struct Work {
 }
 
 impl Application {
-    pub(crate) fn begin(self: &Rc<Self>, client: &Rc<Client>, request: Request<Incoming>) -> Work {
-        let (head, body) = request.into_parts();
+    pub(crate) fn begin(self: &Rc<Self>, client: &Rc<Client>, head: Parts, body: Incoming) -> Work {
         let upload = Upload::new(body, self.settings.body_timeout_ms);
         match route::find(&head.method, head.uri.path()) {
             Ok(route) => {

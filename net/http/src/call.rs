@@ -14,6 +14,7 @@ use weirline_core::{Context, Engine};
 use crate::answer::{self, Answer};
 use crate::application::Application;
 use crate::client::Client;
+use crate::encoding::Encoding;
 use crate::fault::{Fault, Kind, excerpt};
 use crate::json;
 use crate::route::{Access, Route};
@@ -92,11 +93,16 @@ impl Call {
         json::parse(&self.json_text().await?)
     }
 
-    /// The body as it came, within the limit for JSON.
+    /// The body's text, within the limit for JSON.
     pub(crate) async fn json_text(&mut self) -> Result<Bytes, Fault> {
         let bytes = self.application.settings.json_bytes;
         let limit = Limit { bytes, setting: "http.json_bytes", always_reserve: false };
-        self.upload.read(&self.application.engine, limit).await
+        self.body(limit).await
+    }
+
+    /// The body, decoded if it came compressed.
+    pub(crate) async fn body(&mut self, limit: Limit) -> Result<Bytes, Fault> {
+        self.upload.read(&self.application.engine, limit, Encoding::of(&self.head.headers)?).await
     }
 
     /// To be called before fetching events, so that clients that do not read cannot pile them up in memory.

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
+use futures_util::lock::Mutex;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use weirline_core::{ClientCertificate, Connected, Context, Credentials, Engine, Problem};
@@ -49,16 +50,21 @@ impl Drop for Stranger {
 pub(crate) struct Client {
     address: SocketAddr,
     certificate: Option<ClientCertificate>,
-    stranger: Cell<Option<Stranger>>,
+    stranger: RefCell<Option<Stranger>>,
     /// A connection counts for the tenant that used it last: a proxy may carry several.
-    connected: RefCell<Option<Connected>>,
+    /// Requests that begin together take turns at it, so that the connection is counted once.
+    connected: Mutex<Option<Connected>>,
 }
 
 impl Client {
     pub(crate) fn new(stream: &Stream, address: SocketAddr, stranger: Option<Stranger>) -> Rc<Client> {
         let certificate =
             stream.peer_certificates().and_then(|chain| ClientCertificate::verified_by_tls(chain.first()?));
-        Rc::new(Client { address, certificate, stranger: Cell::new(stranger), connected: RefCell::default() })
+        Rc::new(Client { address, certificate, stranger: RefCell::new(stranger), connected: Mutex::default() })
+    }
+
+    pub(crate) fn is_stranger(&self) -> bool {
+        self.stranger.borrow().is_some()
     }
 
     pub(crate) async fn admit(
@@ -76,9 +82,9 @@ impl Client {
             operation,
         };
         let context = engine.admit_when_known(credentials).await?;
-        if !self.connected.borrow().as_ref().is_some_and(|connected| connected.is_for(&context)) {
-            let connected = engine.connect(&context).await?;
-            self.connected.replace(connected);
+        let mut connected = self.connected.lock().await;
+        if !connected.as_ref().is_some_and(|connected| connected.is_for(&context)) {
+            *connected = engine.connect(&context).await?;
         }
         self.stranger.take();
         Ok(context)

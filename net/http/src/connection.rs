@@ -1,4 +1,4 @@
-//! Drives one connection: the handshake, hyper, the deadlines and the close.
+//! Drives one connection: the handshake, the choice of protocol, and for HTTP/1.1 hyper, the deadlines and the close.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -7,11 +7,12 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, OptionFuture, join};
 use http::header::CONNECTION;
+use http_body_util::Either;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use weirline_io::{Sleep, Stream, TcpStream, timeout};
@@ -20,13 +21,16 @@ use crate::answer::Answer;
 use crate::application::{Application, Work};
 use crate::client::{Client, Stranger};
 use crate::fault::{Fault, Kind};
+use crate::http2;
 use crate::settings::{Settings, duration};
 use crate::socket::{self, Activity, Busy, Socket};
 
 /// Room for an event with every attribute that the default limit allows, beside the usual headers.
-const HEADERS: usize = 256;
+pub(crate) const HEADERS: usize = 256;
 /// The most that hyper reads ahead, or holds of a stream that the client is slow to take.
-const BUFFER_BYTES: usize = 256 << 10;
+pub(crate) const BUFFER_BYTES: usize = 256 << 10;
+/// How long a refusal waits to hear which protocol it must speak.
+const PREFACE_WAIT: Duration = Duration::from_millis(250);
 
 /// What a connection's requests leave behind for its close.
 #[derive(Default)]
@@ -53,10 +57,13 @@ async fn handshake(application: &Application, tcp: TcpStream) -> Option<Stream> 
 
 /// Tells a client that there are too many connections.
 pub(crate) async fn refuse(application: &Application, tcp: TcpStream) {
-    if let Some(stream) = handshake(application, tcp).await {
-        let detail =
-            format!("the limit of {} connections is reached (http.connections)", application.settings.connections);
-        socket::close(stream, &Fault::new(Kind::TooManyConnections, detail).into_last_words(), true).await;
+    let Some(stream) = handshake(application, tcp).await else { return };
+    let (settings, mut socket) = (&application.settings, Socket::new(stream, Activity::new()));
+    let detail = format!("the limit of {} connections is reached (http.connections)", settings.connections);
+    let fault = || Fault::new(Kind::TooManyConnections, &detail);
+    match timeout(PREFACE_WAIT, poll_fn(|context| socket.poll_is_http2(context))).await {
+        Some(true) => Box::pin(http2::refuse(settings, socket.stream, fault)).await,
+        _ => socket::close(socket.stream, &fault().into_last_words(), true).await,
     }
 }
 
@@ -68,9 +75,22 @@ pub(crate) async fn serve(
 ) {
     let Some(stream) = handshake(application, tcp).await else { return };
     let (settings, client) = (&application.settings, Client::new(&stream, address, stranger));
-    let (activity, remains) = (Activity::new(), Rc::new(Remains::default()));
-    let service = service_fn(|request| {
-        let Work { answer, must_finish } = application.begin(&client, request);
+    let (activity, mut alarm) = (Activity::new(), Alarm::default());
+    let mut socket = Socket::new(stream, activity.clone());
+    let opening = poll_fn(|context| match socket.poll_is_http2(context) {
+        // What ends this wait then ends the connection, as one of HTTP/1.1.
+        Poll::Pending => alarm.poll(context, activity.deadline(settings)).map(|()| false),
+        known => known,
+    });
+    if application.shutdown.until(opening).await == Some(true) {
+        // Boxed, so that connections of HTTP/1.1 do not hold its size.
+        return Box::pin(http2::serve(application, socket.stream, &client)).await;
+    }
+
+    let remains = Rc::new(Remains::default());
+    let service = service_fn(|request: http::Request<_>| {
+        let (head, body) = request.into_parts();
+        let Work { answer, must_finish } = application.begin(&client, head, Either::Left(body));
         Exchange { answer: Some(answer), must_finish, busy: Some(activity.begin_request()), remains: remains.clone() }
     });
     let mut connection = http1::Builder::new()
@@ -78,10 +98,9 @@ pub(crate) async fn serve(
         .max_headers(HEADERS)
         .max_header_size(settings.header_bytes)
         .max_buf_size(BUFFER_BYTES.max(settings.header_bytes))
-        .serve_connection(Socket { stream, activity: activity.clone() }, service);
+        .serve_connection(socket, service);
 
     let mut stopping = Some(application.shutdown.wait());
-    let mut alarm = Alarm::default();
     let end = poll_fn(|context| {
         if stopping.take_if(|stopping| stopping.poll_unpin(context).is_ready()).is_some() {
             Pin::new(&mut connection).graceful_shutdown();
@@ -108,11 +127,7 @@ fn last_fault(end: End, activity: &Activity, settings: &Settings) -> Option<Faul
             Some(Fault::new(Kind::RequestTimeout, detail))
         }
         End::Closed(Err(error)) if activity.was_refused_by_parser() && error.is_parse_too_large() => {
-            let detail = format!(
-                "the request line and headers are over {} bytes (http.header_bytes), or over {HEADERS} headers",
-                settings.header_bytes
-            );
-            Some(Fault::new(Kind::HeadersTooLarge, detail))
+            Some(headers_too_large(settings))
         }
         End::Closed(Err(error)) if activity.was_refused_by_parser() => {
             Some(Fault::new(Kind::MalformedRequest, format!("not an HTTP/1.1 request: {error}")))
@@ -121,12 +136,19 @@ fn last_fault(end: End, activity: &Activity, settings: &Settings) -> Option<Faul
     }
 }
 
+pub(crate) fn headers_too_large(settings: &Settings) -> Fault {
+    let bytes = settings.header_bytes;
+    let detail =
+        format!("the request line and headers are over {bytes} bytes (http.header_bytes), or over {HEADERS} headers");
+    Fault::new(Kind::HeadersTooLarge, detail)
+}
+
 /// One timer for a deadline that moves with every request. It is set anew only if it would ring too late.
 #[derive(Default)]
-struct Alarm(Option<(Instant, Sleep)>);
+pub(crate) struct Alarm(Option<(Instant, Sleep)>);
 
 impl Alarm {
-    fn poll(&mut self, context: &mut Context<'_>, deadline: Option<Instant>) -> Poll<()> {
+    pub(crate) fn poll(&mut self, context: &mut Context<'_>, deadline: Option<Instant>) -> Poll<()> {
         let Some(deadline) = deadline else { return Poll::Pending };
         loop {
             self.0.take_if(|(set, _)| *set > deadline);

@@ -1,7 +1,7 @@
 //! The HTTP adapter. It translates requests into calls on the engine, and keeps no state of its own.
 //!
-//! `server` and `connection` own the sockets and their limits. `application` routes and admits a request by the table
-//! in `routes`, and a handler under `resources` answers it.
+//! `server`, `connection` and `http2` own the sockets and their limits. `application` routes and admits a request by
+//! the table in `routes`, and a handler under `resources` answers it.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +10,9 @@ mod application;
 mod call;
 mod client;
 mod connection;
+mod encoding;
 mod fault;
+mod http2;
 mod json;
 mod mount;
 pub mod openapi;
@@ -49,6 +51,8 @@ pub async fn serve(
 ) {
     let unsent = unsent::Unsent::default();
     let tally = tally::Tally::reported_by(&engine);
-    let application = application::Application { engine, settings, tls, shutdown, tally, mount, unsent };
+    let extra_requests = http2::ExtraRequests::default();
+    let application =
+        application::Application { engine, settings, tls, shutdown, tally, mount, unsent, extra_requests };
     server::run(Rc::new(application), listener).await;
 }

@@ -29,7 +29,7 @@ pub enum Access {
 /// What a request does, which decides what happens when its client leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// Changes nothing. It is cancelled, and answers HEAD too.
+    /// Changes nothing. It is cancelled, and a GET answers HEAD too.
     Reads,
     /// Runs to its end, so that the engine is never stopped between two steps.
     Writes,
@@ -77,7 +77,7 @@ impl Route {
         handler: Handler,
         summary: &'static str,
     ) -> Route {
-        let effect = if matches!(method.as_bytes(), b"GET") { Effect::Reads } else { Effect::Writes };
+        let effect = if matches!(method.as_bytes(), b"GET" | b"OPTIONS") { Effect::Reads } else { Effect::Writes };
         let nothing = Content::Nothing;
         Route {
             method,
@@ -121,7 +121,7 @@ impl Route {
     }
 
     fn methods(&self) -> impl Iterator<Item = &'static str> + use<> {
-        [self.method].into_iter().chain((self.effect == Effect::Reads).then_some("HEAD"))
+        [self.method].into_iter().chain((self.method == "GET" && self.effect == Effect::Reads).then_some("HEAD"))
     }
 
     fn matches(&self, path: &str) -> bool {

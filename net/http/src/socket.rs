@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use hyper::rt::{Read, ReadBuf, ReadBufCursor, Write};
 use weirline_io::{Stream, timeout, yield_if_needed};
 
+use crate::http2::PREFACE;
 use crate::settings::{Settings, duration};
 
 /// How long a refused client may go on sending before its connection is reset.
@@ -87,10 +88,37 @@ impl Drop for Busy {
 
 pub(crate) struct Socket {
     pub stream: Stream,
-    pub activity: Rc<Activity>,
+    activity: Rc<Activity>,
+    /// What was read to tell the protocols apart, and hyper has yet to see.
+    opening: Vec<u8>,
 }
 
 impl Socket {
+    pub(crate) fn new(stream: Stream, activity: Rc<Activity>) -> Socket {
+        Socket { stream, activity, opening: Vec::new() }
+    }
+
+    /// Reads until the input is the preface of HTTP/2, or cannot become it. Nothing is read past the preface.
+    pub(crate) fn poll_is_http2(&mut self, context: &mut Context<'_>) -> Poll<bool> {
+        while self.opening.len() < PREFACE.len() && PREFACE.starts_with(&self.opening) {
+            let mut room = [0; PREFACE.len()];
+            let mut buffer = ReadBuf::new(&mut room[self.opening.len()..]);
+            if ready!(self.poll_stream(context, buffer.unfilled())).is_err() || buffer.filled().is_empty() {
+                break;
+            }
+            self.opening.extend_from_slice(buffer.filled());
+        }
+        Poll::Ready(self.opening == PREFACE)
+    }
+
+    fn poll_stream(&mut self, context: &mut Context<'_>, cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.stream).poll_read(context, cursor))?;
+        if let Phase::Idle(_) = self.activity.phase.get() {
+            self.activity.phase.set(Phase::Head(Instant::now()));
+        }
+        Poll::Ready(Ok(()))
+    }
+
     fn note_progress<T>(&self, poll: Poll<T>) -> Poll<T> {
         let blocked = &self.activity.write_blocked_since;
         blocked.set(poll.is_pending().then(|| blocked.get().unwrap_or_else(Instant::now)));
@@ -102,12 +130,13 @@ impl Read for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-        cursor: ReadBufCursor<'_>,
+        mut cursor: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(context, cursor))?;
-        if let Phase::Idle(_) = self.activity.phase.get() {
-            self.activity.phase.set(Phase::Head(Instant::now()));
+        if self.opening.is_empty() {
+            return self.poll_stream(context, cursor);
         }
+        let length = self.opening.len().min(cursor.remaining());
+        cursor.put_slice(self.opening.drain(..length).as_slice());
         Poll::Ready(Ok(()))
     }
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::HeaderMap;
 use http::header::EXPECT;
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use http_body_util::{BodyExt, Either};
+use hyper::body::Body;
 use weirline_core::{Engine, Reservation};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 
+use crate::encoding::{Decoder, Encoding};
 use crate::fault::{Fault, Kind};
 use crate::settings::duration;
 
@@ -21,6 +22,9 @@ const STEP_BYTES: usize = 256 << 10;
 /// How long a refusal waits for a small body, to keep the connection usable.
 const DISCARD_WAIT: Duration = Duration::from_millis(250);
 
+/// A body of HTTP/1.1, or of HTTP/2.
+pub(crate) type Incoming = Either<hyper::body::Incoming, crate::http2::Incoming>;
+
 /// The most that a body may hold, and the setting that says so.
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
@@ -28,6 +32,14 @@ pub(crate) struct Limit {
     pub setting: &'static str,
     /// Whether even a small body is charged to the memory budget.
     pub always_reserve: bool,
+}
+
+impl Limit {
+    /// `size` says what is known of the body.
+    fn exceeded(self, size: &str) -> Fault {
+        let Limit { bytes, setting, .. } = self;
+        Fault::new(Kind::BodyTooLarge, format!("the body is {size}over the limit of {bytes} bytes ({setting})"))
+    }
 }
 
 pub(crate) struct Upload {
@@ -45,19 +57,34 @@ impl Upload {
         Upload { payer: None, ended: body.is_end_stream(), body, timeout_ms, reservation: None }
     }
 
-    pub(crate) async fn read(&mut self, engine: &Engine, limit: Limit) -> Result<Bytes, Fault> {
-        let too_large = |size: String| {
-            Fault::new(
-                Kind::BodyTooLarge,
-                format!("the body is {size}over the limit of {} bytes ({})", limit.bytes, limit.setting),
-            )
-        };
+    /// The limit holds both for the body as it is sent and for what it decodes to.
+    pub(crate) async fn read(
+        &mut self,
+        engine: &Engine,
+        limit: Limit,
+        encoding: Option<Encoding>,
+    ) -> Result<Bytes, Fault> {
         let declared = self.body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        match declared {
-            Some(bytes) if bytes > limit.bytes => return Err(too_large(format!("{bytes} bytes, "))),
-            Some(bytes) if limit.always_reserve || bytes > SMALL_BYTES => self.reserve(engine, bytes).await?,
+        // Memory is asked for once. Bodies that held some while they waited for more could wait for each other.
+        match (declared, encoding) {
+            (Some(bytes), _) if bytes > limit.bytes => return Err(limit.exceeded(&format!("{bytes} bytes, "))),
+            (Some(bytes), None) if limit.always_reserve || bytes > SMALL_BYTES => self.reserve(engine, bytes).await?,
+            (Some(bytes), Some(_)) if bytes > SMALL_BYTES => self.reserve(engine, limit.bytes).await?,
             _ => {}
         }
+        let mut content = self.receive(engine, limit, declared).await?;
+        if let Some(encoding) = encoding.filter(|_| !content.is_empty()) {
+            content = self.decode(engine, limit, encoding, &content).await?;
+        }
+        match &mut self.reservation {
+            Some(reservation) => reservation.shrink_to(content.len()),
+            None if limit.always_reserve || content.len() > SMALL_BYTES => self.reserve(engine, content.len()).await?,
+            None => {}
+        }
+        Ok(content)
+    }
+
+    async fn receive(&mut self, engine: &Engine, limit: Limit, declared: Option<usize>) -> Result<Bytes, Fault> {
         let mut content = Vec::new();
         let mut step = self.next_step(0);
         while let Some(chunk) = self.next_chunk(step.0).await? {
@@ -67,9 +94,9 @@ impl Upload {
             }
             let length = content.len() + chunk.len();
             if length > limit.bytes {
-                return Err(too_large(String::new()));
+                return Err(limit.exceeded(""));
             }
-            // A chunked body has no length. Once it is not small, it is taken to be as large as it may be.
+            // Once a body of unknown size is not small, it is taken to be as large as it may be.
             if length > SMALL_BYTES && self.reservation.is_none() {
                 self.reserve(engine, limit.bytes).await?;
                 step = self.next_step(length);
@@ -81,10 +108,23 @@ impl Upload {
                 yield_if_needed().await;
             }
         }
-        if limit.always_reserve && self.reservation.is_none() {
-            self.reserve(engine, content.len()).await?;
-        }
         Ok(content.into())
+    }
+
+    async fn decode(&mut self, engine: &Engine, limit: Limit, encoding: Encoding, sent: &[u8]) -> Result<Bytes, Fault> {
+        let check =
+            |length| if length > limit.bytes { Err(limit.exceeded("compressed, and decodes to ")) } else { Ok(()) };
+        let (mut decoder, mut rest) = (Decoder::new(encoding)?, sent);
+        while !rest.is_empty() {
+            rest = decoder.step(rest)?;
+            check(decoder.decoded_bytes())?;
+            if decoder.decoded_bytes() > SMALL_BYTES && self.reservation.is_none() {
+                self.reserve(engine, limit.bytes).await?;
+            }
+            yield_if_needed().await;
+        }
+        let content = decoder.finish()?;
+        check(content.len()).map(|()| content.into())
     }
 
     /// Gives the body's memory back before the request is answered.
@@ -125,7 +165,7 @@ impl Upload {
                 Some(Ok(frame)) if frame.is_data() => return Ok(frame.into_data().ok()),
                 Some(Ok(_trailers)) => {}
                 Some(Err(error)) => {
-                    let cause = std::error::Error::source(&error).unwrap_or(&error);
+                    let cause = error.source().unwrap_or(&*error);
                     return Err(Fault::new(Kind::MalformedRequest, format!("the body is broken: {cause}")));
                 }
                 None => self.ended = true,

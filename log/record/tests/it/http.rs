@@ -126,3 +126,12 @@ proptest! {
         prop_assert_eq!(again.view().content(), event.view().content());
     }
 }
+
+#[test]
+fn names_that_fold_to_one_with_equal_values_are_one_attribute_in_every_mode() {
+    let (twice, once) = (with(r#""iodebeziumtxId":"7","iodebeziumtxid":"7""#), with(r#""iodebeziumtxid":"7""#));
+    for (media_type, body) in [(http::STRUCTURED_TYPE, twice.clone()), (http::BATCH_TYPE, format!("[{twice}]"))] {
+        assert_eq!(line(&decode(&[("content-type", media_type)], body.as_bytes()).unwrap()[0]), once);
+    }
+    assert_eq!(line(&binary(&[("ce-iodebeziumtxId", "7"), ("ce-iodebeziumtxid", "7")], b"").unwrap()), once);
+}

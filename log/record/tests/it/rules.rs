@@ -35,6 +35,7 @@ fn a_bad_attribute_is_refused_by_name() {
         (r#""é":1"#, r#""é" must be named"#),
         (r#""":1"#, r#""" must be named"#),
         (r#""methodName":1,"methodname":2"#, r#""methodname" is given twice"#),
+        (r#""methodName":1,"methodname":"1""#, r#""methodname" is given twice, with different values"#),
         (r#""ID":"2""#, r#""id" is given twice"#),
         (r#""Data":1"#, r#""data" is reserved"#),
         (r#""x":1.5"#, r#""x" must be a whole number"#),

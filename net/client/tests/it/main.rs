@@ -34,6 +34,12 @@ fn an_event_comes_back_equal() {
 }
 
 #[test]
+fn names_that_fold_to_one_with_equal_values_are_one_attribute() {
+    let raw = |builder: EventBuilderV10| to_raw(&builder.build().unwrap(), &Limits::default()).unwrap();
+    assert_eq!(raw(base().extension("txId", "7").extension("txid", "7")), raw(base().extension("txid", "7")));
+}
+
+#[test]
 fn data_is_decoded_by_its_declared_type_or_else_left_binary() {
     let decoded = |content_type, data| {
         let raw = record::EventBuilder::new("1", "/s", "t").attribute("datacontenttype", content_type).data(data);

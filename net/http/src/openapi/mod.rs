@@ -62,7 +62,8 @@ fn reference(section: &str, name: &str) -> Value {
 
 fn operation(route: &Route) -> Value {
     let headers = EVENT_HEADERS.into_iter().filter(|_| route.request == Content::Events);
-    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers);
+    let handshake = (route.method == "OPTIONS").then_some("WebHook-Request-Origin");
+    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake);
     let (security, description) = match route.access {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
@@ -124,6 +125,10 @@ fn responses(route: &Route) -> Map<String, Value> {
         }
         Some(content) => responses.insert("200".to_owned(), json!({"description": "Done", "content": content})),
     };
+    if route.operation == "publish" {
+        responses
+            .insert("202".to_owned(), json!({"description": "Stored; the answer to `Prefer: reply`, with no body"}));
+    }
     let (guarded, has_body) = (route.access != Access::Public, route.request != Content::Nothing);
     let failures = [
         (307, route.pattern.contains("{subscription}") && route.effect != Effect::Reads),
@@ -134,7 +139,7 @@ fn responses(route: &Route) -> Map<String, Value> {
         (408, true),
         (409, route.effect != Effect::Reads),
         (413, has_body),
-        (415, route.request == Content::Events),
+        (415, has_body),
         (429, guarded),
         (431, true),
         (503, true),

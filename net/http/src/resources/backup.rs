@@ -48,5 +48,5 @@ pub(crate) async fn finish(call: &mut Call) -> Outcome {
 
 async fn body(call: &mut Call) -> Result<Bytes, Fault> {
     let limit = Limit { bytes: MAX_PART_BYTES, setting: "one part of a backup", always_reserve: false };
-    call.upload.read(&call.application.engine, limit).await
+    call.body(limit).await
 }

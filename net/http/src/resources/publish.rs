@@ -2,9 +2,10 @@
 //!
 //! All that can refuse a request without its body comes before the body is read.
 
-use http::HeaderMap;
-use http::header::CONTENT_ENCODING;
+use http::header::ALLOW;
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
+use serde_json::json;
 use weirline_core::{Action, Code, Problem, PublishFailure, PublishOutcome, Stored};
 use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
@@ -12,34 +13,44 @@ use weirline_record::http::{DecodeError, decode};
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
-use crate::fault::{Fault, excerpt};
+use crate::fault::Fault;
 use crate::upload::Limit;
 
 pub(crate) async fn publish(call: &mut Call) -> Outcome {
     let events = read_events(call).await?;
     let results = call.engine().publish(call.context(), &call.topic(), events).await.map_err(failed)?;
+    if prefers_reply(&call.head.headers) {
+        return Ok(answer::empty(StatusCode::ACCEPTED));
+    }
     Ok(answer::list("results", &results))
 }
 
 pub(super) async fn read_events(call: &mut Call) -> Result<Vec<Event>, Fault> {
     call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
-    check_encoding(&call.head.headers)?;
     let limits = *call.engine().limits();
     let limit = Limit { bytes: limits.batch_bytes, setting: "limits.batch_bytes", always_reserve: true };
-    let body = call.upload.read(&call.application.engine, limit).await?;
+    let body = call.body(limit).await?;
     let headers = call.head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
     Ok(decode(headers, &body, &limits).map_err(undecodable)?)
 }
 
-/// Compressed data would be stored under a `datacontenttype` that no longer describes it.
-fn check_encoding(headers: &HeaderMap) -> Result<(), Problem> {
-    match headers.get(CONTENT_ENCODING).map(|encoding| encoding.as_bytes()) {
-        Some(encoding) if !encoding.eq_ignore_ascii_case(b"identity") => {
-            let detail = format!("Content-Encoding {} is not supported; send the body as it is", excerpt(encoding));
-            Err(Problem::new(Code::MediaType, detail))
-        }
-        _ => Ok(()),
+/// Whether `Prefer` has `reply`, by which Knative says that it takes the answer's body for an event.
+fn prefers_reply(headers: &HeaderMap) -> bool {
+    let preferences = headers.get_all("prefer").iter().flat_map(|list| list.to_str().unwrap_or_default().split(','));
+    preferences.filter_map(|one| one.split([';', '=']).next()).any(|name| name.trim().eq_ignore_ascii_case("reply"))
+}
+
+/// The handshake of the CloudEvents webhook specification. The caller's credential is the consent, whatever its origin.
+pub(crate) async fn consent(call: &mut Call) -> Outcome {
+    call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    let mut answer = answer::json(&json!({"status": "ok"}));
+    answer.headers_mut().insert(ALLOW, HeaderValue::from_static("POST, OPTIONS"));
+    if let Some(origin) = call.head.headers.get("webhook-request-origin") {
+        answer.headers_mut().insert("webhook-allowed-origin", origin.clone());
+        // A tenant's quota is not a number of requests, and a 429 tells the sender of it.
+        answer.headers_mut().insert("webhook-allowed-rate", HeaderValue::from_static("*"));
     }
+    Ok(answer)
 }
 
 fn undecodable(error: DecodeError) -> Problem {

@@ -47,7 +47,7 @@ fn bad_request_is_refused_with_its_cause() {
         let (method, target) = request.split_once(' ').unwrap();
         assert_problem(&api.send(method, target, &[], body.as_bytes()), status, code, detail);
     }
-    assert_eq!(api.bare("GET", EVENTS).header("allow"), Some("POST"));
+    assert_eq!(api.bare("GET", EVENTS).header("allow"), Some("POST, OPTIONS"));
     assert_eq!(api.get("/v1/topics")["topics"].as_array().unwrap().len(), 1);
 }
 
@@ -79,7 +79,7 @@ fn failed_publish_says_rejected_and_stores_nothing() {
     let post = |headers: &[(&str, &str)], body: &[u8]| api.send("POST", EVENTS, headers, body);
     let whole = [
         (post(&[("content-type", "application/json")], b"{}"), 415, "unsupported_media_type", "ce- headers"),
-        (post(&[STRUCTURED, ("content-encoding", "gzip")], b"{}"), 415, "unsupported_media_type", "gzip"),
+        (post(&[STRUCTURED, ("content-encoding", "br")], b"{}"), 415, "unsupported_media_type", "gzip, zstd"),
         (post(&[STRUCTURED], b"{"), 400, "invalid_event", "line 1"),
         (post(&[("ce-id", "1"), ("ce-specversion", "1.0"), ("ce-type", "t")], b""), 400, "invalid_event", "source"),
         (post(&[BATCH], &[b' '; 100_001]), 413, "too_large", "limits.batch_bytes"),

@@ -5,11 +5,14 @@ mod cluster;
 mod dead_letters;
 mod delivery;
 mod errors;
+mod http2;
 mod limits;
 mod openapi;
 mod publish;
 mod raw;
+mod raw2;
 mod routes;
+mod senders;
 mod stream;
 
 use api::{Api, field, ids};

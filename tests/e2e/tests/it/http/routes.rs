@@ -36,6 +36,7 @@ fn every_route_answers_as_the_document_says() {
     assert_eq!(api.get(&subscriber)["filters"], json!([{"prefix": {"id": "a"}}]));
     assert_eq!(api.get(&format!("{SUBSCRIPTION}/subscribers"))["subscribers"][0]["id"], "a");
 
+    api.bare("OPTIONS", super::EVENTS).expect(200);
     api.publish_ids(&["a1", "a2"]);
     assert_eq!(api.get(TOPIC)["partition_states"][0]["end_offset"], 2);
     assert_eq!(api.get(&format!("{TOPIC}/partitions/0/events"))["next_offset"], 2);
