@@ -10,6 +10,9 @@ mod tenants;
 mod tokens;
 
 #[allow(dead_code, reason = "shared with the adapters' own tests")]
+#[path = "../it/http/raw2.rs"]
+mod http2;
+#[allow(dead_code, reason = "shared with the adapters' own tests")]
 #[path = "../it/quic/raw.rs"]
 mod quic;
 #[allow(dead_code, reason = "shared with the adapters' own tests")]

@@ -121,6 +121,18 @@ fn connections_of_both_kinds_share_one_quota_that_spares_the_operator() {
 }
 
 #[test]
+fn requests_that_begin_together_over_http2_count_as_one_connection() {
+    run(async {
+        let (node, admin) = start(Node::builder().cores(2));
+        let authorization = format!("Bearer {}", tenant(&admin, "acme", json!({"connections": 1})).token);
+        let (connection, headers) = (http2::Connection::open(&node).await, [("authorization", authorization.as_str())]);
+        let answers =
+            futures_util::future::join_all((0..20).map(|_| connection.send("GET", "/v1/whoami", &headers, "")));
+        answers.await.iter().for_each(|answer| drop(answer.expect(200)));
+    });
+}
+
+#[test]
 fn subscribers_are_counted_however_they_are_made() {
     let (_node, admin) = start(Node::builder());
     let acme = tenant(&admin, "acme", json!({"subscribers": 1}));
