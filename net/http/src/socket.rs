@@ -15,7 +15,7 @@ use crate::http2::PREFACE;
 use crate::settings::{Settings, duration};
 
 /// How long a refused client may go on sending before its connection is reset.
-const LINGER: Duration = Duration::from_secs(5);
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {

@@ -43,7 +43,9 @@ class Senders(Test):
 
     def curl(self, *arguments):
         """The HTTP version, the status and the body."""
-        done = self.finish(["curl", "--silent", "--show-error", "--write-out", "\n%{http_version} %{http_code}", *arguments])
+        done = self.finish(
+            ["curl", "--silent", "--show-error", "--write-out", "\n%{http_version} %{http_code}", *arguments]
+        )
         body, _, outcome = done.stdout.rpartition("\n")
         return outcome, body
 
@@ -56,7 +58,9 @@ class Senders(Test):
         post = ["--http2-prior-knowledge", "--header", STRUCTURED, "--data-binary", f"@{folder}/body"]
         for encoding, body in [("gzip", gzip.compress(text)), ("zstd", zstd), ("identity", text)]:
             (folder / "body").write_bytes(body)
-            answer = self.curl(*post, "--header", f"content-encoding: {encoding}", f"{node.url}/v1/topics/orders/events")
+            answer = self.curl(
+                *post, "--header", f"content-encoding: {encoding}", f"{node.url}/v1/topics/orders/events"
+            )
             self.assertEqual(answer[0], "2 200", answer[1])
         self.assertTrue(node.stored("orders") == [sent] * 3)
 

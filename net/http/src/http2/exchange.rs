@@ -23,12 +23,13 @@ use crate::client::Client;
 use crate::connection::{HEADERS, headers_too_large};
 use crate::fault::Fault;
 use crate::settings::{Settings, duration};
+use crate::socket::LINGER;
 
 type Respond = Rc<RefCell<SendResponse<Bytes>>>;
 
 /// A request's body. The client may send more only as it is read.
 pub(crate) struct Incoming {
-    stream: RecvStream,
+    stream: Rc<RefCell<RecvStream>>,
     /// h2 holds the client to it.
     declared: Option<u64>,
     /// Set while a client that expects `100 Continue` has not been sent it.
@@ -48,18 +49,22 @@ impl hyper::body::Body for Incoming {
             *go_on.status_mut() = StatusCode::CONTINUE;
             respond.borrow_mut().send_informational(go_on)?;
         }
-        let Some(chunk) = ready!(self.stream.poll_data(context)?) else { return Poll::Ready(None) };
-        self.stream.flow_control().release_capacity(chunk.len())?;
-        Poll::Ready(Some(Ok(Frame::data(chunk))))
+        poll_chunk(&mut self.stream.borrow_mut(), context).map_ok(Frame::data)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.stream.is_end_stream()
+        self.stream.borrow().is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
         self.declared.map_or_else(SizeHint::default, SizeHint::with_exact)
     }
+}
+
+fn poll_chunk(stream: &mut RecvStream, context: &mut Context<'_>) -> Poll<Option<Result<Bytes, h2::Error>>> {
+    let Some(chunk) = ready!(stream.poll_data(context)?) else { return Poll::Ready(None) };
+    stream.flow_control().release_capacity(chunk.len())?;
+    Poll::Ready(Some(Ok(chunk)))
 }
 
 /// Holds the headers to the limits that they would have in HTTP/1.1.
@@ -93,7 +98,8 @@ pub(super) fn begin(
     }
     let declared = head.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let expects = head.headers.get(EXPECT).is_some_and(|what| what.as_bytes().eq_ignore_ascii_case(b"100-continue"));
-    let body = Incoming { stream, declared, waiting: expects.then(|| respond.clone()) };
+    let stream = Rc::new(RefCell::new(stream));
+    let body = Incoming { stream: stream.clone(), declared, waiting: expects.then(|| respond.clone()) };
     let (method, patience) = (head.method.clone(), duration(application.settings.idle_timeout_ms));
     let Work { answer, must_finish } = application.begin(client, head, http_body_util::Either::Right(body));
     async move {
@@ -104,9 +110,15 @@ pub(super) fn begin(
             Either::Right((answer, _)) => answer,
         };
         let sending = send_head(&mut respond.borrow_mut(), answer, &method);
-        if let Some((stream, body)) = sending {
-            send_body(stream, body, patience).await;
+        if let Some((sent, body)) = sending
+            && send_body(sent, body, patience).await.is_none()
+        {
+            return;
         }
+        // Leaving a body unread resets the stream, and some clients then lose the answer that they were sent.
+        let discard =
+            async { while let Some(Ok(_)) = poll_fn(|context| poll_chunk(&mut stream.borrow_mut(), context)).await {} };
+        timeout(LINGER, discard).await;
     }
 }
 

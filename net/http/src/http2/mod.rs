@@ -114,11 +114,12 @@ pub(crate) async fn serve(application: &Rc<Application>, mut stream: Stream, cli
         progress: &progress,
         connection,
         exchanges: FuturesUnordered::new(),
+        places: Vec::new(),
         idle_since: Instant::now(),
         stopped_at: None,
     };
     let linger = driver.run().await;
-    let exchanges = std::mem::take(&mut driver.exchanges);
+    let (exchanges, _places) = (std::mem::take(&mut driver.exchanges), std::mem::take(&mut driver.places));
     // This tells each exchange that its client has left.
     drop(driver);
     join(close(stream, &[], linger), exchanges.count()).await;
@@ -130,6 +131,8 @@ struct Driver<'a> {
     progress: &'a Progress,
     connection: Connection<Socket<'a>, Bytes>,
     exchanges: FuturesUnordered<LocalBoxFuture<'static, ()>>,
+    /// One for each exchange but the first.
+    places: Vec<Place>,
     /// When the last exchange ended.
     idle_since: Instant,
     stopped_at: Option<Instant>,
@@ -153,7 +156,7 @@ impl Driver<'_> {
         if !closed {
             // This names the last request that was taken, so the client knows that any later one is safe to repeat.
             self.connection.abrupt_shutdown(Reason::NO_ERROR);
-            poll_fn(|context| Poll::Ready(drop(self.connection.poll_closed(context)))).await;
+            let _ = poll_fn(|context| Poll::Ready(self.connection.poll_closed(context))).await;
         }
         self.stopped_at.map_or(closed, |stopped_at| self.idle_since >= stopped_at)
     }
@@ -163,6 +166,7 @@ impl Driver<'_> {
         loop {
             while let Poll::Ready(Some(())) = self.exchanges.poll_next_unpin(context) {
                 self.idle_since = Instant::now();
+                self.places.pop();
             }
             match std::task::ready!(self.connection.poll_accept(context)) {
                 Some(Ok((request, respond))) => self.begin(request, respond),
@@ -180,8 +184,8 @@ impl Driver<'_> {
         let place = (!self.exchanges.is_empty()).then(|| extra_requests.enter(self.client, settings.connections));
         match exchange::check_head(&request, settings).and(place.transpose()) {
             Ok(place) => {
-                let exchange = exchange::begin(self.application, self.client, request, respond);
-                self.exchanges.push(exchange.map(|()| drop(place)).boxed_local());
+                self.places.extend(place);
+                self.exchanges.push(exchange::begin(self.application, self.client, request, respond).boxed_local());
             }
             Err(fault) => exchange::refuse(&request, respond, fault),
         }
