@@ -5,13 +5,38 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{NodeId, Offset, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
+use crate::audit::Record;
 use crate::codec::{self, DecodeError};
 use crate::{
     Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, agents, delivery,
 };
 
-/// One entry of the metadata log. Any of them may commit long after its proposer gave up, so each is checked against
-/// the state that it meets.
+/// One entry of the metadata log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub command: Command,
+    /// What the audit trail is to say if the command is carried out.
+    #[serde(deserialize_with = "codec::since_2")]
+    pub records: Vec<Record>,
+}
+
+impl Entry {
+    pub fn encode(&self) -> Bytes {
+        codec::encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Entry, DecodeError> {
+        codec::decode(bytes)
+    }
+}
+
+impl From<Command> for Entry {
+    fn from(command: Command) -> Entry {
+        command.audited(None)
+    }
+}
+
+/// Any command may commit long after its proposer gave up, so each is checked against the state that it meets.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// The first entry of a cluster.
@@ -89,6 +114,10 @@ pub enum Command {
     Agent(TopicId, agents::Command),
     /// These replicas have taken part in their groups.
     Begun(Vec<(GroupId, ReplicaId)>),
+    /// Changes nothing: its entry is there for its audit records.
+    AuditOnly,
+    /// The audit trail's topic has this many of the records that were ever committed.
+    AuditWritten(u64),
 }
 
 /// The result of a command, for its proposer.
@@ -138,6 +167,8 @@ pub enum Refusal {
     Restoring,
     #[error("{0}")]
     CannotRestore(String),
+    #[error("the audit trail cannot be written, and no more changes can wait for it; see `weirline cluster status`")]
+    AuditBehind,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {
@@ -147,12 +178,8 @@ impl From<Result<Outcome, Refusal>> for Outcome {
 }
 
 impl Command {
-    pub fn encode(&self) -> Bytes {
-        codec::encode(self)
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Command, DecodeError> {
-        codec::decode(bytes)
+    pub fn audited(self, records: impl IntoIterator<Item = Record>) -> Entry {
+        Entry { command: self, records: records.into_iter().collect() }
     }
 
     /// Whether applying it can add or take away replicas, or change a topic's settings.

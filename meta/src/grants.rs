@@ -8,6 +8,8 @@ pub enum Permission {
     Publish,
     Consume,
     Manage,
+    /// The part of `Manage` that is about subscriptions.
+    Subscribe,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,16 +22,32 @@ pub struct Grant {
     pub type_prefixes: Option<Vec<String>>,
     /// If given, a published event's `source` must start with one of these.
     pub source_prefixes: Option<Vec<String>>,
+    /// A pattern like `topics`. If given, the grant consumes and manages these subscriptions, and not the topic itself.
+    #[serde(default, deserialize_with = "crate::codec::since_2")]
+    pub subscriptions: Option<String>,
+}
+
+fn fits(pattern: &str, name: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(head).and_then(|left| left.strip_suffix(tail));
+    between
+        .and_then(|between| middle.split('*').try_fold(between, |left, part| Some(left.split_once(part)?.1)))
+        .is_some()
 }
 
 impl Grant {
+    /// A grant that nothing limits but its topics.
+    pub fn on(topics: &str, actions: Vec<Permission>) -> Grant {
+        Grant { topics: topics.into(), actions, type_prefixes: None, source_prefixes: None, subscriptions: None }
+    }
+
     pub fn names(&self, topic: &str) -> bool {
-        let Some((head, rest)) = self.topics.split_once('*') else { return self.topics == topic };
-        let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-        let between = topic.strip_prefix(head).and_then(|left| left.strip_suffix(tail));
-        between
-            .and_then(|between| middle.split('*').try_fold(between, |left, part| Some(left.split_once(part)?.1)))
-            .is_some()
+        fits(&self.topics, topic)
+    }
+
+    pub fn names_subscription(&self, name: &str) -> bool {
+        self.subscriptions.as_ref().is_none_or(|pattern| fits(pattern, name))
     }
 
     pub fn limits_events(&self) -> bool {
@@ -51,7 +69,7 @@ mod tests {
     use super::*;
 
     fn on(pattern: &str) -> Grant {
-        Grant { topics: pattern.into(), actions: Vec::new(), type_prefixes: None, source_prefixes: None }
+        Grant::on(pattern, Vec::new())
     }
 
     /// The definition, by backtracking.

@@ -5,6 +5,7 @@
 //! carried in the command, so that nodes of different versions cannot diverge.
 
 pub mod agents;
+pub mod audit;
 mod codec;
 mod command;
 pub mod delivery;
@@ -22,7 +23,7 @@ mod topics;
 mod versions;
 
 pub use codec::{DecodeError, FORMAT_VERSION};
-pub use command::{Command, Outcome, Refusal};
+pub use command::{Command, Entry, Outcome, Refusal};
 pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};

@@ -117,6 +117,7 @@ impl State {
             last_incarnation: self.last_incarnation,
             last_session: self.last_session,
             retired_disks: take(&mut self.retired_disks),
+            audit: take(&mut self.audit).followed_by(take(&mut saved.audit)),
             ..saved
         };
         Ok(Outcome::Done)

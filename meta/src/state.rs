@@ -31,6 +31,8 @@ pub struct State {
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
     pub(crate) retired_disks: BTreeSet<u64>,
+    #[serde(deserialize_with = "codec::since_2")]
+    pub audit: crate::audit::Backlog,
 }
 
 impl State {
@@ -91,6 +93,8 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::AuditOnly => {}
+            Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return self.restore(step).into(),
             Command::Delivery(command) => {
                 if let delivery::Command::PutSubscription { topic, name, .. } = &command

@@ -10,7 +10,7 @@ use weirline_replica::GroupId;
 use crate::*;
 
 fn apply(state: &mut State, command: Command) -> Outcome {
-    state.apply(state.applied_index + 1, Command::decode(&command.encode()).unwrap())
+    state.apply_entry(state.applied_index + 1, Entry::decode(&Entry::from(command).encode()).unwrap())
 }
 
 fn disk(number: u32) -> Disk {

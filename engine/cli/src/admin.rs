@@ -106,8 +106,8 @@ impl Admin {
     pub fn post_bytes(&self, path: &str, media_type: &str, body: &[u8], limit: Duration) -> anyhow::Result<Answer> {
         let url: Uri = format!("{}{path}", self.connection.server).parse()?;
         let mut request = self.agent.post(&url).content_type(media_type);
-        if let Some(token) = self.connection.token() {
-            request = request.header("authorization", format!("Bearer {token}"));
+        for (name, value) in self.connection.headers() {
+            request = request.header(name, value);
         }
         let response = read(&url, request.config().timeout_global(Some(limit)).build().send(body))?;
         let (status, text) = (response.status().as_u16(), String::from_utf8_lossy(response.body()).into_owned());
@@ -174,10 +174,10 @@ impl Admin {
 
     fn send(&self, method: &Method, url: &Uri, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
         let mut request = Request::builder().method(method).uri(url);
-        if let Some(token) = self.connection.token() {
-            request = request.header("authorization", format!("Bearer {token}"));
+        for (name, value) in self.connection.headers() {
+            request = request.header(name, value);
         }
-        let unusable = "the token has a character that a header cannot carry";
+        let unusable = "the token or the tenant has a character that a header cannot carry";
         let sent = match body {
             Some((media_type, bytes)) => {
                 self.agent.run(request.header("content-type", media_type).body(bytes).context(unusable)?)

@@ -20,6 +20,10 @@ pub struct Connection {
     #[arg(long, global = true, env = "WEIRLINE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
 
+    /// With the admin token, the tenant to act in. It is audited
+    #[arg(long = "tenant", global = true, env = "WEIRLINE_TENANT", value_name = "NAME")]
+    pub in_tenant: Option<String>,
+
     /// PEM certificates to trust for the server's TLS
     #[arg(long, global = true, value_name = "FILE")]
     pub ca: Option<PathBuf>,
@@ -47,6 +51,16 @@ impl Connection {
         self.token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
 
+    fn tenant(&self) -> Option<&str> {
+        self.in_tenant.as_deref().map(str::trim).filter(|tenant| !tenant.is_empty())
+    }
+
+    /// The headers that say who is asking.
+    pub fn headers(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let token = self.token().map(|token| ("authorization", format!("Bearer {token}")));
+        token.into_iter().chain(self.tenant().map(|tenant| ("weirline-tenant", tenant.to_owned())))
+    }
+
     pub fn identity(&self) -> anyhow::Result<Option<Identity>> {
         let files = self.client_cert.as_deref().zip(self.client_key.as_deref());
         Ok(files.map(|(certificate, key)| Identity::from_files(certificate, key)).transpose()?)
@@ -56,6 +70,7 @@ impl Connection {
         let token = self.token().map(str::to_owned);
         Ok(Client::connect(ClientOptions {
             token,
+            tenant: self.tenant().map(str::to_owned),
             identity: self.identity()?,
             ca_file: self.ca.clone(),
             mtu: self.mtu,

@@ -29,7 +29,7 @@ mod trace;
 
 pub use admission::{
     AUDIT_TOPIC, Action, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials, JwtKeys,
-    JwtSettings, Principal, Rule, TenantRequest, TenantView, TokenRequest, TokenView, Trust,
+    JwtSettings, Principal, Rule, Scope, TenantRequest, TenantView, TokenRequest, TokenView, Trust,
 };
 pub use budget::Reservation;
 pub use cluster::{ClusterHealth, ClusterStatus, NodeHealth, NodeState, NodeStatus, StartError};

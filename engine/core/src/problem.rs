@@ -151,7 +151,7 @@ impl From<Refusal> for Problem {
             Refusal::NoSuchNode(_) | Refusal::NoSuchTopic => Code::NotFound,
             Refusal::Tenant(TenantRefusal::NoSuchTenant | TenantRefusal::NoSuchToken) => Code::NotFound,
             Refusal::Quota(_) => Code::Quota,
-            Refusal::Outdated | Refusal::Restoring => Code::Unavailable,
+            Refusal::Outdated | Refusal::Restoring | Refusal::AuditBehind => Code::Unavailable,
             _ => Code::Conflict,
         };
         Problem::new(code, refusal.to_string())

@@ -20,7 +20,7 @@ use crate::network::core_endpoint;
 use crate::partition::Appended;
 use crate::rpc::{Request, Response, Retry, unexpected};
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, Problem};
+use crate::{Action, Code, Context, Engine, Problem, Scope};
 
 /// The most idle producer ids that a core keeps for one partition.
 const IDLE_RELAYS: usize = 64;
@@ -94,7 +94,7 @@ impl Relays {
     }
 }
 
-fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
+pub(crate) fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
     allowed.check(event)?;
     // `specversion` is implied by the encoding.
     let lacks = |name: &&String| *name != "specversion" && event.attribute(name).is_none();
@@ -207,7 +207,7 @@ impl Engine {
     /// Looks up who leads each partition of a topic, as far as this node knows.
     pub async fn route(&self, context: &Context, topic: &str, action: Action) -> Result<TopicRoute, Problem> {
         let shard = &self.shard;
-        let topic = shard.topic_for(context, topic, action).await?;
+        let topic = shard.topic_within(context, topic, action, Scope::AnySubscription).await?;
         let route = |group| {
             let (state, node) = (shard.state(), shard.leader_of(group)?);
             let quic = core_endpoint(&state.members.get(&node)?.profile.quic, state.address_of(group, node)?.core)?;

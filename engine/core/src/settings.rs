@@ -22,6 +22,8 @@ pub struct Settings {
     pub cluster: Option<ClusterSettings>,
     /// Its presence turns authentication on.
     pub admin_token: Option<String>,
+    /// How long a node admits tokens without word from the metadata leader (`auth.max_stale_ms`).
+    pub max_stale_ms: u64,
     pub audit: crate::AuditSettings,
     pub limits: Limits,
     /// The most partitions that a topic may have (`limits.partitions`).
@@ -130,6 +132,7 @@ impl Settings {
             format_versions: Versions::THIS_BUILD,
             cluster: None,
             admin_token: None,
+            max_stale_ms: 60_000,
             audit: Default::default(),
             limits: Limits::default(),
             max_partitions: 4096,
@@ -154,6 +157,7 @@ impl Settings {
                 "limits.event_bytes must not exceed limits.batch_bytes",
             ),
             (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
+            (self.max_stale_ms >= 1_000, "auth.max_stale_ms must be at least 1000"),
             (self.audit.retention_ms > 0, "audit.retention_ms must be at least 1"),
             (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
             (self.storage.producers > 0, "storage.producers must be at least 1"),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use weirline_meta::{Command, OnFull, Outcome, Topic, TopicChange, placement};
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
+use crate::agents::name_of;
 use crate::rpc::unexpected;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
@@ -138,7 +139,7 @@ impl Shard {
     }
 
     /// Waits until each partition has had a leader, or until they stop coming.
-    async fn await_leaders(&self, id: TopicId) {
+    pub(crate) async fn await_leaders(&self, id: TopicId) {
         let leaderless =
             || self.state().topics.get(id).map_or(0, |t| t.partitions.iter().filter(|p| p.leader.is_none()).count());
         while let before @ 1.. = leaderless()
@@ -204,12 +205,11 @@ impl Engine {
             change.replicas = Some(replicas.min(shard.state().members.len() as u32));
         }
         let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
-        let Outcome::Topic { topic, created } = shard.propose(command).await? else { return unexpected() };
+        let record = shard.record_of(context, "topic.updated", name, serde_json::json!({}));
+        let Outcome::Topic { topic, created } = shard.propose(command.audited(record)).await? else { return unexpected() };
         shard.await_leaders(topic).await;
         let topic = shard.state().topics.get(topic).cloned();
         let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;
-        let action = if created { "topic.created" } else { "topic.updated" };
-        shard.audit(context, action, name, serde_json::json!(TopicView::of(&topic))).await;
         Ok((shard.view(&topic).await, created))
     }
 
@@ -233,9 +233,11 @@ impl Engine {
         self.shard.try_catch_up().await?;
         self.shard.check_unprotected(context, name)?;
         let topic = self.shard.topic_for(context, name, Action::Manage).await?;
-        self.shard.propose(Command::DeleteTopic { topic: topic.id }).await?;
-        self.shard.audit(context, "topic.deleted", name, serde_json::json!({})).await;
-        Ok(())
+        let record = |action, subject| self.shard.record_of(context, action, subject, serde_json::json!({}));
+        // An agent goes with the topic of its tasks.
+        let agent = self.shard.state().agents.get(topic.id).and_then(|_| record("agent.deleted", name_of(&topic)));
+        let records = record("topic.deleted", name).into_iter().chain(agent);
+        self.shard.propose(Command::DeleteTopic { topic: topic.id }.audited(records)).await.map(drop)
     }
 
     /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at

@@ -122,6 +122,11 @@ pub enum Command {
 }
 
 impl Command {
+    /// Whether it may remove subscribers for being idle, which is logged and audited.
+    pub fn removes_idle(&self) -> bool {
+        matches!(self, Command::Sweep { .. })
+    }
+
     /// Whether a second copy does no harm however late it commits, because an epoch, a session or a count fences it.
     pub fn can_repeat(&self) -> bool {
         use Command::{Attend, Bury, Resume, Sweep, Transfer, Write};

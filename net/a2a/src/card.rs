@@ -31,8 +31,8 @@ pub(crate) fn serve(mut card: Card, request: &Request<Bytes>, needs_token: bool)
     let headers = response.headers_mut();
     headers.insert(ETAG, tag.try_into().expect("quotes and hexadecimal digits"));
     headers.insert(CACHE_CONTROL, HeaderValue::from_static("private, max-age=60"));
-    // The token says whose agent of this name it is.
-    headers.insert(VARY, HeaderValue::from_static("authorization"));
+    // These say whose agent of this name it is.
+    headers.insert(VARY, HeaderValue::from_static("authorization, weirline-tenant"));
     response
 }
 

@@ -15,6 +15,8 @@ pub struct ClientOptions {
     /// The HTTP addresses of any nodes. One that answers is enough; the others are learnt from it.
     pub servers: Vec<String>,
     pub token: Option<String>,
+    /// With the admin token, the tenant to act in.
+    pub tenant: Option<String>,
     /// A client certificate. The server looks at it only if there is no token.
     pub identity: Option<Identity>,
     /// PEM certificates that HTTPS and QUIC servers must chain to. Without them, QUIC trusts the pins that
@@ -32,6 +34,7 @@ impl ClientOptions {
         ClientOptions {
             servers: vec![server.into()],
             token: None,
+            tenant: None,
             identity: None,
             ca_file: None,
             connect_timeout: Duration::from_secs(15),
@@ -51,6 +54,7 @@ impl fmt::Debug for ClientOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ClientOptions")
             .field("servers", &self.servers)
+            .field("tenant", &self.tenant)
             .field("ca_file", &self.ca_file)
             .field("connect_timeout", &self.connect_timeout)
             .field("mtu", &self.mtu)

@@ -28,7 +28,7 @@ pub(crate) struct Cluster {
     transport: Transport,
     pub discovery: Discovery,
     seeds: Vec<String>,
-    token: Option<String>,
+    hello: weirline_wire::ClientFrame,
     pub patience: Duration,
     members: Mutex<Vec<Member>>,
     refreshed: tokio::sync::Mutex<Instant>,
@@ -43,10 +43,10 @@ impl Cluster {
         let transport = Transport::new(options.ca_file.as_deref(), options.identity, options.mtu)?;
         let scheme = if options.ca_file.is_some() { "https" } else { "http" };
         let cluster = Cluster {
-            discovery: Discovery::new(&transport, options.token.clone()),
+            discovery: Discovery::new(&transport, options.token.clone(), options.tenant.clone()),
             transport,
             seeds: options.servers.iter().map(|server| base_url(server, scheme)).collect(),
-            token: options.token,
+            hello: weirline_wire::ClientFrame::Hello { token: options.token, tenant: options.tenant },
             patience: options.connect_timeout,
             members: Mutex::default(),
             refreshed: Instant::now().into(),
@@ -141,7 +141,7 @@ impl Cluster {
         let pin = member.as_ref().and_then(|member| member.certificate_sha256.as_deref());
         let greet = async {
             let connection = self.transport.connect(&target.address, pin, purpose).await?;
-            Session::greet(connection, self.token.clone()).await
+            Session::greet(connection, &self.hello).await
         };
         let give_up = async {
             let started = Instant::now();

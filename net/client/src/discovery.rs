@@ -35,6 +35,7 @@ struct Listing {
 pub(crate) struct Discovery {
     pub agent: ureq::Agent,
     token: Option<String>,
+    tenant: Option<String>,
 }
 
 /// `server` as a URL without a closing slash; `scheme` is used if it names none.
@@ -54,7 +55,7 @@ pub(crate) async fn on_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send
 }
 
 impl Discovery {
-    pub fn new(transport: &Transport, token: Option<String>) -> Discovery {
+    pub fn new(transport: &Transport, token: Option<String>, tenant: Option<String>) -> Discovery {
         let config = ureq::Agent::config_builder()
             .tls_config(transport.https())
             .timeout_global(Some(REQUEST_LIMIT))
@@ -63,7 +64,7 @@ impl Discovery {
             .max_idle_connections(0)
             // QUIC cannot use a proxy, so the nodes must be in direct reach anyway.
             .proxy(None);
-        Discovery { agent: config.build().into(), token }
+        Discovery { agent: config.build().into(), token, tenant }
     }
 
     pub async fn members(&self, server: String) -> Result<Vec<Member>, Error> {
@@ -76,6 +77,7 @@ impl Discovery {
     }
 
     pub fn authorized<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
+        let request = self.tenant.iter().fold(request, |request, tenant| request.header("weirline-tenant", tenant));
         match &self.token {
             Some(token) => request.header("authorization", format!("Bearer {token}")),
             None => request,

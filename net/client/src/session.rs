@@ -26,9 +26,9 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub async fn greet(connection: Connection, token: Option<String>) -> Result<Session, Error> {
+    pub async fn greet(connection: Connection, hello: &ClientFrame) -> Result<Session, Error> {
         let (mut sender, mut receiver) = open_stream(&connection, 0).await?;
-        sender.send(&ClientFrame::Hello { token }).await?;
+        sender.send(hello).await?;
         match receiver.next().await? {
             ServerFrame::Welcome(welcome) => {
                 receiver.frame_limit += welcome.limits.batch_bytes;

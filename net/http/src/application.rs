@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use http::HeaderValue;
 use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
-use weirline_core::{Engine, Rule};
+use weirline_core::{Action, Engine, Rule, Scope};
 use weirline_io::{Shutdown, yield_if_needed};
 
 use crate::answer::Answer;
@@ -74,14 +74,20 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
         origin::check(&call.head.headers, &settings.allowed_hosts, call.route.effect == Effect::Reads)?;
     }
     if call.route.access != Access::Public {
-        let context = call.client.admit(engine, &call.head.headers, call.route.operation).await?;
+        let context = call.client.admit(engine, &call.head, call.route.operation).await?;
         match call.route.access {
             Access::Granted(action) if call.route.parameters().any(|name| name == "topic") => {
-                engine.permit(&context, Rule::Granted(action, &call.topic()))?;
+                let subscription = call.route.parameters().any(|name| name == "subscription").then(|| call.subscription());
+                let scope = match &subscription {
+                    Some(name) => Scope::Subscription(name),
+                    None if action == Action::Inspect => Scope::AnySubscription,
+                    None => Scope::Topic,
+                };
+                engine.permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
-                engine
-                    .permit(&context, Rule::Granted(action, &weirline_core::agents::grant_name(&call.name("agent"))))?;
+                let name = weirline_core::agents::grant_name(&call.name("agent"));
+                engine.permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
             }
             Access::Monitor => engine.permit(&context, Rule::Monitor)?,
             Access::Operator => engine.permit(&context, Rule::Operator)?,

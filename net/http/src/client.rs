@@ -3,6 +3,7 @@
 //! A connection is a stranger's until a request on it has been admitted. At the connection limit the oldest stranger
 //! makes way for a newcomer, so that those without a credential cannot keep out those with one.
 
+use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -11,8 +12,11 @@ use std::rc::Rc;
 use futures_util::lock::Mutex;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
-use weirline_core::{ClientCertificate, Connected, Context, Credentials, Engine, Problem};
+use http::request::Parts;
+use weirline_core::{ClientCertificate, Code, Connected, Context, Credentials, Engine, Problem};
 use weirline_io::{Shutdown, Stream};
+
+pub(crate) const TENANT_HEADER: &str = "Weirline-Tenant";
 
 type Line = Rc<RefCell<BTreeMap<u64, Shutdown>>>;
 
@@ -70,9 +74,10 @@ impl Client {
     pub(crate) async fn admit(
         &self,
         engine: &Engine,
-        headers: &HeaderMap,
+        head: &Parts,
         operation: &'static str,
     ) -> Result<Context, Problem> {
+        let headers = &head.headers;
         let credentials = Credentials {
             token: bearer_token(headers),
             // A browser shows its certificate for any page that asks it to, as it would a cookie.
@@ -81,13 +86,25 @@ impl Client {
             address: Some(self.address),
             operation,
         };
-        let context = engine.admit_when_known(credentials).await?;
+        let mut context = engine.admit_when_known(credentials).await?;
+        if let Some(tenant) = named_tenant(headers)? {
+            context = engine.enter_tenant(context, &tenant, Some(head.uri.path())).await?;
+        }
         let mut connected = self.connected.lock().await;
         if !connected.as_ref().is_some_and(|connected| connected.is_for(&context)) {
             *connected = engine.connect(&context).await?;
         }
         self.stranger.take();
         Ok(context)
+    }
+}
+
+/// The engine checks the name. An empty header names none.
+fn named_tenant(headers: &HeaderMap) -> Result<Option<Cow<'_, str>>, Problem> {
+    let mut names = headers.get_all(TENANT_HEADER).into_iter().filter(|name| !name.is_empty());
+    match (names.next(), names.next()) {
+        (name, None) => Ok(name.map(|name| String::from_utf8_lossy(name.as_bytes()))),
+        (_, Some(_)) => Err(Problem::new(Code::Invalid, format!("the header {TENANT_HEADER} is given twice"))),
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! To add a route, add a row here, a handler under `resources/`, and its schemas under `openapi/`.
 
-use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish};
+use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
 
 use crate::mount;
 use crate::resources::{
@@ -143,15 +143,15 @@ pub static ROUTES: &[Route] = &[
         Granted(Inspect), subscriptions::list, "List a topic's subscriptions")
         .gives(Json("SubscriptionList")),
     route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}", "putSubscription",
-        Granted(Manage), subscriptions::put, "Create or update a subscription")
+        Granted(Subscribe), subscriptions::put, "Create or update a subscription")
         .takes(Json("SubscriptionRequest")).gives(Json("Subscription")),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}", "getSubscription",
         Granted(Inspect), subscriptions::show, "Get a subscription, its cursors and its lag")
         .gives(Json("Subscription")),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}", "deleteSubscription",
-        Granted(Manage), subscriptions::delete, "Delete a subscription"),
+        Granted(Subscribe), subscriptions::delete, "Delete a subscription"),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/seek", "seek",
-        Granted(Manage), subscriptions::seek, "Move cursors, which starts a new epoch")
+        Granted(Subscribe), subscriptions::seek, "Move cursors, which starts a new epoch")
         .takes(Json("SeekRequest")).gives(Json("SeekAnswer")),
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers", "listSubscribers",
@@ -188,13 +188,13 @@ pub static ROUTES: &[Route] = &[
         Granted(Consume), dead_letters::list, "List dead letters")
         .query(&["subscriber", "after", "max"]).gives(Json("DeadLetterPage")),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "deleteDeadLetters",
-        Granted(Manage), dead_letters::purge, "Purge dead letters; without a body, all of them")
+        Granted(Subscribe), dead_letters::purge, "Purge dead letters; without a body, all of them")
         .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/replay", "replayDeadLetters",
-        Granted(Manage), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
+        Granted(Subscribe), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
         .takes(Json("DeadLetterSelection")).gives(Json("ReplayAnswer")),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/purge", "purgeDeadLetters",
-        Granted(Manage), dead_letters::purge, "Purge dead letters")
+        Granted(Subscribe), dead_letters::purge, "Purge dead letters")
         .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
 
     route!(GET "/v1/agents", "listAgents",

@@ -84,7 +84,7 @@ async fn hello(
     if header.kind != ClientFrame::HELLO {
         return Err(out_of_place(header.kind, rule));
     }
-    let ClientFrame::Hello { token } = frames.frame(header.within(HELLO_BYTES, "a hello")?).await? else {
+    let ClientFrame::Hello { token, tenant } = frames.frame(header.within(HELLO_BYTES, "a hello")?).await? else {
         return Err(out_of_place(header.kind, rule));
     };
     let chain =
@@ -97,7 +97,10 @@ async fn hello(
         operation: "quic",
         ..Credentials::default()
     };
-    let context = server.engine.admit_when_known(credentials).await.map_err(translate::failure)?;
+    let mut context = server.engine.admit_when_known(credentials).await.map_err(translate::failure)?;
+    if let Some(tenant) = tenant {
+        context = server.engine.enter_tenant(context, &tenant, None).await.map_err(translate::failure)?;
+    }
     let connected = server.engine.connect(&context).await.map_err(translate::failure)?;
     let limit = server.settings.connections;
     if server.connections.get() >= limit {

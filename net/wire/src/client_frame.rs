@@ -12,6 +12,8 @@ pub enum ClientFrame {
     /// Opens the connection's first stream, which then carries lookups and publishes.
     Hello {
         token: Option<String>,
+        /// The tenant that the admin token acts in. Without one, the frame ends after the token.
+        tenant: Option<String>,
     },
     /// `consuming` chooses the grant that is checked: to consume, or else to publish.
     Lookup {
@@ -54,9 +56,10 @@ impl ClientFrame {
     pub fn encode(&self, outbox: &mut Outbox) {
         let none = &Bytes::new();
         match self {
-            ClientFrame::Hello { token } => {
-                outbox.frame(Self::HELLO, none, |out| out.put_text(token.as_deref().unwrap_or_default()));
-            }
+            ClientFrame::Hello { token, tenant } => outbox.frame(Self::HELLO, none, |out| {
+                out.put_text(token.as_deref().unwrap_or_default());
+                tenant.iter().for_each(|tenant| out.put_text(tenant));
+            }),
             ClientFrame::Lookup { request, topic, consuming } => outbox.frame(Self::LOOKUP, none, |out| {
                 out.put_u64_le(*request);
                 out.put_text(topic);
@@ -83,7 +86,10 @@ impl ClientFrame {
     pub fn decode(kind: u8, body: Bytes) -> Result<ClientFrame, WireError> {
         let mut fields = Fields(body);
         let frame = match kind {
-            Self::HELLO => ClientFrame::Hello { token: fields.optional_text()? },
+            Self::HELLO => ClientFrame::Hello {
+                token: fields.optional_text()?,
+                tenant: if fields.0.is_empty() { None } else { fields.optional_text()? },
+            },
             Self::LOOKUP => {
                 ClientFrame::Lookup { request: request(&mut fields)?, topic: fields.text()?, consuming: fields.flag()? }
             }

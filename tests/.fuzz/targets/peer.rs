@@ -9,7 +9,7 @@ mod stream;
 
 use bytes::Bytes;
 use weirline_core::{Inspector, Lane};
-use weirline_meta::{Command, State};
+use weirline_meta::{Entry, State};
 
 fn check_stable(input: &[u8], recode: impl Fn(&Bytes) -> Option<Bytes>) {
     if let Some(once) = recode(&Bytes::copy_from_slice(input)) {
@@ -33,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&choice, input)) = input.split_first() else { return };
     match choice {
         b'f' => check_stable(input, Inspector::recode_frame),
-        b'c' => check_stable(input, |bytes| Some(Command::decode(bytes).ok()?.encode())),
+        b'c' => check_stable(input, |bytes| Some(Entry::decode(bytes).ok()?.encode())),
         b's' => check_stable(input, |bytes| Some(State::decode(bytes).ok()?.encode())),
         b'h' => drop(input.first_chunk().map(|&hello| stream::read_hello(hello))),
         0..8 => assert_eq!(frames(input, usize::from(choice) + 1), frames(input, usize::MAX)),

@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         assert_eq!(parse_rfc3339_ms(&format_rfc3339(ms)), Some(ms));
     }
     if let Some((pattern, filler)) = text.split_once(' ') {
-        let grant = Grant { topics: pattern.into(), actions: Vec::new(), type_prefixes: None, source_prefixes: None };
+        let grant = Grant::on(pattern, Vec::new());
         assert!(grant.names(&pattern.replace('*', filler)));
         assert!(!grant.names(filler) || pattern.split('*').all(|part| filler.contains(part)));
     }

@@ -8,7 +8,7 @@ use crate::connection::Connection;
 use crate::output::{self, cell, items};
 use crate::values;
 
-const ACTIONS: [&str; 3] = ["publish", "consume", "manage"];
+const ACTIONS: [&str; 4] = ["publish", "consume", "subscribe", "manage"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -50,8 +50,10 @@ struct Tenant {
 
 #[derive(clap::Args)]
 struct Request {
-    /// What it may do, such as 'orders*=publish,consume'; the actions are publish, consume and manage
-    #[arg(long, value_name = "TOPICS=ACTIONS", value_parser = parse_grant, required_unless_present = "monitor")]
+    /// What it may do, such as 'orders*=publish' or 'orders/billing*=consume,subscribe'; the actions are publish,
+    /// consume, subscribe and manage
+    #[arg(long, value_name = "TOPICS[/SUBSCRIPTIONS]=ACTIONS")]
+    #[arg(value_parser = parse_grant, required_unless_present = "monitor")]
     grant: Vec<Value>,
     /// It may publish only events whose type starts with this, or with another that is given
     #[arg(long, value_name = "PREFIX")]
@@ -74,11 +76,13 @@ struct Request {
 }
 
 fn parse_grant(text: &str) -> Result<Value, &'static str> {
-    let rule = "give a topic pattern and some of publish, consume and manage, such as 'orders*=publish,consume'";
-    let (topics, actions) = text.split_once('=').ok_or(rule)?;
+    let rule = "give a topic pattern and some of publish, consume, subscribe and manage, such as \
+                'orders*=publish,consume' or, for some subscriptions alone, 'orders/billing*=consume'";
+    let (names, actions) = text.split_once('=').ok_or(rule)?;
+    let (topics, subscriptions) = names.split_once('/').map_or((names, None), |(left, right)| (left, Some(right.trim())));
     let actions: Vec<&str> = actions.split(',').map(str::trim).collect();
     let known = actions.iter().all(|action| ACTIONS.contains(action));
-    known.then(|| json!({"topics": topics.trim(), "actions": actions})).ok_or(rule)
+    known.then(|| json!({"topics": topics.trim(), "subscriptions": subscriptions, "actions": actions})).ok_or(rule)
 }
 
 impl Request {
@@ -144,7 +148,8 @@ fn describe_grants(holder: &Value) -> String {
                 .map(|it| format!(" ({name} {})", cell(it)))
         };
         let limits: String = ["type", "source"].into_iter().filter_map(limit).collect();
-        format!("{}={}{limits}", cell(&grant["topics"]), cell(&grant["actions"]))
+        let subscriptions = grant["subscriptions"].as_str().map(|it| format!("/{}", output::printable(it)));
+        format!("{}{}={}{limits}", cell(&grant["topics"]), subscriptions.unwrap_or_default(), cell(&grant["actions"]))
     };
     let monitor = (holder["monitor"] == true).then(|| "monitor".to_owned());
     items(&holder["grants"]).iter().map(describe).chain(monitor).collect::<Vec<_>>().join("; ")

@@ -20,6 +20,8 @@ pub enum Action {
     Publish,
     Consume,
     Manage,
+    /// Make, change, move and delete its subscriptions.
+    Subscribe,
     /// See the topic's settings and partitions.
     Describe,
     /// See its subscriptions.
@@ -32,6 +34,7 @@ impl Action {
             Action::Publish => permission == Permission::Publish,
             Action::Consume => permission == Permission::Consume,
             Action::Manage => permission == Permission::Manage,
+            Action::Subscribe => matches!(permission, Permission::Subscribe | Permission::Manage),
             Action::Describe => true,
             Action::Inspect => permission != Permission::Publish,
         }
@@ -43,8 +46,29 @@ impl Action {
             Action::Publish => "the publish grant",
             Action::Consume => "the consume grant",
             Action::Manage => "the manage grant",
+            Action::Subscribe => "the subscribe or the manage grant",
             Action::Describe => "a grant",
-            Action::Inspect => "the consume or the manage grant",
+            Action::Inspect => "the consume, the subscribe or the manage grant",
+        }
+    }
+}
+
+/// The part of a topic that an action is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope<'a> {
+    /// The topic itself, or its events outside any subscription.
+    Topic,
+    Subscription(&'a str),
+    /// It is enough that there could be one subscription on which the action is allowed.
+    AnySubscription,
+}
+
+impl Scope<'_> {
+    fn is_within(self, grant: &Grant, action: Action) -> bool {
+        match self {
+            Scope::Topic => grant.subscriptions.is_none() || matches!(action, Action::Publish | Action::Describe),
+            Scope::Subscription(name) => grant.names_subscription(name),
+            Scope::AnySubscription => true,
         }
     }
 }
@@ -157,11 +181,17 @@ impl Context {
 
     /// Whether the grants allow `action` on the tenant's topic of this name, be there one or not.
     pub fn may(&self, action: Action, topic: &str) -> bool {
+        self.may_within(action, topic, Scope::Topic)
+    }
+
+    /// The same for a part of the topic.
+    pub fn may_within(&self, action: Action, topic: &str, scope: Scope<'_>) -> bool {
+        let grants = || self.grants_for(action, topic).filter(|grant| scope.is_within(grant, action));
         if topic != AUDIT_TOPIC {
-            return self.caller.grants.is_none() || self.grants_for(action, topic).next().is_some();
+            return self.caller.grants.is_none() || grants().next().is_some();
         }
         // The trail tells of every tenant, so no pattern reaches it and no other tenant does.
-        let named = || self.grants_for(action, topic).any(|grant| grant.topics == AUDIT_TOPIC);
+        let named = || grants().any(|grant| grant.topics == AUDIT_TOPIC);
         action != Action::Publish
             && (self.is_operator() || self.tenant() == SYSTEM_TENANT || self.tenant() == DEFAULT_TENANT && named())
     }
@@ -184,7 +214,7 @@ impl Context {
     pub fn view(&self) -> ContextView {
         let everything = || {
             let actions = vec![Permission::Publish, Permission::Consume, Permission::Manage];
-            Arc::from([Grant { topics: "*".into(), actions, type_prefixes: None, source_prefixes: None }])
+            Arc::from([Grant::on("*", actions)])
         };
         ContextView {
             tenant: self.caller.tenant_name.clone(),

@@ -2,6 +2,9 @@
 //!
 //! A stranger can present any number of unknown credentials, so they share their question to the metadata leader: a
 //! core asks at most ten times a second, however many wait.
+//!
+//! An answer shows that the core knows of every revocation from before the question. It admits tokens for
+//! `auth.max_stale_ms` from then, and no longer: a node that is cut off cannot tell which have been revoked since.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::{pending, ready};
@@ -24,6 +27,8 @@ use crate::{Code, Problem};
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const ROUND_LIMIT: Duration = Duration::from_secs(2);
+/// An outage that is shorter than `auth.max_stale_ms` by one such part refuses nobody.
+const QUESTIONS_PER_BOUND: u32 = 12;
 /// How long a change waits for a live node to apply it.
 const SPREAD_LIMIT: Duration = Duration::from_secs(2);
 /// The wall clock may step, so a wait for an expiry looks at it again after this long.
@@ -36,6 +41,8 @@ pub(super) struct Rounds {
     started: Cell<u64>,
     finished: Cell<u64>,
     answered: Cell<u64>,
+    /// When the last question that got its answer was asked.
+    current_at: Cell<Option<Duration>>,
     running: Cell<bool>,
     changed: Signal,
 }
@@ -65,7 +72,9 @@ async fn ask_in_rounds(shard: Rc<Shard>) {
     let rounds = &shard.admission.rounds;
     while rounds.started.get() < rounds.wanted.get() {
         rounds.started.set(rounds.wanted.get());
+        let asked_at = shard.runtime.now();
         if let Some(Ok(())) = shard.runtime.timeout(ROUND_LIMIT, shard.catch_up()).await {
+            rounds.current_at.set(Some(asked_at));
             rounds.answered.set(rounds.started.get());
         }
         rounds.finished.set(rounds.started.get());
@@ -75,7 +84,41 @@ async fn ask_in_rounds(shard: Rc<Shard>) {
     rounds.running.set(false);
 }
 
+/// Runs on each core, once there may be tokens.
+pub(super) async fn keep_current(shard: Rc<Shard>) {
+    shard.admission.changed.until(|| shard.state().tenants.revision() > 0).await;
+    let interval = Duration::from_millis(shard.settings.max_stale_ms) / QUESTIONS_PER_BOUND;
+    while !shard.presence.is_leaving() {
+        if shard.catch_up_together().await.is_ok() {
+            shard.runtime.sleep(interval).await;
+        } else if !shard.is_current() {
+            // Ends the streams.
+            shard.admission.changed.notify();
+        }
+    }
+}
+
 impl Shard {
+    fn is_current(&self) -> bool {
+        let bound = Duration::from_millis(self.settings.max_stale_ms);
+        self.admission.rounds.current_at.get().is_some_and(|then| self.runtime.now().saturating_sub(then) < bound)
+            // Without other nodes, there is nobody to be cut off from.
+            || self.state().members.len() == 1
+    }
+
+    /// Refuses a caller whose credential may have been revoked without this core hearing of it. The admin token and
+    /// JWTs end by other means than the metadata log.
+    pub(super) fn check_current(&self, caller: &Caller) -> Result<(), Problem> {
+        if !matches!(caller.principal, Principal::Token(_) | Principal::Certificate(_)) || self.is_current() {
+            return Ok(());
+        }
+        Err(Problem::unavailable(format!(
+            "this node has not heard from the metadata leader for {} ms (auth.max_stale_ms), so it cannot tell whether \
+             the token has been revoked",
+            self.settings.max_stale_ms
+        )))
+    }
+
     /// As [`Shard::catch_up`], but shared with all who ask at about the same time.
     pub(super) async fn catch_up_together(self: &Rc<Self>) -> Result<(), Problem> {
         let rounds = &self.admission.rounds;
@@ -140,14 +183,14 @@ impl Shard {
         select(pin!(self.withdrawn(context).map(Err)), pin!(work)).await.factor_first().0
     }
 
-    /// Ends when [`Shard::standing`] refuses the caller.
+    /// Ends when [`Shard::standing`] or [`Shard::check_current`] refuses the caller.
     pub(crate) fn withdrawn(self: &Rc<Self>, context: &Context) -> impl Future<Output = Problem> + use<> {
         let watched = (!context.is_operator()).then(|| (self.clone(), context.caller.clone()));
         async move {
             let Some((shard, caller)) = watched else { return pending().await };
             loop {
                 let changed = shard.admission.changed.listen();
-                if let Err(problem) = shard.standing(&caller) {
+                if let Err(problem) = shard.standing(&caller).and_then(|()| shard.check_current(&caller)) {
                     return problem;
                 }
                 match caller.expires_ms.map(|ms| Duration::from_millis(ms.saturating_sub(shard.runtime.wall_ms()))) {

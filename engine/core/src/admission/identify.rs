@@ -63,6 +63,11 @@ impl Engine {
                 shard.catch_up_together().await?;
                 self.admit(credentials)
             }
+            Ok(caller) if shard.check_current(&caller).is_err() => {
+                // If this fails, the refusal below gives the cause.
+                let _ = shard.catch_up_together().await;
+                self.admit(credentials)
+            }
             known => shard.conclude(known, &credentials),
         }
     }
@@ -73,6 +78,7 @@ impl Shard {
         let origin = Origin { address: credentials.address, operation: credentials.operation };
         match caller {
             Ok(caller) => {
+                self.check_current(&caller)?;
                 let plain = |text: &&str| {
                     text.len() == TRACEPARENT_BYTES && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
                 };

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::audit::{AUDIT_TOPIC, AuditSettings};
 pub use self::certificate::ClientCertificate;
-pub use self::context::{Action, Context, ContextView, Principal};
+pub use self::context::{Action, Context, ContextView, Principal, Scope};
 pub(crate) use self::freshness::Watch;
 pub use self::identify::Credentials;
 pub use self::jwt::{JwtKeys, JwtSettings};
@@ -50,7 +50,8 @@ pub(crate) struct Admission {
     rounds: freshness::Rounds,
     meters: quota::Meters,
     reports: sharing::Reports,
-    trail: audit::Trail,
+    denials: audit::Denials,
+    visits: audit::Visits,
 }
 
 /// What one node's entrance says to another's. Variants travel by position: add at the end.
@@ -65,6 +66,7 @@ pub(crate) enum Note {
 pub(crate) async fn start(shard: &Rc<Shard>) {
     shard.runtime.spawn(sharing::make_rounds(shard.clone()));
     shard.runtime.spawn(trust::advertise_certificate(shard.clone()));
+    shard.tell_all_cores(|shard| shard.runtime.spawn(freshness::keep_current(shard.clone())));
     audit::start(shard).await;
 }
 
@@ -95,13 +97,15 @@ impl Engine {
 }
 
 pub(crate) fn report(shard: &Shard, out: &mut Report) {
-    let Admission { trail, trust, .. } = &shard.admission;
+    let Admission { denials: trail, trust, .. } = &shard.admission;
     let denials = out.counter("denials", "Requests refused for their credential or their grants");
     denials.with(&[("reason", "unauthenticated")], trail.unauthenticated.total());
     denials.with(&[("reason", "forbidden")], trail.forbidden.total());
-    out.counter("audit_dropped", "Records that did not fit in the audit trail's queue").add(trail.dropped.get());
+    out.counter("audit_dropped", "Denials that did not fit in the audit trail's queue").add(trail.dropped.get());
     shard.report_refusals(out.counter("quota_refusals", "Requests refused, and QUIC batches held back, for a quota"));
     if shard.address.core == FIRST_CORE {
+        out.gauge("audit_backlog", "Records of changes that wait to be written to the audit trail")
+            .add(shard.state().audit.waiting().len() as u64);
         let trust = trust.borrow();
         out.counter("reload_failures", "Changes of certificate or key files that could not be used")
             .add(trust.reload_failures);

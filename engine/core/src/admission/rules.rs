@@ -6,7 +6,7 @@ use std::rc::Rc;
 use weirline_meta::{Grant, SYSTEM_TENANT, Topic};
 use weirline_record::{EventRef, TopicId};
 
-use super::{AUDIT_TOPIC, Action, Context, Principal};
+use super::{AUDIT_TOPIC, Action, Context, Principal, Scope};
 use crate::shard::Shard;
 use crate::{Code, Engine, Problem};
 
@@ -20,6 +20,8 @@ pub enum Rule<'a> {
     Admitted,
     /// This action on the tenant's topic of this name.
     Granted(Action, &'a str),
+    /// This action on a part of that topic.
+    GrantedWithin(Action, &'a str, Scope<'a>),
     /// The right to read the nodes' metrics.
     Monitor,
     /// The admin token.
@@ -28,6 +30,19 @@ pub enum Rule<'a> {
 
 fn shown(text: &str) -> String {
     text.chars().take(SHOWN_CHARACTERS).collect()
+}
+
+/// Says which grant a caller lacks.
+fn lack(context: &Context, action: Action, topic: &str, scope: Scope<'_>) -> String {
+    if (action, topic) == (Action::Publish, AUDIT_TOPIC) {
+        return "only the nodes write to the audit trail".to_owned();
+    }
+    let part = match scope {
+        _ if !context.may_within(action, topic, Scope::AnySubscription) => String::new(),
+        Scope::Subscription(name) => format!(" for the subscription {:?}", shown(name)),
+        Scope::Topic | Scope::AnySubscription => " without a limit to subscriptions".to_owned(),
+    };
+    format!("this needs {} on {:?}{part}, which the caller lacks", action.needs(), shown(topic))
 }
 
 /// Refuses a name outside `[A-Za-z0-9][A-Za-z0-9._-]{0,199}`. `kind` says what it names.
@@ -92,10 +107,11 @@ impl Engine {
 impl Shard {
     pub(crate) fn permit(&self, context: &Context, rule: Rule<'_>) -> Result<(), Problem> {
         self.standing(&context.caller).map_err(|problem| self.deny(Some(&context.caller), context.origin, problem))?;
+        self.check_current(&context.caller)?;
         let detail = match rule {
-            Rule::Granted(Action::Publish, AUDIT_TOPIC) => "only the nodes write to the audit trail".to_owned(),
-            Rule::Granted(action, topic) if !context.may(action, topic) => {
-                format!("this needs {} on {:?}, which the caller lacks", action.needs(), shown(topic))
+            Rule::Granted(action, topic) if !context.may(action, topic) => lack(context, action, topic, Scope::Topic),
+            Rule::GrantedWithin(action, topic, scope) if !context.may_within(action, topic, scope) => {
+                lack(context, action, topic, scope)
             }
             Rule::Monitor if !context.is_monitor() => "this needs the admin token, or one made to monitor".to_owned(),
             Rule::Operator if !context.is_operator() => "this needs the admin token".to_owned(),
@@ -112,7 +128,7 @@ impl Shard {
         Err(self.forbid(context, format!("this needs a publish grant on {:?} without prefixes", shown(topic))))
     }
 
-    fn forbid(&self, context: &Context, detail: String) -> Problem {
+    pub(super) fn forbid(&self, context: &Context, detail: String) -> Problem {
         self.deny(Some(&context.caller), context.origin, Problem::new(Code::Forbidden, detail))
     }
 
@@ -131,11 +147,22 @@ impl Shard {
         name: &str,
         action: Action,
     ) -> Result<Rc<Topic>, Problem> {
+        self.topic_within(context, name, action, Scope::Topic).await
+    }
+
+    /// As [`Shard::topic_for`], for an action on a part of the topic.
+    pub(crate) async fn topic_within(
+        self: &Rc<Self>,
+        context: &Context,
+        name: &str,
+        action: Action,
+        scope: Scope<'_>,
+    ) -> Result<Rc<Topic>, Problem> {
         let owner = match name {
             AUDIT_TOPIC => SYSTEM_TENANT,
             _ => check_name("topic", name).map(|()| context.tenant())?,
         };
-        self.permit(context, Rule::Granted(action, name))?;
+        self.permit(context, Rule::GrantedWithin(action, name, scope))?;
         self.serving().await?;
         let find = || self.state().topics.named(owner, name).cloned();
         if let Some(topic) = find() {

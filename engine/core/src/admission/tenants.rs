@@ -7,6 +7,7 @@ use std::rc::Rc;
 use serde::de::value::StringDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
+use weirline_meta::audit::Record;
 use weirline_meta::{Command, Outcome, Quota, Tenant, TenantCommand};
 
 use super::quota::RATES;
@@ -51,8 +52,8 @@ impl Shard {
     }
 
     /// Commits `command`, and returns once every live node acts on it.
-    pub(super) async fn change_tenants(self: &Rc<Self>, command: TenantCommand) -> Result<Outcome, Problem> {
-        let outcome = self.propose(Command::Tenants(command)).await?;
+    pub(super) async fn change_tenants(self: &Rc<Self>, command: TenantCommand, record: Option<Record>) -> Result<Outcome, Problem> {
+        let outcome = self.propose(Command::Tenants(command).audited(record)).await?;
         self.spread().await;
         Ok(outcome)
     }
@@ -90,10 +91,9 @@ impl Engine {
             }
         }
         shard.serving().await?;
-        let details = json!({"quotas": quotas});
+        let record = shard.record_of(context, "tenant.updated", name, json!({"quotas": quotas}));
         let command = TenantCommand::Put { name: name.to_owned(), quotas };
-        let Outcome::Tenant { tenant, created } = shard.change_tenants(command).await? else { return unexpected() };
-        shard.audit(context, if created { "tenant.created" } else { "tenant.updated" }, name, details).await;
+        let Outcome::Tenant { tenant, created } = shard.change_tenants(command, record).await? else { return unexpected() };
         let tenant = shard.state().tenants.get(tenant).cloned();
         let tenant = tenant.ok_or_else(|| Problem::new(Code::Conflict, "the tenant was deleted meanwhile"))?;
         Ok((shard.view_tenant(tenant).await, created))
@@ -118,8 +118,7 @@ impl Engine {
     /// Deletes a tenant that has no topics, and revokes its tokens.
     pub async fn delete_tenant(&self, context: &Context, name: &str) -> Result<(), Problem> {
         let tenant = self.shard.tenant_for(context, name).await?;
-        self.shard.change_tenants(TenantCommand::Delete(tenant.id)).await?;
-        self.shard.audit(context, "tenant.deleted", name, json!({})).await;
-        Ok(())
+        let record = self.shard.record_of(context, "tenant.deleted", name, json!({}));
+        self.shard.change_tenants(TenantCommand::Delete(tenant.id), record).await.map(drop)
     }
 }

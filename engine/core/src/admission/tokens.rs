@@ -17,6 +17,7 @@ use crate::{Code, Engine, Problem};
 const MOST_GRANTS: usize = 64;
 const MOST_PREFIXES: usize = 32;
 const TEXT_BYTES: usize = 200;
+const PATTERN: &str = "1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -67,12 +68,17 @@ pub(super) fn check_grants(grants: &[Grant]) -> Result<(), String> {
     }
     let is_short = |text: &String| (1..=TEXT_BYTES).contains(&text.len());
     let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
+    let is_pattern = |text: &String| is_short(text) && text.bytes().all(in_pattern);
     let fits = |prefixes: &Vec<String>| (1..=MOST_PREFIXES).contains(&prefixes.len()) && prefixes.iter().all(is_short);
     for (index, grant) in grants.iter().enumerate() {
-        let fault = if !is_short(&grant.topics) || !grant.topics.bytes().all(in_pattern) {
-            "topics must be 1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them".to_owned()
-        } else if !(1..=3).contains(&grant.actions.len()) {
-            "actions must name one to three of publish, consume and manage".to_owned()
+        let fault = if !is_pattern(&grant.topics) {
+            format!("topics must be {PATTERN}")
+        } else if !grant.subscriptions.iter().all(is_pattern) {
+            format!("subscriptions must be {PATTERN}")
+        } else if !(1..=4).contains(&grant.actions.len()) {
+            "actions must name one to four of publish, consume, subscribe and manage".to_owned()
+        } else if grant.subscriptions.is_some() && grant.actions.iter().all(|&action| action == Permission::Publish) {
+            "subscriptions limits consume, subscribe and manage, none of which this grant gives".to_owned()
         } else if !grant.type_prefixes.iter().chain(&grant.source_prefixes).all(fits) {
             format!("a list of prefixes must have 1 to {MOST_PREFIXES}, each of 1 to {TEXT_BYTES} bytes")
         } else if grant.limits_events() && !grant.actions.contains(&Permission::Publish) {
@@ -134,8 +140,8 @@ impl Engine {
         let expires_ms = expires_in_ms.map(|ms| created_ms.saturating_add(ms));
         let token = Token { id, tenant: owner.id, proof, name, grants: grants.into(), monitor, created_ms, expires_ms };
         let view = TokenView::of(&token);
-        shard.propose(Command::Tenants(TenantCommand::Issue(token))).await?;
-        shard.audit(context, "token.created", &format!("{tenant}/{id}"), json!(view)).await;
+        let record = shard.record_of(context, "token.created", &format!("{tenant}/{id}"), json!(view));
+        shard.propose(Command::Tenants(TenantCommand::Issue(token)).audited(record)).await?;
         Ok(TokenView { token: text, ..view })
     }
 
@@ -155,9 +161,9 @@ impl Engine {
     /// Once this returns, no live node admits the token, and its streams are ending.
     pub async fn revoke_token(&self, context: &Context, tenant: &str, id: &str) -> Result<(), Problem> {
         let token = self.find_token(context, tenant, id).await?;
-        self.shard.change_tenants(TenantCommand::Revoke(token.id)).await?;
-        self.shard.audit(context, "token.revoked", &format!("{tenant}/{id}"), json!({"name": token.name})).await;
-        Ok(())
+        let details = json!({"name": token.name});
+        let record = self.shard.record_of(context, "token.revoked", &format!("{tenant}/{id}"), details);
+        self.shard.change_tenants(TenantCommand::Revoke(token.id), record).await.map(drop)
     }
 
     async fn find_token(&self, context: &Context, tenant: &str, id: &str) -> Result<Token, Problem> {

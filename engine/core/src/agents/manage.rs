@@ -8,7 +8,7 @@ use std::rc::Rc;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::to_raw_value;
-use weirline_meta::Topic;
+use weirline_meta::{Command, Outcome, Topic};
 use weirline_meta::agents::{Agent, WORKERS};
 use weirline_meta::delivery::{Mode, Presence};
 use weirline_record::NodeId;
@@ -17,7 +17,6 @@ use super::events::{MESSAGE_PREFIX, REQUIRED_ATTRIBUTES};
 use super::{Card, card};
 use crate::admission::{Rule, check_name};
 use crate::delivery::{SubscriptionRequest, check_topology};
-use crate::rpc::Retry;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem, TopicRequest};
 
@@ -122,7 +121,7 @@ impl Shard {
     }
 }
 
-pub(super) fn name_of(topic: &Topic) -> &str {
+pub(crate) fn name_of(topic: &Topic) -> &str {
     topic.name.strip_prefix(TASKS_PREFIX).unwrap_or(&topic.name)
 }
 
@@ -151,8 +150,10 @@ impl Engine {
         self.put_subscription(&inner, &topic.name, WORKERS, request).await?;
 
         let created = shard.state().agents.get(topic.id).is_none();
-        shard.propose_to_agent(topic.id, command, Retry::IfRefused).await?.map_err(|_| missing(name))?;
-        shard.audit(context, if created { "agent.created" } else { "agent.updated" }, name, json!({})).await;
+        let record = shard.record_of(context, "agent.updated", name, json!({}));
+        let Outcome::Agent(Ok(())) = shard.propose(Command::Agent(topic.id, command).audited(record)).await? else {
+            return Err(missing(name));
+        };
         Ok((shard.agent_view(&topic)?, created))
     }
 
@@ -206,7 +207,6 @@ impl Engine {
                 _ => {}
             }
         }
-        self.shard.audit(context, "agent.deleted", name, json!({})).await;
         Ok(())
     }
 }

@@ -19,6 +19,7 @@ mod watch;
 pub use card::Card;
 pub use content::Detail;
 pub(crate) use follower::start;
+pub(crate) use manage::name_of;
 pub use manage::{AgentView, grant_name};
 pub(crate) use metrics::report;
 pub use model::*;

@@ -74,7 +74,7 @@ impl Engine {
             );
             return Err(Problem::new(Code::Conflict, detail));
         }
-        shard.audit(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await;
+        shard.audit_act(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
         Ok(encoded)
     }
 

@@ -93,9 +93,8 @@ impl Engine {
         // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
         let epoch = Epoch(shard.runtime.wall_ms());
         let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch };
-        shard.propose(Command::Restore(step)).await?;
         let origin = json!({"cluster": snapshot.cluster, "taken_ms": snapshot.taken_ms});
-        shard.audit(context, "backup.restored", &format!("{:016x}", snapshot.id), origin).await;
-        Ok(())
+        let record = shard.record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
+        shard.propose(Command::Restore(step).audited(record)).await.map(drop)
     }
 }

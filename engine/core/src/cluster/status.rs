@@ -165,15 +165,9 @@ impl Engine {
     ) -> Result<ClusterStatus, Problem> {
         self.shard.permit(context, Rule::Operator)?;
         self.shard.serving().await?;
-        self.shard.propose(Command::SetStanding { node, standing }).await?;
-        self.shard
-            .audit(
-                context,
-                "node.updated",
-                &node.to_string(),
-                serde_json::json!({"standing": format!("{standing:?}").to_lowercase()}),
-            )
-            .await;
+        let details = serde_json::json!({"standing": format!("{standing:?}").to_lowercase()});
+        let record = self.shard.record_of(context, "node.updated", &node.to_string(), details);
+        self.shard.propose(Command::SetStanding { node, standing }.audited(record)).await?;
         self.shard.cluster_status()
     }
 }

@@ -97,7 +97,7 @@ impl Engine {
         DeadLetterSelection { subscriber, partition, offsets }: DeadLetterSelection,
         (action, command): (&str, Taking),
     ) -> Result<u64, Problem> {
-        let target = self.shard.target(context, topic, name, Action::Manage).await?;
+        let target = self.shard.target(context, topic, name, Action::Subscribe).await?;
         if offsets.as_ref().is_some_and(|offsets| offsets.len() > SELECTED_OFFSETS) {
             return Err(Problem::new(
                 Code::TooLarge,
@@ -107,14 +107,12 @@ impl Engine {
         if let Some(partition) = partition.filter(|partition| partition.0 >= target.topic.partition_count()) {
             return Err(Refusal::NoSuchPartition(partition).into());
         }
-        let mut details = serde_json::json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
+        let details = serde_json::json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
         let subscriber = self.shard.chosen_subscriber(&target, subscriber.as_deref()).await?;
-        match self.shard.propose_delivery(command(target.id, Selection { subscriber, partition, offsets })).await? {
-            Outcome::Count(count) => {
-                details["count"] = count.into();
-                self.shard.audit(context, action, &format!("{topic}/{name}"), details).await;
-                Ok(count)
-            }
+        let record = self.shard.record_of(context, action, &format!("{topic}/{name}"), details);
+        let command = command(target.id, Selection { subscriber, partition, offsets });
+        match self.shard.propose_audited(command, record).await? {
+            Outcome::Count(count) => Ok(count),
             outcome => Err(Problem::from_outcome(outcome)),
         }
     }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use futures_util::future::try_join_all;
 use serde_json::json;
 use weirline_meta::Topic;
+use weirline_meta::audit::Record;
 use weirline_meta::delivery::{Command, Outcome, Refusal, SubscriberKey, Subscription};
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
 
@@ -14,7 +15,7 @@ use super::views::Extents;
 use super::{Mode, SeekAnswer, SeekRequest, SubscriberRequest, SubscriberView, SubscriptionRequest, SubscriptionView};
 use crate::admission::check_name;
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, Problem};
+use crate::{Action, Code, Context, Engine, Problem, Rule, Scope};
 
 impl Engine {
     /// Creates or updates a subscription, and says whether it was created.
@@ -27,25 +28,23 @@ impl Engine {
     ) -> Result<(SubscriptionView, bool), Problem> {
         let shard = &self.shard;
         check_name("subscription", name)?;
-        shard.topic_for(context, topic, Action::Manage).await?;
+        shard.topic_within(context, topic, Action::Subscribe, Scope::Subscription(name)).await?;
         if let Some(Some(_)) = request.sink {
             // Whoever chooses the sink can read the events.
-            shard.permit(context, crate::Rule::Granted(Action::Consume, topic))?;
+            shard.permit(context, Rule::GrantedWithin(Action::Consume, topic, Scope::Subscription(name)))?;
         }
-        let details = audited(&request);
+        let record = shard.record_of(context, "subscription.updated", &format!("{topic}/{name}"), audited(&request));
         let change = shard.checked_change(request)?;
         shard.catch_up().await?;
-        let topic = shard.topic_for(context, topic, Action::Manage).await?;
+        let topic = shard.topic_within(context, topic, Action::Subscribe, Scope::Subscription(name)).await?;
         let mut start = Vec::new();
         if shard.state().delivery.named(topic.id, name).is_none() {
             check_topology(shard, change.mode.unwrap_or_default())?;
             start = shard.offsets_at(&topic, change.start.unwrap_or_default()).await?;
         }
         let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start };
-        match shard.propose_delivery(command).await? {
+        match shard.propose_audited(command, record).await? {
             Outcome::Subscription { id, created } => {
-                let action = if created { "subscription.created" } else { "subscription.updated" };
-                shard.audit(context, action, &format!("{}/{name}", topic.name), details).await;
                 // Made now, so that a `start` of `latest` means the moment of this request.
                 shard.sink_subscriber(id).await?;
                 Ok((view(shard, &topic, id, |extents, found| Ok(extents.subscription(&topic, found))).await?, created))
@@ -61,17 +60,20 @@ impl Engine {
     }
 
     pub async fn subscriptions(&self, context: &Context, topic: &str) -> Result<Vec<SubscriptionView>, Problem> {
-        let topic = self.shard.topic_for(context, topic, Action::Inspect).await?;
+        let topic = self.shard.topic_within(context, topic, Action::Inspect, Scope::AnySubscription).await?;
         let extents = Extents::of(&self.shard, &topic).await;
-        Ok(self.shard.state().delivery.of_topic(topic.id).map(|found| extents.subscription(&topic, found)).collect())
+        let is_granted =
+            |found: &&Subscription| context.may_within(Action::Inspect, &topic.name, Scope::Subscription(&found.name));
+        let state = self.shard.state();
+        let granted = state.delivery.of_topic(topic.id).filter(is_granted);
+        Ok(granted.map(|found| extents.subscription(&topic, found)).collect())
     }
 
     /// Deletes a subscription with its subscribers and dead letters.
     pub async fn delete_subscription(&self, context: &Context, topic: &str, name: &str) -> Result<(), Problem> {
-        let target = self.shard.target(context, topic, name, Action::Manage).await?;
-        carry_out(&self.shard, Command::DeleteSubscription(target.id)).await?;
-        self.shard.audit(context, "subscription.deleted", &format!("{topic}/{name}"), json!({})).await;
-        Ok(())
+        let target = self.shard.target(context, topic, name, Action::Subscribe).await?;
+        let record = self.shard.record_of(context, "subscription.deleted", &format!("{topic}/{name}"), json!({}));
+        carry_out(&self.shard, Command::DeleteSubscription(target.id), record).await
     }
 
     /// Creates or updates a subscriber, and says whether it was created.
@@ -128,9 +130,9 @@ impl Engine {
             subscription: target.id,
             subscriber: self.shard.known_subscriber(&target, subscriber).await?,
         };
-        carry_out(&self.shard, Command::DeleteSubscriber(key)).await?;
-        self.shard.audit(context, "subscriber.deleted", &format!("{topic}/{name}/{subscriber}"), json!({})).await;
-        Ok(())
+        let subject = format!("{topic}/{name}/{subscriber}");
+        let record = self.shard.record_of(context, "subscriber.deleted", &subject, json!({}));
+        carry_out(&self.shard, Command::DeleteSubscriber(key), record).await
     }
 
     /// Moves cursors either way. Their open deliveries become stale, and their failed attempts are forgotten.
@@ -142,7 +144,7 @@ impl Engine {
         request: SeekRequest,
     ) -> Result<SeekAnswer, Problem> {
         let shard = &self.shard;
-        let target = shard.target(context, topic, name, Action::Manage).await?;
+        let target = shard.target(context, topic, name, Action::Subscribe).await?;
         let subscriber = shard.chosen_subscriber(&target, request.subscriber.as_deref()).await?;
         let (exact, details) = (request.offsets.is_some(), json!(request));
         let offsets = match (request.to, request.offsets) {
@@ -153,8 +155,8 @@ impl Engine {
             (None, Some(offsets)) if !offsets.is_empty() => checked_offsets(shard, &target.topic, offsets).await?,
             _ => return Err(Problem::invalid("a seek needs either \"to\" or \"offsets\" with at least one partition")),
         };
-        carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact }).await?;
-        shard.audit(context, "subscription.seek", &format!("{topic}/{name}"), details).await;
+        let record = shard.record_of(context, "subscription.seek", &format!("{topic}/{name}"), details);
+        carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact }, record).await?;
         view(shard, &target.topic, target.id, |extents, found| {
             let moved = found.subscribers.values().filter(|moved| subscriber.is_none_or(|id| id == moved.id));
             Ok(SeekAnswer { cursors: extents.cursors(moved) })
@@ -202,8 +204,8 @@ async fn checked_offsets(
     try_join_all(offsets.into_iter().map(check)).await
 }
 
-async fn carry_out(shard: &Rc<Shard>, command: Command) -> Result<(), Problem> {
-    match shard.propose_delivery(command).await? {
+async fn carry_out(shard: &Rc<Shard>, command: Command, record: Option<Record>) -> Result<(), Problem> {
+    match shard.propose_audited(command, record).await? {
         Outcome::Done => Ok(()),
         outcome => Err(Problem::from_outcome(outcome)),
     }

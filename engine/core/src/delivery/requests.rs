@@ -6,6 +6,7 @@ use futures_util::future::try_join_all;
 use serde_json::value::RawValue;
 use weirline_filter::{Filter, FilterLimits};
 use weirline_meta::Topic;
+use weirline_meta::audit::Record;
 use weirline_meta::delivery::{Command, ConfigChange, NO_FILTERS, Outcome, Refusal, Start};
 use weirline_record::time::parse_rfc3339_ms;
 use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId};
@@ -14,7 +15,7 @@ use super::{Mode, SubscriptionRequest};
 use crate::admission::check_name;
 use crate::rpc::Retry;
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Problem};
+use crate::{Action, Code, Context, Problem, Scope};
 
 /// The longest ack timeout, backoff or delay: 30 days.
 pub(super) const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
@@ -39,7 +40,7 @@ impl Shard {
     ) -> Result<Target, Problem> {
         check_name("subscription", name)?;
         let find = async || {
-            let topic = self.topic_for(context, topic, action).await?;
+            let topic = self.topic_within(context, topic, action, Scope::Subscription(name)).await?;
             let found = self.state().delivery.named(topic.id, name).map(|s| (s.id, s.config.mode, s.config.start));
             Ok::<_, Problem>(found.map(|(id, mode, start)| Target { topic, id, mode, start }))
         };
@@ -107,8 +108,18 @@ impl Shard {
 
     /// Commits a command of the delivery stores. Their refusals are outcomes, not errors.
     pub(super) async fn propose_delivery(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+        let record = if command.removes_idle() { self.record_of_sweep() } else { None };
+        self.propose_audited(command, record).await
+    }
+
+    /// The same for a change that the audit trail is to tell of.
+    pub(super) async fn propose_audited(
+        self: &Rc<Self>,
+        command: Command,
+        record: Option<Record>,
+    ) -> Result<Outcome, Problem> {
         let retry = if command.can_repeat() { Retry::Always } else { Retry::IfRefused };
-        match self.propose_with(weirline_meta::Command::Delivery(command), retry).await? {
+        match self.propose_with(weirline_meta::Command::Delivery(command).audited(record), retry).await? {
             weirline_meta::Outcome::Delivery(outcome) => Ok(outcome),
             _ => crate::rpc::unexpected(),
         }

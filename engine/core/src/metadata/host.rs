@@ -7,9 +7,9 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use weirline_meta::{Command, Outcome, State};
+use weirline_meta::audit::{IdleSubscribers, Removal};
+use weirline_meta::{Entry, Outcome, State};
 use weirline_replica::{Group, GroupId, GroupSpec, Machine, OpenError, ProposeError, ReplicaId};
-use weirline_store::Entry;
 
 use crate::Problem;
 use crate::shard::Shard;
@@ -19,6 +19,7 @@ const SEGMENT_BYTES: u64 = 8 << 20;
 /// How long a proposal that finds the disk full waits for the reserve to be handed over.
 const RESERVE_PATIENCE: Duration = Duration::from_millis(1500);
 const ROOM_PAUSE: Duration = Duration::from_millis(25);
+const NAMES_PER_LINE: usize = 100;
 
 #[derive(Default)]
 pub(crate) struct Host {
@@ -44,20 +45,29 @@ impl Drop for Awaited<'_> {
     }
 }
 
+fn log_removal(Removal { tenant, subscription, subscribers }: Removal) {
+    for names in subscribers.chunks(NAMES_PER_LINE).map(|names| names.join(", ")) {
+        tracing::warn!("removed idle subscribers of {subscription} in tenant {tenant} (subscriber_idle_ms): {names}");
+    }
+}
+
 struct MetadataMachine(Weak<Shard>);
 
 impl Machine for MetadataMachine {
-    fn apply(&self, entry: &Entry) -> Result<(), String> {
+    fn apply(&self, entry: &weirline_store::Entry) -> Result<(), String> {
         let Some(shard) = self.0.upgrade() else { return Ok(()) };
-        let (index, command) = (entry.index, Command::decode(&entry.data).map_err(|error| error.to_string())?);
+        let (index, entry) = (entry.index, Entry::decode(&entry.data).map_err(|error| error.to_string())?);
         if index <= shard.state().applied_index {
             return Ok(());
         }
         for core in shard.cores().skip(1) {
-            let command = command.clone();
-            shard.send_job(core, move |shard| drop(shard.apply_command(index, command)));
+            let entry = entry.clone();
+            shard.send_job(core, move |shard| drop(shard.apply_entry(index, entry)));
         }
-        let outcome = shard.apply_command(index, command);
+        // What a node replays at its start is no news.
+        let idle = shard.presence.has_started().then(|| IdleSubscribers::before(&entry.command, &shard.state()));
+        let outcome = shard.apply_entry(index, entry);
+        idle.flatten().into_iter().flat_map(|idle| idle.removed_from(&shard.state())).for_each(log_removal);
         if let Some(place) = shard.metadata.host.outcomes.borrow_mut().get_mut(&index) {
             *place = Some(outcome);
         }
@@ -126,7 +136,7 @@ impl Shard {
     pub(crate) async fn serve_proposal(&self, command: Bytes) -> Result<(u64, Outcome), Problem> {
         self.led_metadata()?;
         // An entry that cannot be applied would stop every replica.
-        Command::decode(&command).map_err(|error| Problem::invalid(error.to_string()))?;
+        Entry::decode(&command).map_err(|error| Problem::invalid(error.to_string()))?;
         let deadline = self.runtime.now() + RESERVE_PATIENCE;
         let (group, proposal) = loop {
             let group = self.led_metadata()?;

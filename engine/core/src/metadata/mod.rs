@@ -10,7 +10,7 @@ mod reserve;
 use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 
-use weirline_meta::{Command, Outcome, Refusal, State};
+use weirline_meta::{Command, Entry, Outcome, Refusal, State};
 use weirline_replica::GroupId;
 
 pub(crate) use self::host::Host;
@@ -36,7 +36,7 @@ impl Shard {
 
     /// Commits `command`, and returns once this core has applied it. A refusal is an error. After an error with an
     /// unknown outcome the command may still commit, once, at any later time.
-    pub(crate) async fn propose(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+    pub(crate) async fn propose(self: &Rc<Self>, command: impl Into<Entry>) -> Result<Outcome, Problem> {
         match self.propose_for_outcome(command).await? {
             Outcome::Refused(refusal) => Err(refusal.into()),
             outcome => Ok(outcome),
@@ -44,22 +44,23 @@ impl Shard {
     }
 
     /// As [`Shard::propose`], for a caller that tells one refusal from another.
-    pub(crate) async fn propose_for_outcome(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
+    pub(crate) async fn propose_for_outcome(self: &Rc<Self>, command: impl Into<Entry>) -> Result<Outcome, Problem> {
         self.propose_with(command, Retry::IfRefused).await
     }
 
     /// With [`Retry::Always`] the command rides out a change of leader, and may commit more than once.
-    pub(crate) async fn propose_with(self: &Rc<Self>, command: Command, retry: Retry) -> Result<Outcome, Problem> {
+    pub(crate) async fn propose_with(self: &Rc<Self>, command: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
         self.propose_noting_repeat(command, retry).await.map(|(outcome, _)| outcome)
     }
 
     /// Also tells whether the command may have committed before, with an outcome that nobody heard.
     pub(crate) async fn propose_noting_repeat(
         self: &Rc<Self>,
-        command: Command,
+        command: impl Into<Entry>,
         retry: Retry,
     ) -> Result<(Outcome, bool), Problem> {
-        let (request, limit) = (Request::Propose(command.encode()), self.settings.timing.request_timeout());
+        let entry = command.into();
+        let (request, limit) = (Request::Propose(entry.encode()), self.settings.timing.request_timeout());
         let (response, is_repeat) = self.follow_leader(GroupId::METADATA, request, retry, limit).await?;
         let Response::Proposed { index, outcome } = response else { return unexpected() };
         if let Outcome::Refused(Refusal::Quota(exceeded)) = outcome {
@@ -67,6 +68,9 @@ impl Shard {
         }
         if !matches!(outcome, Outcome::Refused(_)) {
             self.applied(index).await.map_err(Problem::with_unknown_outcome)?;
+            if !entry.records.is_empty() {
+                self.await_audit_trail().await;
+            }
         }
         Ok((outcome, is_repeat))
     }
@@ -87,12 +91,13 @@ impl Shard {
         reached.ok_or_else(|| Problem::unavailable("this node is behind the metadata log"))
     }
 
-    fn apply_command(self: &Rc<Self>, index: u64, command: Command) -> Outcome {
+    fn apply_entry(self: &Rc<Self>, index: u64, entry: Entry) -> Outcome {
+        let command = &entry.command;
         let placement = command.changes_placement();
         let leaders = placement || matches!(command, Command::Leaders(_));
         let sessions =
             matches!(command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. });
-        let outcome = self.metadata.state.borrow_mut().apply(index, command);
+        let outcome = self.metadata.state.borrow_mut().apply_entry(index, entry);
         self.announce(placement, leaders, sessions);
         outcome
     }

@@ -94,7 +94,10 @@ impl Machine for Ledger {
             pending.identities.clear();
         }
         let early = committed.window.trim(entry.timestamp_ms.saturating_sub(window_ms), storage.dedup_events);
-        shard.counters.dedup_forgotten_early.add(early);
+        // The windows of the internal topics are meant to be as long as their room allows.
+        if topic.tenant != weirline_meta::SYSTEM_TENANT {
+            shard.counters.dedup_forgotten_early.add(early);
+        }
 
         self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
         if topic.partition_bytes().is_some_and(|limit| self.new_bytes.get() > limit / 8) {

@@ -72,6 +72,7 @@ pub(crate) struct ClusterTable {
 #[serde(deny_unknown_fields)]
 pub(crate) struct AuthTable {
     pub admin_token_file: PathBuf,
+    pub max_stale_ms: Option<u64>,
     pub jwt: Option<weirline_core::JwtSettings>,
 }
 

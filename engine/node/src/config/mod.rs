@@ -96,6 +96,7 @@ impl Config {
         let cores = cpus.len() as u16;
         let mut engine = Settings { cores, data_dirs, cluster, storage, timing, ..Settings::new(id, PathBuf::new()) };
         engine.audit = file.audit;
+        set(&mut engine.max_stale_ms, file.auth.as_ref().and_then(|auth| auth.max_stale_ms));
         engine.observability = file.observability;
         apply_limits(&file.limits, &mut engine);
         apply_replication(&file.replication, &mut engine);

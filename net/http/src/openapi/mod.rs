@@ -63,7 +63,8 @@ fn reference(section: &str, name: &str) -> Value {
 fn operation(route: &Route) -> Value {
     let headers = EVENT_HEADERS.into_iter().filter(|_| route.request == Content::Events);
     let handshake = (route.method == "OPTIONS").then_some("WebHook-Request-Origin");
-    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake);
+    let tenant = matches!(route.access, Access::Admitted | Access::Granted(_)).then_some(crate::client::TENANT_HEADER);
+    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake).chain(tenant);
     let (security, description) = match route.access {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
@@ -135,7 +136,7 @@ fn responses(route: &Route) -> Map<String, Value> {
         (400, true),
         (401, guarded),
         (403, true),
-        (404, route.parameters().next().is_some()),
+        (404, guarded || route.parameters().next().is_some()),
         (408, true),
         (409, route.effect != Effect::Reads),
         (413, has_body),

@@ -36,7 +36,7 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
         nack.prop_map(|(delay_ms, reason)| Settlement::Nack { delay_ms, reason }),
     ];
     prop_oneof![
-        option::of(text()).prop_map(|token| ClientFrame::Hello { token }),
+        (option::of(text()), option::of(text())).prop_map(|(token, tenant)| ClientFrame::Hello { token, tenant }),
         (1u64.., text(), any::<bool>()).prop_map(|(request, topic, consuming)| ClientFrame::Lookup {
             request,
             topic,

@@ -21,7 +21,7 @@ fn the_examples_are_what_the_codec_writes() {
     let published =
         ServerFrame::Published { request: 2, placement: Placement { offset: Offset(9), positions: vec![] } };
     let examples = [
-        encoded(|outbox| ClientFrame::Hello { token: None }.encode(outbox)),
+        encoded(|outbox| ClientFrame::Hello { token: None, tenant: None }.encode(outbox)),
         encoded(|outbox| ClientFrame::Lookup { request: 1, topic: "orders".into(), consuming: false }.encode(outbox)),
         encoded(|outbox| publish.encode(outbox)).slice(..Header::BYTES + ClientFrame::PUBLISH_FIELDS_BYTES),
         encoded(|outbox| published.encode(outbox)),

@@ -109,7 +109,7 @@ fn metric(admin: &Http, series: &str) -> Option<u64> {
 }
 
 fn hello(token: &str) -> Vec<u8> {
-    quic::encode(&ClientFrame::Hello { token: Some(token.to_owned()).filter(|token| !token.is_empty()) })
+    quic::encode(&ClientFrame::Hello { token: Some(token.to_owned()).filter(|token| !token.is_empty()), tenant: None })
 }
 
 fn lookup(consuming: bool) -> Vec<u8> {

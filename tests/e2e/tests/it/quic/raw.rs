@@ -18,7 +18,7 @@ pub fn encode(frame: &ClientFrame) -> Vec<u8> {
 }
 
 pub fn hello() -> Vec<u8> {
-    encode(&ClientFrame::Hello { token: None })
+    encode(&ClientFrame::Hello { token: None, tenant: None })
 }
 
 pub fn publish_frame(topic: TopicId, partition: u32, batch: impl Into<Bytes>) -> Vec<u8> {

@@ -1,0 +1,243 @@
+//! The audit records that are committed and not yet in the trail's topic.
+//!
+//! An [`Entry`] carries the records of its command. Applying it keeps them here, with what the command did, if and only
+//! if it was carried out. They go once the topic has them. So no crash parts a change from its record.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{NodeId, SubscriptionId};
+
+use crate::{Command, Entry, Outcome, Refusal, State, TenantCommand, TopicSettings, delivery};
+
+/// While this much waits, audited changes are refused, but for those of [`is_urgent`].
+const BACKLOG_BYTES: usize = 16 << 20;
+const SUBSCRIBERS_PER_RECORD: usize = 256;
+
+/// Who asks for a change, and how they describe it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// Random. With the node, it tells a record that is written twice from two records.
+    pub id: u64,
+    pub node: NodeId,
+    pub time_ms: u64,
+    pub action: String,
+    pub subject: String,
+    pub tenant: String,
+    pub principal: String,
+    pub address: Option<String>,
+    pub operation: String,
+    pub traceparent: Option<String>,
+    /// A JSON object without secrets.
+    pub details: String,
+}
+
+/// What only applying the command could tell.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Effect {
+    Done,
+    Created,
+    Count(u64),
+    Topic {
+        created: bool,
+        partitions: u32,
+        settings: TopicSettings,
+    },
+    /// These subscribers of the record's subject were removed for being idle.
+    Removed(Vec<String>),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Backlog {
+    waiting: VecDeque<(Record, Effect)>,
+    /// How many have ever been written.
+    written: u64,
+    bytes: usize,
+}
+
+fn weight(record: &Record, effect: &Effect) -> usize {
+    let names = match effect {
+        Effect::Removed(names) => names.as_slice(),
+        Effect::Topic { settings, .. } => &settings.required_attributes,
+        Effect::Done | Effect::Created | Effect::Count(_) => &[],
+    };
+    512 + record.subject.len() + record.details.len() + names.iter().map(String::len).sum::<usize>()
+}
+
+impl Backlog {
+    /// The oldest first.
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &(Record, Effect)> {
+        self.waiting.iter()
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// What [`Backlog::written`] will be once all that waits now is in the topic.
+    pub fn end(&self) -> u64 {
+        self.written + self.waiting.len() as u64
+    }
+
+    fn push(&mut self, record: Record, effect: Effect) {
+        self.bytes += weight(&record, &effect);
+        self.waiting.push_back((record, effect));
+    }
+
+    pub(crate) fn mark_written(&mut self, end: u64) {
+        while self.written < end
+            && let Some((record, effect)) = self.waiting.pop_front()
+        {
+            self.bytes -= weight(&record, &effect);
+            self.written += 1;
+        }
+    }
+
+    /// Takes on what a restored cluster had yet to write.
+    pub(crate) fn followed_by(mut self, restored: Backlog) -> Backlog {
+        restored.waiting.into_iter().for_each(|(record, effect)| self.push(record, effect));
+        self
+    }
+}
+
+/// What an operator needs in order to shut out a caller or to make the trail writable again.
+fn is_urgent(command: &Command) -> bool {
+    use Command::{AuditOnly, DeleteTopic, Restore, SetStanding, Tenants};
+    matches!(
+        command,
+        Tenants(TenantCommand::Revoke(_)) | DeleteTopic { .. } | SetStanding { .. } | Restore(_) | AuditOnly
+    )
+}
+
+/// The subscribers that a command might remove for being idle.
+pub struct IdleSubscribers(Vec<(SubscriptionId, Vec<String>)>);
+
+/// Subscribers that one subscription has lost.
+pub struct Removal {
+    pub tenant: String,
+    /// `TOPIC/NAME`.
+    pub subscription: String,
+    pub subscribers: Vec<String>,
+}
+
+impl IdleSubscribers {
+    pub fn before(command: &Command, state: &State) -> Option<IdleSubscribers> {
+        let idle = |subscription: &delivery::Subscription| {
+            let unused = subscription.subscribers.values().filter(|subscriber| subscriber.sessions.is_empty());
+            (subscription.id, unused.filter_map(|subscriber| subscriber.name.clone()).collect())
+        };
+        matches!(command, Command::Delivery(command) if command.removes_idle())
+            .then(|| IdleSubscribers(state.delivery.subscriptions().map(idle).collect()))
+    }
+
+    /// Those that `state` no longer has.
+    pub fn removed_from(self, state: &State) -> Vec<Removal> {
+        let removal = |(id, mut subscribers): (SubscriptionId, Vec<String>)| {
+            let subscription = state.delivery.subscription(id)?;
+            subscribers.retain(|name| !subscription.subscriber_names.contains_key(name));
+            let topic = state.topics.get(subscription.topic).filter(|_| !subscribers.is_empty())?;
+            let tenant = state.tenants.get(topic.tenant).or_else(|| state.tenants.get(crate::DEFAULT_TENANT))?;
+            let subscription = format!("{}/{}", topic.name, subscription.name);
+            Some(Removal { tenant: tenant.name.to_string(), subscription, subscribers })
+        };
+        self.0.into_iter().filter_map(removal).collect()
+    }
+}
+
+impl State {
+    /// Applies the entry that the log holds at `index`.
+    pub fn apply_entry(&mut self, index: u64, Entry { command, records }: Entry) -> Outcome {
+        if records.is_empty() {
+            return self.apply(index, command);
+        }
+        if self.audit.bytes >= BACKLOG_BYTES && !is_urgent(&command) {
+            self.applied_index = index;
+            return Outcome::Refused(Refusal::AuditBehind);
+        }
+        let (idle, agents) = (IdleSubscribers::before(&command, self), self.agents.made());
+        let outcome = self.apply(index, command);
+        if let Some(idle) = idle {
+            for Removal { tenant, subscription, subscribers } in idle.removed_from(self) {
+                for names in subscribers.chunks(SUBSCRIBERS_PER_RECORD) {
+                    let record = Record { tenant: tenant.clone(), subject: subscription.clone(), ..records[0].clone() };
+                    self.audit.push(record, Effect::Removed(names.to_vec()));
+                }
+            }
+        } else if let Some(effect) = self.effect_of(&outcome, agents) {
+            records.into_iter().for_each(|record| self.audit.push(record, effect.clone()));
+        }
+        outcome
+    }
+
+    /// `None` if the command changed nothing. `agents` is how many had been made before it.
+    fn effect_of(&self, outcome: &Outcome, agents: u64) -> Option<Effect> {
+        use delivery::Outcome::{Count, Refused, Subscriber, Subscription};
+        Some(match *outcome {
+            Outcome::Refused(_) | Outcome::Delivery(Refused(_)) | Outcome::Agent(Err(_)) => return None,
+            Outcome::Topic { topic, created } => {
+                let topic = self.topics.get(topic)?;
+                Effect::Topic { created, partitions: topic.partition_count(), settings: topic.settings.clone() }
+            }
+            Outcome::Tenant { created: true, .. }
+            | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => Effect::Created,
+            Outcome::Agent(Ok(())) if self.agents.made() != agents => Effect::Created,
+            Outcome::Delivery(Count(count)) => Effect::Count(count),
+            _ => Effect::Done,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DEFAULT_TENANT, TokenId};
+
+    fn apply(state: &mut State, command: Command, details_bytes: usize) -> Outcome {
+        let text = |text: &str| text.to_owned();
+        let record = Record {
+            id: 1,
+            node: NodeId(1),
+            time_ms: 0,
+            action: text("tenant.updated"),
+            subject: text("acme"),
+            tenant: text("default"),
+            principal: text("admin"),
+            address: None,
+            operation: text("putTenant"),
+            traceparent: None,
+            details: " ".repeat(details_bytes),
+        };
+        state.apply_entry(state.applied_index + 1, Entry::decode(&command.audited([record]).encode()).unwrap())
+    }
+
+    fn put_tenant() -> Command {
+        Command::Tenants(TenantCommand::Put { name: "acme".into(), quotas: Default::default() })
+    }
+
+    #[test]
+    fn record_is_kept_only_for_a_change_that_was_made_and_until_it_is_written() {
+        let mut state = State::default();
+        for command in [put_tenant(), Command::Tenants(TenantCommand::Delete(DEFAULT_TENANT)), put_tenant()] {
+            apply(&mut state, command, 0);
+        }
+        let mut state = State::decode(&state.encode()).unwrap();
+        let effects = |state: &State| state.audit.waiting().map(|(_, effect)| effect.clone()).collect::<Vec<_>>();
+        assert_eq!(effects(&state), [Effect::Created, Effect::Done]);
+        for index in [4, 5] {
+            state.apply(index, Command::AuditWritten(1));
+            assert_eq!(effects(&state), [Effect::Done]);
+        }
+    }
+
+    #[test]
+    fn full_backlog_refuses_changes_but_not_a_revocation() {
+        let mut state = State::default();
+        apply(&mut state, Command::AuditOnly, BACKLOG_BYTES);
+        assert!(matches!(apply(&mut state, put_tenant(), 0), Outcome::Refused(Refusal::AuditBehind)));
+        assert!(state.tenants.named("acme").is_none());
+        let revoke = Command::Tenants(TenantCommand::Revoke(TokenId(1)));
+        assert!(matches!(apply(&mut state, revoke, 0), Outcome::Refused(Refusal::Tenant(_))));
+        state.apply(4, Command::AuditWritten(1));
+        assert!(matches!(apply(&mut state, put_tenant(), 0), Outcome::Tenant { created: true, .. }));
+    }
+}
