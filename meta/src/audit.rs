@@ -179,7 +179,9 @@ impl State {
                 Effect::Topic { created, partitions: topic.partition_count(), settings: topic.settings.clone() }
             }
             Outcome::Tenant { created: true, .. }
-            | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => Effect::Created,
+            | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => {
+                Effect::Created
+            }
             Outcome::Agent(Ok(())) if self.agents.made() != agents => Effect::Created,
             Outcome::Delivery(Count(count)) => Effect::Count(count),
             _ => Effect::Done,

@@ -206,7 +206,9 @@ impl Engine {
         }
         let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
         let record = shard.record_of(context, "topic.updated", name, serde_json::json!({}));
-        let Outcome::Topic { topic, created } = shard.propose(command.audited(record)).await? else { return unexpected() };
+        let Outcome::Topic { topic, created } = shard.propose(command.audited(record)).await? else {
+            return unexpected();
+        };
         shard.await_leaders(topic).await;
         let topic = shard.state().topics.get(topic).cloned();
         let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;

@@ -96,7 +96,9 @@ impl Agent {
     }
 
     fn submit(&mut self, partition: PartitionId, step: Step, time_ms: u64, orphans: &mut Orphans) -> Option<()> {
-        let Step { offset, bytes, task: id, change: Change::Submit { context, turn } } = step else { return None };
+        let Step { offset, bytes, task: id, change: Change::Submit { context, turn, principal } } = step else {
+            return None;
+        };
         self.make_room(1, orphans).then_some(())?;
         let task = Task {
             partition,
@@ -107,6 +109,7 @@ impl Agent {
             positions: vec![Position { offset, mark: Mark::FirstMessage, run: None, time_ms }],
             bytes: bytes.into(),
             pushes: BTreeMap::new(),
+            principal,
         };
         self.ledgers[partition.0 as usize].starts.insert(offset, id.clone());
         self.unfinished.insert((time_ms, id.clone()));

@@ -15,6 +15,8 @@ pub enum Change {
     Submit {
         context: Arc<str>,
         turn: Arc<str>,
+        #[serde(deserialize_with = "crate::codec::since_2")]
+        principal: Option<Arc<str>>,
     },
     Continue {
         turn: Arc<str>,

@@ -144,6 +144,9 @@ pub struct Task {
     /// The size of those events.
     pub bytes: u64,
     pub pushes: BTreeMap<String, Push>,
+    /// Who made it. A task without one is every caller's.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub principal: Option<Arc<str>>,
 }
 
 impl Task {

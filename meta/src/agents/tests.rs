@@ -25,7 +25,7 @@ impl Store {
     }
 
     fn submit(&mut self, task: &str) -> bool {
-        self.step(task, 1, Change::Submit { context: "c".into(), turn: "m1".into() })
+        self.step(task, 1, Change::Submit { context: "c".into(), turn: "m1".into(), principal: None })
     }
 
     fn apply(&mut self, change: Change) -> bool {

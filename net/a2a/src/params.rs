@@ -1,16 +1,14 @@
 //! The parameters of each method. As in ProtoJSON, a snake_case name is taken too, and an empty string is none.
 
 use serde::Deserialize;
-use serde::de::IntoDeserializer;
-use serde::de::value::Error as ValueError;
 use serde_json::value::RawValue;
-use weirline_core::agents::{Detail, Message, PushConfig, TaskId, TaskQuery, TaskState};
+use weirline_core::agents::{Detail, Message, PushConfig, TaskId, TaskQuery, TaskState, protojson};
 use weirline_record::time::parse_rfc3339_ms;
 
 use crate::error::{Error, Kind};
 
-const DEFAULT_PAGE_TASKS: u32 = 50;
-const PAGE_TASKS: u32 = 100;
+const DEFAULT_PAGE_TASKS: usize = 50;
+const PAGE_TASKS: usize = 100;
 
 #[derive(Deserialize)]
 pub(crate) struct Sending {
@@ -26,7 +24,7 @@ pub(crate) struct Configuration {
     pub accepted_output_modes: Option<Vec<String>>,
     #[serde(alias = "task_push_notification_config")]
     pub task_push_notification_config: Option<PushConfig>,
-    #[serde(alias = "history_length")]
+    #[serde(default, alias = "history_length", deserialize_with = "protojson::count")]
     pub history_length: Option<usize>,
     #[serde(alias = "return_immediately")]
     pub return_immediately: Option<bool>,
@@ -37,7 +35,7 @@ pub(crate) struct Configuration {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct OneTask {
     pub id: TaskId,
-    #[serde(alias = "history_length")]
+    #[serde(default, alias = "history_length", deserialize_with = "protojson::count")]
     pub history_length: Option<usize>,
     pub metadata: Option<Box<RawValue>>,
 }
@@ -47,12 +45,13 @@ pub(crate) struct OneTask {
 pub(crate) struct Listing {
     #[serde(alias = "context_id")]
     context_id: Option<String>,
-    status: Option<String>,
-    #[serde(alias = "page_size")]
-    page_size: Option<u32>,
+    #[serde(default, deserialize_with = "protojson::optional_state")]
+    status: Option<TaskState>,
+    #[serde(default, alias = "page_size", deserialize_with = "protojson::count")]
+    page_size: Option<usize>,
     #[serde(alias = "page_token")]
     page_token: Option<String>,
-    #[serde(alias = "history_length")]
+    #[serde(default, alias = "history_length", deserialize_with = "protojson::count")]
     history_length: Option<usize>,
     #[serde(alias = "status_timestamp_after")]
     status_timestamp_after: Option<String>,
@@ -83,18 +82,14 @@ impl Listing {
         if !(1..=PAGE_TASKS).contains(&max) {
             return Err(Kind::InvalidParams.because(format!("pageSize must be from 1 to {PAGE_TASKS}")));
         }
-        let state = given(self.status).filter(|name| name != "TASK_STATE_UNSPECIFIED").map(|name| {
-            let state: Result<_, ValueError> = TaskState::deserialize(name.into_deserializer());
-            state.map_err(|error| Kind::InvalidParams.because(format!("status: {error}")))
-        });
         let since_ms = given(self.status_timestamp_after).map_or(Some(0), |time| parse_rfc3339_ms(&time));
         Ok(TaskQuery {
             context_id: given(self.context_id),
-            state: state.transpose()?,
+            state: self.status,
             since_ms: since_ms
                 .ok_or_else(|| Kind::InvalidParams.because("statusTimestampAfter must be an RFC 3339 time"))?,
             after: given(self.page_token),
-            max: max as usize,
+            max,
             detail: Detail { history: self.history_length, artifacts: self.include_artifacts.unwrap_or(false) },
         })
     }

@@ -77,7 +77,8 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
         let context = call.client.admit(engine, &call.head, call.route.operation).await?;
         match call.route.access {
             Access::Granted(action) if call.route.parameters().any(|name| name == "topic") => {
-                let subscription = call.route.parameters().any(|name| name == "subscription").then(|| call.subscription());
+                let subscription =
+                    call.route.parameters().any(|name| name == "subscription").then(|| call.subscription());
                 let scope = match &subscription {
                     Some(name) => Scope::Subscription(name),
                     None if action == Action::Inspect => Scope::AnySubscription,

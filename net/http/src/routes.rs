@@ -209,19 +209,19 @@ pub static ROUTES: &[Route] = &[
     route!(DELETE "/v1/agents/{agent}", "deleteAgent",
         Granted(Manage), agents::delete, "Delete an agent with its topics and tasks"),
     route!(GET "/v1/agents/{agent}/tasks/{task}", "getTask",
-        Granted(Consume), agents::task, "Get a task's state, and the message that awaits an answer")
+        Granted(Inspect), agents::task, "Get a task's state, and the message that awaits an answer")
         .gives(Json("TaskRecord")),
     route!(GET "/v1/agents/{agent}/tasks/{task}/content", "getTaskContent",
-        Granted(Consume), agents::content, "Get a task with its history and artifacts")
+        Granted(Inspect), agents::content, "Get a task with its history and artifacts")
         .gives(Json("Task")),
 
     route!(GET "/a2a/{agent}/.well-known/agent-card.json", "getAgentCard",
         Granted(Publish), mount::forward, "Get an agent's card")
         .query(&["A2A-Version"]).gives(Json("AgentCard")),
     route!(POST "/a2a/{agent}/", "callAgent",
-        Granted(Publish), mount::forward, "Call an agent by A2A's JSON-RPC binding")
+        Granted(Describe), mount::forward, "Call an agent by A2A's JSON-RPC binding")
         .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
     route!(POST "/a2a/{agent}", "callAgentWithoutSlash",
-        Granted(Publish), mount::forward, "The same, for clients that drop the slash")
+        Granted(Describe), mount::forward, "The same, for clients that drop the slash")
         .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
 ];

@@ -79,7 +79,8 @@ fn parse_grant(text: &str) -> Result<Value, &'static str> {
     let rule = "give a topic pattern and some of publish, consume, subscribe and manage, such as \
                 'orders*=publish,consume' or, for some subscriptions alone, 'orders/billing*=consume'";
     let (names, actions) = text.split_once('=').ok_or(rule)?;
-    let (topics, subscriptions) = names.split_once('/').map_or((names, None), |(left, right)| (left, Some(right.trim())));
+    let (topics, subscriptions) =
+        names.split_once('/').map_or((names, None), |(left, right)| (left, Some(right.trim())));
     let actions: Vec<&str> = actions.split(',').map(str::trim).collect();
     let known = actions.iter().all(|action| ACTIONS.contains(action));
     known.then(|| json!({"topics": topics.trim(), "subscriptions": subscriptions, "actions": actions})).ok_or(rule)

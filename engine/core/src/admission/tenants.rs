@@ -52,7 +52,11 @@ impl Shard {
     }
 
     /// Commits `command`, and returns once every live node acts on it.
-    pub(super) async fn change_tenants(self: &Rc<Self>, command: TenantCommand, record: Option<Record>) -> Result<Outcome, Problem> {
+    pub(super) async fn change_tenants(
+        self: &Rc<Self>,
+        command: TenantCommand,
+        record: Option<Record>,
+    ) -> Result<Outcome, Problem> {
         let outcome = self.propose(Command::Tenants(command).audited(record)).await?;
         self.spread().await;
         Ok(outcome)
@@ -93,7 +97,9 @@ impl Engine {
         shard.serving().await?;
         let record = shard.record_of(context, "tenant.updated", name, json!({"quotas": quotas}));
         let command = TenantCommand::Put { name: name.to_owned(), quotas };
-        let Outcome::Tenant { tenant, created } = shard.change_tenants(command, record).await? else { return unexpected() };
+        let Outcome::Tenant { tenant, created } = shard.change_tenants(command, record).await? else {
+            return unexpected();
+        };
         let tenant = shard.state().tenants.get(tenant).cloned();
         let tenant = tenant.ok_or_else(|| Problem::new(Code::Conflict, "the tenant was deleted meanwhile"))?;
         Ok((shard.view_tenant(tenant).await, created))

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use weirline_meta::agents as stored;
 
+use super::protojson::snake_case;
 use crate::{Code, Problem};
 
 /// The most that one PUT may hold.
@@ -56,7 +57,26 @@ const FIELDS: [(&str, Shape); 14] = [
     ("signatures", List(&Object(&[("protected", true, Text), ("signature", true, Text)]))),
 ];
 
+/// Gives a member that is there under its snake_case name its usual one, and then does the same within it.
+fn respell(object: &mut Card, name: &str, shape: &Shape) {
+    if !object.contains_key(name) {
+        let found = object.remove(&snake_case(name));
+        object.extend(found.map(|value| (name.to_owned(), value)));
+    }
+    object.get_mut(name).into_iter().for_each(|value| shape.respell(value));
+}
+
 impl Shape {
+    fn respell(&self, value: &mut Value) {
+        match (self, value) {
+            (List(shape), Value::Array(items)) => items.iter_mut().for_each(|item| shape.respell(item)),
+            (Object(members), Value::Object(object)) => {
+                members.iter().for_each(|(name, _, shape)| respell(object, name, shape));
+            }
+            _ => {}
+        }
+    }
+
     fn check(&self, path: &str, value: &Value) -> Result<(), String> {
         match (self, value) {
             (Text, Value::String(_)) | (Flag, Value::Bool(_)) => Ok(()),
@@ -76,7 +96,8 @@ impl Shape {
 }
 
 /// The command for a PUT. An omitted field keeps its value, and `null` takes it back to its default.
-pub(super) fn command(name: &str, card: &Card) -> Result<stored::Command, Problem> {
+pub(super) fn command(name: &str, mut card: Card) -> Result<stored::Command, Problem> {
+    FIELDS.iter().for_each(|(field, shape)| respell(&mut card, field, shape));
     // A signature covers a whole card, so it is never merged with an earlier one, and never outlives a change.
     let signed = card.get("signatures").is_some_and(|signatures| !signatures[0].is_null());
     let mut changes = BTreeMap::new();

@@ -72,6 +72,7 @@ fn failure_of(shard: &Shard, message: &Event, reason: &str) -> Option<Event> {
         context: message.text("correlationid")?,
         cause: message.id(),
         traceparent: message.text("traceparent"),
+        principal: None,
     };
     let text = format!("every attempt at the task failed, the last one with: {reason}");
     let report = Report { state: TaskState::Failed, message: Some(Message::of_text(text)), metadata: None };

@@ -1,7 +1,7 @@
 //! The events that tasks are made of: their types, their attributes and their data.
 //!
 //! `partitionkey` is the task, `correlationid` its context, and the `causationid` of a report is the message that it
-//! answers.
+//! answers. What a client says has a `principal`.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,7 @@ use weirline_record::{Data, Event, EventBuilder, EventRef, Offset};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{check_id, check_metadata};
-use super::{Artifact, Input, Message, TaskState};
+use super::{Artifact, Input, Message, TaskState, protojson};
 use crate::Problem;
 use crate::shard::Shard;
 
@@ -27,12 +27,14 @@ const ARTIFACT: &str = "a2a.artifact";
 const REPLY: &str = "a2a.reply";
 
 pub(super) const REQUIRED_ATTRIBUTES: [&str; 3] = ["partitionkey", "correlationid", "causationid"];
+const PRINCIPAL: &str = "principal";
 /// Of the events that the engine itself publishes.
 pub(super) const SOURCE: &str = "/a2a";
 
 /// The data of a status, a cancellation or an abandonment.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Report {
+    #[serde(deserialize_with = "protojson::state")]
     pub state: TaskState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<Message>,
@@ -90,7 +92,11 @@ pub(super) fn step(offset: Offset, event: EventRef<'_>) -> Option<Step> {
     let id = |name| event.text(name).filter(|id| check_id(name, id).is_ok());
     let task = id("partitionkey").filter(|_| event.event_type().starts_with("a2a."))?.into();
     let change = match (event.event_type(), content(event)) {
-        (FIRST_MESSAGE, Ok(_)) => Change::Submit { context: id("correlationid")?.into(), turn: id("id")?.into() },
+        (FIRST_MESSAGE, Ok(_)) => Change::Submit {
+            context: id("correlationid")?.into(),
+            turn: id("id")?.into(),
+            principal: event.text(PRINCIPAL).map(Into::into),
+        },
         (NEXT_MESSAGE, Ok(_)) => Change::Continue { turn: id("id")?.into() },
         (FIRST_MESSAGE | NEXT_MESSAGE, Err(_)) => return None,
         (CANCEL, _) => Change::Cancel,
@@ -110,6 +116,7 @@ pub(super) fn step(offset: Offset, event: EventRef<'_>) -> Option<Step> {
 }
 
 /// The attributes that tie an event to its task.
+#[derive(Default)]
 pub(super) struct Envelope<'a> {
     pub id: &'a str,
     pub event_type: &'a str,
@@ -117,6 +124,7 @@ pub(super) struct Envelope<'a> {
     pub context: &'a str,
     pub cause: &'a str,
     pub traceparent: Option<&'a str>,
+    pub principal: Option<&'a str>,
 }
 
 impl Shard {
@@ -129,8 +137,10 @@ impl Shard {
             .attribute("correlationid", envelope.context)
             .attribute("causationid", envelope.cause)
             .attribute("datacontenttype", "application/json");
-        if let Some(traceparent) = envelope.traceparent {
-            builder = builder.attribute("traceparent", traceparent);
+        for (name, value) in [("traceparent", envelope.traceparent), (PRINCIPAL, envelope.principal)] {
+            if let Some(value) = value {
+                builder = builder.attribute(name, value);
+            }
         }
         Ok(builder.data(Data::Json(&data)).build(&self.settings.limits)?)
     }

@@ -1,21 +1,19 @@
 //! Making, finding, showing and deleting agents.
-//!
-//! Grants on `a2a.NAME` say who may call an agent (publish), serve it (consume) and register it (manage). Its topics
-//! have other names, so that a caller cannot pass for a worker.
 
 use std::rc::Rc;
 
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::to_raw_value;
-use weirline_meta::{Command, Outcome, Topic};
 use weirline_meta::agents::{Agent, WORKERS};
 use weirline_meta::delivery::{Mode, Presence};
+use weirline_meta::{Command, Outcome, Topic};
 use weirline_record::NodeId;
 
+use super::access::{self, grant_name, reading};
 use super::events::{MESSAGE_PREFIX, REQUIRED_ATTRIBUTES};
 use super::{Card, card};
-use crate::admission::{Rule, check_name};
+use crate::admission::Rule;
 use crate::delivery::{SubscriptionRequest, check_topology};
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem, TopicRequest};
@@ -49,28 +47,11 @@ pub(super) fn push_topic(name: &str) -> String {
     format!("{PUSH_PREFIX}{name}")
 }
 
-/// The name under which grants on an agent are given.
-pub fn grant_name(name: &str) -> String {
-    format!("a2a.{name}")
-}
-
 pub(super) fn missing(name: &str) -> Problem {
     Problem::new(Code::NotFound, format!("there is no agent {name:?}"))
 }
 
-/// The action by which a caller may read an agent's tasks: as a client, or else as a worker.
-pub(super) fn reading(context: &Context, name: &str) -> Action {
-    if context.may_publish_any_event(&grant_name(name)) { Action::Publish } else { Action::Consume }
-}
-
 impl Shard {
-    fn permit_agent(&self, context: &Context, name: &str, action: Action) -> Result<(), Problem> {
-        check_name("agent", name)?;
-        self.permit(context, Rule::Granted(action, &grant_name(name)))?;
-        // The node chooses the type and source of what a client says to an agent.
-        if action == Action::Publish { self.permit_any_event(context, &grant_name(name)) } else { Ok(()) }
-    }
-
     /// The topic of the caller's agent of this name.
     pub(super) async fn agent_for(
         self: &Rc<Self>,
@@ -78,7 +59,7 @@ impl Shard {
         name: &str,
         action: Action,
     ) -> Result<Rc<Topic>, Problem> {
-        self.permit_agent(context, name, action)?;
+        access::permit(self, context, name, action)?;
         self.serving().await?;
         let find = || {
             let state = self.state();
@@ -130,12 +111,12 @@ impl Engine {
     /// and subscription are missing, and leaves the other settings of those that exist.
     pub async fn put_agent(&self, context: &Context, name: &str, card: Card) -> Result<(AgentView, bool), Problem> {
         let shard = &self.shard;
-        shard.permit_agent(context, name, Action::Manage)?;
+        access::permit(shard, context, name, Action::Manage)?;
         shard.serving().await?;
         if name.len() > NAME_BYTES {
             return Err(Problem::invalid(format!("an agent's name can have at most {NAME_BYTES} characters")));
         }
-        let command = card::command(name, &card)?;
+        let command = card::command(name, card)?;
         shard.catch_up().await?;
         check_topology(shard, Mode::LoadBalance)?;
 
@@ -180,9 +161,9 @@ impl Engine {
         self.shard.agent_view(&*self.shard.agent_for(context, name, Action::Describe).await?)
     }
 
-    /// The card of an agent that the caller may call.
+    /// The card of an agent whose tasks the caller may read.
     pub async fn agent_card(&self, context: &Context, name: &str) -> Result<Card, Problem> {
-        self.shard.with_agent(&*self.shard.agent_for(context, name, Action::Publish).await?, card::of)
+        self.shard.with_agent(&*self.shard.agent_for(context, name, reading(context, name)).await?, card::of)
     }
 
     /// The agents that the caller has any grant on, by name.

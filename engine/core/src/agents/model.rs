@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{TaskId, TaskState};
+use super::{TaskId, TaskState, protojson};
 
 /// The longest id of a task, context or message.
 pub(super) const ID_BYTES: usize = 256;
@@ -40,13 +40,15 @@ pub enum Role {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Message {
-    #[serde(alias = "message_id")]
+    #[serde(alias = "message_id", deserialize_with = "protojson::or_default")]
     pub message_id: String,
     #[serde(alias = "context_id", skip_serializing_if = "Option::is_none")]
     pub context_id: Option<String>,
     #[serde(alias = "task_id", skip_serializing_if = "Option::is_none")]
     pub task_id: Option<String>,
+    #[serde(deserialize_with = "protojson::role")]
     pub role: Option<Role>,
+    #[serde(deserialize_with = "protojson::parts")]
     pub parts: Vec<Part>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Box<RawValue>>,
@@ -59,12 +61,13 @@ pub struct Message {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Artifact {
-    #[serde(alias = "artifact_id")]
+    #[serde(alias = "artifact_id", deserialize_with = "protojson::or_default")]
     pub artifact_id: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
+    #[serde(deserialize_with = "protojson::parts")]
     pub parts: Vec<Part>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub metadata: Option<Box<RawValue>>,

@@ -12,6 +12,7 @@ use weirline_record::{Offset, PartitionId};
 
 use super::manage::{missing, push_topic};
 use super::model::check_id;
+use super::protojson::or_default;
 use super::{TaskError, TaskId};
 use crate::delivery::SinkRequest;
 use crate::rpc::Retry;
@@ -23,9 +24,11 @@ use crate::{Action, Code, Context, Engine, Problem};
 #[serde(default, rename_all = "camelCase")]
 pub struct PushConfig {
     /// Made up if it is empty.
+    #[serde(deserialize_with = "or_default")]
     pub id: String,
-    #[serde(alias = "task_id")]
+    #[serde(alias = "task_id", deserialize_with = "or_default")]
     pub task_id: String,
+    #[serde(deserialize_with = "or_default")]
     pub url: String,
     #[serde(skip_serializing)]
     pub token: Option<String>,
@@ -110,8 +113,7 @@ impl Engine {
         let shard = &self.shard;
         let topic = shard.agent_for(context, agent, Action::Publish).await?;
         let task = TaskId::from(config.task_id.as_str());
-        shard.catch_up_with(&topic, &task).await?;
-        shard.with_task(&topic, &task, |_| ())?;
+        shard.find_task(context, &topic, &task).await?;
         shard.add_push(context, agent, &topic, &task, shard.checked_push(config)?, None).await
     }
 
@@ -119,6 +121,7 @@ impl Engine {
     pub async fn pushes(&self, context: &Context, agent: &str, task: &TaskId) -> Result<Vec<PushConfig>, TaskError> {
         let topic = self.shard.agent_for(context, agent, Action::Publish).await?;
         self.shard.catch_up().await?;
+        self.shard.check_task(context, &topic, task)?;
         self.shard
             .with_task(&topic, task, |found| found.pushes.iter().map(|(id, push)| shown(task, id, push)).collect())
     }
@@ -128,6 +131,7 @@ impl Engine {
         let shard = &self.shard;
         let topic = shard.agent_for(context, agent, Action::Publish).await?;
         shard.catch_up().await?;
+        shard.check_task(context, &topic, task)?;
         if shard.with_task(&topic, task, |found| found.pushes.contains_key(id))? {
             let command = Command::DeletePush(task.clone(), id.to_owned());
             shard.propose_to_agent(topic.id, command, Retry::IfRefused).await?.map_err(|_| missing(agent))?;

@@ -6,8 +6,8 @@ use serde::Serialize;
 use weirline_meta::Topic;
 use weirline_meta::agents as stored;
 
+use super::access::{overseeing, reading, sight};
 use super::content::Excerpt;
-use super::manage::reading;
 use super::{Detail, Task, TaskError, TaskId, TaskState, TaskWatch};
 use crate::shard::Shard;
 use crate::{Action, Context, Engine, Problem};
@@ -57,10 +57,10 @@ impl Shard {
         Ok(excerpt.task(self, detail).await?)
     }
 
-    /// The topic of an agent that the caller calls or serves, once the store is up to date about one task.
-    async fn agent_with(self: &Rc<Self>, context: &Context, agent: &str, id: &TaskId) -> Result<Rc<Topic>, Problem> {
+    /// The topic of an agent, once the store is up to date about one task that the caller may read.
+    async fn agent_with(self: &Rc<Self>, context: &Context, agent: &str, id: &TaskId) -> Result<Rc<Topic>, TaskError> {
         let topic = self.agent_for(context, agent, reading(context, agent)).await?;
-        self.catch_up_with(&topic, id).await?;
+        self.find_task(context, &topic, id).await?;
         Ok(topic)
     }
 }
@@ -74,8 +74,8 @@ impl Engine {
 
     /// As [`Engine::task`], without reading any event.
     pub async fn task_record(&self, context: &Context, agent: &str, id: &TaskId) -> Result<TaskRecord, TaskError> {
-        let topic = self.shard.agent_for(context, agent, Action::Consume).await?;
-        self.shard.catch_up_with(&topic, id).await?;
+        let topic = self.shard.agent_for(context, agent, overseeing(context, agent).unwrap_or(Action::Consume)).await?;
+        self.shard.find_task(context, &topic, id).await?;
         self.shard.with_task(&topic, id, |task| TaskRecord {
             id: id.clone(),
             context_id: task.context.to_string(),
@@ -95,10 +95,11 @@ impl Engine {
 
     pub async fn tasks(&self, context: &Context, agent: &str, query: &TaskQuery) -> Result<TaskPage, Problem> {
         let shard = &self.shard;
-        let topic = shard.agent_for(context, agent, Action::Publish).await?;
+        let topic = shard.agent_for(context, agent, reading(context, agent)).await?;
         let after = query.after.as_deref().map(parse_place).transpose()?;
         shard.catch_up().await?;
-        let (excerpts, next, total) = shard.with_agent(&topic, |agent| select(&topic, agent, query, after))?;
+        let sees = sight(context, agent);
+        let (excerpts, next, total) = shard.with_agent(&topic, |agent| select(&topic, agent, sees, query, after))?;
         let mut tasks = Vec::new();
         for excerpt in excerpts {
             tasks.push(excerpt.task(shard, query.detail).await?);
@@ -110,11 +111,13 @@ impl Engine {
 fn select(
     topic: &Topic,
     agent: &stored::Agent,
+    sees: impl Fn(&stored::Task) -> bool,
     query: &TaskQuery,
     after: Option<(u64, TaskId)>,
 ) -> (Vec<Excerpt>, Option<String>, usize) {
     let is_wanted = |task: &stored::Task| {
-        task.changed_ms >= query.since_ms
+        sees(task)
+            && task.changed_ms >= query.since_ms
             && query.state.is_none_or(|state| state == task.state)
             && query.context_id.as_deref().is_none_or(|context| *context == *task.context)
     };

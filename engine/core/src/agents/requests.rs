@@ -9,7 +9,9 @@ use weirline_meta::agents::{self as stored, TASKS_PER_AGENT};
 use weirline_record::{Offset, partition_for_key};
 use weirline_replica::GroupId;
 
+use super::access::{principal_of, sight};
 use super::events::{CANCEL, Envelope, FIRST_MESSAGE, NEXT_MESSAGE, Report};
+use super::manage::name_of;
 use super::model::{check_id, check_metadata};
 use super::{Detail, Input, PushConfig, Task, TaskId, TaskState, TaskWatch};
 use crate::shard::Shard;
@@ -50,10 +52,40 @@ impl Shard {
         self.with_agent(topic, |agent| agent.tasks.get(id).map(look))?.ok_or(TaskError::NoSuchTask)
     }
 
-    /// Returns once this core's store has applied every event of a task that was acknowledged before the call.
-    pub(super) async fn catch_up_with(self: &Rc<Self>, topic: &Topic, id: &TaskId) -> Result<(), Problem> {
+    /// Refuses another's task just as one that does not exist. Each call that names a task must pass here.
+    pub(super) fn check_task(&self, context: &Context, topic: &Topic, id: &TaskId) -> Result<(), TaskError> {
+        self.with_task(topic, id, sight(context, name_of(topic)))?.then_some(()).ok_or(TaskError::NoSuchTask)
+    }
+
+    /// [`Shard::check_task`], once this core's store has applied every event of the task that was acknowledged before
+    /// the call.
+    pub(super) async fn find_task(
+        self: &Rc<Self>,
+        context: &Context,
+        topic: &Topic,
+        id: &TaskId,
+    ) -> Result<(), TaskError> {
         let group = topic.group(partition_for_key(&id.0, topic.partition_count()));
-        self.follow_up_to(group, self.bounds(group).await?.1).await
+        self.follow_up_to(group, self.bounds(group).await?.1).await?;
+        self.check_task(context, topic, id)
+    }
+
+    /// Refuses a reference to another's task, which a worker would read on the caller's behalf. One to no task of this
+    /// agent passes: it may have expired, or be another agent's.
+    async fn check_references(
+        self: &Rc<Self>,
+        context: &Context,
+        topic: &Topic,
+        ids: &[String],
+    ) -> Result<(), TaskError> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        self.catch_up().await?;
+        let sees = sight(context, name_of(topic));
+        let sees_all =
+            |agent: &stored::Agent| ids.iter().filter_map(|id| agent.tasks.get(&id.as_str().into())).all(&sees);
+        self.with_agent(topic, sees_all)?.then_some(()).ok_or(TaskError::NoSuchTask)
     }
 
     async fn follow_up_to(&self, group: GroupId, end: Offset) -> Result<(), Problem> {
@@ -63,8 +95,13 @@ impl Shard {
     }
 
     /// The context of a task that can still change, and the id of its latest event.
-    async fn unfinished(self: &Rc<Self>, topic: &Topic, id: &TaskId) -> Result<(String, String), TaskError> {
-        self.catch_up_with(topic, id).await?;
+    async fn unfinished(
+        self: &Rc<Self>,
+        caller: &Context,
+        topic: &Topic,
+        id: &TaskId,
+    ) -> Result<(String, String), TaskError> {
+        self.find_task(caller, topic, id).await?;
         let (state, context, group, last) = self.with_task(topic, id, |task| {
             let last = task.positions.last().map(|last| last.offset);
             (task.state, task.context.to_string(), topic.group(task.partition), last)
@@ -93,10 +130,13 @@ impl Engine {
         let given_context = input.message.context_id.take().filter(|id| !id.is_empty());
         given_context.as_ref().map_or(Ok(()), |id| check_id("message.contextId", id)).map_err(Problem::invalid)?;
         let push = push.map(|push| shard.checked_push(push)).transpose()?;
+        shard
+            .check_references(context, &topic, input.message.reference_task_ids.as_deref().unwrap_or_default())
+            .await?;
 
         let event_id = shard.new_id();
         let (id, event_type, (context_id, cause)) = match input.message.task_id.as_deref().filter(|id| !id.is_empty()) {
-            Some(id) => (TaskId::from(id), NEXT_MESSAGE, shard.unfinished(&topic, &id.into()).await?),
+            Some(id) => (TaskId::from(id), NEXT_MESSAGE, shard.unfinished(context, &topic, &id.into()).await?),
             None if shard.with_agent(&topic, stored::Agent::unfinished)? >= UNFINISHED_PER_AGENT => {
                 return Err(too_many_tasks().into());
             }
@@ -109,8 +149,14 @@ impl Engine {
             return Err(Problem::invalid("message.contextId is not the context of the task that taskId names").into());
         }
         (input.message.task_id, input.message.context_id) = (Some(id.to_string()), Some(context_id.clone()));
-        let envelope =
-            Envelope { id: &event_id, event_type, task: &id.0, context: &context_id, cause: &cause, traceparent: None };
+        let envelope = Envelope {
+            id: &event_id,
+            event_type,
+            task: &id.0,
+            context: &context_id,
+            cause: &cause,
+            ..Envelope::default()
+        };
         let offset = self.tell(context, &topic, envelope, &input).await?;
         let index = match shard.with_task(&topic, &id, |task| task.index_of(offset)) {
             Err(TaskError::NoSuchTask) if event_type == FIRST_MESSAGE => return Err(too_many_tasks().into()),
@@ -134,11 +180,17 @@ impl Engine {
         let shard = &self.shard;
         let topic = shard.agent_for(context, agent, Action::Publish).await?;
         check_metadata("metadata", metadata.as_deref()).map_err(Problem::invalid)?;
-        let (context_id, cause) = shard.unfinished(&topic, id).await?;
+        let (context_id, cause) = shard.unfinished(context, &topic, id).await?;
         let (event_id, report) = (shard.new_id(), Report { state: TaskState::Canceled, message: None, metadata });
         let (task, context_id) = (&*id.0, &*context_id);
-        let envelope =
-            Envelope { id: &event_id, event_type: CANCEL, task, context: context_id, cause: &cause, traceparent: None };
+        let envelope = Envelope {
+            id: &event_id,
+            event_type: CANCEL,
+            task,
+            context: context_id,
+            cause: &cause,
+            ..Envelope::default()
+        };
         self.tell(context, &topic, envelope, &report).await?;
         let task = shard.whole_task(&topic, id, Detail { history: None, artifacts: true }).await?;
         if task.status.state == TaskState::Canceled { Ok(task) } else { Err(TaskError::Finished) }
@@ -153,7 +205,9 @@ impl Engine {
         data: &impl Serialize,
     ) -> Result<Offset, Problem> {
         let id = TaskId::from(envelope.task);
-        let event = self.shard.task_event(&Envelope { traceparent: context.trace(), ..envelope }, data)?;
+        let principal = principal_of(context);
+        let envelope = Envelope { traceparent: context.trace(), principal: Some(&principal), ..envelope };
+        let event = self.shard.task_event(&envelope, data)?;
         let stored = match self.publish(&context.with_all_grants(), &topic.name, vec![event]).await {
             Ok(stored) => stored[0],
             Err(failure) if failure.problem.outcome_unknown() => {

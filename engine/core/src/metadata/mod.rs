@@ -49,7 +49,11 @@ impl Shard {
     }
 
     /// With [`Retry::Always`] the command rides out a change of leader, and may commit more than once.
-    pub(crate) async fn propose_with(self: &Rc<Self>, command: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
+    pub(crate) async fn propose_with(
+        self: &Rc<Self>,
+        command: impl Into<Entry>,
+        retry: Retry,
+    ) -> Result<Outcome, Problem> {
         self.propose_noting_repeat(command, retry).await.map(|(outcome, _)| outcome)
     }
 

@@ -119,6 +119,11 @@ impl Turn {
         self.reporter.attribute("correlationid")
     }
 
+    /// Who sent the message. Clients choose context ids, so keep what you remember of a context under this too.
+    pub fn principal(&self) -> &str {
+        self.reporter.attribute("principal")
+    }
+
     /// The event, and its attempt.
     pub fn delivery(&self) -> &Delivery {
         &self.reporter.delivery

@@ -114,8 +114,7 @@ fn push_events(record: &Record, effect: &Effect, batch: &mut BatchBuilder) {
     }
     let is_new = matches!(effect, Effect::Created | Effect::Topic { created: true, .. });
     let action = &if is_new { record.action.replace(".updated", ".created") } else { record.action.clone() };
-    let data =
-        json!({"tenant": tenant, "principal": principal, "address": address, "operation": operation, "details": details});
+    let data = json!({"tenant": tenant, "principal": principal, "address": address, "operation": operation, "details": details});
     for subject in &subjects {
         let id = &format!("{:016x}{:016x}", record.id, identity_hash(tenant, subject) as u64);
         let traceparent = record.traceparent.as_deref();

@@ -80,7 +80,8 @@ struct Heading<'a> {
 
 impl Heading<'_> {
     fn with_data(&self, data: &Value) -> Result<Event, EventError> {
-        let (source, event_type) = (format!("/weirline/nodes/{}", self.node), format!("weirline.audit.{}", self.action));
+        let (source, event_type) =
+            (format!("/weirline/nodes/{}", self.node), format!("weirline.audit.{}", self.action));
         let (time, data) = (format_rfc3339(self.time_ms), data.to_string());
         let attributes = [
             ("time", Some(&*time)),

@@ -40,7 +40,8 @@ impl Engine {
             Some(tenant) => tenant,
             None => shard.tenant_for(&context, name).await?,
         };
-        let context = Context { caller: Caller { tenant: tenant.id, tenant_name: tenant.name, ..context.caller }, ..context };
+        let context =
+            Context { caller: Caller { tenant: tenant.id, tenant_name: tenant.name, ..context.caller }, ..context };
 
         let path = path.map(|path| path.chars().take(PATH_CHARACTERS).collect());
         let visit = (tenant.id, context.origin.address.map(|address| address.ip()), context.origin.operation, path);

@@ -3,17 +3,21 @@
 //! Each core follows a reply topic once, however many of its requests wait there, and only while some do. A request is
 //! listed before it is published, so no reply can pass unseen; one that finds nobody waiting is left where it is.
 
+mod claims;
+
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use futures_util::future::try_join_all;
+use futures_util::future::{try_join, try_join_all};
 use weirline_meta::Topic;
 use weirline_record::{Event, EventBuilder, EventRef, Offset, TopicId};
 use weirline_replica::GroupId;
 
+use crate::admission::EventCheck;
+use crate::publish::check_event;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, OnFull, Problem, PublishFailure, TopicRequest};
 
@@ -28,7 +32,7 @@ const READ_BYTES: usize = 256 << 10;
 const QUIET_PERIOD: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// A reply topic, a request's `id`, and a number that tells requests of one `id` apart.
+/// A reply topic, a request's `id`, and a number that tells the tries of that request apart.
 type Key = (TopicId, String, u64);
 
 /// A core's waiting requests. Each holds a connection, so the adapter's limit on those bounds them.
@@ -104,9 +108,15 @@ impl Engine {
                 problem
             })?,
         };
+        // A request that will be refused must not take its id from the corrected one.
+        check_event(&EventCheck::new(shard, context, &requests), &requests, event.view())
+            .map_err(|problem| problem.at_event(0))?;
+        let claimed = claims::claim(shard, context, event.view(), (&requests, &replies));
         let ends = replies.groups().map(async |group| Ok::<_, Problem>(shard.bounds(group).await?.1));
         // Nothing has been published yet, whatever became of those calls.
-        let from = try_join_all(ends).await.map_err(|problem| Problem::new(problem.code, problem.detail))?;
+        let (from, ()) = try_join(try_join_all(ends), claimed)
+            .await
+            .map_err(|problem| Problem::new(problem.code, problem.detail))?;
         let (key, reply) = shard.expect_reply(&replies, event.view().id(), from);
         let pending =
             PendingReply { shard: shard.clone(), context: context.clone(), key, topic: replies, timeout_ms, reply };
