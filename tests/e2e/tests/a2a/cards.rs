@@ -94,7 +94,7 @@ fn a_client_cannot_pass_for_a_worker_and_a_revoked_token_ends_its_wait() {
         post(&worker, "CancelTask", json!({"id": id})),
         post(&stranger, "GetTask", json!({"id": id})),
         stranger.get(&record),
-        owner.get(&format!("{record}/content")),
+        client.get(&format!("{record}/content")),
     ];
     assert_eq!(refused.map(|answer| answer.status), [403; 7]);
     assert_eq!(worker.get(&record).expect(200)["turn"], Worker::take(&worker).event["id"]);

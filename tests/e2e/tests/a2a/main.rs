@@ -4,6 +4,7 @@ mod cards;
 mod cli;
 mod gateway;
 mod mesh;
+mod protojson;
 mod pushes;
 mod sdk;
 

@@ -7,7 +7,7 @@ use cloudevents::AttributesReader;
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use weirline_client::{Client, ClientOptions, Code, ConsumerOptions, Error, PublishError, RequestError};
-use weirline_e2e::{Cluster, DEADLINE, Http, Node, Response, event};
+use weirline_e2e::{Cluster, DEADLINE, Http, Node, Response, event, wait_for};
 
 use crate::{HOOK, TOPIC, secured, subscribe, token};
 
@@ -74,6 +74,49 @@ fn late_reply_is_dropped_and_answers_no_later_request_of_its_id() {
         reply(http, &requests[1], "other");
         assert_eq!(waiting.join().unwrap().expect(200)["id"], "other");
     });
+}
+
+#[test]
+fn id_that_another_source_has_used_is_refused_on_every_node_and_after_a_restart() {
+    let mut cluster = Cluster::start(3);
+    subscribe(&cluster[1], json!({}));
+    let from = |source| with(event("1", "k"), "source", source);
+    let assert_taken = |answer: Response| {
+        let problem = answer.expect(409);
+        assert!(problem["outcome"] == "rejected" && problem["detail"].as_str().unwrap().contains("orders.replies"));
+    };
+    thread::scope(|scope| {
+        let first: &Http = &cluster[1];
+        let asking = scope.spawn(|| ask(first, &from("/ann"), 80_000));
+        let request = take(&cluster[3], 1).remove(0);
+        assert_taken(ask(&cluster[2], &from("/bob"), 80_000));
+        let sent = reply(&cluster[3], &request, "for ann");
+        assert_eq!(asking.join().unwrap().expect(200), sent);
+    });
+    cluster.kill_all();
+    cluster.restart_all();
+    let insist =
+        |source| wait_for("an answer", || Some(ask(&cluster[3], &from(source), 1)).filter(|it| it.status != 503));
+    assert_taken(insist("/bob"));
+    insist("/ann").expect(504);
+}
+
+#[test]
+fn id_belongs_to_one_principal_and_one_topic_of_requests_for_each_reply_topic() {
+    let (_node, admin) = secured();
+    subscribe(&admin, json!({}));
+    for topic in ["inbox", "refunds"] {
+        admin.put(&format!("/v1/topics/{topic}"), json!({"partitions": 1})).expect(201);
+    }
+    let [ann, bob] = [(); 2].map(|()| token(&admin, "*", &["publish", "consume"]));
+    ask(&bob, &with(event(1, "k"), "tenantid", "other"), 1).expect(403);
+    ask(&ann, &event(1, "k"), 1).expect(504);
+    ask(&bob, &event(1, "k"), 1).expect(409);
+    let elsewhere = with(event(1, "k"), "replyto", "inbox");
+    ask(&bob, &elsewhere, 1).expect(504);
+    let headers = [("content-type", "application/cloudevents+json")];
+    bob.send("POST", "/v1/topics/refunds/requests?timeout_ms=1", &headers, elsewhere.to_string().as_bytes())
+        .expect(409);
 }
 
 #[test]

@@ -95,6 +95,15 @@ fn assert_whole(node: &Node, archive: &Path) {
         }
         node.with_token(recorded["revoked"].as_str().unwrap()).get(ORDERS).expect(401);
 
+        // Tasks that were stored without their maker are every caller's.
+        let grants = json!({"grants": [{"topics": "a2a.echo", "actions": ["publish"]}]});
+        let caller = insist(node, "POST", &format!("/v1/tenants/{tenant}/tokens"), grants);
+        let list = json!({"jsonrpc": "2.0", "id": 1, "method": "ListTasks"});
+        let [to_caller, to_worker] = [&node.with_token(caller["token"].as_str().unwrap()), &http].map(|http| {
+            insist(http, "POST", "/a2a/echo/?A2A-Version=1.0", list.clone())["result"]["totalSize"].as_u64()
+        });
+        assert!(to_caller == to_worker && to_caller > Some(0), "{to_caller:?} of {to_worker:?}");
+
         let repeat =
             wait_for("a publish", || http.try_publish("orders", &[event(1, "k")]).ok().filter(|it| it.status != 503));
         assert_eq!(repeat.expect(200)["results"][0]["duplicate"], true);

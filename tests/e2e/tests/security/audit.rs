@@ -113,3 +113,40 @@ fn flood_of_denials_is_counted_and_pushes_no_change_out() {
     });
     assert_eq!(records(&admin, 0, 1)[0]["subject"], "_audit/stalled");
 }
+
+#[test]
+fn removal_of_an_idle_subscriber_is_logged_and_recorded() {
+    let (node, admin) = start(Node::builder());
+    let acme = tenant(&admin, "acme", json!({}));
+    acme.put(TOPIC, json!({"partitions": 1})).expect(201);
+    acme.put(SUBSCRIPTION, json!({"mode": "broadcast", "subscriber_idle_ms": 500})).expect(201);
+    acme.put(&format!("{SUBSCRIPTION}/subscribers/laptop"), json!({}));
+    let record = &records(&admin, 0, 5)[4];
+    assert_eq!(
+        [&record["type"], &record["subject"], &record["data"]["tenant"], &record["data"]["details"]["reason"]],
+        ["weirline.audit.subscriber.deleted", "orders/billing/laptop", "acme", "idle"]
+    );
+    acme.get(&format!("{SUBSCRIPTION}/subscribers/laptop")).expect(404);
+    wait_until("the line in the log", || {
+        node.log().lines().any(|it| it.contains("orders/billing") && it.contains("laptop"))
+    });
+}
+
+#[test]
+fn agent_is_recorded_as_created_updated_and_deleted_and_a_refused_change_is_not() {
+    let (_node, admin) = start(Node::builder());
+    admin.delete("/v1/tenants/default").expect(409);
+    admin.put("/v1/agents/a", json!({})).expect(201);
+    admin.put("/v1/agents/a", json!({})).expect(200);
+    admin.delete("/v1/agents/a").expect(204);
+    let all = records(&admin, 0, 9);
+    assert_eq!(
+        [&all[0]["type"], &all[0]["data"]["details"]["partitions"]],
+        [&json!("weirline.audit.topic.created"), &json!(4)]
+    );
+    let of_agent = all.iter().filter(|it| it["subject"] == "a").map(|it| it["type"].as_str().unwrap());
+    assert_eq!(
+        of_agent.collect::<Vec<_>>(),
+        ["created", "updated", "deleted"].map(|it| format!("weirline.audit.agent.{it}"))
+    );
+}

@@ -48,6 +48,18 @@ fn start_trusting(signer: &Signer) -> (Node, Http, PathBuf) {
 }
 
 #[test]
+fn jwt_grant_can_name_subscriptions() {
+    let signer = Signer::new("one");
+    let (node, ..) = start_trusting(&signer);
+    let mut claims = claims();
+    claims["grants"] = json!([{"topics": "orders", "subscriptions": "eu-*", "actions": ["subscribe", "consume"]}]);
+    let team = node.with_token(&signer.sign(&claims));
+    team.put(&format!("{TOPIC}/subscriptions/eu-billing"), json!({})).expect(201);
+    team.post(&format!("{TOPIC}/subscriptions/eu-billing/pull"), json!({})).expect(200);
+    team.post(&format!("{SUBSCRIPTION}/pull"), json!({})).expect(403);
+}
+
+#[test]
 fn jwt_is_admitted_only_with_the_right_key_issuer_audience_time_and_tenant() {
     let signer = Signer::new("one");
     let (node, ..) = start_trusting(&signer);

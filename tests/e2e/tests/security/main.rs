@@ -1,11 +1,14 @@
 //! Tenants, credentials, quotas and the audit trail, on real nodes.
 
+mod agents;
 mod audit;
 mod certificates;
 mod jwt;
 mod limits;
 mod matrix;
+mod operator;
 mod quotas;
+mod subscriptions;
 mod tenants;
 mod tokens;
 

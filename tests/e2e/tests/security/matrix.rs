@@ -16,7 +16,7 @@ const PUBLIC: &[&str] = &["health", "ready", "openapi", "home", "console", "cons
 const UNGRANTED: &[&str] = &["getCluster", "whoami", "listTopics", "listAgents", "trace"];
 /// In the victim's events and names alone.
 const MARK: &str = "confidential";
-const ACTIONS: [&str; 3] = ["publish", "consume", "manage"];
+const ACTIONS: [&str; 4] = ["publish", "consume", "manage", "subscribe"];
 
 struct Operation {
     name: String,
@@ -53,7 +53,11 @@ impl Operation {
         match self.rule.as_str() {
             "publish" => &ACTIONS[..1],
             "consume" => &ACTIONS[1..2],
-            "manage" => &ACTIONS[2..],
+            "manage" => &ACTIONS[2..3],
+            "subscribe" => &ACTIONS[2..],
+            // An agent's tasks are for those who call, serve or register it.
+            "inspect" if self.pattern.contains("{task}") => &ACTIONS[1..3],
+            "describe" if self.pattern.starts_with("/a2a/") => &ACTIONS[..3],
             "inspect" => &ACTIONS[1..],
             "describe" => &ACTIONS,
             "public" | "admitted" | "monitor" | "operator" => &[],
@@ -141,6 +145,7 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
     let holder = |tenant, grants: Value| issue(&admin, tenant, json!({"grants": grants}));
     let elsewhere = holder("victim", json!([grant("unrelated*", &ACTIONS)]));
     let single = ACTIONS.map(|action| (action, holder("victim", json!([grant("*", &[action])]))));
+    let narrow = holder("victim", json!([{"topics": "*", "subscriptions": "unrelated*", "actions": ACTIONS[1..]}]));
     let monitor = issue(&admin, "default", json!({"monitor": true, "grants": [everything()]}));
     let (wrong, before) = (wrong_tokens(&admin, &victim), holdings(&victim));
 
@@ -166,6 +171,8 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
             assert_eq!(send(&monitor).status, if rule == "monitor" { 200 } else { 403 }, "{name}");
         } else {
             expect("a grant on other topics", send(&elsewhere), if rule == "admitted" { &[200, 404] } else { &[403] });
+            let is_seen = rule == "admitted" || ["getTopic", "getAgent", "listSubscriptions"].contains(&name.as_str());
+            assert_eq!(send(&narrow).status, if is_seen { 200 } else { 403 }, "{name}, with other subscriptions");
             for (action, holder) in single.iter().filter(|_| rule != "admitted") {
                 match operation.actions().contains(action) {
                     // It is let in, and then finds no such thing or makes one.

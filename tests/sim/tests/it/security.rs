@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_core::{Action, Code, Context, Credentials, Engine, Problem};
-use weirline_record::{BatchBuilder, PartitionId, ProducerId};
+use weirline_core::{AUDIT_TOPIC, Action, Code, Context, Credentials, Engine, Problem};
+use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 
 use crate::support::event;
@@ -88,6 +88,66 @@ fn revoked_token_is_refused_by_every_core_when_the_answer_comes() {
     });
     for check in checks.collect::<Vec<_>>() {
         assert_eq!(world.finish(check).unwrap().unwrap_err().code, Code::Unauthenticated);
+    }
+}
+
+#[test]
+fn node_that_is_cut_off_admits_a_revoked_token_only_within_the_bound_and_recovers() {
+    let (world, kept) = world_with(json!({}));
+    let ((id, revoked), (leader, follower)) = (issue(&world, 1), leader_and_follower(&world));
+    let admits = |token| as_holder(&world, (follower, 1), token, async |_, caller| Ok(caller));
+    let caller = admits(&revoked).unwrap();
+    let stream = world.spawn_on(follower, 1, async move |engine, _| engine.withdrawn(&caller).await);
+    world.run_for(Duration::from_secs(100));
+    let (caller, cut_at) = (admits(&revoked).unwrap(), world.now());
+    world.cluster().split(&[follower]);
+    world.call(leader, 0, async move |engine, operator| engine.revoke_token(&operator, "acme", &id).await).unwrap();
+
+    world.run_for(cut_at + Duration::from_secs(50) - world.now());
+    admits(&kept).unwrap();
+    world.run_for(cut_at + Duration::from_secs(60) - world.now());
+    let refusal = world.call(follower, 1, async move |engine, _| engine.permit(&caller, weirline_core::Rule::Admitted));
+    for problem in [refusal.unwrap_err(), admits(&revoked).unwrap_err(), world.finish(stream).unwrap()] {
+        assert!(problem.code == Code::Unavailable && problem.detail.contains("auth.max_stale_ms"), "{problem}");
+    }
+
+    world.cluster().heal();
+    world.wait_until_ready();
+    admits(&kept).unwrap();
+    assert_eq!(admits(&revoked).unwrap_err().code, Code::Unauthenticated);
+}
+
+#[test]
+fn crash_at_any_step_of_a_change_leaves_it_with_exactly_one_audit_record_or_unmade() {
+    for nodes in [1, 3] {
+        let world = World::builder(1).nodes(nodes).settings(|settings| settings.audit.enabled = Some(true)).start();
+        let mut made_unanswered = 0;
+        for round in 0.. {
+            let name = format!("tenant-{round}");
+            let asked = name.clone();
+            let change = world.spawn_on(nodes, 0, async move |engine, operator| {
+                engine.put_tenant(&operator, &asked, Default::default()).await
+            });
+            let last_step = world.steps() + round * u64::from(nodes * nodes);
+            world.wait_for("the step", || world.steps() >= last_step);
+            world.nodes().iter().for_each(|node| node.crash());
+            let answered = world.finish(change).is_some();
+            world.nodes().iter().for_each(|node| node.start());
+            world.wait_until_ready();
+            world.run_for(Duration::from_secs(4));
+
+            let (made, records) = world.call(1, 0, async move |engine, operator| {
+                let page = engine.browse(&operator, AUDIT_TOPIC, PartitionId(0), Offset(0), usize::MAX).await.unwrap();
+                let records = page.events.iter().filter(|(_, event)| event.view().text("subject") == Some(&name));
+                (engine.tenant(&operator, &name).await.is_ok(), records.count())
+            });
+            assert_eq!(records, usize::from(made), "round {round} with {nodes} nodes");
+            made_unanswered += u32::from(made && !answered);
+            if answered {
+                break;
+            }
+        }
+        assert!(made_unanswered > 0);
     }
 }
 
