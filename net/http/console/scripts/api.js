@@ -1,6 +1,7 @@
 // Calls the node's public API. The token stays in this tab's session storage, and goes to this origin alone.
 
 const TOKEN_KEY = "weirline.token";
+const TENANT_KEY = "weirline.tenant";
 const LIMIT_MS = 30_000;
 /** A browser opens six connections to a host. Two are left for whatever the user does meanwhile. */
 const AT_ONCE = 4;
@@ -27,9 +28,12 @@ const refused = new Set();
 
 export const token = {
   get: () => sessionStorage.getItem(TOKEN_KEY),
-  set(/** @type {string} */ value) {
+  /** The tenant that the admin token acts in, or "" for the token's own. */
+  tenant: () => (token.get() && sessionStorage.getItem(TENANT_KEY)) || "",
+  set(/** @type {string} */ value, /** @type {string} */ tenant) {
     refused.clear();
     sessionStorage.setItem(TOKEN_KEY, value);
+    sessionStorage.setItem(TENANT_KEY, tenant);
   },
   clear: () => sessionStorage.removeItem(TOKEN_KEY),
 };
@@ -68,7 +72,9 @@ function parse(text) {
  * @returns {Promise<any>}
  */
 async function call(path, options) {
-  const headers = token.get() ? { authorization: `Bearer ${token.get()}` } : undefined;
+  /** @type {Record<string, string>} */
+  const headers = token.get() ? { authorization: `Bearer ${token.get()}` } : {};
+  if (token.tenant()) headers["weirline-tenant"] = encodeURIComponent(token.tenant());
   let response, text;
   try {
     response = await fetch(path, { ...options, headers, cache: "no-store", signal: AbortSignal.timeout(LIMIT_MS) });

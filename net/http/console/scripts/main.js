@@ -34,6 +34,7 @@ function leave() {
   visit = new AbortController();
   main.replaceChildren();
   fixed("#sign-out").hidden = !token.get();
+  fixed("#sign-out").textContent = token.tenant() ? `Sign out of ${token.tenant()}` : "Sign out";
 }
 
 /** @param {string} text */
@@ -70,6 +71,11 @@ function askForToken() {
     autocomplete: "off",
     required: true,
   });
+  const tenant = html("input", {
+    "aria-label": "Tenant",
+    placeholder: "Tenant for the admin token to act in (optional)",
+    autocomplete: "off",
+  });
   const trouble = html(
     "div",
     { class: "stack", role: "alert" },
@@ -77,7 +83,7 @@ function askForToken() {
   );
   const submit = async (/** @type {Event} */ event) => {
     event.preventDefault();
-    token.set(field.value.trim());
+    token.set(field.value.trim(), tenant.value.trim());
     try {
       if (!/^[!-~]+$/.test(field.value.trim())) throw new Error("A token has only printable ASCII characters.");
       await get("/v1/cluster");
@@ -100,6 +106,7 @@ function askForToken() {
       html("p", { class: "faint" }, advice),
       trouble,
       field,
+      tenant,
       button,
     ),
   );
