@@ -42,6 +42,7 @@ const CASES = {
   WeirlineQuotaRefusals: [["weirline_quota_refusals_total", RISING, ONE]],
   WeirlineCertificateExpiring: [["weirline_certificate_expiry_timestamp_seconds", "1e6x70", "2e6x70"]],
   WeirlineCredentialReloadFailed: [["weirline_reload_failures_total", RISING, ONE]],
+  WeirlineAuditTrailBehind: [["weirline_audit_backlog", ONE, "0x60 1x9"]],
   WeirlineAuditRecordsDropped: [["weirline_audit_dropped_total", RISING, ONE]],
 };
 

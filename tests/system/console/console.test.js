@@ -318,3 +318,13 @@ chapter("a token sees what it may consume and no more, until it is revoked", asy
   await call("DELETE", `/v1/tenants/default/tokens/${id}`);
   await see("The token is no longer valid.");
 });
+
+chapter("the admin token can sign in to a tenant", async () => {
+  await call("PUT", "/v1/tenants/acme", {});
+  const headers = { authorization: `Bearer ${ADMIN}`, "weirline-tenant": "acme" };
+  assert.equal((await fetch(`${NODES[0]}/v1/topics/invoices`, { method: "PUT", headers, body: "{}" })).status, 201);
+  await page.getByLabel("Tenant").fill("acme");
+  await signIn(ADMIN);
+  await seeRow("1 topic", "invoices");
+  await press("Sign out of acme");
+});

@@ -163,10 +163,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not use a changed certificate or key file"
           description: "It goes on with the old one. Its log says what is wrong with the new."
+      - alert: WeirlineAuditTrailBehind
+        expr: max without (instance) (min_over_time(weirline_audit_backlog[5m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Records of changes wait for the audit trail"
+          description: "Its topic has no majority or no room. None is lost, but changes are refused once 16 MiB wait."
       - alert: WeirlineAuditRecordsDropped
         expr: increase(weirline_audit_dropped_total[15m]) > 0
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} dropped records of the audit trail"
+          summary: "{{ $labels.instance }} dropped records of denials"
           description: "They came faster than the trail could be written."

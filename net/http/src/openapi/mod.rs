@@ -64,7 +64,8 @@ fn operation(route: &Route) -> Value {
     let headers = EVENT_HEADERS.into_iter().filter(|_| route.request == Content::Events);
     let handshake = (route.method == "OPTIONS").then_some("WebHook-Request-Origin");
     let tenant = matches!(route.access, Access::Admitted | Access::Granted(_)).then_some(crate::client::TENANT_HEADER);
-    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake).chain(tenant);
+    let parameters =
+        route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake).chain(tenant);
     let (security, description) = match route.access {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
