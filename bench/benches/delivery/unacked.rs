@@ -71,7 +71,8 @@ pub fn measure(acked: u64) -> Cost {
             dispatcher.settle(&run.range, &Settlement::Ack, now);
         }
         let writes = dispatcher.take_writes(now);
-        write_bytes = weirline_meta::Command::Delivery(Command::Write(writes.clone())).encode().len();
+        write_bytes =
+            weirline_meta::Entry::from(weirline_meta::Command::Delivery(Command::Write(writes.clone()))).encode().len();
         state.apply(Command::Write(writes.clone()), &OnePartition);
         writes.iter().for_each(|write| dispatcher.written(write, true));
     }
