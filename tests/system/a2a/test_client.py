@@ -1,6 +1,7 @@
 """The official client's view of an agent on a cluster."""
 
 import asyncio
+import itertools
 import time
 import unittest
 import uuid
@@ -16,6 +17,7 @@ from a2a.types import (
     Message,
     Part,
     Role,
+    SendMessageConfiguration,
     SendMessageRequest,
     SubscribeToTaskRequest,
     TaskPushNotificationConfig,
@@ -23,6 +25,7 @@ from a2a.types import (
 )
 from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
 from cluster import DEADLINE, HTTP_WORKER, NODES, RUST_WORKER, Cluster, end, wait_for
+from google.protobuf.json_format import MessageToDict
 from receiver import Receiver
 
 TOPIC = "/v1/topics/a2a-tasks.counter"
@@ -102,6 +105,27 @@ class OfficialClient(unittest.IsolatedAsyncioTestCase):
                 self.assertIn("503", str(error))
             self.assertLess(time.monotonic(), give_up_at)
             await asyncio.sleep(0.1)
+
+    async def test_another_caller_does_not_find_a_task(self):
+        [sent] = await collect((await self.client(1, streaming=False, polling=True)).send_message(say("1")))
+        other = await self.client(2, self.cluster.token("acme", {"a2a.counter": "publish"}))
+        with self.assertRaises(TaskNotFoundError):
+            await other.cancel_task(CancelTaskRequest(id=sent.task.id))
+        self.assertEqual((await other.list_tasks(ListTasksRequest())).total_size, 0)
+        owner = await self.client(3, self.owner)
+        self.assertEqual((await owner.get_task(GetTaskRequest(id=sent.task.id))).id, sent.task.id)
+
+    def test_every_form_that_protobuf_prints_is_read(self):
+        options = ("use_integers_for_enums", "preserving_proto_field_name", "always_print_fields_with_no_presence")
+        for chosen in itertools.product((False, True), repeat=len(options)):
+            form = dict(zip(options, chosen, strict=True))
+            with self.subTest(**form):
+                request = say("1")
+                request.configuration.CopyFrom(SendMessageConfiguration(return_immediately=True, history_length=1))
+                task = self.rpc("SendMessage", MessageToDict(request, **form))["result"]["task"]
+                self.assertEqual(task["history"][0]["role"], "ROLE_USER")
+                listing = ListTasksRequest(context_id=task["contextId"], status=TaskState.TASK_STATE_SUBMITTED)
+                self.assertEqual(self.rpc("ListTasks", MessageToDict(listing, **form))["result"]["totalSize"], 1)
 
     async def test_a_task_runs_to_completion_and_any_node_shows_it(self):
         self.worker(2)

@@ -30,9 +30,11 @@ pub(super) async fn claim(
     request: EventRef<'_>,
     (requests, replies): (&Topic, &Topic),
 ) -> Result<(), Problem> {
-    let asker = serde_json::json!([context.principal().to_string(), request.source(), requests.id]).to_string();
+    let asker = serde_json::json!([context.principal().to_string(), request.source(), requests.name]).to_string();
     let asker = digest(&SHA256, asker.as_bytes());
-    let (source, id) = (format!("/{}", replies.id), hex::encode(digest(&SHA256, request.id().as_bytes())));
+    // By name, as `replyto` is: a late reply also finds a topic that was deleted and made again.
+    let source = format!("/{}/{}", replies.tenant, replies.name);
+    let id = hex::encode(digest(&SHA256, request.id().as_bytes()));
     let claim = EventBuilder::new(&id, &source, "claim").data(Data::Bytes(asker.as_ref())).build(&Limits::FORMAT)?;
     let mut batch = BatchBuilder::new();
     batch.push(claim.view());

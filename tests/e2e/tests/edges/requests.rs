@@ -112,6 +112,8 @@ fn id_belongs_to_one_principal_and_one_topic_of_requests_for_each_reply_topic() 
     ask(&bob, &with(event(1, "k"), "tenantid", "other"), 1).expect(403);
     ask(&ann, &event(1, "k"), 1).expect(504);
     ask(&bob, &event(1, "k"), 1).expect(409);
+    admin.delete("/v1/topics/orders.replies").expect(204);
+    ask(&bob, &event(1, "k"), 1).expect(409);
     let elsewhere = with(event(1, "k"), "replyto", "inbox");
     ask(&bob, &elsewhere, 1).expect(504);
     let headers = [("content-type", "application/cloudevents+json")];

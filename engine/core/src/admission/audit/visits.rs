@@ -11,8 +11,9 @@ use weirline_record::TenantId;
 use crate::admission::context::Caller;
 use crate::{Context, Engine, Problem};
 
-/// One record stands for the like requests that reach a core within this time.
-const PERIOD: Duration = Duration::from_secs(60);
+/// One record stands for the like requests that reach a core within this time. Otherwise a console that is left open
+/// would push the changes out of the trail.
+const PERIOD: Duration = Duration::from_secs(600);
 /// At the limit a core forgets them all, and so records more.
 const REMEMBERED: usize = 1024;
 const PATH_CHARACTERS: usize = 1024;
