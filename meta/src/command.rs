@@ -169,6 +169,8 @@ pub enum Refusal {
     CannotRestore(String),
     #[error("the audit trail cannot be written, and no more changes can wait for it; see `weirline cluster status`")]
     AuditBehind,
+    #[error(transparent)]
+    Descriptors(crate::DescriptorShortage),
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

@@ -9,6 +9,7 @@ pub mod audit;
 mod codec;
 mod command;
 pub mod delivery;
+mod descriptors;
 mod grants;
 mod members;
 mod partition;
@@ -24,6 +25,7 @@ mod versions;
 
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Entry, Outcome, Refusal};
+pub use descriptors::DescriptorShortage;
 pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};
@@ -31,5 +33,7 @@ pub use quotas::{Exceeded, Quota};
 pub use restore::{Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Proof, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
-pub use topics::{DEAD_LETTERS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics};
+pub use topics::{
+    DEAD_LETTERS, DEFAULT_REPLICAS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics,
+};
 pub use versions::Versions;

@@ -72,6 +72,9 @@ pub struct Profile {
     pub certificate_sha256: String,
     pub version: String,
     pub format_versions: Versions,
+    /// How many files and sockets its process may have open, if there is a limit.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub descriptors: Option<u64>,
 }
 
 /// What the operator wants of a node.
@@ -154,6 +157,7 @@ impl State {
         if lost_partitions {
             self.topics.replace_replicas_of(node);
         }
+        self.topics.grow_defaults(self.members.len());
         Ok(Outcome::Joined { incarnation })
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId};
 
-use crate::{Partition, SYSTEM_TENANT, Standing, State, Topic};
+use crate::{Member, Partition, SYSTEM_TENANT, Standing, State, Topic};
 
 /// How many partitions may be copying data at once, so that a move leaves room for producers.
 const MOVES_AT_ONCE: usize = 16;
@@ -18,6 +18,8 @@ struct Load {
     held: usize,
     led: usize,
     up: bool,
+    /// As many as its descriptors are enough for, beside the internal topics.
+    most: usize,
 }
 
 /// An internal topic carries little, so it does not stand in for a share of users' partitions.
@@ -31,7 +33,12 @@ struct Loads(BTreeMap<NodeId, Load>);
 impl Loads {
     fn of(state: &State) -> Loads {
         let active = state.members.values().filter(|member| member.standing == Standing::Active);
-        let mut loads = Loads(active.map(|m| (m.id, Load { up: m.session.is_some(), ..Load::default() })).collect());
+        let internal: usize = state.topics.of_tenant(SYSTEM_TENANT).map(|topic| topic.partitions.len()).sum();
+        let load = |member: &Member| {
+            let most = usize::try_from(member.profile.most_replicas()).unwrap_or(usize::MAX).saturating_sub(internal);
+            (member.id, Load { up: member.session.is_some(), most, ..Load::default() })
+        };
+        let mut loads = Loads(active.map(load).collect());
         state.topics.partitions().for_each(|(_, topic, partition)| loads.count(&partition.nodes(), weight(topic)));
         loads
     }
@@ -53,7 +60,8 @@ impl Loads {
 
     /// A node that is up and could take one more replica beside `nodes`.
     fn spare(&self, nodes: &[NodeId]) -> Option<(NodeId, Load)> {
-        self.least(nodes, |load| load.held).filter(|(_, load)| load.up)
+        self.least(nodes, |load| (load.held >= load.most, load.held))
+            .filter(|(_, load)| load.up && load.held < load.most)
     }
 }
 

@@ -72,6 +72,7 @@ impl State {
         if !topics.iter().flat_map(|(_, placement)| placement).all(|nodes| self.can_hold(nodes)) {
             return Err(Refusal::Outdated);
         }
+        self.check_descriptors(topics.iter().flat_map(|(_, placement)| placement))?;
         for id in self.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
             self.delete_topic(id)?;
         }

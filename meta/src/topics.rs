@@ -14,6 +14,7 @@ pub const SYSTEM_TENANT: TenantId = TenantId(0);
 pub const DEFAULT_TENANT: TenantId = TenantId(1);
 /// The internal topic, of one partition, that holds the events of dead letters.
 pub const DEAD_LETTERS: TopicId = TopicId(1);
+pub const DEFAULT_REPLICAS: u32 = 3;
 
 /// What a topic does at `retention_bytes` when its oldest events are not settled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,17 +36,21 @@ pub struct TopicSettings {
     /// 0 is off.
     pub dedup_window_ms: u64,
     pub required_attributes: Vec<String>,
+    /// Nobody chose `replicas`, and it is below the default only for want of nodes.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub awaits_nodes: bool,
 }
 
 impl Default for TopicSettings {
     fn default() -> TopicSettings {
         TopicSettings {
-            replicas: 3,
+            replicas: DEFAULT_REPLICAS,
             retention_ms: Some(7 * 24 * 60 * 60 * 1000),
             retention_bytes: None,
             on_full: OnFull::Reject,
             dedup_window_ms: 0,
             required_attributes: Vec::new(),
+            awaits_nodes: false,
         }
     }
 }
@@ -60,6 +65,8 @@ pub struct TopicChange {
     pub on_full: Option<OnFull>,
     pub dedup_window_ms: Option<u64>,
     pub required_attributes: Option<Vec<String>>,
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub awaits_nodes: bool,
 }
 
 impl TopicSettings {
@@ -71,6 +78,7 @@ impl TopicSettings {
             on_full: change.on_full.unwrap_or(self.on_full),
             dedup_window_ms: change.dedup_window_ms.unwrap_or(self.dedup_window_ms),
             required_attributes: change.required_attributes.unwrap_or_else(|| self.required_attributes.clone()),
+            awaits_nodes: change.awaits_nodes || (self.awaits_nodes && change.replicas.is_none()),
         }
     }
 }
@@ -162,6 +170,15 @@ impl Topics {
         Rc::make_mut(self.by_id.get_mut(&group.topic)?).partitions.get_mut(group.partition.0 as usize)
     }
 
+    /// Gives the default number of replicas to the topics that were made before there were enough `nodes` for it.
+    pub(crate) fn grow_defaults(&mut self, nodes: usize) {
+        let enough = nodes >= DEFAULT_REPLICAS as usize;
+        for topic in self.by_id.values_mut().filter(|topic| enough && topic.settings.awaits_nodes) {
+            let settings = &mut Rc::make_mut(topic).settings;
+            (settings.replicas, settings.awaits_nodes) = (DEFAULT_REPLICAS, false);
+        }
+    }
+
     pub(crate) fn replace_replicas_of(&mut self, node: NodeId) {
         let partitions = self.by_id.values_mut().flat_map(|topic| &mut Rc::make_mut(topic).partitions);
         for partition in partitions.filter(|partition| partition.replica_on(node).is_some()) {
@@ -188,6 +205,9 @@ impl State {
             return Err(Refusal::Restoring);
         }
         if let Some(id) = self.topics.named(tenant, &name).map(|topic| topic.id) {
+            if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
+                self.check_descriptors_for_more(&self.topics.by_id[&id], replicas)?;
+            }
             let topic = Rc::make_mut(self.topics.by_id.get_mut(&id).expect("a name has its topic"));
             if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
                 return Err(Refusal::PartitionsFixed(topic.partition_count()));
@@ -199,6 +219,9 @@ impl State {
             return Err(Refusal::Outdated);
         }
         self.check_new_topic(tenant, placement.len())?;
+        if tenant != SYSTEM_TENANT {
+            self.check_descriptors(placement.iter())?;
+        }
         self.topics.last_id.0 += 1;
         let id = self.topics.last_id;
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);

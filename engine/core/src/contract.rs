@@ -9,9 +9,10 @@ use crate::shard::Shard;
 /// Each setting that is in force and rests on a capability, with the value that turns it off.
 fn needs(settings: &Settings) -> impl Iterator<Item = (&'static str, &'static str, Capabilities)> {
     let (storage, none) = (&settings.storage, Capabilities::NONE);
+    let durable = Capabilities { durable: true, ..none };
     let reserve = Capabilities { allocates: true, reports_free_space: true, ..none };
     [
-        (storage.require_durable, "storage.require_durable", "false", Capabilities { durable: true, ..none }),
+        (storage.require_durable == Some(true), "storage.require_durable", "false", durable),
         // Through a cache, a scrub would check the memory and not the disk.
         (storage.scrub_bytes_per_s > 0, "storage.scrub_bytes_per_s", "0", Capabilities { direct: true, ..none }),
         (settings.hub.reserve_bytes > 0, "replication.reserve_bytes", "0", reserve),

@@ -13,6 +13,8 @@ use weirline_replica::HubSettings;
 pub struct Settings {
     pub node: NodeId,
     pub cores: u16,
+    /// How many files and sockets the process may have open, if there is a limit.
+    pub descriptors: Option<u64>,
     /// One for each device. The first also holds the node's identity and the metadata log.
     pub data_dirs: Vec<PathBuf>,
     pub advertised: Advertised,
@@ -67,8 +69,9 @@ pub struct StorageSettings {
     pub producers: usize,
     /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
     pub scrub_bytes_per_s: usize,
-    /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning.
-    pub require_durable: bool,
+    /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning. The node's wiring
+    /// decides if the file does not.
+    pub require_durable: Option<bool>,
 }
 
 impl Default for StorageSettings {
@@ -79,7 +82,7 @@ impl Default for StorageSettings {
             dedup_events: 100_000,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
-            require_durable: false,
+            require_durable: None,
         }
     }
 }
@@ -127,6 +130,7 @@ impl Settings {
         Settings {
             node,
             cores: 1,
+            descriptors: None,
             data_dirs: vec![data_dir],
             advertised: Advertised::default(),
             format_versions: Versions::THIS_BUILD,
@@ -186,6 +190,7 @@ impl Settings {
     pub(crate) fn profile(&self) -> Profile {
         let Advertised { http, https, quic, peer, certificate_sha256 } = self.advertised.clone();
         let (version, format_versions) = (env!("CARGO_PKG_VERSION").into(), self.format_versions);
-        Profile { http, https, quic, peer, cores: self.cores, certificate_sha256, version, format_versions }
+        let Settings { cores, descriptors, .. } = *self;
+        Profile { http, https, quic, peer, cores, certificate_sha256, version, format_versions, descriptors }
     }
 }

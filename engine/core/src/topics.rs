@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Deserializer, Serialize};
-use weirline_meta::{Command, OnFull, Outcome, Topic, TopicChange, placement};
+use weirline_meta::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
 use crate::agents::name_of;
@@ -14,7 +14,6 @@ use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
 
 const DEFAULT_PARTITIONS: u32 = 8;
-const DEFAULT_REPLICAS: u32 = 3;
 /// How long a description waits for a partition's leader before it shows the partition without offsets.
 const DESCRIBE_LIMIT: Duration = Duration::from_secs(1);
 /// How long a PUT waits for a new topic's leaders while none more comes.
@@ -69,6 +68,9 @@ pub struct PartitionState {
     pub start_offset: Option<Offset>,
     pub end_offset: Option<Offset>,
     pub stored_bytes: Option<u64>,
+    /// It refuses publishes for want of space: in the topic, its tenant's quota or on its disk.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub full: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub problem: Option<String>,
 }
@@ -135,6 +137,7 @@ impl Shard {
             on_full,
             dedup_window_ms,
             required_attributes,
+            awaits_nodes: false,
         })
     }
 
@@ -149,6 +152,7 @@ impl Shard {
     }
 
     async fn view(self: &Rc<Self>, topic: &Topic) -> TopicView {
+        let over_quota = self.spent_storage_quota(topic.tenant).is_some();
         let describe = |(group, partition): (_, &weirline_meta::Partition)| {
             let replicas = partition.nodes();
             async move {
@@ -162,6 +166,7 @@ impl Shard {
                     start_offset: known.map(|state| state.start_offset),
                     end_offset: known.map(|state| state.end_offset),
                     stored_bytes: known.map(|state| state.stored_bytes),
+                    full: over_quota || known.is_some_and(|state| state.full),
                     problem: state.err().map(|problem| problem.detail),
                 }
             }
@@ -202,7 +207,9 @@ impl Engine {
         let placement = placement::for_new_topic(&shard.state(), partitions, replicas);
         if existing.is_none() {
             // A node that is being removed takes no replica, but the one that replaces it will.
-            change.replicas = Some(replicas.min(shard.state().members.len() as u32));
+            let nodes = shard.state().members.len() as u32;
+            change.awaits_nodes = change.replicas.is_none() && nodes < replicas;
+            change.replicas = Some(replicas.min(nodes));
         }
         let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
         let record = shard.record_of(context, "topic.updated", name, serde_json::json!({}));

@@ -14,6 +14,12 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
     Ok((0..libc::CPU_SETSIZE as usize).filter(|&cpu| unsafe { libc::CPU_ISSET(cpu, &set) }).collect())
 }
 
+/// How many whole CPUs the process can keep busy: as many as it may run on, or fewer under a cgroup's CPU quota, but at
+/// least one. The calling thread must not be pinned.
+pub fn usable_cpu_count() -> io::Result<usize> {
+    std::thread::available_parallelism().map(usize::from)
+}
+
 /// Keeps the calling thread on `cpus`.
 pub fn pin_thread(cpus: &[usize]) -> io::Result<()> {
     let mut set = empty_set();

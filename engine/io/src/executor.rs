@@ -38,22 +38,23 @@ thread_local! {
     static QUEUES: Cell<Option<Queues>> = const { Cell::new(None) };
 }
 
-/// Starts a thread that is pinned to `cpu` and runs `main` as a core. It ends when `main` does.
+/// Starts a thread that is pinned to `cpu`, if one is given, and runs `main` as a core. It ends when `main` does.
 ///
 /// A panic in any of its tasks stops the whole process with status 1: a node that lacks a core would hold
 /// partitions that nobody serves.
 pub fn spawn_core<F>(
     name: String,
-    cpu: usize,
+    cpu: impl Into<Option<usize>>,
     main: impl FnOnce() -> F + Send + 'static,
 ) -> io::Result<JoinHandle<F::Output>>
 where
     F: Future + 'static,
     F::Output: Send + 'static,
 {
-    let (report, started) = std::sync::mpsc::channel();
+    let (cpu, (report, started)) = (cpu.into(), std::sync::mpsc::channel());
     let thread = std::thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(move || {
-        let executor = match new_executor().and_then(|executor| cpus::pin_thread(&[cpu]).map(|()| executor)) {
+        let pin = || cpu.map_or(Ok(()), |cpu| cpus::pin_thread(&[cpu]));
+        let executor = match new_executor().and_then(|executor| pin().map(|()| executor)) {
             Ok(executor) => executor,
             Err(error) => {
                 let _ = report.send(Err(error));

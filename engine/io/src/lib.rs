@@ -17,7 +17,7 @@ mod timer;
 mod watchdog;
 
 pub use blocking::off_core;
-pub use cpus::{allowed_cpus, pin_thread};
+pub use cpus::{allowed_cpus, pin_thread, usable_cpu_count};
 pub use disk::RealDisk;
 pub use executor::{EXECUTOR_LOG_FILTER, block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
 pub use mailbox::{Inbox, Mailbox, mailbox};

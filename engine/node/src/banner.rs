@@ -5,7 +5,7 @@ use std::path::Path;
 
 use weirline_core::Settings;
 
-pub(crate) fn log_start(settings: &Settings, cpus: &[usize]) {
+pub(crate) fn log_start(settings: &Settings, cpus: Option<&[usize]>) {
     let told = &settings.advertised;
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
@@ -13,7 +13,8 @@ pub(crate) fn log_start(settings: &Settings, cpus: &[usize]) {
         http = told.http,
         quic = told.quic,
         peer = settings.cluster.as_ref().map(|_| told.peer.as_str()),
-        ?cpus,
+        cores = settings.cores,
+        cpus = cpus.map(tracing::field::debug),
         data = ?settings.data_dirs,
         "starting"
     );

@@ -70,9 +70,10 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
     let locks = data_dirs.iter().map(|path| DirectoryLock::acquire(path)).collect::<Result<_, _>>()?;
     let credentials = configured.map_or_else(|| Credentials::self_signed(&data_dirs[0]), Ok)?;
     let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
-    let settings = Arc::new(Settings { advertised, ..config.engine.clone() });
+    let (_, descriptors) = weirline_io::probe::hard_limits();
+    let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), ..config.engine.clone() });
     let watcher = Watcher::start(&config, &credentials, &settings.advertised)?;
-    banner::log_start(&settings, &config.cpus);
+    banner::log_start(&settings, config.pinned.then_some(&config.cpus));
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
     let pulses = Pulses::new(sockets.len());
@@ -82,7 +83,7 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
     for (index, (sockets, jobs)) in sockets.into_iter().zip(inboxes).enumerate() {
         let (sender, orders) = mailbox();
         let core = Core { id: CoreId(index as u16), shared: shared.clone(), sockets, jobs, orders };
-        spawn_core(format!("core-{index}"), shared.config.cpus[index], || core.run())
+        spawn_core(format!("core-{index}"), shared.config.pinned.then(|| shared.config.cpus[index]), || core.run())
             .map_err(NodeError::system("start a core"))?;
         all_orders.push(sender);
     }

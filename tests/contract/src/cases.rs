@@ -212,7 +212,11 @@ pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEn
     type Tune = fn(&mut Settings);
     let all = Capabilities::ALL;
     let cases: [(Capabilities, Tune, &str); 5] = [
-        (Capabilities { durable: false, ..all }, |it| it.storage.require_durable = true, "storage.require_durable"),
+        (
+            Capabilities { durable: false, ..all },
+            |it| it.storage.require_durable = Some(true),
+            "storage.require_durable",
+        ),
         (Capabilities { direct: false, ..all }, |_| {}, "storage.scrub_bytes_per_s"),
         (Capabilities { allocates: false, ..all }, |_| {}, "replication.reserve_bytes"),
         (Capabilities { reports_free_space: false, ..all }, |_| {}, "replication.reserve_bytes"),

@@ -27,6 +27,7 @@ const CASES = {
   WeirlineFollowersBehind: [["weirline_lagging_partitions", ONE, "0x60 1x9"]],
   WeirlineReplicaFenced: [["weirline_fenced_replicas", ONE, ZERO]],
   WeirlineDiskFull: [["weirline_disk_full_replicas", ONE, ZERO]],
+  WeirlineTopicFull: [["weirline_topic_full_partitions", ONE, ZERO]],
   WeirlineDiskFilling: [["weirline_disk_free_bytes", "200e9-1e9x70", "200e9-1e6x70"]],
   WeirlinePublishSlow: slow("weirline_publish_seconds", "0.5"),
   WeirlineSyncSlow: slow("weirline_sync_seconds", "0.25"),

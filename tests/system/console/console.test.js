@@ -328,3 +328,23 @@ chapter("the admin token can sign in to a tenant", async () => {
   await seeRow("1 topic", "invoices");
   await press("Sign out of acme");
 });
+
+chapter("without a majority nothing is called healthy or empty, and without the node nothing is claimed", async () => {
+  const { token } = await call("POST", "/v1/tenants/default/tokens", {
+    grants: [{ topics: "payments", actions: ["consume"] }],
+  });
+  await page.getByLabel("Tenant").fill("");
+  await signIn(token);
+  await follow("Overview");
+  await see("Degraded");
+  cluster.kill(2);
+  await see("In trouble Node 1 cannot reach a metadata leader.");
+  await seeRow("Nodes", "2", "unknown");
+  await follow("Topics");
+  await seeRow("1 topic", "payments", "1 without a leader", "1", "–", "–");
+  await follow("Overview");
+  await see("In trouble");
+  cluster.kill(1);
+  await see("Cannot load");
+  await page.getByText("In trouble").waitFor({ state: "detached" });
+});

@@ -60,6 +60,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses events for lack of space"
           description: "Add space, shorten a topic's retention, or let a stalled subscriber catch up."
+      - alert: WeirlineTopicFull
+        expr: sum without (instance) (weirline_topic_full_partitions) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Topic {{ $labels.topic }} of tenant {{ $labels.tenant }} refuses events at its retention_bytes"
+          description: "`weirline cluster status` names the subscriptions that hold the space."
       - alert: WeirlineDiskFilling
         expr: weirline_disk_free_bytes < 2 * 2 ^ 30 or predict_linear(weirline_disk_free_bytes[1h], 4 * 3600) < 0
         for: 15m

@@ -64,8 +64,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             output::print(&if connection.json { status.to_string() } else { describe(&status) })
         }
         Action::Wait { timeout } => {
-            let answer =
-                await_health(&admin, timeout, "the cluster is not healthy", |health| Ok(health["healthy"] == true))?;
+            // A full topic or disk is no reason to keep a node from stopping.
+            let is_in_sync = |health: &Value| Ok(health["healthy"] == true || health["in_sync"] == true);
+            let answer = await_health(&admin, timeout, "the cluster is not healthy", is_in_sync)?;
+            causes(&answer.json()?).iter().for_each(|cause| output::note(&format!("warning: {cause}")));
             admin.print(&answer, |_| "Every node is up, and every replica is caught up".to_owned())
         }
         Action::Drain(departure) => {
@@ -158,7 +160,7 @@ fn gather(admin: &Admin) -> anyhow::Result<Value> {
             node.insert(member.to_owned(), entry[member].clone());
         }
     }
-    for member in ["healthy", "causes"] {
+    for member in ["healthy", "in_sync", "causes"] {
         status[member] = health[member].clone();
     }
     match subscriptions(admin) {
@@ -181,7 +183,9 @@ fn subscriptions(admin: &Admin) -> anyhow::Result<Vec<Value>> {
 }
 
 fn describe(status: &Value) -> String {
-    let partitions = |member: &str| counted(status[member].as_u64().unwrap_or(0), "partition");
+    let known = |value: &Value| if value.is_null() { "unknown".to_owned() } else { cell(value) };
+    let partitions =
+        |member: &str| status[member].as_u64().map_or("unknown".into(), |count| counted(count, "partition"));
     let member = |node: &Value| {
         let members =
             ["id", "state", "http", "quic", "cores", "leaders", "replicas", "leases", "lagging_replicas", "version"];
@@ -197,10 +201,11 @@ fn describe(status: &Value) -> String {
         output::properties([
             ("Cluster", cell(&status["name"])),
             ("Topology", cell(&status["topology"])),
-            ("Healthy", cell(&status["healthy"])),
-            ("Metadata leader", cell(&status["metadata_leader"])),
+            ("Healthy", known(&status["healthy"])),
+            ("Metadata leader", known(&status["metadata_leader"])),
             ("Under-replicated", partitions("under_replicated_partitions")),
             ("Moving", partitions("moving_partitions")),
+            ("Full", partitions("full_partitions")),
         ]),
         output::table(
             ["id", "state", "http", "quic", "cores", "leaders", "replicas", "leases", "lagging", "version"],

@@ -25,7 +25,7 @@ pub struct Arguments {
     /// The host that clients and other nodes are told; needed when listening on 0.0.0.0
     #[arg(long, value_name = "HOST")]
     advertise: Option<String>,
-    /// How many cores to run [default: every CPU that the process may use]
+    /// How many cores to run [default: every CPU that the process may use, up to its cgroup's CPU quota]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     cores: Option<u16>,
     /// Listen outside the loopback range even without TLS and authentication

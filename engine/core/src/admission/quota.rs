@@ -171,11 +171,15 @@ impl Shard {
 
     pub(crate) fn check_stored_bytes(&self, context: &Context) -> Result<(), Problem> {
         let (tenant, quota) = (context.tenant(), Quota::StoredBytes);
-        let limit = self.state().tenants.limit(tenant, quota);
-        match limit.filter(|&limit| self.stored_bytes_of(tenant) >= limit) {
+        match self.spent_storage_quota(tenant) {
             Some(limit) => Err(self.exceeded(Exceeded { tenant, quota, limit })),
             None => Ok(()),
         }
+    }
+
+    /// The tenant's quota of stored bytes, if it has reached it.
+    pub(crate) fn spent_storage_quota(&self, tenant: TenantId) -> Option<u64> {
+        self.state().tenants.limit(tenant, Quota::StoredBytes).filter(|&limit| self.stored_bytes_of(tenant) >= limit)
     }
 
     pub(super) fn stored_bytes_of(&self, tenant: TenantId) -> u64 {

@@ -34,8 +34,8 @@ fn by_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Quota,
 pub struct TenantView {
     pub name: String,
     pub quotas: BTreeMap<Quota, Option<u64>>,
-    /// Of each quota but the rates.
-    pub usage: BTreeMap<Quota, u64>,
+    /// Of each quota but the rates; `None` where it is not known.
+    pub usage: BTreeMap<Quota, Option<u64>>,
 }
 
 impl Shard {
@@ -65,8 +65,15 @@ impl Shard {
     async fn view_tenant(self: &Rc<Self>, tenant: Tenant) -> TenantView {
         let id = tenant.id;
         let connections = self.on_core(FIRST_CORE, move |shard| ready(shard.connections_of(id))).await;
-        let counted = Quota::ALL.into_iter().filter_map(|quota| Some((quota, self.state().counted(id, quota)?)));
-        let measured = [(Quota::Connections, connections), (Quota::StoredBytes, self.stored_bytes_of(id))];
+        let (state, in_touch) = (self.state(), self.session().is_some());
+        let counted = Quota::ALL.into_iter().filter_map(|quota| Some((quota, Some(state.counted(id, quota)?))));
+        // Only its leader counts a partition's bytes.
+        let is_led = |group| self.leader_of(group).is_some_and(|leader| state.is_live(leader));
+        let all_led = in_touch && state.topics.of_tenant(id).flat_map(|topic| topic.groups()).all(is_led);
+        let measured = [
+            (Quota::Connections, in_touch.then_some(connections)),
+            (Quota::StoredBytes, all_led.then(|| self.stored_bytes_of(id))),
+        ];
         TenantView {
             name: tenant.name.to_string(),
             quotas: Quota::ALL.map(|quota| (quota, tenant.quotas.get(&quota).copied())).into(),

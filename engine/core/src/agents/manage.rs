@@ -78,11 +78,11 @@ impl Shard {
         self.state().agents.get(topic.id).map(look).ok_or_else(|| missing(name_of(topic)))
     }
 
-    /// Where an agent has live consumer sessions.
+    /// Where an agent is known to have live consumer sessions. A node that is cut off knows of none.
     pub(super) fn worker_nodes(&self, topic: &Topic) -> Vec<NodeId> {
         let state = self.state();
         let workers = state.delivery.named(topic.id, WORKERS).into_iter().flat_map(|found| found.subscribers.values());
-        let sessions = workers.flat_map(|workers| &workers.sessions);
+        let sessions = workers.filter(|_| self.session().is_some()).flat_map(|workers| &workers.sessions);
         sessions.filter(|(_, now)| **now == Presence::Live).map(|(&node, _)| node).collect()
     }
 

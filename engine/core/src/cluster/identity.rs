@@ -14,6 +14,7 @@ use super::StartError;
 use crate::shard::Shard;
 
 const VERSION: u32 = 1;
+const FILE: &str = "identity";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Identity {
@@ -36,7 +37,7 @@ pub(super) struct Membership {
 }
 
 fn path(shard: &Shard) -> PathBuf {
-    shard.settings.data_dirs[0].join("identity")
+    shard.settings.data_dirs[0].join(FILE)
 }
 
 impl Identity {
@@ -54,6 +55,13 @@ impl Identity {
                 return Err(StartError::storage(&path, cause));
             }
             None => {
+                // Starting as a wiped node would give up every replica that the other directories hold.
+                for other in &shard.settings.data_dirs[1..] {
+                    if shard.disk.list(other).await.is_ok_and(|files| files.iter().any(|file| file.name == FILE)) {
+                        let cause = format!("{} holds the node's identity, so it must come first", other.display());
+                        return Err(StartError::Settings(format!("node.data_dir is out of order: {cause}")));
+                    }
+                }
                 let disk = Disk { partitions: shard.runtime.random(), metadata: shard.runtime.random() };
                 Identity { node, disk, boot: 0, membership: None }
             }

@@ -8,12 +8,14 @@ mod presence;
 mod session;
 mod status;
 mod steward;
+mod survey;
 
-pub(crate) use self::health::Led;
 pub use self::health::{ClusterHealth, NodeHealth};
 pub(crate) use self::join::{Applicant, JoinAnswer};
 pub use self::lifecycle::StartError;
 pub(crate) use self::lifecycle::{run, shut_down};
 pub(crate) use self::presence::Presence;
 pub(crate) use self::session::Renewal;
-pub use self::status::{ClusterStatus, NodeState, NodeStatus};
+pub use self::status::{ClusterStatus, NodeStatus};
+pub(crate) use self::survey::NodeReport;
+pub use self::survey::NodeState;

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use super::session::Watch;
+use super::survey::SharedSurvey;
 use crate::Problem;
 use crate::shard::Shard;
 use crate::signal::Signal;
@@ -32,6 +33,7 @@ pub(crate) struct Presence {
     pub(crate) changed: Signal,
     /// Used by the metadata leader alone.
     pub(super) watch: RefCell<Watch>,
+    pub(super) survey: SharedSurvey,
 }
 
 impl Presence {

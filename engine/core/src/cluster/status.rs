@@ -1,15 +1,18 @@
 //! What an operator sees of the cluster, and asks of its members.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use serde::Serialize;
-use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topology, Versions, placement};
+use weirline_meta::{Command, Member, SYSTEM_TENANT, Standing, Topic, Topology, Versions, placement};
 use weirline_record::NodeId;
 use weirline_replica::GroupId;
 
+use super::survey::{NodeState, Survey};
+use crate::partition::Room;
 use crate::problem::Redirect;
 use crate::shard::Shard;
-use crate::{Code, Context, Engine, Problem, Rule};
+use crate::{Action, Code, Context, Engine, Problem, Rule};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ClusterStatus {
@@ -20,32 +23,15 @@ pub struct ClusterStatus {
     pub format_version: u8,
     /// The node that answered.
     pub node: NodeId,
+    /// `None` unless a majority has just confirmed it.
     pub metadata_leader: Option<NodeId>,
     pub nodes: Vec<NodeStatus>,
-    /// Partitions whose replicas are on their way to other nodes, or about to be.
-    pub moving_partitions: usize,
-    /// Partitions with a replica that is down, still being filled, or missing.
-    pub under_replicated_partitions: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NodeState {
-    Up,
-    Down,
-    Draining,
-    Removing,
-}
-
-impl NodeState {
-    pub(super) fn of(member: &Member) -> NodeState {
-        match (member.standing, member.session) {
-            (Standing::Removing, _) => NodeState::Removing,
-            (_, None) => NodeState::Down,
-            (Standing::Draining, _) => NodeState::Draining,
-            (Standing::Active, _) => NodeState::Up,
-        }
-    }
+    /// Partitions whose replicas are on their way to other nodes, or about to be. Not known without a metadata leader.
+    pub moving_partitions: Option<usize>,
+    /// Partitions with a replica that is not live, still being filled, or missing. Not known without a metadata leader.
+    pub under_replicated_partitions: Option<usize>,
+    /// Partitions that are known to refuse publishes for want of space: in their topic, their quota or on their disk.
+    pub full_partitions: usize,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -61,10 +47,11 @@ pub struct NodeStatus {
     pub version: String,
     pub format_versions: Versions,
     pub state: NodeState,
-    /// Whether its session is being renewed, whatever its state.
+    /// It has just answered, and no majority has declared it down.
     pub live: bool,
-    /// The partitions of users' topics that it leads, and that it holds.
-    pub leaders: usize,
+    /// The partitions of users' topics that it leads, if that is known.
+    pub leaders: Option<usize>,
+    /// Those that it holds.
     pub replicas: usize,
 }
 
@@ -80,9 +67,13 @@ impl Shard {
         problem.redirect = Some(Box::new(Redirect { node, url }));
         problem
     }
+}
 
-    fn cluster_status(&self) -> Result<ClusterStatus, Problem> {
-        let state = self.state();
+impl ClusterStatus {
+    /// The counts cover the topics that the caller may see.
+    async fn of(shard: &Rc<Shard>, context: &Context) -> Result<ClusterStatus, Problem> {
+        let survey: Rc<Survey> = shard.presence.survey.join(shard).await;
+        let state = shard.state();
         let cluster = state.cluster.as_ref().ok_or_else(|| Problem::unavailable("the node is still starting"))?;
         let describe = |member: &Member| NodeStatus {
             id: member.id,
@@ -93,24 +84,31 @@ impl Shard {
             certificate_sha256: member.profile.certificate_sha256.clone(),
             version: member.profile.version.clone(),
             format_versions: member.profile.format_versions,
-            state: NodeState::of(member),
-            live: member.session.is_some(),
-            leaders: 0,
+            state: survey.state_of(member),
+            live: survey.is_live(member),
+            leaders: survey.accounts_for(member).then_some(0),
             replicas: 0,
         };
         let mut nodes: BTreeMap<NodeId, NodeStatus> = state.members.values().map(|m| (m.id, describe(m))).collect();
+        let is_seen = |topic: &Topic| {
+            context.is_monitor() || (topic.tenant == context.tenant() && context.may(Action::Describe, &topic.name))
+        };
         // Counted at once, or a drain would look finished until the metadata leader takes its first step.
         let due: BTreeSet<GroupId> = placement::moves(&state).into_iter().map(|(group, ..)| group).collect();
-        let (mut moving_partitions, mut under_replicated_partitions) = (0, 0);
-        for (group, topic, partition) in state.topics.partitions() {
+        let (mut moving, mut under_replicated, mut full_partitions) = (0, 0, 0);
+        for (group, topic, partition) in state.topics.partitions().filter(|(_, topic, _)| is_seen(topic)) {
             let whole = partition.replicas.iter().all(|r| r.filled && nodes.get(&r.id.node).is_some_and(|n| n.live));
-            let wanted = state.members.len().min(topic.settings.replicas as usize);
-            moving_partitions += usize::from(partition.moving || due.contains(&group));
-            under_replicated_partitions += usize::from(!whole || partition.replicas.len() < wanted);
+            let (wanted, led) = (state.members.len().min(topic.settings.replicas as usize), survey.led.get(&group));
+            moving += usize::from(partition.moving || due.contains(&group));
+            under_replicated += usize::from(!whole || partition.replicas.len() < wanted);
+            let is_full =
+                led.is_some_and(|led| led.room != Room::Enough) || shard.spent_storage_quota(topic.tenant).is_some();
+            full_partitions += usize::from(is_full);
             for holder in partition.holders().filter(|_| topic.tenant != SYSTEM_TENANT) {
                 if let Some(node) = nodes.get_mut(&holder.id.node) {
+                    let leads = led.is_some_and(|led| led.leader == node.id);
                     node.replicas += 1;
-                    node.leaders += usize::from(self.leader_of(group) == Some(node.id));
+                    node.leaders = node.leaders.map(|count| count + usize::from(leads));
                 }
             }
         }
@@ -119,27 +117,22 @@ impl Shard {
             id: format!("{:016x}", cluster.id),
             topology: cluster.topology,
             format_version: cluster.format_version,
-            node: self.address.node,
-            metadata_leader: self.leader_of(GroupId::METADATA),
+            node: shard.address.node,
+            metadata_leader: survey.metadata_leader,
             nodes: nodes.into_values().collect(),
-            moving_partitions,
-            under_replicated_partitions,
+            moving_partitions: survey.is_in_touch().then_some(moving),
+            under_replicated_partitions: survey.is_in_touch().then_some(under_replicated),
+            full_partitions,
         })
     }
 }
 
 impl Engine {
-    /// The cluster as this core knows it. It asks no other node, so it answers in a metadata outage too.
+    /// Asks the other nodes, and so takes a second or two if one is silent. It answers in a metadata outage too.
     pub async fn cluster(&self, context: &Context) -> Result<ClusterStatus, Problem> {
         self.shard.permit(context, Rule::Admitted)?;
         self.shard.serving().await?;
-        let mut status = self.shard.cluster_status()?;
-        // The counts tell of every tenant's topics.
-        if !context.is_monitor() {
-            (status.moving_partitions, status.under_replicated_partitions) = (0, 0);
-            status.nodes.iter_mut().for_each(|node| (node.leaders, node.replicas) = (0, 0));
-        }
-        Ok(status)
+        ClusterStatus::of(&self.shard, context).await
     }
 
     /// Starts to move a node's leadership away, and each of its replicas that another node can take.
@@ -168,6 +161,6 @@ impl Engine {
         let details = serde_json::json!({"standing": format!("{standing:?}").to_lowercase()});
         let record = self.shard.record_of(context, "node.updated", &node.to_string(), details);
         self.shard.propose(Command::SetStanding { node, standing }.audited(record)).await?;
-        self.shard.cluster_status()
+        ClusterStatus::of(&self.shard, context).await
     }
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use weirline_meta::State;
 use weirline_record::TenantId;
-use weirline_replica::GroupId;
 
 use super::Report;
 use crate::shard::{FIRST_CORE, Shard};
@@ -79,8 +78,11 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
     let labels = [("version", env!("CARGO_PKG_VERSION")), ("node", &me.to_string())];
     out.gauge("build_info", "The version and id of this node").with(&labels, 1);
     out.gauge("ready", "1 while this node can serve").add(shard.is_ready().into());
-    out.gauge("metadata_leader", "1 while this node is taken to lead the metadata log")
-        .add((shard.leader_of(GroupId::METADATA) == Some(me)).into());
+    out.gauge("metadata_leader", "1 while this node leads the metadata log").add(shard.led_metadata().is_ok().into());
+    // Without a session the copy may be of any age, and a figure that is not known is left out.
+    if shard.session().is_none() {
+        return;
+    }
 
     let live = state.live_nodes().len();
     let nodes = out.gauge("cluster_nodes", "Members of the cluster, by whether their sessions are being renewed");

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Batch, BatchBuilder, Offset};
 use weirline_replica::{GroupId, ProposeError};
 
-use super::Replica;
 use super::ledger::{Committed, NO_PRODUCER, Pending, identity_of};
 use super::producers::Placed;
+use super::{Replica, room};
 use crate::observe::Appending;
 use crate::shard::Shard;
 use crate::{Code, Problem};
@@ -91,7 +91,7 @@ impl Shard {
             let appended = answer_retry(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch, placed);
             return Ok(accept(index.map(|index| (index, term)), appended, None));
         }
-        self.check_room(&replica, &topic)?;
+        room::check(self, &topic, &replica.group)?;
 
         let sent = batch.count();
         let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {

@@ -65,7 +65,16 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
         }
         if !shard.state().topics.has_retired(group, incarnation) {
             found.insert(directory);
-        } else if shard.address.core == FIRST_CORE {
+        } else if shard.address.core != FIRST_CORE {
+            continue;
+        } else if shard.state().topics.partition(group).is_some_and(|it| it.holders().all(|held| !held.filled)) {
+            // The node has lost its first directory, and with it the right to use this one.
+            tracing::error!(
+                "{} may be the last copy of {}, and is kept; `weirline log dump --events` reads it",
+                directory.display(),
+                shard.name_of(group)
+            );
+        } else {
             remove(shard, &directory).await;
         }
     }

@@ -2,6 +2,7 @@
 
 use weirline_record::Offset;
 
+use super::Room;
 use crate::metrics::{Report, tenant_name};
 use crate::shard::Shard;
 
@@ -9,7 +10,7 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
     let (state, replicas) = (shard.state(), shard.partitions.open_replicas());
     let (mut leaders, mut lagging, mut full) = (0, 0, 0);
     let mut fenced = shard.partitions.held.borrow().len() - replicas.len();
-    let mut backlogs = Vec::new();
+    let (mut backlogs, mut held) = (Vec::new(), Vec::new());
     let stored = out.gauge("topic_stored_bytes", "Bytes in this node's replicas of a topic");
     for replica in &replicas {
         let Some(topic) = state.topics.get(replica.id.topic) else { continue };
@@ -21,6 +22,7 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
             continue;
         }
         leaders += 1;
+        held.extend(Room::of(shard, &replica.group).held_below().map(|_| (tenant.clone(), &topic.name)));
         lagging += u64::from(status.voters.iter().any(|voter| !status.in_step.contains(voter)));
         let partition = replica.id.partition.0 as usize;
         let Offset(start) = shard.start_offset(replica);
@@ -39,6 +41,11 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
     out.gauge("lagging_partitions", "Partitions led by this node with a voter that is not caught up").add(lagging);
     out.gauge("fenced_replicas", "Replicas of this node that are damaged or whose disk has failed").add(fenced as u64);
     out.gauge("disk_full_replicas", "Replicas of this node that refuse events for lack of space").add(full);
+    let family =
+        out.gauge("topic_full_partitions", "Partitions led by this node that refuse events at retention_bytes");
+    for (tenant, topic) in &held {
+        family.with(&[("tenant", tenant), ("topic", topic)], 1);
+    }
     let families = [
         ("subscription_lag_events", "Unsettled events of a subscription, in the partitions that this node leads"),
         ("subscription_dead_letters", "Dead letters of a subscription, in the partitions that this node leads"),

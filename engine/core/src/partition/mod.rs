@@ -12,12 +12,13 @@ mod metrics;
 mod producers;
 mod read;
 mod retention;
+mod room;
 mod scrub;
 mod space;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use weirline_replica::{Group, GroupId, ReplicaId};
@@ -29,6 +30,7 @@ pub(crate) use self::leadership::hand_over;
 use self::ledger::Ledger;
 pub(crate) use self::metrics::report;
 pub(crate) use self::read::{Chunk, LogState, RawChunk, StoredBatch};
+pub(crate) use self::room::{Room, name_holders};
 use crate::shard::Shard;
 use crate::signal::Signal;
 use crate::{Code, Problem};
@@ -46,6 +48,8 @@ pub(crate) struct Partitions {
     changed: Signal,
     /// A partition with a size limit has grown enough to be looked at before its turn.
     grown: Signal,
+    /// The data directories that are down to their reserve.
+    full_directories: RefCell<BTreeSet<PathBuf>>,
 }
 
 struct Held {
@@ -55,6 +59,12 @@ struct Held {
     replica: Result<Rc<Replica>, String>,
     /// It could not be opened, and trying again will not help.
     is_lost: bool,
+}
+
+impl Held {
+    fn data_dir(&self) -> Option<&Path> {
+        self.directory.ancestors().nth(2)
+    }
 }
 
 pub(crate) struct Replica {
@@ -68,6 +78,15 @@ impl Partitions {
     /// How many times longer a chore that visits every replica rests, so that idle ones cost little however many there are.
     pub(crate) fn slowdown(&self) -> u32 {
         (1 + self.held.borrow().len() / 200).min(8) as u32
+    }
+
+    pub(crate) fn full_directories(&self) -> BTreeSet<PathBuf> {
+        self.full_directories.borrow().clone()
+    }
+
+    fn is_on_full_disk(&self, group: GroupId) -> bool {
+        let is_full = |directory| self.full_directories.borrow().contains(directory);
+        self.held.borrow().get(&group).and_then(Held::data_dir).is_some_and(is_full)
     }
 
     fn open_replicas(&self) -> Vec<Rc<Replica>> {

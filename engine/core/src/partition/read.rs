@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Address, Batch, NodeId, Offset};
 use weirline_replica::{GroupId, ReadError};
 
-use super::Replica;
+use super::{Replica, Room};
 use crate::rpc::{Request, Response, Retry, unexpected};
 use crate::shard::Shard;
 use crate::{Code, Problem};
@@ -51,6 +51,7 @@ pub(crate) struct LogState {
     pub(crate) stored_bytes: u64,
     /// The replicas that are live and caught up.
     pub(crate) in_step: Vec<NodeId>,
+    pub(crate) full: bool,
 }
 
 fn chunk_of(answer: Result<Response, Problem>) -> Result<Chunk, Problem> {
@@ -209,6 +210,7 @@ impl Shard {
             end_offset: replica.group.end_offset(),
             stored_bytes: status.stored_bytes,
             in_step: status.in_step.iter().map(|replica| replica.node).collect(),
+            full: Room::of(self, &replica.group) != Room::Enough,
         })
     }
 

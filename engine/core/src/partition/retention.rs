@@ -11,9 +11,7 @@ use weirline_meta::{Command, OnFull, Topic, TopicSettings};
 use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
-use super::Replica;
 use crate::shard::Shard;
-use crate::{Code, Problem};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
@@ -112,26 +110,5 @@ impl Sealed<'_> {
             Some(forced) => Some((forced, true)),
             None => settled.map(|settled| (settled, false)),
         }
-    }
-}
-
-impl Shard {
-    /// Refuses a publish while the events that subscribers still need fill the partition's share of `retention_bytes`.
-    pub(super) fn check_room(&self, replica: &Replica, topic: &Topic) -> Result<(), Problem> {
-        let Some(limit) = topic.partition_bytes().filter(|_| topic.settings.on_full == OnFull::Reject) else {
-            return Ok(());
-        };
-        let Some(needed) = self.state().first_needed(replica.id) else { return Ok(()) };
-        let segments = replica.group.segments();
-        if segments.iter().filter(|segment| segment.end_offset > needed).map(|segment| segment.bytes).sum::<u64>()
-            < limit
-        {
-            return Ok(());
-        }
-        let detail = format!(
-            "{} holds its {limit} bytes of retention_bytes, and a subscriber has not settled offset {needed}",
-            self.name_of(replica.id)
-        );
-        Err(Problem::new(Code::TopicFull, detail))
     }
 }

@@ -21,22 +21,23 @@ pub(super) fn start(shard: &Rc<Shard>) {
 }
 
 async fn watch(shard: Rc<Shard>) {
-    let mut were_full = vec![false; shard.settings.data_dirs.len()];
     let mut has_plenty = false;
     while !shard.presence.is_leaving() {
         shard.runtime.sleep(INTERVAL * if has_plenty { shard.partitions.slowdown() } else { 1 }).await;
         has_plenty = true;
-        for (data_dir, was_full) in shard.settings.data_dirs.iter().zip(&mut were_full) {
+        for data_dir in &shard.settings.data_dirs {
             let Ok(free_bytes) = shard.disk.free_bytes(data_dir).await else { continue };
             let held = shard.partitions.held.borrow();
-            let here = held.values().filter(|held| held.directory.ancestors().nth(2) == Some(data_dir));
+            let here = held.values().filter(|held| held.data_dir() == Some(data_dir));
             here.flat_map(|held| &held.replica).for_each(|replica| replica.group.note_free_space(free_bytes));
 
             let reserve_bytes = shard.settings.hub.reserve_bytes;
             has_plenty &= free_bytes.saturating_sub(reserve_bytes) > PLENTY_BYTES;
             // The margin keeps a disk that hovers at the limit from filling the log.
-            let is_full = free_bytes <= reserve_bytes + reserve_bytes / if *was_full { 8 } else { 64 };
-            if std::mem::replace(was_full, is_full) != is_full && shard.address.core == FIRST_CORE {
+            let mut full = shard.partitions.full_directories.borrow_mut();
+            let is_full = free_bytes <= reserve_bytes + reserve_bytes / if full.contains(data_dir) { 8 } else { 64 };
+            let changed = if is_full { full.insert(data_dir.clone()) } else { full.remove(data_dir) };
+            if changed && shard.address.core == FIRST_CORE {
                 let directory = data_dir.display();
                 match is_full {
                     true => {

@@ -10,7 +10,7 @@ use weirline_record::{Batch, NodeId, Offset};
 use weirline_replica::GroupId;
 
 use crate::Problem;
-use crate::cluster::{Applicant, JoinAnswer, Led, Renewal};
+use crate::cluster::{Applicant, JoinAnswer, NodeReport, Renewal};
 use crate::metrics::Activity;
 use crate::partition::{Appended, Found, LogState, RawChunk};
 use crate::shard::Shard;
@@ -77,7 +77,7 @@ pub(crate) enum Response {
     Offset(Offset),
     Described(LogState),
     Activity(Box<Activity>),
-    Surveyed(Vec<Led>),
+    Surveyed(NodeReport),
     Flow(Found),
     /// It has one part.
     Piece {
@@ -134,7 +134,7 @@ impl Shard {
             }
             Request::Activity => Response::Activity(self.activity().await),
             Request::Admission(note) => Response::Index(self.serve_note(note).await),
-            Request::Survey => Response::Surveyed(self.serve_survey().await?),
+            Request::Survey => Response::Surveyed(NodeReport::of(self).await),
             Request::ConfirmedEnd(group) => Response::Offset(self.confirmed_end_here(group).await?),
             Request::Export { group, from, until } => {
                 Response::Piece { piece: vec![self.export_here(group, from..until).await?.encode()] }

@@ -24,6 +24,7 @@ const SUBMISSION_ENTRIES: u32 = 64;
 /// More completions than this wait in the kernel's overflow list.
 const COMPLETION_ENTRIES: u32 = 1024;
 const RETRY: Duration = Duration::from_millis(1);
+const LONGEST_RETRY: Duration = Duration::from_millis(100);
 
 thread_local! {
     static CURRENT: RefCell<Weak<Ring>> = const { RefCell::new(Weak::new()) };
@@ -75,13 +76,30 @@ impl Ring {
 
     /// Runs one operation, and gives `owned` back beside its result.
     ///
+    /// EAGAIN and EINTR say that the kernel did not carry it out, and nothing about the device, so it is sent again.
+    ///
     /// # Safety
     /// `owned` must keep alive the descriptor and all memory that `entry` names, and moving it must not move them.
     pub(super) async unsafe fn run<T: 'static>(
         self: &Rc<Self>,
         entry: squeue::Entry,
-        owned: T,
+        mut owned: T,
     ) -> (io::Result<usize>, T) {
+        let mut pause = RETRY;
+        loop {
+            // SAFETY: the caller's promise holds for each attempt, and one has ended before the next starts.
+            match unsafe { self.run_once(entry.clone(), owned) }.await {
+                (Err(error), back) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => owned = back,
+                ended => return ended,
+            }
+            sleep(pause).await;
+            pause = LONGEST_RETRY.min(pause * 2);
+        }
+    }
+
+    /// # Safety
+    /// As for [`Ring::run`].
+    async unsafe fn run_once<T: 'static>(self: &Rc<Self>, entry: squeue::Entry, owned: T) -> (io::Result<usize>, T) {
         while self.kernel.borrow_mut().submission().is_full() {
             sleep(RETRY).await;
         }
@@ -203,6 +221,27 @@ mod tests {
                 }
             };
             crate::timeout(Duration::from_secs(60), freed).await.expect("the buffer is freed on completion");
+        });
+    }
+
+    #[test]
+    fn an_operation_that_ends_with_eagain_is_sent_again() {
+        crate::block_on(async {
+            let ring = Ring::new(None).unwrap();
+            let (reader, mut writer) = std::os::unix::net::UnixStream::pair().unwrap();
+            let mut buffer = vec![0u8; 8];
+            // No file gives EAGAIN on demand, but an empty socket that must not be waited for does.
+            let receive = opcode::Recv::new(types::Fd(reader.as_raw_fd()), buffer.as_mut_ptr(), 8);
+            let entry = receive.flags(libc::MSG_DONTWAIT).build();
+            // SAFETY: `reader` and `buffer` outlive both operations, which are awaited to their ends.
+            let (first, ()) = unsafe { ring.run_once(entry.clone(), ()) }.await;
+            assert_eq!(first.unwrap_err().raw_os_error(), Some(libc::EAGAIN));
+
+            // SAFETY: as above.
+            let mut read = Box::pin(unsafe { ring.run(entry, ()) });
+            assert!(futures_lite::future::poll_once(&mut read).await.is_none());
+            writer.write_all(b"complete").unwrap();
+            assert_eq!((read.await.0.unwrap(), &buffer[..]), (8, &b"complete"[..]));
         });
     }
 

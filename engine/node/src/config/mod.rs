@@ -48,6 +48,8 @@ pub(crate) struct Config {
     pub engine: Settings,
     /// The CPU of each core.
     pub cpus: Vec<usize>,
+    /// False where a CPU quota chose the number of cores: every such process on the host would take the same CPUs.
+    pub pinned: bool,
     pub http_address: SocketAddr,
     pub quic_address: SocketAddr,
     /// A node that stands alone has none.
@@ -67,7 +69,8 @@ impl Config {
     pub(crate) fn load(flags: &Flags) -> Result<Config, NodeError> {
         let file = flags.config.as_deref().map(File::load).transpose()?.unwrap_or_default();
         let allowed = weirline_io::allowed_cpus().map_err(NodeError::system("list the CPUs"))?;
-        let mut config = Config::resolve(file, flags, &allowed).map_err(NodeError::Settings)?;
+        let usable = weirline_io::usable_cpu_count().map_err(NodeError::system("count the CPUs"))?;
+        let mut config = Config::resolve(file, flags, &allowed, usable).map_err(NodeError::Settings)?;
         config.engine.admin_token = config.admin_token_file.as_deref().map(read_token).transpose()?;
         if let Some(path) = config.webhooks.ca_file.clone() {
             let trusted = config.webhooks.trust(&read_text("webhooks.ca_file", &path)?);
@@ -76,14 +79,16 @@ impl Config {
         Ok(config)
     }
 
-    fn resolve(file: File, flags: &Flags, allowed_cpus: &[usize]) -> Result<Config, String> {
+    fn resolve(file: File, flags: &Flags, allowed_cpus: &[usize], usable_cpus: usize) -> Result<Config, String> {
         let File { node, storage, timing, delivery, network, http, quic, tls, .. } = file;
         let id = NodeId(node.id.unwrap_or(1));
         if file.cluster.is_some() && node.id.is_none() {
             return Err("a node of a cluster needs node.id, a number from 1 that no other node has".into());
         }
         let cluster = file.cluster.map(cluster_settings).transpose()?;
-        let cpus = choose_cpus(flags.cores.map(|count| Cores::Count(count.into())).or(node.cores), id, allowed_cpus)?;
+        let chosen = flags.cores.map(|count| Cores::Count(count.into())).or(node.cores);
+        let pinned = chosen.is_some() || usable_cpus >= allowed_cpus.len();
+        let cpus = choose_cpus(if pinned { chosen } else { Some(Cores::Count(usable_cpus)) }, id, allowed_cpus)?;
         let data_dirs = match flags.data_dir.clone().map(Directories::One).or(node.data_dir) {
             None => vec!["weirline-data".into()],
             Some(Directories::One(directory)) => vec![directory],
@@ -105,6 +110,7 @@ impl Config {
         let mut config = Config {
             engine,
             cpus,
+            pinned,
             http_address: flags.http.or(node.http).map_or(DEFAULT_HTTP, |listen| listen.0),
             quic_address: flags.quic.or(node.quic).map_or(DEFAULT_QUIC, |listen| listen.0),
             peer_address,
@@ -125,6 +131,8 @@ impl Config {
         config.check_advertise()?;
         let kept_local = config.listeners().all(|(_, address)| is_loopback(address));
         config.engine.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(kept_local);
+        // Whoever serves other hosts in earnest must not acknowledge what only memory holds.
+        config.engine.storage.require_durable.get_or_insert(!kept_local && !flags.insecure);
         config.http.local_only = is_loopback(config.http_address) && config.admin_token_file.is_none();
         config.http.allowed_hosts.extend(config.advertise.clone());
         Ok(config)

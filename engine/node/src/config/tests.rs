@@ -5,7 +5,7 @@ const CLUSTER: &str = "[cluster]\ntopology = 'both'\nseeds = { 1 = '127.0.0.1:79
 const SECURED: &str = "[auth]\nadmin_token_file = 't'\n[tls]\ncertificate_file = 'c'\nkey_file = 'k'\n";
 
 fn with_flags(text: &str, flags: &Flags) -> Result<Config, String> {
-    Config::resolve(File::parse(text)?, flags, &CPUS)
+    Config::resolve(File::parse(text)?, flags, &CPUS, CPUS.len())
 }
 
 #[track_caller]
@@ -115,6 +115,24 @@ fn nodes_on_one_machine_take_different_cpus() {
 }
 
 #[test]
+fn cpu_quota_bounds_the_default_cores_and_leaves_them_unpinned() {
+    let under_quota = |text| Config::resolve(File::parse(text).unwrap(), &Flags::default(), &CPUS, 2).unwrap();
+    let cores = |config: Config| (config.engine.cores, config.pinned);
+    assert_eq!(
+        [under_quota(""), under_quota("node.cores = 3"), accepted("")].map(cores),
+        [(2, false), (3, true), (4, true)]
+    );
+}
+
+#[test]
+fn node_that_serves_other_hosts_needs_a_durable_disk_unless_told_otherwise() {
+    let needs = |text: &str| accepted(text).engine.storage.require_durable;
+    let open = format!("node.http = '192.0.2.1:7680'\n{SECURED}");
+    let waived = format!("{open}[storage]\nrequire_durable = false");
+    assert_eq!([needs(""), needs(&open), needs(&waived)], [Some(false), Some(true), Some(false)]);
+}
+
+#[test]
 fn a_seed_listens_for_peers_where_the_seeds_say() {
     assert_eq!(accepted(&format!("node.id = 2\n{CLUSTER}")).peer_address, "127.0.0.2:7901".parse().ok());
 }
@@ -153,7 +171,7 @@ fn a_wildcard_address_is_never_advertised() {
 fn the_manual_s_example_loads_and_its_keys_exist() {
     let manual = include_str!("../../../../docs/settings.md");
     let example = manual.split_once("```toml").unwrap().1.split_once("```").unwrap().0;
-    Config::resolve(File::parse(example).unwrap(), &Flags::default(), &[2, 3, 4, 5]).map(drop).unwrap();
+    Config::resolve(File::parse(example).unwrap(), &Flags::default(), &[2, 3, 4, 5], 4).map(drop).unwrap();
 
     let first_cells = manual.lines().filter_map(|line| line.strip_prefix("| `")?.split(" |").next());
     let keys: Vec<_> =

@@ -98,7 +98,7 @@ function draw(now) {
       { class: "columns" },
       card(
         "Events a second",
-        faint(`${bytes(rate("appended_bytes")(samples.length - 1) ?? 0)}/s in`),
+        faint(`${bytes(rate("appended_bytes")(samples.length - 1))}/s in`),
         ...chart(flow, now, short),
       ),
       card("Publish latency", faint("until durable"), ...chart(publish, now, duration)),

@@ -41,11 +41,17 @@ export async function loadCatalog(filter = "", most = MOST_TOPICS) {
 }
 
 /** @param {(number | null)[]} values */
-export const sum = (values) => values.reduce((/** @type {number} */ total, value) => total + (value ?? 0), 0);
+export const sum = (values) => values.reduce((/** @type {number} */ sofar, value) => sofar + (value ?? 0), 0);
+
+/**
+ * The sum, which is not known if any of its parts is not.
+ * @param {(number | null)[]} values
+ */
+export const total = (values) => (values.includes(null) ? null : sum(values));
 
 /** @param {Topic} topic */
 export const storedEvents = ({ partition_states = [] }) =>
-  sum(partition_states.map(({ start_offset, end_offset }) => (end_offset ?? 0) - (start_offset ?? 0)));
+  total(partition_states.map(({ start_offset: start, end_offset: end }) => (end === null ? null : end - (start ?? 0))));
 
 /** @param {Topic} topic */
-export const storedBytes = ({ partition_states = [] }) => sum(partition_states.map((state) => state.stored_bytes));
+export const storedBytes = ({ partition_states = [] }) => total(partition_states.map((state) => state.stored_bytes));

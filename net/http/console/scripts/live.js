@@ -15,8 +15,9 @@ const DUTY = 0.2;
  * @param {number} everyMs
  * @param {() => Promise<Data>} load
  * @param {(data: Data) => Child[]} draw
+ * @param {() => void} [forget] If given, what was last known is not shown after a failure, and this is called.
  */
-export function live(left, everyMs, load, draw) {
+export function live(left, everyMs, load, draw, forget) {
   const trouble = html("div", { class: "stack", role: "alert" });
   const content = html("div", { class: "stack" }, html("p", { class: "empty" }, "Loading…"));
   let [shown, complaint, timer, round] = ["", "", 0, 0];
@@ -39,8 +40,9 @@ export function live(left, everyMs, load, draw) {
       if (mine !== round || left.aborted) return;
       const status = statusOf(error) ?? 0;
       const heading = { 400: "Not valid", 403: "Not allowed", 404: "Not found" }[status];
-      if (heading || !shown) content.replaceChildren();
-      if (heading) shown = "";
+      if (heading || forget) shown = "";
+      if (!shown) content.replaceChildren();
+      forget?.();
       complain(heading ?? (shown ? "Out of date" : "Cannot load"), messageOf(error));
       // Asking again would only fill the audit log.
       if (status === 403) return;

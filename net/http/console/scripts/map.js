@@ -23,7 +23,8 @@ const LEFT = { source: 1, topic: (WIDTH - BOX_WIDTH) / 2, subscription: WIDTH - 
  */
 async function sourcesOf(topic) {
   const filled = (topic.partition_states ?? []).filter((state) => state.end_offset !== state.start_offset);
-  const most = Math.min(EVENTS, Math.ceil((SAMPLE_BYTES * storedEvents(topic)) / (storedBytes(topic) || 1)) || 1);
+  const led = { ...topic, partition_states: filled };
+  const most = Math.min(EVENTS, Math.ceil((SAMPLE_BYTES * (storedEvents(led) ?? 0)) / (storedBytes(led) || 1)) || 1);
   /** @type {Map<string, {source: string, types: string[], events: number}>} */
   const seen = new Map();
   for (const { partition, end_offset } of filled.slice(0, PARTITIONS)) {
@@ -92,7 +93,8 @@ function diagram(entries) {
       types.forEach((type) => publisher?.types.add(type));
       curves.push(curve(["source", publisher?.row ?? 0], ["topic", middle], "first"));
     }
-    const note = `${short(storedEvents(topic))} stored · ${counted(subscriptions.length, "subscription")}`;
+    const stored = storedEvents(topic);
+    const note = `${stored === null ? "size unknown" : `${short(stored)} stored`} · ${counted(subscriptions.length, "subscription")}`;
     boxes.push(box("topic", middle, { name: topic.name, note, href: to.topic(topic.name), tone: "first" }));
     shown.forEach((it, at) => {
       const [row, tone] = [

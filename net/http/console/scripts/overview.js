@@ -27,20 +27,20 @@ async function loadCluster() {
  * @param {Cluster} cluster
  * @param {string[]} causes
  */
-function health(
-  { name, nodes, metadata_leader, under_replicated_partitions: lacking, moving_partitions: moving },
-  causes,
-) {
-  const down = nodes.filter((node) => !node.live);
+function health(cluster, causes) {
+  const { name, nodes, metadata_leader, full_partitions: full } = cluster;
+  const [lacking, moving] = [cluster.under_replicated_partitions ?? 0, cluster.moving_partitions ?? 0];
+  const away = nodes.filter((node) => !node.live);
   const faults = [
-    metadata_leader === null && "The metadata log has no leader.",
-    ...down.map(({ id }) => `Node ${id} is down.`),
+    metadata_leader === null && `Node ${cluster.node} cannot reach a metadata leader.`,
+    ...away.map(({ id, state }) => `Node ${id} ${state === "down" ? "is down" : "does not answer"}.`),
     lacking > 0 && `${counted(lacking, "partition")} ${lacking === 1 ? "lacks" : "lack"} a replica.`,
   ].filter(Boolean);
   if (faults.length === 0) {
     faults.push(...causes.slice(0, CAUSES).map((cause) => `${cause.charAt(0).toUpperCase()}${cause.slice(1)}.`));
     if (causes.length > CAUSES) faults.push("And more: see weirline cluster status.");
   }
+  if (full > 0) faults.unshift(`Publishes are refused for want of space in ${counted(full, "partition")}.`);
   const moves = moving > 0 && ` ${counted(moving, "partition")} on the move.`;
   if (faults.length === 0) {
     return notice(
@@ -50,7 +50,7 @@ function health(
       moves,
     );
   }
-  const hasMajority = metadata_leader !== null && down.length * 2 < nodes.length;
+  const hasMajority = metadata_leader !== null && away.length * 2 < nodes.length;
   return notice(hasMajority ? "warn" : "bad", hasMajority ? "Degraded" : "In trouble", faults.join(" "), moves);
 }
 
@@ -84,10 +84,12 @@ function behind({ entries, unlisted }) {
 /** @param {Visit} visit */
 export function overviewPage({ main, left }) {
   const nodes = html("div", { class: "stack" });
-  const state = live(left, 2000, loadCluster, ({ cluster, causes }) => {
+  /** @param {{cluster: Cluster, causes: string[]}} found */
+  const draw = ({ cluster, causes }) => {
     nodes.replaceChildren(card("Nodes", faint(`as node ${cluster.node} sees them`), nodeTable(cluster)));
     return [health(cluster, causes)];
-  });
+  };
+  const state = live(left, 2000, loadCluster, draw, () => nodes.replaceChildren());
   const lag = live(left, 2000, () => loadCatalog(), behind);
   main.append(
     heading("Overview"),

@@ -3,7 +3,7 @@
 /** @import {Catalog, Entry} from "./catalog.js" */
 /** @import {Partition, Visit} from "./types.js" */
 
-import { loadCatalog, loadTopic, storedBytes, storedEvents, sum } from "./catalog.js";
+import { loadCatalog, loadTopic, storedBytes, storedEvents, sum, total } from "./catalog.js";
 import { html } from "./dom.js";
 import { bytes, count, counted, duration } from "./format.js";
 import { live } from "./live.js";
@@ -29,6 +29,8 @@ const isWhole = ({ replicas, in_step }) => replicas.every((node) => in_step.incl
 function condition(partitions = []) {
   const leaderless = partitions.filter(({ leader }) => leader === null).length;
   if (leaderless > 0) return badge("bad", `${count(leaderless)} without a leader`);
+  const full = partitions.filter((partition) => partition.full).length;
+  if (full > 0) return badge("bad", `${count(full)} full`);
   const lacking = partitions.filter((partition) => !isWhole(partition)).length;
   return lacking > 0 ? badge("warn", `${count(lacking)} short of replicas`) : badge("good", "healthy");
 }
@@ -45,9 +47,7 @@ function topicList({ entries, unlisted }, filter) {
         "Make one, or sign in with a token that may consume one.",
         html("code", {}, "weirline topic create orders"),
       );
-  const lags = entries.map(({ subscriptions }) =>
-    subscriptions.some(({ lag }) => lag === null) ? null : sum(subscriptions.map(({ lag }) => lag)),
-  );
+  const lags = entries.map(({ subscriptions }) => total(subscriptions.map(({ lag }) => lag)));
   const largest = Math.max(0, ...lags.map((lag) => lag ?? 0));
   const rows = entries.map(({ topic, subscriptions }, at) => [
     link(to.topic(topic.name), topic.name),
@@ -83,7 +83,9 @@ function topicView({ topic, subscriptions }) {
     link(to.events(topic.name, state.partition), `Partition ${state.partition}`),
     state.leader === null ? [badge("bad", "none"), " ", faint(state.problem)] : `Node ${state.leader}`,
     state.replicas.flatMap((node) => [
-      state.in_step.includes(node) ? badge("good", `${node}`) : badge("warn", `${node} behind`),
+      state.in_step.includes(node)
+        ? badge("good", `${node}`)
+        : badge("warn", `${node} ${state.leader === null ? "unknown" : "behind"}`),
       " ",
     ]),
     count(state.start_offset),

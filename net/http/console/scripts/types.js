@@ -10,7 +10,7 @@
  * @property {boolean} live
  * @property {number} cores
  * @property {string} version
- * @property {number} leaders
+ * @property {number | null} leaders
  * @property {number} replicas
  *
  * @typedef {object} Cluster
@@ -18,8 +18,9 @@
  * @property {number} node
  * @property {number | null} metadata_leader
  * @property {ClusterNode[]} nodes
- * @property {number} moving_partitions
- * @property {number} under_replicated_partitions
+ * @property {number | null} moving_partitions
+ * @property {number | null} under_replicated_partitions
+ * @property {number} full_partitions
  *
  * @typedef {"appended_events" | "appended_bytes" | "delivered_events" | "redelivered_events"} Total
  * @typedef {"publish_latency" | "sync_latency" | "delivery_latency"} Latency
@@ -34,6 +35,7 @@
  * @property {number | null} start_offset
  * @property {number | null} end_offset
  * @property {number | null} stored_bytes
+ * @property {boolean} [full]
  * @property {string} [problem]
  *
  * @typedef {object} Topic

@@ -114,3 +114,42 @@ fn stranger_is_kept_out_and_so_is_a_subscription_whose_topology_is_off() {
     ours[1].reconfigure(|node| node.topology("both"));
     run(ours[1].serve_command(), b"").assert_fails(1, &["cluster.topology", "partition_owned_pull"]);
 }
+
+#[test]
+fn with_a_majority_dead_no_token_and_no_command_is_told_that_all_is_well() {
+    let mut cluster = Node::builder().build_cluster(3);
+    let token_file = cluster[1].scratch().join("admin.token");
+    fs::write(&token_file, "admin").unwrap();
+    (1..=3).for_each(|id| {
+        cluster[id].reconfigure(|it| it.settings(&format!("[auth]\nadmin_token_file = {token_file:?}")))
+    });
+    cluster.restart_all();
+    let run = |node: &Node, line: &str, token: &str| cli(node, &format!("{line} --token {token}")).success();
+    run(&cluster[1], "topic create t --partitions 3", "admin");
+    let made: Value =
+        serde_json::from_str(&run(&cluster[1], "token create default --grant t=consume --json", "admin")).unwrap();
+    [2, 3].into_iter().for_each(|id| cluster[id].kill());
+
+    for token in [made["token"].as_str().unwrap(), "admin"] {
+        let status: Value = serde_json::from_str(&run(&cluster[1], "cluster status --json", token)).unwrap();
+        let nodes = status["nodes"].as_array().unwrap().iter().map(|node| json!([node["live"], node["state"]]));
+        assert_eq!(Value::from_iter(nodes), json!([[true, "up"], [false, "unknown"], [false, "unknown"]]));
+        assert!(status["metadata_leader"].is_null() && status["under_replicated_partitions"].is_null(), "{status}");
+        assert_ne!(status["healthy"], true);
+    }
+    let shown = run(&cluster[1], "cluster status", "admin").split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(shown.contains("Healthy: no Metadata leader: unknown Under-replicated: unknown"), "{shown}");
+}
+
+#[test]
+fn full_topic_is_unhealthy_and_keeps_no_node_from_stopping() {
+    let node = Node::start();
+    insist(&node, "PUT", TOPIC, &json!({ "partitions": 1, "retention_bytes": 1 }));
+    insist(&node, "PUT", &format!("{TOPIC}/subscriptions/billing"), &json!({}));
+    fill(&node, 0);
+    let refusal = node.try_publish("t", &[event("late", "key")]).unwrap().expect(507);
+    assert!(refusal["detail"].as_str().unwrap().contains(r#"subscription "billing""#), "{refusal}");
+    assert_eq!(node.get("/v1/cluster/health").json()["healthy"], false);
+    assert!(cli(&node, "cluster status").success().contains(r#"held by subscription "billing""#));
+    cli(&node, "cluster wait").success();
+}

@@ -51,6 +51,26 @@ fn too_little_memlock_is_explained() {
 }
 
 #[test]
+fn topic_beyond_the_limit_on_descriptors_is_refused_and_the_largest_within_it_works() {
+    let mut node = Node::builder().cores(2).build();
+    let mut command = node.serve_command();
+    // SAFETY: the closure makes one system call, with a valid limit, which is allowed between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 128, rlim_max: 128 });
+            Ok(())
+        })
+    };
+    node.launch_as(command);
+    node.wait_ready();
+    let create = |partitions| node.cli(&["topic", "create", "t", "--partitions", partitions], b"");
+    create("200").assert_fails(1, &["may open 128 file descriptors", "ulimit -n"]);
+    create("32").assert_fails(1, &["file descriptors"]);
+    create("31").success();
+    node.publish("t", &Vec::from_iter((0..200).map(|id| weirline_e2e::event(id, &id.to_string()))));
+}
+
+#[test]
 fn an_unsecured_address_outside_loopback_is_refused_before_anything_is_written() {
     // The address is reserved for documentation, so no machine has it and nothing can ever listen there.
     let node = Node::builder().argument("--http=192.0.2.1:7680").build();

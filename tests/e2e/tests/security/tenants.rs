@@ -25,7 +25,7 @@ fn tenants_with_the_same_names_share_no_event_dedup_answer_or_delivery() {
 
     assert_eq!(admin.get("/v1/topics").expect(200), json!({"topics": []}));
     let replicas = |http: &Http| http.get("/v1/cluster").expect(200)["nodes"][0]["replicas"].clone();
-    assert_eq!([replicas(&admin), replicas(&first)], [2, 0]);
+    assert_eq!([replicas(&admin), replicas(&first)], [2, 1]);
     let claiming = |tenant: &str| {
         let mut event = event(tenant, "k");
         event["tenantid"] = json!(tenant);

@@ -73,7 +73,8 @@ impl Cluster {
         let [id, url, quic, state] = ["id", "url", "quic", "state"].map(|member| cell(&node[member]));
         if node["live"] != true {
             let remedy = format!("start it; if it is lost, replace it or run `weirline cluster remove {id}`");
-            return Verdict::failure(format!("node {id} is down"), remedy);
+            let trouble = if state == "down" { "is down" } else { "does not answer" };
+            return Verdict::failure(format!("node {id} {trouble}"), remedy);
         }
         let asked = SystemTime::now();
         let response = match self.request(&format!("{url}/healthz"), None) {
@@ -112,11 +113,18 @@ fn seed(id: u32, address: &str) -> Verdict {
 fn judge_whole(status: &Value) -> Vec<Verdict> {
     let mut verdicts = Vec::new();
     if status["metadata_leader"].is_null() {
-        verdicts.push(Verdict::failure("the metadata has no leader", "bring a majority of the nodes back"));
+        verdicts.push(Verdict::failure(
+            "the metadata has no leader that the node can reach",
+            "bring a majority of the nodes back",
+        ));
     }
     if let Some(count @ 1..) = status["under_replicated_partitions"].as_u64() {
         let detail = format!("a replica is down or being filled in {}", counted(count, "partition"));
         verdicts.push(Verdict::warning(detail, "stop no other node until `weirline cluster wait` passes"));
+    }
+    if let Some(count @ 1..) = status["full_partitions"].as_u64() {
+        let detail = format!("publishes are refused for want of space in {}", counted(count, "partition"));
+        verdicts.push(Verdict::failure(detail, "`weirline cluster status` names what holds the space"));
     }
     let releases = BTreeSet::from_iter(items(&status["nodes"]).iter().map(|node| cell(&node["version"])));
     if releases.len() > 1 {

@@ -1,7 +1,7 @@
 //! Short calls into a running world, for the scenarios about topics and the cluster.
 
 use serde_json::Value;
-use weirline_core::{Action, Appended, ClusterStatus, Problem, PublishFailure, Stored, TopicView};
+use weirline_core::{Action, Appended, ClusterHealth, ClusterStatus, Problem, PublishFailure, Stored, TopicView};
 use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 
@@ -24,6 +24,10 @@ pub fn topic(world: &World, node: u32) -> TopicView {
 
 pub fn status(world: &World, node: u32) -> ClusterStatus {
     world.call(node, 0, async |engine, context| engine.cluster(&context).await.unwrap())
+}
+
+pub fn health(world: &World, node: u32) -> ClusterHealth {
+    world.call(node, 0, async |engine, context| engine.cluster_health(&context).await.unwrap())
 }
 
 pub fn leader(world: &World, node: u32) -> u32 {

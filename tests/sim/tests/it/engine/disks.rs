@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::Code;
+use weirline_core::{Code, Settings};
 use weirline_meta::DEAD_LETTERS;
 use weirline_replica::{Group, GroupId};
 use weirline_sim::World;
@@ -107,4 +107,39 @@ fn founder_whose_first_metadata_entries_are_damaged_gets_them_from_the_others() 
         world.wait_until_ready();
         assert_eq!(stored_ids(&world, 1), ["first"]);
     }
+}
+
+/// Three nodes with two directories each, and a topic with one replica of each partition, in both directories.
+fn with_two_directories() -> World {
+    let directories = |settings: &mut Settings| settings.data_dirs = vec!["/first".into(), "/second".into()];
+    let world = World::builder(4).nodes(3).settings(directories).start();
+    put_topic(&world, 1, json!({"partitions": 6, "replicas": 1})).unwrap();
+    (0..30).for_each(|n| drop(publish(&world, 1, vec![event(&n.to_string())]).unwrap()));
+    world.stop(2);
+    assert!(bytes_in(&world, 2, "/second/partitions/2-") > 0);
+    world
+}
+
+#[test]
+fn directories_in_another_order_are_refused_and_lose_nothing() {
+    let world = with_two_directories();
+    world.node(2).configure(|settings| settings.data_dirs.reverse());
+    world.node(2).start();
+    world.wait_for("the node to give up", || !world.node(2).is_up());
+    assert!(format!("{:?}", world.node(2).exit()).contains("/first holds the node's identity"));
+    world.node(2).configure(|settings| settings.data_dirs.reverse());
+    world.restart(2);
+    assert_eq!(stored_ids(&world, 1).len(), 30);
+}
+
+#[test]
+fn only_copy_in_a_second_directory_is_kept_when_the_first_is_lost() {
+    let world = with_two_directories();
+    let before = bytes_in(&world, 2, "/second/partitions/2-");
+    let old_files = world.node(2).disk().files();
+    world.node(2).configure(|settings| settings.data_dirs[0] = "/new".into());
+    world.restart(2);
+    let mut files = world.node(2).disk().files();
+    files.retain(|file| file.0.to_string_lossy().starts_with("/second/partitions/2-") && old_files.contains(file));
+    assert_eq!(files.iter().map(|(_, bytes)| bytes).sum::<u64>(), before);
 }

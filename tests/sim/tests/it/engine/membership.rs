@@ -22,7 +22,8 @@ fn loaded(seed: u64) -> (World, Vec<String>) {
 /// Each node's id, leaderships and replicas, once nothing is moving.
 fn settled(world: &World, node: u32) -> Option<Vec<(u32, usize, usize)>> {
     let status = status(world, node);
-    (status.moving_partitions == 0).then(|| status.nodes.iter().map(|n| (n.id.0, n.leaders, n.replicas)).collect())
+    let nodes = status.nodes.iter().filter(|_| status.moving_partitions == Some(0));
+    nodes.map(|n| Some((n.id.0, n.leaders?, n.replicas))).collect::<Option<Vec<_>>>().filter(|nodes| !nodes.is_empty())
 }
 
 fn exit_of(world: &World, node: u32) -> String {
@@ -167,6 +168,21 @@ fn lone_node_grows_into_a_cluster() {
     world.node(1).crash();
     world.run_for(Duration::from_secs(5));
     assert_eq!(stored_ids(&world, 2), ["a"]);
+}
+
+#[test]
+fn topic_with_the_default_replicas_gains_them_as_its_lone_node_grows() {
+    for (request, replicas) in [(json!({"partitions": 1}), 3), (json!({"partitions": 1, "replicas": 1}), 1)] {
+        let world = World::builder(12).start();
+        assert_eq!(put_topic(&world, 1, request).unwrap().replicas, 1);
+        put_topic(&world, 1, json!({"retention_ms": null})).unwrap();
+        publish(&world, 1, vec![event("a")]).unwrap();
+        (0..2).for_each(|_| world.add_node().start());
+        world.wait_until_ready();
+        eventually(&world, "the cluster to settle", || health(&world, 1).healthy);
+        let view = topic(&world, 1);
+        assert_eq!((view.replicas, view.partition_states[0].in_step.len()), (replicas, replicas as usize));
+    }
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Scenarios of the engine: publishing, membership, retention and failing disks.
 
 mod calls;
+mod descriptors;
 mod disks;
+mod health;
 mod membership;
 mod publishing;
 mod retention;
