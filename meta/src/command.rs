@@ -55,6 +55,10 @@ pub enum Command {
         node: NodeId,
         disk: Disk,
         profile: Profile,
+        /// The latest incarnation that the applicant had heard of. It replaces no later one: that was admitted after it
+        /// asked, and may be its own successor.
+        #[serde(deserialize_with = "crate::codec::since_2")]
+        seen: Option<u32>,
     },
     /// Starts a session for a member, ending the one before.
     Register {

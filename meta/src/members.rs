@@ -131,7 +131,18 @@ impl State {
         self.members.values().filter(|member| member.session.is_some()).map(|member| member.id).collect()
     }
 
-    pub(crate) fn join(&mut self, node: NodeId, disk: Disk, profile: Profile) -> Result<Outcome, Refusal> {
+    /// The incarnation of the member that was admitted last.
+    pub fn last_incarnation(&self) -> u32 {
+        self.last_incarnation
+    }
+
+    pub(crate) fn join(
+        &mut self,
+        node: NodeId,
+        disk: Disk,
+        profile: Profile,
+        seen: Option<u32>,
+    ) -> Result<Outcome, Refusal> {
         self.check_versions(node, profile.format_versions)?;
         if self.retired_disks.contains(&disk.metadata) {
             return Err(Refusal::NodeGone(node));
@@ -144,6 +155,9 @@ impl State {
             }
             if known.session.is_some() {
                 return Err(Refusal::NodeInUse(node));
+            }
+            if seen.is_some_and(|seen| seen < known.incarnation) {
+                return Err(Refusal::Outdated);
             }
             lost_partitions = known.disk.partitions != disk.partitions;
             (standing, next_slots) = (known.standing, known.next_slots);

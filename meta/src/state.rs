@@ -42,10 +42,10 @@ impl State {
         match command {
             Command::Found { cluster, node, disk, profile } => {
                 self.cluster.get_or_insert(cluster);
-                return self.join(node, disk, profile).into();
+                return self.join(node, disk, profile, None).into();
             }
             Command::Form { dead_letter_nodes } => return self.form(dead_letter_nodes).into(),
-            Command::Join { node, disk, profile } => return self.join(node, disk, profile).into(),
+            Command::Join { node, disk, profile, seen } => return self.join(node, disk, profile, seen).into(),
             Command::Register { node, disk, boot, profile } => return self.register(node, disk, boot, profile).into(),
             Command::EndSession { node, session } => self.end_session(node, session),
             Command::SetStanding { node, standing } => return self.set_standing(node, standing).into(),

@@ -25,7 +25,7 @@ fn register(state: &mut State, node: u32, disk: Disk, boot: u64) -> Outcome {
 }
 
 fn join(state: &mut State, node: u32, disk: Disk) -> Outcome {
-    apply(state, Command::Join { node: NodeId(node), disk, profile: Profile::default() })
+    apply(state, Command::Join { node: NodeId(node), disk, profile: Profile::default(), seen: None })
 }
 
 fn add(state: &mut State, node: u32) {

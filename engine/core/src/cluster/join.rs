@@ -3,6 +3,9 @@
 //! The seed with the lowest id founds the cluster, alone, and only when every other seed says that it has joined none.
 //! Every other node asks a member to admit it, and starts as a learner. So a wiped node never starts a second cluster
 //! beside the first, and never votes with a memory that it has lost.
+//!
+//! A request can arrive long after its sender was wiped again. So it names the last admission that its sender had heard
+//! of, and has no effect on a member that was admitted later.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -31,6 +34,8 @@ pub(crate) struct Applicant {
     profile: Profile,
     name: String,
     topology: Topology,
+    /// The latest incarnation that the seeds had told it of.
+    seen: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,13 +72,11 @@ pub(super) async fn enter(
     };
     let others: Vec<Address> =
         seeds.keys().filter(|&&seed| seed != node).map(|&node| Address { node, core: FIRST_CORE }).collect();
-    let applicant =
-        Applicant { node, disk: identity.disk, profile: shard.settings.profile(), name: name.clone(), topology };
     for round in 1.. {
         let answers = join_all(others.iter().map(|&seed| shard.call_within(seed, Request::Probe, PROBE_TIMEOUT))).await;
         let those = |wanted: Option<bool>| -> Vec<Address> {
             let joined = answers.iter().map(|answer| match answer {
-                Ok(Response::Probed { joined }) => Some(*joined),
+                Ok(Response::Probed { joined, .. }) => Some(*joined),
                 _ => None,
             });
             others.iter().zip(joined).filter(|(_, joined)| *joined == wanted).map(|(&seed, _)| seed).collect()
@@ -81,7 +84,13 @@ pub(super) async fn enter(
         let (members, silent) = (those(Some(true)), those(None));
         let waiting_for = if !members.is_empty() {
             let sponsor = members[round as usize % members.len()];
-            match shard.call(sponsor, Request::Join(Box::new(applicant.clone()))).await {
+            let incarnations = answers.iter().filter_map(|answer| match answer {
+                Ok(Response::Probed { last_incarnation, .. }) => Some(*last_incarnation),
+                _ => None,
+            });
+            let (disk, profile, seen) = (identity.disk, shard.settings.profile(), incarnations.max().unwrap_or(0));
+            let applicant = Applicant { node, disk, profile, name: name.clone(), topology, seen };
+            match shard.call(sponsor, Request::Join(Box::new(applicant))).await {
                 Ok(Response::Joined(JoinAnswer::Admitted { cluster_id, incarnation })) => {
                     return Ok(membership(cluster_id, incarnation, false));
                 }
@@ -106,17 +115,18 @@ pub(super) async fn enter(
 
 impl Shard {
     /// A wiped node can be admitted only by a leader, and the election may be waiting to hear what that node holds.
-    fn note_empty_disk(&self, node: NodeId, disk: Disk, name: &str) {
+    fn note_empty_disk(&self, node: NodeId, disk: Disk, name: &str, seen: u32) {
         let is_known = self.state().members.get(&node).is_some_and(|member| member.disk == disk);
         let Some(group) = self.metadata.host.group() else { return };
         if !is_known && name == self.settings.cluster_or_alone().name {
-            group.status().voters.into_iter().filter(|id| id.node == node).for_each(|id| group.stop_waiting_for(id));
+            let lost = group.status().voters.into_iter().filter(|id| id.node == node && id.incarnation <= seen);
+            lost.for_each(|id| group.stop_waiting_for(id));
         }
     }
 
     pub(crate) async fn serve_join(self: &Rc<Self>, applicant: Applicant) -> Result<JoinAnswer, Problem> {
-        let Applicant { node, disk, profile, name, topology } = applicant;
-        self.note_empty_disk(node, disk, &name);
+        let Applicant { node, disk, profile, name, topology, seen } = applicant;
+        self.note_empty_disk(node, disk, &name, seen);
         let cluster = self.state().cluster.clone().ok_or_else(|| Problem::unavailable("the node is still starting"))?;
         if let Some(cause) = disagreement((&cluster.name, cluster.topology), &name, topology) {
             return Ok(JoinAnswer::Refused(cause));
@@ -125,9 +135,9 @@ impl Shard {
         if self.state().members.get(&node).is_some_and(|member| member.disk != disk && member.session.is_some()) {
             return Err(Refusal::NodeInUse(node).into());
         }
-        match self.propose_for_outcome(Command::Join { node, disk, profile }).await? {
+        match self.propose_for_outcome(Command::Join { node, disk, profile, seen: Some(seen) }).await? {
             Outcome::Joined { incarnation } => Ok(JoinAnswer::Admitted { cluster_id: cluster.id, incarnation }),
-            Outcome::Refused(refusal @ Refusal::NodeInUse(_)) => Err(refusal.into()),
+            Outcome::Refused(refusal @ (Refusal::NodeInUse(_) | Refusal::Outdated)) => Err(refusal.into()),
             Outcome::Refused(refusal) => Ok(JoinAnswer::Refused(refusal.to_string())),
             _ => crate::rpc::unexpected(),
         }

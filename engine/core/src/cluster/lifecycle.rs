@@ -7,6 +7,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_channel::oneshot;
 use futures_util::future::{Either, select};
 use weirline_meta::{Cluster, Command};
 use weirline_replica::{Group, GroupId, ReplicaId};
@@ -72,10 +73,13 @@ async fn live(shard: &Rc<Shard>) -> StartError {
     let failure = shard.metadata_failure(&group);
     let member = async {
         found(shard, &identity).await;
+        // A task of its own, which no failure cuts short: leaving waits for the replicas that it has begun to open.
+        let ((sender, started), starting) = (oneshot::channel(), shard.clone());
+        shard.runtime.spawn(async move { drop(sender.send(start_serving(&starting).await)) });
         let serve = async {
-            match start_serving(shard).await {
-                Ok(()) => pending().await,
-                Err(error) => error,
+            match started.await {
+                Ok(Err(error)) => error,
+                _ => pending().await,
             }
         };
         select(pin!(session::keep(shard, &identity)), pin!(serve)).await.factor_first().0

@@ -64,6 +64,7 @@ pub(crate) enum Request {
 pub(crate) enum Response {
     Probed {
         joined: bool,
+        last_incarnation: u32,
     },
     Joined(JoinAnswer),
     Proposed {
@@ -111,7 +112,10 @@ impl Response {
 impl Shard {
     pub(super) async fn serve(self: &Rc<Self>, request: Request) -> Result<Response, Problem> {
         Ok(match request {
-            Request::Probe => Response::Probed { joined: self.presence.has_joined()? },
+            Request::Probe => Response::Probed {
+                joined: self.presence.has_joined()?,
+                last_incarnation: self.state().last_incarnation(),
+            },
             Request::Join(applicant) => Response::Joined(self.serve_join(*applicant).await?),
             Request::Propose(command) => {
                 let (index, outcome) = self.serve_proposal(command).await?;

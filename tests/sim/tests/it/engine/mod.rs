@@ -4,6 +4,7 @@ mod calls;
 mod descriptors;
 mod disks;
 mod health;
+mod interruptions;
 mod membership;
 mod publishing;
 mod retention;
