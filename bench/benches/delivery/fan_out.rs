@@ -81,7 +81,8 @@ async fn consume(
     engine
         .put_subscription(context, "t", &name, SubscriptionRequest { mode: Some(mode), ..Default::default() })
         .await?;
-    let consumer = engine.attach(context, "t", &name, AttachRequest { subscriber, every_leader: true }).await?;
+    let consumer =
+        engine.attach(context, "t", &name, AttachRequest { subscriber, every_leader: true, prefetch: None }).await?;
     counts.attached.update(|attached| attached + 1);
     loop {
         let deliveries = consumer.next(1_000, usize::MAX).await?;

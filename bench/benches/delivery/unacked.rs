@@ -45,8 +45,13 @@ pub fn measure(acked: u64) -> Cost {
     let (before, started, now) = (heap::live_bytes(), Instant::now(), Now::default());
 
     let mut state = State::default();
-    let put =
-        Command::PutSubscription { topic: TopicId(2), name: "s".into(), change: Default::default(), start: Vec::new() };
+    let put = Command::PutSubscription {
+        topic: TopicId(2),
+        name: "s".into(),
+        change: Default::default(),
+        start: Vec::new(),
+        not_before_ms: 0,
+    };
     state.apply(put, &OnePartition);
     let lease = Lease { node: NodeId(1), session: 1 };
     state.apply(Command::Attend { key: KEY, lease, presence: Some(Presence::Live) }, &OnePartition);

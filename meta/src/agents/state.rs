@@ -148,7 +148,7 @@ fn put_push(
     let notified = from.and_then(|from| task.index_of(from)).unwrap_or(task.positions.len());
     let mut subscription = None;
     if notified < task.positions.len() || !task.state.is_terminal() {
-        match subscribe(delivery::Command::PutSubscription { topic, name, change: config, start }) {
+        match subscribe(delivery::Command::PutSubscription { topic, name, change: config, start, not_before_ms: 0 }) {
             delivery::Outcome::Subscription { id, .. } => subscription = Some(id),
             delivery::Outcome::Refused(refusal) => return Err(Refusal::Subscription(refusal)),
             outcome => unreachable!("a subscription is made or refused, not {outcome:?}"),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
 use super::{ConfigChange, Failure, Lane, Lease, Mode, Presence};
+use crate::codec::since_2;
 
 /// One subscriber of one subscription: a cursor for each partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -39,6 +40,22 @@ pub struct CursorWrite {
     /// How many of the newly settled events had expired, and how many retention had dropped.
     pub expired: u64,
     pub dropped: u64,
+    /// Whether a consumer acked any of the newly settled events.
+    #[serde(deserialize_with = "since_2")]
+    pub succeeded: bool,
+    /// Offsets that were acked after their delivery had ended. Their dead letters are withdrawn.
+    #[serde(deserialize_with = "since_2")]
+    pub acked_late: Vec<Range<u64>>,
+    /// Of the newly settled events.
+    #[serde(deserialize_with = "since_2")]
+    pub filter_errors: FilterErrors,
+}
+
+/// Events that were passed over because a filter raised an error on them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FilterErrors {
+    pub count: u64,
+    pub last: Option<Arc<str>>,
 }
 
 /// An event that has used up its attempts.
@@ -58,7 +75,7 @@ pub struct Selection {
 }
 
 /// Where a command has `start`, it gives each partition's first offset for new cursors. One that is missing or below
-/// the retention floor means the floor.
+/// the retention floor means the floor. `not_before_ms` is the cursors' own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
     PutSubscription {
@@ -66,6 +83,8 @@ pub enum Command {
         name: String,
         change: ConfigChange,
         start: Vec<Offset>,
+        #[serde(deserialize_with = "since_2")]
+        not_before_ms: u64,
     },
     DeleteSubscription(SubscriptionId),
     PutSubscriber {
@@ -73,6 +92,8 @@ pub enum Command {
         name: String,
         filters: Option<String>,
         start: Vec<Offset>,
+        #[serde(deserialize_with = "since_2")]
+        not_before_ms: u64,
     },
     DeleteSubscriber(SubscriberKey),
     /// Moves the cursors of one subscriber, or of all, and starts a new epoch. An offset below the retention floor is
@@ -82,6 +103,8 @@ pub enum Command {
         subscriber: Option<SubscriberId>,
         offsets: Vec<(PartitionId, Offset)>,
         exact: bool,
+        #[serde(deserialize_with = "since_2")]
+        not_before_ms: u64,
     },
     /// Opens, changes or (with `None`) closes a node's consumer session. A live one takes every free cursor.
     Attend {
@@ -113,6 +136,9 @@ pub enum Command {
     Sweep {
         sweep: u64,
         elapsed_ms: u64,
+        /// Those with filters or dead letters become dormant instead. False only in entries of format 1.
+        #[serde(deserialize_with = "since_2")]
+        sparing: bool,
     },
     /// Suspends the subscription's sink, if it still has this URL.
     SuspendSink {

@@ -49,6 +49,16 @@ pub enum Start {
     Time(u64),
 }
 
+impl Start {
+    /// The time before which new cursors pass events over. An offset says it all unless that time is yet to come.
+    pub fn not_before_ms(self, now_ms: u64) -> u64 {
+        match self {
+            Start::Time(time_ms) if time_ms > now_ms => time_ms,
+            _ => 0,
+        }
+    }
+}
+
 /// The form of a webhook's requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

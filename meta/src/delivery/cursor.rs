@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset};
 
 use super::{CursorWrite, RangeMap, RangeSet};
+use crate::codec::since_2;
 
 /// The two sequences of deliveries that a cursor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,8 +26,8 @@ pub struct Lease {
     pub session: u64,
 }
 
-/// The failed attempts of an event that is not settled.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The deliveries of an event that ended without settling it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub attempts: u32,
     /// When to try again, by the wall clock of the node that wrote it.
@@ -35,6 +36,35 @@ pub struct Failure {
     pub wait_ms: u64,
     /// Why the last attempt failed, once there are none left.
     pub reason: Option<Arc<str>>,
+    /// The deliveries since the last counted attempt that ended without being counted.
+    #[serde(deserialize_with = "since_2")]
+    pub round: u32,
+    #[serde(deserialize_with = "since_2")]
+    pub suspicion: Option<Suspicion>,
+}
+
+/// What is known against an event that was open when its consumer was lost or fell silent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Suspicion {
+    /// It has failed as the first and only event of a consumer, so others go before it until one succeeds.
+    pub tried: bool,
+    /// Suspects go out in the order of these numbers.
+    pub turn: u64,
+    /// The most deliveries that its consumer may have open, this one included.
+    pub company: u32,
+    /// It has failed in company as a suspect, so `company` holds however long the consumer takes.
+    pub strict: bool,
+    /// It has failed while other events succeeded.
+    pub convicted: bool,
+    /// The subscriber's successes when it last failed.
+    pub successes: u64,
+}
+
+impl Suspicion {
+    /// The lowest goes out first.
+    pub fn rank(&self) -> (bool, u64) {
+        (self.tried, self.turn)
+    }
 }
 
 /// What is known about the positions of one lane. A position that is in neither field has yet to be delivered.
@@ -56,11 +86,12 @@ impl Progress {
         self.settled.first_absent(0)
     }
 
-    /// Whether each position of `range` is settled, or has failed at least `attempts` times.
-    pub fn has_seen(&self, range: Range<u64>, attempts: u32) -> bool {
+    /// Whether each position of `range` is settled, or its delivery of this attempt and round has ended.
+    pub fn has_seen(&self, range: Range<u64>, attempt: u32, round: u32) -> bool {
+        let has_ended = |failure: &Failure| (failure.attempts, failure.round) > (attempt.saturating_sub(1), round);
         self.settled.missing(range).into_iter().all(|open| {
             self.failures.missing(open.clone()).is_empty()
-                && self.failures.within(open).all(|(_, failure)| failure.attempts >= attempts)
+                && self.failures.within(open).all(|(_, failure)| has_ended(failure))
         })
     }
 
@@ -69,12 +100,13 @@ impl Progress {
         self.settled.insert(range);
     }
 
-    /// Keeps whichever record has more attempts, so that a late write undoes nothing.
+    /// Keeps whichever record has more deliveries, so that a late write undoes nothing.
     fn fail(&mut self, range: Range<u64>, failure: &Failure) {
         for open in self.settled.missing(range) {
             let mut parts = self.failures.missing(open.clone());
             let known = self.failures.within(open);
-            parts.extend(known.filter(|(_, known)| known.attempts < failure.attempts).map(|(part, _)| part));
+            let older = known.filter(|(_, known)| (known.attempts, known.round) < (failure.attempts, failure.round));
+            parts.extend(older.map(|(part, _)| part));
             parts.into_iter().for_each(|part| self.failures.set(part, failure.clone()));
         }
     }
@@ -112,10 +144,13 @@ pub struct Cursor {
     pub next_generation: u64,
     /// By the event's offset in its own partition, so that an event is never here twice.
     pub dead_letters: BTreeMap<Offset, DeadLetter>,
+    /// Events stored before this time are passed over. It is 0 unless the cursor was started at a time yet to come.
+    #[serde(deserialize_with = "since_2")]
+    pub not_before_ms: u64,
 }
 
 impl Cursor {
-    pub(super) fn new(floor: Offset) -> Cursor {
+    pub(super) fn new(floor: Offset, not_before_ms: u64) -> Cursor {
         Cursor {
             epoch: Epoch(0),
             lease: None,
@@ -125,6 +160,7 @@ impl Cursor {
             replays: BTreeMap::new(),
             next_generation: 1,
             dead_letters: BTreeMap::new(),
+            not_before_ms,
         }
     }
 
@@ -170,6 +206,9 @@ impl Cursor {
 
     pub(super) fn merge(&mut self, write: &CursorWrite) {
         write.settled.iter().for_each(|range| self.settle(write.lane, range.clone()));
+        for offsets in write.acked_late.iter().filter(|offsets| !offsets.is_empty()) {
+            self.dead_letters.extract_if(Offset(offsets.start)..Offset(offsets.end), |_, _| true).for_each(drop);
+        }
         let progress = match write.lane {
             Lane::Log => &mut self.log,
             Lane::Replay => &mut self.replay,

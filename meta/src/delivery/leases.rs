@@ -48,7 +48,7 @@ impl State {
         if let Some(&other) = subscriber.sessions.keys().find(|&&node| mode.is_sticky() && node != lease.node) {
             return Err(Refusal::LiveElsewhere(other));
         }
-        subscriber.idle_ms = None;
+        subscriber.note_use();
         subscriber.sessions.insert(lease.node, presence);
         if presence == Presence::Live {
             for partition in 0..subscriber.cursors.len() {

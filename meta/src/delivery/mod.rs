@@ -14,9 +14,11 @@ mod ranges;
 mod state;
 mod subscription;
 
-pub use command::{Attempts, Command, CursorId, CursorWrite, Letter, Outcome, Refusal, Selection, SubscriberKey};
+pub use command::{
+    Attempts, Command, CursorId, CursorWrite, FilterErrors, Letter, Outcome, Refusal, Selection, SubscriberKey,
+};
 pub use config::{Config, ConfigChange, Mode, NO_FILTERS, SINK_SUBSCRIBER, Sink, SinkMode, Start};
-pub use cursor::{Cursor, DeadLetter, Failure, Lane, Lease, Progress, Replay};
+pub use cursor::{Cursor, DeadLetter, Failure, Lane, Lease, Progress, Replay, Suspicion};
 pub use letters::DEAD_LETTERS_PER_CURSOR;
 pub use ranges::{RangeMap, RangeSet};
 pub use state::{Cluster, SUBSCRIBERS_PER_SUBSCRIPTION, SUBSCRIPTIONS_PER_TOPIC, State};

@@ -7,4 +7,6 @@ thread_local! {
     pub static SKIP_EPOCH_CHECK: Cell<bool> = const { Cell::new(false) };
     /// A delivery that has used up its attempts is settled before its dead letter is written.
     pub static RETIRE_BEFORE_DEAD_LETTER: Cell<bool> = const { Cell::new(false) };
+    /// A timeout or a lost consumer counts an attempt against every delivery that was open.
+    pub static BLAME_BYSTANDERS: Cell<bool> = const { Cell::new(false) };
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
 use super::{
-    Command, Config, ConfigChange, Cursor, CursorId, CursorWrite, Mode, NO_FILTERS, Outcome, Progress, Refusal, SHARED,
-    SINK_SUBSCRIBER, Sink, Subscriber, SubscriberKey, Subscription,
+    Command, Config, ConfigChange, Cursor, CursorId, CursorWrite, FilterErrors, Mode, NO_FILTERS, Outcome, Progress,
+    Refusal, SHARED, SINK_SUBSCRIBER, Sink, Subscriber, SubscriberKey, Subscription,
 };
 
 pub const SUBSCRIPTIONS_PER_TOPIC: usize = 10_000;
@@ -37,16 +37,16 @@ impl State {
             self.revision += 1;
         }
         let outcome = match command {
-            Command::PutSubscription { topic, name, change, start } => {
-                self.put_subscription(topic, name, change, &start, cluster)
+            Command::PutSubscription { topic, name, change, start, not_before_ms } => {
+                self.put_subscription(topic, name, change, (&start, not_before_ms), cluster)
             }
             Command::DeleteSubscription(id) => self.delete_subscription(id),
-            Command::PutSubscriber { subscription, name, filters, start } => {
-                self.put_subscriber(subscription, name, filters, &start, cluster)
+            Command::PutSubscriber { subscription, name, filters, start, not_before_ms } => {
+                self.put_subscriber(subscription, name, filters, (&start, not_before_ms), cluster)
             }
             Command::DeleteSubscriber(key) => self.delete_subscriber(key),
-            Command::Seek { subscription, subscriber, offsets, exact } => {
-                self.seek(subscription, subscriber, offsets, exact, cluster)
+            Command::Seek { subscription, subscriber, offsets, exact, not_before_ms } => {
+                self.seek(subscription, subscriber, (offsets, not_before_ms), exact, cluster)
             }
             Command::Attend { key, lease, presence } => self.attend(key, lease, presence, cluster),
             Command::Transfer { key, cursors } => self.transfer(key, &cursors, cluster),
@@ -57,8 +57,8 @@ impl State {
             }
             Command::Replay(subscription, selection) => self.take_letters(subscription, &selection, true),
             Command::Purge(subscription, selection) => self.take_letters(subscription, &selection, false),
-            Command::Sweep { sweep, elapsed_ms } => {
-                self.sweep(sweep, elapsed_ms);
+            Command::Sweep { sweep, elapsed_ms, sparing } => {
+                self.sweep(sweep, elapsed_ms, sparing);
                 Ok(Outcome::Done)
             }
             Command::SuspendSink { subscription, url } => self.suspend_sink(subscription, &url),
@@ -107,9 +107,10 @@ impl State {
         self.subscriber(id.key)?.cursors.get(id.partition.0 as usize)
     }
 
-    /// The first event of a partition that some subscriber has not settled, if it has any subscriber.
+    /// The first event of a partition that some subscriber has not settled, if it has any that is not dormant.
     pub fn lowest_floor(&self, topic: TopicId, partition: PartitionId) -> Option<Offset> {
         let subscribers = self.of_topic(topic).flat_map(|subscription| subscription.subscribers.values());
+        let subscribers = subscribers.filter(|subscriber| !subscriber.dormant);
         subscribers.filter_map(|subscriber| subscriber.cursors.get(partition.0 as usize)).map(Cursor::floor).min()
     }
 
@@ -149,6 +150,12 @@ impl State {
         let subscription = self.subscriptions.get_mut(&write.cursor.key.subscription).expect("it has the cursor");
         subscription.expired += write.expired.min(fresh);
         subscription.dropped += write.dropped.min(fresh);
+        subscription.filter_errors.count += write.filter_errors.count.min(fresh);
+        if write.filter_errors.last.is_some() {
+            subscription.filter_errors.last.clone_from(&write.filter_errors.last);
+        }
+        let subscriber = subscription.subscribers.get_mut(&write.cursor.key.subscriber).expect("it has the cursor");
+        subscriber.successes += u64::from(write.succeeded && fresh > 0);
         true
     }
 
@@ -157,13 +164,13 @@ impl State {
         topic: TopicId,
         name: String,
         change: ConfigChange,
-        start: &[Offset],
+        start: (&[Offset], u64),
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
         if let Some(id) = self.named(topic, &name).map(|subscription| subscription.id) {
             return self.update_subscription(id, change);
         }
-        let floors = first_offsets(topic, start, cluster)?;
+        let cursors = new_cursors(topic, start, cluster)?;
         let names = self.names.entry(topic).or_default();
         if names.len() >= SUBSCRIPTIONS_PER_TOPIC {
             return Err(Refusal::TooManySubscriptions);
@@ -174,11 +181,20 @@ impl State {
         let config = Config::default().with(change);
         let mut subscribers = BTreeMap::new();
         if !config.mode.is_sticky() {
-            subscribers.insert(SHARED, Subscriber::new(SHARED, None, NO_FILTERS.to_owned(), floors));
+            subscribers.insert(SHARED, Subscriber::new(SHARED, None, NO_FILTERS.to_owned(), cursors));
         }
         let subscriber_names = BTreeMap::new();
-        let subscription =
-            Subscription { id, topic, name, config, subscribers, subscriber_names, expired: 0, dropped: 0 };
+        let subscription = Subscription {
+            id,
+            topic,
+            name,
+            config,
+            subscribers,
+            subscriber_names,
+            expired: 0,
+            dropped: 0,
+            filter_errors: FilterErrors::default(),
+        };
         self.subscriptions.insert(id, subscription);
         Ok(Outcome::Subscription { id, created: true })
     }
@@ -223,7 +239,7 @@ impl State {
         subscription: SubscriptionId,
         name: String,
         filters: Option<String>,
-        start: &[Offset],
+        start: (&[Offset], u64),
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
         let subscription = self.subscriptions.get_mut(&subscription).ok_or(Refusal::NoSuchSubscription)?;
@@ -237,7 +253,7 @@ impl State {
         if let Some(&id) = subscription.subscriber_names.get(&name) {
             let subscriber = subscription.subscribers.get_mut(&id).expect("every name has its subscriber");
             subscriber.revision += 1;
-            subscriber.idle_ms = None;
+            subscriber.note_use();
             if let Some(filters) = filters {
                 subscriber.filters = filters;
             }
@@ -246,12 +262,12 @@ impl State {
         if subscription.subscribers.len() >= SUBSCRIBERS_PER_SUBSCRIPTION {
             return Err(Refusal::TooManySubscribers);
         }
-        let floors = first_offsets(subscription.topic, start, cluster)?;
+        let cursors = new_cursors(subscription.topic, start, cluster)?;
         self.last_id += 1;
         let id = SubscriberId(self.last_id);
         let filters = filters.unwrap_or_else(|| NO_FILTERS.to_owned());
         subscription.subscriber_names.insert(name.clone(), id);
-        subscription.subscribers.insert(id, Subscriber::new(id, Some(name), filters, floors));
+        subscription.subscribers.insert(id, Subscriber::new(id, Some(name), filters, cursors));
         Ok(Outcome::Subscriber { id, created: true })
     }
 
@@ -267,7 +283,7 @@ impl State {
         &mut self,
         subscription: SubscriptionId,
         only: Option<SubscriberId>,
-        mut offsets: Vec<(PartitionId, Offset)>,
+        (mut offsets, not_before_ms): (Vec<(PartitionId, Offset)>, u64),
         exact: bool,
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
@@ -291,7 +307,7 @@ impl State {
             for (partition, offset) in &offsets {
                 let cursor = &mut subscriber.cursors[partition.0 as usize];
                 cursor.start_epoch();
-                cursor.log = Progress::starting_at(offset.0);
+                (cursor.log, cursor.not_before_ms) = (Progress::starting_at(offset.0), not_before_ms);
             }
         }
         Ok(Outcome::Done)
@@ -299,7 +315,7 @@ impl State {
 
     /// Idle time is added up from a monotonic clock, so neither a step of the wall clock nor an outage of the whole
     /// cluster removes a subscriber.
-    fn sweep(&mut self, sweep: u64, elapsed_ms: u64) {
+    fn sweep(&mut self, sweep: u64, elapsed_ms: u64, sparing: bool) {
         if sweep != self.sweeps {
             return;
         }
@@ -314,17 +330,24 @@ impl State {
                 };
                 let idle_ms = subscriber.idle_ms.map_or(0, |idle_ms| idle_ms.saturating_add(elapsed_ms));
                 subscriber.idle_ms = Some(idle_ms);
-                if idle_ms >= config.subscriber_idle_ms {
+                subscriber.dormant = idle_ms >= config.subscriber_idle_ms;
+                let stays = !subscriber.dormant || (sparing && subscriber.is_irreplaceable());
+                if !stays {
                     subscriber_names.remove(name);
                 }
-                idle_ms < config.subscriber_idle_ms
+                stays
             });
         }
     }
 }
 
-fn first_offsets(topic: TopicId, start: &[Offset], cluster: &impl Cluster) -> Result<Vec<Offset>, Refusal> {
+fn new_cursors(
+    topic: TopicId,
+    (start, not_before_ms): (&[Offset], u64),
+    cluster: &impl Cluster,
+) -> Result<Vec<Cursor>, Refusal> {
     let partitions = 0..cluster.partitions(topic).ok_or(Refusal::NoSuchTopic)?;
     let wish = |partition: u32| start.get(partition as usize).copied().unwrap_or_default();
-    Ok(partitions.map(|partition| cluster.floor(topic, PartitionId(partition)).max(wish(partition))).collect())
+    let floors = partitions.map(|partition| cluster.floor(topic, PartitionId(partition)).max(wish(partition)));
+    Ok(floors.map(|floor| Cursor::new(floor, not_before_ms)).collect())
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{NodeId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{Config, Cursor};
+use super::{Config, Cursor, FilterErrors, NO_FILTERS};
+use crate::codec::since_2;
 
 /// The one subscriber of a `load_balance` subscription, which all its consumers share.
 pub const SHARED: SubscriberId = SubscriberId(0);
@@ -32,6 +33,8 @@ pub struct Subscription {
     pub expired: u64,
     /// Events that retention dropped before they were settled.
     pub dropped: u64,
+    #[serde(deserialize_with = "since_2")]
+    pub filter_errors: FilterErrors,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,12 +51,37 @@ pub struct Subscriber {
     pub idle_ms: Option<u64>,
     /// Rises with each change that its lease holders must look at: any but their own progress.
     pub revision: u64,
+    /// The number of writes that recorded an ack. A rise shows that its consumers can handle events.
+    #[serde(deserialize_with = "since_2")]
+    pub successes: u64,
+    /// It has been idle past its limit, and holds no events back from retention until it is used again.
+    #[serde(deserialize_with = "since_2")]
+    pub dormant: bool,
 }
 
 impl Subscriber {
-    pub(super) fn new(id: SubscriberId, name: Option<String>, filters: String, floors: Vec<Offset>) -> Subscriber {
-        let cursors = floors.into_iter().map(Cursor::new).collect();
-        Subscriber { id, name, filters, cursors, sessions: BTreeMap::new(), idle_ms: None, revision: 0 }
+    pub(super) fn new(id: SubscriberId, name: Option<String>, filters: String, cursors: Vec<Cursor>) -> Subscriber {
+        Subscriber {
+            id,
+            name,
+            filters,
+            cursors,
+            sessions: BTreeMap::new(),
+            idle_ms: None,
+            revision: 0,
+            successes: 0,
+            dormant: false,
+        }
+    }
+
+    pub(super) fn note_use(&mut self) {
+        (self.idle_ms, self.dormant) = (None, false);
+    }
+
+    /// Whether it has what its next pull could not make again.
+    pub(super) fn is_irreplaceable(&self) -> bool {
+        let has_letters = |cursor: &Cursor| !cursor.dead_letters.is_empty() || !cursor.replays.is_empty();
+        self.filters != NO_FILTERS || self.cursors.iter().any(has_letters)
     }
 
     /// Whether `node` would be given `cursor` if it asked: nobody else is using it.

@@ -59,12 +59,24 @@ impl Store {
     }
 
     fn put(&mut self, change: ConfigChange) -> Outcome {
-        self.apply(Command::PutSubscription { topic: TOPIC, name: "s".into(), change, start: Vec::new() })
+        self.apply(Command::PutSubscription {
+            topic: TOPIC,
+            name: "s".into(),
+            change,
+            start: Vec::new(),
+            not_before_ms: 0,
+        })
     }
 
     fn add_subscriber(&mut self, name: &str) -> SubscriberId {
         let (subscription, name) = (SUBSCRIPTION, name.to_owned());
-        match self.apply(Command::PutSubscriber { subscription, name, filters: None, start: vec![Offset(0)] }) {
+        match self.apply(Command::PutSubscriber {
+            subscription,
+            name,
+            filters: None,
+            start: vec![Offset(0)],
+            not_before_ms: 0,
+        }) {
             Outcome::Subscriber { id, .. } => id,
             outcome => panic!("{outcome:?}"),
         }
@@ -84,6 +96,9 @@ impl Store {
 
     fn write(&mut self, epoch: Epoch, settled: Range<u64>, failed: Vec<Attempts>) -> bool {
         let write = CursorWrite {
+            succeeded: false,
+            acked_late: Vec::new(),
+            filter_errors: Default::default(),
             cursor: self.id(),
             epoch,
             lane: Lane::Log,
@@ -97,6 +112,7 @@ impl Store {
 
     fn seek(&mut self, to: u64, exact: bool) -> Outcome {
         self.apply(Command::Seek {
+            not_before_ms: 0,
             subscription: SUBSCRIPTION,
             subscriber: None,
             offsets: vec![(PARTITION, Offset(to))],
@@ -129,9 +145,7 @@ fn racing_cursor_writes_of_11_and_20_leave_20() {
 #[test]
 fn a_late_or_repeated_write_undoes_no_attempt_and_counts_nothing_twice() {
     let mut store = Store::new(Mode::LoadBalance);
-    let failed = |attempts| {
-        vec![Attempts { range: 0..9, failure: Failure { attempts, retry_at_ms: 0, wait_ms: 0, reason: None } }]
-    };
+    let failed = |attempts| vec![Attempts { range: 0..9, failure: Failure { attempts, ..Failure::default() } }];
     [3, 2].into_iter().for_each(|attempts| assert!(store.write(store.cursor().epoch, 0..4, failed(attempts))));
     let failures: Vec<_> =
         store.cursor().log.failures.iter().map(|(range, failure)| (range, failure.attempts)).collect();
@@ -258,7 +272,7 @@ fn only_idle_time_counts_against_a_subscriber_and_none_counts_twice() {
     let mut store = Store::new(Mode::Broadcast);
     store.add_subscriber("idle");
     let mut sweep = |sweep, elapsed_ms| {
-        store.apply(Command::Sweep { sweep, elapsed_ms });
+        store.apply(Command::Sweep { sweep, elapsed_ms, sparing: true });
         store.state.subscription(SUBSCRIPTION).unwrap().subscriber_names.keys().cloned().collect::<Vec<_>>().join(" ")
     };
     assert_eq!([sweep(0, 1_000), sweep(1, 99), sweep(1, 99), sweep(2, 1)], ["a idle", "a idle", "a idle", "a"]);

@@ -172,7 +172,7 @@ pub static ROUTES: &[Route] = &[
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/stream", "stream",
         Granted(Consume), stream::open, "Take deliveries as Server-Sent Events")
-        .query(&["subscriber"]).gives(Text(stream::MEDIA_TYPE)).consumes(),
+        .query(&["subscriber", "prefetch"]).gives(Text(stream::MEDIA_TYPE)).consumes(),
 
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/ack", "ack",
         Granted(Consume), deliveries::ack, "Settle deliveries; answers once that is durable")
@@ -182,6 +182,9 @@ pub static ROUTES: &[Route] = &[
         .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/extend", "extend",
         Granted(Consume), deliveries::extend, "Start the ack timeout of deliveries again")
+        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/release", "release",
+        Granted(Consume), deliveries::release, "Hand deliveries back, with no attempt counted")
         .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",

@@ -66,15 +66,24 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
     let late = || Failure::new(Code::TooSlow, "the attach did not arrive in time (quic.hello_timeout_ms)");
     let limit = Duration::from_millis(peer.server.settings.hello_timeout_ms);
     let attach = timeout(limit, first).await.ok_or_else(late)??;
-    let request = AttachRequest { subscriber: attach.subscriber, every_leader: attach.every_leader };
+    let request = AttachRequest { subscriber: attach.subscriber, every_leader: attach.every_leader, prefetch: None };
     let attached = peer.server.engine.attach(&peer.context, &attach.topic, &attach.subscription, request).await;
     attached.map_err(translate::failure)
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        if self.peer.server.shutdown.is_triggered() {
+            self.consumer.dismiss();
+        }
+    }
 }
 
 impl Stream<'_> {
     async fn read(&self, frames: &mut Frames) -> Result<(), Failure> {
         while let Some(header) = frames.header().await? {
             match frames.control(header).await? {
+                ClientFrame::Credit { events: 0, bytes: 0 } => self.consumer.hunger(),
                 ClientFrame::Credit { events, bytes } => {
                     self.credit_events.update(|credit| credit.saturating_add(events.into()));
                     self.credit_bytes.update(|credit| credit.saturating_add(bytes.into()));

@@ -38,17 +38,26 @@ pub(crate) fn route(route: TopicRoute) -> Route {
     Route { topic: route.id, by_identity: route.route_by_identity, leaders: leaders.collect() }
 }
 
+/// The wire's range has no field for the round. Its halves ride above these bits of the two ids, which a client echoes
+/// and a counter will never reach.
+const ID_BITS: u32 = 48;
+
 pub(crate) fn range_out(range: delivery::DeliveryRange) -> DeliveryRange {
-    let delivery::DeliveryRange { cursor, replay, offset, count, attempt } = range;
-    let CursorRef { subscription, subscriber, partition, epoch } = cursor;
+    let delivery::DeliveryRange { cursor, replay, offset, count, attempt, round } = range;
+    let CursorRef { mut subscription, mut subscriber, partition, epoch } = cursor;
+    subscription.0 |= u64::from(round >> 16) << ID_BITS;
+    subscriber.0 |= u64::from(round & 0xffff) << ID_BITS;
     DeliveryRange { cursor: Cursor { subscription, subscriber, partition, epoch }, replay, attempt, offset, count }
 }
 
 pub(crate) fn range_in(range: DeliveryRange) -> delivery::DeliveryRange {
     let DeliveryRange { cursor, replay, offset, count, attempt } = range;
-    let Cursor { subscription, subscriber, partition, epoch } = cursor;
+    let Cursor { mut subscription, mut subscriber, partition, epoch } = cursor;
+    let round = ((subscription.0 >> ID_BITS) << 16 | subscriber.0 >> ID_BITS) as u32;
+    subscription.0 &= (1 << ID_BITS) - 1;
+    subscriber.0 &= (1 << ID_BITS) - 1;
     let cursor = CursorRef { subscription, subscriber, partition, epoch };
-    delivery::DeliveryRange { cursor, replay, attempt, offset, count }
+    delivery::DeliveryRange { cursor, replay, attempt, round, offset, count }
 }
 
 pub(crate) fn settlement(settlement: Settlement) -> delivery::Settlement {
@@ -56,6 +65,7 @@ pub(crate) fn settlement(settlement: Settlement) -> delivery::Settlement {
         Settlement::Ack => delivery::Settlement::Ack,
         Settlement::Nack { delay_ms, reason } => delivery::Settlement::Nack { delay_ms, reason },
         Settlement::Extend => delivery::Settlement::Extend,
+        Settlement::Release { delay_ms } => delivery::Settlement::Release { delay_ms },
     }
 }
 

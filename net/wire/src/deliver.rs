@@ -108,6 +108,10 @@ pub enum Settlement {
     },
     /// Starts the ack timeout again.
     Extend,
+    /// Hands the delivery back with no attempt counted. The event comes again after `delay_ms`, or at once.
+    Release {
+        delay_ms: Option<u64>,
+    },
 }
 
 impl Settlement {
@@ -121,6 +125,11 @@ impl Settlement {
                 out.put_text(reason.as_deref().unwrap_or_default());
             }
             Settlement::Extend => out.put_u8(2),
+            Settlement::Release { delay_ms } => {
+                out.put_u8(3);
+                out.put_u8(delay_ms.is_some().into());
+                out.put_u64_le(delay_ms.unwrap_or(0));
+            }
         }
     }
 
@@ -132,7 +141,8 @@ impl Settlement {
                 Ok(Settlement::Nack { delay_ms, reason: fields.optional_text()? })
             }
             2 => Ok(Settlement::Extend),
-            other => Err(malformed(format!("action {other} is not ack (0), nack (1) or extend (2)"))),
+            3 => Ok(Settlement::Release { delay_ms: fields.flag()?.then_some(fields.u64()?) }),
+            other => Err(malformed(format!("action {other} is not ack (0), nack (1), extend (2) or release (3)"))),
         }
     }
 }

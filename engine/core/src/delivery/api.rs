@@ -79,6 +79,11 @@ pub struct SubscriptionView {
     pub expired: u64,
     /// Events that retention dropped before they were settled.
     pub dropped: u64,
+    /// Unsettled events that were open when a consumer was lost or fell silent.
+    pub suspects: u64,
+    /// Events passed over because a filter raised an error on them.
+    pub filter_errors: u64,
+    pub last_filter_error: Option<String>,
     pub cursors: Vec<CursorView>,
 }
 
@@ -107,6 +112,8 @@ pub struct SubscriberView {
     pub filters: Box<RawValue>,
     /// The node that it is attached to now.
     pub node: Option<NodeId>,
+    /// It has been idle past `subscriber_idle_ms`, and holds no events back from retention.
+    pub dormant: bool,
     pub lag: Option<u64>,
     pub cursors: Vec<CursorView>,
 }
@@ -128,9 +135,11 @@ pub struct AttachRequest {
     pub subscriber: Option<String>,
     /// The client attaches to every partition's leader, so it waits here for leases rather than being redirected.
     pub every_leader: bool,
+    /// The most deliveries that it may have open. Without this its window follows how fast it settles them.
+    pub prefetch: Option<u32>,
 }
 
-/// The body of an ack, a nack or an extend. Only a nack reads `delay_ms` and `reason`.
+/// The body of an ack, a nack, an extend or a release. A nack reads `delay_ms` and `reason`, and a release `delay_ms`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SettleRequest {

@@ -1,12 +1,13 @@
-//! Taking events and settling them: pulls, attached consumers, acks, nacks and extends.
+//! Taking events and settling them: pulls, attached consumers, acks, nacks, extends and releases.
 //!
 //! A request arrives on any core and is passed to its subscriber's home core. It is never passed to another node: a
 //! node that does not hold the lease redirects.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::{Future, poll_fn, ready};
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -14,9 +15,9 @@ use futures_util::future::{Either, LocalBoxFuture, join_all};
 use weirline_meta::delivery::{CursorId, SHARED, SubscriberKey};
 use weirline_record::{NodeId, SubscriptionId};
 
-use super::dispatcher::ConsumerId;
+use super::dispatcher::{ConsumerId, Pace};
 use super::feed::{self, Wish};
-use super::requests::{LONGEST_WAIT_MS, Target};
+use super::requests::{LONGEST_WAIT_MS, Target, within};
 use super::{
     AttachRequest, Deliveries, DeliveryRange, Mode, PullRequest, SettleAnswer, SettleRequest, SettleResult,
     SettleStatus, Settlement,
@@ -41,11 +42,13 @@ struct Seat {
     id: ConsumerId,
     /// Set for a pull that has been answered, whose deliveries stay open until they are settled or time out.
     keep_open: bool,
+    /// Its deliveries did not reach the consumer, or the node is ending it. Either way no event is the cause.
+    dismissed: Cell<bool>,
 }
 
 impl Seat {
     fn new(shard: &Rc<Shard>, key: SubscriberKey) -> Seat {
-        Seat { shard: shard.clone(), key, id: shard.new_consumer(), keep_open: false }
+        Seat { shard: shard.clone(), key, id: shard.new_consumer(), keep_open: false, dismissed: Cell::new(true) }
     }
 
     fn ask(&self, wish: Wish) -> impl Future<Output = Result<Deliveries, Problem>> + use<> {
@@ -56,16 +59,16 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        let Seat { key, id, .. } = *self;
+        let (key, id, dismissed) = (self.key, self.id, self.dismissed.get());
         match self.shard.home_of(key) {
             _ if self.keep_open => {}
-            home if home == self.shard.address.core => feed::leave(&self.shard, key, id),
-            home => self.shard.send_job(home, move |shard| feed::leave(shard, key, id)),
+            home if home == self.shard.address.core => feed::leave(&self.shard, key, id, dismissed),
+            home => self.shard.send_job(home, move |shard| feed::leave(shard, key, id, dismissed)),
         }
     }
 }
 
-/// An attached consumer. Dropping it counts an attempt for each delivery that it has open, and hands them on at once.
+/// An attached consumer. Dropping it hands its open deliveries on at once, as suspects unless it was dismissed.
 pub struct Consumer {
     seat: Seat,
     mode: Mode,
@@ -83,7 +86,7 @@ impl Consumer {
         mode: Mode,
     ) -> Result<Consumer, Problem> {
         let seat = Seat::new(shard, key);
-        seat.ask(Wish::Attach { every_leader: true }).await?;
+        seat.ask(Wish::Attach { every_leader: true, pace: Pace::Internal }).await?;
         Ok(Consumer {
             seat,
             mode,
@@ -102,16 +105,31 @@ impl Consumer {
     /// Dropping the future loses nothing: the next call goes on with the same request, and its limits.
     pub async fn next(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries, Problem> {
         poll_fn(|context| {
-            self.credential.check(context)?;
+            self.credential.check(context).inspect_err(|_| self.dismiss())?;
             let wish = Wish::Next { every_leader: self.every_leader, max_events, max_bytes };
             let mut asked = self.asked.borrow_mut();
             let polled = asked.get_or_insert_with(|| self.seat.ask(wish).boxed_local()).poll_unpin(context);
-            if polled.is_ready() {
+            if let Poll::Ready(result) = &polled {
                 *asked = None;
+                self.seat.dismissed.set(result.is_err());
             }
             polled
         })
         .await
+    }
+
+    /// Says that the node is about to end the consumer for reasons of its own.
+    pub fn dismiss(&self) {
+        self.seat.dismissed.set(true);
+    }
+
+    /// Says that the application has taken up all that it was sent, and asks for more.
+    pub fn hunger(&self) {
+        let Seat { ref shard, key, id, .. } = self.seat;
+        match shard.home_of(key) {
+            home if home == shard.address.core => feed::hunger(shard, key, id),
+            home => shard.send_job(home, move |shard| feed::hunger(shard, key, id)),
+        }
     }
 
     /// Settles in the order of the calls, whether or not the future is polled. It gives each range's status once that
@@ -156,9 +174,10 @@ impl Engine {
         name: &str,
         request: AttachRequest,
     ) -> Result<Consumer, Problem> {
-        let AttachRequest { subscriber, every_leader } = request;
+        let AttachRequest { subscriber, every_leader, prefetch } = request;
+        within("prefetch", prefetch.map(u64::from), 1, u32::MAX.into())?;
         let (seat, mode) = self.take_seat(context, topic, name, subscriber).await?;
-        seat.ask(Wish::Attach { every_leader }).await?;
+        seat.ask(Wish::Attach { every_leader, pace: prefetch.map_or(Pace::Adaptive, Pace::Fixed) }).await?;
         Ok(Consumer {
             seat,
             mode,
@@ -197,6 +216,17 @@ impl Engine {
         request: SettleRequest,
     ) -> Result<SettleAnswer, Problem> {
         self.settle_ids(context, topic, name, request.delivery_ids, Settlement::Extend).await
+    }
+
+    pub async fn release(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: SettleRequest,
+    ) -> Result<SettleAnswer, Problem> {
+        let SettleRequest { delivery_ids, delay_ms, .. } = request;
+        self.settle_ids(context, topic, name, delivery_ids, Settlement::Release { delay_ms }).await
     }
 
     /// Settles deliveries of any consumer of the subscription, and gives each range's status once that is durable.
@@ -307,13 +337,11 @@ fn checked(mut settlement: Settlement, ranges: usize) -> Result<Settlement, Prob
     if ranges > SETTLE_RANGES {
         return Err(Problem::new(Code::TooLarge, format!("a request can settle at most {SETTLE_RANGES} deliveries")));
     }
-    if let Settlement::Nack { delay_ms, reason } = &mut settlement {
-        if delay_ms.is_some_and(|delay_ms| delay_ms > LONGEST_WAIT_MS) {
-            return Err(Problem::invalid(format!("delay_ms must be at most {LONGEST_WAIT_MS}")));
-        }
-        if let Some(reason) = reason {
-            reason.truncate(reason.floor_char_boundary(REASON_BYTES));
-        }
+    if let Settlement::Nack { delay_ms, .. } | Settlement::Release { delay_ms } = settlement {
+        within("delay_ms", delay_ms, 0, LONGEST_WAIT_MS)?;
+    }
+    if let Settlement::Nack { reason: Some(reason), .. } = &mut settlement {
+        reason.truncate(reason.floor_char_boundary(REASON_BYTES));
     }
     Ok(settlement)
 }
@@ -336,10 +364,19 @@ fn locate(shard: &Shard, subscription: SubscriptionId, range: &DeliveryRange, se
     let Some(lease) = cursor.lease.filter(|_| range.cursor.epoch == cursor.epoch) else {
         return Place::Answered(SettleStatus::Stale);
     };
-    let attempts = if *settlement == Settlement::Ack { u32::MAX } else { range.attempt };
+    let has_seen = |attempt, round| cursor.progress(lane).has_seen(positions, attempt, round);
+    let changes_nothing = || match settlement {
+        Settlement::Ack => {
+            let letter = cursor.dead_letters.range(range.offset..).next();
+            letter.is_none_or(|(at, _)| at.0 - range.offset.0 >= range.count.into()) && has_seen(u32::MAX, u32::MAX)
+        }
+        // It counts its attempt even after the round has ended.
+        Settlement::Nack { .. } => has_seen(range.attempt, u32::MAX),
+        Settlement::Extend | Settlement::Release { .. } => has_seen(range.attempt, range.round),
+    };
     if lease.node == shard.address.node {
         Place::Here
-    } else if cursor.progress(lane).has_seen(positions, attempts) {
+    } else if changes_nothing() {
         Place::Answered(SettleStatus::Ok)
     } else {
         Place::Elsewhere(lease.node)

@@ -37,12 +37,13 @@ impl Engine {
         let change = shard.checked_change(request)?;
         shard.catch_up().await?;
         let topic = shard.topic_within(context, topic, Action::Subscribe, Scope::Subscription(name)).await?;
+        let not_before_ms = change.start.unwrap_or_default().not_before_ms(shard.runtime.wall_ms());
         let mut start = Vec::new();
         if shard.state().delivery.named(topic.id, name).is_none() {
             check_topology(shard, change.mode.unwrap_or_default())?;
             start = shard.offsets_at(&topic, change.start.unwrap_or_default()).await?;
         }
-        let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start };
+        let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start, not_before_ms };
         match shard.propose_audited(command, record).await? {
             Outcome::Subscription { id, created } => {
                 // Made now, so that a `start` of `latest` means the moment of this request.
@@ -147,16 +148,18 @@ impl Engine {
         let target = shard.target(context, topic, name, Action::Subscribe).await?;
         let subscriber = shard.chosen_subscriber(&target, request.subscriber.as_deref()).await?;
         let (exact, details) = (request.offsets.is_some(), json!(request));
-        let offsets = match (request.to, request.offsets) {
+        let (offsets, not_before_ms) = match (request.to, request.offsets) {
             (Some(to), None) => {
-                let offsets = shard.offsets_at(&target.topic, parse_start("to", &to)?).await?;
-                (0..).map(PartitionId).zip(offsets).collect()
+                let to = parse_start("to", &to)?;
+                let not_before_ms = to.not_before_ms(shard.runtime.wall_ms());
+                ((0..).map(PartitionId).zip(shard.offsets_at(&target.topic, to).await?).collect(), not_before_ms)
             }
-            (None, Some(offsets)) if !offsets.is_empty() => checked_offsets(shard, &target.topic, offsets).await?,
+            (None, Some(offsets)) if !offsets.is_empty() => (checked_offsets(shard, &target.topic, offsets).await?, 0),
             _ => return Err(Problem::invalid("a seek needs either \"to\" or \"offsets\" with at least one partition")),
         };
         let record = shard.record_of(context, "subscription.seek", &format!("{topic}/{name}"), details);
-        carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact }, record).await?;
+        carry_out(shard, Command::Seek { subscription: target.id, subscriber, offsets, exact, not_before_ms }, record)
+            .await?;
         view(shard, &target.topic, target.id, |extents, found| {
             let moved = found.subscribers.values().filter(|moved| subscriber.is_none_or(|id| id == moved.id));
             Ok(SeekAnswer { cursors: extents.cursors(moved) })

@@ -89,8 +89,12 @@ impl Shard {
         filters: Option<String>,
     ) -> Result<(SubscriberId, bool), Problem> {
         check_name("subscriber", &name)?;
+        let (subscription, not_before_ms) = (target.id, target.start.not_before_ms(self.runtime.wall_ms()));
         let start = self.offsets_at(&target.topic, target.start).await?;
-        match self.propose_delivery(Command::PutSubscriber { subscription: target.id, name, filters, start }).await? {
+        match self
+            .propose_delivery(Command::PutSubscriber { subscription, name, filters, start, not_before_ms })
+            .await?
+        {
             Outcome::Subscriber { id, created } => Ok((id, created)),
             outcome => Err(Problem::from_outcome(outcome)),
         }

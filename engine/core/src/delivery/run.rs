@@ -1,6 +1,6 @@
 //! Deliveries in bulk: runs go out and ranges come back, so that cost follows batches and not events.
 //!
-//! A [`DeliveryRange`] names its cursor, epoch and attempt, so no two deliveries ever share a name.
+//! A [`DeliveryRange`] names its cursor, epoch, attempt and round, so no two deliveries ever share a name.
 
 use std::ops::Range;
 
@@ -39,6 +39,9 @@ pub struct DeliveryRange {
     pub count: u32,
     /// From 1.
     pub attempt: u32,
+    /// How many deliveries of this attempt came before, and ended without being counted.
+    #[serde(skip)]
+    pub round: u32,
 }
 
 impl DeliveryRange {
@@ -59,7 +62,7 @@ impl DeliveryRange {
 
     /// Grows by `next` if that follows directly, and says whether it did.
     pub fn absorb(&mut self, next: DeliveryRange) -> bool {
-        let follows = (self.cursor, self.attempt) == (next.cursor, next.attempt)
+        let follows = (self.cursor, self.attempt, self.round) == (next.cursor, next.attempt, next.round)
             && (self.replay, next.replay) == (0, 0)
             && self.offset.0.checked_add(u64::from(self.count)) == Some(next.offset.0);
         match self.count.checked_add(next.count) {
@@ -74,7 +77,12 @@ impl DeliveryRange {
     /// The opaque `delivery_id` of the first event. Its characters need no escape in JSON or a URL.
     pub fn delivery_id(&self) -> String {
         let mut buffer = [0; ID_BYTES];
-        let length = postcard::to_slice(&(ID_VERSION, self.at(0)), &mut buffer).expect("an id fits its buffer").len();
+        let mut length =
+            postcard::to_slice(&(ID_VERSION, self.at(0)), &mut buffer).expect("an id fits its buffer").len();
+        // Nearly every delivery is of round 0, which is left out.
+        if self.round > 0 {
+            length += postcard::to_slice(&self.round, &mut buffer[length..]).expect("an id fits its buffer").len();
+        }
         let checksum = crc32fast::hash(&buffer[..length]).to_le_bytes();
         buffer[length..length + 4].copy_from_slice(&checksum);
         URL_SAFE_NO_PAD.encode(&buffer[..length + 4])
@@ -85,7 +93,10 @@ impl DeliveryRange {
         let mut buffer = [0; ID_BYTES];
         let length = URL_SAFE_NO_PAD.decode_slice(id, &mut buffer).ok()?;
         let (body, checksum) = buffer[..length].split_last_chunk::<4>()?;
-        let (version, range) = postcard::from_bytes::<(u8, DeliveryRange)>(body).ok()?;
+        let ((version, mut range), rest) = postcard::take_from_bytes::<(u8, DeliveryRange)>(body).ok()?;
+        if !rest.is_empty() {
+            range.round = postcard::from_bytes(rest).ok()?;
+        }
         (crc32fast::hash(body).to_le_bytes() == *checksum && version == ID_VERSION && range.count == 1).then_some(range)
     }
 }
@@ -143,4 +154,8 @@ pub enum Settlement {
     },
     /// Starts the ack timeout again.
     Extend,
+    /// Hands the delivery back with no attempt counted. The event comes again after `delay_ms`, or at once.
+    Release {
+        delay_ms: Option<u64>,
+    },
 }

@@ -61,6 +61,9 @@ impl Extents {
             dead_letters: cursors().map(|cursor| cursor.dead_letters.len() as u64).sum(),
             expired: subscription.expired,
             dropped: subscription.dropped,
+            suspects: cursors().map(suspects).sum(),
+            filter_errors: subscription.filter_errors.count,
+            last_filter_error: subscription.filter_errors.last.as_deref().map(str::to_owned),
             cursors: self.cursors(subscribers()),
         }
     }
@@ -70,6 +73,7 @@ impl Extents {
             id: subscriber.name.clone().unwrap_or_default(),
             filters: json(&subscriber.filters),
             node: subscriber.sessions.keys().next().copied(),
+            dormant: subscriber.dormant,
             lag: self.total_lag(subscriber),
             cursors: self.cursors([subscriber]),
         }
@@ -97,6 +101,11 @@ impl Extents {
 
 fn lag(cursor: &Cursor, extent: Option<(Offset, Offset)>) -> Option<u64> {
     extent.map(|(start, end)| cursor.log.settled.count_missing(start.0..end.0) + cursor.replays.len() as u64)
+}
+
+fn suspects(cursor: &Cursor) -> u64 {
+    let failures = cursor.log.failures.iter().chain(cursor.replay.failures.iter());
+    failures.filter(|(_, failure)| failure.suspicion.is_some()).map(|(range, _)| range.end - range.start).sum()
 }
 
 fn json(filters: &str) -> Box<RawValue> {

@@ -106,7 +106,7 @@ impl Delivery {
         let replay = cursor.replays.iter().find(|(_, replay)| replay.offset == offset);
         let (lane, position) = replay.map_or((Lane::Log, offset.0), |(&generation, _)| (Lane::Replay, generation));
         let replayed = lane == Lane::Replay;
-        match cursor.progress(lane).failures.get(position) {
+        match cursor.progress(lane).failures.get(position).filter(|(_, failure)| failure.attempts > 0) {
             Some((_, failure)) => Delivery {
                 state: Outcome::Retrying,
                 attempts: failure.attempts,

@@ -32,12 +32,12 @@ pub struct ConsumerOptions {
     pub subscriber: Option<String>,
     /// The stream ends after this many deliveries, and the server is never asked for more.
     pub max_events: Option<u64>,
-    /// The most deliveries from each node that wait for the application. Their ack timeouts already run, so a slow
-    /// application should keep this low.
+    /// The most deliveries from each node that wait for the application. Within it, the node sends what the
+    /// application gets through in a few seconds.
     pub prefetch_events: u32,
     /// The same in bytes, which one event may overstep.
     pub prefetch_bytes: u32,
-    /// How long an ack, a nack or an extend is retried.
+    /// How long a settlement is retried.
     pub settle_deadline: Duration,
     /// The stream fails once no node has been attached for this long. `None` tries for ever.
     pub reconnect_timeout: Option<Duration>,
@@ -101,8 +101,7 @@ impl Acker {
     /// The attempt failed. The event comes again after `delay`, or else after the subscription's backoff. If this
     /// was the last attempt, it becomes a dead letter with this `reason`.
     pub fn nack(&self, id: DeliveryId, delay: Option<Duration>, reason: Option<&str>) -> Confirmation {
-        let delay_ms = delay.map(|delay| u64::try_from(delay.as_millis()).unwrap_or(u64::MAX));
-        self.settle(id, Settlement::Nack { delay_ms, reason: reason.map(str::to_owned) })
+        self.settle(id, Settlement::Nack { delay_ms: delay.map(milliseconds), reason: reason.map(str::to_owned) })
     }
 
     /// Starts the delivery's ack timeout again.
@@ -110,16 +109,17 @@ impl Acker {
         self.settle(id, Settlement::Extend)
     }
 
+    /// Hands the delivery back with no attempt counted. The event comes again after `delay`, or at once.
+    pub fn release(&self, id: DeliveryId, delay: Option<Duration>) -> Confirmation {
+        self.settle(id, Settlement::Release { delay_ms: delay.map(milliseconds) })
+    }
+
     fn settle(&self, id: DeliveryId, settlement: Settlement) -> Confirmation {
         let mut state = lock(&self.0.state);
         if let Some(why) = &state.ended {
             return Confirmation::failed(why.clone());
         }
-        let (confirmation, is_new) = state.settlements.push(id, settlement);
-        if is_new {
-            state.wake_links();
-        }
-        confirmation
+        state.settle(id, settlement)
     }
 
     /// Waits until every settlement so far is durable. Fails with the first failure since the last flush, or with
@@ -134,6 +134,10 @@ impl Acker {
         let flushed = state.settlements.take_summary()?;
         failure.or(state.ended.clone().filter(|why| *why != Error::Closed)).map_or(Ok(flushed), Err)
     }
+}
+
+fn milliseconds(delay: Duration) -> u64 {
+    u64::try_from(delay.as_millis()).unwrap_or(u64::MAX)
 }
 
 /// A stream of deliveries from one subscription. It dereferences to an [`Acker`].
@@ -201,14 +205,24 @@ impl Consumer {
         std::mem::take(&mut lock(&self.acker.0.state).gaps)
     }
 
-    /// Flushes, and then hands the unsettled deliveries on, which counts as an attempt for each.
-    pub async fn close(self) -> Result<Flushed, Error> {
+    /// Flushes, and then hands the unsettled deliveries on. Those that the application has taken become suspects, as
+    /// after a crash, unless it has released them.
+    pub async fn close(mut self) -> Result<Flushed, Error> {
+        self.end();
         let shared = &self.acker.0;
-        shared.end();
         let flushed = self.acker.flush().await;
         shared.supervisor.notify_one();
         shared.stopped.wait().await;
         flushed
+    }
+
+    fn end(&mut self) {
+        let unread = self.current.take().and_then(|(id, events)| {
+            let count = u32::try_from(events.count()).ok().filter(|&count| count > 0)?;
+            Some(DeliveryId { range: DeliveryRange { count, ..id.range }, ..id })
+        });
+        lock(&self.acker.0.state).release_unread(unread);
+        self.acker.0.end();
     }
 }
 
@@ -222,7 +236,7 @@ impl std::ops::Deref for Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        self.acker.0.end();
+        self.end();
     }
 }
 
@@ -249,6 +263,7 @@ impl Stream for Consumer {
                 return Poll::Ready(Some(Err(why.clone())));
             }
             let Some((run, credit_due)) = state.take() else {
+                state.starve();
                 state.reader = Some(context.waker().clone());
                 return Poll::Pending;
             };

@@ -1,4 +1,4 @@
-//! Acks, nacks and extends, from the call to the confirmation. No I/O.
+//! Settlements, from the call to the confirmation. No I/O.
 //!
 //! Calls of one kind for one node are gathered into a group, which is one frame. A group is kept until it is
 //! confirmed, and sent again after a broken connection: a settlement names its attempt, so a repeat is harmless.

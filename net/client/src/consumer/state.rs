@@ -10,9 +10,9 @@ use std::time::Instant;
 
 use tokio::sync::Notify;
 use weirline_record::{Events, NodeId};
-use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox};
+use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox, Settlement};
 
-use super::settle::Settlements;
+use super::settle::{Confirmation, Settlements};
 use super::{ConsumerOptions, DeliveryId};
 use crate::Error;
 
@@ -36,6 +36,12 @@ pub(super) struct Link {
     lent_bytes: i64,
     /// The part of `lent_events` that has not arrived.
     unused_events: u64,
+    /// Delivered, taken by the application and not settled, as far as counting tells.
+    held_events: u64,
+    /// The application has taken a run since it last waited for one.
+    was_fed: bool,
+    /// The application waits for more while it holds deliveries, and the node has yet to hear of it.
+    is_hungry: bool,
 }
 
 pub(super) struct State {
@@ -94,6 +100,41 @@ impl State {
             link.lent_bytes += i64::from(bytes);
             ClientFrame::Credit { events, bytes }.encode(outbox);
         }
+        if self.links.get_mut(&node).is_some_and(|link| std::mem::take(&mut link.is_hungry)) {
+            ClientFrame::Credit { events: 0, bytes: 0 }.encode(outbox);
+        }
+    }
+
+    /// Notes that the application waits for a delivery. If it holds others meanwhile, it works in parallel or gathers
+    /// a batch, which a node cannot tell from a slow application unless it is told.
+    pub fn starve(&mut self) {
+        for link in self.links.values_mut() {
+            if std::mem::take(&mut link.was_fed) && link.held_events > 0 {
+                link.is_hungry = true;
+                link.wake.notify_one();
+            }
+        }
+    }
+
+    /// Queues a settlement, and gives its confirmation.
+    pub fn settle(&mut self, id: DeliveryId, settlement: Settlement) -> Confirmation {
+        if let Some(link) = self.links.get_mut(&id.node).filter(|_| settlement != Settlement::Extend) {
+            link.held_events = link.held_events.saturating_sub(id.range.count.into());
+        }
+        let (confirmation, is_new) = self.settlements.push(id, settlement);
+        if is_new {
+            self.wake_links();
+        }
+        confirmation
+    }
+
+    /// Hands back what the application never saw: the rest of its `current` run, and those that wait.
+    pub fn release_unread(&mut self, current: Option<DeliveryId>) {
+        if self.ended.is_none() {
+            for id in current.into_iter().chain(self.prefetched()) {
+                drop(self.settle(id, Settlement::Release { delay_ms: None }));
+            }
+        }
     }
 
     pub fn receive(&mut self, run: Run) -> Result<(), Error> {
@@ -127,6 +168,8 @@ impl State {
         self.remaining -= u64::from(run.range.count);
         let link = self.links.get_mut(&run.node).expect("a lost link's runs are dropped with it");
         link.lent_events -= u64::from(run.range.count);
+        link.held_events += u64::from(run.range.count);
+        link.was_fed = true;
         link.lent_bytes -= run.events.bytes().len() as i64;
         let link = &self.links[&run.node];
         let due = self.credit_due(link).is_some();

@@ -70,3 +70,8 @@ pub(crate) async fn extend(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(&call.engine().extend(call.context(), &call.topic(), &call.subscription(), request).await?))
 }
+
+pub(crate) async fn release(call: &mut Call) -> Outcome {
+    let request = call.json().await?;
+    Ok(answer::json(&call.engine().release(call.context(), &call.topic(), &call.subscription(), request).await?))
+}

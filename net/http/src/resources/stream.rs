@@ -25,13 +25,14 @@ use crate::unsent::Account;
 
 pub(crate) const MEDIA_TYPE: &str = "text/event-stream";
 
-/// The most that is taken at once. An ack timeout runs from then, so little should wait in buffers.
+/// The most that is taken at once.
 const CHUNK_EVENTS: u32 = 256;
 const CHUNK_BYTES: usize = 64 << 10;
 
 pub(crate) async fn open(call: &mut Call) -> Outcome {
     call.check_room_for_events()?;
-    let request = AttachRequest { subscriber: call.query("subscriber"), every_leader: false };
+    let prefetch = call.query_number("prefetch")?;
+    let request = AttachRequest { subscriber: call.query("subscriber"), every_leader: false, prefetch };
     let consumer = call.engine().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
     let source = Source {
         application: call.application.clone(),
@@ -53,6 +54,14 @@ struct Source {
     consumer: Consumer,
     unsent: Account,
     target: http::Uri,
+}
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        if self.application.shutdown.is_triggered() {
+            self.consumer.dismiss();
+        }
+    }
 }
 
 impl Source {

@@ -33,6 +33,7 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
     let settlement = prop_oneof![
         Just(Settlement::Ack),
         Just(Settlement::Extend),
+        any::<Option<u64>>().prop_map(|delay_ms| Settlement::Release { delay_ms }),
         nack.prop_map(|(delay_ms, reason)| Settlement::Nack { delay_ms, reason }),
     ];
     prop_oneof![

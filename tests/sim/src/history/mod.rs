@@ -128,6 +128,8 @@ pub struct DeliveryId {
     /// 0, or the generation of a replayed dead letter.
     pub replay: u64,
     pub attempt: u32,
+    #[serde(default)]
+    pub round: u32,
 }
 
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]

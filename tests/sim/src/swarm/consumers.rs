@@ -100,7 +100,7 @@ impl Client {
     /// Stays attached for a while, and then disconnects with whatever is open.
     async fn attach(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
         let (topic, subscription, subscriber) = self.names();
-        let request = AttachRequest { subscriber, every_leader: random.bool() };
+        let request = AttachRequest { subscriber, every_leader: random.bool(), prefetch: None };
         let consumer = engine.attach(&context, &topic, subscription, request).await?;
         let stay = async {
             loop {
@@ -129,9 +129,9 @@ impl Client {
     }
 
     fn id_of(&self, range: DeliveryRange) -> DeliveryId {
-        let DeliveryRange { cursor, replay, offset, attempt, .. } = range;
+        let DeliveryRange { cursor, replay, offset, attempt, round, .. } = range;
         let own = Cursor { subscriber: self.subscriber, partition: cursor.partition.0 };
-        DeliveryId { cursor: own, offset: offset.0, epoch: cursor.epoch.0, replay, attempt }
+        DeliveryId { cursor: own, offset: offset.0, epoch: cursor.epoch.0, replay, attempt, round }
     }
 
     fn receive(&self, random: &mut Rng, at: Address, asked: Duration, deliveries: Deliveries) -> Verdicts {

@@ -60,7 +60,7 @@ fn breaches_of_an_ack_that_outlives_its_lease() -> Vec<Breach> {
     let pull = |node| {
         let (asked, range) = (world.now(), ranges(&client.at(node).pull())[0]);
         let (cursor, epoch) = (Cursor { subscriber: 0, partition: 0 }, range.cursor.epoch.0);
-        let id = DeliveryId { cursor, offset: range.offset.0, epoch, replay: 0, attempt: range.attempt };
+        let id = DeliveryId { cursor, offset: range.offset.0, epoch, replay: 0, attempt: range.attempt, round: 0 };
         (range, Delivery { id, found: Found { event: 0, digest: 0 }, asked, received: world.now(), process: (node, 1) })
     };
     let (range, first) = pull(3);

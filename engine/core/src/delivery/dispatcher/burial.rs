@@ -52,11 +52,6 @@ impl Dispatcher {
         Some(Burial { cursor, lane, epoch, from, follows_failure, letters: Vec::new() })
     }
 
-    /// Whether a burial has failed, and will be tried again.
-    pub fn has_postponed_burials(&self) -> bool {
-        !self.index.postponed.is_empty()
-    }
-
     /// Whether an event of `range` is out of attempts, and its dead letter is expected soon.
     pub fn is_burying(&self, range: &DeliveryRange) -> bool {
         let Some((lane, positions)) = range.positions() else { return false };
@@ -102,7 +97,7 @@ impl Dispatcher {
                     break;
                 }
                 batch.push(event);
-                burial.letters.push(Letter { position, attempts: span.failures, reason: reason.clone() });
+                burial.letters.push(Letter { position, attempts: span.history.failures, reason: reason.clone() });
             }
             #[cfg(feature = "planted-faults")]
             if weirline_meta::delivery::planted::RETIRE_BEFORE_DEAD_LETTER.get() {

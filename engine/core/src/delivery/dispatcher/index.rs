@@ -10,10 +10,12 @@ use super::track::Track;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Summary {
     fillable: bool,
+    pending: bool,
+    suspect: Option<(bool, u64)>,
+    unsettled: bool,
     hungry: bool,
     unwritten: bool,
     exhausted: bool,
-    postponed: bool,
     busy: bool,
     deadline: Option<Duration>,
     open: u64,
@@ -23,15 +25,17 @@ pub(super) struct Summary {
 impl Summary {
     pub fn of(track: &Track, ordered: bool, backlog_limit: usize) -> Summary {
         Summary {
-            fillable: track.can_fill(ordered, backlog_limit),
+            fillable: track.next_source(ordered, backlog_limit).is_some(),
+            pending: track.is_pending(ordered, backlog_limit),
+            suspect: track.next_suspect(ordered).map(|(suspicion, _)| suspicion.rank()),
+            unsettled: !track.spans.map().is_empty(),
             hungry: track.wanted_read(ordered, backlog_limit).is_some(),
             unwritten: track.needs_write(),
             exhausted: track.spans.first_exhausted().is_some() && track.bury_at.is_none(),
-            postponed: track.bury_at.is_some(),
             busy: !track.is_quiet(),
             deadline: track.deadline(),
             open: track.spans.open(),
-            buffered_bytes: track.ahead.bytes() + track.again.bytes(),
+            buffered_bytes: track.supply.bytes(),
         }
     }
 }
@@ -39,11 +43,15 @@ impl Summary {
 #[derive(Default)]
 pub(super) struct Index {
     pub fillable: BTreeSet<TrackId>,
+    /// They have retries or fresh events, which may need a read first.
+    pub pending: BTreeSet<TrackId>,
+    /// By the rank of their first due suspect.
+    pub suspects: BTreeSet<((bool, u64), TrackId)>,
+    /// They have looked at events that are not settled.
+    pub unsettled: BTreeSet<TrackId>,
     pub hungry: BTreeSet<TrackId>,
     pub unwritten: BTreeSet<TrackId>,
     pub exhausted: BTreeSet<TrackId>,
-    /// Their last burial failed, and they wait to try again.
-    pub postponed: BTreeSet<TrackId>,
     pub busy: BTreeSet<TrackId>,
     pub buffering: BTreeSet<TrackId>,
     pub deadlines: BTreeSet<(Duration, TrackId)>,
@@ -55,10 +63,11 @@ impl Index {
     pub fn replace(&mut self, id: TrackId, old: Summary, new: Summary) {
         for (set, was, is) in [
             (&mut self.fillable, old.fillable, new.fillable),
+            (&mut self.pending, old.pending, new.pending),
+            (&mut self.unsettled, old.unsettled, new.unsettled),
             (&mut self.hungry, old.hungry, new.hungry),
             (&mut self.unwritten, old.unwritten, new.unwritten),
             (&mut self.exhausted, old.exhausted, new.exhausted),
-            (&mut self.postponed, old.postponed, new.postponed),
             (&mut self.busy, old.busy, new.busy),
             (&mut self.buffering, old.buffered_bytes > 0, new.buffered_bytes > 0),
         ] {
@@ -68,13 +77,18 @@ impl Index {
                 set.remove(&id);
             }
         }
-        if old.deadline != new.deadline {
-            if let Some(at) = old.deadline {
-                self.deadlines.remove(&(at, id));
-            }
-            self.deadlines.extend(new.deadline.map(|at| (at, id)));
-        }
+        rekey(&mut self.deadlines, id, old.deadline, new.deadline);
+        rekey(&mut self.suspects, id, old.suspect, new.suspect);
         self.open = self.open - old.open + new.open;
         self.buffered_bytes = self.buffered_bytes - old.buffered_bytes + new.buffered_bytes;
+    }
+}
+
+fn rekey<K: Copy + Ord>(set: &mut BTreeSet<(K, TrackId)>, id: TrackId, old: Option<K>, new: Option<K>) {
+    if old != new {
+        if let Some(key) = old {
+            set.remove(&(key, id));
+        }
+        set.extend(new.map(|key| (key, id)));
     }
 }

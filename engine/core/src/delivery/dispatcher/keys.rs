@@ -11,6 +11,8 @@ use rustc_hash::FxHashMap;
 pub(super) struct Keys {
     by_position: BTreeMap<u64, u64>,
     queues: FxHashMap<u64, VecDeque<u64>>,
+    /// The keys of events that were settled, for the cursor's other lane to hear of.
+    pub released: Vec<u64>,
 }
 
 impl Keys {
@@ -31,11 +33,21 @@ impl Keys {
         self.by_position.get(&position).is_some_and(|hash| self.queues[hash].front() != Some(&position))
     }
 
+    pub fn key_at(&self, position: u64) -> Option<u64> {
+        self.by_position.get(&position).copied()
+    }
+
+    /// The first unsettled event of a key.
+    pub fn first_of(&self, key: u64) -> Option<u64> {
+        self.queues.get(&key)?.front().copied()
+    }
+
     /// Forgets settled events, and returns those that are now the first of their key.
     pub fn release(&mut self, range: Range<u64>) -> Vec<u64> {
         let mut freed = Vec::new();
         while let Some((&position, &hash)) = self.by_position.range(range.clone()).next() {
             self.by_position.remove(&position);
+            self.released.push(hash);
             let queue = self.queues.get_mut(&hash).expect("every position is in its key's queue");
             let index = queue.binary_search(&position).expect("every position is in its key's queue");
             queue.remove(index);

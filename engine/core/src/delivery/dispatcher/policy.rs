@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirline_filter::Filter;
+use weirline_filter::{EvaluationError, Filter};
 use weirline_meta::delivery::Config;
 use weirline_record::EventRef;
 
@@ -38,8 +38,16 @@ impl Policy {
         }
     }
 
-    pub(super) fn matches(&self, event: EventRef<'_>) -> bool {
-        self.filters.iter().all(|filter| filter.matches(event))
+    pub(super) fn matches(&self, event: EventRef<'_>) -> Result<bool, EvaluationError> {
+        let mut verdict = Ok(true);
+        for filter in &self.filters {
+            match filter.evaluate(event) {
+                Ok(true) => {}
+                Ok(false) => return Ok(false),
+                error => verdict = error,
+            }
+        }
+        verdict
     }
 
     /// The wait after `failures` failed attempts: never less than the stated one, and up to a fifth more.

@@ -3,69 +3,21 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use weirline_meta::delivery::Lane;
+use weirline_filter::EvaluationError;
+use weirline_meta::delivery::{Lane, Suspicion};
 use weirline_record::{EventRef, Offset};
 
-use super::spans::{Phase, Span};
+use super::READ_AHEAD_BYTES;
+use super::holders::Handout;
+use super::order::Turn;
+use super::spans::{History, Phase, Span};
+use super::supply::Source;
 use super::track::Track;
 use super::window::{Page, Piece, Window};
-use super::{ConsumerId, Now, Policy, Purpose, READ_AHEAD_BYTES};
-use crate::delivery::{CursorRef, Deliveries, DeliveryRange, Gap, Run};
+use crate::delivery::{CursorRef, DeliveryRange, Gap, Run};
 
 /// The most events judged between two looks at the limit on unsettled ranges.
 const STRETCH_EVENTS: u64 = 4_096;
-
-/// What a consumer has room for, and what it has been given so far.
-#[derive(Debug)]
-pub struct Order {
-    pub consumer: ConsumerId,
-    pub deliveries: Deliveries,
-    events: u64,
-    bytes: usize,
-    has_event: bool,
-}
-
-impl Order {
-    /// The first event is given whatever its size.
-    pub fn new(consumer: ConsumerId, max_events: u32, max_bytes: usize) -> Order {
-        let deliveries = Deliveries::default();
-        Order { consumer, deliveries, events: max_events.into(), bytes: max_bytes, has_event: false }
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.events == 0
-    }
-}
-
-/// One turn at filling an order.
-pub(super) struct Turn<'a> {
-    pub order: &'a mut Order,
-    /// How many more deliveries `max_in_flight` allows.
-    pub slots: u64,
-    pub policy: &'a Policy,
-    pub backlog_limit: usize,
-    pub now: Now,
-}
-
-impl Turn<'_> {
-    pub fn has_room(&self) -> bool {
-        self.slots > 0 && !self.order.is_full()
-    }
-
-    fn fits(&mut self, bytes: usize) -> bool {
-        if self.order.has_event && bytes > self.order.bytes {
-            self.order.events = 0;
-        }
-        self.has_room()
-    }
-
-    fn spend(&mut self, bytes: usize) {
-        self.slots -= 1;
-        self.order.events -= 1;
-        self.order.bytes = self.order.bytes.saturating_sub(bytes);
-        self.order.has_event = true;
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
@@ -83,49 +35,96 @@ struct Stretch {
 }
 
 impl Track {
-    /// Whether [`Track::fill`] would get anywhere.
-    pub fn can_fill(&self, ordered: bool, backlog_limit: usize) -> bool {
-        let next = self.settled.first_absent(self.next);
-        let fresh = self.may_advance(backlog_limit) && (self.ahead.holds(next) || self.gone.contains(next));
-        !self.paused && (fresh || self.servable_due(ordered).is_some())
+    /// Whether retries or fresh events wait, and are at hand or about to be.
+    pub fn is_pending(&self, ordered: bool, backlog_limit: usize) -> bool {
+        let waits = |source| self.waits(source, ordered, backlog_limit);
+        !self.paused && !self.supply.is_late && (waits(Source::Retries) || waits(Source::Fresh))
     }
 
-    /// Retries go first, since they hold up the floor and their keys.
+    /// Whether there may be events that have not been looked at, and can be.
+    pub fn has_fresh(&self, backlog_limit: usize) -> bool {
+        self.may_advance(backlog_limit) && self.end.is_none_or(|end| self.settled.first_absent(self.next) < end)
+    }
+
+    /// The suspect whose turn it is, and whether it is at hand.
+    pub fn next_suspect(&self, ordered: bool) -> Option<(Suspicion, bool)> {
+        let (suspicion, position) = self.due_suspect(ordered).filter(|_| !self.paused)?;
+        let is_at_hand = self.is_at_hand(Source::Suspects, position);
+        (is_at_hand || !self.supply.is_late).then_some((suspicion, is_at_hand))
+    }
+
+    /// Where [`Track::fill`] would deliver from. A source that has read nothing yet keeps its turn: otherwise a
+    /// consumer that asks seldom would only ever get what is read first.
+    pub fn next_source(&self, ordered: bool, backlog_limit: usize) -> Option<Source> {
+        let is_ready = |source| match source {
+            Source::Fresh => {
+                self.may_advance(backlog_limit) && self.is_at_hand(source, self.settled.first_absent(self.next))
+            }
+            _ => self.servable_retry(ordered).is_some(),
+        };
+        let first = self.supply.turn;
+        if self.paused || is_ready(first) {
+            return Some(first).filter(|_| !self.paused);
+        }
+        let is_coming = self.supply[first].window.bytes() == 0 && !self.supply.is_late;
+        Some(first.rival())
+            .filter(|&rival| is_ready(rival) && !(is_coming && self.waits(first, ordered, backlog_limit)))
+    }
+
+    /// While retries and fresh events both wait, each gets half of the order, and they take turns to go first.
     pub fn fill(&mut self, turn: &mut Turn) {
-        while turn.has_room() && !self.paused && (self.retry_some(turn) || self.advance_some(turn)) {}
+        let (ordered, share) = (turn.policy.ordered, turn.room().div_ceil(2));
+        while turn.room() > 0
+            && let Some(source) = self.next_source(ordered, turn.backlog_limit)
+        {
+            let is_contested = self.waits(source.rival(), ordered, turn.backlog_limit);
+            let held_back = if is_contested { turn.slots.saturating_sub(share) } else { 0 };
+            turn.slots -= held_back;
+            while turn.room() > 0
+                && if source == Source::Fresh { self.advance_some(turn) } else { self.retry_some(turn) }
+            {}
+            turn.slots += held_back;
+            self.supply.turn = if is_contested { source.rival() } else { Source::default() };
+        }
         if self.spans.map().is_empty() {
-            self.again = Window::default();
+            self.supply[Source::Retries].window = Window::default();
+            self.supply[Source::Suspects].window = Window::default();
         }
     }
 
-    pub fn wanted_read(&self, ordered: bool, backlog_limit: usize) -> Option<(Purpose, u64)> {
-        if self.paused {
-            return None;
+    /// Adds suspects of one span, which must be at hand.
+    pub fn fill_with_suspects(&mut self, turn: &mut Turn) {
+        if let Some((_, position)) = self.due_suspect(turn.policy.ordered) {
+            self.deliver_again(Source::Suspects, position, turn);
         }
-        let due = self.first_due(0, ordered).filter(|&due| !self.again.holds(due) && !self.gone.contains(due));
-        if let Some(due) = due.filter(|_| !self.reading_again) {
-            return Some((Purpose::Again, due));
-        }
-        let from = self.read_ahead_from();
-        let room = !self.reading_ahead && self.ahead.bytes() < READ_AHEAD_BYTES && self.may_advance(backlog_limit);
-        (room && self.end.is_none_or(|end| from < end)).then_some((Purpose::Ahead, from))
     }
 
-    pub fn take_page(&mut self, purpose: Purpose, from: u64, page: Page) {
-        self.note_page(from, &page);
-        match purpose {
-            Purpose::Again => {
-                self.reading_again = false;
-                self.again = Window::default();
-                self.again.extend(page.pieces, from);
-            }
-            Purpose::Ahead => {
-                self.reading_ahead = false;
-                // If the window was dropped meanwhile, this page no longer follows on from it.
-                if from <= self.read_ahead_from() {
-                    self.ahead.extend(page.pieces, self.settled.first_absent(self.next));
+    pub fn wanted_read(&self, ordered: bool, backlog_limit: usize) -> Option<(Source, u64)> {
+        let wanted = |source: Source| {
+            let position = match source {
+                _ if self.paused || self.supply[source].reading => return None,
+                Source::Suspects => self.due_suspect(ordered)?.1,
+                Source::Retries => self.next_retry(ordered)?,
+                Source::Fresh => {
+                    let from = self.read_ahead_from();
+                    let room = self.supply[source].window.bytes() < READ_AHEAD_BYTES && self.may_advance(backlog_limit);
+                    return (room && self.end.is_none_or(|end| from < end)).then_some((source, from));
                 }
-            }
+            };
+            (!self.is_at_hand(source, position)).then_some((source, position))
+        };
+        [Source::Suspects, self.supply.turn, self.supply.turn.rival()].into_iter().find_map(wanted)
+    }
+
+    pub fn take_page(&mut self, source: Source, from: u64, page: Page) {
+        self.note_page(from, &page);
+        (self.supply[source].reading, self.supply.is_late) = (false, false);
+        if source != Source::Fresh {
+            self.supply[source].window = Window::default();
+            self.supply[source].window.extend(page.pieces, from);
+        } else if from <= self.read_ahead_from() {
+            // Otherwise the window was dropped meanwhile, and this page no longer follows on from it.
+            self.supply[source].window.extend(page.pieces, self.settled.first_absent(self.next));
         }
     }
 
@@ -141,12 +140,8 @@ impl Track {
         self.gone.insert(expected..page.searched);
     }
 
-    pub fn drop_windows(&mut self) {
-        (self.ahead, self.again) = Default::default();
-    }
-
     fn read_ahead_from(&self) -> u64 {
-        let mut from = self.ahead.range().map_or(self.next, |held| held.end.max(self.next));
+        let mut from = self.supply[Source::Fresh].window.range().map_or(self.next, |held| held.end.max(self.next));
         loop {
             match self.gone.first_absent(self.settled.first_absent(from)) {
                 further if further > from => from = further,
@@ -160,33 +155,56 @@ impl Track {
         self.next < self.recovered_end || self.spans.map().len().max(self.keys.len()) < backlog_limit
     }
 
+    fn waits(&self, source: Source, ordered: bool, backlog_limit: usize) -> bool {
+        if source == Source::Fresh { self.has_fresh(backlog_limit) } else { self.next_retry(ordered).is_some() }
+    }
+
+    fn is_at_hand(&self, source: Source, position: u64) -> bool {
+        self.supply[source].window.holds(position) || self.gone.contains(position)
+    }
+
     /// In an ordered track nothing past `next` may go out: the keys before it are not known yet.
     fn first_due(&self, from: u64, ordered: bool) -> Option<u64> {
         self.spans.first_due(from).filter(|&due| !ordered || due < self.next)
     }
 
-    /// A due position that needs no read.
-    fn servable_due(&self, ordered: bool) -> Option<u64> {
-        let at_hand = |&due: &u64| self.again.holds(due) || self.gone.contains(due);
+    fn due_suspect(&self, ordered: bool) -> Option<(Suspicion, u64)> {
+        self.spans.first_suspect().filter(|&(_, due)| !ordered || due < self.next)
+    }
+
+    fn next_retry(&self, ordered: bool) -> Option<u64> {
         let first = self.first_due(0, ordered)?;
-        Some(first).filter(at_hand).or_else(|| self.first_due(self.again.range()?.start, ordered).filter(at_hand))
+        self.first_due(self.supply.retry_from, ordered).or(Some(first))
+    }
+
+    /// A retry that needs no read: the next, or else one that can go while that is being read.
+    fn servable_retry(&self, ordered: bool) -> Option<u64> {
+        let at_hand = |&due: &u64| self.is_at_hand(Source::Retries, due);
+        let held = || self.first_due(self.supply[Source::Retries].window.range()?.start, ordered).filter(at_hand);
+        Some(self.next_retry(ordered)?).filter(at_hand).or_else(held)
     }
 
     fn retry_some(&mut self, turn: &mut Turn) -> bool {
-        let Some(due) = self.servable_due(turn.policy.ordered) else { return false };
-        let (range, span) = self.spans.map().get(due).expect("a due position has its span");
-        let (end, failures) = (if turn.policy.ordered { range.end.min(self.next) } else { range.end }, span.failures);
-        // One that was lost before it could become a dead letter gets no further attempt, even if it is at hand.
-        let is_spent = failures >= turn.policy.max_attempts && self.gone.contains(due);
-        match self.again.from(due).filter(|_| !is_spent) {
-            Some(piece) => drop(self.judge(piece, end, Some(failures), turn)),
-            None => {
-                let lost = due..end.min(self.gone.first_absent(due));
-                self.unconfirmed.missing(lost.clone()).into_iter().for_each(|missed| self.report_gap(missed, turn));
-                self.retire(lost);
-            }
+        let Some(due) = self.servable_retry(turn.policy.ordered) else { return false };
+        let is_next = self.next_retry(turn.policy.ordered) == Some(due);
+        let reached = self.deliver_again(Source::Retries, due, turn);
+        if is_next {
+            self.supply.retry_from = reached;
         }
         true
+    }
+
+    /// Delivers from a due span that is at hand, and says where it stopped.
+    fn deliver_again(&mut self, source: Source, due: u64, turn: &mut Turn) -> u64 {
+        let (range, span) = self.spans.map().get(due).expect("a due position has its span");
+        let (end, history) = (if turn.policy.ordered { range.end.min(self.next) } else { range.end }, span.history);
+        if let Some(piece) = self.supply[source].window.from(due).filter(|_| !self.gone.contains(due)) {
+            return self.judge(piece, end, Some(history), turn);
+        }
+        let lost = due..end.min(self.gone.first_absent(due));
+        self.unconfirmed.missing(lost.clone()).into_iter().for_each(|missed| self.report_gap(missed, turn));
+        self.retire(lost.clone());
+        lost.end
     }
 
     fn advance_some(&mut self, turn: &mut Turn) -> bool {
@@ -207,7 +225,7 @@ impl Track {
                 self.report_gap(next..end, turn);
             }
             end
-        } else if let Some(piece) = self.ahead.from(next) {
+        } else if let Some(piece) = self.supply[Source::Fresh].window.from(next) {
             if recovered.is_some() {
                 self.queue_keys(&piece, until, turn)
             } else {
@@ -222,7 +240,7 @@ impl Track {
 
     fn move_to(&mut self, position: u64) {
         self.next = self.settled.first_absent(position);
-        self.ahead.drop_before(self.next);
+        self.supply[Source::Fresh].window.drop_before(self.next);
     }
 
     /// Passes over events that failed in an earlier epoch, whose keys must wait for them.
@@ -237,16 +255,25 @@ impl Track {
     }
 
     /// Decides on the events of `piece` below `until`, as far as the order has room, and says where it stopped.
-    /// `failures` is `None` for events not seen before.
-    fn judge(&mut self, mut piece: Piece, until: u64, failures: Option<u32>, turn: &mut Turn) -> u64 {
-        let mut stretches: Vec<Stretch> = Vec::new();
+    /// `history` is `None` for events not seen before.
+    fn judge(&mut self, mut piece: Piece, until: u64, history: Option<History>, turn: &mut Turn) -> u64 {
+        if history.is_none() && piece.stored_ms.is_some_and(|stored_ms| stored_ms < self.not_before_ms) {
+            let end = until.min(piece.end());
+            self.skip(piece.position..end, turn.now);
+            return end;
+        }
+        let (mut stretches, mut error) = (Vec::<Stretch>::new(), None);
         let positions = piece.position..until.min(piece.position + STRETCH_EVENTS);
         for (event, position) in piece.events.iter().zip(positions) {
             let bytes = event.encoded().len();
             if !turn.fits(bytes) {
                 break;
             }
-            let verdict = self.verdict(event, position, failures.is_none(), turn);
+            let verdict = self.verdict(event, position, history, turn).unwrap_or_else(|raised| {
+                self.unwritten.filter_errors.count += 1;
+                error = Some(raised);
+                Verdict::Filtered
+            });
             if let Verdict::Deliver { .. } = verdict {
                 turn.spend(bytes);
             }
@@ -255,33 +282,49 @@ impl Track {
                 None => stretches.push(Stretch { verdict, count: 1, bytes }),
             }
         }
+        if let Some(error) = error {
+            self.unwritten.filter_errors.last = Some(error.to_string().into());
+        }
         for Stretch { verdict, count, bytes } in stretches {
-            self.carry_out(verdict, piece.split_to(count, bytes), failures.unwrap_or(0), turn);
+            self.carry_out(verdict, piece.split_to(count, bytes), history.unwrap_or_default(), turn);
         }
         piece.position
     }
 
-    fn verdict(&mut self, event: EventRef<'_>, position: u64, fresh: bool, turn: &Turn) -> Verdict {
-        // A replay is of an event that matched once, and was asked for by name.
-        if fresh && self.lane == Lane::Log && !turn.policy.matches(event) {
-            return Verdict::Filtered;
+    /// A replay is of an event that matched once and was asked for by name, so it is neither filtered nor expires.
+    fn verdict(
+        &mut self,
+        event: EventRef<'_>,
+        position: u64,
+        history: Option<History>,
+        turn: &Turn,
+    ) -> Result<Verdict, EvaluationError> {
+        let (is_fresh, is_replay) = (history.is_none(), self.lane == Lane::Replay);
+        if is_fresh && !is_replay && !turn.policy.matches(event)? {
+            return Ok(Verdict::Filtered);
         }
-        let expiry_ms = event.expiry_ms();
+        let expiry_ms = event.expiry_ms().filter(|_| !is_replay);
         if expiry_ms.is_some_and(|expiry_ms| expiry_ms <= turn.now.wall_ms) {
-            return Verdict::Expired;
+            return Ok(Verdict::Expired);
         }
         if turn.policy.ordered {
-            if let Some(key) = event.partition_key().filter(|_| fresh) {
+            if let Some(key) = event.partition_key().filter(|_| is_fresh) {
                 self.keys.push(position, key);
             }
-            if self.keys.is_blocked(position) {
-                return Verdict::Block { expiry_ms };
+            if self.is_blocked(position, history.unwrap_or_default(), turn) {
+                return Ok(Verdict::Block { expiry_ms });
             }
         }
-        Verdict::Deliver { expiry_ms }
+        Ok(Verdict::Deliver { expiry_ms })
     }
 
-    fn carry_out(&mut self, verdict: Verdict, piece: Piece, failures: u32, turn: &mut Turn) {
+    fn is_blocked(&self, position: u64, history: History, turn: &Turn) -> bool {
+        let is_held =
+            |sibling: &Track| self.keys.key_at(position).is_some_and(|key| sibling.holds_key(key, !history.is_empty()));
+        self.keys.is_blocked(position) || turn.sibling.is_some_and(is_held)
+    }
+
+    fn carry_out(&mut self, verdict: Verdict, piece: Piece, history: History, turn: &mut Turn) {
         let (range, now) = (piece.position..piece.end(), turn.now);
         let expires =
             |expiry_ms: Option<u64>| expiry_ms.map(|at| now.monotonic + Duration::from_millis(at - now.wall_ms));
@@ -291,14 +334,15 @@ impl Track {
             Verdict::Block { expiry_ms } => {
                 // What blocked it may have expired since the verdict, in an earlier stretch of the same piece.
                 for position in range {
-                    let phase = if self.keys.is_blocked(position) { Phase::Blocked } else { Phase::Due };
-                    self.spans.set(position..position + 1, Span { failures, phase, expires: expires(expiry_ms) });
+                    let phase = if self.is_blocked(position, history, turn) { Phase::Blocked } else { Phase::Due };
+                    self.spans.set(position..position + 1, Span { history, phase, expires: expires(expiry_ms) });
                 }
             }
             Verdict::Deliver { expiry_ms } => {
-                let deadline = now.monotonic + turn.policy.ack_timeout;
-                let phase = Phase::Open { consumer: Some(turn.order.consumer), deadline };
-                self.spans.set(range, Span { failures, phase, expires: expires(expiry_ms) });
+                let sequence = turn.holder.hand(self.id(), range.clone(), now.monotonic);
+                let handout = Some(Handout { consumer: turn.order.consumer, sequence });
+                let phase = Phase::Open { handout, deadline: now.monotonic + turn.policy.ack_timeout };
+                self.spans.set(range, Span { history, phase, expires: expires(expiry_ms) });
                 let cursor = CursorRef {
                     subscription: self.cursor.key.subscription,
                     subscriber: self.cursor.key.subscriber,
@@ -307,7 +351,14 @@ impl Track {
                 };
                 let replay = if self.lane == Lane::Replay { piece.position } else { 0 };
                 let (offset, count) = (piece.offset, piece.events.count());
-                let range = DeliveryRange { cursor, replay, offset, count, attempt: failures + 1 };
+                let range = DeliveryRange {
+                    cursor,
+                    replay,
+                    offset,
+                    count,
+                    attempt: history.failures + 1,
+                    round: history.round,
+                };
                 turn.order.deliveries.runs.push(Run { range, events: piece.events, stored_ms: piece.stored_ms });
             }
         }

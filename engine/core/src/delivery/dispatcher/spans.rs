@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirline_meta::delivery::RangeMap;
+use weirline_meta::delivery::{RangeMap, Suspicion};
 
 use super::ConsumerId;
+use super::holders::Handout;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// Delivered. `consumer` is `None` once it has sent an ack, so that leaving then hands nothing on.
+    /// Delivered. `handout` is `None` once an ack has come, so that leaving then hands nothing on.
     Open {
-        consumer: Option<ConsumerId>,
+        handout: Option<Handout>,
         deadline: Duration,
     },
     Waiting {
@@ -27,20 +28,63 @@ pub(super) enum Phase {
     Exhausted(Arc<str>),
 }
 
+impl Phase {
+    /// To go out again once `wait` has passed.
+    pub fn after(wait: Duration, now: Duration) -> Phase {
+        if wait.is_zero() { Phase::Due } else { Phase::Waiting { until: now + wait } }
+    }
+}
+
+/// The deliveries of an event that have ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct History {
+    /// The counted attempts.
+    pub failures: u32,
+    /// Those since the last counted one that were not counted.
+    pub round: u32,
+    pub suspicion: Option<Suspicion>,
+}
+
+impl History {
+    pub fn is_empty(&self) -> bool {
+        (self.failures, self.round) == (0, 0)
+    }
+
+    /// With one more delivery that has ended.
+    pub fn after(self, counts: bool, suspicion: Option<Suspicion>) -> History {
+        if counts {
+            History { failures: self.failures + 1, round: 0, suspicion }
+        } else {
+            History { round: self.round.saturating_add(1), suspicion, ..self }
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Span {
-    pub failures: u32,
+    pub history: History,
     pub phase: Phase,
     pub expires: Option<Duration>,
 }
 
 impl Span {
     pub fn with(&self, phase: Phase) -> Span {
-        Span { failures: self.failures, phase, expires: self.expires }
+        Span { history: self.history, phase, expires: self.expires }
     }
 
     pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open { .. })
+    }
+
+    pub fn handout(&self) -> Option<Handout> {
+        match self.phase {
+            Phase::Open { handout, .. } => handout,
+            _ => None,
+        }
+    }
+
+    pub fn was_delivered(&self) -> bool {
+        self.is_open() || !self.history.is_empty()
     }
 
     fn timer(&self) -> Option<Duration> {
@@ -63,10 +107,21 @@ pub(super) struct Spans {
 /// Finds spans, by their first position, without a search.
 #[derive(Default)]
 struct Index {
+    /// The due ones that are not suspects.
     due: BTreeSet<u64>,
+    /// The due suspects, by rank.
+    suspects: BTreeSet<((bool, u64), u64)>,
     exhausted: BTreeSet<u64>,
     timers: BTreeSet<(Duration, u64)>,
     open: u64,
+    tallies: Vec<Tally>,
+}
+
+/// A change in what one consumer has open.
+pub(super) struct Tally {
+    pub consumer: ConsumerId,
+    pub open: i64,
+    pub open_suspects: i64,
 }
 
 impl Index {
@@ -78,8 +133,20 @@ impl Index {
                 set.remove(&item);
             }
         }
+        if let Some(Handout { consumer, .. }) = span.handout() {
+            let open = (range.end - range.start) as i64 * if present { 1 } else { -1 };
+            let index = self.tallies.iter().position(|tally| tally.consumer == consumer).unwrap_or_else(|| {
+                self.tallies.push(Tally { consumer, open: 0, open_suspects: 0 });
+                self.tallies.len() - 1
+            });
+            self.tallies[index].open += open;
+            self.tallies[index].open_suspects += span.history.suspicion.map_or(0, |_| open);
+        }
         match span.phase {
-            Phase::Due => toggle(&mut self.due, range.start, present),
+            Phase::Due => match span.history.suspicion {
+                Some(suspicion) => toggle(&mut self.suspects, (suspicion.rank(), range.start), present),
+                None => toggle(&mut self.due, range.start, present),
+            },
             Phase::Exhausted(_) => toggle(&mut self.exhausted, range.start, present),
             Phase::Open { .. } if present => self.open += range.end - range.start,
             Phase::Open { .. } => self.open -= range.end - range.start,
@@ -106,10 +173,28 @@ impl Spans {
         self.index.open
     }
 
-    /// The first due position from `from` on.
+    /// What has changed for each consumer since the last call.
+    pub fn take_tallies(&mut self) -> Vec<Tally> {
+        std::mem::take(&mut self.index.tallies)
+    }
+
+    /// The due suspect whose turn it is.
+    pub fn first_suspect(&self) -> Option<(Suspicion, u64)> {
+        let &(_, position) = self.index.suspects.first()?;
+        Some((self.map.get(position)?.1.history.suspicion?, position))
+    }
+
+    /// The spans that are due or have a timer.
+    pub fn in_play(&self) -> impl Iterator<Item = (Range<u64>, &Span)> {
+        let Index { due, suspects, timers, .. } = &self.index;
+        let starts = due.iter().chain(suspects.iter().map(|(_, start)| start));
+        starts.chain(timers.iter().map(|(_, start)| start)).filter_map(|&start| self.map.get(start))
+    }
+
+    /// The first due position from `from` on that is not a suspect.
     pub fn first_due(&self, from: u64) -> Option<u64> {
         match self.map.get(from) {
-            Some((_, span)) if span.phase == Phase::Due => Some(from),
+            Some((_, span)) if span.phase == Phase::Due && span.history.suspicion.is_none() => Some(from),
             _ => self.index.due.range(from..).next().copied(),
         }
     }

@@ -7,13 +7,16 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirline_meta::delivery::{Attempts, CursorId, CursorWrite, Failure, Lane, Progress, RangeSet};
+use weirline_meta::delivery::{Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, RangeSet};
 use weirline_record::Epoch;
 
+use super::evidence::Witnesses;
+use super::holders::Handout;
 use super::keys::Keys;
-use super::spans::{Phase, Span, Spans};
-use super::window::Window;
-use super::{ConsumerId, Now, Policy};
+use super::spans::{History, Phase, Span, Spans};
+use super::supply::Supply;
+use super::{ConsumerId, Now, Policy, TrackId};
+use crate::delivery::DeliveryRange;
 
 /// A failed range is retried in at most this many parts, each with a jitter of its own.
 const JITTER_PARTS: u64 = 16;
@@ -23,7 +26,8 @@ const SKIP_FLUSH_DELAY: Duration = Duration::from_millis(50);
 /// When a failed delivery goes out again.
 #[derive(Clone, Copy)]
 pub(super) enum Retry {
-    Backoff,
+    /// The wait that follows this attempt.
+    Backoff(u32),
     After(Duration),
 }
 
@@ -38,11 +42,14 @@ pub(super) struct Rules<'a> {
 #[derive(Default)]
 pub(super) struct Unwritten {
     acked: RangeSet,
+    /// Offsets, in either lane.
+    acked_late: RangeSet,
     /// Settled here without an ack.
     retired: RangeSet,
     failed: RangeSet,
     pub expired: u64,
     pub dropped: u64,
+    pub filter_errors: FilterErrors,
     /// When to write progress over filtered events, if nothing else causes a write before.
     skips_at: Option<Duration>,
     urgent: bool,
@@ -58,19 +65,18 @@ pub(super) struct Track {
     pub end: Option<u64>,
     /// The end of the failures that an earlier epoch left. Their spans exist before `next` reaches them.
     pub recovered_end: u64,
+    /// Events stored before this time are passed over.
+    pub not_before_ms: u64,
     pub settled: RangeSet,
     /// Positions that the log no longer has.
     pub gone: RangeSet,
+    /// The floor that the spans were last held against.
+    trimmed: u64,
     /// Acked in a write that has not been confirmed. It may have committed, and have let retention pass.
     pub unconfirmed: RangeSet,
     pub spans: Spans,
     pub keys: Keys,
-    /// Events from `next` on.
-    pub ahead: Window,
-    /// Events read again for their due spans.
-    pub again: Window,
-    pub reading_ahead: bool,
-    pub reading_again: bool,
+    pub supply: Supply,
     /// Makes no deliveries, so that the open ones can finish before a handoff.
     pub paused: bool,
     /// After a failed attempt to write dead letters, when to make the next.
@@ -82,8 +88,8 @@ pub(super) struct Track {
 
 impl Track {
     /// Nothing but `progress.settled` counts as settled, so whatever was open when the last epoch ended goes out again.
-    pub fn recover(cursor: CursorId, lane: Lane, epoch: Epoch, progress: &Progress, now: Now) -> Track {
-        let mut spans = Spans::default();
+    pub fn recover(cursor: CursorId, lane: Lane, stored: &Cursor, now: Now) -> Track {
+        let (epoch, progress, mut spans) = (stored.epoch, stored.progress(lane), Spans::default());
         for (range, failure) in progress.failures.iter() {
             let wait = Duration::from_millis(failure.retry_at_ms.saturating_sub(now.wall_ms).min(failure.wait_ms));
             let phase = match &failure.reason {
@@ -91,7 +97,8 @@ impl Track {
                 None if wait.is_zero() => Phase::Due,
                 None => Phase::Waiting { until: now.monotonic + wait },
             };
-            spans.set(range, Span { failures: failure.attempts, phase, expires: None });
+            let history = History { failures: failure.attempts, round: failure.round, suspicion: failure.suspicion };
+            spans.set(range, Span { history, phase, expires: None });
         }
         Track {
             cursor,
@@ -100,15 +107,14 @@ impl Track {
             next: progress.floor(),
             end: None,
             recovered_end: progress.failures.iter().next_back().map_or(0, |(range, _)| range.end),
+            not_before_ms: stored.not_before_ms,
             settled: progress.settled.clone(),
             gone: RangeSet::default(),
+            trimmed: 0,
             unconfirmed: RangeSet::default(),
             spans,
             keys: Keys::default(),
-            ahead: Window::default(),
-            again: Window::default(),
-            reading_ahead: false,
-            reading_again: false,
+            supply: Supply::default(),
             paused: false,
             bury_at: None,
             has_failed_burial: false,
@@ -121,66 +127,191 @@ impl Track {
     pub fn has_delivered(&self, range: Range<u64>) -> bool {
         let spans = self.spans.map();
         self.settled.missing(range).into_iter().all(|part| {
-            spans.missing(part.clone()).is_empty()
-                && spans.within(part).all(|(_, span)| span.failures > 0 || span.is_open())
+            spans.missing(part.clone()).is_empty() && spans.within(part).all(|(_, span)| span.was_delivered())
         })
     }
 
-    pub fn ack(&mut self, range: Range<u64>) {
-        for (part, span) in self.spans.copy(range.clone()) {
+    pub fn id(&self) -> TrackId {
+        (self.cursor.partition, self.lane)
+    }
+
+    /// The parts of `positions` that are open as this very delivery.
+    pub fn open_as(&self, positions: Range<u64>, delivery: &DeliveryRange) -> Vec<(Range<u64>, Span)> {
+        let mut spans = self.spans.copy(positions);
+        spans.retain(|(_, span)| {
+            span.is_open() && (span.history.failures + 1, span.history.round) == (delivery.attempt, delivery.round)
+        });
+        spans
+    }
+
+    /// The deliveries that a consumer has within `positions`.
+    pub fn held_by(&self, consumer: ConsumerId, positions: Range<u64>) -> Vec<(Range<u64>, Span)> {
+        let spans = self.spans.map().within(positions);
+        let held = spans.filter(|(_, span)| span.handout().is_some_and(|handout| handout.consumer == consumer));
+        held.map(|(range, span)| (range, span.clone())).collect()
+    }
+
+    pub fn ack(&mut self, positions: Range<u64>, delivery: &DeliveryRange) {
+        let mut open = 0;
+        for (part, span) in self.spans.copy(positions.clone()) {
             if let Phase::Open { deadline, .. } = span.phase {
-                self.spans.set(part, span.with(Phase::Open { consumer: None, deadline }));
+                open += part.end - part.start;
+                self.spans.set(part, span.with(Phase::Open { handout: None, deadline }));
             }
         }
-        self.unwritten.acked.insert(range);
+        if open < u64::from(delivery.count) {
+            self.unwritten
+                .acked_late
+                .insert(delivery.offset.0..delivery.offset.0.saturating_add(delivery.count.into()));
+        }
+        self.unwritten.acked.insert(positions);
         self.unwritten.urgent = true;
     }
 
-    /// A nack of any attempt but the open one changes nothing: that attempt has been counted already.
-    pub fn nack(&mut self, range: Range<u64>, attempt: u32, retry: Retry, reason: &Arc<str>, rules: &mut Rules) {
-        for (part, span) in self.open_attempts(range.clone(), attempt) {
-            self.fail(part, &span, retry, reason, rules);
+    /// Counts the attempt, unless it has been counted already or the event is out again.
+    pub fn nack(
+        &mut self,
+        positions: Range<u64>,
+        delivery: &DeliveryRange,
+        retry: Retry,
+        reason: &Arc<str>,
+        rules: &mut Rules,
+    ) {
+        for (part, span) in self.spans.copy(positions.clone()) {
+            let is_its_turn = match span.phase {
+                Phase::Open { .. } => span.history.round == delivery.round,
+                Phase::Waiting { .. } | Phase::Due => span.history.round > delivery.round,
+                Phase::Blocked | Phase::Exhausted(_) => false,
+            };
+            if is_its_turn && span.history.failures + 1 == delivery.attempt {
+                self.fail(part, &span, span.history.after(true, None), retry, reason, rules);
+            }
         }
-        // Even then it is confirmed by a write, which proves that the attempt is counted and the epoch is current.
-        self.unwritten.failed.insert(range);
+        self.confirm(positions);
+    }
+
+    /// Has a write say how `positions` stand, which proves to a consumer that its word holds and the epoch is current.
+    pub fn confirm(&mut self, positions: Range<u64>) {
+        self.unwritten.failed.insert(positions);
         self.unwritten.urgent = true;
     }
 
-    pub fn extend(&mut self, range: Range<u64>, attempt: u32, deadline: Duration) {
-        for (part, span) in self.open_attempts(range, attempt) {
-            if let Phase::Open { consumer, .. } = span.phase {
-                self.spans.set(part, span.with(Phase::Open { consumer, deadline }));
-            }
-        }
+    /// Ends a delivery that says nothing about its event.
+    pub fn hand_back(&mut self, range: Range<u64>, span: &Span, wait: Duration, now: Now) {
+        let history = span.history.after(false, span.history.suspicion);
+        self.spans
+            .set(range.clone(), Span { history, phase: Phase::after(wait, now.monotonic), expires: span.expires });
+        self.confirm(range);
     }
 
-    pub fn disconnect(&mut self, gone: ConsumerId, rules: &mut Rules) {
-        let reason = Arc::from("the consumer disconnected");
-        let held = self.spans.map().iter();
-        let held =
-            held.filter(|(_, span)| matches!(span.phase, Phase::Open { consumer, .. } if consumer == Some(gone)));
-        for (range, span) in held.map(|(range, span)| (range, span.clone())).collect::<Vec<_>>() {
-            self.fail(range, &span, Retry::After(Duration::ZERO), &reason, rules);
-        }
-    }
-
-    /// Fires the timers that are due.
-    pub fn tick(&mut self, rules: &mut Rules) {
+    /// Ends a delivery that has failed. `history` says whether that counts.
+    pub fn fail(
+        &mut self,
+        range: Range<u64>,
+        span: &Span,
+        history: History,
+        retry: Retry,
+        reason: &Arc<str>,
+        rules: &mut Rules,
+    ) {
+        let failed = |phase| Span { history, phase, expires: span.expires };
         let now = rules.now.monotonic;
-        while let Some((_, position)) = self.spans.first_timer().filter(|&(at, _)| at <= now) {
+        self.confirm(range.clone());
+        match retry {
+            _ if history.failures > span.history.failures && history.failures >= rules.policy.max_attempts => {
+                self.spans.set(range, failed(Phase::Exhausted(reason.clone())))
+            }
+            Retry::After(wait) => self.spans.set(range, failed(Phase::after(wait, now))),
+            Retry::Backoff(attempt) => {
+                let step = (range.end - range.start).div_ceil(JITTER_PARTS);
+                for start in range.clone().step_by(step as usize) {
+                    let wait = rules.policy.backoff(attempt, rules.random);
+                    self.spans.set(start..range.end.min(start + step), failed(Phase::after(wait, now)));
+                }
+            }
+        }
+    }
+
+    /// Moves an open delivery's deadline.
+    pub fn set_deadline(&mut self, range: Range<u64>, span: &Span, deadline: Duration) {
+        self.spans.set(range, span.with(Phase::Open { handout: span.handout(), deadline }));
+    }
+
+    /// Fires the timers that are due, up to the first delivery that a consumer has had for too long. That one is for
+    /// the caller to deal with.
+    pub fn tick(&mut self, now: Now) -> Option<(Range<u64>, Span, Handout)> {
+        while let Some((_, position)) = self.spans.first_timer().filter(|&(at, _)| at <= now.monotonic) {
             let (range, span) = self.spans.map().get(position).expect("a timer has its span");
             let span = span.clone();
-            if span.expires.is_some_and(|expires| expires <= now) {
+            if span.expires.is_some_and(|expires| expires <= now.monotonic) {
                 self.expire(range);
+            } else if let Some(handout) = span.handout() {
+                return Some((range, span, handout));
             } else if span.is_open() {
-                self.fail(range, &span, Retry::Backoff, &Arc::from("the ack timeout passed"), rules);
+                // It was acked, and the write failed.
+                self.hand_back(range, &span, Duration::ZERO, now);
             } else {
                 self.spans.set(range, span.with(Phase::Due));
             }
         }
-        self.bury_at.take_if(|at| *at <= now);
-        if self.unwritten.skips_at.take_if(|at| *at <= now).is_some() {
+        self.bury_at.take_if(|at| *at <= now.monotonic);
+        if self.unwritten.skips_at.take_if(|at| *at <= now.monotonic).is_some() {
             self.unwritten.urgent = true;
+        }
+        None
+    }
+
+    /// Learns that retention has dropped all below `floor`. What was open or waiting there is due, to be told as a gap.
+    pub fn trim(&mut self, floor: u64, now: Now) {
+        if floor <= self.trimmed {
+            return;
+        }
+        self.gone.insert(0..floor);
+        for (range, span) in self.spans.copy(std::mem::replace(&mut self.trimmed, floor)..floor) {
+            match span.phase {
+                Phase::Open { handout: Some(_), .. } => self.hand_back(range, &span, Duration::ZERO, now),
+                Phase::Waiting { .. } | Phase::Blocked => self.spans.set(range, span.with(Phase::Due)),
+                Phase::Open { handout: None, .. } | Phase::Due | Phase::Exhausted(_) => {}
+            }
+        }
+    }
+
+    /// The events that have been looked at and could go out, but for the one at `except`. One that waits out a nack
+    /// has reached a consumer that works, and one that is blocked may wait for the very event in question.
+    pub fn witnesses(&self, except: Option<u64>) -> Witnesses {
+        let mut found = Witnesses::None;
+        for (range, span) in self.spans.in_play() {
+            let could_go = match span.phase {
+                Phase::Due | Phase::Open { handout: Some(_), .. } => true,
+                Phase::Waiting { .. } => span.history.suspicion.is_some(),
+                Phase::Open { handout: None, .. } | Phase::Blocked | Phase::Exhausted(_) => false,
+            };
+            if could_go && except.is_none_or(|position| range != (position..position + 1)) {
+                found = found.max(Witnesses::of(span.history.suspicion));
+            }
+            if found == Witnesses::Some {
+                break;
+            }
+        }
+        found
+    }
+
+    /// Whether an event of this lane keeps one of the cursor's other lane, with the same key, from going out. The
+    /// event that went out first keeps the key until it is settled; otherwise the replay, which is older, goes first.
+    pub fn holds_key(&self, key: u64, rival_was_delivered: bool) -> bool {
+        let Some((_, span)) = self.keys.first_of(key).and_then(|first| self.spans.map().get(first)) else {
+            return false;
+        };
+        span.is_open()
+            || match self.lane {
+                Lane::Replay => !rival_was_delivered,
+                Lane::Log => span.was_delivered() && span.phase != Phase::Blocked,
+            }
+    }
+
+    pub fn unblock(&mut self, position: u64) {
+        if let Some((_, span)) = self.spans.map().get(position).filter(|(_, span)| span.phase == Phase::Blocked) {
+            self.spans.set(position..position + 1, span.with(Phase::Due));
         }
     }
 
@@ -219,7 +350,8 @@ impl Track {
     /// Filtered events between two unsettled ones are left out until a neighbour settles and takes them along, so a
     /// filter that drops every other event does not cost a range for each.
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
-        let Unwritten { acked, retired, failed, expired, dropped, .. } = std::mem::take(&mut self.unwritten);
+        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, .. } =
+            std::mem::take(&mut self.unwritten);
         self.writing = true;
         acked.ranges().flat_map(|range| self.settled.missing(range)).for_each(|part| self.unconfirmed.insert(part));
         let mut settled = RangeSet::default();
@@ -230,14 +362,16 @@ impl Track {
                 .insert(before.map_or(range.start, |(before, ())| before.start)..self.settled.first_absent(range.end));
         }
         let failed = failed.ranges().flat_map(|range| self.spans.map().within(range));
-        let failed = failed.filter(|(_, span)| span.failures > 0).map(|(range, span)| {
+        let failed = failed.filter(|(_, span)| !span.history.is_empty()).map(|(range, span)| {
             let (wait, reason) = match &span.phase {
                 Phase::Waiting { until } => (until.saturating_sub(now.monotonic), None),
                 Phase::Exhausted(reason) => (Duration::ZERO, Some(reason.clone())),
                 Phase::Open { .. } | Phase::Due | Phase::Blocked => (Duration::ZERO, None),
             };
             let wait_ms = wait.as_micros().div_ceil(1_000) as u64;
-            let failure = Failure { attempts: span.failures, retry_at_ms: now.wall_ms + wait_ms, wait_ms, reason };
+            let History { failures, round, suspicion } = span.history;
+            let failure =
+                Failure { attempts: failures, retry_at_ms: now.wall_ms + wait_ms, wait_ms, reason, round, suspicion };
             Attempts { range, failure }
         });
         let (cursor, epoch, lane) = (self.cursor, self.epoch, self.lane);
@@ -249,6 +383,9 @@ impl Track {
             failed: failed.collect(),
             expired,
             dropped,
+            succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
+            acked_late: acked_late.ranges().collect(),
+            filter_errors,
         }
     }
 
@@ -265,6 +402,9 @@ impl Track {
         write.failed.iter().for_each(|attempts| self.unwritten.failed.insert(attempts.range.clone()));
         self.unwritten.expired += write.expired;
         self.unwritten.dropped += write.dropped;
+        self.unwritten.filter_errors.count += write.filter_errors.count;
+        self.unwritten.filter_errors.last =
+            self.unwritten.filter_errors.last.take().or(write.filter_errors.last.clone());
         self.unwritten.urgent = true;
     }
 
@@ -274,41 +414,7 @@ impl Track {
             self.spans.remove(part.clone());
             self.unconfirmed.remove(part.clone());
             self.settled.insert(part.clone());
-            for position in self.keys.release(part) {
-                if let Some((_, span)) = self.spans.map().get(position).filter(|(_, span)| span.phase == Phase::Blocked)
-                {
-                    self.spans.set(position..position + 1, span.with(Phase::Due));
-                }
-            }
-        }
-    }
-
-    fn open_attempts(&self, range: Range<u64>, attempt: u32) -> Vec<(Range<u64>, Span)> {
-        let mut spans = self.spans.copy(range);
-        spans.retain(|(_, span)| span.is_open() && span.failures + 1 == attempt);
-        spans
-    }
-
-    fn fail(&mut self, range: Range<u64>, span: &Span, retry: Retry, reason: &Arc<str>, rules: &mut Rules) {
-        let failures = span.failures + 1;
-        let failed = |phase| Span { failures, phase, expires: span.expires };
-        let now = rules.now.monotonic;
-        let after =
-            |wait: Duration| failed(if wait.is_zero() { Phase::Due } else { Phase::Waiting { until: now + wait } });
-        self.unwritten.failed.insert(range.clone());
-        self.unwritten.urgent = true;
-        match retry {
-            _ if failures >= rules.policy.max_attempts => {
-                self.spans.set(range, failed(Phase::Exhausted(reason.clone())))
-            }
-            Retry::After(wait) => self.spans.set(range, after(wait)),
-            Retry::Backoff => {
-                let step = (range.end - range.start).div_ceil(JITTER_PARTS);
-                for start in range.clone().step_by(step as usize) {
-                    let wait = rules.policy.backoff(failures, rules.random);
-                    self.spans.set(start..range.end.min(start + step), after(wait));
-                }
-            }
+            self.keys.release(part).into_iter().for_each(|position| self.unblock(position));
         }
     }
 }

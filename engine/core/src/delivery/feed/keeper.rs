@@ -107,6 +107,12 @@ async fn make_rounds(shard: Rc<Shard>) {
             open_feeds(&shard, |subscriber| subscriber.sessions.contains_key(&shard.address.node));
             sweeper.period = sweep_period(&shard);
         }
+        // A consumer whose window is full of dropped events asks for nothing that would make its feed look.
+        for feed in shard.feeds.open.borrow().values().map(|feed| feed.borrow()) {
+            if !feed.waiters.is_empty() && feed.dispatcher.unsettled().next().is_some() {
+                feed.wake.notify();
+            }
+        }
         if shard.address.core == FIRST_CORE {
             sweeper.sweep(&shard).await;
         }
@@ -145,7 +151,7 @@ impl Sweeper {
             Some((known, since)) if known == sweep && now < since + period => {}
             Some((known, since)) if known == sweep => {
                 let elapsed_ms = (now - since).as_millis() as u64;
-                let swept = shard.propose_delivery(Command::Sweep { sweep, elapsed_ms }).await;
+                let swept = shard.propose_delivery(Command::Sweep { sweep, elapsed_ms, sparing: true }).await;
                 self.since = swept.ok().map(|_| (sweep + 1, shard.runtime.now()));
             }
             _ => self.since = Some((sweep, now)),

@@ -8,6 +8,7 @@
 mod keeper;
 mod leases;
 mod reads;
+mod survey;
 mod waiters;
 mod writer;
 
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 pub(crate) use keeper::{drain, start};
 pub(super) use reads::read_letters;
-pub(super) use waiters::{Wish, ask, leave};
+pub(super) use waiters::{Wish, ask, hunger, leave};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_meta::delivery::{self as stored, Config, SubscriberKey};
 use weirline_record::{CoreId, PartitionId, TopicId};
@@ -103,6 +104,9 @@ struct Feed {
     /// It counts as live until then, for the sake of the last pull.
     linger_until: Duration,
     rest_at: Option<Duration>,
+    survey_at: Duration,
+    /// Whether its suspects wait for one that another node holds.
+    defers: bool,
     leases: leases::Leases,
     confirmations: Vec<writer::Confirmation>,
     /// Whether it is in the writer's queue.
@@ -185,6 +189,8 @@ impl Feed {
             probes: waiters::Probes::default(),
             linger_until: Duration::ZERO,
             rest_at: None,
+            survey_at: Duration::ZERO,
+            defers: false,
             leases: leases::Leases::default(),
             confirmations: Vec::new(),
             enlisted: false,
@@ -200,6 +206,7 @@ impl Feed {
     fn step(&mut self, shard: &Rc<Shard>, this: &SharedFeed) -> Option<Duration> {
         let now = shard.clocks();
         self.refresh(shard);
+        let survey = self.survey(shard, now);
         self.dispatcher.tick(now);
         self.fill_orders(shard, now);
         let short_of_memory = shard.feeds.memory_bytes.get() > shard.settings.delivery.read_ahead_bytes;
@@ -225,12 +232,13 @@ impl Feed {
         let memory_bytes = self.dispatcher.buffered_bytes() + self.dispatcher.reading_bytes();
         shard.feeds.memory_bytes.update(|bytes| bytes - self.memory_bytes + memory_bytes);
         self.memory_bytes = memory_bytes;
-        [self.dispatcher.deadline(), self.rest_at, waiters, leases].into_iter().flatten().min()
+        [self.dispatcher.deadline(), self.rest_at, waiters, leases, survey].into_iter().flatten().min()
     }
 
+    /// It stays while events wait for a retry, since it knows whose turn is next.
     fn is_finished(&self, shard: &Shard) -> bool {
         let idle = !self.is_live(shard.runtime.now()) && self.dispatcher.is_quiet() && self.leases.is_absent();
-        self.closed.is_some() || (idle && self.confirmations.is_empty() && !self.dispatcher.has_postponed_burials())
+        self.closed.is_some() || (idle && self.confirmations.is_empty() && self.dispatcher.unsettled().next().is_none())
     }
 
     fn is_live(&self, now: Duration) -> bool {
@@ -254,6 +262,7 @@ impl Feed {
         let session = shard.session();
         let state = shard.state();
         let (subscription, subscriber) = find(&state.delivery, self.key)?;
+        self.dispatcher.set_successes(subscriber.successes);
         if self.leases.is_current(subscriber, session) {
             return Ok(());
         }

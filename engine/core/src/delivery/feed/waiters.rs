@@ -11,7 +11,7 @@ use weirline_meta::delivery::SubscriberKey;
 use super::{Feed, REST_AFTER, SharedFeed, Stage, out_of_touch, shutting_down};
 use crate::Problem;
 use crate::delivery::Deliveries;
-use crate::delivery::dispatcher::{ConsumerId, Now, Order};
+use crate::delivery::dispatcher::{ConsumerId, Now, Order, Pace};
 use crate::shard::Shard;
 
 /// How long a pull that has some events waits for reads that would give it more.
@@ -31,6 +31,7 @@ pub enum Wish {
     /// To be attached, with no events yet.
     Attach {
         every_leader: bool,
+        pace: Pace,
     },
     /// An attached consumer's next events.
     Next {
@@ -83,7 +84,10 @@ pub fn ask(
     let queued = shard.feed(key).map(|feed| {
         let mut feed = feed.borrow_mut();
         let order = match wish {
-            Wish::Attach { .. } => Order::new(consumer, 0, 0),
+            Wish::Attach { pace, .. } => {
+                feed.dispatcher.attach(consumer, pace);
+                Order::new(consumer, 0, 0)
+            }
             Wish::Next { max_events, max_bytes, .. } | Wish::Pull { max_events, max_bytes, .. } => {
                 Order::new(consumer, max_events.max(1), max_bytes)
             }
@@ -98,14 +102,27 @@ pub fn ask(
     }
 }
 
-/// Detaches `consumer`, and hands its open deliveries on.
-pub fn leave(shard: &Shard, key: SubscriberKey, consumer: ConsumerId) {
+/// Widens the window of a stream that has taken up all that it was sent.
+pub fn hunger(shard: &Shard, key: SubscriberKey, consumer: ConsumerId) {
+    if let Some(mut feed) = shard.feeds.open.borrow().get(&key).map(|feed| feed.borrow_mut()) {
+        feed.dispatcher.hunger(consumer);
+        feed.wake.notify();
+    }
+}
+
+/// Detaches `consumer`, and hands its open deliveries on. If it was `dismissed`, nothing is held against them.
+pub fn leave(shard: &Shard, key: SubscriberKey, consumer: ConsumerId, dismissed: bool) {
     let Some(feed) = shard.feeds.open.borrow().get(&key).cloned() else { return };
     let (mut feed, now) = (feed.borrow_mut(), shard.clocks());
     feed.consumers.remove(&consumer);
     feed.waiters.retain(|waiter| waiter.order.consumer != consumer);
     feed.rest_at = Some(now.monotonic + REST_AFTER);
-    feed.dispatcher.disconnect(consumer, now);
+    feed.refresh(shard);
+    feed.survey_at = Duration::ZERO;
+    feed.survey(shard, now);
+    feed.dispatcher.disconnect(consumer, dismissed || shard.feeds.stage.get() != Stage::Serving, now);
+    // The next consumer must find these suspects in their turn.
+    feed.survey_at = Duration::ZERO;
     feed.wake.notify();
 }
 
@@ -114,7 +131,9 @@ impl Feed {
         if shard.session().is_none() || shard.feeds.stage.get() != Stage::Serving {
             return;
         }
-        for waiter in self.waiters.iter_mut().filter(|waiter| !waiter.order.is_full()) {
+        let waiting = self.waiters.iter_mut().filter(|waiter| !waiter.order.is_full());
+        let (lapsed, sound): (Vec<_>, Vec<_>) = waiting.partition(|it| self.dispatcher.has_lapsed(it.order.consumer));
+        for waiter in sound.into_iter().chain(lapsed) {
             self.dispatcher.fill(&mut waiter.order, now);
             if !waiter.order.deliveries.is_empty() {
                 waiter.started_at.get_or_insert(now.monotonic);
@@ -159,7 +178,8 @@ impl Feed {
             return wait_until(stranded_at + SESSION_PATIENCE, Reply::Refuse(out_of_touch()));
         }
         waiter.stranded_at = None;
-        let shares = matches!(waiter.wish, Wish::Attach { every_leader: true } | Wish::Next { every_leader: true, .. });
+        let shares =
+            matches!(waiter.wish, Wish::Attach { every_leader: true, .. } | Wish::Next { every_leader: true, .. });
         if let Some(holder) = self.leases.elsewhere.filter(|_| !shares || self.config.mode.is_sticky()) {
             return Reply::Refuse(shard.redirect_to_holder(holder));
         }
@@ -170,7 +190,7 @@ impl Feed {
                 wait_until(waiter.asked_at + shard.settings.timing.request_timeout(), no_lease())
             }
             Wish::Attach { .. } => Reply::Now,
-            Wish::Next { .. } => Reply::Wait(None),
+            Wish::Next { .. } => Reply::Wait(waiter.order.retry_at),
             Wish::Pull { wait, .. } => {
                 let (due, last) = (waiter.asked_at + wait, waiter.asked_at + wait + GRACE);
                 if now < due {
@@ -199,7 +219,8 @@ impl Feed {
         shard.feeds.count(|totals| {
             for run in &waiter.order.deliveries.runs {
                 totals.delivered += u64::from(run.range.count);
-                totals.redelivered += if run.range.attempt > 1 { run.range.count.into() } else { 0 };
+                totals.redelivered +=
+                    if (run.range.attempt, run.range.round) > (1, 0) { run.range.count.into() } else { 0 };
             }
         });
         shard.observe_deliveries(self.topic, self.key.subscription, &waiter.order.deliveries.runs);

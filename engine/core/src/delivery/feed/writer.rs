@@ -36,7 +36,7 @@ pub(super) struct Writer {
 pub(super) struct Confirmation {
     ranges: Vec<DeliveryRange>,
     statuses: Vec<SettleStatus>,
-    is_ack: bool,
+    settlement: Settlement,
     answer: oneshot::Sender<Result<Vec<SettleStatus>, Problem>>,
 }
 
@@ -87,7 +87,7 @@ impl Feed {
         if *settlement == Settlement::Extend || !statuses.contains(&SettleStatus::Ok) {
             let _ = answer.send(Ok(statuses));
         } else {
-            self.confirmations.push(Confirmation { ranges, statuses, is_ack: *settlement == Settlement::Ack, answer });
+            self.confirmations.push(Confirmation { ranges, statuses, settlement: settlement.clone(), answer });
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ fn finish(
     // A refused write means a new epoch. Taking that in now keeps the write from being tried again.
     feed.refresh(shard);
     feed.wake.notify();
-    for Confirmation { ranges, mut statuses, is_ack, answer } in share.confirmations {
+    for Confirmation { ranges, mut statuses, settlement, answer } in share.confirmations {
         if let Some(problem) = failure {
             let _ = answer.send(Err(problem.clone()));
             continue;
@@ -189,7 +189,11 @@ fn finish(
         for (range, status) in ranges.iter().zip(&mut statuses).filter(|(_, status)| **status == SettleStatus::Ok) {
             let written = range.positions().and_then(|(lane, _)| durable.get(&(range.cursor.partition, lane)));
             if written == Some(&range.cursor.epoch) {
-                shard.feeds.count(|t| *(if is_ack { &mut t.acked } else { &mut t.nacked }) += u64::from(range.count));
+                shard.feeds.count(|totals| match settlement {
+                    Settlement::Ack => totals.acked += u64::from(range.count),
+                    Settlement::Nack { .. } => totals.nacked += u64::from(range.count),
+                    Settlement::Extend | Settlement::Release { .. } => {}
+                });
             } else {
                 (*status, is_fenced) = (SettleStatus::Stale, true);
             }

@@ -185,9 +185,9 @@ fn a_disconnect_hands_on_at_once_what_that_consumer_had_not_acked() {
     let got = rig.pull(3);
     rig.pull_as(SECOND, 1, usize::MAX);
     rig.dispatcher.settle(&got[1], &Settlement::Ack, rig.now);
-    rig.dispatcher.disconnect(FIRST, rig.now);
-    let again = singles(&rig.pull_as(SECOND, 10, usize::MAX));
-    assert_eq!(again.iter().map(|range| (range.offset.0, range.attempt)).collect::<Vec<_>>(), [(0, 2), (2, 2)]);
+    rig.dispatcher.disconnect(FIRST, false, rig.now);
+    let again = [rig.pull(10), rig.pull(10), rig.pull(10)].concat();
+    assert_eq!(again.iter().map(|range| (range.offset.0, range.attempt)).collect::<Vec<_>>(), [(0, 1), (2, 1)]);
 }
 
 #[test]
@@ -375,7 +375,13 @@ fn a_page_read_before_a_seek_is_dropped() {
     let read = rig.dispatcher.poll_read().unwrap();
     let page = rig.page(read.cursor, read.lane, read.from, read.max_bytes);
     let offsets_to = vec![(PartitionId(0), Offset(8))];
-    rig.apply(Command::Seek { subscription: KEY.subscription, subscriber: None, offsets: offsets_to, exact: true });
+    rig.apply(Command::Seek {
+        subscription: KEY.subscription,
+        subscriber: None,
+        offsets: offsets_to,
+        exact: true,
+        not_before_ms: 0,
+    });
     rig.dispatcher.take_page(&read, page);
     assert_eq!(rig.dispatcher.buffered_bytes(), 0);
     assert_eq!(offsets(&rig.pull(10)), [8, 9]);

@@ -3,3 +3,5 @@
 mod behaviour;
 mod model;
 mod rig;
+mod silence;
+mod turns;

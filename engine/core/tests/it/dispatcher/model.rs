@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use weirline_core::delivery::dispatcher::{Burial, ConsumerId, Order, Read};
+use weirline_core::delivery::dispatcher::{Burial, ConsumerId, Order, Pace, Read};
 use weirline_core::delivery::{Deliveries, DeliveryRange, SettleStatus, Settlement};
 use weirline_meta::delivery::{Command, ConfigChange, CursorWrite, Lane, Outcome, Selection};
 use weirline_record::{Event, Offset, PartitionId};
@@ -20,14 +20,27 @@ const MAX_ATTEMPTS: u32 = 3;
 /// A partition, a lane and a position in it.
 type Place = (u32, Lane, u64);
 
+#[derive(Clone, Copy)]
+struct Open {
+    range: DeliveryRange,
+    /// `None` once it has acked.
+    consumer: Option<ConsumerId>,
+    deadline_ms: u64,
+    /// Its place among all deliveries.
+    number: usize,
+    /// Its consumer has settled a later one.
+    is_passed: bool,
+}
+
 #[derive(Clone)]
 struct Record {
     event: Event,
     offset: u64,
-    failures: u32,
+    /// The least and the most attempts that may have been counted. A delivery tells which it is.
+    failures: (u32, u32),
     stored_failures: u32,
-    /// The consumer, unless it has acked, and the deadline.
-    open: Option<(Option<ConsumerId>, u64)>,
+    was_delivered: bool,
+    open: Option<Open>,
     not_before_ms: u64,
     /// The metadata has it as acked, buried or sought past.
     stored: bool,
@@ -40,7 +53,8 @@ impl Record {
         Record {
             event,
             offset,
-            failures: 0,
+            failures: (0, 0),
+            was_delivered: false,
             stored_failures: 0,
             open: None,
             not_before_ms: 0,
@@ -53,15 +67,16 @@ impl Record {
         self.event.view().event_type() == "yes"
     }
 
-    fn fail(&mut self, not_before_ms: u64) {
-        (self.failures, self.open, self.not_before_ms) = (self.failures + 1, None, not_before_ms);
+    fn end_delivery(&mut self, counts: bool, may_count: bool, not_before_ms: u64) {
+        self.failures = (self.failures.0 + u32::from(counts), self.failures.1 + u32::from(may_count));
+        (self.open, self.not_before_ms) = (None, not_before_ms);
     }
 }
 
 /// A write under way, and what the model says is in it.
 struct Flight {
     writes: Vec<CursorWrite>,
-    acks: Vec<DeliveryRange>,
+    acks: Vec<(DeliveryRange, bool)>,
     failures: Vec<(Place, u32)>,
 }
 
@@ -74,7 +89,8 @@ struct Model {
     dead: BTreeSet<(u32, u64)>,
     delivered: BTreeSet<DeliveryRange>,
     recent: Vec<DeliveryRange>,
-    acks: Vec<DeliveryRange>,
+    /// Each with whether it came after its delivery had ended.
+    acks: Vec<(DeliveryRange, bool)>,
     flight: Option<Flight>,
     reads: Vec<Read>,
     burial: Option<(Burial, Option<Command>)>,
@@ -124,7 +140,8 @@ impl Model {
             8..28 => drop(self.fill(consumer)),
             28..42 => self.read(),
             42..52 => self.settle_any(Settlement::Ack),
-            52..60 => self.settle_any(NACK),
+            52..59 => self.settle_any(NACK),
+            59 => self.settle_any(Settlement::Release { delay_ms: Some(BACKOFF_MS) }),
             60..62 => self.settle_any(Settlement::Extend),
             62..76 => self.write(fails),
             76..84 => {
@@ -167,6 +184,7 @@ impl Model {
     fn fill(&mut self, consumer: ConsumerId) -> Deliveries {
         let max = self.random.u32(1..8);
         let mut order = Order::new(consumer, max, usize::MAX);
+        self.rig.dispatcher.attach(consumer, if consumer.0 == 0 { Pace::Adaptive } else { Pace::Fixed(12) });
         self.rig.dispatcher.fill(&mut order, self.rig.now);
         assert!(order.deliveries.count() <= max as usize && order.deliveries.gaps.is_empty());
         for (range, event) in order.deliveries.runs.iter().flat_map(|run| run.iter()) {
@@ -179,9 +197,13 @@ impl Model {
                         event.partition_key(),
                         "{range:?} overtook its key"
                     );
-                } else if range.attempt == 1 {
-                    assert!(earlier.open.is_some() || earlier.failures > 0, "{range:?} overtook a first attempt");
+                } else if (range.attempt, range.round) == (1, 0) {
+                    assert!(earlier.was_delivered, "{range:?} overtook a first attempt");
                 }
+            }
+            for (other, record) in self.records.iter().filter(|(other, _)| self.ordered && other.0 == place.0) {
+                let is_out = record.open.is_some() && !record.retired;
+                assert!(!is_out || record.event.view().partition_key() != event.partition_key(), "{other:?} is out");
             }
             let record = self.records.get_mut(&place).unwrap();
             assert_eq!((event.encoded(), range.offset.0), (&record.event.bytes()[..], record.offset));
@@ -189,13 +211,15 @@ impl Model {
                 record.is_wanted() && !record.retired && record.open.is_none(),
                 "{range:?} was not to be delivered"
             );
-            assert_eq!(range.attempt, record.failures + 1, "{range:?}");
+            assert!((record.failures.0..=record.failures.1).contains(&(range.attempt - 1)), "{range:?}");
+            (record.failures, record.was_delivered) = ((range.attempt - 1, range.attempt - 1), true);
             assert!(
                 range.attempt <= MAX_ATTEMPTS && now_ms >= record.not_before_ms,
                 "{range:?} came too soon or too often"
             );
             assert!(self.delivered.insert(range), "{range:?} was used twice");
-            record.open = Some((Some(consumer), now_ms + ACK_TIMEOUT_MS));
+            let (deadline_ms, number) = (now_ms + ACK_TIMEOUT_MS, self.recent.len());
+            record.open = Some(Open { range, consumer: Some(consumer), deadline_ms, number, is_passed: false });
             self.recent.push(range);
         }
         assert!(self.open() <= self.max_in_flight);
@@ -224,36 +248,62 @@ impl Model {
         }
         assert_eq!(status, SettleStatus::Ok);
         let record = self.records.get_mut(&place_of(&range)).unwrap();
-        let is_open = record.open.is_some() && record.failures + 1 == range.attempt;
+        let open = record.open.filter(|open| open.range == range && !record.retired);
         match settlement {
             Settlement::Ack => {
-                record.open = record.open.map(|(_, deadline)| (None, deadline));
-                self.acks.push(range);
+                self.acks.push((range, record.open.is_none() || record.retired));
+                record.open = record.open.map(|open| Open { consumer: None, ..open });
             }
-            Settlement::Nack { .. } if is_open => record.fail(now_ms + BACKOFF_MS),
-            Settlement::Extend if is_open => record.open = record.open.map(|(by, _)| (by, now_ms + ACK_TIMEOUT_MS)),
-            Settlement::Nack { .. } | Settlement::Extend => {}
+            Settlement::Nack { .. } if open.is_some() => record.end_delivery(true, true, now_ms + BACKOFF_MS),
+            Settlement::Nack { .. } if record.open.is_none() => {
+                (record.failures.1, record.not_before_ms) = (record.failures.1.max(range.attempt), 0);
+            }
+            Settlement::Release { .. } if open.is_some() => record.end_delivery(false, false, now_ms + BACKOFF_MS),
+            Settlement::Extend if open.is_some() => {
+                record.open = open.map(|open| Open { deadline_ms: now_ms + ACK_TIMEOUT_MS, ..open });
+            }
+            _ => {}
+        }
+        let is_progress = matches!(settlement, Settlement::Ack | Settlement::Nack { .. });
+        let Some(done) = open.filter(|open| open.consumer.is_some() && is_progress) else { return };
+        let others = self.records.values_mut().filter_map(|record| record.open.as_mut());
+        for other in others.filter(|other| other.consumer == done.consumer && !other.is_passed) {
+            (other.deadline_ms, other.is_passed) = (now_ms + ACK_TIMEOUT_MS, other.number < done.number);
         }
     }
 
     fn advance(&mut self, ms: u64) {
         self.rig.advance(ms);
         let now_ms = self.rig.now.wall_ms;
-        let late =
-            self.records.values_mut().filter(|record| record.open.is_some_and(|(_, deadline)| deadline <= now_ms));
-        late.for_each(|record| record.fail(now_ms + BACKOFF_MS));
+        self.end_in_silence(|open| open.deadline_ms <= now_ms, now_ms + BACKOFF_MS);
     }
 
     fn disconnect(&mut self, consumer: ConsumerId) {
-        self.rig.dispatcher.disconnect(consumer, self.rig.now);
-        let held = self.records.values_mut().filter(|record| record.open.is_some_and(|(by, _)| by == Some(consumer)));
-        held.for_each(|record| record.fail(0));
+        self.rig.dispatcher.disconnect(consumer, false, self.rig.now);
+        self.end_in_silence(|open| open.consumer == Some(consumer), 0);
+    }
+
+    /// Only an event that was alone at its consumer, or that the consumer passed over, may lose an attempt.
+    fn end_in_silence(&mut self, ends: impl Fn(&Open) -> bool, not_before_ms: u64) {
+        let all: Vec<_> = self.records.values().filter(|it| !it.retired).filter_map(|record| record.open).collect();
+        for record in self.records.values_mut() {
+            let Some(open) = record.open.filter(&ends) else { continue };
+            let beside = || all.iter().filter(|other| other.consumer == open.consumer);
+            // One that was passed over may time out first, and leave another alone.
+            let is_alone = beside().all(|other| other.number == open.number || (other.is_passed && ends(other)));
+            let was_held = open.consumer.is_some();
+            record.end_delivery(
+                false,
+                was_held && (is_alone || open.is_passed),
+                if was_held { not_before_ms } else { 0 },
+            );
+        }
     }
 
     /// Starts a write, or ends the one under way. One that fails may have committed, may commit later, or never.
     fn write(&mut self, fails: bool) {
         let Some(flight) = self.flight.take() else {
-            let failures = self.records.iter().map(|(&place, record)| (place, record.failures)).collect();
+            let failures = self.records.iter().map(|(&place, record)| (place, record.failures.0)).collect();
             let writes = self.rig.dispatcher.take_writes(self.rig.now);
             return self.flight = Some(Flight { writes, acks: std::mem::take(&mut self.acks), failures });
         };
@@ -269,7 +319,7 @@ impl Model {
         for (write, taken) in flight.writes.iter().zip(self.commit(&flight)) {
             self.rig.dispatcher.written(write, taken);
         }
-        for ack in flight.acks.iter().filter(|ack| self.is_current(ack)).collect::<Vec<_>>() {
+        for (ack, _) in flight.acks.iter().filter(|(ack, _)| self.is_current(ack)).collect::<Vec<_>>() {
             self.records.get_mut(&place_of(ack)).unwrap().retired = true;
         }
     }
@@ -286,7 +336,10 @@ impl Model {
                 record.stored_failures = record.stored_failures.max(*failures);
             }
         }
-        for ack in flight.acks.iter().filter(|ack| self.is_current(ack)).collect::<Vec<_>>() {
+        for (ack, is_late) in flight.acks.iter().filter(|(ack, _)| self.is_current(ack)).collect::<Vec<_>>() {
+            if *is_late {
+                self.dead.remove(&(ack.cursor.partition.0, ack.offset.0));
+            }
             self.records.get_mut(&place_of(ack)).unwrap().stored = true;
         }
         taken
@@ -310,7 +363,7 @@ impl Model {
                 for letter in letters.iter().filter(|_| current) {
                     let record =
                         self.records.get_mut(&(burial.cursor.partition.0, burial.lane, letter.position)).unwrap();
-                    assert_eq!((letter.attempts, record.failures), (MAX_ATTEMPTS, MAX_ATTEMPTS));
+                    assert!(letter.attempts == MAX_ATTEMPTS && record.failures.1 >= MAX_ATTEMPTS);
                     if !std::mem::replace(&mut record.stored, true) {
                         self.dead.insert((burial.cursor.partition.0, record.offset));
                     }
@@ -334,7 +387,13 @@ impl Model {
         let partition = self.random.u32(..PARTITIONS);
         let to = self.rig.end(partition).saturating_sub(self.random.u64(..12));
         let offsets = vec![(PartitionId(partition), Offset(to))];
-        self.rig.apply(Command::Seek { subscription: KEY.subscription, subscriber: None, offsets, exact: true });
+        self.rig.apply(Command::Seek {
+            subscription: KEY.subscription,
+            subscriber: None,
+            offsets,
+            exact: true,
+            not_before_ms: 0,
+        });
         for (_, record) in self.records.range_mut((partition, Lane::Log, 0)..(partition, Lane::Replay, 0)) {
             *record = Record::new(record.event.clone(), record.offset, record.offset < to);
         }
@@ -352,7 +411,7 @@ impl Model {
     fn forget(&mut self, partitions: impl Fn(u32) -> bool) {
         for (_, record) in self.records.iter_mut().filter(|(place, _)| partitions(place.0)) {
             (record.open, record.not_before_ms) = (None, 0);
-            (record.failures, record.retired) = (record.stored_failures, record.stored);
+            (record.failures.0, record.retired) = (record.stored_failures, record.stored);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirline_core::delivery::dispatcher::{Burial, ConsumerId, Dispatcher, Now, Order, Page, Piece, Policy};
+use weirline_core::delivery::dispatcher::{Burial, ConsumerId, Dispatcher, Now, Order, Pace, Page, Piece, Policy};
 use weirline_core::delivery::{Deliveries, DeliveryRange, SettleStatus, Settlement};
 use weirline_filter::{Filter, FilterLimits};
 use weirline_meta::delivery::{
@@ -74,6 +74,7 @@ pub struct Rig {
     pub letters: Vec<Event>,
     pub bytes_read: usize,
     logs: Vec<Vec<Piece>>,
+    consumers: u64,
 }
 
 impl Rig {
@@ -81,13 +82,14 @@ impl Rig {
         let (mut state, surroundings) =
             (State::default(), Surroundings { floors: vec![Offset(0); partitions], session: 0 });
         state.apply(
-            Command::PutSubscription { topic: TOPIC, name: "s".into(), change, start: Vec::new() },
+            Command::PutSubscription { topic: TOPIC, name: "s".into(), change, start: Vec::new(), not_before_ms: 0 },
             &surroundings,
         );
         let dispatcher = new_dispatcher(&state, 0);
         let now = Now { monotonic: Duration::from_secs(1), wall_ms: 1_900_000_000_000 };
         let logs = vec![Vec::new(); partitions];
-        let mut rig = Rig { state, surroundings, dispatcher, now, letters: Vec::new(), bytes_read: 0, logs };
+        let mut rig =
+            Rig { state, surroundings, dispatcher, now, letters: Vec::new(), bytes_read: 0, logs, consumers: 100 };
         rig.restart();
         rig
     }
@@ -106,6 +108,7 @@ impl Rig {
         for (cursor, partition) in self.state.subscriber(KEY).unwrap().cursors.iter().zip(0..) {
             self.dispatcher.hold(PartitionId(partition), cursor, self.now);
         }
+        self.dispatcher.set_successes(self.state.subscriber(KEY).unwrap().successes);
         outcome
     }
 
@@ -175,7 +178,32 @@ impl Rig {
     }
 
     pub fn pull(&mut self, max_events: u32) -> Vec<DeliveryRange> {
-        singles(&self.pull_as(FIRST, max_events, usize::MAX))
+        self.consumers += 1;
+        singles(&self.pull_as(ConsumerId(self.consumers), max_events, usize::MAX))
+    }
+
+    pub fn attach(&mut self, pace: Pace) -> ConsumerId {
+        self.consumers += 1;
+        self.dispatcher.attach(ConsumerId(self.consumers), pace);
+        ConsumerId(self.consumers)
+    }
+
+    /// All that a stream's window lets it have.
+    pub fn take(&mut self, stream: ConsumerId) -> Vec<DeliveryRange> {
+        singles(&self.pull_as(stream, u32::MAX, usize::MAX))
+    }
+
+    pub fn lose(&mut self, stream: ConsumerId) {
+        self.dispatcher.disconnect(stream, false, self.now);
+        self.bury();
+    }
+
+    pub fn dead_letters(&self) -> Vec<u64> {
+        self.state.cursors().flat_map(|cursor| cursor.dead_letters.keys().map(|offset| offset.0)).collect()
+    }
+
+    pub fn is_drained(&self) -> bool {
+        (0..self.logs.len() as u32).all(|partition| self.cursor(partition).floor().0 == self.end(partition))
     }
 
     pub fn commit(&mut self, writes: Vec<CursorWrite>) -> Vec<bool> {

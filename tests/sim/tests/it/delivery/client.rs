@@ -177,8 +177,10 @@ impl<'a> Client<'a> {
 
     /// Attaches a consumer that acks all it gets, and reports each event's number. It ends at the first error.
     pub fn stream(self, report: impl Fn(u32) + 'static) -> Task<Result<(), Problem>> {
-        let (name, request) =
-            (self.name, AttachRequest { subscriber: self.subscriber.map(Into::into), every_leader: true });
+        let (name, request) = (
+            self.name,
+            AttachRequest { subscriber: self.subscriber.map(Into::into), every_leader: true, prefetch: None },
+        );
         let work = self.work;
         self.world.spawn_on(self.node, self.core, async move |engine, context| {
             let consumer = engine.attach(&context, "t", name, request).await?;

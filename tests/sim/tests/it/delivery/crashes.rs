@@ -113,7 +113,7 @@ fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
         }
         world.restart(1);
         let mut stream = world.spawn_on(1, 0, async |engine, context| {
-            let request = AttachRequest { subscriber: None, every_leader: true };
+            let request = AttachRequest { subscriber: None, every_leader: true, prefetch: None };
             let consumer = engine.attach(&context, "t", "s", request).await.unwrap();
             // The dead letter is written before the consumer asks for anything.
             engine.runtime().sleep(Duration::from_millis(100)).await;
