@@ -46,7 +46,7 @@ pub struct Failure {
 /// What is known against an event that was open when its consumer was lost or fell silent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Suspicion {
-    /// It has failed as the first and only event of a consumer, so others go before it until one succeeds.
+    /// It has failed alone as a suspect, so others go before it until one succeeds.
     pub tried: bool,
     /// Suspects go out in the order of these numbers.
     pub turn: u64,

@@ -61,6 +61,7 @@ impl<'a> Track<'a> {
         let listings = history.listings.iter().filter(|listing| listing.subscriber == cursor.subscriber);
         let letters = listings.flat_map(|listing| &listing.letters).filter(|l| l.partition == cursor.partition);
         track.once_dead.extend(letters.map(|letter| letter.offset));
+        track.once_dead.extend(history.buried.iter().filter(|(of, _)| *of == cursor).map(|&(_, offset)| offset));
         track
     }
 

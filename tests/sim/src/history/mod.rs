@@ -6,11 +6,12 @@
 //!
 //! Each subscriber is taken to start at offset 0, and no dead letter to be purged.
 
+mod blame;
 mod cursors;
 mod deliveries;
 mod log;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
@@ -28,6 +29,11 @@ pub struct History {
     pub scans: Vec<Scan>,
     pub deliveries: Vec<Delivery>,
     pub acks: Vec<Ack>,
+    /// The deliveries of each answer that its consumer died with, before it had settled any.
+    pub abandoned: Vec<Vec<DeliveryId>>,
+    pub unheard: Vec<Unheard>,
+    /// The offsets that were seen among a cursor's dead letters. A late ack may withdraw one before any listing.
+    pub buried: BTreeSet<(Cursor, u64)>,
     pub gaps: Vec<Gap>,
     pub seeks: Vec<Seek>,
     pub listings: Vec<Listing>,
@@ -153,6 +159,14 @@ pub struct Ack {
     pub outcome: Outcome<()>,
 }
 
+/// A request for deliveries that was given up, and may have been answered.
+#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+pub struct Unheard {
+    pub subscriber: usize,
+    pub asked: Duration,
+    pub ended: Duration,
+}
+
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]
 pub struct Gap {
     pub cursor: Cursor,
@@ -225,6 +239,8 @@ pub enum Breach {
     /// 9.
     LogOutOfOrder,
     DeliveredOutOfOrder,
+    /// 10.
+    BystanderBlamed,
 }
 
 /// The first instance of one kind of breach.
@@ -258,6 +274,7 @@ impl History {
         for track in &tracks {
             cursors::check(track, &mut findings);
             deliveries::check(track, &mut findings);
+            blame::check(track, &mut findings);
         }
         deliveries::check_completeness(self, &tracks, &mut findings);
         findings.0.into_iter().map(|(breach, detail)| Violation { breach, detail }).collect()

@@ -4,24 +4,46 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::future::join_all;
 use weirline_core::delivery::{AttachRequest, Deliveries, DeliveryRange, PullRequest, SettleStatus, Settlement};
 use weirline_core::{Context, Engine, Problem};
 use weirline_record::Address;
 
 use super::plan::{one_in, pick};
 use super::stage::{Phase, Stage, found, topic_name};
-use crate::history::{Ack, Cursor, Delivery, DeliveryId, Gap, Outcome};
+use crate::history::{Ack, Cursor, Delivery, DeliveryId, Gap, Outcome, Unheard};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// Longer than a lease, so that some acks come in a later epoch.
 const LONGEST_DAWDLE: Duration = Duration::from_secs(4);
+
+/// What else is wrong with a consumer during the storm.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Flaw {
+    None,
+    /// It works through each answer in turn, and takes a good part of the ack timeout for each event.
+    Slow,
+    /// It dies now and then, with all that it has just been given.
+    Crashes,
+    /// It dies whenever it is given poison.
+    Poisoned,
+}
 
 /// One subscriber's client.
 #[derive(Clone)]
 struct Client {
     stage: Rc<Stage>,
     subscriber: usize,
+    flaw: Flaw,
+}
+
+/// A request for deliveries, which is recorded if it is dropped before its answer.
+struct Asking<'a>(&'a Client, Duration);
+
+impl Drop for Asking<'_> {
+    fn drop(&mut self) {
+        let Asking(Client { stage, subscriber, .. }, asked) = *self;
+        stage.history.borrow_mut().unheard.push(Unheard { subscriber: *subscriber, asked, ended: stage.now() });
+    }
 }
 
 /// What a consumer has decided about the deliveries that it has just been given.
@@ -31,11 +53,13 @@ struct Verdicts {
     late_acks: Vec<DeliveryRange>,
     nacks: Vec<DeliveryRange>,
     extends: Vec<DeliveryRange>,
+    releases: Vec<DeliveryRange>,
 }
 
 pub(super) async fn consume(stage: Rc<Stage>, subscriber: usize) {
     let random = &mut stage.cluster.random();
-    let client = Client { stage: stage.clone(), subscriber };
+    let flaw = pick(random, &[Flaw::None, Flaw::None, Flaw::Slow, Flaw::Crashes, Flaw::Poisoned]);
+    let client = Client { stage: stage.clone(), subscriber, flaw };
     let (mut node, attaches) = (None, random.bool());
     while stage.phase.get() != Phase::Over {
         let wanders = stage.is_stormy() && one_in(random, 12);
@@ -84,41 +108,66 @@ impl Client {
         let request = PullRequest { subscriber, max: Some(max), wait_ms: Some(wait_ms) };
         let hang_up =
             if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
-        let pull = engine.pull(&context, &topic, subscription, request);
+        let pull = self.ask(engine.pull(&context, &topic, subscription, request));
         let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else {
             return Ok(());
         };
-        let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, answer?);
-        let nack = nack(random);
-        for (ranges, settlement) in [(acks, Settlement::Ack), (nacks, nack), (extends, Settlement::Extend)] {
+        let Some(mut verdicts) = self.receive(random, at, asked, answer?) else { return Ok(()) };
+        self.settle_later(random, at, LONGEST_DAWDLE, std::mem::take(&mut verdicts.late_acks), Settlement::Ack);
+        for (ranges, settlement) in self.settlements(random, verdicts) {
+            self.work(random).await;
             self.settle_later(random, at, Duration::from_millis(2), ranges, settlement);
         }
-        self.settle_later(random, at, LONGEST_DAWDLE, late_acks, Settlement::Ack);
         Ok(())
+    }
+
+    async fn ask<T>(&self, request: impl Future<Output = T>) -> T {
+        let asking = Asking(self, self.stage.now());
+        let answer = request.await;
+        std::mem::forget(asking);
+        answer
+    }
+
+    fn has(&self, flaw: Flaw) -> bool {
+        self.flaw == flaw && self.stage.is_stormy()
+    }
+
+    async fn work(&self, random: &mut Rng) {
+        if self.has(Flaw::Slow) {
+            let ack_timeout_ms = self.stage.audiences[self.subscriber].terms.ack_timeout_ms;
+            self.stage.rest(random, Duration::from_millis(ack_timeout_ms / 2)).await;
+        }
+    }
+
+    fn settlements(&self, random: &mut Rng, verdicts: Verdicts) -> Vec<(Vec<DeliveryRange>, Settlement)> {
+        let Verdicts { acks, nacks, extends, releases, .. } = verdicts;
+        let acks = acks.chunks(if self.has(Flaw::Slow) { 1 } else { usize::MAX });
+        let mut all: Vec<_> = acks.map(|ranges| (ranges.to_vec(), Settlement::Ack)).collect();
+        let release = Settlement::Release { delay_ms: random.bool().then(|| random.u64(..100)) };
+        all.extend([(nacks, nack(random)), (extends, Settlement::Extend), (releases, release)]);
+        all.retain(|(ranges, _)| !ranges.is_empty());
+        all
     }
 
     /// Stays attached for a while, and then disconnects with whatever is open.
     async fn attach(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
         let (topic, subscription, subscriber) = self.names();
-        let request = AttachRequest { subscriber, every_leader: random.bool(), prefetch: None };
+        let prefetch = pick(random, &[None, None, Some(3), Some(100)]);
+        let request = AttachRequest { subscriber, every_leader: random.bool(), prefetch };
         let consumer = engine.attach(&context, &topic, subscription, request).await?;
         let stay = async {
             loop {
                 let asked = self.stage.now();
-                let deliveries = consumer.next(pick(random, &[1, 5, 100]), pick(random, &[1, 1 << 20])).await?;
-                let Verdicts { acks, late_acks, nacks, extends } = self.receive(random, at, asked, deliveries);
-                self.settle_later(random, at, LONGEST_DAWDLE, late_acks, Settlement::Ack);
-                let mut answers = Vec::new();
-                for (ranges, settlement) in
-                    [(acks, Settlement::Ack), (nacks, nack(random)), (extends, Settlement::Extend)]
-                {
-                    if !ranges.is_empty() {
-                        let (client, records) = (self.clone(), self.record(None, &ranges, &settlement));
-                        let answer = consumer.settle(ranges, settlement);
-                        answers.push(async move { client.record_answer(records, &answer.await) });
-                    }
+                let next = consumer.next(pick(random, &[1, 5, 100]), pick(random, &[1, 1 << 20]));
+                let deliveries = self.ask(next).await?;
+                let Some(mut verdicts) = self.receive(random, at, asked, deliveries) else { return Ok(()) };
+                self.settle_later(random, at, LONGEST_DAWDLE, std::mem::take(&mut verdicts.late_acks), Settlement::Ack);
+                for (ranges, settlement) in self.settlements(random, verdicts) {
+                    self.work(random).await;
+                    let (client, records) = (self.clone(), self.record(None, &ranges, &settlement));
+                    let answer = consumer.settle(ranges, settlement);
+                    engine.runtime().spawn(async move { client.record_answer(records, &answer.await) });
                 }
-                engine.runtime().spawn(async move { drop(join_all(answers).await) });
                 if self.stage.is_stormy() && random.bool() {
                     self.stage.rest(random, Duration::from_millis(20)).await;
                 }
@@ -134,7 +183,8 @@ impl Client {
         DeliveryId { cursor: own, offset: offset.0, epoch: cursor.epoch.0, replay, attempt, round }
     }
 
-    fn receive(&self, random: &mut Rng, at: Address, asked: Duration, deliveries: Deliveries) -> Verdicts {
+    /// `None` if the consumer dies.
+    fn receive(&self, random: &mut Rng, at: Address, asked: Duration, deliveries: Deliveries) -> Option<Verdicts> {
         let (stage, subscriber, mut verdicts) = (&self.stage, self.subscriber, Verdicts::default());
         let (process, mut history) = ((at.node.0, stage.cluster.node(at.node.0).boots()), stage.history.borrow_mut());
         for gap in deliveries.gaps {
@@ -143,12 +193,15 @@ impl Client {
             history.gaps.push(Gap { cursor, offsets: gap.from.0..gap.to.0 });
         }
         let poison = stage.audiences[subscriber].habits.poison;
+        let (mut ids, mut dies) = (Vec::new(), self.has(Flaw::Crashes) && one_in(random, 3));
         for (range, event) in deliveries.runs.iter().flat_map(|run| run.iter()) {
             let (id, found) = (self.id_of(range), found(event));
             tracing::debug!("got {id:?}");
             history.deliveries.push(Delivery { id, found, asked, received: stage.now(), process });
             // Half of the poison is cured by the time that it is replayed.
             let poisoned = found.event.checked_rem(poison) == Some(1) && (id.replay == 0 || found.event % 2 == 0);
+            ids.push(id);
+            dies |= poisoned && self.has(Flaw::Poisoned);
             match random.u32(..20) {
                 _ if poisoned => verdicts.nacks.push(range),
                 _ if !stage.is_stormy() => verdicts.acks.push(range),
@@ -156,15 +209,20 @@ impl Client {
                 1 => verdicts.extends.push(range),
                 2 | 3 => verdicts.nacks.push(range),
                 4 | 5 => verdicts.late_acks.push(range),
+                6 => verdicts.releases.push(range),
                 _ => verdicts.acks.push(range),
             }
+        }
+        if dies {
+            history.abandoned.push(ids);
+            return None;
         }
         if random.bool() {
             random.shuffle(&mut verdicts.acks);
         } else {
             verdicts.acks.dedup_by(|next, range| range.absorb(*next));
         }
-        verdicts
+        Some(verdicts)
     }
 
     /// Settles by request after any time up to `longest`, following redirects and trying again after a failure.

@@ -56,6 +56,7 @@ fn observe(stage: &Stage, state: &State) {
             let seen =
                 CursorSeen { cursor, at: stage.now(), epoch: held.epoch.0, holder, floor: held.floor().0, fresh: true };
             observed.open_replays += held.replays.len();
+            stage.history.borrow_mut().buried.extend(held.dead_letters.keys().map(|offset| (cursor, offset.0)));
             let essence = |seen: &CursorSeen| (seen.epoch, seen.holder, seen.floor);
             if observed.cursors.get(&cursor).map(essence) != Some(essence(&seen)) {
                 tracing::debug!("at index {index}: {seen:?}");

@@ -19,7 +19,7 @@ fn found(event: usize) -> Found {
 }
 
 fn delivery(offset: u64, epoch: u64, attempt: u32, when: u64) -> Delivery {
-    let id = DeliveryId { cursor: CURSOR, offset, epoch, replay: 0, attempt };
+    let id = DeliveryId { cursor: CURSOR, offset, epoch, replay: 0, attempt, round: 0 };
     Delivery { id, found: found(offset as usize), asked: at(when), received: at(when), process: (1, 1) }
 }
 
@@ -158,4 +158,16 @@ fn dead_letter_that_is_double_early_or_not_retired_is_caught() {
     finds(Breach::SecondDeadLetter, |h| h.deliveries[2].id.replay = 1);
     finds(Breach::EarlyDeadLetter, |h| h.subscribers[0].max_attempts = 2);
     finds(Breach::DeliveredAfterDeadLetter, |h| h.deliveries.push(delivery(2, 1, 2, 41)));
+}
+
+#[test]
+fn attempt_that_is_counted_against_an_event_lost_with_others_is_caught() {
+    let lose = |h: &mut History| {
+        h.subscribers[0].ordered = false;
+        h.abandoned.push(vec![h.deliveries[1].id, h.deliveries[2].id]);
+    };
+    assert_eq!(breaches(lose), [Breach::BystanderBlamed]);
+    let unheard = Unheard { subscriber: 0, asked: at(31), ended: at(32) };
+    assert_eq!(breaches(|h| (lose(h), h.unheard.push(unheard)).1), []);
+    assert_eq!(breaches(|h| h.abandoned.push(vec![h.deliveries[2].id])), []);
 }

@@ -1,4 +1,4 @@
-//! Each of three bugs is switched on in the production code, and the simulator's ordinary checks must find it.
+//! Each of these bugs is switched on in the production code, and the simulator's ordinary checks must find it.
 
 use std::cell::Cell;
 use std::thread::LocalKey;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_core::delivery::{SettleStatus, Settlement};
-use weirline_meta::delivery::planted::{RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
+use weirline_meta::delivery::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
 use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
 use weirline_sim::{Weather, World};
@@ -101,4 +101,10 @@ fn retiring_before_the_dead_letter_is_written_loses_an_event() {
         plan
     };
     is_caught(Breach::NeitherSettledNorDead, plans, |plan| with_switch(&RETIRE_BEFORE_DEAD_LETTER, || run(plan)));
+}
+
+#[test]
+fn counting_an_attempt_for_all_that_a_lost_consumer_had_blames_a_bystander() {
+    let plans = |seed| Plan { seeks: false, ..plan(seed, 1, &[]) };
+    is_caught(Breach::BystanderBlamed, plans, |plan| with_switch(&BLAME_BYSTANDERS, || run(plan)));
 }

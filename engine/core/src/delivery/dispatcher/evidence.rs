@@ -74,15 +74,19 @@ impl Evidence {
         let (before, alone) = (history.suspicion, scene.crowd == 1);
         let was = |mark: fn(&Suspicion) -> bool| before.as_ref().is_some_and(mark);
         let others_succeed = scene.proven != Some(false) && before.is_some_and(|it| self.has_success_since(&it));
-        let convicted = was(|it| it.convicted) || (alone && others_succeed);
+        let (was_convicted, is_proof) = (was(|it| it.convicted), alone && others_succeed);
+        let convicted = was_convicted || is_proof;
         let no_other_waits = || match witnesses().max(self.elsewhere.witnesses) {
             Witnesses::None => true,
             Witnesses::Convicted => convicted,
             Witnesses::Some => false,
         };
+        // A consumer that is stopped on its second event each time would meet the same one there again and again.
+        // So the first proof puts an event at the front, to be some consumer's first.
+        let goes_first = is_proof && !was_convicted;
         let suspicion = Suspicion {
-            tried: was(|it| it.tried) || (before.is_some() && alone && scene.proven != Some(true)),
-            turn: self.last_turn,
+            tried: !goes_first && (was(|it| it.tried) || (before.is_some() && alone)),
+            turn: if goes_first { 0 } else { self.last_turn },
             company: u32::try_from(scene.crowd / GROUPS).unwrap_or(u32::MAX).max(1),
             strict: was(|it| it.strict) || (before.is_some() && !alone),
             convicted,

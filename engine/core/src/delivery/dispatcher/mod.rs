@@ -309,7 +309,7 @@ impl Dispatcher {
             }
         }
         self.update(id, |track, (policy, random)| match settlement {
-            Settlement::Ack => track.ack(positions, range),
+            Settlement::Ack => track.ack(positions, range, now.monotonic + policy.ack_timeout),
             Settlement::Nack { delay_ms, reason } => {
                 let retry =
                     delay_ms.map_or(Retry::Backoff(range.attempt), |ms| Retry::After(Duration::from_millis(ms)));

@@ -151,10 +151,11 @@ impl Track {
         held.map(|(range, span)| (range, span.clone())).collect()
     }
 
-    pub fn ack(&mut self, positions: Range<u64>, delivery: &DeliveryRange) {
+    /// `deadline` is for the case that the write fails.
+    pub fn ack(&mut self, positions: Range<u64>, delivery: &DeliveryRange, deadline: Duration) {
         let mut open = 0;
         for (part, span) in self.spans.copy(positions.clone()) {
-            if let Phase::Open { deadline, .. } = span.phase {
+            if span.is_open() {
                 open += part.end - part.start;
                 self.spans.set(part, span.with(Phase::Open { handout: None, deadline }));
             }

@@ -182,7 +182,7 @@ fn an_extend_starts_the_timeout_again() {
 fn a_disconnect_hands_on_at_once_what_that_consumer_had_not_acked() {
     let mut rig = rig(|_| {});
     rig.publish(0, &plain(4));
-    let got = rig.pull(3);
+    let got = singles(&rig.pull_as(FIRST, 3, usize::MAX));
     rig.pull_as(SECOND, 1, usize::MAX);
     rig.dispatcher.settle(&got[1], &Settlement::Ack, rig.now);
     rig.dispatcher.disconnect(FIRST, false, rig.now);

@@ -252,7 +252,8 @@ impl Model {
         match settlement {
             Settlement::Ack => {
                 self.acks.push((range, record.open.is_none() || record.retired));
-                record.open = record.open.map(|open| Open { consumer: None, ..open });
+                record.open =
+                    record.open.map(|open| Open { consumer: None, deadline_ms: now_ms + ACK_TIMEOUT_MS, ..open });
             }
             Settlement::Nack { .. } if open.is_some() => record.end_delivery(true, true, now_ms + BACKOFF_MS),
             Settlement::Nack { .. } if record.open.is_none() => {

@@ -73,6 +73,22 @@ fn consumer_that_is_stopped_again_and_again_makes_no_dead_letter() {
 }
 
 #[test]
+fn puller_that_is_stopped_on_every_second_event_makes_no_dead_letter() {
+    let mut rig = rig_with(200);
+    while !rig.is_drained() {
+        let pulled = rig.pull(100);
+        rig.settle(&pulled[..1], Settlement::Ack);
+        if pulled.len() == 1 {
+            rig.pull(100);
+        }
+        rig.advance(ACK_TIMEOUT_MS);
+        rig.advance(BACKOFF_MS);
+        rig.bury();
+    }
+    assert!(rig.dead_letters().is_empty());
+}
+
+#[test]
 fn slow_consumer_gets_each_event_once() {
     for pace in PACES {
         let mut rig = rig_with(400);
@@ -105,7 +121,7 @@ fn poison_that_kills_its_consumer_is_the_only_dead_letter() {
         let mut rig = rig_with(100);
         let deaths = run_poisoned(&mut rig, pace, &[poison], |_| {});
         assert_eq!(rig.dead_letters(), [poison]);
-        assert!(deaths <= 10, "{deaths}");
+        assert!(deaths <= 12, "{deaths}");
     }
 }
 

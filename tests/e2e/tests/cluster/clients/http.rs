@@ -101,6 +101,7 @@ impl Endpoint {
                 epoch: range.cursor.epoch.0,
                 replay: range.replay,
                 attempt: number(delivery, "attempt") as u32,
+                round: range.round,
             };
             self.record.delivered(id, &delivery["event"], asked, self.node);
             Open { id, text }

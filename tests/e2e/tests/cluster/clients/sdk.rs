@@ -1,5 +1,6 @@
 //! The SDK's producer and consumer. Each is made once, and has to ride out every fault by itself.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -55,16 +56,22 @@ pub(super) async fn consume(servers: Vec<String>, record: Arc<Record>) {
     // The SDK gives credit by itself, so all that is known of a delivery is that it was made after this.
     let asked = record.now();
     let mut consumer = client.consumer("t", Via::Sdk.name(), options).await.unwrap();
+    let mut rounds: HashMap<DeliveryId, HashMap<_, u32>> = HashMap::new();
     while record.consuming.load(Relaxed) {
         let Ok(next) = tokio::time::timeout(IDLE, consumer.try_next()).await else { continue };
         let delivery = next.unwrap().expect("the stream should go on");
-        let id = DeliveryId {
+        let mut id = DeliveryId {
             cursor: Cursor { subscriber: Via::Sdk as usize, partition: delivery.partition().0 },
             offset: delivery.offset().0,
             epoch: delivery.epoch().0,
             replay: 0,
             attempt: delivery.attempt(),
+            round: 0,
         };
+        // The SDK shows no round, so the ids that differ in nothing else are numbered here.
+        let alike = rounds.entry(id).or_default();
+        let next = alike.len() as u32;
+        id.round = *alike.entry(delivery.id()).or_insert(next);
         let raw = delivery.raw();
         let event = json!({
             "id": raw.id(), "source": raw.source(), "type": raw.event_type(), "partitionkey": raw.partition_key(),
