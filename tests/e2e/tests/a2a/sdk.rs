@@ -134,8 +134,9 @@ fn a_long_turn_and_the_message_behind_it_outlast_the_ack_timeout() {
     wait_until("a delivery", || {
         node.post(&format!("{clock}/pull"), json!({"max": 1})).json()["deliveries"] != json!([])
     });
-    wait_until("its timeout", || node.get(clock).json()["dead_letters"] == 1);
-    assert_eq!(node.get(WORKERS).json()["dead_letters"], 0);
+    wait_until("its timeout", || node.get(clock).json()["suspects"] == 1);
+    let view = node.get(WORKERS).json();
+    assert_eq!((&view["suspects"], &view["dead_letters"]), (&json!(0), &json!(0)));
     call(&node, "CancelTask", json!({"id": long}));
     wait_for_state(&node, &behind, "TASK_STATE_COMPLETED");
 }

@@ -10,12 +10,12 @@ use weirline_record::{Event, Offset, PartitionId};
 
 use super::rig::{KEY, NACK, Rig, event};
 
-const SEEDS: u64 = 150;
+const SEEDS: u64 = 200;
 const STEPS: usize = 400;
 const PARTITIONS: u32 = 2;
 const ACK_TIMEOUT_MS: u64 = 100;
 const BACKOFF_MS: u64 = 40;
-const MAX_ATTEMPTS: u32 = 3;
+const MAX_ATTEMPTS: u32 = 2;
 
 /// A partition, a lane and a position in it.
 type Place = (u32, Lane, u64);
@@ -139,8 +139,8 @@ impl Model {
             0..8 => self.publish(),
             8..28 => drop(self.fill(consumer)),
             28..42 => self.read(),
-            42..52 => self.settle_any(Settlement::Ack),
-            52..59 => self.settle_any(NACK),
+            42..50 => self.settle_any(Settlement::Ack),
+            50..59 => self.settle_any(NACK),
             59 => self.settle_any(Settlement::Release { delay_ms: Some(BACKOFF_MS) }),
             60..62 => self.settle_any(Settlement::Extend),
             62..76 => self.write(fails),

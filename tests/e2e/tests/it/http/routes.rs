@@ -43,6 +43,7 @@ fn every_route_answers_as_the_document_says() {
     let deliveries = api.take("a", 2);
     assert_eq!(api.settle("extend", &deliveries, json!({})), ["ok", "ok"]);
     api.ack(&deliveries[..1]);
+    assert_eq!(api.settle("release", &deliveries[..1], json!({})), ["ok"]);
     api.nack(&deliveries[1..], json!({}));
     api.wait_for_count("dead_letters", 1);
     let dead_letters = format!("{SUBSCRIPTION}/dead-letters");

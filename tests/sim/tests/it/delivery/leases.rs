@@ -127,7 +127,7 @@ fn with_consumers_everywhere_each_cursor_goes_to_its_logs_leader_without_a_dupli
     // Node 1 has every cursor, and a delivery open on each, when the others arrive.
     let seen = stream_on(Client { work: WORK, ..client }, &[1; 6]);
     world.run_for(WORK / 2);
-    assert_eq!((client.holders(), seen.borrow().len()), (vec![Some(1); 6], 30));
+    assert_eq!((client.holders(), seen.borrow().len()), (vec![Some(1); 6], 6));
     let later = stream_on(client, &[2, 3]);
     world.run_for(Duration::from_secs(4));
     assert!(!later.borrow().is_empty());
