@@ -38,7 +38,7 @@ pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Family, Histogram, Report};
 pub use network::{Job, Lane, Network};
 pub use observe::Observability;
-pub use partition::Appended;
+pub use partition::{Appended, Dedup};
 pub use problem::{Code, Problem, Redirect};
 pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicRoute};
 pub use request::PendingReply;

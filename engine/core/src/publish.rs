@@ -20,7 +20,7 @@ use crate::network::core_endpoint;
 use crate::partition::Appended;
 use crate::rpc::{Request, Response, Retry, unexpected};
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, Problem, Scope};
+use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
 
 /// The most idle producer ids that a core keeps for one partition.
 const IDLE_RELAYS: usize = 64;
@@ -109,12 +109,13 @@ pub(crate) fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventR
 impl Shard {
     /// Appends through the partition's leader, once, whatever the retries. The batch's own producer id is replaced.
     pub(crate) async fn append(self: &Rc<Self>, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
-        self.relay(group, |producer, sequence| batch.with_sequence(producer, sequence)).await
+        self.relay(group, Dedup::Identity, |producer, sequence| batch.with_sequence(producer, sequence)).await
     }
 
     async fn relay(
         self: &Rc<Self>,
         group: GroupId,
+        dedup: Dedup,
         build: impl FnOnce(ProducerId, u64) -> Batch,
     ) -> Result<Appended, Problem> {
         let fresh = || (ProducerId(self.runtime.random().max(1)), 0);
@@ -122,7 +123,7 @@ impl Shard {
         let (mut producer, mut sequence) = idle.unwrap_or_else(fresh);
         let mut batch = build(producer, sequence);
         loop {
-            let request = Request::Append { group, batch: vec![batch.bytes().clone()] };
+            let request = Request::Append { group, dedup, batch: vec![batch.bytes().clone()] };
             match self.call_leader(group, request, Retry::Always).await {
                 Ok(Response::Appended(appended)) => {
                     let mut idle = self.relays.idle.borrow_mut();
@@ -166,6 +167,17 @@ impl Engine {
         topic: &str,
         events: Vec<Event>,
     ) -> Result<Vec<Stored>, PublishFailure> {
+        self.publish_with(context, topic, events, Dedup::Identity).await
+    }
+
+    /// The same, with a choice of what the topic's dedup window takes for a repeat.
+    pub async fn publish_with(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+        dedup: Dedup,
+    ) -> Result<Vec<Stored>, PublishFailure> {
         let shard = &self.shard;
         let topic = shard.topic_for(context, topic, Action::Publish).await?;
         shard.check_quotas(context)?;
@@ -187,7 +199,7 @@ impl Engine {
             let mut builder =
                 BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
             indexes.iter().for_each(|&index| builder.push(events[index].view()));
-            shard.relay(topic.group(partition), |producer, sequence| builder.finish(producer, sequence))
+            shard.relay(topic.group(partition), dedup, |producer, sequence| builder.finish(producer, sequence))
         };
         let appends: Vec<_> = shares.iter().map(append).collect();
         let mut results = vec![None; events.len()];
@@ -246,7 +258,9 @@ impl Engine {
                 }
             }
             let (events, bytes) = (batch.count() as usize, batch.bytes().len());
-            self.shard.append_here(topic.group(partition), batch).inspect(|_| self.shard.charge(context, events, bytes))
+            self.shard
+                .append_here(topic.group(partition), batch, Dedup::Identity)
+                .inspect(|_| self.shard.charge(context, events, bytes))
         };
         let accepted = accept();
         async move { accepted?.committed().await }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Batch, BatchBuilder, Offset};
 use weirline_replica::{GroupId, ProposeError};
 
-use super::ledger::{Committed, NO_PRODUCER, Pending, identity_of};
+use super::dedup::{Dedup, Key};
+use super::ledger::{Committed, NO_PRODUCER, Pending};
 use super::producers::Placed;
 use super::{Replica, room};
 use crate::observe::Appending;
@@ -59,14 +60,19 @@ impl Accepted {
 struct Sifted {
     batch: Batch,
     /// The identities of the events that are left, in order.
-    identities: Vec<u128>,
+    identities: Vec<Key>,
     /// For each event that was sent: its earlier offset, or its place among those that are left; and whether it is a
     /// duplicate. `None` if there are no duplicates.
     places: Option<Vec<(Result<Offset, u64>, bool)>>,
 }
 
 impl Shard {
-    pub(crate) fn append_here(self: &Rc<Self>, group: GroupId, batch: Batch) -> Result<Accepted, Problem> {
+    pub(crate) fn append_here(
+        self: &Rc<Self>,
+        group: GroupId,
+        batch: Batch,
+        dedup: Dedup,
+    ) -> Result<Accepted, Problem> {
         // Not worth a retry: once the restore ends, this id may be another topic's.
         if self.state().is_restoring() {
             return Err(Problem::new(Code::Conflict, weirline_meta::Refusal::Restoring.to_string()));
@@ -88,7 +94,7 @@ impl Shard {
 
         let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
         if let Some((placed, index)) = earlier {
-            let appended = answer_retry(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch, placed);
+            let appended = answer_retry(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch, placed, dedup);
             return Ok(accept(index.map(|index| (index, term)), appended, None));
         }
         room::check(self, &topic, &replica.group)?;
@@ -98,7 +104,7 @@ impl Shard {
             0 => Sifted { batch, identities: Vec::new(), places: None },
             window_ms => {
                 let since_ms = self.runtime.wall_ms().saturating_sub(window_ms);
-                sift(&ledger.committed.borrow(), &ledger.pending.borrow(), batch, since_ms)
+                sift(&ledger.committed.borrow(), &ledger.pending.borrow(), batch, since_ms, dedup)
             }
         };
         // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
@@ -180,10 +186,10 @@ fn earlier_attempt(
 }
 
 /// The answer that the first attempt had.
-fn answer_retry(committed: &Committed, pending: &Pending, batch: &Batch, placed: Placed) -> Appended {
+fn answer_retry(committed: &Committed, pending: &Pending, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
     let mut next = placed.offset;
     let position = |event| {
-        let identity = identity_of(event);
+        let identity = Key::of(event, dedup);
         let known = pending.identities.get(&identity).copied().or_else(|| committed.window.find(identity, 0));
         let fresh = known == Some(next) && next < placed.offset + placed.events.into();
         next = next + u64::from(fresh);
@@ -194,11 +200,11 @@ fn answer_retry(committed: &Committed, pending: &Pending, batch: &Batch, placed:
     Appended { offset: placed.offset, positions }
 }
 
-fn sift(committed: &Committed, pending: &Pending, batch: Batch, since_ms: u64) -> Sifted {
-    let mut kept: FxHashMap<u128, u64> = FxHashMap::default();
+fn sift(committed: &Committed, pending: &Pending, batch: Batch, since_ms: u64, dedup: Dedup) -> Sifted {
+    let mut kept: FxHashMap<Key, u64> = FxHashMap::default();
     let mut identities = Vec::with_capacity(batch.count() as usize);
     let place = |event| {
-        let identity = identity_of(event);
+        let identity = Key::of(event, dedup);
         if let Some(offset) =
             pending.identities.get(&identity).copied().or_else(|| committed.window.find(identity, since_ms))
         {

@@ -10,16 +10,16 @@ use std::rc::Weak;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use weirline_record::{Batch, EventRef, Offset, ProducerId, identity_hash};
+use weirline_record::{Batch, Offset, ProducerId};
 use weirline_replica::{GroupId, Machine};
 use weirline_store::Entry;
 
-use super::dedup::Window;
+use super::dedup::{Dedup, Key, Window};
 use super::producers::{Placed, Producers};
 use crate::shard::Shard;
 use crate::signal::Signal;
 
-const CHECKPOINT_VERSION: u8 = 1;
+const CHECKPOINT_VERSION: u8 = 2;
 /// A batch that is not idempotent.
 pub(super) const NO_PRODUCER: ProducerId = ProducerId(0);
 
@@ -46,11 +46,7 @@ pub(super) struct Pending {
     pub(super) term: u64,
     /// With the log index of each.
     pub(super) batches: FxHashMap<ProducerId, VecDeque<(Placed, u64)>>,
-    pub(super) identities: FxHashMap<u128, Offset>,
-}
-
-pub(super) fn identity_of(event: EventRef<'_>) -> u128 {
-    identity_hash(event.source(), event.id())
+    pub(super) identities: FxHashMap<Key, Offset>,
 }
 
 impl Ledger {
@@ -86,9 +82,10 @@ impl Machine for Ledger {
         let window_ms = topic.settings.dedup_window_ms;
         if window_ms > 0 {
             for (event, at) in batch.iter().zip(0..) {
-                let identity = identity_of(event);
-                committed.window.record(identity, entry.offset + at, entry.timestamp_ms);
-                pending.identities.remove(&identity);
+                let key = Key::of(event, Dedup::Content);
+                committed.window.record(key, entry.offset + at, entry.timestamp_ms);
+                pending.identities.remove(&key);
+                pending.identities.remove(&key.without_content());
             }
         } else {
             pending.identities.clear();
@@ -115,6 +112,10 @@ impl Machine for Ledger {
         *self.committed.borrow_mut() = match state.split_first() {
             None => Committed::default(),
             Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
+            Some((1, body)) => {
+                let (producers, seen) = postcard::from_bytes(body).map_err(|error| error.to_string())?;
+                Committed { producers, window: Window::of_identities(seen) }
+            }
             Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
         };
         self.pending.take();

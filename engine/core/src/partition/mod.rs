@@ -25,6 +25,7 @@ use weirline_replica::{Group, GroupId, ReplicaId};
 
 pub use self::append::Appended;
 pub(crate) use self::correlation::{Found, Indexes, Place, report as report_index};
+pub use self::dedup::Dedup;
 pub(crate) use self::host::{any_stored, close, start};
 pub(crate) use self::leadership::hand_over;
 use self::ledger::Ledger;

@@ -114,7 +114,8 @@ mod tests {
 
     fn append_frame(batch: &Bytes) -> (Lane, Vec<Bytes>) {
         let from = Sender { cluster: Some(7), address: Address::default(), peer: "a:1" };
-        let request = Request::Append { group: GroupId::METADATA, batch: vec![batch.clone()] };
+        let request =
+            Request::Append { group: GroupId::METADATA, dedup: crate::Dedup::Identity, batch: vec![batch.clone()] };
         Frame { from, to: NodeId(2), body: Body::Request(9, request) }.encode()
     }
 

@@ -30,6 +30,7 @@ pub(crate) enum Request {
     /// To a partition's leader. `batch` has one part.
     Append {
         group: GroupId,
+        dedup: crate::Dedup,
         #[serde(skip)]
         batch: Vec<Bytes>,
     },
@@ -123,9 +124,9 @@ impl Shard {
             }
             Request::LatestIndex => Response::Index(self.serve_latest_index().await?),
             Request::Renew { node, session } => Response::Renewed(self.serve_renewal(node, session).await?),
-            Request::Append { group, mut batch } => {
+            Request::Append { group, dedup, mut batch } => {
                 let batch = Batch::trusted(batch.pop().unwrap_or_default())?;
-                Response::Appended(self.append_here(group, batch)?.committed().await?)
+                Response::Appended(self.append_here(group, batch, dedup)?.committed().await?)
             }
             Request::Read { group, from, max_bytes, leader_only } => {
                 Response::Chunk(self.read_here(group, from, max_bytes, leader_only).await?)

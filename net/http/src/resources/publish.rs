@@ -6,7 +6,7 @@ use http::header::ALLOW;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
 use serde_json::json;
-use weirline_core::{Action, Code, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_core::{Action, Code, Dedup, Problem, PublishFailure, PublishOutcome, Stored};
 use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
 
@@ -17,8 +17,13 @@ use crate::fault::Fault;
 use crate::upload::Limit;
 
 pub(crate) async fn publish(call: &mut Call) -> Outcome {
+    let dedup = match call.query("dedup").as_deref() {
+        None | Some("id") => Dedup::Identity,
+        Some("content") => Dedup::Content,
+        Some(_) => return Err(Problem::new(Code::Invalid, "dedup must be id or content").into()),
+    };
     let events = read_events(call).await?;
-    let results = call.engine().publish(call.context(), &call.topic(), events).await.map_err(failed)?;
+    let results = call.engine().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
     if prefers_reply(&call.head.headers) {
         return Ok(answer::empty(StatusCode::ACCEPTED));
     }

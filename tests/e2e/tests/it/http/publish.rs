@@ -102,6 +102,24 @@ fn chunked_batch_is_stored_whole() {
 }
 
 #[test]
+fn dedup_by_content_stores_another_event_with_a_used_id_once_also_after_a_kill() {
+    let mut node = Node::start();
+    let api = Api::subscribed(&node, json!({}));
+    api.json("PUT", TOPIC, json!({"dedup_window_ms": 3_600_000})).expect(200);
+    let offsets = |dedup: &str, keys: &[&str]| {
+        let events = Value::from_iter(keys.iter().map(|key| event("a", key))).to_string();
+        let batch = [("content-type", "application/cloudevents-batch+json")];
+        let answer = api.send("POST", &format!("{TOPIC}/events?dedup={dedup}"), &batch, events.as_bytes()).expect(200);
+        field(answer["results"].as_array().unwrap(), "offset")
+    };
+    assert_eq!(offsets("id", &["k", "l"]), [0, 0]);
+    assert_eq!(offsets("content", &["l", "k", "m", "l"]), [1, 0, 2, 1]);
+    node.restart();
+    assert_eq!(offsets("content", &["k", "l", "m", "n"]), [0, 1, 2, 3]);
+    assert_eq!(offsets("id", &["o"]), [3]);
+}
+
+#[test]
 fn duplicate_within_the_window_gets_its_first_position_also_after_a_kill() {
     let mut node = Node::start();
     let api = Api::subscribed(&node, json!({}));
