@@ -1,4 +1,4 @@
-"""Debian's PostgreSQL, in a folder and on an address of its own."""
+"""Debian's PostgreSQL and PgBouncer, each in a folder and on an address of its own."""
 
 import contextlib
 import os
@@ -19,6 +19,7 @@ PASSWORD = "hush-hush"
 class Postgres(Child):
     def __init__(self, test):
         folder, port = test.folder(), next(ports)
+        self.folder, self.port = folder, port
         self.certificate = folder / "server.crt"
         self.url = f"postgres://postgres:{PASSWORD}@{HOST}:{port}/postgres"
         (folder / "password").write_text(PASSWORD)
@@ -32,14 +33,21 @@ class Postgres(Child):
             + ["-keyout", folder / "server.key", "-out", self.certificate],
         ]:
             subprocess.run(command, check=True, capture_output=True, **AS_OWNER)
-        (folder / "data/pg_hba.conf").write_text("hostssl all all 127.0.0.0/8 scram-sha-256\n")
-        settings = [f"listen_addresses={HOST}", f"port={port}", "unix_socket_directories=", "timezone=Asia/Tokyo"]
-        settings += ["ssl=on", f"ssl_cert_file={self.certificate}", f"ssl_key_file={folder}/server.key"]
+        self.configure()
+        settings = [f"listen_addresses={HOST}", f"port={port}", f"unix_socket_directories={folder}"]
+        settings += ["timezone=Asia/Tokyo"]
         # Killed processes lose nothing that they have written, and leave no shared memory behind this way.
         settings += ["fsync=off", "dynamic_shared_memory_type=mmap"]
         command = [PROGRAMS / "postgres", "-D", folder / "data", *(f"--{setting}" for setting in settings)]
         super().__init__(test, command, **AS_OWNER)
         test.addCleanup(self.stop)
+
+    def configure(self, rules="hostssl all all 127.0.0.0/8 scram-sha-256", **settings):
+        """It takes effect at the next start."""
+        usual = {"ssl": "on", "ssl_cert_file": self.certificate, "ssl_key_file": self.folder / "server.key"}
+        lines = [f"{name} = '{value}'\n" for name, value in (usual | settings).items()]
+        (self.folder / "data/postgresql.auto.conf").write_text("".join(lines))
+        (self.folder / "data/pg_hba.conf").write_text(f"{rules}\n")
 
     def start(self):
         def is_up():
@@ -75,3 +83,22 @@ class Postgres(Child):
 
     def count(self, rows):
         return self.query(f"SELECT count(*) FROM {rows}")[0][0]
+
+
+class PgBouncer(Child):
+    """In transaction mode, with two sessions that its clients get in turn."""
+
+    def __init__(self, test, database):
+        folder, port = test.folder(), next(ports)
+        self.url = f"postgres://postgres:{PASSWORD}@{HOST}:{port}/postgres"
+        (folder / "users").write_text(f'"postgres" "{PASSWORD}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host={HOST} port={database.port}\n"
+            f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = scram-sha-256\nauth_file = {folder}/users\nserver_tls_sslmode = require\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        if AS_OWNER:
+            shutil.chown(folder, "postgres")
+        super().__init__(test, ["/usr/sbin/pgbouncer", folder / "pgbouncer.ini"], **AS_OWNER)
+        self.await_log("process up")

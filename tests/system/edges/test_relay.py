@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import psycopg
-from postgres import PASSWORD, Postgres
+from postgres import PASSWORD, PgBouncer, Postgres
 from support import BINARY, DEADLINE_S, Child, Test, ports, wait_for
 
 # The manual's own statements: the table that needs no flag, and the order for Debezium's.
@@ -106,7 +106,8 @@ class Relay(Test):
 
     def test_relay_killed_between_the_ack_and_the_delete_makes_no_duplicate(self):
         self.database.query(
-            f"{OUTBOX} INSERT INTO outbox (type) SELECT 't' FROM generate_series(1, 5);"
+            "CREATE TABLE outbox (id serial, type text, data text);"
+            "INSERT INTO outbox (type) SELECT 't' FROM generate_series(1, 5);"
             "CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS "
             "'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN OLD; END';"
             "CREATE TRIGGER hold BEFORE DELETE ON outbox FOR EACH ROW EXECUTE FUNCTION hold()"
@@ -151,21 +152,135 @@ class Relay(Test):
         wait_for("an empty outbox", lambda: relay.assert_running() or self.database.count("outbox") == 0)
         self.assertEqual(len(nodes[2].stored(self.topic)), 50)
 
-    def test_bad_row_is_named_and_stops_the_relay_after_the_rows_before_it(self):
+    def left(self):
+        return [number for (number,) in self.database.query("SELECT id FROM outbox ORDER BY id")]
+
+    def test_bad_row_is_named_and_holds_back_only_its_own_key_until_it_is_fixed(self):
         self.broker.call("PUT", f"/v1/topics/{self.topic}", {"required_attributes": ["subject"]})
         self.database.query(
-            "CREATE TABLE outbox (id serial, type text, subject text, data text, partition_key text DEFAULT 'k');"
-            "INSERT INTO outbox (type, subject, data) VALUES ('t', 's', repeat('x', 300000)), "
-            "('t', 's', repeat('x', 300000)), (NULL, 's', ''), ('t', NULL, ''), ('t', 's', repeat('x', 500000)), "
-            "('t', 's', '')"
+            "CREATE TABLE outbox (id serial, type text DEFAULT 't', subject text DEFAULT 's', data text DEFAULT '1', "
+            "partition_key text);"
+            "INSERT INTO outbox (partition_key) SELECT nullif(key, '-') "
+            "FROM generate_series(1, 40) n, unnest('{a,b,c,d,e,-,good}'::text[]) WITH ORDINALITY keys (key, place) "
+            "ORDER BY n, place;"
+            "UPDATE outbox SET type = NULL WHERE id IN (8, 13, 22); UPDATE outbox SET subject = NULL WHERE id = 9;"
+            "UPDATE outbox SET data = repeat('1', 100000) WHERE id = 10; UPDATE outbox SET data = '{' WHERE id = 11;"
+            "UPDATE outbox SET data = repeat('1', 3000000) WHERE id = 12"
         )
-        for row, cause in [(3, "type"), (4, "subject"), (5, "limits.batch_bytes")]:
-            self.assertRegex(self.once(status=1).stderr, f'the row with id "{row}".*{cause}')
-            self.assertEqual([event["id"] for event in self.stored()], ["1", "2"])
-            self.assertEqual(self.database.query("SELECT min(id) FROM outbox"), [(row,)])
-            self.database.query(f"DELETE FROM outbox WHERE id = {row}")
+        flags = ["--map", "data=CASE WHEN length(data) = 1 THEN data::jsonb::text ELSE repeat(data, 5) END"]
+        said = self.once(*flags, status=1).stderr
+        causes = {8: 'type.*key "a"', 9: "subject", 10: "limits.batch_bytes", 11: "json", 12: "batch_bytes", 13: "type"}
+        for row, cause in causes.items():
+            self.assertRegex(said, f'the row with id "{row}".*{cause}')
+        self.assertIn("6 rows cannot be published", said)
+        self.assertEqual(self.left(), [row for row in range(8, 281) if 1 <= row % 7 <= 5 or row == 13])
+
+        relay = Child(self, self.command(*flags))
+        relay.await_log("cannot be published", 6)
+        self.database.query("INSERT INTO outbox (partition_key) VALUES ('a'), ('good')")
+        wait_for("the good key's new row", lambda: relay.assert_running() or self.left()[-1] == 281)
+        self.database.query(
+            "DELETE FROM outbox WHERE id = 12; UPDATE outbox SET type = 't', subject = 's', data = '1' WHERE id < 30"
+        )
+        wait_for("an empty outbox", lambda: relay.assert_running() or not self.left())
+        events = self.stored()
+        self.assertEqual(sorted(int(event["id"]) for event in events), [row for row in range(1, 283) if row != 12])
+        for key in "abcde":
+            rows = [int(event["id"]) for event in events if event.get("partitionkey") == key]
+            self.assertEqual(rows, sorted(rows))
+        self.assertEqual(relay.log().count("cannot be published"), 6)
+
+    def test_row_on_which_the_condition_or_the_key_raises_an_error_stops_no_other(self):
+        self.database.query(
+            "CREATE TABLE outbox (id serial, type text DEFAULT 't', data text DEFAULT '', key text, wanted text);"
+            "INSERT INTO outbox (key, wanted) VALUES ('1', 'yes'), ('1', 'perhaps'), ('1', 'yes'), ('1', 'hardly'), "
+            "('one', 'yes'), ('two', 'no');"
+            "INSERT INTO outbox (key, wanted) SELECT 2, 'yes' FROM generate_series(1, 60);"
+            "INSERT INTO outbox (key, wanted) VALUES ('three', 'yes'), ('2', 'yes')"
+        )
+        said = self.once("--map", "partitionkey=key::int", "--where", "wanted::boolean", status=1).stderr
+        self.assertEqual(re.findall(r'row with id "(\d+)"', said), ["2", "5", "67"])
+        self.assertEqual((self.left(), len(self.stored())), ([2, 3, 4, 5, 6, 67], 62))
+
+    def test_many_rows_that_the_topic_refuses_do_not_keep_the_last_one_back(self):
+        self.broker.call("PUT", f"/v1/topics/{self.topic}", {"required_attributes": ["partitionkey"]})
+        self.database.query(
+            f"{OUTBOX} INSERT INTO outbox (type) SELECT 't' FROM generate_series(1, 150);"
+            "INSERT INTO outbox (type, partition_key) VALUES ('last', 'k')"
+        )
+        self.assertIn("150 rows cannot be published", self.once(status=1).stderr)
+        self.assertEqual([event["type"] for event in self.stored()], ["last"])
+
+    def test_row_whose_id_was_used_before_is_stored_and_a_true_repeat_is_not(self):
+        table = "CREATE TABLE outbox (id serial, type text DEFAULT 't', partition_key text DEFAULT 'k', data jsonb);"
+        rows = "INSERT INTO outbox (data) SELECT to_jsonb(n) FROM unnest('{%s}'::int[]) n"
+        self.database.query(table + rows % "1,2")
         self.once()
-        self.assertEqual([event["id"] for event in self.stored()], ["1", "2", "6"])
+        # The first is just like the earlier row with its id.
+        self.database.query("TRUNCATE outbox RESTART IDENTITY;" + rows % "1,3,4")
+        self.once()
+        namesake = Postgres(self)
+        namesake.query(table + rows % "1,5")
+        self.once(url=namesake.url)
+        self.assertEqual([event["data"] for event in self.stored()], [1, 2, 1, 3, 4, 1, 5])
+        self.assertEqual([event["id"] for event in self.stored()], list("1212312"))
+
+        self.database.query("TRUNCATE outbox; ALTER TABLE outbox ADD name uuid DEFAULT md5('')::uuid")
+        for data, published, duplicates in [("6,7", 2, 0), ("6,8,7", 1, 2)]:
+            self.database.query(rows % data)
+            counts = json.loads(self.once("--json", "--map", "id=name").stdout)
+            self.assertEqual(counts, {"published": published, "duplicates": duplicates})
+        self.assertEqual([event["data"] for event in self.stored()][7:], [6, 7, 8])
+
+    def test_large_object_is_published_by_its_content(self):
+        for column in ["oid", "lo"]:
+            self.database.query(
+                "CREATE EXTENSION IF NOT EXISTS lo; DROP TABLE IF EXISTS outbox;"
+                f"CREATE TABLE outbox (id serial, type text DEFAULT 't', partition_key int DEFAULT 1, data {column});"
+                "INSERT INTO outbox (data) VALUES (lo_from_bytea(0, '[1]')), (NULL), (7)"
+            )
+            said = self.once("--map", "datacontenttype='application/json'", status=1).stderr
+            self.assertRegex(said, 'the row with id "3".*large object 7 does not exist')
+            self.assertEqual(self.left(), [3])
+        self.assertEqual([event.get("data") for event in self.stored()], [[1], None] * 2)
+
+    def test_relays_share_a_table_through_pgbouncer_in_transaction_mode(self):
+        self.broker.call("PUT", f"/v1/topics/{self.topic}", {"dedup_window_ms": 0})
+        self.database.query(
+            "CREATE TYPE kind AS ENUM ('sold');"
+            "CREATE TABLE outbox (id serial, type kind, partition_key text, data jsonb)"
+        )
+        pool = PgBouncer(self, self.database)
+        command = self.command("--batch", "10", "--poll", "5ms", url=pool.url)
+        relays = [Child(self, command) for _ in range(3)]
+        for relay in relays:
+            relay.await_log(" to topic")
+        self.database.query("INSERT INTO outbox (type, partition_key) SELECT 'sold', 'k' FROM generate_series(1, 300)")
+        wait_for("an empty outbox", lambda: not self.left())
+        self.assertEqual([int(event["id"]) for event in self.stored()], list(range(1, 301)))
+        for relay in relays:
+            relay.assert_running()
+            self.assertNotIn("trying again", relay.log())
+
+    def test_applications_own_tenants_are_published_under_a_token(self):
+        secret = self.folder() / "admin.token"
+        secret.write_text("a" * 40)
+        self.broker = self.node(f'[auth]\nadmin_token_file = "{secret}"\n')
+        self.broker.token = secret.read_text()
+        self.broker.call("PUT", "/v1/tenants/acme", {})
+        owner, publisher = (
+            self.broker.call("POST", "/v1/tenants/acme/tokens", {"grants": [{"topics": "*", "actions": actions}]})
+            for actions in (["manage", "consume"], ["publish"])
+        )
+        self.broker.token = owner["token"]
+        self.broker.call("PUT", f"/v1/topics/{self.topic}", {"partitions": 1})
+        self.database.query(
+            f"{OUTBOX} ALTER TABLE outbox ADD tenant_id text;"
+            "INSERT INTO outbox (type, tenant_id) VALUES ('t', 'customer-7'), ('t', 'acme'), ('t', NULL)"
+        )
+        self.once("--token", publisher["token"])
+        tenants = [(event.get("tenantid"), event.get("outboxtenantid")) for event in self.stored()]
+        self.assertEqual(tenants, [(None, "customer-7"), ("acme", "acme"), (None, None)])
 
     def test_rows_beyond_a_rounds_bytes_and_a_requests_limit_all_arrive_in_order(self):
         self.database.query(
@@ -237,6 +352,18 @@ class Relay(Test):
         self.assertEqual(self.database.count("event_publication WHERE status = 'COMPLETED'"), 1)
         seen = [(event["type"], event["time"], event["partitionkey"], event["data"]) for event in self.stored()]
         self.assertEqual(seen, [("com.shop.OrderCompleted", "2024-01-02T03:04:05+00:00", "7", {"orderId": "7"})] * 2)
+
+    def test_modulith_preset_keeps_to_its_listener_under_a_condition(self):
+        self.database.query(
+            "CREATE TABLE event_publication AS SELECT gen_random_uuid() id, listener_id, event_type, "
+            "'{}' serialized_event, now() publication_date, NULL::timestamptz completion_date "
+            "FROM unnest('{weirline,inventory}'::text[]) listener_id, unnest('{X,Y}'::text[]) event_type"
+        )
+        completed = "SELECT listener_id, event_type FROM event_publication WHERE completion_date IS NOT NULL ORDER BY 1"
+        self.once("--preset", "modulith", "--where", "event_type = 'Z' OR event_type = 'X'")
+        self.assertEqual(self.database.query(completed), [("weirline", "X")])
+        self.once("--preset", "modulith", "--listener", "inventory", "--where", "event_type = 'Y'")
+        self.assertEqual(self.database.query(completed), [("inventory", "Y"), ("weirline", "X")])
 
     def test_mistakes_are_named_at_the_start_and_certificates_are_checked_when_asked(self):
         self.database.query(OUTBOX)

@@ -25,6 +25,8 @@ pub struct Broker {
     /// The first is in use. After a failure it goes to the back.
     nodes: VecDeque<Admin>,
     path: String,
+    /// The caller's, if it has a credential. Its events may then name no other.
+    pub tenant: Option<String>,
 }
 
 /// An event of the request that is durable.
@@ -50,7 +52,10 @@ pub enum Refusal {
 impl Broker {
     /// Checks that the topic takes this caller's events, and learns the other nodes.
     pub fn connect(connection: &Connection, topic: &str) -> anyhow::Result<Broker> {
-        let (admin, path) = (Admin::new(connection)?, format!("{}/events", topic::path(topic)));
+        // By its id alone, a new row could pass for a repeat, and be deleted without ever being stored.
+        let (admin, path) = (Admin::new(connection)?, format!("{}/events?dedup=content", topic::path(topic)));
+        let caller = admin.get("/v1/whoami")?.json()?;
+        let tenant = caller["tenant"].as_str().filter(|_| caller["principal"] != "anonymous").map(str::to_owned);
         let cluster = admin.get("/v1/cluster")?.json()?;
         admin.post_bytes(&path, BATCH_TYPE, b"[]", REQUEST_LIMIT)?;
         // A token that may only publish cannot look.
@@ -69,7 +74,7 @@ impl Broker {
                 nodes.push_back(Admin::new(&Connection { server, ..connection.clone() })?);
             }
         }
-        Ok(Broker { nodes, path })
+        Ok(Broker { nodes, path, tenant })
     }
 
     pub fn publish(&mut self, events: &[&Event]) -> Result<Vec<Stored>, Refusal> {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::table::{Column, Table};
@@ -61,6 +61,9 @@ pub struct Mapping {
     /// Publish only the rows that match
     #[arg(long = "where", value_name = "SQL")]
     condition: Option<String>,
+    /// With --preset modulith, the listener whose rows are published and completed [default: weirline]
+    #[arg(long, value_name = "ID")]
+    listener: Option<String>,
     /// Keep published rows, and set this timestamp or boolean column; without it they are deleted
     #[arg(long, value_name = "COLUMN")]
     mark: Option<String>,
@@ -70,7 +73,10 @@ pub struct Mapping {
 pub struct Plan {
     /// The expression of each attribute, and of `data`.
     pub fields: BTreeMap<String, String>,
+    /// The relay's own condition, which raises no error.
     pub pending: String,
+    /// The operator's.
+    pub condition: String,
     pub order: String,
     /// A DELETE or an UPDATE, up to its WHERE.
     pub retire: String,
@@ -97,14 +103,24 @@ impl Mapping {
         self.preset == Some(Preset::Modulith)
     }
 
-    pub fn condition(&self) -> Option<&str> {
-        // Modulith keeps a row for each listener, and completes those of the application's own.
-        self.condition.as_deref().or(self.is_modulith().then_some("listener_id = 'weirline'"))
+    /// Modulith keeps a row for each listener, and completes those of the application's own.
+    fn own_rows(&self) -> Option<String> {
+        let listener = self.listener.as_deref().map_or("'weirline'".to_owned(), literal);
+        self.is_modulith().then(|| format!("listener_id = {listener}"))
     }
 
-    pub fn plan(&self, table: &Table) -> anyhow::Result<Plan> {
+    /// For a person to read.
+    pub fn condition(&self) -> Option<String> {
+        match (self.own_rows(), &self.condition) {
+            (Some(own), Some(given)) => Some(format!("{own} AND ({given})")),
+            (own, given) => own.or(given.clone()),
+        }
+    }
+
+    /// `tenant` is the only one that events may name, if there is such a rule.
+    pub fn plan(&self, table: &Table, tenant: Option<&str>) -> anyhow::Result<Plan> {
+        ensure!(self.listener.is_none() || self.is_modulith(), "--listener needs --preset modulith");
         let modulith = |sql| Some(sql).filter(|_| self.is_modulith());
-        let condition = self.condition().unwrap_or("true");
         let (unmarked, retire) = match self.mark.as_deref().or(modulith("completion_date")) {
             None => ("true".to_owned(), format!("DELETE FROM {}", table.name)),
             Some(name) => {
@@ -125,15 +141,23 @@ impl Mapping {
                 table.name
             );
         };
-        Ok(Plan { fields: self.fields(table)?, pending: format!("{unmarked} AND ({condition})"), order, retire })
+        let pending = self.own_rows().map_or(unmarked.clone(), |own| format!("{unmarked} AND {own}"));
+        let condition = self.condition.as_deref().unwrap_or("true").to_owned();
+        Ok(Plan { fields: self.fields(table, tenant)?, pending, condition, order, retire })
     }
 
-    fn fields(&self, table: &Table) -> anyhow::Result<BTreeMap<String, String>> {
+    fn fields(&self, table: &Table, tenant: Option<&str>) -> anyhow::Result<BTreeMap<String, String>> {
         let [database, schema, name] = table.path.each_ref().map(|part| utf8_percent_encode(part, IN_SOURCE));
         let mut fields = BTreeMap::from([("source".to_owned(), literal(&format!("/{database}/{schema}.{name}")))]);
         for column in &table.columns {
             let name = column.name.replace('_', "").to_ascii_lowercase();
             fields.extend(KNOWN.contains(&&*name).then(|| (name, column.quoted())));
+        }
+        // Such a column mostly holds the application's own tenants, which are not the broker's.
+        if let (Some(tenant), Some(column)) = (tenant, fields.get("tenantid")) {
+            let text = format!("{column}::text");
+            fields.insert("tenantid".to_owned(), format!("CASE WHEN {text} = {} THEN {text} END", literal(tenant)));
+            fields.insert("outboxtenantid".to_owned(), text);
         }
         let preset: &[(&str, &str)] = match self.preset {
             None => &[],
@@ -175,7 +199,7 @@ mod tests {
     fn columns_are_taken_by_name_and_flags_override_them() {
         let mapping =
             Mapping { map: vec![assignment("Type=kind").unwrap()], mark: Some("sent".into()), ..Mapping::default() };
-        let plan = mapping.plan(&table("n id type Partition_Key data sent other")).unwrap();
+        let plan = mapping.plan(&table("n id type Partition_Key data sent other"), None).unwrap();
         let fields: Vec<_> = plan.fields.iter().map(|(name, sql)| format!("{name}={sql}")).collect();
         let expected =
             r#"data="data" id="id" partitionkey="Partition_Key" source=E'/my%20shop/public.outbox' type=kind"#;
@@ -186,7 +210,7 @@ mod tests {
     #[test]
     fn table_without_an_order_or_data_is_refused_with_advice() {
         for (columns, advice) in [("id type data", "ADD position"), ("n id type payload", "--map data=COLUMN")] {
-            let error = Mapping::default().plan(&table(columns)).err().unwrap().to_string();
+            let error = Mapping::default().plan(&table(columns), None).err().unwrap().to_string();
             assert!(error.contains(advice), "{error}");
         }
     }

@@ -5,19 +5,25 @@
 
 mod broker;
 mod database;
+mod fields;
 mod mapping;
 mod outbox;
+mod round;
 mod table;
+mod waiting;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{anyhow, ensure};
 
-use self::broker::{Broker, Refusal, trouble_of};
+use self::broker::{Broker, trouble_of};
 use self::database::Database;
 use self::mapping::Mapping;
-use self::outbox::Outbox;
+use self::outbox::{Outbox, Row};
+use self::round::Round;
+use self::table::Table;
+use self::waiting::{Group, MOST_REFUSED, Waiting};
 use crate::connection::{self, Connection};
 use crate::interrupt::Interrupt;
 use crate::{output, values};
@@ -32,9 +38,9 @@ pub struct Arguments {
     /// The topic to publish to; give it a dedup window, so that a crash makes no duplicate
     #[arg(value_parser = values::name)]
     topic: String,
-    /// A connection URL such as postgres://user@host/shop; the password may be in PGPASSWORD
+    /// A connection URL such as postgres://user@host/shop, or what else psql takes; PGHOST and the like fill in the rest
     #[arg(long, value_name = "URL", env = "WEIRLINE_DATABASE", hide_env_values = true)]
-    database: String,
+    database: Option<String>,
     /// PEM certificates to trust for the database's TLS, which is then required
     #[arg(long, value_name = "FILE")]
     database_ca: Option<PathBuf>,
@@ -46,7 +52,7 @@ pub struct Arguments {
     /// How long to wait when no row is pending
     #[arg(long, value_name = "DURATION", default_value = "200ms", value_parser = values::duration_ms)]
     poll: u64,
-    /// Exit once no row is pending, or at the first failure
+    /// Exit once no row can be published, or at the first failure
     #[arg(long)]
     once: bool,
     #[command(flatten)]
@@ -73,6 +79,7 @@ struct Relay {
     client: Option<tokio_postgres::Client>,
     outbox: Outbox,
     broker: Broker,
+    waiting: Waiting,
     /// How many rows the next round asks for. It follows their size, since the database sends all that are asked for.
     batch: u32,
     largest_batch: u32,
@@ -82,16 +89,21 @@ struct Relay {
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     connection::block_on(async {
-        let database = Database::new(&arguments.database, arguments.database_ca.as_deref())?;
+        let database =
+            Database::new(arguments.database.as_deref().unwrap_or_default(), arguments.database_ca.as_deref())?;
         let client = at_start(async || database.connect().await).await?;
-        let outbox = Outbox::open(&client, &arguments.mapping).await?;
+        let table = Table::find(&client, arguments.mapping.table()).await?;
         let broker =
             at_start(async || Broker::connect(&arguments.connection, &arguments.topic).map_err(trouble_of)).await?;
+        let plan = arguments.mapping.plan(&table, broker.tenant.as_deref())?;
+        let outbox = Outbox::open(&client, table, plan).await?;
         let mut interrupt = Interrupt::watch()?;
         let condition = arguments.mapping.condition().map(|sql| format!(", where {sql}")).unwrap_or_default();
         output::note(&format!("Relaying {} to topic {}{condition}", outbox.table, arguments.topic));
         let (client, batch, largest_batch) = (Some(client), arguments.batch.min(FIRST_BATCH), arguments.batch);
-        let mut relay = Relay { database, client, outbox, broker, batch, largest_batch, published: 0, duplicates: 0 };
+        let waiting = Waiting::default();
+        let mut relay =
+            Relay { database, client, outbox, broker, waiting, batch, largest_batch, published: 0, duplicates: 0 };
         let outcome = relay.run(&arguments, &mut interrupt).await;
         let Relay { published, duplicates, .. } = relay;
         if arguments.connection.json {
@@ -127,8 +139,15 @@ impl Relay {
     async fn run(&mut self, arguments: &Arguments, interrupt: &mut Interrupt) -> anyhow::Result<()> {
         let (mut pause, mut last_warning) = (FIRST_PAUSE, None);
         loop {
+            if !arguments.once {
+                self.waiting.retry_some(Instant::now());
+            }
             let wait = match self.round(interrupt).await {
-                Ok(0) if arguments.once => return Ok(()),
+                Ok(0) if arguments.once => {
+                    let refused = output::counted(self.waiting.count() as u64, "row");
+                    ensure!(self.waiting.count() == 0, "{refused} cannot be published, for the causes above");
+                    return Ok(());
+                }
                 Ok(rows) => {
                     pause = FIRST_PAUSE;
                     if last_warning.take().is_some() {
@@ -161,42 +180,42 @@ impl Relay {
                 Some(client) => client,
                 None => self.database.connect().await?,
             };
-            self.outbox.take(&client, self.batch).await.map(|rows| (client, rows))
+            self.outbox.take(&client, self.batch, &self.waiting).await.map(|rows| (client, rows))
         };
         let (client, rows) = tokio::select! {
             taken = take => taken?,
             () = interrupt.wait() => return Ok(0),
         };
 
-        // A bad row stops the relay, since to pass it would break its key's order. The rows before it still go.
-        let mut events: Vec<_> = rows.iter().map_while(|row| row.event.as_ref().ok()).collect();
-        let mut bad = rows.get(events.len()).and_then(|row| Some((row, row.event.clone().err()?)));
-        let (stored, trouble) = loop {
-            match self.broker.publish(&events) {
-                Ok(stored) => break (stored, None),
-                Err(Refusal::Failed { stored, trouble }) => break (stored, Some(trouble)),
-                Err(Refusal::Event { index, cause }) => {
-                    events.truncate(index);
-                    bad = Some((&rows[index], cause));
-                }
-                Err(Refusal::TooLarge) => {
-                    events.truncate(events.len() / 2);
-                    bad = None;
-                }
+        let Round { stored, refused, trouble } = round::publish(&mut self.broker, &rows);
+        self.batch = ((stored.len() + refused.len()) as u32 * 2).max(FIRST_BATCH).min(self.largest_batch);
+        for (row, is_duplicate) in &stored {
+            *if *is_duplicate { &mut self.duplicates } else { &mut self.published } += 1;
+            if let (true, Group::Key(key)) = (self.waiting.forget(&row.group), &row.group) {
+                output::note(&format!("Key {key:?} flows again"));
             }
-        };
-        self.batch = (events.len() as u32 * 2).max(FIRST_BATCH).min(self.largest_batch);
-        self.duplicates += stored.iter().filter(|stored| stored.duplicate).count() as u64;
-        self.published += stored.iter().filter(|stored| !stored.duplicate).count() as u64;
-        self.outbox.retire(&client, stored.iter().map(|stored| &rows[stored.index])).await?;
+        }
+        self.outbox.retire(&client, stored.iter().map(|(row, _)| *row)).await?;
         self.client = Some(client);
-        match (trouble, bad) {
-            (Some(trouble), _) => Err(trouble),
-            (None, Some((row, cause))) => {
-                let advice = format!("mend or remove {} of {}, and start again", row.name, self.outbox.table);
-                Err(anyhow!(cause)).context(advice).map_err(Trouble::Lasting)
-            }
-            (None, None) => Ok(rows.len()),
+        if rows.is_empty() {
+            self.waiting.forget_retried();
+        }
+        refused.iter().try_for_each(|(row, cause)| self.refuse(row, cause))?;
+        trouble.map_or(Ok(rows.len()), Err)
+    }
+
+    fn refuse(&mut self, row: &Row, cause: &str) -> Result<(), Trouble> {
+        let effect = match &row.group {
+            Group::Key(key) => format!("It stays, and the later rows of key {key:?} wait for it"),
+            Group::Row(_) => "It stays".to_owned(),
+        };
+        let report = format!("warning: {} of {} cannot be published: {cause}. {effect}", row.name, self.outbox.table);
+        if self.waiting.refuse(row.group.clone(), &report, Instant::now()) {
+            output::note(&report);
+        }
+        match self.waiting.count() > MOST_REFUSED {
+            true => Err(Trouble::Lasting(anyhow!("over {MOST_REFUSED} rows cannot be published; check the mapping"))),
+            false => Ok(()),
         }
     }
 }

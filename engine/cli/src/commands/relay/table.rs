@@ -42,6 +42,12 @@ impl Table {
         Ok(Table { oid: table.get(0), name: table.get(1), path, columns: columns.collect() })
     }
 
+    /// Whether the expression names a column that a sequence fills.
+    pub fn is_serial_in(&self, sql: &str) -> bool {
+        let mut words = sql.split(|character: char| !character.is_alphanumeric() && character != '_');
+        words.any(|word| self.columns.iter().any(|column| column.is_serial && column.name.eq_ignore_ascii_case(word)))
+    }
+
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
     }
