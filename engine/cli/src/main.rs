@@ -3,7 +3,9 @@
 //! The exit status is 0 when done, 1 on failure and 2 for wrong usage.
 
 mod admin;
+mod change;
 mod commands;
+mod confirm;
 mod connection;
 mod interrupt;
 mod output;

@@ -8,6 +8,8 @@ use anyhow::{Context, ensure};
 use serde_json::{Map, Value};
 
 use crate::admin::Admin;
+use crate::change::Applied;
+use crate::confirm::Consent;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
 use crate::values;
@@ -33,8 +35,13 @@ enum Action {
     Show(Agent),
     /// Change the given fields of the card and keep the others
     Update(Change),
-    /// Delete an agent with its topics and tasks
-    Delete(Agent),
+    /// Delete an agent with its topics and tasks; on a terminal it asks first if there are tasks
+    Delete {
+        #[command(flatten)]
+        agent: Agent,
+        #[command(flatten)]
+        consent: Consent,
+    },
 }
 
 #[derive(clap::Args)]
@@ -82,10 +89,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.action {
         Action::Create(change) => {
             let name = &change.agent.name;
-            let answer = admin.put(&path(name), &change.body()?)?;
-            admin.print(&answer, |_| match answer.created {
+            let change = Applied::create(&admin, &path(name), change.body()?)?;
+            admin.print(&change.answer, |agent| match change.answer.created {
                 true => format!("Created agent {name}, served below /a2a/{name}/"),
-                false => format!("Agent {name} already exists; its card has the given fields now"),
+                false => format!("Agent {name} already exists; {}", change.of_member(agent, "card")),
             })
         }
         Action::List => admin.print(&admin.get("/v1/agents")?, |list| {
@@ -94,11 +101,15 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Show(Agent { name }) => admin.print(&admin.get(&path(&name))?, describe),
         Action::Update(change) => {
             let (name, card) = (&change.agent.name, change.body()?);
-            // The PUT alone would create an agent under a mistyped name.
-            admin.get(&path(name))?;
-            admin.print(&admin.put(&path(name), &card)?, |_| format!("Updated agent {name}"))
+            let change = Applied::update(&admin, &path(name), card)?;
+            admin.print(&change.answer, |agent| format!("Agent {name}: {}", change.of_member(agent, "card")))
         }
-        Action::Delete(Agent { name }) => {
+        Action::Delete { agent: Agent { name }, consent } => {
+            consent.obtain(|| {
+                let agent = admin.get(&path(&name))?.json()?;
+                let tasks = ["unfinished_tasks", "finished_tasks"].iter().filter_map(|kind| agent[kind].as_u64()).sum();
+                Ok((tasks > 0).then(|| format!("Agent {name} holds {}", output::counted(tasks, "task"))))
+            })?;
             admin.print(&admin.delete(&path(&name))?, |_| format!("Deleted agent {name}"))
         }
     }

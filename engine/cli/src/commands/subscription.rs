@@ -4,6 +4,8 @@ use serde_json::Value;
 
 use super::{sink, topic};
 use crate::admin::Admin;
+use crate::change::Applied;
+use crate::confirm::Consent;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
 use crate::values::{self, show_duration};
@@ -25,7 +27,7 @@ enum Action {
         /// Who gets each event, which cannot change later [default: load_balance]
         #[arg(long, value_parser = ["load_balance", "broadcast", "multicast"])]
         mode: Option<String>,
-        /// earliest, latest or an RFC 3339 time [default: earliest]
+        /// earliest, latest or an RFC 3339 time; it moves no cursor that exists [default: earliest]
         #[arg(long)]
         start: Option<String>,
         #[command(flatten)]
@@ -39,7 +41,7 @@ enum Action {
     },
     /// Show a subscription's settings and cursors
     Show(Subscription),
-    /// Change the given settings and keep the others
+    /// Applied the given settings and keep the others
     Update {
         #[command(flatten)]
         subscription: Subscription,
@@ -56,8 +58,13 @@ enum Action {
         #[arg(long, value_name = "NAME", value_parser = values::name)]
         subscriber: Option<String>,
     },
-    /// Delete a subscription with its cursors and dead letters
-    Delete(Subscription),
+    /// Delete a subscription with its cursors and dead letters; on a terminal it asks first if there are dead letters
+    Delete {
+        #[command(flatten)]
+        subscription: Subscription,
+        #[command(flatten)]
+        consent: Consent,
+    },
 }
 
 #[derive(clap::Args)]
@@ -157,21 +164,31 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let admin = Admin::new(&arguments.connection)?;
     match arguments.action {
         Action::Create { subscription, mode, start, settings } => {
-            let answer = admin.put(&subscription.path(), &settings.body(mode, start))?;
-            admin.print(&answer, |view| match answer.created {
+            let has_start = start.is_some();
+            let change = Applied::create(&admin, &subscription.path(), settings.body(mode, start))?;
+            admin.print(&change.answer, |view| match change.answer.created {
                 true => format!("Created {} subscription {subscription}", cell(&view["mode"])),
-                false => format!("Subscription {subscription} already exists; it has the given settings now"),
-            })
+                false => format!("Subscription {subscription} already exists; {}", describe_change(&change, view)),
+            })?;
+            if has_start && !change.answer.created {
+                let (Subscription { topic, name }, start) = (&subscription, cell(&change.answer.json()?["start"]));
+                let remark = format!(
+                    "Nothing was rewound or skipped: --start places only new cursors. To move the others, run \
+                     `weirline subscription seek {topic} {name} --to {start}`"
+                );
+                if arguments.connection.json { output::note(&remark) } else { output::print(&remark)? }
+            }
+            Ok(())
         }
         Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, |list| {
             output::table_of(["name", "mode", "subscribers", "lag", "dead_letters"], &list["subscriptions"])
         }),
         Action::Show(subscription) => admin.print(&admin.get(&subscription.path())?, describe),
         Action::Update { subscription, settings } => {
-            // The PUT alone would create a subscription under a mistyped name.
-            admin.get(&subscription.path())?;
-            let answer = admin.put(&subscription.path(), &settings.body(None, None))?;
-            admin.print(&answer, |_| format!("Updated subscription {subscription}"))
+            let change = Applied::update(&admin, &subscription.path(), settings.body(None, None))?;
+            admin.print(&change.answer, |view| {
+                format!("Subscription {subscription}: {}", describe_change(&change, view))
+            })
         }
         Action::Seek { subscription, target, subscriber } => {
             let as_object =
@@ -184,10 +201,22 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             let answer = admin.post(&format!("{}/seek", subscription.path()), &body)?;
             admin.print(&answer, |moved| output::table_of(CURSOR_COLUMNS, &moved["cursors"]))
         }
-        Action::Delete(subscription) => {
+        Action::Delete { subscription, consent } => {
+            consent.obtain(|| {
+                let letters =
+                    admin.get(&subscription.path())?.json()?["dead_letters"].as_u64().filter(|&count| count > 0);
+                Ok(letters.map(|count| {
+                    format!("Subscription {subscription} holds {}", output::counted(count, "dead letter"))
+                }))
+            })?;
             admin.print(&admin.delete(&subscription.path())?, |_| format!("Deleted subscription {subscription}"))
         }
     }
+}
+
+fn describe_change(change: &Applied, view: &Value) -> String {
+    let remark = "\nEvents that the old filters passed over do not come back without `weirline subscription seek`";
+    change.of_settings(view) + if change.altered(view, "filters") { remark } else { "" }
 }
 
 fn describe(view: &Value) -> String {

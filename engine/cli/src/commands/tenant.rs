@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::admin::Admin;
+use crate::change::Applied;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
 use crate::values::{self, bytes_or_none};
@@ -112,19 +113,18 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.action {
         Action::Create(change) => {
             let name = change.tenant.name.clone();
-            let answer = admin.put(&path(&name), &change.body())?;
-            admin.print(&answer, |_| match answer.created {
+            let change = Applied::create(&admin, &path(&name), change.body())?;
+            admin.print(&change.answer, |tenant| match change.answer.created {
                 true => format!("Created tenant {name}"),
-                false => format!("Tenant {name} already exists; it has the given quotas now"),
+                false => format!("Tenant {name} already exists; {}", change.of_member(tenant, "quotas")),
             })
         }
         Action::List => admin.print(&admin.get("/v1/tenants")?, |list| describe_list(&list["tenants"])),
         Action::Show(Tenant { name }) => admin.print(&admin.get(&path(&name))?, describe),
         Action::Update(change) => {
             let name = change.tenant.name.clone();
-            // The PUT alone would create a tenant under a mistyped name.
-            admin.get(&path(&name))?;
-            admin.print(&admin.put(&path(&name), &change.body())?, |_| format!("Updated tenant {name}"))
+            let change = Applied::update(&admin, &path(&name), change.body())?;
+            admin.print(&change.answer, |tenant| format!("Tenant {name}: {}", change.of_member(tenant, "quotas")))
         }
         Action::Delete(Tenant { name }) => {
             admin.print(&admin.delete(&path(&name))?, |_| format!("Deleted tenant {name}"))

@@ -3,6 +3,8 @@
 use serde_json::Value;
 
 use crate::admin::Admin;
+use crate::change::Applied;
+use crate::confirm::Consent;
 use crate::connection::Connection;
 use crate::output::{self, cell, counted, items};
 use crate::values::{self, show_bytes, show_duration};
@@ -31,15 +33,20 @@ enum Action {
     List,
     /// Show a topic's settings and partitions
     Show(Topic),
-    /// Change the given settings and keep the others
+    /// Applied the given settings and keep the others
     Update {
         #[command(flatten)]
         topic: Topic,
         #[command(flatten)]
         settings: Settings,
     },
-    /// Delete a topic with its events and subscriptions
-    Delete(Topic),
+    /// Delete a topic with its events and subscriptions; on a terminal it asks first if there are events
+    Delete {
+        #[command(flatten)]
+        topic: Topic,
+        #[command(flatten)]
+        consent: Consent,
+    },
 }
 
 #[derive(clap::Args)]
@@ -95,26 +102,47 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let admin = Admin::new(&arguments.connection)?;
     match arguments.action {
         Action::Create { topic: Topic { name }, partitions, settings } => {
-            let answer = admin.put(&path(&name), &settings.body(partitions))?;
-            admin.print(&answer, |topic| {
+            let change = Applied::create(&admin, &path(&name), settings.body(partitions))?;
+            admin.print(&change.answer, |topic| {
                 let partitions = counted(topic["partitions"].as_u64().unwrap_or(0), "partition");
-                if answer.created {
+                if change.answer.created {
                     format!("Created topic {name} with {partitions}")
                 } else {
-                    format!("Topic {name} already exists, with {partitions}; it has the given settings now")
+                    format!("Topic {name} already exists, with {partitions}; {}", describe_change(&change, topic))
                 }
             })
         }
         Action::List => admin.print(&admin.get("/v1/topics")?, |list| describe_list(&list["topics"])),
         Action::Show(Topic { name }) => admin.print(&admin.get(&path(&name))?, describe),
         Action::Update { topic: Topic { name }, settings } => {
-            // The PUT alone would create a topic under a mistyped name.
-            admin.get(&path(&name))?;
-            admin.print(&admin.put(&path(&name), &settings.body(None))?, |_| format!("Updated topic {name}"))
+            let change = Applied::update(&admin, &path(&name), settings.body(None))?;
+            admin.print(&change.answer, |topic| format!("Topic {name}: {}", describe_change(&change, topic)))
         }
-        Action::Delete(Topic { name }) => {
+        Action::Delete { topic: Topic { name }, consent } => {
+            consent.obtain(|| Ok(events_in(&admin.get(&path(&name))?.json()?)))?;
             admin.print(&admin.delete(&path(&name))?, |_| format!("Deleted topic {name}"))
         }
+    }
+}
+
+fn describe_change(change: &Applied, topic: &Value) -> String {
+    let remarks = [
+        ("replicas", "Replicas are added or dropped in the background; `weirline cluster wait` waits for that"),
+        ("required_attributes", "Events that are stored already are not checked"),
+        ("dedup_window_ms", "The window does not learn of events that were stored before, or that it has forgotten"),
+    ];
+    let remarks = remarks.into_iter().filter(|(setting, _)| change.altered(topic, setting));
+    remarks.fold(change.of_settings(topic), |text, (_, remark)| format!("{text}\n{remark}"))
+}
+
+/// `None` if the topic is known to be empty.
+fn events_in(topic: &Value) -> Option<String> {
+    let count = |state: &Value| Some(state["end_offset"].as_u64()?.saturating_sub(state["start_offset"].as_u64()?));
+    let name = cell(&topic["name"]);
+    match items(&topic["partition_states"]).iter().map(count).sum::<Option<u64>>() {
+        Some(0) => None,
+        Some(events) => Some(format!("Topic {name} holds {}", counted(events, "event"))),
+        None => Some(format!("Topic {name} may hold events; some of its partitions do not answer")),
     }
 }
 

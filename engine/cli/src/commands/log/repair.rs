@@ -90,9 +90,5 @@ fn confirm() -> anyhow::Result<()> {
     if !io::stdin().is_terminal() {
         bail!("nothing was changed; to accept the loss, run it again with --yes");
     }
-    output::note("Type yes to go on:");
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer).context("cannot read the answer")?;
-    ensure!(answer.trim().eq_ignore_ascii_case("yes"), "nothing was changed");
-    Ok(())
+    crate::confirm::ask("Type yes to go on:")
 }

@@ -1,9 +1,14 @@
 //! `weirline topic`, `subscription`, `dlq` and `cluster`.
 
-use serde_json::json;
-use weirline_e2e::{Cluster, Node, wait_for, wait_until};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::FromRawFd;
+use std::process::Stdio;
 
-use super::{cli, cli_json, ids, lag, lines, node_with_subscription, words};
+use serde_json::json;
+use weirline_e2e::{Cluster, Finished, Node, wait_for, wait_until};
+
+use super::{cli, cli_json, finish, ids, lag, lines, node_with_subscription, words};
 
 #[track_caller]
 fn assert_has_line(text: &str, line: &str) {
@@ -52,6 +57,75 @@ fn a_subscription_is_created_changed_sought_and_deleted() {
     cli(&node, "subscription create t bad --sql type=").assert_fails(1, &["400"]);
     cli(&node, "subscription delete t s").success();
     cli(&node, "subscription update t s --ordered").assert_fails(1, &["404"]);
+}
+
+#[test]
+fn create_and_update_say_what_they_changed_and_that_start_moves_no_cursor() {
+    let node = node_with_subscription();
+    node.cli(&["publish", "t"], lines(0..2).as_bytes()).success();
+    cli(&node, "consume t --subscription s --max 2").success();
+    cli(&node, "tenant create acme").success();
+    cli(&node, "agent create a --description old").success();
+    let seek = "`weirline subscription seek t s --to earliest`";
+    for (line, expected) in [
+        ("subscription create t s --start earliest", &["exists; nothing changed\nNothing was rewound", seek][..]),
+        ("subscription create t s --backoff 1ms --ack-timeout 2m", &["exists; ack_timeout changed from 30s to 2m\n"]),
+        ("subscription update t s --sql id='1'", &["filters changed from none to", "do not come back"]),
+        ("subscription update t s", &["t: nothing changed\n"]),
+        ("topic create t --partitions 1", &["partition; nothing changed\n"]),
+        ("topic update t --dedup-window 1h", &["dedup_window changed from", " to 1h\n", "stored before"]),
+        ("tenant create acme --stored-bytes 1GiB", &["exists; stored_bytes changed from none to 1GiB\n"]),
+        ("tenant update acme --stored-bytes 1GiB", &["nothing changed"]),
+        ("agent create a", &["exists; nothing changed\n"]),
+        ("agent update a --description new", &["description changed from old to new"]),
+    ] {
+        let said = cli(&node, line).success();
+        assert!(expected.iter().all(|part| said.contains(part)), "{line} said: {said}");
+    }
+    assert!(cli(&node, "subscription create t s --start earliest --json").stderr.contains(seek));
+    assert_eq!(lag(&node), 0);
+}
+
+/// Runs a command with a terminal as its stdin, on which `typed` has been typed.
+fn on_terminal(node: &Node, line: &str, typed: &str) -> Finished {
+    let (mut keyboard, mut terminal) = (0, 0);
+    // SAFETY: the first two pointers are to live integers, and the others may be null.
+    let status = unsafe {
+        libc::openpty(&mut keyboard, &mut terminal, std::ptr::null_mut(), std::ptr::null(), std::ptr::null())
+    };
+    assert_eq!(status, 0);
+    // SAFETY: both descriptors are new, and nothing else owns them.
+    let [mut keyboard, terminal] = [keyboard, terminal].map(|descriptor| unsafe { File::from_raw_fd(descriptor) });
+    keyboard.write_all(typed.as_bytes()).unwrap();
+    let mut command = node.command(&line.split(' ').collect::<Vec<_>>());
+    finish(command.stdin(terminal).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+}
+
+#[test]
+fn on_a_terminal_delete_asks_first_if_something_would_be_lost() {
+    let node = node_with_subscription();
+    for topic in ["t", "flagged", "scripted"] {
+        cli(&node, &format!("topic create {topic} --partitions 1")).success();
+        node.cli(&["publish", topic], lines(0..2).as_bytes()).success();
+    }
+    cli(&node, "subscription update t s --max-attempts 1").success();
+    let pulled = node.post("/v1/topics/t/subscriptions/s/pull", json!({ "max": 1, "wait_ms": 60_000 })).expect(200);
+    let nack = json!({ "delivery_ids": [pulled["deliveries"][0]["delivery_id"]] });
+    node.post("/v1/topics/t/subscriptions/s/nack", nack).expect(200);
+    wait_until("a dead letter", || cli_json(&node, "subscription show t s")["dead_letters"] == 1);
+
+    for (line, loss) in [("subscription delete t s", "holds 1 dead letter"), ("topic delete t", "holds 2 events")] {
+        for typed in ["no\n", "\n"] {
+            let refused = on_terminal(&node, line, typed);
+            assert!(refused.status.code() == Some(1) && refused.stderr.contains(loss), "{}", refused.stderr);
+        }
+        on_terminal(&node, line, "yes\n").success();
+    }
+    cli(&node, "topic create empty --partitions 1").success();
+    on_terminal(&node, "topic delete empty", "no\n").success();
+    on_terminal(&node, "topic delete flagged --yes", "no\n").success();
+    cli(&node, "topic delete scripted").success();
+    assert_eq!(cli_json(&node, "topic list"), json!({ "topics": [] }));
 }
 
 #[test]
