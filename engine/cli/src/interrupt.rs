@@ -3,6 +3,7 @@
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use weirline_node::StopRequests;
 
 use crate::output;
 
@@ -15,12 +16,13 @@ impl Interrupt {
         let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
         let (sender, receiver) = watch::channel(false);
         tokio::spawn(async move {
+            let mut requests = StopRequests::default();
             loop {
-                tokio::select! {
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
-                }
-                if sender.send_replace(true) {
+                let kind = tokio::select! {
+                    _ = interrupt.recv() => SignalKind::interrupt(),
+                    _ = terminate.recv() => SignalKind::terminate(),
+                };
+                if requests.is_new(kind.as_raw_value()) && sender.send_replace(true) {
                     output::note("error: interrupted again; what was in flight is unconfirmed");
                     std::process::exit(1);
                 }

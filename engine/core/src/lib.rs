@@ -28,8 +28,9 @@ mod topics;
 mod trace;
 
 pub use admission::{
-    AUDIT_TOPIC, Action, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials, JwtKeys,
-    JwtSettings, Principal, Rule, Scope, TenantRequest, TenantView, TokenRequest, TokenView, Trust,
+    AUDIT_TOPIC, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials,
+    JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView, TokenRequest,
+    TokenView, Trust,
 };
 pub use budget::Reservation;
 pub use cluster::{ClusterHealth, ClusterStatus, NodeHealth, NodeState, NodeStatus, StartError};

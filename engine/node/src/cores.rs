@@ -19,10 +19,10 @@ use crate::NodeError;
 use crate::config::Config;
 use crate::network::RealNetwork;
 use crate::peer::{PeerSettings, Peers};
+use crate::reload::Watcher;
 use crate::sockets::Sockets;
 use crate::systemd::Pulses;
 use crate::tls::Credentials;
-use crate::tls::reload::Watcher;
 
 /// From the supervisor to a core, in this order.
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ pub(crate) enum Report {
     Stopped,
     Exited,
     Failed(NodeError),
-    Signal,
+    Signal(crate::signals::Request),
 }
 
 /// What all cores share.

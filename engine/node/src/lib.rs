@@ -8,7 +8,9 @@ mod logging;
 mod network;
 mod outline;
 mod peer;
+mod reload;
 mod serve;
+mod signals;
 mod sockets;
 mod systemd;
 mod telemetry;
@@ -22,6 +24,7 @@ pub use local_cluster::serve_local_cluster;
 pub use logging::LogFormat;
 pub use outline::Outline;
 pub use serve::serve;
+pub use signals::StopRequests;
 pub use tls::issue::{CertificateOrder, issue_certificates};
 
 /// Why a node did not start, or stopped by itself.

@@ -12,13 +12,13 @@ use toml::{Table, Value};
 use weirline_io::DirectoryLock;
 
 use crate::config::{DEFAULT_HTTP, DEFAULT_PEER, DEFAULT_QUIC, File, read_text};
-use crate::serve::on_stop_signals;
+use crate::signals::{Request, on_signals};
 use crate::{Flags, Listen, LogFormat, NodeError, banner};
 
 enum Event {
     Ready,
     Ended(usize),
-    Signal,
+    Signal(Request),
 }
 
 struct Member {
@@ -31,8 +31,12 @@ struct Member {
 /// Runs `size` nodes until SIGTERM or SIGINT has drained them. Node *n* listens on the *n*th address from those of
 /// `flags`, on the same ports. A settings file in `flags` supplies the tables other than `[node]` and `[cluster]`.
 pub fn serve_local_cluster(flags: &Flags, size: u8) -> Result<(), NodeError> {
-    let (shared, token_file) = shared_tables(flags)?;
-    let files = (1..=size).map(|id| node_file(flags, &shared, id, size)).collect::<Result<Vec<_>, _>>()?;
+    let plan = || {
+        let (shared, token_file) = shared_tables(flags)?;
+        let files = (1..=size).map(|id| node_file(flags, &shared, id, size)).collect::<Result<Vec<_>, NodeError>>()?;
+        Ok::<_, NodeError>((files, token_file))
+    };
+    let (files, token_file) = plan()?;
     let directory = flags.data_dir.clone().unwrap_or("weirline-cluster".into());
     let _lock = DirectoryLock::acquire(&directory)?;
     let directory =
@@ -40,20 +44,28 @@ pub fn serve_local_cluster(flags: &Flags, size: u8) -> Result<(), NodeError> {
 
     let (sender, events) = mpsc::channel();
     let signals = sender.clone();
-    on_stop_signals(move || drop(signals.send(Event::Signal)))?;
+    on_signals(move |request| drop(signals.send(Event::Signal(request))))?;
     let mut members = Vec::new();
-    for (index, (mut table, http)) in files.into_iter().enumerate() {
-        let data_dir = directory.join(format!("node-{}", index + 1));
-        let file = data_dir.with_extension("toml");
-        let text =
-            data_dir.to_str().ok_or_else(|| NodeError::file("the directory", &directory, "its name is not UTF-8"))?;
-        table["node"]["data_dir"] = text.into();
-        std::fs::write(&file, table.to_string()).map_err(|error| NodeError::file("cannot write", &file, error))?;
+    for (index, (table, http)) in files.into_iter().enumerate() {
+        let url = format!("{}://{http}", if table.contains_key("tls") { "https" } else { "http" });
+        let file = write_node_file(&directory, index, table)?;
         let process = launch(&file, flags.log_format, index, &sender).map_err(NodeError::system("start a node"))?;
-        let url = format!("{}://{http}", if shared.contains_key("tls") { "https" } else { "http" });
         members.push(Member { file, url, process: Some(process) });
     }
-    supervise(&mut members, &events, token_file.as_deref())
+    let rewrite = || {
+        let mut files = plan()?.0.into_iter().enumerate();
+        files.try_for_each(|(index, (table, _))| write_node_file(&directory, index, table).map(drop))
+    };
+    supervise(&mut members, &events, token_file.as_deref(), rewrite)
+}
+
+fn write_node_file(directory: &Path, index: usize, mut table: Table) -> Result<PathBuf, NodeError> {
+    let data_dir = directory.join(format!("node-{}", index + 1));
+    let file = data_dir.with_extension("toml");
+    let text = data_dir.to_str().ok_or_else(|| NodeError::file("the directory", directory, "its name is not UTF-8"))?;
+    table["node"]["data_dir"] = text.into();
+    std::fs::write(&file, table.to_string()).map_err(|error| NodeError::file("cannot write", &file, error))?;
+    Ok(file)
 }
 
 /// The tables that every node gets, and the admin token's file if they name one.
@@ -110,7 +122,7 @@ fn launch(file: &Path, format: LogFormat, index: usize, events: &mpsc::Sender<Ev
     command
         .args(["serve", "--log-format", if format == LogFormat::Json { "json" } else { "text" }, "--config"])
         .arg(file);
-    // In a group of its own, a node does not get the terminal's SIGINT as well as our SIGTERM, which would count as two.
+    // In a group of its own, a node does not get the terminal's SIGINT as well as ours.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     // SAFETY: the closure makes one system call, which is allowed between fork and exec.
     unsafe {
@@ -143,6 +155,7 @@ fn supervise(
     members: &mut [Member],
     events: &mpsc::Receiver<Event>,
     token_file: Option<&Path>,
+    rewrite: impl Fn() -> Result<(), NodeError>,
 ) -> Result<(), NodeError> {
     let (mut ready, mut stopping, mut failure) = (0, false, None);
     while members.iter().any(|member| member.process.is_some()) {
@@ -153,10 +166,16 @@ fn supervise(
                     print_ready(members, token_file);
                 }
             }
-            Event::Signal => {
+            Event::Signal(Request::Stop(signal)) => {
                 stopping = true;
-                terminate(members);
+                send(members, signal);
             }
+            // A node that has only just been started would die of the signal.
+            Event::Signal(Request::Reload) if ready < members.len() => banner::print("Not reloaded: still starting.\n"),
+            Event::Signal(Request::Reload) => match rewrite() {
+                Ok(()) => send(members, libc::SIGHUP),
+                Err(error) => banner::print(&format!("Not reloaded: {error}\n")),
+            },
             Event::Ended(index) => {
                 let mut process = members[index].process.take().expect("a node ends once");
                 let status = process.wait().map_err(NodeError::system("wait for a node"))?;
@@ -165,7 +184,7 @@ fn supervise(
                     failure = failure.or(Some(ended).filter(|_| !status.success()));
                 } else if ready < members.len() {
                     (stopping, failure) = (true, Some(format!("{ended} before the cluster was ready")));
-                    terminate(members);
+                    send(members, libc::SIGTERM);
                 } else {
                     let file = banner::shell_word(&members[index].file.to_string_lossy());
                     banner::print(&format!("{ended}. To start it again: weirline serve --config {file}\n"));
@@ -177,10 +196,10 @@ fn supervise(
     failure.map_or(Ok(()), |cause| Err(NodeError::Abrupt(cause)))
 }
 
-fn terminate(members: &[Member]) {
+fn send(members: &[Member], signal: libc::c_int) {
     for process in members.iter().filter_map(|member| member.process.as_ref()) {
         // SAFETY: `kill` takes no pointer. The child has not been reaped, so the id is still its own.
-        unsafe { libc::kill(process.id() as libc::pid_t, libc::SIGTERM) };
+        unsafe { libc::kill(process.id() as libc::pid_t, signal) };
     }
 }
 

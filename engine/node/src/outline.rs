@@ -24,11 +24,12 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// Fails where `serve` would refuse the settings, the token or the certificates.
+    /// Fails where `serve` would refuse the settings, the token, the JWT keys or the certificates.
     pub fn load(flags: &Flags) -> Result<Outline, NodeError> {
         let config = Config::load(flags)?;
         let tls = config.tls.as_ref();
         tls.map(Credentials::from_files).transpose()?;
+        crate::reload::check_issuers(&config)?;
         let ca_file = tls.and_then(|tls| tls.peer_ca_file.clone());
         let certificates = tls.map(|tls| tls.certificate_file.clone()).into_iter().chain(ca_file.clone());
         let seeds = config.engine.cluster.iter().flat_map(|cluster| &cluster.seeds);

@@ -6,24 +6,23 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use weirline_core::Settings;
 use weirline_io::{DirectoryLock, Mailbox, check_process, mailbox, spawn_core};
 use weirline_record::CoreId;
 
 use crate::config::Config;
 use crate::cores::{Core, Order, Report, Shared};
+use crate::reload::Watcher;
+use crate::signals::{Request, on_signals};
 use crate::systemd::{self, Pulses};
 use crate::telemetry::Exporter;
 use crate::tls::Credentials;
-use crate::tls::reload::Watcher;
 use crate::{Flags, NodeError, banner, logging, sockets};
 
 /// How long each step of stopping may take, beyond the time that requests in flight are given.
 const STEP_LIMIT: Duration = Duration::from_secs(30);
 
-/// Runs a node until SIGTERM or SIGINT has drained it.
+/// Runs a node until SIGTERM or SIGINT has drained it. SIGHUP reloads its settings.
 ///
 /// After an error its cores may still be running, so the caller must end the process. That is safe at any moment:
 /// nothing that was acknowledged depends on a clean stop.
@@ -31,8 +30,8 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
     let _log = logging::start(flags.log_format)?;
     let (sender, reports) = mpsc::channel();
     let signals = sender.clone();
-    on_stop_signals(move || drop(signals.send(Report::Signal)))?;
-    let (shared, orders) = start(Config::load(flags)?, sender)?;
+    on_signals(move |request| drop(signals.send(Report::Signal(request))))?;
+    let (shared, orders) = start(flags, sender)?;
 
     shared.pulses.report_to_systemd().map_err(NodeError::system("start the watchdog"))?;
     let mut ready = 0;
@@ -40,7 +39,11 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
         match reports.recv().expect("the shared state holds a sender") {
             Report::Ready => ready += 1,
             Report::Failed(error) => return Err(error),
-            Report::Signal => break,
+            Report::Signal(Request::Stop(_)) => break,
+            Report::Signal(Request::Reload) => {
+                shared.watcher.reload();
+                continue;
+            }
             Report::Drained | Report::Stopped | Report::Exited => {
                 return Err(NodeError::Abrupt("a core stopped serving without being told to".into()));
             }
@@ -62,7 +65,8 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
     Ok(())
 }
 
-fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, Vec<Mailbox<Order>>), NodeError> {
+fn start(flags: &Flags, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, Vec<Mailbox<Order>>), NodeError> {
+    let config = Config::load(flags)?;
     let configured = config.tls.as_ref().map(Credentials::from_files).transpose()?;
     let exporter = config.otlp.as_ref().map(|table| Exporter::start(table, config.engine.node)).transpose()?;
     check_process(config.cpus.len())?;
@@ -72,7 +76,7 @@ fn start(config: Config, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, 
     let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
     let (_, descriptors) = weirline_io::probe::hard_limits();
     let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), ..config.engine.clone() });
-    let watcher = Watcher::start(&config, &credentials, &settings.advertised)?;
+    let watcher = Watcher::start(flags, &config, &credentials, &settings.advertised)?;
     banner::log_start(&settings, config.pinned.then_some(&config.cpus));
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = sockets.iter().map(|_| mailbox()).unzip();
@@ -95,10 +99,10 @@ fn await_cores(reports: &mpsc::Receiver<Report>, mut left: usize, limit: Duratio
     let deadline = Instant::now() + limit;
     while left > 0 {
         match reports.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Report::Ready) => {}
+            Ok(Report::Ready | Report::Signal(Request::Reload)) => {}
             Ok(Report::Drained | Report::Stopped | Report::Exited) => left -= 1,
             Ok(Report::Failed(error)) => return Err(error),
-            Ok(Report::Signal) => return Err(abrupt("a second signal came")),
+            Ok(Report::Signal(Request::Stop(_))) => return Err(abrupt("a second signal came")),
             Err(_) => return Err(abrupt(&format!("{left} cores were still busy after {} s", limit.as_secs()))),
         }
     }
@@ -107,12 +111,4 @@ fn await_cores(reports: &mpsc::Receiver<Report>, mut left: usize, limit: Duratio
 
 fn abrupt(cause: &str) -> NodeError {
     NodeError::Abrupt(format!("stopped without draining, because {cause}; nothing that was acknowledged is lost"))
-}
-
-/// Calls `action`, on a thread of its own, for each SIGTERM and SIGINT from now on.
-pub(crate) fn on_stop_signals(action: impl Fn() + Send + 'static) -> Result<(), NodeError> {
-    let watch = |mut signals: Signals| {
-        std::thread::Builder::new().name("signals".into()).spawn(move || signals.forever().for_each(|_| action()))
-    };
-    Signals::new([SIGTERM, SIGINT]).and_then(watch).map(drop).map_err(NodeError::system("watch for signals"))
 }

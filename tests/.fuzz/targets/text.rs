@@ -27,13 +27,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         assert!(!grant.names(filler) || pattern.split('*').all(|part| filler.contains(part)));
     }
     assert!(signing_keys(text).len() <= 2);
-    let settings = JwtSettings {
-        keys_file: "keys.json".into(),
-        issuer: "issuer".into(),
-        audience: "weirline".into(),
-        tenant_claim: "tenant".into(),
-        grants_claim: "grants".into(),
-        leeway_ms: 0,
-    };
-    let _ = JwtKeys::parse(&settings, text);
+    let _ = JwtKeys::parse(&JwtSettings::default(), text);
 });

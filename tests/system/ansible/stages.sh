@@ -132,6 +132,8 @@ certificates_rotate_without_a_restart() {
     play rotate_certificates
     expect "the different certificates" "$( (served_certificates && echo "$certificates") | sort -u | wc -l)" 6
     refused test "$(cat "$lab"/secrets/nodes/*.key)" = "$keys"
+    on_host 1 systemctl reload weirline
+    wait_until on_host 1 "journalctl --unit weirline | grep -q 'reloaded the settings'"
     expect "the processes" "$(invocations)" "$processes"
 }
 

@@ -169,7 +169,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} could not use a changed certificate or key file"
+          summary: "{{ $labels.instance }} could not use a changed file or fetch an issuer's keys"
           description: "It goes on with the old one. Its log says what is wrong with the new."
       - alert: WeirlineAuditTrailBehind
         expr: max without (instance) (min_over_time(weirline_audit_backlog[5m])) > 0

@@ -10,7 +10,7 @@ use weirline_record::TenantId;
 use weirline_record::time::format_rfc3339;
 
 use super::AUDIT_TOPIC;
-use super::jwt::KeyId;
+use super::jwt::Voucher;
 use crate::Engine;
 use crate::shard::Shard;
 
@@ -81,7 +81,7 @@ pub enum Principal {
     Token(TokenId),
     /// A client certificate, by the token that stands for it.
     Certificate(TokenId),
-    /// A JWT's `sub`.
+    /// A JWT's `sub`, after its issuer's name if that has one.
     Jwt(Arc<str>),
     /// A part of the node itself.
     Internal(&'static str),
@@ -110,13 +110,13 @@ pub(super) struct Caller {
     pub grants: Option<Arc<[Grant]>>,
     pub monitor: bool,
     pub expires_ms: Option<u64>,
-    /// The key that vouches for a JWT.
-    pub signed_by: Option<KeyId>,
+    /// What in the node's files a JWT or the admin token rests on.
+    pub vouchers: Option<Arc<[Voucher]>>,
 }
 
 impl Caller {
     pub(super) fn unlimited(tenant: TenantId, tenant_name: Arc<str>, principal: Principal) -> Caller {
-        Caller { tenant, tenant_name, principal, grants: None, monitor: false, expires_ms: None, signed_by: None }
+        Caller { tenant, tenant_name, principal, grants: None, monitor: false, expires_ms: None, vouchers: None }
     }
 }
 

@@ -162,11 +162,12 @@ impl Shard {
             return lapsed(format!("the credential expired at {}", format_rfc3339(expires_ms)));
         }
         let stands = match caller.principal {
-            Principal::Anonymous | Principal::Admin | Principal::Internal(_) => true,
+            Principal::Anonymous | Principal::Internal(_) => true,
+            Principal::Admin => caller.vouchers.as_ref().is_some_and(|hashes| self.is_admin_token(&hashes[0])),
             Principal::Token(id) | Principal::Certificate(id) => self.state().tenants.token(id).is_some(),
             Principal::Jwt(_) => {
                 let trust = self.admission.trust.borrow();
-                trust.jwt_keys.as_ref().zip(caller.signed_by.as_ref()).is_some_and(|(keys, key)| keys.has(key))
+                caller.vouchers.as_ref().is_some_and(|vouchers| trust.vouches_for_jwt(vouchers))
                     // After a restore the id may be another tenant's.
                     && self.state().tenants.get(caller.tenant).is_some_and(|tenant| tenant.name == caller.tenant_name)
             }
@@ -185,7 +186,7 @@ impl Shard {
 
     /// Ends when [`Shard::standing`] or [`Shard::check_current`] refuses the caller.
     pub(crate) fn withdrawn(self: &Rc<Self>, context: &Context) -> impl Future<Output = Problem> + use<> {
-        let watched = (!context.is_operator()).then(|| (self.clone(), context.caller.clone()));
+        let watched = (*context.principal() != Principal::Anonymous).then(|| (self.clone(), context.caller.clone()));
         async move {
             let Some((shard, caller)) = watched else { return pending().await };
             loop {

@@ -1,13 +1,14 @@
 //! From what a caller presents to who they are: the admin token, a tenant's token, a JWT or a client certificate.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
 use weirline_meta::{DEFAULT_TENANT, Proof, Token, TokenId};
 
 use super::context::{Caller, Origin};
-use super::{ClientCertificate, Context, Principal};
+use super::{AdminToken, ClientCertificate, Context, JwtKeys, Principal};
 use crate::shard::Shard;
 use crate::{Code, Engine, Problem};
 
@@ -36,6 +37,8 @@ pub(super) enum Rejection {
     /// It may be right, and newer than this core's metadata.
     Unknown(String),
     Wrong(String),
+    /// It may be right, and signed by a key that is newer than these.
+    UnknownKey(Arc<JwtKeys>),
     /// The metadata is still being replayed, so a revoked token could pass.
     Starting,
 }
@@ -57,7 +60,12 @@ impl Engine {
     /// As [`Engine::admit`], but a credential that has just been made through another node works too.
     pub async fn admit_when_known(&self, credentials: Credentials<'_>) -> Result<Context, Problem> {
         let shard = &self.shard;
-        match shard.identify(&credentials) {
+        let mut caller = shard.identify(&credentials);
+        if let Err(Rejection::UnknownKey(known)) = &caller {
+            shard.await_keys(known).await?;
+            caller = shard.identify(&credentials);
+        }
+        match caller {
             Err(Rejection::Unknown(_) | Rejection::Starting) => {
                 shard.serving().await?;
                 shard.catch_up_together().await?;
@@ -85,6 +93,10 @@ impl Shard {
                 Ok(Context { caller, origin, trace: credentials.traceparent.filter(plain).map(Into::into) })
             }
             Err(Rejection::Starting) => Err(Problem::unavailable("the node is still starting")),
+            Err(Rejection::UnknownKey(_)) => {
+                let detail = "the JWT is not valid: no key of its issuer has signed it";
+                Err(self.deny(None, origin, Problem::new(Code::Unauthenticated, detail)))
+            }
             Err(Rejection::Unknown(detail) | Rejection::Wrong(detail)) => {
                 Err(self.deny(None, origin, Problem::new(Code::Unauthenticated, detail)))
             }
@@ -104,8 +116,8 @@ impl Shard {
             }
             (Some(token), _) => {
                 let hash = sha256(token);
-                if admin_token.is_some_and(|wanted| is_same(&hash, &sha256(wanted))) {
-                    return operator(Principal::Admin);
+                if self.is_admin_token(&hash) {
+                    return operator(Principal::Admin).map(|admin| Caller { vouchers: Some([hash].into()), ..admin });
                 }
                 match token.strip_prefix(TOKEN_PREFIX) {
                     Some(rest) => self.identify_token(rest, &hash)?,
@@ -121,6 +133,11 @@ impl Shard {
         }
         self.standing(&caller).map_err(|problem| Rejection::Wrong(problem.detail))?;
         Ok(caller)
+    }
+
+    pub(super) fn is_admin_token(&self, hash: &[u8; 32]) -> bool {
+        let at_start = || self.settings.admin_token.as_deref().map(AdminToken::new);
+        self.admission.trust.borrow().admin_token.or_else(at_start).is_some_and(|wanted| is_same(hash, &wanted.0))
     }
 
     fn identify_token(&self, rest: &str, hash: &[u8; 32]) -> Result<Caller, Rejection> {

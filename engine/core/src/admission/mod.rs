@@ -27,13 +27,13 @@ pub use self::certificate::ClientCertificate;
 pub use self::context::{Action, Context, ContextView, Principal, Scope};
 pub(crate) use self::freshness::Watch;
 pub use self::identify::Credentials;
-pub use self::jwt::{JwtKeys, JwtSettings};
+pub use self::jwt::{JwtKeys, JwtRule, JwtSettings, KeyFetch};
 pub use self::quota::Connected;
 pub use self::rules::Rule;
 pub(crate) use self::rules::{EventCheck, check_name};
 pub use self::tenants::{TenantRequest, TenantView};
 pub use self::tokens::{TokenRequest, TokenView};
-pub use self::trust::Trust;
+pub use self::trust::{AdminToken, Trust};
 use crate::shard::{FIRST_CORE, Shard};
 use crate::signal::Signal;
 use crate::{Engine, Report};
@@ -107,7 +107,7 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
         out.gauge("audit_backlog", "Records of changes that wait to be written to the audit trail")
             .add(shard.state().audit.waiting().len() as u64);
         let trust = trust.borrow();
-        out.counter("reload_failures", "Changes of certificate or key files that could not be used")
+        out.counter("reload_failures", "Changed files that could not be used, and lasting failures to fetch keys")
             .add(trust.reload_failures);
         let expiry = out.gauge("certificate_expiry_timestamp_seconds", "When each certificate in use expires");
         trust.certificate_expiry.iter().for_each(|&(role, seconds)| expiry.with(&[("certificate", role)], seconds));

@@ -1,4 +1,5 @@
-//! What the node has read from its certificate and key files, which may change while it runs.
+//! What the node has read from its certificate, key and token files, and fetched from issuers. It
+//! may change while it runs.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,9 +13,21 @@ use crate::shard::Shard;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The token's SHA-256.
+#[derive(Clone, Copy, Debug)]
+pub struct AdminToken(pub(super) [u8; 32]);
+
+impl AdminToken {
+    pub fn new(token: &str) -> AdminToken {
+        AdminToken(super::identify::sha256(token))
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Trust {
-    pub jwt_keys: Option<Arc<JwtKeys>>,
+    pub issuers: Vec<Arc<JwtKeys>>,
+    /// Takes the place of the token that the node started with.
+    pub admin_token: Option<AdminToken>,
     /// The pin of the node's certificate, if that can change.
     pub certificate_sha256: Option<String>,
     /// By the certificate's role, in seconds since 1970.
@@ -24,8 +37,9 @@ pub struct Trust {
 }
 
 impl Engine {
-    /// Called on each core. A JWT whose key is gone loses its streams.
+    /// Called on each core. A credential that it no longer vouches for loses its streams.
     pub fn set_trust(&self, trust: Arc<Trust>) {
+        self.shard.admission.verified.forget_if_changed(&self.shard.admission.trust.borrow(), &trust);
         self.shard.admission.trust.replace(trust);
         self.shard.admission.changed.notify();
     }

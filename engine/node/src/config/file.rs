@@ -1,12 +1,15 @@
 //! The node's TOML file, as it is written. Every table is optional, and an unknown key is an error.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use serde::Deserialize;
-use weirline_core::{StorageSettings, Timing, Topology};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use weirline_core::{JwtSettings, StorageSettings, Timing, Topology};
 
 use crate::NodeError;
 
@@ -31,6 +34,9 @@ pub(crate) struct File {
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
+    /// All of the above, for telling what has changed.
+    #[serde(skip)]
+    pub written: toml::Table,
 }
 
 #[derive(Default, Deserialize)]
@@ -73,7 +79,31 @@ pub(crate) struct ClusterTable {
 pub(crate) struct AuthTable {
     pub admin_token_file: PathBuf,
     pub max_stale_ms: Option<u64>,
-    pub jwt: Option<weirline_core::JwtSettings>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub jwt: Vec<JwtSettings>,
+}
+
+/// Unlike an untagged enum, this keeps the error of a wrong key within the table.
+fn one_or_many<'de, D: Deserializer<'de>>(tables: D) -> Result<Vec<JwtSettings>, D::Error> {
+    struct Issuers;
+
+    impl<'de> Visitor<'de> for Issuers {
+        type Value = Vec<JwtSettings>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a table, or a list of tables with one for each issuer")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+            Ok(vec![JwtSettings::deserialize(MapAccessDeserializer::new(table))?])
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, tables: A) -> Result<Self::Value, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(tables))
+        }
+    }
+
+    tables.deserialize_any(Issuers)
 }
 
 #[derive(Clone, Deserialize)]
@@ -161,7 +191,8 @@ impl File {
     }
 
     pub(crate) fn parse(text: &str) -> Result<File, String> {
-        toml::from_str(text).map_err(|error: toml::de::Error| {
+        let file = toml::from_str(text).and_then(|file| Ok(File { written: text.parse()?, ..file }));
+        file.map_err(|error: toml::de::Error| {
             let explained = error.to_string().trim_end().replace("unknown field", "unknown key");
             match nearest(error.message()) {
                 Some(name) => format!("{explained}\ndid you mean `{name}`?"),

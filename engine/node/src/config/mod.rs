@@ -57,7 +57,11 @@ pub(crate) struct Config {
     pub advertise: Option<String>,
     pub tls: Option<TlsTable>,
     pub admin_token_file: Option<PathBuf>,
-    pub jwt: Option<weirline_core::JwtSettings>,
+    pub jwt: Vec<weirline_core::JwtSettings>,
+    /// Whether `--insecure` was given.
+    pub insecure: bool,
+    /// The file, as it was written.
+    pub written: toml::Table,
     pub otlp: Option<crate::telemetry::OtlpTable>,
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
@@ -115,7 +119,9 @@ impl Config {
             quic_address: flags.quic.or(node.quic).map_or(DEFAULT_QUIC, |listen| listen.0),
             peer_address,
             advertise: flags.advertise.clone().or(node.advertise),
-            jwt: file.auth.as_ref().and_then(|auth| auth.jwt.clone()),
+            jwt: file.auth.as_ref().map(|auth| auth.jwt.clone()).unwrap_or_default(),
+            insecure: flags.insecure,
+            written: file.written,
             admin_token_file: file.auth.map(|auth| auth.admin_token_file),
             tls,
             otlp: file.otlp,
@@ -125,6 +131,7 @@ impl Config {
             webhooks: file.webhooks,
         };
         config.check_values()?;
+        weirline_core::JwtSettings::check_all(&config.jwt)?;
         config.quic.check()?;
         config.webhooks.check()?;
         config.check_exposure(flags.insecure)?;
@@ -152,10 +159,6 @@ impl Config {
             (
                 self.admin_token_file.is_some() || self.tls.as_ref().is_none_or(|tls| tls.client_ca_file.is_none()),
                 "tls.client_ca_file needs authentication (auth.admin_token_file), or a client could go without",
-            ),
-            (
-                self.jwt.as_ref().is_none_or(|jwt| !jwt.issuer.is_empty() && !jwt.audience.is_empty()),
-                "auth.jwt.issuer and auth.jwt.audience must not be empty",
             ),
             (limits.event_bytes > 0, "limits.event_bytes must be at least 1"),
             (limits.attributes >= 4, "limits.attributes must be at least 4, which every event has"),

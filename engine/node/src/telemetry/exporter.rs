@@ -3,20 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
-use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig};
 use weirline_core::{Engine, Report, Span};
 use weirline_record::NodeId;
 
 use super::otlp;
 use crate::NodeError;
-use crate::config::read_text;
+use crate::tls::outbound;
 
 const QUEUE_SPANS: usize = 8_192;
 const REQUEST_SPANS: usize = 512;
@@ -121,8 +119,7 @@ impl Collector {
             headers.insert(name, value);
         }
         headers.insert("content-type", HeaderValue::from_static("application/json"));
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(roots(table)?).build();
+        let tls = outbound::trusting("otlp.ca_file", table.ca_file.as_deref())?;
         let config = ureq::Agent::config_builder().tls_config(tls).timeout_global(Some(REQUEST_LIMIT));
         // The headers are for this address alone, so no redirect is followed and no proxy is used.
         let agent = config.http_status_as_error(false).max_redirects(0).proxy(None).build().into();
@@ -186,15 +183,4 @@ impl Collector {
         let retry_after = may_retry.then(|| Duration::from_secs(asked.unwrap_or(0)));
         Err(Failure { cause: format!("it answered {}", head.status), retry_after })
     }
-}
-
-fn roots(table: &OtlpTable) -> Result<RootCerts, NodeError> {
-    let Some(path) = &table.ca_file else { return Ok(RootCerts::PlatformVerifier) };
-    let pem = read_text("otlp.ca_file", path)?;
-    let certificate = |item| if let Ok(PemItem::Certificate(certificate)) = item { Some(certificate) } else { None };
-    let certificates: Vec<Certificate> = ureq::tls::parse_pem(pem.as_bytes()).filter_map(certificate).collect();
-    if certificates.is_empty() {
-        return Err(NodeError::file("otlp.ca_file", path, "it holds no PEM certificate"));
-    }
-    Ok(RootCerts::new_with_certs(&certificates))
 }

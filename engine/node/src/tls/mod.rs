@@ -6,6 +6,7 @@
 pub(crate) mod issue;
 mod live;
 mod material;
+pub(crate) mod outbound;
 pub(crate) mod reload;
 
 use std::io;

@@ -124,6 +124,33 @@ fn a_second_signal_ends_a_drain_at_once() {
 }
 
 #[test]
+fn one_stop_request_that_arrives_twice_still_drains_and_a_later_one_does_not() {
+    let mut node = Node::builder().settings(PATIENT).start();
+    make_topic_and_subscription(&node);
+    let (mut stream, body) = begin_publish(&node);
+    let first = std::time::Instant::now();
+    node.process().signal(libc::SIGTERM);
+    // The kernel would merge the second signal with a first that is still pending.
+    node.process().wait_for_log("draining");
+    // On a machine that has stalled for longer, it would rightly count as another request.
+    if first.elapsed().as_millis() < 500 {
+        node.process().signal(libc::SIGTERM);
+    }
+    node.process().signal(libc::SIGHUP);
+    stream.write_all(body.as_bytes()).unwrap();
+    assert!(std::io::read_to_string(stream).unwrap().starts_with("HTTP/1.1 200"));
+    node.process().finish().success();
+
+    node.restart();
+    let _held = begin_publish(&node);
+    wait_until("a signal to count as another", || {
+        node.process().signal(libc::SIGTERM);
+        node.process().status().is_some()
+    });
+    node.process().finish().assert_fails(1, &["second signal"]);
+}
+
+#[test]
 fn the_number_of_cores_can_change_between_restarts() {
     let mut node = Node::start();
     make_topic_and_subscription(&node);

@@ -190,6 +190,45 @@ fn renewed_certificate_is_used_without_a_restart_and_a_bad_one_is_not() {
 }
 
 #[test]
+fn sdk_and_command_line_need_no_ca_file_if_the_systems_store_has_the_authority() {
+    let (made, mut node) = (Certificates::new(), Node::builder().build());
+    made.launch(&mut node);
+    subscribe(&made.admin_when_ready(&node));
+    let server = format!("https://{}", node.http_address());
+    for arguments in [["publish", "orders"], ["topic", "list"]] {
+        let trusting = |authorities: &str| {
+            let mut command = trust::with_store(weirline(&arguments), &node, authorities);
+            command.args(["--server", &server, "--token", ADMIN]);
+            weirline_e2e::run(command, event(1, "k").to_string().as_bytes())
+        };
+        trusting(&made.text("ca.pem")).success();
+        trusting(&made.text("client-ca.pem")).assert_fails(1, &["invalid peer certificate"]);
+        trusting("").assert_fails(1, &["No CA certificates"]);
+    }
+}
+
+#[test]
+fn reload_takes_a_certificate_from_another_path_but_drops_no_authority() {
+    run(async {
+        let (made, mut node) = (Certificates::new(), Node::builder().build());
+        made.launch(&mut node);
+        made.admin_when_ready(&node);
+        made.make(&format!("--node moved={}", node.http_address().ip()));
+        let (file, first) = (node.scratch().join("node.toml"), shown(&node).await);
+        let moved = fs::read_to_string(&file).unwrap().replace("nodes/1.", "nodes/moved.");
+        fs::write(&file, moved.replace("client_ca_file", "# ")).unwrap();
+        node.process().signal(libc::SIGHUP);
+        node.process().wait_for_log(r#"need a restart keys="tls.certificate_file, tls.client_ca_file, tls.key_file""#);
+        assert_eq!(shown(&node).await, first);
+
+        fs::write(&file, moved).unwrap();
+        node.process().signal(libc::SIGHUP);
+        node.process().wait_for_log("reloaded the settings\n");
+        assert_eq!(shown(&node).await, CertificateDer::from_pem_file(made.file("nodes/moved.pem")).unwrap());
+    });
+}
+
+#[test]
 fn resumed_quic_session_carries_no_early_data() {
     run(async {
         let (node, _admin) = start(Node::builder());

@@ -6,11 +6,15 @@ mod certificates;
 mod jwt;
 mod limits;
 mod matrix;
+mod mock;
+mod oidc;
 mod operator;
 mod quotas;
+mod reload;
 mod subscriptions;
 mod tenants;
 mod tokens;
+mod trust;
 
 #[allow(dead_code, reason = "shared with the adapters' own tests")]
 #[path = "../it/http/raw2.rs"]

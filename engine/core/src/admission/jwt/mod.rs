@@ -1,0 +1,132 @@
+//! JWTs: `keys` checks the signature, and `claims` finds the tenant and the grants by the issuer's `settings`.
+//!
+//! A caller stands for as long as its key and the rules that it met are all in force. Times are checked by the
+//! engine's clock.
+
+mod claims;
+mod keys;
+mod settings;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use self::claims::Claims;
+pub use self::keys::{JwtKeys, KeyFetch};
+pub use self::settings::{JwtRule, JwtSettings};
+use super::context::Caller;
+use super::identify::Rejection;
+use super::{Principal, Trust};
+use crate::Problem;
+use crate::shard::Shard;
+
+/// The JWTs that a core remembers as verified. At the limit it forgets them all.
+const REMEMBERED: usize = 1024;
+/// How long a JWT with an unknown key waits for the issuer's keys to be fetched.
+const FETCH_WAIT: Duration = Duration::from_secs(8);
+
+/// The SHA-256 of a key, a rule or the admin token. So one that has changed is another.
+pub(super) type Voucher = [u8; 32];
+
+/// By the SHA-256 of the JWT, so that a signature is checked once and not on each request.
+#[derive(Default)]
+pub(super) struct Verified(RefCell<BTreeMap<[u8; 32], Rc<Claims>>>);
+
+impl Verified {
+    /// Called before `new` takes the place of `old`.
+    pub(super) fn forget_if_changed(&self, old: &Trust, new: &Trust) {
+        if !old.issuers.iter().map(|keys| &keys.vouchers).eq(new.issuers.iter().map(|keys| &keys.vouchers)) {
+            self.0.borrow_mut().clear();
+        }
+    }
+}
+
+impl Trust {
+    pub(super) fn vouches_for_jwt(&self, vouchers: &[Voucher]) -> bool {
+        self.issuers.iter().any(|keys| vouchers.iter().all(|voucher| keys.vouchers.contains(voucher)))
+    }
+
+    fn issuer(&self, issuer: &str) -> Option<&Arc<JwtKeys>> {
+        self.issuers.iter().find(|keys| keys.settings.issuer == issuer)
+    }
+
+    fn verify(&self, token: &str) -> Result<Claims, Rejection> {
+        if self.issuers.is_empty() {
+            return Err(wrong("this node has no [auth.jwt] table"));
+        }
+        let malformed = |_| wrong("it is malformed, or unsigned");
+        // This only chooses the keys. Nothing in it is believed before one of them has verified it.
+        let unverified = jsonwebtoken::dangerous::insecure_decode::<Value>(token).map_err(malformed)?;
+        let issuer = unverified.claims["iss"].as_str().ok_or_else(|| wrong("it lacks the claim \"iss\""))?;
+        let keys = self.issuer(issuer).ok_or_else(|| wrong("its issuer is not auth.jwt.issuer"))?;
+        match keys.verify(token, &unverified.header).map_err(|cause| wrong(&cause))? {
+            Some(claims) => Ok(claims),
+            None if keys.fetch.is_some() => Err(Rejection::UnknownKey(keys.clone())),
+            None => Err(wrong("no key of auth.jwt.keys_file has signed it")),
+        }
+    }
+}
+
+fn wrong(cause: &str) -> Rejection {
+    Rejection::Wrong(format!("the JWT is not valid: {cause}"))
+}
+
+impl Shard {
+    /// Its expiry is checked with that of every other credential.
+    pub(super) fn identify_jwt(&self, token: &str, hash: [u8; 32]) -> Result<Caller, Rejection> {
+        let mut verified = self.admission.verified.0.borrow_mut();
+        let claims = match verified.get(&hash) {
+            Some(claims) => claims.clone(),
+            None => {
+                let claims = Rc::new(self.admission.trust.borrow().verify(token)?);
+                if verified.len() >= REMEMBERED {
+                    verified.clear();
+                }
+                verified.insert(hash, claims.clone());
+                claims
+            }
+        };
+        if self.runtime.wall_ms() < claims.not_before_ms {
+            return Err(wrong("its time has not come (nbf)"));
+        }
+        let (name, holding) = claims
+            .holdings
+            .first_key_value()
+            .filter(|_| claims.holdings.len() == 1)
+            .ok_or_else(|| wrong(&format!("the rules give it several tenants, {:?}", claims.holdings.keys())))?;
+        let state = self.state();
+        let unknown = || Rejection::Unknown(format!("the JWT is not valid: there is no tenant {name:?}"));
+        let tenant = state.tenants.named(name).ok_or_else(unknown)?;
+        Ok(Caller {
+            grants: Some(holding.grants.clone()),
+            monitor: holding.monitor,
+            expires_ms: Some(claims.expires_ms),
+            vouchers: Some(holding.vouchers.clone()),
+            ..Caller::unlimited(tenant.id, tenant.name.clone(), Principal::Jwt(claims.subject.clone()))
+        })
+    }
+
+    /// Waits until this core has keys that were fetched from now on. Without them a JWT may well be good,
+    /// so the refusal is one to retry.
+    pub(super) async fn await_keys(&self, known: &JwtKeys) -> Result<(), Problem> {
+        let Some(round) = known.fetch.as_ref().map(|fetch| (fetch.ask)()) else { return Ok(()) };
+        let succeeded = || {
+            let trust = self.admission.trust.borrow();
+            match trust.issuer(&known.settings.issuer).and_then(|keys| keys.fetch.as_ref()) {
+                Some(fetch) => (fetch.round >= round).then_some(fetch.succeeded),
+                None => Some(true),
+            }
+        };
+        self.runtime.timeout(FETCH_WAIT, self.admission.changed.until(|| succeeded().is_some())).await;
+        if succeeded() == Some(true) {
+            return Ok(());
+        }
+        Err(Problem::unavailable(
+            "this node does not know the JWT's key, and cannot fetch the issuer's; its log says why",
+        ))
+    }
+}
