@@ -106,7 +106,7 @@ impl Admin {
     pub fn post_bytes(&self, path: &str, media_type: &str, body: &[u8], limit: Duration) -> anyhow::Result<Answer> {
         let url: Uri = format!("{}{path}", self.connection.server).parse()?;
         let mut request = self.agent.post(&url).content_type(media_type);
-        for (name, value) in self.connection.headers() {
+        for (name, value) in self.connection.headers()? {
             request = request.header(name, value);
         }
         let response = read(&url, request.config().timeout_global(Some(limit)).build().send(body))?;
@@ -174,7 +174,7 @@ impl Admin {
 
     fn send(&self, method: &Method, url: &Uri, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
         let mut request = Request::builder().method(method).uri(url);
-        for (name, value) in self.connection.headers() {
+        for (name, value) in self.connection.headers()? {
             request = request.header(name, value);
         }
         let unusable = "the token or the tenant has a character that a header cannot carry";

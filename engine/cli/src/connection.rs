@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
-use weirline_client::{Client, ClientOptions, Identity};
+use anyhow::{Context, ensure};
+use weirline_client::{Client, ClientOptions, Identity, default_scheme, read_token_file};
 
 pub const DEFAULT_SERVER: &str = "http://127.0.0.1:7680";
 
@@ -20,7 +20,11 @@ pub struct Connection {
     #[arg(long, global = true, env = "WEIRLINE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
 
-    /// With the admin token, the tenant to act in. It is audited
+    /// A file with the token, in place of --token. Each connection reads it anew
+    #[arg(long, global = true, env = "WEIRLINE_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
+    /// With the admin token, which is audited, or a JWT of several tenants: the tenant to act in
     #[arg(long = "tenant", global = true, env = "WEIRLINE_TENANT", value_name = "NAME")]
     pub in_tenant: Option<String>,
 
@@ -51,14 +55,21 @@ impl Connection {
         self.token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
 
+    /// That token, or the one that the token file holds now.
+    pub fn current_token(&self) -> anyhow::Result<Option<String>> {
+        ensure!(self.token().is_none() || self.token_file.is_none(), "give a token or a token file, not both");
+        let read = self.token_file.as_deref().map(read_token_file).transpose()?;
+        Ok(read.or_else(|| self.token().map(str::to_owned)))
+    }
+
     fn tenant(&self) -> Option<&str> {
         self.in_tenant.as_deref().map(str::trim).filter(|tenant| !tenant.is_empty())
     }
 
     /// The headers that say who is asking.
-    pub fn headers(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let token = self.token().map(|token| ("authorization", format!("Bearer {token}")));
-        token.into_iter().chain(self.tenant().map(|tenant| ("weirline-tenant", tenant.to_owned())))
+    pub fn headers(&self) -> anyhow::Result<impl Iterator<Item = (&'static str, String)>> {
+        let token = self.current_token()?.map(|token| ("authorization", format!("Bearer {token}")));
+        Ok(token.into_iter().chain(self.tenant().map(|tenant| ("weirline-tenant", tenant.to_owned()))))
     }
 
     pub fn identity(&self) -> anyhow::Result<Option<Identity>> {
@@ -70,6 +81,7 @@ impl Connection {
         let token = self.token().map(str::to_owned);
         Ok(Client::connect(ClientOptions {
             token,
+            token_file: self.token_file.clone(),
             tenant: self.tenant().map(str::to_owned),
             identity: self.identity()?,
             ca_file: self.ca.clone(),
@@ -90,9 +102,9 @@ pub fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Resul
     outcome
 }
 
-/// Gives a URL with a scheme and no final slash. A bare `host:port` means HTTP, as it does to curl.
+/// Gives a URL with a scheme and no final slash. A bare `host:port` means HTTP only on loopback.
 fn parse_server(text: &str) -> Result<String, String> {
-    let (scheme, rest) = text.trim().split_once("://").unwrap_or(("http", text.trim()));
+    let (scheme, rest) = text.trim().split_once("://").unwrap_or((default_scheme(text), text.trim()));
     let scheme = scheme.to_ascii_lowercase();
     let url = format!("{scheme}://{}", rest.trim_end_matches('/'));
     let has_host = url.parse::<ureq::http::Uri>().is_ok_and(|uri| uri.host().is_some_and(|host| !host.is_empty()));

@@ -15,12 +15,14 @@ pub struct ClientOptions {
     /// The HTTP addresses of any nodes. One that answers is enough; the others are learnt from it.
     pub servers: Vec<String>,
     pub token: Option<String>,
-    /// With the admin token, the tenant to act in.
+    /// A file with the token, in place of `token`. Each connection reads it anew, so a JWT can be renewed there.
+    pub token_file: Option<PathBuf>,
+    /// With the admin token or a JWT of several tenants, the tenant to act in.
     pub tenant: Option<String>,
     /// A client certificate. The server looks at it only if there is no token.
     pub identity: Option<Identity>,
-    /// PEM certificates that HTTPS and QUIC servers must chain to. Without them, QUIC trusts the pins that
-    /// `GET /v1/cluster` lists.
+    /// PEM certificates that HTTPS and QUIC servers must chain to. Without them, HTTPS trusts the system's store, and
+    /// QUIC the pins that `GET /v1/cluster` lists.
     pub ca_file: Option<PathBuf>,
     /// How long making a client, a producer or a consumer waits for a cluster that is not ready.
     pub connect_timeout: Duration,
@@ -34,6 +36,7 @@ impl ClientOptions {
         ClientOptions {
             servers: vec![server.into()],
             token: None,
+            token_file: None,
             tenant: None,
             identity: None,
             ca_file: None,
@@ -54,6 +57,7 @@ impl fmt::Debug for ClientOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ClientOptions")
             .field("servers", &self.servers)
+            .field("token_file", &self.token_file)
             .field("tenant", &self.tenant)
             .field("ca_file", &self.ca_file)
             .field("connect_timeout", &self.connect_timeout)

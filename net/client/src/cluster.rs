@@ -10,9 +10,10 @@ use serde::de::DeserializeOwned;
 use weirline_record::NodeId;
 use weirline_wire::{ClientFrame, Route, ServerFrame, Target, Welcome};
 
-use crate::discovery::{Discovery, Member, base_url};
+use crate::discovery::{Discovery, Member, base_url, default_scheme};
 use crate::hedge::first_success;
 use crate::session::{Purpose, Session, unexpected};
+use crate::token::Token;
 use crate::transport::Transport;
 use crate::{Backoff, ClientOptions, Error, lock};
 
@@ -28,7 +29,6 @@ pub(crate) struct Cluster {
     transport: Transport,
     pub discovery: Discovery,
     seeds: Vec<String>,
-    hello: weirline_wire::ClientFrame,
     pub patience: Duration,
     members: Mutex<Vec<Member>>,
     refreshed: tokio::sync::Mutex<Instant>,
@@ -41,12 +41,12 @@ impl Cluster {
             return Err(Error::Options("no server was given".to_owned()));
         }
         let transport = Transport::new(options.ca_file.as_deref(), options.identity, options.mtu)?;
-        let scheme = if options.ca_file.is_some() { "https" } else { "http" };
+        let scheme = |server| if options.ca_file.is_some() { "https" } else { default_scheme(server) };
+        let token = Token::new(options.token, options.token_file)?;
         let cluster = Cluster {
-            discovery: Discovery::new(&transport, options.token.clone(), options.tenant.clone()),
+            discovery: Discovery::new(&transport, token, options.tenant),
             transport,
-            seeds: options.servers.iter().map(|server| base_url(server, scheme)).collect(),
-            hello: weirline_wire::ClientFrame::Hello { token: options.token, tenant: options.tenant },
+            seeds: options.servers.iter().map(|server| base_url(server, scheme(server))).collect(),
             patience: options.connect_timeout,
             members: Mutex::default(),
             refreshed: Instant::now().into(),
@@ -141,7 +141,7 @@ impl Cluster {
         let pin = member.as_ref().and_then(|member| member.certificate_sha256.as_deref());
         let greet = async {
             let connection = self.transport.connect(&target.address, pin, purpose).await?;
-            Session::greet(connection, &self.hello).await
+            Session::greet(connection, &self.discovery.hello()).await
         };
         let give_up = async {
             let started = Instant::now();

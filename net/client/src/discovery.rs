@@ -1,13 +1,16 @@
 //! What the SDK asks over HTTP: above all `GET /v1/cluster`, the members' QUIC addresses and certificate pins.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use weirline_record::NodeId;
-use weirline_wire::{Code, Failure};
+use weirline_wire::{ClientFrame, Code, Failure};
 
 use crate::Error;
+use crate::token::Token;
 use crate::transport::Transport;
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(5);
@@ -34,8 +37,18 @@ struct Listing {
 #[derive(Clone)]
 pub(crate) struct Discovery {
     pub agent: ureq::Agent,
-    token: Option<String>,
+    token: Arc<Token>,
     tenant: Option<String>,
+}
+
+/// The scheme for a bare `host:port`. Off loopback a node has TLS, and a token must not go out in plain text to learn that.
+pub fn default_scheme(address: &str) -> &'static str {
+    let authority = address.trim().split('/').next().unwrap_or_default().parse::<ureq::http::uri::Authority>();
+    let is_loopback = |host: &str| {
+        let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
+        host.eq_ignore_ascii_case("localhost") || ip.is_ok_and(|ip| ip.to_canonical().is_loopback())
+    };
+    if authority.is_ok_and(|authority| is_loopback(authority.host())) { "http" } else { "https" }
 }
 
 /// `server` as a URL without a closing slash; `scheme` is used if it names none.
@@ -55,7 +68,7 @@ pub(crate) async fn on_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send
 }
 
 impl Discovery {
-    pub fn new(transport: &Transport, token: Option<String>, tenant: Option<String>) -> Discovery {
+    pub fn new(transport: &Transport, token: Token, tenant: Option<String>) -> Discovery {
         let config = ureq::Agent::config_builder()
             .tls_config(transport.https())
             .timeout_global(Some(REQUEST_LIMIT))
@@ -64,7 +77,12 @@ impl Discovery {
             .max_idle_connections(0)
             // QUIC cannot use a proxy, so the nodes must be in direct reach anyway.
             .proxy(None);
-        Discovery { agent: config.build().into(), token, tenant }
+        Discovery { agent: config.build().into(), token: Arc::new(token), tenant }
+    }
+
+    /// Says over QUIC who is asking, as [`Discovery::authorized`] does over HTTP.
+    pub fn hello(&self) -> ClientFrame {
+        ClientFrame::Hello { token: self.token.current(), tenant: self.tenant.clone() }
     }
 
     pub async fn members(&self, server: String) -> Result<Vec<Member>, Error> {
@@ -78,7 +96,7 @@ impl Discovery {
 
     pub fn authorized<B>(&self, request: ureq::RequestBuilder<B>) -> ureq::RequestBuilder<B> {
         let request = self.tenant.iter().fold(request, |request, tenant| request.header("weirline-tenant", tenant));
-        match &self.token {
+        match self.token.current() {
             Some(token) => request.header("authorization", format!("Bearer {token}")),
             None => request,
         }

@@ -20,6 +20,7 @@ mod request;
 mod session;
 mod socket;
 mod support;
+mod token;
 mod transport;
 
 pub use cloudevents;
@@ -29,7 +30,7 @@ pub use weirline_wire::{Code, Failure, Gap, Status};
 
 pub use self::client::{Client, ClientOptions};
 pub use self::consumer::{Acker, Confirmation, Consumer, ConsumerOptions, Delivery, DeliveryId, Flushed};
-pub use self::discovery::Member;
+pub use self::discovery::{Member, default_scheme};
 pub use self::error::{Error, PublishError};
 pub use self::identity::Identity;
 pub use self::producer::{Position, Producer, ProducerOptions, Receipt};
@@ -37,3 +38,4 @@ pub use self::request::RequestError;
 #[doc(hidden)]
 pub use self::socket::bind_endpoint;
 use self::support::{Backoff, Task, lock};
+pub use self::token::read_token_file;

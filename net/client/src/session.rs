@@ -29,7 +29,7 @@ impl Session {
     pub async fn greet(connection: Connection, hello: &ClientFrame) -> Result<Session, Error> {
         let (mut sender, mut receiver) = open_stream(&connection, 0).await?;
         sender.send(hello).await?;
-        match receiver.next().await? {
+        match receiver.receive().await? {
             ServerFrame::Welcome(welcome) => {
                 receiver.frame_limit += welcome.limits.batch_bytes;
                 Ok(Session { connection, sender, receiver, welcome })
@@ -40,7 +40,7 @@ impl Session {
 }
 
 pub(crate) async fn open_stream(connection: &Connection, batch_bytes: usize) -> Result<(Sender, Receiver), Error> {
-    let (send, receive) = connection.open_bi().await.map_err(|error| lost(connection, error))?;
+    let (send, receive) = connection.open_bi().await.map_err(|error| lapsed(lost(connection, error)))?;
     let sender = Sender { stream: send, outbox: Outbox::default(), connection: connection.clone() };
     let reader = FrameReader::new(Chunks(receive));
     Ok((sender, Receiver { reader, frame_limit: batch_bytes + FRAME_ALLOWANCE_BYTES, connection: connection.clone() }))
@@ -56,7 +56,7 @@ impl Sender {
     /// Writes the outbox. If cancelled, the stream must not be used again.
     pub async fn flush(&mut self) -> Result<(), Error> {
         let mut chunks = self.outbox.take();
-        self.stream.write_all_chunks(&mut chunks).await.map_err(|error| lost(&self.connection, error))
+        self.stream.write_all_chunks(&mut chunks).await.map_err(|error| lapsed(lost(&self.connection, error)))
     }
 
     pub async fn send(&mut self, frame: &ClientFrame) -> Result<(), Error> {
@@ -88,6 +88,15 @@ pub(crate) struct Receiver {
 impl Receiver {
     /// The next frame. A failure of the whole stream, and its end, are errors. Cancel-safe.
     pub async fn next(&mut self) -> Result<ServerFrame, Error> {
+        match self.receive().await.map_err(lapsed)? {
+            ServerFrame::Failed { failure, .. } if failure.code == Code::Unauthenticated => {
+                Err(lapsed(Error::Server(failure)))
+            }
+            frame => Ok(frame),
+        }
+    }
+
+    async fn receive(&mut self) -> Result<ServerFrame, Error> {
         let broken = |error| match error {
             ReadError::Wire(error) => Error::from(error),
             ReadError::Source(error) => lost(&self.connection, error),
@@ -101,6 +110,12 @@ impl Receiver {
             frame => Ok(frame),
         }
     }
+}
+
+/// A credential that ends after its hello may have a successor, so this counts as a lost connection. If it has none,
+/// the next hello is refused, and that is final.
+fn lapsed(error: Error) -> Error {
+    if error.code() == Some(Code::Unauthenticated) { Error::Unreachable(error.to_string()) } else { error }
 }
 
 /// Prefers the reason that the server gave when it closed the connection.

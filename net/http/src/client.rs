@@ -77,17 +77,18 @@ impl Client {
         head: &Parts,
         operation: &'static str,
     ) -> Result<Context, Problem> {
-        let headers = &head.headers;
+        let (headers, tenant) = (&head.headers, named_tenant(&head.headers)?);
         let credentials = Credentials {
             token: bearer_token(headers),
             // A browser shows its certificate for any page that asks it to, as it would a cookie.
             certificate: self.certificate.as_ref().filter(|_| !crate::origin::is_foreign(headers)),
+            tenant: tenant.as_deref(),
             traceparent: headers.get("traceparent").and_then(|value| value.to_str().ok()),
             address: Some(self.address),
             operation,
         };
         let mut context = engine.admit_when_known(credentials).await?;
-        if let Some(tenant) = named_tenant(headers)? {
+        if let Some(tenant) = tenant {
             context = engine.enter_tenant(context, &tenant, Some(head.uri.path())).await?;
         }
         let mut connected = self.connected.lock().await;

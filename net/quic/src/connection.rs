@@ -93,6 +93,7 @@ async fn hello(
     let credentials = Credentials {
         token: token.as_deref(),
         certificate: certificate.as_ref(),
+        tenant: tenant.as_deref(),
         address: Some(connection.remote_address()),
         operation: "quic",
         ..Credentials::default()

@@ -17,7 +17,7 @@ const SHOWN_LINES: usize = 120;
 pub fn weirline(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments);
-    for name in ["WEIRLINE_SERVER", "WEIRLINE_TOKEN"] {
+    for name in ["WEIRLINE_SERVER", "WEIRLINE_TOKEN", "WEIRLINE_TOKEN_FILE"] {
         command.env_remove(name);
     }
     command

@@ -26,6 +26,8 @@ pub struct Credentials<'a> {
     pub token: Option<&'a str>,
     /// The certificate that TLS has verified.
     pub certificate: Option<&'a ClientCertificate>,
+    /// The tenant that the caller names. It chooses among those of a JWT, and gives nothing by itself.
+    pub tenant: Option<&'a str>,
     pub traceparent: Option<&'a str>,
     pub address: Option<SocketAddr>,
     /// Names the route or the protocol, for the audit trail.
@@ -121,7 +123,7 @@ impl Shard {
                 }
                 match token.strip_prefix(TOKEN_PREFIX) {
                     Some(rest) => self.identify_token(rest, &hash)?,
-                    None if token.split('.').count() == 3 => self.identify_jwt(token, hash)?,
+                    None if token.split('.').count() == 3 => self.identify_jwt(token, hash, credentials.tenant)?,
                     None => return Err(Rejection::Wrong(NOT_VALID.into())),
                 }
             }

@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId};
 use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
 
-use super::receipt::{Outcome, Receipt};
+use super::receipt::{Outcome, Receipt, Verdict};
 use crate::{Error, PublishError};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(160);
+/// Each event that is taken out of a batch costs a resend. A batch with more bad ones than this is rejected whole.
+const MOST_TAKEN_OUT: usize = 32;
 
 /// What a partition's calls did, for the producer's own books.
 #[derive(Default)]
@@ -43,6 +45,35 @@ struct Sealed {
     answer: Option<Result<Placement, Failure>>,
     /// An earlier attempt may have been stored.
     maybe_stored: bool,
+    /// As in [`Verdict`].
+    taken_out: Vec<(u32, PublishError)>,
+}
+
+impl Sealed {
+    fn resolve(self, rest: Result<Placement, PublishError>) {
+        self.outcome.resolve(Verdict { refused: self.taken_out, rest });
+    }
+
+    /// Takes out the one event that `failure` is about, so that its neighbours do not share its fate. The batch keeps
+    /// its sequence, which a refusal does not use up. Says whether it did.
+    fn take_out(&mut self, failure: &Failure, ledger: &mut Ledger) -> bool {
+        let can_spare = !self.maybe_stored && self.batch.count() > 1 && self.taken_out.len() < MOST_TAKEN_OUT;
+        let Some(index) = refused_event(failure).filter(|&index| can_spare && index < self.batch.count()) else {
+            return false;
+        };
+        let mut others = BatchBuilder::with_capacity(self.batch.bytes().len());
+        (0..).zip(self.batch.iter()).filter(|(at, _)| *at != index).for_each(|(_, event)| others.push(event));
+        self.batch = others.finish(self.batch.producer(), self.batch.sequence());
+        let error = PublishError::Rejected(Error::Server(failure.clone()));
+        ledger.first_failure.get_or_insert_with(|| error.clone());
+        self.taken_out.push((index, error));
+        true
+    }
+}
+
+/// The index of the event that a refusal names.
+fn refused_event(failure: &Failure) -> Option<u32> {
+    failure.detail.strip_prefix("event ")?.split_once(": ")?.0.parse().ok()
 }
 
 /// When a partition next has a batch to send.
@@ -131,6 +162,7 @@ impl Partition {
             request: 0,
             answer: None,
             maybe_stored: false,
+            taken_out: Vec::new(),
         });
     }
 
@@ -196,7 +228,7 @@ impl Partition {
             self.sent -= 1;
             ledger.buffered_bytes -= sealed.event_bytes;
             if let Some(Ok(placement)) = sealed.answer.take() {
-                sealed.outcome.resolve(Ok(placement));
+                sealed.resolve(Ok(placement));
             }
             (self.backoff, self.not_before, self.last_refusal) = (FIRST_BACKOFF, None, None);
         }
@@ -213,6 +245,11 @@ impl Partition {
                 self.fail_front(Error::Server(failure.clone()), ledger);
             }
         } else if !failure.code.is_transient() {
+            if self.sealed[0].take_out(&failure, ledger) {
+                // It goes again at once, and alone.
+                self.last_refusal = Some(failure);
+                return;
+            }
             self.fail_front(Error::Server(failure), ledger);
             return self.renumber_if_safe();
         } else {
@@ -268,12 +305,12 @@ impl Partition {
             self.refused -= usize::from(matches!(sealed.answer, Some(Err(_))));
             sealed.maybe_stored |= sealed.answer.as_ref().is_none_or(may_be_stored);
         }
-        if let Some(Ok(placement)) = sealed.answer {
-            return sealed.outcome.resolve(Ok(placement));
+        if let Some(Ok(placement)) = sealed.answer.take() {
+            return sealed.resolve(Ok(placement));
         }
         let error = if sealed.maybe_stored { PublishError::Unknown(cause) } else { PublishError::Rejected(cause) };
         ledger.first_failure.get_or_insert_with(|| error.clone());
-        sealed.outcome.resolve(Err(error));
+        sealed.resolve(Err(error));
     }
 
     /// A failed batch leaves a hole in the sequence, so the rest start again under a new id, unless one of them

@@ -19,7 +19,15 @@ pub struct Position {
     pub duplicate: bool,
 }
 
-pub(super) type Outcome = Once<Result<Placement, PublishError>>;
+/// What became of a batch's events.
+#[derive(Debug)]
+pub(super) struct Verdict {
+    /// Those that were refused singly and taken out, in that order. Each has the index that it had by then.
+    pub refused: Vec<(u32, PublishError)>,
+    pub rest: Result<Placement, PublishError>,
+}
+
+pub(super) type Outcome = Once<Verdict>;
 
 /// Resolves once the event is durable, or has failed. Dropping it does not withdraw the event.
 #[derive(Debug)]
@@ -41,8 +49,15 @@ impl Receipt {
         self.outcome.get().map(|result| self.own_part(result))
     }
 
-    fn own_part(&self, result: &Result<Placement, PublishError>) -> Result<Position, PublishError> {
-        let (offset, duplicate) = result.as_ref().map_err(Clone::clone)?.of(self.index);
+    fn own_part(&self, verdict: &Verdict) -> Result<Position, PublishError> {
+        let mut index = self.index;
+        for (taken_out, error) in &verdict.refused {
+            if index == *taken_out {
+                return Err(error.clone());
+            }
+            index -= u32::from(index > *taken_out);
+        }
+        let (offset, duplicate) = verdict.rest.as_ref().map_err(Clone::clone)?.of(index);
         Ok(Position { partition: self.partition, offset, duplicate })
     }
 }

@@ -76,6 +76,7 @@ async fn unusable_options_are_named() {
         (ClientOptions { servers: Vec::new(), ..Default::default() }, "no server"),
         (ClientOptions { ca_file: Some(not_pem.into()), ..ClientOptions::new("not a host") }, "no PEM certificate"),
         (ClientOptions { mtu: 1199, ..ClientOptions::new("not a host") }, "MTU must be from 1200 to 65000"),
+        (ClientOptions { token_file: Some(not_pem.into()), ..ClientOptions::new("not a host") }, "must hold one token"),
         (ClientOptions::new("not a host"), "not a host"),
     ] {
         let error = Client::connect(options).await.err().unwrap();
@@ -88,4 +89,18 @@ fn options_do_not_print_their_token() {
     assert!(
         !format!("{:?}", ClientOptions { token: Some("hunter2".into()), ..Default::default() }).contains("hunter2")
     );
+}
+
+#[test]
+fn an_address_without_a_scheme_is_plain_http_only_on_loopback() {
+    for (address, scheme) in [
+        ("127.0.0.2:7680", "http"),
+        ("localhost/", "http"),
+        ("[::1]:7680", "http"),
+        ("node1.test:7680", "https"),
+        ("192.0.2.1:7680", "https"),
+        ("localhost.test", "https"),
+    ] {
+        assert_eq!(weirline_client::default_scheme(address), scheme, "{address}");
+    }
 }

@@ -2,8 +2,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use futures_util::TryStreamExt;
 use jsonwebtoken::get_current_timestamp;
 use rcgen::SigningKey;
+use weirline_client::{Client, ClientOptions};
 use weirline_e2e::{event, wait_until};
 
 use super::mock::Mock;
@@ -147,6 +149,9 @@ fn entras_app_roles_groups_and_scopes_choose_the_tenant() {
 
     let in_both = caller(json!({"groups": [group], "scp": "Orders.Read"}));
     assert_refused(&in_both.get("/v1/whoami"), 401, r#"several tenants, ["acme", "default"]"#);
+    let within = |tenant| in_both.send("GET", "/v1/whoami", &[("weirline-tenant", tenant)], b"");
+    assert_eq!([&within("acme").expect(200)["tenant"], &within("default").expect(200)["tenant"]], ["acme", "default"]);
+    within("another").expect(401);
     assert_refused(&caller(json!({"_claim_names": {"groups": "src1"}})).get(TOPIC), 401, "left its groups out");
     let for_another = caller(json!({"aud": "https://graph.example", "scp": "Orders.Read"}));
     assert_refused(&for_another.get(TOPIC), 401, "audience");
@@ -284,6 +289,48 @@ fn reload_applies_rules_and_ends_only_the_streams_that_rested_on_one_that_is_gon
         tokens::assert_streams_end(&node, &leaving, "revoked", change).await;
         node.with_token(&joining).get(TOPIC).expect(200);
         assert!(matches!(kept.ask(&lookup(false)).await, ServerFrame::Route { .. }));
+    });
+}
+
+#[test]
+fn producer_and_consumer_go_on_with_the_token_that_replaces_theirs_and_fail_without_one() {
+    run(async {
+        let issuer = Issuer::start("http");
+        let rules = [("role = 'pod'", WRITE), ("role = 'pod'", READ)];
+        let (node, _) = start_with(&issuer.table("refresh_ms = 1000", &rules));
+        let (file, second) = (node.scratch().join("token"), Key::new("second"));
+        let renew = |key| std::fs::write(&file, issuer.sign(key, json!({"roles": ["pod"]})) + "\n").unwrap();
+        renew(&issuer.key);
+        let options = ClientOptions { token_file: Some(file.clone()), ..ClientOptions::new(node.url()) };
+        let client = Client::connect(options).await.unwrap();
+        let producer = client.producer("orders", Default::default()).await.unwrap();
+        let mut consumer = client.consumer("orders", "billing", Default::default()).await.unwrap();
+        let publish = async |id: &str| {
+            let event = weirline_record::EventBuilder::new(id, "/s", "t").build(&Limits::default()).unwrap();
+            producer.send_raw(event.view()).await?.await
+        };
+        let mut pass_one = async |id| {
+            publish(id).await.unwrap();
+            let delivery = consumer.try_next().await.unwrap().unwrap();
+            assert_eq!(delivery.raw().id(), id);
+            consumer.ack(delivery.id()).await.unwrap();
+        };
+        let end_all_but = |keys: &[&Key]| {
+            let ending = node.with_token(std::fs::read_to_string(&file).unwrap().trim());
+            renew(&second);
+            issuer.mock.set(KEYS, "200 OK", json!({"keys": keys.iter().map(|key| key.jwk()).collect::<Vec<_>>()}));
+            wait_until("the token to end", || ending.get(TOPIC).status == 401);
+        };
+        pass_one("before").await;
+        end_all_but(&[&second]);
+        pass_one("after").await;
+        let whoami = node.cli(&["token", "whoami", "--token-file", file.to_str().unwrap()], b"");
+        assert!(whoami.success().contains("jwt:shop"));
+
+        end_all_but(&[]);
+        let unauthenticated = Some(weirline_wire::Code::Unauthenticated);
+        assert_eq!(publish("refused").await.unwrap_err().cause().code(), unauthenticated);
+        assert_eq!(consumer.try_next().await.err().unwrap().code(), unauthenticated);
     });
 }
 

@@ -83,7 +83,8 @@ pub fn run(Arguments { config, data_dir, only, bundle, connection }: Arguments) 
         format!("{text}\n\n{}, {}", counted(failures, "failure"), counted(warnings, "warning"))
     })?;
     if let Some(path) = bundle {
-        let tokens = [connection.token(), outline.and_then(|outline| outline.admin_token.as_deref())];
+        let given = connection.current_token()?;
+        let tokens = [given.as_deref(), outline.and_then(|outline| outline.admin_token.as_deref())];
         let sources = bundle::Sources {
             report: &text,
             settings: config.as_deref(),

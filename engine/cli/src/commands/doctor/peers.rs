@@ -29,10 +29,10 @@ pub struct Cluster {
 impl Cluster {
     /// Without `--server` the node of the settings is asked. Its token goes to no other address.
     pub fn new(given: &Connection, outline: Option<&Outline>) -> anyhow::Result<Cluster> {
-        let mut connection = given.clone();
+        let mut connection = Connection { token: given.current_token()?, token_file: None, ..given.clone() };
         if let Some(outline) = outline.filter(|outline| [DEFAULT_SERVER, &outline.url].contains(&&*given.server)) {
             connection.server = outline.url.clone();
-            connection.token = given.token().map(str::to_owned).or_else(|| outline.admin_token.clone());
+            connection.token = connection.token.or_else(|| outline.admin_token.clone());
         }
         connection.ca = connection.ca.or_else(|| outline?.ca_file.clone());
         Ok(Cluster { admin: Admin::new(&connection)?, connection })

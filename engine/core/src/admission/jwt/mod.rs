@@ -77,7 +77,7 @@ fn wrong(cause: &str) -> Rejection {
 
 impl Shard {
     /// Its expiry is checked with that of every other credential.
-    pub(super) fn identify_jwt(&self, token: &str, hash: [u8; 32]) -> Result<Caller, Rejection> {
+    pub(super) fn identify_jwt(&self, token: &str, hash: [u8; 32], tenant: Option<&str>) -> Result<Caller, Rejection> {
         let mut verified = self.admission.verified.0.borrow_mut();
         let claims = match verified.get(&hash) {
             Some(claims) => claims.clone(),
@@ -93,11 +93,14 @@ impl Shard {
         if self.runtime.wall_ms() < claims.not_before_ms {
             return Err(wrong("its time has not come (nbf)"));
         }
-        let (name, holding) = claims
-            .holdings
-            .first_key_value()
-            .filter(|_| claims.holdings.len() == 1)
-            .ok_or_else(|| wrong(&format!("the rules give it several tenants, {:?}", claims.holdings.keys())))?;
+        let holdings = &claims.holdings;
+        let only = || holdings.first_key_value().filter(|_| holdings.len() == 1);
+        let (name, holding) = tenant.and_then(|name| holdings.get_key_value(name)).or_else(only).ok_or_else(|| {
+            let names = holdings.keys();
+            Rejection::Wrong(format!(
+                "the JWT has several tenants, {names:?}; name one with --tenant or Weirline-Tenant"
+            ))
+        })?;
         let state = self.state();
         let unknown = || Rejection::Unknown(format!("the JWT is not valid: there is no tenant {name:?}"));
         let tenant = state.tenants.named(name).ok_or_else(unknown)?;

@@ -112,6 +112,35 @@ fn a_rejected_event_names_its_cause_and_the_producer_goes_on() {
 }
 
 #[test]
+fn an_event_that_the_server_refuses_takes_none_of_its_batch_with_it() {
+    run(async {
+        let node = Node::start();
+        let client =
+            prepare(&node, json!({ "partitions": 1, "required_attributes": ["partitionkey"] }), json!({})).await;
+        let producer = client.producer("t", ProducerOptions { batch_bytes: 2000, ..Default::default() }).await.unwrap();
+        let keyless = EventBuilder::new("x", "/s", "t").build(&Limits::default()).unwrap();
+        let is_bad = |number| number % 10 < 2 || number == 199;
+        let mut receipts = Vec::new();
+        for number in 0..200 {
+            let event = if is_bad(number) { keyless.clone() } else { numbered(number, 1) };
+            receipts.push((number, producer.send_raw(event.view()).await.unwrap()));
+        }
+        assert!(matches!(producer.flush().await, Err(PublishError::Rejected(_))));
+        let mut offsets = 0..;
+        for (number, receipt) in receipts {
+            let offset = receipt.await.map(|position| position.offset.0);
+            match offset {
+                Err(PublishError::Rejected(cause)) if is_bad(number) => {
+                    assert!(cause.to_string().contains("partitionkey"))
+                }
+                _ => assert_eq!(offset, Ok(offsets.next().unwrap()), "event {number}"),
+            }
+        }
+        assert_eq!((offsets.start, stored_events(&node)), (159, 159));
+    });
+}
+
+#[test]
 fn a_crowd_of_producers_gets_through_a_small_handshake_limit() {
     run(async {
         let node = Node::builder().settings("[quic]\nhandshakes = 16").start();
