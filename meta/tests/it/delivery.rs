@@ -279,6 +279,23 @@ fn only_idle_time_counts_against_a_subscriber_and_none_counts_twice() {
 }
 
 #[test]
+fn a_sweep_of_format_1_still_removes_a_subscriber_with_filters() {
+    for (sparing, remains) in [(true, true), (false, false)] {
+        let mut store = Store::new(Mode::Multicast);
+        let (name, filters) = ("eu".to_owned(), Some(r#"[{"exact":{"type":"eu"}}]"#.to_owned()));
+        store.apply(Command::PutSubscriber {
+            subscription: SUBSCRIPTION,
+            name,
+            filters,
+            start: Vec::new(),
+            not_before_ms: 0,
+        });
+        (0..2).for_each(|sweep| drop(store.apply(Command::Sweep { sweep, elapsed_ms: 1_000, sparing })));
+        assert_eq!(store.state.subscription(SUBSCRIPTION).unwrap().subscriber_names.contains_key("eu"), remains);
+    }
+}
+
+#[test]
 fn an_update_keeps_omitted_fields_and_the_mode() {
     let mut store = Store::new(Mode::Broadcast);
     store.put(ConfigChange { max_attempts: Some(2), ..ConfigChange::default() });

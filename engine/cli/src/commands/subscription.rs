@@ -235,8 +235,11 @@ fn describe(view: &Value) -> String {
         ("Sink", sink::describe(&view["sink"])),
         ("Lag", cell(&view["lag"])),
         ("Dead letters", cell(&view["dead_letters"])),
+        ("Suspects", cell(&view["suspects"])),
         ("Expired", cell(&view["expired"])),
         ("Dropped", cell(&view["dropped"])),
+        ("Filter errors", cell(&view["filter_errors"])),
+        ("Last filter error", cell(&view["last_filter_error"])),
     ]);
     format!("{settings}\n\n{}", output::table_of(CURSOR_COLUMNS, &view["cursors"]))
 }

@@ -56,7 +56,7 @@ function cursorCard({ topic, mode, cursors }) {
 
 /** @param {Subscription} subscription */
 function terms(subscription) {
-  const { ordered, max_attempts, ack_timeout_ms, filters } = subscription;
+  const { ordered, max_attempts, ack_timeout_ms, filters, filter_errors, last_filter_error } = subscription;
   const rules = [
     kindOf(subscription),
     ordered && "ordered",
@@ -68,6 +68,7 @@ function terms(subscription) {
     { class: "faint" },
     rules.filter(Boolean).join(" · "),
     filters.length > 0 && [" · filters ", html("code", {}, JSON.stringify(filters))],
+    filter_errors > 0 && ` · ${counted(filter_errors, "event")} passed over for a filter error: ${last_filter_error}`,
   );
 }
 

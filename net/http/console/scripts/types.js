@@ -61,6 +61,8 @@
  * @property {unknown[]} filters
  * @property {number} max_attempts
  * @property {number} ack_timeout_ms
+ * @property {number} filter_errors
+ * @property {string | null} last_filter_error
  * @property {{url: string} | null} sink
  * @property {number} subscribers
  * @property {number | null} lag

@@ -44,9 +44,9 @@ impl Burial {
 impl Dispatcher {
     /// Starts a burial, if one is needed. The caller must end it with [`Dispatcher::end_burial`].
     pub fn poll_burial(&mut self) -> Option<Burial> {
-        let id = next_after(&self.index.exhausted, self.last_buried).filter(|_| !self.burying)?;
+        let id = next_after(&self.tracks.index().exhausted, self.last_buried).filter(|_| !self.burying)?;
         (self.burying, self.last_buried) = (true, Some(id));
-        let track = &self.tracks[&id].0;
+        let track = &self.tracks[id];
         let from = track.spans.first_exhausted()?;
         let (cursor, lane, epoch, follows_failure) = (track.cursor, track.lane, track.epoch, track.has_failed_burial);
         Some(Burial { cursor, lane, epoch, from, follows_failure, letters: Vec::new() })
@@ -55,7 +55,7 @@ impl Dispatcher {
     /// Whether an event of `range` is out of attempts, and its dead letter is expected soon.
     pub fn is_burying(&self, range: &DeliveryRange) -> bool {
         let Some((lane, positions)) = range.positions() else { return false };
-        self.tracks.get(&(range.cursor.partition, lane)).is_some_and(|(track, _)| {
+        self.tracks.get((range.cursor.partition, lane)).is_some_and(|track| {
             let mut spans = track.spans.map().within(positions);
             track.bury_at.is_none() && spans.any(|(_, span)| matches!(span.phase, Phase::Exhausted(_)))
         })
@@ -64,7 +64,7 @@ impl Dispatcher {
     /// Retires the letters that the metadata has recorded unheard. Retention may have taken their events since, and
     /// that is no gap.
     pub fn adopt_recorded_letters(&mut self, burial: &Burial, stored: &Cursor) {
-        self.update_at(burial.track(), stored.epoch, |track, _| {
+        self.tracks.update_at(burial.track(), stored.epoch, |track, _| {
             for settled in stored.progress(burial.lane).settled.ranges() {
                 for (range, span) in track.spans.copy(settled) {
                     if let Phase::Exhausted(_) = span.phase {
@@ -77,7 +77,7 @@ impl Dispatcher {
 
     /// The untouched events to append, out of the page read at `burial.from`. `None` if none needs it any more.
     pub fn burial_batch(&mut self, burial: &mut Burial, page: Page) -> Option<Batch> {
-        self.update_at(burial.track(), burial.epoch, |track, _| {
+        self.tracks.update_at(burial.track(), burial.epoch, |track, _| {
             track.note_page(burial.from, &page);
             // An event that is gone cannot be kept. As a due one it is reported in a gap.
             for lost in track.gone.ranges().collect::<Vec<_>>() {
@@ -110,7 +110,7 @@ impl Dispatcher {
     /// `done` says that the pointers are durable, or that there was nothing to write.
     pub fn end_burial(&mut self, burial: &Burial, done: bool, now: Now) {
         self.burying = false;
-        self.update_at(burial.track(), burial.epoch, |track, _| {
+        self.tracks.update_at(burial.track(), burial.epoch, |track, _| {
             if done {
                 burial.letters.iter().for_each(|letter| track.retire(letter.position..letter.position + 1));
             } else {

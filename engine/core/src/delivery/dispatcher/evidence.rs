@@ -41,8 +41,9 @@ impl Witnesses {
 /// What a dispatcher knows that bears on all its suspects.
 #[derive(Default)]
 pub(super) struct Evidence {
-    /// The subscriber's, as the metadata has them.
+    /// These two are the subscriber's, as the metadata has them.
     pub successes: u64,
+    pub gave_up: bool,
     pub elsewhere: Elsewhere,
     pub last_turn: u64,
 }

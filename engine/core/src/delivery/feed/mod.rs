@@ -262,7 +262,7 @@ impl Feed {
         let session = shard.session();
         let state = shard.state();
         let (subscription, subscriber) = find(&state.delivery, self.key)?;
-        self.dispatcher.set_successes(subscriber.successes);
+        self.dispatcher.set_record(subscriber);
         if self.leases.is_current(subscriber, session) {
             return Ok(());
         }

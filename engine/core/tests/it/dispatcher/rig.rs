@@ -108,7 +108,7 @@ impl Rig {
         for (cursor, partition) in self.state.subscriber(KEY).unwrap().cursors.iter().zip(0..) {
             self.dispatcher.hold(PartitionId(partition), cursor, self.now);
         }
-        self.dispatcher.set_successes(self.state.subscriber(KEY).unwrap().successes);
+        self.dispatcher.set_record(self.state.subscriber(KEY).unwrap());
         outcome
     }
 

@@ -148,6 +148,18 @@ fn poison_at_the_head_of_the_only_key_becomes_a_dead_letter() {
 }
 
 #[test]
+fn consumer_that_crashes_on_everything_costs_the_only_key_one_event() {
+    let mut rig = Rig::new(1, ConfigChange { ordered: Some(true), ..ConfigChange::default() });
+    rig.publish(0, &keyed(&["a"; 20]));
+    for _ in 0..100 {
+        let stream = rig.attach(Pace::Adaptive);
+        rig.take(stream);
+        rig.lose(stream);
+    }
+    assert_eq!(rig.dead_letters(), [0]);
+}
+
+#[test]
 fn poison_among_pulled_events_is_the_only_dead_letter() {
     let mut rig = rig_with(100);
     for _ in 0..200 {

@@ -1,6 +1,7 @@
 //! The HTTP API, on real processes. Every answer that [`Api`] gets is checked against the node's OpenAPI document.
 
 mod api;
+mod attempts;
 mod cluster;
 mod dead_letters;
 mod delivery;

@@ -90,8 +90,16 @@ impl Stream {
     }
 
     pub fn open_with(node: &Node, subscriber: &str, headers: &[&str]) -> Stream {
+        Stream::request(node, &format!("subscriber={subscriber}"), headers)
+    }
+
+    pub fn with_prefetch(node: &Node, prefetch: u32) -> Stream {
+        Stream::request(node, &format!("prefetch={prefetch}"), &[])
+    }
+
+    fn request(node: &Node, query: &str, headers: &[&str]) -> Stream {
         let mut raw = Raw::connect(node);
-        let response = raw.head("GET", &format!("{SUBSCRIPTION}/stream?subscriber={subscriber}"), headers).response();
+        let response = raw.head("GET", &format!("{SUBSCRIPTION}/stream?{query}"), headers).response();
         assert_eq!((response.status, response.header("content-type")), (200, Some("text/event-stream")));
         Stream { raw, text: Vec::new() }
     }

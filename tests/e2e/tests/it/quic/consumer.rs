@@ -144,3 +144,32 @@ fn events_that_retention_dropped_are_reported_as_a_gap() {
         assert!(gap.from.0 == 0 && gap.to >= first.offset() && first.offset().0 > 0, "{gap:?} before {first:?}");
     });
 }
+
+#[test]
+fn an_application_that_gathers_a_large_batch_gets_it_and_can_release_it() {
+    run(async {
+        let node = Node::start();
+        let client = prepare(&node, json!({ "partitions": 1 }), json!({ "max_attempts": 1 })).await;
+        publish(&producer(&client).await, 0..500).await;
+        let mut consumer = consumer(&client, Default::default()).await;
+        let first = take(&mut consumer, 500).await;
+        first.iter().for_each(|delivery| drop(consumer.release(delivery.id(), None)));
+        let second = take_and_ack(&mut consumer, 500).await;
+        assert!(second.iter().all(|again| again.attempt() == 1 && first.iter().all(|it| it.id() != again.id())));
+        assert_eq!(consumer.close().await.unwrap().stale, 0);
+    });
+}
+
+#[test]
+fn a_stop_of_the_node_costs_an_open_delivery_no_attempt() {
+    run(async {
+        let mut node = Node::start();
+        let client = prepare(&node, json!({ "partitions": 1 }), json!({ "max_attempts": 1 })).await;
+        publish(&producer(&client).await, 0..1).await;
+        let mut consumer = consumer(&client, Default::default()).await;
+        take(&mut consumer, 1).await;
+        node.stop();
+        node.restart();
+        assert_eq!(take(&mut consumer, 1).await[0].attempt(), 1);
+    });
+}

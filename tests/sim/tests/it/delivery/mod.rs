@@ -2,5 +2,6 @@
 
 pub mod client;
 mod crashes;
+mod defaults;
 mod leases;
 mod subscriptions;

@@ -19,12 +19,12 @@ fn one_node(seed: u64) -> World {
     World::builder(seed).cores(2).start()
 }
 
-fn large(number: u32) -> Vec<Event> {
+pub fn large(number: u32) -> Vec<Event> {
     let (id, data) = (number.to_string(), vec![0; 100_000]);
     vec![EventBuilder::new(&id, "/test", "e").data(Data::Bytes(&data)).build(&Limits::default()).unwrap()]
 }
 
-fn start_offset(client: Client) -> u64 {
+pub fn start_offset(client: Client) -> u64 {
     let topic = client.call(async |engine, context| engine.topic(&context, "t").await).unwrap();
     serde_json::to_value(topic).unwrap()["partition_states"][0]["start_offset"].as_u64().unwrap()
 }
