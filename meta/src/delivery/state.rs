@@ -155,11 +155,10 @@ impl State {
             subscription.filter_errors.last.clone_from(&write.filter_errors.last);
         }
         let subscriber = subscription.subscribers.get_mut(&write.cursor.key.subscriber).expect("it has the cursor");
-        subscriber.gave_up |=
-            write.failed.iter().any(|it| it.failure.reason.is_some() && it.failure.suspicion.is_some());
         if write.succeeded && fresh > 0 {
             (subscriber.successes, subscriber.gave_up) = (subscriber.successes + 1, false);
         }
+        subscriber.gave_up |= write.gave_up;
         true
     }
 

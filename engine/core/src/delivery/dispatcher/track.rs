@@ -50,6 +50,7 @@ pub(super) struct Unwritten {
     pub expired: u64,
     pub dropped: u64,
     pub filter_errors: FilterErrors,
+    gave_up: bool,
     /// When to write progress over filtered events, if nothing else causes a write before.
     skips_at: Option<Duration>,
     urgent: bool,
@@ -220,6 +221,7 @@ impl Track {
         self.confirm(range.clone());
         match retry {
             _ if history.failures > span.history.failures && history.failures >= rules.policy.max_attempts => {
+                self.unwritten.gave_up |= history.suspicion.is_some();
                 self.spans.set(range, failed(Phase::Exhausted(reason.clone())))
             }
             Retry::After(wait) => self.spans.set(range, failed(Phase::after(wait, now))),
@@ -351,7 +353,7 @@ impl Track {
     /// Filtered events between two unsettled ones are left out until a neighbour settles and takes them along, so a
     /// filter that drops every other event does not cost a range for each.
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
-        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, .. } =
+        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, gave_up, .. } =
             std::mem::take(&mut self.unwritten);
         self.writing = true;
         acked.ranges().flat_map(|range| self.settled.missing(range)).for_each(|part| self.unconfirmed.insert(part));
@@ -385,6 +387,7 @@ impl Track {
             expired,
             dropped,
             succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
+            gave_up,
             acked_late: acked_late.ranges().collect(),
             filter_errors,
         }
@@ -403,6 +406,7 @@ impl Track {
         write.failed.iter().for_each(|attempts| self.unwritten.failed.insert(attempts.range.clone()));
         self.unwritten.expired += write.expired;
         self.unwritten.dropped += write.dropped;
+        self.unwritten.gave_up |= write.gave_up;
         self.unwritten.filter_errors.count += write.filter_errors.count;
         self.unwritten.filter_errors.last =
             self.unwritten.filter_errors.last.take().or(write.filter_errors.last.clone());

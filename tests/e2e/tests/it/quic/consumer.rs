@@ -59,8 +59,9 @@ fn a_stalled_consumer_holds_only_its_prefetch_and_a_dropped_one_is_handed_on() {
         let mut deliveries = take_and_ack(&mut other, 98).await;
         drop(stalled);
         deliveries.extend(take_and_ack(&mut other, 2).await);
-        let first = deliveries.iter().find(|delivery| number_of(delivery) == 0).unwrap();
-        assert_eq!(first.attempt(), 2);
+        let mut numbers = Vec::from_iter(deliveries.iter().map(number_of));
+        numbers.sort();
+        assert_eq!(numbers, Vec::from_iter(0..100));
     });
 }
 
