@@ -43,9 +43,9 @@ pub struct CursorWrite {
     /// Whether a consumer acked any of the newly settled events.
     #[serde(deserialize_with = "since_2")]
     pub succeeded: bool,
-    /// Whether a suspect has run out of attempts.
+    /// How many suspects have run out of attempts.
     #[serde(deserialize_with = "since_2")]
-    pub gave_up: bool,
+    pub given_up: u32,
     /// Offsets that were acked after their delivery had ended. Their dead letters are withdrawn.
     #[serde(deserialize_with = "since_2")]
     pub acked_late: Vec<Range<u64>>,

@@ -156,9 +156,9 @@ impl State {
         }
         let subscriber = subscription.subscribers.get_mut(&write.cursor.key.subscriber).expect("it has the cursor");
         if write.succeeded && fresh > 0 {
-            (subscriber.successes, subscriber.gave_up) = (subscriber.successes + 1, false);
+            (subscriber.successes, subscriber.given_up) = (subscriber.successes + 1, 0);
         }
-        subscriber.gave_up |= write.gave_up;
+        subscriber.given_up = subscriber.given_up.saturating_add(write.given_up);
         true
     }
 

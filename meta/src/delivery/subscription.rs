@@ -54,9 +54,9 @@ pub struct Subscriber {
     /// The number of writes that recorded an ack. A rise shows that its consumers can handle events.
     #[serde(deserialize_with = "since_2")]
     pub successes: u64,
-    /// Since the last of those, a suspect has run out of attempts.
+    /// How many suspects have run out of attempts since the last of those.
     #[serde(deserialize_with = "since_2")]
-    pub gave_up: bool,
+    pub given_up: u32,
     /// It has been idle past its limit, and holds no events back from retention until it is used again.
     #[serde(deserialize_with = "since_2")]
     pub dormant: bool,
@@ -73,7 +73,7 @@ impl Subscriber {
             idle_ms: None,
             revision: 0,
             successes: 0,
-            gave_up: false,
+            given_up: 0,
             dormant: false,
         }
     }

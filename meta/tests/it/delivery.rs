@@ -97,7 +97,7 @@ impl Store {
     fn write(&mut self, epoch: Epoch, settled: Range<u64>, failed: Vec<Attempts>) -> bool {
         let write = CursorWrite {
             succeeded: false,
-            gave_up: false,
+            given_up: 0,
             acked_late: Vec::new(),
             filter_errors: Default::default(),
             cursor: self.id(),

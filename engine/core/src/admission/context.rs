@@ -159,6 +159,12 @@ impl Context {
         &self.caller.principal
     }
 
+    /// A number that one client's requests share, and other hosts' or principals' do not.
+    pub(crate) fn client(&self) -> u64 {
+        let name = format!("{:?} {}", self.origin.address.map(|address| address.ip()), self.caller.principal);
+        xxhash_rust::xxh3::xxh3_64(name.as_bytes())
+    }
+
     /// The request's W3C `traceparent`.
     pub fn trace(&self) -> Option<&str> {
         self.trace.as_deref()

@@ -15,7 +15,7 @@ use futures_util::future::{Either, LocalBoxFuture, join_all};
 use weirline_meta::delivery::{CursorId, SHARED, SubscriberKey};
 use weirline_record::{NodeId, SubscriptionId};
 
-use super::dispatcher::{ConsumerId, Pace};
+use super::dispatcher::{ConsumerId, Pace, Puller};
 use super::feed::{self, Wish};
 use super::requests::{LONGEST_WAIT_MS, Target, within};
 use super::{
@@ -161,7 +161,7 @@ impl Engine {
         }
         let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
         let (mut seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
-        let pulled = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait });
+        let pulled = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait, puller: Puller(context.client()) });
         let deliveries = self.shard.unless_withdrawn(context, pulled).await?;
         seat.keep_open = true;
         Ok(deliveries)

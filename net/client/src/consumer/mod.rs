@@ -11,7 +11,7 @@ mod tests;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::Stream;
 use tokio::sync::Notify;
@@ -118,6 +118,9 @@ impl Acker {
         let mut state = lock(&self.0.state);
         if let Some(why) = &state.ended {
             return Confirmation::failed(why.clone());
+        }
+        if matches!(settlement, Settlement::Ack | Settlement::Nack { .. }) {
+            state.vouch(Instant::now);
         }
         state.settle(id, settlement)
     }

@@ -55,7 +55,7 @@ impl Future for Confirmation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Flushed {
-    /// Deliveries whose settlement changed nothing, mostly because the cursor had moved to another node or boot.
+    /// Deliveries whose ack or nack changed nothing, mostly because the cursor had moved to another node or boot.
     /// Their events may come again.
     pub stale: u64,
 }
@@ -163,6 +163,7 @@ impl Settlements {
 
     fn complete(&mut self, group: Group, result: Result<Vec<Status>, Error>) {
         match &result {
+            Ok(_) if matches!(group.settlement, Settlement::Extend | Settlement::Release { .. }) => {}
             Ok(statuses) => {
                 let stale = group.ranges.iter().zip(statuses).filter(|(_, status)| **status != Status::Ok);
                 self.flushed.stale += stale.map(|(range, _)| u64::from(range.count)).sum::<u64>();

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use weirline_record::{Events, NodeId};
@@ -18,6 +18,8 @@ use crate::Error;
 
 /// Beyond this many untaken gaps, a new one widens its partition's last.
 const MOST_GAPS: usize = 4096;
+/// The least time between two extends of the runs that wait.
+const VOUCH_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Run {
     pub node: NodeId,
@@ -53,6 +55,7 @@ pub(super) struct State {
     pub ended: Option<Error>,
     pub reader: Option<Waker>,
     runs: VecDeque<Run>,
+    vouched_at: Option<Instant>,
     /// Events that the application may still take.
     remaining: u64,
 }
@@ -68,6 +71,7 @@ impl State {
             ended: None,
             reader: None,
             runs: VecDeque::new(),
+            vouched_at: None,
         }
     }
 
@@ -126,6 +130,19 @@ impl State {
             self.wake_links();
         }
         confirmation
+    }
+
+    /// Passes the application's progress on to the nodes whose deliveries wait behind another node's. Each sees only its
+    /// own settlements, and would take the wait for a hang.
+    pub fn vouch(&mut self, now: impl FnOnce() -> Instant) {
+        if self.links.len() < 2 || self.runs.is_empty() {
+            return;
+        }
+        let now = now();
+        if self.vouched_at.is_none_or(|at| now >= at + VOUCH_PERIOD) {
+            self.vouched_at = Some(now);
+            self.prefetched().into_iter().for_each(|id| drop(self.settle(id, Settlement::Extend)));
+        }
     }
 
     /// Hands back what the application never saw: the rest of its `current` run, and those that wait.

@@ -33,9 +33,7 @@ fn check_not_acked(track: &Track<'_>, delivery: &Delivery, findings: &mut Findin
     let id = delivery.id;
     for ack in track.acks.get(&id.offset).into_iter().flatten().filter(|ack| ack.id.replay == id.replay) {
         let Outcome::Done(confirmed, ()) = ack.outcome else { continue };
-        // Another node may see the commit before the holder hears of it.
-        let holder_knows = ack.node.is_none_or(|node| node == delivery.process.0) && delivery.asked > confirmed;
-        let is_later = id.epoch > ack.id.epoch || (id.epoch == ack.id.epoch && holder_knows);
+        let is_later = id.epoch > ack.id.epoch || (id.epoch == ack.id.epoch && delivery.asked > confirmed);
         let sought = id.replay == 0
             && id.epoch > ack.id.epoch
             && track.seeks.iter().any(|seek| seek.may_rewind(id.offset, ack.id.epoch, delivery.received));

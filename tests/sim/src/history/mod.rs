@@ -153,8 +153,6 @@ pub struct Delivery {
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]
 pub struct Ack {
     pub id: DeliveryId,
-    /// The node that was asked, if that may be another than the holder.
-    pub node: Option<u32>,
     pub began: Duration,
     pub outcome: Outcome<()>,
 }

@@ -164,7 +164,7 @@ impl Client {
                 self.settle_later(random, at, LONGEST_DAWDLE, std::mem::take(&mut verdicts.late_acks), Settlement::Ack);
                 for (ranges, settlement) in self.settlements(random, verdicts) {
                     self.work(random).await;
-                    let (client, records) = (self.clone(), self.record(None, &ranges, &settlement));
+                    let (client, records) = (self.clone(), self.record(&ranges, &settlement));
                     let answer = consumer.settle(ranges, settlement);
                     engine.runtime().spawn(async move { client.record_answer(records, &answer.await) });
                 }
@@ -246,8 +246,7 @@ impl Client {
                 let (client, ranges, settlement) = (client.clone(), ranges.clone(), settlement.clone());
                 let core = stage.core_near(random, node);
                 let request = stage.call(core, async move |_, engine, context| {
-                    let ((topic, subscription, _), records) =
-                        (client.names(), client.record(Some(core.node.0), &ranges, &settlement));
+                    let ((topic, subscription, _), records) = (client.names(), client.record(&ranges, &settlement));
                     let answer = engine.settle(&context, &topic, subscription, ranges, settlement).await;
                     client.record_answer(records, &answer);
                     answer
@@ -265,22 +264,12 @@ impl Client {
     }
 
     /// Records the acks that are about to be sent, and gives the records of each range.
-    fn record(
-        &self,
-        node: Option<u32>,
-        ranges: &[DeliveryRange],
-        settlement: &Settlement,
-    ) -> Vec<std::ops::Range<usize>> {
+    fn record(&self, ranges: &[DeliveryRange], settlement: &Settlement) -> Vec<std::ops::Range<usize>> {
         let (began, acks) = (self.stage.now(), &mut self.stage.history.borrow_mut().acks);
         let record = |range: &DeliveryRange| {
             tracing::debug!("{settlement:?} of {} from {:?}", range.count, self.id_of(*range));
             let (first, count) = (acks.len(), if *settlement == Settlement::Ack { range.count } else { 0 });
-            acks.extend((0..count).map(|at| Ack {
-                id: self.id_of(range.at(at)),
-                node,
-                began,
-                outcome: Outcome::Unknown,
-            }));
+            acks.extend((0..count).map(|at| Ack { id: self.id_of(range.at(at)), began, outcome: Outcome::Unknown }));
             first..acks.len()
         };
         ranges.iter().map(record).collect()

@@ -38,12 +38,8 @@ fn sound() -> History {
     let publish =
         |n: u64| Publish { event: n as usize, began: at(2 * n), outcome: Outcome::Done(at(2 * n + 1), place(n)) };
     let deliveries = vec![delivery(0, 1, 1, 10), delivery(1, 1, 1, 20), delivery(2, 1, 1, 30)];
-    let ack = |d: &Delivery| Ack {
-        id: d.id,
-        node: None,
-        began: d.received + at(1),
-        outcome: Outcome::Done(d.received + at(2), ()),
-    };
+    let ack =
+        |d: &Delivery| Ack { id: d.id, began: d.received + at(1), outcome: Outcome::Done(d.received + at(2), ()) };
     let letters = vec![Letter { partition: 0, offset: 2, attempts: 1, found: found(2) }];
     History {
         topics: vec![Topic::default()],
@@ -77,7 +73,7 @@ fn rewind(history: &mut History) {
     history.seeks.push(Seek { cursor: CURSOR, to: 1, began: at(50), outcome: Outcome::Done(at(52), 2) });
     history.cursors.extend([seen(51, 2, 1), seen(70, 2, 3)]);
     history.deliveries.push(delivery(1, 2, 1, 60));
-    history.acks.push(Ack { id: delivery(1, 2, 1, 60).id, node: None, began: at(61), outcome: Outcome::Unknown });
+    history.acks.push(Ack { id: delivery(1, 2, 1, 60).id, began: at(61), outcome: Outcome::Unknown });
 }
 
 #[test]

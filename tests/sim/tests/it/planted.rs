@@ -80,7 +80,7 @@ fn breaches_of_an_ack_that_outlives_its_lease() -> Vec<Breach> {
         subscribers: vec![Subscriber { max_attempts: 6, ..Subscriber::default() }],
         events: vec![Event::default()],
         publishes: vec![Publish { event: 0, began: Duration::ZERO, outcome: Outcome::Unknown }],
-        acks: vec![Ack { id: first.id, node: Some(3), began, outcome }],
+        acks: vec![Ack { id: first.id, began, outcome }],
         deliveries: vec![first, second],
         ..History::default()
     };

@@ -12,7 +12,17 @@ use super::tracks::Tracks;
 use super::{ConsumerId, Now, TrackId};
 use crate::delivery::{DeliveryRange, SettleStatus, Settlement};
 
-pub(super) fn settle(tracks: &mut Tracks, range: &DeliveryRange, settlement: &Settlement, now: Now) -> SettleStatus {
+/// Consumers that die together are noticed one by one, within seconds. An event that went from each to the next at once
+/// would use up its attempts unseen, so from its second such loss it waits up to this long.
+const LOSS_PAUSE: Duration = Duration::from_secs(2);
+
+pub(super) fn settle(
+    tracks: &mut Tracks,
+    evidence: &mut Evidence,
+    range: &DeliveryRange,
+    settlement: &Settlement,
+    now: Now,
+) -> SettleStatus {
     let Some((lane, positions)) = range.positions() else { return SettleStatus::Unknown };
     if tracks.epoch(range.cursor.partition) != Some(range.cursor.epoch) {
         return SettleStatus::Stale;
@@ -24,11 +34,11 @@ pub(super) fn settle(tracks: &mut Tracks, range: &DeliveryRange, settlement: &Se
     let open = track.open_as(positions.clone(), range);
     if let Settlement::Ack | Settlement::Nack { .. } = settlement {
         for (part, span) in &open {
-            note_progress(tracks, part.clone(), span, *settlement == Settlement::Ack, now);
+            note_progress(tracks, evidence, part.clone(), span, *settlement == Settlement::Ack, now);
         }
     }
     tracks.update(id, |track, (policy, random)| match settlement {
-        Settlement::Ack => track.ack(positions, range, now.monotonic + policy.ack_timeout),
+        Settlement::Ack => track.ack(positions, range),
         Settlement::Nack { delay_ms, reason } => {
             let retry = delay_ms.map_or(Retry::Backoff(range.attempt), |ms| Retry::After(Duration::from_millis(ms)));
             let reason = Arc::from(reason.as_deref().unwrap_or("the consumer sent a nack"));
@@ -48,9 +58,19 @@ pub(super) fn settle(tracks: &mut Tracks, range: &DeliveryRange, settlement: &Se
 }
 
 /// Starts the clocks of the deliveries that a consumer has passed on its way to these.
-fn note_progress(tracks: &mut Tracks, positions: Range<u64>, span: &Span, is_ack: bool, now: Now) {
+fn note_progress(
+    tracks: &mut Tracks,
+    evidence: &mut Evidence,
+    positions: Range<u64>,
+    span: &Span,
+    is_ack: bool,
+    now: Now,
+) {
     let Some(handout) = span.handout() else { return };
     let Some(holder) = tracks.holders.get_mut(&handout.consumer) else { return };
+    if let Some(puller) = holder.puller().filter(|_| is_ack) {
+        evidence.trust(puller);
+    }
     for passed in holder.finish(handout.sequence, positions, is_ack, tracks.policy.ack_timeout, now.monotonic) {
         tracks.update(passed.track, |track, (policy, _)| {
             for (range, span) in track.held_by(handout.consumer, passed.positions) {
@@ -103,7 +123,8 @@ pub(super) fn tick(tracks: &mut Tracks, evidence: &mut Evidence, now: Now) {
         } else if holder.is_internal() {
             tracks.update(id, |track, _| track.hand_back(range, &span, Duration::ZERO, now));
         } else {
-            let scene = holder.time_out(sequence, (id, range.start), ack_timeout, now.monotonic);
+            let mut scene = holder.time_out(sequence, (id, range.start), ack_timeout, now.monotonic);
+            scene.proven = holder.puller().map_or(scene.proven, |puller| evidence.distrust(puller));
             let (retry, reason) = (Retry::Backoff(span.history.failures + 1), Arc::from("the ack timeout passed"));
             evidence.next_turn();
             fail_in_silence(tracks, evidence, (id, range, span), scene, retry, &reason, now);
@@ -123,17 +144,20 @@ fn fail_in_silence(
     let witnesses = || {
         // What has come since an unopposed suspect went out may be all for the filters to pass over.
         let has_fresh = |track: &Track| !scene.unopposed && track.has_fresh(tracks.backlog_limit());
-        // Events of its own key cannot go before it, so they speak for it only once another has been given up.
-        let has_queue = |track: &Track| evidence.gave_up && track.id() == id && track.keys.is_awaited(range.start);
-        let of = |track: &Track| match has_fresh(track) || has_queue(track) {
+        let of = |track: &Track| match has_fresh(track) {
             true => Witnesses::Some,
             false => track.witnesses(Some(range.start).filter(|_| track.id() == id)),
         };
-        tracks.iter().map(|track| of(track)).max().unwrap_or_default()
+        tracks.iter().map(of).max().unwrap_or_default()
     };
     let ruling = evidence.weigh(span.history, scene, witnesses);
     let history = span.history.after(ruling.counts, ruling.suspicion);
     tracks.update(id, |track, (policy, random)| {
+        let is_unexplained = ruling.counts && history.failures > 1 && ruling.suspicion.is_some_and(|it| !it.convicted);
+        let retry = match retry {
+            Retry::After(_) if is_unexplained => Retry::After(policy.backoff(history.failures, random).min(LOSS_PAUSE)),
+            retry => retry,
+        };
         track.fail(range, &span, history, retry, reason, &mut Rules { policy, random, now })
     });
 }

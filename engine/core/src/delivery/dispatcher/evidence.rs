@@ -4,14 +4,20 @@
 //! become suspects, and go out again in ever smaller company. An attempt is counted only for one that was alone, and
 //! only if its consumer is shown to work on other events or there are none to show it with.
 
+use rustc_hash::FxHashSet;
 use weirline_meta::delivery::Suspicion;
 
 use super::holders::Scene;
+use super::order::Puller;
 use super::spans::History;
 
 /// A crowd of suspects is split into at least this many groups, and fewer than twice as many. So up to 255 go out
 /// alone, and a consumer that was lost with 65,536 deliveries is past them in as few round trips.
 const GROUPS: u64 = 128;
+/// After this many suspects have become dead letters with no ack between them, the consumer is the likelier cause.
+const MOST_GIVEN_UP: u32 = 3;
+/// With more than this many, all are forgotten until they ack again.
+const TRUSTED_PULLERS: usize = 4_096;
 
 /// What the cursors that other nodes hold say of the subscriber's suspects.
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,9 +49,11 @@ impl Witnesses {
 pub(super) struct Evidence {
     /// These two are the subscriber's, as the metadata has them.
     pub successes: u64,
-    pub gave_up: bool,
+    pub given_up: u32,
     pub elsewhere: Elsewhere,
     pub last_turn: u64,
+    /// Those that have acked an event since a pull of theirs last timed out.
+    pullers: FxHashSet<Puller>,
 }
 
 pub(super) struct Ruling {
@@ -56,6 +64,22 @@ pub(super) struct Ruling {
 impl Evidence {
     pub fn has_success_since(&self, suspicion: &Suspicion) -> bool {
         self.successes > suspicion.successes
+    }
+
+    pub fn trusts(&self, puller: Puller) -> bool {
+        self.pullers.contains(&puller)
+    }
+
+    pub fn trust(&mut self, puller: Puller) {
+        if self.pullers.len() >= TRUSTED_PULLERS {
+            self.pullers.clear();
+        }
+        self.pullers.insert(puller);
+    }
+
+    /// Says whether it was trusted until now.
+    pub fn distrust(&mut self, puller: Puller) -> bool {
+        self.pullers.remove(&puller)
     }
 
     /// Puts the suspects that are made next behind all others.
@@ -74,11 +98,11 @@ impl Evidence {
         }
         let (before, alone) = (history.suspicion, scene.crowd == 1);
         let was = |mark: fn(&Suspicion) -> bool| before.as_ref().is_some_and(mark);
-        let others_succeed = scene.proven != Some(false) && before.is_some_and(|it| self.has_success_since(&it));
+        let others_succeed = scene.proven && before.is_some_and(|it| self.has_success_since(&it));
         let (was_convicted, is_proof) = (was(|it| it.convicted), alone && others_succeed);
         let convicted = was_convicted || is_proof;
         let no_other_waits = || match witnesses().max(self.elsewhere.witnesses) {
-            Witnesses::None => true,
+            Witnesses::None => convicted || self.given_up < MOST_GIVEN_UP,
             Witnesses::Convicted => convicted,
             Witnesses::Some => false,
         };

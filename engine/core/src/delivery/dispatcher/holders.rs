@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use weirline_meta::delivery::Suspicion;
 
+use super::order::Puller;
 use super::pace::{Allowance, Pace};
 use super::{ConsumerId, TrackId};
 
@@ -51,8 +52,8 @@ pub(super) struct Scene {
     pub crowd: u64,
     /// The stream is alive, and has gone on to later deliveries.
     pub passed_over: bool,
-    /// Whether the stream has handled any event. Of a pull's consumer that is not known.
-    pub proven: Option<bool>,
+    /// The consumer has acked an event since it last fell silent.
+    pub proven: bool,
     /// The stream fell silent over some other event, and has been so since.
     pub was_hung: bool,
     /// It went out as a suspect when nothing else was waiting.
@@ -70,6 +71,7 @@ pub(super) struct Room {
 pub(super) struct Holder {
     /// `None` for a pull.
     pace: Option<Pace>,
+    puller: Option<Puller>,
     allowance: Allowance,
     is_hungry: bool,
     open: u64,
@@ -96,6 +98,14 @@ impl Holder {
         Holder { pace: Some(pace), ..Holder::default() }
     }
 
+    pub fn pull(puller: Puller) -> Holder {
+        Holder { puller: Some(puller), ..Holder::default() }
+    }
+
+    pub fn puller(&self) -> Option<Puller> {
+        self.puller
+    }
+
     pub fn is_pull(&self) -> bool {
         self.pace.is_none()
     }
@@ -112,9 +122,9 @@ impl Holder {
         self.lapse.is_some()
     }
 
-    /// Whether it is a stream that has handled no event, so that its failure on a suspect would prove nothing.
-    pub fn is_unproven(&self) -> bool {
-        self.pace.is_some() && !self.proven
+    /// Whether it has handled an event. Otherwise its failure on a suspect would prove nothing.
+    pub fn is_proven(&self) -> bool {
+        self.proven
     }
 
     /// The room for ordinary events, or for a `suspect`.
@@ -233,7 +243,7 @@ impl Holder {
         Scene {
             crowd: lapse.filter(|lapse| sequence <= lapse.sequence).map_or(0, |lapse| lapse.crowd).max(self.open),
             passed_over: false,
-            proven: self.pace.map(|_| self.proven),
+            proven: self.proven,
             was_hung: lapse.is_some_and(|lapse| lapse.first != place),
             unopposed: self.unopposed,
         }

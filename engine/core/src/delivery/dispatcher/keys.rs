@@ -33,11 +33,6 @@ impl Keys {
         self.by_position.get(&position).is_some_and(|hash| self.queues[hash].front() != Some(&position))
     }
 
-    /// Whether later events of its key wait for it.
-    pub fn is_awaited(&self, position: u64) -> bool {
-        self.by_position.get(&position).is_some_and(|hash| self.queues[hash].back() != Some(&position))
-    }
-
     pub fn key_at(&self, position: u64) -> Option<u64> {
         self.by_position.get(&position).copied()
     }

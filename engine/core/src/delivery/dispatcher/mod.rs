@@ -35,7 +35,7 @@ pub use burial::Burial;
 use evidence::Evidence;
 pub use evidence::{Elsewhere, Witnesses};
 use holders::Holder;
-pub use order::Order;
+pub use order::{Order, Puller};
 pub use pace::Pace;
 pub use policy::{Now, Policy};
 use supply::Source;
@@ -52,6 +52,7 @@ const READ_AHEAD_BYTES: usize = 1 << 20;
 const READ_AGAIN_BYTES: usize = 256 << 10;
 /// No read starts while a dispatcher holds, or is about to hold, this much payload.
 const BUFFER_BYTES: usize = 16 << 20;
+const SUSPECT_BYTES: usize = 8 << 20;
 
 /// One stream or pull.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -112,7 +113,7 @@ impl Dispatcher {
     /// Tells it how the subscriber's consumers have done, as the metadata has it.
     pub fn set_record(&mut self, subscriber: &Subscriber) {
         let evidence = &mut self.evidence;
-        (evidence.successes, evidence.gave_up) = (subscriber.successes, subscriber.gave_up);
+        (evidence.successes, evidence.given_up) = (subscriber.successes, subscriber.given_up);
     }
 
     pub fn set_elsewhere(&mut self, elsewhere: Elsewhere) {
@@ -192,6 +193,24 @@ impl Dispatcher {
     /// Says that a stream has taken up all that it was sent, and asks for more.
     pub fn hunger(&mut self, consumer: ConsumerId) {
         self.tracks.holders.get_mut(&consumer).into_iter().for_each(Holder::hunger);
+        self.tracks.changed.insert(consumer);
+    }
+
+    /// The streams whose windows may have opened since the last call.
+    pub fn take_changed(&mut self) -> BTreeSet<ConsumerId> {
+        std::mem::take(&mut self.tracks.changed)
+    }
+
+    /// Whether [`Dispatcher::fill`] may have anything for any consumer.
+    pub fn has_supply(&self) -> bool {
+        let index = self.tracks.index();
+        self.free_slots() > 0 && !(index.fillable.is_empty() && index.suspects.is_empty())
+    }
+
+    /// Each node takes its share of `max_in_flight`, so that together they keep it.
+    fn free_slots(&self) -> u64 {
+        let limit = (self.tracks.policy.max_in_flight * self.held / u64::from(self.tracks.partitions)).max(1);
+        limit.saturating_sub(self.tracks.index().open)
     }
 
     /// Whether a delivery has timed out at this stream, which has settled nothing since. Others are served first.
@@ -201,12 +220,10 @@ impl Dispatcher {
 
     /// Adds to `order` what can go out now: a suspect if it is one's turn, and else from the partitions in turn.
     pub fn fill(&mut self, order: &mut Order, now: Now) {
-        (self.wanted, order.retry_at) = (true, None);
+        (self.wanted, order.retry_at, order.is_stalled) = (true, None, false);
         self.tick(now);
-        // Each node takes its share of the limit, so that together they keep it.
-        let limit = (self.tracks.policy.max_in_flight * self.held / u64::from(self.tracks.partitions)).max(1);
-        while self.tracks.index().open < limit && !order.is_full() {
-            let (id, suspicion) = match self.next_suspect(order.consumer) {
+        while self.free_slots() > 0 && !order.is_full() {
+            let (id, suspicion) = match self.next_suspect(order) {
                 Some((id, suspicion, true)) => (id, Some(suspicion)),
                 Some((.., false)) => break,
                 None => match next_after(&self.tracks.index().fillable, self.last_filled) {
@@ -214,7 +231,7 @@ impl Dispatcher {
                     None => break,
                 },
             };
-            if !self.tracks.fill(id, suspicion, limit - self.tracks.index().open, order, now) {
+            if !self.tracks.fill(id, suspicion, self.free_slots(), order, now) {
                 break;
             }
             if suspicion.is_none() {
@@ -223,13 +240,14 @@ impl Dispatcher {
         }
     }
 
-    /// The suspect that `consumer` is to get before anything else, and whether it is at hand. One that has been tried
+    /// The suspect that `order` is to get before anything else, and whether it is at hand. One that has been tried
     /// waits for the others until its failure could prove something.
-    fn next_suspect(&self, consumer: ConsumerId) -> Option<(TrackId, Suspicion, bool)> {
+    fn next_suspect(&self, order: &Order) -> Option<(TrackId, Suspicion, bool)> {
         let &(_, id) = self.tracks.index().suspects.first()?;
         let (suspicion, is_at_hand) = self.tracks[id].next_suspect(self.tracks.policy.ordered)?;
-        let is_unproven = self.tracks.holders.get(&consumer).is_some_and(Holder::is_unproven);
-        let could_prove = !is_unproven && self.evidence.has_success_since(&suspicion);
+        let stream = self.tracks.holders.get(&order.consumer).filter(|holder| !holder.is_pull());
+        let is_proven = stream.map_or_else(|| self.evidence.trusts(order.puller), Holder::is_proven);
+        let could_prove = is_proven && self.evidence.has_success_since(&suspicion);
         let may_go_again =
             !self.evidence.elsewhere.goes_first && (could_prove || self.tracks.index().pending.is_empty());
         (!suspicion.tried || may_go_again).then_some((id, suspicion, is_at_hand))
@@ -237,7 +255,7 @@ impl Dispatcher {
 
     /// Applies a consumer's word on one range. `Ok` holds only once the next write is durable, except for an extend.
     pub fn settle(&mut self, range: &DeliveryRange, settlement: &Settlement, now: Now) -> SettleStatus {
-        endings::settle(&mut self.tracks, range, settlement, now)
+        endings::settle(&mut self.tracks, &mut self.evidence, range, settlement, now)
     }
 
     /// Says that a consumer is gone, and makes its open deliveries due at once. They become suspects, unless it was
@@ -257,12 +275,17 @@ impl Dispatcher {
 
     /// The next read to start. The caller keeps trying it until it has a page or [`Dispatcher::awaits`] says no.
     pub fn poll_read(&mut self) -> Option<Read> {
-        let id = next_after(&self.tracks.index().hungry, self.last_read).filter(|_| self.wanted)?;
-        if self.tracks.index().buffered_bytes >= BUFFER_BYTES && self.tracks.index().fillable.is_empty() {
+        let index = self.tracks.index();
+        let next = next_after(&index.hungry, self.last_read).filter(|_| self.wanted)?;
+        // All else may be waiting for the first suspect, so its read goes first and has room of its own.
+        let wants_suspect = |&id: &TrackId| self.tracks[id].wants_suspect(self.tracks.policy.ordered);
+        let suspect = index.suspects.first().map(|&(_, id)| id).filter(wants_suspect);
+        let (id, limit) = suspect.map_or((next, BUFFER_BYTES), |id| (id, BUFFER_BYTES + SUSPECT_BYTES));
+        if index.buffered_bytes >= limit && (suspect.is_some() || index.fillable.is_empty()) {
             // All that is held belongs to tracks that cannot use it now, and must not starve the one that can.
             self.drop_windows();
         }
-        if self.tracks.index().buffered_bytes + self.reading_bytes() >= BUFFER_BYTES {
+        if self.tracks.index().buffered_bytes + self.reading_bytes() >= limit {
             return None;
         }
         self.last_read = Some(id);

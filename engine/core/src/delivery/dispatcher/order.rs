@@ -7,13 +7,22 @@ use super::track::Track;
 use super::{ConsumerId, Now, Policy};
 use crate::delivery::Deliveries;
 
+/// Stands for the consumer behind a series of pulls, as far as the node can tell consumers apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Puller(pub u64);
+
 /// What a consumer has room for, and what it has been given so far.
 #[derive(Debug)]
 pub struct Order {
     pub consumer: ConsumerId,
+    pub puller: Puller,
     pub deliveries: Deliveries,
     /// When it may get more, though nothing else happens.
     pub retry_at: Option<Duration>,
+    /// Its consumer's window is full. It gets nothing before `retry_at`, or before [`Dispatcher::take_changed`] names it.
+    ///
+    /// [`Dispatcher::take_changed`]: super::Dispatcher::take_changed
+    pub is_stalled: bool,
     events: u64,
     bytes: usize,
     has_event: bool,
@@ -23,7 +32,16 @@ impl Order {
     /// The first event is given whatever its size.
     pub fn new(consumer: ConsumerId, max_events: u32, max_bytes: usize) -> Order {
         let deliveries = Deliveries::default();
-        Order { consumer, deliveries, retry_at: None, events: max_events.into(), bytes: max_bytes, has_event: false }
+        Order {
+            consumer,
+            puller: Puller::default(),
+            deliveries,
+            retry_at: None,
+            is_stalled: false,
+            events: max_events.into(),
+            bytes: max_bytes,
+            has_event: false,
+        }
     }
 
     pub fn is_full(&self) -> bool {

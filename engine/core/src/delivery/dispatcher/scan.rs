@@ -53,6 +53,11 @@ impl Track {
         (is_at_hand || !self.supply.is_late).then_some((suspicion, is_at_hand))
     }
 
+    /// Whether its next suspect needs a read that has not begun.
+    pub fn wants_suspect(&self, ordered: bool) -> bool {
+        !self.supply[Source::Suspects].reading && matches!(self.next_suspect(ordered), Some((_, false)))
+    }
+
     /// Where [`Track::fill`] would deliver from. A source that has read nothing yet keeps its turn: otherwise a
     /// consumer that asks seldom would only ever get what is read first.
     pub fn next_source(&self, ordered: bool, backlog_limit: usize) -> Option<Source> {
@@ -202,8 +207,7 @@ impl Track {
             return self.judge(piece, end, Some(history), turn);
         }
         let lost = due..end.min(self.gone.first_absent(due));
-        self.unconfirmed.missing(lost.clone()).into_iter().for_each(|missed| self.report_gap(missed, turn));
-        self.retire(lost.clone());
+        self.report_gap(lost.clone(), turn);
         lost.end
     }
 
@@ -340,7 +344,7 @@ impl Track {
             }
             Verdict::Deliver { expiry_ms } => {
                 let sequence = turn.holder.hand(self.id(), range.clone(), now.monotonic);
-                let handout = Some(Handout { consumer: turn.order.consumer, sequence });
+                let handout = Handout { consumer: turn.order.consumer, sequence };
                 let phase = Phase::Open { handout, deadline: now.monotonic + turn.policy.ack_timeout };
                 self.spans.set(range, Span { history, phase, expires: expires(expiry_ms) });
                 let cursor = CursorRef {

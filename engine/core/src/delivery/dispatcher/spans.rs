@@ -12,11 +12,12 @@ use super::holders::Handout;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// Delivered. `handout` is `None` once an ack has come, so that leaving then hands nothing on.
     Open {
-        handout: Option<Handout>,
+        handout: Handout,
         deadline: Duration,
     },
+    /// It keeps its slot and its key until the ack is durable, and never goes out again in this epoch.
+    Acked,
     Waiting {
         until: Duration,
     },
@@ -73,12 +74,12 @@ impl Span {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.phase, Phase::Open { .. })
+        matches!(self.phase, Phase::Open { .. } | Phase::Acked)
     }
 
     pub fn handout(&self) -> Option<Handout> {
         match self.phase {
-            Phase::Open { handout, .. } => handout,
+            Phase::Open { handout, .. } => Some(handout),
             _ => None,
         }
     }
@@ -93,7 +94,7 @@ impl Span {
                 Some(self.expires.map_or(at, |expires| expires.min(at)))
             }
             Phase::Due | Phase::Blocked => self.expires,
-            Phase::Exhausted(_) => None,
+            Phase::Acked | Phase::Exhausted(_) => None,
         }
     }
 }
@@ -148,8 +149,8 @@ impl Index {
                 None => toggle(&mut self.due, range.start, present),
             },
             Phase::Exhausted(_) => toggle(&mut self.exhausted, range.start, present),
-            Phase::Open { .. } if present => self.open += range.end - range.start,
-            Phase::Open { .. } => self.open -= range.end - range.start,
+            Phase::Open { .. } | Phase::Acked if present => self.open += range.end - range.start,
+            Phase::Open { .. } | Phase::Acked => self.open -= range.end - range.start,
             Phase::Waiting { .. } | Phase::Blocked => {}
         }
         if let Some(at) = span.timer() {

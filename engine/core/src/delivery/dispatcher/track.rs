@@ -1,7 +1,8 @@
 //! One lane of one cursor under one lease: what is open, what failed, and what has to be written.
 //!
 //! Each position below `next` is either settled or in a span. An acked delivery leaves its span only when the write
-//! that settles it is durable, so a failed write needs no undoing: the delivery is simply still open.
+//! that settles it is durable. A write that fails may have committed, and another node may confirm a repeat of its acks on
+//! seeing that. So they are written again, and their events do not go out meanwhile.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -50,7 +51,7 @@ pub(super) struct Unwritten {
     pub expired: u64,
     pub dropped: u64,
     pub filter_errors: FilterErrors,
-    gave_up: bool,
+    given_up: u32,
     /// When to write progress over filtered events, if nothing else causes a write before.
     skips_at: Option<Duration>,
     urgent: bool,
@@ -73,8 +74,6 @@ pub(super) struct Track {
     pub gone: RangeSet,
     /// The floor that the spans were last held against.
     trimmed: u64,
-    /// Acked in a write that has not been confirmed. It may have committed, and have let retention pass.
-    pub unconfirmed: RangeSet,
     pub spans: Spans,
     pub keys: Keys,
     pub supply: Supply,
@@ -112,7 +111,6 @@ impl Track {
             settled: progress.settled.clone(),
             gone: RangeSet::default(),
             trimmed: 0,
-            unconfirmed: RangeSet::default(),
             spans,
             keys: Keys::default(),
             supply: Supply::default(),
@@ -140,7 +138,8 @@ impl Track {
     pub fn open_as(&self, positions: Range<u64>, delivery: &DeliveryRange) -> Vec<(Range<u64>, Span)> {
         let mut spans = self.spans.copy(positions);
         spans.retain(|(_, span)| {
-            span.is_open() && (span.history.failures + 1, span.history.round) == (delivery.attempt, delivery.round)
+            span.handout().is_some()
+                && (span.history.failures + 1, span.history.round) == (delivery.attempt, delivery.round)
         });
         spans
     }
@@ -152,14 +151,11 @@ impl Track {
         held.map(|(range, span)| (range, span.clone())).collect()
     }
 
-    /// `deadline` is for the case that the write fails.
-    pub fn ack(&mut self, positions: Range<u64>, delivery: &DeliveryRange, deadline: Duration) {
+    pub fn ack(&mut self, positions: Range<u64>, delivery: &DeliveryRange) {
         let mut open = 0;
         for (part, span) in self.spans.copy(positions.clone()) {
-            if span.is_open() {
-                open += part.end - part.start;
-                self.spans.set(part, span.with(Phase::Open { handout: None, deadline }));
-            }
+            open += if span.is_open() { part.end - part.start } else { 0 };
+            self.spans.set(part, span.with(Phase::Acked));
         }
         if open < u64::from(delivery.count) {
             self.unwritten
@@ -183,7 +179,7 @@ impl Track {
             let is_its_turn = match span.phase {
                 Phase::Open { .. } => span.history.round == delivery.round,
                 Phase::Waiting { .. } | Phase::Due => span.history.round > delivery.round,
-                Phase::Blocked | Phase::Exhausted(_) => false,
+                Phase::Acked | Phase::Blocked | Phase::Exhausted(_) => false,
             };
             if is_its_turn && span.history.failures + 1 == delivery.attempt {
                 self.fail(part, &span, span.history.after(true, None), retry, reason, rules);
@@ -221,7 +217,7 @@ impl Track {
         self.confirm(range.clone());
         match retry {
             _ if history.failures > span.history.failures && history.failures >= rules.policy.max_attempts => {
-                self.unwritten.gave_up |= history.suspicion.is_some();
+                self.unwritten.given_up += u32::from(history.suspicion.is_some());
                 self.spans.set(range, failed(Phase::Exhausted(reason.clone())))
             }
             Retry::After(wait) => self.spans.set(range, failed(Phase::after(wait, now))),
@@ -237,7 +233,9 @@ impl Track {
 
     /// Moves an open delivery's deadline.
     pub fn set_deadline(&mut self, range: Range<u64>, span: &Span, deadline: Duration) {
-        self.spans.set(range, span.with(Phase::Open { handout: span.handout(), deadline }));
+        if let Some(handout) = span.handout() {
+            self.spans.set(range, span.with(Phase::Open { handout, deadline }));
+        }
     }
 
     /// Fires the timers that are due, up to the first delivery that a consumer has had for too long. That one is for
@@ -250,9 +248,6 @@ impl Track {
                 self.expire(range);
             } else if let Some(handout) = span.handout() {
                 return Some((range, span, handout));
-            } else if span.is_open() {
-                // It was acked, and the write failed.
-                self.hand_back(range, &span, Duration::ZERO, now);
             } else {
                 self.spans.set(range, span.with(Phase::Due));
             }
@@ -272,9 +267,9 @@ impl Track {
         self.gone.insert(0..floor);
         for (range, span) in self.spans.copy(std::mem::replace(&mut self.trimmed, floor)..floor) {
             match span.phase {
-                Phase::Open { handout: Some(_), .. } => self.hand_back(range, &span, Duration::ZERO, now),
+                Phase::Open { .. } => self.hand_back(range, &span, Duration::ZERO, now),
                 Phase::Waiting { .. } | Phase::Blocked => self.spans.set(range, span.with(Phase::Due)),
-                Phase::Open { handout: None, .. } | Phase::Due | Phase::Exhausted(_) => {}
+                Phase::Acked | Phase::Due | Phase::Exhausted(_) => {}
             }
         }
     }
@@ -285,9 +280,9 @@ impl Track {
         let mut found = Witnesses::None;
         for (range, span) in self.spans.in_play() {
             let could_go = match span.phase {
-                Phase::Due | Phase::Open { handout: Some(_), .. } => true,
+                Phase::Due | Phase::Open { .. } => true,
                 Phase::Waiting { .. } => span.history.suspicion.is_some(),
-                Phase::Open { handout: None, .. } | Phase::Blocked | Phase::Exhausted(_) => false,
+                Phase::Acked | Phase::Blocked | Phase::Exhausted(_) => false,
             };
             if could_go && except.is_none_or(|position| range != (position..position + 1)) {
                 found = found.max(Witnesses::of(span.history.suspicion));
@@ -353,10 +348,9 @@ impl Track {
     /// Filtered events between two unsettled ones are left out until a neighbour settles and takes them along, so a
     /// filter that drops every other event does not cost a range for each.
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
-        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, gave_up, .. } =
+        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, given_up, .. } =
             std::mem::take(&mut self.unwritten);
         self.writing = true;
-        acked.ranges().flat_map(|range| self.settled.missing(range)).for_each(|part| self.unconfirmed.insert(part));
         let mut settled = RangeSet::default();
         let ends = [self.settled.ranges().next(), self.settled.ranges().next_back()];
         for range in acked.ranges().chain(retired.ranges()).chain(ends.into_iter().flatten()) {
@@ -369,7 +363,7 @@ impl Track {
             let (wait, reason) = match &span.phase {
                 Phase::Waiting { until } => (until.saturating_sub(now.monotonic), None),
                 Phase::Exhausted(reason) => (Duration::ZERO, Some(reason.clone())),
-                Phase::Open { .. } | Phase::Due | Phase::Blocked => (Duration::ZERO, None),
+                Phase::Open { .. } | Phase::Acked | Phase::Due | Phase::Blocked => (Duration::ZERO, None),
             };
             let wait_ms = wait.as_micros().div_ceil(1_000) as u64;
             let History { failures, round, suspicion } = span.history;
@@ -387,13 +381,13 @@ impl Track {
             expired,
             dropped,
             succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
-            gave_up,
+            given_up,
             acked_late: acked_late.ranges().collect(),
             filter_errors,
         }
     }
 
-    /// After a failure the acks are forgotten, since their senders are told so. All else is written again.
+    /// After a failure all of it is written again.
     pub fn written(&mut self, write: &CursorWrite, durable: bool) {
         self.writing = false;
         if durable {
@@ -403,10 +397,13 @@ impl Track {
         for (part, ()) in write.settled.iter().flat_map(|range| self.settled.within(range.clone())) {
             self.unwritten.retired.insert(part);
         }
+        let acked = write.settled.iter().flat_map(|range| self.settled.missing(range.clone()));
+        acked.for_each(|part| self.unwritten.acked.insert(part));
+        write.acked_late.iter().for_each(|offsets| self.unwritten.acked_late.insert(offsets.clone()));
         write.failed.iter().for_each(|attempts| self.unwritten.failed.insert(attempts.range.clone()));
         self.unwritten.expired += write.expired;
         self.unwritten.dropped += write.dropped;
-        self.unwritten.gave_up |= write.gave_up;
+        self.unwritten.given_up += write.given_up;
         self.unwritten.filter_errors.count += write.filter_errors.count;
         self.unwritten.filter_errors.last =
             self.unwritten.filter_errors.last.take().or(write.filter_errors.last.clone());
@@ -417,7 +414,6 @@ impl Track {
         // Only the new parts are visited: a write names whole stretches, with much in them that was settled long ago.
         for part in self.settled.missing(range) {
             self.spans.remove(part.clone());
-            self.unconfirmed.remove(part.clone());
             self.settled.insert(part.clone());
             self.keys.release(part).into_iter().for_each(|position| self.unblock(position));
         }

@@ -2,7 +2,7 @@
 //!
 //! A track can be changed only through this type, which brings the rest up to date afterwards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 use weirline_meta::delivery::{Lane, Suspicion};
@@ -27,6 +27,8 @@ pub(super) struct Tracks {
     pub policy: Policy,
     /// The attached consumers, and the pulls that have deliveries open.
     pub holders: FxHashMap<ConsumerId, Holder>,
+    /// The streams that may have more room than when they were last asked about.
+    pub changed: BTreeSet<ConsumerId>,
     random: fastrand::Rng,
     map: BTreeMap<TrackId, (Track, Summary)>,
     index: Index,
@@ -38,6 +40,7 @@ impl Tracks {
             partitions: partitions.max(1),
             policy,
             holders: FxHashMap::default(),
+            changed: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
             map: BTreeMap::new(),
             index: Index::default(),
@@ -95,10 +98,10 @@ impl Tracks {
     /// Gives one track a turn at `order`, for its next suspects or for other events. Says whether the consumer had room.
     pub fn fill(&mut self, id: TrackId, suspicion: Option<Suspicion>, slots: u64, order: &mut Order, now: Now) -> bool {
         let (backlog_limit, consumer) = (self.backlog_limit(), order.consumer);
-        let holder = self.holders.entry(consumer).or_default();
+        let holder = self.holders.entry(consumer).or_insert_with(|| Holder::pull(order.puller));
         let room = holder.room(suspicion.as_ref(), self.policy.ack_timeout, now.monotonic);
         if room.events == 0 {
-            order.retry_at = room.grows_at;
+            (order.retry_at, order.is_stalled) = (room.grows_at, suspicion.is_none());
             if holder.is_pull() {
                 order.close();
             }
@@ -146,6 +149,8 @@ impl Tracks {
         holder.count(open, open_suspects);
         if holder.is_pull() && holder.is_idle() {
             self.holders.remove(&consumer);
+        } else if !holder.is_pull() && open < 0 {
+            self.changed.insert(consumer);
         }
     }
 }

@@ -10,10 +10,11 @@ mod leases;
 mod reads;
 mod survey;
 mod waiters;
+mod waitlist;
 mod writer;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -99,7 +100,9 @@ struct Feed {
     closed: Option<Problem>,
     /// The attached streams, and the pulls under way.
     consumers: BTreeSet<ConsumerId>,
-    waiters: VecDeque<waiters::Waiter>,
+    waiters: waitlist::Waitlist<waiters::Waiter>,
+    /// As they were when the waiters were last looked at.
+    conditions: waiters::Conditions,
     probes: waiters::Probes,
     /// It counts as live until then, for the sake of the last pull.
     linger_until: Duration,
@@ -185,7 +188,8 @@ impl Feed {
             burial_failed: false,
             closed: None,
             consumers: BTreeSet::new(),
-            waiters: VecDeque::new(),
+            waiters: waitlist::Waitlist::default(),
+            conditions: waiters::Conditions::default(),
             probes: waiters::Probes::default(),
             linger_until: Duration::ZERO,
             rest_at: None,

@@ -7,11 +7,12 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::future::{join, join_all};
 use weirline_meta::delivery::SubscriberKey;
+use weirline_record::NodeId;
 
 use super::{Feed, REST_AFTER, SharedFeed, Stage, out_of_touch, shutting_down};
 use crate::Problem;
 use crate::delivery::Deliveries;
-use crate::delivery::dispatcher::{ConsumerId, Now, Order, Pace};
+use crate::delivery::dispatcher::{ConsumerId, Now, Order, Pace, Puller};
 use crate::shard::Shard;
 
 /// How long a pull that has some events waits for reads that would give it more.
@@ -43,6 +44,7 @@ pub enum Wish {
         max_events: u32,
         max_bytes: usize,
         wait: Duration,
+        puller: Puller,
     },
 }
 
@@ -59,10 +61,30 @@ pub(super) struct Waiter {
     answer: oneshot::Sender<Result<Deliveries, Problem>>,
 }
 
+impl Waiter {
+    /// Whether its reply depends on reads, probes or leases that are under way, so that each step must look at it.
+    fn is_restless(&self, now: Duration) -> bool {
+        match self.wish {
+            Wish::Attach { .. } => true,
+            Wish::Next { .. } => false,
+            Wish::Pull { wait, .. } => self.started_at.is_some() || now >= self.asked_at + wait,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Probes {
     started: u64,
     finished: u64,
+}
+
+/// What the replies to all waiters depend on.
+#[derive(Default, PartialEq, Eq)]
+pub(super) struct Conditions {
+    is_closed: bool,
+    stage: Stage,
+    has_session: bool,
+    elsewhere: Option<NodeId>,
 }
 
 enum Reply {
@@ -83,7 +105,7 @@ pub fn ask(
     let (answer, answered) = oneshot::channel();
     let queued = shard.feed(key).map(|feed| {
         let mut feed = feed.borrow_mut();
-        let order = match wish {
+        let mut order = match wish {
             Wish::Attach { pace, .. } => {
                 feed.dispatcher.attach(consumer, pace);
                 Order::new(consumer, 0, 0)
@@ -92,9 +114,14 @@ pub fn ask(
                 Order::new(consumer, max_events.max(1), max_bytes)
             }
         };
+        if let Wish::Pull { puller, .. } = wish {
+            order.puller = puller;
+        }
         let (asked_at, probe) = (shard.runtime.now(), feed.probes.started + 1);
         feed.consumers.insert(consumer);
-        feed.waiters.push_back(Waiter { wish, order, asked_at, started_at: None, stranded_at: None, probe, answer });
+        let waiter = Waiter { wish, order, asked_at, started_at: None, stranded_at: None, probe, answer };
+        let has_lapsed = feed.dispatcher.has_lapsed(consumer);
+        feed.waiters.add(consumer, waiter, has_lapsed);
     });
     async move {
         queued?;
@@ -115,7 +142,7 @@ pub fn leave(shard: &Shard, key: SubscriberKey, consumer: ConsumerId, dismissed:
     let Some(feed) = shard.feeds.open.borrow().get(&key).cloned() else { return };
     let (mut feed, now) = (feed.borrow_mut(), shard.clocks());
     feed.consumers.remove(&consumer);
-    feed.waiters.retain(|waiter| waiter.order.consumer != consumer);
+    feed.waiters.remove(consumer);
     feed.rest_at = Some(now.monotonic + REST_AFTER);
     feed.refresh(shard);
     feed.survey_at = Duration::ZERO;
@@ -128,34 +155,65 @@ pub fn leave(shard: &Shard, key: SubscriberKey, consumer: ConsumerId, dismissed:
 
 impl Feed {
     pub(super) fn fill_orders(&mut self, shard: &Shard, now: Now) {
+        let mut roused = self.dispatcher.take_changed();
+        roused.extend(self.waiters.alarmed(now.monotonic));
+        for consumer in roused {
+            self.waiters.rouse(consumer, self.dispatcher.has_lapsed(consumer));
+        }
         if shard.session().is_none() || shard.feeds.stage.get() != Stage::Serving {
             return;
         }
-        let waiting = self.waiters.iter_mut().filter(|waiter| !waiter.order.is_full());
-        let (lapsed, sound): (Vec<_>, Vec<_>) = waiting.partition(|it| self.dispatcher.has_lapsed(it.order.consumer));
-        for waiter in sound.into_iter().chain(lapsed) {
-            self.dispatcher.fill(&mut waiter.order, now);
+        let (mut last, mut has_asked) = (None, false);
+        // One order is always tried, which tells the dispatcher that events are wanted.
+        while let Some((place, consumer)) =
+            self.waiters.after(last).filter(|_| !has_asked || self.dispatcher.has_supply())
+        {
+            last = Some(place);
+            let waiter = self.waiters.get_mut(consumer);
+            if !waiter.order.is_full() {
+                self.dispatcher.fill(&mut waiter.order, now);
+                has_asked = true;
+            }
             if !waiter.order.deliveries.is_empty() {
                 waiter.started_at.get_or_insert(now.monotonic);
             }
+            if waiter.order.is_full() || waiter.order.is_stalled {
+                self.waiters.park(place);
+            }
+            self.waiters.mark(consumer);
         }
     }
 
     /// Answers those that can be answered, and says when the next of the others runs out of time.
     pub(super) fn answer_waiters(&mut self, shard: &Rc<Shard>, this: &SharedFeed, now: Duration) -> Option<Duration> {
-        let mut deadline = None;
-        for _ in 0..self.waiters.len() {
-            let mut waiter = self.waiters.pop_front().expect("counted above");
-            match self.reply(shard, this, &mut waiter, now) {
-                Reply::Now => self.answer(shard, waiter, Ok(()), now),
-                Reply::Refuse(problem) => self.answer(shard, waiter, Err(problem), now),
-                Reply::Wait(until) => {
-                    deadline = deadline.into_iter().chain(until).min();
-                    self.waiters.push_back(waiter);
-                }
-            }
+        let conditions = Conditions {
+            is_closed: self.closed.is_some(),
+            stage: shard.feeds.stage.get(),
+            has_session: shard.session().is_some(),
+            elsewhere: self.leases.elsewhere,
+        };
+        if conditions != self.conditions {
+            self.conditions = conditions;
+            self.waiters.mark_all();
         }
-        deadline
+        // A reply needs the rest of the feed too.
+        let mut waiters = std::mem::take(&mut self.waiters);
+        for consumer in waiters.take_marked() {
+            let result = match self.reply(shard, this, waiters.get_mut(consumer), now) {
+                Reply::Now => Ok(()),
+                Reply::Refuse(problem) => Err(problem),
+                Reply::Wait(until) => {
+                    waiters.set_alarm(consumer, until);
+                    if waiters.get_mut(consumer).is_restless(now) {
+                        waiters.mark(consumer);
+                    }
+                    continue;
+                }
+            };
+            self.answer(shard, waiters.remove(consumer).expect("it was just looked at"), result, now);
+        }
+        self.waiters = waiters;
+        self.waiters.next_alarm()
     }
 
     fn reply(&mut self, shard: &Rc<Shard>, this: &SharedFeed, waiter: &mut Waiter, now: Duration) -> Reply {
@@ -190,7 +248,7 @@ impl Feed {
                 wait_until(waiter.asked_at + shard.settings.timing.request_timeout(), no_lease())
             }
             Wish::Attach { .. } => Reply::Now,
-            Wish::Next { .. } => Reply::Wait(waiter.order.retry_at),
+            Wish::Next { .. } => Reply::Wait(waiter.order.retry_at.filter(|&at| now < at)),
             Wish::Pull { wait, .. } => {
                 let (due, last) = (waiter.asked_at + wait, waiter.asked_at + wait + GRACE);
                 if now < due {

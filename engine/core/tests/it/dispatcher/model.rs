@@ -222,7 +222,7 @@ impl Model {
             record.open = Some(Open { range, consumer: Some(consumer), deadline_ms, number, is_passed: false });
             self.recent.push(range);
         }
-        assert!(self.open() <= self.max_in_flight);
+        assert!(order.deliveries.is_empty() || self.open() <= self.max_in_flight);
         order.deliveries
     }
 
@@ -248,12 +248,11 @@ impl Model {
         }
         assert_eq!(status, SettleStatus::Ok);
         let record = self.records.get_mut(&place_of(&range)).unwrap();
-        let open = record.open.filter(|open| open.range == range && !record.retired);
+        let open = record.open.filter(|open| open.range == range && open.consumer.is_some() && !record.retired);
         match settlement {
             Settlement::Ack => {
                 self.acks.push((range, record.open.is_none() || record.retired));
-                record.open =
-                    record.open.map(|open| Open { consumer: None, deadline_ms: now_ms + ACK_TIMEOUT_MS, ..open });
+                record.open = Some(Open { range, consumer: None, deadline_ms: u64::MAX, number: 0, is_passed: false });
             }
             Settlement::Nack { .. } if open.is_some() => record.end_delivery(true, true, now_ms + BACKOFF_MS),
             Settlement::Nack { .. } if record.open.is_none() => {
@@ -266,7 +265,7 @@ impl Model {
             _ => {}
         }
         let is_progress = matches!(settlement, Settlement::Ack | Settlement::Nack { .. });
-        let Some(done) = open.filter(|open| open.consumer.is_some() && is_progress) else { return };
+        let Some(done) = open.filter(|_| is_progress) else { return };
         let others = self.records.values_mut().filter_map(|record| record.open.as_mut());
         for other in others.filter(|other| other.consumer == done.consumer && !other.is_passed) {
             (other.deadline_ms, other.is_passed) = (now_ms + ACK_TIMEOUT_MS, other.number < done.number);
@@ -292,12 +291,7 @@ impl Model {
             let beside = || all.iter().filter(|other| other.consumer == open.consumer);
             // One that was passed over may time out first, and leave another alone.
             let is_alone = beside().all(|other| other.number == open.number || (other.is_passed && ends(other)));
-            let was_held = open.consumer.is_some();
-            record.end_delivery(
-                false,
-                was_held && (is_alone || open.is_passed),
-                if was_held { not_before_ms } else { 0 },
-            );
+            record.end_delivery(false, is_alone || open.is_passed, not_before_ms);
         }
     }
 
@@ -310,6 +304,7 @@ impl Model {
         };
         if fails {
             flight.writes.iter().for_each(|write| self.rig.dispatcher.written(write, false));
+            self.acks.extend(&flight.acks);
             match self.random.u8(..3) {
                 0 => drop(self.commit(&flight)),
                 1 => self.strays.push(flight),

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use weirline_core::delivery::dispatcher::{Burial, ConsumerId, Dispatcher, Now, Order, Pace, Page, Piece, Policy};
+use weirline_core::delivery::dispatcher::{
+    Burial, ConsumerId, Dispatcher, Now, Order, Pace, Page, Piece, Policy, Puller,
+};
 use weirline_core::delivery::{Deliveries, DeliveryRange, SettleStatus, Settlement};
 use weirline_filter::{Filter, FilterLimits};
 use weirline_meta::delivery::{
@@ -73,6 +75,8 @@ pub struct Rig {
     pub now: Now,
     pub letters: Vec<Event>,
     pub bytes_read: usize,
+    /// Who pulls.
+    pub puller: Puller,
     logs: Vec<Vec<Piece>>,
     consumers: u64,
 }
@@ -88,8 +92,17 @@ impl Rig {
         let dispatcher = new_dispatcher(&state, 0);
         let now = Now { monotonic: Duration::from_secs(1), wall_ms: 1_900_000_000_000 };
         let logs = vec![Vec::new(); partitions];
-        let mut rig =
-            Rig { state, surroundings, dispatcher, now, letters: Vec::new(), bytes_read: 0, logs, consumers: 100 };
+        let mut rig = Rig {
+            state,
+            surroundings,
+            dispatcher,
+            now,
+            letters: Vec::new(),
+            bytes_read: 0,
+            puller: Puller(0),
+            logs,
+            consumers: 100,
+        };
         rig.restart();
         rig
     }
@@ -169,6 +182,7 @@ impl Rig {
     /// Answers every read at once, until the order is full or nothing more can go out.
     pub fn pull_as(&mut self, consumer: ConsumerId, max_events: u32, max_bytes: usize) -> Deliveries {
         let mut order = Order::new(consumer, max_events, max_bytes);
+        order.puller = self.puller;
         loop {
             self.dispatcher.fill(&mut order, self.now);
             let Some(read) = self.dispatcher.poll_read() else { return order.deliveries };

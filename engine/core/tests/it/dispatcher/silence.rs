@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use weirline_core::delivery::dispatcher::{ConsumerId, Elsewhere, Pace, Witnesses};
+use weirline_core::delivery::dispatcher::{ConsumerId, Elsewhere, Pace, Puller, Witnesses};
 use weirline_core::delivery::{DeliveryRange, Settlement};
 use weirline_meta::delivery::ConfigChange;
+use weirline_record::{Data, EventBuilder, Limits};
 
-use super::rig::{NACK, Rig, keyed, offsets, plain};
+use super::rig::{NACK, Rig, keyed, offsets, plain, run_of};
 
 const ACK_TIMEOUT_MS: u64 = 30_000;
 /// Longer than any default backoff with its jitter.
@@ -54,6 +55,7 @@ fn run_poisoned(rig: &mut Rig, pace: Pace, poison: &[u64], between: impl Fn(&mut
         worker.work(rig, 1, |delivery| poison.contains(&delivery.offset.0));
         rig.lose(worker.stream);
         between(rig);
+        rig.advance(2_000);
         rig.is_drained()
     };
     (1..100).find(died).expect("the poison holds the subscription up for ever")
@@ -148,15 +150,59 @@ fn poison_at_the_head_of_the_only_key_becomes_a_dead_letter() {
 }
 
 #[test]
-fn consumer_that_crashes_on_everything_costs_the_only_key_one_event() {
-    let mut rig = Rig::new(1, ConfigChange { ordered: Some(true), ..ConfigChange::default() });
-    rig.publish(0, &keyed(&["a"; 20]));
-    for _ in 0..100 {
-        let stream = rig.attach(Pace::Adaptive);
+fn consumer_that_crashes_on_everything_costs_at_most_three_events_that_come_one_by_one() {
+    for ordered in [true, false] {
+        let mut rig = Rig::new(1, ConfigChange { ordered: Some(ordered), ..ConfigChange::default() });
+        for crash in 0..200 {
+            if crash % 20 == 0 {
+                rig.publish(0, &keyed(&["a"]));
+            }
+            let stream = rig.attach(Pace::Adaptive);
+            rig.take(stream);
+            rig.lose(stream);
+            rig.advance(1_000);
+        }
+        assert_eq!(rig.dead_letters(), [0, 1, 2]);
+    }
+}
+
+#[test]
+fn event_outlives_many_streams_that_die_together() {
+    let mut rig = rig_with(1);
+    for stream in [(); 50].map(|()| rig.attach(Pace::Adaptive)) {
         rig.take(stream);
+        rig.advance(100);
         rig.lose(stream);
     }
-    assert_eq!(rig.dead_letters(), [0]);
+    assert!(rig.dead_letters().is_empty());
+}
+
+#[test]
+fn puller_that_crashes_on_everything_beside_a_healthy_one_costs_no_attempt() {
+    let mut rig = rig_with(30);
+    let healthy = rig.pull(20);
+    rig.puller = Puller(1);
+    for delivery in healthy {
+        for _ in 0..20 {
+            assert!(rig.pull(100).iter().all(|delivery| delivery.attempt == 1));
+            rig.advance(1_000);
+        }
+        rig.settle(&[delivery], Settlement::Ack);
+    }
+}
+
+#[test]
+fn suspect_is_read_again_while_other_partitions_fill_the_buffer() {
+    let mut rig = Rig::new(40, ConfigChange::default());
+    let data = vec![0; 100_000];
+    let large = EventBuilder::new("id", "/test", "t").data(Data::Bytes(&data)).build(&Limits::default()).unwrap();
+    let batch = run_of(&vec![large; 15]);
+    (0..80).for_each(|n| rig.publish_run(n % 40, batch.clone()));
+    let stream = rig.attach(Pace::Adaptive);
+    let lost = rig.take(stream)[0];
+    rig.lose(stream);
+    assert!(rig.dispatcher.buffered_bytes() >= 16 << 20);
+    assert_eq!(rig.pull(1), [DeliveryRange { attempt: 1, round: 1, ..lost }]);
 }
 
 #[test]

@@ -71,6 +71,20 @@ fn ack_after_the_last_attempt_timed_out_withdraws_the_dead_letter() {
 }
 
 #[test]
+fn event_whose_ack_may_have_committed_does_not_come_again() {
+    let mut rig = one_attempt(false);
+    rig.publish(0, &plain(1));
+    let got = rig.pull(1);
+    rig.dispatcher.settle(&got[0], &Settlement::Ack, rig.now);
+    let write = rig.dispatcher.take_writes(rig.now).remove(0);
+    rig.dispatcher.written(&write, false);
+    rig.advance(3_600_000);
+    assert!(rig.pull(1).is_empty());
+    rig.flush();
+    assert!(rig.is_drained());
+}
+
+#[test]
 fn open_and_waiting_deliveries_that_retention_drops_free_their_slots_as_a_gap() {
     let mut rig = Rig::new(1, ConfigChange { max_in_flight: Some(3), ..ConfigChange::default() });
     rig.publish(0, &plain(10));

@@ -104,7 +104,7 @@ impl Record {
     /// Gives the number for [`Record::end_ack`].
     pub(super) fn begin_ack(&self, id: DeliveryId) -> usize {
         let mut history = self.history();
-        history.acks.push(Ack { id, node: None, began: self.now(), outcome: Outcome::Unknown });
+        history.acks.push(Ack { id, began: self.now(), outcome: Outcome::Unknown });
         history.acks.len() - 1
     }
 
