@@ -124,3 +124,42 @@ fn gaps_that_touch_are_joined() {
     [gap(0, 5), gap(5, 9), gap(20, 21)].into_iter().for_each(|gap| state.receive_gap(gap));
     assert_eq!(state.gaps, [gap(0, 9), gap(20, 21)]);
 }
+
+fn settlements(state: &mut State, node: NodeId) -> Vec<(Settlement, Vec<DeliveryRange>)> {
+    let settle = |frame| match frame {
+        ClientFrame::Settle { settlement, ranges, .. } => Some((settlement, ranges)),
+        _ => None,
+    };
+    frames(state, node).into_iter().filter_map(settle).collect()
+}
+
+#[test]
+fn more_is_asked_for_only_by_an_application_that_waits_while_it_holds_deliveries() {
+    for (acks, asks) in [(false, true), (true, false)] {
+        let mut state = state(ConsumerOptions::default());
+        frames(&mut state, NODE);
+        state.receive(run(1)).unwrap();
+        state.take().unwrap();
+        if acks {
+            drop(state.settle(DeliveryId { node: NODE, range: range(0, 1) }, Settlement::Ack));
+        }
+        state.starve();
+        assert_eq!(frames(&mut state, NODE).contains(&ClientFrame::Credit { events: 0, bytes: 0 }), asks);
+    }
+}
+
+#[test]
+fn runs_that_wait_are_extended_while_several_nodes_deliver_and_released_at_the_end() {
+    let mut state = state(ConsumerOptions::default());
+    frames(&mut state, NODE);
+    state.receive(run(3)).unwrap();
+    let now = Instant::now();
+    state.vouch(|| now);
+    assert_eq!(settlements(&mut state, NODE), []);
+    state.links.entry(NodeId(2)).or_default();
+    state.vouch(|| now);
+    assert_eq!(settlements(&mut state, NODE), [(Settlement::Extend, vec![range(0, 3)])]);
+    state.vouch(|| now);
+    state.release_unread(None);
+    assert_eq!(settlements(&mut state, NODE), [(Settlement::Release { delay_ms: None }, vec![range(0, 3)])]);
+}
