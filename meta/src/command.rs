@@ -122,6 +122,10 @@ pub enum Command {
     AuditOnly,
     /// The audit trail's topic has this many of the records that were ever committed.
     AuditWritten(u64),
+    /// Lets go of what the restore of this backup holds.
+    ResumeRestore {
+        backup: u64,
+    },
 }
 
 /// The result of a command, for its proposer.
@@ -186,6 +190,15 @@ impl From<Result<Outcome, Refusal>> for Outcome {
 impl Command {
     pub fn audited(self, records: impl IntoIterator<Item = Record>) -> Entry {
         Entry { command: self, records: records.into_iter().collect() }
+    }
+
+    /// The token behind the sink that it gives, if it gives one.
+    pub(crate) fn sink_owner(&self) -> Option<crate::TokenId> {
+        match self {
+            Command::Delivery(delivery::Command::PutSubscription { change, .. }) => change.sink_owner(),
+            Command::Agent(_, agents::Command::PutPush(push)) => push.config.sink_owner(),
+            _ => None,
+        }
     }
 
     /// Whether applying it can add or take away replicas, or change a topic's settings.

@@ -30,7 +30,7 @@ pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
 pub use partition::{Partition, Replica};
 pub use quotas::{Exceeded, Quota};
-pub use restore::{Restore, RestoreStep};
+pub use restore::{Hold, Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Proof, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{

@@ -3,7 +3,7 @@
 //! The first makes the partitions, nameless so that nobody can use them. The second brings the names and all else. So
 //! nothing is ever seen half restored, and no cursor exists before its events do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::rc::Rc;
 
@@ -12,13 +12,23 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, TopicId};
 use weirline_replica::GroupId;
 
-use crate::{DEAD_LETTERS, Outcome, Partition, Refusal, SYSTEM_TENANT, State, Topic, Topics};
+use crate::{DEAD_LETTERS, Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics};
 
 /// The latest restore, by the id of its backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Restore {
     UnderWay(u64),
     Done(u64),
+}
+
+/// What a restore holds back until it is resumed. Each held sink is marked in its subscription.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub backup: u64,
+    /// These are not admitted.
+    pub tokens: BTreeSet<TokenId>,
+    /// Retention deletes nothing from the topics up to this one.
+    last_topic: TopicId,
 }
 
 /// Either step may be repeated.
@@ -28,7 +38,15 @@ pub enum RestoreStep {
     Begin { backup: u64, topics: Vec<(Topic, Vec<Vec<NodeId>>)>, last_id: TopicId },
     /// `state` is the backup's [`State`], and `floors` say where the restored logs start. Cursors go on from `epoch`,
     /// which must be beyond any that the old cluster reached after the backup.
-    Finish { backup: u64, state: Bytes, floors: Vec<(GroupId, Offset)>, epoch: Epoch },
+    Finish {
+        backup: u64,
+        state: Bytes,
+        floors: Vec<(GroupId, Offset)>,
+        epoch: Epoch,
+        /// Format 1 knew no [`Hold`].
+        #[serde(deserialize_with = "crate::codec::since_2")]
+        hold: bool,
+    },
 }
 
 fn refusal(cause: impl ToString) -> Refusal {
@@ -40,6 +58,20 @@ impl State {
         matches!(self.restore, Some(Restore::UnderWay(_)))
     }
 
+    pub fn holds_retention(&self, topic: TopicId) -> bool {
+        self.hold.as_ref().is_some_and(|hold| topic <= hold.last_topic)
+    }
+
+    pub fn holds_token(&self, token: TokenId) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.tokens.contains(&token))
+    }
+
+    pub(crate) fn resume_restore(&mut self, backup: u64) {
+        if self.hold.take_if(|hold| hold.backup == backup).is_some() {
+            self.delivery.hold_sinks(false);
+        }
+    }
+
     pub(crate) fn restore(&mut self, step: RestoreStep) -> Result<Outcome, Refusal> {
         let (RestoreStep::Begin { backup, .. } | RestoreStep::Finish { backup, .. }) = step;
         match (step, self.restore) {
@@ -48,8 +80,14 @@ impl State {
             )),
             (RestoreStep::Begin { .. }, Some(Restore::UnderWay(_))) => Ok(Outcome::Done),
             (RestoreStep::Begin { topics, last_id, .. }, _) => self.begin_restore(backup, topics, last_id),
-            (RestoreStep::Finish { state, floors, epoch, .. }, Some(Restore::UnderWay(_))) => {
-                self.finish_restore(backup, State::decode(&state).map_err(refusal)?, &floors, epoch)
+            (RestoreStep::Finish { state, floors, epoch, hold, .. }, Some(Restore::UnderWay(_))) => {
+                self.finish_restore(backup, State::decode(&state).map_err(refusal)?, &floors, epoch)?;
+                if hold {
+                    let tokens = self.tenants.token_ids().collect();
+                    self.hold = Some(Hold { backup, tokens, last_topic: self.topics.last_id });
+                    self.delivery.hold_sinks(true);
+                }
+                Ok(Outcome::Done)
             }
             (RestoreStep::Finish { .. }, latest) if latest == Some(Restore::Done(backup)) => Ok(Outcome::Done),
             (RestoreStep::Finish { .. }, _) => Err(refusal("no restore has begun")),

@@ -27,6 +27,8 @@ pub struct State {
     pub agents: Agents,
     pub delivery: delivery::State,
     pub restore: Option<crate::Restore>,
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub hold: Option<crate::Hold>,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
@@ -39,6 +41,16 @@ impl State {
     /// Applies the command that the log holds at `index`.
     pub fn apply(&mut self, index: u64, command: Command) -> Outcome {
         self.applied_index = index;
+        let owner = command.sink_owner();
+        let outcome = self.carry_out(command);
+        // A sink may commit after the revocation of the token that gave it.
+        if let Some(owner) = owner.filter(|&owner| self.tenants.token(owner).is_none()) {
+            self.delivery.suspend_sinks_of(owner);
+        }
+        outcome
+    }
+
+    fn carry_out(&mut self, command: Command) -> Outcome {
         match command {
             Command::Found { cluster, node, disk, profile } => {
                 self.cluster.get_or_insert(cluster);
@@ -96,6 +108,11 @@ impl State {
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return self.restore(step).into(),
+            Command::ResumeRestore { backup } => self.resume_restore(backup),
+            // A subscriber whose token is held cannot help being idle.
+            Command::Delivery(delivery::Command::Sweep { .. }) if self.hold.is_some() => {
+                return Outcome::Delivery(delivery::Outcome::Done);
+            }
             Command::Delivery(command) => {
                 if let delivery::Command::PutSubscription { topic, name, .. } = &command
                     && let Err(refusal) = self.check_subscription(*topic, name)

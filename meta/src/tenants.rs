@@ -141,6 +141,10 @@ impl Tenants {
         self.token(*self.by_certificate.get(name)?)
     }
 
+    pub(crate) fn token_ids(&self) -> impl Iterator<Item = TokenId> {
+        self.tokens.keys().copied()
+    }
+
     pub fn tokens_of(&self, tenant: TenantId) -> impl Iterator<Item = &Token> {
         self.tokens.values().filter(move |token| token.tenant == tenant)
     }
@@ -227,7 +231,7 @@ impl State {
             TenantCommand::Delete(id) => self.tenants.delete(id, self.topics.of_tenant(id).count()),
             TenantCommand::Issue(token) if self.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),
             TenantCommand::Issue(token) => self.tenants.issue(token),
-            TenantCommand::Revoke(id) => self.tenants.revoke(id),
+            TenantCommand::Revoke(id) => self.tenants.revoke(id).inspect(|_| self.delivery.suspend_sinks_of(id)),
         }
         .map_err(Refusal::Tenant)
     }

@@ -288,3 +288,15 @@ fn offsets_that_the_task_store_has_followed_count_as_used() {
     }
     assert_eq!(state.used_offsets(first(topic)), to);
 }
+
+#[test]
+fn sink_that_commits_after_the_revocation_of_its_token_is_suspended() {
+    let mut state = cluster(1);
+    let topic = create(&mut state, "t", 1, 1);
+    let sink = delivery::Sink { owner: Some(TokenId(7)), ..delivery::Sink::default() };
+    let change = delivery::ConfigChange { sink: Some(Some(sink)), ..Default::default() };
+    let put =
+        delivery::Command::PutSubscription { topic, name: "s".into(), change, start: Vec::new(), not_before_ms: 0 };
+    apply(&mut state, Command::Delivery(put));
+    assert_eq!(state.delivery.named(topic, "s").unwrap().sink_state(), Some(delivery::SinkState::Suspended));
+}

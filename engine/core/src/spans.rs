@@ -24,13 +24,18 @@ pub struct TraceParent {
 impl TraceParent {
     /// The ids of a valid `traceparent` whose sampled flag is set.
     fn sampled(text: &str) -> Option<TraceParent> {
+        TraceParent::parse(text).filter(|&(_, sampled)| sampled).map(|(parent, _)| parent)
+    }
+
+    /// The ids of a valid `traceparent`, and its sampled flag.
+    pub fn parse(text: &str) -> Option<(TraceParent, bool)> {
         let mut fields = text.split('-');
         let ([version], trace_id) = (lower_hex(fields.next()?)?, lower_hex(fields.next()?)?);
         let (span_id, [flags]) = (lower_hex(fields.next()?)?, lower_hex(fields.next()?)?);
         // A later version may add fields.
         let well_formed = version != 0xff && (version > 0 || fields.next().is_none());
         let valid = well_formed && trace_id != [0; 16] && span_id != [0; 8];
-        (valid && flags & 1 == 1).then_some(TraceParent { trace_id, span_id })
+        valid.then_some((TraceParent { trace_id, span_id }, flags & 1 == 1))
     }
 
     /// Where the trace lies from 0 up to 1, by the last seven bytes of its id, which are the random ones.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{ConfigChange, Failure, Lane, Lease, Mode, Presence};
+use super::{ConfigChange, Failure, Lane, Lease, Mode, Presence, SinkHealth};
 use crate::codec::since_2;
 
 /// One subscriber of one subscription: a cursor for each partition.
@@ -147,6 +147,12 @@ pub enum Command {
     SuspendSink {
         subscription: SubscriptionId,
         url: String,
+    },
+    /// Records how the subscription's sink is doing, if it still has this URL.
+    ReportSink {
+        subscription: SubscriptionId,
+        url: String,
+        health: SinkHealth,
     },
 }
 

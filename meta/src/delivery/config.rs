@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Topology;
+use crate::{TokenId, Topology};
 
 /// Who gets each event of a subscription.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ pub enum SinkMode {
 pub const SINK_SUBSCRIBER: &str = "webhook";
 
 /// Where a webhook sends its events.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sink {
     pub url: String,
     pub secret: Option<String>,
@@ -82,8 +82,16 @@ pub struct Sink {
     pub handshake: bool,
     /// Further request headers, by their lower-case names. The values are as secret as `secret`.
     pub headers: BTreeMap<String, String>,
-    /// The receiver has said that it is gone. Giving the sink again ends that.
+    /// The receiver has said that it is gone, or the owner was revoked. Giving the sink again ends that.
     pub suspended: bool,
+    /// The token that gave it.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub owner: Option<TokenId>,
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub revoked: bool,
+    /// Rises when it is given again while it fails, which makes its sender start afresh.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub generation: u64,
 }
 
 impl std::fmt::Debug for Sink {

@@ -11,6 +11,7 @@ mod letters;
 #[cfg(feature = "planted-faults")]
 pub mod planted;
 mod ranges;
+mod sinks;
 mod state;
 mod subscription;
 
@@ -21,5 +22,6 @@ pub use config::{Config, ConfigChange, Mode, NO_FILTERS, SINK_SUBSCRIBER, Sink, 
 pub use cursor::{Cursor, DeadLetter, Failure, Lane, Lease, Progress, Replay, Suspicion};
 pub use letters::DEAD_LETTERS_PER_CURSOR;
 pub use ranges::{RangeMap, RangeSet};
+pub use sinks::{SinkError, SinkHealth, SinkState};
 pub use state::{Cluster, SUBSCRIBERS_PER_SUBSCRIPTION, SUBSCRIPTIONS_PER_TOPIC, State};
 pub use subscription::{Presence, SHARED, Subscriber, Subscription};

@@ -7,7 +7,7 @@ use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, Subscrip
 
 use super::{
     Command, Config, ConfigChange, Cursor, CursorId, CursorWrite, FilterErrors, Mode, NO_FILTERS, Outcome, Progress,
-    Refusal, SHARED, SINK_SUBSCRIBER, Sink, Subscriber, SubscriberKey, Subscription,
+    Refusal, SHARED, SINK_SUBSCRIBER, Sink, SinkHealth, Subscriber, SubscriberKey, Subscription,
 };
 
 pub const SUBSCRIPTIONS_PER_TOPIC: usize = 10_000;
@@ -33,7 +33,7 @@ pub struct State {
 
 impl State {
     pub fn apply(&mut self, command: Command, cluster: &impl Cluster) -> Outcome {
-        if !matches!(command, Command::Write(_) | Command::Bury { .. }) {
+        if !matches!(command, Command::Write(_) | Command::Bury { .. } | Command::ReportSink { .. }) {
             self.revision += 1;
         }
         let outcome = match command {
@@ -62,6 +62,7 @@ impl State {
                 Ok(Outcome::Done)
             }
             Command::SuspendSink { subscription, url } => self.suspend_sink(subscription, &url),
+            Command::ReportSink { subscription, url, health } => self.report_sink(subscription, &url, health),
         };
         outcome.unwrap_or_else(Outcome::Refused)
     }
@@ -192,6 +193,8 @@ impl State {
             topic,
             name,
             config,
+            sink_health: SinkHealth::default(),
+            sink_held: false,
             subscribers,
             subscriber_names,
             expired: 0,
@@ -202,7 +205,7 @@ impl State {
         Ok(Outcome::Subscription { id, created: true })
     }
 
-    fn update_subscription(&mut self, id: SubscriptionId, change: ConfigChange) -> Result<Outcome, Refusal> {
+    pub(super) fn update_subscription(&mut self, id: SubscriptionId, change: ConfigChange) -> Result<Outcome, Refusal> {
         let subscription = self.subscriptions.get_mut(&id).ok_or(Refusal::NoSuchSubscription)?;
         let config = subscription.config.clone().with(change);
         if config.mode != subscription.config.mode {
@@ -217,6 +220,9 @@ impl State {
             {
                 subscriber.cursors.iter_mut().for_each(Cursor::start_epoch);
             }
+        }
+        if config.sink != subscription.config.sink && config.sink.as_ref().is_none_or(|sink| !sink.suspended) {
+            subscription.sink_health = SinkHealth::default();
         }
         subscription.config = config;
         Ok(Outcome::Subscription { id, created: false })

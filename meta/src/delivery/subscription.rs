@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use weirline_record::{NodeId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{Config, Cursor, FilterErrors, NO_FILTERS};
+use super::{Config, Cursor, FilterErrors, NO_FILTERS, SinkHealth};
 use crate::codec::since_2;
 
 /// The one subscriber of a `load_balance` subscription, which all its consumers share.
@@ -26,6 +26,11 @@ pub struct Subscription {
     pub topic: TopicId,
     pub name: String,
     pub config: Config,
+    #[serde(deserialize_with = "since_2")]
+    pub sink_health: SinkHealth,
+    /// A restore brought its sink, and has not been resumed.
+    #[serde(deserialize_with = "since_2")]
+    pub sink_held: bool,
     pub subscribers: BTreeMap<SubscriberId, Subscriber>,
     /// Of every subscriber but [`SHARED`].
     pub subscriber_names: BTreeMap<String, SubscriberId>,

@@ -112,6 +112,12 @@ pub static ROUTES: &[Route] = &[
     route!(POST "/v1/restore/finish", "finishRestore",
         Operator, backup::finish, "Put a snapshot's metadata in force, once its partitions are whole")
         .takes(Text(backup::MEDIA_TYPE)),
+    route!(GET "/v1/restore", "getRestoreHold",
+        Operator, backup::hold, "List the sinks, retention and tokens that a restore holds")
+        .gives(Json("RestoreHold")),
+    route!(POST "/v1/restore/resume", "resumeRestore",
+        Operator, backup::resume, "Release what a restore holds, and list it")
+        .gives(Json("RestoreHold")),
 
     route!(GET "/v1/topics", "listTopics",
         Admitted, topics::list, "List topics")

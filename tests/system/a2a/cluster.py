@@ -59,6 +59,8 @@ class Cluster:
                 name = "a2a"
                 seeds = {{ {seeds} }}
                 topology = "both"
+                [webhooks]
+                allow_private_targets = true
                 [auth]
                 admin_token_file = "{self.home}/admin.token"
             """)

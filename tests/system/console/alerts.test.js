@@ -34,6 +34,11 @@ const CASES = {
   WeirlineCoreStalls: [["weirline_executor_stalls_total", RISING, "0+1x70"]],
   WeirlineSubscriptionFallingBehind: [["weirline_subscription_lag_events", "5000+5x70", "5000-5x70"]],
   WeirlineDeadLetters: [["weirline_subscription_dead_letters", ONE, ZERO]],
+  WeirlineSinkStopped: [
+    ["weirline_sink_state", ONE, ONE, { state: "paused" }],
+    ["weirline_subscription_lag_events", ONE, ZERO],
+  ],
+  WeirlineRestoreHeld: [["weirline_restore_held", ONE, ZERO]],
   WeirlineEventsDropped: [["weirline_gap_events_total", RISING, ONE]],
   WeirlineManyRedeliveries: [
     ["weirline_redelivered_events_total", RISING, "0+1x70"],
@@ -53,8 +58,9 @@ function promtool(...args) {
 }
 
 function scenario(alert, series, inTrouble) {
-  const input = ([name, trouble, peace, { le } = {}]) => ({
-    series: `${name}{job="weirline",instance="a"${le ? `,le="${le}"` : ""}}`,
+  const written = (labels) => Object.entries(labels).map(([label, value]) => `${label}="${value}"`);
+  const input = ([name, trouble, peace, labels]) => ({
+    series: `${name}{${written({ job: "weirline", instance: "a", ...labels })}}`,
     values: inTrouble ? trouble : peace,
   });
   const firing = { expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: "70m" };

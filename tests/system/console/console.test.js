@@ -2,6 +2,7 @@
 
 const assert = require("node:assert/strict");
 const { execFileSync } = require("node:child_process");
+const http = require("node:http");
 const { after, before, test } = require("node:test");
 const { chromium } = require("playwright-core");
 
@@ -290,6 +291,22 @@ chapter("all dead letters are replayed only after a question", async () => {
   await press("Replay all");
   await seeTile("Dead letters", 0);
   assert.equal((await consume("orders", "billing", 1))[0].data, MARKUP);
+});
+
+chapter("a webhook whose receiver is down is shown as paused, with its last error", async () => {
+  const receiver = http.createServer((_, response) => response.writeHead(503).end()).unref();
+  await new Promise((listening) => receiver.listen(0, "127.0.0.1", listening));
+  const sink = { url: `http://127.0.0.1:${receiver.address().port}/<b>bold</b>` };
+  await call("PUT", "/v1/topics/payments/subscriptions/hook", { sink });
+  await page.goto(`${NODES[0]}/console#/topics/payments`);
+  await see("paused");
+  await follow("hook");
+  await see("Webhook paused");
+  await see("the sink answered 503");
+  await assertMarkupStayedText();
+  await picture("webhook");
+  await call("DELETE", "/v1/topics/payments/subscriptions/hook");
+  receiver.close();
 });
 
 chapter("a dead node is named", async () => {

@@ -79,7 +79,8 @@ async function startCluster() {
   fs.writeFileSync(tokenFile, ADMIN, { mode: 0o600 });
   // Long leases, so that a busy machine costs no delivery an attempt.
   const timing = "[timing]\nlease_ms = 6000\nexpiry_ms = 6500";
-  fs.writeFileSync(settings, `[auth]\nadmin_token_file = ${JSON.stringify(tokenFile)}\n${timing}\n`);
+  const webhooks = "[webhooks]\nallow_private_targets = true";
+  fs.writeFileSync(settings, `[auth]\nadmin_token_file = ${JSON.stringify(tokenFile)}\n${timing}\n${webhooks}\n`);
   const flags = ["--local-cluster", "3", "--config", settings, "--data-dir", path.join(directory, "data")];
   const cluster = launch(process.env.WEIRLINE_BINARY, ["serve", ...flags]);
   const stop = async () => {

@@ -33,7 +33,8 @@ class Examples(Test):
         """With the token of a tenant that is not the default."""
         file = self.folder() / "admin.token"
         file.write_text("a-long-enough-secret-for-the-administrator")
-        node = self.node(f'[auth]\nadmin_token_file = "{file}"\n[quic]\nwindow_batches = 2\n')
+        settings = "[quic]\nwindow_batches = 2\n[webhooks]\nallow_private_targets = true\n"
+        node = self.node(f'[auth]\nadmin_token_file = "{file}"\n{settings}')
         node.token = file.read_text()
         node.call("PUT", "/v1/tenants/acme", {})
         grants = [{"topics": "*", "actions": ["publish", "consume", "manage"]}]

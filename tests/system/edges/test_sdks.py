@@ -4,8 +4,10 @@ import base64
 import itertools
 import json
 import os
+import re
 import threading
 from datetime import UTC, datetime
+from pathlib import Path
 
 from cloudevents.core.bindings.http import HTTPMessage, from_http_event, to_binary_event, to_structured_event
 from cloudevents.core.v1.event import CloudEvent
@@ -90,6 +92,28 @@ class Sdks(Test):
             expected = COMMON | {"id": parsed["id"], "data": list(data) if isinstance(data, bytes) else data}
             self.assertEqual(datetime.fromisoformat(parsed.pop("time")), TIME)
             self.assertEqual(parsed, expected)
+
+
+class Manual(Test):
+    def test_manuals_verify_line_and_the_sdks_take_text_bytes_and_no_data(self):
+        (line,) = re.findall(r"^Webhook\(secret\)\.verify.*", Path("docs/webhooks.md").read_text(), re.MULTILINE)
+        node, posts = self.node(), []
+        url = self.receiver(lambda *request: posts.append(request) or 200)
+        node.call("PUT", "/v1/topics/sdk", {"partitions": 1})
+        node.call("PUT", "/v1/topics/sdk/subscriptions/s", {"ordered": True, "sink": {"url": url, "secret": SECRET}})
+        bare = {name: value for name, value in event("e").items() if name != "data"}
+        node.publish(
+            "sdk", [bare, bare | {"datacontenttype": "text/plain", "data": "hi"}, bare | {"data_base64": "/w=="}]
+        )
+        wait_for("the webhooks", lambda: len(posts) == 3)
+        for _, headers, body in posts:
+            exec(line, {"Webhook": Webhook, "secret": SECRET, "body": body, "headers": headers})
+        parsed = [from_http_event(HTTPMessage(headers, body)).get_data() for _, headers, body in posts]
+        self.assertEqual(parsed, [None, "hi", b"\xff"])
+        self.assertEqual([older.from_http(headers, body)["id"] for _, headers, body in posts], ["e"] * 3)
+        recorded = [{"headers": headers, "body": base64.b64encode(body).decode()} for _, headers, body in posts]
+        events = json.loads(self.finish(["node", SCRIPT, "parse"], input=json.dumps(recorded)).stdout)
+        self.assertEqual([it.get("data") or None for it in events], [None, "hi", [255]])
 
 
 class Failover(Test):

@@ -121,6 +121,24 @@ groups:
         annotations:
           summary: "{{ $labels.topic }}/{{ $labels.subscription }} has {{ $value }} dead letters"
           description: "Read their reasons in the console or with `weirline dlq list`, then replay or purge them."
+      - alert: WeirlineSinkStopped
+        expr: |
+          max without (instance) (weirline_sink_state{state=~"failing|paused|suspended"}) > 0
+          and ignoring (state) sum without (instance) (weirline_subscription_lag_events) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The webhook of {{ $labels.topic }}/{{ $labels.subscription }} is {{ $labels.state }}, and events wait"
+          description: "`weirline subscription show` in tenant {{ $labels.tenant }} gives the cause and the last error."
+      - alert: WeirlineRestoreHeld
+        expr: max without (instance) (weirline_restore_held) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A restore still holds its sinks, retention and tokens"
+          description: "Look at `weirline restore --held`, then run `weirline restore --resume`."
       - alert: WeirlineEventsDropped
         expr: increase(weirline_gap_events_total[10m]) > 0
         labels:

@@ -41,7 +41,7 @@ enum Action {
     },
     /// Show a subscription's settings and cursors
     Show(Subscription),
-    /// Applied the given settings and keep the others
+    /// Change the given settings and keep the others
     Update {
         #[command(flatten)]
         subscription: Subscription,
@@ -121,14 +121,14 @@ struct Settings {
 }
 
 impl Settings {
-    fn body(self, mode: Option<String>, start: Option<String>) -> Value {
+    fn body(self, admin: &Admin, path: &str, mode: Option<String>, start: Option<String>) -> anyhow::Result<Value> {
         let has_filters = !self.filter.is_empty() || !self.sql.is_empty();
         let filters = self.filter.into_iter().flat_map(|filter| match filter {
             Value::Array(several) => several,
             one => vec![one],
         });
         let filters = filters.chain(self.sql.into_iter().map(|expression| serde_json::json!({ "sql": expression })));
-        values::given([
+        Ok(values::given([
             ("mode", mode.map(Value::from)),
             ("start", start.map(Value::from)),
             ("filters", has_filters.then(|| filters.collect())),
@@ -137,8 +137,8 @@ impl Settings {
             ("max_attempts", self.max_attempts.map(Value::from)),
             ("backoff_ms", self.backoff.map(Value::from)),
             ("max_in_flight", self.max_in_flight.map(Value::from)),
-            ("sink", self.sink.body()),
-        ])
+            ("sink", self.sink.body(admin, path)?),
+        ]))
     }
 }
 
@@ -165,7 +165,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.action {
         Action::Create { subscription, mode, start, settings } => {
             let has_start = start.is_some();
-            let change = Applied::create(&admin, &subscription.path(), settings.body(mode, start))?;
+            let body = settings.body(&admin, &subscription.path(), mode, start)?;
+            let change = Applied::create(&admin, &subscription.path(), body)?;
             admin.print(&change.answer, |view| match change.answer.created {
                 true => format!("Created {} subscription {subscription}", cell(&view["mode"])),
                 false => format!("Subscription {subscription} already exists; {}", describe_change(&change, view)),
@@ -181,11 +182,23 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             Ok(())
         }
         Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, |list| {
-            output::table_of(["name", "mode", "subscribers", "lag", "dead_letters"], &list["subscriptions"])
+            if items(&list["subscriptions"]).iter().all(|it| it["sink"].is_null()) {
+                return output::table_of(
+                    ["name", "mode", "subscribers", "lag", "dead_letters"],
+                    &list["subscriptions"],
+                );
+            }
+            let row = |it: &Value| {
+                [&it["name"], &it["mode"], &it["subscribers"], &it["lag"], &it["dead_letters"], &it["sink"]["state"]]
+                    .map(cell)
+            };
+            let heading = ["name", "mode", "subscribers", "lag", "dead_letters", "sink"];
+            output::table(heading, items(&list["subscriptions"]).iter().map(row))
         }),
         Action::Show(subscription) => admin.print(&admin.get(&subscription.path())?, describe),
         Action::Update { subscription, settings } => {
-            let change = Applied::update(&admin, &subscription.path(), settings.body(None, None))?;
+            let body = settings.body(&admin, &subscription.path(), None, None)?;
+            let change = Applied::update(&admin, &subscription.path(), body)?;
             admin.print(&change.answer, |view| {
                 format!("Subscription {subscription}: {}", describe_change(&change, view))
             })
@@ -221,7 +234,7 @@ fn describe_change(change: &Applied, view: &Value) -> String {
 
 fn describe(view: &Value) -> String {
     let backoff: Vec<_> = items(&view["backoff_ms"]).iter().map(show_duration).collect();
-    let settings = output::properties([
+    let rows = [
         ("Name", cell(&view["name"])),
         ("Topic", cell(&view["topic"])),
         ("Mode", format!("{} ({})", cell(&view["mode"]), cell(&view["topology"]))),
@@ -232,7 +245,6 @@ fn describe(view: &Value) -> String {
         ("Max attempts", cell(&view["max_attempts"])),
         ("Backoff", backoff.join(",")),
         ("Max in flight", cell(&view["max_in_flight"])),
-        ("Sink", sink::describe(&view["sink"])),
         ("Lag", cell(&view["lag"])),
         ("Dead letters", cell(&view["dead_letters"])),
         ("Suspects", cell(&view["suspects"])),
@@ -240,6 +252,7 @@ fn describe(view: &Value) -> String {
         ("Dropped", cell(&view["dropped"])),
         ("Filter errors", cell(&view["filter_errors"])),
         ("Last filter error", cell(&view["last_filter_error"])),
-    ]);
+    ];
+    let settings = output::properties(rows.into_iter().chain(sink::describe(&view["sink"])));
     format!("{settings}\n\n{}", output::table_of(CURSOR_COLUMNS, &view["cursors"]))
 }

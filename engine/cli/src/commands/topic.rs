@@ -33,7 +33,7 @@ enum Action {
     List,
     /// Show a topic's settings and partitions
     Show(Topic),
-    /// Applied the given settings and keep the others
+    /// Change the given settings and keep the others
     Update {
         #[command(flatten)]
         topic: Topic,

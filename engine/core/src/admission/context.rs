@@ -165,6 +165,14 @@ impl Context {
         xxhash_rust::xxh3::xxh3_64(name.as_bytes())
     }
 
+    /// The token whose revocation would end the caller's access.
+    pub(crate) fn token(&self) -> Option<TokenId> {
+        match self.caller.principal {
+            Principal::Token(id) | Principal::Certificate(id) => Some(id),
+            _ => None,
+        }
+    }
+
     /// The request's W3C `traceparent`.
     pub fn trace(&self) -> Option<&str> {
         self.trace.as_deref()

@@ -138,7 +138,7 @@ impl Shard {
     }
 
     /// Waits until each core of each live node has applied what this core has. A node that does not answer is passed over.
-    pub(super) async fn spread(self: &Rc<Self>) {
+    pub(crate) async fn spread(self: &Rc<Self>) {
         let index = self.state().applied_index;
         let tell = |to| self.call_within(to, Request::Admission(Note::Apply(index)), SPREAD_LIMIT);
         join_all(self.live_first_cores().into_iter().map(tell)).await;
@@ -164,6 +164,9 @@ impl Shard {
         let stands = match caller.principal {
             Principal::Anonymous | Principal::Internal(_) => true,
             Principal::Admin => caller.vouchers.as_ref().is_some_and(|hashes| self.is_admin_token(&hashes[0])),
+            Principal::Token(id) | Principal::Certificate(id) if self.state().holds_token(id) => {
+                return lapsed("the token came from a backup, and is held until `weirline restore --resume`".into());
+            }
             Principal::Token(id) | Principal::Certificate(id) => self.state().tenants.token(id).is_some(),
             Principal::Jwt(_) => {
                 let trust = self.admission.trust.borrow();

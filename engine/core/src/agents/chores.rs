@@ -120,7 +120,7 @@ async fn notify(shard: &Rc<Shard>, group: GroupId) -> Result<(), Problem> {
                 covered -= owed.excerpt.positions.iter().filter(|later| later.offset >= position.offset).count();
                 break;
             }
-            batch.push(notification(shard, &owed, position.offset, &cause, &update)?.view());
+            batch.push(notification(shard, &owed, position.offset, cause.as_ref(), &update)?.view());
         }
         paid.push(Notified { positions: covered, ..owed.paid });
         if batch.len() >= BATCH_BYTES {
@@ -136,17 +136,27 @@ async fn notify(shard: &Rc<Shard>, group: GroupId) -> Result<(), Problem> {
     shard.keep_books(group.topic, Command::Notified(paid)).await
 }
 
-fn notification(shard: &Shard, owed: &Owed, offset: Offset, cause: &str, update: &Update) -> Result<Event, Problem> {
+fn notification(
+    shard: &Shard,
+    owed: &Owed,
+    offset: Offset,
+    cause: Option<&Event>,
+    update: &Update,
+) -> Result<Event, Problem> {
     let data = serde_json::to_vec(update).expect("the model serialises to JSON");
     // It is a little longer than its event, which may have been at the limit.
     let limits = Limits { event_bytes: usize::MAX, ..shard.settings.limits };
     let id = format!("{}.{offset}", owed.channel);
-    let builder = EventBuilder::new(&id, SOURCE, NOTIFICATION)
+    let cause = cause.map(Event::view);
+    let mut builder = EventBuilder::new(&id, SOURCE, NOTIFICATION)
         .attribute("subject", &owed.channel)
         .attribute("partitionkey", &*owed.excerpt.id.0)
         .attribute("correlationid", &owed.excerpt.context)
-        .attribute("causationid", cause)
+        .attribute("causationid", cause.map_or(&*owed.excerpt.id.0, |cause| cause.id()))
         .attribute("datacontenttype", "application/a2a+json");
+    if let Some(traceparent) = cause.and_then(|cause| cause.text("traceparent")) {
+        builder = builder.attribute("traceparent", traceparent);
+    }
     Ok(builder.data(Data::Json(&data)).build(&limits)?)
 }
 
@@ -184,7 +194,8 @@ async fn expire(shard: &Rc<Shard>, group: GroupId) -> Result<(), Problem> {
     let due = || {
         let state = shard.state();
         let (topic, agent) = (state.topics.get(group.topic)?, state.agents.get(group.topic)?);
-        let before_ms = topic.settings.retention_ms.map_or(0, |kept| shard.runtime.wall_ms().saturating_sub(kept));
+        let retention_ms = topic.settings.retention_ms.filter(|_| !state.holds_retention(topic.id));
+        let before_ms = retention_ms.map_or(0, |kept| shard.runtime.wall_ms().saturating_sub(kept));
         let (changed_ms, oldest) = agent.oldest()?;
         let is_old = *changed_ms < before_ms && agent.tasks[oldest].partition == group.partition;
         let is_cut = agent.ledger(group.partition)?.first_of_tasks()? < state.topics.partition(group)?.floor;

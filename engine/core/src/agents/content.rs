@@ -77,17 +77,16 @@ impl Excerpt {
         shard.events_at(self.group, &positions.iter().map(|position| position.offset).collect::<Vec<_>>()).await
     }
 
-    /// What each position tells those who watch the task, with the id of its event.
-    pub(super) async fn updates(&self, shard: &Rc<Shard>) -> Result<Vec<(Position, String, Update)>, Problem> {
+    /// What each position tells those who watch the task, with its event.
+    pub(super) async fn updates(&self, shard: &Rc<Shard>) -> Result<Vec<(Position, Option<Event>, Update)>, Problem> {
         let events = self.read(shard, &self.positions).await?;
         let update = |position: &Position| {
             let event = events.get(&position.offset);
-            let id = event.map_or_else(|| self.id.to_string(), |event| event.view().id().to_owned());
             let mut update = self.update(position, event)?;
             if let (true, Update::StatusUpdate { status, .. }) = (position.mark.opens_turn(), &mut update) {
                 status.message = None;
             }
-            Some((*position, id, update))
+            Some((*position, event.cloned(), update))
         };
         Ok(self.positions.iter().filter_map(update).collect())
     }

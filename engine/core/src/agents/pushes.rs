@@ -66,7 +66,8 @@ impl Shard {
             let value = credentials.as_ref().filter(|text| !text.is_empty()).map(|text| format!("{scheme} {text}"));
             headers.extend(value.map(|value| ("authorization".to_owned(), value)));
         }
-        let request = SinkRequest { url, mode: Some(SinkMode::Data), headers: Some(headers), ..SinkRequest::default() };
+        let headers = Some(Some(headers));
+        let request = SinkRequest { url, mode: Some(SinkMode::Data), headers, ..SinkRequest::default() };
         Ok(CheckedPush { id, scheme: authentication.map(|given| given.scheme), sink: self.checked_sink(request)? })
     }
 
@@ -82,6 +83,7 @@ impl Shard {
     ) -> Result<PushConfig, TaskError> {
         let target = self.topic_for(&context.with_all_grants(), &push_topic(agent), Action::Manage).await?;
         let start = vec![self.bounds(target.group(PartitionId(0))).await?.1];
+        let sink = Sink { owner: context.token(), ..sink };
         let (subscription, url) = (self.new_id(), sink.url.clone());
         let filters = Some(json!([{"exact": {"subject": subscription}}]).to_string());
         let config = ConfigChange { filters, ordered: Some(true), sink: Some(Some(sink)), ..ConfigChange::default() };

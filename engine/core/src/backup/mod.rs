@@ -4,6 +4,7 @@
 //! taken after the metadata, so no cursor is ahead of its log.
 
 mod format;
+mod hold;
 mod restore;
 
 use std::ops::Range;
@@ -16,6 +17,8 @@ use weirline_record::Offset;
 pub use weirline_replica::GroupId;
 
 pub use self::format::{FormatError, MAX_PART_BYTES, PartitionCopy, Piece, Snapshot, Span, TopicCopy};
+pub(crate) use self::hold::restore_finding;
+pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
 use crate::admission::Rule;
 use crate::rpc::{Request, Response, Retry, unexpected};
 use crate::{Code, Context, Engine, Problem};

@@ -92,7 +92,7 @@ impl Engine {
         let floors = stream::iter(ends).map(floor).buffered(ASKED_AT_ONCE).try_collect().await?;
         // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
         let epoch = Epoch(shard.runtime.wall_ms());
-        let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch };
+        let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };
         let origin = json!({"cluster": snapshot.cluster, "taken_ms": snapshot.taken_ms});
         let record = shard.record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
         shard.propose(Command::Restore(step).audited(record)).await.map(drop)

@@ -179,6 +179,9 @@ fn judge(shard: &Shard, survey: &Survey) -> ClusterHealth {
         };
         findings.add_out_of_sync(|| format!("node {} {trouble}", member.id));
     }
+    if let Some(cause) = crate::backup::restore_finding(&state) {
+        findings.add(|| cause);
+    }
     findings.add_shortages(shard, survey);
 
     let (wanted, learners) = placement::metadata_members(&state, voters);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
-pub use weirline_meta::delivery::{Mode, Sink, SinkMode};
+pub use weirline_meta::delivery::{Mode, Sink, SinkError, SinkHealth, SinkMode, SinkState};
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
 
 /// Creates or updates a subscription. An omitted field takes its default, or keeps its value.
@@ -26,15 +26,18 @@ pub struct SubscriptionRequest {
     pub sink: Option<Option<SinkRequest>>,
 }
 
-/// Replaces the whole sink, and ends its suspension.
+/// Replaces the sink, and ends its suspension. What cannot be read back is kept if it is omitted: the secret always,
+/// and the headers for the same origin. `null` removes either.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SinkRequest {
     pub url: String,
-    pub secret: Option<String>,
+    #[serde(default, deserialize_with = "crate::topics::given", skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Option<String>>,
     pub mode: Option<SinkMode>,
     pub handshake: Option<bool>,
-    pub headers: Option<BTreeMap<String, String>>,
+    #[serde(default, deserialize_with = "crate::topics::given", skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Option<BTreeMap<String, String>>>,
 }
 
 impl std::fmt::Debug for SinkRequest {
@@ -54,6 +57,22 @@ pub struct SinkView {
     /// The names of its further headers.
     pub headers: Vec<String>,
     pub suspended: bool,
+    pub suspended_because: Option<Suspension>,
+    /// The id of the token that gave it.
+    pub owner: Option<String>,
+    pub state: SinkState,
+    pub last_error: Option<String>,
+    pub last_error_at: Option<String>,
+    /// The end of the receiver's `Retry-After`.
+    pub retry_at: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Suspension {
+    /// The receiver answered 410.
+    Gone,
+    TokenRevoked,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

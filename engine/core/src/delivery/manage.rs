@@ -11,6 +11,7 @@ use weirline_meta::delivery::{Command, Outcome, Refusal, SubscriberKey, Subscrip
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
 
 use super::requests::parse_start;
+use super::sinks::Omitted;
 use super::views::Extents;
 use super::{Mode, SeekAnswer, SeekRequest, SubscriberRequest, SubscriberView, SubscriptionRequest, SubscriptionView};
 use crate::admission::check_name;
@@ -34,9 +35,13 @@ impl Engine {
             shard.permit(context, Rule::GrantedWithin(Action::Consume, topic, Scope::Subscription(name)))?;
         }
         let record = shard.record_of(context, "subscription.updated", &format!("{topic}/{name}"), audited(&request));
-        let change = shard.checked_change(request)?;
+        let omitted = request.sink.iter().flatten().next().map(Omitted::by);
+        let mut change = shard.checked_change(request)?;
         shard.catch_up().await?;
         let topic = shard.topic_within(context, topic, Action::Subscribe, Scope::Subscription(name)).await?;
+        if let (Some(omitted), Some(Some(sink))) = (omitted, &mut change.sink) {
+            omitted.complete(sink, context, shard.state().delivery.named(topic.id, name));
+        }
         let not_before_ms = change.start.unwrap_or_default().not_before_ms(shard.runtime.wall_ms());
         let mut start = Vec::new();
         if shard.state().delivery.named(topic.id, name).is_none() {
@@ -58,6 +63,7 @@ impl Engine {
         let target = self.shard.target(context, topic, name, Action::Inspect).await?;
         view(&self.shard, &target.topic, target.id, |extents, found| Ok(extents.subscription(&target.topic, found)))
             .await
+            .map(|view| view.shown_to(context))
     }
 
     pub async fn subscriptions(&self, context: &Context, topic: &str) -> Result<Vec<SubscriptionView>, Problem> {
@@ -67,7 +73,7 @@ impl Engine {
             |found: &&Subscription| context.may_within(Action::Inspect, &topic.name, Scope::Subscription(&found.name));
         let state = self.shard.state();
         let granted = state.delivery.of_topic(topic.id).filter(is_granted);
-        Ok(granted.map(|found| extents.subscription(&topic, found)).collect())
+        Ok(granted.map(|found| extents.subscription(&topic, found).shown_to(context)).collect())
     }
 
     /// Deletes a subscription with its subscribers and dead letters.

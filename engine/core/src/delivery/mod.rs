@@ -21,5 +21,6 @@ pub(crate) use feed::{Feeds, drain, start};
 pub(crate) use manage::check_topology;
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
 pub use settings::Settings;
-pub use sinks::{is_private_address, signing_keys};
+pub use sinks::{is_private_address, signing_keys, sink_origin};
 pub use webhooks::Webhook;
+pub(crate) use webhooks::report_sinks;

@@ -8,11 +8,13 @@ use std::collections::BTreeMap;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use url::{Host, Url};
+use weirline_meta::delivery::Subscription;
+use weirline_record::time::format_rfc3339;
 
 use super::requests::within;
-use super::{Sink, SinkRequest};
-use crate::Problem;
+use super::{Sink, SinkRequest, SinkState, SinkView, SubscriptionView, Suspension};
 use crate::shard::Shard;
+use crate::{Action, Context, Problem, Scope};
 
 const TEXT_BYTES: u64 = 2_048;
 const HEADERS: u64 = 16;
@@ -26,6 +28,7 @@ const RESERVED_PREFIXES: [&str; 3] = ["ce-", "content-", "webhook-"];
 impl Shard {
     pub(crate) fn checked_sink(&self, request: SinkRequest) -> Result<Sink, Problem> {
         let SinkRequest { url, secret, mode, handshake, headers } = request;
+        let (secret, headers) = (secret.flatten(), headers.flatten());
         check_url(&url, self.settings.delivery.allow_private_targets)?;
         within("the length of sink.secret", secret.as_ref().map(|secret| secret.len() as u64), 1, TEXT_BYTES)?;
         if secret.as_deref().is_some_and(|secret| signing_keys(secret).is_empty()) {
@@ -33,7 +36,72 @@ impl Shard {
         }
         let (mode, handshake) = (mode.unwrap_or_default(), handshake.unwrap_or(false));
         let headers = checked_headers(headers.unwrap_or_default())?;
-        Ok(Sink { url, secret, mode, handshake, headers, suspended: false })
+        Ok(Sink { url, secret, mode, handshake, headers, ..Sink::default() })
+    }
+}
+
+/// What a request's sink leaves to the one before it.
+#[derive(Clone, Copy)]
+pub(super) struct Omitted {
+    secret: bool,
+    headers: bool,
+}
+
+impl Omitted {
+    pub fn by(request: &SinkRequest) -> Omitted {
+        Omitted { secret: request.secret.is_none(), headers: request.headers.is_none() }
+    }
+
+    /// Makes `sink` the caller's, and the successor of the sink of `existing`.
+    pub fn complete(self, sink: &mut Sink, context: &Context, existing: Option<&Subscription>) {
+        sink.owner = context.token();
+        let Some((old, health)) = existing.and_then(|it| Some((it.config.sink.as_ref()?, &it.sink_health))) else {
+            return;
+        };
+        sink.generation = old.generation + u64::from(health.state != SinkState::Active || health.retry_at_ms.is_some());
+        if self.secret {
+            sink.secret.clone_from(&old.secret);
+        }
+        if self.headers && sink_origin(&sink.url) == sink_origin(&old.url) {
+            sink.headers.clone_from(&old.headers);
+        }
+    }
+}
+
+/// The scheme, host and port of a sink's URL, in one spelling. A sink's headers never follow it to another.
+pub fn sink_origin(url: &str) -> Option<String> {
+    Some(Url::parse(url).ok()?.origin().ascii_serialization())
+}
+
+impl SinkView {
+    pub(super) fn of(subscription: &Subscription) -> Option<SinkView> {
+        let (sink, health) = (subscription.config.sink.as_ref()?, &subscription.sink_health);
+        let suspension = if sink.revoked { Suspension::TokenRevoked } else { Suspension::Gone };
+        Some(SinkView {
+            url: sink.url.clone(),
+            mode: sink.mode,
+            handshake: sink.handshake,
+            signed: sink.secret.is_some(),
+            headers: sink.headers.keys().cloned().collect(),
+            suspended: sink.suspended,
+            suspended_because: sink.suspended.then_some(suspension),
+            owner: sink.owner.map(|token| token.to_string()),
+            state: subscription.sink_state()?,
+            last_error: health.last_error.as_ref().map(|error| error.cause.clone()),
+            last_error_at: health.last_error.as_ref().map(|error| format_rfc3339(error.time_ms)),
+            retry_at: health.retry_at_ms.map(format_rfc3339),
+        })
+    }
+}
+
+impl SubscriptionView {
+    /// Many receivers take their credential in the URL, so only who may change the sink sees more than its origin.
+    pub(super) fn shown_to(mut self, context: &Context) -> SubscriptionView {
+        let may_change = context.may_within(Action::Subscribe, &self.topic, Scope::Subscription(&self.name));
+        if let Some(sink) = self.sink.as_mut().filter(|_| !may_change) {
+            sink.url = sink_origin(&sink.url).unwrap_or_default() + "/...";
+        }
+        self
     }
 }
 

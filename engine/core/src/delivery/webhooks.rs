@@ -8,13 +8,14 @@ use std::future::Future;
 use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_meta::delivery::{Command, SHARED, SINK_SUBSCRIBER, SubscriberKey, Subscription};
+use weirline_meta::delivery::{Command, Config, SHARED, SINK_SUBSCRIBER, SubscriberKey, Subscription};
 use weirline_record::{NodeId, SubscriberId, SubscriptionId, TenantId};
 
 use super::requests::Target;
-use super::{Consumer, Mode, Sink};
-use crate::shard::Shard;
-use crate::{Code, Engine, Problem};
+use super::{Consumer, Mode, Sink, SinkHealth, SinkState};
+use crate::metrics::tenant_name;
+use crate::shard::{FIRST_CORE, Shard};
+use crate::{Code, Engine, Problem, Report};
 
 /// A subscription's sink, as it was at one moment.
 pub struct Webhook {
@@ -34,7 +35,7 @@ impl Engine {
         let (revision, nodes) = (shard.state().delivery.revision(), shard.state().live_nodes());
         let is_ours = |subscription: &&Subscription| {
             let subscriber = subscription.subscriber_names.get(SINK_SUBSCRIBER).copied().unwrap_or(SHARED);
-            subscription.config.sink.as_ref().is_some_and(|sink| !sink.suspended)
+            subscription.sink_state().is_some_and(|state| !matches!(state, SinkState::Suspended | SinkState::Held))
                 && sender_among(&nodes, subscription.id) == Some(shard.address.node)
                 && shard.home_of(SubscriberKey { subscription: subscription.id, subscriber }) == shard.address.core
         };
@@ -73,6 +74,23 @@ impl Webhook {
         Some(Duration::from_millis(self.shard.state().delivery.subscription(self.id)?.config.ack_timeout_ms))
     }
 
+    /// Whether `max_attempts` and `backoff_ms` are the defaults. Others are a wish that every failure count.
+    pub fn has_default_retries(&self) -> bool {
+        let (state, default) = (self.shard.state(), Config::default());
+        let config = state.delivery.subscription(self.id).map(|found| &found.config);
+        config.is_some_and(|it| it.max_attempts == default.max_attempts && it.backoff_ms == default.backoff_ms)
+    }
+
+    /// What was last reported, by this node or another.
+    pub fn health(&self) -> SinkHealth {
+        self.shard.state().delivery.subscription(self.id).map(|found| found.sink_health.clone()).unwrap_or_default()
+    }
+
+    pub async fn report(&self, health: SinkHealth) -> Result<(), Problem> {
+        let command = Command::ReportSink { subscription: self.id, url: self.sink.url.clone(), health };
+        self.shard.propose_delivery(command).await.map(drop)
+    }
+
     pub fn allows_private_targets(&self) -> bool {
         self.shard.settings.delivery.allow_private_targets
     }
@@ -107,6 +125,24 @@ impl Shard {
             Target { topic, id, mode: config.mode, start: config.start }
         };
         Ok(self.put_subscriber(&target, SINK_SUBSCRIBER.to_owned(), None).await?.0)
+    }
+}
+
+/// Every node reports the whole cluster's. Active sinks are left out, so that they cannot crowd out the others.
+pub(crate) fn report_sinks(shard: &Shard, out: &mut Report) {
+    if shard.address.core != FIRST_CORE {
+        return;
+    }
+    let state = shard.state();
+    let family = out.gauge("sink_state", "1 for each sink of the cluster that is failing, paused, suspended or held");
+    for subscription in state.delivery.subscriptions() {
+        let trouble = subscription.sink_state().filter(|&state| state != SinkState::Active);
+        if let Some((trouble, topic)) = trouble.zip(state.topics.get(subscription.topic)) {
+            let (tenant, name) = (tenant_name(&state, topic.tenant), &*subscription.name);
+            let labels =
+                [("tenant", &*tenant), ("topic", &topic.name), ("subscription", name), ("state", trouble.name())];
+            family.with(&labels, 1);
+        }
     }
 }
 

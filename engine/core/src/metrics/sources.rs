@@ -84,6 +84,9 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
         return;
     }
 
+    out.gauge("restore_held", "1 while a restore holds its sinks, retention and tokens")
+        .add(state.hold.is_some().into());
+
     let live = state.live_nodes().len();
     let nodes = out.gauge("cluster_nodes", "Members of the cluster, by whether their sessions are being renewed");
     nodes.with(&[("state", "up")], live as u64);

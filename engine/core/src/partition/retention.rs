@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_meta::{Command, OnFull, Topic, TopicSettings};
+use weirline_meta::{Command, OnFull, SYSTEM_TENANT, Topic, TopicSettings};
 use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
@@ -41,8 +41,13 @@ async fn retain(shard: Rc<Shard>) {
             if replica.group.is_ready_leader() {
                 let Some(floor) = shard.state().topics.partition(replica.id).map(|it| it.floor) else { continue };
                 let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
-                let wanted = sealed
-                    .floor(&topic.settings, topic.partition_bytes(), now_ms, || shard.state().first_needed(replica.id));
+                // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
+                let (limit_bytes, now_ms) = match shard.state().holds_retention(topic.id) {
+                    true => (topic.partition_bytes().filter(|_| topic.tenant == SYSTEM_TENANT), 0),
+                    false => (topic.partition_bytes(), now_ms),
+                };
+                let wanted =
+                    sealed.floor(&topic.settings, limit_bytes, now_ms, || shard.state().first_needed(replica.id));
                 floors.extend(
                     wanted.filter(|&(wanted, _)| wanted > floor).map(|(wanted, force)| (replica.id, wanted, force)),
                 );

@@ -36,6 +36,7 @@ fn private_targets_are_allowed_by_default_only_on_loopback() {
     };
     assert!(allows("") && !allows("[webhooks]\nallow_private_targets = false"));
     assert!(!allows("[node]\nquic = '0.0.0.0:1'"));
+    assert!(!allows("[auth]\nadmin_token_file = 'token'"));
     assert!(allows("[node]\nhttp = '0.0.0.0:1'\n[webhooks]\nallow_private_targets = true"));
 }
 

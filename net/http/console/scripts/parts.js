@@ -139,7 +139,10 @@ export function subscriptionTable(subscriptions, second) {
   return table(
     ["Subscription", second, "#Lag", "#Dead letters"],
     subscriptions.map((it) => [
-      link(to.subscription(it.topic, it.name), it.name),
+      [
+        link(to.subscription(it.topic, it.name), it.name),
+        ...(it.sink && it.sink.state !== "active" ? [" ", badge("warn", it.sink.state)] : []),
+      ],
       second === "Topic" ? link(to.topic(it.topic), it.topic) : kindOf(it),
       lagCell(it.lag, largest),
       lettersCell(it.dead_letters),

@@ -1,7 +1,7 @@
 // One subscription with its dead letters and cursors, and the list of all that have dead letters.
 
 /** @import {Catalog} from "./catalog.js" */
-/** @import {DeadLetter, Subscription, Visit} from "./types.js" */
+/** @import {DeadLetter, Sink, Subscription, Visit} from "./types.js" */
 
 import { get, messageOf, post, url } from "./api.js";
 import { loadCatalog } from "./catalog.js";
@@ -17,6 +17,7 @@ import {
   kindOf,
   lagCell,
   link,
+  notice,
   subscriptionTable,
   table,
   tiles,
@@ -71,6 +72,26 @@ function terms(subscription) {
     filter_errors > 0 && ` · ${counted(filter_errors, "event")} passed over for a filter error: ${last_filter_error}`,
   );
 }
+
+const SINK_STATES = {
+  active: "Events are sent as they come.",
+  failing: "Its latest request failed.",
+  paused: "The receiver is down or overloaded. Events wait, and it is probed until it answers.",
+  held: "It came from a backup. Events wait until the operator runs weirline restore --resume.",
+  suspended: "The receiver answered 410. Events wait until the sink is given again.",
+  revoked: "The token that set it up was revoked. Events wait until someone gives the sink again.",
+};
+
+/** @param {Sink} sink */
+const sinkNotice = ({ url: target, state, suspended_because, last_error, last_error_at }) =>
+  notice(
+    state === "active" ? "good" : state === "suspended" ? "bad" : "warn",
+    `Webhook ${state}`,
+    html("code", {}, target),
+    " ",
+    SINK_STATES[suspended_because === "token_revoked" ? "revoked" : state],
+    ...(last_error_at ? [" Last error: ", last_error, " ", faint(time(last_error_at))] : []),
+  );
 
 /** @param {Visit} visit */
 export function subscriptionPage({ main, names: [topic = "", name = ""], query, left }) {
@@ -133,6 +154,7 @@ export function subscriptionPage({ main, names: [topic = "", name = ""], query, 
     const pages = [after && link(here, "First page"), next && link(here + url`?after=${next}`, "Next page")];
     return [
       terms(subscription),
+      subscription.sink && sinkNotice(subscription.sink),
       tiles([
         ["Lag", count(lag), lag !== 0 && "warn"],
         ["Dead letters", count(dead_letters), dead_letters > 0 && "bad"],

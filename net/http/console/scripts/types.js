@@ -53,6 +53,13 @@
  * @property {number | null} lag
  * @property {number | null} holder
  *
+ * @typedef {object} Sink
+ * @property {string} url
+ * @property {"active" | "failing" | "paused" | "suspended" | "held"} state
+ * @property {"gone" | "token_revoked" | null} suspended_because
+ * @property {string | null} last_error
+ * @property {string | null} last_error_at
+ *
  * @typedef {object} Subscription
  * @property {string} name
  * @property {string} topic
@@ -63,7 +70,7 @@
  * @property {number} ack_timeout_ms
  * @property {number} filter_errors
  * @property {string | null} last_filter_error
- * @property {{url: string} | null} sink
+ * @property {Sink | null} sink
  * @property {number} subscribers
  * @property {number | null} lag
  * @property {number} dead_letters

@@ -12,6 +12,7 @@ use crate::{Access, Content, Effect, ROUTES, Route, fault};
 const SCHEMAS: &[&str] = &[
     include_str!("common.json"),
     include_str!("cluster.json"),
+    include_str!("restore.json"),
     include_str!("observe.json"),
     include_str!("tenants.json"),
     include_str!("topics.json"),

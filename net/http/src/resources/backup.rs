@@ -46,6 +46,14 @@ pub(crate) async fn finish(call: &mut Call) -> Outcome {
     Ok(answer::no_content())
 }
 
+pub(crate) async fn hold(call: &mut Call) -> Outcome {
+    Ok(answer::json(&call.engine().restore_hold(call.context()).await?))
+}
+
+pub(crate) async fn resume(call: &mut Call) -> Outcome {
+    Ok(answer::json(&call.engine().resume_restore(call.context()).await?))
+}
+
 async fn body(call: &mut Call) -> Result<Bytes, Fault> {
     let limit = Limit { bytes: MAX_PART_BYTES, setting: "one part of a backup", always_reserve: false };
     call.body(limit).await

@@ -11,7 +11,9 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use weirline_io::{Shutdown, spawn, timeout};
 
+use super::breaker::Trouble;
 use super::dial::Dialer;
+use super::verdict::Failure;
 
 /// The most that is read of an answer's headers, and of its body. A longer body costs the connection.
 const ANSWER_BYTES: usize = 64 << 10;
@@ -63,8 +65,8 @@ impl Line {
         dialer: &Dialer,
         request: Request<Bytes>,
         limit: Duration,
-    ) -> Result<Response<Vec<u8>>, String> {
-        let silent = || format!("the sink did not answer in {} ms (ack_timeout_ms)", limit.as_millis());
+    ) -> Result<Response<Vec<u8>>, Failure> {
+        let silent = || unserved(format!("the sink did not answer in {} ms (ack_timeout_ms)", limit.as_millis()));
         let (connection, answer) = timeout(limit, self.send(dialer, request)).await.ok_or_else(silent)??;
         let (head, mut body) = answer.into_parts();
         let mut content = Vec::new();
@@ -84,7 +86,7 @@ impl Line {
         &mut self,
         dialer: &Dialer,
         request: Request<Bytes>,
-    ) -> Result<(Connection, Response<Incoming>), String> {
+    ) -> Result<(Connection, Response<Incoming>), Failure> {
         // A server may close a kept connection at any moment, which must not cost the event an attempt.
         if let Some(mut kept) = self.connection.take()
             && let Ok(answer) = kept.send(request.clone()).await
@@ -98,8 +100,8 @@ impl Line {
 }
 
 impl Connection {
-    async fn open(dialer: &Dialer) -> Result<Connection, String> {
-        let stream = dialer.connect().await?;
+    async fn open(dialer: &Dialer) -> Result<Connection, Failure> {
+        let stream = dialer.connect().await.map_err(|cause| Failure::unanswered(Some(Trouble::Unreached), cause))?;
         let (requests, driver) = Builder::new().max_buf_size(ANSWER_BYTES).handshake(stream).await.map_err(broken)?;
         let connection = Connection { requests, closed: Shutdown::new() };
         let closed = connection.closed.clone();
@@ -114,6 +116,10 @@ impl Connection {
     }
 }
 
-fn broken(error: hyper::Error) -> String {
-    format!("the sink gave no HTTP answer: {}", std::error::Error::source(&error).unwrap_or(&error))
+fn unserved(cause: String) -> Failure {
+    Failure::unanswered(Some(Trouble::Unserved), cause)
+}
+
+fn broken(error: hyper::Error) -> Failure {
+    unserved(format!("the sink gave no HTTP answer: {}", std::error::Error::source(&error).unwrap_or(&error)))
 }

@@ -8,12 +8,18 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, USER_AGENT};
 use http::request::Builder;
 use http::{Method, Request};
 use url::{Position, Url};
+use weirline_core::TraceParent;
 use weirline_core::delivery::{DeliveryRange, Sink, SinkMode, signing_keys};
 use weirline_record::EventRef;
 use weirline_record::http::{STRUCTURED_TYPE, encode_binary};
 use weirline_record::json::write_event_verbatim;
 
+use super::verdict::Failure;
+
 const AGENT: &str = concat!("weirline/", env!("CARGO_PKG_VERSION"));
+const TRACE_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
+/// W3C Trace Context lets a longer header be dropped.
+const TRACE_HEADER_BYTES: usize = 512;
 
 pub(super) struct Messages {
     url: Url,
@@ -29,7 +35,7 @@ impl Messages {
         Messages { url, sink: sink.clone(), origin: origin.to_owned(), keys }
     }
 
-    pub fn handshake(&self) -> Result<Request<Bytes>, String> {
+    pub fn handshake(&self) -> Result<Request<Bytes>, Failure> {
         finish(self.begin(Method::OPTIONS), Bytes::new())
     }
 
@@ -38,11 +44,14 @@ impl Messages {
         delivery: DeliveryRange,
         event: EventRef<'_>,
         unix_s: u64,
-    ) -> Result<Request<Bytes>, String> {
+    ) -> Result<Request<Bytes>, Failure> {
         let (headers, body) = encode(self.sink.mode, event);
         let mut request = self.begin(Method::POST).header(CONTENT_LENGTH, body.len());
         for (name, value) in headers {
             request = request.header(name, value);
+        }
+        if TRACE_HEADERS.iter().all(|name| !self.sink.headers.contains_key(*name)) {
+            request = trace_headers(event).fold(request, |request, (name, value)| request.header(name, value));
         }
         let id = message_id(delivery, event);
         if !self.keys.is_empty() {
@@ -75,8 +84,8 @@ impl Messages {
     }
 }
 
-fn finish(request: Builder, body: Bytes) -> Result<Request<Bytes>, String> {
-    request.body(body).map_err(|error| format!("no HTTP request can be made of it: {error}"))
+fn finish(request: Builder, body: Bytes) -> Result<Request<Bytes>, Failure> {
+    request.body(body).map_err(|error| Failure::unanswered(None, format!("no HTTP request can be made of it: {error}")))
 }
 
 fn encode(mode: SinkMode, event: EventRef<'_>) -> (Vec<(String, String)>, Bytes) {
@@ -87,7 +96,20 @@ fn encode(mode: SinkMode, event: EventRef<'_>) -> (Vec<(String, String)>, Bytes)
     }
     let (mut headers, body) = encode_binary(event);
     headers.retain(|(name, _)| mode == SinkMode::Binary || name == CONTENT_TYPE.as_str());
+    if headers.iter().all(|(name, _)| name != CONTENT_TYPE.as_str()) {
+        // Many servers refuse a POST without a type, and some refuse an empty body that claims to be JSON.
+        let media_type = if body.is_empty() { "text/plain" } else { "application/octet-stream" };
+        headers.push((CONTENT_TYPE.to_string(), media_type.to_owned()));
+    }
     (headers, body)
+}
+
+/// The event's trace context, for receivers that look for it among the headers. None unless its parent is valid.
+fn trace_headers(event: EventRef<'_>) -> impl Iterator<Item = (&'static str, &str)> {
+    let fits = |text: &&str| text.len() <= TRACE_HEADER_BYTES && text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+    let parent = event.text(TRACE_HEADERS[0]).filter(fits).filter(|text| TraceParent::parse(text).is_some());
+    let state = parent.and(event.text(TRACE_HEADERS[1])).filter(fits);
+    TRACE_HEADERS.into_iter().zip([parent, state]).filter_map(|(name, value)| Some((name, value?)))
 }
 
 /// The same for every attempt, node and epoch. The event's identity tells one cluster's position from another's.
@@ -104,9 +126,7 @@ mod tests {
     #[test]
     fn signature_is_the_hmac_of_id_timestamp_and_body() {
         let url = "https://example.com/in";
-        let (secret, headers) = (Some("whsec_a2V5cw==".to_owned()), [].into());
-        let sink =
-            Sink { url: url.into(), secret, mode: SinkMode::Binary, handshake: false, headers, suspended: false };
+        let sink = Sink { url: url.into(), secret: Some("whsec_a2V5cw==".to_owned()), ..Sink::default() };
         let messages = Messages::new(url.parse().unwrap(), &sink, "weirline");
         // printf 'msg_1.1700000000.{}' | openssl dgst -sha256 -hmac keys -binary | base64
         assert_eq!(

@@ -1,10 +1,12 @@
 //! Webhooks: each sink is an attached consumer that turns deliveries into requests and answers into settlements.
 //!
 //! Retries, backoff, order and dead letters are the dispatcher's. This file starts and stops one core's senders as the
-//! engine assigns them; `sender` paces one sink, `message` writes its requests, `dial` and `line` carry them, and
-//! `verdict` reads the answers.
+//! engine assigns them; `sender` paces one sink, `message` writes its requests, `dial` and `line` carry them,
+//! `verdict` reads the answers, `breaker` tells the receiver's failures from an event's, and `health` reports them.
 
+mod breaker;
 mod dial;
+mod health;
 mod line;
 mod message;
 mod sender;

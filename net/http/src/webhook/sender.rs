@@ -1,7 +1,7 @@
 //! One sink's consumer. It takes only as many deliveries as it can send at once, and settles each by the answer.
 //!
 //! Invariant: a delivery that it holds is extended until it is settled, so an attempt is counted only for a request
-//! that was made, and with that request's reason.
+//! that was made, and with that request's reason. With default retries, the breaker says whether one is counted at all.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::future::{Future, poll_fn};
@@ -12,32 +12,40 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use url::Url;
-use weirline_core::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, Webhook};
+use weirline_core::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, SinkState, Webhook};
 use weirline_core::{Code, Problem};
 use weirline_io::{Shutdown, Sleep, yield_if_needed};
-use weirline_record::Event;
+use weirline_record::{Event, Offset, PartitionId};
 
 use super::Shared;
+use super::breaker::{Breaker, Ruling, Ticket, Trouble};
 use super::dial::{Dialer, SYSTEM_RESOLVER};
+use super::health::Reporter;
 use super::line::Line;
 use super::message::Messages;
-use super::verdict::{self, Failure};
+use super::verdict::{self, Failure, LONGEST_PAUSE, Setback};
 
 /// The most payload that is taken at once; the first event is given whatever its size.
 const TAKEN_BYTES: usize = 4 << 20;
+/// A probe is chosen from so many events, so that one which the receiver cannot take is not tried again and again.
+const PROBE_CHOICE: usize = 16;
 /// How long an unused connection is kept.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 const SHORTEST_EXTEND_PERIOD: Duration = Duration::from_millis(10);
 /// A sink that keeps failing is logged this often.
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
+/// An event, whatever its attempt.
+type Place = (PartitionId, Offset);
+
 /// Something that the sender waited for.
 enum Step {
     Taken(Result<Deliveries, Problem>),
     Shaken(Line, Result<Duration, Failure>),
-    Sent(Line, DeliveryRange, Result<(), Failure>),
+    Sent(Line, DeliveryRange, Ticket<Place>, Result<(), Failure>),
     /// Deliveries whose epoch turned out to be over.
     Stale(Vec<DeliveryRange>),
+    Reported,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,6 +79,13 @@ struct Sender<'a> {
     /// The least recently used comes first.
     idle: VecDeque<Line>,
     consent: Consent,
+    breaker: Breaker<Place>,
+    /// Whether the subscription has the default retries. With others, the breaker is told of no failure.
+    patient: bool,
+    /// Where the breaker's time starts.
+    born_at: Instant,
+    reporter: Reporter,
+    /// The end of a `Retry-After`, or of the spacing that the handshake asked for.
     paused_until: Instant,
     extended_at: Instant,
     warned_at: Option<Instant>,
@@ -84,6 +99,8 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) ->
     let Some(consumer) = leave.until(webhook.attach()).await.transpose()? else { return Ok(()) };
     let dialer = Dialer::new(&url, &shared.trust, webhook.allows_private_targets(), SYSTEM_RESOLVER);
     let messages = Messages::new(url, &webhook.sink, &shared.settings.origin);
+    let (health, patient) = (webhook.health(), webhook.has_default_retries());
+    let retry_after = Duration::from_millis(health.retry_at_ms.unwrap_or(0).saturating_sub(wall_ms()));
     let mut sender = Sender {
         shared,
         webhook,
@@ -96,13 +113,18 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) ->
         sending: BTreeSet::new(),
         idle: VecDeque::new(),
         consent: if webhook.sink.handshake { Consent::Unasked } else { Consent::Given(Duration::ZERO) },
-        paused_until: Instant::now(),
+        breaker: Breaker::new(shared.settings.concurrency, patient && health.state == SinkState::Paused),
+        patient,
+        born_at: Instant::now(),
+        reporter: Reporter::new(health),
+        paused_until: Instant::now() + retry_after.min(LONGEST_PAUSE),
         extended_at: Instant::now(),
         warned_at: None,
         last_settlement: None,
         end: None,
     };
     let end = sender.send_until_end(leave).await;
+    sender.release_waiting(0);
     // Settlements become durable in order, and an epoch that ended first would make them stale.
     OptionFuture::from(sender.last_settlement.take()).await;
     match end {
@@ -116,12 +138,21 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) ->
     }
 }
 
+fn wall_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}
+
+fn place(delivery: &DeliveryRange) -> Place {
+    (delivery.cursor.partition, delivery.offset)
+}
+
 impl<'a> Sender<'a> {
     async fn send_until_end(&mut self, leave: &Shutdown) -> End {
         let mut left = leave.wait();
         loop {
             yield_if_needed().await;
             let now = Instant::now();
+            self.heed_breaker(now);
             self.start_requests(now);
             if self.sending.is_empty()
                 && let Some(end) = self.end.take()
@@ -154,10 +185,32 @@ impl<'a> Sender<'a> {
         self.webhook.ack_timeout().unwrap_or_default()
     }
 
+    /// How many requests may start now.
+    fn room(&self, now: Instant) -> usize {
+        if now < self.paused_until { 0 } else { self.breaker.room(self.sending.len(), now - self.born_at) }
+    }
+
+    /// A paused sink keeps only the event for a probe that is due.
+    fn heed_breaker(&mut self, now: Instant) {
+        let patient = self.webhook.has_default_retries();
+        if std::mem::replace(&mut self.patient, patient) != patient {
+            self.breaker = Breaker::new(self.shared.settings.concurrency, false);
+        }
+        if self.breaker.probe_at().is_some() {
+            self.waiting.make_contiguous().sort_by_key(|(delivery, _)| self.breaker.rank(place(delivery)));
+            self.release_waiting(self.room(now));
+        }
+    }
+
+    fn release_waiting(&mut self, kept: usize) {
+        let released = self.waiting.drain(kept.min(self.waiting.len())..).map(|(delivery, _)| delivery).collect();
+        self.settle(released, Settlement::Release { delay_ms: None });
+    }
+
     fn start_requests(&mut self, now: Instant) {
         let Sender { shared, webhook, dialer, messages, .. } = *self;
         let limit = self.ack_timeout();
-        while now >= self.paused_until && matches!(self.end, None | Some(End::Leaving)) {
+        while self.room(now) > 0 && matches!(self.end, None | Some(End::Leaving)) {
             let spacing = match self.consent {
                 Consent::Given(spacing) => spacing,
                 Consent::Asking => return,
@@ -171,15 +224,15 @@ impl<'a> Sender<'a> {
             let Some((delivery, event)) = self.waiting.pop_front() else { return };
             self.paused_until = now + spacing;
             self.sending.insert(delivery);
+            let ticket = self.breaker.start(place(&delivery), now - self.born_at);
             let mut line = self.line();
             self.start(async move {
                 let send = async {
-                    let unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-                    let request = messages.delivery(delivery, event.view(), unix_s)?;
+                    let request = messages.delivery(delivery, event.view(), wall_ms() / 1_000)?;
                     verdict::of_delivery(&line.exchange(dialer, request, limit).await?, &webhook.sink)
                 };
                 let outcome = send.await;
-                Step::Sent(line, delivery, outcome)
+                Step::Sent(line, delivery, ticket, outcome)
             });
         }
     }
@@ -203,19 +256,19 @@ impl<'a> Sender<'a> {
     }
 
     fn take_more(&mut self, now: Instant) {
-        let room = match self.consent {
-            Consent::Given(spacing) if !spacing.is_zero() => 1,
-            _ => usize::MAX,
+        let room = match (self.room(now), self.consent) {
+            (1.., _) if self.breaker.probe_at().is_some() => PROBE_CHOICE,
+            (1.., Consent::Given(spacing)) if !spacing.is_zero() => 1,
+            (room, _) => room,
         };
-        let room = room.min(self.shared.settings.concurrency - self.sending.len());
-        if room > 0 && !self.taking && self.waiting.is_empty() && now >= self.paused_until && self.end.is_none() {
+        if room > 0 && !self.taking && self.waiting.is_empty() && self.end.is_none() {
             self.taking = true;
             let consumer = self.consumer;
             self.start(consumer.next(room as u32, TAKEN_BYTES).map(Step::Taken));
         }
     }
 
-    /// Extends what is held and closes what is idle, and says when to look again.
+    /// Extends what is held and closes what is idle, reports what has changed, and says when to look again.
     fn keep_house(&mut self, now: Instant) -> Option<Instant> {
         self.idle.retain(|line| now < line.used_at + IDLE_LIMIT);
         let period = (self.ack_timeout() / 3).max(SHORTEST_EXTEND_PERIOD);
@@ -232,7 +285,14 @@ impl<'a> Sender<'a> {
         }
         let extend = holds.then_some(self.extended_at + period);
         let close = self.idle.front().map(|line| line.used_at + IDLE_LIMIT);
-        [extend, close, Some(self.paused_until).filter(|&until| now < until)].into_iter().flatten().min()
+        let mut report = self.reporter.due_at(&self.webhook.health(), now);
+        if report.take_if(|at| *at <= now).is_some() {
+            let health = self.reporter.begin_report();
+            self.start(self.webhook.report(health).map(|_| Step::Reported));
+        }
+        let openings = [Some(self.paused_until), self.breaker.probe_at().map(|at| self.born_at + at)];
+        let opening = openings.into_iter().flatten().max().filter(|&at| now < at);
+        [extend, close, report, opening].into_iter().flatten().min()
     }
 
     fn take_step(&mut self, step: Step) {
@@ -246,39 +306,64 @@ impl<'a> Sender<'a> {
             }
             Step::Taken(Err(problem)) => self.end = Some(End::Refused(problem)),
             Step::Stale(stale) => self.waiting.retain(|(delivery, _)| !stale.contains(delivery)),
+            Step::Reported => self.reporter.end_report(Instant::now()),
             Step::Shaken(line, outcome) => {
                 self.idle.push_back(line);
                 self.consent = outcome.as_ref().map_or(Consent::Withheld, |&spacing| Consent::Given(spacing));
-                if let Err(failure) = outcome {
-                    let failed = self.waiting.drain(..).map(|(delivery, _)| delivery).collect();
-                    self.fail(failed, failure);
+                match outcome {
+                    Ok(_) => {}
+                    Err(Failure::Gone) => self.end = Some(End::Gone),
+                    Err(Failure::Attempt(setback)) => {
+                        let failed: Vec<_> = self.waiting.drain(..).map(|(delivery, _)| delivery).collect();
+                        let ticket =
+                            failed.first().map(|first| self.breaker.start(place(first), self.born_at.elapsed()));
+                        self.fail(failed, ticket, Setback { trouble: Some(Trouble::Unreached), ..setback });
+                    }
                 }
             }
-            Step::Sent(line, delivery, outcome) => {
+            Step::Sent(line, delivery, ticket, outcome) => {
                 self.idle.push_back(line);
                 self.sending.remove(&delivery);
                 match outcome {
-                    Ok(()) => self.settle(vec![delivery], Settlement::Ack),
-                    Err(failure) => self.fail(vec![delivery], failure),
+                    Ok(()) => {
+                        self.breaker.accepted(ticket, self.born_at.elapsed());
+                        self.reporter.succeeded(wall_ms());
+                        self.settle(vec![delivery], Settlement::Ack);
+                    }
+                    Err(Failure::Gone) => {
+                        self.end = Some(End::Gone);
+                        self.settle(vec![delivery], Settlement::Release { delay_ms: None });
+                    }
+                    Err(Failure::Attempt(setback)) => self.fail(vec![delivery], Some(ticket), setback),
                 }
             }
         }
     }
 
-    fn fail(&mut self, deliveries: Vec<DeliveryRange>, failure: Failure) {
-        let Failure::Attempt { reason, pause } = failure else {
-            self.end = Some(End::Gone);
-            return;
+    fn fail(&mut self, deliveries: Vec<DeliveryRange>, ticket: Option<Ticket<Place>>, setback: Setback) {
+        let (now, reason) = (Instant::now(), setback.reason());
+        let ruling = match (ticket.filter(|_| self.patient), setback.trouble) {
+            (None, _) => Ruling::Count,
+            (Some(ticket), Some(trouble)) => self.breaker.unavailable(ticket, trouble, now - self.born_at),
+            (Some(ticket), None) => {
+                self.breaker.answered(ticket, now - self.born_at);
+                Ruling::Count
+            }
         };
-        let now = Instant::now();
-        self.paused_until = self.paused_until.max(now + pause.unwrap_or_default());
+        let paused = self.breaker.probe_at().is_some();
+        self.paused_until = self.paused_until.max(now + setback.retry_after.unwrap_or_default());
+        self.reporter.failed(setback.cause, paused, setback.retry_after, wall_ms());
         if self.warned_at.is_none_or(|at| now >= at + WARNING_PERIOD) {
             self.warned_at = Some(now);
             let (topic, subscription) = (&self.webhook.topic, &self.webhook.subscription);
-            tracing::warn!(topic, subscription, reason, "a webhook request failed");
+            tracing::warn!(topic, subscription, reason, paused, "a webhook request failed");
         }
-        let delay_ms = pause.map(|pause| pause.as_millis() as u64);
-        self.settle(deliveries, Settlement::Nack { delay_ms, reason: Some(reason) });
+        let millis = |wait: Duration| wait.as_millis() as u64;
+        let settlement = match ruling {
+            Ruling::Count => Settlement::Nack { delay_ms: setback.retry_after.map(millis), reason: Some(reason) },
+            Ruling::Release(wait) => Settlement::Release { delay_ms: Some(millis(wait)) },
+        };
+        self.settle(deliveries, settlement);
     }
 
     /// If its write fails, the delivery times out and comes again.

@@ -6,8 +6,10 @@ use http::header::RETRY_AFTER;
 use http::{Response, StatusCode};
 use weirline_core::delivery::Sink;
 
+use super::breaker::Trouble;
+
 const EXCERPT_CHARACTERS: usize = 200;
-const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 60 * 60);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(24 * 60 * 60);
 /// A shorter header value is no credential, and hiding it would garble the excerpt.
 const SHORTEST_CREDENTIAL: usize = 4;
 
@@ -16,13 +18,31 @@ const SHORTEST_CREDENTIAL: usize = 4;
 pub(super) enum Failure {
     /// The sink has been retired.
     Gone,
-    /// With a `pause`, the sink wants no request at all for that long.
-    Attempt { reason: String, pause: Option<Duration> },
+    Attempt(Setback),
 }
 
-impl From<String> for Failure {
-    fn from(reason: String) -> Failure {
-        Failure::Attempt { reason, pause: None }
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Setback {
+    /// Holds nothing of the answer's body, which may repeat the event.
+    pub cause: String,
+    /// The start of the body.
+    pub excerpt: String,
+    /// The sink wants no request at all for this long.
+    pub retry_after: Option<Duration>,
+    /// `None` if the fault is the event's.
+    pub trouble: Option<Trouble>,
+}
+
+impl Setback {
+    /// For a dead letter.
+    pub fn reason(&self) -> String {
+        if self.excerpt.is_empty() { self.cause.clone() } else { format!("{}: {}", self.cause, self.excerpt) }
+    }
+}
+
+impl Failure {
+    pub fn unanswered(trouble: Option<Trouble>, cause: String) -> Failure {
+        Failure::Attempt(Setback { cause, excerpt: String::new(), retry_after: None, trouble })
     }
 }
 
@@ -45,22 +65,23 @@ pub(super) fn of_handshake(answer: &Answer, sink: &Sink, origin: &str) -> Result
 
 fn failure(lead: &str, answer: &Answer, sink: &Sink) -> Failure {
     let status = answer.status();
-    let pause = match status {
+    let retry_after = match status {
         StatusCode::GONE => return Failure::Gone,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             header(answer, RETRY_AFTER.as_str()).and_then(|text| retry_after(text, SystemTime::now()))
         }
         _ => None,
     };
-    let mut reason = format!("{lead} {}", status.as_u16());
+    let trouble = match status.as_u16() {
+        429 => Some(Trouble::Throttled),
+        502..=504 => Some(Trouble::Unserved),
+        _ => None,
+    };
+    let mut cause = format!("{lead} {}", status.as_u16());
     if status.is_redirection() {
-        reason += ", and redirects are not followed";
+        cause += ", and redirects are not followed";
     }
-    let excerpt = excerpt(answer.body(), sink);
-    if !excerpt.is_empty() {
-        reason = format!("{reason}: {excerpt}");
-    }
-    Failure::Attempt { reason, pause }
+    Failure::Attempt(Setback { cause, excerpt: excerpt(answer.body(), sink), retry_after, trouble })
 }
 
 fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
@@ -97,14 +118,12 @@ fn excerpt(body: &[u8], sink: &Sink) -> String {
 
 #[cfg(test)]
 mod tests {
-    use weirline_core::delivery::SinkMode;
-
     use super::*;
 
     fn sink() -> Sink {
         let headers = [("authorization".to_owned(), "Token opensesame".to_owned())].into();
         let secret = Some("whsec_a2V5cw==".to_owned());
-        Sink { url: String::new(), secret, mode: SinkMode::Binary, handshake: true, headers, suspended: false }
+        Sink { secret, handshake: true, headers, ..Sink::default() }
     }
 
     #[test]

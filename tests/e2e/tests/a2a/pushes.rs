@@ -5,9 +5,11 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 
 use serde_json::{Value, json};
-use weirline_e2e::{DEADLINE, Node, wait_for, wait_until};
+use weirline_e2e::{DEADLINE, Http, Node, wait_for, wait_until};
 
 use super::{AGENT, Worker, assert_error, call, message, post, submit};
+
+const PARENT: &str = "00-0123456789abcdef0123456789abcdef-00000000000000a1-01";
 
 /// Answers the next request with `status`, and gives its headers and body.
 fn receive(listener: &TcpListener, status: u16) -> (BTreeMap<String, String>, Value) {
@@ -99,4 +101,69 @@ fn a_private_target_is_refused_before_a_task_is_made() {
     let answer = post(&node, "SendMessage", json!({"message": message("hello"), "configuration": configuration}));
     assert_error(&answer, -32602, "webhooks.allow_private_targets");
     assert_eq!((&node.get(AGENT).json()["unfinished_tasks"], subscriptions(&node)), (&json!(0), 0));
+}
+
+/// Sends a message whose task's updates go to a new listener, and gives the path of that push's subscription.
+fn pushed_task(node: &Node, caller: &Http) -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let push = json!({"url": format!("http://{}/hook", listener.local_addr().unwrap())});
+    let configuration = json!({"returnImmediately": true, "taskPushNotificationConfig": push});
+    let params = json!({"message": message("hello"), "configuration": configuration});
+    let body = json!({"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": params}).to_string();
+    let headers = [("content-type", "application/json"), ("a2a-version", "1.0"), ("traceparent", PARENT)];
+    assert!(caller.send("POST", "/a2a/a/", &headers, body.as_bytes()).json()["result"].is_object());
+    let all = "/v1/topics/a2a-push.a/subscriptions";
+    (listener, format!("{all}/{}", node.get(all).json()["subscriptions"][0]["name"].as_str().unwrap()))
+}
+
+#[test]
+fn push_to_a_receiver_that_is_down_pauses_and_costs_no_attempt() {
+    let node = Node::start();
+    node.put(AGENT, json!({})).expect(201);
+    let (listener, subscription) = pushed_task(&node, &node);
+    (0..3).for_each(|_| drop(receive(&listener, 503)));
+    wait_until("the pause", || node.get(&subscription).json()["sink"]["state"] == "paused");
+    let (headers, _) = receive(&listener, 200);
+    assert_eq!((&*headers["webhook-attempt"], &*headers["traceparent"]), ("1", PARENT));
+}
+
+#[test]
+fn push_is_suspended_when_its_callers_token_is_revoked() {
+    let node = Node::start();
+    node.put(AGENT, json!({})).expect(201);
+    let tokens = "/v1/tenants/default/tokens";
+    let token = node.post(tokens, json!({"grants": [{"topics": "a2a.a", "actions": ["publish"]}]})).json();
+    let (listener, subscription) = pushed_task(&node, &node.with_token(token["token"].as_str().unwrap()));
+    receive(&listener, 200);
+    wait_until("the ack", || node.get(&subscription).json()["lag"] == 0);
+    node.delete(&format!("{tokens}/{}", token["id"].as_str().unwrap())).expect(204);
+    Worker::take(&node).status("TASK_STATE_COMPLETED");
+    let waiting =
+        wait_for("a notification to wait", || Some(node.get(&subscription).json()).filter(|it| it["lag"] == 1));
+    assert_eq!(waiting["sink"]["suspended_because"], "token_revoked");
+    assert!(listener.accept().is_err());
+}
+
+#[test]
+fn restore_holds_pushes_and_old_tasks_until_it_is_resumed() {
+    let (mut old, new) = (Node::start(), Node::start());
+    old.put(AGENT, json!({})).expect(201);
+    let (listener, subscription) = pushed_task(&old, &old);
+    receive(&listener, 200);
+    wait_until("the ack", || old.get(&subscription).json()["lag"] == 0);
+    let file = old.scratch().join("backup.tar").to_str().unwrap().to_owned();
+    old.cli(&["backup", &file], b"").success();
+    old.kill();
+
+    assert!(new.cli(&["restore", &file], b"").success().contains("/hook"));
+    let tasks = "/v1/topics/a2a-tasks.a";
+    new.put(tasks, json!({"retention_ms": 1})).expect(200);
+    Worker::take(&new).status("TASK_STATE_COMPLETED");
+    wait_until("a notification to wait", || new.get(&subscription).json()["lag"] == 1);
+    assert_eq!(new.get(&subscription).json()["sink"]["state"], "held");
+    assert!(listener.accept().is_err() && new.get(AGENT).json()["finished_tasks"] == 1);
+    new.put(tasks, json!({"retention_ms": null})).expect(200);
+    new.cli(&["restore", "--resume"], b"").success();
+    assert_eq!(receive(&listener, 200).1["statusUpdate"]["status"]["state"], "TASK_STATE_COMPLETED");
 }

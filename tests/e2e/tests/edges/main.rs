@@ -2,8 +2,10 @@
 
 mod receiver;
 mod requests;
+mod webhook_changes;
 mod webhook_failover;
 mod webhook_guards;
+mod webhook_outages;
 mod webhooks;
 
 use serde_json::{Value, json};
@@ -18,10 +20,14 @@ fn subscribe(node: &Http, subscription: Value) -> Value {
     node.put(HOOK, subscription).expect(201)
 }
 
-/// A node with authentication, and a client with its admin token.
+/// A node with authentication that may send to loopback, and a client with its admin token.
 fn secured() -> (Node, Http) {
+    secured_with("[webhooks]\nallow_private_targets = true")
+}
+
+fn secured_with(settings: &str) -> (Node, Http) {
     const TOKEN: &str = "a-long-enough-secret-for-the-administrator";
-    let mut node = Node::builder().build();
+    let mut node = Node::builder().settings(settings).build();
     let file = node.scratch().join("admin.token");
     std::fs::write(&file, TOKEN).unwrap();
     node.reconfigure(|builder| builder.settings(&format!("[auth]\nadmin_token_file = {file:?}")));
@@ -42,6 +48,13 @@ fn publish(node: &Http, ids: impl IntoIterator<Item = impl ToString>) {
 
 fn wait_until_settled(node: &Http) {
     wait_until("every event to be settled", || node.get(HOOK).json()["lag"] == 0);
+}
+
+#[track_caller]
+fn sink_in_state(node: &Http, state: &str) -> Value {
+    wait_for(&format!("a sink that is {state}"), || {
+        Some(node.get(HOOK).json()["sink"].take()).filter(|it| it["state"] == state)
+    })
 }
 
 fn dead_letters(node: &Http, count: usize) -> Vec<Value> {

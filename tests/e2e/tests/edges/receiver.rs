@@ -63,7 +63,18 @@ impl Receiver {
         tls: Option<Arc<rustls::ServerConfig>>,
         reply: impl Fn(&Request) -> Reply + Send + Sync + 'static,
     ) -> Receiver {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Receiver::listen(TcpListener::bind("127.0.0.1:0").unwrap(), tls, reply)
+    }
+
+    pub fn at(address: SocketAddr, reply: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Receiver {
+        Receiver::listen(TcpListener::bind(address).unwrap(), None, reply)
+    }
+
+    fn listen(
+        listener: TcpListener,
+        tls: Option<Arc<rustls::ServerConfig>>,
+        reply: impl Fn(&Request) -> Reply + Send + Sync + 'static,
+    ) -> Receiver {
         let (requests, connections, stopped) = Default::default();
         let state = Arc::new(State { reply: Box::new(reply), requests, connections, stopped });
         let receiver = Receiver { address: listener.local_addr().unwrap(), state: state.clone() };

@@ -7,7 +7,7 @@ use serde_json::json;
 use weirline_e2e::Node;
 
 use crate::receiver::{Receiver, answer, status};
-use crate::{HOOK, dead_letters, publish, secured, subscribe, token, wait_until_settled};
+use crate::{HOOK, dead_letters, publish, secured, secured_with, sink_in_state, subscribe, token, wait_until_settled};
 
 #[test]
 fn private_target_is_refused_when_it_is_given_and_when_it_is_dialled() {
@@ -22,6 +22,26 @@ fn private_target_is_refused_when_it_is_given_and_when_it_is_dialled() {
     }
     publish(&node, ["a"]);
     assert!(dead_letters(&node, 1)[0]["reason"].as_str().unwrap().contains("webhooks.allow_private_targets"));
+    assert_eq!(receiver.connections(), 0);
+}
+
+#[test]
+fn authentication_turns_private_targets_off_and_a_sink_that_had_one_waits() {
+    let receiver = Receiver::start(|_| status(200));
+    let sink = json!({"sink": {"url": receiver.url()}});
+    let (mut node, admin) = secured_with("");
+    subscribe(&admin, json!({}));
+    let problem = admin.put(HOOK, sink.clone()).expect(400);
+    assert!(problem["detail"].as_str().unwrap().contains("webhooks.allow_private_targets"), "{problem}");
+
+    let mut open = Node::start();
+    subscribe(&open, sink);
+    open.stop();
+    node.wipe();
+    std::fs::rename(open.data_dir(), node.data_dir()).unwrap();
+    node.restart();
+    publish(&admin, 0..5);
+    assert!(sink_in_state(&admin, "paused")["last_error"].as_str().unwrap().contains("allow_private_targets"));
     assert_eq!(receiver.connections(), 0);
 }
 

@@ -41,6 +41,30 @@ fn each_mode_carries_the_event_and_the_sinks_own_headers() {
 }
 
 #[test]
+fn every_request_has_a_content_type_and_carries_a_valid_trace_context() {
+    const PARENT: &str = "00-0123456789abcdef0123456789abcdef-00000000000000a1-00";
+    let (node, receiver) = (Node::start(), Receiver::start(|_| status(200)));
+    node.put(TOPIC, json!({"partitions": 1})).expect(201);
+    let made = |id: &str, mut more: Value| {
+        let common = json!({"specversion": "1.0", "id": id, "source": "/tests", "type": "t", "partitionkey": "k"});
+        more.as_object_mut().unwrap().extend(common.as_object().unwrap().clone());
+        more
+    };
+    let traced = made("empty", json!({"traceparent": PARENT, "tracestate": "a=1, b=2"}));
+    let garbled = made("bytes", json!({"traceparent": "grüße", "tracestate": "a=1", "data_base64": "aGk="}));
+    node.publish("orders", &[traced, garbled]);
+    let plain = ["text/plain", "application/octet-stream"];
+    for (mode, types) in [("binary", plain), ("data", plain), ("structured", ["application/cloudevents+json"; 2])] {
+        let before = receiver.requests().len();
+        let subscription = json!({"ordered": true, "sink": {"url": receiver.url(), "mode": mode}});
+        node.put(&format!("{TOPIC}/subscriptions/{mode}"), subscription).expect(201);
+        let requests = receiver.wait_for(before + 2).split_off(before);
+        let sent = |at: usize| ["content-type", "traceparent", "tracestate"].map(|name| requests[at].header(name));
+        assert_eq!([sent(0), sent(1)], [[types[0], PARENT, "a=1, b=2"], [types[1], "", ""]], "{mode}");
+    }
+}
+
+#[test]
 fn ordered_events_share_one_connection_and_a_closed_one_costs_no_attempt() {
     let hung_up = AtomicBool::new(false);
     let receiver = Receiver::start(move |request| match request.header("ce-id") {

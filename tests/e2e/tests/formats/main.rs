@@ -135,6 +135,7 @@ fn backups_of_every_release_restore_whole() {
     for archive in unpacked_archives() {
         let node = Node::start();
         node.cli(&["restore", archive.path().join("backup.tar").to_str().unwrap()], b"").success();
+        node.cli(&["restore", "--resume"], b"").success();
         assert_whole(&node, archive.path());
     }
 }

@@ -215,6 +215,7 @@ fn populate_by_restore(node: &Node, tenant: &str) -> ([String; 2], Vec<String>) 
     let (made, backup) = (populate(&source[1], tenant), folder.path().join("backup.tar"));
     source[1].cli(&["backup", backup.to_str().unwrap()], b"").success();
     node.cli(&["restore", backup.to_str().unwrap()], b"").success();
+    node.cli(&["restore", "--resume"], b"").success();
     made
 }
 

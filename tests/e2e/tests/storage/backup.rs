@@ -173,6 +173,7 @@ fn backup_needs_the_admin_token_and_carries_tenants_and_their_tokens() {
     with_file(&old, &format!("backup --token {ADMIN}"), &file).success();
     with_file(&new, &format!("restore --token {stranger}"), &file).assert_fails(1, &["403"]);
     with_file(&new, &format!("restore --token {ADMIN}"), &file).success();
+    new.cli(&["restore", "--resume", "--token", ADMIN], b"").success();
     assert_eq!(ids(&stored(&new.with_token(&token), "t", 0)), [0, 1]);
     assert_eq!((new.with_token(&stranger).get(TOPIC).status, new.with_token(ADMIN).get(TOPIC).status), (401, 404));
 }

@@ -4,6 +4,7 @@ mod backup;
 mod damage;
 mod directories;
 mod file_systems;
+mod hold;
 mod mount;
 mod retention;
 mod support;

@@ -9,11 +9,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use weirline_core::backup::{GroupId, MAX_PART_BYTES, Piece, Snapshot};
 use weirline_record::{Offset, time};
 
-use crate::output::{self, counted};
+use crate::output::{self, cell, counted, items};
 
 const SNAPSHOT: &str = "snapshot";
 
@@ -41,34 +41,41 @@ impl Progress {
         Ok(())
     }
 
-    /// Says what the backup holds, after `verb`.
-    pub fn print(&self, verb: &str, snapshot: &Snapshot, file: &Path, json: bool) -> anyhow::Result<()> {
+    /// What the backup holds.
+    pub fn summary(&self, snapshot: &Snapshot, file: &Path) -> Value {
         let mut topics: BTreeMap<_, (&str, usize, u64)> = BTreeMap::new();
         for (group, topic, _) in snapshot.partitions().filter(|(_, topic, _)| !topic.is_internal) {
             let events = self.0.get(&group).map_or(0, |copied| copied.events);
             topics.entry(topic.id).or_insert((&topic.name, topic.partitions.len(), 0)).2 += events;
         }
-        let (events, taken) = (topics.values().map(|topic| topic.2).sum(), time::format_rfc3339(snapshot.taken_ms));
+        let (events, taken) =
+            (topics.values().map(|topic| topic.2).sum::<u64>(), time::format_rfc3339(snapshot.taken_ms));
         let row = |&(name, partitions, events): &(&str, usize, u64)| json!({"name": name, "partitions": partitions, "events": events});
-        let summary = json!({
+        json!({
             "file": file.to_string_lossy(), "bytes": fs::metadata(file).map(|file| file.len()).ok(),
             "cluster": snapshot.cluster, "taken": taken, "events": events, "subscriptions": snapshot.subscriptions,
             "topics": topics.values().map(row).collect::<Vec<_>>(),
-        });
-        if json {
-            return output::print(&summary.to_string());
-        }
-        output::print(&format!(
-            "{verb} {} with {} and {}, as of {taken}",
-            counted(topics.len() as u64, "topic"),
-            counted(events, "event"),
-            counted(snapshot.subscriptions, "subscription"),
-        ))?;
-        if topics.is_empty() {
-            return Ok(());
-        }
-        output::print(&output::table_of(["name", "partitions", "events"], &summary["topics"]))
+        })
     }
+}
+
+/// Prints a [`Progress::summary`], after `verb`.
+pub fn print_summary(verb: &str, summary: &Value, json: bool) -> anyhow::Result<()> {
+    if json {
+        return output::print(&summary.to_string());
+    }
+    let (topics, number) = (items(&summary["topics"]), |name: &str| summary[name].as_u64().unwrap_or(0));
+    output::print(&format!(
+        "{verb} {} with {} and {}, as of {}",
+        counted(topics.len() as u64, "topic"),
+        counted(number("events"), "event"),
+        counted(number("subscriptions"), "subscription"),
+        cell(&summary["taken"]),
+    ))?;
+    if topics.is_empty() {
+        return Ok(());
+    }
+    output::print(&output::table_of(["name", "partitions", "events"], &summary["topics"]))
 }
 
 /// Writes under a temporary name, so that a file with the real one is always whole.

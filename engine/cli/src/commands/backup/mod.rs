@@ -62,7 +62,7 @@ pub fn run(Arguments { file, force, connection }: Arguments) -> anyhow::Result<(
             continue;
         }
         writer.finish(&encoded)?;
-        return progress.print("Backed up", &snapshot, &file, connection.json);
+        return archive::print_summary("Backed up", &progress.summary(&snapshot, &file), connection.json);
     }
     bail!("topics were deleted during each of {ROUNDS} attempts; try again when that has stopped")
 }

@@ -27,6 +27,7 @@ fn every_route_answers_as_the_document_says() {
     assert!(api.bare("GET", "/metrics").text().contains("\nweirline_ready 1\n"));
     assert_eq!(api.get("/v1/cluster")["nodes"][0]["http"], node.http_address().to_string());
     assert_eq!(api.get("/v1/cluster/health")["nodes"][0]["answered"], true);
+    assert_eq!(api.get("/v1/restore"), api.bare("POST", "/v1/restore/resume").expect(200));
     assert_eq!(api.get("/v1/topics")["topics"][0]["name"], "orders");
     assert_eq!(api.get(&format!("{TOPIC}/subscriptions"))["subscriptions"][0]["name"], "billing");
     assert_eq!(api.get(SUBSCRIPTION)["topology"], "sticky_local_pull");
