@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import ipaddress
+import json
 import os
 import socket
 import ssl
@@ -22,6 +23,7 @@ options:
   resolve: {description: "Names, addresses or networks to give as networks.", type: list, elements: str, default: []}
   commands: {description: Programs to look for., type: list, elements: str, default: []}
   host: {description: "The node's own address, to see which certificate it serves.", type: str}
+  formats: {description: Whether to ask the binaries for their format versions., type: bool, default: false}
   port: {description: Its HTTPS port., type: int, default: 7680}
 """
 
@@ -39,14 +41,17 @@ missing_commands: {description: Those of O(commands) that are not installed., ty
 networks: {description: What O(resolve) stands for., type: list, returned: success}
 running: {description: Whether the node has started and has not stopped., type: bool, returned: success}
 outdated: {description: Whether its binary or settings have changed since it started., type: bool, returned: success}
+installed_formats: {description: "The binary's oldest and newest format version.", type: dict, returned: if O(formats)}
+running_formats: {description: "Those of the node's process, if it has one.", type: dict, returned: if O(formats)}
 has_credentials: {description: Whether the host has been given an authority., type: bool, returned: success}
 used_data_dirs: {description: "The data directories, if a node has run in them.", type: list, returned: success}
 serves_certificate: {description: Whether the node serves the installed one., type: bool, returned: if O(host) is given}
 """
 
 SETTINGS = Path("/etc/weirline/weirline.toml")
+BINARY = "/usr/bin/weirline"
 READ_AT_START = [
-    "/usr/bin/weirline",
+    BINARY,
     str(SETTINGS),
     "/etc/weirline/admin.token",
     "/etc/systemd/system/weirline.service.d/*.conf",
@@ -62,6 +67,35 @@ def is_outdated() -> bool:
     except FileNotFoundError:
         return False
     return any(os.stat(path).st_ctime_ns > started for pattern in READ_AT_START for path in glob.glob(pattern))
+
+
+def formats_of(module: AnsibleModule, binary: str) -> dict[str, int] | None:
+    """Runs it as the node's user, through a descriptor, because an upgrade has deleted a running node's file."""
+    try:
+        descriptor = os.open(binary, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    command = ["runuser", "-u", "weirline", "--", f"/proc/self/fd/{descriptor}", "format-versions"]
+    status, printed, complaint = module.run_command(command, pass_fds=[descriptor])
+    os.close(descriptor)
+    # A build of format 1 does not have the command.
+    if "unrecognized subcommand" in complaint:
+        return {"oldest": 1, "newest": 1}
+    if status != 0:
+        module.fail_json(msg=f"{binary} does not tell its format versions: {complaint}")
+    versions: dict[str, int] = json.loads(printed)
+    return versions
+
+
+def running_formats(module: AnsibleModule) -> dict[str, int] | None:
+    process = module.run_command(["systemctl", "show", "weirline", "--value", "--property", "MainPID"])[1].strip()
+    binary = f"/proc/{process}/exe"
+    try:
+        # Just after a start the process is still systemd's.
+        is_node = os.readlink(binary).startswith(BINARY)
+    except FileNotFoundError:
+        return None
+    return formats_of(module, binary) if is_node else None
 
 
 def used_data_dirs(module: AnsibleModule) -> list[str]:
@@ -102,13 +136,14 @@ def main() -> None:
         argument_spec={
             "resolve": {"type": "list", "elements": "str", "default": []},
             "commands": {"type": "list", "elements": "str", "default": []},
+            "formats": {"type": "bool", "default": False},
             "host": {"type": "str"},
             "port": {"type": "int", "default": 7680},
         },
         supports_check_mode=True,
     )
     systemd = Path("/run/systemd/system").is_dir()
-    host = module.params["host"]
+    host, formats = module.params["host"], module.params["formats"]
     module.exit_json(
         changed=False,
         systemd=systemd,
@@ -118,6 +153,8 @@ def main() -> None:
         networks=sorted({network for name in module.params["resolve"] for network in networks_of(module, name)}),
         running=systemd and module.run_command(["systemctl", "is-active", "weirline"])[0] == 0,
         outdated=is_outdated(),
+        installed_formats=formats_of(module, BINARY) if formats else None,
+        running_formats=running_formats(module) if formats else None,
         has_credentials=Path("/etc/weirline/ca.pem").exists(),
         used_data_dirs=used_data_dirs(module),
         serves_certificate=host and serves_certificate(host, module.params["port"]),

@@ -66,6 +66,8 @@ enum Command {
     Log(commands::log::Arguments),
     /// Check this host and its cluster, and say how to mend each finding
     Doctor(commands::doctor::Arguments),
+    /// Print the range of format versions that this build can work beside, as JSON
+    FormatVersions,
     /// Write the manual pages into a directory
     Man(commands::man::Arguments),
     /// Print a completion script for a shell
@@ -93,6 +95,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Restore(arguments) => commands::backup::restore::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),
         Command::Doctor(arguments) => commands::doctor::run(arguments),
+        Command::FormatVersions => output::print(&serde_json::json!(weirline_core::Versions::THIS_BUILD).to_string()),
         Command::Man(arguments) => commands::man::run(arguments),
         Command::Completions(arguments) => commands::completions::run(arguments),
     }

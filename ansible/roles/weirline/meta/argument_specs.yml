@@ -128,6 +128,9 @@ argument_specs:
   upgrade:
     short_description: Apply the package and settings, and restart the node if they have changed
     options: *options
+  upgrade_together:
+    short_description: Stop all nodes and start them again, if they cannot work beside the new package or none runs
+    options: *options
   rotate:
     short_description: Give the node a new key and certificate
     options: *options

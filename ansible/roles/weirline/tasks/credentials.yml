@@ -20,6 +20,16 @@
   vars:
     weirline_own_files: "{{ weirline_secrets_dir }}/nodes/{{ inventory_hostname }}"
   block:
+    - name: Keep the secrets out of the inventory's repository
+      ansible.builtin.copy:
+        content: "*\n"
+        dest: "{{ weirline_secrets_dir }}/.gitignore"
+        mode: "0600"
+        force: false
+      delegate_to: localhost
+      become: false
+      run_once: true
+
     - name: Install the authority
       ansible.builtin.copy:
         content: |
