@@ -10,7 +10,9 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes"
-          description: "See the service's journal on that host. A 401 or 403 on the target means that the scrape token is no longer valid, and a 503 that the node is out of touch with the metadata leader."
+          description: >-
+            See the service's journal on that host. A 401 or 403 on the target means that the scrape token is no longer valid,
+            and a 503 that the node is out of touch with the metadata leader.
       - alert: WeirlineNodeNotReady
         expr: weirline_ready == 0
         for: 2m

@@ -18,14 +18,19 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// The most cursors that a subscription lists. Each subscriber lists all of its own.
 const LISTED_CURSORS: usize = 10_000;
 
-/// The start and end of each partition of a topic, where its leader has answered.
-pub(super) struct Extents(Vec<Option<(Offset, Offset)>>);
+pub(super) struct Extents {
+    /// The start and end of each partition of a topic, where its leader has answered.
+    bounds: Vec<Option<(Offset, Offset)>>,
+    /// A node that is cut off cannot tell whether the leases and sessions in its metadata still stand.
+    in_touch: bool,
+}
 
 impl Extents {
     /// Also brings this core's metadata up to date, so that the views show every settlement confirmed so far.
     pub async fn of(shard: &Rc<Shard>, topic: &Topic) -> Extents {
         let bounds = topic.groups().map(async |group| shard.runtime.timeout(PATIENCE, shard.bounds(group)).await?.ok());
-        Extents(join(join_all(bounds), shard.try_catch_up()).await.0)
+        let (bounds, _) = join(join_all(bounds), shard.try_catch_up()).await;
+        Extents { bounds, in_touch: shard.session().is_some() }
     }
 
     pub fn subscription(&self, topic: &Topic, subscription: &Subscription) -> SubscriptionView {
@@ -65,7 +70,7 @@ impl Extents {
         SubscriberView {
             id: subscriber.name.clone().unwrap_or_default(),
             filters: json(&subscriber.filters),
-            node: subscriber.sessions.keys().next().copied(),
+            node: subscriber.sessions.keys().next().copied().filter(|_| self.in_touch),
             dormant: subscriber.dormant,
             lag: self.total_lag(subscriber),
             cursors: self.cursors([subscriber]),
@@ -74,21 +79,21 @@ impl Extents {
 
     pub fn cursors<'a>(&self, subscribers: impl IntoIterator<Item = &'a Subscriber>) -> Vec<CursorView> {
         let cursors = subscribers.into_iter().flat_map(|subscriber| {
-            subscriber.cursors.iter().zip(&self.0).zip(0..).map(|((cursor, &extent), partition)| CursorView {
+            subscriber.cursors.iter().zip(&self.bounds).zip(0..).map(|((cursor, &extent), partition)| CursorView {
                 subscriber: subscriber.name.clone(),
                 partition: PartitionId(partition),
                 offset: cursor.floor(),
                 end_offset: extent.map(|(_, end)| end),
                 lag: lag(cursor, extent),
                 epoch: cursor.epoch,
-                holder: cursor.lease.map(|lease| lease.node),
+                holder: cursor.lease.filter(|_| self.in_touch).map(|lease| lease.node),
             })
         });
         cursors.take(LISTED_CURSORS).collect()
     }
 
     fn total_lag(&self, subscriber: &Subscriber) -> Option<u64> {
-        subscriber.cursors.iter().zip(&self.0).map(|(cursor, &extent)| lag(cursor, extent)).sum()
+        subscriber.cursors.iter().zip(&self.bounds).map(|(cursor, &extent)| lag(cursor, extent)).sum()
     }
 }
 

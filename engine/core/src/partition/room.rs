@@ -73,7 +73,7 @@ pub(crate) fn name_holders(state: &State, full: &[(GroupId, Offset)]) -> String 
             }
         };
         for subscription in state.delivery.of_topic(group.topic) {
-            for subscriber in subscription.subscribers.values() {
+            for subscriber in subscription.subscribers.values().filter(|subscriber| !subscriber.dormant) {
                 if let Some(cursor) = subscriber.cursors.get(group.partition.0 as usize) {
                     note(Some((&subscription.name, subscriber.name.as_ref())), cursor.floor());
                 }

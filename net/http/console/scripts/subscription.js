@@ -37,7 +37,7 @@ function cursorCard({ topic, mode, cursors }) {
   const rows = shown.map((cursor) => [
     ...(named ? [cursor.subscriber] : []),
     `Partition ${cursor.partition}`,
-    cursor.holder === null ? faint("Nobody") : `Node ${cursor.holder}`,
+    cursor.holder === null ? faint(cursor.lag === null ? "Unknown" : "Nobody") : `Node ${cursor.holder}`,
     cursor.lag ? link(to.events(topic, cursor.partition, cursor.offset), count(cursor.offset)) : count(cursor.offset),
     count(cursor.end_offset),
     lagCell(cursor.lag, shown[0]?.lag ?? 0),

@@ -58,6 +58,23 @@ fn survivor_of_three_claims_no_leader_and_no_other_live_node() {
 }
 
 #[test]
+fn survivor_of_three_names_no_holder_of_a_cursor() {
+    let world = World::builder(7).nodes(3).start();
+    put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+    subscribe(&world, "s", json!({}));
+    let pull = from_value(json!({"wait_ms": 20_000})).unwrap();
+    world.spawn_on(2, 0, async |engine, context| drop(engine.pull(&context, "t", "s", pull).await));
+    let cursor = || {
+        let view = world.call(1, 0, async |engine, context| engine.subscription(&context, "t", "s").await.unwrap());
+        (view.cursors[0].holder.map(|node| node.0), view.cursors[0].lag)
+    };
+    eventually(&world, "a holder", || cursor() == (Some(2), Some(0)));
+    [2, 3].into_iter().for_each(|node| world.node(node).crash());
+    world.run_for(Duration::from_secs(3));
+    assert_eq!(cursor(), (None, None));
+}
+
+#[test]
 fn dead_node_is_not_live_while_its_session_runs_out() {
     let world = World::builder(2).nodes(3).start();
     world.node(3).crash();
