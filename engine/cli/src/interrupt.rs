@@ -31,6 +31,10 @@ impl Interrupt {
         Ok(Interrupt(receiver))
     }
 
+    pub fn has_come(&self) -> bool {
+        *self.0.borrow()
+    }
+
     /// Resolves once a signal has come, and at once from then on.
     pub async fn wait(&mut self) {
         let _ = self.0.wait_for(|&interrupted| interrupted).await;

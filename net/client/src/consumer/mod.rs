@@ -37,6 +37,9 @@ pub struct ConsumerOptions {
     pub prefetch_events: u32,
     /// The same in bytes, which one event may overstep.
     pub prefetch_bytes: u32,
+    /// If false, deliveries are asked for only while the application waits for one. With `prefetch_events` of 1, long
+    /// jobs then go to whichever consumer is free.
+    pub read_ahead: bool,
     /// How long a settlement is retried.
     pub settle_deadline: Duration,
     /// The stream fails once no node has been attached for this long. `None` tries for ever.
@@ -50,6 +53,7 @@ impl Default for ConsumerOptions {
             max_events: None,
             prefetch_events: 1024,
             prefetch_bytes: 8 * 1024 * 1024,
+            read_ahead: true,
             settle_deadline: Duration::from_secs(30),
             reconnect_timeout: None,
         }
@@ -149,7 +153,7 @@ fn milliseconds(delay: Duration) -> u64 {
 /// already made, for as long as the runtime lives, and hands its other deliveries on.
 pub struct Consumer {
     acker: Acker,
-    /// The run being read, and its next event's id.
+    /// The rest of the run being read, and its range.
     current: Option<(DeliveryId, OwnedEvents)>,
     finished: bool,
 }
@@ -193,9 +197,14 @@ impl Consumer {
     }
 
     /// Starts the ack timeout again for each delivery that waits for the application.
-    pub(crate) fn extend_prefetched(&self) {
+    pub fn extend_prefetched(&self) {
         let waiting = lock(&self.acker.0.state).prefetched();
-        waiting.into_iter().for_each(|id| drop(self.extend(id)));
+        self.unread().into_iter().chain(waiting).for_each(|id| drop(self.extend(id)));
+    }
+
+    /// The rest of the run that is being read.
+    fn unread(&self) -> Option<DeliveryId> {
+        self.current.as_ref().map(|(id, _)| *id).filter(|id| id.range.count > 0)
     }
 
     /// Whether any node is attached now.
@@ -220,10 +229,8 @@ impl Consumer {
     }
 
     fn end(&mut self) {
-        let unread = self.current.take().and_then(|(id, events)| {
-            let count = u32::try_from(events.count()).ok().filter(|&count| count > 0)?;
-            Some(DeliveryId { range: DeliveryRange { count, ..id.range }, ..id })
-        });
+        let unread = self.unread();
+        self.current = None;
         lock(&self.acker.0.state).release_unread(unread);
         self.acker.0.end();
     }
@@ -249,10 +256,11 @@ impl Stream for Consumer {
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         while !this.finished {
-            if let Some((next_id, events)) = &mut this.current {
+            if let Some((rest, events)) = &mut this.current {
                 if let Some(event) = events.next() {
-                    let id = *next_id;
-                    next_id.range.offset.0 += 1;
+                    let id = DeliveryId { range: DeliveryRange { count: 1, ..rest.range }, ..*rest };
+                    rest.range.offset.0 += 1;
+                    rest.range.count = rest.range.count.saturating_sub(1);
                     return Poll::Ready(Some(Ok(Delivery { id, event })));
                 }
                 this.current = None;
@@ -267,10 +275,12 @@ impl Stream for Consumer {
             }
             let Some((run, credit_due)) = state.take() else {
                 state.starve();
-                state.reader = Some(context.waker().clone());
+                if state.reader.replace(context.waker().clone()).is_none() && !state.options.read_ahead {
+                    state.wake_links();
+                }
                 return Poll::Pending;
             };
-            let id = DeliveryId { node: run.node, range: DeliveryRange { count: 1, ..run.range } };
+            let id = DeliveryId { node: run.node, range: run.range };
             this.current = Some((id, run.events.into_iter()));
             if credit_due {
                 // The application may share its thread with the task that sends the credit and the acks.

@@ -90,7 +90,8 @@ impl State {
         let events = allowed.saturating_sub(link.lent_events);
         let bytes = (i64::from(window_bytes) - link.lent_bytes).clamp(0, u32::MAX.into());
         let due = (events > 0 && events * 2 >= allowed) || (bytes > 0 && bytes * 2 >= window_bytes.into());
-        (due && allowed > 0 && self.ended.is_none()).then_some((events as u32, bytes as u32))
+        let is_wanted = self.options.read_ahead || self.reader.is_some();
+        (due && is_wanted && allowed > 0 && self.ended.is_none()).then_some((events as u32, bytes as u32))
     }
 
     /// Writes the frames that the connection to `node` should send.

@@ -1,13 +1,15 @@
 //! `weirline consume`.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
 use weirline_e2e::{Node, Process, event, wait_until};
 
-use super::{cli, finish, ids, lag, lines, node_with_subscription, signal};
+use super::{cli, cli_json, finish, ids, lag, lines, node_with_subscription, signal};
 
 const CONSUME: [&str; 4] = ["consume", "t", "--subscription", "s"];
 
@@ -52,6 +54,106 @@ fn what_cannot_be_written_is_not_acked() {
     let mut again = ids(&cli(&node, "consume t --subscription s --max 5").success());
     again.sort_unstable();
     assert_eq!(again, [0, 1, 2, 3, 4]);
+}
+
+/// The offset and attempt of each event that is left.
+fn rest(node: &Node) -> Vec<(u64, u64)> {
+    let printed = cli(node, &format!("consume t --subscription s --envelope --max {}", lag(node))).success();
+    let number = |line: &str, name| line.parse::<Value>().unwrap()[name].as_u64().unwrap();
+    let mut rest: Vec<_> = printed.lines().map(|line| (number(line, "offset"), number(line, "attempt"))).collect();
+    rest.sort_unstable();
+    rest
+}
+
+fn at_first_attempt(offsets: std::ops::Range<u64>) -> Vec<(u64, u64)> {
+    offsets.map(|offset| (offset, 1)).collect()
+}
+
+#[test]
+fn reader_that_takes_one_line_costs_one_event_and_no_attempt() {
+    let node = node_with_events(200);
+    cli(&node, "subscription update t s --max-attempts 1").success();
+    for round in 0..6 {
+        let ends: (OwnedFd, OwnedFd) = match round % 2 {
+            0 => std::io::pipe().map(|(reader, writer)| (reader.into(), writer.into())).unwrap(),
+            _ => UnixStream::pair().map(|(reader, writer)| (reader.into(), writer.into())).unwrap(),
+        };
+        let consumer = consumer_writing_to(&node, ends.1);
+        // As `head -1` does, it reads all that there is.
+        let line = BufReader::new(File::from(ends.0)).lines().next().unwrap().unwrap();
+        finish(consumer).success();
+        assert_eq!((ids(&line), lag(&node)), (vec![round], 199 - round));
+    }
+    assert_eq!(rest(&node), at_first_attempt(6..200));
+}
+
+/// Waits for several ack timeouts of `s`, by letting a delivery of another subscription time out.
+fn outlast_the_ack_timeout(node: &Node) {
+    cli(node, "subscription create t clock --ack-timeout 5s --max-in-flight 1 --backoff 1ms").success();
+    for _ in 0..2 {
+        let pulled = node.post("/v1/topics/t/subscriptions/clock/pull", json!({ "max": 1, "wait_ms": 60_000 }));
+        assert_eq!(pulled.expect(200)["deliveries"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn stalled_reader_loses_no_event_to_the_ack_timeout() {
+    let node = node_with_events(30);
+    cli(&node, "subscription update t s --max-attempts 1 --ack-timeout 2s").success();
+    let mut child = node.command(&CONSUME).args(["--max", "30"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(|line| ids(&line.unwrap())[0]);
+    assert_eq!(Vec::from_iter(lines.by_ref().take(10)), Vec::from_iter(0..10));
+    outlast_the_ack_timeout(&node);
+    assert_eq!(lag(&node), 20);
+    assert_eq!(Vec::from_iter(lines), Vec::from_iter(10..30));
+    finish(child).success();
+    assert_eq!((lag(&node), &cli_json(&node, "subscription show t s")["dead_letters"]), (0, &json!(0)));
+}
+
+fn exec(node: &Node, command: &str, more: &[&str]) -> std::process::Command {
+    node.command(&[&CONSUME, &["--exec", command][..], more].concat())
+}
+
+#[test]
+fn exec_acks_on_success_and_counts_an_attempt_on_failure() {
+    let node = node_with_events(3);
+    cli(&node, "subscription update t s --max-attempts 2").success();
+    let mistyped = Process::start(exec(&node, "./no-such-program", &[])).finish();
+    assert!(mistyped.status.code() == Some(1) && mistyped.stderr.contains("cannot run"), "{}", mistyped.stderr);
+    assert_eq!(Process::start(exec(&node, " ", &[])).finish().status.code(), Some(2));
+
+    let finished = Process::start(exec(&node, r#"grep -v '"id":"1"'"#, &["--max", "4"])).finish();
+    assert!(finished.stderr.contains("offset 1, attempt 2: the command failed"), "{}", finished.stderr);
+    assert_eq!(ids(&finished.success()), [0, 2]);
+    wait_until("the dead letter", || lag(&node) == 0);
+    let letters = cli_json(&node, "dlq list t s")["dead_letters"].take();
+    assert_eq!((&letters[0]["offset"], &letters[1]), (&json!(1), &Value::Null));
+    assert!(letters[0]["reason"].as_str().unwrap().contains("exit status: 1"));
+}
+
+#[test]
+fn exec_keeps_its_one_event_alive_and_finishes_it_after_a_signal() {
+    let (node, folder) = (node_with_events(3), tempfile::tempdir().unwrap());
+    cli(&node, "subscription update t s --max-attempts 1 --ack-timeout 2s").success();
+    let mut command = exec(&node, "cat; until [ -e done ] || ! [ -d \"$PWD\" ]; do sleep 0.05; done", &[]);
+    command.current_dir(&folder);
+    let mut consumer = Process::start(command);
+    wait_until("the command to start", || !consumer.stdout().is_empty());
+    outlast_the_ack_timeout(&node);
+    assert_eq!(ids(&cli(&node, "consume t --subscription s --max 2").success()), [1, 2]);
+    assert_eq!(lag(&node), 1);
+    consumer.signal(libc::SIGTERM);
+    File::create(folder.path().join("done")).unwrap();
+    assert_eq!(ids(&consumer.finish().success()), [0]);
+    assert_eq!((lag(&node), &cli_json(&node, "subscription show t s")["dead_letters"]), (0, &json!(0)));
+}
+
+#[test]
+fn command_that_is_interrupted_with_its_consumer_costs_no_attempt() {
+    let node = node_with_events(2);
+    // As with Ctrl-C, both get the signal.
+    Process::start(exec(&node, "kill -TERM $PPID $$", &[])).finish().success();
+    assert_eq!(rest(&node), at_first_attempt(0..2));
 }
 
 #[test]
