@@ -36,6 +36,8 @@ struct Stream<'a> {
     credit_bytes: Cell<i64>,
     /// Delivered here and not settled here.
     open_events: Cell<u64>,
+    /// Its end is then no evidence against what it has open.
+    has_left: Cell<bool>,
 }
 
 pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
@@ -45,8 +47,8 @@ pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
         let attached = peer.server.shutdown.until(attach(peer, &mut frames)).await;
         let consumer = attached.ok_or_else(shutting_down)??;
         replies.send(&ServerFrame::Attached { shared: consumer.mode() == Mode::LoadBalance });
-        let (credit_events, credit_bytes, open_events) = Default::default();
-        let stream = Stream { peer, consumer, replies: &replies, credit_events, credit_bytes, open_events };
+        let (credit_events, credit_bytes, open_events, has_left) = Default::default();
+        let stream = Stream { peer, consumer, replies: &replies, credit_events, credit_bytes, open_events, has_left };
         select(pin!(stream.read(&mut frames)), pin!(stream.deliver_then_drain())).await.factor_first().0
     };
     if let Err(failure) = replies.deliver(send, work).await {
@@ -73,7 +75,7 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
 
 impl Drop for Stream<'_> {
     fn drop(&mut self) {
-        if self.peer.server.shutdown.is_triggered() {
+        if self.has_left.get() || self.peer.server.shutdown.is_triggered() {
             self.consumer.dismiss();
         }
     }
@@ -83,6 +85,7 @@ impl Stream<'_> {
     async fn read(&self, frames: &mut Frames) -> Result<(), Failure> {
         while let Some(header) = frames.header().await? {
             match frames.control(header).await? {
+                ClientFrame::Leave => self.has_left.set(true),
                 ClientFrame::Credit { events: 0, bytes: 0 } => self.consumer.hunger(),
                 ClientFrame::Credit { events, bytes } => {
                     self.credit_events.update(|credit| credit.saturating_add(events.into()));
@@ -123,7 +126,7 @@ impl Stream<'_> {
     async fn deliver(&self) -> Failure {
         let mut share = self.peer.server.send_memory.share();
         loop {
-            let has_credit = || self.credit_events.get() > 0 && self.credit_bytes.get() > 0;
+            let has_credit = || !self.has_left.get() && self.credit_events.get() > 0 && self.credit_bytes.get() > 0;
             self.replies.until(|| has_credit() && self.replies.is_flowing()).await;
             let max_events = self.credit_events.get().min(FETCH_EVENTS) as u32;
             let max_bytes = self.credit_bytes.get().min(FETCH_BYTES.min(share.bytes()) as i64) as usize;

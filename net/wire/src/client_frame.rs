@@ -30,6 +30,8 @@ pub enum ClientFrame {
     },
     /// Opens any later stream, which then carries credit and settlements.
     Attach(Attach),
+    /// The consumer is closing, and the application has seen none of the deliveries that it leaves unsettled.
+    Leave,
     /// Allows so many more events, and bytes of events.
     Credit {
         events: u32,
@@ -49,6 +51,7 @@ impl ClientFrame {
     pub const ATTACH: u8 = 4;
     pub const CREDIT: u8 = 5;
     pub const SETTLE: u8 = 6;
+    pub const LEAVE: u8 = 7;
 
     /// The bytes of a publish's body that come before its batch.
     pub const PUBLISH_FIELDS_BYTES: usize = 20;
@@ -71,6 +74,7 @@ impl ClientFrame {
                 out.put_u32_le(partition.0);
             }),
             ClientFrame::Attach(attach) => outbox.frame(Self::ATTACH, none, |out| attach.write(out)),
+            ClientFrame::Leave => outbox.frame(Self::LEAVE, none, |_| {}),
             ClientFrame::Credit { events, bytes } => outbox.frame(Self::CREDIT, none, |out| {
                 out.put_u32_le(*events);
                 out.put_u32_le(*bytes);
@@ -100,6 +104,7 @@ impl ClientFrame {
                 batch: fields.rest(),
             },
             Self::ATTACH => ClientFrame::Attach(Attach::read(&mut fields)?),
+            Self::LEAVE => ClientFrame::Leave,
             Self::CREDIT => ClientFrame::Credit { events: fields.u32()?, bytes: fields.u32()? },
             Self::SETTLE => ClientFrame::Settle {
                 request: request(&mut fields)?,

@@ -64,7 +64,7 @@ async fn write(shared: &Shared, node: NodeId, sender: &mut Sender, wake: &Notify
             state.fill(node, Instant::now(), &mut sender.outbox);
             state.ended.is_some() && state.settlements.is_empty()
         };
-        if done {
+        if done && sender.outbox.is_empty() {
             sender.finish();
             break;
         } else if sender.outbox.is_empty() {

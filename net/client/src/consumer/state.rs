@@ -44,6 +44,8 @@ pub(super) struct Link {
     was_fed: bool,
     /// The application waits for more while it holds deliveries, and the node has yet to hear of it.
     is_hungry: bool,
+    /// The consumer closes while the application holds nothing of this node's, which has yet to hear of it.
+    is_leaving: bool,
 }
 
 pub(super) struct State {
@@ -96,6 +98,9 @@ impl State {
 
     /// Writes the frames that the connection to `node` should send.
     pub fn fill(&mut self, node: NodeId, now: Instant, outbox: &mut Outbox) {
+        if self.links.get_mut(&node).is_some_and(|link| std::mem::take(&mut link.is_leaving)) {
+            ClientFrame::Leave.encode(outbox);
+        }
         // Any node can tell that a delivery of a node which has gone is stale.
         self.settlements.fill(node, |maker| maker == node || !self.links.contains_key(&maker), now, outbox);
         let credit = self.links.get(&node).and_then(|link| self.credit_due(link));
@@ -149,9 +154,11 @@ impl State {
     /// Hands back what the application never saw: the rest of its `current` run, and those that wait.
     pub fn release_unread(&mut self, current: Option<DeliveryId>) {
         if self.ended.is_none() {
-            for id in current.into_iter().chain(self.prefetched()) {
-                drop(self.settle(id, Settlement::Release { delay_ms: None }));
-            }
+            let release = |state: &mut State, id| drop(state.settle(id, Settlement::Release { delay_ms: None }));
+            current.into_iter().for_each(|id| release(self, id));
+            // Releases cannot name the deliveries that are on their way, or that the node sends in their place.
+            self.links.values_mut().for_each(|link| link.is_leaving = link.held_events == 0);
+            self.prefetched().into_iter().for_each(|id| release(self, id));
         }
     }
 

@@ -163,3 +163,17 @@ fn runs_that_wait_are_extended_while_several_nodes_deliver_and_released_at_the_e
     state.release_unread(None);
     assert_eq!(settlements(&mut state, NODE), [(Settlement::Release { delay_ms: None }, vec![range(0, 3)])]);
 }
+
+#[test]
+fn closing_consumer_leaves_only_if_the_application_holds_nothing() {
+    for (acked, leaves) in [(2, false), (3, true)] {
+        let mut state = state(ConsumerOptions::default());
+        frames(&mut state, NODE);
+        state.receive(run(3)).unwrap();
+        state.receive(run(2)).unwrap();
+        state.take().unwrap();
+        drop(state.settle(DeliveryId { node: NODE, range: range(0, acked) }, Settlement::Ack));
+        state.release_unread(None);
+        assert_eq!(frames(&mut state, NODE).contains(&ClientFrame::Leave), leaves);
+    }
+}

@@ -52,6 +52,7 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
                 ClientFrame::Attach(Attach { topic, subscription, subscriber, every_leader })
             }
         ),
+        Just(ClientFrame::Leave),
         any::<(u32, u32)>().prop_map(|(events, bytes)| ClientFrame::Credit { events, bytes }),
         (1u64.., settlement, vec(range(), 0..4)).prop_map(|(request, settlement, ranges)| ClientFrame::Settle {
             request,

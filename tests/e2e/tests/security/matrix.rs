@@ -245,6 +245,7 @@ fn every_frame_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
                 ClientFrame::ATTACH => vec![(attach(), true, &no_consume, [Code::Forbidden, Code::NotFound])],
                 // These have the rule of the attach that must come before them.
                 ClientFrame::CREDIT => vec![(credit.clone(), true, &no_consume, [Code::BadFrame; 2])],
+                ClientFrame::LEAVE => vec![(encode(&ClientFrame::Leave), true, &no_consume, [Code::BadFrame; 2])],
                 ClientFrame::SETTLE => vec![(settle(range), true, &no_consume, [Code::BadFrame; 2])],
                 _ => panic!("frames of kind {kind} have no rule in this test"),
             };

@@ -73,6 +73,7 @@ fn at_first_attempt(offsets: std::ops::Range<u64>) -> Vec<(u64, u64)> {
 fn reader_that_takes_one_line_costs_one_event_and_no_attempt() {
     let node = node_with_events(200);
     cli(&node, "subscription update t s --max-attempts 1").success();
+    let mut left = at_first_attempt(0..200);
     for round in 0..6 {
         let ends: (OwnedFd, OwnedFd) = match round % 2 {
             0 => std::io::pipe().map(|(reader, writer)| (reader.into(), writer.into())).unwrap(),
@@ -82,9 +83,10 @@ fn reader_that_takes_one_line_costs_one_event_and_no_attempt() {
         // As `head -1` does, it reads all that there is.
         let line = BufReader::new(File::from(ends.0)).lines().next().unwrap().unwrap();
         finish(consumer).success();
-        assert_eq!((ids(&line), lag(&node)), (vec![round], 199 - round));
+        left.retain(|&(offset, _)| ids(&line) != [offset]);
+        assert_eq!(lag(&node), 199 - round);
     }
-    assert_eq!(rest(&node), at_first_attempt(6..200));
+    assert_eq!(rest(&node), left);
 }
 
 /// Waits for several ack timeouts of `s`, by letting a delivery of another subscription time out.
