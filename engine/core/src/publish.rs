@@ -6,7 +6,7 @@ use std::future::Future;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::future::{Either, join_all};
 use serde::Serialize;
 use weirline_meta::Topic;
 use weirline_record::{
@@ -18,6 +18,7 @@ use weirline_replica::GroupId;
 use crate::admission::EventCheck;
 use crate::network::core_endpoint;
 use crate::partition::Appended;
+use crate::request::{Claims, append_in_turn};
 use crate::rpc::{Request, Response, Retry, unexpected};
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
@@ -112,7 +113,7 @@ impl Shard {
         self.relay(group, Dedup::Identity, |producer, sequence| batch.with_sequence(producer, sequence)).await
     }
 
-    async fn relay(
+    pub(crate) async fn relay(
         self: &Rc<Self>,
         group: GroupId,
         dedup: Dedup,
@@ -178,6 +179,18 @@ impl Engine {
         events: Vec<Event>,
         dedup: Dedup,
     ) -> Result<Vec<Stored>, PublishFailure> {
+        self.store(context, topic, events, dedup, Some(Claims::default())).await
+    }
+
+    /// `claims` is `None` for a request, which has made its own.
+    pub(crate) async fn store(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+        dedup: Dedup,
+        mut claims: Option<Claims>,
+    ) -> Result<Vec<Stored>, PublishFailure> {
         let shard = &self.shard;
         let topic = shard.topic_for(context, topic, Action::Publish).await?;
         shard.check_quotas(context)?;
@@ -186,6 +199,7 @@ impl Engine {
         let mut shares: BTreeMap<PartitionId, Vec<usize>> = BTreeMap::new();
         for (index, event) in events.iter().map(Event::view).enumerate() {
             check_event(&allowed, &topic, event).map_err(|problem| problem.at_event(index as u32))?;
+            claims.iter_mut().for_each(|claims| claims.note(context, &topic, event, index as u32));
             let partition = match event.partition_key() {
                 Some(key) => partition_for_key(key, count),
                 None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
@@ -195,6 +209,9 @@ impl Engine {
         }
 
         shard.charge(context, events.len(), events.iter().map(|event| event.bytes().len()).sum());
+        if let Some(claims) = claims.filter(|claims| !claims.is_empty()) {
+            Box::pin(claims.make(shard, context)).await?;
+        }
         let append = |(&partition, indexes): (&PartitionId, &Vec<usize>)| {
             let mut builder =
                 BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
@@ -247,8 +264,10 @@ impl Engine {
             self.shard.check_stored_bytes(context)?;
             let allowed = EventCheck::new(&self.shard, context, &topic);
             let batch = Batch::validate(batch, self.limits())?;
+            let mut claims = Claims::default();
             for (event, index) in batch.iter().zip(0..) {
                 check_event(&allowed, &topic, event).map_err(|problem| problem.at_event(index))?;
+                claims.note(context, &topic, event, index);
                 // Order within a key rests on every producer using the one hash.
                 if let Some(home) =
                     event.partition_key().map(|key| partition_for_key(key, count)).filter(|&home| home != partition)
@@ -258,12 +277,22 @@ impl Engine {
                 }
             }
             let (events, bytes) = (batch.count() as usize, batch.bytes().len());
-            self.shard
-                .append_here(topic.group(partition), batch, Dedup::Identity)
-                .inspect(|_| self.shard.charge(context, events, bytes))
+            let (shard, group) = (&self.shard, topic.group(partition));
+            let accepted = if claims.is_empty() && !shard.requests.held.has_line(group, batch.producer()) {
+                Either::Left(shard.append_here(group, batch, Dedup::Identity)?)
+            } else {
+                Either::Right(append_in_turn(shard, context, group, (batch, claims)))
+            };
+            shard.charge(context, events, bytes);
+            Ok(accepted)
         };
         let accepted = accept();
-        async move { accepted?.committed().await }
+        async move {
+            match accepted? {
+                Either::Left(accepted) => accepted.committed().await,
+                Either::Right(held) => held.await,
+            }
+        }
     }
 }
 

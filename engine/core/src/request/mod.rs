@@ -4,6 +4,7 @@
 //! listed before it is published, so no reply can pass unseen; one that finds nobody waiting is left where it is.
 
 mod claims;
+mod held;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,10 +17,12 @@ use weirline_meta::Topic;
 use weirline_record::{Event, EventBuilder, EventRef, Offset, TopicId};
 use weirline_replica::GroupId;
 
+pub(crate) use self::claims::Claims;
+pub(crate) use self::held::append_in_turn;
 use crate::admission::EventCheck;
 use crate::publish::check_event;
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, OnFull, Problem, PublishFailure, TopicRequest};
+use crate::{Action, Code, Context, Dedup, Engine, OnFull, Problem, PublishFailure, TopicRequest};
 
 const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 const LONGEST_TIMEOUT_MS: u64 = 300_000;
@@ -41,6 +44,7 @@ pub(crate) struct Requests {
     waiting: RefCell<BTreeMap<Key, Waiter>>,
     followed: RefCell<BTreeSet<GroupId>>,
     made: Cell<u64>,
+    pub(crate) held: held::Held,
 }
 
 struct Waiter {
@@ -120,7 +124,7 @@ impl Engine {
         let (key, reply) = shard.expect_reply(&replies, event.view().id(), from);
         let pending =
             PendingReply { shard: shard.clone(), context: context.clone(), key, topic: replies, timeout_ms, reply };
-        self.publish(context, topic, vec![event]).await?;
+        self.store(context, topic, vec![event], Dedup::Identity, None).await?;
         Ok(pending)
     }
 

@@ -122,6 +122,37 @@ fn id_belongs_to_one_principal_and_one_topic_of_requests_for_each_reply_topic() 
 }
 
 #[test]
+fn ordinary_event_shares_no_id_with_a_request_unless_it_passes_that_request_on() {
+    let (_node, admin) = secured();
+    subscribe(&admin, json!({}));
+    admin.put("/v1/topics/refunds", json!({"partitions": 1})).expect(201);
+    let [ann, bob] = [(); 2].map(|()| token(&admin, "*", &["publish"]));
+    let router = token(&admin, "*", &["publish", "consume"]);
+    let addressed = |id| with(event(id, "k"), "replyto", "orders.replies");
+    thread::scope(|scope| {
+        let asking = scope.spawn(|| ask(&ann, &event(1, "k"), 80_000));
+        let request = take(&router, 1).remove(0);
+        for (publisher, source) in [(&bob, request["source"].as_str().unwrap()), (&ann, "/other"), (&router, "/other")]
+        {
+            let events = [addressed(9), with(addressed(1), "source", source)];
+            let problem = publisher.try_publish("orders", &events).unwrap().expect(409);
+            assert_eq!((&problem["index"], &problem["outcome"]), (&json!(1), &json!("rejected")));
+        }
+        router.publish("refunds", std::slice::from_ref(&request));
+        // A reply that copies its request, id and all.
+        let echo = with(with(request, "source", "/replier"), "causationid", "1");
+        router.publish("orders.replies", std::slice::from_ref(&echo));
+        assert_eq!(asking.join().unwrap().expect(200), echo);
+    });
+
+    bob.publish("orders", &[addressed(2), addressed(2)]);
+    ann.publish("refunds", &[with(addressed(2), "source", "/other"), with(event(1, "k"), "replyto", "not a topic")]);
+    ask(&ann, &event(2, "k"), 1).expect(409);
+    let elsewhere = |id| with(event(id, "k"), "replyto", "inbox");
+    bob.publish("orders", &(0..5000).map(elsewhere).collect::<Vec<_>>());
+}
+
+#[test]
 fn bad_request_is_refused_by_name_and_stores_nothing() {
     let node = Node::start();
     subscribe(&node, json!({}));
@@ -198,4 +229,28 @@ async fn sdk_asks_and_replies_and_tells_unanswered_from_rejected() {
             "{refused:?}"
         );
     }
+}
+
+#[tokio::test]
+async fn producer_loses_only_the_event_with_a_requests_id_and_keeps_its_order() {
+    let node = Node::start();
+    subscribe(&node, json!({}));
+    ask(&node, &with(event(30, "k"), "source", "/ann"), 1).expect(504);
+    let client =
+        Client::connect(ClientOptions { servers: vec![node.url()], ..ClientOptions::default() }).await.unwrap();
+    let producer = client.producer("orders", Default::default()).await.unwrap();
+    let mut receipts = Vec::new();
+    for id in 0..60 {
+        let event = if id % 10 == 0 { with(event(id, "k"), "replyto", "orders.replies") } else { event(id, "k") };
+        receipts.push(producer.send(&serde_json::from_value(event).unwrap()).await.unwrap());
+        tokio::task::yield_now().await;
+    }
+    for (id, receipt) in receipts.into_iter().enumerate() {
+        match receipt.await {
+            Err(PublishError::Rejected(error)) => assert_eq!((id, error.code()), (30, Some(Code::Conflict))),
+            stored => assert!(stored.is_ok() && id != 30, "{id}: {stored:?}"),
+        }
+    }
+    let ids: Vec<u32> = take(&node, 60)[1..].iter().map(|it| it["id"].as_str().unwrap().parse().unwrap()).collect();
+    assert!(ids.iter().copied().eq((0..60).filter(|&id| id != 30)), "{ids:?}");
 }

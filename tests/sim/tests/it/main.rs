@@ -3,6 +3,7 @@ mod delivery;
 mod engine;
 mod history;
 mod planted;
+mod requests;
 mod security;
 mod seeds;
 mod support;

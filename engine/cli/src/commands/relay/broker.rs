@@ -102,7 +102,7 @@ impl Broker {
         };
         let index = body["index"].as_u64().map(|index| index as usize).filter(|&index| index < events);
         let trouble = match (status, index) {
-            (400 | 403 | 413, Some(index)) => return Refusal::Event { index, cause: error.to_string() },
+            (400 | 403 | 409 | 413, Some(index)) => return Refusal::Event { index, cause: error.to_string() },
             (413, None) if events == 1 => return Refusal::Event { index: 0, cause: error.to_string() },
             (413, None) => return Refusal::TooLarge,
             _ => trouble_of(error),

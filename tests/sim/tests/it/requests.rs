@@ -1,0 +1,85 @@
+//! Who may use a request's id, as time passes and claims are dropped.
+
+use futures_util::future::join_all;
+use weirline_core::{Action, Code, Context, Engine};
+use weirline_record::{BatchBuilder, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
+use weirline_sim::World;
+
+use crate::support::{create_topic, event, stored_ids};
+
+const DAY_MS: i64 = 86_400_000;
+
+fn from(source: &str) -> Event {
+    EventBuilder::new("1", source, "asked").attribute("replyto", "t.replies").build(&Limits::default()).unwrap()
+}
+
+async fn ask_at(engine: &Engine, context: &Context, source: &str) -> Result<(), Code> {
+    engine.request(context, "t", from(source), None).await.map(drop).map_err(|failure| failure.problem.code)
+}
+
+fn ask(world: &World, source: &'static str) -> Result<(), Code> {
+    world.call(1, 0, async move |engine, context| ask_at(&engine, &context, source).await)
+}
+
+fn world_where_ann_has_asked() -> World {
+    let world = World::builder(1).start();
+    create_topic(&world, "t");
+    ask(&world, "/ann").unwrap();
+    world
+}
+
+#[test]
+fn repeat_renews_its_id_and_an_id_that_has_expired_is_free() {
+    let world = world_where_ann_has_asked();
+    let ask_after = |days, source| {
+        world.node(1).step_wall_clock(days * DAY_MS);
+        ask(&world, source)
+    };
+    assert_eq!(ask_after(6, "/ann"), Ok(()));
+    assert_eq!(ask_after(6, "/bob"), Err(Code::Conflict));
+    assert_eq!([ask_after(2, "/bob"), ask_after(0, "/bob")], [Ok(()), Ok(())]);
+    assert_eq!(ask_after(0, "/ann"), Err(Code::Conflict));
+}
+
+#[test]
+fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
+    let world = world_where_ann_has_asked();
+    // Passing a request on takes its stored claim, so this tells when that has gone.
+    let is_stored =
+        || world.call(1, 0, async |engine, context| engine.publish(&context, "t", vec![from("/ann")]).await.is_ok());
+    for round in 0.. {
+        if !is_stored() {
+            break;
+        }
+        assert!(round < 40, "the claim should have gone");
+        // Each is a commit of its own, in the partition of the claim.
+        world.call(1, 0, async |engine, context| {
+            for _ in 0..1000 {
+                assert_eq!(ask_at(&engine, &context, "/bob").await, Err(Code::Conflict));
+            }
+        });
+    }
+    assert_eq!(
+        [ask(&world, "/bob"), ask(&world, "/ann"), ask(&world, "/bob")].map(|it| it.is_ok()),
+        [false, true, false]
+    );
+}
+
+#[test]
+fn batch_that_waits_for_its_claims_is_not_overtaken_by_its_producers_next() {
+    let world = World::builder(1).start();
+    create_topic(&world, "t");
+    let offsets = world.call(1, 0, async |engine, context| {
+        let topic = engine.route(&context, "t", Action::Publish).await.unwrap().id;
+        let send = |(event, sequence): (Event, u64)| {
+            let mut batch = BatchBuilder::new();
+            batch.push(event.view());
+            engine.publish_batch(&context, topic, PartitionId(0), batch.finish(ProducerId(7), sequence).into_bytes())
+        };
+        let answers = join_all([from("/bob"), event("a"), from("/cy"), event("b")].into_iter().zip(0..).map(send));
+        answers.await.into_iter().map(|answer| answer.unwrap().offset).collect::<Vec<_>>()
+    });
+    assert_eq!(offsets, [0, 1, 2, 3].map(Offset));
+    assert_eq!(stored_ids(&world, 1, "t"), ["1", "a", "1", "b"]);
+    assert_eq!(ask(&world, "/ann"), Err(Code::Conflict));
+}
