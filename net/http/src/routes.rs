@@ -225,7 +225,7 @@ pub static ROUTES: &[Route] = &[
         .gives(Json("Task")),
 
     route!(GET "/a2a/{agent}/.well-known/agent-card.json", "getAgentCard",
-        Granted(Publish), mount::forward, "Get an agent's card")
+        Granted(Describe), mount::forward, "Get an agent's card")
         .query(&["A2A-Version"]).gives(Json("AgentCard")),
     route!(POST "/a2a/{agent}/", "callAgent",
         Granted(Describe), mount::forward, "Call an agent by A2A's JSON-RPC binding")

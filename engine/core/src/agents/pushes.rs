@@ -10,6 +10,7 @@ use weirline_meta::agents::{Command, NewPush, Push, Refusal};
 use weirline_meta::delivery::{ConfigChange, Sink, SinkMode};
 use weirline_record::{Offset, PartitionId};
 
+use super::access::reading;
 use super::manage::{missing, push_topic};
 use super::model::check_id;
 use super::protojson::or_default;
@@ -121,7 +122,7 @@ impl Engine {
 
     /// A task's push configurations, by id.
     pub async fn pushes(&self, context: &Context, agent: &str, task: &TaskId) -> Result<Vec<PushConfig>, TaskError> {
-        let topic = self.shard.agent_for(context, agent, Action::Publish).await?;
+        let topic = self.shard.agent_for(context, agent, reading(context, agent)).await?;
         self.shard.catch_up().await?;
         self.shard.check_task(context, &topic, task)?;
         self.shard

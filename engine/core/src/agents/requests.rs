@@ -1,5 +1,6 @@
 //! What a client does to a task: it publishes an event, and waits for the store to say whether that counted.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde::Serialize;
@@ -9,7 +10,7 @@ use weirline_meta::agents::{self as stored, TASKS_PER_AGENT};
 use weirline_record::{Offset, partition_for_key};
 use weirline_replica::GroupId;
 
-use super::access::{principal_of, sight};
+use super::access::{grant_name, overseeing, principal_of, sight};
 use super::events::{CANCEL, Envelope, FIRST_MESSAGE, NEXT_MESSAGE, Report};
 use super::manage::name_of;
 use super::model::{check_id, check_metadata};
@@ -70,22 +71,26 @@ impl Shard {
         self.check_task(context, topic, id)
     }
 
-    /// Refuses a reference to another's task, which a worker would read on the caller's behalf. One to no task of this
-    /// agent passes: it may have expired, or be another agent's.
+    /// A client may refer only to tasks that it can see, of any agent: a worker would read another's on its behalf. An
+    /// unknown task is refused with them, or the answer would tell them apart. Those who see all have nothing to learn.
     async fn check_references(
         self: &Rc<Self>,
         context: &Context,
         topic: &Topic,
         ids: &[String],
     ) -> Result<(), TaskError> {
-        if ids.is_empty() {
+        if ids.is_empty() || overseeing(context, name_of(topic)).is_some() {
             return Ok(());
         }
         self.catch_up().await?;
-        let sees = sight(context, name_of(topic));
-        let sees_all =
-            |agent: &stored::Agent| ids.iter().filter_map(|id| agent.tasks.get(&id.as_str().into())).all(&sees);
-        self.with_agent(topic, sees_all)?.then_some(()).ok_or(TaskError::NoSuchTask)
+        let state = self.state();
+        let known = state.topics.of_tenant(context.tenant()).filter_map(|topic| {
+            let (agent, name) = (state.agents.get(topic.id)?, name_of(topic));
+            context.may(Action::Describe, &grant_name(name)).then(|| (agent, sight(context, name)))
+        });
+        let (known, ids): (Vec<_>, BTreeSet<_>) = (known.collect(), ids.iter().map(|id| TaskId::from(&**id)).collect());
+        let is_seen = |id| known.iter().any(|(agent, sees)| agent.tasks.get(id).is_some_and(sees));
+        ids.iter().all(is_seen).then_some(()).ok_or(TaskError::NoSuchTask)
     }
 
     async fn follow_up_to(&self, group: GroupId, end: Offset) -> Result<(), Problem> {
