@@ -111,7 +111,6 @@ impl Shard {
     ) -> Result<Result<(), Refusal>, Problem> {
         match self.propose_with(weirline_meta::Command::Agent(topic, command), retry).await? {
             weirline_meta::Outcome::Agent(outcome) => Ok(outcome),
-            weirline_meta::Outcome::Refused(weirline_meta::Refusal::Quota(exceeded)) => Err(self.exceeded(exceeded)),
             _ => unexpected(),
         }
     }

@@ -37,15 +37,12 @@ impl Shard {
     /// Commits `command`, and returns once this core has applied it. A refusal is an error. After an error with an
     /// unknown outcome the command may still commit, once, at any later time.
     pub(crate) async fn propose(self: &Rc<Self>, command: impl Into<Entry>) -> Result<Outcome, Problem> {
-        match self.propose_for_outcome(command).await? {
-            Outcome::Refused(refusal) => Err(refusal.into()),
-            outcome => Ok(outcome),
-        }
+        self.propose_with(command, Retry::IfRefused).await
     }
 
-    /// As [`Shard::propose`], for a caller that tells one refusal from another.
+    /// As [`Shard::propose`], for a caller that tells one refusal from another. No other gives a refusal as an outcome.
     pub(crate) async fn propose_for_outcome(self: &Rc<Self>, command: impl Into<Entry>) -> Result<Outcome, Problem> {
-        self.propose_with(command, Retry::IfRefused).await
+        self.commit_entry(command.into(), Retry::IfRefused).await.map(|(outcome, _)| outcome)
     }
 
     /// With [`Retry::Always`] the command rides out a change of leader, and may commit more than once.
@@ -63,7 +60,14 @@ impl Shard {
         command: impl Into<Entry>,
         retry: Retry,
     ) -> Result<(Outcome, bool), Problem> {
-        let entry = command.into();
+        match self.commit_entry(command.into(), retry).await? {
+            (Outcome::Refused(refusal), false) => Err(refusal.into()),
+            (Outcome::Refused(refusal), true) => Err(Problem::from(refusal).with_unknown_outcome()),
+            answer => Ok(answer),
+        }
+    }
+
+    async fn commit_entry(self: &Rc<Self>, entry: Entry, retry: Retry) -> Result<(Outcome, bool), Problem> {
         let (request, limit) = (Request::Propose(entry.encode()), self.settings.timing.request_timeout());
         let (response, is_repeat) = self.follow_leader(GroupId::METADATA, request, retry, limit).await?;
         let Response::Proposed { index, outcome } = response else { return unexpected() };

@@ -152,6 +152,31 @@ fn crash_at_any_step_of_a_change_leaves_it_with_exactly_one_audit_record_or_unma
 }
 
 #[test]
+fn change_of_a_subscription_is_refused_by_name_and_for_certain_while_the_audit_backlog_is_full() {
+    let world = World::builder(1)
+        .nodes(5)
+        .settings(|settings| (settings.audit.enabled, settings.delivery.filter_bytes) = (Some(true), 1 << 20))
+        .start();
+    world.run_for(Duration::from_secs(30));
+    let trail = world.call(1, 0, async |engine, operator| {
+        engine.put_topic(&operator, "t", from_json(json!({"partitions": 1, "replicas": 5}))).await.unwrap();
+        engine.topic(&operator, AUDIT_TOPIC).await.unwrap()
+    });
+    let holders = &trail.partition_states[0].replicas;
+    holders[1..].iter().for_each(|node| world.node(node.0).crash());
+    world.run_for(Duration::from_secs(10));
+    let request = format!(r#"{{"filters": [{}]}}"#, " ".repeat(900_000));
+    let refusal = (0..30).find_map(|_| {
+        let request = serde_json::from_str(&request).unwrap();
+        world
+            .call(holders[0].0, 0, async |engine, operator| engine.put_subscription(&operator, "t", "s", request).await)
+            .err()
+    });
+    let problem = refusal.unwrap();
+    assert!(problem.detail.contains("audit trail") && !problem.outcome_unknown(), "{problem}");
+}
+
+#[test]
 fn flood_of_unknown_tokens_shares_its_questions_to_the_leader() {
     let (world, _) = world_with(json!({}));
     let (cluster, (_, follower)) = (world.cluster(), leader_and_follower(&world));
