@@ -17,9 +17,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Frame, SizeHint};
 use weirline_io::timeout;
 
+use super::places::{Place, Usher};
 use crate::answer::{Answer, Body};
-use crate::application::{Application, Work};
-use crate::client::Client;
+use crate::application::Work;
 use crate::connection::{HEADERS, headers_too_large};
 use crate::fault::Fault;
 use crate::settings::{Settings, duration};
@@ -85,9 +85,10 @@ pub(super) fn refuse(request: &Request<RecvStream>, mut respond: SendResponse<By
     }
 }
 
+/// `place` is `None` for the request that takes the connection's own.
 pub(super) fn begin(
-    application: &Rc<Application>,
-    client: &Rc<Client>,
+    usher: Rc<Usher>,
+    place: Option<Place>,
     request: Request<RecvStream>,
     respond: SendResponse<Bytes>,
 ) -> impl Future<Output = ()> + use<> {
@@ -100,9 +101,16 @@ pub(super) fn begin(
     let expects = head.headers.get(EXPECT).is_some_and(|what| what.as_bytes().eq_ignore_ascii_case(b"100-continue"));
     let stream = Rc::new(RefCell::new(stream));
     let body = Incoming { stream: stream.clone(), declared, waiting: expects.then(|| respond.clone()) };
-    let (method, patience) = (head.method.clone(), duration(application.settings.idle_timeout_ms));
-    let Work { answer, must_finish } = application.begin(client, head, http_body_util::Either::Right(body));
+    let (method, patience) = (head.method.clone(), duration(usher.application.settings.idle_timeout_ms));
     async move {
+        let place = match place {
+            Some(place) => usher.settle(place, &head).await.map(Some),
+            None => Ok(None),
+        };
+        let (Work { answer, must_finish }, _place) = match place {
+            Ok(place) => (usher.application.begin(&usher.client, head, http_body_util::Either::Right(body)), place),
+            Err(refusal) => (Work { answer: Box::pin(std::future::ready(*refusal)), must_finish: false }, None),
+        };
         let left = poll_fn(|context| respond.borrow_mut().poll_reset(context));
         let answer = match select(left, answer).await {
             Either::Left((_, unfinished)) if must_finish => return drop(unfinished.await),

@@ -4,9 +4,9 @@
 //! the limit on connections, hold for that work too.
 
 mod exchange;
+mod places;
 mod socket;
 
-use std::cell::Cell;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -21,11 +21,13 @@ use h2::server::{Builder, Connection};
 use weirline_io::{Stream, timeout};
 
 pub(crate) use self::exchange::Incoming;
+pub(crate) use self::places::ExtraRequests;
+use self::places::Usher;
 use self::socket::{Progress, Socket};
 use crate::application::Application;
 use crate::client::Client;
 use crate::connection::{Alarm, BUFFER_BYTES};
-use crate::fault::{Fault, Kind};
+use crate::fault::Fault;
 use crate::settings::{Settings, duration};
 use crate::socket::close;
 
@@ -39,35 +41,6 @@ const HEADER_SLACK_BYTES: usize = 16 << 10;
 const FRAMING_BYTES: usize = 1 << 20;
 /// The most of one answer that is queued for the socket.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
-
-/// Counts a core's open requests beyond the first of each connection, which `http.connections` bounds as it does
-/// connections. Strangers have a count of their own, so that they cannot use up that of admitted callers.
-#[derive(Default)]
-pub(crate) struct ExtraRequests {
-    admitted: Rc<Cell<usize>>,
-    strangers: Rc<Cell<usize>>,
-}
-
-/// A place among the [`ExtraRequests`], until this is dropped.
-struct Place(Rc<Cell<usize>>);
-
-impl ExtraRequests {
-    fn enter(&self, client: &Client, limit: usize) -> Result<Place, Fault> {
-        let count = if client.is_stranger() { &self.strangers } else { &self.admitted };
-        if count.get() >= limit {
-            let detail = format!("the limit of {limit} requests beside each connection's first is reached");
-            return Err(Fault::new(Kind::Overloaded, detail + " (http.connections)"));
-        }
-        count.update(|count| count + 1);
-        Ok(Place(count.clone()))
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.update(|count| count - 1);
-    }
-}
 
 fn builder(settings: &Settings) -> Builder {
     let mut builder = Builder::new();
@@ -110,16 +83,16 @@ pub(crate) async fn serve(application: &Rc<Application>, mut stream: Stream, cli
     let Some(Ok(connection)) = timeout(duration(settings.header_timeout_ms), handshake).await else { return };
     let mut driver = Driver {
         application,
-        client,
+        usher: Usher::new(application, client),
         progress: &progress,
         connection,
         exchanges: FuturesUnordered::new(),
-        places: Vec::new(),
+        own_place: Rc::new(()),
         idle_since: Instant::now(),
         stopped_at: None,
     };
     let linger = driver.run().await;
-    let (exchanges, _places) = (std::mem::take(&mut driver.exchanges), std::mem::take(&mut driver.places));
+    let exchanges = std::mem::take(&mut driver.exchanges);
     // This tells each exchange that its client has left.
     drop(driver);
     join(close(stream, &[], linger), exchanges.count()).await;
@@ -127,12 +100,12 @@ pub(crate) async fn serve(application: &Rc<Application>, mut stream: Stream, cli
 
 struct Driver<'a> {
     application: &'a Rc<Application>,
-    client: &'a Rc<Client>,
+    usher: Rc<Usher>,
     progress: &'a Progress,
     connection: Connection<Socket<'a>, Bytes>,
     exchanges: FuturesUnordered<LocalBoxFuture<'static, ()>>,
-    /// One for each exchange but the first.
-    places: Vec<Place>,
+    /// One exchange at a time holds a copy of this, and needs no place among the [`ExtraRequests`].
+    own_place: Rc<()>,
     /// When the last exchange ended.
     idle_since: Instant,
     stopped_at: Option<Instant>,
@@ -166,7 +139,6 @@ impl Driver<'_> {
         loop {
             while let Poll::Ready(Some(())) = self.exchanges.poll_next_unpin(context) {
                 self.idle_since = Instant::now();
-                self.places.pop();
             }
             match std::task::ready!(self.connection.poll_accept(context)) {
                 Some(Ok((request, respond))) => self.begin(request, respond),
@@ -180,12 +152,12 @@ impl Driver<'_> {
     }
 
     fn begin(&mut self, request: http::Request<h2::RecvStream>, respond: h2::server::SendResponse<Bytes>) {
-        let Application { settings, extra_requests, .. } = &**self.application;
-        let place = (!self.exchanges.is_empty()).then(|| extra_requests.enter(self.client, settings.connections));
-        match exchange::check_head(&request, settings).and(place.transpose()) {
+        let own = (Rc::strong_count(&self.own_place) == 1).then(|| self.own_place.clone());
+        let place = own.is_none().then(|| self.usher.hold(request.headers()));
+        match exchange::check_head(&request, &self.application.settings).and(place.transpose()) {
             Ok(place) => {
-                self.places.extend(place);
-                self.exchanges.push(exchange::begin(self.application, self.client, request, respond).boxed_local());
+                let exchange = exchange::begin(self.usher.clone(), place, request, respond);
+                self.exchanges.push(exchange.map(|()| drop(own)).boxed_local());
             }
             Err(fault) => exchange::refuse(&request, respond, fault),
         }

@@ -133,6 +133,33 @@ fn requests_that_begin_together_over_http2_count_as_one_connection() {
 }
 
 #[test]
+fn tenant_that_fills_its_share_of_http2_requests_leaves_places_to_the_others() {
+    run(async {
+        let (node, admin) = start(Node::builder().cores(1).settings("[http]\nconnections = 8"));
+        let [noisy, acme] = ["noisy", "acme"].map(|name| tenant(&admin, name, json!({})));
+        subscribe(&noisy);
+        subscribe(&acme);
+        let (shared, fresh) = (http2::Connection::open(&node).await, http2::Connection::open(&node).await);
+        let (path, mut open) = (format!("{SUBSCRIPTION}/stream"), Vec::new());
+        // Opens streams until one is refused, and says how many it got.
+        let mut fill = async |connection: &http2::Connection, token: &str| {
+            let (authorization, before) = (format!("Bearer {token}"), open.len());
+            loop {
+                match connection.begin("GET", &path, &[("authorization", &authorization)]).await.end("").head().await {
+                    (head, body) if head.status == 200 => open.push(body),
+                    (head, _) => return (open.len() - before, head.status),
+                }
+            }
+        };
+        assert_eq!(fill(&shared, &noisy.token).await, (1 + 8, 503));
+        assert_eq!(fill(&shared, &acme.token).await, (4, 503));
+        assert_eq!(fill(&shared, "wrong").await, (0, 401));
+        assert_eq!(fill(&fresh, &noisy.token).await, (1, 503));
+        shared.send("GET", "/v1/whoami", &[("authorization", &format!("Bearer {ADMIN}"))], "").await.expect(200);
+    });
+}
+
+#[test]
 fn subscribers_are_counted_however_they_are_made() {
     let (_node, admin) = start(Node::builder());
     let acme = tenant(&admin, "acme", json!({"subscribers": 1}));
