@@ -183,3 +183,12 @@ fn the_manual_s_example_loads_and_its_keys_exist() {
         assert!(!error.contains("unknown key"), "{error}");
     }
 }
+
+#[test]
+fn bound_on_a_node_that_is_cut_off_is_read_from_the_file() {
+    let token = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&token, "a-token-that-is-long-enough").unwrap();
+    let file = |line| format!("[auth]\nadmin_token_file = {:?}\n{line}", token.path());
+    assert_eq!(["", "max_stale_ms = 5000"].map(|line| accepted(&file(line)).engine.max_stale_ms), [60_000, 5_000]);
+    assert_refused(&file("max_stale_ms = 999"), &["auth.max_stale_ms", "at least 1000"]);
+}
