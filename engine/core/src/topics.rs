@@ -84,10 +84,13 @@ pub struct Page {
 
 impl TopicView {
     fn of(topic: &Topic) -> TopicView {
-        let settings = topic.settings.clone();
+        TopicView::with_settings(topic.name.clone(), topic.partition_count(), topic.settings.clone())
+    }
+
+    pub(crate) fn with_settings(name: String, partitions: u32, settings: weirline_meta::TopicSettings) -> TopicView {
         TopicView {
-            name: topic.name.clone(),
-            partitions: topic.partition_count(),
+            name,
+            partitions,
             replicas: settings.replicas,
             retention_ms: settings.retention_ms,
             retention_bytes: settings.retention_bytes,

@@ -62,6 +62,9 @@ fn administration_seeks_dead_letter_actions_and_denials_are_recorded() {
             "admin node.updated 1",
         ]
     );
+    let settings: Vec<_> = changes[2]["data"]["details"].as_object().unwrap().keys().collect();
+    let shown = admin.get(TRAIL).expect(200);
+    assert!(settings.len() == 8 && settings.iter().all(|name| shown.get(name).is_some()), "{settings:?}");
     let seek = &changes[4];
     assert_eq!(
         [&seek["data"]["tenant"], &seek["data"]["details"]["to"], &seek["traceparent"]],
@@ -149,4 +152,26 @@ fn agent_is_recorded_as_created_updated_and_deleted_and_a_refused_change_is_not(
         of_agent.collect::<Vec<_>>(),
         ["created", "updated", "deleted"].map(|it| format!("weirline.audit.agent.{it}"))
     );
+}
+
+#[test]
+fn flood_of_one_tenants_changes_pushes_out_no_record_of_another_or_of_the_operator() {
+    let (_node, admin) = start(Node::builder().settings("[audit]\nretention_bytes = 393216"));
+    let [acme, noisy] = ["acme", "noisy"].map(|name| tenant(&admin, name, json!({})));
+    subscribe(&acme);
+    subscribe(&noisy);
+    wait_until("some record to go", || {
+        (0..20).for_each(|_| drop(noisy.put(SUBSCRIPTION, json!({})).expect(200)));
+        let trail = admin.get(TRAIL).expect(200);
+        trail["partition_states"].as_array().unwrap().iter().any(|state| state["start_offset"].as_u64() > Some(0))
+    });
+    acme.delete(SUBSCRIPTION).expect(204);
+    admin.delete(&noisy.path).expect(204);
+    let of_others = || {
+        let mut kept = records(&admin, 0, 1);
+        kept.retain(|record| record["data"]["tenant"] != "noisy");
+        kept.len()
+    };
+    wait_until("all eight of the others' records", || of_others() == 8);
+    assert!(records(&admin, 2, 1).iter().all(|record| record["data"]["tenant"] == "noisy"));
 }

@@ -7,16 +7,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_meta::audit::{Effect, Record};
+use weirline_meta::audit::{Effect, Record, Waiting};
 use weirline_meta::{Command, DEFAULT_TENANT};
-use weirline_record::{BatchBuilder, PartitionId, identity_hash};
+use weirline_record::{BatchBuilder, identity_hash};
 
-use super::{Heading, append};
+use super::{Heading, Stream, append};
 use crate::rpc::Retry;
 use crate::shard::Shard;
-use crate::{Context, Problem};
+use crate::{Context, Problem, TopicView};
 
-const PARTITION: PartitionId = PartitionId(0);
 /// A batch is closed once it has reached this.
 const BATCH_BYTES: usize = 1 << 20;
 /// How long the answer to a change waits for its record to be in the topic. The record is still written after that.
@@ -35,6 +34,7 @@ impl Shard {
             subject: subject.to_owned(),
             tenant: context.tenant_name().to_owned(),
             principal: context.principal().to_string(),
+            by_operator: context.is_operator(),
             address: context.origin.address.map(|address| address.to_string()),
             operation: context.origin.operation.to_owned(),
             traceparent: context.trace().map(str::to_owned),
@@ -85,16 +85,18 @@ pub(super) async fn write(shard: Rc<Shard>) {
 }
 
 async fn write_oldest(shard: &Rc<Shard>) -> Result<(), Problem> {
-    let (mut batch, mut end) = (BatchBuilder::new(), shard.state().audit.written());
-    for (record, effect) in shard.state().audit.waiting() {
-        push_events(record, effect, &mut batch);
+    let (mut changes, mut surplus, mut end) = (BatchBuilder::new(), BatchBuilder::new(), shard.state().audit.written());
+    for Waiting { record, effect, is_surplus } in shard.state().audit.waiting() {
+        push_events(record, effect, if *is_surplus { &mut surplus } else { &mut changes });
         end += 1;
-        if batch.len() >= BATCH_BYTES {
+        if changes.len() + surplus.len() >= BATCH_BYTES {
             break;
         }
     }
-    if !batch.is_empty() {
-        append(shard, PARTITION, batch).await?;
+    for (stream, batch) in [(Stream::Changes, changes), (Stream::Surplus, surplus)] {
+        if !batch.is_empty() {
+            append(shard, stream, batch).await?;
+        }
     }
     shard.propose_with(Command::AuditWritten(end), Retry::Always).await.map(drop)
 }
@@ -107,8 +109,7 @@ fn push_events(record: &Record, effect: &Effect, batch: &mut BatchBuilder) {
         Effect::Done | Effect::Created => {}
         Effect::Count(count) => details["count"] = json!(count),
         Effect::Topic { partitions, settings, .. } => {
-            details = json!(settings);
-            (details["name"], details["partitions"]) = (json!(subject), json!(partitions));
+            details = json!(TopicView::with_settings(subject.clone(), *partitions, settings.clone()));
         }
         Effect::Removed(names) => subjects = names.iter().map(|name| format!("{subject}/{name}")).collect(),
     }

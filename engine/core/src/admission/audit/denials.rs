@@ -6,15 +6,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_record::{BatchBuilder, Event, PartitionId};
+use weirline_record::{BatchBuilder, Event};
 
-use super::{Heading, append};
+use super::{Heading, Stream, append};
 use crate::admission::context::{Caller, Origin};
 use crate::shard::Shard;
 use crate::signal::Signal;
 use crate::{Code, Problem};
 
-const PARTITION: PartitionId = PartitionId(1);
 /// What may wait on each core. A record beyond it is counted instead.
 const QUEUE_BYTES: usize = 2 << 20;
 const RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -69,7 +68,7 @@ pub(super) async fn write(shard: Rc<Shard>) {
         let (count, bytes) = (denials.queue.borrow().len(), denials.bytes.get());
         let mut batch = BatchBuilder::with_capacity(bytes);
         denials.queue.borrow().iter().for_each(|event| batch.push(event.view()));
-        if append(&shard, PARTITION, batch).await.is_ok() {
+        if append(&shard, Stream::Denials, batch).await.is_ok() {
             denials.queue.borrow_mut().drain(..count);
             denials.bytes.update(|queued| queued - bytes);
         } else {

@@ -1,7 +1,8 @@
 //! The audit trail: what was changed and what was denied, as CloudEvents in a topic that only the nodes write to.
 //!
-//! `changes` go to partition 0 and `denials` to partition 1. Each has half of the topic's space, so no flood of denials
-//! pushes a change out. `visits` are the operator's requests within a tenant, which count as changes.
+//! `changes`, `denials` and the changes beyond a tenant's share each have a partition, with an equal part of the topic's
+//! space. So no flood of either kind pushes another's change out. `visits` are the operator's requests within a tenant,
+//! which count as changes.
 
 mod changes;
 mod denials;
@@ -12,19 +13,17 @@ use std::rc::Rc;
 
 use serde::Deserialize;
 use serde_json::Value;
+pub use weirline_meta::audit::AUDIT_TOPIC;
 use weirline_meta::{Command, OnFull, SYSTEM_TENANT, TopicChange, placement};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{BatchBuilder, Data, Event, EventBuilder, EventError, Limits, NodeId, PartitionId, ProducerId};
-use weirline_replica::GroupId;
 
 pub(super) use self::denials::Denials;
 pub(super) use self::visits::Visits;
 use crate::Problem;
 use crate::shard::Shard;
 
-/// No tenant can make a topic of this name.
-pub const AUDIT_TOPIC: &str = "_audit";
-
+const PARTITIONS: u32 = 3;
 const REPLICAS: u32 = 3;
 /// A record that was written just before a crash is written again after it, however long the nodes were down.
 const DEDUP_WINDOW_MS: u64 = 3650 * 86_400_000;
@@ -43,7 +42,7 @@ pub struct AuditSettings {
 
 impl Default for AuditSettings {
     fn default() -> AuditSettings {
-        AuditSettings { enabled: None, retention_ms: 90 * 86_400_000, retention_bytes: 512 << 20, denials_per_s: 20 }
+        AuditSettings { enabled: None, retention_ms: 90 * 86_400_000, retention_bytes: 768 << 20, denials_per_s: 20 }
     }
 }
 
@@ -97,18 +96,28 @@ impl Heading<'_> {
     }
 }
 
-async fn append(shard: &Rc<Shard>, partition: PartitionId, batch: BatchBuilder) -> Result<(), Problem> {
+/// In the order of their partitions.
+#[derive(Clone, Copy)]
+enum Stream {
+    Changes,
+    Denials,
+    Surplus,
+}
+
+async fn append(shard: &Rc<Shard>, stream: Stream, batch: BatchBuilder) -> Result<(), Problem> {
     // A restore may have taken the topic away, or brought one without a dedup window.
     let find = || {
         let state = shard.state();
         let topic = state.topics.named(SYSTEM_TENANT, AUDIT_TOPIC)?;
-        (topic.settings.dedup_window_ms > 0).then_some(topic.id)
+        // A trail that an earlier release made has two partitions.
+        let partition = PartitionId((stream as u32).min(topic.partition_count() - 1));
+        (topic.settings.dedup_window_ms > 0).then(|| topic.group(partition))
     };
     if find().is_none() {
         put_topic(shard).await?;
     }
-    let topic = find().ok_or_else(|| Problem::unavailable("the audit trail has no topic yet"))?;
-    shard.append(GroupId { topic, partition }, batch.finish(ProducerId(0), 0)).await.map(drop)
+    let group = find().ok_or_else(|| Problem::unavailable("the audit trail has no topic yet"))?;
+    shard.append(group, batch.finish(ProducerId(0), 0)).await.map(drop)
 }
 
 /// Makes the topic, or gives it this node's retention.
@@ -127,7 +136,7 @@ async fn put_topic(shard: &Rc<Shard>) -> Result<(), Problem> {
         dedup_window_ms: Some(DEDUP_WINDOW_MS),
         ..TopicChange::default()
     };
-    let placement = placement::for_new_topic(&shard.state(), 2, REPLICAS);
+    let placement = placement::for_new_topic(&shard.state(), PARTITIONS, REPLICAS);
     let command = Command::PutTopic { tenant: SYSTEM_TENANT, name: AUDIT_TOPIC.into(), change, placement };
     shard.propose(command).await.map(drop)
 }

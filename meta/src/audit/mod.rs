@@ -3,16 +3,24 @@
 //! An [`Entry`] carries the records of its command. Applying it keeps them here, with what the command did, if and only
 //! if it was carried out. They go once the topic has them. So no crash parts a change from its record.
 
+mod shares;
+
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use weirline_record::{NodeId, SubscriptionId};
 
-use crate::{Command, Entry, Outcome, Refusal, State, TenantCommand, TopicSettings, delivery};
+use self::shares::{Shares, Space};
+use crate::{Command, Entry, Outcome, Refusal, SYSTEM_TENANT, State, TenantCommand, TopicSettings, delivery};
+
+/// No tenant can make a topic of this name.
+pub const AUDIT_TOPIC: &str = "_audit";
 
 /// While this much waits, audited changes are refused, but for those of [`is_urgent`].
 const BACKLOG_BYTES: usize = 16 << 20;
 const SUBSCRIBERS_PER_RECORD: usize = 256;
+/// A write to the trail is padded to this.
+const BLOCK_BYTES: usize = 4096;
 
 /// Who asks for a change, and how they describe it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +33,7 @@ pub struct Record {
     pub subject: String,
     pub tenant: String,
     pub principal: String,
+    pub by_operator: bool,
     pub address: Option<String>,
     pub operation: String,
     pub traceparent: Option<String>,
@@ -47,9 +56,18 @@ pub enum Effect {
     Removed(Vec<String>),
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Waiting {
+    pub record: Record,
+    pub effect: Effect,
+    /// It is beyond its tenant's share of the trail. That is decided once, so a second write finds the first.
+    pub is_surplus: bool,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Backlog {
-    waiting: VecDeque<(Record, Effect)>,
+    waiting: VecDeque<Waiting>,
+    shares: Shares,
     /// How many have ever been written.
     written: u64,
     bytes: usize,
@@ -64,9 +82,17 @@ fn weight(record: &Record, effect: &Effect) -> usize {
     512 + record.subject.len() + record.details.len() + names.iter().map(String::len).sum::<usize>()
 }
 
+/// The most that a record takes in the trail.
+fn stored_bytes(record: &Record, effect: &Effect) -> u64 {
+    let events = if let Effect::Removed(names) = effect { names.len() } else { 1 };
+    // JSON may write a character as six.
+    let each = 1024 + record.subject.len() + 6 * record.principal.len();
+    (weight(record, effect) + events * each).next_multiple_of(BLOCK_BYTES) as u64
+}
+
 impl Backlog {
     /// The oldest first.
-    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &(Record, Effect)> {
+    pub fn waiting(&self) -> impl ExactSizeIterator<Item = &Waiting> {
         self.waiting.iter()
     }
 
@@ -79,14 +105,16 @@ impl Backlog {
         self.written + self.waiting.len() as u64
     }
 
-    fn push(&mut self, record: Record, effect: Effect) {
+    fn push(&mut self, record: Record, effect: Effect, space: Option<Space>) {
+        let fits = |space| self.shares.take(&record.tenant, stored_bytes(&record, &effect), record.time_ms, space);
+        let is_surplus = !record.by_operator && !space.is_none_or(fits);
         self.bytes += weight(&record, &effect);
-        self.waiting.push_back((record, effect));
+        self.waiting.push_back(Waiting { record, effect, is_surplus });
     }
 
     pub(crate) fn mark_written(&mut self, end: u64) {
         while self.written < end
-            && let Some((record, effect)) = self.waiting.pop_front()
+            && let Some(Waiting { record, effect, .. }) = self.waiting.pop_front()
         {
             self.bytes -= weight(&record, &effect);
             self.written += 1;
@@ -95,7 +123,8 @@ impl Backlog {
 
     /// Takes on what a restored cluster had yet to write.
     pub(crate) fn followed_by(mut self, restored: Backlog) -> Backlog {
-        restored.waiting.into_iter().for_each(|(record, effect)| self.push(record, effect));
+        self.bytes += restored.bytes;
+        self.waiting.extend(restored.waiting);
         self
     }
 }
@@ -156,15 +185,18 @@ impl State {
         }
         let (idle, agents) = (IdleSubscribers::before(&command, self), self.agents.made());
         let outcome = self.apply(index, command);
+        let space = self.topics.named(SYSTEM_TENANT, AUDIT_TOPIC).and_then(|trail| {
+            Some(Space { bytes: trail.partition_bytes()?, retention_ms: trail.settings.retention_ms? })
+        });
         if let Some(idle) = idle {
             for Removal { tenant, subscription, subscribers } in idle.removed_from(self) {
                 for names in subscribers.chunks(SUBSCRIBERS_PER_RECORD) {
                     let record = Record { tenant: tenant.clone(), subject: subscription.clone(), ..records[0].clone() };
-                    self.audit.push(record, Effect::Removed(names.to_vec()));
+                    self.audit.push(record, Effect::Removed(names.to_vec()), space);
                 }
             }
         } else if let Some(effect) = self.effect_of(&outcome, agents) {
-            records.into_iter().for_each(|record| self.audit.push(record, effect.clone()));
+            records.into_iter().for_each(|record| self.audit.push(record, effect.clone(), space));
         }
         outcome
     }
@@ -204,6 +236,7 @@ mod tests {
             subject: text("acme"),
             tenant: text("default"),
             principal: text("admin"),
+            by_operator: true,
             address: None,
             operation: text("putTenant"),
             traceparent: None,
@@ -223,7 +256,7 @@ mod tests {
             apply(&mut state, command, 0);
         }
         let mut state = State::decode(&state.encode()).unwrap();
-        let effects = |state: &State| state.audit.waiting().map(|(_, effect)| effect.clone()).collect::<Vec<_>>();
+        let effects = |state: &State| state.audit.waiting().map(|it| it.effect.clone()).collect::<Vec<_>>();
         assert_eq!(effects(&state), [Effect::Created, Effect::Done]);
         for index in [4, 5] {
             state.apply(index, Command::AuditWritten(1));
