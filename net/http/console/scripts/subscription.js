@@ -90,7 +90,7 @@ const sinkNotice = ({ url: target, state, suspended_because, last_error, last_er
     html("code", {}, target),
     " ",
     SINK_STATES[suspended_because === "token_revoked" ? "revoked" : state],
-    ...(last_error_at ? [" Last error: ", last_error, " ", faint(time(last_error_at))] : []),
+    ...(last_error_at ? [" Last error: ", last_error, faint(` · ${time(last_error_at)}`)] : []),
   );
 
 /** @param {Visit} visit */
