@@ -206,6 +206,12 @@ impl State {
         if self.is_restoring() {
             return;
         }
+        // A leader may have asked just before it saw the hold begin.
+        if self.holds_retention(group.topic)
+            && self.topics.get(group.topic).is_some_and(|it| it.tenant != crate::SYSTEM_TENANT)
+        {
+            return;
+        }
         let floor = self.first_needed(group).filter(|_| !force).map_or(floor, |needed| needed.min(floor));
         if let Some(partition) = self.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);

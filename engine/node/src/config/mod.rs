@@ -136,10 +136,10 @@ impl Config {
         config.webhooks.check()?;
         config.check_exposure(flags.insecure)?;
         config.check_advertise()?;
+        let kept_local = config.listeners().all(|(_, address)| is_loopback(address));
         // With authentication, a listener on loopback is likely behind a proxy, and its callers are not the operator.
-        let kept_local =
-            config.admin_token_file.is_none() && config.listeners().all(|(_, address)| is_loopback(address));
-        config.engine.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(kept_local);
+        let serves_operator = kept_local && config.admin_token_file.is_none();
+        config.engine.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(serves_operator);
         // Whoever serves other hosts in earnest must not acknowledge what only memory holds.
         config.engine.storage.require_durable.get_or_insert(!kept_local && !flags.insecure);
         config.http.local_only = is_loopback(config.http_address) && config.admin_token_file.is_none();

@@ -225,9 +225,11 @@ impl<E: Copy + Ord> Breaker<E> {
 
     fn stands_out(&self, event: E, suspect: &Suspect, trouble: Trouble) -> bool {
         let fails_alone = self.unexplained_events.iter().all(|&other| other == event);
-        // A request that overlapped will do, except for a rate limit: the last of a burst always meets that so.
+        // A request that overlapped will do, except for a rate limit, which the last of a burst always meets so, or when
+        // others have failed too, as they do at a receiver that finishes its requests and shuts down.
+        let is_the_only_one = || self.suspects.values().all(|other| other.last_failed < suspect.first_failed);
         let other_accepted = self.latest_accepted > suspect.first_failed
-            || (trouble == Trouble::Unserved && self.accepted > suspect.accepted);
+            || (trouble == Trouble::Unserved && self.accepted > suspect.accepted && is_the_only_one());
         other_accepted && fails_alone && self.recovered == suspect.recovered
     }
 }

@@ -133,6 +133,16 @@ fn event_that_fails_while_others_succeed_becomes_a_dead_letter() {
 }
 
 #[test]
+fn receiver_that_finishes_one_request_as_it_shuts_down_costs_the_others_nothing() {
+    let mut rig = Rig::with(5);
+    rig.run(
+        DAY,
+        |_, event, _| if event == 0 { (Ok(()), 10 * ROUND_TRIP) } else { (Err(Trouble::Unserved), ROUND_TRIP) },
+    );
+    assert_eq!((rig.accepted, rig.attempts.len(), rig.breaker.probe_at().is_some()), (1, 0, true));
+}
+
+#[test]
 fn events_that_paused_the_sink_by_themselves_become_dead_letters_once_others_succeed() {
     for poisons in [1, 2, 5] {
         let mut rig = Rig::with(poisons);
