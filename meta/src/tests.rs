@@ -153,6 +153,20 @@ fn name_made_again_is_another_topic_and_an_unheard_topic_is_not_retired() {
 }
 
 #[test]
+fn floor_that_was_asked_for_before_a_restores_hold_began_deletes_nothing() {
+    let mut saved = cluster(1);
+    let group = first(create(&mut saved, "a", 1, 1));
+    let topics = saved.topics.all().map(|topic| (topic.as_ref().clone(), vec![vec![NodeId(1)]])).collect();
+    let mut state = cluster(1);
+    apply(&mut state, Command::Restore(RestoreStep::Begin { backup: 1, topics, last_id: group.topic }));
+    let (backup, epoch) = (1, weirline_record::Epoch(9));
+    let finish = RestoreStep::Finish { backup, state: saved.encode(), floors: Vec::new(), epoch, hold: true };
+    assert_eq!(apply(&mut state, Command::Restore(finish)), Outcome::Done);
+    apply(&mut state, Command::RaiseFloors(vec![(group, Offset(9), false)]));
+    assert_eq!(state.topics.partition(group).unwrap().floor, Offset(0));
+}
+
+#[test]
 fn floor_and_leader_never_go_back() {
     let mut state = cluster(3);
     let group = first(create(&mut state, "a", 1, 3));

@@ -135,6 +135,7 @@ class Connections(Test):
             ("connect_timeout=9 keepalives_count=3 client_encoding=UTF8 gssencmode=disable sslsni=0", {}, TLS),
             ("channel_binding=require", {}, TLS),
             ("sslmode=disable", {"PGCHANNELBINDING": "require"}, REFUSED),
+            ("sslmode=''", {"PGSSLMODE": "verify-full"}, REFUSED),
             ("ssl_max_protocol_version=TLSv1.2", {}, "postgres TLSv1.2"),
             ("sslmode=allow", {}, PLAIN),
             ("sslmod=disable", {}, REFUSED),

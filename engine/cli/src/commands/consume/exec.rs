@@ -27,6 +27,10 @@ pub async fn run(session: &mut Session<'_>, command: &str) -> anyhow::Result<()>
             drop(session.consumer.ack(id));
         } else if was_stopped(session, status).await {
             drop(session.consumer.release(id, None));
+        } else if has_lost_reader() {
+            // The command shares our stdout, and would fail on every event from here on.
+            drop(session.consumer.release(id, None));
+            break;
         } else if !has_succeeded && status.code().is_some_and(|code| NOT_RUN.contains(&code)) {
             // A slip in the command would otherwise turn every event into a dead letter.
             drop(session.consumer.release(id, None));
@@ -56,6 +60,13 @@ async fn run_once(session: &Session<'_>, command: &str, delivery: &Delivery) -> 
             Err(_) => session.keep_alive(&[delivery.id()]),
         }
     }
+}
+
+fn has_lost_reader() -> bool {
+    let mut stdout = libc::pollfd { fd: libc::STDOUT_FILENO, events: 0, revents: 0 };
+    // SAFETY: it is given one entry, which outlives the call.
+    unsafe { libc::poll(&raw mut stdout, 1, 0) };
+    stdout.revents & (libc::POLLERR | libc::POLLHUP) != 0
 }
 
 /// A failure after a request to stop is no evidence against the event.

@@ -134,6 +134,15 @@ fn exec_acks_on_success_and_counts_an_attempt_on_failure() {
 }
 
 #[test]
+fn exec_ends_without_an_attempt_when_its_stdout_has_no_reader() {
+    let node = node_with_events(3);
+    cli(&node, "subscription update t s --max-attempts 1").success();
+    let (_, writer) = std::io::pipe().unwrap();
+    finish(exec(&node, "cat", &[]).stdout(writer).stderr(Stdio::piped()).spawn().unwrap()).success();
+    assert_eq!(rest(&node), at_first_attempt(0..3));
+}
+
+#[test]
 fn exec_keeps_its_one_event_alive_and_finishes_it_after_a_signal() {
     let (node, folder) = (node_with_events(3), tempfile::tempdir().unwrap());
     cli(&node, "subscription update t s --max-attempts 1 --ack-timeout 2s").success();

@@ -116,6 +116,8 @@ impl Verifier {
         let lists = lists.iter().filter_map(|der| CertificateRevocationList::from_der(der).ok()).map(|(_, list)| list);
         let is_current = |list: &CertificateRevocationList<'_>| {
             list.issuer().as_raw() == issuer.subject().as_raw()
+                // Such an extension makes it a delta, or limits it to some of the certificates.
+                && list.extensions().iter().all(|extension| !extension.critical)
                 && list.last_update() <= now
                 && list.next_update().is_none_or(|next| now <= next)
                 && self.has_signed(issuer, list.tbs_cert_list.as_ref(), &list.signature_value.data)
@@ -142,6 +144,7 @@ fn check_role(certificate: &X509Certificate<'_>, depth: usize, is_last: bool) ->
                 usage.digital_signature() || usage.key_encipherment() || usage.key_agreement()
             }
             ParsedExtension::ExtendedKeyUsage(usage) => usage.server_auth,
+            ParsedExtension::NSCertType(kind) if depth == 0 => kind.ssl_server(),
             ParsedExtension::SubjectAlternativeName(_)
             | ParsedExtension::NameConstraints(_)
             | ParsedExtension::CertificatePolicies(_) => true,

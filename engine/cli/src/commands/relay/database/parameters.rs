@@ -92,9 +92,9 @@ impl Parameters {
         self.get(key).map(|text| text.trim().parse().map_err(|_| anyhow!("{key} must be a whole number"))).transpose()
     }
 
-    /// The first choice is the default.
+    /// The first choice is the default. An empty word is refused: an unset shell variable must not weaken `sslmode`.
     pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> anyhow::Result<T> {
-        let word = self.get(key).unwrap_or(choices[0].0);
+        let word = self.0.get(key).map_or(choices[0].0, String::as_str);
         let words = || choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", ");
         let found = choices.iter().find(|(known, _)| known.eq_ignore_ascii_case(word));
         found.map(|(_, choice)| *choice).with_context(|| format!("{key} must be one of: {}", words()))
