@@ -49,7 +49,7 @@ pub(super) fn settle(
             open.into_iter().for_each(|(part, span)| track.set_deadline(part, &span, deadline));
         }
         Settlement::Release { delay_ms } => {
-            let wait = Duration::from_millis(delay_ms.unwrap_or(0));
+            let wait = delay_ms.map(Duration::from_millis);
             open.into_iter().for_each(|(part, span)| track.hand_back(part, &span, wait, now));
             track.confirm(positions);
         }
@@ -107,7 +107,7 @@ pub(super) fn disconnect(
                         now,
                     );
                 }
-                None => drop(tracks.update(id, |track, _| track.hand_back(range, &span, Duration::ZERO, now))),
+                None => drop(tracks.update(id, |track, _| track.hand_back(range, &span, None, now))),
             }
         }
     }
@@ -121,7 +121,7 @@ pub(super) fn tick(tracks: &mut Tracks, evidence: &mut Evidence, now: Now) {
         if let Some(until) = holder.reprieve(sequence, range.start, ack_timeout).filter(|&at| at > now.monotonic) {
             tracks.update(id, |track, _| track.set_deadline(range, &span, until));
         } else if holder.is_internal() {
-            tracks.update(id, |track, _| track.hand_back(range, &span, Duration::ZERO, now));
+            tracks.update(id, |track, _| track.hand_back(range, &span, None, now));
         } else {
             let mut scene = holder.time_out(sequence, (id, range.start), ack_timeout, now.monotonic);
             scene.proven = holder.puller().map_or(scene.proven, |puller| evidence.distrust(puller));

@@ -67,11 +67,12 @@ impl Track {
             }
             _ => self.servable_retry(ordered).is_some(),
         };
-        let first = self.supply.turn;
+        let has_put_back = self.put_back(ordered).is_some();
+        let first = if has_put_back { Source::Retries } else { self.supply.turn };
         if self.paused || is_ready(first) {
             return Some(first).filter(|_| !self.paused);
         }
-        let is_coming = self.supply[first].window.bytes() == 0 && !self.supply.is_late;
+        let is_coming = (has_put_back || self.supply[first].window.bytes() == 0) && !self.supply.is_late;
         Some(first.rival())
             .filter(|&rival| is_ready(rival) && !(is_coming && self.waits(first, ordered, backlog_limit)))
     }
@@ -87,6 +88,7 @@ impl Track {
             turn.slots -= held_back;
             while turn.room() > 0
                 && if source == Source::Fresh { self.advance_some(turn) } else { self.retry_some(turn) }
+                && (source != Source::Fresh || self.put_back(ordered).is_none())
             {}
             turn.slots += held_back;
             self.supply.turn = if is_contested { source.rival() } else { Source::default() };
@@ -118,7 +120,8 @@ impl Track {
             };
             (!self.is_at_hand(source, position)).then_some((source, position))
         };
-        [Source::Suspects, self.supply.turn, self.supply.turn.rival()].into_iter().find_map(wanted)
+        let first = self.put_back(ordered).map_or(self.supply.turn, |_| Source::Retries);
+        [Source::Suspects, first, first.rival()].into_iter().find_map(wanted)
     }
 
     pub fn take_page(&mut self, source: Source, from: u64, page: Page) {
@@ -177,21 +180,26 @@ impl Track {
         self.spans.first_suspect().filter(|&(_, due)| !ordered || due < self.next)
     }
 
+    fn put_back(&self, ordered: bool) -> Option<u64> {
+        self.spans.first_put_back().filter(|&due| !ordered || due < self.next)
+    }
+
     fn next_retry(&self, ordered: bool) -> Option<u64> {
         let first = self.first_due(0, ordered)?;
-        self.first_due(self.supply.retry_from, ordered).or(Some(first))
+        self.put_back(ordered).or_else(|| self.first_due(self.supply.retry_from, ordered)).or(Some(first))
     }
 
     /// A retry that needs no read: the next, or else one that can go while that is being read.
     fn servable_retry(&self, ordered: bool) -> Option<u64> {
         let at_hand = |&due: &u64| self.is_at_hand(Source::Retries, due);
         let held = || self.first_due(self.supply[Source::Retries].window.range()?.start, ordered).filter(at_hand);
-        Some(self.next_retry(ordered)?).filter(at_hand).or_else(held)
+        Some(self.next_retry(ordered)?).filter(at_hand).or_else(|| held().filter(|_| self.put_back(ordered).is_none()))
     }
 
     fn retry_some(&mut self, turn: &mut Turn) -> bool {
         let Some(due) = self.servable_retry(turn.policy.ordered) else { return false };
-        let is_next = self.next_retry(turn.policy.ordered) == Some(due);
+        let ordered = turn.policy.ordered;
+        let is_next = self.put_back(ordered).is_none() && self.next_retry(ordered) == Some(due);
         let reached = self.deliver_again(Source::Retries, due, turn);
         if is_next {
             self.supply.retry_from = reached;

@@ -44,6 +44,8 @@ pub(super) struct History {
     /// Those since the last counted one that were not counted.
     pub round: u32,
     pub suspicion: Option<Suspicion>,
+    /// The last was handed back unhandled, so the event has its old place ahead of those not yet looked at.
+    pub is_put_back: bool,
 }
 
 impl History {
@@ -54,9 +56,9 @@ impl History {
     /// With one more delivery that has ended.
     pub fn after(self, counts: bool, suspicion: Option<Suspicion>) -> History {
         if counts {
-            History { failures: self.failures + 1, round: 0, suspicion }
+            History { failures: self.failures + 1, round: 0, suspicion, is_put_back: false }
         } else {
-            History { round: self.round.saturating_add(1), suspicion, ..self }
+            History { round: self.round.saturating_add(1), suspicion, is_put_back: false, ..self }
         }
     }
 }
@@ -110,6 +112,8 @@ pub(super) struct Spans {
 struct Index {
     /// The due ones that are not suspects.
     due: BTreeSet<u64>,
+    /// Those of them that were put back.
+    put_back: BTreeSet<u64>,
     /// The due suspects, by rank.
     suspects: BTreeSet<((bool, u64), u64)>,
     exhausted: BTreeSet<u64>,
@@ -146,7 +150,12 @@ impl Index {
         match span.phase {
             Phase::Due => match span.history.suspicion {
                 Some(suspicion) => toggle(&mut self.suspects, (suspicion.rank(), range.start), present),
-                None => toggle(&mut self.due, range.start, present),
+                None => {
+                    toggle(&mut self.due, range.start, present);
+                    if span.history.is_put_back {
+                        toggle(&mut self.put_back, range.start, present);
+                    }
+                }
             },
             Phase::Exhausted(_) => toggle(&mut self.exhausted, range.start, present),
             Phase::Open { .. } | Phase::Acked if present => self.open += range.end - range.start,
@@ -198,6 +207,10 @@ impl Spans {
             Some((_, span)) if span.phase == Phase::Due && span.history.suspicion.is_none() => Some(from),
             _ => self.index.due.range(from..).next().copied(),
         }
+    }
+
+    pub fn first_put_back(&self) -> Option<u64> {
+        self.index.put_back.first().copied()
     }
 
     pub fn first_exhausted(&self) -> Option<u64> {

@@ -97,7 +97,8 @@ impl Track {
                 None if wait.is_zero() => Phase::Due,
                 None => Phase::Waiting { until: now.monotonic + wait },
             };
-            let history = History { failures: failure.attempts, round: failure.round, suspicion: failure.suspicion };
+            let Failure { attempts: failures, round, suspicion, wait_ms, .. } = *failure;
+            let history = History { failures, round, suspicion, is_put_back: (failures, wait_ms) == (0, 0) };
             spans.set(range, Span { history, phase, expires: None });
         }
         Track {
@@ -194,9 +195,10 @@ impl Track {
         self.unwritten.urgent = true;
     }
 
-    /// Ends a delivery that says nothing about its event.
-    pub fn hand_back(&mut self, range: Range<u64>, span: &Span, wait: Duration, now: Now) {
-        let history = span.history.after(false, span.history.suspicion);
+    /// Ends a delivery that says nothing about its event. After a `wait` it takes turns like a retry.
+    pub fn hand_back(&mut self, range: Range<u64>, span: &Span, wait: Option<Duration>, now: Now) {
+        let history = History { is_put_back: wait.is_none(), ..span.history.after(false, span.history.suspicion) };
+        let wait = wait.unwrap_or_default();
         self.spans
             .set(range.clone(), Span { history, phase: Phase::after(wait, now.monotonic), expires: span.expires });
         self.confirm(range);
@@ -267,7 +269,7 @@ impl Track {
         self.gone.insert(0..floor);
         for (range, span) in self.spans.copy(std::mem::replace(&mut self.trimmed, floor)..floor) {
             match span.phase {
-                Phase::Open { .. } => self.hand_back(range, &span, Duration::ZERO, now),
+                Phase::Open { .. } => self.hand_back(range, &span, None, now),
                 Phase::Waiting { .. } | Phase::Blocked => self.spans.set(range, span.with(Phase::Due)),
                 Phase::Acked | Phase::Due | Phase::Exhausted(_) => {}
             }
@@ -366,7 +368,7 @@ impl Track {
                 Phase::Open { .. } | Phase::Acked | Phase::Due | Phase::Blocked => (Duration::ZERO, None),
             };
             let wait_ms = wait.as_micros().div_ceil(1_000) as u64;
-            let History { failures, round, suspicion } = span.history;
+            let History { failures, round, suspicion, .. } = span.history;
             let failure =
                 Failure { attempts: failures, retry_at_ms: now.wall_ms + wait_ms, wait_ms, reason, round, suspicion };
             Attempts { range, failure }

@@ -57,6 +57,21 @@ fn released_event_comes_again_at_the_same_attempt_under_a_new_id() {
 }
 
 #[test]
+fn events_that_are_released_without_a_delay_keep_their_place() {
+    for restarts in [false, true] {
+        let mut rig = one_attempt(false);
+        rig.publish(0, &plain(40));
+        for first in 0..20 {
+            let got = rig.pull(10);
+            assert_eq!(offsets(&got), Vec::from_iter(first..first + 10));
+            rig.settle(&got[..1], Settlement::Ack);
+            rig.settle(&got[1..], Settlement::Release { delay_ms: None });
+            if restarts { rig.restart() } else { rig.dispatcher.rest() }
+        }
+    }
+}
+
+#[test]
 fn ack_after_the_last_attempt_timed_out_withdraws_the_dead_letter() {
     let mut rig = one_attempt(false);
     rig.publish(0, &plain(1));

@@ -83,7 +83,7 @@ fn reader_that_takes_one_line_costs_one_event_and_no_attempt() {
         // As `head -1` does, it reads all that there is.
         let line = BufReader::new(File::from(ends.0)).lines().next().unwrap().unwrap();
         finish(consumer).success();
-        left.retain(|&(offset, _)| ids(&line) != [offset]);
+        assert_eq!(ids(&line), [left.remove(0).0]);
         assert_eq!(lag(&node), 199 - round);
     }
     assert_eq!(rest(&node), left);
