@@ -161,7 +161,7 @@ fn floor_that_was_asked_for_before_a_restores_hold_began_deletes_nothing() {
     apply(&mut state, Command::Restore(RestoreStep::Begin { backup: 1, topics, last_id: group.topic }));
     let (backup, epoch) = (1, weirline_record::Epoch(9));
     let finish = RestoreStep::Finish { backup, state: saved.encode(), floors: Vec::new(), epoch, hold: true };
-    assert_eq!(apply(&mut state, Command::Restore(finish)), Outcome::Done);
+    assert!(matches!(apply(&mut state, Command::Restore(finish)), Outcome::Done));
     apply(&mut state, Command::RaiseFloors(vec![(group, Offset(9), false)]));
     assert_eq!(state.topics.partition(group).unwrap().floor, Offset(0));
 }

@@ -204,7 +204,8 @@ impl<'a> Sender<'a> {
 
     fn release_waiting(&mut self, kept: usize) {
         let released = self.waiting.drain(kept.min(self.waiting.len())..).map(|(delivery, _)| delivery).collect();
-        self.settle(released, Settlement::Release { delay_ms: None });
+        // With a delay they take turns with other events, so that the probes differ.
+        self.settle(released, Settlement::Release { delay_ms: Some(0) });
     }
 
     fn start_requests(&mut self, now: Instant) {

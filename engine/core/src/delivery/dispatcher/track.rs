@@ -269,7 +269,7 @@ impl Track {
         self.gone.insert(0..floor);
         for (range, span) in self.spans.copy(std::mem::replace(&mut self.trimmed, floor)..floor) {
             match span.phase {
-                Phase::Open { .. } => self.hand_back(range, &span, None, now),
+                Phase::Open { .. } => self.hand_back(range, &span, Some(Duration::ZERO), now),
                 Phase::Waiting { .. } | Phase::Blocked => self.spans.set(range, span.with(Phase::Due)),
                 Phase::Acked | Phase::Due | Phase::Exhausted(_) => {}
             }
