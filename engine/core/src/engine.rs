@@ -64,13 +64,10 @@ impl Engine {
         self.shard.receive_frame(frame);
     }
 
-    /// Waits for room in this core's memory for publishes. Hold it from before a body is read until it is answered.
-    /// `payer` is the caller's [`Context::payer`](crate::Context::payer).
-    pub async fn reserve(&self, payer: Option<weirline_record::TenantId>, bytes: usize) -> Reservation {
-        match payer {
-            Some(tenant) => self.shard.budget.reserve_for(tenant, bytes).await,
-            None => self.shard.budget.reserve(bytes).await,
-        }
+    /// An empty reservation in this core's memory for publishes. [Cover](Reservation::cover) a body with it as that is
+    /// read, and hold it until the answer. `payer` is the caller's [`Context::payer`](crate::Context::payer).
+    pub fn publish_memory(&self, payer: Option<weirline_record::TenantId>) -> Reservation {
+        self.shard.budget.open(payer)
     }
 
     pub fn limits(&self) -> &Limits {

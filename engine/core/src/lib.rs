@@ -32,7 +32,7 @@ pub use admission::{
     JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView, TokenRequest,
     TokenView, Trust,
 };
-pub use budget::Reservation;
+pub use budget::{BodySize, Budget, Reservation};
 pub use cluster::{ClusterHealth, ClusterStatus, NodeHealth, NodeState, NodeStatus, StartError};
 pub use engine::Engine;
 pub use inspect::Inspector;

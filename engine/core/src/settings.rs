@@ -62,6 +62,7 @@ pub struct StorageSettings {
     /// A partition's segment is sealed at this size.
     pub segment_bytes: u64,
     /// Each core's memory for publishes that are not yet answered. When it is used up, producers wait.
+    /// Several tenants together can hold half as much again.
     pub publish_memory_bytes: usize,
     /// The most events that a partition's dedup window holds. Past it the oldest are forgotten early.
     pub dedup_events: usize,

@@ -46,7 +46,7 @@ pub(crate) struct Shard {
     pub(crate) feeds: Feeds,
     /// The agent or task store has changed.
     pub(crate) agents_changed: Signal,
-    pub(crate) budget: Rc<Budget>,
+    pub(crate) budget: Budget,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
     pub(crate) indexes: crate::partition::Indexes,

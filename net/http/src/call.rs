@@ -11,15 +11,17 @@ use serde::de::DeserializeOwned;
 use url::form_urlencoded;
 use weirline_core::{Context, Engine};
 
-use crate::answer::{self, Answer};
 use crate::application::Application;
 use crate::client::Client;
 use crate::encoding::Encoding;
 use crate::fault::{Fault, Kind, excerpt};
 use crate::json;
 use crate::route::{Access, Route};
-use crate::unsent::Account;
+use crate::unsent::Room;
 use crate::upload::{Limit, Upload};
+
+/// The most that the engine puts in a page of events, but for its last.
+const PAGE_BYTES: usize = 8 << 20;
 
 pub(crate) struct Call {
     pub application: Rc<Application>,
@@ -105,23 +107,17 @@ impl Call {
         self.upload.read(&self.application.engine, limit, Encoding::of(&self.head.headers)?).await
     }
 
-    /// To be called before fetching events, so that clients that do not read cannot pile them up in memory.
-    pub(crate) fn check_room_for_events(&self) -> Result<(), Fault> {
-        let limit = self.application.settings.unsent_bytes;
-        if self.application.unsent.has_room(self.context().tenant(), limit) {
-            return Ok(());
-        }
-        Err(Fault::new(Kind::Overloaded, format!("clients have over {limit} bytes yet to read (http.unsent_bytes)")))
+    /// The memory for an answer that holds events. Reserve it before they are fetched, so that clients that do not
+    /// read cannot pile them up.
+    pub(crate) fn room(&self) -> Room {
+        self.application.unsent.room(self.context().tenant())
     }
 
-    /// A JSON answer that holds events.
-    pub(crate) fn answer_with_events(&self, json: Vec<u8>) -> Answer {
-        answer::whole(answer::JSON, self.unsent().track(json))
-    }
-
-    /// Counts what the caller has yet to read.
-    pub(crate) fn unsent(&self) -> Account {
-        self.application.unsent.account(self.context().tenant())
+    /// The memory for a page of events, reserved.
+    pub(crate) async fn room_for_page(&self) -> Result<Room, Fault> {
+        let mut room = self.room();
+        room.reserve(PAGE_BYTES).await?;
+        Ok(room)
     }
 }
 

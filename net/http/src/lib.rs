@@ -49,7 +49,7 @@ pub async fn serve(
     settings: Settings,
     mount: Mount,
 ) {
-    let unsent = unsent::Unsent::default();
+    let unsent = unsent::Unsent::reported_by(&engine, &settings);
     let tally = tally::Tally::reported_by(&engine);
     let extra_requests = http2::ExtraRequests::default();
     let application =

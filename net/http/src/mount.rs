@@ -24,15 +24,16 @@ pub type Mounted = LocalBoxFuture<'static, Result<Response<LocalBoxStream<'stati
 pub type Mount = Rc<dyn Fn(Context, String, Request<Bytes>) -> Mounted>;
 
 pub(crate) async fn forward(call: &mut Call) -> Result<Answer, Fault> {
-    call.check_room_for_events()?;
+    call.room().wait_for_turn().await?;
     let application = call.application.clone();
     let mut request = Request::from_parts(call.head.clone(), call.json_text().await?);
     *request.uri_mut() =
         absolute(call).ok_or_else(|| Fault::new(Kind::MalformedRequest, "the request needs a valid Host"))?;
     let response = (application.mount)(call.context().clone(), call.name("agent").into_owned(), request).await?;
     let (head, body) = response.into_parts();
-    let unsent = call.unsent();
-    let body = answer::stream(answer::JSON, body.map(move |piece| unsent.track(piece)).boxed_local()).into_body();
+    let tenant = call.context().tenant();
+    let body = body.then(move |piece| application.unsent.room(tenant).adopt(piece));
+    let body = answer::stream(answer::JSON, body.boxed_local()).into_body();
     Ok(Response::from_parts(head, body))
 }
 

@@ -14,11 +14,11 @@ pub struct Settings {
     pub header_bytes: usize,
     /// The body of any request but a publish.
     pub json_bytes: usize,
-    /// Answers that clients have yet to read. Above this, requests for more events are refused.
+    /// Answers that clients have yet to read. Above this, requests for more events wait.
     pub unsent_bytes: usize,
     /// For a TLS handshake, and from a request's first byte to the end of its headers.
     pub header_timeout_ms: u64,
-    /// For each 256 KiB of a body, and for memory to hold it.
+    /// For each 256 KiB of a body, and for memory to hold a body or an answer.
     pub body_timeout_ms: u64,
     /// For a connection without a request, or one whose client reads nothing.
     pub idle_timeout_ms: u64,

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use http::header::EXPECT;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Body;
-use weirline_core::{Engine, Reservation};
+use weirline_core::{BodySize, Engine, Reservation};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 
@@ -50,11 +50,13 @@ pub(crate) struct Upload {
     ended: bool,
     /// Held until the request is answered.
     reservation: Option<Reservation>,
+    /// How much of the body the reservation is for.
+    covered_bytes: usize,
 }
 
 impl Upload {
     pub(crate) fn new(body: Incoming, timeout_ms: u64) -> Upload {
-        Upload { payer: None, ended: body.is_end_stream(), body, timeout_ms, reservation: None }
+        Upload { payer: None, ended: body.is_end_stream(), body, timeout_ms, reservation: None, covered_bytes: 0 }
     }
 
     /// The limit holds both for the body as it is sent and for what it decodes to.
@@ -65,26 +67,34 @@ impl Upload {
         encoding: Option<Encoding>,
     ) -> Result<Bytes, Fault> {
         let declared = self.body.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        // Memory is asked for once. Bodies that held some while they waited for more could wait for each other.
-        match (declared, encoding) {
+        let size = match (declared, encoding) {
             (Some(bytes), _) if bytes > limit.bytes => return Err(limit.exceeded(&format!("{bytes} bytes, "))),
-            (Some(bytes), None) if limit.always_reserve || bytes > SMALL_BYTES => self.reserve(engine, bytes).await?,
-            (Some(bytes), Some(_)) if bytes > SMALL_BYTES => self.reserve(engine, limit.bytes).await?,
-            _ => {}
+            (Some(bytes), None) => BodySize::Exactly(bytes),
+            _ => BodySize::AtMost(limit.bytes),
+        };
+        if declared.is_some_and(|bytes| bytes > SMALL_BYTES || limit.always_reserve && encoding.is_none()) {
+            self.cover(engine, 1, size).await?;
         }
-        let mut content = self.receive(engine, limit, declared).await?;
+        let mut content = self.receive(engine, limit, declared, size).await?;
         if let Some(encoding) = encoding.filter(|_| !content.is_empty()) {
             content = self.decode(engine, limit, encoding, &content).await?;
         }
-        match &mut self.reservation {
-            Some(reservation) => reservation.shrink_to(content.len()),
-            None if limit.always_reserve || content.len() > SMALL_BYTES => self.reserve(engine, content.len()).await?,
-            None => {}
+        if limit.always_reserve || content.len() > SMALL_BYTES {
+            self.cover(engine, content.len(), BodySize::Exactly(content.len())).await?;
+        }
+        if let Some(reservation) = &mut self.reservation {
+            reservation.shrink_to(content.len());
         }
         Ok(content)
     }
 
-    async fn receive(&mut self, engine: &Engine, limit: Limit, declared: Option<usize>) -> Result<Bytes, Fault> {
+    async fn receive(
+        &mut self,
+        engine: &Engine,
+        limit: Limit,
+        declared: Option<usize>,
+        size: BodySize,
+    ) -> Result<Bytes, Fault> {
         let mut content = Vec::new();
         let mut step = self.next_step(0);
         while let Some(chunk) = self.next_chunk(step.0).await? {
@@ -96,12 +106,12 @@ impl Upload {
             if length > limit.bytes {
                 return Err(limit.exceeded(""));
             }
-            // Once a body of unknown size is not small, it is taken to be as large as it may be.
-            if length > SMALL_BYTES && self.reservation.is_none() {
-                self.reserve(engine, limit.bytes).await?;
+            if length > self.allowed_bytes() {
+                self.cover(engine, length, size).await?;
                 step = self.next_step(length);
             }
-            content.reserve(declared.unwrap_or(length) - content.len());
+            let room = declared.map_or(length, |declared| declared.min(self.allowed_bytes()));
+            content.reserve(room - content.len());
             content.extend_from_slice(&chunk);
             if length >= step.1 {
                 step = self.next_step(length);
@@ -118,8 +128,9 @@ impl Upload {
         while !rest.is_empty() {
             rest = decoder.step(rest)?;
             check(decoder.decoded_bytes())?;
-            if decoder.decoded_bytes() > SMALL_BYTES && self.reservation.is_none() {
-                self.reserve(engine, limit.bytes).await?;
+            // No client can hold this step up, and taking the most keeps the decoders, with their windows, few.
+            if decoder.decoded_bytes() > SMALL_BYTES {
+                self.cover(engine, limit.bytes, BodySize::AtMost(limit.bytes)).await?;
             }
             yield_if_needed().await;
         }
@@ -147,14 +158,22 @@ impl Upload {
         (Instant::now() + duration(self.timeout_ms), length + STEP_BYTES)
     }
 
-    async fn reserve(&mut self, engine: &Engine, bytes: usize) -> Result<(), Fault> {
-        let reservation =
-            timeout(duration(self.timeout_ms), engine.reserve(self.payer, bytes)).await.ok_or_else(|| {
+    /// How much of the body may be in memory.
+    fn allowed_bytes(&self) -> usize {
+        if self.reservation.is_some() { self.covered_bytes } else { SMALL_BYTES }
+    }
+
+    async fn cover(&mut self, engine: &Engine, bytes: usize, size: BodySize) -> Result<(), Fault> {
+        if bytes <= self.covered_bytes {
+            return Ok(());
+        }
+        let reservation = self.reservation.get_or_insert_with(|| engine.publish_memory(self.payer));
+        self.covered_bytes =
+            timeout(duration(self.timeout_ms), reservation.cover(bytes, size)).await.ok_or_else(|| {
                 let detail =
                     format!("no memory came free for the body in {} ms (http.body_timeout_ms)", self.timeout_ms);
                 Fault::new(Kind::Overloaded, detail)
             })?;
-        self.reservation = Some(reservation);
         Ok(())
     }
 

@@ -42,10 +42,16 @@ impl Frames {
 
     /// The frame that `header` starts. The caller has checked its length.
     pub async fn frame(&mut self, header: Header) -> Result<ClientFrame, Failure> {
-        let mut arrived = 0;
+        self.fill(header, header.length).await?;
+        Ok(ClientFrame::decode(header.kind, self.reader.body(header).await.map_err(failure)?)?)
+    }
+
+    /// Reads the first `bytes` of that frame.
+    pub async fn fill(&mut self, header: Header, bytes: usize) -> Result<(), Failure> {
+        let mut arrived = self.reader.body_progress();
         loop {
-            if let Some(body) = timeout(self.body_timeout, self.reader.body(header)).await {
-                return Ok(ClientFrame::decode(header.kind, body.map_err(failure)?)?);
+            if let Some(filled) = timeout(self.body_timeout, self.reader.fill(bytes)).await {
+                return filled.map_err(failure);
             }
             let before = std::mem::replace(&mut arrived, self.reader.body_progress());
             if arrived - before < PROGRESS_BYTES {

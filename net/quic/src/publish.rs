@@ -1,6 +1,6 @@
 //! A connection's first stream: route lookups and publishes.
 //!
-//! Batches reach the engine in the order in which they arrive. Each is read only once the core has memory for it, so
+//! Batches reach the engine in the order in which they arrive. Each is read only as far as the core has memory for it, so
 //! an overloaded core slows its producers through QUIC's own flow control.
 
 use std::pin::pin;
@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use futures_util::future::{Either, select};
-use weirline_core::Action;
+use weirline_core::{Action, BodySize};
 use weirline_io::yield_if_needed;
 use weirline_wire::{ClientFrame, Code, Failure, Header, Placement, ServerFrame, Window};
 
@@ -62,13 +62,19 @@ async fn publish(
     if let Either::Right(_) = select(pin!(engine.pace(&peer.context)), pin!(peer.connection.closed())).await {
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
-    let reservation = engine.reserve(peer.context.payer(), header.length).await;
+    let (mut reservation, size) = (engine.publish_memory(peer.context.payer()), BodySize::Exactly(header.length));
+    let mut covered = reservation.cover(1, size).await;
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
+    }
+    while covered < header.length {
+        frames.fill(header, covered).await?;
+        covered = reservation.cover(covered + 1, size).await;
     }
     let ClientFrame::Publish { request, topic, partition, batch } = frames.frame(header).await? else {
         return Err(out_of_place(header.kind, RULE));
     };
+    reservation.shrink_to(header.length);
     let bytes = batch.len();
     let appended = engine.publish_batch(&peer.context, topic, partition, batch);
     replies.send_later(bytes, async move {

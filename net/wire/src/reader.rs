@@ -59,12 +59,18 @@ impl<S: Source> FrameReader<S> {
 
     /// The body of the frame that `header` starts. The caller has checked its length.
     pub async fn body(&mut self, header: Header) -> Result<Bytes, ReadError<S::Error>> {
-        self.body.reserve_exact(header.length - self.body.len());
+        self.fill(header.length).await?;
+        self.head.clear();
+        Ok(std::mem::take(&mut self.body).into())
+    }
+
+    /// Reads the first `bytes` of the current body, and takes memory for no more. The body must be that long.
+    pub async fn fill(&mut self, bytes: usize) -> Result<(), ReadError<S::Error>> {
+        self.body.reserve_exact(bytes.saturating_sub(self.body.len()));
         loop {
-            take(&mut self.chunks, &mut self.unread, &mut self.body, header.length);
-            if self.body.len() == header.length {
-                self.head.clear();
-                return Ok(std::mem::take(&mut self.body).into());
+            take(&mut self.chunks, &mut self.unread, &mut self.body, bytes);
+            if self.body.len() >= bytes {
+                return Ok(());
             }
             if !self.refill().await? {
                 return Err(ended_early());

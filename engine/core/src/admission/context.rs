@@ -183,7 +183,7 @@ impl Context {
         matches!(self.caller.principal, Principal::Anonymous | Principal::Admin)
     }
 
-    /// The tenant whose share of a core's memory the caller uses. The operator is held to none.
+    /// The tenant whose share of a core's memory the caller uses. The operator has a share of its own.
     pub fn payer(&self) -> Option<TenantId> {
         (!self.is_operator()).then(|| self.tenant())
     }

@@ -226,7 +226,6 @@ impl Shard {
     pub(super) fn forget_deleted_tenants(&self) {
         let (state, meters) = (self.state(), &self.admission.meters);
         meters.buckets.borrow_mut().retain(|&tenant, _| state.tenants.get(tenant).is_some());
-        self.budget.retain_shares(|tenant| state.tenants.get(tenant).is_some());
         meters.refusals.borrow_mut().retain(|&(tenant, _), _| state.tenants.get(tenant).is_some());
     }
 }

@@ -30,7 +30,8 @@ const DEFAULT_PULL_EVENTS: u32 = 100;
 /// A pull that asks for more events, or a longer wait, is given these.
 const PULL_EVENTS: u32 = 10_000;
 const PULL_WAIT_MS: u64 = 300_000;
-const PULL_BYTES: usize = 8 << 20;
+/// The most that one pull takes, unless its first event is longer.
+pub const PULL_BYTES: usize = 8 << 20;
 const SETTLE_RANGES: usize = 100_000;
 /// A longer reason is cut.
 const REASON_BYTES: usize = 1_024;
@@ -146,6 +147,20 @@ impl Consumer {
     }
 }
 
+/// What a pull has taken. Dropping it hands the deliveries on, with nothing held against them.
+pub struct Pulled {
+    seat: Seat,
+    pub deliveries: Deliveries,
+}
+
+impl Pulled {
+    /// Says that the deliveries go out, so they stay open until they are settled or time out.
+    pub fn keep(mut self) -> Deliveries {
+        self.seat.keep_open = true;
+        self.deliveries
+    }
+}
+
 impl Engine {
     /// Dropping the future cancels the pull, and hands on whatever it had been given.
     pub async fn pull(
@@ -155,16 +170,28 @@ impl Engine {
         name: &str,
         request: PullRequest,
     ) -> Result<Deliveries, Problem> {
+        self.pull_within(context, topic, name, request, PULL_BYTES).await.map(Pulled::keep)
+    }
+
+    /// As [`Engine::pull`], for a caller that has memory for `max_bytes`. The first event is given even if it is longer.
+    pub async fn pull_within(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: PullRequest,
+        max_bytes: usize,
+    ) -> Result<Pulled, Problem> {
         let max_events = request.max.unwrap_or(DEFAULT_PULL_EVENTS).min(PULL_EVENTS);
         if max_events == 0 {
             return Err(Problem::invalid("max must be at least 1"));
         }
         let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
-        let (mut seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
-        let pulled = seat.ask(Wish::Pull { max_events, max_bytes: PULL_BYTES, wait, puller: Puller(context.client()) });
+        let (seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
+        let (max_bytes, puller) = (max_bytes.min(PULL_BYTES), Puller(context.client()));
+        let pulled = seat.ask(Wish::Pull { max_events, max_bytes, wait, puller });
         let deliveries = self.shard.unless_withdrawn(context, pulled).await?;
-        seat.keep_open = true;
-        Ok(deliveries)
+        Ok(Pulled { seat, deliveries })
     }
 
     pub async fn attach(

@@ -16,7 +16,7 @@ mod views;
 mod webhooks;
 
 pub use api::*;
-pub use consumer::Consumer;
+pub use consumer::{Consumer, PULL_BYTES, Pulled};
 pub(crate) use feed::{Feeds, drain, start};
 pub(crate) use manage::check_topology;
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};

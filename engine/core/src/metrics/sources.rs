@@ -23,7 +23,8 @@ pub(super) fn publishing(shard: &Shard, out: &mut Report) {
     out.counter("duplicate_events", "Events that a dedup window dropped").add(counters.duplicate_events.get());
     out.counter("dedup_forgotten_early", "Events that left a full dedup window early")
         .add(counters.dedup_forgotten_early.get());
-    out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used() as u64);
+    out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used_bytes() as u64);
+    out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(shard.budget.waiters() as u64);
     out.histogram("publish_seconds", "From a batch's append until a majority has synced it", &counters.publish_latency);
 
     let by_topic = counters.by_topic.borrow();

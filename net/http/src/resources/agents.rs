@@ -32,10 +32,8 @@ pub(crate) async fn task(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn content(call: &mut Call) -> Outcome {
-    call.check_room_for_events()?;
+    let room = call.room_for_page().await?;
     let (id, detail) = (TaskId::from(&*call.name("task")), Detail { history: None, artifacts: true });
     let task = call.engine().task(call.context(), &call.name("agent"), &id, detail).await.map_err(Problem::from)?;
-    let mut json = Vec::new();
-    answer::write_json(&task, &mut json);
-    Ok(call.answer_with_events(json))
+    Ok(answer::whole(answer::JSON, room.fill(0, |json| answer::write_json(&task, json)).await?))
 }

@@ -7,13 +7,11 @@ use crate::answer;
 use crate::call::Call;
 
 pub(crate) async fn list(call: &mut Call) -> Outcome {
-    call.check_room_for_events()?;
+    let room = call.room_for_page().await?;
     let max = call.query_number("max")?;
     let query = DeadLetterQuery { subscriber: call.query("subscriber"), after: call.query("after"), max };
     let page = call.engine().dead_letters(call.context(), &call.topic(), &call.subscription(), query).await?;
-    let mut json = Vec::new();
-    answer::write_json(&page, &mut json);
-    Ok(call.answer_with_events(json))
+    Ok(answer::whole(answer::JSON, room.fill(0, |json| answer::write_json(&page, json)).await?))
 }
 
 pub(crate) async fn replay(call: &mut Call) -> Outcome {

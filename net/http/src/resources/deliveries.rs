@@ -1,39 +1,63 @@
 //! Long-poll pulls and their settlement.
 
 use std::io::Write;
+use std::pin::pin;
+use std::time::Duration;
 
-use weirline_core::delivery::{Deliveries, DeliveryRange};
+use weirline_core::delivery::{Deliveries, DeliveryRange, PULL_BYTES, PullRequest, Pulled};
+use weirline_io::timeout;
 use weirline_record::EventRef;
 use weirline_record::json::write_event_verbatim;
 
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
+use crate::fault::Fault;
+use crate::unsent::Room;
 
 /// Room for what JSON adds to one event and its delivery.
-const OVERHEAD_BYTES: usize = 256;
+pub(super) const OVERHEAD_BYTES: usize = 256;
+/// A long poll that has found nothing after this long gives its memory back. What wakes it is new, and so is shared
+/// with the log's tail until the answer is written.
+const IDLE_AFTER: Duration = Duration::from_millis(200);
 
 pub(crate) async fn pull(call: &mut Call) -> Outcome {
     let request = call.json().await?;
-    call.check_room_for_events()?;
-    let (topic, name) = (call.topic(), call.subscription());
-    let pulled = call.engine().pull(call.context(), &topic, &name, request);
+    let mut room = call.room();
     // At shutdown a waiting pull ends as if its time were up.
-    let deliveries = call.application.shutdown.until(pulled).await.transpose()?.unwrap_or_default();
+    let pulled = call.application.shutdown.until(take(call, request, &mut room)).await.transpose()?;
+    let nothing = Deliveries::default();
+    let deliveries = pulled.as_ref().map_or(&nothing, |pulled| &pulled.deliveries);
+    let json = room.fill(likely_bytes(deliveries), |json| write_answer(deliveries, json)).await?;
+    pulled.map(Pulled::keep);
+    Ok(answer::whole(answer::JSON, json))
+}
 
-    let mut json = Vec::with_capacity(likely_bytes(&deliveries));
+async fn take(call: &Call, request: PullRequest, room: &mut Room) -> Result<Pulled, Fault> {
+    let (topic, name, may_wait) = (call.topic(), call.subscription(), request.wait_ms.is_some_and(|ms| ms > 0));
+    let max_bytes = room.reserve_portion(PULL_BYTES).await?;
+    let mut pulling = pin!(call.engine().pull_within(call.context(), &topic, &name, request, max_bytes));
+    if may_wait {
+        match timeout(IDLE_AFTER, pulling.as_mut()).await {
+            Some(pulled) => return Ok(pulled?),
+            None => room.release(),
+        }
+    }
+    Ok(pulling.await?)
+}
+
+fn write_answer(deliveries: &Deliveries, json: &mut Vec<u8>) {
     json.extend_from_slice(br#"{"deliveries":["#);
     for (index, (delivery, event)) in deliveries.runs.iter().flat_map(|run| run.iter()).enumerate() {
         json.extend_from_slice(if index == 0 { b"" } else { b"," });
-        write_delivery(&delivery.delivery_id(), delivery, event, write_event_verbatim, &mut json);
+        write_delivery(&delivery.delivery_id(), delivery, event, write_event_verbatim, json);
     }
     json.push(b']');
     if !deliveries.gaps.is_empty() {
         json.extend_from_slice(br#","gaps":"#);
-        answer::write_json(&deliveries.gaps, &mut json);
+        answer::write_json(&deliveries.gaps, json);
     }
     json.extend_from_slice(b"}\n");
-    Ok(call.answer_with_events(json))
 }
 
 pub(super) fn likely_bytes(deliveries: &Deliveries) -> usize {

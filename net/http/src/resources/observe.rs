@@ -5,13 +5,14 @@ use crate::answer;
 use crate::call::Call;
 
 pub(crate) async fn trace(call: &mut Call) -> Outcome {
-    call.check_room_for_events()?;
+    let room = call.room_for_page().await?;
     let max = call.query_number("max")?;
     let trace = call.engine().trace(call.context(), &call.name("correlationid"), max).await?;
-    let mut json = Vec::new();
-    answer::write_json(&trace, &mut json);
-    json.push(b'\n');
-    Ok(call.answer_with_events(json))
+    let write = |json: &mut Vec<u8>| {
+        answer::write_json(&trace, json);
+        json.push(b'\n');
+    };
+    Ok(answer::whole(answer::JSON, room.fill(0, write).await?))
 }
 
 pub(crate) async fn stats(call: &mut Call) -> Outcome {

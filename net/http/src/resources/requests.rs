@@ -6,6 +6,7 @@ use weirline_record::http::STRUCTURED_TYPE;
 use weirline_record::json::write_event_verbatim;
 
 use super::Outcome;
+use super::deliveries::OVERHEAD_BYTES;
 use super::publish::{failed, read_events};
 use crate::answer;
 use crate::call::Call;
@@ -13,7 +14,7 @@ use crate::fault::Fault;
 
 pub(crate) async fn request(call: &mut Call) -> Outcome {
     let timeout_ms = call.query_number("timeout_ms")?;
-    call.check_room_for_events()?;
+    call.room().wait_for_turn().await?;
     let [event] = <[Event; 1]>::try_from(read_events(call).await?)
         .map_err(|events| Problem::new(Code::Invalid, format!("a request is one event, not {}", events.len())))?;
     let pending = call.engine().request(call.context(), &call.topic(), event, timeout_ms).await.map_err(failed)?;
@@ -22,8 +23,10 @@ pub(crate) async fn request(call: &mut Call) -> Outcome {
     let stopping = || Err(Problem::new(Code::Unavailable, "the request is stored, but this node is shutting down"));
     let reply = call.application.shutdown.until(pending.wait()).await.unwrap_or_else(stopping);
     let reply = reply.map_err(|problem| Fault::from(problem).with_outcome("stored", None))?;
-    let mut json = Vec::new();
-    write_event_verbatim(reply.view(), &mut json);
-    json.push(b'\n');
-    Ok(answer::whole(STRUCTURED_TYPE, call.unsent().track(json)))
+    let write = |json: &mut Vec<u8>| {
+        write_event_verbatim(reply.view(), json);
+        json.push(b'\n');
+    };
+    let json = call.room().fill(reply.bytes().len() + OVERHEAD_BYTES, write).await;
+    Ok(answer::whole(STRUCTURED_TYPE, json.map_err(|fault| fault.with_outcome("stored", None))?))
 }

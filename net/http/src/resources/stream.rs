@@ -12,6 +12,7 @@ use http::header::CACHE_CONTROL;
 use serde::Serialize;
 use weirline_core::delivery::{AttachRequest, Consumer, Deliveries};
 use weirline_io::{timeout, yield_if_needed};
+use weirline_record::TenantId;
 use weirline_record::json::write_event;
 
 use super::Outcome;
@@ -21,23 +22,25 @@ use crate::application::Application;
 use crate::call::Call;
 use crate::fault::Fault;
 use crate::settings::duration;
-use crate::unsent::Account;
+use crate::unsent::SMALL_BYTES;
 
 pub(crate) const MEDIA_TYPE: &str = "text/event-stream";
 
 /// The most that is taken at once.
 const CHUNK_EVENTS: u32 = 256;
 const CHUNK_BYTES: usize = 64 << 10;
+/// The same while its tenant is short of memory. Such a chunk needs none, unless one event is large.
+const SMALL_CHUNK: (u32, usize) = (32, SMALL_BYTES / 2);
 
 pub(crate) async fn open(call: &mut Call) -> Outcome {
-    call.check_room_for_events()?;
+    call.room().wait_for_turn().await?;
     let prefetch = call.query_number("prefetch")?;
     let request = AttachRequest { subscriber: call.query("subscriber"), every_leader: false, prefetch };
     let consumer = call.engine().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
     let source = Source {
         application: call.application.clone(),
         consumer,
-        unsent: call.unsent(),
+        tenant: call.context().tenant(),
         target: call.head.uri.clone(),
     };
     let greeting = stream::iter([Bytes::from_static(b": open\n\n")]);
@@ -52,7 +55,7 @@ pub(crate) async fn open(call: &mut Call) -> Outcome {
 struct Source {
     application: Rc<Application>,
     consumer: Consumer,
-    unsent: Account,
+    tenant: TenantId,
     target: http::Uri,
 }
 
@@ -69,34 +72,47 @@ impl Source {
     async fn next(self) -> Option<(Bytes, Option<Source>)> {
         yield_if_needed().await;
         let keep_alive = duration(self.application.settings.keep_alive_ms);
-        let next = timeout(keep_alive, self.consumer.next(CHUNK_EVENTS, CHUNK_BYTES));
-        let next = self.application.shutdown.until(next).await?;
+        let has_room = self.application.unsent.room(self.tenant).could_take(4 * CHUNK_BYTES);
+        let (max_events, max_bytes) = if has_room { (CHUNK_EVENTS, CHUNK_BYTES) } else { SMALL_CHUNK };
+        let next = async {
+            let Some(deliveries) = timeout(keep_alive, self.consumer.next(max_events, max_bytes)).await else {
+                return Ok(Bytes::from_static(b": keep-alive\n\n"));
+            };
+            self.chunk(&deliveries?).await.inspect_err(|_| self.consumer.dismiss())
+        };
+        let next: Result<Bytes, Fault> = self.application.shutdown.until(next).await?;
         Some(match next {
-            None => (Bytes::from_static(b": keep-alive\n\n"), Some(self)),
-            Some(Ok(deliveries)) => (self.unsent.track(render(&deliveries)), Some(self)),
-            Some(Err(problem)) => {
+            Ok(chunk) => (chunk, Some(self)),
+            Err(fault) => {
                 let mut text = Vec::new();
-                write_named("problem", &Fault::from(problem).located(&self.target).document(), &mut text);
+                write_named("problem", &fault.located(&self.target).document(), &mut text);
                 (text.into(), None)
             }
         })
     }
+
+    async fn chunk(&self, deliveries: &Deliveries) -> Result<Bytes, Fault> {
+        let (mut room, bytes) = (self.application.unsent.room(self.tenant), likely_bytes(deliveries));
+        if bytes > SMALL_BYTES {
+            // In turn with new requests: a stream never ends, so it could keep them waiting for ever.
+            room.reserve(bytes).await?;
+        }
+        room.fill(bytes, |text| render(deliveries, text)).await
+    }
 }
 
-fn render(deliveries: &Deliveries) -> Vec<u8> {
-    let mut text = Vec::with_capacity(likely_bytes(deliveries));
+fn render(deliveries: &Deliveries, text: &mut Vec<u8>) {
     for gap in &deliveries.gaps {
-        write_named("gap", gap, &mut text);
+        write_named("gap", gap, text);
     }
     for (delivery, event) in deliveries.runs.iter().flat_map(|run| run.iter()) {
         let id = delivery.delivery_id();
         text.extend_from_slice(b"id: ");
         text.extend_from_slice(id.as_bytes());
         text.extend_from_slice(b"\ndata: ");
-        write_delivery(&id, delivery, event, write_event, &mut text);
+        write_delivery(&id, delivery, event, write_event, text);
         text.extend_from_slice(b"\n\n");
     }
-    text
 }
 
 fn write_named(name: &str, data: &impl Serialize, out: &mut Vec<u8>) {

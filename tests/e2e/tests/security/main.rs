@@ -2,6 +2,7 @@
 
 mod agents;
 mod audit;
+mod budgets;
 mod certificates;
 mod jwt;
 mod limits;

@@ -1,7 +1,7 @@
 //! Each quota, as a client meets it. The simulator shows how rates are shared, since it can count time exactly.
 
 use weirline_e2e::{event, wait_for, wait_until};
-use weirline_wire::{Code, Header};
+use weirline_wire::Code;
 
 use super::*;
 
@@ -177,31 +177,9 @@ fn subscribers_are_counted_however_they_are_made() {
 }
 
 #[test]
-fn tenant_that_stalls_its_uploads_leaves_publish_memory_to_others() {
-    run(async {
-        let patient = "[http]\nbody_timeout_ms = 600000\n[quic]\nbody_timeout_ms = 600000";
-        let (node, admin) = start(Node::builder().settings(patient));
-        let [acme, other] = ["acme", "other"].map(|name| tenant(&admin, name, json!({})));
-        [&acme, &other].into_iter().for_each(|holder| subscribe(holder));
-        let authorization = format!("authorization: Bearer {}", acme.token);
-        let (mut over_http, mut over_quic) = (Vec::new(), Vec::new());
-        for _ in 0..4 {
-            let (mut http, mut quic) = (tcp::Raw::connect(&node), greeted(&node, &acme.token).await);
-            http.head("POST", &format!("{TOPIC}/events"), &[&authorization, "content-length: 16777216"]);
-            quic.send.write_all(&Header { kind: ClientFrame::PUBLISH, length: 16 << 20 }.encode()).await.unwrap();
-            over_http.push(http);
-            over_quic.push(quic);
-        }
-        let held = || metric(&admin, "weirline_publish_memory_bytes").unwrap();
-        wait_until("the uploads to take memory", || held() >= 48 << 20);
-        other.publish("orders", &[event(1, "k")]);
-        assert_eq!(held(), 48 << 20);
-    });
-}
-
-#[test]
 fn tenant_that_reads_no_answers_is_refused_alone() {
-    let (node, admin) = start(Node::builder().settings("[http]\nunsent_bytes = 1000000\nidle_timeout_ms = 600000"));
+    let settings = "[http]\nunsent_bytes = 1000000\nbody_timeout_ms = 1000\nidle_timeout_ms = 600000";
+    let (node, admin) = start(Node::builder().settings(settings));
     let [acme, other] = ["acme", "other"].map(|name| tenant(&admin, name, json!({})));
     [&acme, &other].into_iter().for_each(|holder| subscribe(holder));
     let mut large = event("large", "k");

@@ -93,12 +93,12 @@ fn connection_over_the_limit_is_told_to_retry() {
 
 #[test]
 fn publish_waits_for_memory_before_its_body_is_read_and_acks_do_not() {
-    let settings = "[storage]\npublish_memory_bytes = 16777216\n[http]\nbody_timeout_ms = 600000";
+    let settings = "[storage]\npublish_memory_bytes = 10000\n[http]\nbody_timeout_ms = 600000";
     let node = Node::builder().settings(settings).start();
     let api = Api::subscribed(&node, json!({}));
     api.publish_ids(&["first"]);
     let mut hog = Raw::connect(&node);
-    hog.begin(EVENTS, BATCH.1, 16 << 20);
+    hog.begin(EVENTS, BATCH.1, 10_000);
 
     let body = event("second", "k").to_string();
     let mut waiting = Raw::connect(&node);
@@ -108,6 +108,7 @@ fn publish_waits_for_memory_before_its_body_is_read_and_acks_do_not() {
         &["content-type: application/cloudevents+json", &format!("content-length: {}", body.len())],
     );
     waiting.write(body);
+    wait_until("it to wait", || node.get("/metrics").text().contains("weirline_publish_memory_waiters 1\n"));
     api.ack(&api.take("", 1));
     api.assert_nothing_for("");
     drop(hog);
@@ -116,7 +117,7 @@ fn publish_waits_for_memory_before_its_body_is_read_and_acks_do_not() {
 
 #[test]
 fn client_that_reads_nothing_holds_bounded_memory_and_is_closed() {
-    let node = node_with("unsent_bytes = 1000\nidle_timeout_ms = 3000");
+    let node = node_with("unsent_bytes = 1000\nbody_timeout_ms = 1000\nidle_timeout_ms = 3000");
     let api = Api::subscribed(&node, json!({}));
     let mut large = event("large", "k");
     large["data"] = json!("x".repeat(900_000));
