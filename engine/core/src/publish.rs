@@ -246,7 +246,7 @@ impl Engine {
         Ok(TopicRoute { id: topic.id, partitions, route_by_identity: topic.settings.dedup_window_ms > 0 })
     }
 
-    /// Checks a producer's batch in place and appends it, inside this call: the order of calls is the order in the log.
+    /// Checks a producer's batch in place and gives it its turn, inside this call: the order of calls is the order in the log.
     /// The future ends once the batch is durable. Only the core that owns the partition's leader takes it.
     pub fn publish_batch(
         &self,

@@ -64,8 +64,10 @@ pub struct StorageSettings {
     /// Each core's memory for publishes that are not yet answered. When it is used up, producers wait.
     /// Several tenants together can hold half as much again.
     pub publish_memory_bytes: usize,
-    /// The most events that a partition's dedup window holds. Past it the oldest are forgotten early.
+    /// The ids that a partition's dedup window gathers in memory before it writes them to a file.
     pub dedup_events: usize,
+    /// Each core's memory for dedup windows. Past it, more look-ups read the disk.
+    pub dedup_memory_bytes: usize,
     /// The most producers whose sequence a partition remembers. Past it the longest silent is forgotten.
     pub producers: usize,
     /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
@@ -81,6 +83,7 @@ impl Default for StorageSettings {
             segment_bytes: 128 << 20,
             publish_memory_bytes: 64 << 20,
             dedup_events: 100_000,
+            dedup_memory_bytes: 256 << 20,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
             require_durable: None,

@@ -17,7 +17,7 @@ use crate::delivery::Feeds;
 use crate::metadata::Metadata;
 use crate::metrics::Counters;
 use crate::network::{Job, Network};
-use crate::partition::Partitions;
+use crate::partition::{Partitions, WindowLimits, Windows};
 use crate::publish::Relays;
 use crate::request::Requests;
 use crate::rpc::{Leaders, RaftRouter, Rpc};
@@ -41,6 +41,7 @@ pub(crate) struct Shard {
     pub(crate) metadata: Metadata,
     pub(crate) presence: Presence,
     pub(crate) partitions: Partitions,
+    pub(crate) windows: Rc<Windows>,
     pub(crate) relays: Relays,
     pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
@@ -62,6 +63,11 @@ impl Shard {
         network: Rc<dyn Network>,
     ) -> Rc<Shard> {
         let address = Address { node: settings.node, core };
+        let window_limits = WindowLimits {
+            recent_ids: settings.storage.dedup_events,
+            memory_bytes: settings.storage.dedup_memory_bytes,
+            reserve_bytes: settings.hub.reserve_bytes,
+        };
         Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
             address,
             hub: Hub::new(runtime.clone(), address, settings.hub.clone(), Rc::new(RaftRouter(shard.clone()))),
@@ -71,6 +77,7 @@ impl Shard {
             metadata: Metadata::default(),
             presence: Presence::default(),
             partitions: Partitions::default(),
+            windows: Windows::new(disk.clone(), window_limits),
             relays: Relays::default(),
             requests: Requests::default(),
             feeds: Feeds::default(),

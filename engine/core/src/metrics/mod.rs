@@ -32,6 +32,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::node,
     crate::partition::report,
     crate::partition::report_index,
+    crate::partition::report_dedup,
     crate::delivery::report_sinks,
     crate::admission::report,
     crate::agents::report,

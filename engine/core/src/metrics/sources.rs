@@ -21,7 +21,7 @@ pub(super) fn publishing(shard: &Shard, out: &mut Report) {
     out.counter("appended_events", "Events appended by this node as a leader").add(counters.appended_events.get());
     out.counter("appended_bytes", "Bytes appended by this node as a leader").add(counters.appended_bytes.get());
     out.counter("duplicate_events", "Events that a dedup window dropped").add(counters.duplicate_events.get());
-    out.counter("dedup_forgotten_early", "Events that left a full dedup window early")
+    out.counter("dedup_forgotten_early", "Events whose ids a dedup window lost, with no copy to rebuild them from")
         .add(counters.dedup_forgotten_early.get());
     out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used_bytes() as u64);
     out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(shard.budget.waiters() as u64);

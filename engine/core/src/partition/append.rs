@@ -1,6 +1,7 @@
 //! Appending a batch at its partition's leader: the sequence check, the dedup window and the proposal.
 //!
-//! All of it happens in one call with no `await`, so the order of calls is the order in the log.
+//! All of it happens in one call with no `await`, so the order of calls is the order in the log. A batch for which the
+//! window must read the disk first takes its place in the partition's [`queue`].
 
 use std::rc::Rc;
 
@@ -9,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Batch, BatchBuilder, Offset};
 use weirline_replica::{GroupId, ProposeError};
 
-use super::dedup::{Dedup, Key};
+use super::dedup::{Dedup, Key, Lookup, Window};
 use super::ledger::{Committed, NO_PRODUCER, Pending};
 use super::producers::Placed;
-use super::{Replica, room};
+use super::{Replica, queue, room};
 use crate::observe::Appending;
 use crate::shard::Shard;
 use crate::{Code, Problem};
@@ -44,8 +45,7 @@ pub(crate) struct Accepted {
 }
 
 impl Accepted {
-    /// Ends once a majority has synced the batch.
-    pub(crate) async fn committed(self) -> Result<Appended, Problem> {
+    async fn committed(self) -> Result<Appended, Problem> {
         if let Some((index, term)) = self.entry {
             let committed = self.replica.group.committed(index, term).await;
             let committed = committed.map_err(|_| self.shard.unconfirmed(&self.replica));
@@ -53,6 +53,37 @@ impl Accepted {
             committed?;
         }
         Ok(self.appended)
+    }
+}
+
+/// A batch whose place in the order of its partition is fixed.
+pub(crate) enum Append {
+    Accepted(Accepted),
+    Queued(queue::Turn),
+}
+
+impl Append {
+    /// Ends once a majority has synced the batch.
+    pub(crate) async fn committed(self) -> Result<Appended, Problem> {
+        let stopped = |_| Problem::unavailable("the node is stopping").with_unknown_outcome();
+        let accepted = match self {
+            Append::Accepted(accepted) => accepted,
+            Append::Queued(turn) => turn.await.map_err(stopped)??,
+        };
+        accepted.committed().await
+    }
+}
+
+/// Where the events with some keys are stored, or are about to be.
+struct Known<'a> {
+    pending: &'a Pending,
+    window: &'a Window,
+    lookup: &'a Lookup,
+}
+
+impl Known<'_> {
+    fn find(&self, key: Key, since_ms: u64) -> Option<Offset> {
+        self.pending.identities.get(&key).copied().or_else(|| self.window.find(key, since_ms, self.lookup))
     }
 }
 
@@ -67,72 +98,19 @@ struct Sifted {
 }
 
 impl Shard {
-    pub(crate) fn append_here(
-        self: &Rc<Self>,
-        group: GroupId,
-        batch: Batch,
-        dedup: Dedup,
-    ) -> Result<Accepted, Problem> {
-        // Not worth a retry: once the restore ends, this id may be another topic's.
-        if self.state().is_restoring() {
-            return Err(Problem::new(Code::Conflict, weirline_meta::Refusal::Restoring.to_string()));
-        }
+    pub(crate) fn append_here(self: &Rc<Self>, group: GroupId, batch: Batch, dedup: Dedup) -> Result<Append, Problem> {
+        refuse_in_restore(self)?;
         let replica = self.led_replica(group)?;
-        let topic = self.state().topics.get(group.topic).cloned().ok_or_else(|| self.not_leader(group))?;
-        let (ledger, term) = (replica.ledger.clone(), replica.group.term());
-        if ledger.pending.borrow().term != term {
-            self.skip_used_offsets(&replica)?;
-            ledger.pending.replace(Pending { term, ..Pending::default() });
+        let (ledger, since_ms, lookup) = (&replica.ledger, replica.dedup_since_ms(self), Lookup::default());
+        ledger.window.end_at(replica.group.next_offset());
+        let keys =
+            if since_ms == u64::MAX || !ledger.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
+        let is_ready =
+            || ledger.obstacle(replica.group.term(), since_ms).is_none() && ledger.window.is_answered(&keys, &lookup);
+        if ledger.queue.is_idle() && (since_ms == u64::MAX || is_ready()) {
+            return accept(self, &replica, batch, dedup, &keys, &lookup).map(Append::Accepted);
         }
-        let accept = |entry, appended, observed| Accepted {
-            shard: self.clone(),
-            replica: replica.clone(),
-            entry,
-            appended,
-            observed,
-        };
-
-        let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
-        if let Some((placed, index)) = earlier {
-            let appended = answer_retry(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch, placed, dedup);
-            return Ok(accept(index.map(|index| (index, term)), appended, None));
-        }
-        room::check(self, &topic, &replica.group)?;
-
-        let sent = batch.count();
-        let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
-            0 => Sifted { batch, identities: Vec::new(), places: None },
-            window_ms => {
-                let since_ms = self.runtime.wall_ms().saturating_sub(window_ms);
-                sift(&ledger.committed.borrow(), &ledger.pending.borrow(), batch, since_ms, dedup)
-            }
-        };
-        // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
-        // waits for the originals, which may not have committed yet.
-        let (producer, sequence, events, bytes) =
-            (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
-        let proposal =
-            replica.group.propose(batch.bytes().clone(), events).map_err(|error| self.refusal(group, error))?;
-        let offset = proposal.offset;
-        ledger.index.proposed(&batch, &proposal);
-        let observed = self.observe_append(group.topic, batch, offset);
-
-        let mut pending = ledger.pending.borrow_mut();
-        if producer != NO_PRODUCER {
-            pending
-                .batches
-                .entry(producer)
-                .or_default()
-                .push_back((Placed { sequence, offset, events }, proposal.index));
-        }
-        pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
-        self.counters.appended_events.add(events.into());
-        self.counters.appended_bytes.add(bytes as u64);
-        self.counters.duplicate_events.add((sent - events).into());
-        let resolve =
-            |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
-        let positions = places.map(|places| places.into_iter().map(resolve).collect());
-        Ok(accept(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))
+        queue::join(self, &replica, batch, dedup).map(Append::Queued)
     }
 
     /// Why a group took no entry.
@@ -154,6 +132,76 @@ impl Shard {
         problem.leader = self.leader_hint(group);
         problem.with_unknown_outcome()
     }
+}
+
+/// Not worth a retry: once the restore ends, a topic's id may be another's.
+fn refuse_in_restore(shard: &Shard) -> Result<(), Problem> {
+    match shard.state().is_restoring() {
+        true => Err(Problem::new(Code::Conflict, weirline_meta::Refusal::Restoring.to_string())),
+        false => Ok(()),
+    }
+}
+
+/// Proposes a batch at a ready leader. If the topic has a window, `keys` are the batch's and `lookup` is answered for them.
+pub(super) fn accept(
+    shard: &Rc<Shard>,
+    replica: &Rc<Replica>,
+    batch: Batch,
+    dedup: Dedup,
+    keys: &[Key],
+    lookup: &Lookup,
+) -> Result<Accepted, Problem> {
+    refuse_in_restore(shard)?;
+    let group = replica.id;
+    let topic = shard.state().topics.get(group.topic).cloned().ok_or_else(|| shard.not_leader(group))?;
+    let (ledger, term) = (replica.ledger.clone(), replica.group.term());
+    if ledger.pending.borrow().term != term {
+        shard.skip_used_offsets(replica)?;
+        ledger.pending.replace(Pending { term, ..Pending::default() });
+    }
+    let accepted = |entry, appended, observed| Accepted {
+        shard: shard.clone(),
+        replica: replica.clone(),
+        entry,
+        appended,
+        observed,
+    };
+
+    let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
+    if let Some((placed, index)) = earlier {
+        let known = Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup };
+        let appended = answer_retry(&known, &batch, placed, dedup);
+        return Ok(accepted(index.map(|index| (index, term)), appended, None));
+    }
+    room::check(shard, &topic, &replica.group)?;
+
+    let sent = batch.count();
+    let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
+        0 => Sifted { batch, identities: Vec::new(), places: None },
+        window_ms => {
+            let since_ms = shard.runtime.wall_ms().saturating_sub(window_ms);
+            sift(&Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup }, batch, keys, since_ms)
+        }
+    };
+    // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
+    // waits for the originals, which may not have committed yet.
+    let (producer, sequence, events, bytes) = (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
+    let proposal = replica.group.propose(batch.bytes().clone(), events).map_err(|error| shard.refusal(group, error))?;
+    let offset = proposal.offset;
+    ledger.index.proposed(&batch, &proposal);
+    let observed = shard.observe_append(group.topic, batch, offset);
+
+    let mut pending = ledger.pending.borrow_mut();
+    if producer != NO_PRODUCER {
+        pending.batches.entry(producer).or_default().push_back((Placed { sequence, offset, events }, proposal.index));
+    }
+    pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
+    shard.counters.appended_events.add(events.into());
+    shard.counters.appended_bytes.add(bytes as u64);
+    shard.counters.duplicate_events.add((sent - events).into());
+    let resolve = |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
+    let positions = places.map(|places| places.into_iter().map(resolve).collect());
+    Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))
 }
 
 /// Where this batch went before, with its log index if it has not committed yet. `None` if it is its producer's next.
@@ -186,11 +234,10 @@ fn earlier_attempt(
 }
 
 /// The answer that the first attempt had.
-fn answer_retry(committed: &Committed, pending: &Pending, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
+fn answer_retry(known: &Known<'_>, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
     let mut next = placed.offset;
     let position = |event| {
-        let identity = Key::of(event, dedup);
-        let known = pending.identities.get(&identity).copied().or_else(|| committed.window.find(identity, 0));
+        let known = known.find(Key::of(event, dedup), 0);
         let fresh = known == Some(next) && next < placed.offset + placed.events.into();
         next = next + u64::from(fresh);
         // The window may have forgotten it since. It is stored all the same, at or before this batch.
@@ -200,14 +247,11 @@ fn answer_retry(committed: &Committed, pending: &Pending, batch: &Batch, placed:
     Appended { offset: placed.offset, positions }
 }
 
-fn sift(committed: &Committed, pending: &Pending, batch: Batch, since_ms: u64, dedup: Dedup) -> Sifted {
+fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Sifted {
     let mut kept: FxHashMap<Key, u64> = FxHashMap::default();
     let mut identities = Vec::with_capacity(batch.count() as usize);
-    let place = |event| {
-        let identity = Key::of(event, dedup);
-        if let Some(offset) =
-            pending.identities.get(&identity).copied().or_else(|| committed.window.find(identity, since_ms))
-        {
+    let place = |&identity: &Key| {
+        if let Some(offset) = known.find(identity, since_ms) {
             return (Ok(offset), true);
         }
         let next = identities.len() as u64;
@@ -217,7 +261,7 @@ fn sift(committed: &Committed, pending: &Pending, batch: Batch, since_ms: u64, d
         }
         (Err(at), at != next)
     };
-    let places: Vec<(Result<Offset, u64>, bool)> = batch.iter().map(place).collect();
+    let places: Vec<(Result<Offset, u64>, bool)> = keys.iter().map(place).collect();
     if identities.len() == places.len() {
         return Sifted { batch, identities, places: None };
     }

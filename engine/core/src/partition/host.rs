@@ -14,7 +14,7 @@ use weirline_store::Log;
 
 use super::ledger::Ledger;
 use super::mending::{self, Mending};
-use super::{Held, Replica, correlation, leadership, retention, scrub, space};
+use super::{Held, Replica, correlation, dedup, leadership, retention, scrub, space};
 use crate::cluster::StartError;
 use crate::shard::{FIRST_CORE, Shard};
 
@@ -82,6 +82,7 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
     reconcile(shard, Some(&found)).await;
     retention::start(shard);
     correlation::start(shard);
+    dedup::start(shard);
     scrub::start(shard);
     space::start(shard);
     let shard = shard.clone();
@@ -104,6 +105,7 @@ pub(crate) async fn close(shard: &Rc<Shard>) {
     correlation::close(shard).await;
     let replicas = shard.partitions.open_replicas();
     shard.partitions.held.take();
+    replicas.iter().for_each(|replica| replica.ledger.window.close());
     stream::iter(replicas)
         .for_each_concurrent(OPENED_AT_ONCE, |replica| async move { replica.group.close().await })
         .await;
@@ -122,6 +124,7 @@ async fn reconcile(shard: &Rc<Shard>, found: Option<&BTreeSet<PathBuf>>) {
     let delete = |(_, held): (GroupId, Held)| async move {
         if let Ok(replica) = &held.replica {
             replica.ledger.grew.notify();
+            replica.ledger.window.close();
             replica.group.close().await;
         }
         remove(shard, &held.directory).await;
@@ -140,6 +143,7 @@ async fn reconcile(shard: &Rc<Shard>, found: Option<&BTreeSet<PathBuf>>) {
 
 async fn remove(shard: &Shard, directory: &Path) {
     correlation::remove(shard, directory).await;
+    dedup::remove_all(&*shard.disk, directory).await;
     match Log::remove(&*shard.disk, directory).await {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
             tracing::warn!("cannot delete {}, until the next start: {error}", directory.display());
@@ -151,7 +155,7 @@ async fn remove(shard: &Shard, directory: &Path) {
 pub(super) async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTreeSet<PathBuf>>) {
     let Some((spec, begun)) = plan(shard, group, found).filter(|_| !shard.presence.is_leaving()) else { return };
     let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
-    let ledger = Rc::new(Ledger::new(Rc::downgrade(shard), group));
+    let ledger = Rc::new(Ledger::new(shard, group));
     // An empty log under the old id would vote as if it had never promised anything, or give out offset 0 again.
     let opened = if begun && found.is_some() && !Log::exists(&*shard.disk, &directory).await.unwrap_or(true) {
         Err((format!("its log is missing from {}", directory.display()), true))
@@ -160,7 +164,14 @@ pub(super) async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTree
         shard.hub.open(spec, ledger.clone()).await.map_err(|error| (error.to_string(), is_damage(&error)))
     };
     let is_lost = matches!(opened, Err((_, true)));
-    let opened = opened.map_err(|(cause, _)| cause);
+    let mut opened = opened.map_err(|(cause, _)| cause);
+    if let Ok(group) = &opened {
+        let log_end = group.next_offset();
+        if let Err(error) = ledger.window.load(&directory, log_end).await {
+            group.close().await;
+            opened = Err(format!("its dedup index in {} cannot be opened: {error}", directory.display()));
+        }
+    }
     if let Err(cause) = &opened
         && !shard.partitions.held.borrow().contains_key(&group)
     {
@@ -168,6 +179,7 @@ pub(super) async fn open(shard: &Rc<Shard>, group: GroupId, found: Option<&BTree
     }
     if let Ok(group) = &opened {
         ledger.index.load(shard, &directory, group).await;
+        ledger.window.wake_keeper();
     }
     let replica =
         opened.map(|opened| Rc::new(Replica { id: group, group: opened, ledger, limits: Default::default() }));

@@ -50,7 +50,9 @@ async fn lead(shard: Rc<Shard>) {
                 leaders.push((replica.id, shard.address.node, replica.group.term()));
             }
             // Without a session this core's copy of the metadata may be old, and so may the goals in it.
-            if shard.session().is_some() && steer(&shard, replica, &status, partition) {
+            let has_moved = shard.session().is_some() && steer(&shard, replica, &status, partition);
+            // The replicas that have left are deleted next, and may be the last with a part of the dedup window.
+            if has_moved && replica.dedup_hole(&shard).is_none() {
                 settled.push((replica.id, partition.version));
             }
         }

@@ -1,11 +1,11 @@
 //! What a replica remembers about the batches in its log: the partition's state machine.
 //!
-//! `Committed` is built from applied entries on every replica, and is checkpointed, so that it survives restarts and
-//! changes of leader. A leader adds `Pending`, for what it has proposed in its own term and not yet applied.
+//! `Committed` and the dedup window are built from applied entries on every replica, and checkpointed, so they survive
+//! restarts and changes of leader. A leader adds `Pending`, for what it has proposed in its own term and not yet applied.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::rc::Weak;
+use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -14,12 +14,15 @@ use weirline_record::{Batch, Offset, ProducerId};
 use weirline_replica::{GroupId, Machine};
 use weirline_store::Entry;
 
-use super::dedup::{Dedup, Key, Window};
+use super::dedup::{Dedup, Key, Obstacle, Recent, Window};
 use super::producers::{Placed, Producers};
+use super::queue::Queue;
 use crate::shard::Shard;
 use crate::signal::Signal;
 
-const CHECKPOINT_VERSION: u8 = 2;
+const CHECKPOINT_VERSION: u8 = 3;
+/// The internal topics have very long windows and count against no tenant, so a partition of theirs keeps no more ids.
+const INTERNAL_IDS: usize = 1_000_000;
 /// A batch that is not idempotent.
 pub(super) const NO_PRODUCER: ProducerId = ProducerId(0);
 
@@ -28,6 +31,8 @@ pub(super) struct Ledger {
     group: GroupId,
     pub(super) committed: RefCell<Committed>,
     pub(super) pending: RefCell<Pending>,
+    pub(super) window: Window,
+    pub(super) queue: Queue,
     /// The bytes applied since retention last looked.
     pub(super) new_bytes: Cell<u64>,
     /// More events can be read, or the group changed.
@@ -38,7 +43,6 @@ pub(super) struct Ledger {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Committed {
     pub(super) producers: Producers,
-    pub(super) window: Window,
 }
 
 #[derive(Default)]
@@ -50,9 +54,16 @@ pub(super) struct Pending {
 }
 
 impl Ledger {
-    pub(super) fn new(shard: Weak<Shard>, group: GroupId) -> Ledger {
-        let (committed, pending, new_bytes, grew) = Default::default();
-        Ledger { shard, group, committed, pending, new_bytes, grew, index: Default::default() }
+    pub(super) fn new(shard: &Rc<Shard>, group: GroupId) -> Ledger {
+        let (committed, pending, queue, new_bytes, grew, index) = Default::default();
+        let window = Window::new(shard.windows.clone(), group);
+        Ledger { shard: Rc::downgrade(shard), group, committed, pending, window, queue, new_bytes, grew, index }
+    }
+
+    /// What keeps the leader of `term` from judging a batch by the events stored after `since_ms`.
+    pub(super) fn obstacle(&self, term: u64, since_ms: u64) -> Option<Obstacle> {
+        let pending = self.pending.borrow();
+        self.window.obstacle(since_ms, if pending.term == term { pending.identities.len() } else { 0 })
     }
 }
 
@@ -81,19 +92,18 @@ impl Machine for Ledger {
         let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
         let window_ms = topic.settings.dedup_window_ms;
         if window_ms > 0 {
-            for (event, at) in batch.iter().zip(0..) {
-                let key = Key::of(event, Dedup::Content);
-                committed.window.record(key, entry.offset + at, entry.timestamp_ms);
-                pending.identities.remove(&key);
+            let keys = Key::all_of(&batch, Dedup::Content);
+            self.window.record(&keys, entry.offset, entry.timestamp_ms, window_ms);
+            if topic.tenant == weirline_meta::SYSTEM_TENANT {
+                self.window.keep_last(INTERNAL_IDS.max(storage.dedup_events));
+            }
+            for key in &keys {
+                pending.identities.remove(key);
                 pending.identities.remove(&key.without_content());
             }
         } else {
+            self.window.keep_last(0);
             pending.identities.clear();
-        }
-        let early = committed.window.trim(entry.timestamp_ms.saturating_sub(window_ms), storage.dedup_events);
-        // The windows of the internal topics are meant to be as long as their room allows.
-        if topic.tenant != weirline_meta::SYSTEM_TENANT {
-            shard.counters.dedup_forgotten_early.add(early);
         }
 
         self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
@@ -104,20 +114,23 @@ impl Machine for Ledger {
     }
 
     fn checkpoint(&self) -> Bytes {
-        let bytes = postcard::to_extend(&*self.committed.borrow(), vec![CHECKPOINT_VERSION]);
+        let bytes =
+            postcard::to_extend(&(&*self.committed.borrow(), &*self.window.recent.borrow()), vec![CHECKPOINT_VERSION]);
         bytes.expect("a ledger serialises without failing").into()
     }
 
     fn restore(&self, _index: u64, state: Bytes) -> Result<(), String> {
-        *self.committed.borrow_mut() = match state.split_first() {
-            None => Committed::default(),
+        let (committed, recent) = match state.split_first() {
+            None => Default::default(),
             Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
             Some((1, body)) => {
                 let (producers, seen) = postcard::from_bytes(body).map_err(|error| error.to_string())?;
-                Committed { producers, window: Window::of_identities(seen) }
+                (Committed { producers }, Recent::of_identities(seen))
             }
             Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
         };
+        self.committed.replace(committed);
+        self.window.restore(recent);
         self.pending.take();
         Ok(())
     }

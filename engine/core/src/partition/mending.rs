@@ -90,6 +90,7 @@ async fn mend(shard: &Rc<Shard>, group: GroupId, keeps_failing: bool) {
     if let Some(fenced) = fenced {
         tracing::warn!("opening {} again after a failed write", shard.name_of(group));
         fenced.ledger.grew.notify();
+        fenced.ledger.window.close();
         fenced.group.close().await;
     }
     // Meanwhile the metadata may have named a successor, which must not take the place of a replica still to be deleted.

@@ -60,7 +60,9 @@ async fn retain(shard: Rc<Shard>) {
         for replica in replicas {
             let floor = shard.state().topics.partition(replica.id).map(|partition| partition.floor);
             if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
-                replica.group.drop_before(floor).await;
+                let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&shard));
+                let needed = replica.ledger.window.first_needed(start, since_ms);
+                replica.group.drop_before(needed.map_or(floor, |needed| needed.min(floor))).await;
             }
         }
         shard.runtime.timeout(INTERVAL * shard.partitions.slowdown(), grown).await;

@@ -24,6 +24,7 @@ use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Problem, Scope};
 
 const TOPIC: &str = "_requests";
+/// Each remembers its last million events, which is half as many claims.
 const PARTITIONS: u32 = 4;
 const REPLICAS: u32 = 3;
 /// As long as a topic keeps a request by default, and so as long as a late reply may come.

@@ -12,7 +12,7 @@ use weirline_replica::GroupId;
 use crate::Problem;
 use crate::cluster::{Applicant, JoinAnswer, NodeReport, Renewal};
 use crate::metrics::Activity;
-use crate::partition::{Appended, Found, LogState, RawChunk};
+use crate::partition::{Appended, Found, IdsAnswer, IdsRequest, LogState, RawChunk, serve_ids};
 use crate::shard::Shard;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,6 +59,8 @@ pub(crate) enum Request {
         #[serde(skip)]
         piece: Vec<Bytes>,
     },
+    /// To any replica of a partition: a piece of its dedup window.
+    DedupIds(IdsRequest),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +88,7 @@ pub(crate) enum Response {
         #[serde(skip)]
         piece: Vec<Bytes>,
     },
+    DedupIds(IdsAnswer),
 }
 
 impl Request {
@@ -105,6 +108,7 @@ impl Response {
             Response::Chunk(chunk) => Some(&mut chunk.batches),
             Response::Flow(found) => Some(&mut found.events),
             Response::Piece { piece } => Some(piece),
+            Response::DedupIds(IdsAnswer::Ids { ids, .. }) => Some(ids),
             _ => None,
         }
     }
@@ -147,6 +151,7 @@ impl Shard {
             Request::Import { mut piece } => {
                 Response::Offset(self.import_here(&piece.pop().unwrap_or_default()).await?)
             }
+            Request::DedupIds(request) => Response::DedupIds(Box::pin(serve_ids(self, request)).await?),
             Request::Describe(group) => Response::Described(self.describe_here(group)?),
             Request::OffsetAtTime { group, time_ms } => {
                 Response::Offset(self.offset_at_time_here(group, time_ms).await?)

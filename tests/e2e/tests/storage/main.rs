@@ -2,6 +2,7 @@
 
 mod backup;
 mod damage;
+mod dedup;
 mod directories;
 mod file_systems;
 mod hold;

@@ -103,6 +103,8 @@ pub struct Plan {
     pub message_bytes: usize,
     pub idle_ticks: u32,
     pub pull_linger_ms: u64,
+    pub dedup_events: usize,
+    pub dedup_memory_bytes: usize,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -173,6 +175,8 @@ impl Plan {
             message_bytes: pick(random, &[512, 16 << 10, 1 << 20]),
             idle_ticks: pick(random, &[4, 20]),
             pull_linger_ms: pick(random, &[200, 1_000, 3_000]),
+            dedup_events: pick(random, &[2, 5, 16]),
+            dedup_memory_bytes: pick(random, &[0, 4 << 10, 1 << 20]),
             tune: |_| {},
         }
     }
@@ -190,6 +194,8 @@ impl Plan {
         settings.cores = self.cores.get(settings.node.0 as usize - 1).copied().unwrap_or(2);
         settings.storage.segment_bytes = self.segment_bytes;
         settings.storage.scrub_bytes_per_s = 128 << 10;
+        settings.storage.dedup_events = self.dedup_events;
+        settings.storage.dedup_memory_bytes = self.dedup_memory_bytes;
         settings.hub.tail_cache_bytes = self.tail_cache_bytes;
         settings.hub.message_bytes = self.message_bytes;
         settings.hub.idle_ticks = self.idle_ticks;

@@ -65,9 +65,11 @@ impl Stage {
     pub(super) fn new(cluster: Cluster, plan: Plan) -> Rc<Stage> {
         let (mut history, mut audiences) = (History::default(), Vec::new());
         for (topic, settings) in plan.topics.iter().enumerate() {
+            let expires = settings.retention_ms.is_some() || settings.retention_bytes.is_some();
             history.topics.push(history::Topic {
-                deduplicates: settings.deduplicates,
-                expires: settings.retention_ms.is_some() || settings.retention_bytes.is_some(),
+                // Damage may take the only copy of an id whose event has been deleted.
+                deduplicates: settings.deduplicates && !(expires && plan.is_beyond_repair()),
+                expires,
                 drops_oldest: matches!(settings.retention_bytes, Some((_, weirline_core::OnFull::DropOldest))),
             });
             for (number, terms) in settings.subscriptions.iter().enumerate() {

@@ -23,6 +23,19 @@ fn odd_seeds_keep_every_promise() {
 }
 
 #[test]
+fn seeds_whose_topics_all_deduplicate_and_expire_store_no_repeat() {
+    // With a number in this variable, so many seeds are run.
+    let count = std::env::var("WEIRLINE_DEDUP_SEEDS").map_or(4, |count| count.parse().unwrap());
+    for mut plan in (1_000..1_000 + count).map(Plan::from_seed) {
+        for topic in &mut plan.topics {
+            (topic.deduplicates, topic.retention_ms) = (true, Some(500));
+        }
+        println!("seed {}", plan.seed);
+        passes(&plan);
+    }
+}
+
+#[test]
 fn fixed_seeds_have_every_fault_and_cluster_size() {
     let plans: Vec<Plan> = SEEDS.map(Plan::from_seed).collect();
     let faults: BTreeSet<Fault> = plans.iter().flat_map(|plan| plan.faults.clone()).collect();

@@ -1,6 +1,7 @@
 //! Scenarios of the engine: publishing, membership, retention and failing disks.
 
 mod calls;
+mod dedup;
 mod descriptors;
 mod disks;
 mod health;
