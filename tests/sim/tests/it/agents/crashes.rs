@@ -113,6 +113,10 @@ fn leader_changes_and_a_bad_network_neither_skip_nor_repeat_a_report() {
             world.node(victim).resume();
             world.node(victim).start();
             world.wait_until_ready();
+            // A torn write is settled only once every voter has answered, so the next victim must not go before that.
+            let engines = || (0..2).filter_map(|core| world.node(victim).engine(core));
+            let groups = || engines().flat_map(|engine| engine.inspect().groups());
+            world.wait_for("the recovery", || groups().all(|(_, group)| !group.status().recovering));
         }
 
         world.set_weather(Weather::default());
