@@ -183,6 +183,13 @@ impl Record {
     #[track_caller]
     pub(super) fn judge(&self, scans: Vec<Scan>) -> History {
         let mut history = History { scans, drained: true, ..self.history().clone() };
+        // A node that is cut off names no holder, which contradicts nobody.
+        let named = history.cursors.iter().filter_map(|seen| Some(((seen.cursor, seen.epoch), seen.holder?)));
+        let delivering = history.deliveries.iter().map(|it| ((it.id.cursor, it.id.epoch), it.process.0));
+        let holders: BTreeMap<_, _> = named.chain(delivering).collect();
+        for seen in &mut history.cursors {
+            seen.holder = seen.holder.or(holders.get(&(seen.cursor, seen.epoch)).copied());
+        }
         // Two nodes' copies of a cursor may differ in age, but no node's own ever goes back. So each has its turn.
         let witnesses = self.witnesses.lock().unwrap();
         for witness in BTreeSet::from_iter(witnesses.iter().map(|&(node, _)| node)) {
