@@ -1,6 +1,7 @@
 //! Looking at and repairing logs that no node has open. Only [`repair`] writes anything.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fmt, io};
@@ -18,6 +19,7 @@ use crate::{
 
 /// How many directories deep [`find_logs`] looks.
 const MAX_DEPTH: usize = 8;
+const LOST_EXTENSION: &str = ".lost";
 
 /// Why an offline command did not finish.
 #[derive(Debug, thiserror::Error)]
@@ -275,6 +277,14 @@ pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
     if current.is_empty() {
         return Ok(());
     }
+    // First, so that no crash leaves the events gone and this unsaid.
+    for damage in current.report.damage.iter().filter(|it| !matches!(it.cause, Cause::Tail | Cause::Manifest)) {
+        let name = format!("{}-{}{LOST_EXTENSION}", damage.offsets.start, damage.offsets.end);
+        if !damage.offsets.is_empty() && !disk.list(directory).await?.iter().any(|entry| entry.name == name) {
+            disk.create(&directory.join(name)).await?;
+            disk.sync_directory(directory).await?;
+        }
+    }
     let catalog = Log::recover(&*disk, directory, inspection).await?;
     let (history, seed) = (catalog.history.clone(), catalog.open().salt);
     let gaps: Vec<_> = catalog.segments.iter().map(|segment| segment.damage.clone()).collect();
@@ -286,6 +296,12 @@ pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
     log.read_checkpoint().await?;
     log.upkeep().await?;
     Ok(log.close().await?)
+}
+
+/// The offsets that a repair gave up, if `name` is that of the empty file which it left in the log's directory to say so.
+pub fn lost_offsets(name: &str) -> Option<Range<u64>> {
+    let (start, end) = name.strip_suffix(LOST_EXTENSION)?.split_once('-')?;
+    Some(start.parse().ok()?..end.parse().ok()?)
 }
 
 /// Empty entries with the indexes, the terms and the number of events that the lost ones had.

@@ -156,7 +156,7 @@ impl Register<'_> {
         let (mut renewed, mut read) = (BTreeSet::new(), BTreeMap::new());
         for (at, claim) in claims.iter().enumerate() {
             let ((first, is_taken), (second, has_asked)) = (appended.position(2 * at), appended.position(2 * at + 1));
-            if is_taken && second != first + 1 {
+            if is_taken && (!has_asked || second != first + 1) {
                 if !read.contains_key(&first) {
                     read = self.askers_around(first).await?;
                 }

@@ -98,6 +98,22 @@ fn flipped_bit_in_a_sealed_or_in_the_open_segment_fences_one_partition_of_one_no
 }
 
 #[test]
+fn event_that_a_repair_gave_up_is_no_duplicate_when_it_is_sent_again() {
+    let mut node = Node::builder().settings(SMALL_SEGMENTS).start();
+    node.put(TOPIC, json!({"partitions": 1, "dedup_window_ms": 3_600_000})).expect(201);
+    publish_each(&node, "t", 0..EVENTS, 100);
+    let (id, place) = sealed_and_open(&node)[0].clone();
+    node.stop();
+    flip(&place);
+    log_command("repair --yes", &node.data_dir()).success();
+    node.restart();
+    let again = node.publish("t", &[sized(id, 100), sized(id + 1, 100)]);
+    assert_eq!((&again[0]["offset"], &again[1]["offset"]), (&json!(EVENTS), &json!(id + 1)));
+    node.delete(TOPIC).expect(204);
+    wait_until("its directory to go", || !place.0.parent().unwrap().exists());
+}
+
+#[test]
 fn truncated_indexes_snapshots_segments_and_manifests_are_mended_on_three_nodes() {
     let mut cluster = three_nodes();
     compact_metadata(&cluster[1]);

@@ -141,9 +141,15 @@ pub(super) fn is_run(name: &str) -> bool {
     name.ends_with(EXTENSION) || name.ends_with(UNFINISHED_EXTENSION)
 }
 
-/// Deletes the runs in the directory of a replica that is no longer held.
+/// Deletes the runs, and the notes of repairs, in the directory of a replica that is no longer held.
 pub(in crate::partition) async fn remove_all(disk: &dyn Disk, directory: &Path) {
-    for entry in disk.list(directory).await.unwrap_or_default().iter().filter(|entry| is_run(&entry.name)) {
+    for entry in disk
+        .list(directory)
+        .await
+        .unwrap_or_default()
+        .iter()
+        .filter(|entry| is_run(&entry.name) || weirline_store::offline::lost_offsets(&entry.name).is_some())
+    {
         let _ = disk.remove(&directory.join(&entry.name)).await;
     }
 }

@@ -11,6 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rustc_hash::FxHashMap;
 use weirline_record::Offset;
 use weirline_replica::GroupId;
+use weirline_store::offline::lost_offsets;
 
 use super::run::{Header, Run, UNFINISHED_EXTENSION, is_run};
 use super::writer::{self, Source};
@@ -63,6 +64,8 @@ pub(in crate::partition) struct Window {
     useless: RefCell<Vec<PathBuf>>,
     /// Holes that no replica could fill, and that publishes do not wait for.
     pub(super) lost: RefCell<Vec<Range<u64>>>,
+    /// Offsets whose events a repair gave up. Such an event is no duplicate when it is sent again.
+    repaired: RefCell<Vec<Range<u64>>>,
     /// Why the last file that was needed could not be written.
     pub(super) write_failure: Cell<Option<io::ErrorKind>>,
     pub(super) retries: Retries,
@@ -70,22 +73,39 @@ pub(in crate::partition) struct Window {
     pub(in crate::partition) progress: Signal,
 }
 
-fn is_out_of_descriptors(error: &io::Error) -> bool {
+/// Whether the process lacks memory, rights or descriptors, which says nothing against the file.
+fn is_own_fault(error: &io::Error) -> bool {
     const TOO_MANY_FILES: [i32; 2] = [23, 24];
-    error.raw_os_error().is_some_and(|code| TOO_MANY_FILES.contains(&code))
+    matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied)
+        || error.raw_os_error().is_some_and(|code| TOO_MANY_FILES.contains(&code))
 }
 
 impl Window {
     pub(in crate::partition) fn new(windows: Rc<Windows>, group: GroupId) -> Window {
-        let (directory, recent, runs, last_serial, useless, lost, write_failure, retries, progress) =
+        let (directory, recent, runs, last_serial, useless, lost, repaired, write_failure, retries, progress) =
             Default::default();
-        Window { windows, group, directory, recent, runs, last_serial, useless, lost, write_failure, retries, progress }
+        Window {
+            windows,
+            group,
+            directory,
+            recent,
+            runs,
+            last_serial,
+            useless,
+            lost,
+            repaired,
+            write_failure,
+            retries,
+            progress,
+        }
     }
 
     /// Takes up the runs in a replica's directory. Call it before the replica proposes anything.
     pub(in crate::partition) async fn load(&self, directory: &Path, log_end: Offset) -> io::Result<()> {
         let (disk, mut has_removed) = (&*self.windows.disk, false);
-        for entry in disk.list(directory).await?.iter().filter(|entry| is_run(&entry.name)) {
+        let entries = disk.list(directory).await?;
+        self.repaired.replace(entries.iter().filter_map(|entry| lost_offsets(&entry.name)).collect());
+        for entry in entries.iter().filter(|entry| is_run(&entry.name)) {
             let path = directory.join(&entry.name);
             if !entry.name.ends_with(UNFINISHED_EXTENSION) {
                 match Run::load(disk, directory, &entry.name, self.group).await {
@@ -95,7 +115,7 @@ impl Window {
                     }
                     // The log has been cut since, so those offsets may be given to other events.
                     Ok(_) => {}
-                    Err(error) if is_out_of_descriptors(&error) => return Err(error),
+                    Err(error) if is_own_fault(&error) => return Err(error),
                     Err(error) => self.note_damage(&path, &error),
                 }
             }
@@ -246,7 +266,8 @@ impl Window {
     /// Where the event was last stored, if that was after `since_ms`. `lookup` must have been answered for `key`.
     pub(in crate::partition) fn find(&self, key: Key, since_ms: u64, lookup: &Lookup) -> Option<Offset> {
         let places = self.recent.borrow().find(key).into_iter().chain(lookup.found.get(&key).copied());
-        places.filter(|seen| seen.time_ms > since_ms).map(|seen| seen.offset).max()
+        let is_kept = |offset: &Offset| !self.repaired.borrow().iter().any(|lost| lost.contains(&offset.0));
+        places.filter(|seen| seen.time_ms > since_ms).map(|seen| seen.offset).filter(is_kept).max()
     }
 
     fn insert(&self, run: Run) {
@@ -262,9 +283,9 @@ impl Window {
         self.windows.discarded_files.add(1);
     }
 
-    /// Gives up a run that could not be read, unless the fault was the process's own lack of descriptors.
+    /// Gives up a run that could not be read, unless the fault was the process's own.
     pub(super) fn discard(&self, run: &Rc<Run>, error: io::Error) -> io::Result<()> {
-        if is_out_of_descriptors(&error) {
+        if is_own_fault(&error) {
             return Err(error);
         }
         // If it is no longer among them, it has expired or a later run has its ids.
