@@ -68,7 +68,9 @@ fn a_client_cannot_pass_for_a_worker_and_a_revoked_token_ends_its_wait() {
     let mut node = Node::builder().build();
     let file = node.scratch().join("admin.token");
     std::fs::write(&file, ADMIN).unwrap();
-    node.reconfigure(|builder| builder.settings(&format!("[auth]\nadmin_token_file = {file:?}")));
+    node.reconfigure(|builder| {
+        builder.settings(&format!("[auth]\nadmin_token_file = {file:?}\n[webhooks]\nallow_private_targets = true"))
+    });
     node.restart();
     let admin = node.with_token(ADMIN);
     admin.put("/v1/tenants/acme", json!({"quotas": {"subscriptions": 1}})).expect(201);
