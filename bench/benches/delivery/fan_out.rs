@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_core::delivery::{AttachRequest, Mode, Settlement, SubscriptionRequest};
-use weirline_core::{Context, Engine, Problem, TopicRequest};
+use weirline_broker::delivery::{AttachRequest, Mode, Settlement, SubscriptionRequest};
+use weirline_broker::{Context, Engine, Problem, TopicRequest};
 use weirline_sim::World;
 use weirline_store::sim::Operation;
 

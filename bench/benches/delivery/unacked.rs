@@ -4,9 +4,9 @@
 
 use std::time::Instant;
 
-use weirline_core::delivery::Settlement;
-use weirline_core::delivery::dispatcher::{ConsumerId, Dispatcher, Now, Order, Page, Piece, Policy};
-use weirline_meta::delivery::{Cluster, Command, Config, Lease, Presence, SHARED, State, SubscriberKey};
+use weirline_broker::delivery::Settlement;
+use weirline_broker::delivery::dispatcher::{ConsumerId, Dispatcher, Now, Order, Page, Piece, Policy};
+use weirline_control::delivery::{Cluster, Command, Config, Lease, Presence, SHARED, State, SubscriberKey};
 use weirline_record::{BatchBuilder, NodeId, Offset, PartitionId, ProducerId, SubscriptionId, TopicId};
 
 use crate::heap;
@@ -77,7 +77,9 @@ pub fn measure(acked: u64) -> Cost {
         }
         let writes = dispatcher.take_writes(now);
         write_bytes =
-            weirline_meta::Entry::from(weirline_meta::Command::Delivery(Command::Write(writes.clone()))).encode().len();
+            weirline_control::Entry::from(weirline_control::Command::Delivery(Command::Write(writes.clone())))
+                .encode()
+                .len();
         state.apply(Command::Write(writes.clone()), &OnePartition);
         writes.iter().for_each(|write| dispatcher.written(write, true));
     }
@@ -85,7 +87,7 @@ pub fn measure(acked: u64) -> Cost {
     let (event_ns, memory_bytes) = (started.elapsed().as_nanos() as f64 / acked as f64, heap::live_bytes() - before);
     let settled = &state.subscriber(KEY).expect("just made").cursors[0].log.settled;
     assert!(settled.ranges().eq(std::iter::once(1..acked + 1)) && dispatcher.in_flight() == 1);
-    let mut whole = weirline_meta::State::default();
+    let mut whole = weirline_control::State::default();
     whole.delivery = state;
     Cost { acked, memory_bytes, metadata_bytes: whole.encode().len(), write_bytes, event_ns }
 }

@@ -95,7 +95,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Restore(arguments) => commands::backup::restore::run(arguments),
         Command::Log(arguments) => commands::log::run(arguments),
         Command::Doctor(arguments) => commands::doctor::run(arguments),
-        Command::FormatVersions => output::print(&serde_json::json!(weirline_core::Versions::THIS_BUILD).to_string()),
+        Command::FormatVersions => output::print(&serde_json::json!(weirline_broker::Versions::THIS_BUILD).to_string()),
         Command::Man(arguments) => commands::man::run(arguments),
         Command::Completions(arguments) => commands::completions::run(arguments),
     }

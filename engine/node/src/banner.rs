@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use weirline_core::Settings;
+use weirline_broker::Settings;
 
 pub(crate) fn log_start(settings: &Settings, cpus: Option<&[usize]>) {
     let told = &settings.advertised;

@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_util::future::join;
-use weirline_core::{Engine, Job, Settings};
+use weirline_broker::{Engine, Job, Settings};
 use weirline_io::{
     DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
 };

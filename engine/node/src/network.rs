@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use weirline_core::{Job, Lane, Network};
+use weirline_broker::{Job, Lane, Network};
 use weirline_io::Mailbox;
 use weirline_record::CoreId;
 

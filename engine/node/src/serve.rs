@@ -6,7 +6,7 @@
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use weirline_core::Settings;
+use weirline_broker::Settings;
 use weirline_io::{DirectoryLock, Mailbox, check_process, mailbox, spawn_core};
 use weirline_record::CoreId;
 

@@ -2,7 +2,7 @@
 
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
-use weirline_core::Advertised;
+use weirline_broker::Advertised;
 use weirline_io::{bind_tcp, bind_udp_range};
 
 use crate::NodeError;

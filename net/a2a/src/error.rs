@@ -1,8 +1,8 @@
 //! JSON-RPC's errors and A2A's.
 
 use serde_json::{Value, json};
-use weirline_core::agents::TaskError;
-use weirline_core::{Code, Problem};
+use weirline_broker::agents::TaskError;
+use weirline_broker::{Code, Problem};
 
 /// A message may quote a request, but stays short whatever was sent.
 const MESSAGE_CHARACTERS: usize = 1024;

@@ -19,7 +19,7 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use futures_util::stream::LocalBoxStream;
 use http::{Method, Request, Response};
-use weirline_core::{Context, Engine, Problem};
+use weirline_broker::{Context, Engine, Problem};
 
 /// The pieces of a response, each made only when it is asked for.
 pub type Body = LocalBoxStream<'static, Vec<u8>>;

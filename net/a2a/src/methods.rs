@@ -4,8 +4,8 @@ use http::HeaderMap;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
-use weirline_core::agents::{Card, Detail, Input, PushConfig, Task, TaskError, TaskWatch, Update};
-use weirline_core::{Context, Engine};
+use weirline_broker::agents::{Card, Detail, Input, PushConfig, Task, TaskError, TaskWatch, Update};
+use weirline_broker::{Context, Engine};
 
 use crate::card;
 use crate::envelope::Call;

@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use http::HeaderValue;
 use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
-use weirline_core::{Action, Engine, Rule, Scope};
+use weirline_broker::{Action, Engine, Rule, Scope};
 use weirline_io::{Shutdown, yield_if_needed};
 
 use crate::answer::Answer;
@@ -87,7 +87,7 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
                 engine.permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
-                let name = weirline_core::agents::grant_name(&call.name("agent"));
+                let name = weirline_broker::agents::grant_name(&call.name("agent"));
                 engine.permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
             }
             Access::Monitor => engine.permit(&context, Rule::Monitor)?,

@@ -9,7 +9,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use url::form_urlencoded;
-use weirline_core::{Context, Engine};
+use weirline_broker::{Context, Engine};
 
 use crate::application::Application;
 use crate::client::Client;

@@ -13,7 +13,7 @@ use futures_util::lock::Mutex;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
-use weirline_core::{ClientCertificate, Code, Connected, Context, Credentials, Engine, Problem};
+use weirline_broker::{ClientCertificate, Code, Connected, Context, Credentials, Engine, Problem};
 use weirline_io::{Shutdown, Stream};
 
 pub(crate) const TENANT_HEADER: &str = "Weirline-Tenant";

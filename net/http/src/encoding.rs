@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use flate2::write::MultiGzDecoder;
 use http::HeaderMap;
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
-use weirline_core::{Code, Problem};
+use weirline_broker::{Code, Problem};
 use zstd::stream::raw::{self, DParameter};
 use zstd::stream::zio;
 

@@ -4,7 +4,7 @@ use http::header::{LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, StatusCode, Uri};
 use serde::Serialize;
 use serde_json::value::RawValue;
-use weirline_core::{Code, Problem};
+use weirline_broker::{Code, Problem};
 
 use crate::answer::{self, Answer};
 
@@ -205,7 +205,7 @@ pub(crate) fn excerpt(text: &[u8]) -> String {
 mod tests {
     use std::time::Duration;
 
-    use weirline_core::Redirect;
+    use weirline_broker::Redirect;
     use weirline_record::NodeId;
 
     use super::*;

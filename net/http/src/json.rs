@@ -72,7 +72,7 @@ pub(crate) fn advice(name: &str, known: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use weirline_core::delivery::{SettleRequest, SubscriptionRequest};
+    use weirline_broker::delivery::{SettleRequest, SubscriptionRequest};
 
     use super::*;
 

@@ -31,7 +31,7 @@ pub mod webhook;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use weirline_core::Engine;
+use weirline_broker::Engine;
 use weirline_io::{Shutdown, TcpListener};
 
 pub use mount::{Mount, Mounted};

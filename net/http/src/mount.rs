@@ -11,7 +11,7 @@ use futures_util::stream::LocalBoxStream;
 use http::header::HOST;
 use http::uri::Authority;
 use http::{Request, Response, Uri};
-use weirline_core::{Context, Problem};
+use weirline_broker::{Context, Problem};
 
 use crate::answer::{self, Answer};
 use crate::call::Call;

@@ -2,7 +2,7 @@
 
 use futures_util::future::LocalBoxFuture;
 use http::Method;
-use weirline_core::Action;
+use weirline_broker::Action;
 
 use crate::answer::Answer;
 use crate::call::Call;

@@ -2,7 +2,7 @@
 //!
 //! To add a route, add a row here, a handler under `resources/`, and its schemas under `openapi/`.
 
-use weirline_core::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
+use weirline_broker::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
 
 use crate::mount;
 use crate::resources::{

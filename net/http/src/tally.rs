@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use http::StatusCode;
-use weirline_core::Engine;
+use weirline_broker::Engine;
 
 #[derive(Default)]
 pub(crate) struct Tally(RefCell<BTreeMap<(StatusCode, &'static str), u64>>);

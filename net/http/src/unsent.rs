@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
-use weirline_core::{Budget, Engine, Reservation};
+use weirline_broker::{Budget, Engine, Reservation};
 use weirline_io::{spawn, timeout};
 use weirline_record::TenantId;
 

@@ -7,7 +7,7 @@ use http::HeaderMap;
 use http::header::EXPECT;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Body;
-use weirline_core::{BodySize, Engine, Reservation};
+use weirline_broker::{BodySize, Engine, Reservation};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 

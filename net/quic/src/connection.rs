@@ -11,7 +11,7 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use quinn::{Connecting, Connection};
 use rustls::pki_types::CertificateDer;
-use weirline_core::{ClientCertificate, Connected, Context, Credentials};
+use weirline_broker::{ClientCertificate, Connected, Context, Credentials};
 use weirline_io::timeout;
 use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, ServerFrame, Welcome, Window};
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::select;
 use quinn::{RecvStream, SendStream};
-use weirline_core::delivery::{AttachRequest, Consumer, Mode};
+use weirline_broker::delivery::{AttachRequest, Consumer, Mode};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_wire::{ClientFrame, Code, Failure, Gap, ServerFrame, Settlement, Window};
 

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use futures_util::future::{Either, select};
-use weirline_core::{Action, BodySize};
+use weirline_broker::{Action, BodySize};
 use weirline_io::yield_if_needed;
 use weirline_wire::{ClientFrame, Code, Failure, Header, Placement, ServerFrame, Window};
 

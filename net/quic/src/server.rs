@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use quinn::{Endpoint, Incoming};
-use weirline_core::Engine;
+use weirline_broker::Engine;
 use weirline_io::{Shutdown, sleep, spawn, timeout, yield_if_needed};
 use weirline_wire::{Code, Failure};
 

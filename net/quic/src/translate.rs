@@ -1,7 +1,7 @@
 //! The engine's types as the wire's, and back. The two are apart so that the engine can change while the wire cannot.
 
-use weirline_core::delivery::{self, CursorRef, SettleStatus};
-use weirline_core::{self as engine, Problem, TopicRoute};
+use weirline_broker::delivery::{self, CursorRef, SettleStatus};
+use weirline_broker::{self as engine, Problem, TopicRoute};
 use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Route, Settlement, Status, Target};
 
 pub(crate) fn failure(problem: Problem) -> Failure {

@@ -8,8 +8,8 @@
 mod stream;
 
 use bytes::Bytes;
-use weirline_core::{Inspector, Lane};
-use weirline_meta::{Entry, State};
+use weirline_broker::{Inspector, Lane};
+use weirline_control::{Entry, State};
 
 fn check_stable(input: &[u8], recode: impl Fn(&Bytes) -> Option<Bytes>) {
     if let Some(once) = recode(&Bytes::copy_from_slice(input)) {

@@ -3,9 +3,9 @@
 
 #![no_main]
 
-use weirline_core::delivery::{DeliveryRange, signing_keys};
-use weirline_core::{JwtKeys, JwtSettings};
-use weirline_meta::{Grant, TokenId};
+use weirline_broker::delivery::{DeliveryRange, signing_keys};
+use weirline_broker::{JwtKeys, JwtSettings};
+use weirline_control::{Grant, TokenId};
 use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
 
 /// The start of the year 9999, near whose end a written time is clamped.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use weirline_core::delivery::{DeliveryRange, SettleStatus, Settlement};
-use weirline_core::{Code, PublishFailure, Settings, Stored};
+use weirline_broker::delivery::{DeliveryRange, SettleStatus, Settlement};
+use weirline_broker::{Code, PublishFailure, Settings, Stored};
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId, partition_for_key};
 use weirline_store::Capabilities;
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_channel::{mpsc, oneshot};
 use futures_util::future::{Either, LocalBoxFuture, Shared, select};
 use futures_util::{FutureExt, StreamExt};
-use weirline_core::{Context, Credentials, Engine, Job, Lane, Network, Settings};
+use weirline_broker::{Context, Credentials, Engine, Job, Lane, Network, Settings};
 use weirline_record::{CoreId, NodeId};
 use weirline_replica::{Queue, Runtime};
 use weirline_store::Capabilities;

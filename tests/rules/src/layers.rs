@@ -9,11 +9,11 @@ const ROWS: &[&[&str]] = &[
     &["record"],
     &["store"],
     &["replica"],
-    &["meta"],
+    &["control"],
     &["wire"],
     &["client"],
     &["filter"],
-    &["core"],
+    &["broker"],
     &["io"],
     &["quic", "http", "a2a"],
     &["node"],
@@ -26,7 +26,7 @@ const ROWS: &[&[&str]] = &[
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] = &["record", "store", "replica", "meta", "wire", "filter", "core", "a2a"];
+const LOGIC: &[&str] = &["record", "store", "replica", "control", "wire", "filter", "broker", "a2a"];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 
@@ -35,10 +35,10 @@ fn may_name(package: &str) -> Option<&'static [&'static str]> {
     match package {
         "wire" | "filter" => Some(&["record"]),
         "client" => Some(&["record", "wire"]),
-        "core" => Some(&["record", "store", "replica", "meta", "filter"]),
-        "quic" => Some(&["record", "wire", "core", "io"]),
-        "http" => Some(&["record", "core", "io"]),
-        "a2a" => Some(&["record", "core"]),
+        "broker" => Some(&["record", "store", "replica", "control", "filter"]),
+        "quic" => Some(&["record", "wire", "broker", "io"]),
+        "http" => Some(&["record", "broker", "io"]),
+        "a2a" => Some(&["record", "broker"]),
         _ => None,
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
-use weirline_core::delivery::sink_origin;
+use weirline_broker::delivery::sink_origin;
 
 use crate::admin::{Admin, Problem};
 use crate::output::{cell, items};

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use weirline_core::{JwtSettings, StorageSettings, Timing, Topology};
+use weirline_broker::{JwtSettings, StorageSettings, Timing, Topology};
 
 use crate::NodeError;
 
@@ -21,12 +21,12 @@ pub(crate) struct File {
     pub node: NodeTable,
     pub cluster: Option<ClusterTable>,
     pub auth: Option<AuthTable>,
-    pub audit: weirline_core::AuditSettings,
+    pub audit: weirline_broker::AuditSettings,
     pub tls: Option<TlsTable>,
     pub webhooks: weirline_http::webhook::Settings,
     pub limits: LimitsTable,
     pub storage: StorageSettings,
-    pub observability: weirline_core::Observability,
+    pub observability: weirline_broker::Observability,
     pub otlp: Option<crate::telemetry::OtlpTable>,
     pub timing: Timing,
     pub replication: ReplicationTable,

@@ -9,7 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use weirline_core::{ClusterSettings, Settings};
+use weirline_broker::{ClusterSettings, Settings};
 use weirline_io::QuicSettings;
 use weirline_record::NodeId;
 
@@ -57,7 +57,7 @@ pub(crate) struct Config {
     pub advertise: Option<String>,
     pub tls: Option<TlsTable>,
     pub admin_token_file: Option<PathBuf>,
-    pub jwt: Vec<weirline_core::JwtSettings>,
+    pub jwt: Vec<weirline_broker::JwtSettings>,
     /// Whether `--insecure` was given.
     pub insecure: bool,
     /// The file, as it was written.
@@ -131,7 +131,7 @@ impl Config {
             webhooks: file.webhooks,
         };
         config.check_values()?;
-        weirline_core::JwtSettings::check_all(&config.jwt)?;
+        weirline_broker::JwtSettings::check_all(&config.jwt)?;
         config.quic.check()?;
         config.webhooks.check()?;
         config.check_exposure(flags.insecure)?;

@@ -4,7 +4,7 @@
 //! lane. Numbers are little-endian.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use weirline_core::Versions;
+use weirline_broker::Versions;
 
 use super::Lane;
 

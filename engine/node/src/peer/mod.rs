@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use quinn::Endpoint;
-use weirline_core::Lane;
+use weirline_broker::Lane;
 use weirline_io::{Queue, QuicSettings, Shutdown, sleep, spawn_in, timeout};
 
 use self::link::Link;

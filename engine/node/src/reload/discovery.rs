@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use ureq::http::Uri;
-use weirline_core::{JwtKeys, JwtSettings};
+use weirline_broker::{JwtKeys, JwtSettings};
 
 use crate::NodeError;
 use crate::config::read_text;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use weirline_core::{JwtKeys, JwtSettings, KeyFetch};
+use weirline_broker::{JwtKeys, JwtSettings, KeyFetch};
 
 use super::discovery::Discovery;
 use super::{Event, Watched};

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use weirline_core::{AdminToken, Advertised, Engine, Trust};
+use weirline_broker::{AdminToken, Advertised, Engine, Trust};
 use weirline_io::{Mailbox, mailbox, spawn};
 
 use self::issuer::{Fetched, Issuer};

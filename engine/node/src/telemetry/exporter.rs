@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
-use weirline_core::{Engine, Report, Span};
+use weirline_broker::{Engine, Report, Span};
 use weirline_record::NodeId;
 
 use super::otlp;

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use weirline_core::{Engine, Histogram};
+use weirline_broker::{Engine, Histogram};
 use weirline_io::{sleep, spawn};
 use weirline_record::CoreId;
 

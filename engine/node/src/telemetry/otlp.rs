@@ -1,7 +1,7 @@
 //! Spans as an OTLP `ExportTraceServiceRequest` in JSON: ids in hex, enums as numbers, 64-bit numbers as strings.
 
 use serde_json::{Value, json};
-use weirline_core::{Occasion, Span, Step};
+use weirline_broker::{Occasion, Span, Step};
 use weirline_record::NodeId;
 
 const KIND_SERVER: u8 = 2;

@@ -1,6 +1,6 @@
 //! The `[tls]` files of a running node.
 
-use weirline_core::Trust;
+use weirline_broker::Trust;
 
 use super::Credentials;
 use super::live::Live;

@@ -1,7 +1,7 @@
 //! Agents, and what their workers ask about tasks.
 
-use weirline_core::Problem;
-use weirline_core::agents::{Detail, TaskId};
+use weirline_broker::Problem;
+use weirline_broker::agents::{Detail, TaskId};
 
 use super::Outcome;
 use crate::answer;

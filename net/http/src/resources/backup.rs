@@ -1,7 +1,7 @@
 //! Backup and restore. The bodies are the engine's own checksummed parts, which `weirline backup` keeps in one file.
 
 use bytes::Bytes;
-use weirline_core::backup::{GroupId, MAX_PART_BYTES};
+use weirline_broker::backup::{GroupId, MAX_PART_BYTES};
 use weirline_record::{Offset, PartitionId, TopicId};
 
 use super::Outcome;

@@ -1,6 +1,6 @@
 //! Reading a partition without a cursor.
 
-use weirline_core::Page;
+use weirline_broker::Page;
 use weirline_record::json::write_event_verbatim;
 use weirline_record::{Offset, PartitionId};
 

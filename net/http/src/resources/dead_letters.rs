@@ -1,6 +1,6 @@
 //! A subscription's dead letters.
 
-use weirline_core::delivery::DeadLetterQuery;
+use weirline_broker::delivery::DeadLetterQuery;
 
 use super::Outcome;
 use crate::answer;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::pin::pin;
 use std::time::Duration;
 
-use weirline_core::delivery::{Deliveries, DeliveryRange, PULL_BYTES, PullRequest, Pulled};
+use weirline_broker::delivery::{Deliveries, DeliveryRange, PULL_BYTES, PullRequest, Pulled};
 use weirline_io::timeout;
 use weirline_record::EventRef;
 use weirline_record::json::write_event_verbatim;

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use serde_json::json;
-use weirline_core::{Code, Problem};
+use weirline_broker::{Code, Problem};
 
 use super::Outcome;
 use crate::answer;

@@ -6,7 +6,7 @@ use http::header::ALLOW;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
 use serde_json::json;
-use weirline_core::{Action, Code, Dedup, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_broker::{Action, Code, Dedup, Problem, PublishFailure, PublishOutcome, Stored};
 use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
 

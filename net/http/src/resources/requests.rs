@@ -1,6 +1,6 @@
 //! Request and reply: one event in, and its reply out.
 
-use weirline_core::{Code, Problem};
+use weirline_broker::{Code, Problem};
 use weirline_record::Event;
 use weirline_record::http::STRUCTURED_TYPE;
 use weirline_record::json::write_event_verbatim;

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use http::HeaderValue;
 use http::header::CACHE_CONTROL;
 use serde::Serialize;
-use weirline_core::delivery::{AttachRequest, Consumer, Deliveries};
+use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 use weirline_record::json::write_event;

@@ -15,7 +15,7 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 use url::Url;
-use weirline_core::delivery::is_private_address;
+use weirline_broker::delivery::is_private_address;
 use weirline_io::{Stream, TcpStream, crypto_provider, off_core, timeout};
 
 /// For each address, so that a dead one leaves time for the next.

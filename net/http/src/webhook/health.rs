@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use weirline_core::delivery::{SinkError, SinkHealth, SinkState};
+use weirline_broker::delivery::{SinkError, SinkHealth, SinkState};
 
 const NEW_STATE_GAP: Duration = Duration::from_secs(1);
 const NEW_CAUSE_GAP: Duration = Duration::from_secs(10);

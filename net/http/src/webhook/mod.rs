@@ -18,8 +18,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use weirline_core::Engine;
-use weirline_core::delivery::Webhook;
+use weirline_broker::Engine;
+use weirline_broker::delivery::Webhook;
 use weirline_io::{Shutdown, sleep, spawn, timeout};
 use weirline_record::SubscriptionId;
 

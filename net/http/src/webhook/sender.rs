@@ -12,8 +12,8 @@ use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use url::Url;
-use weirline_core::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, SinkState, Webhook};
-use weirline_core::{Code, Problem};
+use weirline_broker::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, SinkState, Webhook};
+use weirline_broker::{Code, Problem};
 use weirline_io::{Shutdown, Sleep, yield_if_needed};
 use weirline_record::{Event, Offset, PartitionId};
 

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use http::header::RETRY_AFTER;
 use http::{Response, StatusCode};
-use weirline_core::delivery::Sink;
+use weirline_broker::delivery::Sink;
 
 use super::breaker::Trouble;
 

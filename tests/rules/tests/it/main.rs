@@ -34,12 +34,12 @@ fn planted_dependency_violations_are_found() {
     plant(root, "outside", "helper", &["io-uring"]);
     plant(root, "ours", "weirline-store", &[]);
     plant(root, "ours", "weirline-record", &["weirline-store"]);
-    plant(root, "ours", "weirline-meta", &["weirline-store", "helper"]);
+    plant(root, "ours", "weirline-control", &["weirline-store", "helper"]);
     plant(root, "ours", "weirline-client", &["helper"]);
     plant(root, "ours", "weirline-io", &["io-uring"]);
     plant(root, "ours", "weirline-quic", &["weirline-io"]);
     plant(root, "ours", "weirline-http", &["weirline-store", "weirline-quic", "io-uring"]);
-    plant(root, "ours", "weirline-a2a", &["weirline-http", "weirline-io", "weirline-meta"]);
+    plant(root, "ours", "weirline-a2a", &["weirline-http", "weirline-io", "weirline-control"]);
     plant(root, "ours", "weirline-stray", &[]);
     assert_eq!(
         Vec::from_iter(dependency_violations(root)),
@@ -47,12 +47,12 @@ fn planted_dependency_violations_are_found() {
             "weirline-a2a must not depend on io-uring",
             "weirline-a2a must not depend on weirline-http",
             "weirline-a2a must not depend on weirline-io",
-            "weirline-a2a must not depend on weirline-meta",
+            "weirline-a2a must not depend on weirline-control",
             "weirline-client must not depend on io-uring",
             "weirline-http must not depend on io-uring",
             "weirline-http must not depend on weirline-quic",
             "weirline-http must not depend on weirline-store",
-            "weirline-meta must not depend on io-uring",
+            "weirline-control must not depend on io-uring",
             "weirline-record must not depend on weirline-store",
             "weirline-stray has no row in the layout",
         ]

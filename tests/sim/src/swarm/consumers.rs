@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use weirline_core::delivery::{AttachRequest, Deliveries, DeliveryRange, PullRequest, SettleStatus, Settlement};
-use weirline_core::{Context, Engine, Problem};
+use weirline_broker::delivery::{AttachRequest, Deliveries, DeliveryRange, PullRequest, SettleStatus, Settlement};
+use weirline_broker::{Context, Engine, Problem};
 use weirline_record::Address;
 
 use super::plan::{one_in, pick};

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use weirline_core::{Code, StartError};
+use weirline_broker::{Code, StartError};
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, Queue};
 use weirline_store::sim::Faults;

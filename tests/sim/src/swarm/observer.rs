@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
-use weirline_meta::{DEFAULT_TENANT, State, delivery};
+use weirline_control::{DEFAULT_TENANT, State, delivery};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::stage::{Audience, Stage, topic_name};

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use weirline_core::delivery::{
+use weirline_broker::delivery::{
     DeadLetterQuery, DeadLetterSelection, SeekRequest, SubscriberRequest, SubscriptionRequest,
 };
-use weirline_core::{Context, Engine, Problem, TopicRequest};
+use weirline_broker::{Context, Engine, Problem, TopicRequest};
 use weirline_record::{Offset, PartitionId};
 
 use super::plan::pick;

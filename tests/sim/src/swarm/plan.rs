@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use weirline_core::delivery::Mode;
-use weirline_core::{OnFull, Settings, Topology};
+use weirline_broker::delivery::Mode;
+use weirline_broker::{OnFull, Settings, Topology};
 
 /// The types of the events, which the filters choose among.
 pub(super) const EVENT_TYPES: [&str; 3] = ["created", "paid", "shipped"];

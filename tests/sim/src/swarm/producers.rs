@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::future::join_all;
-use weirline_core::{Action, Appended, Code, Problem, Stored};
+use weirline_broker::{Action, Appended, Code, Problem, Stored};
 use weirline_record::{BatchBuilder, Event, PartitionId, ProducerId, partition_for_key};
 
 use super::plan::one_in;

@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use weirline_core::{Context, Engine, Problem};
-use weirline_meta::{DEFAULT_TENANT, Standing};
+use weirline_broker::{Context, Engine, Problem};
+use weirline_control::{DEFAULT_TENANT, Standing};
 use weirline_record::{Batch, NodeId, Offset};
 use weirline_replica::GroupId;
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{Either, select};
-use weirline_core::{Context, Engine};
+use weirline_broker::{Context, Engine};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -70,7 +70,7 @@ impl Stage {
                 // Damage may take the only copy of an id whose event has been deleted.
                 deduplicates: settings.deduplicates && !(expires && plan.is_beyond_repair()),
                 expires,
-                drops_oldest: matches!(settings.retention_bytes, Some((_, weirline_core::OnFull::DropOldest))),
+                drops_oldest: matches!(settings.retention_bytes, Some((_, weirline_broker::OnFull::DropOldest))),
             });
             for (number, terms) in settings.subscriptions.iter().enumerate() {
                 for habits in &terms.subscribers {

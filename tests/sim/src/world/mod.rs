@@ -19,7 +19,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use tracing::subscriber::DefaultGuard;
-use weirline_core::{Advertised, ClusterSettings, Context, Credentials, Engine, Settings, Topology};
+use weirline_broker::{Advertised, ClusterSettings, Context, Credentials, Engine, Settings, Topology};
 use weirline_record::{Address, NodeId};
 
 pub use self::executor::Sleep;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_channel::mpsc::UnboundedSender;
-use weirline_core::{Job, Lane, Network};
+use weirline_broker::{Job, Lane, Network};
 use weirline_record::{Address, CoreId, NodeId};
 
 use super::executor::{Domain, Executor};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_channel::mpsc;
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
-use weirline_core::{Engine, Settings, StartError};
+use weirline_broker::{Engine, Settings, StartError};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{Queue, Runtime};
 use weirline_store::sim::{Operation, SimDisk};

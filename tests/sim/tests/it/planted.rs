@@ -5,8 +5,8 @@ use std::thread::LocalKey;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::delivery::{SettleStatus, Settlement};
-use weirline_meta::delivery::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
+use weirline_broker::delivery::{SettleStatus, Settlement};
+use weirline_control::delivery::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
 use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
 use weirline_sim::{Weather, World};

@@ -1,7 +1,7 @@
 //! Who may use a request's id, as time passes and claims are dropped.
 
 use futures_util::future::join_all;
-use weirline_core::{Action, Code, Context, Engine};
+use weirline_broker::{Action, Code, Context, Engine};
 use weirline_record::{BatchBuilder, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 

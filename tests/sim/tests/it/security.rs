@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_core::{AUDIT_TOPIC, Action, Code, Context, Credentials, Engine, Problem};
+use weirline_broker::{AUDIT_TOPIC, Action, Code, Context, Credentials, Engine, Problem};
 use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 
@@ -84,7 +84,7 @@ fn revoked_token_is_refused_by_every_core_when_the_answer_comes() {
     let checks = CORES.into_iter().zip(contexts).map(|((node, core), caller)| {
         world
             .cluster()
-            .spawn_on(node, core, async move |engine, _| engine.permit(&caller, weirline_core::Rule::Admitted))
+            .spawn_on(node, core, async move |engine, _| engine.permit(&caller, weirline_broker::Rule::Admitted))
     });
     for check in checks.collect::<Vec<_>>() {
         assert_eq!(world.finish(check).unwrap().unwrap_err().code, Code::Unauthenticated);
@@ -106,7 +106,8 @@ fn node_that_is_cut_off_admits_a_revoked_token_only_within_the_bound_and_recover
     world.run_for(cut_at + Duration::from_secs(50) - world.now());
     admits(&kept).unwrap();
     world.run_for(cut_at + Duration::from_secs(60) - world.now());
-    let refusal = world.call(follower, 1, async move |engine, _| engine.permit(&caller, weirline_core::Rule::Admitted));
+    let refusal =
+        world.call(follower, 1, async move |engine, _| engine.permit(&caller, weirline_broker::Rule::Admitted));
     for problem in [refusal.unwrap_err(), admits(&revoked).unwrap_err(), world.finish(stream).unwrap()] {
         assert!(problem.code == Code::Unavailable && problem.detail.contains("auth.max_stale_ms"), "{problem}");
     }

@@ -1,6 +1,6 @@
 //! Short forms for scripted scenarios.
 
-use weirline_core::{PublishFailure, Stored, TopicRequest};
+use weirline_broker::{PublishFailure, Stored, TopicRequest};
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId};
 use weirline_sim::World;
 

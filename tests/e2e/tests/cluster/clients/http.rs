@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_core::delivery::DeliveryRange;
+use weirline_broker::delivery::DeliveryRange;
 use weirline_e2e::{Http, Node, Response};
 use weirline_sim::history::{Cursor, CursorSeen, DeliveryId, Place, Scan};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_core::agents::TaskId;
-use weirline_core::delivery::Settlement;
+use weirline_broker::agents::TaskId;
+use weirline_broker::delivery::Settlement;
 use weirline_sim::{Weather, World};
 
 use super::rig::{NACK, PUSH_TOPIC, Rig, TOPIC, WORKERS, parse, push};

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::Code;
-use weirline_core::agents::TaskError;
-use weirline_core::delivery::Settlement;
+use weirline_broker::Code;
+use weirline_broker::agents::TaskError;
+use weirline_broker::delivery::Settlement;
 use weirline_sim::World;
 
 use super::rig::{NACK, PUSH_TOPIC, Rig, TOPIC, WORKERS, parse, push};

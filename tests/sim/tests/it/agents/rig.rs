@@ -2,9 +2,9 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use weirline_core::agents::{Card, Detail, Input, PushConfig, TaskError, TaskId, TaskWatch};
-use weirline_core::delivery::{DeliveryRange, Settlement};
-use weirline_core::{Context, Engine};
+use weirline_broker::agents::{Card, Detail, Input, PushConfig, TaskError, TaskId, TaskWatch};
+use weirline_broker::delivery::{DeliveryRange, Settlement};
+use weirline_broker::{Context, Engine};
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId};
 use weirline_sim::{Task, World};
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use weirline_core::delivery::{
+use weirline_broker::delivery::{
     AttachRequest, DeadLetter, Deliveries, DeliveryRange, SettleStatus, Settlement, SubscriptionView,
 };
-use weirline_core::{Code, Context, Engine, Problem};
+use weirline_broker::{Code, Context, Engine, Problem};
 use weirline_record::{Event, EventBuilder, Limits};
 use weirline_sim::{Task, World};
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::Code;
-use weirline_core::delivery::{AttachRequest, SettleStatus, Settlement};
+use weirline_broker::Code;
+use weirline_broker::delivery::{AttachRequest, SettleStatus, Settlement};
 use weirline_record::{Data, EventBuilder, Limits};
 use weirline_sim::World;
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::delivery::{AttachRequest, Settlement};
+use weirline_broker::delivery::{AttachRequest, Settlement};
 use weirline_record::time::format_rfc3339;
 use weirline_sim::World;
 

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::delivery::{SettleStatus, Settlement};
-use weirline_core::{Action, Code, Topology};
+use weirline_broker::delivery::{SettleStatus, Settlement};
+use weirline_broker::{Action, Code, Topology};
 use weirline_record::{Data, EventBuilder, Limits, NodeId};
 use weirline_sim::World;
 

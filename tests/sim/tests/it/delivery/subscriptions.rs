@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::Code;
-use weirline_core::delivery::{AttachRequest, SettleRequest, SettleStatus, Settlement};
+use weirline_broker::Code;
+use weirline_broker::delivery::{AttachRequest, SettleRequest, SettleStatus, Settlement};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset};
 use weirline_sim::World;
@@ -152,7 +152,7 @@ fn dead_letters_outlive_their_source_and_replay_to_their_own_subscriber_alone() 
     let letters = client.dead_letters();
     assert!(letters.iter().map(|letter| letter.event.bytes()).eq(events(0..5, "e").iter().map(Event::bytes)));
     assert_eq!(letters[0].subscriber.as_deref(), Some("failing"));
-    let purge = async |engine: weirline_core::Engine, context| {
+    let purge = async |engine: weirline_broker::Engine, context| {
         engine.purge_dead_letters(&context, "t", "s", parse(json!({"partition": 0, "offsets": [1]}))).await
     };
     assert_eq!(client.call(purge).unwrap().purged, 1);

@@ -1,7 +1,7 @@
 //! Short calls into a running world, for the scenarios about topics and the cluster.
 
 use serde_json::Value;
-use weirline_core::{Action, Appended, ClusterHealth, ClusterStatus, Problem, PublishFailure, Stored, TopicView};
+use weirline_broker::{Action, Appended, ClusterHealth, ClusterStatus, Problem, PublishFailure, Stored, TopicView};
 use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 

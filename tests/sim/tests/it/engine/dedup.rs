@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
-use weirline_core::{Action, Code, Dedup, PublishOutcome};
+use weirline_broker::{Action, Code, Dedup, PublishOutcome};
 use weirline_record::{BatchBuilder, Event, NodeId, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 

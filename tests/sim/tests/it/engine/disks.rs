@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::{Code, Settings};
-use weirline_meta::DEAD_LETTERS;
+use weirline_broker::{Code, Settings};
+use weirline_control::DEAD_LETTERS;
 use weirline_replica::{Group, GroupId};
 use weirline_sim::World;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, from_value, json};
-use weirline_core::{Code, NodeState};
+use weirline_broker::{Code, NodeState};
 use weirline_sim::World;
 
 use super::calls::*;

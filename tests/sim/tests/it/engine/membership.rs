@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::{NodeState, Topology};
+use weirline_broker::{NodeState, Topology};
 use weirline_record::NodeId;
 use weirline_sim::World;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::{Action, Code, Engine, PublishOutcome};
+use weirline_broker::{Action, Code, Engine, PublishOutcome};
 use weirline_record::{BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId, partition_for_key};
 use weirline_sim::World;
 

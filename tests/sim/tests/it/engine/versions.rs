@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_core::Versions;
+use weirline_broker::Versions;
 use weirline_sim::World;
 
 use super::calls::*;

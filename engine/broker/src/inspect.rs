@@ -1,0 +1,37 @@
+//! A look inside one core, for checkers. It passes no admission, so no adapter may use it.
+
+use std::cell::Ref;
+
+use weirline_control::State;
+use weirline_replica::{Group, GroupId};
+
+use crate::Engine;
+use crate::shard::Shard;
+
+#[derive(Clone, Copy)]
+pub struct Inspector<'a>(&'a Shard);
+
+impl Engine {
+    pub fn inspect(&self) -> Inspector<'_> {
+        Inspector(&self.shard)
+    }
+}
+
+impl<'a> Inspector<'a> {
+    /// This core's copy of the metadata. Never hold it across an `await`.
+    pub fn metadata(self) -> Ref<'a, State> {
+        self.0.state()
+    }
+
+    /// Ends once this core has applied a command later than `index`.
+    pub async fn applied_after(self, index: u64) {
+        self.0.metadata.applied.until(|| self.0.state().applied_index > index).await;
+    }
+
+    /// This core's open replicas, the metadata log's among them.
+    pub fn groups(self) -> Vec<(GroupId, Group)> {
+        let mut groups = self.0.partitions.groups();
+        groups.extend(self.0.metadata.host.group().map(|group| (GroupId::METADATA, group.clone())));
+        groups
+    }
+}

@@ -1,0 +1,120 @@
+//! The metrics of publishing, delivery, replication and the node as a whole.
+
+use std::time::Duration;
+
+use weirline_control::State;
+use weirline_record::TenantId;
+
+use super::Report;
+use crate::shard::{FIRST_CORE, Shard};
+
+/// A disk that hangs must not take the other metrics with it.
+const DISK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The value of the label `tenant`.
+pub(crate) fn tenant_name(state: &State, tenant: TenantId) -> String {
+    state.tenants.get(tenant).map_or("(system)", |tenant| &tenant.name).to_owned()
+}
+
+pub(super) fn publishing(shard: &Shard, out: &mut Report) {
+    let (counters, state) = (&shard.counters, shard.state());
+    out.counter("appended_events", "Events appended by this node as a leader").add(counters.appended_events.get());
+    out.counter("appended_bytes", "Bytes appended by this node as a leader").add(counters.appended_bytes.get());
+    out.counter("duplicate_events", "Events that a dedup window dropped").add(counters.duplicate_events.get());
+    out.counter("dedup_forgotten_early", "Events whose ids a dedup window lost, with no copy to rebuild them from")
+        .add(counters.dedup_forgotten_early.get());
+    out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used_bytes() as u64);
+    out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(shard.budget.waiters() as u64);
+    out.histogram("publish_seconds", "From a batch's append until a majority has synced it", &counters.publish_latency);
+
+    let by_topic = counters.by_topic.borrow();
+    let topics = || by_topic.iter().filter_map(|(&id, totals)| Some((state.topics.get(id)?, totals)));
+    let family = out.counter("topic_appended_events", "Events appended to a topic by this node as a leader");
+    for (topic, (events, _)) in topics() {
+        family.with(&[("tenant", &tenant_name(&state, topic.tenant)), ("topic", &topic.name)], *events);
+    }
+    let family = out.counter("topic_appended_bytes", "Bytes appended to a topic by this node as a leader");
+    for (topic, (_, bytes)) in topics() {
+        family.with(&[("tenant", &tenant_name(&state, topic.tenant)), ("topic", &topic.name)], *bytes);
+    }
+}
+
+pub(super) fn delivery(shard: &Shard, out: &mut Report) {
+    let (feeds, totals) = (&shard.feeds, shard.feeds.totals.get());
+    out.counter("delivered_events", "Deliveries made, retries included").add(totals.delivered);
+    out.counter("redelivered_events", "Deliveries after a failed attempt").add(totals.redelivered);
+    out.counter("acked_events", "Acks confirmed").add(totals.acked);
+    out.counter("nacked_events", "Nacks confirmed").add(totals.nacked);
+    out.counter("dead_lettered_events", "Dead letters recorded").add(totals.dead_lettered);
+    out.counter("expired_events", "Events settled because their expirytime had passed").add(totals.expired);
+    out.counter("gap_events", "Events that retention dropped before a subscriber settled them").add(totals.dropped);
+    out.counter("fenced_writes", "Cursor writes refused because their epoch was over")
+        .add(shard.counters.fenced_writes.get());
+    out.gauge("open_deliveries", "Deliveries that wait for an ack").add(feeds.in_flight());
+    out.gauge("delivery_memory_bytes", "Memory held by events read ahead of consumers")
+        .add(feeds.memory_bytes.get() as u64);
+    let latency = &shard.counters.delivery_latency;
+    out.histogram("delivery_seconds", "From an event's append to its first delivery", latency);
+}
+
+pub(super) fn replication(shard: &Shard, out: &mut Report) {
+    let stats = shard.hub.stats();
+    out.latencies("sync_seconds", "One write and sync of a log", &stats.sync_latencies);
+    out.counter("elections_won", "Elections that a replica of this node won").add(stats.elections);
+    out.counter("repaired_entries", "Damaged log entries replaced from a peer").add(stats.entries_repaired);
+    out.counter("dropped_peer_frames", "Peer frames that were malformed or from a stranger")
+        .add(shard.counters.dropped_frames.get());
+    out.gauge("tail_cache_bytes", "Memory held by the newest entries of the logs").add(stats.cache_bytes as u64);
+    let reads = out.counter("log_reads", "Reads of the logs, by where they were served from");
+    reads.with(&[("from", "cache")], stats.cache_reads);
+    reads.with(&[("from", "disk")], stats.disk_reads);
+}
+
+/// What this node's copy of the metadata says. Every node reports the figures of the cluster, so take their maximum.
+pub(super) fn node(shard: &Shard, out: &mut Report) {
+    if shard.address.core != FIRST_CORE {
+        return;
+    }
+    let (state, me) = (shard.state(), shard.address.node);
+    let labels = [("version", env!("CARGO_PKG_VERSION")), ("node", &me.to_string())];
+    out.gauge("build_info", "The version and id of this node").with(&labels, 1);
+    out.gauge("ready", "1 while this node can serve").add(shard.is_ready().into());
+    out.gauge("metadata_leader", "1 while this node leads the metadata log").add(shard.led_metadata().is_ok().into());
+    // Without a session the copy may be of any age, and a figure that is not known is left out.
+    if shard.session().is_none() {
+        return;
+    }
+
+    out.gauge("restore_held", "1 while a restore holds its sinks, retention and tokens")
+        .add(state.hold.is_some().into());
+
+    let live = state.live_nodes().len();
+    let nodes = out.gauge("cluster_nodes", "Members of the cluster, by whether their sessions are being renewed");
+    nodes.with(&[("state", "up")], live as u64);
+    nodes.with(&[("state", "down")], (state.members.len() - live) as u64);
+
+    let (mut under_replicated, mut offline) = (0, 0);
+    for (_, _, partition) in state.topics.partitions() {
+        let whole =
+            partition.replicas.iter().filter(|replica| replica.filled && state.is_live(replica.id.node)).count();
+        // A replica on its way out still votes, and one that is being filled does not yet.
+        let voters = || partition.holders().filter(|replica| replica.filled);
+        under_replicated += u64::from(whole < partition.replicas.len());
+        offline += u64::from(voters().filter(|replica| state.is_live(replica.id.node)).count() * 2 <= voters().count());
+    }
+    out.gauge("under_replicated_partitions", "Partitions of the cluster with a replica that is down or being filled")
+        .add(under_replicated);
+    out.gauge("offline_partitions", "Partitions of the cluster without a live majority").add(offline);
+
+    let leases = state.delivery.cursors().filter_map(|cursor| cursor.lease);
+    out.gauge("leases", "Cursors whose lease this node holds").add(leases.filter(|it| it.node == me).count() as u64);
+}
+
+pub(super) async fn disks(shard: &Shard, out: &mut Report) {
+    let family = out.gauge("disk_free_bytes", "Free space on the file system of a data directory");
+    for directory in &shard.settings.data_dirs {
+        if let Some(Ok(free)) = shard.runtime.timeout(DISK_PATIENCE, shard.disk.free_bytes(directory)).await {
+            family.with(&[("directory", &directory.to_string_lossy())], free);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The running totals of every node in one answer, from which a client works out rates and latencies.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use weirline_record::{Address, NodeId};
+use weirline_replica::Latencies;
+
+use crate::rpc::{Request, Response};
+use crate::shard::{FIRST_CORE, Shard};
+use crate::{Context, Engine, Problem};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ClusterStats {
+    /// The upper bound of each latency bucket but the last, which has none.
+    bucket_bounds_ms: Vec<f64>,
+    /// Those that answered.
+    nodes: Vec<NodeStats>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct NodeStats {
+    id: NodeId,
+    /// The node's own monotonic clock, for the time between two answers.
+    clock_ms: u64,
+    appended_events: u64,
+    appended_bytes: u64,
+    delivered_events: u64,
+    redelivered_events: u64,
+    acked_events: u64,
+    dead_lettered_events: u64,
+    publish_latency: Vec<u64>,
+    sync_latency: Vec<u64>,
+    delivery_latency: Vec<u64>,
+}
+
+/// One node's totals on their way to another, in the order of [`NodeStats`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Activity {
+    clock_ms: u64,
+    totals: [u64; 6],
+    latencies: [Latencies; 3],
+}
+
+impl Shard {
+    pub(crate) async fn activity(self: &Rc<Self>) -> Box<Activity> {
+        let of_core = |shard: Rc<Shard>| async move {
+            let (counters, feeds) = (&shard.counters, shard.feeds.totals.get());
+            let (events, bytes) = (counters.appended_events.get(), counters.appended_bytes.get());
+            (
+                [events, bytes, feeds.delivered, feeds.redelivered, feeds.acked, feeds.dead_lettered],
+                [counters.publish_latency.get(), shard.hub.stats().sync_latencies, counters.delivery_latency.get()],
+            )
+        };
+        let mut whole = Box::<Activity>::default();
+        for (totals, latencies) in self.on_all_cores(of_core).await {
+            whole.totals.iter_mut().zip(totals).for_each(|(total, more)| *total += more);
+            whole.latencies.iter_mut().zip(&latencies).for_each(|(all, more)| all.add(more));
+        }
+        whole.clock_ms = self.runtime.now().as_millis() as u64;
+        whole
+    }
+}
+
+impl NodeStats {
+    fn of(id: NodeId, Activity { clock_ms, totals, latencies }: Activity) -> NodeStats {
+        let [publish_latency, sync_latency, delivery_latency] = latencies.map(|all| all.counts().to_vec());
+        NodeStats {
+            id,
+            clock_ms,
+            appended_events: totals[0],
+            appended_bytes: totals[1],
+            delivered_events: totals[2],
+            redelivered_events: totals[3],
+            acked_events: totals[4],
+            dead_lettered_events: totals[5],
+            publish_latency,
+            sync_latency,
+            delivery_latency,
+        }
+    }
+}
+
+impl Engine {
+    pub async fn cluster_stats(&self, context: &Context) -> Result<ClusterStats, Problem> {
+        let shard = &self.shard;
+        shard.permit(context, crate::Rule::Monitor)?;
+        shard.serving().await?;
+        let live: Vec<NodeId> = {
+            let state = shard.state();
+            let is_live =
+                |member: &&weirline_control::Member| member.session.is_some() || member.id == shard.address.node;
+            state.members.values().filter(is_live).map(|member| member.id).collect()
+        };
+        let ask =
+            async |node| match shard.call_within(Address { node, core: FIRST_CORE }, Request::Activity, PATIENCE).await
+            {
+                Ok(Response::Activity(activity)) => Some(NodeStats::of(node, *activity)),
+                _ => None,
+            };
+        Ok(ClusterStats {
+            bucket_bounds_ms: Latencies::BOUNDS_US.iter().map(|&us| us as f64 / 1e3).collect(),
+            nodes: join_all(live.into_iter().map(ask)).await.into_iter().flatten().collect(),
+        })
+    }
+}

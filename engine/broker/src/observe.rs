@@ -1,0 +1,94 @@
+//! What the data path tells metrics and spans. Unless spans are on, the cost is for each batch and not for each event.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{Batch, Offset, SubscriptionId, TopicId};
+use weirline_replica::GroupId;
+
+use crate::Problem;
+use crate::delivery::Run;
+use crate::metrics::tenant_name;
+use crate::shard::Shard;
+use crate::spans::{Occasion, Step};
+
+/// The table `[observability]`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Observability {
+    /// Whether publishes and deliveries are timed, and counted by topic.
+    pub detailed_metrics: bool,
+    /// Whether this node indexes events by `correlationid`. Without it, the partitions that it leads cannot be traced.
+    pub trace_index: bool,
+    /// Each core's memory for index entries that are not yet in a file.
+    pub trace_memory_bytes: usize,
+    /// The entries that a partition gathers before it writes them to a file.
+    pub trace_file_entries: usize,
+}
+
+impl Default for Observability {
+    fn default() -> Observability {
+        Observability {
+            detailed_metrics: true,
+            trace_index: true,
+            trace_memory_bytes: 64 << 20,
+            trace_file_entries: 1 << 17,
+        }
+    }
+}
+
+/// A batch between its append and its commit.
+pub(crate) struct Appending {
+    started: Duration,
+    /// Kept only for spans.
+    batch: Option<(Batch, Offset)>,
+}
+
+impl Shard {
+    pub(crate) fn observe_append(&self, topic: TopicId, batch: Batch, offset: Offset) -> Option<Appending> {
+        let (detailed, spans) = (self.settings.observability.detailed_metrics, self.spans.are_wanted());
+        if detailed {
+            self.count_for_topic(topic, batch.count().into(), batch.bytes().len() as u64);
+        }
+        (detailed || spans).then(|| Appending { started: self.runtime.now(), batch: spans.then_some((batch, offset)) })
+    }
+
+    pub(crate) fn observe_commit(&self, group: GroupId, appending: Option<Appending>, failure: Option<&Problem>) {
+        let Some(Appending { started, batch }) = appending else { return };
+        let duration = self.runtime.now().saturating_sub(started);
+        if failure.is_none() {
+            self.counters.publish_latency.observe(duration);
+        }
+        if let Some((batch, offset)) = batch {
+            let step = Step::Store { failure: failure.map(|problem| problem.code.name()) };
+            self.spans.emit(batch.iter(), offset, || self.occasion(group, step.clone(), duration));
+        }
+    }
+
+    pub(crate) fn observe_deliveries(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run]) {
+        let detailed = self.settings.observability.detailed_metrics;
+        if runs.is_empty() || !(detailed || self.spans.are_wanted()) {
+            return;
+        }
+        let now_ms = self.runtime.wall_ms();
+        for Run { range, events, stored_ms } in runs {
+            let waited = stored_ms.map(|stored_ms| Duration::from_millis(now_ms.saturating_sub(stored_ms)));
+            if let Some(waited) = waited.filter(|_| detailed && range.attempt == 1) {
+                self.counters.delivery_latency.observe_times(waited, range.count.into());
+            }
+            self.spans.emit(events.iter(), range.offset, || {
+                let subscription = self.state().delivery.subscription(subscription)?.name.clone();
+                let group = GroupId { topic, partition: range.cursor.partition };
+                self.occasion(group, Step::Deliver { subscription, attempt: range.attempt }, waited.unwrap_or_default())
+            });
+        }
+    }
+
+    /// `None` for an internal topic, whose events are copies.
+    fn occasion(&self, group: GroupId, step: Step, duration: Duration) -> Option<Occasion> {
+        let state = self.state();
+        let topic = state.topics.get(group.topic).filter(|topic| topic.tenant != weirline_control::SYSTEM_TENANT)?;
+        let (tenant, end_ms) = (tenant_name(&state, topic.tenant), self.runtime.wall_ms());
+        Some(Occasion { step, tenant, topic: topic.name.clone(), partition: group.partition, end_ms, duration })
+    }
+}

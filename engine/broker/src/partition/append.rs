@@ -1,0 +1,271 @@
+//! Appending a batch at its partition's leader: the sequence check, the dedup window and the proposal.
+//!
+//! All of it happens in one call with no `await`, so the order of calls is the order in the log. A batch for which the
+//! window must read the disk first takes its place in the partition's [`queue`].
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use weirline_record::{Batch, BatchBuilder, Offset};
+use weirline_replica::{GroupId, ProposeError};
+
+use super::dedup::{Dedup, Key, Lookup, Window};
+use super::ledger::{Committed, NO_PRODUCER, Pending};
+use super::producers::Placed;
+use super::{Replica, queue, room};
+use crate::observe::Appending;
+use crate::shard::Shard;
+use crate::{Code, Problem};
+
+/// Where a batch's events are.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Appended {
+    /// The offset of the first event, with the rest following it, unless `positions` is given.
+    pub offset: Offset,
+    /// Given when the dedup window dropped some: each event's offset, and whether it was a duplicate.
+    pub positions: Option<Vec<(Offset, bool)>>,
+}
+
+impl Appended {
+    /// The offset of the batch's event at `index`, and whether it was a duplicate.
+    pub fn position(&self, index: usize) -> (Offset, bool) {
+        self.positions.as_ref().map_or((self.offset + index as u64, false), |positions| positions[index])
+    }
+}
+
+/// A batch that is in the leader's log.
+pub(crate) struct Accepted {
+    shard: Rc<Shard>,
+    replica: Rc<Replica>,
+    /// The index and term to wait for; `None` for a retry of a batch that has committed.
+    entry: Option<(u64, u64)>,
+    appended: Appended,
+    observed: Option<Appending>,
+}
+
+impl Accepted {
+    async fn committed(self) -> Result<Appended, Problem> {
+        if let Some((index, term)) = self.entry {
+            let committed = self.replica.group.committed(index, term).await;
+            let committed = committed.map_err(|_| self.shard.unconfirmed(&self.replica));
+            self.shard.observe_commit(self.replica.id, self.observed, committed.as_ref().err());
+            committed?;
+        }
+        Ok(self.appended)
+    }
+}
+
+/// A batch whose place in the order of its partition is fixed.
+pub(crate) enum Append {
+    Accepted(Accepted),
+    Queued(queue::Turn),
+}
+
+impl Append {
+    /// Ends once a majority has synced the batch.
+    pub(crate) async fn committed(self) -> Result<Appended, Problem> {
+        let stopped = |_| Problem::unavailable("the node is stopping").with_unknown_outcome();
+        let accepted = match self {
+            Append::Accepted(accepted) => accepted,
+            Append::Queued(turn) => turn.await.map_err(stopped)??,
+        };
+        accepted.committed().await
+    }
+}
+
+/// Where the events with some keys are stored, or are about to be.
+struct Known<'a> {
+    pending: &'a Pending,
+    window: &'a Window,
+    lookup: &'a Lookup,
+}
+
+impl Known<'_> {
+    fn find(&self, key: Key, since_ms: u64) -> Option<Offset> {
+        self.pending.identities.get(&key).copied().or_else(|| self.window.find(key, since_ms, self.lookup))
+    }
+}
+
+/// A batch without the events that the window knows.
+struct Sifted {
+    batch: Batch,
+    /// The identities of the events that are left, in order.
+    identities: Vec<Key>,
+    /// For each event that was sent: its earlier offset, or its place among those that are left; and whether it is a
+    /// duplicate. `None` if there are no duplicates.
+    places: Option<Vec<(Result<Offset, u64>, bool)>>,
+}
+
+impl Shard {
+    pub(crate) fn append_here(self: &Rc<Self>, group: GroupId, batch: Batch, dedup: Dedup) -> Result<Append, Problem> {
+        refuse_in_restore(self)?;
+        let replica = self.led_replica(group)?;
+        let (ledger, since_ms, lookup) = (&replica.ledger, replica.dedup_since_ms(self), Lookup::default());
+        ledger.window.end_at(replica.group.next_offset());
+        let keys =
+            if since_ms == u64::MAX || !ledger.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
+        let is_ready =
+            || ledger.obstacle(replica.group.term(), since_ms).is_none() && ledger.window.is_answered(&keys, &lookup);
+        if ledger.queue.is_idle() && (since_ms == u64::MAX || is_ready()) {
+            return accept(self, &replica, batch, dedup, &keys, &lookup).map(Append::Accepted);
+        }
+        queue::join(self, &replica, batch, dedup).map(Append::Queued)
+    }
+
+    /// Why a group took no entry.
+    pub(crate) fn refusal(&self, group: GroupId, error: ProposeError) -> Problem {
+        match error {
+            ProposeError::NotLeader => self.not_leader(group),
+            ProposeError::DiskFull => {
+                Problem::new(Code::DiskFull, format!("the disk of node {} is full", self.address.node))
+            }
+            ProposeError::TooLarge => Problem::new(Code::TooLarge, error.to_string()),
+            ProposeError::Fenced(cause) => self.fenced(group, &cause),
+        }
+    }
+
+    /// The answer for an entry whose leader stepped down before it knew the entry's fate.
+    pub(crate) fn deposed(&self, group: GroupId) -> Problem {
+        let mut problem =
+            Problem::unavailable(format!("{} lost its leader before the write was confirmed", self.name_of(group)));
+        problem.leader = self.leader_hint(group);
+        problem.with_unknown_outcome()
+    }
+}
+
+/// Not worth a retry: once the restore ends, a topic's id may be another's.
+fn refuse_in_restore(shard: &Shard) -> Result<(), Problem> {
+    match shard.state().is_restoring() {
+        true => Err(Problem::new(Code::Conflict, weirline_control::Refusal::Restoring.to_string())),
+        false => Ok(()),
+    }
+}
+
+/// Proposes a batch at a ready leader. If the topic has a window, `keys` are the batch's and `lookup` is answered for them.
+pub(super) fn accept(
+    shard: &Rc<Shard>,
+    replica: &Rc<Replica>,
+    batch: Batch,
+    dedup: Dedup,
+    keys: &[Key],
+    lookup: &Lookup,
+) -> Result<Accepted, Problem> {
+    refuse_in_restore(shard)?;
+    let group = replica.id;
+    let topic = shard.state().topics.get(group.topic).cloned().ok_or_else(|| shard.not_leader(group))?;
+    let (ledger, term) = (replica.ledger.clone(), replica.group.term());
+    if ledger.pending.borrow().term != term {
+        shard.skip_used_offsets(replica)?;
+        ledger.pending.replace(Pending { term, ..Pending::default() });
+    }
+    let accepted = |entry, appended, observed| Accepted {
+        shard: shard.clone(),
+        replica: replica.clone(),
+        entry,
+        appended,
+        observed,
+    };
+
+    let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
+    if let Some((placed, index)) = earlier {
+        let known = Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup };
+        let appended = answer_retry(&known, &batch, placed, dedup);
+        return Ok(accepted(index.map(|index| (index, term)), appended, None));
+    }
+    room::check(shard, &topic, &replica.group)?;
+
+    let sent = batch.count();
+    let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
+        0 => Sifted { batch, identities: Vec::new(), places: None },
+        window_ms => {
+            let since_ms = shard.runtime.wall_ms().saturating_sub(window_ms);
+            sift(&Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup }, batch, keys, since_ms)
+        }
+    };
+    // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
+    // waits for the originals, which may not have committed yet.
+    let (producer, sequence, events, bytes) = (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
+    let proposal = replica.group.propose(batch.bytes().clone(), events).map_err(|error| shard.refusal(group, error))?;
+    let offset = proposal.offset;
+    ledger.index.proposed(&batch, &proposal);
+    let observed = shard.observe_append(group.topic, batch, offset);
+
+    let mut pending = ledger.pending.borrow_mut();
+    if producer != NO_PRODUCER {
+        pending.batches.entry(producer).or_default().push_back((Placed { sequence, offset, events }, proposal.index));
+    }
+    pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
+    shard.counters.appended_events.add(events.into());
+    shard.counters.appended_bytes.add(bytes as u64);
+    shard.counters.duplicate_events.add((sent - events).into());
+    let resolve = |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
+    let positions = places.map(|places| places.into_iter().map(resolve).collect());
+    Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))
+}
+
+/// Where this batch went before, with its log index if it has not committed yet. `None` if it is its producer's next.
+fn earlier_attempt(
+    committed: &Committed,
+    pending: &Pending,
+    batch: &Batch,
+) -> Result<Option<(Placed, Option<u64>)>, Problem> {
+    let (producer, sequence) = (batch.producer(), batch.sequence());
+    if producer == NO_PRODUCER {
+        return Ok(None);
+    }
+    let proposed = pending.batches.get(&producer).into_iter().flatten().map(|&(placed, index)| (placed, Some(index)));
+    let mut newest_first =
+        committed.producers.batches(producer).map(|placed| (placed, None)).chain(proposed).rev().peekable();
+    let next = newest_first.peek().map(|(placed, _)| placed.sequence + 1);
+    let problem = match next {
+        _ if sequence == next.unwrap_or(0) => return Ok(None),
+        None => Problem::new(
+            Code::UnknownProducer,
+            format!("the producer is not known, so its batch {sequence} cannot be placed"),
+        ),
+        Some(next) => match newest_first.find(|(placed, _)| placed.sequence == sequence) {
+            Some(earlier) => return Ok(Some(earlier)),
+            None => Problem::new(Code::OutOfSequence, format!("the producer's next batch is {next}, not {sequence}")),
+        },
+    };
+    // A batch from before what is remembered has been stored, though nobody can say where.
+    Err(if next.is_some_and(|next| sequence < next) { problem.with_unknown_outcome() } else { problem })
+}
+
+/// The answer that the first attempt had.
+fn answer_retry(known: &Known<'_>, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
+    let mut next = placed.offset;
+    let position = |event| {
+        let known = known.find(Key::of(event, dedup), 0);
+        let fresh = known == Some(next) && next < placed.offset + placed.events.into();
+        next = next + u64::from(fresh);
+        // The window may have forgotten it since. It is stored all the same, at or before this batch.
+        (known.unwrap_or(placed.offset), !fresh)
+    };
+    let positions = (placed.events != batch.count()).then(|| batch.iter().map(position).collect());
+    Appended { offset: placed.offset, positions }
+}
+
+fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Sifted {
+    let mut kept: FxHashMap<Key, u64> = FxHashMap::default();
+    let mut identities = Vec::with_capacity(batch.count() as usize);
+    let place = |&identity: &Key| {
+        if let Some(offset) = known.find(identity, since_ms) {
+            return (Ok(offset), true);
+        }
+        let next = identities.len() as u64;
+        let at = *kept.entry(identity).or_insert(next);
+        if at == next {
+            identities.push(identity);
+        }
+        (Err(at), at != next)
+    };
+    let places: Vec<(Result<Offset, u64>, bool)> = keys.iter().map(place).collect();
+    if identities.len() == places.len() {
+        return Sifted { batch, identities, places: None };
+    }
+    let mut builder = BatchBuilder::new();
+    batch.iter().zip(&places).filter(|(_, (_, duplicate))| !duplicate).for_each(|(event, _)| builder.push(event));
+    Sifted { batch: builder.finish(batch.producer(), batch.sequence()), identities, places: Some(places) }
+}

@@ -1,0 +1,256 @@
+//! The trace index: which of a replica's batches hold events with a given `correlationid`.
+//!
+//! An entry is a hash of the id and a batch's offset. New entries gather in memory, in a [`Tail`], and the [`keeper`] moves
+//! them to files. Each tail and file knows the offsets that it covers; whatever none covers is a hole, which the keeper
+//! fills from the log. So the index may skip a batch or lose a file at any moment, and nothing ever waits for it but a trace.
+
+mod file;
+mod keeper;
+mod search;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use weirline_control::DEAD_LETTERS;
+use weirline_record::Batch;
+use weirline_replica::{Group, Proposal};
+use weirline_store::Entry;
+
+use self::file::IndexFile;
+pub(super) use self::keeper::{close, remove, start};
+pub(crate) use self::search::{Found, Place};
+use crate::metrics::{Counter, Report};
+use crate::shard::Shard;
+use crate::signal::Signal;
+
+const ATTRIBUTE: &str = "correlationid";
+/// An entry has 8 bytes, in a list that may have room for as many again.
+const ENTRY_MEMORY_BYTES: usize = 16;
+/// A tail that covers this much log is written out, however few its entries. It bounds what a crash makes us reread.
+const TAIL_LOG_BYTES: u64 = 256 << 20;
+/// An entry keeps the low 32 bits of an offset, so no tail or file covers more than this.
+const MOST_OFFSETS: u64 = u32::MAX as u64;
+
+/// What the indexes of one core share.
+#[derive(Default)]
+pub(crate) struct Indexes {
+    /// In all tails.
+    entries: Cell<usize>,
+    /// The files that are open, oldest first.
+    opened: RefCell<VecDeque<Weak<IndexFile>>>,
+    /// The keeper has work.
+    wake: Signal,
+    /// The keeper has ended a round, or stopped.
+    progress: Signal,
+    running: Cell<bool>,
+    closing: Cell<bool>,
+    rebuilt_events: Counter,
+    discarded_files: Counter,
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    /// Set once the files are listed. The keeper leaves an index without it alone.
+    directory: RefCell<Option<PathBuf>>,
+    /// Both in the order of their first offsets.
+    files: RefCell<Vec<Rc<IndexFile>>>,
+    tails: RefCell<Vec<Tail>>,
+    /// The log index, term and hashes of each batch that this replica has proposed and not yet applied.
+    proposed: RefCell<VecDeque<(u64, u64, Vec<u32>)>>,
+    /// A trace waits for the holes to be filled.
+    wanted: Cell<bool>,
+    /// The files have changed since the keeper last looked for some to merge.
+    changed: Cell<bool>,
+    /// After a failure, the keeper writes or reads nothing until then.
+    write_at: Cell<Duration>,
+    read_at: Cell<Duration>,
+}
+
+/// Entries that are in no file yet, in the order of their offsets.
+struct Tail {
+    offsets: Range<u64>,
+    entries: Vec<u64>,
+    log_bytes: u64,
+}
+
+impl Tail {
+    fn is_due(&self, shard: &Shard) -> bool {
+        self.entries.len() >= shard.settings.observability.trace_file_entries.min(file::MOST_ENTRIES)
+            || self.log_bytes >= TAIL_LOG_BYTES
+    }
+}
+
+/// Part of the files' format.
+#[inline]
+fn hash_of(correlation_id: &str) -> u32 {
+    xxhash_rust::xxh3::xxh3_64(correlation_id.as_bytes()) as u32
+}
+
+fn hashes_of(batch: &Batch) -> Vec<u32> {
+    let mut hashes = Vec::new();
+    for hash in batch.iter().filter_map(|event| event.text(ATTRIBUTE)).map(hash_of) {
+        if hashes.is_empty() {
+            hashes.reserve_exact(batch.count() as usize);
+        }
+        if hashes.last() != Some(&hash) {
+            hashes.push(hash);
+        }
+    }
+    hashes
+}
+
+/// The offsets of the batches that may hold `hash`, among `entries` of a tail or file that starts at `first`.
+fn matches(entries: impl Iterator<Item = u64>, hash: u32, first: u64) -> impl Iterator<Item = u64> {
+    let offset = move |entry: u64| first + u64::from((entry as u32).wrapping_sub(first as u32));
+    entries.filter(move |entry| (entry >> 32) as u32 == hash).map(offset)
+}
+
+fn most_entries(shard: &Shard) -> usize {
+    shard.settings.observability.trace_memory_bytes / ENTRY_MEMORY_BYTES
+}
+
+impl Index {
+    /// Takes up the files in a replica's directory. Call it before the replica is given any new event.
+    pub(super) async fn load(&self, shard: &Shard, directory: &Path, group: &Group) {
+        if !shard.settings.observability.trace_index || group.id().topic == DEAD_LETTERS {
+            return;
+        }
+        let log_end = group.segments().last().map_or(group.start_offset(), |segment| segment.end_offset);
+        let listed = shard.disk.list(directory).await.unwrap_or_default();
+        for file in listed.iter().filter_map(|entry| IndexFile::named(directory, &entry.name, entry.bytes)) {
+            // The log has been cut or replaced since, so those offsets will be given to other events.
+            if file.offsets.end > log_end.0 {
+                let _ = shard.disk.remove(&file.path).await;
+            } else {
+                self.insert(file);
+            }
+        }
+        self.directory.replace(Some(directory.to_owned()));
+    }
+
+    /// Hashes a batch at its leader, now, while the checks have left it in the processor's cache.
+    pub(super) fn proposed(&self, batch: &Batch, proposal: &Proposal) {
+        if self.directory.borrow().is_some() {
+            let mut proposed = self.proposed.borrow_mut();
+            // Those were replaced by another leader's entries.
+            while proposed.pop_back_if(|(index, ..)| *index >= proposal.index).is_some() {}
+            proposed.push_back((proposal.index, proposal.term, hashes_of(batch)));
+        }
+    }
+
+    pub(super) fn applied(&self, shard: &Shard, entry: &Entry, batch: &Batch) {
+        let mut hashed = None;
+        while let Some((index, term, hashes)) = self.proposed.borrow_mut().pop_front_if(|it| it.0 <= entry.index) {
+            hashed = ((index, term) == (entry.index, entry.term)).then_some(hashes);
+        }
+        // After a restart the newest entries are applied a second time.
+        let filed = self.files.borrow().last().is_some_and(|file| entry.end_offset().0 <= file.offsets.end);
+        if self.directory.borrow().is_some() && !filed && shard.indexes.entries.get() < most_entries(shard) {
+            self.add(shard, entry, &hashed.unwrap_or_else(|| hashes_of(batch)));
+        }
+    }
+
+    fn add(&self, shard: &Shard, entry: &Entry, hashes: &[u32]) {
+        let (first, end) = (entry.offset.0, entry.end_offset().0);
+        if first == end {
+            return;
+        }
+        let mut tails = self.tails.borrow_mut();
+        let joins = |tail: &Tail, next: &Range<u64>| {
+            tail.offsets.end >= next.start && next.end - tail.offsets.start <= MOST_OFFSETS
+        };
+        let mut at = tails.partition_point(|tail| tail.offsets.start <= first);
+        if at > 0 && joins(&tails[at - 1], &(first..end)) {
+            at -= 1;
+        } else {
+            tails.insert(at, Tail { offsets: first..first, entries: Vec::new(), log_bytes: 0 });
+        }
+        if tails[at].offsets.end >= end {
+            return;
+        }
+        let (tail, low) = (&mut tails[at], u64::from(first as u32));
+        tail.entries.extend(hashes.iter().map(|&hash| u64::from(hash) << 32 | low));
+        (tail.offsets.end, tail.log_bytes) = (end, tail.log_bytes + entry.data.len() as u64);
+        if tails.get(at + 1).is_some_and(|next| joins(&tails[at], &next.offsets)) {
+            let (next, tail) = (tails.remove(at + 1), &mut tails[at]);
+            tail.entries.extend(next.entries);
+            (tail.offsets.end, tail.log_bytes) = (next.offsets.end.max(end), tail.log_bytes + next.log_bytes);
+        }
+        shard.indexes.entries.update(|entries| entries + hashes.len());
+        if tails[at].is_due(shard) || shard.indexes.entries.get() > most_entries(shard) / 2 {
+            shard.indexes.wake.notify();
+        }
+    }
+
+    fn insert(&self, file: IndexFile) {
+        let mut files = self.files.borrow_mut();
+        // Of two that start together the longer goes first, so that the keeper sees that it holds the other.
+        let key = |file: &IndexFile| (file.offsets.start, std::cmp::Reverse(file.offsets.end));
+        let at = files.partition_point(|other| key(other) <= key(&file));
+        files.insert(at, Rc::new(file));
+        self.changed.set(true);
+    }
+
+    /// The stored offsets that nothing covers, in order.
+    fn holes(&self, group: &Group) -> Vec<Range<u64>> {
+        let (files, tails) = (self.files.borrow(), self.tails.borrow());
+        let sound = files.iter().filter(|file| !file.damaged.get()).map(|file| file.offsets.clone());
+        let covered = sound.chain(tails.iter().map(|tail| tail.offsets.clone())).collect();
+        uncovered(group.start_offset().0..group.end_offset().0, covered)
+    }
+
+    fn unindexed_events(&self, group: &Group) -> u64 {
+        self.holes(group).iter().map(|hole| hole.end - hole.start).sum()
+    }
+}
+
+fn uncovered(whole: Range<u64>, mut covered: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    covered.sort_by_key(|range| range.start);
+    covered.push(whole.end..whole.end);
+    let (mut holes, mut reached) = (Vec::new(), whole.start);
+    for range in covered {
+        holes.extend(Some(reached..range.start.min(whole.end)).filter(|hole| !hole.is_empty()));
+        reached = reached.max(range.end);
+    }
+    holes
+}
+
+pub(crate) fn report(shard: &Shard, out: &mut Report) {
+    let (mut bytes, mut unindexed) = (0, 0);
+    for replica in keeper::indexed(shard) {
+        bytes += replica.ledger.index.files.borrow().iter().map(|file| file.bytes).sum::<u64>();
+        unindexed += replica.ledger.index.unindexed_events(&replica.group);
+    }
+    let indexes = &shard.indexes;
+    out.gauge("trace_index_file_bytes", "The size of the trace index's files").add(bytes);
+    out.gauge("trace_index_memory_bytes", "The most memory that trace index entries outside files can be holding")
+        .add((indexes.entries.get() * ENTRY_MEMORY_BYTES) as u64);
+    out.gauge("trace_unindexed_events", "Stored events that the trace index has yet to read").add(unindexed);
+    out.counter("trace_rebuilt_events", "Events reread from a log for the trace index")
+        .add(indexes.rebuilt_events.get());
+    out.counter("trace_discarded_files", "Trace index files that could not be read, and are rebuilt")
+        .add(indexes.discarded_files.get());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_are_what_no_range_covers() {
+        assert_eq!(uncovered(10..50, vec![30..35, 0..12, 20..32, 22..25]), [12..20, 35..50]);
+        assert_eq!(uncovered(10..50, vec![60..70, 0..45, 80..90]), vec![45..50; 1]);
+        assert!(uncovered(10..50, vec![0..30, 30..70]).is_empty());
+    }
+
+    #[test]
+    fn offset_is_whole_again_where_its_low_bits_wrap() {
+        let first = (5 << 32) - 2;
+        let entries = [first, first + 7].map(|offset: u64| 9 << 32 | u64::from(offset as u32));
+        assert!(matches(entries.into_iter().chain([8 << 32]), 9, first).eq([first, first + 7]));
+    }
+}

@@ -1,0 +1,145 @@
+//! What a replica remembers about the batches in its log: the partition's state machine.
+//!
+//! `Committed` and the dedup window are built from applied entries on every replica, and checkpointed, so they survive
+//! restarts and changes of leader. A leader adds `Pending`, for what it has proposed in its own term and not yet applied.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use weirline_record::{Batch, Offset, ProducerId};
+use weirline_replica::{GroupId, Machine};
+use weirline_store::Entry;
+
+use super::dedup::{Dedup, Key, Obstacle, Recent, Window};
+use super::producers::{Placed, Producers};
+use super::queue::Queue;
+use crate::shard::Shard;
+use crate::signal::Signal;
+
+const CHECKPOINT_VERSION: u8 = 3;
+/// The internal topics have very long windows and count against no tenant, so a partition of theirs keeps no more ids.
+const INTERNAL_IDS: usize = 1_000_000;
+/// A batch that is not idempotent.
+pub(super) const NO_PRODUCER: ProducerId = ProducerId(0);
+
+pub(super) struct Ledger {
+    shard: Weak<Shard>,
+    group: GroupId,
+    pub(super) committed: RefCell<Committed>,
+    pub(super) pending: RefCell<Pending>,
+    pub(super) window: Window,
+    pub(super) queue: Queue,
+    /// The bytes applied since retention last looked.
+    pub(super) new_bytes: Cell<u64>,
+    /// More events can be read, or the group changed.
+    pub(super) grew: Signal,
+    pub(super) index: super::correlation::Index,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Committed {
+    pub(super) producers: Producers,
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    pub(super) term: u64,
+    /// With the log index of each.
+    pub(super) batches: FxHashMap<ProducerId, VecDeque<(Placed, u64)>>,
+    pub(super) identities: FxHashMap<Key, Offset>,
+}
+
+impl Ledger {
+    pub(super) fn new(shard: &Rc<Shard>, group: GroupId) -> Ledger {
+        let (committed, pending, queue, new_bytes, grew, index) = Default::default();
+        let window = Window::new(shard.windows.clone(), group);
+        Ledger { shard: Rc::downgrade(shard), group, committed, pending, window, queue, new_bytes, grew, index }
+    }
+
+    /// What keeps the leader of `term` from judging a batch by the events stored after `since_ms`.
+    pub(super) fn obstacle(&self, term: u64, since_ms: u64) -> Option<Obstacle> {
+        let pending = self.pending.borrow();
+        self.window.obstacle(since_ms, if pending.term == term { pending.identities.len() } else { 0 })
+    }
+}
+
+impl Machine for Ledger {
+    fn apply(&self, entry: &Entry) -> Result<(), String> {
+        self.grew.notify();
+        let Some(shard) = self.shard.upgrade().filter(|_| !entry.data.is_empty()) else { return Ok(()) };
+        let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
+        self.index.applied(&shard, entry, &batch);
+        let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
+        let storage = &shard.settings.storage;
+
+        let producer = batch.producer();
+        if producer != NO_PRODUCER {
+            let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
+            committed.producers.record(producer, placed, entry.index, entry.timestamp_ms, storage.producers);
+            if let Some(batches) = pending.batches.get_mut(&producer) {
+                batches.pop_front_if(|(_, index)| *index <= entry.index);
+                if batches.is_empty() {
+                    pending.batches.remove(&producer);
+                }
+            }
+        }
+
+        let state = shard.state();
+        let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
+        let window_ms = topic.settings.dedup_window_ms;
+        if window_ms > 0 {
+            let keys = Key::all_of(&batch, Dedup::Content);
+            self.window.record(&keys, entry.offset, entry.timestamp_ms, window_ms);
+            if topic.tenant == weirline_control::SYSTEM_TENANT {
+                self.window.keep_last(INTERNAL_IDS.max(storage.dedup_events));
+            }
+            for key in &keys {
+                pending.identities.remove(key);
+                pending.identities.remove(&key.without_content());
+            }
+        } else {
+            self.window.keep_last(0);
+            pending.identities.clear();
+        }
+
+        self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
+        if topic.partition_bytes().is_some_and(|limit| self.new_bytes.get() > limit / 8) {
+            shard.partitions.grown.notify();
+        }
+        Ok(())
+    }
+
+    fn checkpoint(&self) -> Bytes {
+        let bytes =
+            postcard::to_extend(&(&*self.committed.borrow(), &*self.window.recent.borrow()), vec![CHECKPOINT_VERSION]);
+        bytes.expect("a ledger serialises without failing").into()
+    }
+
+    fn restore(&self, _index: u64, state: Bytes) -> Result<(), String> {
+        let (committed, recent) = match state.split_first() {
+            None => Default::default(),
+            Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
+            Some((1, body)) => {
+                let (producers, seen) = postcard::from_bytes(body).map_err(|error| error.to_string())?;
+                (Committed { producers }, Recent::of_identities(seen))
+            }
+            Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
+        };
+        self.committed.replace(committed);
+        self.window.restore(recent);
+        self.pending.take();
+        Ok(())
+    }
+
+    fn changed(&self) {
+        self.grew.notify();
+        if let Some(shard) = self.shard.upgrade() {
+            shard.partitions.changed_groups.borrow_mut().insert(self.group);
+            shard.partitions.changed.notify();
+        }
+    }
+}

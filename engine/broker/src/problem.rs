@@ -1,0 +1,159 @@
+//! The engine's answer to a request that it cannot carry out. Adapters translate it and add nothing.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use weirline_control::{Refusal, TenantRefusal};
+use weirline_record::{BatchError, EventError, NodeId};
+
+macro_rules! codes {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $status:literal;)*) => {
+        /// The kind of a [`Problem`]. Its name is stable. It travels between nodes by position: add at the end.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Code { $($(#[$doc])* $variant,)* }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Code::$variant => $name,)* }
+            }
+
+            pub fn http_status(self) -> u16 {
+                match self { $(Code::$variant => $status,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    Invalid = "invalid_request", 400;
+    InvalidEvent = "invalid_event", 400;
+    InvalidFilter = "invalid_filter", 400;
+    Unauthenticated = "unauthenticated", 401;
+    Forbidden = "forbidden", 403;
+    NotFound = "not_found", 404;
+    Conflict = "conflict", 409;
+    TooLarge = "too_large", 413;
+    MediaType = "unsupported_media_type", 415;
+    Quota = "quota_exceeded", 429;
+    /// Worth trying again soon.
+    Unavailable = "unavailable", 503;
+    /// This core does not lead the partition, and appended nothing.
+    NotLeader = "not_leader", 503;
+    /// Another node must serve this: see [`Problem::redirect`].
+    Redirect = "redirect", 307;
+    /// The partition's data is damaged or its disk has failed.
+    Fenced = "partition_fenced", 503;
+    DiskFull = "disk_full", 507;
+    /// The topic is at `retention_bytes`, and its oldest events are not settled.
+    TopicFull = "topic_full", 507;
+    Timeout = "timeout", 504;
+    OutOfSequence = "out_of_sequence", 409;
+    UnknownProducer = "unknown_producer", 409;
+    /// The subscription's mode needs a topology that the deployment has not wired in.
+    TopologyOff = "topology_off", 409;
+}
+
+/// The node that can serve what this one cannot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Redirect {
+    pub node: NodeId,
+    /// Its HTTP base URL, without a trailing slash.
+    pub url: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub code: Code,
+    /// Names the cause, for a person.
+    pub detail: String,
+    pub redirect: Option<Box<Redirect>>,
+    /// The position of the event at fault within its request, from 0.
+    pub event_index: Option<u32>,
+    retry_after_ms: Option<u32>,
+    outcome_unknown: bool,
+    /// With [`Code::NotLeader`]: the leader that the refusing core knows, and its term.
+    pub(crate) leader: Option<(NodeId, u64)>,
+}
+
+impl Problem {
+    pub fn new(code: Code, detail: impl Into<String>) -> Problem {
+        let retry_after_ms = matches!(code.http_status(), 429 | 503).then_some(1000);
+        let detail = detail.into();
+        Problem {
+            code,
+            detail,
+            redirect: None,
+            event_index: None,
+            retry_after_ms,
+            outcome_unknown: false,
+            leader: None,
+        }
+    }
+
+    pub(crate) fn invalid(detail: impl Into<String>) -> Problem {
+        Problem::new(Code::Invalid, detail)
+    }
+
+    pub(crate) fn unavailable(detail: impl Into<String>) -> Problem {
+        Problem::new(Code::Unavailable, detail)
+    }
+
+    /// Whether the request may have taken effect, or may yet. If not, nothing of it will ever appear.
+    pub fn outcome_unknown(&self) -> bool {
+        self.outcome_unknown
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after_ms.map(|ms| Duration::from_millis(ms.into()))
+    }
+
+    pub fn with_retry_after(self, wait: Duration) -> Problem {
+        Problem { retry_after_ms: Some(wait.as_millis().try_into().unwrap_or(u32::MAX)), ..self }
+    }
+
+    pub(crate) fn with_unknown_outcome(self) -> Problem {
+        Problem { outcome_unknown: true, ..self }
+    }
+
+    /// Names the event at fault.
+    pub(crate) fn at_event(self, index: u32) -> Problem {
+        Problem { detail: format!("event {index}: {}", self.detail), event_index: Some(index), ..self }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.detail, self.code.name())
+    }
+}
+
+impl std::error::Error for Problem {}
+
+impl From<BatchError> for Problem {
+    fn from(error: BatchError) -> Problem {
+        let code = if error.is_too_large() { Code::TooLarge } else { Code::InvalidEvent };
+        Problem { event_index: error.index(), ..Problem::new(code, error.to_string()) }
+    }
+}
+
+impl From<EventError> for Problem {
+    fn from(error: EventError) -> Problem {
+        Problem::new(if error.is_too_large() { Code::TooLarge } else { Code::InvalidEvent }, error.to_string())
+    }
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Problem {
+        let code = match refusal {
+            Refusal::NoSuchNode(_) | Refusal::NoSuchTopic => Code::NotFound,
+            Refusal::Tenant(TenantRefusal::NoSuchTenant | TenantRefusal::NoSuchToken) => Code::NotFound,
+            Refusal::Quota(_) => Code::Quota,
+            Refusal::Outdated | Refusal::Restoring | Refusal::AuditBehind => Code::Unavailable,
+            _ => Code::Conflict,
+        };
+        Problem::new(code, refusal.to_string())
+    }
+}

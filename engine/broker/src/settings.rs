@@ -1,0 +1,200 @@
+//! What a node's engine is told at start. The tables that derive `Deserialize` appear as they are in the node's file.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use weirline_control::{Profile, Topology, Versions};
+use weirline_record::{Limits, NodeId};
+use weirline_replica::HubSettings;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub node: NodeId,
+    pub cores: u16,
+    /// How many files and sockets the process may have open, if there is a limit.
+    pub descriptors: Option<u64>,
+    /// One for each device. The first also holds the node's identity and the metadata log.
+    pub data_dirs: Vec<PathBuf>,
+    pub advertised: Advertised,
+    /// The build's own, except where a simulation plays another release.
+    pub format_versions: Versions,
+    /// `None` for a node that stands alone.
+    pub cluster: Option<ClusterSettings>,
+    /// Its presence turns authentication on.
+    pub admin_token: Option<String>,
+    /// How long a node admits tokens without word from the metadata leader (`auth.max_stale_ms`).
+    pub max_stale_ms: u64,
+    pub audit: crate::AuditSettings,
+    pub limits: Limits,
+    /// The most partitions that a topic may have (`limits.partitions`).
+    pub max_partitions: u32,
+    pub storage: StorageSettings,
+    pub observability: crate::Observability,
+    pub delivery: crate::delivery::Settings,
+    pub timing: Timing,
+    pub hub: HubSettings,
+}
+
+/// How others reach this node. Each address is `host:port`; core k's QUIC and peer ports are port + k.
+#[derive(Clone, Debug, Default)]
+pub struct Advertised {
+    pub http: String,
+    pub https: bool,
+    pub quic: String,
+    pub peer: String,
+    pub certificate_sha256: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterSettings {
+    pub name: String,
+    /// The peer address of each founding node.
+    pub seeds: BTreeMap<NodeId, String>,
+    pub topology: Topology,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StorageSettings {
+    /// A partition's segment is sealed at this size.
+    pub segment_bytes: u64,
+    /// Each core's memory for publishes that are not yet answered. When it is used up, producers wait.
+    /// Several tenants together can hold half as much again.
+    pub publish_memory_bytes: usize,
+    /// The ids that a partition's dedup window gathers in memory before it writes them to a file.
+    pub dedup_events: usize,
+    /// Each core's memory for dedup windows. Past it, more look-ups read the disk.
+    pub dedup_memory_bytes: usize,
+    /// The most producers whose sequence a partition remembers. Past it the longest silent is forgotten.
+    pub producers: usize,
+    /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
+    pub scrub_bytes_per_s: usize,
+    /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning. The node's wiring
+    /// decides if the file does not.
+    pub require_durable: Option<bool>,
+}
+
+impl Default for StorageSettings {
+    fn default() -> StorageSettings {
+        StorageSettings {
+            segment_bytes: 128 << 20,
+            publish_memory_bytes: 64 << 20,
+            dedup_events: 100_000,
+            dedup_memory_bytes: 256 << 20,
+            producers: 10_000,
+            scrub_bytes_per_s: 4 << 20,
+            require_durable: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timing {
+    /// How often a node renews its session with the metadata leader.
+    pub heartbeat_ms: u64,
+    /// How long after sending a renewal that was granted a node goes on delivering.
+    pub lease_ms: u64,
+    /// How long a node may be silent before its leases go to others. Its excess over `lease_ms` absorbs clock drift.
+    pub expiry_ms: u64,
+    /// How long a request waits for a leader or a majority before it fails.
+    pub request_timeout_ms: u64,
+}
+
+impl Default for Timing {
+    fn default() -> Timing {
+        Timing { heartbeat_ms: 250, lease_ms: 2_000, expiry_ms: 2_500, request_timeout_ms: 5_000 }
+    }
+}
+
+impl Timing {
+    pub(crate) fn heartbeat(&self) -> Duration {
+        Duration::from_millis(self.heartbeat_ms)
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        Duration::from_millis(self.lease_ms)
+    }
+
+    pub(crate) fn expiry(&self) -> Duration {
+        Duration::from_millis(self.expiry_ms)
+    }
+
+    pub(crate) fn request_timeout(&self) -> Duration {
+        Duration::from_millis(self.request_timeout_ms)
+    }
+}
+
+impl Settings {
+    /// A node of one core that stands alone, with every default.
+    pub fn new(node: NodeId, data_dir: PathBuf) -> Settings {
+        Settings {
+            node,
+            cores: 1,
+            descriptors: None,
+            data_dirs: vec![data_dir],
+            advertised: Advertised::default(),
+            format_versions: Versions::THIS_BUILD,
+            cluster: None,
+            admin_token: None,
+            max_stale_ms: 60_000,
+            audit: Default::default(),
+            limits: Limits::default(),
+            max_partitions: 4096,
+            storage: StorageSettings::default(),
+            observability: Default::default(),
+            delivery: Default::default(),
+            timing: Timing::default(),
+            hub: HubSettings::default(),
+        }
+    }
+
+    /// Refuses values that cannot work, naming the setting.
+    pub fn check(&self) -> Result<(), String> {
+        let Timing { heartbeat_ms, lease_ms, expiry_ms, request_timeout_ms } = self.timing;
+        let rules = [
+            (self.node.0 > 0, "node.id must be at least 1"),
+            (self.cores > 0, "node.cores must be at least 1"),
+            (!self.data_dirs.is_empty(), "node.data_dir must name a directory"),
+            (self.limits.batch_bytes <= 32 << 20, "limits.batch_bytes must be at most 32 MiB"),
+            (
+                self.limits.event_bytes <= self.limits.batch_bytes,
+                "limits.event_bytes must not exceed limits.batch_bytes",
+            ),
+            (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
+            (self.max_stale_ms >= 1_000, "auth.max_stale_ms must be at least 1000"),
+            (self.audit.retention_ms > 0, "audit.retention_ms must be at least 1"),
+            (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
+            (self.storage.producers > 0, "storage.producers must be at least 1"),
+            (self.storage.dedup_events > 0, "storage.dedup_events must be at least 1"),
+            (self.observability.trace_file_entries > 0, "observability.trace_file_entries must be at least 1"),
+            (
+                self.observability.trace_memory_bytes >= 1 << 16,
+                "observability.trace_memory_bytes must be at least 65536",
+            ),
+            (heartbeat_ms > 0 && lease_ms / 2 >= heartbeat_ms, "timing.lease_ms must be at least two heartbeats"),
+            (expiry_ms > lease_ms, "timing.expiry_ms must exceed timing.lease_ms"),
+            (request_timeout_ms > 0, "timing.request_timeout_ms must be at least 1"),
+        ];
+        rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err((*rule).into()))
+    }
+
+    /// The `[cluster]` table, or its equivalent for a node that stands alone.
+    pub(crate) fn cluster_or_alone(&self) -> ClusterSettings {
+        self.cluster.clone().unwrap_or_else(|| ClusterSettings {
+            name: "standalone".into(),
+            seeds: BTreeMap::from([(self.node, self.advertised.peer.clone())]),
+            topology: Topology::Both,
+        })
+    }
+
+    pub(crate) fn profile(&self) -> Profile {
+        let Advertised { http, https, quic, peer, certificate_sha256 } = self.advertised.clone();
+        let (version, format_versions) = (env!("CARGO_PKG_VERSION").into(), self.format_versions);
+        let Settings { cores, descriptors, .. } = *self;
+        Profile { http, https, quic, peer, cores, certificate_sha256, version, format_versions, descriptors }
+    }
+}

@@ -1,0 +1,293 @@
+//! Creating, describing, browsing and deleting topics.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Deserializer, Serialize};
+use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
+use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
+
+use crate::agents::name_of;
+use crate::rpc::unexpected;
+use crate::shard::Shard;
+use crate::{Action, Code, Context, Engine, Problem};
+
+const DEFAULT_PARTITIONS: u32 = 8;
+/// How long a description waits for a partition's leader before it shows the partition without offsets.
+const DESCRIBE_LIMIT: Duration = Duration::from_secs(1);
+/// How long a PUT waits for a new topic's leaders while none more comes.
+const LEADERS_LIMIT: Duration = Duration::from_secs(10);
+const DESCRIBED_AT_ONCE: usize = 512;
+const BROWSE_MAX_EVENTS: usize = 10_000;
+const BROWSE_MAX_BYTES: usize = 4 << 20;
+
+/// The body of a PUT. An omitted field keeps its value or takes its default; a `null` limit is no limit.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TopicRequest {
+    pub partitions: Option<u32>,
+    pub replicas: Option<u32>,
+    #[serde(deserialize_with = "given")]
+    pub retention_ms: Option<Option<u64>>,
+    #[serde(deserialize_with = "given")]
+    pub retention_bytes: Option<Option<u64>>,
+    pub on_full: Option<OnFull>,
+    pub dedup_window_ms: Option<u64>,
+    pub required_attributes: Option<Vec<String>>,
+}
+
+/// Tells a `null` from an omitted field.
+pub(crate) fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(deserializer).map(Some)
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TopicView {
+    pub name: String,
+    pub partitions: u32,
+    pub replicas: u32,
+    pub retention_ms: Option<u64>,
+    pub retention_bytes: Option<u64>,
+    pub on_full: OnFull,
+    pub dedup_window_ms: u64,
+    pub required_attributes: Vec<String>,
+    /// Left out of a list of topics.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub partition_states: Vec<PartitionState>,
+}
+
+/// Without a leader that answers, `leader` and the offsets are `None` and `problem` says why.
+#[derive(Clone, Debug, Serialize)]
+pub struct PartitionState {
+    pub partition: PartitionId,
+    pub leader: Option<NodeId>,
+    pub replicas: Vec<NodeId>,
+    /// The replicas that are live and caught up.
+    pub in_step: Vec<NodeId>,
+    pub start_offset: Option<Offset>,
+    pub end_offset: Option<Offset>,
+    pub stored_bytes: Option<u64>,
+    /// It refuses publishes for want of space: in the topic, its tenant's quota or on its disk.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub full: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+/// Events of one partition, in order.
+#[derive(Clone, Debug)]
+pub struct Page {
+    pub events: Vec<(Offset, Event)>,
+    pub next_offset: Offset,
+}
+
+impl TopicView {
+    fn of(topic: &Topic) -> TopicView {
+        TopicView::with_settings(topic.name.clone(), topic.partition_count(), topic.settings.clone())
+    }
+
+    pub(crate) fn with_settings(name: String, partitions: u32, settings: weirline_control::TopicSettings) -> TopicView {
+        TopicView {
+            name,
+            partitions,
+            replicas: settings.replicas,
+            retention_ms: settings.retention_ms,
+            retention_bytes: settings.retention_bytes,
+            on_full: settings.on_full,
+            dedup_window_ms: settings.dedup_window_ms,
+            required_attributes: settings.required_attributes,
+            partition_states: Vec::new(),
+        }
+    }
+}
+
+impl Shard {
+    fn check_topic_request(&self, request: TopicRequest, existing: Option<&Topic>) -> Result<TopicChange, Problem> {
+        let TopicRequest { partitions, replicas, retention_ms, retention_bytes, on_full, dedup_window_ms, .. } =
+            request;
+        let (most, nodes) = (self.settings.max_partitions, self.state().members.len() as u32);
+        if partitions.is_some_and(|partitions| !(1..=most).contains(&partitions)) {
+            return Err(Problem::invalid(format!("partitions must be from 1 to {most} (limits.partitions)")));
+        }
+        let changed_replicas =
+            replicas.filter(|&replicas| existing.is_none_or(|topic| topic.settings.replicas != replicas));
+        if changed_replicas.is_some_and(|replicas| !(1..=nodes).contains(&replicas)) {
+            return Err(Problem::invalid(format!("replicas must be from 1 to {nodes}, the number of nodes")));
+        }
+        for (name, limit) in [("retention_ms", retention_ms), ("retention_bytes", retention_bytes)] {
+            if limit == Some(Some(0)) {
+                return Err(Problem::invalid(format!("{name} must be at least 1, or null for no limit")));
+            }
+        }
+        let mut required_attributes = request.required_attributes;
+        if required_attributes.as_ref().is_some_and(|names| names.len() > self.settings.limits.attributes) {
+            return Err(Problem::invalid("required_attributes names more than an event may have (limits.attributes)"));
+        }
+        for (index, name) in required_attributes.iter_mut().flatten().enumerate() {
+            if !(1..=255).contains(&name.len()) || !name.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+                return Err(Problem::invalid(format!(
+                    "required_attributes[{index}] must be 1 to 255 letters and digits"
+                )));
+            }
+            name.make_ascii_lowercase();
+        }
+        Ok(TopicChange {
+            partitions,
+            replicas,
+            retention_ms,
+            retention_bytes,
+            on_full,
+            dedup_window_ms,
+            required_attributes,
+            awaits_nodes: false,
+        })
+    }
+
+    /// Waits until each partition has had a leader, or until they stop coming.
+    pub(crate) async fn await_leaders(&self, id: TopicId) {
+        let leaderless =
+            || self.state().topics.get(id).map_or(0, |t| t.partitions.iter().filter(|p| p.leader.is_none()).count());
+        while let before @ 1.. = leaderless()
+            && self.runtime.timeout(LEADERS_LIMIT, self.leaders.changed.until(|| leaderless() < before)).await.is_some()
+        {
+        }
+    }
+
+    async fn view(self: &Rc<Self>, topic: &Topic) -> TopicView {
+        let over_quota = self.spent_storage_quota(topic.tenant).is_some();
+        let describe = |(group, partition): (_, &weirline_control::Partition)| {
+            let replicas = partition.nodes();
+            async move {
+                let state = self.describe(group, DESCRIBE_LIMIT).await;
+                let known = state.as_ref().ok();
+                PartitionState {
+                    partition: group.partition,
+                    leader: known.map(|state| state.leader),
+                    replicas,
+                    in_step: known.map(|state| state.in_step.clone()).unwrap_or_default(),
+                    start_offset: known.map(|state| state.start_offset),
+                    end_offset: known.map(|state| state.end_offset),
+                    stored_bytes: known.map(|state| state.stored_bytes),
+                    full: over_quota || known.is_some_and(|state| state.full),
+                    problem: state.err().map(|problem| problem.detail),
+                }
+            }
+        };
+        let states = stream::iter(topic.groups().zip(&topic.partitions)).map(describe).buffered(DESCRIBED_AT_ONCE);
+        TopicView { partition_states: states.collect().await, ..TopicView::of(topic) }
+    }
+
+    /// Catches up if the metadata leader answers soon. A look at the cluster should also work in an outage.
+    pub(crate) async fn try_catch_up(self: &Rc<Self>) -> Result<(), Problem> {
+        self.serving().await?;
+        if self.session().is_some() {
+            self.runtime.timeout(DESCRIBE_LIMIT, self.catch_up()).await;
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// Creates or updates a topic, and says whether it was created. A new one has its leaders when this returns.
+    pub async fn put_topic(
+        &self,
+        context: &Context,
+        name: &str,
+        request: TopicRequest,
+    ) -> Result<(TopicView, bool), Problem> {
+        let shard = &self.shard;
+        shard.check_unprotected(context, name)?;
+        let existing = match shard.topic_for(context, name, Action::Manage).await {
+            Ok(topic) => Some(topic),
+            Err(problem) if problem.code == Code::NotFound => None,
+            Err(problem) => return Err(problem),
+        };
+        let mut change = shard.check_topic_request(request, existing.as_deref())?;
+        // Placed even if the topic seems to exist: it may have been deleted since this core last heard.
+        let replicas = change.replicas.unwrap_or(DEFAULT_REPLICAS);
+        let partitions = change.partitions.unwrap_or(DEFAULT_PARTITIONS.min(shard.settings.max_partitions));
+        let placement = placement::for_new_topic(&shard.state(), partitions, replicas);
+        if existing.is_none() {
+            // A node that is being removed takes no replica, but the one that replaces it will.
+            let nodes = shard.state().members.len() as u32;
+            change.awaits_nodes = change.replicas.is_none() && nodes < replicas;
+            change.replicas = Some(replicas.min(nodes));
+        }
+        let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
+        let record = shard.record_of(context, "topic.updated", name, serde_json::json!({}));
+        let Outcome::Topic { topic, created } = shard.propose(command.audited(record)).await? else {
+            return unexpected();
+        };
+        shard.await_leaders(topic).await;
+        let topic = shard.state().topics.get(topic).cloned();
+        let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;
+        Ok((shard.view(&topic).await, created))
+    }
+
+    pub async fn topic(&self, context: &Context, name: &str) -> Result<TopicView, Problem> {
+        self.shard.try_catch_up().await?;
+        let topic = self.shard.topic_for(context, name, Action::Describe).await?;
+        Ok(self.shard.view(&topic).await)
+    }
+
+    /// The topics that the caller has a grant on, by name, without their partitions' states.
+    pub async fn topics(&self, context: &Context) -> Result<Vec<TopicView>, Problem> {
+        self.shard.permit(context, crate::Rule::Admitted)?;
+        self.shard.try_catch_up().await?;
+        let state = self.shard.state();
+        let seen = state.topics.of_tenant(context.tenant()).filter(|topic| context.may(Action::Describe, &topic.name));
+        Ok(seen.map(|topic| TopicView::of(topic)).collect())
+    }
+
+    /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
+    pub async fn delete_topic(&self, context: &Context, name: &str) -> Result<(), Problem> {
+        self.shard.try_catch_up().await?;
+        self.shard.check_unprotected(context, name)?;
+        let topic = self.shard.topic_for(context, name, Action::Manage).await?;
+        let record = |action, subject| self.shard.record_of(context, action, subject, serde_json::json!({}));
+        // An agent goes with the topic of its tasks.
+        let agent = self.shard.state().agents.get(topic.id).and_then(|_| record("agent.deleted", name_of(&topic)));
+        let records = record("topic.deleted", name).into_iter().chain(agent);
+        self.shard.propose(Command::DeleteTopic { topic: topic.id }.audited(records)).await.map(drop)
+    }
+
+    /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at
+    /// 10,000 events or about 4 MiB.
+    pub async fn browse(
+        &self,
+        context: &Context,
+        topic: &str,
+        partition: PartitionId,
+        offset: Offset,
+        max: usize,
+    ) -> Result<Page, Problem> {
+        let topic = self.shard.topic_for(context, topic, Action::Consume).await?;
+        if partition.0 >= topic.partition_count() {
+            return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
+        }
+        let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
+        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
+        while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
+            let chunk = self.shard.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
+            page.next_offset = page.next_offset.max(chunk.start_offset);
+            for stored in &chunk.batches {
+                for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
+                    if offset >= page.next_offset && page.events.len() < max && bytes < BROWSE_MAX_BYTES {
+                        bytes += event.bytes().len();
+                        page.events.push((offset, event));
+                        page.next_offset = offset + 1;
+                    }
+                }
+            }
+            // An empty page says that the log ends here, which a deposed leader would say too soon.
+            if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
+                && (!page.events.is_empty()
+                    || self.shard.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
+            {
+                break;
+            }
+        }
+        Ok(page)
+    }
+}
