@@ -182,7 +182,8 @@ fn start_adapters(
     let endpoint = transport.endpoint(udp, Some(server), Queue::Data)?;
     let quic = weirline_quic::serve(engine.clone(), endpoint, shutdown.clone(), config.quic);
 
-    let webhooks = weirline_http::webhook::serve(engine.clone(), shutdown.clone(), config.webhooks.clone());
+    let client = Box::new(weirline_http::WebhookClient::new(config.webhook_authorities.clone()));
+    let webhooks = weirline_webhooks::serve(engine.clone(), client, config.webhooks.clone(), shutdown.wait());
 
     let reporter = shared.clone();
     spawn(async move {

@@ -1,7 +1,7 @@
 //! The HTTP adapter. It translates requests into calls on the engine, and keeps no state of its own.
 //!
 //! `server`, `connection` and `http2` own the sockets and their limits. `application` routes and admits a request by
-//! the table in `routes`, and a handler under `resources` answers it.
+//! the table in `routes`, and a handler under `resources` answers it. `outbound` is the client that carries webhooks.
 
 #![forbid(unsafe_code)]
 
@@ -17,6 +17,7 @@ mod json;
 mod mount;
 pub mod openapi;
 mod origin;
+mod outbound;
 mod resources;
 mod route;
 mod routes;
@@ -26,7 +27,6 @@ mod socket;
 mod tally;
 mod unsent;
 mod upload;
-pub mod webhook;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -35,6 +35,7 @@ use weirline_broker::Engine;
 use weirline_io::{Shutdown, TcpListener};
 
 pub use mount::{Mount, Mounted};
+pub use outbound::{Authorities, WebhookClient};
 pub use route::{Access, Content, Effect, Route};
 pub use routes::ROUTES;
 pub use settings::Settings;

@@ -14,6 +14,7 @@ const ROWS: &[&[&str]] = &[
     &["client"],
     &["filter"],
     &["broker"],
+    &["webhooks", "relay"],
     &["io"],
     &["quic", "http", "a2a"],
     &["node"],
@@ -26,7 +27,7 @@ const ROWS: &[&[&str]] = &[
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] = &["record", "store", "replica", "control", "wire", "filter", "broker", "a2a"];
+const LOGIC: &[&str] = &["record", "store", "replica", "control", "wire", "filter", "broker", "webhooks", "a2a"];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 
@@ -36,8 +37,10 @@ fn may_name(package: &str) -> Option<&'static [&'static str]> {
         "wire" | "filter" => Some(&["record"]),
         "client" => Some(&["record", "wire"]),
         "broker" => Some(&["record", "store", "replica", "control", "filter"]),
+        "webhooks" => Some(&["record", "broker"]),
+        "relay" => Some(&["record"]),
         "quic" => Some(&["record", "wire", "broker", "io"]),
-        "http" => Some(&["record", "broker", "io"]),
+        "http" => Some(&["record", "broker", "webhooks", "io"]),
         "a2a" => Some(&["record", "broker"]),
         _ => None,
     }

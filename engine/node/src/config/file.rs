@@ -23,7 +23,7 @@ pub(crate) struct File {
     pub auth: Option<AuthTable>,
     pub audit: weirline_broker::AuditSettings,
     pub tls: Option<TlsTable>,
-    pub webhooks: weirline_http::webhook::Settings,
+    pub webhooks: weirline_webhooks::Settings,
     pub limits: LimitsTable,
     pub storage: StorageSettings,
     pub observability: weirline_broker::Observability,

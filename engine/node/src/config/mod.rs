@@ -66,7 +66,9 @@ pub(crate) struct Config {
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
-    pub webhooks: weirline_http::webhook::Settings,
+    pub webhooks: weirline_webhooks::Settings,
+    /// Those of `webhooks.ca_file`.
+    pub webhook_authorities: weirline_http::Authorities,
 }
 
 impl Config {
@@ -77,8 +79,8 @@ impl Config {
         let mut config = Config::resolve(file, flags, &allowed, usable).map_err(NodeError::Settings)?;
         config.engine.admin_token = config.admin_token_file.as_deref().map(read_token).transpose()?;
         if let Some(path) = config.webhooks.ca_file.clone() {
-            let trusted = config.webhooks.trust(&read_text("webhooks.ca_file", &path)?);
-            trusted.map_err(|cause| NodeError::file("webhooks.ca_file", &path, cause))?;
+            let trusted = weirline_http::Authorities::from_pem(&read_text("webhooks.ca_file", &path)?);
+            config.webhook_authorities = trusted.map_err(|cause| NodeError::file("webhooks.ca_file", &path, cause))?;
         }
         Ok(config)
     }
@@ -129,6 +131,7 @@ impl Config {
             http,
             quic,
             webhooks: file.webhooks,
+            webhook_authorities: Default::default(),
         };
         config.check_values()?;
         weirline_broker::JwtSettings::check_all(&config.jwt)?;

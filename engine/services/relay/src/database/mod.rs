@@ -21,7 +21,7 @@ use tokio_postgres::{Client, Config, NoTls};
 use self::hosts::{Address, Host, Sockets};
 use self::parameters::Parameters;
 use self::tls::{Mode, Tls};
-use super::Trouble;
+use crate::{Note, Trouble};
 
 const CONNECT_LIMIT_S: u64 = 10;
 /// SQLSTATE classes: connection, transaction state, rollback, resources, a lock or object in use, shutdown, I/O.
@@ -40,6 +40,7 @@ pub struct Database {
     limit: Duration,
     sockets: Sockets,
     tls: Tls,
+    note: Note,
 }
 
 /// Why an address gave no session, which decides what is tried next.
@@ -52,7 +53,7 @@ enum Failure {
 }
 
 impl Database {
-    pub fn new(text: &str, authorities: Option<&Path>) -> anyhow::Result<Database> {
+    pub fn new(text: &str, authorities: Option<&Path>, note: Note) -> anyhow::Result<Database> {
         let parameters = Parameters::gather(text)?;
         let user = parameters.get("user").map_or_else(account::own_name, |user| Ok(user.to_owned()))?;
         let name = parameters.get("application_name").or(parameters.get("fallback_application_name"));
@@ -83,6 +84,7 @@ impl Database {
             sockets: Sockets::new(&parameters)?,
             tls: Tls::new(&parameters, authorities)?,
             parameters,
+            note,
         })
     }
 
@@ -114,7 +116,7 @@ impl Database {
         let mut config = self.config.clone();
         match self.password(host) {
             Ok(password) => drop(password.map(|password| config.password(password))),
-            Err(error) => crate::output::note(&format!("warning: {error}")),
+            Err(error) => (self.note)(&format!("warning: {error}")),
         }
         let client = match address {
             Address::Tcp(address) => self.over_tcp(host, *address, &config).await,

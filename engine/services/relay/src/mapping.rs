@@ -70,7 +70,7 @@ pub struct Mapping {
 }
 
 /// The pieces of the relay's statements.
-pub struct Plan {
+pub(crate) struct Plan {
     /// The expression of each attribute, and of `data`.
     pub fields: BTreeMap<String, String>,
     /// The relay's own condition, which raises no error.
@@ -95,7 +95,7 @@ fn literal(text: &str) -> String {
 }
 
 impl Mapping {
-    pub fn table(&self) -> &str {
+    pub(crate) fn table(&self) -> &str {
         self.table.as_deref().unwrap_or(if self.is_modulith() { "event_publication" } else { "outbox" })
     }
 
@@ -110,7 +110,7 @@ impl Mapping {
     }
 
     /// For a person to read.
-    pub fn condition(&self) -> Option<String> {
+    pub(crate) fn condition(&self) -> Option<String> {
         match (self.own_rows(), &self.condition) {
             (Some(own), Some(given)) => Some(format!("{own} AND ({given})")),
             (own, given) => own.or(given.clone()),
@@ -118,7 +118,7 @@ impl Mapping {
     }
 
     /// `tenant` is the only one that events may name, if there is such a rule.
-    pub fn plan(&self, table: &Table, tenant: Option<&str>) -> anyhow::Result<Plan> {
+    pub(crate) fn plan(&self, table: &Table, tenant: Option<&str>) -> anyhow::Result<Plan> {
         ensure!(self.listener.is_none() || self.is_modulith(), "--listener needs --preset modulith");
         let modulith = |sql| Some(sql).filter(|_| self.is_modulith());
         let (unmarked, retire) = match self.mark.as_deref().or(modulith("completion_date")) {

@@ -2,9 +2,6 @@
 
 use std::path::PathBuf;
 
-use rustls::RootCertStore;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -18,10 +15,8 @@ pub struct Settings {
     pub concurrency: usize,
     /// Each core's connections. Past it, a sink still gets one.
     pub connections: usize,
-    /// Authorities to trust beside the system's. Its text goes to [`Settings::trust`].
+    /// Authorities to trust beside the system's. They are given to the HTTP client.
     pub ca_file: Option<PathBuf>,
-    #[serde(skip)]
-    pub(super) authorities: Vec<CertificateDer<'static>>,
 }
 
 impl Default for Settings {
@@ -32,7 +27,6 @@ impl Default for Settings {
             concurrency: 16,
             connections: 1024,
             ca_file: None,
-            authorities: Vec::new(),
         }
     }
 }
@@ -47,16 +41,5 @@ impl Settings {
             return Err("webhooks.concurrency must be from 1 to 1024".into());
         }
         Ok(())
-    }
-
-    /// Trusts the certificates in `pem`.
-    pub fn trust(&mut self, pem: &str) -> Result<(), String> {
-        for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
-            let certificate = certificate.map_err(|error| format!("it is not PEM: {error}"))?;
-            let usable = RootCertStore::empty().add(certificate.clone());
-            usable.map_err(|error| format!("it holds a certificate that cannot be used: {error}"))?;
-            self.authorities.push(certificate);
-        }
-        if self.authorities.is_empty() { Err("it holds no PEM certificate".into()) } else { Ok(()) }
     }
 }

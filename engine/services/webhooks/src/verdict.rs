@@ -48,27 +48,27 @@ impl Failure {
 
 type Answer = Response<Vec<u8>>;
 
-pub(super) fn of_delivery(answer: &Answer, sink: &Sink) -> Result<(), Failure> {
-    if answer.status().is_success() { Ok(()) } else { Err(failure("the sink answered", answer, sink)) }
+pub(super) fn of_delivery(answer: &Answer, sink: &Sink, now_ms: u64) -> Result<(), Failure> {
+    if answer.status().is_success() { Ok(()) } else { Err(failure("the sink answered", answer, sink, now_ms)) }
 }
 
 /// The least time between requests, if the sink consents. Only the header says so, whatever the status.
-pub(super) fn of_handshake(answer: &Answer, sink: &Sink, origin: &str) -> Result<Duration, Failure> {
+pub(super) fn of_handshake(answer: &Answer, sink: &Sink, origin: &str, now_ms: u64) -> Result<Duration, Failure> {
     let allowed = header(answer, "webhook-allowed-origin");
     if !allowed.is_some_and(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(origin)) {
         let lead = format!("the handshake failed: without WebHook-Allowed-Origin for {origin}, the sink answered");
-        return Err(failure(&lead, answer, sink));
+        return Err(failure(&lead, answer, sink, now_ms));
     }
     let per_minute = header(answer, "webhook-allowed-rate").and_then(|rate| rate.parse().ok());
     Ok(per_minute.and_then(|rate| Duration::from_secs(60).checked_div(rate)).unwrap_or_default())
 }
 
-fn failure(lead: &str, answer: &Answer, sink: &Sink) -> Failure {
-    let status = answer.status();
+fn failure(lead: &str, answer: &Answer, sink: &Sink, now_ms: u64) -> Failure {
+    let (status, now) = (answer.status(), SystemTime::UNIX_EPOCH + Duration::from_millis(now_ms));
     let retry_after = match status {
         StatusCode::GONE => return Failure::Gone,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            header(answer, RETRY_AFTER.as_str()).and_then(|text| retry_after(text, SystemTime::now()))
+            header(answer, RETRY_AFTER.as_str()).and_then(|text| retry_after(text, now))
         }
         _ => None,
     };
@@ -154,11 +154,11 @@ mod tests {
         let spacing_ms = |origin, rate| {
             let answer = Response::builder().header("webhook-allowed-origin", origin);
             let answer = answer.header("webhook-allowed-rate", rate).body(Vec::new()).unwrap();
-            of_handshake(&answer, &sink(), "a.test").ok().map(|spacing| spacing.as_millis())
+            of_handshake(&answer, &sink(), "a.test", 0).ok().map(|spacing| spacing.as_millis())
         };
         assert_eq!(spacing_ms("A.test", "120"), Some(500));
         assert_eq!((spacing_ms("*", "*"), spacing_ms("*", "0")), (Some(0), Some(0)));
         assert_eq!(spacing_ms("b.test", "*"), None);
-        assert!(of_handshake(&Response::new(Vec::new()), &sink(), "a.test").is_err());
+        assert!(of_handshake(&Response::new(Vec::new()), &sink(), "a.test", 0).is_err());
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::future::{Future, poll_fn};
 use std::task::Poll;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
@@ -14,16 +14,15 @@ use futures_util::{FutureExt, StreamExt};
 use url::Url;
 use weirline_broker::delivery::{Consumer, Deliveries, DeliveryRange, SettleStatus, Settlement, SinkState, Webhook};
 use weirline_broker::{Code, Problem};
-use weirline_io::{Shutdown, Sleep, yield_if_needed};
 use weirline_record::{Event, Offset, PartitionId};
 
-use super::Shared;
 use super::breaker::{Breaker, Ruling, Ticket, Trouble};
-use super::dial::{Dialer, SYSTEM_RESOLVER};
+use super::client::Dialer;
 use super::health::Reporter;
 use super::line::Line;
 use super::message::Messages;
 use super::verdict::{self, Failure, LONGEST_PAUSE, Setback};
+use super::{Leave, Shared, until};
 
 /// The most payload that is taken at once; the first event is given whatever its size.
 const TAKEN_BYTES: usize = 4 << 20;
@@ -35,14 +34,17 @@ const SHORTEST_EXTEND_PERIOD: Duration = Duration::from_millis(10);
 /// A sink that keeps failing is logged this often.
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
+/// Steps that need no request, such as a refusal of each event, must not keep the core to themselves.
+const STEPS_IN_A_TURN: u64 = 64;
+
 /// An event, whatever its attempt.
 type Place = (PartitionId, Offset);
 
 /// Something that the sender waited for.
-enum Step {
+enum Step<'a> {
     Taken(Result<Deliveries, Problem>),
-    Shaken(Line, Result<Duration, Failure>),
-    Sent(Line, DeliveryRange, Ticket<Place>, Result<(), Failure>),
+    Shaken(Line<'a>, Result<Duration, Failure>),
+    Sent(Line<'a>, DeliveryRange, Ticket<Place>, Result<(), Failure>),
     /// Deliveries whose epoch turned out to be over.
     Stale(Vec<DeliveryRange>),
     Reported,
@@ -69,43 +71,42 @@ struct Sender<'a> {
     shared: &'a Shared,
     webhook: &'a Webhook,
     consumer: &'a Consumer,
-    dialer: &'a Dialer,
+    dialer: &'a dyn Dialer,
     messages: &'a Messages,
-    steps: FuturesUnordered<LocalBoxFuture<'a, Step>>,
+    steps: FuturesUnordered<LocalBoxFuture<'a, Step<'a>>>,
     taking: bool,
     /// Taken, and waiting for consent, for a line or for the end of a pause.
     waiting: VecDeque<(DeliveryRange, Event)>,
     sending: BTreeSet<DeliveryRange>,
     /// The least recently used comes first.
-    idle: VecDeque<Line>,
+    idle: VecDeque<Line<'a>>,
     consent: Consent,
     breaker: Breaker<Place>,
     /// Whether the subscription has the default retries. With others, the breaker is told of no failure.
     patient: bool,
-    /// Where the breaker's time starts.
-    born_at: Instant,
     reporter: Reporter,
     /// The end of a `Retry-After`, or of the spacing that the handshake asked for.
-    paused_until: Instant,
-    extended_at: Instant,
-    warned_at: Option<Instant>,
+    paused_until: Duration,
+    extended_at: Duration,
+    warned_at: Option<Duration>,
     last_settlement: Option<LocalBoxFuture<'a, Result<Vec<SettleStatus>, Problem>>>,
     end: Option<End>,
 }
 
 /// Sends until `leave` is triggered, the sink is gone, or the engine ends the consumer.
-pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) -> Result<(), Problem> {
+pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Leave) -> Result<(), Problem> {
     let url = Url::parse(&webhook.sink.url).map_err(|error| Problem::new(Code::Invalid, error.to_string()))?;
-    let Some(consumer) = leave.until(webhook.attach()).await.transpose()? else { return Ok(()) };
-    let dialer = Dialer::new(&url, &shared.trust, webhook.allows_private_targets(), SYSTEM_RESOLVER);
+    let Some(consumer) = until(leave.clone(), webhook.attach()).await.transpose()? else { return Ok(()) };
+    let dialer = shared.client.dialer(&url, webhook.allows_private_targets());
     let messages = Messages::new(url, &webhook.sink, &shared.settings.origin);
     let (health, patient) = (webhook.health(), webhook.has_default_retries());
-    let retry_after = Duration::from_millis(health.retry_at_ms.unwrap_or(0).saturating_sub(wall_ms()));
+    let runtime = shared.engine.runtime();
+    let retry_after = Duration::from_millis(health.retry_at_ms.unwrap_or(0).saturating_sub(runtime.wall_ms()));
     let mut sender = Sender {
         shared,
         webhook,
         consumer: &consumer,
-        dialer: &dialer,
+        dialer: &*dialer,
         messages: &messages,
         steps: FuturesUnordered::new(),
         taking: false,
@@ -115,10 +116,9 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) ->
         consent: if webhook.sink.handshake { Consent::Unasked } else { Consent::Given(Duration::ZERO) },
         breaker: Breaker::new(shared.settings.concurrency, patient && health.state == SinkState::Paused),
         patient,
-        born_at: Instant::now(),
         reporter: Reporter::new(health),
-        paused_until: Instant::now() + retry_after.min(LONGEST_PAUSE),
-        extended_at: Instant::now(),
+        paused_until: runtime.now() + retry_after.min(LONGEST_PAUSE),
+        extended_at: runtime.now(),
         warned_at: None,
         last_settlement: None,
         end: None,
@@ -138,20 +138,19 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Shutdown) ->
     }
 }
 
-fn wall_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
-}
-
 fn place(delivery: &DeliveryRange) -> Place {
     (delivery.cursor.partition, delivery.offset)
 }
 
 impl<'a> Sender<'a> {
-    async fn send_until_end(&mut self, leave: &Shutdown) -> End {
-        let mut left = leave.wait();
+    async fn send_until_end(&mut self, leave: &Leave) -> End {
+        let (runtime, mut left, mut steps) = (self.shared.engine.runtime(), leave.clone(), 0);
         loop {
-            yield_if_needed().await;
-            let now = Instant::now();
+            steps += 1;
+            if steps % STEPS_IN_A_TURN == 0 {
+                runtime.yield_now().await;
+            }
+            let now = self.now();
             self.heed_breaker(now);
             self.start_requests(now);
             if self.sending.is_empty()
@@ -160,7 +159,7 @@ impl<'a> Sender<'a> {
                 return end;
             }
             self.take_more(now);
-            let mut alarm = self.keep_house(now).map(Sleep::until);
+            let mut alarm = self.keep_house(now).map(|at| runtime.sleep(at.saturating_sub(now)));
             let step = poll_fn(|context| {
                 if let Poll::Ready(Some(step)) = self.steps.poll_next_unpin(context) {
                     return Poll::Ready(Some(step));
@@ -177,8 +176,16 @@ impl<'a> Sender<'a> {
         }
     }
 
-    fn start(&mut self, step: impl Future<Output = Step> + 'a) {
+    fn start(&mut self, step: impl Future<Output = Step<'a>> + 'a) {
         self.steps.push(step.boxed_local());
+    }
+
+    fn now(&self) -> Duration {
+        self.shared.engine.runtime().now()
+    }
+
+    fn wall_ms(&self) -> u64 {
+        self.shared.engine.runtime().wall_ms()
     }
 
     fn ack_timeout(&self) -> Duration {
@@ -186,12 +193,12 @@ impl<'a> Sender<'a> {
     }
 
     /// How many requests may start now.
-    fn room(&self, now: Instant) -> usize {
-        if now < self.paused_until { 0 } else { self.breaker.room(self.sending.len(), now - self.born_at) }
+    fn room(&self, now: Duration) -> usize {
+        if now < self.paused_until { 0 } else { self.breaker.room(self.sending.len(), now) }
     }
 
     /// A paused sink keeps only the event for a probe that is due.
-    fn heed_breaker(&mut self, now: Instant) {
+    fn heed_breaker(&mut self, now: Duration) {
         let patient = self.webhook.has_default_retries();
         if std::mem::replace(&mut self.patient, patient) != patient {
             self.breaker = Breaker::new(self.shared.settings.concurrency, false);
@@ -208,8 +215,8 @@ impl<'a> Sender<'a> {
         self.settle(released, Settlement::Release { delay_ms: Some(0) });
     }
 
-    fn start_requests(&mut self, now: Instant) {
-        let Sender { shared, webhook, dialer, messages, .. } = *self;
+    fn start_requests(&mut self, now: Duration) {
+        let Sender { shared, webhook, messages, .. } = *self;
         let limit = self.ack_timeout();
         while self.room(now) > 0 && matches!(self.end, None | Some(End::Leaving)) {
             let spacing = match self.consent {
@@ -225,12 +232,14 @@ impl<'a> Sender<'a> {
             let Some((delivery, event)) = self.waiting.pop_front() else { return };
             self.paused_until = now + spacing;
             self.sending.insert(delivery);
-            let ticket = self.breaker.start(place(&delivery), now - self.born_at);
+            let ticket = self.breaker.start(place(&delivery), now);
             let mut line = self.line();
             self.start(async move {
                 let send = async {
-                    let request = messages.delivery(delivery, event.view(), wall_ms() / 1_000)?;
-                    verdict::of_delivery(&line.exchange(dialer, request, limit).await?, &webhook.sink)
+                    let runtime = shared.engine.runtime();
+                    let request = messages.delivery(delivery, event.view(), runtime.wall_ms() / 1_000)?;
+                    let answer = line.exchange(request, limit).await?;
+                    verdict::of_delivery(&answer, &webhook.sink, runtime.wall_ms())
                 };
                 let outcome = send.await;
                 Step::Sent(line, delivery, ticket, outcome)
@@ -239,24 +248,29 @@ impl<'a> Sender<'a> {
     }
 
     fn start_handshake(&mut self, limit: Duration) {
-        let Sender { shared, webhook, dialer, messages, .. } = *self;
+        let Sender { shared, webhook, messages, .. } = *self;
         self.consent = Consent::Asking;
         let mut line = self.line();
         self.start(async move {
             let ask = async {
-                let answer = line.exchange(dialer, messages.handshake()?, limit).await?;
-                verdict::of_handshake(&answer, &webhook.sink, &shared.settings.origin)
+                let answer = line.exchange(messages.handshake()?, limit).await?;
+                verdict::of_handshake(
+                    &answer,
+                    &webhook.sink,
+                    &shared.settings.origin,
+                    shared.engine.runtime().wall_ms(),
+                )
             };
             let outcome = ask.await;
             Step::Shaken(line, outcome)
         });
     }
 
-    fn line(&mut self) -> Line {
-        self.idle.pop_back().unwrap_or_else(|| Line::new(&self.shared.census))
+    fn line(&mut self) -> Line<'a> {
+        self.idle.pop_back().unwrap_or_else(|| Line::new(self.shared, self.dialer))
     }
 
-    fn take_more(&mut self, now: Instant) {
+    fn take_more(&mut self, now: Duration) {
         let room = match (self.room(now), self.consent) {
             (1.., _) if self.breaker.probe_at().is_some() => PROBE_CHOICE,
             (1.., Consent::Given(spacing)) if !spacing.is_zero() => 1,
@@ -270,7 +284,7 @@ impl<'a> Sender<'a> {
     }
 
     /// Extends what is held and closes what is idle, reports what has changed, and says when to look again.
-    fn keep_house(&mut self, now: Instant) -> Option<Instant> {
+    fn keep_house(&mut self, now: Duration) -> Option<Duration> {
         self.idle.retain(|line| now < line.used_at + IDLE_LIMIT);
         let period = (self.ack_timeout() / 3).max(SHORTEST_EXTEND_PERIOD);
         let holds = !self.sending.is_empty() || !self.waiting.is_empty();
@@ -291,12 +305,12 @@ impl<'a> Sender<'a> {
             let health = self.reporter.begin_report();
             self.start(self.webhook.report(health).map(|_| Step::Reported));
         }
-        let openings = [Some(self.paused_until), self.breaker.probe_at().map(|at| self.born_at + at)];
+        let openings = [Some(self.paused_until), self.breaker.probe_at()];
         let opening = openings.into_iter().flatten().max().filter(|&at| now < at);
         [extend, close, report, opening].into_iter().flatten().min()
     }
 
-    fn take_step(&mut self, step: Step) {
+    fn take_step(&mut self, step: Step<'a>) {
         match step {
             Step::Taken(Ok(deliveries)) => {
                 self.taking = false;
@@ -307,7 +321,7 @@ impl<'a> Sender<'a> {
             }
             Step::Taken(Err(problem)) => self.end = Some(End::Refused(problem)),
             Step::Stale(stale) => self.waiting.retain(|(delivery, _)| !stale.contains(delivery)),
-            Step::Reported => self.reporter.end_report(Instant::now()),
+            Step::Reported => self.reporter.end_report(self.now()),
             Step::Shaken(line, outcome) => {
                 self.idle.push_back(line);
                 self.consent = outcome.as_ref().map_or(Consent::Withheld, |&spacing| Consent::Given(spacing));
@@ -316,8 +330,7 @@ impl<'a> Sender<'a> {
                     Err(Failure::Gone) => self.end = Some(End::Gone),
                     Err(Failure::Attempt(setback)) => {
                         let failed: Vec<_> = self.waiting.drain(..).map(|(delivery, _)| delivery).collect();
-                        let ticket =
-                            failed.first().map(|first| self.breaker.start(place(first), self.born_at.elapsed()));
+                        let ticket = failed.first().map(|first| self.breaker.start(place(first), self.now()));
                         self.fail(failed, ticket, Setback { trouble: Some(Trouble::Unreached), ..setback });
                     }
                 }
@@ -327,8 +340,8 @@ impl<'a> Sender<'a> {
                 self.sending.remove(&delivery);
                 match outcome {
                     Ok(()) => {
-                        self.breaker.accepted(ticket, self.born_at.elapsed());
-                        self.reporter.succeeded(wall_ms());
+                        self.breaker.accepted(ticket, self.now());
+                        self.reporter.succeeded(self.wall_ms());
                         self.settle(vec![delivery], Settlement::Ack);
                     }
                     Err(Failure::Gone) => {
@@ -342,18 +355,18 @@ impl<'a> Sender<'a> {
     }
 
     fn fail(&mut self, deliveries: Vec<DeliveryRange>, ticket: Option<Ticket<Place>>, setback: Setback) {
-        let (now, reason) = (Instant::now(), setback.reason());
+        let (now, reason) = (self.now(), setback.reason());
         let ruling = match (ticket.filter(|_| self.patient), setback.trouble) {
             (None, _) => Ruling::Count,
-            (Some(ticket), Some(trouble)) => self.breaker.unavailable(ticket, trouble, now - self.born_at),
+            (Some(ticket), Some(trouble)) => self.breaker.unavailable(ticket, trouble, now),
             (Some(ticket), None) => {
-                self.breaker.answered(ticket, now - self.born_at);
+                self.breaker.answered(ticket, now);
                 Ruling::Count
             }
         };
         let paused = self.breaker.probe_at().is_some();
         self.paused_until = self.paused_until.max(now + setback.retry_after.unwrap_or_default());
-        self.reporter.failed(setback.cause, paused, setback.retry_after, wall_ms());
+        self.reporter.failed(setback.cause, paused, setback.retry_after, self.wall_ms());
         if self.warned_at.is_none_or(|at| now >= at + WARNING_PERIOD) {
             self.warned_at = Some(now);
             let (topic, subscription) = (&self.webhook.topic, &self.webhook.subscription);

@@ -59,7 +59,7 @@ async fn client_config(extra: Vec<CertificateDer<'static>>) -> Arc<ClientConfig>
     Arc::new(config)
 }
 
-pub(super) struct Dialer {
+pub(super) struct SinkDialer {
     host: String,
     port: u16,
     /// `None` for plain HTTP.
@@ -70,9 +70,9 @@ pub(super) struct Dialer {
     look_up: RefCell<Option<LookUp>>,
 }
 
-impl Dialer {
-    pub fn new(url: &Url, trust: &Rc<Trust>, allow_private: bool, resolver: Resolver) -> Dialer {
-        Dialer {
+impl SinkDialer {
+    pub fn new(url: &Url, trust: &Rc<Trust>, allow_private: bool, resolver: Resolver) -> SinkDialer {
+        SinkDialer {
             host: url.host_str().unwrap_or_default().to_owned(),
             port: url.port_or_known_default().unwrap_or_default(),
             trust: (url.scheme() == "https").then(|| trust.clone()),
@@ -82,7 +82,7 @@ impl Dialer {
         }
     }
 
-    pub async fn connect(&self) -> Result<Stream, String> {
+    pub async fn open(&self) -> Result<Stream, String> {
         let tcp = self.connect_tcp().await?;
         let Some(trust) = &self.trust else { return Ok(Stream::plain(tcp)) };
         let stream = Stream::connect_tls(tcp, trust.config().await, &self.host).await;
@@ -147,10 +147,10 @@ mod tests {
         let resolver: Resolver = |_, port| ready(Ok(vec![(Ipv4Addr::LOCALHOST, port).into()])).boxed_local();
         weirline_io::block_on(async {
             let trust = Rc::new(Trust::new(Vec::new()));
-            let refusal = Dialer::new(&url, &trust, false, resolver).connect().await.err();
+            let refusal = SinkDialer::new(&url, &trust, false, resolver).open().await.err();
             assert!(refusal.is_some_and(|cause| cause.contains("allow_private_targets")));
             assert_eq!(listener.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
-            assert!(Dialer::new(&url, &trust, true, resolver).connect().await.is_ok());
+            assert!(SinkDialer::new(&url, &trust, true, resolver).open().await.is_ok());
         });
     }
 }

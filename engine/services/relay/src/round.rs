@@ -19,7 +19,7 @@ pub struct Round<'a> {
     pub trouble: Option<Trouble>,
 }
 
-pub fn publish<'a>(broker: &mut Broker, rows: &'a [Row]) -> Round<'a> {
+pub fn publish<'a>(broker: &mut dyn Broker, rows: &'a [Row]) -> Round<'a> {
     let mut causes: Vec<_> = rows.iter().map(|row| row.event.as_ref().err().cloned()).collect();
     let (mut end, mut requests) = (rows.len(), 0);
     let (sent, stored, trouble) = loop {

@@ -1,7 +1,7 @@
 //! What a sender has to tell the cluster of its sink, and when. Each report is an entry of the metadata log, so the less
 //! that has changed, the longer it waits.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weirline_broker::delivery::{SinkError, SinkHealth, SinkState};
 
@@ -11,7 +11,7 @@ const NEW_TIME_GAP: Duration = Duration::from_secs(60);
 
 pub(super) struct Reporter {
     current: SinkHealth,
-    reported_at: Option<Instant>,
+    reported_at: Option<Duration>,
     reporting: bool,
 }
 
@@ -35,7 +35,7 @@ impl Reporter {
     }
 
     /// When the next report is due, if the cluster has `stored`.
-    pub fn due_at(&self, stored: &SinkHealth, now: Instant) -> Option<Instant> {
+    pub fn due_at(&self, stored: &SinkHealth, now: Duration) -> Option<Duration> {
         fn cause(health: &SinkHealth) -> Option<&str> {
             health.last_error.as_ref().map(|error| &*error.cause)
         }
@@ -54,7 +54,7 @@ impl Reporter {
     }
 
     /// If it failed, the cluster still has what it had, and the report is due again.
-    pub fn end_report(&mut self, now: Instant) {
+    pub fn end_report(&mut self, now: Duration) {
         (self.reporting, self.reported_at) = (false, Some(now));
     }
 }
@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn the_less_has_changed_the_longer_a_report_waits() {
-        let (mut reporter, now) = (Reporter::new(SinkHealth::default()), Instant::now());
+        let (mut reporter, now) = (Reporter::new(SinkHealth::default()), Duration::from_secs(100));
         reporter.succeeded(1);
         assert_eq!(reporter.due_at(&SinkHealth::default(), now), None);
         reporter.failed("refused".into(), true, None, 2);
