@@ -1,8 +1,8 @@
 //! The storage contract: what each setting needs of the back end, checked at start for every data directory.
 
+use weirline_core::StartError;
 use weirline_store::Capabilities;
 
-use crate::cluster::StartError;
 use crate::settings::Settings;
 use crate::shard::Shard;
 

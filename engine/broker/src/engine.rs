@@ -4,13 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use weirline_core::{Network, StartError};
 use weirline_record::{CoreId, Limits};
-use weirline_replica::Runtime;
+use weirline_runtime::{Job, Reservation, Runtime};
 use weirline_store::Disk;
 
-use crate::budget::Reservation;
-use crate::cluster::{self, StartError};
-use crate::network::{Job, Network};
+use crate::cluster::{self};
 use crate::settings::Settings;
 use crate::shard::Shard;
 
@@ -56,18 +55,18 @@ impl Engine {
     }
 
     pub fn run_job(&self, job: Job) {
-        job.0(&self.shard);
+        self.shard.core.cores.run(job);
     }
 
     /// Takes a frame that another node sent to this core.
     pub fn receive_frame(&self, frame: Bytes) {
-        self.shard.receive_frame(frame);
+        self.shard.core.peers.receive(frame);
     }
 
     /// An empty reservation in this core's memory for publishes. [Cover](Reservation::cover) a body with it as that is
     /// read, and hold it until the answer. `payer` is the caller's [`Context::payer`](crate::Context::payer).
     pub fn publish_memory(&self, payer: Option<weirline_record::TenantId>) -> Reservation {
-        self.shard.budget.open(payer)
+        self.shard.budget.open(payer.map(|tenant| tenant.0))
     }
 
     pub fn limits(&self) -> &Limits {

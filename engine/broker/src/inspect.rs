@@ -2,6 +2,7 @@
 
 use std::cell::Ref;
 
+use bytes::Bytes;
 use weirline_control::State;
 use weirline_replica::{Group, GroupId};
 
@@ -18,6 +19,11 @@ impl Engine {
 }
 
 impl<'a> Inspector<'a> {
+    /// The frame between nodes that `bytes` decode to, encoded again.
+    pub fn recode_frame(bytes: &Bytes) -> Option<Bytes> {
+        weirline_core::recode_frame(bytes)
+    }
+
     /// This core's copy of the metadata. Never hold it across an `await`.
     pub fn metadata(self) -> Ref<'a, State> {
         self.0.state()
@@ -25,13 +31,13 @@ impl<'a> Inspector<'a> {
 
     /// Ends once this core has applied a command later than `index`.
     pub async fn applied_after(self, index: u64) {
-        self.0.metadata.applied.until(|| self.0.state().applied_index > index).await;
+        self.0.core.view.applied.until(|| self.0.state().applied_index > index).await;
     }
 
     /// This core's open replicas, the metadata log's among them.
     pub fn groups(self) -> Vec<(GroupId, Group)> {
         let mut groups = self.0.partitions.groups();
-        groups.extend(self.0.metadata.host.group().map(|group| (GroupId::METADATA, group.clone())));
+        groups.extend(self.0.core.control_log.group().map(|group| (GroupId::METADATA, group.clone())));
         groups
     }
 }

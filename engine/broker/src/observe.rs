@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use weirline_core::tenant_name;
 use weirline_record::{Batch, Offset, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::Problem;
 use crate::delivery::Run;
-use crate::metrics::tenant_name;
 use crate::shard::Shard;
 use crate::spans::{Occasion, Step};
 

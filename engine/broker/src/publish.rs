@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::future::{Either, join_all};
 use serde::Serialize;
 use weirline_control::Topic;
+use weirline_core::{Retry, core_endpoint, unexpected};
 use weirline_record::{
     Batch, BatchBuilder, Event, EventRef, NodeId, Offset, PartitionId, ProducerId, TopicId, partition_for_identity,
     partition_for_key,
@@ -16,10 +17,9 @@ use weirline_record::{
 use weirline_replica::GroupId;
 
 use crate::admission::EventCheck;
-use crate::network::core_endpoint;
 use crate::partition::Appended;
 use crate::request::{Claims, append_in_turn};
-use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
 

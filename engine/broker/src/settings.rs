@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_control::{Profile, Topology, Versions};
+use weirline_core::Timing;
 use weirline_record::{Limits, NodeId};
 use weirline_replica::HubSettings;
 
@@ -91,43 +91,6 @@ impl Default for StorageSettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Timing {
-    /// How often a node renews its session with the metadata leader.
-    pub heartbeat_ms: u64,
-    /// How long after sending a renewal that was granted a node goes on delivering.
-    pub lease_ms: u64,
-    /// How long a node may be silent before its leases go to others. Its excess over `lease_ms` absorbs clock drift.
-    pub expiry_ms: u64,
-    /// How long a request waits for a leader or a majority before it fails.
-    pub request_timeout_ms: u64,
-}
-
-impl Default for Timing {
-    fn default() -> Timing {
-        Timing { heartbeat_ms: 250, lease_ms: 2_000, expiry_ms: 2_500, request_timeout_ms: 5_000 }
-    }
-}
-
-impl Timing {
-    pub(crate) fn heartbeat(&self) -> Duration {
-        Duration::from_millis(self.heartbeat_ms)
-    }
-
-    pub(crate) fn lease(&self) -> Duration {
-        Duration::from_millis(self.lease_ms)
-    }
-
-    pub(crate) fn expiry(&self) -> Duration {
-        Duration::from_millis(self.expiry_ms)
-    }
-
-    pub(crate) fn request_timeout(&self) -> Duration {
-        Duration::from_millis(self.request_timeout_ms)
-    }
-}
-
 impl Settings {
     /// A node of one core that stands alone, with every default.
     pub fn new(node: NodeId, data_dir: PathBuf) -> Settings {
@@ -180,6 +143,19 @@ impl Settings {
             (request_timeout_ms > 0, "timing.request_timeout_ms must be at least 1"),
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err((*rule).into()))
+    }
+
+    pub(crate) fn core(&self) -> weirline_core::Settings {
+        weirline_core::Settings {
+            node: self.node,
+            cores: self.cores,
+            data_dirs: self.data_dirs.clone(),
+            peer: self.advertised.peer.clone(),
+            seeds: self.cluster.as_ref().map(|cluster| cluster.seeds.clone()),
+            segment_bytes: self.storage.segment_bytes,
+            timing: self.timing,
+            hub: self.hub.clone(),
+        }
     }
 
     /// The `[cluster]` table, or its equivalent for a node that stands alone.

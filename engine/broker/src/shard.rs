@@ -1,45 +1,41 @@
 //! One core's share of a node. Nothing in it is shared with another thread: cores talk by sending each other work.
 
-use std::future::{Future, pending};
+use std::cell::Ref;
+use std::future::Future;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures_channel::oneshot;
-use futures_util::future::{Either, join_all};
-use weirline_record::{Address, CoreId};
-use weirline_replica::{Hub, Runtime};
+use weirline_control::{Entry, Outcome, State};
+pub(crate) use weirline_core::FIRST_CORE;
+use weirline_core::{Core, Leaders, Network, Presence, Problem, Request, Retry};
+use weirline_record::{Address, CoreId, NodeId};
+use weirline_replica::{Group, GroupId, Hub};
+use weirline_runtime::{Budget, Runtime, Siblings, Signal};
 use weirline_store::Disk;
 
 use crate::admission::Admission;
-use crate::budget::Budget;
-use crate::cluster::Presence;
+use crate::cluster::Standing;
 use crate::delivery::Feeds;
-use crate::metadata::Metadata;
 use crate::metrics::Counters;
-use crate::network::{Job, Network};
 use crate::partition::{Partitions, WindowLimits, Windows};
 use crate::publish::Relays;
 use crate::request::Requests;
-use crate::rpc::{Leaders, RaftRouter, Rpc};
 use crate::settings::Settings;
-use crate::signal::Signal;
 use crate::spans::Spans;
 
-/// The core that hosts a node's replica of the metadata log and speaks for the node.
-pub(crate) const FIRST_CORE: CoreId = CoreId(0);
-
 pub(crate) struct Shard {
+    pub(crate) core: Rc<Core>,
+    siblings: Siblings<Shard>,
     pub(crate) address: Address,
     pub(crate) settings: Arc<Settings>,
     pub(crate) runtime: Rc<dyn Runtime>,
     pub(crate) disk: Rc<dyn Disk>,
-    pub(crate) network: Rc<dyn Network>,
     pub(crate) hub: Rc<Hub>,
     pub(crate) admission: Admission,
-    pub(crate) rpc: Rpc,
-    pub(crate) leaders: Leaders,
-    pub(crate) metadata: Metadata,
-    pub(crate) presence: Presence,
+    pub(crate) leaders: Rc<Leaders>,
+    pub(crate) presence: Rc<Presence>,
+    pub(crate) standing: Standing,
     pub(crate) partitions: Partitions,
     pub(crate) windows: Rc<Windows>,
     pub(crate) relays: Relays,
@@ -62,20 +58,21 @@ impl Shard {
         disk: Rc<dyn Disk>,
         network: Rc<dyn Network>,
     ) -> Rc<Shard> {
-        let address = Address { node: settings.node, core };
+        let core = Core::new(settings.core(), core, runtime.clone(), disk.clone(), network);
         let window_limits = WindowLimits {
             recent_ids: settings.storage.dedup_events,
             memory_bytes: settings.storage.dedup_memory_bytes,
             reserve_bytes: settings.hub.reserve_bytes,
         };
-        Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
-            address,
-            hub: Hub::new(runtime.clone(), address, settings.hub.clone(), Rc::new(RaftRouter(shard.clone()))),
-            rpc: Rpc::new(runtime.random()),
+        let shard = Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
+            core: core.clone(),
+            siblings: core.cores.siblings(shard),
+            address: core.address,
+            hub: core.hub.clone(),
             admission: Admission::default(),
-            leaders: Leaders::default(),
-            metadata: Metadata::default(),
-            presence: Presence::default(),
+            leaders: core.leaders.clone(),
+            presence: core.presence.clone(),
+            standing: Standing::default(),
             partitions: Partitions::default(),
             windows: Windows::new(disk.clone(), window_limits),
             relays: Relays::default(),
@@ -90,60 +87,119 @@ impl Shard {
             settings,
             runtime,
             disk,
-            network,
-        })
+        });
+        core.view.on_change(&shard, |shard, _| shard.notice_tenants());
+        core.control.on_quota_refusal(&shard, Shard::count_refusal);
+        core.peers.handle(&shard, |shard, request| async move { shard.serve(request).await });
+        core.peers.handle(&shard, |shard, applicant| async move { shard.serve_join(applicant).await });
+        shard
     }
 
-    pub(crate) fn cores(&self) -> impl Iterator<Item = CoreId> + use<> {
-        (0..self.settings.cores).map(CoreId)
-    }
-
-    /// Runs `work` on `core`, later, and in order with all else that this core sends there.
     pub(crate) fn send_job(&self, core: CoreId, work: impl FnOnce(&Rc<Shard>) + Send + 'static) {
-        self.network.send_local(core, Job(Box::new(work)));
+        self.siblings.send(core, work);
     }
 
-    /// Runs `work` here, now, and on each other core later.
-    pub(crate) fn tell_all_cores(self: &Rc<Self>, work: impl Fn(&Rc<Shard>) + Clone + Send + 'static) {
-        self.cores().filter(|&core| core != self.address.core).for_each(|core| self.send_job(core, work.clone()));
-        work(self);
+    pub(crate) fn tell_all_cores(&self, work: impl Fn(&Rc<Shard>) + Clone + Send + 'static) {
+        self.siblings.tell_all(work);
     }
 
-    /// Calls `work` on `core` and gives its future's output. Calls reach a core in the order that they were made. On
-    /// another core the future runs to its end, even if the caller stops waiting.
-    pub(crate) fn on_core<W, F>(self: &Rc<Self>, core: CoreId, work: W) -> impl Future<Output = F::Output> + use<W, F>
+    pub(crate) fn on_core<W, F>(&self, core: CoreId, work: W) -> impl Future<Output = F::Output> + use<W, F>
     where
         W: FnOnce(Rc<Shard>) -> F + Send + 'static,
         F: Future<Output: Send> + 'static,
     {
-        if core == self.address.core {
-            return Either::Left(work(self.clone()));
-        }
-        let (sender, receiver) = oneshot::channel();
-        let home = self.address.core;
-        self.send_job(core, move |shard| {
-            let (future, there) = (work(shard.clone()), shard.clone());
-            shard.runtime.spawn(async move {
-                let output = future.await;
-                // Sent from the caller's own core, so that no task is ever woken by another thread.
-                there.send_job(home, move |_| drop(sender.send(output)));
-            });
-        });
-        Either::Right(async move {
-            match receiver.await {
-                Ok(output) => output,
-                // The other core has stopped, so this one is about to.
-                Err(oneshot::Canceled) => pending().await,
-            }
-        })
+        self.siblings.on(core, work)
     }
 
-    /// [`Shard::on_core`] for every core at once; the outputs are in the order of the cores.
-    pub(crate) async fn on_all_cores<W, F>(self: &Rc<Self>, work: W) -> Vec<F::Output>
+    pub(crate) async fn on_all_cores<W, F>(&self, work: W) -> Vec<F::Output>
     where
         W: FnOnce(Rc<Shard>) -> F + Clone + Send + 'static,
         F: Future<Output: Send> + 'static,
     {
-        join_all(self.cores().map(|core| self.on_core(core, work.clone()))).await
+        self.siblings.on_all(work).await
+    }
+
+    pub(crate) fn state(&self) -> Ref<'_, State> {
+        self.core.view.state()
+    }
+
+    pub(crate) fn session(&self) -> Option<u64> {
+        self.presence.session()
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.presence.is_ready()
+    }
+
+    pub(crate) async fn serving(&self) -> Result<(), Problem> {
+        self.presence.serving().await
+    }
+
+    pub(crate) async fn propose(&self, command: impl Into<Entry>) -> Result<Outcome, Problem> {
+        self.core.control.propose(command).await
+    }
+
+    pub(crate) async fn propose_for_outcome(&self, command: impl Into<Entry>) -> Result<Outcome, Problem> {
+        self.core.control.propose_for_outcome(command).await
+    }
+
+    pub(crate) async fn propose_with(&self, command: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
+        self.core.control.propose_with(command, retry).await
+    }
+
+    pub(crate) async fn propose_noting_repeat(
+        &self,
+        command: impl Into<Entry>,
+        retry: Retry,
+    ) -> Result<(Outcome, bool), Problem> {
+        self.core.control.propose_noting_repeat(command, retry).await
+    }
+
+    pub(crate) async fn catch_up(&self) -> Result<(), Problem> {
+        self.core.control.catch_up().await
+    }
+
+    pub(crate) fn led_metadata(&self) -> Result<&Group, Problem> {
+        self.core.control_log.led()
+    }
+
+    pub(crate) fn leader_of(&self, group: GroupId) -> Option<NodeId> {
+        self.leaders.leader_of(group)
+    }
+
+    pub(crate) fn name_of(&self, group: GroupId) -> String {
+        self.leaders.name_of(group)
+    }
+
+    pub(crate) async fn call<R: Request>(&self, to: Address, request: R) -> Result<R::Response, Problem> {
+        self.core.peers.call(to, request).await
+    }
+
+    pub(crate) async fn call_within<R: Request>(
+        &self,
+        to: Address,
+        request: R,
+        limit: Duration,
+    ) -> Result<R::Response, Problem> {
+        self.core.peers.call_within(to, request, limit).await
+    }
+
+    pub(crate) async fn call_leader<R: Request>(
+        &self,
+        group: GroupId,
+        request: R,
+        retry: Retry,
+    ) -> Result<R::Response, Problem> {
+        self.leaders.call(group, request, retry).await
+    }
+
+    pub(crate) async fn call_leader_within<R: Request>(
+        &self,
+        group: GroupId,
+        request: R,
+        retry: Retry,
+        limit: Duration,
+    ) -> Result<R::Response, Problem> {
+        self.leaders.call_within(group, request, retry, limit).await
     }
 }

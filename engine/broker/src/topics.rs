@@ -6,10 +6,10 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Deserializer, Serialize};
 use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
+use weirline_core::unexpected;
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
 use crate::agents::name_of;
-use crate::rpc::unexpected;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
 
@@ -180,11 +180,7 @@ impl Shard {
 
     /// Catches up if the metadata leader answers soon. A look at the cluster should also work in an outage.
     pub(crate) async fn try_catch_up(self: &Rc<Self>) -> Result<(), Problem> {
-        self.serving().await?;
-        if self.session().is_some() {
-            self.runtime.timeout(DESCRIBE_LIMIT, self.catch_up()).await;
-        }
-        Ok(())
+        self.core.control.try_catch_up().await
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::LocalBoxFuture;
 use glommio::{Latency, LocalExecutor, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
-use weirline_replica::{Queue, Runtime};
+use weirline_runtime::{Queue, Runtime};
 
 use crate::{cpus, timer};
 

@@ -28,4 +28,4 @@ pub use net::{
 pub use preflight::{DirectoryLock, PreflightError, check_process};
 pub use shutdown::Shutdown;
 pub use timer::{Sleep, sleep, timeout};
-pub use weirline_replica::Queue;
+pub use weirline_runtime::Queue;

@@ -58,6 +58,12 @@ id! {
     ProducerId(u64)
 }
 
+impl From<CoreId> for u16 {
+    fn from(core: CoreId) -> u16 {
+        core.0
+    }
+}
+
 impl std::ops::Add<u64> for Offset {
     type Output = Offset;
 

@@ -6,6 +6,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use weirline_record::{Address, CoreId, NodeId};
+use weirline_runtime::{Queue, Runtime};
 use weirline_store::Pool;
 
 use crate::cache::TailCache;
@@ -17,7 +18,6 @@ use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::packet::Packet;
 use crate::replica::Shared;
-use crate::runtime::{Queue, Runtime};
 use crate::settings::HubSettings;
 
 /// Coming to rest takes a few syncs, so groups that fell asleep together take turns.

@@ -18,7 +18,6 @@ mod message;
 mod outbox;
 mod packet;
 mod replica;
-mod runtime;
 mod settings;
 mod signal;
 mod storage;
@@ -31,7 +30,6 @@ pub use hub::{Hub, HubStats, Router};
 pub use ids::{GroupId, ReplicaId};
 pub use latencies::Latencies;
 pub use packet::{Packet, PacketError};
-pub use runtime::{Queue, Runtime};
 pub use settings::HubSettings;
 #[cfg(feature = "planted-faults")]
 pub use settings::Planted;

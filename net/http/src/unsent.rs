@@ -44,7 +44,7 @@ impl Unsent {
 
     /// It holds nothing yet.
     pub(crate) fn room(&self, tenant: TenantId) -> Room {
-        Room { reservation: self.budget.open(Some(tenant)), patience: self.patience }
+        Room { reservation: self.budget.open(Some(tenant.0)), patience: self.patience }
     }
 }
 

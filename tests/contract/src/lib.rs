@@ -10,7 +10,7 @@ mod plug;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use weirline_replica::Runtime;
+use weirline_runtime::Runtime;
 use weirline_store::Disk;
 
 /// A back end under test.

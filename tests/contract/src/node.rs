@@ -12,7 +12,7 @@ use futures_util::future::{Either, LocalBoxFuture, Shared, select};
 use futures_util::{FutureExt, StreamExt};
 use weirline_broker::{Context, Credentials, Engine, Job, Lane, Network, Settings};
 use weirline_record::{CoreId, NodeId};
-use weirline_replica::{Queue, Runtime};
+use weirline_runtime::{Queue, Runtime};
 use weirline_store::Capabilities;
 
 use crate::BackEnd;

@@ -6,10 +6,12 @@ use std::process::Command;
 
 /// A package may depend only on packages in rows above its own.
 const ROWS: &[&[&str]] = &[
+    &["runtime"],
     &["record"],
     &["store"],
     &["replica"],
     &["control"],
+    &["core"],
     &["wire"],
     &["client"],
     &["filter"],
@@ -27,16 +29,18 @@ const ROWS: &[&[&str]] = &[
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] = &["record", "store", "replica", "control", "wire", "filter", "broker", "webhooks", "a2a"];
+const LOGIC: &[&str] =
+    &["runtime", "record", "store", "replica", "control", "core", "wire", "filter", "broker", "webhooks", "a2a"];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 
 /// The only packages of ours that one may name, where that is fewer than the rows above it.
 fn may_name(package: &str) -> Option<&'static [&'static str]> {
     match package {
+        "record" => Some(&[]),
         "wire" | "filter" => Some(&["record"]),
         "client" => Some(&["record", "wire"]),
-        "broker" => Some(&["record", "store", "replica", "control", "filter"]),
+        "broker" => Some(&["runtime", "record", "store", "replica", "control", "core", "filter"]),
         "webhooks" => Some(&["record", "broker"]),
         "relay" => Some(&["record"]),
         "quic" => Some(&["record", "wire", "broker", "io"]),

@@ -17,12 +17,12 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join_all, select};
 use weirline_record::Address;
 use weirline_record::time::format_rfc3339;
+use weirline_runtime::Signal;
 
 use super::context::Caller;
 use super::{Context, Note, Principal};
 use crate::rpc::Request;
 use crate::shard::{FIRST_CORE, Shard};
-use crate::signal::Signal;
 use crate::{Code, Problem};
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
@@ -149,7 +149,7 @@ impl Shard {
     }
 
     pub(super) async fn apply_on_all_cores(self: &Rc<Self>, index: u64) {
-        let applied = self.metadata.applied.until(|| self.state().applied_index >= index);
+        let applied = self.core.view.applied.until(|| self.state().applied_index >= index);
         self.runtime.timeout(SPREAD_LIMIT, applied).await;
         // Each core is sent this after the entries that this one has applied.
         self.on_all_cores(|_| ready(())).await;

@@ -21,6 +21,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use weirline_runtime::Signal;
 
 pub use self::audit::{AUDIT_TOPIC, AuditSettings};
 pub use self::certificate::ClientCertificate;
@@ -35,7 +36,6 @@ pub use self::tenants::{TenantRequest, TenantView};
 pub use self::tokens::{TokenRequest, TokenView};
 pub use self::trust::{AdminToken, Trust};
 use crate::shard::{FIRST_CORE, Shard};
-use crate::signal::Signal;
 use crate::{Engine, Report};
 
 /// One core's share of the entrance.

@@ -15,7 +15,7 @@ use weirline_record::TenantId;
 
 use super::Context;
 use crate::shard::{FIRST_CORE, Shard};
-use crate::{Code, Engine, Family, Problem};
+use crate::{Engine, Family, Problem};
 
 /// How much of its rate a tenant can save up.
 const BURST: Duration = Duration::from_secs(1);
@@ -23,8 +23,6 @@ const BURST: Duration = Duration::from_secs(1);
 const REFUSAL_DELAY: Duration = Duration::from_millis(50);
 /// The most that a paced producer waits beyond its tenant's debt. It is less than [`BURST`], so no allowance is lost.
 const LONGEST_STAGGER: Duration = Duration::from_millis(100);
-/// The advice for a quota that only the tenant's own action frees.
-const RETRY_AFTER: Duration = Duration::from_secs(5);
 pub(super) const RATES: [Quota; 2] = [Quota::PublishEventsPerS, Quota::PublishBytesPerS];
 
 /// Events and bytes, in the order of [`RATES`].
@@ -206,13 +204,13 @@ impl Shard {
         true
     }
 
-    fn count_refusal(&self, exceeded: Exceeded) {
+    pub(crate) fn count_refusal(&self, exceeded: Exceeded) {
         *self.admission.meters.refusals.borrow_mut().entry((exceeded.tenant, exceeded.quota)).or_default() += 1;
     }
 
     pub(crate) fn exceeded(&self, exceeded: Exceeded) -> Problem {
         self.count_refusal(exceeded);
-        Problem::new(Code::Quota, exceeded.to_string()).with_retry_after(RETRY_AFTER)
+        exceeded.into()
     }
 
     pub(super) fn report_refusals(&self, family: &mut Family) {

@@ -9,10 +9,10 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 use weirline_control::audit::Record;
 use weirline_control::{Command, Outcome, Quota, Tenant, TenantCommand};
+use weirline_core::unexpected;
 
 use super::quota::RATES;
 use super::{Context, Rule, check_name};
-use crate::rpc::unexpected;
 use crate::shard::{FIRST_CORE, Shard};
 use crate::{Code, Engine, Problem};
 

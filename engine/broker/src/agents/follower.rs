@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use futures_util::future::select;
 use weirline_control::agents::{Command, Refusal};
+use weirline_core::{Retry, unexpected};
 use weirline_record::{Offset, TopicId};
 use weirline_replica::GroupId;
 
 use super::content::events_of;
 use super::{chores, events};
 use crate::Problem;
-use crate::rpc::{Retry, unexpected};
 use crate::shard::Shard;
 
 const READ_BYTES: usize = 256 << 10;
@@ -37,7 +37,7 @@ async fn announce_changes(shard: Rc<Shard>) {
     loop {
         let seen = shard.state().agents.revision();
         shard.agents_changed.notify();
-        shard.metadata.applied.until(|| shard.state().agents.revision() != seen).await;
+        shard.core.view.applied.until(|| shard.state().agents.revision() != seen).await;
     }
 }
 

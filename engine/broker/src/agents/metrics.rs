@@ -1,7 +1,8 @@
 //! The agents' metrics. Every node reports the figures of the cluster.
 
+use weirline_core::{Report, tenant_name};
+
 use super::manage::name_of;
-use crate::metrics::{Report, tenant_name};
 use crate::shard::{FIRST_CORE, Shard};
 
 pub(crate) fn report(shard: &Shard, out: &mut Report) {

@@ -8,6 +8,7 @@ use serde_json::json;
 use weirline_control::Topic;
 use weirline_control::agents::{Command, NewPush, Push, Refusal};
 use weirline_control::delivery::{ConfigChange, Sink, SinkMode};
+use weirline_core::Retry;
 use weirline_record::{Offset, PartitionId};
 
 use super::access::reading;
@@ -16,7 +17,6 @@ use super::model::check_id;
 use super::protojson::or_default;
 use super::{TaskError, TaskId};
 use crate::delivery::SinkRequest;
-use crate::rpc::Retry;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
 

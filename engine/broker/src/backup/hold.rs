@@ -6,9 +6,9 @@
 use serde::Serialize;
 use serde_json::json;
 use weirline_control::{Command, Refusal, SYSTEM_TENANT, State};
+use weirline_core::tenant_name;
 use weirline_record::time::format_rfc3339;
 
-use crate::metrics::tenant_name;
 use crate::{Code, Context, Engine, Problem};
 
 #[derive(Clone, Debug, Default, Serialize)]

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_control::{OnFull, Refusal, SYSTEM_TENANT};
+use weirline_core::{Retry, unexpected};
 use weirline_record::Offset;
 pub use weirline_replica::GroupId;
 
@@ -20,7 +21,7 @@ pub use self::format::{FormatError, MAX_PART_BYTES, PartitionCopy, Piece, Snapsh
 pub(crate) use self::hold::restore_finding;
 pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
 use crate::admission::Rule;
-use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::rpc::{Request, Response};
 use crate::{Code, Context, Engine, Problem};
 
 const ASKED_AT_ONCE: usize = 128;

@@ -6,10 +6,11 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, placement};
+use weirline_core::Retry;
 use weirline_record::{Epoch, NodeId, Offset};
 
 use super::{ASKED_AT_ONCE, Piece, Snapshot};
-use crate::rpc::{Request, Retry};
+use crate::rpc::Request;
 use crate::{Code, Context, Engine, Problem};
 
 fn saved_state(snapshot: &Snapshot) -> Result<State, Problem> {

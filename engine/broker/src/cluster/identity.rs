@@ -7,10 +7,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use weirline_control::{Disk, Topology};
+use weirline_core::StartError;
 use weirline_record::NodeId;
 use weirline_store::files;
 
-use super::StartError;
 use crate::shard::Shard;
 
 const VERSION: u32 = 1;
@@ -50,7 +50,7 @@ impl Identity {
         let stored = files::read_checked(&*shard.disk, &path, VERSION).await;
         let mut identity = match stored.map_err(|error| StartError::storage(&path, error))? {
             Some((_, bytes)) => postcard::from_bytes(&bytes).map_err(|error| StartError::storage(&path, error))?,
-            None if shard.disk.list(&shard.metadata_directory()).await.is_ok() => {
+            None if shard.disk.list(&shard.core.control_log.directory()).await.is_ok() => {
                 let cause = "it is missing, though the directory holds data; restore it, or empty the directory";
                 return Err(StartError::storage(&path, cause));
             }

@@ -13,12 +13,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use weirline_control::{Command, Disk, Outcome, Profile, Refusal, Topology};
+use weirline_core::{Probe, Probed, Request, StartError};
 use weirline_record::{Address, NodeId};
 
-use super::StartError;
 use super::identity::{Identity, Membership};
 use crate::Problem;
-use crate::rpc::{Request, Response};
 use crate::settings::ClusterSettings;
 use crate::shard::{FIRST_CORE, Shard};
 
@@ -36,6 +35,12 @@ pub(crate) struct Applicant {
     topology: Topology,
     /// The latest incarnation that the seeds had told it of.
     seen: u32,
+}
+
+impl Request for Applicant {
+    const NAME: &'static str = "cluster.join";
+    const OPEN_TO_STRANGERS: bool = true;
+    type Response = JoinAnswer;
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,10 +78,10 @@ pub(super) async fn enter(
     let others: Vec<Address> =
         seeds.keys().filter(|&&seed| seed != node).map(|&node| Address { node, core: FIRST_CORE }).collect();
     for round in 1.. {
-        let answers = join_all(others.iter().map(|&seed| shard.call_within(seed, Request::Probe, PROBE_TIMEOUT))).await;
+        let answers = join_all(others.iter().map(|&seed| shard.call_within(seed, Probe, PROBE_TIMEOUT))).await;
         let those = |wanted: Option<bool>| -> Vec<Address> {
             let joined = answers.iter().map(|answer| match answer {
-                Ok(Response::Probed { joined, .. }) => Some(*joined),
+                Ok(Probed { joined, .. }) => Some(*joined),
                 _ => None,
             });
             others.iter().zip(joined).filter(|(_, joined)| *joined == wanted).map(|(&seed, _)| seed).collect()
@@ -85,17 +90,16 @@ pub(super) async fn enter(
         let waiting_for = if !members.is_empty() {
             let sponsor = members[round as usize % members.len()];
             let incarnations = answers.iter().filter_map(|answer| match answer {
-                Ok(Response::Probed { last_incarnation, .. }) => Some(*last_incarnation),
+                Ok(Probed { last_incarnation, .. }) => Some(*last_incarnation),
                 _ => None,
             });
             let (disk, profile, seen) = (identity.disk, shard.settings.profile(), incarnations.max().unwrap_or(0));
             let applicant = Applicant { node, disk, profile, name: name.clone(), topology, seen };
-            match shard.call(sponsor, Request::Join(Box::new(applicant))).await {
-                Ok(Response::Joined(JoinAnswer::Admitted { cluster_id, incarnation })) => {
+            match shard.call(sponsor, applicant).await {
+                Ok(JoinAnswer::Admitted { cluster_id, incarnation }) => {
                     return Ok(membership(cluster_id, incarnation, false));
                 }
-                Ok(Response::Joined(JoinAnswer::Refused(cause))) => return Err(StartError::Refused(cause)),
-                Ok(_) => "a clear answer".to_owned(),
+                Ok(JoinAnswer::Refused(cause)) => return Err(StartError::Refused(cause)),
                 Err(problem) => format!("admission: {}", problem.detail),
             }
         } else if silent.is_empty() && seeds.keys().next() == Some(&node) && !has_partitions {
@@ -117,7 +121,7 @@ impl Shard {
     /// A wiped node can be admitted only by a leader, and the election may be waiting to hear what that node holds.
     fn note_empty_disk(&self, node: NodeId, disk: Disk, name: &str, seen: u32) {
         let is_known = self.state().members.get(&node).is_some_and(|member| member.disk == disk);
-        let Some(group) = self.metadata.host.group() else { return };
+        let Some(group) = self.core.control_log.group() else { return };
         if !is_known && name == self.settings.cluster_or_alone().name {
             let lost = group.status().voters.into_iter().filter(|id| id.node == node && id.incarnation <= seen);
             lost.for_each(|id| group.stop_waiting_for(id));
@@ -139,7 +143,7 @@ impl Shard {
             Outcome::Joined { incarnation } => Ok(JoinAnswer::Admitted { cluster_id: cluster.id, incarnation }),
             Outcome::Refused(refusal @ (Refusal::NodeInUse(_) | Refusal::Outdated)) => Err(refusal.into()),
             Outcome::Refused(refusal) => Ok(JoinAnswer::Refused(refusal.to_string())),
-            _ => crate::rpc::unexpected(),
+            _ => weirline_core::unexpected(),
         }
     }
 }

@@ -1,8 +1,6 @@
 //! Starting and stopping a node. Core 0 leads both, and the other cores follow its word.
 
-use std::fmt::Display;
 use std::future::pending;
-use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,34 +8,17 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::future::{Either, select};
 use weirline_control::{Cluster, Command};
+use weirline_core::{Phase, StartError};
 use weirline_replica::{Group, GroupId, ReplicaId};
 use weirline_store::Log;
 
 use super::identity::Identity;
-use super::presence::Phase;
 use super::{join, session, steward};
 use crate::shard::{FIRST_CORE, Shard};
 use crate::{delivery, partition};
 
 /// How long each step of a graceful leave may take. Past it the cluster notices by itself, as after a crash.
 const LEAVE_STEP: Duration = Duration::from_secs(2);
-
-/// Why a node cannot start, or cannot go on.
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error("{0}")]
-    Settings(String),
-    #[error("{}: {cause}", path.display())]
-    Storage { path: PathBuf, cause: String },
-    #[error("the cluster refuses this node: {0}")]
-    Refused(String),
-}
-
-impl StartError {
-    pub(crate) fn storage(path: &Path, cause: impl Display) -> StartError {
-        StartError::Storage { path: path.to_owned(), cause: cause.to_string() }
-    }
-}
 
 pub(crate) async fn run(shard: &Rc<Shard>) -> Result<(), StartError> {
     if shard.address.core != FIRST_CORE {
@@ -70,7 +51,7 @@ async fn live(shard: &Rc<Shard>) -> StartError {
         Err(error) => return error,
     };
     steward::start(shard, &group);
-    let failure = shard.metadata_failure(&group);
+    let failure = shard.core.control_log.failure(&group);
     let member = async {
         found(shard, &identity).await;
         // A task of its own, which no failure cuts short: leaving waits for the replicas that it has begun to open.
@@ -90,9 +71,9 @@ async fn live(shard: &Rc<Shard>) -> StartError {
 /// Reads the identity, enters a cluster if the node is in none, and opens the metadata log.
 async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
     crate::contract::check(shard).await?;
-    shard.keep_reserve().await;
+    weirline_core::keep_reserve(&shard.core).await;
     let mut identity = Identity::next_boot(shard).await?;
-    let (wanted, directory) = (shard.settings.cluster_or_alone(), shard.metadata_directory());
+    let (wanted, directory) = (shard.settings.cluster_or_alone(), shard.core.control_log.directory());
     let mut has_partitions = false;
     if let Some(membership) = &identity.membership {
         if let Some(cause) = join::disagreement((&membership.name, membership.topology), &wanted.name, wanted.topology)
@@ -100,7 +81,7 @@ async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
             return Err(StartError::Settings(cause));
         }
         // The new identity is stored only once it is admitted: until then the old one is what a repair would need.
-        if membership.log_created && shard.must_copy_metadata().await? {
+        if membership.log_created && shard.core.control_log.must_be_copied().await? {
             (identity.disk.metadata, identity.membership) = (shard.runtime.random(), None);
         }
     }
@@ -119,19 +100,24 @@ async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
     };
     let cluster_id = membership.cluster_id;
     shard.tell_all_cores(move |shard| {
-        shard.presence.cluster_id.set(Some(cluster_id));
+        shard.presence.set_cluster_id(cluster_id);
         shard.presence.advance(Phase::Starting);
     });
     tracing::info!("node {} of cluster {:?}, topology {}", identity.node, membership.name, membership.topology);
 
     let replica = ReplicaId { node: identity.node, incarnation: membership.incarnation };
-    shard.open_metadata(replica, membership.founder).await.map_err(|error| StartError::storage(&directory, error))?;
+    shard
+        .core
+        .control_log
+        .open(replica, membership.founder)
+        .await
+        .map_err(|error| StartError::storage(&directory, error))?;
     let newly_created = !std::mem::replace(&mut membership.log_created, true);
     identity.membership = Some(membership);
     if newly_created {
         identity.save(shard).await?;
     }
-    Ok((identity, shard.metadata.host.group().expect("just opened").clone()))
+    Ok((identity, shard.core.control_log.group().expect("just opened").clone()))
 }
 
 /// Writes the cluster's first entry, if this node founded it and has not done so yet.
@@ -162,7 +148,7 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
     // With a session, a core has applied this boot's registration, and so all that came before it.
     let started = shard.on_all_cores(|shard| async move {
         shard.presence.changed.until(|| shard.session().is_some()).await;
-        shard.metadata.applied.until(|| shard.state().is_formed()).await;
+        shard.core.view.applied.until(|| shard.state().is_formed()).await;
         partition::start(&shard).await
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
@@ -180,12 +166,12 @@ async fn leave(shard: &Rc<Shard>) {
         // The session ends first: others hand no leadership to a node without one.
         runtime.timeout(LEAVE_STEP, session::resign(shard)).await;
     }
-    shard.presence.resigned.set(true);
+    shard.standing.resigned.set(true);
     shard.on_all_cores(|shard| async move { partition::hand_over(&shard, LEAVE_STEP).await }).await;
-    if let Some(group) = shard.metadata.host.group() {
+    if let Some(group) = shard.core.control_log.group() {
         if group.is_ready_leader() && steward::hand_over(shard, group) {
             let succeeded = || group.leader().is_some_and(|leader| leader.node != shard.address.node);
-            runtime.timeout(LEAVE_STEP, shard.metadata.host.changed.until(succeeded)).await;
+            runtime.timeout(LEAVE_STEP, shard.core.control_log.changed.until(succeeded)).await;
         }
         shard.on_all_cores(|shard| async move { partition::close(&shard).await }).await;
         group.close().await;

@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_control::{Command, Outcome, Refusal};
+use weirline_core::{Retry, StartError};
 use weirline_record::NodeId;
-use weirline_replica::{GroupId, Queue};
+use weirline_replica::GroupId;
+use weirline_runtime::Queue;
 
-use super::StartError;
 use super::identity::Identity;
 use crate::Problem;
-use crate::rpc::{Request, Response, Retry};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +54,7 @@ pub(super) async fn keep(shard: &Rc<Shard>, identity: &Identity) -> StartError {
     let timing = shard.settings.timing;
     loop {
         shard.presence.changed.until(|| !shard.presence.is_leaving()).await;
-        shard.greet_moved_seeds();
+        shard.core.peers.greet_moved_seeds();
         let (node, disk, boot) = (identity.node, identity.disk, identity.boot);
         let register = Command::Register { node, disk, boot, profile: shard.settings.profile() };
         let session = match shard.propose_for_outcome(register).await {
@@ -73,7 +74,7 @@ pub(super) async fn keep(shard: &Rc<Shard>, identity: &Identity) -> StartError {
             }
         };
         let ended = Rc::new(std::cell::Cell::new(false));
-        while !ended.get() && !shard.presence.resigned.get() {
+        while !ended.get() && !shard.standing.resigned.get() {
             // Each renewal runs by itself, so that one sent to a dead leader does not hold up the next.
             let (there, ended) = (shard.clone(), ended.clone());
             let renewal = async move { ended.set(renew(&there, session).await == Some(Renewal::Ended) || ended.get()) };
@@ -95,27 +96,16 @@ async fn renew(shard: &Rc<Shard>, session: u64) -> Option<Renewal> {
     else {
         return None;
     };
-    if renewal == Renewal::Granted && !shard.presence.resigned.get() {
-        shard.tell_all_cores(move |shard| {
-            let before = shard.session();
-            shard.presence.lease.update(|lease| lease.max(Some((session, valid_until))));
-            if shard.session() != before {
-                shard.presence.changed.notify();
-            }
-        });
+    if renewal == Renewal::Granted && !shard.standing.resigned.get() {
+        shard.tell_all_cores(move |shard| shard.presence.extend_session(session, valid_until));
     }
     Some(renewal)
 }
 
 /// Stops using the session on every core, then ends it, so that others take over without waiting for its expiry.
 pub(super) async fn resign(shard: &Rc<Shard>) {
-    shard.presence.resigned.set(true);
-    shard
-        .on_all_cores(|shard| async move {
-            shard.presence.lease.set(None);
-            shard.presence.changed.notify();
-        })
-        .await;
+    shard.standing.resigned.set(true);
+    shard.on_all_cores(|shard| async move { shard.presence.drop_session() }).await;
     let node = shard.address.node;
     let session = shard.state().members.get(&node).and_then(|member| member.session);
     if let Some(session) = session
@@ -131,11 +121,11 @@ impl Shard {
         let is_current = || self.state().members.get(&node).is_some_and(|member| member.session == Some(session));
         let mut live = is_current();
         if live {
-            let mut watch = self.presence.watch.borrow_mut();
+            let mut watch = self.standing.watch.borrow_mut();
             let heard = watch.for_term(term).entry(session).or_insert(Some(Duration::ZERO));
             live = heard.as_mut().map(|heard| *heard = self.runtime.now()).is_some();
         }
-        self.serve_latest_index().await?;
+        self.core.control_log.latest_index().await?;
         match (live, is_current()) {
             (true, true) if self.led_metadata()?.term() == term => Ok(Renewal::Granted),
             (_, false) => Ok(Renewal::Ended),
@@ -145,7 +135,7 @@ impl Shard {
 
     /// The sessions that have been silent for too long. From now on none of them is renewed in this term.
     pub(super) fn expired_sessions(&self, term: u64) -> Vec<(NodeId, u64)> {
-        let (now, state, mut watch) = (self.runtime.now(), self.state(), self.presence.watch.borrow_mut());
+        let (now, state, mut watch) = (self.runtime.now(), self.state(), self.standing.watch.borrow_mut());
         let others = state.members.values().filter(|member| member.id != self.address.node);
         let sessions: Vec<(NodeId, u64)> = others.filter_map(|member| Some((member.id, member.session?))).collect();
         let heard = watch.for_term(term);

@@ -10,9 +10,8 @@ use weirline_replica::GroupId;
 
 use super::survey::{NodeState, Survey};
 use crate::partition::Room;
-use crate::problem::Redirect;
 use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, Problem, Rule};
+use crate::{Action, Context, Engine, Problem, Rule};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct ClusterStatus {
@@ -55,30 +54,23 @@ pub struct NodeStatus {
     pub replicas: usize,
 }
 
-fn url_of(member: &Member) -> String {
-    format!("{}://{}", if member.profile.https { "https" } else { "http" }, member.profile.http)
-}
-
 impl Shard {
     /// Sends the caller to `node`.
     pub(crate) fn redirect(&self, node: NodeId, detail: impl Into<String>) -> Problem {
-        let Some(url) = self.state().members.get(&node).map(url_of) else { return Problem::unavailable(detail) };
-        let mut problem = Problem::new(Code::Redirect, detail);
-        problem.redirect = Some(Box::new(Redirect { node, url }));
-        problem
+        Problem::redirect(&self.state(), node, detail)
     }
 }
 
 impl ClusterStatus {
     /// The counts cover the topics that the caller may see.
     async fn of(shard: &Rc<Shard>, context: &Context) -> Result<ClusterStatus, Problem> {
-        let survey: Rc<Survey> = shard.presence.survey.join(shard).await;
+        let survey: Rc<Survey> = shard.standing.survey.join(shard).await;
         let state = shard.state();
         let cluster = state.cluster.as_ref().ok_or_else(|| Problem::unavailable("the node is still starting"))?;
         let describe = |member: &Member| NodeStatus {
             id: member.id,
             http: member.profile.http.clone(),
-            url: url_of(member),
+            url: weirline_core::base_url(&member.profile),
             quic: member.profile.quic.clone(),
             cores: member.profile.cores,
             certificate_sha256: member.profile.certificate_sha256.clone(),

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_control::{Command, placement};
-use weirline_replica::{Group, Queue};
+use weirline_replica::Group;
+use weirline_runtime::Queue;
 
 use crate::shard::Shard;
 
@@ -22,11 +23,11 @@ pub(super) fn start(shard: &Rc<Shard>, group: &Group) {
 
 async fn watch_sessions(shard: Rc<Shard>, group: Group) {
     while !shard.presence.is_leaving() {
-        shard.metadata.host.changed.until(|| group.is_ready_leader()).await;
+        shard.core.control_log.changed.until(|| group.is_ready_leader()).await;
         let before = shard.runtime.now();
         shard.runtime.sleep(WATCH_INTERVAL).await;
         if shard.runtime.now() - before > shard.settings.timing.expiry() / 2 {
-            shard.presence.watch.borrow_mut().forgive();
+            shard.standing.watch.borrow_mut().forgive();
         }
         if !group.is_ready_leader() {
             continue;
@@ -40,7 +41,7 @@ async fn watch_sessions(shard: Rc<Shard>, group: Group) {
 
 async fn arrange(shard: Rc<Shard>, group: Group) {
     while !shard.presence.is_leaving() {
-        shard.metadata.host.changed.until(|| group.is_ready_leader()).await;
+        shard.core.control_log.changed.until(|| group.is_ready_leader()).await;
         if let Some(command) = next_step(&shard, &group) {
             propose(&shard, command).await;
         }

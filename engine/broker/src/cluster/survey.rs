@@ -153,7 +153,7 @@ impl NodeReport {
 
 fn led_here(shard: &Shard) -> Vec<Led> {
     let partitions = shard.partitions.groups().into_iter().map(|(_, group)| group);
-    let led = partitions.chain(shard.metadata.host.group().cloned()).filter(|group| group.is_ready_leader());
+    let led = partitions.chain(shard.core.control_log.group().cloned()).filter(|group| group.is_ready_leader());
     led.map(|group| {
         let (status, leader, room) = (group.status(), shard.address.node, Room::of(shard, &group));
         Led { group: group.id(), term: group.term(), leader, voters: status.voters, in_step: status.in_step, room }

@@ -6,14 +6,14 @@ use futures_util::future::try_join_all;
 use serde_json::value::RawValue;
 use weirline_control::Topic;
 use weirline_control::audit::Record;
-use weirline_control::delivery::{Command, ConfigChange, NO_FILTERS, Outcome, Refusal, Start};
+use weirline_control::delivery::{Command, ConfigChange, NO_FILTERS, Outcome, Start};
+use weirline_core::Retry;
 use weirline_filter::{Filter, FilterLimits};
 use weirline_record::time::parse_rfc3339_ms;
 use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId};
 
 use super::{Mode, SubscriptionRequest};
 use crate::admission::check_name;
-use crate::rpc::Retry;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Problem, Scope};
 
@@ -125,7 +125,7 @@ impl Shard {
         let retry = if command.can_repeat() { Retry::Always } else { Retry::IfRefused };
         match self.propose_with(weirline_control::Command::Delivery(command).audited(record), retry).await? {
             weirline_control::Outcome::Delivery(outcome) => Ok(outcome),
-            _ => crate::rpc::unexpected(),
+            _ => weirline_core::unexpected(),
         }
     }
 
@@ -185,33 +185,5 @@ pub(super) fn within(field: &str, value: Option<u64>, least: u64, most: u64) -> 
         Some(value) if value < least => Err(Problem::invalid(format!("{field} must be at least {least}"))),
         Some(value) if value > most => Err(Problem::invalid(format!("{field} must be at most {most}"))),
         _ => Ok(()),
-    }
-}
-
-impl From<Refusal> for Problem {
-    fn from(refusal: Refusal) -> Problem {
-        let code = match refusal {
-            Refusal::NoSuchTopic | Refusal::NoSuchSubscription | Refusal::NoSuchSubscriber => Code::NotFound,
-            Refusal::NoSuchPartition(_)
-            | Refusal::BelowFloor { .. }
-            | Refusal::NoSubscribers
-            | Refusal::FiltersNeedMulticast => Code::Invalid,
-            Refusal::ModeFixed(_)
-            | Refusal::TooManySubscriptions
-            | Refusal::TooManySubscribers
-            | Refusal::TooManyDeadLetters => Code::Conflict,
-            Refusal::LiveElsewhere(_) | Refusal::SessionOver | Refusal::OldEpoch => Code::Unavailable,
-        };
-        Problem::new(code, refusal.to_string())
-    }
-}
-
-impl Problem {
-    /// For an outcome other than the one that its command has when it succeeds.
-    pub(super) fn from_outcome(outcome: Outcome) -> Problem {
-        match outcome {
-            Outcome::Refused(refusal) => refusal.into(),
-            _ => Problem::unavailable("the metadata leader gave an answer of the wrong kind").with_unknown_outcome(),
-        }
     }
 }

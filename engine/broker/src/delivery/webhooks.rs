@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_control::delivery::{Command, Config, SHARED, SINK_SUBSCRIBER, SubscriberKey, Subscription};
+use weirline_core::tenant_name;
 use weirline_record::{NodeId, SubscriberId, SubscriptionId, TenantId};
 
 use super::requests::Target;
 use super::{Consumer, Mode, Sink, SinkHealth, SinkState};
-use crate::metrics::tenant_name;
 use crate::shard::{FIRST_CORE, Shard};
 use crate::{Code, Engine, Problem, Report};
 
@@ -42,7 +42,7 @@ impl Engine {
         let ours = shard.state().delivery.subscriptions().filter(is_ours).map(|found| found.id).collect();
         (ours, async move {
             let changed = || shard.state().delivery.revision() != revision || shard.state().live_nodes() != nodes;
-            shard.metadata.applied.until(changed).await;
+            shard.core.view.applied.until(changed).await;
         })
     }
 

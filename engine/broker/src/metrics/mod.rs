@@ -4,20 +4,16 @@
 //! To add a metric, write a function that fills a [`Report`] and name it in [`SOURCES`]. Code outside this package hands
 //! its function to [`Engine::add_metrics`].
 
-mod report;
 mod sources;
 mod stats;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
 
+use weirline_core::{Counter, Histogram, Report};
 use weirline_record::TopicId;
-use weirline_replica::Latencies;
 
-pub use self::report::{Family, Report};
-pub(crate) use self::sources::tenant_name;
 pub(crate) use self::stats::Activity;
 pub use self::stats::ClusterStats;
 use crate::shard::Shard;
@@ -38,39 +34,6 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     crate::agents::report,
 ];
 
-#[derive(Default)]
-pub(crate) struct Counter(Cell<u64>);
-
-impl Counter {
-    /// Gives the new total.
-    pub(crate) fn add(&self, amount: u64) -> u64 {
-        self.0.update(|total| total + amount);
-        self.0.get()
-    }
-
-    pub(crate) fn get(&self) -> u64 {
-        self.0.get()
-    }
-}
-
-/// One core's durations of one kind.
-#[derive(Default)]
-pub struct Histogram(RefCell<Latencies>);
-
-impl Histogram {
-    pub fn observe(&self, duration: Duration) {
-        self.observe_times(duration, 1);
-    }
-
-    pub fn observe_times(&self, duration: Duration, times: u64) {
-        self.0.borrow_mut().observe(duration, times);
-    }
-
-    fn get(&self) -> Latencies {
-        *self.0.borrow()
-    }
-}
-
 type Source = Box<dyn Fn(&mut Report)>;
 
 #[derive(Default)]
@@ -79,7 +42,6 @@ pub(crate) struct Counters {
     pub(crate) appended_bytes: Counter,
     pub(crate) duplicate_events: Counter,
     pub(crate) dedup_forgotten_early: Counter,
-    pub(crate) dropped_frames: Counter,
     pub(crate) fenced_writes: Counter,
     pub(crate) publish_latency: Histogram,
     pub(crate) delivery_latency: Histogram,

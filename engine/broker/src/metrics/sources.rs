@@ -2,19 +2,12 @@
 
 use std::time::Duration;
 
-use weirline_control::State;
-use weirline_record::TenantId;
+use weirline_core::{Report, tenant_name};
 
-use super::Report;
 use crate::shard::{FIRST_CORE, Shard};
 
 /// A disk that hangs must not take the other metrics with it.
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The value of the label `tenant`.
-pub(crate) fn tenant_name(state: &State, tenant: TenantId) -> String {
-    state.tenants.get(tenant).map_or("(system)", |tenant| &tenant.name).to_owned()
-}
 
 pub(super) fn publishing(shard: &Shard, out: &mut Report) {
     let (counters, state) = (&shard.counters, shard.state());
@@ -63,7 +56,7 @@ pub(super) fn replication(shard: &Shard, out: &mut Report) {
     out.counter("elections_won", "Elections that a replica of this node won").add(stats.elections);
     out.counter("repaired_entries", "Damaged log entries replaced from a peer").add(stats.entries_repaired);
     out.counter("dropped_peer_frames", "Peer frames that were malformed or from a stranger")
-        .add(shard.counters.dropped_frames.get());
+        .add(shard.core.peers.dropped_frames());
     out.gauge("tail_cache_bytes", "Memory held by the newest entries of the logs").add(stats.cache_bytes as u64);
     let reads = out.counter("log_reads", "Reads of the logs, by where they were served from");
     reads.with(&[("from", "cache")], stats.cache_reads);

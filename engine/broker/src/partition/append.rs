@@ -8,7 +8,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Batch, BatchBuilder, Offset};
-use weirline_replica::{GroupId, ProposeError};
+use weirline_replica::GroupId;
 
 use super::dedup::{Dedup, Key, Lookup, Window};
 use super::ledger::{Committed, NO_PRODUCER, Pending};
@@ -112,26 +112,6 @@ impl Shard {
         }
         queue::join(self, &replica, batch, dedup).map(Append::Queued)
     }
-
-    /// Why a group took no entry.
-    pub(crate) fn refusal(&self, group: GroupId, error: ProposeError) -> Problem {
-        match error {
-            ProposeError::NotLeader => self.not_leader(group),
-            ProposeError::DiskFull => {
-                Problem::new(Code::DiskFull, format!("the disk of node {} is full", self.address.node))
-            }
-            ProposeError::TooLarge => Problem::new(Code::TooLarge, error.to_string()),
-            ProposeError::Fenced(cause) => self.fenced(group, &cause),
-        }
-    }
-
-    /// The answer for an entry whose leader stepped down before it knew the entry's fate.
-    pub(crate) fn deposed(&self, group: GroupId) -> Problem {
-        let mut problem =
-            Problem::unavailable(format!("{} lost its leader before the write was confirmed", self.name_of(group)));
-        problem.leader = self.leader_hint(group);
-        problem.with_unknown_outcome()
-    }
 }
 
 /// Not worth a retry: once the restore ends, a topic's id may be another's.
@@ -153,7 +133,7 @@ pub(super) fn accept(
 ) -> Result<Accepted, Problem> {
     refuse_in_restore(shard)?;
     let group = replica.id;
-    let topic = shard.state().topics.get(group.topic).cloned().ok_or_else(|| shard.not_leader(group))?;
+    let topic = shard.state().topics.get(group.topic).cloned().ok_or_else(|| shard.leaders.not_leader(group))?;
     let (ledger, term) = (replica.ledger.clone(), replica.group.term());
     if ledger.pending.borrow().term != term {
         shard.skip_used_offsets(replica)?;
@@ -186,7 +166,8 @@ pub(super) fn accept(
     // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
     // waits for the originals, which may not have committed yet.
     let (producer, sequence, events, bytes) = (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
-    let proposal = replica.group.propose(batch.bytes().clone(), events).map_err(|error| shard.refusal(group, error))?;
+    let proposal =
+        replica.group.propose(batch.bytes().clone(), events).map_err(|error| shard.leaders.refusal(group, error))?;
     let offset = proposal.offset;
     ledger.index.proposed(&batch, &proposal);
     let observed = shard.observe_append(group.topic, batch, offset);

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use weirline_control::Refusal;
+use weirline_core::{Retry, unexpected};
 use weirline_record::{Batch, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
 
 use super::Replica;
 use super::ledger::NO_PRODUCER;
 use crate::backup::{Piece, Span};
-use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 use crate::{Code, Problem};
 
@@ -30,7 +31,7 @@ impl Shard {
 
     pub(crate) async fn confirmed_end_here(&self, group: GroupId) -> Result<Offset, Problem> {
         let replica = self.current_leader(group)?;
-        let index = replica.group.read_index().await.map_err(|_| self.not_leader(group))?;
+        let index = replica.group.read_index().await.map_err(|_| self.leaders.not_leader(group))?;
         while replica.group.applied_index() < index {
             self.led_replica(group)?;
             // Raft's own entries reach no machine, so no signal tells of them.
@@ -43,7 +44,7 @@ impl Shard {
     fn current_leader(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
         let replica = self.led_replica(group)?;
         let is_retired = replica.group.leader().is_none_or(|me| self.state().topics.has_retired(group, me.incarnation));
-        if is_retired { Err(self.not_leader(group)) } else { Ok(replica) }
+        if is_retired { Err(self.leaders.not_leader(group)) } else { Ok(replica) }
     }
 
     /// The first part of `wanted`, which begins and ends between two entries.
@@ -119,7 +120,7 @@ impl Shard {
             // An entry counts its events in 32 bits, so a long hole takes several.
             let events = u32::try_from(offsets.end.0 - next.0).unwrap_or(u32::MAX);
             let data = if batch.is_empty() { Bytes::new() } else { without_producer(&batch, events)? };
-            replica.group.propose_dated(data, events, stored_ms).map_err(|error| self.refusal(group, error))?;
+            replica.group.propose_dated(data, events, stored_ms).map_err(|error| self.leaders.refusal(group, error))?;
             if next + u64::from(events) < offsets.end {
                 self.runtime.yield_now().await;
             }

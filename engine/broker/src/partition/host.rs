@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
+use weirline_core::StartError;
 use weirline_record::{PartitionId, TopicId};
 use weirline_replica::{GroupId, GroupSpec, OpenError, ReplicaId};
 use weirline_store::Log;
@@ -15,7 +16,6 @@ use weirline_store::Log;
 use super::ledger::Ledger;
 use super::mending::{self, Mending};
 use super::{Held, Replica, correlation, dedup, leadership, retention, scrub, space};
-use crate::cluster::StartError;
 use crate::shard::{FIRST_CORE, Shard};
 
 pub(super) const OPENED_AT_ONCE: usize = 16;
@@ -55,7 +55,7 @@ pub(crate) async fn any_stored(shard: &Shard) -> Result<bool, StartError> {
 
 /// Opens this core's replicas, and from then on follows the metadata. The core must have caught up with it.
 pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
-    let mut assigned = shard.partitions.assigned.listen();
+    let mut assigned = shard.core.view.placed.listen();
     let mut found = BTreeSet::new();
     for (group, incarnation, directory) in stored(shard).await? {
         // The next topic would get that id, and with it these events. Only core 0 is never behind another core.
@@ -90,7 +90,7 @@ pub(crate) async fn start(shard: &Rc<Shard>) -> Result<(), StartError> {
         let mut mending = Mending::default();
         while !shard.presence.is_leaving() {
             if shard.runtime.timeout(mending::INTERVAL, &mut assigned).await.is_some() {
-                assigned = shard.partitions.assigned.listen();
+                assigned = shard.core.view.placed.listen();
                 reconcile(&shard, None).await;
             }
             mending.take_turn(&shard).await;

@@ -12,13 +12,13 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Batch, Offset, ProducerId};
 use weirline_replica::{GroupId, Machine};
+use weirline_runtime::Signal;
 use weirline_store::Entry;
 
 use super::dedup::{Dedup, Key, Obstacle, Recent, Window};
 use super::producers::{Placed, Producers};
 use super::queue::Queue;
 use crate::shard::Shard;
-use crate::signal::Signal;
 
 const CHECKPOINT_VERSION: u8 = 3;
 /// The internal topics have very long windows and count against no tenant, so a partition of theirs keeps no more ids.

@@ -67,7 +67,7 @@ impl Shard {
         let used = self.state().used_offsets(replica.id);
         while let missing @ 1.. = used.0.saturating_sub(replica.group.next_offset().0) {
             let events = u32::try_from(missing).unwrap_or(u32::MAX);
-            replica.group.propose(Bytes::new(), events).map_err(|error| self.refusal(replica.id, error))?;
+            replica.group.propose(Bytes::new(), events).map_err(|error| self.leaders.refusal(replica.id, error))?;
             tracing::warn!("{} has lost events before offset {used}, and goes on from there", self.name_of(replica.id));
         }
         Ok(())

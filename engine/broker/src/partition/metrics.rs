@@ -1,9 +1,9 @@
 //! The metrics of one core's replicas. A subscription's lag comes from the leaders, so it adds up over the nodes.
 
+use weirline_core::{Report, tenant_name};
 use weirline_record::Offset;
 
 use super::Room;
-use crate::metrics::{Report, tenant_name};
 use crate::shard::Shard;
 
 pub(crate) fn report(shard: &Shard, out: &mut Report) {

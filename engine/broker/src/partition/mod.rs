@@ -23,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use weirline_replica::{Group, GroupId, ReplicaId};
+use weirline_runtime::Signal;
 
 pub use self::append::Appended;
 pub(crate) use self::correlation::{Found, Indexes, Place, report as report_index};
@@ -34,15 +35,12 @@ use self::ledger::Ledger;
 pub(crate) use self::metrics::report;
 pub(crate) use self::read::{Chunk, LogState, RawChunk, StoredBatch};
 pub(crate) use self::room::{Room, name_holders};
+use crate::Problem;
 use crate::shard::Shard;
-use crate::signal::Signal;
-use crate::{Code, Problem};
 
 #[derive(Default)]
 pub(crate) struct Partitions {
     held: RefCell<BTreeMap<GroupId, Held>>,
-    /// The metadata may now give this core other replicas.
-    pub(crate) assigned: Signal,
     /// Held while replicas are opened or deleted, so that closing waits for it.
     busy: Cell<bool>,
     idle: Signal,
@@ -106,8 +104,8 @@ impl Shard {
     /// This core's replica of `group`.
     fn replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
         match self.partitions.held.borrow().get(&group) {
-            Some(held) => held.replica.clone().map_err(|cause| self.fenced(group, &cause)),
-            None => Err(self.not_leader(group)),
+            Some(held) => held.replica.clone().map_err(|cause| self.leaders.fenced(group, &cause)),
+            None => Err(self.leaders.not_leader(group)),
         }
     }
 
@@ -117,15 +115,9 @@ impl Shard {
         if replica.group.is_ready_leader() {
             return Ok(replica);
         }
-        Err(replica.group.fault().map_or_else(|| self.not_leader(group), |cause| self.fenced(group, &cause)))
-    }
-
-    fn fenced(&self, group: GroupId, cause: &str) -> Problem {
-        let mut problem = Problem::new(
-            Code::Fenced,
-            format!("{} is fenced on node {}: {cause}", self.name_of(group), self.address.node),
-        );
-        problem.leader = self.leader_hint(group);
-        problem
+        Err(replica
+            .group
+            .fault()
+            .map_or_else(|| self.leaders.not_leader(group), |cause| self.leaders.fenced(group, &cause)))
     }
 }

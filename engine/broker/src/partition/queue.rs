@@ -64,7 +64,7 @@ fn refusal(shard: &Shard, replica: &Replica, obstacle: Obstacle) -> Problem {
     match obstacle {
         Obstacle::Hole => Problem::unavailable(format!("{name} is rebuilding its dedup index")),
         Obstacle::Backlog => Problem::unavailable(format!("{name} has too many events waiting to be written")),
-        Obstacle::DiskFull => shard.refusal(replica.id, ProposeError::DiskFull),
+        Obstacle::DiskFull => shard.leaders.refusal(replica.id, ProposeError::DiskFull),
     }
 }
 
@@ -103,7 +103,7 @@ async fn look_up(shard: &Shard, replica: &Rc<Replica>, keys: &[Key], deadline: D
     let (window, mut lookup) = (&replica.ledger.window, Lookup::default());
     loop {
         if !Rc::ptr_eq(&shard.led_replica(replica.id)?, replica) {
-            return Err(shard.not_leader(replica.id));
+            return Err(shard.leaders.not_leader(replica.id));
         }
         let since_ms = replica.dedup_since_ms(shard);
         match replica.ledger.obstacle(replica.group.term(), since_ms) {

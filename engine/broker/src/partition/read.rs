@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use weirline_core::{Retry, unexpected};
 use weirline_record::{Address, Batch, NodeId, Offset};
 use weirline_replica::{GroupId, ReadError};
 
 use super::{Replica, Room};
-use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 use crate::{Code, Problem};
 
@@ -102,7 +103,7 @@ impl Shard {
         // A remote replica can die without a word, so it is asked for a short while at a time.
         let remote_limit = limit.min(self.settings.timing.lease() / 2);
         let leader =
-            self.holders_of(group).into_iter().next().filter(|leader| Some(*leader) != self.own_replica(group));
+            self.leaders.holders_of(group).into_iter().next().filter(|leader| Some(*leader) != self.own_replica(group));
         for (to, limit) in
             self.own_replica(group).map(|own| (own, limit)).into_iter().chain(leader.map(|to| (to, remote_limit)))
         {
@@ -151,9 +152,9 @@ impl Shard {
         let replica = self.replica(group)?;
         // A follower without room takes no entries while the others go on, so its end is not the log's.
         if from >= replica.group.end_offset() && replica.group.is_disk_full() && !replica.group.is_ready_leader() {
-            return Err(self.not_leader(group));
+            return Err(self.leaders.not_leader(group));
         }
-        replica.group.fault().map_or(Ok(replica), |cause| Err(self.fenced(group, &cause)))
+        replica.group.fault().map_or(Ok(replica), |cause| Err(self.leaders.fenced(group, &cause)))
     }
 
     pub(super) fn unreadable(&self, group: GroupId, error: &ReadError) -> Problem {

@@ -25,7 +25,7 @@ pub(super) fn start(shard: &Rc<Shard>) {
 
 fn find(shard: &Shard, id: GroupId) -> Option<Group> {
     match id {
-        GroupId::METADATA => shard.metadata.host.group().cloned(),
+        GroupId::METADATA => shard.core.control_log.group().cloned(),
         _ => Some(shard.replica(id).ok()?.group.clone()),
     }
 }

@@ -54,8 +54,8 @@ impl Shard {
     /// The answer for an entry that is in the leader's log, and whose fate the leader cannot wait for.
     pub(super) fn unconfirmed(&self, replica: &Replica) -> Problem {
         if replica.group.is_ready_leader() && replica.group.status().disk_full {
-            return self.refusal(replica.id, ProposeError::DiskFull).with_unknown_outcome();
+            return self.leaders.refusal(replica.id, ProposeError::DiskFull).with_unknown_outcome();
         }
-        self.deposed(replica.id)
+        self.leaders.deposed(replica.id)
     }
 }

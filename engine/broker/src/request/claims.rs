@@ -13,13 +13,13 @@ use aws_lc_rs::digest::{SHA256, digest};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use weirline_control::{Command, OnFull, Outcome, SYSTEM_TENANT, Topic, TopicChange, placement};
+use weirline_core::unexpected;
 use weirline_record::{BatchBuilder, Data, EventBuilder, EventRef, Limits, Offset, partition_for_identity};
 use weirline_replica::GroupId;
 
 use super::REPLY_TO;
 use crate::admission::check_name;
 use crate::partition::Appended;
-use crate::rpc::unexpected;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Problem, Scope};
 

@@ -13,16 +13,17 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use weirline_control::Topic;
+use weirline_core::{Retry, unexpected};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Event, Limits, Offset, PartitionId};
 use weirline_replica::GroupId;
+use weirline_runtime::Signal;
 
 use self::outcomes::Delivery;
 use self::tree::Cause;
 use crate::partition::{Found, Place};
-use crate::rpc::{Request, Response, Retry, unexpected};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
-use crate::signal::Signal;
 use crate::{Action, Context, Engine, Problem};
 
 const DEFAULT_EVENTS: u32 = 1_000;
@@ -132,7 +133,7 @@ impl Shard {
         end: Duration,
     ) -> Result<Found, Problem> {
         let is_live = |node| node == self.address.node || self.state().is_live(node);
-        if !self.holders_of(group).iter().any(|holder| is_live(holder.node)) {
+        if !self.leaders.holders_of(group).iter().any(|holder| is_live(holder.node)) {
             return Err(Problem::unavailable("every node that holds it is down"));
         }
         let limit = PARTITION_LIMIT.min(end.saturating_sub(self.runtime.now()));

@@ -14,7 +14,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use io_uring::{IoUring, squeue};
-use weirline_replica::Queue;
+use weirline_runtime::Queue;
 
 use crate::readiness::{Interest, Readiness};
 use crate::{sleep, spawn_in};

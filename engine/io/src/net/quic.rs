@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{AsyncTimer, AsyncUdpSocket, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
-use weirline_replica::Queue;
+use weirline_runtime::Queue;
 use weirline_wire::Mtu;
 
 use super::udp::CoreUdpSocket;

@@ -17,7 +17,7 @@ use std::thread::ThreadId;
 
 use quinn::{AsyncUdpSocket, UdpPoller};
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
-use weirline_replica::Queue;
+use weirline_runtime::Queue;
 use weirline_wire::{Datagrams, Mtu, Train};
 
 use crate::readiness::{Interest, Readiness};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 use futures_util::future::LocalBoxFuture;
-use weirline_replica::{Queue, Runtime};
+use weirline_runtime::{Queue, Runtime};
 
 /// The process of the test itself and of the network.
 pub const WORLD: u32 = 0;

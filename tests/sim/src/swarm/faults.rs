@@ -10,7 +10,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use weirline_broker::{Code, StartError};
 use weirline_record::NodeId;
-use weirline_replica::{GroupId, Queue};
+use weirline_replica::GroupId;
+use weirline_runtime::Queue;
 use weirline_store::sim::Faults;
 
 use super::observer::start_observed;

@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use weirline_broker::{Engine, Settings, StartError};
 use weirline_record::{Address, CoreId, NodeId};
-use weirline_replica::{Queue, Runtime};
+use weirline_runtime::{Queue, Runtime};
 use weirline_store::sim::{Operation, SimDisk};
 
 use super::executor::Executor;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use weirline_record::Address;
-use weirline_replica::{Queue, Runtime};
+use weirline_runtime::{Queue, Runtime};
 
 use super::executor::{Domain, Executor};
 

@@ -9,17 +9,15 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use weirline_control::audit::{Effect, Record, Waiting};
 use weirline_control::{Command, DEFAULT_TENANT};
+use weirline_core::Retry;
 use weirline_record::{BatchBuilder, identity_hash};
 
 use super::{Heading, Stream, append};
-use crate::rpc::Retry;
 use crate::shard::Shard;
 use crate::{Context, Problem, TopicView};
 
 /// A batch is closed once it has reached this.
 const BATCH_BYTES: usize = 1 << 20;
-/// How long the answer to a change waits for its record to be in the topic. The record is still written after that.
-const RECORD_LIMIT: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 impl Shard {
@@ -59,22 +57,14 @@ impl Shard {
         let committed = self.propose_with(Command::AuditOnly.audited([record]), Retry::Always).await;
         committed.map(drop).map_err(|problem| Problem::unavailable(format!("it cannot be audited: {}", problem.detail)))
     }
-
-    /// Waits a while for the topic to have every record that this core knows of.
-    pub(crate) async fn await_audit_trail(&self) {
-        let end = self.state().audit.end();
-        // No topic is written during a restore.
-        let is_written = || self.state().audit.written() >= end || self.state().is_restoring();
-        self.runtime.timeout(RECORD_LIMIT, self.metadata.applied.until(is_written)).await;
-    }
 }
 
 /// Runs on the first core.
 pub(super) async fn write(shard: Rc<Shard>) {
     let leads = || shard.led_metadata().is_ok();
     while !shard.presence.is_leaving() {
-        shard.metadata.host.changed.until(leads).await;
-        shard.metadata.applied.until(|| shard.state().audit.waiting().len() > 0).await;
+        shard.core.control_log.changed.until(leads).await;
+        shard.core.view.applied.until(|| shard.state().audit.waiting().len() > 0).await;
         if leads()
             && let Err(problem) = write_oldest(&shard).await
         {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use weirline_record::{BatchBuilder, Event};
+use weirline_runtime::Signal;
 
 use super::{Heading, Stream, append};
 use crate::admission::context::{Caller, Origin};
 use crate::shard::Shard;
-use crate::signal::Signal;
 use crate::{Code, Problem};
 
 /// What may wait on each core. A record beyond it is counted instead.

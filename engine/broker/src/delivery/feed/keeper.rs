@@ -94,7 +94,7 @@ async fn follow_metadata(shard: Rc<Shard>) {
                 feed.wake.notify();
             }
         }
-        shard.metadata.applied.until(|| shard.state().delivery.revision() != seen).await;
+        shard.core.view.applied.until(|| shard.state().delivery.revision() != seen).await;
     }
 }
 

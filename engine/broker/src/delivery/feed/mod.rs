@@ -25,11 +25,11 @@ use weirline_control::delivery::{self as stored, Config, SubscriberKey};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::{CoreId, PartitionId, TopicId};
 use weirline_replica::GroupId;
+use weirline_runtime::Signal;
 pub(super) use writer::settle;
 
 use super::dispatcher::{ConsumerId, Dispatcher, Now, Policy};
 use crate::shard::Shard;
-use crate::signal::Signal;
 use crate::{Code, Problem};
 
 /// How long read events are kept for a consumer that has stopped asking.

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use futures_channel::oneshot;
 use weirline_control::delivery::{Command, CursorWrite, Outcome, Refusal, SubscriberKey};
+use weirline_core::{Retry, unexpected};
 
 use super::reads::{DEAD_LETTER_LOG, fetch};
 use super::{Feed, SharedFeed, out_of_touch, shutting_down};
 use crate::Problem;
 use crate::delivery::dispatcher::Burial;
 use crate::delivery::{DeliveryRange, SettleStatus, Settlement};
-use crate::rpc::{Retry, unexpected};
 use crate::shard::Shard;
 
 /// No further feed is added to an entry that has this many ranges.

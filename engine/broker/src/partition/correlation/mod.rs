@@ -16,16 +16,16 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use weirline_control::DEAD_LETTERS;
+use weirline_core::{Counter, Report};
 use weirline_record::Batch;
 use weirline_replica::{Group, Proposal};
+use weirline_runtime::Signal;
 use weirline_store::Entry;
 
 use self::file::IndexFile;
 pub(super) use self::keeper::{close, remove, start};
 pub(crate) use self::search::{Found, Place};
-use crate::metrics::{Counter, Report};
 use crate::shard::Shard;
-use crate::signal::Signal;
 
 const ATTRIBUTE: &str = "correlationid";
 /// An entry has 8 bytes, in a list that may have room for as many again.

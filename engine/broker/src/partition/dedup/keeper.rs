@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use weirline_core::Report;
 
 use super::run::Run;
 use super::window::RunPlan;
 use super::writer::{Source, in_memory};
 use super::{RECENT_ID_BYTES, Seen, Window, rebuild};
-use crate::metrics::Report;
 use crate::partition::Replica;
 use crate::shard::Shard;
 

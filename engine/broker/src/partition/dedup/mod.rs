@@ -22,7 +22,9 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
 use serde::{Deserialize, Serialize};
+use weirline_core::Counter;
 use weirline_record::{Batch, EventRef, Offset, identity_hash};
+use weirline_runtime::Signal;
 use weirline_store::Disk;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -33,8 +35,6 @@ pub(super) use self::recent::Recent;
 use self::run::Run;
 pub(super) use self::run::remove_all;
 pub(super) use self::window::{Lookup, Obstacle, Window};
-use crate::metrics::Counter;
-use crate::signal::Signal;
 
 /// How many of the newest events with one identity are sure to be searched for a content.
 const SEARCHED_VERSIONS: usize = 16;

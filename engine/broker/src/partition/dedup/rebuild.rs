@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
+use weirline_core::unexpected;
 use weirline_record::{Batch, Offset};
 use weirline_replica::{GroupId, ReplicaId};
 
@@ -15,7 +16,7 @@ use super::keeper::{FLUSHED_IDS, INTERVAL, plan, write_ids};
 use super::{Dedup, Key, Seen};
 use crate::Problem;
 use crate::partition::Replica;
-use crate::rpc::{Request, Response, unexpected};
+use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 
 const READ_BYTES: usize = 1 << 20;

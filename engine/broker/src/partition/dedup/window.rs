@@ -11,12 +11,12 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rustc_hash::FxHashMap;
 use weirline_record::Offset;
 use weirline_replica::GroupId;
+use weirline_runtime::Signal;
 use weirline_store::offline::lost_offsets;
 
 use super::run::{Header, Run, UNFINISHED_EXTENSION, is_run};
 use super::writer::{self, Source};
 use super::{Key, Recent, Seen, Windows};
-use crate::signal::Signal;
 
 /// A leader takes no batch while this many times the limit of recent ids is unwritten, and any replica that is given
 /// more than `OVERFLOW` times leaves a hole.

@@ -156,7 +156,7 @@ fn deposed_leader_does_not_pass_its_own_end_for_the_log_s() {
     world.run_for(Duration::from_secs(2));
     let old = leader(&world, 1);
     let other = old % 3 + 1;
-    world.node(old).stall(0, weirline_replica::Queue::Consensus, Duration::from_secs(12));
+    world.node(old).stall(0, weirline_runtime::Queue::Consensus, Duration::from_secs(12));
     world.run_for(Duration::from_secs(4));
     eventually(&world, "a new leader", || publish(&world, other, vec![event("a")]).is_ok());
     let browse = async |engine: Engine, context| engine.browse(&context, "t", PartitionId(0), Offset(0), 1).await;

@@ -7,9 +7,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use futures_channel::oneshot;
-use weirline_record::TenantId;
 
-type Payer = Option<TenantId>;
+type Payer = Option<u64>;
 
 /// The order in a tenant's queue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,26 +5,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_control::Outcome;
 use weirline_record::{Batch, NodeId, Offset};
 use weirline_replica::GroupId;
 
 use crate::Problem;
-use crate::cluster::{Applicant, JoinAnswer, NodeReport, Renewal};
+use crate::cluster::{NodeReport, Renewal};
 use crate::metrics::Activity;
 use crate::partition::{Appended, Found, IdsAnswer, IdsRequest, LogState, RawChunk, serve_ids};
 use crate::shard::Shard;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// To a seed: has it joined a cluster?
-    Probe,
-    /// To any member, from a node with an empty disk.
-    Join(Box<Applicant>),
-    /// To the metadata leader: commit this encoded command.
-    Propose(Bytes),
-    /// To the metadata leader: how far must a core apply to have seen all that has been answered?
-    LatestIndex,
     /// To the metadata leader.
     Renew { node: NodeId, session: u64 },
     /// To a partition's leader. `batch` has one part.
@@ -65,15 +56,6 @@ pub(crate) enum Request {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Response {
-    Probed {
-        joined: bool,
-        last_incarnation: u32,
-    },
-    Joined(JoinAnswer),
-    Proposed {
-        index: u64,
-        outcome: Outcome,
-    },
     Index(u64),
     Renewed(Renewal),
     Appended(Appended),
@@ -91,20 +73,20 @@ pub(crate) enum Response {
     DedupIds(IdsAnswer),
 }
 
-impl Request {
-    /// The part that travels beside the head.
-    pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
+impl weirline_core::Request for Request {
+    const NAME: &'static str = "broker";
+    type Response = Response;
+
+    fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
         match self {
             Request::Append { batch, .. } => Some(batch),
             Request::Import { piece } => Some(piece),
             _ => None,
         }
     }
-}
 
-impl Response {
-    pub(super) fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
-        match self {
+    fn response_payload(response: &mut Response) -> Option<&mut Vec<Bytes>> {
+        match response {
             Response::Chunk(chunk) => Some(&mut chunk.batches),
             Response::Flow(found) => Some(&mut found.events),
             Response::Piece { piece } => Some(piece),
@@ -115,18 +97,8 @@ impl Response {
 }
 
 impl Shard {
-    pub(super) async fn serve(self: &Rc<Self>, request: Request) -> Result<Response, Problem> {
+    pub(crate) async fn serve(self: &Rc<Self>, request: Request) -> Result<Response, Problem> {
         Ok(match request {
-            Request::Probe => Response::Probed {
-                joined: self.presence.has_joined()?,
-                last_incarnation: self.state().last_incarnation(),
-            },
-            Request::Join(applicant) => Response::Joined(self.serve_join(*applicant).await?),
-            Request::Propose(command) => {
-                let (index, outcome) = self.serve_proposal(command).await?;
-                Response::Proposed { index, outcome }
-            }
-            Request::LatestIndex => Response::Index(self.serve_latest_index().await?),
             Request::Renew { node, session } => Response::Renewed(self.serve_renewal(node, session).await?),
             Request::Append { group, dedup, mut batch } => {
                 let batch = Batch::trusted(batch.pop().unwrap_or_default())?;

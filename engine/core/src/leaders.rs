@@ -11,24 +11,65 @@ use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use weirline_record::{Address, NodeId};
-use weirline_replica::GroupId;
+use weirline_replica::{GroupId, ProposeError};
+use weirline_runtime::{Cores, Runtime, Siblings, Signal};
 
-use super::{Answer, Request, Response};
-use crate::shard::{FIRST_CORE, Shard};
-use crate::signal::Signal;
-use crate::{Code, Problem};
+use crate::{Code, FIRST_CORE, Peers, Problem, Request, Settings, View};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-#[derive(Default)]
-pub(crate) struct Leaders {
+/// What to do with a request whose outcome is unknown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Retry {
+    /// Send it again: doing it twice is the same as doing it once.
+    Always,
+    /// Give up. It is sent again only when it has surely had no effect.
+    IfRefused,
+}
+
+pub struct Leaders {
+    settings: Rc<Settings>,
+    runtime: Rc<dyn Runtime>,
+    view: Rc<View>,
+    peers: Rc<Peers>,
+    siblings: Siblings<Leaders>,
     hints: RefCell<BTreeMap<GroupId, (NodeId, u64)>>,
-    pub(crate) changed: Signal,
+    pub changed: Signal,
 }
 
 impl Leaders {
-    pub(crate) fn learn(&self, group: GroupId, node: NodeId, term: u64) {
+    pub(crate) fn new(
+        settings: &Rc<Settings>,
+        runtime: &Rc<dyn Runtime>,
+        cores: &Rc<Cores>,
+        view: &Rc<View>,
+        peers: &Rc<Peers>,
+    ) -> Rc<Leaders> {
+        let leaders = Rc::new_cyclic(|leaders| Leaders {
+            settings: settings.clone(),
+            runtime: runtime.clone(),
+            view: view.clone(),
+            peers: peers.clone(),
+            siblings: cores.siblings(leaders),
+            hints: RefCell::default(),
+            changed: Signal::default(),
+        });
+        view.on_change(&leaders, |leaders, change| {
+            if change.leaders {
+                leaders.changed.notify();
+            }
+        });
+        leaders
+    }
+
+    /// Tells every core of this node of these leaders, each with its group and term.
+    pub fn announce(&self, hints: Vec<(GroupId, NodeId, u64)>) {
+        self.siblings
+            .tell_all(move |leaders| hints.iter().for_each(|&(group, node, term)| leaders.learn(group, node, term)));
+    }
+
+    pub fn learn(&self, group: GroupId, node: NodeId, term: u64) {
         if self
             .hints
             .borrow()
@@ -40,42 +81,61 @@ impl Leaders {
         }
     }
 
-    pub(crate) fn retain(&self, keep: impl Fn(GroupId) -> bool) {
+    pub fn retain(&self, keep: impl Fn(GroupId) -> bool) {
         self.hints.borrow_mut().retain(|&group, _| group == GroupId::METADATA || keep(group));
     }
-}
 
-/// What to do with a request whose outcome is unknown.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Retry {
-    /// Send it again: doing it twice is the same as doing it once.
-    Always,
-    /// Give up. It is sent again only when it has surely had no effect.
-    IfRefused,
-}
-
-impl Shard {
     /// The node that last led `group`. It may since have died.
-    pub(crate) fn leader_of(&self, group: GroupId) -> Option<NodeId> {
-        self.leader_hint(group).map(|(node, _)| node)
+    pub fn leader_of(&self, group: GroupId) -> Option<NodeId> {
+        self.hint(group).map(|(node, _)| node)
     }
 
-    pub(crate) fn leader_hint(&self, group: GroupId) -> Option<(NodeId, u64)> {
-        let recorded = self.state().topics.partition(group).and_then(|partition| partition.leader);
-        let heard = self.leaders.hints.borrow().get(&group).copied();
+    pub fn hint(&self, group: GroupId) -> Option<(NodeId, u64)> {
+        let recorded = self.view.state().topics.partition(group).and_then(|partition| partition.leader);
+        let heard = self.hints.borrow().get(&group).copied();
         recorded.into_iter().chain(heard).max_by_key(|&(_, term)| term)
     }
 
     /// The refusal of a core that does not lead `group`.
-    pub(crate) fn not_leader(&self, group: GroupId) -> Problem {
+    pub fn not_leader(&self, group: GroupId) -> Problem {
         let mut problem = Problem::new(Code::NotLeader, format!("{} has no leader on this core", self.name_of(group)));
-        problem.leader = self.leader_hint(group);
+        problem.leader = self.hint(group);
+        problem
+    }
+
+    /// Why a group took no entry.
+    pub fn refusal(&self, group: GroupId, error: ProposeError) -> Problem {
+        match error {
+            ProposeError::NotLeader => self.not_leader(group),
+            ProposeError::DiskFull => {
+                Problem::new(Code::DiskFull, format!("the disk of node {} is full", self.settings.node))
+            }
+            ProposeError::TooLarge => Problem::new(Code::TooLarge, error.to_string()),
+            ProposeError::Fenced(cause) => self.fenced(group, &cause),
+        }
+    }
+
+    /// The answer for an entry whose leader stepped down before it knew the entry's fate.
+    pub fn deposed(&self, group: GroupId) -> Problem {
+        let mut problem =
+            Problem::unavailable(format!("{} lost its leader before the write was confirmed", self.name_of(group)));
+        problem.leader = self.hint(group);
+        problem.with_unknown_outcome()
+    }
+
+    /// The refusal of a core whose replica of `group` is damaged.
+    pub fn fenced(&self, group: GroupId, cause: &str) -> Problem {
+        let mut problem = Problem::new(
+            Code::Fenced,
+            format!("{} is fenced on node {}: {cause}", self.name_of(group), self.settings.node),
+        );
+        problem.leader = self.hint(group);
         problem
     }
 
     /// How messages name a group.
-    pub(crate) fn name_of(&self, group: GroupId) -> String {
-        match self.state().topics.get(group.topic) {
+    pub fn name_of(&self, group: GroupId) -> String {
+        match self.view.state().topics.get(group.topic) {
             Some(topic) => format!("partition {} of topic {:?}", group.partition, topic.name),
             None if group == GroupId::METADATA => "the metadata log".into(),
             None => format!("partition {}", group.partition),
@@ -83,14 +143,14 @@ impl Shard {
     }
 
     /// The cores that hold `group`: the supposed leader, then the others.
-    pub(crate) fn holders_of(&self, group: GroupId) -> Vec<Address> {
-        let (state, leader) = (self.state(), self.leader_of(group));
+    pub fn holders_of(&self, group: GroupId) -> Vec<Address> {
+        let (state, leader) = (self.view.state(), self.leader_of(group));
         let mut holders: Vec<Address> = match state.topics.partition(group) {
             Some(partition) => partition.holders().filter_map(|held| state.address_of(group, held.id.node)).collect(),
             None if group == GroupId::METADATA => {
-                let seeds = self.settings.cluster.iter().flat_map(|cluster| cluster.seeds.keys());
+                let seeds = self.settings.seeds.iter().flat_map(BTreeMap::keys);
                 let mut nodes: Vec<NodeId> = state.members.keys().chain(seeds).chain(&leader).copied().collect();
-                nodes.push(self.address.node);
+                nodes.push(self.settings.node);
                 nodes.sort();
                 nodes.dedup();
                 nodes.into_iter().map(|node| Address { node, core: FIRST_CORE }).collect()
@@ -102,33 +162,33 @@ impl Shard {
     }
 
     /// Sends `request` to the leader of `group`, following it through elections for as long as the request timeout.
-    pub(crate) async fn call_leader(self: &Rc<Self>, group: GroupId, request: Request, retry: Retry) -> Answer {
-        self.call_leader_within(group, request, retry, self.settings.timing.request_timeout()).await
+    pub async fn call<R: Request>(&self, group: GroupId, request: R, retry: Retry) -> Result<R::Response, Problem> {
+        self.call_within(group, request, retry, self.settings.timing.request_timeout()).await
     }
 
-    pub(crate) async fn call_leader_within(
-        self: &Rc<Self>,
+    pub async fn call_within<R: Request>(
+        &self,
         group: GroupId,
-        request: Request,
+        request: R,
         retry: Retry,
         limit: Duration,
-    ) -> Answer {
-        self.follow_leader(group, request, retry, limit).await.map(|(response, _)| response)
+    ) -> Result<R::Response, Problem> {
+        self.call_noting_repeat(group, request, retry, limit).await.map(|(response, _)| response)
     }
 
     /// Also tells whether an attempt before the one that was answered may have taken effect.
-    pub(crate) async fn follow_leader(
-        self: &Rc<Self>,
+    pub async fn call_noting_repeat<R: Request>(
+        &self,
         group: GroupId,
-        request: Request,
+        request: R,
         retry: Retry,
         limit: Duration,
-    ) -> Result<(Response, bool), Problem> {
+    ) -> Result<(R::Response, bool), Problem> {
         let deadline = self.runtime.now() + limit;
         let (mut unknown, mut misses, mut pause) = (false, 0, FIRST_PAUSE);
         let mut fenced = None;
         let problem = loop {
-            let (hint, holders) = (self.leader_hint(group), self.holders_of(group));
+            let (hint, holders) = (self.hint(group), self.holders_of(group));
             if holders.is_empty() {
                 break Problem::new(Code::NotFound, "the topic has been deleted");
             }
@@ -139,7 +199,7 @@ impl Shard {
             let problem = match self.call_unless_deposed(group, to, request.clone(), patience).await {
                 Ok(response) => {
                     if let Some((_, term)) = hint.filter(|&(node, _)| node != to.node) {
-                        self.leaders.learn(group, to.node, term);
+                        self.learn(group, to.node, term);
                     }
                     return Ok((response, unknown));
                 }
@@ -147,7 +207,7 @@ impl Shard {
             };
             unknown |= problem.outcome_unknown();
             if let Some((node, term)) = problem.leader.filter(|&(_, term)| hint.is_none_or(|(_, known)| term > known)) {
-                self.leaders.learn(group, node, term);
+                self.learn(group, node, term);
             }
             // A node that has just won its election is about to be ready, and the next holder may be dead.
             let is_elect = problem.code == Code::NotLeader
@@ -163,29 +223,29 @@ impl Shard {
                 let name = self.name_of(group);
                 break fenced.unwrap_or(Problem::unavailable(format!("{name} has no leader with a majority")));
             }
-            let moved = || self.leader_hint(group) != hint;
-            self.runtime.timeout(pause, self.leaders.changed.until(moved)).await;
+            let moved = || self.hint(group) != hint;
+            self.runtime.timeout(pause, self.changed.until(moved)).await;
             (misses, pause) = (if moved() { 0 } else { misses + usize::from(!is_elect) }, LONGEST_PAUSE.min(pause * 2));
         };
         Err(if unknown { problem.with_unknown_outcome() } else { problem })
     }
 
     /// A dead leader never answers, so the wait ends as soon as its successor is known.
-    async fn call_unless_deposed(
-        self: &Rc<Self>,
+    async fn call_unless_deposed<R: Request>(
+        &self,
         group: GroupId,
         to: Address,
-        request: Request,
+        request: R,
         limit: Duration,
-    ) -> Answer {
-        let before = self.leader_hint(group);
+    ) -> Result<R::Response, Problem> {
+        let before = self.hint(group);
         let deposed = async {
             let succeeded = |now: Option<(NodeId, u64)>| now != before && now.is_some_and(|(node, _)| node != to.node);
-            self.leaders.changed.until(|| succeeded(self.leader_hint(group))).await;
+            self.changed.until(|| succeeded(self.hint(group))).await;
             // A leader that handed over is alive, and its answer is worth more than a guess.
             self.runtime.sleep(Duration::from_millis(50)).await;
         };
-        match select(pin!(self.call_within(to, request, limit)), pin!(deposed)).await {
+        match select(pin!(self.peers.call_within(to, request, limit)), pin!(deposed)).await {
             Either::Left((answer, _)) => answer,
             Either::Right(_) => {
                 Err(Problem::unavailable(format!("{} changed its leader", self.name_of(group))).with_unknown_outcome())

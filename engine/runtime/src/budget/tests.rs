@@ -8,7 +8,7 @@ const MIB: usize = 1 << 20;
 type Asking = LocalBoxFuture<'static, Reservation>;
 
 fn ask(budget: &Budget, tenant: u64, bytes: usize) -> Asking {
-    let mut reservation = budget.open(Some(TenantId(tenant)));
+    let mut reservation = budget.open(Some(tenant));
     async move {
         reservation.reserve(bytes).await;
         reservation
@@ -107,7 +107,7 @@ fn portions_shrink_as_a_tenant_opens_more_and_never_add_up_to_more_than_the_budg
     let budget = Budget::new(64 * MIB);
     let mut open = Vec::from_iter((0..100).map(|_| budget.open(None)));
     let portion = |reservation: &mut Reservation| reservation.reserve_portion(1000, 8 * MIB).now_or_never().unwrap();
-    assert_eq!(portion(&mut budget.open(Some(TenantId(1)))), 8 * MIB);
+    assert_eq!(portion(&mut budget.open(Some(1))), 8 * MIB);
     let portions = Vec::from_iter(open.iter_mut().map(portion));
     assert_eq!((portions[0], portions.iter().sum()), (MIB, budget.used_bytes()));
     assert!(portions[99] < MIB / 8 && budget.used_bytes() < 64 * MIB);
@@ -136,7 +136,7 @@ fn body_of_a_known_size_is_covered_at_once_while_few_are_arriving() {
 #[test]
 fn tenant_whose_share_has_shrunk_still_finishes_its_bodies() {
     let (budget, size) = (Budget::new(64 * MIB), BodySize::AtMost(5 * MIB));
-    let mut bodies = Vec::from_iter((0..15).map(|_| budget.open(Some(TenantId(1)))));
+    let mut bodies = Vec::from_iter((0..15).map(|_| budget.open(Some(1))));
     assert!(bodies.iter_mut().all(|body| body.cover(4 * MIB, size).now_or_never().is_some()));
     let _other = held(&budget, 2, 20 * MIB);
     assert!(bodies.into_iter().all(|mut body| body.cover(5 * MIB, size).now_or_never().is_some()));
@@ -147,7 +147,7 @@ fn bodies_that_arrive_in_any_order_all_finish_under_the_ceiling() {
     for seed in 0..200 {
         let (mut random, budget) = (fastrand::Rng::with_seed(seed), Budget::new(4 * MIB));
         let body = |_| {
-            let mut reservation = budget.open(Some(TenantId(random.u64(0..=seed % 4))));
+            let mut reservation = budget.open(Some(random.u64(0..=seed % 4)));
             let length = random.usize(1..2 * MIB);
             let size = if random.bool() { BodySize::Exactly(length) } else { BodySize::AtMost(2 * MIB) };
             let arrive = async move {

@@ -66,7 +66,7 @@ impl Report {
         self.latencies(name, help, &histogram.get());
     }
 
-    pub(super) fn latencies(&mut self, name: &'static str, help: &'static str, latencies: &Latencies) {
+    pub fn latencies(&mut self, name: &'static str, help: &'static str, latencies: &Latencies) {
         self.histograms.entry(name).or_insert((help, Latencies::default())).1.add(latencies);
     }
 
@@ -74,7 +74,7 @@ impl Report {
         self.families.entry(name).or_insert(Family { help, kind, series: BTreeMap::new() })
     }
 
-    pub(super) fn absorb(&mut self, other: Report) {
+    pub fn absorb(&mut self, other: Report) {
         for (name, Family { help, kind, series }) in other.families {
             let family = self.family(name, help, kind);
             series.into_iter().for_each(|(labels, value)| family.insert(labels, value));
@@ -82,7 +82,7 @@ impl Report {
         other.histograms.iter().for_each(|(name, (help, latencies))| self.latencies(name, help, latencies));
     }
 
-    pub(super) fn into_text(self) -> String {
+    pub fn into_text(self) -> String {
         let (mut registry, mut text) = (Registry::with_prefix("weirline"), String::new());
         registry.register_collector(Box::new(self));
         prometheus_text::encode(&mut text, &registry).expect("the names are valid, and a string takes any write");

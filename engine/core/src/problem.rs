@@ -1,11 +1,17 @@
 //! The engine's answer to a request that it cannot carry out. Adapters translate it and add nothing.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use weirline_control::{Refusal, TenantRefusal};
+use weirline_control::{Exceeded, Refusal, State, TenantRefusal, delivery};
 use weirline_record::{BatchError, EventError, NodeId};
+
+use crate::base_url;
+
+/// The advice for a quota that only the tenant's own action frees.
+const QUOTA_RETRY_AFTER: Duration = Duration::from_secs(5);
 
 macro_rules! codes {
     ($($(#[$doc:meta])* $variant:ident = $name:literal, $status:literal;)*) => {
@@ -93,12 +99,19 @@ impl Problem {
         }
     }
 
-    pub(crate) fn invalid(detail: impl Into<String>) -> Problem {
+    pub fn invalid(detail: impl Into<String>) -> Problem {
         Problem::new(Code::Invalid, detail)
     }
 
-    pub(crate) fn unavailable(detail: impl Into<String>) -> Problem {
+    pub fn unavailable(detail: impl Into<String>) -> Problem {
         Problem::new(Code::Unavailable, detail)
+    }
+
+    /// Sends the caller to `node`.
+    pub fn redirect(state: &State, node: NodeId, detail: impl Into<String>) -> Problem {
+        let Some(member) = state.members.get(&node) else { return Problem::unavailable(detail) };
+        let redirect = Some(Box::new(Redirect { node, url: base_url(&member.profile) }));
+        Problem { redirect, ..Problem::new(Code::Redirect, detail) }
     }
 
     /// Whether the request may have taken effect, or may yet. If not, nothing of it will ever appear.
@@ -114,12 +127,12 @@ impl Problem {
         Problem { retry_after_ms: Some(wait.as_millis().try_into().unwrap_or(u32::MAX)), ..self }
     }
 
-    pub(crate) fn with_unknown_outcome(self) -> Problem {
+    pub fn with_unknown_outcome(self) -> Problem {
         Problem { outcome_unknown: true, ..self }
     }
 
     /// Names the event at fault.
-    pub(crate) fn at_event(self, index: u32) -> Problem {
+    pub fn at_event(self, index: u32) -> Problem {
         Problem { detail: format!("event {index}: {}", self.detail), event_index: Some(index), ..self }
     }
 }
@@ -155,5 +168,56 @@ impl From<Refusal> for Problem {
             _ => Code::Conflict,
         };
         Problem::new(code, refusal.to_string())
+    }
+}
+
+impl From<delivery::Refusal> for Problem {
+    fn from(refusal: delivery::Refusal) -> Problem {
+        use delivery::Refusal::*;
+        let code = match refusal {
+            NoSuchTopic | NoSuchSubscription | NoSuchSubscriber => Code::NotFound,
+            NoSuchPartition(_) | BelowFloor { .. } | NoSubscribers | FiltersNeedMulticast => Code::Invalid,
+            ModeFixed(_) | TooManySubscriptions | TooManySubscribers | TooManyDeadLetters => Code::Conflict,
+            LiveElsewhere(_) | SessionOver | OldEpoch => Code::Unavailable,
+        };
+        Problem::new(code, refusal.to_string())
+    }
+}
+
+impl Problem {
+    /// For an outcome other than the one that its command has when it succeeds.
+    pub fn from_outcome(outcome: delivery::Outcome) -> Problem {
+        match outcome {
+            delivery::Outcome::Refused(refusal) => refusal.into(),
+            _ => Problem::unavailable("the metadata leader gave an answer of the wrong kind").with_unknown_outcome(),
+        }
+    }
+}
+
+impl From<Exceeded> for Problem {
+    fn from(exceeded: Exceeded) -> Problem {
+        Problem::new(Code::Quota, exceeded.to_string()).with_retry_after(QUOTA_RETRY_AFTER)
+    }
+}
+
+/// An outcome of another kind than the command calls for: only a faulty peer gives one.
+pub fn unexpected<T>() -> Result<T, Problem> {
+    Err(Problem::unavailable("a peer gave an answer of the wrong kind").with_unknown_outcome())
+}
+
+/// Why a node cannot start, or cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{0}")]
+    Settings(String),
+    #[error("{}: {cause}", path.display())]
+    Storage { path: PathBuf, cause: String },
+    #[error("the cluster refuses this node: {0}")]
+    Refused(String),
+}
+
+impl StartError {
+    pub fn storage(path: &Path, cause: impl fmt::Display) -> StartError {
+        StartError::Storage { path: path.to_owned(), cause: cause.to_string() }
     }
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 #[derive(Clone, Default)]
-pub(crate) struct Signal(Rc<Shared>);
+pub struct Signal(Rc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -18,26 +18,26 @@ struct Shared {
 }
 
 impl Signal {
-    pub(crate) fn notify(&self) {
+    pub fn notify(&self) {
         self.0.generation.update(|generation| generation + 1);
         self.0.wakers.take().into_values().for_each(Waker::wake);
     }
 
     /// Ends at the first [`Signal::notify`] after this call, also one that comes before the first poll.
-    pub(crate) fn listen(&self) -> Listener {
+    pub fn listen(&self) -> Listener {
         self.0.last_listener.update(|id| id + 1);
         Listener { shared: self.0.clone(), generation: self.0.generation.get(), id: self.0.last_listener.get() }
     }
 
     /// Ends once `condition` holds. It is tested now and after each notification.
-    pub(crate) async fn until(&self, mut condition: impl FnMut() -> bool) {
+    pub async fn until(&self, mut condition: impl FnMut() -> bool) {
         while !condition() {
             self.listen().await;
         }
     }
 }
 
-pub(crate) struct Listener {
+pub struct Listener {
     shared: Rc<Shared>,
     generation: u64,
     id: u64,

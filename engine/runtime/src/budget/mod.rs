@@ -11,7 +11,6 @@ use std::rc::Rc;
 
 use accounts::{Accounts, Ask, Rank};
 use futures_channel::oneshot;
-use weirline_record::TenantId;
 
 /// What a body holds before any of it has come. It grows fourfold, so that little is copied.
 const FIRST_STEP_BYTES: usize = 16 << 10;
@@ -29,7 +28,7 @@ pub struct Budget(Rc<RefCell<Accounts>>);
 /// A wait that is dropped leaves the queue.
 pub struct Reservation {
     budget: Budget,
-    payer: Option<TenantId>,
+    payer: Option<u64>,
     id: u64,
     bytes: usize,
     /// Whether it holds all of a body that has yet to arrive.
@@ -48,8 +47,8 @@ impl Budget {
         Budget(Rc::new(RefCell::new(Accounts::new(capacity_bytes))))
     }
 
-    /// A reservation that holds nothing yet. Callers without a tenant count as one.
-    pub fn open(&self, payer: Option<TenantId>) -> Reservation {
+    /// A reservation that holds nothing yet. `payer` is a tenant's id; callers without one count as one tenant.
+    pub fn open(&self, payer: Option<u64>) -> Reservation {
         let id = self.0.borrow_mut().open(payer);
         Reservation { budget: self.clone(), payer, id, bytes: 0, advanced: false }
     }

@@ -1,0 +1,85 @@
+//! What every part of the engine needs on its core: the control state, the node's presence, its peers and the leaders.
+//!
+//! A part is handed the [`Core`], and nothing here calls a part except through a handler or a hook that it registered.
+
+#![forbid(unsafe_code)]
+
+mod control;
+mod leaders;
+mod metrics;
+mod network;
+mod peers;
+mod presence;
+mod problem;
+mod settings;
+mod view;
+
+use std::rc::Rc;
+
+use weirline_record::{Address, CoreId};
+use weirline_replica::Hub;
+use weirline_runtime::{Cores, Runtime};
+use weirline_store::Disk;
+
+pub use self::control::{Control, ControlLog, keep_reserve};
+pub use self::leaders::{Leaders, Retry};
+pub use self::metrics::{Counter, Family, Histogram, Report, tenant_name};
+pub use self::network::{Lane, Network, base_url, core_endpoint};
+pub use self::peers::{Peers, Probe, Probed, Request, recode_frame};
+pub use self::presence::{Phase, Presence};
+pub use self::problem::{Code, Problem, Redirect, StartError, unexpected};
+pub use self::settings::{Settings, Timing};
+pub use self::view::{Change, View};
+
+/// The core that hosts a node's replica of the control log and speaks for the node.
+pub const FIRST_CORE: CoreId = CoreId(0);
+
+/// The handles of one core.
+pub struct Core {
+    pub address: Address,
+    pub settings: Rc<Settings>,
+    pub runtime: Rc<dyn Runtime>,
+    pub disk: Rc<dyn Disk>,
+    pub cores: Rc<Cores>,
+    pub hub: Rc<Hub>,
+    pub view: Rc<View>,
+    pub presence: Rc<Presence>,
+    pub peers: Rc<Peers>,
+    pub leaders: Rc<Leaders>,
+    pub control: Rc<Control>,
+    pub control_log: Rc<ControlLog>,
+}
+
+impl Core {
+    pub fn new(
+        settings: Settings,
+        core: CoreId,
+        runtime: Rc<dyn Runtime>,
+        disk: Rc<dyn Disk>,
+        network: Rc<dyn Network>,
+    ) -> Rc<Core> {
+        let (address, settings, mail) = (Address { node: settings.node, core }, Rc::new(settings), network.clone());
+        let cores =
+            Cores::new(core.0, settings.cores, runtime.clone(), move |to, job| mail.send_local(CoreId(to), job));
+        let view = View::new(&cores);
+        let presence = Presence::new(&settings, &runtime, &view);
+        let peers = Peers::new(address, &settings, &runtime, network, &cores, &view, &presence);
+        let (hub, leaders) = (peers.hub().clone(), Leaders::new(&settings, &runtime, &cores, &view, &peers));
+        let control = Control::new(&settings, &runtime, &view, &presence, &leaders);
+        let control_log = ControlLog::new(&settings, &runtime, &disk, &view, &presence, &peers, &leaders);
+        Rc::new(Core {
+            address,
+            settings,
+            runtime,
+            disk,
+            cores,
+            hub,
+            view,
+            presence,
+            peers,
+            leaders,
+            control,
+            control_log,
+        })
+    }
+}
