@@ -36,7 +36,7 @@ impl<'a> Inspector<'a> {
 
     /// This core's open replicas, the metadata log's among them.
     pub fn groups(self) -> Vec<(GroupId, Group)> {
-        let mut groups = self.0.partitions.groups();
+        let mut groups = self.0.partitions.replicas.groups();
         groups.extend(self.0.core.control_log.group().map(|group| (GroupId::METADATA, group.clone())));
         groups
     }

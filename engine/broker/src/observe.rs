@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_core::tenant_name;
-use weirline_record::{Batch, Offset, SubscriptionId, TopicId};
+use weirline_partition::Commit;
+use weirline_record::{SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
-use crate::Problem;
 use crate::delivery::Run;
 use crate::shard::Shard;
 use crate::spans::{Occasion, Step};
@@ -37,32 +37,10 @@ impl Default for Observability {
     }
 }
 
-/// A batch between its append and its commit.
-pub(crate) struct Appending {
-    started: Duration,
-    /// Kept only for spans.
-    batch: Option<(Batch, Offset)>,
-}
-
 impl Shard {
-    pub(crate) fn observe_append(&self, topic: TopicId, batch: Batch, offset: Offset) -> Option<Appending> {
-        let (detailed, spans) = (self.settings.observability.detailed_metrics, self.spans.are_wanted());
-        if detailed {
-            self.count_for_topic(topic, batch.count().into(), batch.bytes().len() as u64);
-        }
-        (detailed || spans).then(|| Appending { started: self.runtime.now(), batch: spans.then_some((batch, offset)) })
-    }
-
-    pub(crate) fn observe_commit(&self, group: GroupId, appending: Option<Appending>, failure: Option<&Problem>) {
-        let Some(Appending { started, batch }) = appending else { return };
-        let duration = self.runtime.now().saturating_sub(started);
-        if failure.is_none() {
-            self.counters.publish_latency.observe(duration);
-        }
-        if let Some((batch, offset)) = batch {
-            let step = Step::Store { failure: failure.map(|problem| problem.code.name()) };
-            self.spans.emit(batch.iter(), offset, || self.occasion(group, step.clone(), duration));
-        }
+    pub(crate) fn observe_commit(&self, Commit { group, batch, offset, duration, failure }: Commit<'_>) {
+        let step = Step::Store { failure: failure.map(|problem| problem.code.name()) };
+        self.spans.emit(batch.iter(), offset, || self.occasion(group, step.clone(), duration));
     }
 
     pub(crate) fn observe_deliveries(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run]) {

@@ -1,6 +1,5 @@
 //! The one path of a publish: checks, routing, and the append at each partition's leader.
 
-use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::future::Future;
 use std::rc::Rc;
@@ -9,22 +8,16 @@ use bytes::Bytes;
 use futures_util::future::{Either, join_all};
 use serde::Serialize;
 use weirline_control::Topic;
-use weirline_core::{Retry, core_endpoint, unexpected};
+use weirline_core::core_endpoint;
+use weirline_partition::Appended;
 use weirline_record::{
-    Batch, BatchBuilder, Event, EventRef, NodeId, Offset, PartitionId, ProducerId, TopicId, partition_for_identity,
+    Batch, BatchBuilder, Event, EventRef, NodeId, Offset, PartitionId, TopicId, partition_for_identity,
     partition_for_key,
 };
-use weirline_replica::GroupId;
 
 use crate::admission::EventCheck;
-use crate::partition::Appended;
 use crate::request::{Claims, append_in_turn};
-use crate::rpc::{Request, Response};
-use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
-
-/// The most idle producer ids that a core keeps for one partition.
-const IDLE_RELAYS: usize = 64;
 
 /// Where one event is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -78,23 +71,6 @@ pub struct PartitionRoute {
     pub quic: String,
 }
 
-/// The producer ids under which this core appends for callers that have none, such as HTTP's.
-///
-/// One append has an id to itself, and may then be retried through a change of leader without being stored twice. Ids
-/// are reused after a success, so that the partitions do not have to remember one for each request.
-#[derive(Default)]
-pub(crate) struct Relays {
-    idle: RefCell<BTreeMap<GroupId, Vec<(ProducerId, u64)>>>,
-    /// Turns the keyless events of each request to another partition.
-    turn: Cell<u32>,
-}
-
-impl Relays {
-    pub(crate) fn retain(&self, keep: impl Fn(GroupId) -> bool) {
-        self.idle.borrow_mut().retain(|&group, _| keep(group));
-    }
-}
-
 pub(crate) fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
     allowed.check(event)?;
     // `specversion` is implied by the encoding.
@@ -104,58 +80,6 @@ pub(crate) fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventR
             Err(Problem::new(Code::InvalidEvent, format!("topic {:?} requires the attribute {name:?}", topic.name)))
         }
         None => Ok(()),
-    }
-}
-
-impl Shard {
-    /// Appends through the partition's leader, once, whatever the retries. The batch's own producer id is replaced.
-    pub(crate) async fn append(self: &Rc<Self>, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
-        self.relay(group, Dedup::Identity, |producer, sequence| batch.with_sequence(producer, sequence)).await
-    }
-
-    pub(crate) async fn relay(
-        self: &Rc<Self>,
-        group: GroupId,
-        dedup: Dedup,
-        build: impl FnOnce(ProducerId, u64) -> Batch,
-    ) -> Result<Appended, Problem> {
-        let fresh = || (ProducerId(self.runtime.random().max(1)), 0);
-        let idle = self.relays.idle.borrow_mut().get_mut(&group).and_then(Vec::pop);
-        let (mut producer, mut sequence) = idle.unwrap_or_else(fresh);
-        let mut batch = build(producer, sequence);
-        loop {
-            let request = Request::Append { group, dedup, batch: vec![batch.bytes().clone()] };
-            match self.call_leader(group, request, Retry::Always).await {
-                Ok(Response::Appended(appended)) => {
-                    let mut idle = self.relays.idle.borrow_mut();
-                    let idle = idle.entry(group).or_default();
-                    idle.extend((idle.len() < IDLE_RELAYS).then_some((producer, sequence + 1)));
-                    return Ok(appended);
-                }
-                Ok(_) => return unexpected(),
-                Err(problem) if problem.code != Code::UnknownProducer => return Err(problem),
-                Err(problem) if problem.outcome_unknown() => {
-                    return Err(Problem::unavailable("the write was interrupted").with_unknown_outcome());
-                }
-                Err(_) => (producer, sequence) = fresh(),
-            }
-            batch = batch.with_sequence(producer, sequence);
-        }
-    }
-
-    /// The next partition in turn, passing over those whose leader is known to be down.
-    fn keyless_partition(&self, topic: &Topic) -> PartitionId {
-        let is_up = |partition: &PartitionId| {
-            let leader = self.leader_of(topic.group(*partition));
-            leader.is_some_and(|node| self.state().is_live(node))
-        };
-        let next = || {
-            self.relays.turn.update(|turn| turn.wrapping_add(1));
-            // Mixed, so that a caller that alternates between topics does not keep meeting the same partitions.
-            let mixed = u64::from(self.relays.turn.get().wrapping_mul(0x9e37_79b9));
-            PartitionId(((mixed * u64::from(topic.partition_count())) >> 32) as u32)
-        };
-        std::iter::repeat_with(next).take(16).find(is_up).unwrap_or_else(next)
     }
 }
 
@@ -203,7 +127,7 @@ impl Engine {
             let partition = match event.partition_key() {
                 Some(key) => partition_for_key(key, count),
                 None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
-                None => *keyless.get_or_insert_with(|| shard.keyless_partition(&topic)),
+                None => *keyless.get_or_insert_with(|| shard.partitions.writer.keyless_partition(&topic)),
             };
             shares.entry(partition).or_default().push(index);
         }
@@ -279,7 +203,7 @@ impl Engine {
             let (events, bytes) = (batch.count() as usize, batch.bytes().len());
             let (shard, group) = (&self.shard, topic.group(partition));
             let accepted = if claims.is_empty() && !shard.requests.held.has_line(group, batch.producer()) {
-                Either::Left(shard.append_here(group, batch, Dedup::Identity)?)
+                Either::Left(shard.partitions.appender.append(group, batch, Dedup::Identity)?)
             } else {
                 Either::Right(append_in_turn(shard, context, group, (batch, claims)))
             };

@@ -158,6 +158,22 @@ impl Settings {
         }
     }
 
+    pub(crate) fn partitions(&self) -> weirline_partition::Settings {
+        let StorageSettings { producers, dedup_events, dedup_memory_bytes, scrub_bytes_per_s, .. } = self.storage;
+        let crate::Observability { detailed_metrics, trace_index, trace_memory_bytes, trace_file_entries } =
+            self.observability;
+        weirline_partition::Settings {
+            producers,
+            dedup_events,
+            dedup_memory_bytes,
+            scrub_bytes_per_s,
+            detailed_metrics,
+            trace_index,
+            trace_memory_bytes,
+            trace_file_entries,
+        }
+    }
+
     /// The `[cluster]` table, or its equivalent for a node that stands alone.
     pub(crate) fn cluster_or_alone(&self) -> ClusterSettings {
         self.cluster.clone().unwrap_or_else(|| ClusterSettings {

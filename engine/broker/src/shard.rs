@@ -9,6 +9,7 @@ use std::time::Duration;
 use weirline_control::{Entry, Outcome, State};
 pub(crate) use weirline_core::FIRST_CORE;
 use weirline_core::{Core, Leaders, Network, Presence, Problem, Request, Retry};
+use weirline_partition::Partitions;
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{Group, GroupId, Hub};
 use weirline_runtime::{Budget, Runtime, Siblings, Signal};
@@ -18,8 +19,6 @@ use crate::admission::Admission;
 use crate::cluster::Standing;
 use crate::delivery::Feeds;
 use crate::metrics::Counters;
-use crate::partition::{Partitions, WindowLimits, Windows};
-use crate::publish::Relays;
 use crate::request::Requests;
 use crate::settings::Settings;
 use crate::spans::Spans;
@@ -36,9 +35,7 @@ pub(crate) struct Shard {
     pub(crate) leaders: Rc<Leaders>,
     pub(crate) presence: Rc<Presence>,
     pub(crate) standing: Standing,
-    pub(crate) partitions: Partitions,
-    pub(crate) windows: Rc<Windows>,
-    pub(crate) relays: Relays,
+    pub(crate) partitions: Rc<Partitions>,
     pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
     /// The agent or task store has changed.
@@ -46,7 +43,6 @@ pub(crate) struct Shard {
     pub(crate) budget: Budget,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
-    pub(crate) indexes: crate::partition::Indexes,
     pub(crate) traces: crate::trace::Traces,
 }
 
@@ -59,11 +55,6 @@ impl Shard {
         network: Rc<dyn Network>,
     ) -> Rc<Shard> {
         let core = Core::new(settings.core(), core, runtime.clone(), disk.clone(), network);
-        let window_limits = WindowLimits {
-            recent_ids: settings.storage.dedup_events,
-            memory_bytes: settings.storage.dedup_memory_bytes,
-            reserve_bytes: settings.hub.reserve_bytes,
-        };
         let shard = Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
             core: core.clone(),
             siblings: core.cores.siblings(shard),
@@ -73,16 +64,13 @@ impl Shard {
             leaders: core.leaders.clone(),
             presence: core.presence.clone(),
             standing: Standing::default(),
-            partitions: Partitions::default(),
-            windows: Windows::new(disk.clone(), window_limits),
-            relays: Relays::default(),
+            partitions: Partitions::new(&core, settings.partitions()),
             requests: Requests::default(),
             feeds: Feeds::default(),
             agents_changed: Signal::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             spans: Spans::default(),
-            indexes: Default::default(),
             traces: Default::default(),
             settings,
             runtime,
@@ -182,15 +170,6 @@ impl Shard {
         limit: Duration,
     ) -> Result<R::Response, Problem> {
         self.core.peers.call_within(to, request, limit).await
-    }
-
-    pub(crate) async fn call_leader<R: Request>(
-        &self,
-        group: GroupId,
-        request: R,
-        retry: Retry,
-    ) -> Result<R::Response, Problem> {
-        self.leaders.call(group, request, retry).await
     }
 
     pub(crate) async fn call_leader_within<R: Request>(

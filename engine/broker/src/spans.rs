@@ -3,6 +3,7 @@
 //! The choice rests on the `traceparent` alone, so every node makes the same one and a trace is whole or absent.
 
 use std::cell::OnceCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_record::{EventRef, Offset, PartitionId};
@@ -129,6 +130,12 @@ impl Engine {
     /// Gives this core's spans to `sink`, which must not block, for `ratio` of the sampled traces. The first call counts.
     pub fn export_spans(&self, ratio: f64, sink: impl Fn(Span) + 'static) {
         self.shard.spans.0.get_or_init(|| Exporter { ratio, sink: Box::new(sink) });
+        let shard = Rc::downgrade(&self.shard);
+        self.shard.partitions.appender.observe_commits(move |commit| {
+            if let Some(shard) = shard.upgrade() {
+                shard.observe_commit(commit);
+            }
+        });
     }
 }
 

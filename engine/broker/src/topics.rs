@@ -165,7 +165,7 @@ impl Shard {
                     partition: group.partition,
                     leader: known.map(|state| state.leader),
                     replicas,
-                    in_step: known.map(|state| state.in_step.clone()).unwrap_or_default(),
+                    in_step: known.map(|state| state.in_sync.clone()).unwrap_or_default(),
                     start_offset: known.map(|state| state.start_offset),
                     end_offset: known.map(|state| state.end_offset),
                     stored_bytes: known.map(|state| state.stored_bytes),

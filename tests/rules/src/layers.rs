@@ -12,6 +12,7 @@ const ROWS: &[&[&str]] = &[
     &["replica"],
     &["control"],
     &["core"],
+    &["partition"],
     &["wire"],
     &["client"],
     &["filter"],
@@ -29,8 +30,20 @@ const ROWS: &[&[&str]] = &[
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] =
-    &["runtime", "record", "store", "replica", "control", "core", "wire", "filter", "broker", "webhooks", "a2a"];
+const LOGIC: &[&str] = &[
+    "runtime",
+    "record",
+    "store",
+    "replica",
+    "control",
+    "core",
+    "partition",
+    "wire",
+    "filter",
+    "broker",
+    "webhooks",
+    "a2a",
+];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 
@@ -40,7 +53,7 @@ fn may_name(package: &str) -> Option<&'static [&'static str]> {
         "record" => Some(&[]),
         "wire" | "filter" => Some(&["record"]),
         "client" => Some(&["record", "wire"]),
-        "broker" => Some(&["runtime", "record", "store", "replica", "control", "core", "filter"]),
+        "broker" => Some(&["runtime", "record", "store", "replica", "control", "core", "partition", "filter"]),
         "webhooks" => Some(&["record", "broker"]),
         "relay" => Some(&["record"]),
         "quic" => Some(&["record", "wire", "broker", "io"]),

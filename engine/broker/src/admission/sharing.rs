@@ -78,7 +78,7 @@ pub(super) async fn make_rounds(shard: Rc<Shard>) {
 impl Shard {
     fn led_bytes(&self) -> Counts {
         let mut bytes = Counts::new();
-        for (id, group) in self.partitions.groups().into_iter().filter(|(_, group)| group.is_ready_leader()) {
+        for (id, group) in self.partitions.replicas.groups().into_iter().filter(|(_, group)| group.is_ready_leader()) {
             if let Some(tenant) = self.state().topics.get(id.topic).map(|topic| topic.tenant) {
                 *bytes.entry(tenant).or_default() += group.status().stored_bytes;
             }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use weirline_control::agents::{self as stored, BYTES_PER_TASK, Mark, POSITIONS_PER_TASK, Position};
+use weirline_partition::Chunk;
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Event, Offset, TopicId};
 use weirline_replica::GroupId;
@@ -11,7 +12,6 @@ use weirline_replica::GroupId;
 use super::events::{self, Content};
 use super::{Artifact, Message, Role, Status, Task, TaskId, Update};
 use crate::Problem;
-use crate::partition::Chunk;
 use crate::shard::Shard;
 
 const READ_BYTES: usize = 32 << 10;

@@ -13,15 +13,14 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_control::{OnFull, Refusal, SYSTEM_TENANT};
-use weirline_core::{Retry, unexpected};
+pub use weirline_partition::piece::{FormatError, Piece, Span};
 use weirline_record::Offset;
 pub use weirline_replica::GroupId;
 
-pub use self::format::{FormatError, MAX_PART_BYTES, PartitionCopy, Piece, Snapshot, Span, TopicCopy};
+pub use self::format::{MAX_PART_BYTES, PartitionCopy, Snapshot, TopicCopy};
 pub(crate) use self::hold::restore_finding;
 pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
 use crate::admission::Rule;
-use crate::rpc::{Request, Response};
 use crate::{Code, Context, Engine, Problem};
 
 const ASKED_AT_ONCE: usize = 128;
@@ -89,11 +88,7 @@ impl Engine {
             return Err(Problem::invalid("until must be beyond offset"));
         }
         self.know_partition(group).await?;
-        let request = Request::Export { group, from: offsets.start, until: offsets.end };
-        match self.shard.call_leader(group, request, Retry::Always).await? {
-            Response::Piece { mut piece } => Ok(piece.pop().unwrap_or_default()),
-            _ => unexpected(),
-        }
+        self.shard.partitions.copier.export(group, offsets).await
     }
 
     async fn admit_copying(&self, context: &Context) -> Result<(), Problem> {

@@ -6,11 +6,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, placement};
-use weirline_core::Retry;
 use weirline_record::{Epoch, NodeId, Offset};
 
 use super::{ASKED_AT_ONCE, Piece, Snapshot};
-use crate::rpc::Request;
 use crate::{Code, Context, Engine, Problem};
 
 fn saved_state(snapshot: &Snapshot) -> Result<State, Problem> {
@@ -66,7 +64,7 @@ impl Engine {
             return Err(Refusal::CannotRestore("no restore has begun".into()).into());
         }
         self.know_partition(group).await?;
-        self.shard.call_leader(group, Request::Import { piece: vec![piece] }, Retry::Always).await.map(drop)
+        self.shard.partitions.copier.import(group, piece).await
     }
 
     /// Puts the snapshot's topics, cursors and all else in force, unless a partition is short of its end.

@@ -9,11 +9,11 @@ use std::time::Duration;
 use serde::Serialize;
 use weirline_control::{Member, Standing, placement};
 use weirline_core::tenant_name;
+use weirline_partition::{Room, name_holders};
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId};
 
 use super::survey::{Led, NodeState, Survey};
-use crate::partition::{Room, name_holders};
 use crate::shard::Shard;
 use crate::{Context, Engine, Problem, Rule};
 

@@ -14,8 +14,8 @@ use weirline_store::Log;
 
 use super::identity::Identity;
 use super::{join, session, steward};
+use crate::delivery;
 use crate::shard::{FIRST_CORE, Shard};
-use crate::{delivery, partition};
 
 /// How long each step of a graceful leave may take. Past it the cluster notices by itself, as after a crash.
 const LEAVE_STEP: Duration = Duration::from_secs(2);
@@ -86,7 +86,7 @@ async fn open(shard: &Rc<Shard>) -> Result<(Identity, Group), StartError> {
         }
     }
     if identity.membership.is_none() {
-        has_partitions = partition::any_stored(shard).await?;
+        has_partitions = shard.partitions.host.any_stored().await?;
         shard.presence.advance(Phase::Starting);
     }
     let mut membership = match identity.membership.take() {
@@ -149,7 +149,7 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
     let started = shard.on_all_cores(|shard| async move {
         shard.presence.changed.until(|| shard.session().is_some()).await;
         shard.core.view.applied.until(|| shard.state().is_formed()).await;
-        partition::start(&shard).await
+        shard.partitions.start().await
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
     delivery::start(shard).await;
@@ -167,13 +167,13 @@ async fn leave(shard: &Rc<Shard>) {
         runtime.timeout(LEAVE_STEP, session::resign(shard)).await;
     }
     shard.standing.resigned.set(true);
-    shard.on_all_cores(|shard| async move { partition::hand_over(&shard, LEAVE_STEP).await }).await;
+    shard.on_all_cores(|shard| async move { shard.partitions.hand_over(LEAVE_STEP).await }).await;
     if let Some(group) = shard.core.control_log.group() {
         if group.is_ready_leader() && steward::hand_over(shard, group) {
             let succeeded = || group.leader().is_some_and(|leader| leader.node != shard.address.node);
             runtime.timeout(LEAVE_STEP, shard.core.control_log.changed.until(succeeded)).await;
         }
-        shard.on_all_cores(|shard| async move { partition::close(&shard).await }).await;
+        shard.on_all_cores(|shard| async move { shard.partitions.close().await }).await;
         group.close().await;
     }
 }

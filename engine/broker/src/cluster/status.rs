@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use serde::Serialize;
 use weirline_control::{Command, Member, SYSTEM_TENANT, Standing, Topic, Topology, Versions, placement};
+use weirline_partition::Room;
 use weirline_record::NodeId;
 use weirline_replica::GroupId;
 
 use super::survey::{NodeState, Survey};
-use crate::partition::Room;
 use crate::shard::Shard;
 use crate::{Action, Context, Engine, Problem, Rule};
 

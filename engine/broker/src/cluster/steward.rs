@@ -46,7 +46,8 @@ async fn arrange(shard: Rc<Shard>, group: Group) {
             propose(&shard, command).await;
         }
         let formed = shard.state().is_formed();
-        let wait = if formed { BALANCE_INTERVAL * shard.slowdown_if_settled() } else { FORMING_INTERVAL };
+        let wait =
+            if formed { BALANCE_INTERVAL * shard.partitions.replicas.slowdown_if_settled() } else { FORMING_INTERVAL };
         shard.runtime.sleep(wait).await;
     }
 }
@@ -83,7 +84,7 @@ fn next_step(shard: &Shard, group: &Group) -> Option<Command> {
 
 /// Passes the metadata leadership to a voter that is serving and caught up, if there is one.
 pub(super) fn hand_over(shard: &Shard, group: &Group) -> bool {
-    let successor = shard.successor(&group.status(), &[]);
+    let successor = weirline_partition::successor(&shard.core, &group.status(), &[]);
     successor.map(|successor| group.transfer_leader(successor)).is_some()
 }
 

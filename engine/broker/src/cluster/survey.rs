@@ -12,10 +12,10 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, WeakShared, join, join_all};
 use serde::{Deserialize, Serialize};
 use weirline_control::{Member, Standing};
+use weirline_partition::Room;
 use weirline_record::{Address, NodeId};
 use weirline_replica::{GroupId, ReplicaId};
 
-use crate::partition::Room;
 use crate::rpc::{Request, Response};
 use crate::shard::{FIRST_CORE, Shard};
 
@@ -146,16 +146,17 @@ impl Survey {
 impl NodeReport {
     pub(crate) async fn of(shard: &Rc<Shard>) -> NodeReport {
         let cores = shard.on_all_cores(|shard| async move { led_here(&shard) }).await;
-        let full_directories = shard.partitions.full_directories().iter().map(|it| it.display().to_string()).collect();
+        let full_directories =
+            shard.partitions.replicas.full_directories().iter().map(|it| it.display().to_string()).collect();
         NodeReport { ready: shard.is_ready(), full_directories, led: cores.into_iter().flatten().collect() }
     }
 }
 
 fn led_here(shard: &Shard) -> Vec<Led> {
-    let partitions = shard.partitions.groups().into_iter().map(|(_, group)| group);
+    let partitions = shard.partitions.replicas.groups().into_iter().map(|(_, group)| group);
     let led = partitions.chain(shard.core.control_log.group().cloned()).filter(|group| group.is_ready_leader());
     led.map(|group| {
-        let (status, leader, room) = (group.status(), shard.address.node, Room::of(shard, &group));
+        let (status, leader, room) = (group.status(), shard.address.node, shard.partitions.replicas.room(&group));
         Led { group: group.id(), term: group.term(), leader, voters: status.voters, in_step: status.in_step, room }
     })
     .collect()

@@ -8,11 +8,9 @@ mod sources;
 mod stats;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use weirline_core::{Counter, Histogram, Report};
-use weirline_record::TopicId;
 
 pub(crate) use self::stats::Activity;
 pub use self::stats::ClusterStats;
@@ -26,9 +24,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::delivery,
     sources::replication,
     sources::node,
-    crate::partition::report,
-    crate::partition::report_index,
-    crate::partition::report_dedup,
+    |shard, out| shard.partitions.report(out),
     crate::delivery::report_sinks,
     crate::admission::report,
     crate::agents::report,
@@ -38,29 +34,12 @@ type Source = Box<dyn Fn(&mut Report)>;
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) appended_events: Counter,
-    pub(crate) appended_bytes: Counter,
-    pub(crate) duplicate_events: Counter,
-    pub(crate) dedup_forgotten_early: Counter,
     pub(crate) fenced_writes: Counter,
-    pub(crate) publish_latency: Histogram,
     pub(crate) delivery_latency: Histogram,
-    /// Events and bytes appended.
-    by_topic: RefCell<BTreeMap<TopicId, (u64, u64)>>,
     added: RefCell<Vec<Source>>,
 }
 
 impl Shard {
-    pub(crate) fn count_for_topic(&self, topic: TopicId, events: u64, bytes: u64) {
-        let mut by_topic = self.counters.by_topic.borrow_mut();
-        // Deleted topics go whenever the number reaches a power of two, so they do not pile up where nobody scrapes.
-        if by_topic.len().is_power_of_two() && !by_topic.contains_key(&topic) {
-            by_topic.retain(|&known, _| self.state().topics.get(known).is_some());
-        }
-        let totals = by_topic.entry(topic).or_default();
-        *totals = (totals.0 + events, totals.1 + bytes);
-    }
-
     fn report(&self) -> Report {
         let mut report = Report::default();
         SOURCES.iter().for_each(|source| source(self, &mut report));

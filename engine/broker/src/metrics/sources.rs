@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirline_core::{Report, tenant_name};
+use weirline_core::Report;
 
 use crate::shard::{FIRST_CORE, Shard};
 
@@ -10,26 +10,8 @@ use crate::shard::{FIRST_CORE, Shard};
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn publishing(shard: &Shard, out: &mut Report) {
-    let (counters, state) = (&shard.counters, shard.state());
-    out.counter("appended_events", "Events appended by this node as a leader").add(counters.appended_events.get());
-    out.counter("appended_bytes", "Bytes appended by this node as a leader").add(counters.appended_bytes.get());
-    out.counter("duplicate_events", "Events that a dedup window dropped").add(counters.duplicate_events.get());
-    out.counter("dedup_forgotten_early", "Events whose ids a dedup window lost, with no copy to rebuild them from")
-        .add(counters.dedup_forgotten_early.get());
     out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used_bytes() as u64);
     out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(shard.budget.waiters() as u64);
-    out.histogram("publish_seconds", "From a batch's append until a majority has synced it", &counters.publish_latency);
-
-    let by_topic = counters.by_topic.borrow();
-    let topics = || by_topic.iter().filter_map(|(&id, totals)| Some((state.topics.get(id)?, totals)));
-    let family = out.counter("topic_appended_events", "Events appended to a topic by this node as a leader");
-    for (topic, (events, _)) in topics() {
-        family.with(&[("tenant", &tenant_name(&state, topic.tenant)), ("topic", &topic.name)], *events);
-    }
-    let family = out.counter("topic_appended_bytes", "Bytes appended to a topic by this node as a leader");
-    for (topic, (_, bytes)) in topics() {
-        family.with(&[("tenant", &tenant_name(&state, topic.tenant)), ("topic", &topic.name)], *bytes);
-    }
 }
 
 pub(super) fn delivery(shard: &Shard, out: &mut Report) {

@@ -50,10 +50,14 @@ impl Shard {
     pub(crate) async fn activity(self: &Rc<Self>) -> Box<Activity> {
         let of_core = |shard: Rc<Shard>| async move {
             let (counters, feeds) = (&shard.counters, shard.feeds.totals.get());
-            let (events, bytes) = (counters.appended_events.get(), counters.appended_bytes.get());
+            let (events, bytes) = shard.partitions.appender.totals();
             (
                 [events, bytes, feeds.delivered, feeds.redelivered, feeds.acked, feeds.dead_lettered],
-                [counters.publish_latency.get(), shard.hub.stats().sync_latencies, counters.delivery_latency.get()],
+                [
+                    shard.partitions.appender.latency(),
+                    shard.hub.stats().sync_latencies,
+                    counters.delivery_latency.get(),
+                ],
             )
         };
         let mut whole = Box::<Activity>::default();

@@ -14,12 +14,12 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use weirline_control::{Command, OnFull, Outcome, SYSTEM_TENANT, Topic, TopicChange, placement};
 use weirline_core::unexpected;
+use weirline_partition::Appended;
 use weirline_record::{BatchBuilder, Data, EventBuilder, EventRef, Limits, Offset, partition_for_identity};
 use weirline_replica::GroupId;
 
 use super::REPLY_TO;
 use crate::admission::check_name;
-use crate::partition::Appended;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Problem, Scope};
 

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use futures_channel::oneshot;
+use weirline_partition::Appended;
 use weirline_record::{Batch, ProducerId};
 use weirline_replica::GroupId;
 
 use super::Claims;
-use crate::partition::Appended;
 use crate::shard::Shard;
 use crate::{Context, Dedup, Problem};
 
@@ -47,7 +47,7 @@ pub(crate) fn append_in_turn(
         if let Some((_, turn_over)) = before {
             let _ = turn_over.await;
         }
-        let accepted = claimed.and_then(|()| shard.append_here(group, batch, Dedup::Identity));
+        let accepted = claimed.and_then(|()| shard.partitions.appender.append(group, batch, Dedup::Identity));
         shard.requests.held.last.borrow_mut().extract_if(line..=line, |_, last| last.0 == number).for_each(drop);
         drop(turn);
         let _ = answer.send(accepted);

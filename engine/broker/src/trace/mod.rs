@@ -13,7 +13,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use weirline_control::Topic;
-use weirline_core::{Retry, unexpected};
+use weirline_partition::{Found, Place};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Event, Limits, Offset, PartitionId};
 use weirline_replica::GroupId;
@@ -21,8 +21,6 @@ use weirline_runtime::Signal;
 
 use self::outcomes::Delivery;
 use self::tree::Cause;
-use crate::partition::{Found, Place};
-use crate::rpc::{Request, Response};
 use crate::shard::Shard;
 use crate::{Action, Context, Engine, Problem};
 
@@ -140,11 +138,7 @@ impl Shard {
         if limit.is_zero() {
             return Err(Problem::unavailable("the trace ran out of time before its turn"));
         }
-        let request = Request::FindFlow { group, id: id.to_owned(), most };
-        match self.call_leader_within(group, request, Retry::Always, limit).await? {
-            Response::Flow(found) => Ok(found),
-            _ => unexpected(),
-        }
+        self.partitions.flows.find(group, id, most, limit).await
     }
 }
 

@@ -12,13 +12,13 @@ use futures_util::FutureExt;
 use futures_util::future::Shared;
 use weirline_control::DEAD_LETTERS;
 use weirline_control::delivery::{CursorId, Lane, SubscriberKey};
+use weirline_partition::{Chunk, StoredBatch};
 use weirline_record::{Event, Offset, PartitionId};
 use weirline_replica::GroupId;
 
 use super::{SharedFeed, Stage, shutting_down};
 use crate::Problem;
 use crate::delivery::dispatcher::{Page, Piece, Read};
-use crate::partition::{Chunk, StoredBatch};
 use crate::shard::Shard;
 
 pub(super) const DEAD_LETTER_LOG: GroupId = GroupId { topic: DEAD_LETTERS, partition: PartitionId(0) };
@@ -203,7 +203,7 @@ async fn watch(shard: Rc<Shard>, group: GroupId) {
     let tails = &shard.feeds.reads.tails;
     while shard.feeds.stage.get() != Stage::Stopped && !tails.borrow()[&group].followers.is_empty() {
         let known = tails.borrow()[&group].end;
-        let end = shard.wait_for_events(group, known, WATCH_LIMIT * shard.partitions.slowdown()).await;
+        let end = shard.wait_for_events(group, known, WATCH_LIMIT * shard.partitions.replicas.slowdown()).await;
         let (mut tails, feeds) = (tails.borrow_mut(), shard.feeds.open.borrow());
         let tail = tails.get_mut(&group).expect("only this task removes it");
         tail.end = end.max(known);

@@ -21,7 +21,7 @@ struct Step {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(in crate::partition) struct Recent {
+pub(crate) struct Recent {
     /// The first offset in the window.
     floor: u64,
     /// The oldest first; none if the window is empty. Every replica cuts them alike.
@@ -42,7 +42,7 @@ pub(in crate::partition) struct Recent {
 
 impl Recent {
     /// From a checkpoint of version 1, which has a whole window and no contents.
-    pub(in crate::partition) fn of_identities(seen: Vec<(u128, Offset, u64)>) -> Recent {
+    pub(crate) fn of_identities(seen: Vec<(u128, Offset, u64)>) -> Recent {
         let (Some(&(_, Offset(floor), _)), Some(&(_, Offset(last), newest_ms))) = (seen.first(), seen.last()) else {
             return Recent::default();
         };

@@ -26,7 +26,7 @@ const READS_AT_ONCE: usize = 32;
 
 /// Why a leader cannot take a batch just now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::partition) enum Obstacle {
+pub(crate) enum Obstacle {
     Hole,
     Backlog,
     DiskFull,
@@ -34,7 +34,7 @@ pub(in crate::partition) enum Obstacle {
 
 /// What the runs hold of some keys.
 #[derive(Default)]
-pub(in crate::partition) struct Lookup {
+pub(crate) struct Lookup {
     found: FxHashMap<Key, Seen>,
     /// Every run up to this serial has been searched.
     searched: u64,
@@ -51,12 +51,12 @@ pub(super) struct Retries {
     pub(super) waiting_since: Cell<Option<Duration>>,
 }
 
-pub(in crate::partition) struct Window {
+pub(crate) struct Window {
     pub(super) windows: Rc<Windows>,
     group: GroupId,
     /// Set from when the runs are loaded until the replica closes.
     directory: RefCell<Option<PathBuf>>,
-    pub(in crate::partition) recent: RefCell<Recent>,
+    pub(crate) recent: RefCell<Recent>,
     /// By their first offset, and the longer first.
     pub(super) runs: RefCell<Vec<Rc<Run>>>,
     last_serial: Cell<u64>,
@@ -70,7 +70,7 @@ pub(in crate::partition) struct Window {
     pub(super) write_failure: Cell<Option<io::ErrorKind>>,
     pub(super) retries: Retries,
     /// An obstacle may have gone.
-    pub(in crate::partition) progress: Signal,
+    pub(crate) progress: Signal,
 }
 
 /// Whether the process lacks memory, rights or descriptors, which says nothing against the file.
@@ -81,7 +81,7 @@ fn is_own_fault(error: &io::Error) -> bool {
 }
 
 impl Window {
-    pub(in crate::partition) fn new(windows: Rc<Windows>, group: GroupId) -> Window {
+    pub(crate) fn new(windows: Rc<Windows>, group: GroupId) -> Window {
         let (directory, recent, runs, last_serial, useless, lost, repaired, write_failure, retries, progress) =
             Default::default();
         Window {
@@ -101,7 +101,7 @@ impl Window {
     }
 
     /// Takes up the runs in a replica's directory. Call it before the replica proposes anything.
-    pub(in crate::partition) async fn load(&self, directory: &Path, log_end: Offset) -> io::Result<()> {
+    pub(crate) async fn load(&self, directory: &Path, log_end: Offset) -> io::Result<()> {
         let (disk, mut has_removed) = (&*self.windows.disk, false);
         let entries = disk.list(directory).await?;
         self.repaired.replace(entries.iter().filter_map(|entry| lost_offsets(&entry.name)).collect());
@@ -132,7 +132,7 @@ impl Window {
     }
 
     /// From now on it adds and deletes no file.
-    pub(in crate::partition) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.directory.take();
         self.progress.notify();
     }
@@ -148,20 +148,20 @@ impl Window {
             && self.useless.borrow().is_empty())
     }
 
-    pub(in crate::partition) fn wake_keeper(&self) {
+    pub(crate) fn wake_keeper(&self) {
         if self.is_in_use() {
             self.windows.wake.notify();
         }
     }
 
     /// Starts again from a checkpoint. The runs stay true, since they hold only what has committed.
-    pub(in crate::partition) fn restore(&self, recent: Recent) {
+    pub(crate) fn restore(&self, recent: Recent) {
         self.recent.replace(recent.indexed());
         self.wake_keeper();
     }
 
     /// Takes the keys of an applied batch, each with its content.
-    pub(in crate::partition) fn record(&self, keys: &[Key], first: Offset, time_ms: u64, window_ms: u64) {
+    pub(crate) fn record(&self, keys: &[Key], first: Offset, time_ms: u64, window_ms: u64) {
         let (mut recent, limit) = (self.recent.borrow_mut(), self.windows.limits.recent_ids);
         let (was_empty, was_due) = (recent.offsets().is_empty(), recent.len() >= limit);
         recent.record(keys, first, time_ms, window_ms, limit.saturating_mul(OVERFLOW));
@@ -173,12 +173,12 @@ impl Window {
     }
 
     /// Tells a leader's window where the log ends, since a checkpoint can outlive the entries that it was made from.
-    pub(in crate::partition) fn end_at(&self, log_end: Offset) {
+    pub(crate) fn end_at(&self, log_end: Offset) {
         self.recent.borrow_mut().truncate(log_end.0);
     }
 
     /// Forgets all but the last `events`, whatever their age.
-    pub(in crate::partition) fn keep_last(&self, events: usize) {
+    pub(crate) fn keep_last(&self, events: usize) {
         let offsets = self.recent.borrow().offsets();
         self.recent.borrow_mut().raise_floor(offsets.end.saturating_sub(events as u64));
     }
@@ -202,20 +202,20 @@ impl Window {
     }
 
     /// The first hole that publishes wait for, among the events stored after `since_ms`.
-    pub(in crate::partition) fn hole(&self, since_ms: u64) -> Option<Range<u64>> {
+    pub(crate) fn hole(&self, since_ms: u64) -> Option<Range<u64>> {
         self.first_hole(self.recent.borrow().offsets_since(since_ms), &self.lost.borrow())
     }
 
     /// The first offset of the log, from `start` on, that is still needed to fill a hole. None is while files cannot be
     /// written, because deleting the log may be what makes room.
-    pub(in crate::partition) fn first_needed(&self, start: Offset, since_ms: u64) -> Option<Offset> {
+    pub(crate) fn first_needed(&self, start: Offset, since_ms: u64) -> Option<Offset> {
         let offsets = self.recent.borrow().offsets_since(since_ms);
         let hole = self.first_hole(offsets.start.max(start.0)..offsets.end, &[])?;
         self.write_failure.get().is_none().then_some(Offset(hole.start))
     }
 
     /// What keeps a leader that has `proposed` ids in flight from taking more.
-    pub(in crate::partition) fn obstacle(&self, since_ms: u64, proposed: usize) -> Option<Obstacle> {
+    pub(crate) fn obstacle(&self, since_ms: u64, proposed: usize) -> Option<Obstacle> {
         let most = self.windows.limits.recent_ids.saturating_mul(BACKLOG);
         let backlog = (self.recent.borrow().len() + proposed >= most).then_some(Obstacle::Backlog);
         let obstacle = self.hole(since_ms).map(|_| Obstacle::Hole).or(backlog)?;
@@ -223,13 +223,13 @@ impl Window {
     }
 
     /// Whether the filters alone rule `keys` out of every run that `lookup` has not searched.
-    pub(in crate::partition) fn is_answered(&self, keys: &[Key], lookup: &Lookup) -> bool {
+    pub(crate) fn is_answered(&self, keys: &[Key], lookup: &Lookup) -> bool {
         let is_ruled_out = |run: &Rc<Run>| !keys.iter().any(|key| run.may_hold(key.identity));
         self.runs.borrow().iter().filter(|run| run.serial.get() > lookup.searched).all(is_ruled_out)
     }
 
     /// Reads what the runs hold of `keys`. A run that is damaged becomes a hole, so look for an obstacle afterwards.
-    pub(in crate::partition) async fn search(&self, keys: &[Key], lookup: &mut Lookup) -> io::Result<()> {
+    pub(crate) async fn search(&self, keys: &[Key], lookup: &mut Lookup) -> io::Result<()> {
         let (mut runs, searched) = (self.runs.borrow().clone(), self.last_serial.get());
         runs.retain(|run| run.serial.get() > lookup.searched);
         for run in std::mem::take(&mut runs) {
@@ -264,7 +264,7 @@ impl Window {
     }
 
     /// Where the event was last stored, if that was after `since_ms`. `lookup` must have been answered for `key`.
-    pub(in crate::partition) fn find(&self, key: Key, since_ms: u64, lookup: &Lookup) -> Option<Offset> {
+    pub(crate) fn find(&self, key: Key, since_ms: u64, lookup: &Lookup) -> Option<Offset> {
         let places = self.recent.borrow().find(key).into_iter().chain(lookup.found.get(&key).copied());
         let is_kept = |offset: &Offset| !self.repaired.borrow().iter().any(|lost| lost.contains(&offset.0));
         places.filter(|seen| seen.time_ms > since_ms).map(|seen| seen.offset).filter(is_kept).max()

@@ -8,46 +8,47 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_control::{Command, OnFull, SYSTEM_TENANT, Topic, TopicSettings};
+use weirline_core::Core;
 use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
-use crate::shard::Shard;
+use crate::replicas::Replicas;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
 const SEGMENTS_A_LIMIT: u64 = 4;
 
 #[derive(Default)]
-pub(super) struct Watch {
+pub(crate) struct Watch {
     /// The open segment's first offset, and when it was first seen to hold events.
     open_since: Cell<Option<(Offset, u64)>>,
 }
 
-pub(super) fn start(shard: &Rc<Shard>) {
-    shard.runtime.spawn(retain(shard.clone()));
+pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
+    core.runtime.spawn(retain(core.clone(), replicas.clone()));
 }
 
-async fn retain(shard: Rc<Shard>) {
-    while !shard.presence.is_leaving() {
-        let grown = shard.partitions.grown.listen();
-        let (replicas, mut floors) = (shard.partitions.open_replicas(), Vec::new());
-        for replica in &replicas {
-            let Some(topic) = shard.state().topics.get(replica.id.topic).cloned() else { continue };
-            let (segments, now_ms) = (replica.group.segments(), shard.runtime.wall_ms());
-            replica.ledger.new_bytes.set(0);
+async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
+    while !core.presence.is_leaving() {
+        let grown = replicas.grown.listen();
+        let (open, mut floors) = (replicas.all_open(), Vec::new());
+        for replica in &open {
+            let Some(topic) = core.view.state().topics.get(replica.id.topic).cloned() else { continue };
+            let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
+            replica.machine.new_bytes.set(0);
             if segments.last().is_some_and(|open| should_seal(&replica.limits, open, &topic, now_ms)) {
                 replica.group.roll();
             }
             if replica.group.is_ready_leader() {
-                let Some(floor) = shard.state().topics.partition(replica.id).map(|it| it.floor) else { continue };
+                let Some(floor) = core.view.state().topics.partition(replica.id).map(|it| it.floor) else { continue };
                 let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
                 // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
-                let (limit_bytes, now_ms) = match shard.state().holds_retention(topic.id) {
+                let (limit_bytes, now_ms) = match core.view.state().holds_retention(topic.id) {
                     true => (topic.partition_bytes().filter(|_| topic.tenant == SYSTEM_TENANT), 0),
                     false => (topic.partition_bytes(), now_ms),
                 };
                 let wanted =
-                    sealed.floor(&topic.settings, limit_bytes, now_ms, || shard.state().first_needed(replica.id));
+                    sealed.floor(&topic.settings, limit_bytes, now_ms, || core.view.state().first_needed(replica.id));
                 floors.extend(
                     wanted.filter(|&(wanted, _)| wanted > floor).map(|(wanted, force)| (replica.id, wanted, force)),
                 );
@@ -55,17 +56,17 @@ async fn retain(shard: Rc<Shard>) {
         }
         if !floors.is_empty() {
             // If it fails, the next round asks again.
-            let _ = shard.propose(Command::RaiseFloors(floors)).await;
+            let _ = core.control.propose(Command::RaiseFloors(floors)).await;
         }
-        for replica in replicas {
-            let floor = shard.state().topics.partition(replica.id).map(|partition| partition.floor);
+        for replica in open {
+            let floor = core.view.state().topics.partition(replica.id).map(|partition| partition.floor);
             if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
-                let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&shard));
-                let needed = replica.ledger.window.first_needed(start, since_ms);
+                let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&core));
+                let needed = replica.machine.window.first_needed(start, since_ms);
                 replica.group.drop_before(needed.map_or(floor, |needed| needed.min(floor))).await;
             }
         }
-        shard.runtime.timeout(INTERVAL * shard.partitions.slowdown(), grown).await;
+        core.runtime.timeout(INTERVAL * replicas.slowdown(), grown).await;
     }
 }
 

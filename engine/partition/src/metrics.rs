@@ -1,18 +1,16 @@
-//! The metrics of one core's replicas. A subscription's lag comes from the leaders, so it adds up over the nodes.
+//! The metrics of one core's replicas.
 
-use weirline_core::{Report, tenant_name};
+use weirline_core::{Core, Report, tenant_name};
 use weirline_record::Offset;
 
-use super::Room;
-use crate::shard::Shard;
+use crate::replicas::Replicas;
 
-pub(crate) fn report(shard: &Shard, out: &mut Report) {
-    let (state, replicas) = (shard.state(), shard.partitions.open_replicas());
-    let (mut leaders, mut lagging, mut full) = (0, 0, 0);
-    let mut fenced = shard.partitions.held.borrow().len() - replicas.len();
-    let (mut backlogs, mut held) = (Vec::new(), Vec::new());
+pub(crate) fn report(core: &Core, replicas: &Replicas, out: &mut Report) {
+    let (state, open) = (core.view.state(), replicas.all_open());
+    let (mut leaders, mut lagging, mut full, mut held) = (0, 0, 0, Vec::new());
+    let mut fenced = replicas.held.borrow().len() - open.len();
     let stored = out.gauge("topic_stored_bytes", "Bytes in this node's replicas of a topic");
-    for replica in &replicas {
+    for replica in &open {
         let Some(topic) = state.topics.get(replica.id.topic) else { continue };
         let (status, tenant) = (replica.group.status(), tenant_name(&state, topic.tenant));
         stored.with(&[("tenant", &tenant), ("topic", &topic.name)], status.stored_bytes);
@@ -22,10 +20,29 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
             continue;
         }
         leaders += 1;
-        held.extend(Room::of(shard, &replica.group).held_below().map(|_| (tenant.clone(), &topic.name)));
+        held.extend(replicas.room(&replica.group).held_below().map(|_| (tenant, &topic.name)));
         lagging += u64::from(status.voters.iter().any(|voter| !status.in_step.contains(voter)));
+    }
+    out.gauge("replicas", "Partition replicas that this node has open").add(open.len() as u64);
+    out.gauge("led_partitions", "Partitions that this node leads").add(leaders);
+    out.gauge("lagging_partitions", "Partitions led by this node with a voter that is not caught up").add(lagging);
+    out.gauge("fenced_replicas", "Replicas of this node that are damaged or whose disk has failed").add(fenced as u64);
+    out.gauge("disk_full_replicas", "Replicas of this node that refuse events for lack of space").add(full);
+    let family =
+        out.gauge("topic_full_partitions", "Partitions led by this node that refuse events at retention_bytes");
+    for (tenant, topic) in &held {
+        family.with(&[("tenant", tenant), ("topic", topic)], 1);
+    }
+}
+
+/// A subscription's lag comes from the leaders, so it adds up over the nodes.
+pub(crate) fn report_subscriptions(core: &Core, replicas: &Replicas, out: &mut Report) {
+    let (state, mut backlogs) = (core.view.state(), Vec::new());
+    for replica in replicas.all_open().iter().filter(|replica| replica.group.is_ready_leader()) {
+        let Some(topic) = state.topics.get(replica.id.topic) else { continue };
+        let tenant = tenant_name(&state, topic.tenant);
         let partition = replica.id.partition.0 as usize;
-        let Offset(start) = shard.start_offset(replica);
+        let Offset(start) = replica.start_offset(core);
         let stored_offsets = start..replica.group.end_offset().0.max(start);
         for subscription in state.delivery.of_topic(topic.id) {
             let (mut lag, mut dead_letters) = (0, 0);
@@ -35,16 +52,6 @@ pub(crate) fn report(shard: &Shard, out: &mut Report) {
             }
             backlogs.push((tenant.clone(), &topic.name, &subscription.name, [lag, dead_letters]));
         }
-    }
-    out.gauge("replicas", "Partition replicas that this node has open").add(replicas.len() as u64);
-    out.gauge("led_partitions", "Partitions that this node leads").add(leaders);
-    out.gauge("lagging_partitions", "Partitions led by this node with a voter that is not caught up").add(lagging);
-    out.gauge("fenced_replicas", "Replicas of this node that are damaged or whose disk has failed").add(fenced as u64);
-    out.gauge("disk_full_replicas", "Replicas of this node that refuse events for lack of space").add(full);
-    let family =
-        out.gauge("topic_full_partitions", "Partitions led by this node that refuse events at retention_bytes");
-    for (tenant, topic) in &held {
-        family.with(&[("tenant", tenant), ("topic", topic)], 1);
     }
     let families = [
         ("subscription_lag_events", "Unsettled events of a subscription, in the partitions that this node leads"),

@@ -2,63 +2,94 @@
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use weirline_control::Refusal;
-use weirline_core::{Retry, unexpected};
+use weirline_core::{Code, Core, Problem, Request, Retry};
 use weirline_record::{Batch, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
 
-use super::Replica;
-use super::ledger::NO_PRODUCER;
-use crate::backup::{Piece, Span};
-use crate::rpc::{Request, Response};
-use crate::shard::Shard;
-use crate::{Code, Problem};
+use crate::machine::NO_PRODUCER;
+use crate::piece::{Piece, Span};
+use crate::replicas::Replicas;
 
 const PIECE_BYTES: usize = 2 << 20;
 const PROPOSALS_A_TURN: usize = 64;
 
-impl Shard {
-    /// An end that covers every event acknowledged before the call: a deposed leader cannot give one.
-    pub(crate) async fn confirmed_end(self: &Rc<Self>, group: GroupId, limit: Duration) -> Result<Offset, Problem> {
-        match self.call_leader_within(group, Request::ConfirmedEnd(group), Retry::Always, limit).await? {
-            Response::Offset(end) => Ok(end),
-            _ => unexpected(),
-        }
+/// To a partition's leader: the next piece of a backup.
+#[derive(Clone, Serialize, Deserialize)]
+struct Export {
+    group: GroupId,
+    wanted: Range<Offset>,
+}
+
+impl Request for Export {
+    const NAME: &'static str = "partition.export";
+    type Response = Encoded;
+
+    fn response_payload(piece: &mut Encoded) -> Option<&mut Vec<Bytes>> {
+        Some(&mut piece.0)
+    }
+}
+
+/// A [`Piece`], in one part.
+#[derive(Serialize, Deserialize)]
+struct Encoded(#[serde(skip)] Vec<Bytes>);
+
+/// To a partition's leader: an encoded [`Piece`], in one part.
+#[derive(Clone, Serialize, Deserialize)]
+struct Import(#[serde(skip)] Vec<Bytes>);
+
+impl Request for Import {
+    const NAME: &'static str = "partition.import";
+    type Response = ();
+
+    fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
+        Some(&mut self.0)
+    }
+}
+
+pub struct Copier {
+    core: Rc<Core>,
+    replicas: Rc<Replicas>,
+}
+
+impl Copier {
+    pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>) -> Rc<Copier> {
+        let copier = Rc::new(Copier { core: core.clone(), replicas: replicas.clone() });
+        core.peers.handle(&copier, |copier, Export { group, wanted }| async move {
+            Ok(Encoded(vec![copier.export_here(group, wanted).await?.encode()]))
+        });
+        core.peers.handle(&copier, |copier, Import(mut piece)| async move {
+            copier.import_here(&piece.pop().unwrap_or_default()).await
+        });
+        copier
     }
 
-    pub(crate) async fn confirmed_end_here(&self, group: GroupId) -> Result<Offset, Problem> {
-        let replica = self.current_leader(group)?;
-        let index = replica.group.read_index().await.map_err(|_| self.leaders.not_leader(group))?;
-        while replica.group.applied_index() < index {
-            self.led_replica(group)?;
-            // Raft's own entries reach no machine, so no signal tells of them.
-            self.runtime.timeout(Duration::from_millis(5), replica.ledger.grew.listen()).await;
-        }
-        Ok(replica.group.end_offset())
+    /// An encoded [`Piece`] with the first part of `wanted`, from the partition's leader.
+    pub async fn export(&self, group: GroupId, wanted: Range<Offset>) -> Result<Bytes, Problem> {
+        let Encoded(mut piece) = self.core.leaders.call(group, Export { group, wanted }, Retry::Always).await?;
+        Ok(piece.pop().unwrap_or_default())
     }
 
-    /// The leader's replica, unless it is one that a restore has replaced and that is about to close.
-    fn current_leader(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
-        let replica = self.led_replica(group)?;
-        let is_retired = replica.group.leader().is_none_or(|me| self.state().topics.has_retired(group, me.incarnation));
-        if is_retired { Err(self.leaders.not_leader(group)) } else { Ok(replica) }
+    /// Stores an encoded [`Piece`] of `group` on a majority. A partition's pieces must come in order.
+    pub async fn import(&self, group: GroupId, piece: Bytes) -> Result<(), Problem> {
+        self.core.leaders.call(group, Import(vec![piece]), Retry::Always).await
     }
 
     /// The first part of `wanted`, which begins and ends between two entries.
-    pub(crate) async fn export_here(&self, group: GroupId, wanted: Range<Offset>) -> Result<Piece, Problem> {
-        let replica = self.led_replica(group)?;
+    async fn export_here(&self, group: GroupId, wanted: Range<Offset>) -> Result<Piece, Problem> {
+        let replica = self.replicas.led(group)?;
         if wanted.end > replica.group.end_offset() {
-            let detail = format!("{} has not reached offset {} here", self.name_of(group), wanted.end);
+            let detail = format!("{} has not reached offset {} here", self.core.leaders.name_of(group), wanted.end);
             return Err(Problem::unavailable(detail));
         }
-        let mut from = wanted.start.max(self.start_offset(&replica));
+        let mut from = wanted.start.max(replica.start_offset(&self.core));
         let entries = loop {
             match replica.group.read(from, PIECE_BYTES).await {
                 Err(ReadError::BelowStart(start)) if start > from => from = start,
-                other => break other.map_err(|error| self.unreadable(group, &error))?,
+                other => break other.map_err(|error| replica.unreadable(&self.core, &error))?,
             }
         };
         let first = entries.first().map_or(wanted.end, |first| first.offset.min(wanted.end));
@@ -74,7 +105,7 @@ impl Shard {
     }
 
     /// Appends what the log lacks of a piece, and ends once that is durable. So a piece may be sent again.
-    pub(crate) async fn import_here(&self, encoded: &[u8]) -> Result<Offset, Problem> {
+    async fn import_here(&self, encoded: &[u8]) -> Result<(), Problem> {
         let piece = Piece::decode(encoded)?;
         let (group, end) = (piece.group, piece.end());
         let hole = (piece.from..piece.from + piece.expired, 0, Bytes::new());
@@ -86,14 +117,14 @@ impl Shard {
         for (turn, (offsets, stored_ms, batch)) in parts.into_iter().enumerate() {
             self.import_part(group, offsets, stored_ms, batch).await?;
             if (turn + 1).is_multiple_of(PROPOSALS_A_TURN) {
-                self.runtime.yield_now().await;
+                self.core.runtime.yield_now().await;
             }
         }
-        let replica = self.current_leader(group)?;
+        let replica = self.replicas.led_and_current(group)?;
         let is_durable = || replica.group.end_offset() >= end;
-        let is_over = replica.ledger.grew.until(|| is_durable() || !replica.group.is_ready_leader());
-        self.runtime.timeout(self.settings.timing.request_timeout(), is_over).await;
-        if is_durable() { Ok(end) } else { Err(self.unconfirmed(&replica)) }
+        let is_over = replica.machine.grew.until(|| is_durable() || !replica.group.is_ready_leader());
+        self.core.runtime.timeout(self.core.settings.timing.request_timeout(), is_over).await;
+        if is_durable() { Ok(()) } else { Err(replica.unconfirmed(&self.core)) }
     }
 
     async fn import_part(
@@ -104,25 +135,28 @@ impl Shard {
         batch: Bytes,
     ) -> Result<(), Problem> {
         loop {
-            if !self.state().is_restoring() {
+            if !self.core.view.state().is_restoring() {
                 return Err(Problem::unavailable("this node knows of no restore that is under way"));
             }
-            let replica = self.current_leader(group)?;
+            let replica = self.replicas.led_and_current(group)?;
             let next = replica.group.next_offset();
             if next >= offsets.end {
                 return Ok(());
             }
             if next < offsets.start || (next > offsets.start && !batch.is_empty()) {
-                let name = self.name_of(group);
+                let name = self.core.leaders.name_of(group);
                 let detail = format!("{name} goes on at offset {next}, and the piece at {}", offsets.start);
                 return Err(Refusal::CannotRestore(detail).into());
             }
             // An entry counts its events in 32 bits, so a long hole takes several.
             let events = u32::try_from(offsets.end.0 - next.0).unwrap_or(u32::MAX);
             let data = if batch.is_empty() { Bytes::new() } else { without_producer(&batch, events)? };
-            replica.group.propose_dated(data, events, stored_ms).map_err(|error| self.leaders.refusal(group, error))?;
+            replica
+                .group
+                .propose_dated(data, events, stored_ms)
+                .map_err(|error| self.core.leaders.refusal(group, error))?;
             if next + u64::from(events) < offsets.end {
-                self.runtime.yield_now().await;
+                self.core.runtime.yield_now().await;
             }
         }
     }

@@ -15,71 +15,78 @@ use weirline_replica::{GroupId, Machine};
 use weirline_runtime::Signal;
 use weirline_store::Entry;
 
-use super::dedup::{Dedup, Key, Obstacle, Recent, Window};
-use super::producers::{Placed, Producers};
-use super::queue::Queue;
-use crate::shard::Shard;
+use crate::Settings;
+use crate::correlation::Index;
+use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
+use crate::producers::{Placed, Producers};
+use crate::queue::Queue;
+use crate::replicas::Replicas;
 
 const CHECKPOINT_VERSION: u8 = 3;
 /// The internal topics have very long windows and count against no tenant, so a partition of theirs keeps no more ids.
 const INTERNAL_IDS: usize = 1_000_000;
 /// A batch that is not idempotent.
-pub(super) const NO_PRODUCER: ProducerId = ProducerId(0);
+pub(crate) const NO_PRODUCER: ProducerId = ProducerId(0);
 
-pub(super) struct Ledger {
-    shard: Weak<Shard>,
+pub(crate) struct PartitionMachine {
+    replicas: Weak<Replicas>,
+    settings: Settings,
     group: GroupId,
-    pub(super) committed: RefCell<Committed>,
-    pub(super) pending: RefCell<Pending>,
-    pub(super) window: Window,
-    pub(super) queue: Queue,
+    pub(crate) committed: RefCell<Committed>,
+    pub(crate) pending: RefCell<Pending>,
+    pub(crate) window: Window,
+    pub(crate) queue: Queue,
     /// The bytes applied since retention last looked.
-    pub(super) new_bytes: Cell<u64>,
+    pub(crate) new_bytes: Cell<u64>,
     /// More events can be read, or the group changed.
-    pub(super) grew: Signal,
-    pub(super) index: super::correlation::Index,
+    pub(crate) grew: Signal,
+    pub(crate) index: Index,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Committed {
-    pub(super) producers: Producers,
+pub(crate) struct Committed {
+    pub(crate) producers: Producers,
 }
 
 #[derive(Default)]
-pub(super) struct Pending {
-    pub(super) term: u64,
+pub(crate) struct Pending {
+    pub(crate) term: u64,
     /// With the log index of each.
-    pub(super) batches: FxHashMap<ProducerId, VecDeque<(Placed, u64)>>,
-    pub(super) identities: FxHashMap<Key, Offset>,
+    pub(crate) batches: FxHashMap<ProducerId, VecDeque<(Placed, u64)>>,
+    pub(crate) identities: FxHashMap<Key, Offset>,
 }
 
-impl Ledger {
-    pub(super) fn new(shard: &Rc<Shard>, group: GroupId) -> Ledger {
-        let (committed, pending, queue, new_bytes, grew, index) = Default::default();
-        let window = Window::new(shard.windows.clone(), group);
-        Ledger { shard: Rc::downgrade(shard), group, committed, pending, window, queue, new_bytes, grew, index }
+impl PartitionMachine {
+    pub(crate) fn new(
+        replicas: &Rc<Replicas>,
+        settings: Settings,
+        group: GroupId,
+        window: Window,
+        index: Index,
+    ) -> PartitionMachine {
+        let ((committed, pending, queue, new_bytes, grew), replicas) = (Default::default(), Rc::downgrade(replicas));
+        PartitionMachine { replicas, settings, group, committed, pending, window, queue, new_bytes, grew, index }
     }
 
     /// What keeps the leader of `term` from judging a batch by the events stored after `since_ms`.
-    pub(super) fn obstacle(&self, term: u64, since_ms: u64) -> Option<Obstacle> {
+    pub(crate) fn obstacle(&self, term: u64, since_ms: u64) -> Option<Obstacle> {
         let pending = self.pending.borrow();
         self.window.obstacle(since_ms, if pending.term == term { pending.identities.len() } else { 0 })
     }
 }
 
-impl Machine for Ledger {
+impl Machine for PartitionMachine {
     fn apply(&self, entry: &Entry) -> Result<(), String> {
         self.grew.notify();
-        let Some(shard) = self.shard.upgrade().filter(|_| !entry.data.is_empty()) else { return Ok(()) };
+        let Some(replicas) = self.replicas.upgrade().filter(|_| !entry.data.is_empty()) else { return Ok(()) };
         let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
-        self.index.applied(&shard, entry, &batch);
+        self.index.applied(entry, &batch);
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
-        let storage = &shard.settings.storage;
 
         let producer = batch.producer();
         if producer != NO_PRODUCER {
             let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
-            committed.producers.record(producer, placed, entry.index, entry.timestamp_ms, storage.producers);
+            committed.producers.record(producer, placed, entry.index, entry.timestamp_ms, self.settings.producers);
             if let Some(batches) = pending.batches.get_mut(&producer) {
                 batches.pop_front_if(|(_, index)| *index <= entry.index);
                 if batches.is_empty() {
@@ -88,14 +95,14 @@ impl Machine for Ledger {
             }
         }
 
-        let state = shard.state();
+        let state = replicas.core.view.state();
         let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
         let window_ms = topic.settings.dedup_window_ms;
         if window_ms > 0 {
             let keys = Key::all_of(&batch, Dedup::Content);
             self.window.record(&keys, entry.offset, entry.timestamp_ms, window_ms);
             if topic.tenant == weirline_control::SYSTEM_TENANT {
-                self.window.keep_last(INTERNAL_IDS.max(storage.dedup_events));
+                self.window.keep_last(INTERNAL_IDS.max(self.settings.dedup_events));
             }
             for key in &keys {
                 pending.identities.remove(key);
@@ -108,7 +115,7 @@ impl Machine for Ledger {
 
         self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
         if topic.partition_bytes().is_some_and(|limit| self.new_bytes.get() > limit / 8) {
-            shard.partitions.grown.notify();
+            replicas.grown.notify();
         }
         Ok(())
     }
@@ -116,7 +123,7 @@ impl Machine for Ledger {
     fn checkpoint(&self) -> Bytes {
         let bytes =
             postcard::to_extend(&(&*self.committed.borrow(), &*self.window.recent.borrow()), vec![CHECKPOINT_VERSION]);
-        bytes.expect("a ledger serialises without failing").into()
+        bytes.expect("a partition's state serialises without failing").into()
     }
 
     fn restore(&self, _index: u64, state: Bytes) -> Result<(), String> {
@@ -137,9 +144,8 @@ impl Machine for Ledger {
 
     fn changed(&self) {
         self.grew.notify();
-        if let Some(shard) = self.shard.upgrade() {
-            shard.partitions.changed_groups.borrow_mut().insert(self.group);
-            shard.partitions.changed.notify();
+        if let Some(replicas) = self.replicas.upgrade() {
+            replicas.note_change(self.group);
         }
     }
 }

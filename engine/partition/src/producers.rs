@@ -12,11 +12,11 @@ const IDLE_LIMIT_MS: u64 = 60 * 60 * 1000;
 
 /// Where one batch went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Placed {
-    pub(super) sequence: u64,
-    pub(super) offset: Offset,
+pub(crate) struct Placed {
+    pub(crate) sequence: u64,
+    pub(crate) offset: Offset,
     /// The events stored: fewer than were sent if some were duplicates.
-    pub(super) events: u32,
+    pub(crate) events: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -27,7 +27,7 @@ struct Producer {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Producers {
+pub(crate) struct Producers {
     by_id: BTreeMap<ProducerId, Producer>,
     /// By the log index of their last batch: the longest silent first.
     by_age: BTreeMap<u64, ProducerId>,
@@ -35,12 +35,12 @@ pub(super) struct Producers {
 
 impl Producers {
     /// A producer's remembered batches, the oldest first.
-    pub(super) fn batches(&self, id: ProducerId) -> impl DoubleEndedIterator<Item = Placed> {
+    pub(crate) fn batches(&self, id: ProducerId) -> impl DoubleEndedIterator<Item = Placed> {
         self.by_id.get(&id).into_iter().flat_map(|producer| producer.batches.iter().copied())
     }
 
     /// Notes the batch at `index`, keeping at most `limit` producers.
-    pub(super) fn record(&mut self, id: ProducerId, placed: Placed, index: u64, now_ms: u64, limit: usize) {
+    pub(crate) fn record(&mut self, id: ProducerId, placed: Placed, index: u64, now_ms: u64, limit: usize) {
         let producer = self.by_id.entry(id).or_insert(Producer { batches: VecDeque::new(), last_index: 0, last_ms: 0 });
         if producer.batches.len() == REMEMBERED_BATCHES {
             producer.batches.pop_front();

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use weirline_core::Core;
 use weirline_replica::{Group, GroupId};
 
-use crate::shard::Shard;
+use crate::replicas::Replicas;
 
 const STEPS_A_SECOND: usize = 16;
 const SMALLEST_STEP_BYTES: usize = 64 << 10;
@@ -17,44 +18,43 @@ const SHORTEST_REST: Duration = Duration::from_secs(20);
 const LONGEST_REST: Duration = Duration::from_secs(60 * 60);
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
-pub(super) fn start(shard: &Rc<Shard>) {
-    if shard.settings.storage.scrub_bytes_per_s > 0 {
-        shard.runtime.spawn(scrub(shard.clone()));
+pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>, bytes_per_s: usize) {
+    if bytes_per_s > 0 {
+        core.runtime.spawn(scrub(core.clone(), replicas.clone(), bytes_per_s));
     }
 }
 
-fn find(shard: &Shard, id: GroupId) -> Option<Group> {
+fn find(core: &Core, replicas: &Replicas, id: GroupId) -> Option<Group> {
     match id {
-        GroupId::METADATA => shard.core.control_log.group().cloned(),
-        _ => Some(shard.replica(id).ok()?.group.clone()),
+        GroupId::METADATA => core.control_log.group().cloned(),
+        _ => Some(replicas.get(id).ok()?.group.clone()),
     }
 }
 
-async fn scrub(shard: Rc<Shard>) {
-    let rate = shard.settings.storage.scrub_bytes_per_s;
-    let step_bytes = (rate / STEPS_A_SECOND).max(SMALLEST_STEP_BYTES);
-    let pause = Duration::from_secs_f64(step_bytes as f64 / rate as f64);
+async fn scrub(core: Rc<Core>, replicas: Rc<Replicas>, bytes_per_s: usize) {
+    let step_bytes = (bytes_per_s / STEPS_A_SECOND).max(SMALLEST_STEP_BYTES);
+    let pause = Duration::from_secs_f64(step_bytes as f64 / bytes_per_s as f64);
     // When each log's pass began, or will begin.
     let mut passes: BTreeMap<GroupId, Duration> = BTreeMap::new();
-    while !shard.presence.is_leaving() {
-        let now = shard.runtime.now();
-        let ids: Vec<GroupId> = shard.partitions.held.borrow().keys().copied().chain([GroupId::METADATA]).collect();
+    while !core.presence.is_leaving() {
+        let now = core.runtime.now();
+        let ids: Vec<GroupId> = replicas.held.borrow().keys().copied().chain([GroupId::METADATA]).collect();
         passes = ids.into_iter().map(|id| (id, passes.get(&id).copied().unwrap_or(now))).collect();
         let mut is_idle = true;
         for (&id, begun) in passes.iter_mut().filter(|(_, begun)| **begun <= now) {
             is_idle = false;
-            shard.runtime.sleep(pause).await;
-            let finished = match find(&shard, id) {
+            core.runtime.sleep(pause).await;
+            let finished = match find(&core, &replicas, id) {
                 Some(group) => group.scrub_step(step_bytes).await,
                 None => true,
             };
             if finished {
-                let now = shard.runtime.now();
+                let now = core.runtime.now();
                 *begun = now + ((now - *begun) * 10).clamp(SHORTEST_REST, LONGEST_REST);
             }
         }
         if is_idle {
-            shard.runtime.sleep(IDLE_PAUSE).await;
+            core.runtime.sleep(IDLE_PAUSE).await;
         }
     }
 }

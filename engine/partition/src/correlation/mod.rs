@@ -10,22 +10,23 @@ mod search;
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use weirline_control::DEAD_LETTERS;
-use weirline_core::{Counter, Report};
+use weirline_core::Counter;
 use weirline_record::Batch;
 use weirline_replica::{Group, Proposal};
 use weirline_runtime::Signal;
-use weirline_store::Entry;
+use weirline_store::{Disk, Entry};
 
 use self::file::IndexFile;
-pub(super) use self::keeper::{close, remove, start};
-pub(crate) use self::search::{Found, Place};
-use crate::shard::Shard;
+pub(crate) use self::keeper::{IndexKeeper, remove_all};
+pub use self::search::{Flows, Found, Place};
+use crate::Settings;
 
 const ATTRIBUTE: &str = "correlationid";
 /// An entry has 8 bytes, in a list that may have room for as many again.
@@ -38,6 +39,11 @@ const MOST_OFFSETS: u64 = u32::MAX as u64;
 /// What the indexes of one core share.
 #[derive(Default)]
 pub(crate) struct Indexes {
+    is_on: bool,
+    /// The most in all tails.
+    most_entries: usize,
+    /// A tail of this many is written out.
+    file_entries: usize,
     /// In all tails.
     entries: Cell<usize>,
     /// The files that are open, oldest first.
@@ -52,8 +58,29 @@ pub(crate) struct Indexes {
     discarded_files: Counter,
 }
 
-#[derive(Default)]
+impl Indexes {
+    pub(crate) fn new(settings: &Settings) -> Rc<Indexes> {
+        Rc::new(Indexes {
+            is_on: settings.trace_index,
+            most_entries: settings.trace_memory_bytes / ENTRY_MEMORY_BYTES,
+            file_entries: settings.trace_file_entries.min(file::MOST_ENTRIES),
+            ..Indexes::default()
+        })
+    }
+
+    /// Has a file that could not be read rebuilt, unless the fault was the process's own lack of descriptors.
+    fn give_up(&self, file: &IndexFile, error: &io::Error) {
+        const TOO_MANY_FILES: [i32; 2] = [23, 24];
+        if !error.raw_os_error().is_some_and(|code| TOO_MANY_FILES.contains(&code)) && !file.damaged.replace(true) {
+            tracing::warn!(file = %file.path.display(), %error, "a file of the trace index is rebuilt from the log");
+            self.discarded_files.add(1);
+            self.wake.notify();
+        }
+    }
+}
+
 pub(super) struct Index {
+    indexes: Rc<Indexes>,
     /// Set once the files are listed. The keeper leaves an index without it alone.
     directory: RefCell<Option<PathBuf>>,
     /// Both in the order of their first offsets.
@@ -78,9 +105,8 @@ struct Tail {
 }
 
 impl Tail {
-    fn is_due(&self, shard: &Shard) -> bool {
-        self.entries.len() >= shard.settings.observability.trace_file_entries.min(file::MOST_ENTRIES)
-            || self.log_bytes >= TAIL_LOG_BYTES
+    fn is_due(&self, indexes: &Indexes) -> bool {
+        self.entries.len() >= indexes.file_entries || self.log_bytes >= TAIL_LOG_BYTES
     }
 }
 
@@ -109,22 +135,23 @@ fn matches(entries: impl Iterator<Item = u64>, hash: u32, first: u64) -> impl It
     entries.filter(move |entry| (entry >> 32) as u32 == hash).map(offset)
 }
 
-fn most_entries(shard: &Shard) -> usize {
-    shard.settings.observability.trace_memory_bytes / ENTRY_MEMORY_BYTES
-}
-
 impl Index {
+    pub(super) fn new(indexes: Rc<Indexes>) -> Index {
+        let (directory, files, tails, proposed, wanted, changed, write_at, read_at) = Default::default();
+        Index { indexes, directory, files, tails, proposed, wanted, changed, write_at, read_at }
+    }
+
     /// Takes up the files in a replica's directory. Call it before the replica is given any new event.
-    pub(super) async fn load(&self, shard: &Shard, directory: &Path, group: &Group) {
-        if !shard.settings.observability.trace_index || group.id().topic == DEAD_LETTERS {
+    pub(super) async fn load(&self, disk: &dyn Disk, directory: &Path, group: &Group) {
+        if !self.indexes.is_on || group.id().topic == DEAD_LETTERS {
             return;
         }
         let log_end = group.segments().last().map_or(group.start_offset(), |segment| segment.end_offset);
-        let listed = shard.disk.list(directory).await.unwrap_or_default();
+        let listed = disk.list(directory).await.unwrap_or_default();
         for file in listed.iter().filter_map(|entry| IndexFile::named(directory, &entry.name, entry.bytes)) {
             // The log has been cut or replaced since, so those offsets will be given to other events.
             if file.offsets.end > log_end.0 {
-                let _ = shard.disk.remove(&file.path).await;
+                let _ = disk.remove(&file.path).await;
             } else {
                 self.insert(file);
             }
@@ -142,19 +169,19 @@ impl Index {
         }
     }
 
-    pub(super) fn applied(&self, shard: &Shard, entry: &Entry, batch: &Batch) {
+    pub(super) fn applied(&self, entry: &Entry, batch: &Batch) {
         let mut hashed = None;
         while let Some((index, term, hashes)) = self.proposed.borrow_mut().pop_front_if(|it| it.0 <= entry.index) {
             hashed = ((index, term) == (entry.index, entry.term)).then_some(hashes);
         }
         // After a restart the newest entries are applied a second time.
         let filed = self.files.borrow().last().is_some_and(|file| entry.end_offset().0 <= file.offsets.end);
-        if self.directory.borrow().is_some() && !filed && shard.indexes.entries.get() < most_entries(shard) {
-            self.add(shard, entry, &hashed.unwrap_or_else(|| hashes_of(batch)));
+        if self.directory.borrow().is_some() && !filed && self.indexes.entries.get() < self.indexes.most_entries {
+            self.add(entry, &hashed.unwrap_or_else(|| hashes_of(batch)));
         }
     }
 
-    fn add(&self, shard: &Shard, entry: &Entry, hashes: &[u32]) {
+    fn add(&self, entry: &Entry, hashes: &[u32]) {
         let (first, end) = (entry.offset.0, entry.end_offset().0);
         if first == end {
             return;
@@ -180,9 +207,9 @@ impl Index {
             tail.entries.extend(next.entries);
             (tail.offsets.end, tail.log_bytes) = (next.offsets.end.max(end), tail.log_bytes + next.log_bytes);
         }
-        shard.indexes.entries.update(|entries| entries + hashes.len());
-        if tails[at].is_due(shard) || shard.indexes.entries.get() > most_entries(shard) / 2 {
-            shard.indexes.wake.notify();
+        self.indexes.entries.update(|entries| entries + hashes.len());
+        if tails[at].is_due(&self.indexes) || self.indexes.entries.get() > self.indexes.most_entries / 2 {
+            self.indexes.wake.notify();
         }
     }
 
@@ -193,6 +220,15 @@ impl Index {
         let at = files.partition_point(|other| key(other) <= key(&file));
         files.insert(at, Rc::new(file));
         self.changed.set(true);
+    }
+
+    fn has_filed(&self, offset: u64) -> bool {
+        self.files
+            .borrow()
+            .iter()
+            .rev()
+            .take_while(|file| file.offsets.end > offset)
+            .any(|file| file.offsets.start <= offset)
     }
 
     /// The stored offsets that nothing covers, in order.
@@ -217,23 +253,6 @@ fn uncovered(whole: Range<u64>, mut covered: Vec<Range<u64>>) -> Vec<Range<u64>>
         reached = reached.max(range.end);
     }
     holes
-}
-
-pub(crate) fn report(shard: &Shard, out: &mut Report) {
-    let (mut bytes, mut unindexed) = (0, 0);
-    for replica in keeper::indexed(shard) {
-        bytes += replica.ledger.index.files.borrow().iter().map(|file| file.bytes).sum::<u64>();
-        unindexed += replica.ledger.index.unindexed_events(&replica.group);
-    }
-    let indexes = &shard.indexes;
-    out.gauge("trace_index_file_bytes", "The size of the trace index's files").add(bytes);
-    out.gauge("trace_index_memory_bytes", "The most memory that trace index entries outside files can be holding")
-        .add((indexes.entries.get() * ENTRY_MEMORY_BYTES) as u64);
-    out.gauge("trace_unindexed_events", "Stored events that the trace index has yet to read").add(unindexed);
-    out.counter("trace_rebuilt_events", "Events reread from a log for the trace index")
-        .add(indexes.rebuilt_events.get());
-    out.counter("trace_discarded_files", "Trace index files that could not be read, and are rebuilt")
-        .add(indexes.discarded_files.get());
 }
 
 #[cfg(test)]

@@ -8,16 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use weirline_core::unexpected;
+use weirline_core::{Core, Problem, Request};
 use weirline_record::{Batch, Offset};
 use weirline_replica::{GroupId, ReplicaId};
 
 use super::keeper::{FLUSHED_IDS, INTERVAL, plan, write_ids};
 use super::{Dedup, Key, Seen};
-use crate::Problem;
-use crate::partition::Replica;
-use crate::rpc::{Request, Response};
-use crate::shard::Shard;
+use crate::replicas::{Replica, Replicas};
 
 const READ_BYTES: usize = 1 << 20;
 /// The most of the log that is read for one run.
@@ -32,7 +29,7 @@ const RECOVERY_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Asks a replica for the ids from `offset` on.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct IdsRequest {
+struct IdsRequest {
     group: GroupId,
     /// After a restore, the same group may be another topic's on a node that is behind.
     replica: ReplicaId,
@@ -42,7 +39,7 @@ pub(crate) struct IdsRequest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum IdsAnswer {
+enum IdsAnswer {
     /// Some of the `count` ids of the offsets up to `end`, in the order of a run. Earlier ids may be among them.
     Ids {
         end: u64,
@@ -55,26 +52,38 @@ pub(crate) enum IdsAnswer {
     Lacking { end: u64 },
 }
 
-impl Replica {
-    /// Events stored after this time are in the topic's window. None is, if it has no window.
-    pub(in crate::partition) fn dedup_since_ms(&self, shard: &Shard) -> u64 {
-        match shard.state().topics.get(self.id.topic).map_or(0, |topic| topic.settings.dedup_window_ms) {
-            0 => u64::MAX,
-            window_ms => shard.runtime.wall_ms().saturating_sub(window_ms),
-        }
-    }
+impl Request for IdsRequest {
+    const NAME: &'static str = "partition.dedup_ids";
+    type Response = IdsAnswer;
 
-    pub(in crate::partition) fn dedup_hole(&self, shard: &Shard) -> Option<Range<u64>> {
-        self.ledger.window.hole(self.dedup_since_ms(shard))
+    fn response_payload(answer: &mut IdsAnswer) -> Option<&mut Vec<Bytes>> {
+        if let IdsAnswer::Ids { ids, .. } = answer { Some(ids) } else { None }
     }
 }
 
-pub(crate) async fn serve_ids(shard: &Shard, request: IdsRequest) -> Result<IdsAnswer, Problem> {
+impl Replica {
+    /// Events stored after this time are in the topic's window. None is, if it has no window.
+    pub(crate) fn dedup_since_ms(&self, core: &Core) -> u64 {
+        match core.view.state().topics.get(self.id.topic).map_or(0, |topic| topic.settings.dedup_window_ms) {
+            0 => u64::MAX,
+            window_ms => core.runtime.wall_ms().saturating_sub(window_ms),
+        }
+    }
+
+    pub(crate) fn dedup_hole(&self, core: &Core) -> Option<Range<u64>> {
+        self.machine.window.hole(self.dedup_since_ms(core))
+    }
+}
+
+pub(crate) fn register(core: &Core, replicas: &Rc<Replicas>) {
+    core.peers.handle(replicas, |replicas, request| async move { serve_ids(&replicas, request).await });
+}
+
+async fn serve_ids(replicas: &Replicas, request: IdsRequest) -> Result<IdsAnswer, Problem> {
     let IdsRequest { group, offset, next, .. } = request;
-    let not_now = || Problem::unavailable(format!("{} cannot give its ids now", shard.name_of(group)));
-    let is_meant = shard.partitions.held.borrow().get(&group).is_some_and(|held| held.id == request.replica);
-    let replica = shard.replica(group).ok().filter(|_| is_meant).ok_or_else(not_now)?;
-    let window = &replica.ledger.window;
+    let not_now = || Problem::unavailable(format!("{} cannot give its ids now", replicas.core.leaders.name_of(group)));
+    let replica = replicas.get(group).ok().filter(|held| held.member == request.replica).ok_or_else(not_now)?;
+    let window = &replica.machine.window;
     let answer = |end, count, ids: &[Seen], next| {
         let mut bytes = Vec::new();
         ids.iter().for_each(|seen| seen.encode(&mut bytes));
@@ -106,22 +115,22 @@ pub(crate) async fn serve_ids(shard: &Shard, request: IdsRequest) -> Result<IdsA
 }
 
 /// Fills a part of a replica's first hole, and says whether it did.
-pub(super) async fn fill_a_hole(shard: &Rc<Shard>, replica: &Replica) -> bool {
-    let (window, now) = (&replica.ledger.window, shard.runtime.now());
+pub(super) async fn fill_a_hole(core: &Core, replica: &Replica) -> bool {
+    let (window, now) = (&replica.machine.window, core.runtime.now());
     let retries = &window.retries;
-    let Some(hole) = replica.dedup_hole(shard) else {
+    let Some(hole) = replica.dedup_hole(core) else {
         retries.waiting_since.take();
-        return now >= retries.recover_at.get() && recover(shard, replica).await;
+        return now >= retries.recover_at.get() && recover(core, replica).await;
     };
     if now < retries.rebuild_at.get() {
         return false;
     }
     let Offset(start) = replica.group.start_offset();
     let has_filled = if hole.start >= start {
-        read_log(shard, replica, hole).await
+        read_log(core, replica, hole).await
     } else {
         let hole = hole.start..hole.end.min(start);
-        let copied = copy(shard, replica, hole.clone()).await;
+        let copied = copy(core, replica, hole.clone()).await;
         let is_waited_for = copied == Copied::NotNow && replica.group.is_ready_leader();
         let waiting_since = is_waited_for.then(|| retries.waiting_since.get().unwrap_or(now));
         retries.waiting_since.set(waiting_since);
@@ -130,52 +139,52 @@ pub(super) async fn fill_a_hole(shard: &Rc<Shard>, replica: &Replica) -> bool {
             replica.group.is_ready_leader() || replica.group.applied_index() >= replica.group.status().commit_index;
         match copied {
             Copied::Some => true,
-            Copied::NobodyHas { end } => is_current && give_up(shard, replica, hole.start..end),
+            Copied::NobodyHas { end } => is_current && give_up(core, replica, hole.start..end),
             Copied::NotNow if waiting_since.is_some_and(|since| now >= since + PATIENCE) => {
-                give_up(shard, replica, hole)
+                give_up(core, replica, hole)
             }
             Copied::NotNow | Copied::NotWritten => false,
         }
     };
     if !has_filled {
-        retries.rebuild_at.set(shard.runtime.now() + INTERVAL / 2);
+        retries.rebuild_at.set(core.runtime.now() + INTERVAL / 2);
     }
     has_filled
 }
 
-fn give_up(shard: &Shard, replica: &Replica, offsets: Range<u64>) -> bool {
-    let (window, Range { start, end }) = (&replica.ledger.window, offsets.clone());
+fn give_up(core: &Core, replica: &Replica, offsets: Range<u64>) -> bool {
+    let (window, Range { start, end }) = (&replica.machine.window, offsets.clone());
     tracing::warn!(
         "{} has lost the ids of offsets {start} to {} from its dedup window, so their repeats may be stored again",
-        shard.name_of(replica.id),
+        core.leaders.name_of(replica.id),
         end - 1
     );
-    shard.counters.dedup_forgotten_early.add(end - start);
+    window.windows.forgotten_events.add(end - start);
     window.lost.borrow_mut().push(offsets);
-    window.retries.recover_at.set(shard.runtime.now() + RECOVERY_INTERVAL);
+    window.retries.recover_at.set(core.runtime.now() + RECOVERY_INTERVAL);
     window.progress.notify();
     true
 }
 
 /// Asks again for what was given up, since a replica that has it may have returned.
-async fn recover(shard: &Rc<Shard>, replica: &Replica) -> bool {
-    let window = &replica.ledger.window;
+async fn recover(core: &Core, replica: &Replica) -> bool {
+    let window = &replica.machine.window;
     let (lost, live) = (window.lost.borrow().clone(), window.recent.borrow().offsets());
     for lost in lost {
         if let Some(hole) = window.first_hole(lost.start.max(live.start)..lost.end, &[])
-            && copy(shard, replica, hole).await == Copied::Some
+            && copy(core, replica, hole).await == Copied::Some
         {
             return true;
         }
     }
-    window.retries.recover_at.set(shard.runtime.now() + RECOVERY_INTERVAL);
+    window.retries.recover_at.set(core.runtime.now() + RECOVERY_INTERVAL);
     false
 }
 
-async fn read_log(shard: &Shard, replica: &Replica, hole: Range<u64>) -> bool {
+async fn read_log(core: &Core, replica: &Replica, hole: Range<u64>) -> bool {
     let (mut ids, mut reached, mut bytes) = (Vec::new(), hole.start, 0);
     while reached < hole.end && ids.len() < FLUSHED_IDS && bytes < LOG_BYTES {
-        // The log mends its own damage, and what is not applied yet will be.
+        // The log repairs its own damage, and what is not applied yet will be.
         let entries = replica.group.read(Offset(reached), READ_BYTES).await.unwrap_or_default();
         if entries.is_empty() {
             break;
@@ -189,10 +198,10 @@ async fn read_log(shard: &Shard, replica: &Replica, hole: Range<u64>) -> bool {
             bytes += entry.data.len();
         }
         reached = entries[entries.len() - 1].end_offset().0.min(hole.end);
-        shard.runtime.yield_now().await;
+        core.runtime.yield_now().await;
     }
-    let has_written = reached > hole.start && write_ids(shard, replica, hole.start..reached, &ids).await;
-    shard.windows.rebuilt_events.add(if has_written { reached - hole.start } else { 0 });
+    let has_written = reached > hole.start && write_ids(core, replica, hole.start..reached, &ids).await;
+    replica.machine.window.windows.rebuilt_events.add(if has_written { reached - hole.start } else { 0 });
     has_written
 }
 
@@ -208,21 +217,17 @@ enum Copied {
     NotWritten,
 }
 
-async fn ask(shard: &Rc<Shard>, request: IdsRequest) -> Result<IdsAnswer, Problem> {
+async fn ask(core: &Core, request: IdsRequest) -> Result<IdsAnswer, Problem> {
     let node = request.replica.node;
-    let to = shard.state().address_of(request.group, node).filter(|_| shard.state().is_live(node));
+    let to = core.view.state().address_of(request.group, node).filter(|_| core.view.state().is_live(node));
     let to = to.ok_or_else(|| Problem::unavailable(format!("node {node} is down")))?;
-    match shard.call_within(to, Request::DedupIds(request), CALL_LIMIT).await? {
-        Response::DedupIds(answer) => Ok(answer),
-        _ => unexpected(),
-    }
+    core.peers.call_within(to, request, CALL_LIMIT).await
 }
 
 /// Copies the start of `hole` from the first replica that has it.
-async fn copy(shard: &Rc<Shard>, replica: &Replica, hole: Range<u64>) -> Copied {
-    let (window, group) = (&replica.ledger.window, replica.id);
-    let Some(mine) = shard.partitions.held.borrow().get(&group).map(|held| held.id) else { return Copied::NotNow };
-    let others: Vec<ReplicaId> = match shard.state().topics.partition(group) {
+async fn copy(core: &Core, replica: &Replica, hole: Range<u64>) -> Copied {
+    let (window, group, mine) = (&replica.machine.window, replica.id, replica.member);
+    let others: Vec<ReplicaId> = match core.view.state().topics.partition(group) {
         Some(partition) if !partition.has_retired(mine.incarnation) => {
             partition.holders().map(|holder| holder.id).filter(|&id| id != mine).collect()
         }
@@ -231,7 +236,7 @@ async fn copy(shard: &Rc<Shard>, replica: &Replica, hole: Range<u64>) -> Copied 
     let mut lacking_below = Some(hole.end);
     for other in others {
         let request = IdsRequest { group, replica: other, offset: hole.start, next: None };
-        let (end, count, first, next) = match ask(shard, request).await {
+        let (end, count, first, next) = match ask(core, request).await {
             Ok(IdsAnswer::Ids { end, count, ids, next }) if end > hole.start => (end.min(hole.end), count, ids, next),
             Ok(IdsAnswer::Lacking { end }) if end > hole.start => {
                 lacking_below = lacking_below.map(|below| below.min(end));
@@ -246,7 +251,7 @@ async fn copy(shard: &Rc<Shard>, replica: &Replica, hole: Range<u64>) -> Copied 
             if next.is_none() {
                 return Ok(None);
             }
-            match ask(shard, IdsRequest { next, ..request }).await {
+            match ask(core, IdsRequest { next, ..request }).await {
                 Ok(IdsAnswer::Ids { ids, next, .. }) => Ok(Some((ids, next))),
                 _ => Err(io::Error::from(io::ErrorKind::ConnectionAborted)),
             }
@@ -255,11 +260,11 @@ async fn copy(shard: &Rc<Shard>, replica: &Replica, hole: Range<u64>) -> Copied 
         let source = pieces
             .map(|piece| piece.map(|ids| ids.iter().flat_map(|part| Seen::decode_all(part)).collect()))
             .boxed_local();
-        let written = window.add_run(plan(shard, replica, hole.start..end, count), vec![source]).await;
+        let written = window.add_run(plan(core, replica, hole.start..end, count), vec![source]).await;
         if written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionAborted) {
             lacking_below = None;
         } else if window.note_write(written) {
-            shard.windows.rebuilt_events.add(end - hole.start);
+            window.windows.rebuilt_events.add(end - hole.start);
             return Copied::Some;
         } else {
             return Copied::NotWritten;

@@ -8,14 +8,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
+use weirline_core::{Core, Problem};
 use weirline_record::Batch;
 use weirline_replica::ProposeError;
 
-use super::Replica;
-use super::append::{Accepted, accept};
-use super::dedup::{Dedup, Key, Lookup, Obstacle};
-use crate::Problem;
-use crate::shard::Shard;
+use crate::append::{Accepted, Appender, accept};
+use crate::dedup::{Dedup, Key, Lookup, Obstacle};
+use crate::replicas::Replica;
 
 const MOST_BATCHES: usize = 4096;
 /// Batches are looked up together, up to about this many events.
@@ -23,7 +22,7 @@ const KEYS_AT_ONCE: usize = 8192;
 /// How often a wait for the window checks that this replica still leads.
 const RECHECK: Duration = Duration::from_millis(100);
 
-pub(super) type Turn = oneshot::Receiver<Result<Accepted, Problem>>;
+pub(crate) type Turn = oneshot::Receiver<Result<Accepted, Problem>>;
 
 struct Waiting {
     batch: Batch,
@@ -34,42 +33,47 @@ struct Waiting {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(crate) struct Queue {
     waiting: RefCell<VecDeque<Waiting>>,
     is_served: Cell<bool>,
 }
 
 impl Queue {
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         !self.is_served.get()
     }
 }
 
-pub(super) fn join(shard: &Rc<Shard>, replica: &Rc<Replica>, batch: Batch, dedup: Dedup) -> Result<Turn, Problem> {
-    let queue = &replica.ledger.queue;
+pub(crate) fn join(
+    appender: &Rc<Appender>,
+    replica: &Rc<Replica>,
+    batch: Batch,
+    dedup: Dedup,
+) -> Result<Turn, Problem> {
+    let (core, queue) = (&*appender.core, &replica.machine.queue);
     if queue.waiting.borrow().len() >= MOST_BATCHES {
-        return Err(refusal(shard, replica, Obstacle::Backlog));
+        return Err(refusal(core, replica, Obstacle::Backlog));
     }
     let (answer, turn) = oneshot::channel();
-    let deadline = shard.runtime.now() + shard.settings.timing.request_timeout() / 3;
+    let deadline = core.runtime.now() + core.settings.timing.request_timeout() / 3;
     queue.waiting.borrow_mut().push_back(Waiting { batch, dedup, deadline, answer });
     if !queue.is_served.replace(true) {
-        shard.runtime.spawn(serve(shard.clone(), replica.clone()));
+        core.runtime.spawn(serve(appender.clone(), replica.clone()));
     }
     Ok(turn)
 }
 
-fn refusal(shard: &Shard, replica: &Replica, obstacle: Obstacle) -> Problem {
-    let name = shard.name_of(replica.id);
+fn refusal(core: &Core, replica: &Replica, obstacle: Obstacle) -> Problem {
+    let name = core.leaders.name_of(replica.id);
     match obstacle {
         Obstacle::Hole => Problem::unavailable(format!("{name} is rebuilding its dedup index")),
         Obstacle::Backlog => Problem::unavailable(format!("{name} has too many events waiting to be written")),
-        Obstacle::DiskFull => shard.leaders.refusal(replica.id, ProposeError::DiskFull),
+        Obstacle::DiskFull => core.leaders.refusal(replica.id, ProposeError::DiskFull),
     }
 }
 
-async fn serve(shard: Rc<Shard>, replica: Rc<Replica>) {
-    let queue = &replica.ledger.queue;
+async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
+    let queue = &replica.machine.queue;
     loop {
         let Some(deadline) = queue.waiting.borrow().front().map(|first| first.deadline) else { break };
         let (mut keys, mut ends) = (Vec::new(), Vec::new());
@@ -81,41 +85,49 @@ async fn serve(shard: Rc<Shard>, replica: Rc<Replica>) {
             }
         }
         // No `await` may come between the look-up's end and the last of its batches.
-        let (lookup, mut start) = (look_up(&shard, &replica, &keys, deadline).await, 0);
+        let (lookup, mut start) = (look_up(&appender, &replica, &keys, deadline).await, 0);
         for end in ends {
             let Some(Waiting { batch, dedup, answer, .. }) = queue.waiting.borrow_mut().pop_front() else { break };
             let accepted = lookup.as_ref().map_err(Problem::clone);
             let accepted =
-                accepted.and_then(|lookup| accept(&shard, &replica, batch, dedup, &keys[start..end], lookup));
+                accepted.and_then(|lookup| accept(&appender, &replica, batch, dedup, &keys[start..end], lookup));
             let _ = answer.send(accepted);
             start = end;
         }
         if queue.waiting.borrow().is_empty() {
             break;
         }
-        shard.runtime.yield_now().await;
+        appender.core.runtime.yield_now().await;
     }
     queue.is_served.set(false);
 }
 
 /// Ends at a moment when the window is whole and every run of it has been searched for `keys`.
-async fn look_up(shard: &Shard, replica: &Rc<Replica>, keys: &[Key], deadline: Duration) -> Result<Lookup, Problem> {
-    let (window, mut lookup) = (&replica.ledger.window, Lookup::default());
+async fn look_up(
+    appender: &Appender,
+    replica: &Rc<Replica>,
+    keys: &[Key],
+    deadline: Duration,
+) -> Result<Lookup, Problem> {
+    let (core, window, mut lookup) = (&*appender.core, &replica.machine.window, Lookup::default());
     loop {
-        if !Rc::ptr_eq(&shard.led_replica(replica.id)?, replica) {
-            return Err(shard.leaders.not_leader(replica.id));
+        if !Rc::ptr_eq(&appender.replicas.led(replica.id)?, replica) {
+            return Err(core.leaders.not_leader(replica.id));
         }
-        let since_ms = replica.dedup_since_ms(shard);
-        match replica.ledger.obstacle(replica.group.term(), since_ms) {
+        let since_ms = replica.dedup_since_ms(core);
+        match replica.machine.obstacle(replica.group.term(), since_ms) {
             _ if since_ms == u64::MAX => return Ok(lookup),
             None if window.is_answered(keys, &lookup) => return Ok(lookup),
             None => window.search(keys, &mut lookup).await.map_err(|error| {
-                Problem::unavailable(format!("{} cannot read its dedup index: {error}", shard.name_of(replica.id)))
+                Problem::unavailable(format!(
+                    "{} cannot read its dedup index: {error}",
+                    core.leaders.name_of(replica.id)
+                ))
             })?,
-            Some(obstacle) if obstacle == Obstacle::DiskFull || shard.runtime.now() >= deadline => {
-                return Err(refusal(shard, replica, obstacle));
+            Some(obstacle) if obstacle == Obstacle::DiskFull || core.runtime.now() >= deadline => {
+                return Err(refusal(core, replica, obstacle));
             }
-            Some(_) => drop(shard.runtime.timeout(RECHECK, window.progress.listen()).await),
+            Some(_) => drop(core.runtime.timeout(RECHECK, window.progress.listen()).await),
         }
     }
 }

@@ -5,7 +5,7 @@
 //! they cover. Offsets that nothing covers are a *hole*: a leader takes no batch until it is filled from the log or
 //! from another replica. So a file may be lost at any moment without a wrong answer.
 //!
-//! Only `keeper` and `rebuild` know the shard.
+//! Only `keeper` and `rebuild` know the rest of the core.
 
 mod filter;
 mod keeper;
@@ -28,9 +28,8 @@ use weirline_runtime::Signal;
 use weirline_store::Disk;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use self::keeper::report;
-pub(super) use self::keeper::start;
-pub(crate) use self::rebuild::{IdsAnswer, IdsRequest, serve_ids};
+pub(crate) use self::keeper::{report, start};
+pub(crate) use self::rebuild::register;
 pub(super) use self::recent::Recent;
 use self::run::Run;
 pub(super) use self::run::remove_all;
@@ -119,12 +118,24 @@ pub(crate) struct Windows {
     page_reads: Counter,
     rebuilt_events: Counter,
     discarded_files: Counter,
+    forgotten_events: Counter,
 }
 
 impl Windows {
     pub(crate) fn new(disk: Rc<dyn Disk>, limits: WindowLimits) -> Rc<Windows> {
-        let (filter_bytes, opened, wake, page_reads, rebuilt_events, discarded_files) = Default::default();
-        Rc::new(Windows { disk, limits, filter_bytes, opened, wake, page_reads, rebuilt_events, discarded_files })
+        let (filter_bytes, opened, wake, page_reads, rebuilt_events, discarded_files, forgotten_events) =
+            Default::default();
+        Rc::new(Windows {
+            disk,
+            limits,
+            filter_bytes,
+            opened,
+            wake,
+            page_reads,
+            rebuilt_events,
+            discarded_files,
+            forgotten_events,
+        })
     }
 
     /// Memory for a filter, if the core has that much left.

@@ -5,18 +5,19 @@
 
 use std::rc::Rc;
 
+use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use weirline_core::{Code, Core, Problem, Report, Request};
 use weirline_record::{Batch, BatchBuilder, Offset};
-use weirline_replica::GroupId;
+use weirline_replica::{GroupId, Latencies};
 
-use super::dedup::{Dedup, Key, Lookup, Window};
-use super::ledger::{Committed, NO_PRODUCER, Pending};
-use super::producers::Placed;
-use super::{Replica, queue, room};
-use crate::observe::Appending;
-use crate::shard::Shard;
-use crate::{Code, Problem};
+use crate::dedup::{Dedup, Key, Lookup, Window};
+use crate::machine::{Committed, NO_PRODUCER, Pending};
+use crate::producers::Placed;
+use crate::replicas::{Replica, Replicas};
+use crate::tally::{Appending, Tally};
+use crate::{Commit, queue, repair, room};
 
 /// Where a batch's events are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,8 +36,8 @@ impl Appended {
 }
 
 /// A batch that is in the leader's log.
-pub(crate) struct Accepted {
-    shard: Rc<Shard>,
+pub struct Accepted {
+    appender: Rc<Appender>,
     replica: Rc<Replica>,
     /// The index and term to wait for; `None` for a retry of a batch that has committed.
     entry: Option<(u64, u64)>,
@@ -48,8 +49,9 @@ impl Accepted {
     async fn committed(self) -> Result<Appended, Problem> {
         if let Some((index, term)) = self.entry {
             let committed = self.replica.group.committed(index, term).await;
-            let committed = committed.map_err(|_| self.shard.unconfirmed(&self.replica));
-            self.shard.observe_commit(self.replica.id, self.observed, committed.as_ref().err());
+            let Appender { core, tally, .. } = &*self.appender;
+            let committed = committed.map_err(|_| self.replica.unconfirmed(core));
+            tally.ended(core, self.replica.id, self.observed, committed.as_ref().err());
             committed?;
         }
         Ok(self.appended)
@@ -57,14 +59,14 @@ impl Accepted {
 }
 
 /// A batch whose place in the order of its partition is fixed.
-pub(crate) enum Append {
+pub enum Append {
     Accepted(Accepted),
     Queued(queue::Turn),
 }
 
 impl Append {
     /// Ends once a majority has synced the batch.
-    pub(crate) async fn committed(self) -> Result<Appended, Problem> {
+    pub async fn committed(self) -> Result<Appended, Problem> {
         let stopped = |_| Problem::unavailable("the node is stopping").with_unknown_outcome();
         let accepted = match self {
             Append::Accepted(accepted) => accepted,
@@ -97,17 +99,71 @@ struct Sifted {
     places: Option<Vec<(Result<Offset, u64>, bool)>>,
 }
 
-impl Shard {
-    pub(crate) fn append_here(self: &Rc<Self>, group: GroupId, batch: Batch, dedup: Dedup) -> Result<Append, Problem> {
-        refuse_in_restore(self)?;
-        let replica = self.led_replica(group)?;
-        let (ledger, since_ms, lookup) = (&replica.ledger, replica.dedup_since_ms(self), Lookup::default());
-        ledger.window.end_at(replica.group.next_offset());
+/// To a partition's leader. `batch` has one part.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AppendBatch {
+    pub(crate) group: GroupId,
+    pub(crate) dedup: Dedup,
+    #[serde(skip)]
+    pub(crate) batch: Vec<Bytes>,
+}
+
+impl Request for AppendBatch {
+    const NAME: &'static str = "partition.append";
+    type Response = Appended;
+
+    fn payload(&mut self) -> Option<&mut Vec<Bytes>> {
+        Some(&mut self.batch)
+    }
+}
+
+/// Takes batches for the partitions that this core leads.
+pub struct Appender {
+    pub(crate) core: Rc<Core>,
+    pub(crate) replicas: Rc<Replicas>,
+    tally: Tally,
+}
+
+impl Appender {
+    pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>, detailed_metrics: bool) -> Rc<Appender> {
+        let appender =
+            Rc::new(Appender { core: core.clone(), replicas: replicas.clone(), tally: Tally::new(detailed_metrics) });
+        core.peers.handle(&appender, |appender, AppendBatch { group, dedup, mut batch }| async move {
+            appender.append(group, Batch::trusted(batch.pop().unwrap_or_default())?, dedup)?.committed().await
+        });
+        appender
+    }
+
+    /// The events and the bytes that this core has appended.
+    pub fn totals(&self) -> (u64, u64) {
+        self.tally.totals()
+    }
+
+    /// From a batch's append until a majority has synced it.
+    pub fn latency(&self) -> Latencies {
+        self.tally.latency()
+    }
+
+    /// Tells `observer` of each batch from now on, once its fate is known. The first call counts.
+    pub fn observe_commits(&self, observer: impl Fn(Commit<'_>) + 'static) {
+        self.tally.observe(Box::new(observer));
+    }
+
+    pub(crate) fn report(&self, out: &mut Report) {
+        self.tally.report(&self.core.view.state(), out);
+    }
+
+    /// Gives `batch` its place in the partition's order, inside this call.
+    pub fn append(self: &Rc<Self>, group: GroupId, batch: Batch, dedup: Dedup) -> Result<Append, Problem> {
+        refuse_in_restore(&self.core)?;
+        let replica = self.replicas.led(group)?;
+        let (machine, since_ms, lookup) = (&replica.machine, replica.dedup_since_ms(&self.core), Lookup::default());
+        machine.window.end_at(replica.group.next_offset());
         let keys =
-            if since_ms == u64::MAX || !ledger.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
+            if since_ms == u64::MAX || !machine.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
         let is_ready =
-            || ledger.obstacle(replica.group.term(), since_ms).is_none() && ledger.window.is_answered(&keys, &lookup);
-        if ledger.queue.is_idle() && (since_ms == u64::MAX || is_ready()) {
+            || machine.obstacle(replica.group.term(), since_ms).is_none() && machine.window.is_answered(&keys, &lookup);
+        if machine.queue.is_idle() && (since_ms == u64::MAX || is_ready()) {
             return accept(self, &replica, batch, dedup, &keys, &lookup).map(Append::Accepted);
         }
         queue::join(self, &replica, batch, dedup).map(Append::Queued)
@@ -115,71 +171,68 @@ impl Shard {
 }
 
 /// Not worth a retry: once the restore ends, a topic's id may be another's.
-fn refuse_in_restore(shard: &Shard) -> Result<(), Problem> {
-    match shard.state().is_restoring() {
+fn refuse_in_restore(core: &Core) -> Result<(), Problem> {
+    match core.view.state().is_restoring() {
         true => Err(Problem::new(Code::Conflict, weirline_control::Refusal::Restoring.to_string())),
         false => Ok(()),
     }
 }
 
 /// Proposes a batch at a ready leader. If the topic has a window, `keys` are the batch's and `lookup` is answered for them.
-pub(super) fn accept(
-    shard: &Rc<Shard>,
+pub(crate) fn accept(
+    appender: &Rc<Appender>,
     replica: &Rc<Replica>,
     batch: Batch,
     dedup: Dedup,
     keys: &[Key],
     lookup: &Lookup,
 ) -> Result<Accepted, Problem> {
-    refuse_in_restore(shard)?;
-    let group = replica.id;
-    let topic = shard.state().topics.get(group.topic).cloned().ok_or_else(|| shard.leaders.not_leader(group))?;
-    let (ledger, term) = (replica.ledger.clone(), replica.group.term());
-    if ledger.pending.borrow().term != term {
-        shard.skip_used_offsets(replica)?;
-        ledger.pending.replace(Pending { term, ..Pending::default() });
+    let (core, group) = (&*appender.core, replica.id);
+    refuse_in_restore(core)?;
+    let topic = core.view.state().topics.get(group.topic).cloned().ok_or_else(|| core.leaders.not_leader(group))?;
+    let (machine, term) = (replica.machine.clone(), replica.group.term());
+    if machine.pending.borrow().term != term {
+        repair::skip_used_offsets(core, replica)?;
+        machine.pending.replace(Pending { term, ..Pending::default() });
     }
     let accepted = |entry, appended, observed| Accepted {
-        shard: shard.clone(),
+        appender: appender.clone(),
         replica: replica.clone(),
         entry,
         appended,
         observed,
     };
 
-    let earlier = earlier_attempt(&ledger.committed.borrow(), &ledger.pending.borrow(), &batch)?;
+    let earlier = earlier_attempt(&machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
     if let Some((placed, index)) = earlier {
-        let known = Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup };
+        let known = Known { pending: &machine.pending.borrow(), window: &machine.window, lookup };
         let appended = answer_retry(&known, &batch, placed, dedup);
         return Ok(accepted(index.map(|index| (index, term)), appended, None));
     }
-    room::check(shard, &topic, &replica.group)?;
+    room::check(core, &topic, &replica.group)?;
 
     let sent = batch.count();
     let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
         0 => Sifted { batch, identities: Vec::new(), places: None },
         window_ms => {
-            let since_ms = shard.runtime.wall_ms().saturating_sub(window_ms);
-            sift(&Known { pending: &ledger.pending.borrow(), window: &ledger.window, lookup }, batch, keys, since_ms)
+            let since_ms = core.runtime.wall_ms().saturating_sub(window_ms);
+            sift(&Known { pending: &machine.pending.borrow(), window: &machine.window, lookup }, batch, keys, since_ms)
         }
     };
     // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
     // waits for the originals, which may not have committed yet.
-    let (producer, sequence, events, bytes) = (batch.producer(), batch.sequence(), batch.count(), batch.bytes().len());
+    let (producer, sequence, events) = (batch.producer(), batch.sequence(), batch.count());
     let proposal =
-        replica.group.propose(batch.bytes().clone(), events).map_err(|error| shard.leaders.refusal(group, error))?;
+        replica.group.propose(batch.bytes().clone(), events).map_err(|error| core.leaders.refusal(group, error))?;
     let offset = proposal.offset;
-    ledger.index.proposed(&batch, &proposal);
-    let observed = shard.observe_append(group.topic, batch, offset);
+    machine.index.proposed(&batch, &proposal);
+    let observed = appender.tally.appended(core, group.topic, batch, offset, sent - events);
 
-    let mut pending = ledger.pending.borrow_mut();
+    let mut pending = machine.pending.borrow_mut();
     if producer != NO_PRODUCER {
         pending.batches.entry(producer).or_default().push_back((Placed { sequence, offset, events }, proposal.index));
     }
     pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
-    shard.counters.appended_events.add(events.into());
-    shard.counters.appended_bytes.add(bytes as u64);
-    shard.counters.duplicate_events.add((sent - events).into());
     let resolve = |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
     let positions = places.map(|places| places.into_iter().map(resolve).collect());
     Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))

@@ -7,14 +7,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use weirline_core::Report;
+use weirline_core::{Core, Report};
 
 use super::run::Run;
 use super::window::RunPlan;
 use super::writer::{Source, in_memory};
-use super::{RECENT_ID_BYTES, Seen, Window, rebuild};
-use crate::partition::Replica;
-use crate::shard::Shard;
+use super::{RECENT_ID_BYTES, Seen, Window, WindowLimits, Windows, rebuild};
+use crate::replicas::{Replica, Replicas};
 
 pub(super) const INTERVAL: Duration = Duration::from_millis(500);
 const MERGE_RETRY: Duration = Duration::from_secs(10);
@@ -31,67 +30,76 @@ const MERGE_HEADROOM_BYTES: u64 = 64 << 20;
 /// Ids expire by the times in the log. This node's own clock, which may be wrong, deletes them this much later.
 const CLOCK_MARGIN_MS: u64 = 60 * 60 * 1000;
 
-pub(in crate::partition) fn start(shard: &Rc<Shard>) {
-    shard.runtime.spawn(repeat(shard.clone(), flush_all));
-    shard.runtime.spawn(repeat(shard.clone(), async |shard, replicas| {
+pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>, windows: &Rc<Windows>) {
+    let limits = windows.limits;
+    repeat(core, replicas, windows, async move |core, replicas| flush_all(core, limits, replicas).await);
+    repeat(core, replicas, windows, async |core, replicas| {
         let mut has_merged = false;
         for replica in replicas {
-            has_merged |= merge(shard, replica).await;
+            has_merged |= merge(core, replica).await;
         }
         has_merged
-    }));
-    shard.runtime.spawn(repeat(shard.clone(), async |shard, replicas| {
-        any_of(replicas.iter().map(|replica| rebuild::fill_a_hole(shard, replica))).await
-    }));
+    });
+    repeat(core, replicas, windows, async |core, replicas| {
+        any_of(replicas.iter().map(|replica| rebuild::fill_a_hole(core, replica))).await
+    });
 }
 
-/// `round` says whether it got anything done, and then runs again at once.
-async fn repeat(shard: Rc<Shard>, round: impl AsyncFn(&Rc<Shard>, &[Rc<Replica>]) -> bool) {
-    loop {
-        let (woken, replicas) = (shard.windows.wake.listen(), with_windows(&shard));
-        if replicas.is_empty() {
-            woken.await;
-            continue;
+/// Spawns a task. `round` says whether it got anything done, and then runs again at once.
+fn repeat(
+    core: &Rc<Core>,
+    replicas: &Rc<Replicas>,
+    windows: &Windows,
+    round: impl AsyncFn(&Core, &[Rc<Replica>]) -> bool + 'static,
+) {
+    let (core, replicas, wake) = (core.clone(), replicas.clone(), windows.wake.clone());
+    core.runtime.clone().spawn(async move {
+        loop {
+            let (woken, in_use) = (wake.listen(), with_windows(&replicas));
+            if in_use.is_empty() {
+                woken.await;
+                continue;
+            }
+            let has_worked = round(&core, &in_use).await;
+            drop(in_use);
+            core.runtime.yield_now().await;
+            if !has_worked {
+                core.runtime.timeout(INTERVAL * replicas.slowdown(), woken).await;
+            }
         }
-        let has_worked = round(&shard, &replicas).await;
-        drop(replicas);
-        shard.runtime.yield_now().await;
-        if !has_worked {
-            shard.runtime.timeout(INTERVAL * shard.partitions.slowdown(), woken).await;
-        }
-    }
+    });
 }
 
 async fn any_of(steps: impl Iterator<Item = impl Future<Output = bool>>) -> bool {
     stream::iter(steps).buffer_unordered(WINDOWS_AT_ONCE).fold(false, async |any, worked| any | worked).await
 }
 
-fn with_windows(shard: &Shard) -> Vec<Rc<Replica>> {
-    let mut replicas = shard.partitions.open_replicas();
-    replicas.retain(|replica| replica.ledger.window.is_in_use());
+fn with_windows(replicas: &Replicas) -> Vec<Rc<Replica>> {
+    let mut replicas = replicas.all_open();
+    replicas.retain(|replica| replica.machine.window.is_in_use());
     replicas
 }
 
-pub(super) fn plan(shard: &Shard, replica: &Replica, offsets: Range<u64>, most_ids: u64) -> RunPlan {
+pub(super) fn plan(core: &Core, replica: &Replica, offsets: Range<u64>, most_ids: u64) -> RunPlan {
     let keeps_filter = replica.group.is_ready_leader();
-    RunPlan { offsets, most_ids, salt: shard.runtime.random(), headroom_bytes: 0, keeps_filter }
+    RunPlan { offsets, most_ids, salt: core.runtime.random(), headroom_bytes: 0, keeps_filter }
 }
 
-pub(super) async fn write_ids(shard: &Shard, replica: &Replica, offsets: Range<u64>, ids: &[Seen]) -> bool {
-    let (window, sources) = (&replica.ledger.window, in_memory(ids, || shard.runtime.yield_now()));
-    window.note_write(window.add_run(plan(shard, replica, offsets, ids.len() as u64), sources).await)
+pub(super) async fn write_ids(core: &Core, replica: &Replica, offsets: Range<u64>, ids: &[Seen]) -> bool {
+    let (window, sources) = (&replica.machine.window, in_memory(ids, || core.runtime.yield_now()));
+    window.note_write(window.add_run(plan(core, replica, offsets, ids.len() as u64), sources).await)
 }
 
-async fn flush_all(shard: &Rc<Shard>, replicas: &[Rc<Replica>]) -> bool {
+async fn flush_all(core: &Core, limits: WindowLimits, replicas: &[Rc<Replica>]) -> bool {
     for replica in replicas {
-        expire(shard, replica).await;
+        expire(core, replica).await;
     }
-    let (limits, size) = (shard.windows.limits, |replica: &Replica| replica.ledger.window.recent.borrow().len());
+    let size = |replica: &Replica| replica.machine.window.recent.borrow().len();
     let mut largest_first: Vec<&Rc<Replica>> = replicas.iter().collect();
     largest_first.sort_by_cached_key(|replica| Reverse(size(replica)));
     let mut left: usize = replicas.iter().map(|replica| size(replica)).sum();
     largest_first.retain(|replica| {
-        let (recent, ids) = (replica.ledger.window.recent.borrow(), size(replica));
+        let (recent, ids) = (replica.machine.window.recent.borrow(), size(replica));
         // One that has overflowed takes no more ids until it is empty.
         let is_due = ids >= limits.recent_ids
             || left * RECENT_ID_BYTES > limits.memory_bytes / 4
@@ -99,15 +107,15 @@ async fn flush_all(shard: &Rc<Shard>, replicas: &[Rc<Replica>]) -> bool {
         left -= if is_due { ids } else { 0 };
         is_due && ids > 0
     });
-    any_of(largest_first.into_iter().map(|replica| flush(shard, replica))).await
+    any_of(largest_first.into_iter().map(|replica| flush(core, replica))).await
 }
 
-async fn expire(shard: &Shard, replica: &Replica) {
-    let Some(topic) = shard.state().topics.get(replica.id.topic).cloned() else { return };
-    let (window, window_ms) = (&replica.ledger.window, topic.settings.dedup_window_ms);
+async fn expire(core: &Core, replica: &Replica) {
+    let Some(topic) = core.view.state().topics.get(replica.id.topic).cloned() else { return };
+    let (window, window_ms) = (&replica.machine.window, topic.settings.dedup_window_ms);
     let floor = {
         let mut recent = window.recent.borrow_mut();
-        let since_ms = shard.runtime.wall_ms().saturating_sub(window_ms.saturating_add(CLOCK_MARGIN_MS));
+        let since_ms = core.runtime.wall_ms().saturating_sub(window_ms.saturating_add(CLOCK_MARGIN_MS));
         recent.expire(if window_ms == 0 { u64::MAX } else { since_ms });
         recent.shrink();
         if window_ms == 0 { u64::MAX } else { recent.offsets().start }
@@ -123,9 +131,9 @@ async fn expire(shard: &Shard, replica: &Replica) {
 }
 
 /// Moves a replica's oldest recent ids to a run.
-async fn flush(shard: &Shard, replica: &Replica) -> bool {
-    let window = &replica.ledger.window;
-    if shard.runtime.now() < window.retries.flush_at.get() {
+async fn flush(core: &Core, replica: &Replica) -> bool {
+    let window = &replica.machine.window;
+    if core.runtime.now() < window.retries.flush_at.get() {
         return false;
     }
     let (offsets, ids) = {
@@ -140,8 +148,8 @@ async fn flush(shard: &Shard, replica: &Replica) -> bool {
         (recent.held().start..next.map_or(held.end, |next| next.offset.0), ids)
     };
     if !ids.is_empty() {
-        if !write_ids(shard, replica, offsets.clone(), &ids).await {
-            window.retries.flush_at.set(shard.runtime.now() + INTERVAL);
+        if !write_ids(core, replica, offsets.clone(), &ids).await {
+            window.retries.flush_at.set(core.runtime.now() + INTERVAL);
             return false;
         }
         // Unless a peer's checkpoint has taken their place meanwhile.
@@ -178,23 +186,22 @@ pub(super) fn ids_of<'a>(window: &'a Window, run: &'a Rc<Run>) -> Source<'a> {
     stream::try_unfold(Some(0), next).boxed_local()
 }
 
-async fn merge(shard: &Shard, replica: &Replica) -> bool {
-    let window = &replica.ledger.window;
+async fn merge(core: &Core, replica: &Replica) -> bool {
+    let window = &replica.machine.window;
     let floor = window.recent.borrow().offsets().start;
     window.prune(floor).await;
     let runs = window.runs.borrow().clone();
     let sizes: Vec<_> = runs.iter().map(|run| (run.header.offsets.clone(), run.header.ids)).collect();
-    let Some(stretch) = stretch_to_merge(&sizes).filter(|_| shard.runtime.now() >= window.retries.merge_at.get())
-    else {
+    let Some(stretch) = stretch_to_merge(&sizes).filter(|_| core.runtime.now() >= window.retries.merge_at.get()) else {
         return false;
     };
     let (runs, sizes) = (&runs[stretch.clone()], &sizes[stretch]);
     let end = sizes.iter().map(|(offsets, _)| offsets.end).fold(floor, u64::max);
-    let plan = plan(shard, replica, sizes[0].0.start.max(floor)..end, sizes.iter().map(|(_, ids)| ids).sum());
+    let plan = plan(core, replica, sizes[0].0.start.max(floor)..end, sizes.iter().map(|(_, ids)| ids).sum());
     let plan = RunPlan { headroom_bytes: MERGE_HEADROOM_BYTES, ..plan };
     if let Err(error) = window.add_run(plan, runs.iter().map(|run| ids_of(window, run)).collect()).await {
         tracing::debug!(group = %replica.id, %error, "files of the dedup index were not merged");
-        window.retries.merge_at.set(shard.runtime.now() + MERGE_RETRY);
+        window.retries.merge_at.set(core.runtime.now() + MERGE_RETRY);
         return false;
     }
     window.supersede(runs);
@@ -202,18 +209,20 @@ async fn merge(shard: &Shard, replica: &Replica) -> bool {
     true
 }
 
-pub(crate) fn report(shard: &Shard, out: &mut Report) {
-    let (windows, mut file_bytes, mut recent_ids, mut incomplete) = (&shard.windows, 0, 0, 0);
-    for replica in with_windows(shard) {
-        let window = &replica.ledger.window;
+pub(crate) fn report(core: &Core, replicas: &Replicas, windows: &Windows, out: &mut Report) {
+    let (mut file_bytes, mut recent_ids, mut incomplete) = (0, 0, 0);
+    for replica in with_windows(replicas) {
+        let window = &replica.machine.window;
         file_bytes += window.runs.borrow().iter().map(|run| run.header.file_bytes()).sum::<u64>();
         recent_ids += window.recent.borrow().len();
-        incomplete += u64::from(replica.dedup_hole(shard).is_some());
+        incomplete += u64::from(replica.dedup_hole(core).is_some());
     }
     out.gauge("dedup_index_file_bytes", "The size of the dedup index's files").add(file_bytes);
     out.gauge("dedup_memory_bytes", "Memory held by the dedup index's filters and newest ids")
         .add((windows.filter_bytes.get() + recent_ids * RECENT_ID_BYTES) as u64);
     out.gauge("dedup_rebuilding_replicas", "Replicas that are rebuilding a part of their dedup index").add(incomplete);
+    out.counter("dedup_forgotten_early", "Events whose ids a dedup window lost, with no copy to rebuild them from")
+        .add(windows.forgotten_events.get());
     out.counter("dedup_page_reads", "Pages of the dedup index read for publishes").add(windows.page_reads.get());
     out.counter("dedup_rebuilt_events", "Events whose ids were reread from a log or copied from a replica")
         .add(windows.rebuilt_events.get());

@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use weirline_control::{OnFull, State, Topic};
+use weirline_core::{Code, Core, Problem};
 use weirline_record::Offset;
 use weirline_replica::{Group, GroupId};
-
-use crate::shard::Shard;
-use crate::{Code, Problem};
 
 const NAMED_HOLDERS: usize = 3;
 
 /// As the partition's leader finds it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Room {
+pub enum Room {
     Enough,
     DiskFull,
     /// Whoever still needs an event below this offset holds the partition's whole share of `retention_bytes`.
@@ -22,16 +20,15 @@ pub(crate) enum Room {
 }
 
 impl Room {
-    pub(crate) fn of(shard: &Shard, group: &Group) -> Room {
-        let state = shard.state();
-        match state.topics.get(group.id().topic).and_then(|topic| held_below(&state, topic, group)) {
+    pub(crate) fn of(state: &State, group: &Group, is_on_full_disk: bool) -> Room {
+        match state.topics.get(group.id().topic).and_then(|topic| held_below(state, topic, group)) {
             Some(offset) => Room::HeldBelow(offset),
-            None if group.is_disk_full() || shard.partitions.is_on_full_disk(group.id()) => Room::DiskFull,
+            None if group.is_disk_full() || is_on_full_disk => Room::DiskFull,
             None => Room::Enough,
         }
     }
 
-    pub(crate) fn held_below(self) -> Option<Offset> {
+    pub fn held_below(self) -> Option<Offset> {
         if let Room::HeldBelow(offset) = self { Some(offset) } else { None }
     }
 }
@@ -47,13 +44,13 @@ fn held_below(state: &State, topic: &Topic, group: &Group) -> Option<Offset> {
 }
 
 /// Refuses a publish while the events that subscribers still need fill the partition's share of `retention_bytes`.
-pub(super) fn check(shard: &Shard, topic: &Topic, group: &Group) -> Result<(), Problem> {
-    let state = shard.state();
+pub(crate) fn check(core: &Core, topic: &Topic, group: &Group) -> Result<(), Problem> {
+    let state = core.view.state();
     let Some(offset) = held_below(&state, topic, group) else { return Ok(()) };
     let detail = format!(
         "{} is full: its {} bytes of retention_bytes are held by {}, from offset {} on; consume those events, seek past \
          them or raise the limit",
-        shard.name_of(group.id()),
+        core.leaders.name_of(group.id()),
         topic.partition_bytes().unwrap_or_default(),
         name_holders(&state, &[(group.id(), offset)]),
         state.first_needed(group.id()).unwrap_or_default(),
@@ -63,7 +60,7 @@ pub(super) fn check(shard: &Shard, topic: &Topic, group: &Group) -> Result<(), P
 
 /// Names those who need an event below the given offset of any of these partitions, the furthest behind first. Each of
 /// them alone keeps a partition full.
-pub(crate) fn name_holders(state: &State, full: &[(GroupId, Offset)]) -> String {
+pub fn name_holders(state: &State, full: &[(GroupId, Offset)]) -> String {
     let mut floors = BTreeMap::new();
     for &(group, below) in full {
         let Some(first_needed) = state.first_needed(group) else { continue };

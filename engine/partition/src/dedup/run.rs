@@ -142,7 +142,7 @@ pub(super) fn is_run(name: &str) -> bool {
 }
 
 /// Deletes the runs, and the notes of repairs, in the directory of a replica that is no longer held.
-pub(in crate::partition) async fn remove_all(disk: &dyn Disk, directory: &Path) {
+pub(crate) async fn remove_all(disk: &dyn Disk, directory: &Path) {
     for entry in disk
         .list(directory)
         .await

@@ -8,14 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
+use weirline_core::{Core, Problem, Request, Retry};
 use weirline_record::{Batch, Data, EventBuilder, EventRef, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
 
 use super::file::{IndexFile, Opened};
-use super::{ATTRIBUTE, hash_of, matches};
-use crate::Problem;
-use crate::partition::Replica;
-use crate::shard::Shard;
+use super::{ATTRIBUTE, Indexes, hash_of, matches};
+use crate::replicas::{Replica, Replicas};
 
 /// How long a search waits for holes to be filled, and how long it takes in all, before it gives what it has.
 const INDEX_PATIENCE: Duration = Duration::from_secs(2);
@@ -27,7 +26,7 @@ const READS_AT_ONCE: usize = 4;
 
 /// The earliest events of a flow in one partition.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Found {
+pub struct Found {
     pub places: Vec<Place>,
     /// One for each place.
     #[serde(skip)]
@@ -39,7 +38,7 @@ pub(crate) struct Found {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Place {
+pub struct Place {
     pub offset: Offset,
     pub stored_ms: u64,
     /// The size of the data, if it was left out.
@@ -62,15 +61,50 @@ impl Found {
     }
 }
 
-impl Shard {
-    pub(crate) async fn find_flow_here(&self, group: GroupId, id: &str, most: usize) -> Result<Found, Problem> {
-        let (replica, started, mut found) = (self.led_replica(group)?, self.runtime.now(), Found::default());
-        if replica.ledger.index.directory.borrow().is_none() {
-            found.problem = Some(format!("observability.trace_index is off on node {}", self.address.node));
+/// To a partition's leader.
+#[derive(Clone, Serialize, Deserialize)]
+struct FindFlow {
+    group: GroupId,
+    id: String,
+    most: usize,
+}
+
+impl Request for FindFlow {
+    const NAME: &'static str = "partition.find_flow";
+    type Response = Found;
+
+    fn response_payload(found: &mut Found) -> Option<&mut Vec<Bytes>> {
+        Some(&mut found.events)
+    }
+}
+
+pub struct Flows {
+    core: Rc<Core>,
+    replicas: Rc<Replicas>,
+    indexes: Rc<Indexes>,
+}
+
+impl Flows {
+    pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>, indexes: &Rc<Indexes>) -> Rc<Flows> {
+        let flows = Rc::new(Flows { core: core.clone(), replicas: replicas.clone(), indexes: indexes.clone() });
+        core.peers.handle(&flows, |flows, FindFlow { group, id, most }| async move {
+            flows.find_here(group, &id, most).await
+        });
+        flows
+    }
+
+    /// Asks the partition's leader for its earliest events with this `correlationid`.
+    pub async fn find(&self, group: GroupId, id: &str, most: usize, limit: Duration) -> Result<Found, Problem> {
+        self.core.leaders.call_within(group, FindFlow { group, id: id.to_owned(), most }, Retry::Always, limit).await
+    }
+
+    async fn find_here(&self, group: GroupId, id: &str, most: usize) -> Result<Found, Problem> {
+        let (replica, started, mut found) = (self.replicas.led(group)?, self.core.runtime.now(), Found::default());
+        if replica.machine.index.directory.borrow().is_none() {
+            found.problem = Some(format!("observability.trace_index is off on node {}", self.core.address.node));
             return Ok(found);
         }
-        let floor = self.state().topics.partition(group).map(|partition| partition.floor);
-        let start = replica.group.start_offset().max(floor.unwrap_or_default());
+        let start = replica.start_offset(&self.core);
         let mut batches = BTreeSet::new();
         found.problem = self.look_up(&replica, hash_of(id), (start.0, most + 1), &mut batches).await.err();
         found.truncated = batches.len() > most;
@@ -81,7 +115,7 @@ impl Shard {
         while let Some(read) = reads.next().await {
             let entries = read.unwrap_or_else(|error| {
                 if !matches!(error, ReadError::BelowStart(_)) {
-                    found.problem = Some(format!("its log cannot be read on node {}: {error}", self.address.node));
+                    found.problem = Some(format!("its log cannot be read on node {}: {error}", self.core.address.node));
                 }
                 Vec::new()
             });
@@ -94,11 +128,11 @@ impl Shard {
                 }
                 bytes += found.push(event, entry.offset + at, entry.timestamp_ms);
             }
-            if self.runtime.now() > started + PATIENCE && reads.size_hint().0 > 0 {
+            if self.core.runtime.now() > started + PATIENCE && reads.size_hint().0 > 0 {
                 found.problem = Some("reading its events took too long".to_owned());
                 break;
             }
-            self.runtime.yield_now().await;
+            self.core.runtime.yield_now().await;
         }
         Ok(found)
     }
@@ -111,7 +145,7 @@ impl Shard {
         (start, most): (u64, usize),
         batches: &mut BTreeSet<u64>,
     ) -> Result<(), String> {
-        let (index, give_up_at) = (&replica.ledger.index, self.runtime.now() + INDEX_PATIENCE);
+        let (index, give_up_at) = (&replica.machine.index, self.core.runtime.now() + INDEX_PATIENCE);
         let unindexed = || index.unindexed_events(&replica.group);
         let mut add = |offset| {
             if offset >= start && batches.insert(offset) && batches.len() > most {
@@ -122,8 +156,8 @@ impl Shard {
             if unindexed() > 0 {
                 index.wanted.set(true);
                 self.indexes.wake.notify();
-                let left = give_up_at.saturating_sub(self.runtime.now());
-                self.runtime.timeout(left, self.indexes.progress.until(|| unindexed() == 0)).await;
+                let left = give_up_at.saturating_sub(self.core.runtime.now());
+                self.core.runtime.timeout(left, self.indexes.progress.until(|| unindexed() == 0)).await;
             }
             // With no `await` between them, these three are one view of the index.
             let (missing, mut files) = (unindexed(), index.files.borrow().clone());
@@ -139,14 +173,16 @@ impl Shard {
                     Err(error) => {
                         // One that is no longer listed has just been merged into another.
                         if index.files.borrow().iter().any(|listed| Rc::ptr_eq(listed, &file)) {
-                            self.give_up_index_file(&file, &error);
+                            self.indexes.give_up(&file, &error);
                         }
                         failure = Some(error);
                     }
                 }
             }
             match failure {
-                Some(_) if self.runtime.now() < give_up_at => self.runtime.sleep(Duration::from_millis(10)).await,
+                Some(_) if self.core.runtime.now() < give_up_at => {
+                    self.core.runtime.sleep(Duration::from_millis(10)).await
+                }
                 Some(error) => return Err(format!("a file of its index cannot be read: {error}")),
                 None if missing > 0 => return Err(format!("{missing} of its events are not indexed yet")),
                 None => return Ok(()),
@@ -169,7 +205,7 @@ impl Shard {
         if let Some(opened) = file.opened.borrow().clone() {
             return Ok(opened);
         }
-        let opened = Rc::new(file.open(&*self.disk).await?);
+        let opened = Rc::new(file.open(&*self.core.disk).await?);
         file.opened.replace(Some(opened.clone()));
         let mut open = self.indexes.opened.borrow_mut();
         open.push_back(Rc::downgrade(file));

@@ -1,0 +1,268 @@
+//! Opens and deletes this core's replicas as the control state assigns them.
+//!
+//! A replica lives in `partitions/<topic id>-<partition>-<incarnation>` of one of the data directories. The name has
+//! no core in it, so the number of cores can change between restarts.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use futures_util::{StreamExt, stream};
+use weirline_core::{Core, FIRST_CORE, StartError};
+use weirline_record::{PartitionId, TopicId};
+use weirline_replica::{GroupId, GroupSpec, OpenError, ReplicaId};
+use weirline_runtime::Signal;
+use weirline_store::Log;
+
+use crate::correlation::{self, Index, Indexes};
+use crate::dedup::{self, Window, Windows};
+use crate::machine::PartitionMachine;
+use crate::repair::{self, Repairs};
+use crate::replicas::{Held, Replica, Replicas};
+use crate::{Reader, Settings};
+
+pub(crate) const OPENED_AT_ONCE: usize = 16;
+
+fn folder(data_dir: &Path) -> PathBuf {
+    data_dir.join("partitions")
+}
+
+fn directory_name(group: GroupId, incarnation: u32) -> String {
+    format!("{}-{}-{incarnation}", group.topic, group.partition)
+}
+
+fn parse_directory_name(name: &str) -> Option<(GroupId, u32)> {
+    let (topic, rest) = name.split_once('-')?;
+    let (partition, incarnation) = rest.split_once('-')?;
+    let group = GroupId { topic: TopicId(topic.parse().ok()?), partition: PartitionId(partition.parse().ok()?) };
+    Some((group, incarnation.parse().ok()?))
+}
+
+pub struct Host {
+    core: Rc<Core>,
+    settings: Settings,
+    replicas: Rc<Replicas>,
+    reader: Rc<Reader>,
+    windows: Rc<Windows>,
+    indexes: Rc<Indexes>,
+    /// Set while replicas are opened or deleted, so that closing waits for it.
+    busy: Cell<bool>,
+    idle: Signal,
+}
+
+impl Host {
+    pub(crate) fn new(
+        core: &Rc<Core>,
+        settings: Settings,
+        replicas: &Rc<Replicas>,
+        reader: &Rc<Reader>,
+        windows: &Rc<Windows>,
+        indexes: &Rc<Indexes>,
+    ) -> Rc<Host> {
+        Rc::new(Host {
+            core: core.clone(),
+            settings,
+            replicas: replicas.clone(),
+            reader: reader.clone(),
+            windows: windows.clone(),
+            indexes: indexes.clone(),
+            busy: Cell::default(),
+            idle: Signal::default(),
+        })
+    }
+
+    /// The directory of every replica that this node stores.
+    async fn stored(&self) -> Result<Vec<(GroupId, u32, PathBuf)>, StartError> {
+        let mut stored = Vec::new();
+        for folder in self.core.settings.data_dirs.iter().map(|data_dir| folder(data_dir)) {
+            self.core.disk.create_directory(&folder).await.map_err(|error| StartError::storage(&folder, error))?;
+            for entry in self.core.disk.list(&folder).await.map_err(|error| StartError::storage(&folder, error))? {
+                if let Some((group, incarnation)) = parse_directory_name(&entry.name) {
+                    stored.push((group, incarnation, folder.join(entry.name)));
+                }
+            }
+        }
+        Ok(stored)
+    }
+
+    pub async fn any_stored(&self) -> Result<bool, StartError> {
+        Ok(!self.stored().await?.is_empty())
+    }
+
+    /// Deletes the stored replicas that have retired, and gives the directories of the others.
+    pub(crate) async fn take_stock(&self) -> Result<BTreeSet<PathBuf>, StartError> {
+        let mut found = BTreeSet::new();
+        for (group, incarnation, directory) in self.stored().await? {
+            // The next topic would get that id, and with it these events. Only core 0 is never behind another core.
+            if self.core.address.core == FIRST_CORE && group.topic > self.core.view.state().topics.last_id() {
+                let cause = "it belongs to a topic that the metadata has never had; move it out of the data directory";
+                return Err(StartError::storage(&directory, cause));
+            }
+            if !self.core.view.state().topics.has_retired(group, incarnation) {
+                found.insert(directory);
+            } else if self.core.address.core != FIRST_CORE {
+                continue;
+            } else if self
+                .core
+                .view
+                .state()
+                .topics
+                .partition(group)
+                .is_some_and(|it| it.holders().all(|held| !held.filled))
+            {
+                // The node has lost its first directory, and with it the right to use this one.
+                tracing::error!(
+                    "{} may be the last copy of {}, and is kept; `weirline log dump --events` reads it",
+                    directory.display(),
+                    self.core.leaders.name_of(group)
+                );
+            } else {
+                self.remove(&directory).await;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Opens this core's replicas, and from then on follows the control state.
+    pub(crate) async fn start(self: &Rc<Self>, found: BTreeSet<PathBuf>) {
+        let mut placed = self.core.view.placed.listen();
+        self.busy_with(self.reconcile(Some(&found))).await;
+        let host = self.clone();
+        self.core.runtime.spawn(async move {
+            let mut repairs = Repairs::default();
+            while !host.core.presence.is_leaving() {
+                if host.core.runtime.timeout(repair::INTERVAL, &mut placed).await.is_some() {
+                    placed = host.core.view.placed.listen();
+                    host.busy_with(host.reconcile(None)).await;
+                }
+                host.busy_with(repairs.take_turn(&host, &host.replicas, &host.reader)).await;
+            }
+        });
+    }
+
+    /// Ends when no replica is being opened or deleted.
+    pub(crate) async fn idle(&self) {
+        self.idle.until(|| !self.busy.get()).await;
+    }
+
+    async fn busy_with(&self, work: impl Future<Output = ()>) {
+        self.busy.set(true);
+        work.await;
+        self.busy.set(false);
+        self.idle.notify();
+    }
+
+    pub(crate) async fn close(&self) {
+        let replicas = self.replicas.all_open();
+        self.replicas.held.take();
+        replicas.iter().for_each(|replica| replica.machine.window.close());
+        stream::iter(replicas)
+            .for_each_concurrent(OPENED_AT_ONCE, |replica| async move { replica.group.close().await })
+            .await;
+    }
+
+    /// `found` is what was on disk when the node started, given in the first round alone.
+    async fn reconcile(&self, found: Option<&BTreeSet<PathBuf>>) {
+        if self.core.presence.is_leaving() {
+            return;
+        }
+        let is_retired =
+            |group: &GroupId, held: &mut Held| self.core.view.state().topics.has_retired(*group, held.id.incarnation);
+        let retired: Vec<(GroupId, Held)> = self.replicas.held.borrow_mut().extract_if(.., is_retired).collect();
+        self.core.leaders.retain(|group| !self.core.view.state().topics.has_retired(group, u32::MAX));
+        let delete = |(_, held): (GroupId, Held)| async move {
+            if let Ok(replica) = &held.replica {
+                replica.close().await;
+            }
+            self.remove(&held.directory).await;
+        };
+        stream::iter(retired).for_each_concurrent(OPENED_AT_ONCE, delete).await;
+
+        let missing: Vec<GroupId> = {
+            let (state, held) = (self.core.view.state(), self.replicas.held.borrow());
+            let groups = state.topics.partitions().map(|(group, _, _)| group).filter(|group| !held.contains_key(group));
+            groups.filter(|&group| state.address_of(group, self.core.address.node) == Some(self.core.address)).collect()
+        };
+        stream::iter(missing).for_each_concurrent(OPENED_AT_ONCE, |group| self.open(group, found)).await;
+    }
+
+    async fn remove(&self, directory: &Path) {
+        correlation::remove_all(&*self.core.disk, directory).await;
+        dedup::remove_all(&*self.core.disk, directory).await;
+        match Log::remove(&*self.core.disk, directory).await {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                tracing::warn!("cannot delete {}, until the next start: {error}", directory.display());
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) async fn open(&self, group: GroupId, found: Option<&BTreeSet<PathBuf>>) {
+        let Some((spec, begun)) = self.plan(group, found).filter(|_| !self.core.presence.is_leaving()) else { return };
+        let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
+        let (window, index) = (Window::new(self.windows.clone(), group), Index::new(self.indexes.clone()));
+        let machine = Rc::new(PartitionMachine::new(&self.replicas, self.settings, group, window, index));
+        // An empty log under the old id would vote as if it had never promised anything, or give out offset 0 again.
+        let opened = if begun && found.is_some() && !Log::exists(&*self.core.disk, &directory).await.unwrap_or(true) {
+            Err((format!("its log is missing from {}", directory.display()), true))
+        } else {
+            let is_damage =
+                |error: &OpenError| matches!(error, OpenError::Store(weirline_store::OpenError::Damaged(_)));
+            self.core.hub.open(spec, machine.clone()).await.map_err(|error| (error.to_string(), is_damage(&error)))
+        };
+        let is_lost = matches!(opened, Err((_, true)));
+        let mut opened = opened.map_err(|(cause, _)| cause);
+        if let Ok(group) = &opened {
+            let log_end = group.next_offset();
+            if let Err(error) = machine.window.load(&directory, log_end).await {
+                group.close().await;
+                opened = Err(format!("its dedup index in {} cannot be opened: {error}", directory.display()));
+            }
+        }
+        if let Err(cause) = &opened
+            && !self.replicas.held.borrow().contains_key(&group)
+        {
+            tracing::error!("cannot open {}: {cause}", self.core.leaders.name_of(group));
+        }
+        if let Ok(group) = &opened {
+            machine.index.load(&*self.core.disk, &directory, group).await;
+            machine.window.wake_keeper();
+        }
+        let replica = opened.map(|opened| {
+            Rc::new(Replica { id: group, member: id, group: opened, machine, limits: Default::default() })
+        });
+        self.replicas.held.borrow_mut().insert(group, Held { id, directory, replica, is_lost });
+        self.replicas.note_change(group);
+    }
+
+    /// How to open this core's replica of `group`, and whether that replica may already have taken part in the group.
+    fn plan(&self, group: GroupId, found: Option<&BTreeSet<PathBuf>>) -> Option<(GroupSpec, bool)> {
+        let state = self.core.view.state();
+        let (topic, partition) = (state.topics.get(group.topic)?, state.topics.partition(group)?);
+        let replica = partition.replica_on(self.core.address.node)?;
+        if state.address_of(group, self.core.address.node) != Some(self.core.address) {
+            return None;
+        }
+        let name = directory_name(group, replica.id.incarnation);
+        let mut places: Vec<PathBuf> =
+            self.core.settings.data_dirs.iter().map(|data_dir| folder(data_dir).join(&name)).collect();
+        let existing = places.iter().position(|place| found.is_some_and(|found| found.contains(place)));
+        // Slots go round the cores first; a core's own replicas then go round the devices.
+        let spread =
+            (replica.slot / u32::from(self.core.settings.cores)) as usize + usize::from(self.core.address.core.0);
+        let segment_bytes = self.core.settings.segment_bytes;
+        let spec = GroupSpec {
+            id: group,
+            replica: replica.id,
+            disk: self.core.disk.clone(),
+            directory: places.swap_remove(existing.unwrap_or(spread % places.len())),
+            segment_bytes: topic
+                .partition_bytes()
+                .map_or(segment_bytes, |limit| segment_bytes.min((limit / 4).max(1 << 20))),
+            bootstrap: partition.founders.contains(&replica.id).then(|| partition.founders.clone()),
+            compact: false,
+        };
+        Some((spec, replica.begun))
+    }
+}

@@ -1,0 +1,138 @@
+//! A core's partitions: the replicas that it hosts, and appending to and reading any partition of the cluster.
+//!
+//! An event goes from a [`Writer`] to the [`Appender`] of its partition's leader, into the log of one of the
+//! [`Replicas`], and out through a [`Reader`].
+
+#![forbid(unsafe_code)]
+
+mod append;
+mod copy;
+mod correlation;
+mod dedup;
+mod follower;
+mod host;
+mod leadership;
+mod machine;
+mod metrics;
+pub mod piece;
+mod producers;
+mod queue;
+mod read;
+mod repair;
+mod replicas;
+mod retention;
+mod room;
+mod scrub;
+mod serve;
+mod space;
+mod tally;
+mod writer;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use weirline_core::{Core, Report, StartError};
+
+pub use self::append::{Accepted, Append, Appended, Appender};
+pub use self::copy::Copier;
+pub use self::correlation::{Flows, Found, Place};
+use self::correlation::{IndexKeeper, Indexes};
+pub use self::dedup::Dedup;
+use self::dedup::{WindowLimits, Windows};
+pub use self::follower::Follower;
+pub use self::host::Host;
+pub use self::leadership::successor;
+pub use self::read::{Chunk, LogState, Reader, StoredBatch};
+pub use self::replicas::Replicas;
+pub use self::room::{Room, name_holders};
+pub use self::tally::Commit;
+pub use self::writer::Writer;
+
+/// Each is explained with the setting of that name in the node's file.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub producers: usize,
+    pub dedup_events: usize,
+    pub dedup_memory_bytes: usize,
+    pub scrub_bytes_per_s: usize,
+    pub detailed_metrics: bool,
+    pub trace_index: bool,
+    pub trace_memory_bytes: usize,
+    pub trace_file_entries: usize,
+}
+
+/// The handles of one core's partitions, and their start and end.
+pub struct Partitions {
+    pub replicas: Rc<Replicas>,
+    pub host: Rc<Host>,
+    pub appender: Rc<Appender>,
+    pub writer: Rc<Writer>,
+    pub reader: Rc<Reader>,
+    pub copier: Rc<Copier>,
+    pub flows: Rc<Flows>,
+    core: Rc<Core>,
+    settings: Settings,
+    windows: Rc<Windows>,
+    index_keeper: Rc<IndexKeeper>,
+}
+
+impl Partitions {
+    pub fn new(core: &Rc<Core>, settings: Settings) -> Rc<Partitions> {
+        let limits = WindowLimits {
+            recent_ids: settings.dedup_events,
+            memory_bytes: settings.dedup_memory_bytes,
+            reserve_bytes: core.settings.hub.reserve_bytes,
+        };
+        let (windows, indexes) = (Windows::new(core.disk.clone(), limits), Indexes::new(&settings));
+        let (replicas, reader, writer) = (Replicas::new(core), Reader::new(core), Writer::new(core));
+        serve::register(core, &replicas);
+        dedup::register(core, &replicas);
+        Rc::new(Partitions {
+            host: Host::new(core, settings, &replicas, &reader, &windows, &indexes),
+            appender: Appender::new(core, &replicas, settings.detailed_metrics),
+            copier: Copier::new(core, &replicas),
+            flows: Flows::new(core, &replicas, &indexes),
+            index_keeper: IndexKeeper::new(core, &replicas, &indexes),
+            core: core.clone(),
+            replicas,
+            writer,
+            reader,
+            settings,
+            windows,
+        })
+    }
+
+    /// Opens this core's replicas, and from then on follows the control state. The core must have caught up with it.
+    pub async fn start(&self) -> Result<(), StartError> {
+        let (core, replicas) = (&self.core, &self.replicas);
+        let found = self.host.take_stock().await?;
+        leadership::start(core, replicas);
+        self.host.start(found).await;
+        retention::start(core, replicas);
+        self.index_keeper.start();
+        dedup::start(core, replicas, &self.windows);
+        scrub::start(core, replicas, self.settings.scrub_bytes_per_s);
+        space::start(core, replicas);
+        Ok(())
+    }
+
+    /// Passes on every leadership that can be passed on, and waits up to `limit` for the successors.
+    pub async fn hand_over(&self, limit: Duration) {
+        leadership::hand_over(&self.core, &self.replicas, limit).await;
+    }
+
+    /// Closes every replica cleanly. None is opened afterwards, because the node is leaving.
+    pub async fn close(&self) {
+        self.host.idle().await;
+        self.index_keeper.close().await;
+        self.host.close().await;
+    }
+
+    pub fn report(&self, out: &mut Report) {
+        self.appender.report(out);
+        metrics::report(&self.core, &self.replicas, out);
+        metrics::report_subscriptions(&self.core, &self.replicas, out);
+        self.index_keeper.report(out);
+        dedup::report(&self.core, &self.replicas, &self.windows, out);
+    }
+}

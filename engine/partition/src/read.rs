@@ -1,0 +1,144 @@
+//! Reading a partition from any core of any node. Only committed events at or above the retention floor are seen.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use weirline_core::{Core, Problem, Retry};
+use weirline_record::{Address, Batch, EventRef, NodeId, Offset};
+use weirline_replica::GroupId;
+
+use crate::Follower;
+use crate::serve::{ConfirmedEnd, Describe, OffsetAtTime, RawChunk, Read, WaitForEvents};
+
+/// The wait before a replica that did not answer is asked again.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub struct StoredBatch {
+    pub offset: Offset,
+    /// When its leader appended it.
+    pub stored_ms: u64,
+    pub batch: Batch,
+}
+
+/// Batches that follow one another. The first may begin before the offset that was asked for.
+pub struct Chunk {
+    pub batches: Vec<StoredBatch>,
+    /// If it is above the offset that was asked for, the events between are gone.
+    pub start_offset: Offset,
+    pub end_offset: Offset,
+}
+
+impl Chunk {
+    /// The events at `from` and beyond, with their offsets.
+    pub fn events_from(&self, from: Offset) -> impl Iterator<Item = (Offset, EventRef<'_>)> {
+        let events = self.batches.iter().flat_map(|stored| (0..).map(|at| stored.offset + at).zip(stored.batch.iter()));
+        events.skip_while(move |(offset, _)| *offset < from)
+    }
+}
+
+/// A partition, as its leader sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogState {
+    pub leader: NodeId,
+    pub start_offset: Offset,
+    pub end_offset: Offset,
+    pub stored_bytes: u64,
+    /// The replicas that are live and caught up.
+    pub in_sync: Vec<NodeId>,
+    pub full: bool,
+}
+
+fn chunk_of(RawChunk { offsets, batches, start_offset, end_offset }: RawChunk) -> Result<Chunk, Problem> {
+    let stored = |((offset, stored_ms), bytes)| Ok(StoredBatch { offset, stored_ms, batch: Batch::trusted(bytes)? });
+    let batches = offsets.into_iter().zip(batches).map(stored).collect::<Result<_, Problem>>()?;
+    Ok(Chunk { batches, start_offset, end_offset })
+}
+
+pub struct Reader {
+    pub(crate) core: Rc<Core>,
+}
+
+impl Reader {
+    pub(crate) fn new(core: &Rc<Core>) -> Rc<Reader> {
+        Rc::new(Reader { core: core.clone() })
+    }
+
+    /// Follows a partition as it grows, beginning at `from`.
+    pub fn follow(self: &Rc<Self>, group: GroupId, from: Offset) -> Follower {
+        Follower::new(self.clone(), group, from)
+    }
+
+    /// The core of this node that has a filled replica of `group`.
+    fn own_replica(&self, group: GroupId) -> Option<Address> {
+        let state = self.core.view.state();
+        state.topics.partition(group)?.replica_on(self.core.address.node).filter(|replica| replica.filled)?;
+        state.address_of(group, self.core.address.node)
+    }
+
+    /// Reads this node's replica, which may be a little behind the leader; failing that, the leader's.
+    pub async fn read(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
+        if let Some(own) = self.own_replica(group)
+            && let Ok(chunk) =
+                self.core.peers.call(own, Read { group, from, max_bytes, leader_only: false }).await.and_then(chunk_of)
+        {
+            return Ok(chunk);
+        }
+        self.read_latest(group, from, max_bytes).await
+    }
+
+    /// Reads the leader's replica, which has every acknowledged event unless it has just been deposed.
+    pub async fn read_latest(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
+        chunk_of(
+            self.core.leaders.call(group, Read { group, from, max_bytes, leader_only: true }, Retry::Always).await?,
+        )
+    }
+
+    /// The end offset once it is beyond `past`. It gives `past` after `limit`, and sooner if no replica answers.
+    pub async fn wait_for_events(&self, group: GroupId, past: Offset, limit: Duration) -> Offset {
+        // A remote replica can die without a word, so it is asked for a short while at a time.
+        let remote_limit = limit.min(self.core.settings.timing.lease() / 2);
+        let leader = self
+            .core
+            .leaders
+            .holders_of(group)
+            .into_iter()
+            .next()
+            .filter(|leader| Some(*leader) != self.own_replica(group));
+        for (to, limit) in
+            self.own_replica(group).map(|own| (own, limit)).into_iter().chain(leader.map(|to| (to, remote_limit)))
+        {
+            let request = WaitForEvents { group, past, limit };
+            if let Ok(end) = self.core.peers.call_within(to, request, limit.saturating_add(remote_limit)).await {
+                return end.max(past);
+            }
+        }
+        self.core.runtime.sleep(PAUSE.min(limit)).await;
+        past
+    }
+
+    pub async fn describe(&self, group: GroupId, limit: Duration) -> Result<LogState, Problem> {
+        self.core.leaders.call_within(group, Describe(group), Retry::Always, limit).await
+    }
+
+    /// An end that covers every event acknowledged before the call: a deposed leader cannot give one.
+    pub async fn confirmed_end(&self, group: GroupId, limit: Duration) -> Result<Offset, Problem> {
+        self.core.leaders.call_within(group, ConfirmedEnd(group), Retry::Always, limit).await
+    }
+
+    /// [`Reader::confirmed_end`] within the request timeout. It costs a round among the replicas.
+    pub async fn latest_end(&self, group: GroupId) -> Result<Offset, Problem> {
+        self.confirmed_end(group, self.core.settings.timing.request_timeout()).await
+    }
+
+    /// The start and end offsets, from the leader. For a moment that may be a deposed one, whose end is too low.
+    pub async fn bounds(&self, group: GroupId) -> Result<(Offset, Offset), Problem> {
+        let state = self.describe(group, self.core.settings.timing.request_timeout()).await?;
+        Ok((state.start_offset, state.end_offset))
+    }
+
+    /// The first offset stored at or after `time_ms`, by the broker's clock.
+    pub async fn offset_at_time(&self, group: GroupId, time_ms: u64) -> Result<Offset, Problem> {
+        self.core.leaders.call(group, OffsetAtTime { group, time_ms }, Retry::Always).await
+    }
+}

@@ -1,0 +1,89 @@
+//! Appending from any core, for callers that have no producer id of their own, such as HTTP's.
+//!
+//! One append has an id from a pool to itself, and may then be retried through a change of leader without being stored
+//! twice. Ids are reused after a success, so that the partitions do not have to remember one for each request.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use weirline_control::Topic;
+use weirline_core::{Code, Core, Problem, Retry};
+use weirline_record::{Batch, PartitionId, ProducerId};
+use weirline_replica::GroupId;
+
+use crate::append::AppendBatch;
+use crate::{Appended, Dedup};
+
+/// The most idle producer ids that a core keeps for one partition.
+const IDLE_PRODUCERS: usize = 64;
+
+pub struct Writer {
+    core: Rc<Core>,
+    /// Each with its next sequence number.
+    idle: RefCell<BTreeMap<GroupId, Vec<(ProducerId, u64)>>>,
+    /// Turns the keyless events of each request to another partition.
+    turn: Cell<u32>,
+}
+
+impl Writer {
+    pub(crate) fn new(core: &Rc<Core>) -> Rc<Writer> {
+        let writer = Rc::new(Writer { core: core.clone(), idle: RefCell::default(), turn: Cell::default() });
+        core.view.on_change(&writer, |writer, change| {
+            if change.placement {
+                writer.idle.borrow_mut().retain(|&group, _| writer.core.view.state().topics.partition(group).is_some());
+            }
+        });
+        writer
+    }
+
+    /// Appends through the partition's leader, once, whatever the retries. The batch's own producer id is replaced.
+    pub async fn append(&self, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
+        self.append_with(group, Dedup::Identity, |producer, sequence| batch.with_sequence(producer, sequence)).await
+    }
+
+    /// As [`Writer::append`], for a batch that is built with the producer id and sequence that it is given.
+    pub async fn append_with(
+        &self,
+        group: GroupId,
+        dedup: Dedup,
+        build: impl FnOnce(ProducerId, u64) -> Batch,
+    ) -> Result<Appended, Problem> {
+        let fresh = || (ProducerId(self.core.runtime.random().max(1)), 0);
+        let idle = self.idle.borrow_mut().get_mut(&group).and_then(Vec::pop);
+        let (mut producer, mut sequence) = idle.unwrap_or_else(fresh);
+        let mut batch = build(producer, sequence);
+        loop {
+            let request = AppendBatch { group, dedup, batch: vec![batch.bytes().clone()] };
+            match self.core.leaders.call(group, request, Retry::Always).await {
+                Ok(appended) => {
+                    let mut idle = self.idle.borrow_mut();
+                    let idle = idle.entry(group).or_default();
+                    idle.extend((idle.len() < IDLE_PRODUCERS).then_some((producer, sequence + 1)));
+                    return Ok(appended);
+                }
+                Err(problem) if problem.code != Code::UnknownProducer => return Err(problem),
+                Err(problem) if problem.outcome_unknown() => {
+                    return Err(Problem::unavailable("the write was interrupted").with_unknown_outcome());
+                }
+                Err(_) => (producer, sequence) = fresh(),
+            }
+            batch = batch.with_sequence(producer, sequence);
+        }
+    }
+
+    /// The next partition in turn, passing over those whose leader is known to be down.
+    pub fn keyless_partition(&self, topic: &Topic) -> PartitionId {
+        let is_up = |partition: &PartitionId| {
+            let leader = self.core.leaders.leader_of(topic.group(*partition));
+            leader.is_some_and(|node| self.core.view.state().is_live(node))
+        };
+        let next = || {
+            self.turn.update(|turn| turn.wrapping_add(1));
+            // Mixed, so that a caller that alternates between topics does not keep meeting the same partitions.
+            let mixed = u64::from(self.turn.get().wrapping_mul(0x9e37_79b9));
+            PartitionId(((mixed * u64::from(topic.partition_count())) >> 32) as u32)
+        };
+        std::iter::repeat_with(next).take(16).find(is_up).unwrap_or_else(next)
+    }
+}
