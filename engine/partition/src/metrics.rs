@@ -47,7 +47,7 @@ pub(crate) fn report_subscriptions(core: &Core, replicas: &Replicas, out: &mut R
         for subscription in state.delivery.of_topic(topic.id) {
             let (mut lag, mut dead_letters) = (0, 0);
             for cursor in subscription.subscribers.values().map(|subscriber| &subscriber.cursors[partition]) {
-                lag += cursor.log.settled.count_missing(stored_offsets.clone()) + cursor.replays.len() as u64;
+                lag += cursor.log.lag(stored_offsets.clone()) + cursor.replays.len() as u64;
                 dead_letters += cursor.dead_letters.len() as u64;
             }
             backlogs.push((tenant.clone(), &topic.name, &subscription.name, [lag, dead_letters]));

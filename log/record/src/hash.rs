@@ -1,13 +1,25 @@
 //! Which partition an event belongs to. These functions are part of the format: a change would reorder keys.
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64, xxh3_128};
 
 use crate::PartitionId;
 
-/// XXH3-64 (seed 0) of the key's UTF-8 bytes, modulo the number of partitions.
+/// XXH3-64 (seed 0) of a `partitionkey`'s UTF-8 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct KeyHash(pub u64);
+
+impl KeyHash {
+    #[inline]
+    pub fn of(key: &str) -> KeyHash {
+        KeyHash(xxh3_64(key.as_bytes()))
+    }
+}
+
+/// The [`KeyHash`], modulo the number of partitions.
 #[inline]
 pub fn partition_for_key(key: &str, partitions: u32) -> PartitionId {
-    reduce(xxh3_64(key.as_bytes()), partitions)
+    reduce(KeyHash::of(key).0, partitions)
 }
 
 /// The low 64 bits of [`identity_hash`], modulo the number of partitions.

@@ -25,6 +25,6 @@ pub use builder::EventBuilder;
 pub use error::{BatchError, EventError};
 pub use event::{Data, Event, EventRef, Value};
 pub use events::{EventRefs, Events, OwnedEvents};
-pub use hash::{identity_hash, partition_for_identity, partition_for_key};
+pub use hash::{KeyHash, identity_hash, partition_for_identity, partition_for_key};
 pub use ids::*;
 pub use limits::Limits;

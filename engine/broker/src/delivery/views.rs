@@ -98,7 +98,7 @@ impl Extents {
 }
 
 fn lag(cursor: &Cursor, extent: Option<(Offset, Offset)>) -> Option<u64> {
-    extent.map(|(start, end)| cursor.log.settled.count_missing(start.0..end.0) + cursor.replays.len() as u64)
+    extent.map(|(start, end)| cursor.log.lag(start.0..end.0) + cursor.replays.len() as u64)
 }
 
 fn suspects(cursor: &Cursor) -> u64 {

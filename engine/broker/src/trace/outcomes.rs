@@ -6,8 +6,8 @@ use serde::Serialize;
 use weirline_control::State;
 use weirline_control::delivery::{Cursor, Lane, Start};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
+use weirline_record::EventRef;
 use weirline_record::time::format_rfc3339;
-use weirline_record::{EventRef, Offset};
 
 use super::Hit;
 
@@ -78,7 +78,7 @@ impl Outcomes {
             all += subscription.subscribers.len();
             for subscriber in subscription.subscribers.values().take(room) {
                 let delivery = fresh(subscriber.name.clone(), wanted && self.matches(&subscriber.filters, event));
-                deliveries.push(delivery.after(&subscriber.cursors[hit.partition.0 as usize], hit.place.offset));
+                deliveries.push(delivery.after(&subscriber.cursors[hit.partition.0 as usize], hit));
             }
         }
         let omitted = all - deliveries.len();
@@ -96,8 +96,10 @@ impl Outcomes {
 
 impl Delivery {
     /// This delivery, which knows only the filters' verdict, with what the cursor says.
-    fn after(self, cursor: &Cursor, offset: Offset) -> Delivery {
-        let settled = cursor.log.settled.contains(offset.0);
+    fn after(self, cursor: &Cursor, hit: &Hit) -> Delivery {
+        let offset = hit.place.offset;
+        let is_parked = hit.event.view().partition_key().is_some_and(|key| cursor.log.parked.holds(key, offset.0));
+        let settled = cursor.log.settled.contains(offset.0) && !is_parked;
         // After a seek back, a dead letter's event is open again, and that is the news.
         if let Some(letter) = cursor.dead_letters.get(&offset).filter(|_| settled) {
             let reason = Some(letter.reason.to_string());

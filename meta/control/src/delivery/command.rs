@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{ConfigChange, Failure, Lane, Lease, Mode, Presence, SinkHealth};
+use super::{ConfigChange, Failure, Lane, Lease, Mode, ParkedChange, Presence, SinkHealth};
 use crate::codec::since_2;
 
 /// One subscriber of one subscription: a cursor for each partition.
@@ -52,6 +52,8 @@ pub struct CursorWrite {
     /// Of the newly settled events.
     #[serde(deserialize_with = "since_2")]
     pub filter_errors: FilterErrors,
+    #[serde(deserialize_with = "since_2")]
+    pub parked: ParkedChange,
 }
 
 /// Events that were passed over because a filter raised an error on them.

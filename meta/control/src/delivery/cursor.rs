@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset};
 
-use super::{CursorWrite, RangeMap, RangeSet};
+use super::{CursorWrite, Parked, RangeMap, RangeSet};
 use crate::codec::since_2;
 
 /// The two sequences of deliveries that a cursor has.
@@ -72,6 +72,9 @@ impl Suspicion {
 pub struct Progress {
     pub settled: RangeSet,
     pub failures: RangeMap<Failure>,
+    /// The exceptions to `settled`. None of them has been delivered.
+    #[serde(deserialize_with = "since_2")]
+    pub parked: Parked,
 }
 
 impl Progress {
@@ -83,7 +86,12 @@ impl Progress {
 
     /// Every position below it is settled.
     pub fn floor(&self) -> u64 {
-        self.settled.first_absent(0)
+        self.settled.first_absent(0).min(self.parked.floor().unwrap_or(u64::MAX))
+    }
+
+    /// How many of the events that a log keeps are not settled.
+    pub fn lag(&self, kept: Range<u64>) -> u64 {
+        self.parked.events_from(kept.start) + self.settled.count_missing(kept)
     }
 
     /// Whether each position of `range` is settled, or its delivery of this attempt and round has ended.
@@ -205,7 +213,12 @@ impl Cursor {
     }
 
     pub(super) fn merge(&mut self, write: &CursorWrite) {
-        write.settled.iter().for_each(|range| self.settle(write.lane, range.clone()));
+        if write.lane == Lane::Log && self.log.parked.apply(&write.parked) {
+            write.parked.reopened.iter().for_each(|range| self.log.settled.remove(range.clone()));
+        }
+        if write.parked.version == self.progress(write.lane).parked.version {
+            write.settled.iter().for_each(|range| self.settle(write.lane, range.clone()));
+        }
         for offsets in write.acked_late.iter().filter(|offsets| !offsets.is_empty()) {
             self.dead_letters.extract_if(Offset(offsets.start)..Offset(offsets.end), |_, _| true).for_each(drop);
         }

@@ -145,8 +145,9 @@ impl State {
     fn write(&mut self, write: &CursorWrite) -> bool {
         let Some(cursor) = self.fenced(write.cursor, write.epoch) else { return false };
         // A write that is repeated, because its first answer was lost, must not count its events again.
-        let settled = &cursor.progress(write.lane).settled;
+        let Progress { settled, parked, .. } = cursor.progress(write.lane);
         let fresh: u64 = write.settled.iter().map(|range| settled.count_missing(range.clone())).sum();
+        let fresh = fresh + parked.released_by(&write.parked);
         cursor.merge(write);
         let subscription = self.subscriptions.get_mut(&write.cursor.key.subscription).expect("it has the cursor");
         subscription.expired += write.expired.min(fresh);

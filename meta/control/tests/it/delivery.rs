@@ -100,6 +100,7 @@ impl Store {
             given_up: 0,
             acked_late: Vec::new(),
             filter_errors: Default::default(),
+            parked: Default::default(),
             cursor: self.id(),
             epoch,
             lane: Lane::Log,

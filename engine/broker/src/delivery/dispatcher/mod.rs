@@ -19,6 +19,7 @@ mod index;
 mod keys;
 mod order;
 mod pace;
+mod parking;
 mod policy;
 mod scan;
 mod spans;
@@ -314,9 +315,9 @@ impl Dispatcher {
 
     pub fn take_page(&mut self, read: &Read, page: Page) {
         self.prompt_reads.remove(read);
-        let wanted = self.wanted;
-        self.tracks.update_at((read.cursor.partition, read.lane), read.epoch, |track, _| {
-            track.take_page(read.source, read.from, page);
+        let (wanted, backlog_limit) = (self.wanted, self.tracks.backlog_limit());
+        self.tracks.update_at((read.cursor.partition, read.lane), read.epoch, |track, (policy, _)| {
+            track.take_page(read, page, policy, backlog_limit);
             if !wanted {
                 track.supply.drop_windows();
             }
@@ -344,8 +345,9 @@ impl Dispatcher {
     }
 
     pub fn written(&mut self, write: &CursorWrite, durable: bool) {
-        self.tracks
-            .update_at((write.cursor.partition, write.lane), write.epoch, |track, _| track.written(write, durable));
+        self.tracks.update_at((write.cursor.partition, write.lane), write.epoch, |track, (policy, _)| {
+            track.written(write, durable, policy.ordered)
+        });
     }
 
     /// Whether nothing is open and the metadata log knows all, so that dropping the dispatcher would lose nothing.
@@ -369,7 +371,8 @@ impl Dispatcher {
 
     /// The number of ranges and keys in memory, which is all that grows besides the payloads.
     pub fn entries(&self) -> usize {
-        self.tracks.iter().map(|track| track.spans.map().len() + track.settled.len() + track.keys.len()).sum()
+        let ranges = self.tracks.iter().map(|track| track.spans.map().len() + track.settled.len());
+        ranges.chain(self.tracks.iter().map(|track| track.keys.len() + track.parking.len())).sum()
     }
 
     fn drop_windows(&mut self) {

@@ -1,19 +1,20 @@
 //! Turning a track's events into deliveries: what to read, and what to do with each event read.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use weirline_control::delivery::{Lane, Suspicion};
 use weirline_filter::EvaluationError;
-use weirline_record::{EventRef, Offset};
+use weirline_record::{EventRef, KeyHash, Offset};
 
-use super::READ_AHEAD_BYTES;
 use super::holders::Handout;
 use super::order::Turn;
 use super::spans::{History, Phase, Span};
 use super::supply::Source;
 use super::track::Track;
 use super::window::{Page, Piece, Window};
+use super::{Policy, READ_AHEAD_BYTES, Read};
 use crate::delivery::{CursorRef, DeliveryRange, Gap, Run};
 
 /// The most events judged between two looks at the limit on unsettled ranges.
@@ -24,6 +25,7 @@ enum Verdict {
     Deliver { expiry_ms: Option<u64> },
     Block { expiry_ms: Option<u64> },
     Filtered,
+    Parked,
     Expired,
 }
 
@@ -38,7 +40,7 @@ impl Track {
     /// Whether retries or fresh events wait, and are at hand or about to be.
     pub fn is_pending(&self, ordered: bool, backlog_limit: usize) -> bool {
         let waits = |source| self.waits(source, ordered, backlog_limit);
-        !self.paused && !self.supply.is_late && (waits(Source::Retries) || waits(Source::Fresh))
+        !self.paused && !self.supply.is_late && (waits(Source::Retries) || waits(Source::Fresh) || self.is_unparking())
     }
 
     /// Whether there may be events that have not been looked at, and can be.
@@ -61,6 +63,9 @@ impl Track {
     /// Where [`Track::fill`] would deliver from. A source that has read nothing yet keeps its turn: otherwise a
     /// consumer that asks seldom would only ever get what is read first.
     pub fn next_source(&self, ordered: bool, backlog_limit: usize) -> Option<Source> {
+        if !self.paused && self.lost_parked().is_some() {
+            return Some(Source::Parked);
+        }
         let is_ready = |source| match source {
             Source::Fresh => {
                 self.may_advance(backlog_limit) && self.is_at_hand(source, self.settled.first_absent(self.next))
@@ -83,6 +88,10 @@ impl Track {
         while turn.room() > 0
             && let Some(source) = self.next_source(ordered, turn.backlog_limit)
         {
+            if source == Source::Parked {
+                self.report_lost_parked(turn);
+                continue;
+            }
             let is_contested = self.waits(source.rival(), ordered, turn.backlog_limit);
             let held_back = if is_contested { turn.slots.saturating_sub(share) } else { 0 };
             turn.slots -= held_back;
@@ -112,6 +121,7 @@ impl Track {
                 _ if self.paused || self.supply[source].reading => return None,
                 Source::Suspects => self.due_suspect(ordered)?.1,
                 Source::Retries => self.next_retry(ordered)?,
+                Source::Parked => self.parking.next_hungry(self.scanned())?.0,
                 Source::Fresh => {
                     let from = self.read_ahead_from();
                     let room = self.supply[source].window.bytes() < READ_AHEAD_BYTES && self.may_advance(backlog_limit);
@@ -121,13 +131,16 @@ impl Track {
             (!self.is_at_hand(source, position)).then_some((source, position))
         };
         let first = self.put_back(ordered).map_or(self.supply.turn, |_| Source::Retries);
-        [Source::Suspects, first, first.rival()].into_iter().find_map(wanted)
+        [Source::Suspects, first, Source::Parked, first.rival()].into_iter().find_map(wanted)
     }
 
-    pub fn take_page(&mut self, source: Source, from: u64, page: Page) {
+    pub fn take_page(&mut self, read: &Read, page: Page, policy: &Policy, backlog_limit: usize) {
+        let Read { source, from, .. } = *read;
         self.note_page(from, &page);
         (self.supply[source].reading, self.supply.is_late) = (false, false);
-        if source != Source::Fresh {
+        if source == Source::Parked {
+            self.unpark(&page.pieces, policy, backlog_limit);
+        } else if source != Source::Fresh {
             self.supply[source].window = Window::default();
             self.supply[source].window.extend(page.pieces, from);
         } else if from <= self.read_ahead_from() {
@@ -158,9 +171,10 @@ impl Track {
         }
     }
 
-    /// Recovered failures never stop the scan, which has to pass them before an ordered one can be retried.
+    /// Recovered failures and parked keys never stop the scan, which has to pass them before they can go on.
     fn may_advance(&self, backlog_limit: usize) -> bool {
-        self.next < self.recovered_end || self.spans.map().len().max(self.keys.len()) < backlog_limit
+        let parked = if self.parking.may_begin_at(self.scanned()) { self.parking.len() } else { 0 };
+        self.next < self.recovered_end || self.spans.map().len().max(self.keys.len()).max(parked) < backlog_limit
     }
 
     fn waits(&self, source: Source, ordered: bool, backlog_limit: usize) -> bool {
@@ -260,10 +274,68 @@ impl Track {
         let end = until.min(piece.end());
         for (event, position) in piece.events.iter().zip(piece.position..end).filter(|_| turn.policy.ordered) {
             if let Some(key) = event.partition_key() {
-                self.keys.push(position, key);
+                self.keys.push(position, KeyHash::of(key));
             }
         }
         end
+    }
+
+    /// Moves parked events of `pieces` to their queues, for every key that has room and none parked before them.
+    fn unpark(&mut self, pieces: &[Piece], policy: &Policy, backlog_limit: usize) {
+        self.move_to(self.next);
+        let Some(start) = pieces.first().map(|piece| piece.position) else { return };
+        // For each key that was met, the first event that it had no room for.
+        let (mut end, mut met) = (start, BTreeMap::new());
+        for piece in pieces {
+            if piece.position != end {
+                break;
+            }
+            end = piece.end().min(self.next).max(end);
+            let is_too_early = piece.stored_ms.is_some_and(|stored_ms| stored_ms < self.not_before_ms);
+            for (event, position) in piece.events.iter().zip(piece.position..end) {
+                let is_next = |key: &_| self.parking.start_of(*key).is_some_and(|it| (start..=position).contains(&it));
+                let Some(key) = event.partition_key().map(KeyHash::of).filter(is_next) else { continue };
+                let refused = met.entry(key).or_insert(None);
+                if refused.is_some() || !self.keys.has_room(key, backlog_limit) {
+                    refused.get_or_insert(position);
+                } else if !is_too_early {
+                    self.parking.unpark(key);
+                    if policy.matches(event).unwrap_or_else(|error| self.note_filter_error(&error)) {
+                        self.keys.push(position, key);
+                        self.parking.reopen(position);
+                    }
+                }
+            }
+        }
+        for key in self.parking.end_turn(start..end) {
+            met.entry(key).or_insert(None);
+        }
+        for (key, refused) in met {
+            self.unwritten.dropped += self.parking.advance(key, refused.unwrap_or(end));
+            self.parking.set_hungry(key, self.keys.is_low(key, backlog_limit));
+        }
+        self.unwritten.urgent |= self.parking.has_unwritten();
+    }
+
+    /// Returns the verdict that an error stands for.
+    fn note_filter_error(&mut self, error: &EvaluationError) -> bool {
+        self.unwritten.filter_errors.count += 1;
+        self.unwritten.filter_errors.last = Some(error.to_string().into());
+        false
+    }
+
+    /// The hungry key whose turn it is, if the log no longer has the place where its events begin.
+    fn lost_parked(&self) -> Option<(u64, KeyHash)> {
+        self.parking.next_hungry(self.scanned()).filter(|&(from, _)| self.gone.contains(from))
+    }
+
+    /// Which offsets the key had is lost with the events, so the gap is all of their stretch.
+    fn report_lost_parked(&mut self, turn: &mut Turn) {
+        let Some((from, key)) = self.lost_parked() else { return };
+        let (stretches, dropped) = self.parking.lose(key, self.gone.first_absent(from).min(self.scanned()));
+        stretches.into_iter().for_each(|stretch| self.tell_gap(stretch, turn));
+        self.unwritten.dropped += dropped;
+        self.unwritten.urgent = true;
     }
 
     /// Decides on the events of `piece` below `until`, as far as the order has room, and says where it stopped.
@@ -312,6 +384,13 @@ impl Track {
         turn: &Turn,
     ) -> Result<Verdict, EvaluationError> {
         let (is_fresh, is_replay) = (history.is_none(), self.lane == Lane::Replay);
+        let has_keys = is_fresh && (turn.policy.ordered || !self.parking.is_empty());
+        let key = has_keys.then(|| event.partition_key().map(KeyHash::of)).flatten();
+        // Also when `ordered` has been switched off: every event of a parked key's stretch must be parked.
+        if let Some(key) = key.filter(|&key| self.parking.start_of(key).is_some_and(|from| from <= position)) {
+            self.parking.park(key, position);
+            return Ok(Verdict::Parked);
+        }
         if is_fresh && !is_replay && !turn.policy.matches(event)? {
             return Ok(Verdict::Filtered);
         }
@@ -320,7 +399,11 @@ impl Track {
             return Ok(Verdict::Expired);
         }
         if turn.policy.ordered {
-            if let Some(key) = event.partition_key().filter(|_| is_fresh) {
+            if let Some(key) = key {
+                if !is_replay && self.parking.may_begin_at(position) && !self.keys.has_room(key, turn.backlog_limit) {
+                    self.parking.park(key, position);
+                    return Ok(Verdict::Parked);
+                }
                 self.keys.push(position, key);
             }
             if self.is_blocked(position, history.unwrap_or_default(), turn) {
@@ -341,7 +424,7 @@ impl Track {
         let expires =
             |expiry_ms: Option<u64>| expiry_ms.map(|at| now.monotonic + Duration::from_millis(at - now.wall_ms));
         match verdict {
-            Verdict::Filtered => self.skip(range, now),
+            Verdict::Filtered | Verdict::Parked => self.skip(range, now),
             Verdict::Expired => self.expire(range),
             Verdict::Block { expiry_ms } => {
                 // What blocked it may have expired since the verdict, in an earlier stretch of the same piece.
@@ -380,9 +463,12 @@ impl Track {
     fn report_gap(&mut self, range: Range<u64>, turn: &mut Turn) {
         self.unwritten.dropped += range.end - range.start;
         self.retire(range.clone());
-        if self.lane == Lane::Replay {
-            return;
+        if self.lane == Lane::Log {
+            self.tell_gap(range, turn);
         }
+    }
+
+    fn tell_gap(&self, range: Range<u64>, turn: &mut Turn) {
         let gap = Gap { partition: self.cursor.partition, from: Offset(range.start), to: Offset(range.end) };
         let gaps = &mut turn.order.deliveries.gaps;
         match gaps.last_mut().filter(|last| (last.partition, last.to) == (gap.partition, gap.from)) {

@@ -1,4 +1,4 @@
-//! The three places in a lane that a track delivers from, each with the events read for it, and whose turn it is.
+//! The places in a lane that a track delivers from, each with the events read for it, and whose turn it is.
 
 use std::ops::{Index, IndexMut};
 
@@ -11,6 +11,8 @@ pub(super) enum Source {
     Retries,
     /// Events not looked at in this epoch.
     Fresh,
+    /// Parked events. They only join their keys' queues, so no payload is kept.
+    Parked,
 }
 
 impl Source {
@@ -28,7 +30,7 @@ pub(super) struct Reader {
 
 #[derive(Default)]
 pub(super) struct Supply {
-    readers: [Reader; 3],
+    readers: [Reader; 4],
     /// Retries or fresh events: who goes first when both wait.
     pub turn: Source,
     /// Retries go round the lane from here, so that those at its start cannot starve the others.

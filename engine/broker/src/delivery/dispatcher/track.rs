@@ -1,6 +1,6 @@
 //! One lane of one cursor under one lease: what is open, what failed, and what has to be written.
 //!
-//! Each position below `next` is either settled or in a span. An acked delivery leaves its span only when the write
+//! Each position below `next` is settled, parked or in a span. An acked delivery leaves its span only when the write
 //! that settles it is durable. A write that fails may have committed, and another node may confirm a repeat of its acks on
 //! seeing that. So they are written again, and their events do not go out meanwhile.
 
@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirline_control::delivery::{Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, RangeSet};
-use weirline_record::Epoch;
+use weirline_record::{Epoch, KeyHash};
 
 use super::evidence::Witnesses;
 use super::holders::Handout;
 use super::keys::Keys;
+use super::parking::Parking;
 use super::spans::{History, Phase, Span, Spans};
 use super::supply::Supply;
 use super::{ConsumerId, Now, Policy, TrackId};
@@ -54,7 +55,7 @@ pub(super) struct Unwritten {
     given_up: u32,
     /// When to write progress over filtered events, if nothing else causes a write before.
     skips_at: Option<Duration>,
-    urgent: bool,
+    pub urgent: bool,
 }
 
 pub(super) struct Track {
@@ -69,6 +70,7 @@ pub(super) struct Track {
     pub recovered_end: u64,
     /// Events stored before this time are passed over.
     pub not_before_ms: u64,
+    /// With the parked events.
     pub settled: RangeSet,
     /// Positions that the log no longer has.
     pub gone: RangeSet,
@@ -76,6 +78,7 @@ pub(super) struct Track {
     trimmed: u64,
     pub spans: Spans,
     pub keys: Keys,
+    pub parking: Parking,
     pub supply: Supply,
     /// Makes no deliveries, so that the open ones can finish before a handoff.
     pub paused: bool,
@@ -105,7 +108,7 @@ impl Track {
             cursor,
             lane,
             epoch,
-            next: progress.floor(),
+            next: progress.settled.first_absent(0),
             end: None,
             recovered_end: progress.failures.iter().next_back().map_or(0, |(range, _)| range.end),
             not_before_ms: stored.not_before_ms,
@@ -114,6 +117,7 @@ impl Track {
             trimmed: 0,
             spans,
             keys: Keys::default(),
+            parking: Parking::recover(progress),
             supply: Supply::default(),
             paused: false,
             bury_at: None,
@@ -279,6 +283,9 @@ impl Track {
     /// The events that have been looked at and could go out, but for the one at `except`. One that waits out a nack
     /// has reached a consumer that works, and one that is blocked may wait for the very event in question.
     pub fn witnesses(&self, except: Option<u64>) -> Witnesses {
+        if self.is_unparking() {
+            return Witnesses::Some;
+        }
         let mut found = Witnesses::None;
         for (range, span) in self.spans.in_play() {
             let could_go = match span.phase {
@@ -298,7 +305,7 @@ impl Track {
 
     /// Whether an event of this lane keeps one of the cursor's other lane, with the same key, from going out. The
     /// event that went out first keeps the key until it is settled; otherwise the replay, which is older, goes first.
-    pub fn holds_key(&self, key: u64, rival_was_delivered: bool) -> bool {
+    pub fn holds_key(&self, key: KeyHash, rival_was_delivered: bool) -> bool {
         let Some((_, span)) = self.keys.first_of(key).and_then(|first| self.spans.map().get(first)) else {
             return false;
         };
@@ -307,6 +314,16 @@ impl Track {
                 Lane::Replay => !rival_was_delivered,
                 Lane::Log => span.was_delivered() && span.phase != Phase::Blocked,
             }
+    }
+
+    /// Where the events end that have been looked at.
+    pub fn scanned(&self) -> u64 {
+        self.settled.first_absent(self.next)
+    }
+
+    /// Whether parked events are on their way back to their queues.
+    pub fn is_unparking(&self) -> bool {
+        self.parking.is_reopening() || self.parking.next_hungry(self.scanned()).is_some()
     }
 
     pub fn unblock(&mut self, position: u64) {
@@ -319,7 +336,7 @@ impl Track {
         [self.spans.first_timer().map(|(at, _)| at), self.bury_at, self.unwritten.skips_at].into_iter().flatten().min()
     }
 
-    /// Settles events that no filter wants.
+    /// Passes events that no filter wants, or that are parked.
     pub fn skip(&mut self, range: Range<u64>, now: Now) {
         self.settled.insert(range);
         self.unwritten.skips_at.get_or_insert(now.monotonic + SKIP_FLUSH_DELAY);
@@ -360,6 +377,11 @@ impl Track {
             settled
                 .insert(before.map_or(range.start, |(before, ())| before.start)..self.settled.first_absent(range.end));
         }
+        let parked = self.parking.take_change();
+        for range in &parked.reopened {
+            settled.remove(range.clone());
+            self.settled.remove(range.clone());
+        }
         let failed = failed.ranges().flat_map(|range| self.spans.map().within(range));
         let failed = failed.filter(|(_, span)| !span.history.is_empty()).map(|(range, span)| {
             let (wait, reason) = match &span.phase {
@@ -383,6 +405,7 @@ impl Track {
             expired,
             dropped,
             succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
+            parked,
             given_up,
             acked_late: acked_late.ranges().collect(),
             filter_errors,
@@ -390,10 +413,15 @@ impl Track {
     }
 
     /// After a failure all of it is written again.
-    pub fn written(&mut self, write: &CursorWrite, durable: bool) {
+    pub fn written(&mut self, write: &CursorWrite, durable: bool, ordered: bool) {
         self.writing = false;
+        self.parking.written(&write.parked, durable);
         if durable {
             write.settled.iter().for_each(|range| self.settle(range.clone()));
+            for position in write.parked.reopened.iter().flat_map(Range::clone) {
+                let phase = if ordered && self.keys.is_blocked(position) { Phase::Blocked } else { Phase::Due };
+                self.spans.set(position..position + 1, Span { history: History::default(), phase, expires: None });
+            }
             return;
         }
         for (part, ()) in write.settled.iter().flat_map(|range| self.settled.within(range.clone())) {

@@ -14,7 +14,7 @@ use super::order::{Order, Turn};
 use super::track::Track;
 use super::{ConsumerId, Now, Policy, TrackId};
 
-/// The most unsettled ranges, or keyed events of an ordered subscription, shared out among the partitions. A partition
+/// The most unsettled ranges, queued events and parked keys, each shared out among the partitions. A partition
 /// at its share delivers nothing new until some are settled.
 const BACKLOG: usize = 1 << 18;
 const LEAST_BACKLOG: usize = 256;
@@ -130,6 +130,9 @@ impl Tracks {
     fn follow(&mut self, id: TrackId) {
         let backlog_limit = self.backlog_limit();
         let Some((track, summary)) = self.map.get_mut(&id) else { return };
+        for &key in track.keys.released.iter().filter(|&&key| track.keys.is_low(key, backlog_limit)) {
+            track.parking.set_hungry(key, true);
+        }
         let new = Summary::of(track, self.policy.ordered, backlog_limit);
         self.index.replace(id, std::mem::replace(summary, new), new);
         let (tallies, keys) = (track.spans.take_tallies(), std::mem::take(&mut track.keys.released));

@@ -235,16 +235,6 @@ fn an_ordered_key_goes_on_only_when_its_dead_letter_is_durable() {
 }
 
 #[test]
-fn a_stuck_key_with_a_long_queue_costs_bounded_memory() {
-    let mut rig = Rig::new(64, ConfigChange { ordered: Some(true), ..ConfigChange::default() });
-    let batch = run_of(&keyed(&["a"; 1_000]));
-    (0..200).for_each(|_| rig.publish_run(0, batch.clone()));
-    rig.publish(1, &keyed(&["b"]));
-    assert_eq!(rig.pull(100).len(), 2);
-    assert!(rig.dispatcher.entries() < 6_000, "{}", rig.dispatcher.entries());
-}
-
-#[test]
 fn filtered_events_are_settled_unseen_and_cost_no_range_each() {
     let mut rig = rig(|config| config.filters = Some(r#"[{"exact":{"type":"yes"}}]"#.into()));
     rig.publish(0, &(0..200).map(|n| event("id", ["yes", "no"][n % 2], &[])).collect::<Vec<_>>());

@@ -4,4 +4,5 @@ mod behaviour;
 mod model;
 mod rig;
 mod silence;
+mod stuck_keys;
 mod turns;

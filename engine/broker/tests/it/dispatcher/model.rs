@@ -13,6 +13,8 @@ use super::rig::{KEY, NACK, Rig, event};
 const SEEDS: u64 = 200;
 const STEPS: usize = 400;
 const PARTITIONS: u32 = 2;
+/// So many that a key's queue holds only a few events, and the others are parked.
+const TOPIC_PARTITIONS: u32 = 1_024;
 const ACK_TIMEOUT_MS: u64 = 100;
 const BACKOFF_MS: u64 = 40;
 const MAX_ATTEMPTS: u32 = 2;
@@ -85,6 +87,10 @@ struct Model {
     random: fastrand::Rng,
     ordered: bool,
     max_in_flight: usize,
+    /// The most events in one publish.
+    burst: u64,
+    /// How many parked events were reopened.
+    reopened: usize,
     records: BTreeMap<Place, Record>,
     dead: BTreeSet<(u32, u64)>,
     delivered: BTreeSet<DeliveryRange>,
@@ -104,23 +110,25 @@ fn place_of(range: &DeliveryRange) -> Place {
 }
 
 impl Model {
-    fn new(seed: u64) -> Model {
+    fn new(seed: u64, has_long_queues: bool) -> Model {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (ordered, max_in_flight) = (random.bool(), random.u32(1..20));
+        let (ordered, max_in_flight) = (random.bool() || has_long_queues, random.u32(1..20));
         let change = ConfigChange {
             filters: Some(r#"[{"exact":{"type":"yes"}}]"#.into()),
             ordered: Some(ordered),
             ack_timeout_ms: Some(ACK_TIMEOUT_MS),
             max_attempts: Some(MAX_ATTEMPTS),
             backoff_ms: Some(vec![BACKOFF_MS]),
-            max_in_flight: Some(max_in_flight),
+            max_in_flight: Some(max_in_flight * TOPIC_PARTITIONS / PARTITIONS),
             ..ConfigChange::default()
         };
         Model {
-            rig: Rig::new(PARTITIONS as usize, change),
+            rig: Rig::holding(PARTITIONS as usize, TOPIC_PARTITIONS, change),
             random,
             ordered,
             max_in_flight: max_in_flight as usize,
+            burst: if has_long_queues { 80 } else { 5 },
+            reopened: 0,
             records: BTreeMap::new(),
             dead: BTreeSet::new(),
             delivered: BTreeSet::new(),
@@ -136,7 +144,8 @@ impl Model {
     fn step(&mut self) {
         let (consumer, fails) = (ConsumerId(self.random.u64(..3)), self.random.u8(..4) == 0);
         match self.random.u8(..100) {
-            0..8 => self.publish(),
+            0..8 if self.records.len() < 400 => self.publish(),
+            0..8 => self.settle_any(Settlement::Ack),
             8..28 => drop(self.fill(consumer)),
             28..42 => self.read(),
             42..50 => self.settle_any(Settlement::Ack),
@@ -163,7 +172,7 @@ impl Model {
         let partition = self.random.u32(..PARTITIONS);
         let first = self.rig.end(partition);
         let mut events = Vec::new();
-        for offset in first..first + self.random.u64(1..6) {
+        for offset in first..first + self.random.u64(1..=self.burst) {
             let (kind, key) = (if self.random.u8(..4) == 0 { "no" } else { "yes" }, self.random.u8(..4).to_string());
             events.push(event(&format!("{partition}-{offset}"), kind, &[("partitionkey", &key)]));
             self.records
@@ -324,6 +333,7 @@ impl Model {
         let taken = self.rig.commit(flight.writes.clone());
         for (write, &taken) in flight.writes.iter().zip(&taken) {
             let (partition, lane) = (write.cursor.partition.0, write.lane);
+            self.reopened += write.parked.reopened.len();
             assert_eq!(taken, write.epoch == self.rig.cursor(partition).epoch);
             for (place, failures) in
                 flight.failures.iter().filter(|(place, _)| taken && (place.0, place.1) == (partition, lane))
@@ -413,7 +423,9 @@ impl Model {
 
     fn check_store(&self) {
         for (&(partition, lane, position), record) in self.records.iter().filter(|(_, record)| record.is_wanted()) {
-            let settled = self.rig.cursor(partition).progress(lane).settled.contains(position);
+            let (progress, key) = (self.rig.cursor(partition).progress(lane), record.event.view().partition_key());
+            let settled = progress.settled.contains(position) && !progress.parked.holds(key.unwrap(), position);
+            assert!(settled || progress.floor() <= position);
             assert_eq!(settled, record.stored, "{lane:?} position {position} of partition {partition}");
         }
         let mut dead = BTreeSet::new();
@@ -427,14 +439,19 @@ impl Model {
         assert_eq!((&dead, self.rig.dispatcher.in_flight()), (&self.dead, self.open() as u64));
     }
 
+    /// One round of a consumer that acks all that it gets.
+    fn serve(&mut self, write_fails: bool) {
+        self.read();
+        for range in super::rig::singles(&self.fill(ConsumerId(9))) {
+            self.settle(range, Settlement::Ack);
+        }
+        self.write(write_fails);
+    }
+
     /// With no more faults, everything gets settled.
     fn finish(&mut self) {
         for _ in 0..2_000 {
-            self.read();
-            for range in super::rig::singles(&self.fill(ConsumerId(9))) {
-                self.settle(range, Settlement::Ack);
-            }
-            self.write(false);
+            self.serve(false);
             self.bury(false);
             self.advance(10);
             let done = |p| self.rig.cursor(p).floor().0 == self.rig.end(p) && self.rig.cursor(p).replays.is_empty();
@@ -451,11 +468,29 @@ fn random_histories_agree_with_a_plain_model() {
     let (mut deliveries, mut replays) = (0, 0);
     for seed in 0..SEEDS {
         println!("seed {seed}");
-        let mut model = Model::new(seed);
+        let mut model = Model::new(seed, false);
         (0..STEPS).for_each(|_| model.step());
         model.finish();
         deliveries += model.delivered.len();
         replays += model.delivered.iter().filter(|range| range.replay > 0).count();
     }
     assert!(deliveries > 10_000 && replays > 50, "the histories are too thin: {deliveries} and {replays}");
+}
+
+#[test]
+fn random_histories_with_long_queues_of_few_keys_agree_with_a_plain_model() {
+    let mut reopened = 0;
+    for seed in 0..SEEDS / 5 {
+        println!("seed {seed}");
+        let mut model = Model::new(seed, true);
+        for _ in 0..STEPS {
+            model.step();
+            // Keys must move, for their parked events to come back amid the faults.
+            let fails = model.random.u8(..3) == 0;
+            model.serve(fails);
+        }
+        reopened += model.reopened;
+        model.finish();
+    }
+    assert!(reopened > 500, "the histories are too thin: {reopened}");
 }

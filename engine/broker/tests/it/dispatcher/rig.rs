@@ -78,18 +78,24 @@ pub struct Rig {
     /// Who pulls.
     pub puller: Puller,
     logs: Vec<Vec<Piece>>,
+    topic_partitions: u32,
     consumers: u64,
 }
 
 impl Rig {
     pub fn new(partitions: usize, change: ConfigChange) -> Rig {
+        Rig::holding(partitions, partitions as u32, change)
+    }
+
+    /// The first `partitions` of a larger topic, which have a smaller share of each limit.
+    pub fn holding(partitions: usize, topic_partitions: u32, change: ConfigChange) -> Rig {
         let (mut state, surroundings) =
             (State::default(), Surroundings { floors: vec![Offset(0); partitions], session: 0 });
         state.apply(
             Command::PutSubscription { topic: TOPIC, name: "s".into(), change, start: Vec::new(), not_before_ms: 0 },
             &surroundings,
         );
-        let dispatcher = new_dispatcher(&state, 0);
+        let dispatcher = new_dispatcher(&state, topic_partitions, 0);
         let now = Now { monotonic: Duration::from_secs(1), wall_ms: 1_900_000_000_000 };
         let logs = vec![Vec::new(); partitions];
         let mut rig = Rig {
@@ -101,6 +107,7 @@ impl Rig {
             bytes_read: 0,
             puller: Puller(0),
             logs,
+            topic_partitions,
             consumers: 100,
         };
         rig.restart();
@@ -111,7 +118,7 @@ impl Rig {
     pub fn restart(&mut self) {
         self.state.end_session(NODE);
         self.surroundings.session += 1;
-        self.dispatcher = new_dispatcher(&self.state, self.surroundings.session);
+        self.dispatcher = new_dispatcher(&self.state, self.topic_partitions, self.surroundings.session);
         let lease = Lease { node: NODE, session: self.surroundings.session };
         self.apply(Command::Attend { key: KEY, lease, presence: Some(Presence::Live) });
     }
@@ -259,8 +266,8 @@ impl Rig {
     }
 }
 
-fn new_dispatcher(state: &State, seed: u64) -> Dispatcher {
+fn new_dispatcher(state: &State, partitions: u32, seed: u64) -> Dispatcher {
     let config = &state.subscription(KEY.subscription).unwrap().config;
     let policy = Policy::new(config, [Filter::compile(&config.filters, &FilterLimits::default()).unwrap()]);
-    Dispatcher::new(KEY, state.subscriber(KEY).unwrap().cursors.len() as u32, policy, seed)
+    Dispatcher::new(KEY, partitions, policy, seed)
 }
