@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use weirline_core::Problem;
-use weirline_partition::{Appended, Chunk, Dedup, LogState};
-use weirline_record::{Batch, Offset, ProducerId};
+use weirline_partition::{Appended, Chunk, LogState};
+use weirline_record::{Batch, Offset};
 use weirline_replica::GroupId;
 
 use crate::shard::Shard;
@@ -12,15 +12,6 @@ use crate::shard::Shard;
 impl Shard {
     pub(crate) async fn append(&self, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
         self.partitions.writer.append(group, batch).await
-    }
-
-    pub(crate) async fn relay(
-        &self,
-        group: GroupId,
-        dedup: Dedup,
-        build: impl FnOnce(ProducerId, u64) -> Batch,
-    ) -> Result<Appended, Problem> {
-        self.partitions.writer.append_with(group, dedup, build).await
     }
 
     pub(crate) async fn read(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {

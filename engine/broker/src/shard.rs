@@ -19,6 +19,7 @@ use crate::admission::Admission;
 use crate::cluster::Standing;
 use crate::delivery::Feeds;
 use crate::metrics::Counters;
+use crate::publish::Held;
 use crate::request::Requests;
 use crate::settings::Settings;
 use crate::spans::Spans;
@@ -36,6 +37,7 @@ pub(crate) struct Shard {
     pub(crate) presence: Rc<Presence>,
     pub(crate) standing: Standing,
     pub(crate) partitions: Rc<Partitions>,
+    pub(crate) held: Held,
     pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
     /// The agent or task store has changed.
@@ -65,6 +67,7 @@ impl Shard {
             presence: core.presence.clone(),
             standing: Standing::default(),
             partitions: Partitions::new(&core, settings.partitions()),
+            held: Held::default(),
             requests: Requests::default(),
             feeds: Feeds::default(),
             agents_changed: Signal::default(),

@@ -3,30 +3,23 @@
 //! Each core follows a reply topic once, however many of its requests wait there, and only while some do. A request is
 //! listed before it is published, so no reply can pass unseen; one that finds nobody waiting is left where it is.
 
-mod claims;
-mod held;
-
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::try_join_all;
 use weirline_control::Topic;
 use weirline_record::{Event, EventBuilder, EventRef, Offset, TopicId};
 use weirline_replica::GroupId;
 
-pub(crate) use self::claims::Claims;
-pub(crate) use self::held::append_in_turn;
-use crate::admission::EventCheck;
-use crate::publish::check_event;
+use crate::publish::{Claims, REPLY_TO, publish_loose};
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Engine, OnFull, Problem, PublishFailure, TopicRequest};
 
 const DEFAULT_TIMEOUT_MS: u64 = 30_000;
 const LONGEST_TIMEOUT_MS: u64 = 300_000;
-const REPLY_TO: &str = "replyto";
 const REPLIES_SUFFIX: &str = ".replies";
 const NAME_BYTES: usize = 200;
 const REPLY_RETENTION_MS: u64 = 60 * 60 * 1_000;
@@ -44,7 +37,6 @@ pub(crate) struct Requests {
     waiting: RefCell<BTreeMap<Key, Waiter>>,
     followed: RefCell<BTreeSet<GroupId>>,
     made: Cell<u64>,
-    pub(crate) held: held::Held,
 }
 
 struct Waiter {
@@ -112,19 +104,14 @@ impl Engine {
                 problem
             })?,
         };
-        // A request that will be refused must not take its id from the corrected one.
-        check_event(&EventCheck::new(shard, context, &requests), &requests, event.view())
-            .map_err(|problem| problem.at_event(0))?;
-        let claimed = claims::claim(shard, context, event.view(), (&requests, &replies));
         let ends = replies.groups().map(async |group| Ok::<_, Problem>(shard.bounds(group).await?.1));
         // Nothing has been published yet, whatever became of those calls.
-        let (from, ()) = try_join(try_join_all(ends), claimed)
-            .await
-            .map_err(|problem| Problem::new(problem.code, problem.detail))?;
+        let from = try_join_all(ends).await.map_err(|problem| Problem::new(problem.code, problem.detail))?;
         let (key, reply) = shard.expect_reply(&replies, event.view().id(), from);
         let pending =
             PendingReply { shard: shard.clone(), context: context.clone(), key, topic: replies, timeout_ms, reply };
-        self.store(context, topic, vec![event], Dedup::Identity, None).await?;
+        publish_loose(shard, context, topic, vec![event], Dedup::Identity, Claims::of_request(&pending.topic.name))
+            .await?;
         Ok(pending)
     }
 

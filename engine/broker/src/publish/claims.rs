@@ -18,11 +18,12 @@ use weirline_partition::Appended;
 use weirline_record::{BatchBuilder, Data, EventBuilder, EventRef, Limits, Offset, partition_for_identity};
 use weirline_replica::GroupId;
 
-use super::REPLY_TO;
 use crate::admission::check_name;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Dedup, Problem, Scope};
 
+/// The attribute that names the topic of an event's replies.
+pub const REPLY_TO: &str = "replyto";
 const TOPIC: &str = "_requests";
 /// Each remembers its last million events, which is half as many claims.
 const PARTITIONS: u32 = 4;
@@ -62,54 +63,50 @@ impl Claim {
     }
 }
 
-/// What the events of an ordinary publish must claim before they are stored.
+/// What the events of a publish must claim before they are stored.
 #[derive(Default)]
-pub(crate) struct Claims(Vec<Claim>);
-
-impl Claims {
-    #[inline]
-    pub(crate) fn note(&mut self, context: &Context, topic: &Topic, event: EventRef<'_>, index: u32) {
-        let Some(replies) = event.text(REPLY_TO) else { return };
-        // A replier may copy the attributes of its request.
-        let is_reply = replies == topic.name && event.attribute("causationid").is_some();
-        if !is_reply && check_name("topic", replies).is_ok() {
-            self.0.push(Claim::of(context, event, replies, index));
-        }
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Refuses an event whose reply would answer a request, unless it passes that request on.
-    pub(crate) async fn make(self, shard: &Rc<Shard>, context: &Context) -> Result<(), Problem> {
-        if self.is_empty() {
-            return Ok(());
-        }
-        let Some(index) = first_refused(shard, context, &Asker::Publishers, self.0).await? else { return Ok(()) };
-        let detail =
-            "a request has used this id with the same replyto, and a reply names only the id; use a random one";
-        Err(Problem::new(Code::Conflict, detail).at_event(index))
-    }
+pub(crate) struct Claims {
+    /// The reply topic of a request. `None` for ordinary events, which each name their own.
+    replies: Option<String>,
+    claims: Vec<Claim>,
 }
 
-/// Refuses a request if another caller, `source` or topic, or an ordinary event, has had its `id` answered at `replies`.
-pub(super) async fn claim(
-    shard: &Rc<Shard>,
-    context: &Context,
-    request: EventRef<'_>,
-    (requests, replies): (&Topic, &Topic),
-) -> Result<(), Problem> {
-    let claim = Claim::of(context, request, &replies.name, 0);
-    let asker = Asker::Request { principal: principal_of(context), source: claim.source, topic: requests.name.clone() };
-    if first_refused(shard, context, &asker, vec![claim]).await?.is_none() {
-        return Ok(());
+impl Claims {
+    /// For a publish of one request, which is to be answered at `replies`.
+    pub(crate) fn of_request(replies: &str) -> Claims {
+        Claims { replies: Some(replies.to_owned()), claims: Vec::new() }
     }
-    let detail = format!(
-        "another event has used this id with the reply topic {:?}, and a reply names only the id; use a random one",
-        replies.name
-    );
-    Err(Problem::new(Code::Conflict, detail))
+
+    #[inline]
+    pub(super) fn note(&mut self, context: &Context, topic: &Topic, event: EventRef<'_>, index: u32) {
+        // A replier may copy the attributes of its request.
+        let is_reply = |replies| replies == topic.name && event.attribute("causationid").is_some();
+        let named = || event.text(REPLY_TO).filter(|&name| !is_reply(name) && check_name("topic", name).is_ok());
+        if let Some(replies) = self.replies.as_deref().or_else(named) {
+            self.claims.push(Claim::of(context, event, replies, index));
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.claims.is_empty()
+    }
+
+    /// Refuses a request if another caller, `source` or topic, or an ordinary event, has had its `id` answered at the
+    /// same reply topic. Refuses an ordinary event whose reply would answer a request, unless it passes that request on.
+    pub(super) async fn make(self, shard: &Rc<Shard>, context: &Context, topic: &Topic) -> Result<(), Problem> {
+        let Some(source) = self.claims.first().map(|first| first.source) else { return Ok(()) };
+        let asker = match self.replies {
+            Some(_) => Asker::Request { principal: principal_of(context), source, topic: topic.name.clone() },
+            None => Asker::Publishers,
+        };
+        let Some(index) = first_refused(shard, context, &asker, self.claims).await? else { return Ok(()) };
+        let conflict =
+            |cause| Problem::new(Code::Conflict, format!("{cause}, and a reply names only the id; use a random one"));
+        Err(match self.replies {
+            Some(replies) => conflict(format!("another event has used this id with the reply topic {replies:?}")),
+            None => conflict("a request has used this id with the same replyto".to_owned()).at_event(index),
+        })
+    }
 }
 
 fn principal_of(context: &Context) -> Hash {
@@ -184,12 +181,16 @@ impl Register<'_> {
         for id in keys.flat_map(|key| [key, hash(&(key, self.asker))]).map(hex::encode) {
             batch.push(EventBuilder::new(&id, SOURCE, "claim").data(Data::Bytes(&data)).build(&Limits::FORMAT)?.view());
         }
-        self.shard.relay(self.group, dedup, |producer, sequence| batch.finish(producer, sequence)).await
+        self.shard
+            .partitions
+            .writer
+            .append_with(self.group, dedup, |producer, sequence| batch.finish(producer, sequence))
+            .await
     }
 
     /// Of the claims in the batch that holds `offset`, unless retention has dropped it.
     async fn askers_around(&self, offset: Offset) -> Result<BTreeMap<Offset, Asker>, Problem> {
-        let chunk = self.shard.read_latest(self.group, offset, 1).await?;
+        let chunk = self.shard.partitions.reader.read_latest(self.group, offset, 1).await?;
         let events =
             chunk.batches.iter().flat_map(|stored| (0..).map(|at| stored.offset + at).zip(stored.batch.iter()));
         let asker = |event: EventRef<'_>| match event.data() {

@@ -1,0 +1,90 @@
+//! Events that have no producer, such as HTTP's. This core makes a batch for each partition, and sends it to the leader.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use weirline_control::Topic;
+use weirline_record::{BatchBuilder, Event, EventRef, PartitionId, partition_for_identity, partition_for_key};
+use weirline_replica::GroupId;
+
+use super::{Line, Publication, Stored};
+use crate::shard::Shard;
+use crate::{Dedup, Problem};
+
+/// One for each event, in input order.
+type Results = Vec<Result<Stored, Rc<Problem>>>;
+
+pub(super) struct Loose {
+    events: Vec<Event>,
+    dedup: Dedup,
+    /// Each partition's events, by their places in the input.
+    shares: BTreeMap<GroupId, Vec<usize>>,
+}
+
+impl Loose {
+    pub fn new(events: Vec<Event>, dedup: Dedup) -> Loose {
+        Loose { events, dedup, shares: BTreeMap::new() }
+    }
+
+    async fn store(self, shard: Rc<Shard>) -> Result<Results, Problem> {
+        let Loose { events, dedup, shares } = self;
+        let append = |(&group, indexes): (&GroupId, &Vec<usize>)| {
+            let mut builder =
+                BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
+            indexes.iter().for_each(|&index| builder.push(events[index].view()));
+            shard.partitions.writer.append_with(group, dedup, |producer, sequence| builder.finish(producer, sequence))
+        };
+        let appends: Vec<_> = shares.iter().map(append).collect();
+        let mut results = vec![None; events.len()];
+        drop(events);
+        for ((&GroupId { partition, .. }, indexes), answer) in shares.iter().zip(join_all(appends).await) {
+            let answer = answer.map_err(Rc::new);
+            for (at, &index) in indexes.iter().enumerate() {
+                let position = answer.as_ref().map(|appended| appended.position(at)).map_err(Rc::clone);
+                results[index] = Some(position.map(|(offset, duplicate)| Stored { partition, offset, duplicate }));
+            }
+        }
+        Ok(results.into_iter().flatten().collect())
+    }
+}
+
+impl Publication for Loose {
+    const IS_PACED: bool = false;
+    type Stored = Results;
+
+    fn size(&self) -> (usize, usize) {
+        (self.events.len(), self.events.iter().map(|event| event.bytes().len()).sum())
+    }
+
+    fn place(
+        &mut self,
+        shard: &Shard,
+        topic: &Topic,
+        mut check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        let (count, mut keyless) = (topic.partition_count(), None);
+        for (index, event) in self.events.iter().map(Event::view).enumerate() {
+            check(event, index as u32)?;
+            let partition = match event.partition_key() {
+                Some(key) => partition_for_key(key, count),
+                None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
+                None => *keyless.get_or_insert_with(|| shard.partitions.writer.keyless_partition(topic)),
+            };
+            self.shares.entry(topic.group(partition)).or_default().push(index);
+        }
+        Ok(())
+    }
+
+    fn line(&self, _: &Topic) -> Option<Line> {
+        None
+    }
+
+    fn append(
+        self,
+        shard: &Rc<Shard>,
+        _: &Topic,
+    ) -> Result<impl Future<Output = Result<Results, Problem>> + 'static + use<>, Problem> {
+        Ok(self.store(shard.clone()))
+    }
+}

@@ -1,0 +1,228 @@
+//! The one path of a publish, for every adapter and service: [`publish`] checks, claims, appends and charges.
+//!
+//! What it stores is a [`Publication`]: a producer's own `batch`, or `loose` events that this core sorts into batches.
+
+mod batch;
+mod claims;
+mod held;
+mod loose;
+
+use std::future::{Future, ready};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::Either;
+use serde::Serialize;
+use weirline_control::Topic;
+use weirline_core::core_endpoint;
+use weirline_partition::Appended;
+use weirline_record::{Event, EventRef, NodeId, Offset, PartitionId, TopicId};
+
+use self::batch::ProducerBatch;
+pub(crate) use self::claims::Claims;
+pub use self::claims::REPLY_TO;
+pub(crate) use self::held::Held;
+use self::held::Line;
+use self::loose::Loose;
+use crate::admission::EventCheck;
+use crate::shard::Shard;
+use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
+
+/// Where one event is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Stored {
+    pub partition: PartitionId,
+    pub offset: Offset,
+    /// The dedup window knew it, and this is its first position.
+    pub duplicate: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PublishOutcome {
+    /// Nothing of the request will ever appear.
+    Rejected,
+    /// No event is known to be stored, but some may be.
+    Unknown,
+    /// Some events are stored and others are not, or may not be.
+    Partial,
+}
+
+#[derive(Clone, Debug)]
+pub struct PublishFailure {
+    pub problem: Problem,
+    pub outcome: PublishOutcome,
+    /// One for each event, in input order; empty when the outcome is `Rejected`.
+    pub results: Vec<Result<Stored, Rc<Problem>>>,
+}
+
+impl From<Problem> for PublishFailure {
+    /// For a refusal that came before any append.
+    fn from(problem: Problem) -> PublishFailure {
+        PublishFailure { problem, outcome: PublishOutcome::Rejected, results: Vec::new() }
+    }
+}
+
+/// What a producer needs to send straight to the owning cores.
+#[derive(Clone, Debug)]
+pub struct TopicRoute {
+    pub id: TopicId,
+    /// `None` for a partition whose leader is not known.
+    pub partitions: Vec<Option<PartitionRoute>>,
+    /// The topic has a dedup window, so a keyless event goes by the hash of its `source` and `id`.
+    pub route_by_identity: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct PartitionRoute {
+    pub node: NodeId,
+    /// `host:port` of the core that owns the leader's replica.
+    pub quic: String,
+}
+
+/// Events on their way into one topic.
+trait Publication: 'static {
+    /// Whether the caller has waited for the tenant's rates. If not, a rate that is spent refuses it.
+    const IS_PACED: bool;
+    type Stored;
+
+    /// Its events, and their bytes.
+    fn size(&self) -> (usize, usize);
+
+    /// Finds each event's partition, in the one walk over them. `check` sees each first.
+    fn place(
+        &mut self,
+        shard: &Shard,
+        topic: &Topic,
+        check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
+    ) -> Result<(), Problem>;
+
+    /// Those of one line reach the log in the order of their calls.
+    fn line(&self, topic: &Topic) -> Option<Line>;
+
+    /// One that has a line takes its place in the log inside this call.
+    fn append(
+        self,
+        shard: &Rc<Shard>,
+        topic: &Topic,
+    ) -> Result<impl Future<Output = Result<Self::Stored, Problem>> + 'static + use<Self>, Problem>;
+}
+
+/// Takes a publication of a caller who may publish to `topic`. The future ends once it is durable.
+///
+/// It waits for nothing, so that the order of calls can be the order in the log.
+fn publish<P: Publication>(
+    shard: &Rc<Shard>,
+    context: &Context,
+    topic: &Rc<Topic>,
+    mut publication: P,
+    mut claims: Claims,
+) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
+    if P::IS_PACED { shard.check_stored_bytes(context) } else { shard.check_quotas(context) }?;
+    let allowed = EventCheck::new(shard, context, topic);
+    publication.place(shard, topic, |event, index| {
+        check_event(&allowed, topic, event).map_err(|problem| problem.at_event(index))?;
+        claims.note(context, topic, event, index);
+        Ok(())
+    })?;
+    let ((events, bytes), line) = (publication.size(), publication.line(topic));
+    let stored = if claims.is_empty() && !line.is_some_and(|line| shard.held.has(line)) {
+        Either::Left(publication.append(shard, topic)?)
+    } else {
+        Either::Right(held::append_in_turn(shard, context, topic, publication, claims))
+    };
+    shard.charge(context, events, bytes);
+    Ok(stored)
+}
+
+fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
+    allowed.check(event)?;
+    // `specversion` is implied by the encoding.
+    let lacks = |name: &&String| *name != "specversion" && event.attribute(name).is_none();
+    match topic.settings.required_attributes.iter().find(lacks) {
+        Some(name) => {
+            Err(Problem::new(Code::InvalidEvent, format!("topic {:?} requires the attribute {name:?}", topic.name)))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Publishes events that have no producer, from any core of any node.
+pub(crate) async fn publish_loose(
+    shard: &Rc<Shard>,
+    context: &Context,
+    topic: &str,
+    events: Vec<Event>,
+    dedup: Dedup,
+    claims: Claims,
+) -> Result<Vec<Stored>, PublishFailure> {
+    let topic = shard.topic_for(context, topic, Action::Publish).await?;
+    conclude(publish(shard, context, &topic, Loose::new(events, dedup), claims)?.await?)
+}
+
+impl Engine {
+    /// Stores `events`, on any core of any node, and gives their positions in input order. One invalid event rejects all
+    /// of them. Those of one partition are stored together or not at all.
+    pub async fn publish(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+    ) -> Result<Vec<Stored>, PublishFailure> {
+        self.publish_with(context, topic, events, Dedup::Identity).await
+    }
+
+    /// The same, with a choice of what the topic's dedup window takes for a repeat.
+    pub async fn publish_with(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+        dedup: Dedup,
+    ) -> Result<Vec<Stored>, PublishFailure> {
+        publish_loose(&self.shard, context, topic, events, dedup, Claims::default()).await
+    }
+
+    /// Looks up who leads each partition of a topic, as far as this node knows.
+    pub async fn route(&self, context: &Context, topic: &str, action: Action) -> Result<TopicRoute, Problem> {
+        let shard = &self.shard;
+        let topic = shard.topic_within(context, topic, action, Scope::AnySubscription).await?;
+        let route = |group| {
+            let (state, node) = (shard.state(), shard.leader_of(group)?);
+            let quic = core_endpoint(&state.members.get(&node)?.profile.quic, state.address_of(group, node)?.core)?;
+            Some(PartitionRoute { node, quic })
+        };
+        let partitions = topic.groups().map(route).collect();
+        Ok(TopicRoute { id: topic.id, partitions, route_by_identity: topic.settings.dedup_window_ms > 0 })
+    }
+
+    /// Checks a producer's batch in place and gives it its turn, inside this call: the order of calls is the order in the log.
+    /// The future ends once the batch is durable. Only the core that owns the partition's leader takes it.
+    pub fn publish_batch(
+        &self,
+        context: &Context,
+        topic: TopicId,
+        partition: PartitionId,
+        batch: Bytes,
+    ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
+        let accept = || {
+            let topic = self.shard.topic_by_id(context, topic, Action::Publish)?;
+            let batch = ProducerBatch::validate(&topic, partition, batch, self.limits())?;
+            publish(&self.shard, context, &topic, batch, Claims::default())
+        };
+        accept().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
+    }
+}
+
+fn conclude(results: Vec<Result<Stored, Rc<Problem>>>) -> Result<Vec<Stored>, PublishFailure> {
+    let problems = || results.iter().filter_map(|result| result.as_ref().err());
+    let Some(first) = problems().next() else { return Ok(results.into_iter().flatten().collect()) };
+    let unknown = problems().find(|problem| problem.outcome_unknown());
+    let problem = Problem::clone(unknown.unwrap_or(first));
+    let outcome = match (results.iter().any(Result::is_ok), unknown) {
+        (true, _) => PublishOutcome::Partial,
+        (false, Some(_)) => PublishOutcome::Unknown,
+        (false, None) => return Err(problem.into()),
+    };
+    Err(PublishFailure { problem, outcome, results })
+}
