@@ -1,10 +1,8 @@
 //! Admission, shards and the dispatcher: all of a node's logic, with no runtime, disk or socket of its own.
 //!
-//! Each core has one [`Engine`]. Adapters and the simulator use nothing else.
+//! Each core has one [`Engine`]. Adapters, services and the simulator use nothing else.
 
 mod admission;
-pub mod agents;
-pub mod backup;
 mod cluster;
 mod contract;
 pub mod delivery;
@@ -14,13 +12,12 @@ mod metrics;
 mod observe;
 mod partition;
 mod publish;
-mod request;
 mod rpc;
+pub mod service;
 mod settings;
 mod shard;
 mod spans;
 mod topics;
-mod trace;
 
 pub use admission::{
     AUDIT_TOPIC, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials,
@@ -33,11 +30,9 @@ pub use inspect::Inspector;
 pub use metrics::ClusterStats;
 pub use observe::Observability;
 pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicRoute};
-pub use request::PendingReply;
 pub use settings::{Advertised, ClusterSettings, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView};
-pub use trace::Trace;
 pub use weirline_control::{OnFull, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_partition::{Appended, Dedup};

@@ -30,10 +30,6 @@ impl Shard {
         self.partitions.reader.describe(group, limit).await
     }
 
-    pub(crate) async fn confirmed_end(&self, group: GroupId, limit: Duration) -> Result<Offset, Problem> {
-        self.partitions.reader.confirmed_end(group, limit).await
-    }
-
     pub(crate) async fn latest_end(&self, group: GroupId) -> Result<Offset, Problem> {
         self.partitions.reader.latest_end(group).await
     }

@@ -12,7 +12,7 @@ use weirline_core::{Core, Leaders, Network, Presence, Problem, Request, Retry};
 use weirline_partition::Partitions;
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{Group, GroupId, Hub};
-use weirline_runtime::{Budget, Runtime, Siblings, Signal};
+use weirline_runtime::{Budget, Runtime, Siblings};
 use weirline_store::Disk;
 
 use crate::admission::Admission;
@@ -20,7 +20,6 @@ use crate::cluster::Standing;
 use crate::delivery::Feeds;
 use crate::metrics::Counters;
 use crate::publish::Held;
-use crate::request::Requests;
 use crate::settings::Settings;
 use crate::spans::Spans;
 
@@ -38,14 +37,10 @@ pub(crate) struct Shard {
     pub(crate) standing: Standing,
     pub(crate) partitions: Rc<Partitions>,
     pub(crate) held: Held,
-    pub(crate) requests: Requests,
     pub(crate) feeds: Feeds,
-    /// The agent or task store has changed.
-    pub(crate) agents_changed: Signal,
     pub(crate) budget: Budget,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
-    pub(crate) traces: crate::trace::Traces,
 }
 
 impl Shard {
@@ -68,13 +63,10 @@ impl Shard {
             standing: Standing::default(),
             partitions: Partitions::new(&core, settings.partitions()),
             held: Held::default(),
-            requests: Requests::default(),
             feeds: Feeds::default(),
-            agents_changed: Signal::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             spans: Spans::default(),
-            traces: Default::default(),
             settings,
             runtime,
             disk,

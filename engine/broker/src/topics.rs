@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Deserializer, Serialize};
+use weirline_control::agents::name_of;
 use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
 use weirline_core::unexpected;
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
-use crate::agents::name_of;
 use crate::shard::Shard;
 use crate::{Action, Code, Context, Engine, Problem};
 

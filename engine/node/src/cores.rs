@@ -14,6 +14,7 @@ use weirline_io::{
     DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
 };
 use weirline_record::CoreId;
+use weirline_services::Services;
 
 use crate::NodeError;
 use crate::config::Config;
@@ -152,9 +153,9 @@ fn start_engine(shared: &Arc<Shared>, engine: &Engine, mut jobs: Inbox<Job>) {
 }
 
 /// The A2A adapter, as the HTTP adapter calls it.
-fn agents_mount(engine: &Engine, config: &Config, shutdown: &Shutdown) -> weirline_http::Mount {
+fn agents_mount(engine: &Engine, services: &Services, config: &Config, shutdown: &Shutdown) -> weirline_http::Mount {
     let keep_alive = Duration::from_millis(config.http.keep_alive_ms.clamp(1, u32::MAX.into()));
-    let gateway = weirline_a2a::Gateway::new(engine.clone(), keep_alive, shutdown.wait());
+    let gateway = weirline_a2a::Gateway::new(engine.clone(), services.agents.clone(), keep_alive, shutdown.wait());
     Rc::new(move |context, agent, request| {
         let gateway = gateway.clone();
         Box::pin(async move { gateway.answer(&context, &agent, &request).await })
@@ -174,8 +175,10 @@ fn start_adapters(
         tls.alpn_protocols.push(b"http/1.1".into());
         Arc::new(tls)
     });
-    let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(engine, config, shutdown));
-    let http = weirline_http::serve(engine.clone(), listener, tls, shutdown.clone(), config.http.clone(), agents);
+    let services = Services::start(engine);
+    let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(engine, &services, config, shutdown));
+    let http =
+        weirline_http::serve(engine.clone(), services, listener, tls, shutdown.clone(), config.http.clone(), agents);
 
     let transport = shared.quic("clients", id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;

@@ -6,7 +6,7 @@ use futures_util::future::{Either, select};
 use futures_util::{StreamExt, stream};
 use http::Response;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
-use weirline_broker::agents::{TaskError, TaskId, TaskState, TaskWatch, Update};
+use weirline_agents::{TaskError, TaskId, TaskState, TaskWatch, Update};
 
 use crate::envelope::Id;
 use crate::error::{Error, Kind};

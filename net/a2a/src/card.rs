@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, ETAG, IF_NONE_MATCH, VARY};
 use http::{HeaderValue, Request, Response, StatusCode};
 use serde_json::{Value, json};
-use weirline_broker::agents::{Card, Part};
+use weirline_agents::{Card, Part};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::envelope::{VERSION, essence};

@@ -1,7 +1,7 @@
 //! JSON-RPC's errors and A2A's.
 
 use serde_json::{Value, json};
-use weirline_broker::agents::TaskError;
+use weirline_agents::TaskError;
 use weirline_broker::{Code, Problem};
 
 /// A message may quote a request, but stays short whatever was sent.

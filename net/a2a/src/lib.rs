@@ -1,6 +1,6 @@
 //! The A2A adapter: version 1.0 of the protocol, in its JSON-RPC binding. `docs/a2a.md` is its manual.
 //!
-//! It translates requests into calls on the engine, and has no state, socket or access check of its own. Whoever mounts
+//! It translates requests into calls on the agents' service, and has no state, socket or access check of its own. Whoever mounts
 //! it does the HTTP and admits the caller.
 
 #![forbid(unsafe_code)]
@@ -19,6 +19,7 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use futures_util::stream::LocalBoxStream;
 use http::{Method, Request, Response};
+use weirline_agents::Agents;
 use weirline_broker::{Context, Engine, Problem};
 
 /// The pieces of a response, each made only when it is asked for.
@@ -28,14 +29,20 @@ pub type Body = LocalBoxStream<'static, Vec<u8>>;
 #[derive(Clone)]
 pub struct Gateway {
     engine: Engine,
+    agents: Agents,
     keep_alive: Duration,
     stopping: Shared<LocalBoxFuture<'static, ()>>,
 }
 
 impl Gateway {
     /// `keep_alive` is the longest silence on a stream. Once `stopping` has ended, no answer waits for a task.
-    pub fn new(engine: Engine, keep_alive: Duration, stopping: impl Future<Output = ()> + 'static) -> Gateway {
-        Gateway { engine, keep_alive, stopping: stopping.boxed_local().shared() }
+    pub fn new(
+        engine: Engine,
+        agents: Agents,
+        keep_alive: Duration,
+        stopping: impl Future<Output = ()> + 'static,
+    ) -> Gateway {
+        Gateway { engine, agents, keep_alive, stopping: stopping.boxed_local().shared() }
     }
 
     /// Answers a POST as a JSON-RPC call to `agent`, and anything else with its card. The request's URI must be absolute.
@@ -48,12 +55,12 @@ impl Gateway {
         agent: &str,
         request: &Request<Bytes>,
     ) -> Result<Response<Body>, Problem> {
-        let card = self.engine.agent_card(context, agent).await?;
+        let card = self.agents.registry.card(context, agent).await?;
         if request.method() != Method::POST {
             return Ok(card::serve(card, request, self.engine.authenticates()));
         }
         let (id, call) = envelope::open(request);
-        let caller = methods::Caller { engine: &self.engine, context, agent, card: &card, headers: request.headers() };
+        let caller = methods::Caller { agents: &self.agents, context, agent, card: &card, headers: request.headers() };
         let outcome = match call {
             Ok(call) => caller.carry_out(&call).await,
             Err(error) => Err(error),

@@ -1,11 +1,11 @@
-//! A2A's methods, each as a call on the engine.
+//! A2A's methods, each as a call on the agents' service.
 
 use http::HeaderMap;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
-use weirline_broker::agents::{Card, Detail, Input, PushConfig, Task, TaskError, TaskWatch, Update};
-use weirline_broker::{Context, Engine};
+use weirline_agents::{Agents, Card, Detail, Input, PushConfig, Task, TaskError, TaskWatch, Update};
+use weirline_broker::Context;
 
 use crate::card;
 use crate::envelope::Call;
@@ -39,7 +39,7 @@ struct TaskList {
 }
 
 pub(crate) struct Caller<'a> {
-    pub engine: &'a Engine,
+    pub agents: &'a Agents,
     pub context: &'a Context,
     pub agent: &'a str,
     pub card: &'a Card,
@@ -48,7 +48,7 @@ pub(crate) struct Caller<'a> {
 
 impl Caller<'_> {
     pub(crate) async fn carry_out(&self, call: &Call<'_>) -> Result<Reply, Error> {
-        let Caller { engine, context, agent, .. } = *self;
+        let Caller { agents, context, agent, .. } = *self;
         match call.method.as_str() {
             "SendMessage" => {
                 let (watch, configuration) = self.send(call.params()?).await?;
@@ -65,45 +65,45 @@ impl Caller<'_> {
             }
             "SubscribeToTask" => {
                 self.check_streaming()?;
-                let watch = engine.watch_task(context, agent, &call.params::<OneTask>()?.id).await?;
+                let watch = agents.tasks.watch(context, agent, &call.params::<OneTask>()?.id).await?;
                 Ok(Reply::Stream { first: Box::new(watch.task(None).await?), watch, one_turn: false })
             }
             "GetTask" => {
                 let OneTask { id, history_length, .. } = call.params()?;
-                now(&engine.task(context, agent, &id, Detail { history: history_length, artifacts: true }).await?)
+                now(&agents.tasks.get(context, agent, &id, Detail { history: history_length, artifacts: true }).await?)
             }
             "ListTasks" => {
                 let query = call.params::<Listing>()?.into_query()?;
-                let page = engine.tasks(context, agent, &query).await?;
+                let page = agents.tasks.list(context, agent, &query).await?;
                 let next_page_token = page.next.unwrap_or_default();
                 now(&TaskList { tasks: page.tasks, next_page_token, page_size: query.max, total_size: page.total })
             }
             "CancelTask" => {
                 let OneTask { id, metadata, .. } = call.params()?;
-                match engine.cancel_task(context, agent, &id, metadata).await {
+                match agents.messages.cancel(context, agent, &id, metadata).await {
                     Err(error @ TaskError::Finished) => Err(Kind::TaskNotCancelable.because(error.to_string())),
                     task => now(&task?),
                 }
             }
             "CreateTaskPushNotificationConfig" => {
                 self.check_push()?;
-                now(&engine.put_push(context, agent, call.params::<PushConfig>()?).await?)
+                now(&agents.pushes.put(context, agent, call.params::<PushConfig>()?).await?)
             }
             "GetTaskPushNotificationConfig" => {
                 self.check_push()?;
                 let OnePush { task_id, id } = call.params()?;
-                let all = engine.pushes(context, agent, &task_id).await?;
+                let all = agents.pushes.list(context, agent, &task_id).await?;
                 now(all.iter().find(|config| config.id == id).ok_or(TaskError::NoSuchPush)?)
             }
             "ListTaskPushNotificationConfigs" => {
                 self.check_push()?;
-                let configs = engine.pushes(context, agent, &call.params::<AllPushes>()?.task_id).await?;
+                let configs = agents.pushes.list(context, agent, &call.params::<AllPushes>()?.task_id).await?;
                 now(&json!({"configs": configs, "nextPageToken": ""}))
             }
             "DeleteTaskPushNotificationConfig" => {
                 self.check_push()?;
                 let OnePush { task_id, id } = call.params()?;
-                engine.delete_push(context, agent, &task_id, &id).await?;
+                agents.pushes.delete(context, agent, &task_id, &id).await?;
                 now(&json!({}))
             }
             "GetExtendedAgentCard" => Err(match card::declares(self.card, "extendedAgentCard") {
@@ -128,7 +128,7 @@ impl Caller<'_> {
         card::check_media_types(self.card, &message.parts)?;
         let accepted_output_modes = configuration.accepted_output_modes.take().unwrap_or_default();
         let input = Input { message, accepted_output_modes, extensions, metadata };
-        Ok((self.engine.send_message(self.context, self.agent, input, push).await?, configuration))
+        Ok((self.agents.messages.send(self.context, self.agent, input, push).await?, configuration))
     }
 
     fn check_streaming(&self) -> Result<(), Error> {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use weirline_broker::agents::{Detail, Message, PushConfig, TaskId, TaskQuery, TaskState, protojson};
+use weirline_agents::{Detail, Message, PushConfig, TaskId, TaskQuery, TaskState, protojson};
 use weirline_record::time::parse_rfc3339_ms;
 
 use crate::error::{Error, Kind};

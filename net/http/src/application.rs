@@ -10,6 +10,7 @@ use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use weirline_broker::{Action, Engine, Rule, Scope};
 use weirline_io::{Shutdown, yield_if_needed};
+use weirline_services::Services;
 
 use crate::answer::Answer;
 use crate::call::Call;
@@ -23,6 +24,7 @@ use crate::{Settings, origin};
 /// What the connections of one core share.
 pub(crate) struct Application {
     pub engine: Engine,
+    pub services: Services,
     pub settings: Settings,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub shutdown: Shutdown,
@@ -87,7 +89,7 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
                 engine.permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
-                let name = weirline_broker::agents::grant_name(&call.name("agent"));
+                let name = weirline_agents::grant_name(&call.name("agent"));
                 engine.permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
             }
             Access::Monitor => engine.permit(&context, Rule::Monitor)?,

@@ -10,6 +10,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use url::form_urlencoded;
 use weirline_broker::{Context, Engine};
+use weirline_services::Services;
 
 use crate::application::Application;
 use crate::client::Client;
@@ -36,6 +37,10 @@ pub(crate) struct Call {
 impl Call {
     pub(crate) fn engine(&self) -> &Engine {
         &self.application.engine
+    }
+
+    pub(crate) fn services(&self) -> &Services {
+        &self.application.services
     }
 
     pub(crate) fn context(&self) -> &Context {

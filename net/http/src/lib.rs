@@ -1,4 +1,4 @@
-//! The HTTP adapter. It translates requests into calls on the engine, and keeps no state of its own.
+//! The HTTP adapter. It translates requests into calls on the engine and its services, and keeps no state of its own.
 //!
 //! `server`, `connection` and `http2` own the sockets and their limits. `application` routes and admits a request by
 //! the table in `routes`, and a handler under `resources` answers it. `outbound` is the client that carries webhooks.
@@ -33,6 +33,7 @@ use std::sync::Arc;
 
 use weirline_broker::Engine;
 use weirline_io::{Shutdown, TcpListener};
+use weirline_services::Services;
 
 pub use mount::{Mount, Mounted};
 pub use outbound::{Authorities, WebhookClient};
@@ -44,6 +45,7 @@ pub use settings::Settings;
 /// returns when the requests in flight are answered. The engine must run until then.
 pub async fn serve(
     engine: Engine,
+    services: Services,
     listener: TcpListener,
     tls: Option<Arc<rustls::ServerConfig>>,
     shutdown: Shutdown,
@@ -54,6 +56,6 @@ pub async fn serve(
     let tally = tally::Tally::reported_by(&engine);
     let extra_requests = http2::ExtraRequests::default();
     let application =
-        application::Application { engine, settings, tls, shutdown, tally, mount, unsent, extra_requests };
+        application::Application { engine, services, settings, tls, shutdown, tally, mount, unsent, extra_requests };
     server::run(Rc::new(application), listener).await;
 }

@@ -17,7 +17,8 @@ const ROWS: &[&[&str]] = &[
     &["client"],
     &["filter"],
     &["broker"],
-    &["webhooks", "relay"],
+    &["webhooks", "relay", "requests", "agents", "trace", "backup"],
+    &["services"],
     &["io"],
     &["quic", "http", "a2a"],
     &["node"],
@@ -42,6 +43,11 @@ const LOGIC: &[&str] = &[
     "filter",
     "broker",
     "webhooks",
+    "requests",
+    "agents",
+    "trace",
+    "backup",
+    "services",
     "a2a",
 ];
 /// What only `engine/io` may name.
@@ -55,10 +61,11 @@ fn may_name(package: &str) -> Option<&'static [&'static str]> {
         "client" => Some(&["record", "wire"]),
         "broker" => Some(&["runtime", "record", "store", "replica", "control", "core", "partition", "filter"]),
         "webhooks" => Some(&["record", "broker"]),
+        "requests" | "agents" | "trace" | "backup" => Some(&["runtime", "record", "control", "filter", "broker"]),
         "relay" => Some(&["record"]),
         "quic" => Some(&["record", "wire", "broker", "io"]),
-        "http" => Some(&["record", "broker", "webhooks", "io"]),
-        "a2a" => Some(&["record", "broker"]),
+        "http" => Some(&["record", "broker", "webhooks", "agents", "backup", "services", "io"]),
+        "a2a" => Some(&["record", "broker", "agents"]),
         _ => None,
     }
 }

@@ -166,7 +166,7 @@ impl Context {
     }
 
     /// The token whose revocation would end the caller's access.
-    pub(crate) fn token(&self) -> Option<TokenId> {
+    pub fn token(&self) -> Option<TokenId> {
         match self.caller.principal {
             Principal::Token(id) | Principal::Certificate(id) => Some(id),
             _ => None,
@@ -221,7 +221,7 @@ impl Context {
     }
 
     /// The same caller with every grant in its tenant, for work on its behalf once its rule has been checked.
-    pub(crate) fn with_all_grants(&self) -> Context {
+    pub fn with_all_grants(&self) -> Context {
         Context { caller: Caller { grants: None, ..self.caller.clone() }, ..self.clone() }
     }
 

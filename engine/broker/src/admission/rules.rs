@@ -46,7 +46,7 @@ fn lack(context: &Context, action: Action, topic: &str, scope: Scope<'_>) -> Str
 }
 
 /// Refuses a name outside `[A-Za-z0-9][A-Za-z0-9._-]{0,199}`. `kind` says what it names.
-pub(crate) fn check_name(kind: &str, name: &str) -> Result<(), Problem> {
+pub fn check_name(kind: &str, name: &str) -> Result<(), Problem> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if name.len() <= 200 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(allowed) {
         return Ok(());

@@ -179,7 +179,7 @@ fn judge(shard: &Shard, survey: &Survey) -> ClusterHealth {
         };
         findings.add_out_of_sync(|| format!("node {} {trouble}", member.id));
     }
-    if let Some(cause) = crate::backup::restore_finding(&state) {
+    if let Some(cause) = restore_finding(&state) {
         findings.add(|| cause);
     }
     findings.add_shortages(shard, survey);
@@ -211,4 +211,13 @@ impl Engine {
         let survey = Survey::take(&self.shard, PATIENCE).await;
         Ok(judge(&self.shard, &survey))
     }
+}
+
+/// What the cluster's health says of a restore.
+fn restore_finding(state: &weirline_control::State) -> Option<String> {
+    if state.is_restoring() {
+        return Some(weirline_control::Refusal::Restoring.to_string());
+    }
+    let cause = "the sinks, retention and tokens of a restore are held until `weirline restore --resume`";
+    state.hold.as_ref().map(|_| cause.to_owned())
 }

@@ -153,7 +153,6 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
     delivery::start(shard).await;
-    shard.tell_all_cores(crate::agents::start);
     crate::admission::start(shard).await;
     shard.on_all_cores(|shard| async move { shard.presence.advance(Phase::Serving) }).await;
     Ok(())

@@ -228,7 +228,7 @@ pub struct DeadLetter {
     pub event: Event,
 }
 
-pub(crate) fn event_as_json<S: Serializer>(event: &Event, serializer: S) -> Result<S::Ok, S::Error> {
+pub fn event_as_json<S: Serializer>(event: &Event, serializer: S) -> Result<S::Ok, S::Error> {
     use serde::ser::Error;
     let mut json = Vec::new();
     weirline_record::json::write_event_verbatim(event.view(), &mut json);

@@ -27,7 +27,6 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     |shard, out| shard.partitions.report(out),
     crate::delivery::report_sinks,
     crate::admission::report,
-    crate::agents::report,
 ];
 
 type Source = Box<dyn Fn(&mut Report)>;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 use weirline_control::Topic;
-use weirline_record::{BatchBuilder, Event, EventRef, PartitionId, partition_for_identity, partition_for_key};
+use weirline_record::{BatchBuilder, Event, EventRef, partition_for_identity, partition_for_key};
 use weirline_replica::GroupId;
 
 use super::{Line, Publication, Stored};

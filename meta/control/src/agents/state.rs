@@ -14,6 +14,13 @@ use crate::state::Surroundings;
 
 /// The subscription that an agent's workers share.
 pub const WORKERS: &str = "workers";
+/// An agent's topic has the agent's name after this.
+pub const TASKS_PREFIX: &str = "a2a-tasks.";
+
+/// The name of the agent whose tasks are in `topic`.
+pub fn name_of(topic: &crate::Topic) -> &str {
+    topic.name.strip_prefix(TASKS_PREFIX).unwrap_or(&topic.name)
+}
 
 /// Every agent, by the topic of its tasks. It is deleted with that topic.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,39 +1,45 @@
 //! Agents, and what their workers ask about tasks.
 
+use weirline_agents::{Detail, TaskId};
 use weirline_broker::Problem;
-use weirline_broker::agents::{Detail, TaskId};
 
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
 
 pub(crate) async fn list(call: &mut Call) -> Outcome {
-    Ok(answer::list("agents", &call.engine().agents(call.context()).await?))
+    Ok(answer::list("agents", &call.services().agents.registry.list(call.context()).await?))
 }
 
 pub(crate) async fn put(call: &mut Call) -> Outcome {
     let card = call.json().await?;
-    Ok(answer::stored(call.engine().put_agent(call.context(), &call.name("agent"), card).await?))
+    Ok(answer::stored(call.services().agents.registry.put(call.context(), &call.name("agent"), card).await?))
 }
 
 pub(crate) async fn show(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().agent(call.context(), &call.name("agent")).await?))
+    Ok(answer::json(&call.services().agents.registry.get(call.context(), &call.name("agent")).await?))
 }
 
 pub(crate) async fn delete(call: &mut Call) -> Outcome {
-    call.engine().delete_agent(call.context(), &call.name("agent")).await?;
+    call.services().agents.registry.delete(call.context(), &call.name("agent")).await?;
     Ok(answer::no_content())
 }
 
 pub(crate) async fn task(call: &mut Call) -> Outcome {
     let id = TaskId::from(&*call.name("task"));
-    let record = call.engine().task_record(call.context(), &call.name("agent"), &id).await;
+    let record = call.services().agents.tasks.record(call.context(), &call.name("agent"), &id).await;
     Ok(answer::json(&record.map_err(Problem::from)?))
 }
 
 pub(crate) async fn content(call: &mut Call) -> Outcome {
     let room = call.room_for_page().await?;
     let (id, detail) = (TaskId::from(&*call.name("task")), Detail { history: None, artifacts: true });
-    let task = call.engine().task(call.context(), &call.name("agent"), &id, detail).await.map_err(Problem::from)?;
+    let task = call
+        .services()
+        .agents
+        .tasks
+        .get(call.context(), &call.name("agent"), &id, detail)
+        .await
+        .map_err(Problem::from)?;
     Ok(answer::whole(answer::JSON, room.fill(0, |json| answer::write_json(&task, json)).await?))
 }

@@ -1,7 +1,7 @@
 //! Backup and restore. The bodies are the engine's own checksummed parts, which `weirline backup` keeps in one file.
 
 use bytes::Bytes;
-use weirline_broker::backup::{GroupId, MAX_PART_BYTES};
+use weirline_backup::{GroupId, MAX_PART_BYTES};
 use weirline_record::{Offset, PartitionId, TopicId};
 
 use super::Outcome;
@@ -13,7 +13,7 @@ use crate::upload::Limit;
 pub(crate) const MEDIA_TYPE: &str = "application/octet-stream";
 
 pub(crate) async fn snapshot(call: &mut Call) -> Outcome {
-    Ok(answer::whole(MEDIA_TYPE, call.engine().snapshot(call.context()).await?))
+    Ok(answer::whole(MEDIA_TYPE, call.services().backups.snapshot(call.context()).await?))
 }
 
 pub(crate) async fn export(call: &mut Call) -> Outcome {
@@ -25,33 +25,33 @@ pub(crate) async fn export(call: &mut Call) -> Outcome {
         return Err(Fault::new(Kind::InvalidParameter, "log (such as 2-0) and until are both needed"));
     };
     let offsets = Offset(call.query_number("offset")?.unwrap_or(0))..Offset(until);
-    Ok(answer::whole(MEDIA_TYPE, call.engine().export(call.context(), group, offsets).await?))
+    Ok(answer::whole(MEDIA_TYPE, call.services().backups.export(call.context(), group, offsets).await?))
 }
 
 pub(crate) async fn begin(call: &mut Call) -> Outcome {
     let snapshot = body(call).await?;
-    call.engine().begin_restore(call.context(), &snapshot).await?;
+    call.services().restores.begin(call.context(), &snapshot).await?;
     Ok(answer::no_content())
 }
 
 pub(crate) async fn import(call: &mut Call) -> Outcome {
     let piece = body(call).await?;
-    call.engine().import(call.context(), piece).await?;
+    call.services().restores.import(call.context(), piece).await?;
     Ok(answer::no_content())
 }
 
 pub(crate) async fn finish(call: &mut Call) -> Outcome {
     let snapshot = body(call).await?;
-    call.engine().finish_restore(call.context(), &snapshot).await?;
+    call.services().restores.finish(call.context(), &snapshot).await?;
     Ok(answer::no_content())
 }
 
 pub(crate) async fn hold(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().restore_hold(call.context()).await?))
+    Ok(answer::json(&call.services().restores.hold(call.context()).await?))
 }
 
 pub(crate) async fn resume(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().resume_restore(call.context()).await?))
+    Ok(answer::json(&call.services().restores.resume(call.context()).await?))
 }
 
 async fn body(call: &mut Call) -> Result<Bytes, Fault> {

@@ -7,7 +7,7 @@ use crate::call::Call;
 pub(crate) async fn trace(call: &mut Call) -> Outcome {
     let room = call.room_for_page().await?;
     let max = call.query_number("max")?;
-    let trace = call.engine().trace(call.context(), &call.name("correlationid"), max).await?;
+    let trace = call.services().tracer.trace(call.context(), &call.name("correlationid"), max).await?;
     let write = |json: &mut Vec<u8>| {
         answer::write_json(&trace, json);
         json.push(b'\n');

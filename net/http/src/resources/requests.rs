@@ -17,7 +17,8 @@ pub(crate) async fn request(call: &mut Call) -> Outcome {
     call.room().wait_for_turn().await?;
     let [event] = <[Event; 1]>::try_from(read_events(call).await?)
         .map_err(|events| Problem::new(Code::Invalid, format!("a request is one event, not {}", events.len())))?;
-    let pending = call.engine().request(call.context(), &call.topic(), event, timeout_ms).await.map_err(failed)?;
+    let pending =
+        call.services().requests.send(call.context(), &call.topic(), event, timeout_ms).await.map_err(failed)?;
     // The replies need that memory to be published.
     call.upload.release();
     let stopping = || Err(Problem::new(Code::Unavailable, "the request is stored, but this node is shutting down"));

@@ -11,6 +11,7 @@ use futures_util::future::LocalBoxFuture;
 use weirline_broker::{Engine, Settings, StartError};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_runtime::{Queue, Runtime};
+use weirline_services::Services;
 use weirline_store::sim::{Operation, SimDisk};
 
 use super::executor::Executor;
@@ -34,6 +35,7 @@ pub enum Exit {
 
 pub(super) struct Core {
     pub(super) engine: Engine,
+    services: Services,
     pub(super) runtime: Rc<CoreRuntime>,
 }
 
@@ -118,6 +120,11 @@ impl Node {
         self.cores.borrow().get(usize::from(core)).map(|core| core.engine.clone())
     }
 
+    /// A core's services, for a client that runs on that core.
+    pub fn services(&self, core: u16) -> Option<Services> {
+        self.cores.borrow().get(usize::from(core)).map(|core| core.services.clone())
+    }
+
     pub fn disk(&self) -> SimDisk {
         self.disk.borrow().clone()
     }
@@ -167,7 +174,7 @@ impl Node {
                 }
             };
             runtime.spawn_in(Queue::Data, Box::pin(run));
-            self.cores.borrow_mut().push(Core { engine, runtime });
+            self.cores.borrow_mut().push(Core { services: Services::start(&engine), engine, runtime });
         }
     }
 
@@ -188,7 +195,7 @@ impl Node {
 
     /// Asks it to shut down. It is down once it has done so.
     pub fn begin_stop(&self) {
-        if let Some(Core { engine, runtime }) = self.cores.borrow().first() {
+        if let Some(Core { engine, runtime, .. }) = self.cores.borrow().first() {
             tracing::info!("stopping node {}", self.id);
             let engine = engine.clone();
             runtime.spawn_in(Queue::Data, Box::pin(async move { engine.shut_down().await }));

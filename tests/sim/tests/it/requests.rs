@@ -1,8 +1,9 @@
 //! Who may use a request's id, as time passes and claims are dropped.
 
 use futures_util::future::join_all;
-use weirline_broker::{Action, Code, Context, Engine};
+use weirline_broker::{Action, Code, Context};
 use weirline_record::{BatchBuilder, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
+use weirline_requests::Requests;
 use weirline_sim::World;
 
 use crate::support::{create_topic, event, stored_ids};
@@ -13,12 +14,13 @@ fn from(source: &str) -> Event {
     EventBuilder::new("1", source, "asked").attribute("replyto", "t.replies").build(&Limits::default()).unwrap()
 }
 
-async fn ask_at(engine: &Engine, context: &Context, source: &str) -> Result<(), Code> {
-    engine.request(context, "t", from(source), None).await.map(drop).map_err(|failure| failure.problem.code)
+async fn ask_at(requests: &Requests, context: &Context, source: &str) -> Result<(), Code> {
+    requests.send(context, "t", from(source), None).await.map(drop).map_err(|failure| failure.problem.code)
 }
 
 fn ask(world: &World, source: &'static str) -> Result<(), Code> {
-    world.call(1, 0, async move |engine, context| ask_at(&engine, &context, source).await)
+    let requests = world.node(1).services(0).unwrap().requests;
+    world.call(1, 0, async move |_, context| ask_at(&requests, &context, source).await)
 }
 
 fn world_where_ann_has_asked() -> World {
@@ -53,9 +55,10 @@ fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
         }
         assert!(round < 40, "the claim should have gone");
         // Each is a commit of its own, in the partition of the claim.
-        world.call(1, 0, async |engine, context| {
+        let requests = world.node(1).services(0).unwrap().requests;
+        world.call(1, 0, async move |_, context| {
             for _ in 0..1000 {
-                assert_eq!(ask_at(&engine, &context, "/bob").await, Err(Code::Conflict));
+                assert_eq!(ask_at(&requests, &context, "/bob").await, Err(Code::Conflict));
             }
         });
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
-use weirline_broker::backup::{GroupId, MAX_PART_BYTES, Piece, Snapshot};
+use weirline_backup::{GroupId, MAX_PART_BYTES, Piece, Snapshot};
 use weirline_record::{Offset, time};
 
 use crate::output::{self, cell, counted, items};

@@ -9,7 +9,7 @@ pub mod restore;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use weirline_broker::backup::{GroupId, PartitionCopy, Piece, Snapshot};
+use weirline_backup::{GroupId, PartitionCopy, Piece, Snapshot};
 
 use self::archive::{Progress, Writer};
 use crate::admin::{Admin, Problem};

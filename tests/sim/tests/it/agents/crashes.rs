@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use weirline_broker::agents::TaskId;
+use weirline_agents::TaskId;
 use weirline_broker::delivery::Settlement;
 use weirline_sim::{Weather, World};
 

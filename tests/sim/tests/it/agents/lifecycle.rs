@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use serde_json::json;
+use weirline_agents::TaskError;
 use weirline_broker::Code;
-use weirline_broker::agents::TaskError;
 use weirline_broker::delivery::Settlement;
 use weirline_sim::World;
 
@@ -63,9 +63,9 @@ fn a_cancel_and_a_completion_that_race_have_one_winner_and_the_client_is_told_wh
     let mut winners = Vec::new();
     for head_start in (0..120).step_by(8) {
         let (id, run) = (rig.submit(), rig.pull());
-        let canceled = id.clone();
+        let (canceled, agents) = (id.clone(), rig.at(2).agents(0));
         let cancel =
-            world.spawn_on(2, 0, async move |engine, context| engine.cancel_task(&context, "a", &canceled, None).await);
+            world.spawn_on(2, 0, async move |_, context| agents.messages.cancel(&context, "a", &canceled, None).await);
         let until = world.steps() + head_start;
         world.wait_for("the head start", || world.steps() >= until);
         rig.publish(vec![run.status("COMPLETED")]);
@@ -162,7 +162,7 @@ fn an_agent_that_is_made_again_shares_nothing_with_the_old_one() {
     let rig = Rig::plain(&world, json!({}));
     let id = rig.submit();
     let watch = rig.watch(&id);
-    rig.call(async |engine, context| engine.delete_agent(&context, "a").await).unwrap();
+    rig.call_agents(async |agents, context| agents.registry.delete(&context, "a").await).unwrap();
     assert!(matches!(world.finish(watch).unwrap(), Err(TaskError::Problem(gone)) if gone.code == Code::NotFound));
     assert_eq!(rig.call(async |engine, context| engine.topics(&context).await).unwrap().len(), 0);
 

@@ -2,7 +2,7 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use weirline_broker::agents::{Card, Detail, Input, PushConfig, TaskError, TaskId, TaskWatch};
+use weirline_agents::{Agents, Card, Detail, Input, PushConfig, TaskError, TaskId, TaskWatch};
 use weirline_broker::delivery::{DeliveryRange, Settlement};
 use weirline_broker::{Context, Engine};
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId};
@@ -86,10 +86,11 @@ impl<'a> Rig<'a> {
     /// The agent takes over a topic and a subscription with these settings.
     pub fn new(world: &'a World, topic: Value, workers: Value) -> Rig<'a> {
         let rig = Rig { world, node: 1 };
+        let agents = rig.agents(0);
         rig.call(async move |engine, context| {
             engine.put_topic(&context, TOPIC, parse(topic)).await.unwrap();
             engine.put_subscription(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
-            engine.put_agent(&context, "a", Card::new()).await.unwrap();
+            agents.registry.put(&context, "a", Card::new()).await.unwrap();
         });
         rig
     }
@@ -107,9 +108,22 @@ impl<'a> Rig<'a> {
         self.world.call(self.node, 0, call)
     }
 
+    #[track_caller]
+    pub fn agents(self, core: u16) -> Agents {
+        self.world.node(self.node).services(core).expect("the node is up").agents
+    }
+
+    #[track_caller]
+    pub fn call_agents<T: 'static>(self, call: impl AsyncFnOnce(Agents, Context) -> T + 'static) -> T {
+        let agents = self.agents(0);
+        self.call(async move |_, context| call(agents, context).await)
+    }
+
     pub fn try_send(self, task: Option<&TaskId>, push: Option<PushConfig>) -> Result<TaskId, TaskError> {
         let input = input(task);
-        self.call(async move |engine, context| Ok(engine.send_message(&context, "a", input, push).await?.id().clone()))
+        self.call_agents(async move |agents, context| {
+            Ok(agents.messages.send(&context, "a", input, push).await?.id().clone())
+        })
     }
 
     #[track_caller]
@@ -119,12 +133,12 @@ impl<'a> Rig<'a> {
 
     pub fn cancel(self, id: &TaskId) -> Result<(), TaskError> {
         let id = id.clone();
-        self.call(async move |engine, context| engine.cancel_task(&context, "a", &id, None).await.map(drop))
+        self.call_agents(async move |agents, context| agents.messages.cancel(&context, "a", &id, None).await.map(drop))
     }
 
     pub fn try_task(self, id: &TaskId) -> Result<Value, TaskError> {
         let (id, detail) = (id.clone(), Detail { history: None, artifacts: true });
-        self.call(async move |engine, context| Ok(json!(engine.task(&context, "a", &id, detail).await?)))
+        self.call_agents(async move |agents, context| Ok(json!(agents.tasks.get(&context, "a", &id, detail).await?)))
     }
 
     #[track_caller]
@@ -136,8 +150,9 @@ impl<'a> Rig<'a> {
     pub fn watch(self, id: &TaskId) -> Task<Result<Vec<Value>, TaskError>> {
         let (id, (begun, has_begun)) = (id.clone(), futures_channel::oneshot::channel());
         let core = self.world.node(self.node).cores() - 1;
-        let watch = self.world.spawn_on(self.node, core, async move |engine, context| {
-            let watch = engine.watch_task(&context, "a", &id).await?;
+        let agents = self.agents(core);
+        let watch = self.world.spawn_on(self.node, core, async move |_, context| {
+            let watch = agents.tasks.watch(&context, "a", &id).await?;
             begun.send(()).unwrap();
             drain(watch).await
         });

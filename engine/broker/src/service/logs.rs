@@ -1,0 +1,97 @@
+//! Every partition's log, from any core of any node.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use weirline_record::{Batch, Event, Offset};
+
+use super::{Chunk, Follower, Found, GroupId};
+use crate::publish::{Claims, publish_loose};
+use crate::shard::Shard;
+use crate::{Appended, Context, Dedup, Problem, PublishFailure};
+
+#[derive(Clone, Copy)]
+pub struct Logs<'a>(pub(super) &'a Rc<Shard>);
+
+impl Logs<'_> {
+    /// For a person to read.
+    pub fn name_of(self, group: GroupId) -> String {
+        self.0.leaders.name_of(group)
+    }
+
+    /// Whether this core has the leader's replica, as far as it knows.
+    pub fn is_led_here(self, group: GroupId) -> bool {
+        let address = self.0.address;
+        self.0.leaders.leader_of(group) == Some(address.node)
+            && self.0.state().address_of(group, address.node) == Some(address)
+    }
+
+    /// Ends at the next change of any partition's leader.
+    pub fn leaders_changed(self) -> impl Future<Output = ()> + Unpin + use<> {
+        self.0.leaders.changed.listen()
+    }
+
+    pub fn has_live_replica(self, group: GroupId) -> bool {
+        let is_live = |node| node == self.0.address.node || self.0.state().is_live(node);
+        self.0.leaders.holders_of(group).iter().any(|holder| is_live(holder.node))
+    }
+
+    /// Reads the nearest replica, which may be a little behind.
+    pub async fn read(self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
+        self.0.partitions.reader.read(group, from, max_bytes).await
+    }
+
+    /// Reads the leader's replica.
+    pub async fn read_latest(self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
+        self.0.partitions.reader.read_latest(group, from, max_bytes).await
+    }
+
+    pub fn follow(self, group: GroupId, from: Offset) -> Follower {
+        self.0.partitions.reader.follow(group, from)
+    }
+
+    /// The leader's end offset. For a moment that may be a deposed one's, which is too low.
+    pub async fn end(self, group: GroupId) -> Result<Offset, Problem> {
+        Ok(self.0.partitions.reader.bounds(group).await?.1)
+    }
+
+    /// An end that covers every acknowledged event. It costs a round among the replicas.
+    pub async fn confirmed_end(self, group: GroupId) -> Result<Offset, Problem> {
+        self.0.partitions.reader.latest_end(group).await
+    }
+
+    /// The earliest `most` events with this `correlationid`.
+    pub async fn find_flow(self, group: GroupId, id: &str, most: usize, limit: Duration) -> Result<Found, Problem> {
+        self.0.partitions.flows.find(group, id, most, limit).await
+    }
+
+    /// An encoded [`Piece`](super::piece::Piece) with the first part of `offsets`.
+    pub async fn export(self, group: GroupId, offsets: Range<Offset>) -> Result<Bytes, Problem> {
+        self.0.partitions.copier.export(group, offsets).await
+    }
+
+    /// Stores an encoded piece of `group` on a majority, during a restore. It may be sent again.
+    pub async fn import(self, group: GroupId, piece: Bytes) -> Result<(), Problem> {
+        self.0.partitions.copier.import(group, piece).await
+    }
+
+    /// Appends a service's own events, once, whatever the retries. Nobody is checked or charged.
+    pub async fn append(self, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
+        self.0.partitions.writer.append(group, batch).await
+    }
+
+    /// Publishes a request as the caller, unless its `id` is another's at the topic `replies`.
+    pub async fn publish_request(
+        self,
+        context: &Context,
+        topic: &str,
+        request: Event,
+        replies: &str,
+    ) -> Result<(), PublishFailure> {
+        publish_loose(self.0, context, topic, vec![request], Dedup::Identity, Claims::of_request(replies))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,79 @@
+//! Folds the agents' topics into the task store. The core that leads a partition follows it.
+//!
+//! That choice only saves work. A follower keeps no state, and the store refuses a stretch of the log that does not begin
+//! where it stands, so it does no harm if two follow at once or one dies at any point.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::store::Store;
+use futures_util::future::select;
+use weirline_broker::Problem;
+use weirline_broker::service::{Chunk, GroupId};
+use weirline_control::agents::Command;
+use weirline_record::Offset;
+
+use super::{chores, events};
+
+const READ_BYTES: usize = 256 << 10;
+const EVENTS_PER_ENTRY: usize = 1024;
+/// How long a follower waits before it looks again whether it still leads.
+pub(super) const ROUND: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+
+pub(super) fn start(store: &Rc<Store>) {
+    store.engine.runtime().spawn(supervise(store.clone()));
+}
+
+/// Whether this core should follow a partition of an agent.
+pub(super) fn follows(store: &Store, group: GroupId) -> bool {
+    !store.engine.control().is_leaving() && store.engine.logs().is_led_here(group)
+}
+
+async fn supervise(store: Rc<Store>) {
+    store.engine.ready().await;
+    let running = Rc::new(RefCell::new(BTreeSet::new()));
+    while !store.engine.control().is_leaving() {
+        let (moved, made) = (store.engine.logs().leaders_changed(), store.state().agents.made());
+        for group in partitions_of_agents(&store) {
+            if follows(&store, group) && running.borrow_mut().insert(group) {
+                let (store, running) = (store.clone(), running.clone());
+                store.engine.runtime().clone().spawn(async move {
+                    select(pin!(follow(&store, group)), pin!(chores::run(&store, group))).await;
+                    running.borrow_mut().remove(&group);
+                });
+            }
+        }
+        select(moved, pin!(store.changed.until(|| store.state().agents.made() != made))).await;
+    }
+}
+
+fn partitions_of_agents(store: &Store) -> Vec<GroupId> {
+    let state = store.state();
+    state.agents.iter().filter_map(|(topic, _)| state.topics.get(topic)).flat_map(|topic| topic.groups()).collect()
+}
+
+async fn follow(store: &Store, group: GroupId) {
+    while let Some(from) = store.followed(group).filter(|_| follows(store, group)) {
+        if let Some(chunk) = store.engine.logs().follow(group, from).next(READ_BYTES, ROUND).await
+            && let Err(problem) = advance(store, group, from, chunk).await
+        {
+            tracing::debug!(%problem, "the task store could not follow a partition");
+            store.engine.runtime().sleep(RETRY_DELAY).await;
+        }
+    }
+}
+
+async fn advance(store: &Store, group: GroupId, from: Offset, chunk: Chunk) -> Result<(), Problem> {
+    let (mut to, mut steps) = (from.max(chunk.start_offset), Vec::new());
+    for (offset, event) in chunk.events_from(to).take(EVENTS_PER_ENTRY) {
+        steps.extend(events::step(offset, event));
+        to = offset + 1;
+    }
+    let command =
+        Command::Follow { partition: group.partition, from, to, time_ms: store.engine.runtime().wall_ms(), steps };
+    store.keep_books(group.topic, command).await
+}

@@ -1,0 +1,117 @@
+//! Backup and restore of a running cluster, through any one node. The caller holds the file and drives each step.
+//!
+//! A backup is a [`Snapshot`] and the [`Piece`]s of each partition up to the end that the snapshot names. The ends are
+//! taken after the metadata, so no cursor is ahead of its log.
+
+#![forbid(unsafe_code)]
+
+mod hold;
+mod restore;
+mod snapshot;
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+pub use weirline_broker::service::GroupId;
+pub use weirline_broker::service::piece::{FormatError, Piece, Span};
+use weirline_broker::{Code, Context, Engine, Problem, Rule};
+use weirline_control::{OnFull, Refusal, SYSTEM_TENANT};
+use weirline_record::Offset;
+
+pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
+pub use self::restore::Restores;
+pub use self::snapshot::{PartitionCopy, Snapshot, TopicCopy};
+
+/// The most that a [`Piece`] or a [`Snapshot`] may take. The metadata must fit in one entry of its log.
+pub const MAX_PART_BYTES: usize = 40 << 20;
+const ASKED_AT_ONCE: usize = 128;
+
+#[derive(Clone)]
+pub struct Backups {
+    engine: Engine,
+}
+
+impl Backups {
+    pub fn new(engine: &Engine) -> Backups {
+        Backups { engine: engine.clone() }
+    }
+
+    /// An encoded [`Snapshot`] that covers every publish and every ack confirmed before the call.
+    pub async fn snapshot(&self, context: &Context) -> Result<Bytes, Problem> {
+        let engine = &self.engine;
+        admit_copying(&self.engine, context).await?;
+        engine.control().catch_up().await?;
+        let (mut snapshot, owed) = {
+            let state = engine.control().state();
+            if state.is_restoring() {
+                return Err(Problem::new(Code::Conflict, Refusal::Restoring.to_string()));
+            }
+            let topics = state.topics.all().map(|topic| TopicCopy {
+                id: topic.id,
+                name: topic.name.clone(),
+                is_internal: topic.tenant == SYSTEM_TENANT,
+                partitions: Vec::new(),
+            });
+            let owed = state.topics.partitions().map(|(group, topic, partition)| {
+                let needed = state.first_needed(group).filter(|_| topic.settings.on_full == OnFull::Reject);
+                (group, needed.map(|needed| needed.max(partition.floor)))
+            });
+            let snapshot = Snapshot {
+                id: engine.runtime().random(),
+                cluster: state.cluster.as_ref().map(|cluster| cluster.name.clone()).unwrap_or_default(),
+                taken_ms: engine.runtime().wall_ms(),
+                subscriptions: state.delivery.subscriptions().count() as u64,
+                topics: topics.collect(),
+                state: state.encode(),
+            };
+            (snapshot, owed.collect::<Vec<_>>())
+        };
+        let copy = |(group, owed_from)| async move {
+            match engine.logs().confirmed_end(group).await {
+                Ok(end) => Ok((group, PartitionCopy { end, owed_from })),
+                Err(problem) if problem.code == Code::NotFound => Err(Problem::from(Refusal::Outdated)),
+                Err(problem) => Err(problem),
+            }
+        };
+        let copies: Vec<_> = stream::iter(owed).map(copy).buffered(ASKED_AT_ONCE).try_collect().await?;
+        for (topic, copies) in snapshot.topics.iter_mut().zip(copies.chunk_by(|one, next| one.0.topic == next.0.topic))
+        {
+            topic.partitions = copies.iter().map(|&(_, copy)| copy).collect();
+        }
+        let encoded = snapshot.encode();
+        if encoded.len() > MAX_PART_BYTES {
+            let detail = format!(
+                "the metadata takes {} bytes, and a backup holds {MAX_PART_BYTES}; purge dead letters or delete subscribers",
+                encoded.len()
+            );
+            return Err(Problem::new(Code::Conflict, detail));
+        }
+        engine.grants().audit(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
+        Ok(encoded)
+    }
+
+    /// An encoded [`Piece`] with the first part of `offsets`.
+    pub async fn export(&self, context: &Context, group: GroupId, offsets: Range<Offset>) -> Result<Bytes, Problem> {
+        admit_copying(&self.engine, context).await?;
+        if offsets.is_empty() {
+            return Err(Problem::invalid("until must be beyond offset"));
+        }
+        know_partition(&self.engine, group).await?;
+        self.engine.logs().export(group, offsets).await
+    }
+}
+
+async fn admit_copying(engine: &Engine, context: &Context) -> Result<(), Problem> {
+    engine.permit(context, Rule::Operator)?;
+    engine.control().serving().await
+}
+
+async fn know_partition(engine: &Engine, group: GroupId) -> Result<(), Problem> {
+    let is_known = || engine.control().state().topics.partition(group).is_some();
+    if !is_known() {
+        engine.control().catch_up().await?;
+    }
+    if is_known() { Ok(()) } else { Err(Refusal::NoSuchTopic.into()) }
+}

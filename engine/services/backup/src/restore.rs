@@ -1,0 +1,135 @@
+//! The three steps of a restore: make the partitions, fill them, and put the metadata in force. Each may be repeated.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use weirline_broker::{Code, Context, Engine, Problem};
+use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, placement};
+use weirline_record::{Epoch, NodeId, Offset};
+
+use crate::{ASKED_AT_ONCE, HoldView, Piece, Snapshot, admit_copying, know_partition};
+
+fn saved_state(snapshot: &Snapshot) -> Result<State, Problem> {
+    State::decode(&snapshot.state).map_err(|error| Problem::invalid(format!("the snapshot cannot be read: {error}")))
+}
+
+fn check_topology(saved: &State, topology: Topology) -> Result<(), Problem> {
+    for subscription in saved.delivery.subscriptions() {
+        let (name, needed) = (&subscription.name, subscription.config.mode.topology());
+        if !topology.includes(needed) {
+            let detail =
+                format!("subscription {name:?} needs the topology {needed}, and this cluster has only {topology}");
+            return Err(Problem::new(Code::TopologyOff, detail));
+        }
+    }
+    Ok(())
+}
+
+/// Nodes for every partition. A topic that wants more replicas than there are nodes gets them as nodes are added.
+fn place(saved: &State, here: &State) -> Vec<(Topic, Vec<Vec<NodeId>>)> {
+    let mut counts: BTreeMap<u32, u32> = BTreeMap::new();
+    saved.topics.all().for_each(|topic| *counts.entry(topic.settings.replicas).or_default() += topic.partition_count());
+    let spread = |(replicas, partitions)| (replicas, placement::for_new_topic(here, partitions, replicas).into_iter());
+    let mut places: BTreeMap<u32, _> = counts.into_iter().map(spread).collect();
+    let placed = saved.topics.all().map(|topic| {
+        let places = places.get_mut(&topic.settings.replicas).expect("every topic was counted");
+        (Topic::clone(topic), places.take(topic.partitions.len()).collect())
+    });
+    placed.collect()
+}
+
+#[derive(Clone)]
+pub struct Restores {
+    engine: Engine,
+}
+
+impl Restores {
+    pub fn new(engine: &Engine) -> Restores {
+        Restores { engine: engine.clone() }
+    }
+
+    /// Makes the partitions of an encoded [`Snapshot`], which nobody can use yet. The cluster must have no topics.
+    pub async fn begin(&self, context: &Context, snapshot: &[u8]) -> Result<(), Problem> {
+        let engine = &self.engine;
+        admit_copying(&self.engine, context).await?;
+        let snapshot = Snapshot::decode(snapshot)?;
+        let saved = saved_state(&snapshot)?;
+        check_topology(&saved, engine.control().topology())?;
+        engine.control().catch_up().await?;
+        let (topics, last_id) = (place(&saved, &engine.control().state()), saved.topics.last_id());
+        engine
+            .control()
+            .propose(Command::Restore(RestoreStep::Begin { backup: snapshot.id, topics, last_id }))
+            .await
+            .map(drop)
+    }
+
+    /// Stores an encoded [`Piece`] on a majority. A partition's pieces must come in order.
+    pub async fn import(&self, context: &Context, piece: Bytes) -> Result<(), Problem> {
+        admit_copying(&self.engine, context).await?;
+        let group = Piece::decode(&piece)?.group;
+        if !self.engine.control().state().is_restoring() {
+            self.engine.control().catch_up().await?;
+        }
+        if !self.engine.control().state().is_restoring() {
+            return Err(Refusal::CannotRestore("no restore has begun".into()).into());
+        }
+        know_partition(&self.engine, group).await?;
+        self.engine.logs().import(group, piece).await
+    }
+
+    /// Puts the snapshot's topics, cursors and all else in force, unless a partition is short of its end.
+    pub async fn finish(&self, context: &Context, snapshot: &[u8]) -> Result<(), Problem> {
+        let engine = &self.engine;
+        admit_copying(&self.engine, context).await?;
+        let snapshot = Snapshot::decode(snapshot)?;
+        engine.control().catch_up().await?;
+        match engine.control().state().restore {
+            Some(Restore::UnderWay(id)) if id == snapshot.id => {}
+            Some(Restore::Done(id)) if id == snapshot.id => return Ok(()),
+            _ => return Err(Refusal::CannotRestore("no restore of this backup has begun".into()).into()),
+        }
+        let floor = |(group, wanted): (_, Offset)| async move {
+            let end = engine.logs().confirmed_end(group).await?;
+            if end < wanted {
+                let cause =
+                    format!("{} ends at offset {end}, and the snapshot at {wanted}", engine.logs().name_of(group));
+                return Err(Problem::from(Refusal::CannotRestore(cause)));
+            }
+            Ok((group, engine.logs().read_latest(group, Offset(0), 1).await?.start_offset))
+        };
+        let ends = snapshot.partitions().map(|(group, _, copy)| (group, copy.end));
+        let floors = stream::iter(ends).map(floor).buffered(ASKED_AT_ONCE).try_collect().await?;
+        // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
+        let epoch = Epoch(engine.runtime().wall_ms());
+        let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };
+        let origin = json!({"cluster": snapshot.cluster, "taken_ms": snapshot.taken_ms});
+        let record = engine.grants().record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
+        engine.control().propose(Command::Restore(step).audited(record)).await.map(drop)
+    }
+
+    pub async fn hold(&self, context: &Context) -> Result<HoldView, Problem> {
+        admit_copying(&self.engine, context).await?;
+        self.engine.control().catch_up().await?;
+        let state = self.engine.control().state();
+        if state.is_restoring() {
+            return Err(Problem::new(Code::Conflict, Refusal::Restoring.to_string()));
+        }
+        Ok(HoldView::of(&state))
+    }
+
+    /// Ends the hold on every live node, and says what was held.
+    pub async fn resume(&self, context: &Context) -> Result<HoldView, Problem> {
+        let (engine, view) = (&self.engine, self.hold(context).await?);
+        let backup = engine.control().state().hold.as_ref().map(|hold| hold.backup);
+        if let Some(backup) = backup {
+            let counts = json!({"sinks": view.sinks.len(), "tokens": view.tokens.len()});
+            let record = engine.grants().record_of(context, "backup.resumed", &format!("{backup:016x}"), counts);
+            engine.control().propose(Command::ResumeRestore { backup }.audited(record)).await?;
+            engine.grants().spread().await;
+        }
+        Ok(view)
+    }
+}
