@@ -219,7 +219,7 @@ impl Cluster {
                     Err(error) if again(&error) => obstacle = error.to_string(),
                     ended => return ended,
                 }
-                backoff.wait().await;
+                tokio::time::sleep(backoff.next_wait(fastrand::u64(..))).await;
             }
         };
         let ended = tokio::time::timeout(self.patience, attempts).await;

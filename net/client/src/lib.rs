@@ -33,6 +33,8 @@ pub use self::consumer::{Acker, Confirmation, Consumer, ConsumerOptions, Deliver
 pub use self::discovery::{Member, default_scheme};
 pub use self::error::{Error, PublishError};
 pub use self::identity::Identity;
+#[doc(hidden)]
+pub use self::producer::machine as producer_machine;
 pub use self::producer::{Position, Producer, ProducerOptions, Receipt};
 pub use self::request::RequestError;
 #[doc(hidden)]

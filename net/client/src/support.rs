@@ -40,9 +40,9 @@ impl Backoff {
         self.next = FIRST_WAIT;
     }
 
-    pub async fn wait(&mut self) {
-        let wait = self.next.mul_f64(0.5 + fastrand::f64() / 2.0);
+    pub fn next_wait(&mut self, random: u64) -> Duration {
+        let wait = self.next.mul_f64(0.5 + random as f64 / u64::MAX as f64 / 2.0);
         self.next = (self.next * 2).min(self.longest);
-        tokio::time::sleep(wait).await;
+        wait
     }
 }

@@ -12,7 +12,7 @@ mod replies;
 mod server;
 mod settings;
 mod share;
-mod translate;
+pub mod translate;
 
 pub use server::serve;
 pub use settings::Settings;

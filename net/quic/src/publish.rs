@@ -10,7 +10,7 @@ use std::time::Instant;
 use futures_util::future::{Either, select};
 use weirline_broker::{Action, BodySize};
 use weirline_io::yield_if_needed;
-use weirline_wire::{ClientFrame, Code, Failure, Header, Placement, ServerFrame, Window};
+use weirline_wire::{ClientFrame, Code, Failure, Header, ServerFrame, Window};
 
 use crate::connection::Peer;
 use crate::incoming::{Frames, out_of_place};
@@ -81,11 +81,7 @@ async fn publish(
         let appended = appended.await;
         drop(reservation);
         match appended {
-            Ok(appended) => {
-                let placement =
-                    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default() };
-                ServerFrame::Published { request, placement }
-            }
+            Ok(appended) => ServerFrame::Published { request, placement: translate::placement(appended) },
             Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
         }
     });

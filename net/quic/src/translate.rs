@@ -1,10 +1,10 @@
 //! The engine's types as the wire's, and back. The two are apart so that the engine can change while the wire cannot.
 
 use weirline_broker::delivery::{self, CursorRef, SettleStatus};
-use weirline_broker::{self as engine, Problem, TopicRoute};
-use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Route, Settlement, Status, Target};
+use weirline_broker::{self as engine, Appended, Problem, TopicRoute};
+use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Placement, Route, Settlement, Status, Target};
 
-pub(crate) fn failure(problem: Problem) -> Failure {
+pub fn failure(problem: Problem) -> Failure {
     let code = match problem.code {
         engine::Code::Invalid | engine::Code::InvalidFilter | engine::Code::MediaType => Code::InvalidRequest,
         engine::Code::InvalidEvent => Code::InvalidEvent,
@@ -32,7 +32,11 @@ pub(crate) fn failure(problem: Problem) -> Failure {
     }
 }
 
-pub(crate) fn route(route: TopicRoute) -> Route {
+pub fn placement(appended: Appended) -> Placement {
+    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default() }
+}
+
+pub fn route(route: TopicRoute) -> Route {
     let leaders =
         route.partitions.into_iter().map(|leader| leader.map(|it| Target { node: it.node, address: it.quic }));
     Route { topic: route.id, by_identity: route.route_by_identity, leaders: leaders.collect() }

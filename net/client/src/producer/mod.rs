@@ -1,21 +1,20 @@
 //! The producer: events go into a batch for each partition, and batches go straight to the core that owns it.
+//!
+//! `machine` decides everything. The rest drives it, with tokio's tasks and clock and with QUIC connections.
 
 mod link;
-mod partition;
-mod receipt;
-mod state;
+pub mod machine;
 mod supervisor;
-#[cfg(test)]
-mod tests;
 
 use std::sync::{Arc, Mutex};
+use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use weirline_record::{Batch, EventRef, Limits};
 
-pub use self::receipt::{Position, Receipt};
-use self::state::State;
+use self::machine::Machine;
+pub use self::machine::{Position, Receipt};
 use crate::cluster::Cluster;
 use crate::{Error, PublishError, convert, lock};
 
@@ -48,21 +47,49 @@ impl Default for ProducerOptions {
     }
 }
 
+/// Lets the machine wake one task. A wake that comes before the wait is kept.
+#[derive(Default)]
+struct Wakeup(Notify);
+
+impl Wake for Wakeup {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.0.notify_one();
+    }
+}
+
+impl Wakeup {
+    async fn wait(&self, until: Option<Instant>) {
+        match until {
+            Some(at) => drop(tokio::time::timeout_at(at.into(), self.0.notified()).await),
+            None => self.0.notified().await,
+        }
+    }
+}
+
 struct Shared {
     cluster: Arc<Cluster>,
     topic: String,
-    state: Mutex<State>,
+    machine: Mutex<Machine>,
     /// The buffer may have room again, or a link has connected or failed.
     room: Notify,
-    supervisor: Notify,
 }
 
 impl Shared {
     fn close(&self) {
-        lock(&self.state).closed.get_or_insert(Error::Closed);
-        self.supervisor.notify_one();
+        lock(&self.machine).close();
         self.room.notify_waiters();
     }
+}
+
+/// Producer ids must differ between all processes, also forked ones.
+fn system_random() -> u64 {
+    let mut bytes = [0; 8];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random source");
+    u64::from_le_bytes(bytes)
 }
 
 /// Closes the producer when its last clone is dropped.
@@ -98,14 +125,11 @@ impl Producer {
         let limits = welcome.limits;
         options.batch_bytes = options.batch_bytes.min(limits.batch_bytes.saturating_sub(Batch::HEADER_BYTES));
         options.linger = options.linger.min(A_YEAR);
-        let shared = Arc::new(Shared {
-            cluster,
-            topic: topic.to_owned(),
-            state: Mutex::new(State::new(&route, options, Instant::now())),
-            room: Notify::new(),
-            supervisor: Notify::new(),
-        });
-        supervisor::spawn(shared.clone());
+        let wakeup = Arc::<Wakeup>::default();
+        let random = Box::new(system_random);
+        let machine = Mutex::new(Machine::new(topic, &route, options, random, wakeup.clone().into(), Instant::now()));
+        let shared = Arc::new(Shared { cluster, topic: topic.to_owned(), machine, room: Notify::new() });
+        supervisor::spawn(shared.clone(), wakeup);
         Ok(Producer { handle: Arc::new(Handle(shared)), limits })
     }
 
@@ -118,11 +142,11 @@ impl Producer {
     /// connection is made when it is first needed.
     pub async fn warm_up(&self) {
         let shared = &*self.handle.0;
-        lock(&shared.state).want_links();
+        lock(&shared.machine).want_links();
         loop {
             let changed = {
-                let state = lock(&shared.state);
-                if !state.is_connecting() || state.closed.is_some() {
+                let machine = lock(&shared.machine);
+                if !machine.is_connecting() || machine.closed().is_some() {
                     return;
                 }
                 shared.room.notified()
@@ -152,17 +176,12 @@ impl Producer {
         }
         loop {
             let (room, sealed_bytes) = {
-                let mut state = lock(&shared.state);
-                if let Some(cause) = &state.closed {
+                let mut machine = lock(&shared.machine);
+                if let Some(cause) = machine.closed() {
                     return Err(PublishError::Rejected(cause.clone()));
                 }
-                match state.has_room(bytes).then(|| state.offer(event)) {
-                    Some(Ok(receipt)) => {
-                        if std::mem::take(&mut state.supervisor_asleep) {
-                            shared.supervisor.notify_one();
-                        }
-                        return Ok(receipt);
-                    }
+                match machine.has_room(bytes).then(|| machine.offer(event, Instant::now)) {
+                    Some(Ok(receipt)) => return Ok(receipt),
                     Some(Err(sealed_bytes)) => (None, sealed_bytes),
                     None => (Some(shared.room.notified()), 0),
                 }
@@ -189,13 +208,13 @@ impl Producer {
     /// Waits until every event accepted so far has its result. Fails with the first failure since the last flush,
     /// so receipts need not be kept.
     pub async fn flush(&self) -> Result<(), PublishError> {
-        let state = &self.handle.0.state;
-        let receipts = lock(state).flush(Instant::now());
+        let machine = &self.handle.0.machine;
+        let receipts = lock(machine).flush(Instant::now());
         let mut failure = None;
         for receipt in receipts {
             failure = failure.or(receipt.await.err());
         }
-        lock(state).ledger.first_failure.take().or(failure).map_or(Ok(()), Err)
+        lock(machine).take_failure().or(failure).map_or(Ok(()), Err)
     }
 
     /// Takes no more events, through any clone, and flushes.

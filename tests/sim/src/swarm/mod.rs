@@ -7,6 +7,7 @@ mod operator;
 mod plan;
 mod producers;
 mod recovery;
+mod sdk;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -94,9 +95,10 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
     recovery::ask(stage, random, async |stage, engine, context| operator::set_up(&stage, &engine, &context).await)
         .await?;
 
+    let mut sdk_producers = Vec::new();
     for topic in 0..stage.plan.topics.len() {
         cluster.spawn(producers::send_requests(stage.clone(), topic));
-        cluster.spawn(producers::send_batches(stage.clone(), topic));
+        sdk_producers.push(cluster.spawn(sdk::produce(stage.clone(), topic)));
     }
     for (subscriber, audience) in stage.audiences.iter().enumerate() {
         for _ in 0..audience.habits.consumers {
@@ -113,7 +115,7 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
         recovery::salvage(stage, &nemesis).await;
         return Ok(());
     }
-    recovery::recover(stage, &nemesis).await
+    recovery::recover(stage, &nemesis, sdk_producers).await
 }
 
 fn sizes(history: &History) -> impl Iterator<Item = (&'static str, usize)> {

@@ -12,6 +12,8 @@ use weirline_broker::{OnFull, Settings, Topology};
 pub(super) const EVENT_TYPES: [&str; 3] = ["created", "paid", "shipped"];
 /// The free space that partitions leave to the metadata log.
 pub(super) const RESERVE_BYTES: u64 = 1 << 20;
+/// More than any run has.
+const MANY_PRODUCERS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -105,6 +107,8 @@ pub struct Plan {
     pub pull_linger_ms: u64,
     pub dedup_events: usize,
     pub dedup_memory_bytes: usize,
+    /// How many producers a partition remembers.
+    pub producers: usize,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -177,6 +181,7 @@ impl Plan {
             pull_linger_ms: pick(random, &[200, 1_000, 3_000]),
             dedup_events: pick(random, &[2, 5, 16]),
             dedup_memory_bytes: pick(random, &[0, 4 << 10, 1 << 20]),
+            producers: if one_in(random, 6) { random.usize(1..=3) } else { MANY_PRODUCERS },
             tune: |_| {},
         }
     }
@@ -190,12 +195,18 @@ impl Plan {
         self.cores.len() == 1 && self.has(Fault::BitFlip)
     }
 
+    /// Then the retry of a producer's first batch may be stored twice.
+    pub fn forgets_producers(&self) -> bool {
+        self.producers < MANY_PRODUCERS
+    }
+
     pub(super) fn apply(&self, settings: &mut Settings) {
         settings.cores = self.cores.get(settings.node.0 as usize - 1).copied().unwrap_or(2);
         settings.storage.segment_bytes = self.segment_bytes;
         settings.storage.scrub_bytes_per_s = 128 << 10;
         settings.storage.dedup_events = self.dedup_events;
         settings.storage.dedup_memory_bytes = self.dedup_memory_bytes;
+        settings.storage.producers = self.producers;
         settings.hub.tail_cache_bytes = self.tail_cache_bytes;
         settings.hub.message_bytes = self.message_bytes;
         settings.hub.idle_ticks = self.idle_ticks;

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::FutureExt;
 use weirline_broker::{Context, Engine, Problem};
 use weirline_control::{DEFAULT_TENANT, Standing};
 use weirline_record::{Batch, NodeId, Offset};
@@ -14,7 +15,7 @@ use super::operator::{list_dead_letters, scan};
 use super::producers::{key_in, publish};
 use super::stage::{Draft, Stage, found, topic_name};
 use crate::history::Place;
-use crate::world::{Exit, Node};
+use crate::world::{Exit, Node, Task};
 
 /// How long each step may take.
 const BOUND: Duration = Duration::from_secs(40);
@@ -67,7 +68,7 @@ pub(super) fn all_ready(stage: &Stage, nemesis: &Nemesis) -> Result<(), String> 
     }
 }
 
-pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), String> {
+pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut producers: Vec<Task<()>>) -> Result<(), String> {
     let random = &mut stage.cluster.random();
     let operator_arrives = stage.now() + BOUND / 4;
     let start = async || {
@@ -85,6 +86,11 @@ pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), 
         };
         demand(stage, "every partition takes an event", attempt).await?;
     }
+    let finished = async || {
+        producers.retain_mut(|producer| producer.now_or_never().is_none());
+        producers.is_empty().then_some(()).ok_or("one does not".to_owned())
+    };
+    demand(stage, "the SDK's producers have all their results", finished).await?;
     demand(stage, "the cluster is whole", async || is_whole(stage, nemesis, random).await).await?;
     demand(stage, "every subscriber has settled everything", async || is_drained(stage, random).await).await?;
     stage.history.borrow_mut().drained = true;

@@ -1,19 +1,19 @@
-//! The producer's books against a scripted leader, with no sockets and a clock that the test moves.
+//! The producer's logic against a scripted leader, with no sockets and a clock that the test moves.
 
 use std::collections::BTreeMap;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use weirline_record::*;
 use weirline_wire::*;
 
-use super::state::{LinkId, State};
-use super::{ProducerOptions, Receipt};
+use super::{Due, LinkId, Machine, ProducerOptions, Receipt};
 use crate::{Error, PublishError};
 
 const WIDE: Window = Window { batches: 1024, bytes: 16 << 20 };
 
 struct Rig {
-    state: State,
+    machine: Machine,
     now: Instant,
 }
 
@@ -38,9 +38,9 @@ impl Rig {
     /// With a `batch_bytes` of 1, each event is a batch.
     fn new(route: &Route, batch_bytes: usize, linger: Duration) -> Rig {
         let options = ProducerOptions { batch_bytes, linger, ..ProducerOptions::default() };
-        // Ahead of the real clock, which dates the batches.
-        let now = Instant::now() + Duration::from_secs(10);
-        Rig { state: State::new(route, options, now), now }
+        let (now, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
+        let random = Box::new(move || random.u64(..));
+        Rig { machine: Machine::new("orders", route, options, random, Waker::noop().clone(), now), now }
     }
 
     fn single() -> Rig {
@@ -52,16 +52,19 @@ impl Rig {
     }
 
     fn push_event(&mut self, event: &Event) -> Receipt {
-        self.state.offer(event.view()).or_else(|_| self.state.offer(event.view())).unwrap()
+        self.machine
+            .offer(event.view(), || self.now)
+            .or_else(|_| self.machine.offer(event.view(), || self.now))
+            .unwrap()
     }
 
     fn link(&self) -> LinkId {
-        *self.state.links.keys().next().unwrap()
+        *self.machine.links.keys().next().unwrap()
     }
 
     fn send_within(&mut self, window: Window) -> Vec<Sent> {
         let mut outbox = Outbox::default();
-        self.state.fill(self.link(), window, self.now, &mut outbox);
+        self.machine.fill(self.link(), window, self.now, &mut outbox);
         let (mut bytes, mut sent) = (bytes::Bytes::from(outbox.take().concat()), Vec::new());
         while let Some(&head) = bytes.first_chunk() {
             let header = Header::decode(head).unwrap();
@@ -83,11 +86,11 @@ impl Rig {
 
     fn answer(&mut self, sent: &Sent, answer: Result<u64, Failure>) {
         let answer = answer.map(|offset| Placement { offset: Offset(offset), positions: Vec::new() });
-        self.state.answer(self.link(), sent.request, answer, self.now);
+        self.machine.answer(self.link(), sent.request, answer, self.now);
     }
 
     fn lose_connection(&mut self) {
-        self.state.link_failed(self.link(), Error::Unreachable("cut".into()), self.now);
+        self.machine.link_failed(self.link(), Error::Unreachable("cut".into()), self.now);
     }
 }
 
@@ -143,8 +146,8 @@ fn a_lost_connection_or_a_new_leader_gets_the_same_batches_again() {
     let first = batches(&rig.send());
     rig.lose_connection();
     assert_eq!(batches(&rig.send()), first);
-    rig.state.follow(&route(&[2]), rig.now);
-    assert_eq!(rig.state.links.values().map(|link| link.target.node).collect::<Vec<_>>(), [NodeId(2)]);
+    rig.machine.follow(&route(&[2]), rig.now);
+    assert_eq!(rig.machine.links.values().map(|link| link.target.node).collect::<Vec<_>>(), [NodeId(2)]);
     assert_eq!(batches(&rig.send()), first);
 }
 
@@ -154,7 +157,7 @@ fn after_a_refusal_one_batch_tries_before_the_rest() {
     (0..3).for_each(|id| drop(rig.push(id)));
     let first = rig.send();
     first.iter().for_each(|sent| rig.answer(sent, refusal(Code::NotLeader)));
-    assert!(rig.state.ledger.route_stale);
+    assert!(rig.machine.common.route_stale);
     let probe = rig.send();
     assert_eq!(batches(&probe), batches(&first[..1]));
     rig.answer(&probe[0], Ok(0));
@@ -193,20 +196,22 @@ fn a_deadline_tells_sent_from_unsent_and_frees_the_buffer() {
     let mut rig = Rig::single();
     let receipts = [rig.push(0), rig.push(1)];
     rig.send_within(Window { batches: 1, ..WIDE });
-    rig.state.tick(rig.now + Duration::from_secs(3600));
+    rig.machine.tick(rig.now + Duration::from_secs(3600), 1);
     assert!(matches!(receipts[0].try_result(), Some(Err(PublishError::Unknown(Error::Timeout(_))))));
     assert!(matches!(receipts[1].try_result(), Some(Err(PublishError::Rejected(Error::Timeout(_))))));
-    assert_eq!(rig.state.ledger.buffered_bytes, 0);
+    assert_eq!(rig.machine.common.buffered_bytes, 0);
 }
 
 #[test]
 fn a_silent_leader_is_suspected_and_an_idle_one_is_not() {
     let mut rig = Rig::single();
     let later = rig.now + Duration::from_secs(1);
-    assert_eq!((rig.state.tick(rig.now), rig.state.tick(later)), (vec![], vec![]));
+    assert_eq!([rig.now, later].map(|now| rig.machine.tick(now, 3).lookup), [None, None]);
     rig.push(0);
     rig.send();
-    assert_eq!((rig.state.tick(rig.now), rig.state.tick(later)), (vec![], vec![NodeId(1)]));
+    assert_eq!((rig.machine.tick(rig.now, 3).lookup, rig.machine.tick(later, 1).lookup), (None, None));
+    assert_eq!(rig.machine.tick(later, 3).lookup, Some(vec![NodeId(1)]));
+    assert_eq!(rig.machine.tick(later, 3).lookup, None, "one lookup is under way");
 }
 
 #[test]
@@ -227,7 +232,7 @@ fn events_go_by_key_then_by_identity_and_else_a_batch_at_a_time() {
 fn a_full_batch_leaves_without_a_batch_of_one_behind_it() {
     let event = event(0, None);
     let mut rig = Rig::new(&route(&[1; 2]), 3 * event.bytes().len(), Duration::ZERO);
-    let offers = [(); 4].map(|()| rig.state.offer(event.view()).err());
+    let offers = [(); 4].map(|()| rig.machine.offer(event.view(), || rig.now).err());
     assert_eq!(offers, [None, None, None, Some(3 * event.bytes().len())]);
     assert_eq!(Vec::from_iter(rig.send().iter().map(|sent| sent.batch.count())), [3]);
 }
@@ -235,9 +240,10 @@ fn a_full_batch_leaves_without_a_batch_of_one_behind_it() {
 #[test]
 fn a_broken_link_reconnects_although_keyless_events_avoid_it() {
     let mut rig = Rig::new(&route(&[1, 2]), 1, Duration::ZERO);
-    assert!(!rig.state.links[&rig.link()].should_connect());
+    assert_eq!(rig.machine.connect_due(rig.link(), rig.now), Due::Never);
     rig.lose_connection();
-    assert!(rig.state.links[&rig.link()].should_connect());
+    let Due::At(after_backoff) = rig.machine.connect_due(rig.link(), rig.now) else { panic!("it does not back off") };
+    assert_eq!(rig.machine.connect_due(rig.link(), after_backoff), Due::Now);
     (0..10).for_each(|id| drop(rig.push(id)));
     assert!(rig.send().len() <= 1, "at most the batch that was already chosen goes to the broken link");
 }
@@ -272,7 +278,7 @@ fn whatever_goes_wrong_receipts_tell_the_truth_and_the_log_keeps_its_order() {
             let is_faulty = round < 25;
             if is_faulty {
                 (0..random.u32(..30)).for_each(|_| receipts.push(rig.push(receipts.len() as u32)));
-            } else if rig.state.ledger.buffered_bytes == 0 {
+            } else if rig.machine.common.buffered_bytes == 0 {
                 break;
             }
             let mut answers = Vec::new();
@@ -292,7 +298,7 @@ fn whatever_goes_wrong_receipts_tell_the_truth_and_the_log_keeps_its_order() {
             for (sent, answer) in answers {
                 match random.u32(..60) {
                     0 if is_faulty => rig.lose_connection(),
-                    1 if is_faulty => drop(rig.state.tick(rig.now + Duration::from_secs(3600))),
+                    1 if is_faulty => drop(rig.machine.tick(rig.now + Duration::from_secs(3600), 1)),
                     _ => {}
                 }
                 rig.answer(&sent, answer);

@@ -11,6 +11,7 @@ use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId};
 use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
 
 use super::receipt::{Outcome, Receipt, Verdict};
+use super::{Due, Random};
 use crate::{Error, PublishError};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -18,15 +19,21 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(160);
 /// Each event that is taken out of a batch costs a resend. A batch with more bad ones than this is rejected whole.
 const MOST_TAKEN_OUT: usize = 32;
 
-/// What a partition's calls did, for the producer's own books.
-#[derive(Default)]
-pub(super) struct Ledger {
+/// What the partitions of one producer share.
+pub(super) struct Common {
     /// Event bytes accepted and not yet completed.
     pub buffered_bytes: usize,
     /// The first failure since the last flush.
     pub first_failure: Option<PublishError>,
     /// An answer suggested that the partition has moved.
     pub route_stale: bool,
+    pub random: Random,
+}
+
+impl Common {
+    fn fresh_producer(&mut self) -> ProducerId {
+        ProducerId((self.random)().max(1))
+    }
 }
 
 struct Open {
@@ -56,7 +63,7 @@ impl Sealed {
 
     /// Takes out the one event that `failure` is about, so that its neighbours do not share its fate. The batch keeps
     /// its sequence, which a refusal does not use up. Says whether it did.
-    fn take_out(&mut self, failure: &Failure, ledger: &mut Ledger) -> bool {
+    fn take_out(&mut self, failure: &Failure, common: &mut Common) -> bool {
         let can_spare = !self.maybe_stored && self.batch.count() > 1 && self.taken_out.len() < MOST_TAKEN_OUT;
         let Some(index) = refused_event(failure).filter(|&index| can_spare && index < self.batch.count()) else {
             return false;
@@ -65,7 +72,7 @@ impl Sealed {
         (0..).zip(self.batch.iter()).filter(|(at, _)| *at != index).for_each(|(_, event)| others.push(event));
         self.batch = others.finish(self.batch.producer(), self.batch.sequence());
         let error = PublishError::Rejected(Error::Server(failure.clone()));
-        ledger.first_failure.get_or_insert_with(|| error.clone());
+        common.first_failure.get_or_insert_with(|| error.clone());
         self.taken_out.push((index, error));
         true
     }
@@ -74,15 +81,6 @@ impl Sealed {
 /// The index of the event that a refusal names.
 fn refused_event(failure: &Failure) -> Option<u32> {
     failure.detail.strip_prefix("event ")?.split_once(": ")?.0.parse().ok()
-}
-
-/// When a partition next has a batch to send.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Due {
-    Now,
-    At(Instant),
-    /// Not before another event or answer arrives.
-    Never,
 }
 
 pub(super) struct Partition {
@@ -102,17 +100,11 @@ pub(super) struct Partition {
     last_refusal: Option<Failure>,
 }
 
-fn fresh_producer() -> ProducerId {
-    let mut bytes = [0; 8];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random source");
-    ProducerId(u64::from_le_bytes(bytes).max(1))
-}
-
 impl Partition {
-    pub fn new(id: PartitionId) -> Partition {
+    pub fn new(id: PartitionId, common: &mut Common) -> Partition {
         Partition {
             id,
-            producer: fresh_producer(),
+            producer: common.fresh_producer(),
             next_sequence: 0,
             open: None,
             sealed: VecDeque::new(),
@@ -135,7 +127,7 @@ impl Partition {
     }
 
     /// Adds an event. `now` is called only when this opens a batch.
-    pub fn push(&mut self, event: EventRef<'_>, now: impl FnOnce() -> Instant, ledger: &mut Ledger) -> Receipt {
+    pub fn push(&mut self, event: EventRef<'_>, now: impl FnOnce() -> Instant, common: &mut Common) -> Receipt {
         let open = self.open.get_or_insert_with(|| Open {
             builder: BatchBuilder::with_capacity(self.capacity_hint),
             event_bytes: 0,
@@ -145,7 +137,7 @@ impl Partition {
         let receipt = Receipt::new(&open.outcome, self.id, open.builder.count());
         open.builder.push(event);
         open.event_bytes += event.encoded().len();
-        ledger.buffered_bytes += event.encoded().len();
+        common.buffered_bytes += event.encoded().len();
         receipt
     }
 
@@ -208,7 +200,7 @@ impl Partition {
         sealed.batch.clone()
     }
 
-    pub fn answer(&mut self, request: u64, answer: Result<Placement, Failure>, now: Instant, ledger: &mut Ledger) {
+    pub fn answer(&mut self, request: u64, answer: Result<Placement, Failure>, now: Instant, common: &mut Common) {
         let Some(sealed) = self.sealed.iter_mut().take(self.sent).find(|sealed| sealed.request == request) else {
             return;
         };
@@ -220,13 +212,13 @@ impl Partition {
         };
         self.refused += usize::from(answer.is_err());
         sealed.answer = Some(answer);
-        self.advance(now, ledger);
+        self.advance(now, common);
     }
 
-    fn advance(&mut self, now: Instant, ledger: &mut Ledger) {
+    fn advance(&mut self, now: Instant, common: &mut Common) {
         while let Some(mut sealed) = self.sealed.pop_front_if(|sealed| matches!(sealed.answer, Some(Ok(_)))) {
             self.sent -= 1;
-            ledger.buffered_bytes -= sealed.event_bytes;
+            common.buffered_bytes -= sealed.event_bytes;
             if let Some(Ok(placement)) = sealed.answer.take() {
                 sealed.resolve(Ok(placement));
             }
@@ -238,25 +230,25 @@ impl Partition {
         // The later refusals are only the consequence of the first.
         let Some(Err(failure)) = self.sealed[0].answer.clone() else { return };
         self.rewind();
-        let out_of_step = matches!(failure.code, Code::OutOfSequence | Code::UnknownProducer);
-        if out_of_step {
+        let out_of_sequence = matches!(failure.code, Code::OutOfSequence | Code::UnknownProducer);
+        if out_of_sequence {
             // The leader cannot tell us any more whether it has these, and under a new id it would store them again.
             while self.sealed.iter().any(|sealed| sealed.maybe_stored) {
-                self.fail_front(Error::Server(failure.clone()), ledger);
+                self.fail_front(Error::Server(failure.clone()), common);
             }
         } else if !failure.code.is_transient() {
-            if self.sealed[0].take_out(&failure, ledger) {
+            if self.sealed[0].take_out(&failure, common) {
                 // It goes again at once, and alone.
                 self.last_refusal = Some(failure);
                 return;
             }
-            self.fail_front(Error::Server(failure), ledger);
-            return self.renumber_if_safe();
+            self.fail_front(Error::Server(failure), common);
+            return self.renumber_if_safe(common);
         } else {
-            ledger.route_stale |= failure.code != Code::QuotaExceeded;
+            common.route_stale |= failure.code != Code::QuotaExceeded;
         }
-        if out_of_step {
-            self.renumber_if_safe();
+        if out_of_sequence {
+            self.renumber_if_safe(common);
         }
         let asked = if failure.code == Code::QuotaExceeded { failure.retry_after_ms } else { 0 };
         self.not_before = Some(now + self.backoff.max(Duration::from_millis(asked.into())));
@@ -273,7 +265,7 @@ impl Partition {
     }
 
     /// Fails the batches that are older than `deadline`. `obstacle` names what the connection last ran into.
-    pub fn expire(&mut self, now: Instant, deadline: Duration, obstacle: impl Fn() -> String, ledger: &mut Ledger) {
+    pub fn expire(&mut self, now: Instant, deadline: Duration, obstacle: impl Fn() -> String, common: &mut Common) {
         let is_late = |since: Instant| now.saturating_duration_since(since) >= deadline;
         if self.open.as_ref().is_some_and(|open| is_late(open.since)) {
             self.seal();
@@ -281,25 +273,25 @@ impl Partition {
         let before = self.sealed.len();
         while self.sealed.front().is_some_and(|sealed| is_late(sealed.since)) {
             let obstacle = self.last_refusal.as_ref().map_or_else(&obstacle, Failure::to_string);
-            self.fail_front(Error::Timeout(format!("partition {}, after {deadline:?}: {obstacle}", self.id)), ledger);
+            self.fail_front(Error::Timeout(format!("partition {}, after {deadline:?}: {obstacle}", self.id)), common);
         }
         if self.sealed.len() < before {
-            self.advance(now, ledger);
-            self.renumber_if_safe();
+            self.advance(now, common);
+            self.renumber_if_safe(common);
         }
     }
 
-    pub fn fail_all(&mut self, cause: &Error, ledger: &mut Ledger) {
+    pub fn fail_all(&mut self, cause: &Error, common: &mut Common) {
         self.seal();
         while !self.sealed.is_empty() {
-            self.fail_front(cause.clone(), ledger);
+            self.fail_front(cause.clone(), common);
         }
-        self.renumber_if_safe();
+        self.renumber_if_safe(common);
     }
 
-    fn fail_front(&mut self, cause: Error, ledger: &mut Ledger) {
+    fn fail_front(&mut self, cause: Error, common: &mut Common) {
         let Some(mut sealed) = self.sealed.pop_front() else { return };
-        ledger.buffered_bytes -= sealed.event_bytes;
+        common.buffered_bytes -= sealed.event_bytes;
         if self.sent > 0 {
             self.sent -= 1;
             self.refused -= usize::from(matches!(sealed.answer, Some(Err(_))));
@@ -309,17 +301,17 @@ impl Partition {
             return sealed.resolve(Ok(placement));
         }
         let error = if sealed.maybe_stored { PublishError::Unknown(cause) } else { PublishError::Rejected(cause) };
-        ledger.first_failure.get_or_insert_with(|| error.clone());
+        common.first_failure.get_or_insert_with(|| error.clone());
         sealed.resolve(Err(error));
     }
 
     /// A failed batch leaves a hole in the sequence, so the rest start again under a new id, unless one of them
     /// might be stored under the old.
-    fn renumber_if_safe(&mut self) {
+    fn renumber_if_safe(&mut self, common: &mut Common) {
         if self.sent > 0 || self.sealed.iter().any(|sealed| sealed.maybe_stored) {
             return;
         }
-        self.producer = fresh_producer();
+        self.producer = common.fresh_producer();
         self.next_sequence = 0;
         for sealed in &mut self.sealed {
             sealed.batch = sealed.batch.with_sequence(self.producer, self.next_sequence);
