@@ -5,6 +5,7 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 use weirline_broker::Versions;
+use weirline_core::MAX_FRAME_BYTES;
 
 use super::Lane;
 
@@ -12,8 +13,6 @@ pub(super) const HELLO_BYTES: usize = 7;
 const MAGIC: &[u8; 4] = b"WLPR";
 const OURS: Versions = Versions::THIS_BUILD;
 
-/// Far above a batch, because a snapshot of the metadata is one frame too.
-pub(super) const MAX_FRAME_BYTES: usize = 1 << 30;
 /// A length alone makes the receiver set aside no more than this.
 const MAX_RESERVED_BYTES: usize = 32 << 20;
 /// Smaller parts are gathered, since QUIC searches its list of unacknowledged parts for each packet.

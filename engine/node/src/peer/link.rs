@@ -3,18 +3,21 @@
 //! Invariant: a frame is written at most once, so a lost connection loses frames but never repeats one.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use quinn::{Connection, Endpoint};
+use weirline_core::Outbox;
 use weirline_io::{resolve, sleep, timeout, yield_if_needed};
 
 use super::frame::{Encoder, hello};
-use super::outbox::Outbox;
 use super::{Lane, PeerSettings};
 
 /// QUIC doubles its wait after each unanswered packet. Starting another attempt this often, while the earlier ones
@@ -29,11 +32,16 @@ const MIN_CONNECTION_LIFE: Duration = Duration::from_millis(250);
 const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// A link that has no connection and nothing to send is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
+/// About how much is handed to a stream at once.
+const WRITE_BYTES: usize = 1 << 20;
 
 pub(super) struct Link {
     peer: String,
-    control: Outbox,
-    bulk: Outbox,
+    outbox: RefCell<Outbox>,
+    /// Where the outbox's time starts.
+    opened: Instant,
+    /// The task that waits for a frame, for each lane.
+    writers: [Cell<Option<Waker>>; 2],
     patience: Duration,
     /// How often frames have been handed to a connection.
     writes: Cell<u64>,
@@ -43,32 +51,44 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(peer: &str, settings: &PeerSettings) -> Rc<Link> {
-        let (control, bulk) = (Outbox::new(settings.queue_bytes / 4), Outbox::new(settings.queue_bytes));
         Rc::new(Link {
             peer: peer.into(),
-            control,
-            bulk,
+            outbox: RefCell::new(Outbox::new(settings.queue_bytes)),
+            opened: Instant::now(),
+            writers: Default::default(),
             patience: settings.quic.idle_timeout,
             writes: Cell::new(0),
             trouble: RefCell::default(),
         })
     }
 
-    pub(super) fn outbox(&self, lane: Lane) -> &Outbox {
-        match lane {
-            Lane::Control => &self.control,
-            Lane::Bulk => &self.bulk,
-        }
+    /// Queues a frame, and says whether there was room.
+    pub(super) fn push(&self, lane: Lane, frame: Vec<Bytes>) -> bool {
+        let taken = self.outbox.borrow_mut().push(lane, frame, self.opened.elapsed());
+        self.writers[lane as usize].take().into_iter().for_each(Waker::wake);
+        taken
     }
 
-    fn is_empty(&self) -> bool {
-        self.control.is_empty() && self.bulk.is_empty()
+    pub(super) fn is_empty(&self) -> bool {
+        [Lane::Control, Lane::Bulk].into_iter().all(|lane| !self.outbox.borrow().has_frames(lane))
+    }
+
+    /// Ends once a frame waits in the lane. For one task at a time.
+    async fn filled(&self, lane: Lane) {
+        poll_fn(|context| {
+            if self.outbox.borrow().has_frames(lane) {
+                return Poll::Ready(());
+            }
+            self.writers[lane as usize].set(Some(context.waker().clone()));
+            Poll::Pending
+        })
+        .await
     }
 
     /// Carries frames until the link has been unused for a while. It ends only when it is empty.
     pub(super) async fn run(&self, endpoint: &Endpoint) {
         loop {
-            let (control, bulk) = (pin!(self.control.filled()), pin!(self.bulk.filled()));
+            let (control, bulk) = (pin!(self.filled(Lane::Control)), pin!(self.filled(Lane::Bulk)));
             if timeout(FORGET_AFTER, select(control, bulk)).await.is_none() {
                 return;
             }
@@ -124,12 +144,11 @@ impl Link {
         }
     }
 
-    /// Dials for as long as that `is_wanted`. Frames that have waited too long are of no use to anybody, and are dropped.
+    /// Dials for as long as that `is_wanted`. Frames that have waited too long are dropped.
     async fn connect(&self, endpoint: &Endpoint, is_wanted: impl Fn() -> bool) -> Option<Connection> {
         let mut attempts = FuturesUnordered::new();
         for round in 0.. {
-            self.control.drop_older_than(self.patience);
-            self.bulk.drop_older_than(self.patience);
+            self.outbox.borrow_mut().drop_older_than(self.patience, self.opened.elapsed());
             if !is_wanted() {
                 break;
             }
@@ -153,10 +172,11 @@ impl Link {
         let mut stream = connection.open_uni().await.ok()?;
         stream.set_priority(i32::from(matches!(lane, Lane::Control))).ok()?;
         stream.write_all(&hello(lane)).await.ok()?;
-        let (outbox, mut encoder) = (self.outbox(lane), Encoder::default());
+        let mut encoder = Encoder::default();
         loop {
-            outbox.filled().await;
-            stream.write_all_chunks(&mut outbox.take(&mut encoder)).await.ok()?;
+            self.filled(lane).await;
+            self.outbox.borrow_mut().take(lane, WRITE_BYTES).for_each(|frame| encoder.push(frame));
+            stream.write_all_chunks(&mut encoder.take()).await.ok()?;
             self.writes.update(|writes| writes + 1);
             yield_if_needed().await;
         }

@@ -6,7 +6,6 @@
 mod frame;
 mod inbound;
 mod link;
-mod outbox;
 #[cfg(test)]
 mod tests;
 
@@ -73,7 +72,7 @@ impl Peers {
     /// Queues `frame` for the core at `peer` (`host:port`), and says whether there was room.
     pub(crate) fn send(self: &Rc<Self>, peer: &str, lane: Lane, frame: Vec<Bytes>) -> bool {
         let known = self.links.borrow().get(peer).cloned();
-        known.unwrap_or_else(|| self.open_link(peer)).outbox(lane).push(frame)
+        known.unwrap_or_else(|| self.open_link(peer)).push(lane, frame)
     }
 
     fn open_link(self: &Rc<Self>, peer: &str) -> Rc<Link> {

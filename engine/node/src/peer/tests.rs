@@ -168,7 +168,7 @@ fn a_split_heals_and_what_waited_too_long_is_dropped() {
         relay.cut.set(true);
         until(|| near.peers.endpoint.open_connections() == 0).await;
         assert!(near.peers.send(&relay.address, Lane::Control, vec!["stale".into()]));
-        until(|| near.peers.links.borrow()[&relay.address].outbox(Lane::Control).is_empty()).await;
+        until(|| near.peers.links.borrow()[&relay.address].is_empty()).await;
         relay.cut.set(false);
         repeat_until_heard(&near, &relay.address, &far, "after").await;
         assert!(!far.received.borrow().contains(&"stale".into()));

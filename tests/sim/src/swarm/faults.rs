@@ -20,6 +20,8 @@ use super::stage::{Phase, Stage};
 use crate::world::{DISK_LATENCY, Exit, Node, Weather};
 
 const SUPERVISOR_INTERVAL: Duration = Duration::from_millis(20);
+/// Enough to copy a whole node within the bound on recovery. The queues stay as small as they were.
+const CALM_BYTES_PER_S: u64 = 1 << 20;
 const MOST_NODES: usize = 6;
 /// Two clocks that drift this far apart each way stay within the margin between a lease and its expiry.
 const MOST_DRIFT_PPM: i32 = 50_000;
@@ -109,6 +111,7 @@ impl Nemesis {
 
     pub(super) async fn rage(self: Rc<Self>) {
         let (stage, random) = (&self.stage, &mut self.stage.cluster.random());
+        stage.cluster.set_bandwidth(Some(stage.plan.link_bytes_per_s));
         loop {
             stage.rest(random, stage.plan.respite).await;
             let Some(&fault) = random.choice(&stage.plan.faults).filter(|_| stage.is_stormy()) else { return };
@@ -122,6 +125,7 @@ impl Nemesis {
     pub(super) fn relent(&self) {
         let cluster = &self.stage.cluster;
         cluster.set_weather(Weather::default());
+        cluster.set_bandwidth(Some(self.stage.plan.link_bytes_per_s.max(CALM_BYTES_PER_S)));
         cluster.heal();
         self.troubled_disks.take();
         for node in cluster.nodes() {

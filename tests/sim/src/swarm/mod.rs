@@ -64,6 +64,7 @@ pub fn run(plan: &Plan) -> Report {
 fn play(plan: &Plan) -> Report {
     let own = plan.clone();
     let builder = World::builder(plan.seed).nodes(plan.cores.len() as u32).topology(plan.topology);
+    let builder = builder.peer_queue_bytes(plan.peer_queue_bytes);
     let world = builder.settings(move |settings| own.apply(settings)).build();
     let stage = Stage::new(world.cluster(), plan.clone());
     let director = stage.clone();
@@ -84,6 +85,7 @@ fn play(plan: &Plan) -> Report {
     let mut tally = stage.tally.take();
     tally.extend(sizes(&history).map(|(what, count)| (what.to_owned(), count as u64)));
     tally.insert("steps".into(), world.steps());
+    tally.insert("frames dropped by full queues".into(), world.overflows());
     let (violations, failures) = (history.check(), stage.failures.take());
     Report { violations, failures, trace_hash: hasher.finish(), virtual_time: world.now(), tally }
 }

@@ -109,6 +109,9 @@ pub struct Plan {
     pub dedup_memory_bytes: usize,
     /// How many producers a partition remembers.
     pub producers: usize,
+    /// The bandwidth of each link while the faults go on.
+    pub link_bytes_per_s: u64,
+    pub peer_queue_bytes: usize,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -182,6 +185,8 @@ impl Plan {
             dedup_events: pick(random, &[2, 5, 16]),
             dedup_memory_bytes: pick(random, &[0, 4 << 10, 1 << 20]),
             producers: if one_in(random, 6) { random.usize(1..=3) } else { MANY_PRODUCERS },
+            link_bytes_per_s: pick(random, &[32 << 10, 128 << 10, 1 << 20, 100 << 20, 100 << 20]),
+            peer_queue_bytes: pick(random, &[8 << 10, 64 << 10, 32 << 20]),
             tune: |_| {},
         }
     }

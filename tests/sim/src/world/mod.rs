@@ -4,6 +4,7 @@
 //! Nodes are named by their number, from 1, and cores by theirs, from 0.
 
 mod executor;
+mod link;
 mod logging;
 mod network;
 mod node;
@@ -39,6 +40,7 @@ type Tune = Rc<dyn Fn(&mut Settings)>;
 pub struct Builder {
     seed: u64,
     nodes: u32,
+    peer_queue_bytes: usize,
     tunes: Vec<Tune>,
 }
 
@@ -56,6 +58,11 @@ impl Builder {
         self.settings(move |settings| settings.cluster.iter_mut().for_each(|cluster| cluster.topology = topology))
     }
 
+    /// As `network.peer_queue_bytes`.
+    pub fn peer_queue_bytes(self, peer_queue_bytes: usize) -> Builder {
+        Builder { peer_queue_bytes, ..self }
+    }
+
     /// Changes the settings of every node, also of those added later. They are the defaults but for small segments.
     pub fn settings(mut self, tune: impl Fn(&mut Settings) + 'static) -> Builder {
         self.tunes.push(Rc::new(tune));
@@ -65,7 +72,7 @@ impl Builder {
     /// A world whose nodes are all down.
     pub fn build(self) -> World {
         let (logging, executor) = (logging::start(), Executor::new(self.seed));
-        let (wires, founders, tunes) = (Wires::new(&executor), self.nodes, self.tunes);
+        let (wires, founders, tunes) = (Wires::new(&executor, self.peer_queue_bytes), self.nodes, self.tunes);
         let shared = Shared { executor, wires, outside: Rc::default(), nodes: RefCell::default(), founders, tunes };
         let cluster = Cluster(Rc::new(shared));
         (0..founders).for_each(|_| drop(cluster.add_node()));
@@ -135,6 +142,11 @@ impl Cluster {
         self.0.wires.frames.get()
     }
 
+    /// How many of those were dropped because their queue was full.
+    pub fn overflows(&self) -> u64 {
+        self.0.wires.overflows.get()
+    }
+
     #[track_caller]
     pub fn node(&self, node: u32) -> Rc<Node> {
         self.0.nodes.borrow()[node as usize - 1].clone()
@@ -167,6 +179,12 @@ impl Cluster {
     pub fn set_weather(&self, weather: Weather) {
         tracing::info!("{weather:?}");
         self.0.wires.weather.set(weather);
+    }
+
+    /// Limits what each core sends to each core of another node. At first there is no limit.
+    pub fn set_bandwidth(&self, bytes_per_s: Option<u64>) {
+        tracing::info!("the links carry {bytes_per_s:?} bytes a second");
+        self.0.wires.bandwidth.set(bytes_per_s);
     }
 
     /// Stops the frames from one node to another, and not those that go back.
@@ -229,7 +247,7 @@ pub struct World {
 
 impl World {
     pub fn builder(seed: u64) -> Builder {
-        Builder { seed, nodes: 1, tunes: Vec::new() }
+        Builder { seed, nodes: 1, peer_queue_bytes: 32 << 20, tunes: Vec::new() }
     }
 
     pub fn cluster(&self) -> Cluster {

@@ -1,7 +1,7 @@
 //! The wires between nodes and between cores.
 //!
-//! Jobs between cores are delayed, but never lost or reordered. Frames between nodes suffer the [`Weather`] and the
-//! cuts. A frame reaches whichever process has its address when it arrives.
+//! Jobs between cores are delayed, but never lost or reordered. Frames between nodes wait for their [`Link`], and
+//! then suffer the [`Weather`] and the cuts. A frame reaches whichever process has its address when it arrives.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,10 +14,11 @@ use weirline_broker::{Job, Lane, Network};
 use weirline_record::{Address, CoreId, NodeId};
 
 use super::executor::{Domain, Executor};
+use super::link::Link;
 
 pub(super) const PEER_PORT: u16 = 7900;
 pub(super) const QUIC_PORT: u16 = 7700;
-/// The most frames that wait for one cut link to heal.
+/// The most frames that the transport holds for one cut link. More wait in the outboxes.
 const HELD_FRAMES: usize = 256;
 
 /// What happens to the frames between nodes. Each chance is for one frame, from 0 to 1.
@@ -56,18 +57,24 @@ pub(super) enum Mail {
 }
 
 type Channel = (Address, Address, Lane);
-type Link = (NodeId, NodeId);
+type Pair = (NodeId, NodeId);
 
 pub(super) struct Wires {
-    executor: Rc<Executor>,
+    pub(super) executor: Rc<Executor>,
     random: RefCell<fastrand::Rng>,
     pub(super) weather: Cell<Weather>,
     pub(super) inboxes: RefCell<BTreeMap<Address, UnboundedSender<Mail>>>,
-    cuts: RefCell<BTreeSet<Link>>,
-    held: RefCell<BTreeMap<Link, Vec<(Channel, Bytes)>>>,
+    /// Of each link, in bytes a second. `None` for no limit.
+    pub(super) bandwidth: Cell<Option<u64>>,
+    queue_bytes: usize,
+    /// The links that wait for a cut to heal.
+    pub(super) blocked: RefCell<Vec<Rc<Link>>>,
+    cuts: RefCell<BTreeSet<Pair>>,
+    held: RefCell<BTreeMap<Pair, Vec<(Channel, Bytes)>>>,
     /// When each channel's latest mail arrives.
     arrivals: RefCell<BTreeMap<Channel, Duration>>,
     pub(super) frames: Cell<u64>,
+    pub(super) overflows: Cell<u64>,
 }
 
 /// The `host:port` of a node's core 0.
@@ -81,16 +88,20 @@ pub(super) fn parse_endpoint(endpoint: &str, first_port: u16) -> Option<Address>
 }
 
 impl Wires {
-    pub(super) fn new(executor: &Rc<Executor>) -> Rc<Wires> {
+    pub(super) fn new(executor: &Rc<Executor>, queue_bytes: usize) -> Rc<Wires> {
         Rc::new(Wires {
             executor: executor.clone(),
             random: RefCell::new(executor.fork_random()),
             weather: Cell::default(),
             inboxes: RefCell::default(),
+            bandwidth: Cell::new(None),
+            queue_bytes,
+            blocked: RefCell::default(),
             cuts: RefCell::default(),
             held: RefCell::default(),
             arrivals: RefCell::default(),
             frames: Cell::new(0),
+            overflows: Cell::new(0),
         })
     }
 
@@ -101,6 +112,11 @@ impl Wires {
     pub(super) fn heal(self: &Rc<Self>) {
         self.cuts.take();
         self.held.take().into_values().flatten().for_each(|(channel, frame)| self.carry(channel, frame));
+        self.blocked.take().iter().for_each(|link| link.unblock(self));
+    }
+
+    pub(super) fn is_backed_up(&self, from: NodeId, to: NodeId) -> bool {
+        self.held.borrow().get(&(from, to)).is_some_and(|held| held.len() >= HELD_FRAMES)
     }
 
     fn chance(&self, chance: f64) -> bool {
@@ -119,12 +135,12 @@ impl Wires {
         *arrival - now
     }
 
-    fn carry(self: &Rc<Self>, channel: Channel, frame: Bytes) {
+    pub(super) fn carry(self: &Rc<Self>, channel: Channel, frame: Bytes) {
         let (weather, link) = (self.weather.get(), (channel.0.node, channel.1.node));
         if self.cuts.borrow().contains(&link) {
             let mut held = self.held.borrow_mut();
             let held = held.entry(link).or_default();
-            return held.extend((weather.cuts_hold_frames && held.len() < HELD_FRAMES).then_some((channel, frame)));
+            return held.extend(weather.cuts_hold_frames.then_some((channel, frame)));
         }
         if self.chance(weather.loss) {
             return;
@@ -156,6 +172,7 @@ pub(super) struct Port {
     pub(super) cores: Vec<UnboundedSender<Mail>>,
     /// What a killed task's destructor sends goes nowhere.
     pub(super) domain: Rc<Domain>,
+    pub(super) links: RefCell<BTreeMap<Address, Rc<Link>>>,
 }
 
 impl Network for Port {
@@ -175,6 +192,10 @@ impl Network for Port {
         let frame = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
         self.wires.frames.update(|frames| frames + 1);
         self.wires.executor.add_to_trace(xxhash_rust::xxh3::xxh3_64(&frame));
-        self.wires.carry((self.address, to, lane), frame);
+        let open = || Link::new(self.address, to, &self.domain, self.wires.queue_bytes);
+        let link = self.links.borrow_mut().entry(to).or_insert_with(open).clone();
+        if !link.send(&self.wires, lane, frame) {
+            self.wires.overflows.update(|overflows| overflows + 1);
+        }
     }
 }

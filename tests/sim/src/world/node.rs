@@ -149,8 +149,13 @@ impl Node {
             let address = Address { node: self.id, core };
             self.wires.inboxes.borrow_mut().insert(address, senders[usize::from(core.0)].clone());
             let runtime = CoreRuntime::new(&self.executor, &self.clock, address);
-            let port =
-                Port { wires: self.wires.clone(), address, cores: senders.clone(), domain: runtime.data.clone() };
+            let port = Port {
+                wires: self.wires.clone(),
+                address,
+                cores: senders.clone(),
+                domain: runtime.data.clone(),
+                links: RefCell::default(),
+            };
             let engine = Engine::new(settings.clone(), core, runtime.clone(), self.disk().handle(), Rc::new(port));
 
             let receiver = engine.clone();

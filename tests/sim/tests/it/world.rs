@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use weirline_record::{Data, EventBuilder, Limits};
 use weirline_sim::{Exit, Weather, World};
 
 use crate::support::{create_topic, publish, stored_ids};
@@ -65,6 +66,27 @@ fn loss_of_every_frame_ends_the_sessions() {
     world.set_weather(Weather { loss: 1.0, ..Weather::default() });
     world.run_for(SECOND * 5);
     assert!(world.nodes().iter().all(|node| !node.is_ready()));
+}
+
+#[test]
+fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat() {
+    const BYTES_PER_S: u32 = 100_000;
+    let world = World::builder(7).nodes(3).peer_queue_bytes(16 << 10).start();
+    create_topic(&world, "orders");
+    world.set_bandwidth(Some(BYTES_PER_S.into()));
+    let began = world.now();
+    let publish = |number: u32| {
+        world.run_for(SECOND / 100);
+        let (id, data) = (number.to_string(), [0; BYTES_PER_S as usize / 10]);
+        let event = EventBuilder::new(&id, "/scenario", "step").data(Data::Bytes(&data)).build(&Limits::default());
+        world.spawn_on(1, 0, async |engine, context| engine.publish(&context, "orders", vec![event.unwrap()]).await)
+    };
+    for task in Vec::from_iter((0..10).map(publish)) {
+        world.finish(task).unwrap().unwrap();
+        assert!(world.nodes().iter().all(|node| node.is_ready()));
+    }
+    assert!(world.now() - began >= SECOND && world.overflows() > 0);
+    assert_eq!(stored_ids(&world, 2, "orders").len(), 10);
 }
 
 #[test]
