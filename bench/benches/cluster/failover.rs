@@ -1,7 +1,7 @@
 //! From a SIGKILL until every partition has again acknowledged, and delivered, an event that was sent after it.
 //!
-//! The worst case is a node that leads partitions and the metadata log and holds the cursors, because a new metadata
-//! leader has to wait out the whole expiry. So the kills take turns between the holders and the metadata leader.
+//! The worst case is a node that leads partitions and the metadata log and holds the cursors, because only a new
+//! metadata leader can end its session. So the kills take turns between the holders and the metadata leader.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use weirline_e2e::{Cluster, wait_for};
 use crate::clients::{Clients, Plan, Via, await_healthy, insist};
 
 const KILLS: usize = 4;
-const TARGETS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
+const TARGETS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(2)];
 
 pub fn measure() -> bool {
     println!("mode          killed  also             publish: HTTP    SDK   deliver: HTTP    SDK");

@@ -4,17 +4,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use weirline_access::Access;
 use weirline_core::{Network, StartError};
 use weirline_record::{CoreId, Limits};
 use weirline_runtime::{Job, Reservation, Runtime};
 use weirline_store::Disk;
 
-use crate::cluster::{self};
+use crate::lifecycle;
 use crate::settings::Settings;
 use crate::shard::Shard;
 
 /// Every operation on topics, subscriptions and the cluster takes a [`Context`](crate::Context), which only
-/// [`Engine::admit`] gives.
+/// [`Access::admit`] gives.
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) shard: Rc<Shard>,
@@ -35,13 +36,13 @@ impl Engine {
     /// Runs this core's part of the node, until it has shut down or cannot go on. Jobs and frames must be fed to the
     /// engine all the while. An error on one core ends the node.
     pub async fn run(&self) -> Result<(), StartError> {
-        cluster::run(&self.shard).await
+        lifecycle::run(&self.shard).await
     }
 
     /// Hands this node's leases and leadership to others, closes its logs, and ends [`Engine::run`] on every core. It
     /// may be called on any core, and more than once.
     pub async fn shut_down(&self) {
-        cluster::shut_down(&self.shard).await;
+        lifecycle::shut_down(&self.shard).await;
     }
 
     /// Whether the node has started, is in touch with the metadata leader and is not shutting down.
@@ -67,6 +68,11 @@ impl Engine {
     /// read, and hold it until the answer. `payer` is the caller's [`Context::payer`](crate::Context::payer).
     pub fn publish_memory(&self, payer: Option<weirline_record::TenantId>) -> Reservation {
         self.shard.budget.open(payer.map(|tenant| tenant.0))
+    }
+
+    /// Admission, grants, quotas and their administration.
+    pub fn access(&self) -> &Access {
+        &self.shard.access
     }
 
     pub fn limits(&self) -> &Limits {

@@ -8,31 +8,31 @@ mod contract;
 pub mod delivery;
 mod engine;
 mod inspect;
+mod lifecycle;
 mod metrics;
 mod observe;
 mod partition;
 mod publish;
-mod rpc;
 pub mod service;
 mod settings;
 mod shard;
 mod spans;
 mod topics;
 
-pub use admission::{
-    AUDIT_TOPIC, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView, Credentials,
-    JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView, TokenRequest,
-    TokenView, Trust,
-};
-pub use cluster::{ClusterHealth, ClusterStatus, NodeHealth, NodeState, NodeStatus};
 pub use engine::Engine;
 pub use inspect::Inspector;
 pub use metrics::ClusterStats;
 pub use observe::Observability;
 pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicRoute};
-pub use settings::{Advertised, ClusterSettings, Settings, StorageSettings};
+pub use settings::{Advertised, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView};
+pub use weirline_access::{
+    AUDIT_TOPIC, Access, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView,
+    Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView,
+    TokenRequest, TokenView, Trust,
+};
+pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
 pub use weirline_control::{OnFull, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_partition::{Appended, Dedup};

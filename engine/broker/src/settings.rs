@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use weirline_cluster::ClusterSettings;
 use weirline_control::{Profile, Topology, Versions};
 use weirline_core::Timing;
 use weirline_record::{Limits, NodeId};
@@ -45,15 +46,6 @@ pub struct Advertised {
     pub quic: String,
     pub peer: String,
     pub certificate_sha256: String,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ClusterSettings {
-    pub name: String,
-    /// The peer address of each founding node.
-    pub seeds: BTreeMap<NodeId, String>,
-    pub topology: Topology,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -174,6 +166,18 @@ impl Settings {
         }
     }
 
+    pub(crate) fn access(&self) -> weirline_access::Settings {
+        weirline_access::Settings {
+            admin_token: self.admin_token.clone(),
+            max_stale_ms: self.max_stale_ms,
+            audit: self.audit,
+        }
+    }
+
+    pub(crate) fn membership(&self) -> weirline_cluster::Settings {
+        weirline_cluster::Settings { cluster: self.cluster_or_alone(), profile: self.profile() }
+    }
+
     /// The `[cluster]` table, or its equivalent for a node that stands alone.
     pub(crate) fn cluster_or_alone(&self) -> ClusterSettings {
         self.cluster.clone().unwrap_or_else(|| ClusterSettings {
@@ -183,7 +187,7 @@ impl Settings {
         })
     }
 
-    pub(crate) fn profile(&self) -> Profile {
+    fn profile(&self) -> Profile {
         let Advertised { http, https, quic, peer, certificate_sha256 } = self.advertised.clone();
         let (version, format_versions) = (env!("CARGO_PKG_VERSION").into(), self.format_versions);
         let Settings { cores, descriptors, .. } = *self;

@@ -4,21 +4,20 @@ use std::cell::Ref;
 use std::future::Future;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
 
+use weirline_access::Access;
+use weirline_cluster::Cluster;
 use weirline_control::{Entry, Outcome, State};
 pub(crate) use weirline_core::FIRST_CORE;
-use weirline_core::{Core, Leaders, Network, Presence, Problem, Request, Retry};
+use weirline_core::{Core, Leaders, Network, Presence, Problem, Retry};
 use weirline_partition::Partitions;
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{Group, GroupId, Hub};
 use weirline_runtime::{Budget, Runtime, Siblings};
 use weirline_store::Disk;
 
-use crate::admission::Admission;
-use crate::cluster::Standing;
 use crate::delivery::Feeds;
-use crate::metrics::Counters;
+use crate::metrics::{AskActivity, Counters};
 use crate::publish::Held;
 use crate::settings::Settings;
 use crate::spans::Spans;
@@ -31,10 +30,10 @@ pub(crate) struct Shard {
     pub(crate) runtime: Rc<dyn Runtime>,
     pub(crate) disk: Rc<dyn Disk>,
     pub(crate) hub: Rc<Hub>,
-    pub(crate) admission: Admission,
+    pub(crate) access: Rc<Access>,
     pub(crate) leaders: Rc<Leaders>,
     pub(crate) presence: Rc<Presence>,
-    pub(crate) standing: Standing,
+    pub(crate) cluster: Rc<Cluster>,
     pub(crate) partitions: Rc<Partitions>,
     pub(crate) held: Held,
     pub(crate) feeds: Feeds,
@@ -52,17 +51,18 @@ impl Shard {
         network: Rc<dyn Network>,
     ) -> Rc<Shard> {
         let core = Core::new(settings.core(), core, runtime.clone(), disk.clone(), network);
+        let partitions = Partitions::new(&core, settings.partitions());
         let shard = Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
             core: core.clone(),
             siblings: core.cores.siblings(shard),
             address: core.address,
             hub: core.hub.clone(),
-            admission: Admission::default(),
+            access: Access::new(&core, &partitions, &settings.access()),
             leaders: core.leaders.clone(),
             presence: core.presence.clone(),
-            standing: Standing::default(),
-            partitions: Partitions::new(&core, settings.partitions()),
             held: Held::default(),
+            cluster: Cluster::new(&core, &partitions, settings.membership()),
+            partitions,
             feeds: Feeds::default(),
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
@@ -71,10 +71,7 @@ impl Shard {
             runtime,
             disk,
         });
-        core.view.on_change(&shard, |shard, _| shard.notice_tenants());
-        core.control.on_quota_refusal(&shard, Shard::count_refusal);
-        core.peers.handle(&shard, |shard, request| async move { shard.serve(request).await });
-        core.peers.handle(&shard, |shard, applicant| async move { shard.serve_join(applicant).await });
+        core.peers.handle(&shard, |shard, AskActivity| async move { Ok(shard.activity().await) });
         shard
     }
 
@@ -122,10 +119,6 @@ impl Shard {
         self.core.control.propose(command).await
     }
 
-    pub(crate) async fn propose_for_outcome(&self, command: impl Into<Entry>) -> Result<Outcome, Problem> {
-        self.core.control.propose_for_outcome(command).await
-    }
-
     pub(crate) async fn propose_with(&self, command: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
         self.core.control.propose_with(command, retry).await
     }
@@ -152,28 +145,5 @@ impl Shard {
 
     pub(crate) fn name_of(&self, group: GroupId) -> String {
         self.leaders.name_of(group)
-    }
-
-    pub(crate) async fn call<R: Request>(&self, to: Address, request: R) -> Result<R::Response, Problem> {
-        self.core.peers.call(to, request).await
-    }
-
-    pub(crate) async fn call_within<R: Request>(
-        &self,
-        to: Address,
-        request: R,
-        limit: Duration,
-    ) -> Result<R::Response, Problem> {
-        self.core.peers.call_within(to, request, limit).await
-    }
-
-    pub(crate) async fn call_leader_within<R: Request>(
-        &self,
-        group: GroupId,
-        request: R,
-        retry: Retry,
-        limit: Duration,
-    ) -> Result<R::Response, Problem> {
-        self.leaders.call_within(group, request, retry, limit).await
     }
 }

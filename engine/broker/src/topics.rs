@@ -84,13 +84,10 @@ pub struct Page {
 
 impl TopicView {
     fn of(topic: &Topic) -> TopicView {
-        TopicView::with_settings(topic.name.clone(), topic.partition_count(), topic.settings.clone())
-    }
-
-    pub(crate) fn with_settings(name: String, partitions: u32, settings: weirline_control::TopicSettings) -> TopicView {
+        let settings = topic.settings.clone();
         TopicView {
-            name,
-            partitions,
+            name: topic.name.clone(),
+            partitions: topic.partition_count(),
             replicas: settings.replicas,
             retention_ms: settings.retention_ms,
             retention_bytes: settings.retention_bytes,
@@ -155,7 +152,7 @@ impl Shard {
     }
 
     async fn view(self: &Rc<Self>, topic: &Topic) -> TopicView {
-        let over_quota = self.spent_storage_quota(topic.tenant).is_some();
+        let over_quota = self.access.quotas.spent_storage_quota(topic.tenant).is_some();
         let describe = |(group, partition): (_, &weirline_control::Partition)| {
             let replicas = partition.nodes();
             async move {
@@ -193,7 +190,7 @@ impl Engine {
         request: TopicRequest,
     ) -> Result<(TopicView, bool), Problem> {
         let shard = &self.shard;
-        shard.check_unprotected(context, name)?;
+        shard.access.check_unprotected(context, name)?;
         let existing = match shard.topic_for(context, name, Action::Manage).await {
             Ok(topic) => Some(topic),
             Err(problem) if problem.code == Code::NotFound => None,
@@ -239,7 +236,7 @@ impl Engine {
     /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
     pub async fn delete_topic(&self, context: &Context, name: &str) -> Result<(), Problem> {
         self.shard.try_catch_up().await?;
-        self.shard.check_unprotected(context, name)?;
+        self.shard.access.check_unprotected(context, name)?;
         let topic = self.shard.topic_for(context, name, Action::Manage).await?;
         let record = |action, subject| self.shard.record_of(context, action, subject, serde_json::json!({}));
         // An agent goes with the topic of its tasks.

@@ -40,7 +40,7 @@ pub struct Timing {
 
 impl Default for Timing {
     fn default() -> Timing {
-        Timing { heartbeat_ms: 250, lease_ms: 2_000, expiry_ms: 2_500, request_timeout_ms: 5_000 }
+        Timing { heartbeat_ms: 250, lease_ms: 1_400, expiry_ms: 1_600, request_timeout_ms: 5_000 }
     }
 }
 

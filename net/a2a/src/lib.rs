@@ -57,7 +57,7 @@ impl Gateway {
     ) -> Result<Response<Body>, Problem> {
         let card = self.agents.registry.card(context, agent).await?;
         if request.method() != Method::POST {
-            return Ok(card::serve(card, request, self.engine.authenticates()));
+            return Ok(card::serve(card, request, self.engine.access().authenticates()));
         }
         let (id, call) = envelope::open(request);
         let caller = methods::Caller { agents: &self.agents, context, agent, card: &card, headers: request.headers() };

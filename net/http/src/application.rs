@@ -86,14 +86,14 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
                     None if action == Action::Inspect => Scope::AnySubscription,
                     None => Scope::Topic,
                 };
-                engine.permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
+                engine.access().permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
                 let name = weirline_agents::grant_name(&call.name("agent"));
-                engine.permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
+                engine.access().permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
             }
-            Access::Monitor => engine.permit(&context, Rule::Monitor)?,
-            Access::Operator => engine.permit(&context, Rule::Operator)?,
+            Access::Monitor => engine.access().permit(&context, Rule::Monitor)?,
+            Access::Operator => engine.access().permit(&context, Rule::Operator)?,
             Access::Public | Access::Admitted | Access::Granted(_) => {}
         }
         call.upload.payer = context.payer();

@@ -87,13 +87,13 @@ impl Client {
             address: Some(self.address),
             operation,
         };
-        let mut context = engine.admit_when_known(credentials).await?;
+        let mut context = engine.access().admit_when_known(credentials).await?;
         if let Some(tenant) = tenant {
-            context = engine.enter_tenant(context, &tenant, Some(head.uri.path())).await?;
+            context = engine.access().enter_tenant(context, &tenant, Some(head.uri.path())).await?;
         }
         let mut connected = self.connected.lock().await;
         if !connected.as_ref().is_some_and(|connected| connected.is_for(&context)) {
-            *connected = engine.connect(&context).await?;
+            *connected = engine.access().quotas.connect(&context).await?;
         }
         self.stranger.take();
         Ok(context)

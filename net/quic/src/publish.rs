@@ -59,7 +59,9 @@ async fn publish(
 ) -> Result<(), Failure> {
     let engine = &peer.server.engine;
     // Before any memory is taken, so that a tenant that waits for its quota keeps no other waiting.
-    if let Either::Right(_) = select(pin!(engine.pace(&peer.context)), pin!(peer.connection.closed())).await {
+    if let Either::Right(_) =
+        select(pin!(engine.access().quotas.pace(&peer.context)), pin!(peer.connection.closed())).await
+    {
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
     let (mut reservation, size) = (engine.publish_memory(peer.context.payer()), BodySize::Exactly(header.length));

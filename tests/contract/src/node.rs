@@ -97,7 +97,7 @@ impl Node {
             }
         });
         engine.runtime().spawn(async move { drop(sender.send(runner.run().await)) });
-        let context = engine.admit(Credentials::default()).expect("authentication is off");
+        let context = engine.access().admit(Credentials::default()).expect("authentication is off");
         let node = Node { engine, context, plug, life: Some(life).into(), runtime: back_end.runtime.clone() };
         let failure = match node.runtime.timeout(DEADLINE, select(pin!(node.engine.ready()), ended)).await {
             Some(Either::Left(_)) => None,

@@ -92,7 +92,7 @@ impl Consumer {
             seat,
             mode,
             every_leader: true,
-            credential: Watch::new(shard, context),
+            credential: shard.access.watch(context),
             asked: RefCell::new(None),
         })
     }
@@ -190,7 +190,7 @@ impl Engine {
         let (seat, _) = self.take_seat(context, topic, name, request.subscriber).await?;
         let (max_bytes, puller) = (max_bytes.min(PULL_BYTES), Puller(context.client()));
         let pulled = seat.ask(Wish::Pull { max_events, max_bytes, wait, puller });
-        let deliveries = self.shard.unless_withdrawn(context, pulled).await?;
+        let deliveries = self.shard.access.unless_withdrawn(context, pulled).await?;
         Ok(Pulled { seat, deliveries })
     }
 
@@ -209,7 +209,7 @@ impl Engine {
             seat,
             mode,
             every_leader,
-            credential: Watch::new(&self.shard, context),
+            credential: self.shard.access.watch(context),
             asked: RefCell::new(None),
         })
     }

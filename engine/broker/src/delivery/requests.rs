@@ -112,7 +112,7 @@ impl Shard {
 
     /// Commits a command of the delivery stores. Their refusals are outcomes, not errors.
     pub(super) async fn propose_delivery(self: &Rc<Self>, command: Command) -> Result<Outcome, Problem> {
-        let record = if command.removes_idle() { self.record_of_sweep() } else { None };
+        let record = if command.removes_idle() { self.access.audit.record_of_sweep() } else { None };
         self.propose_audited(command, record).await
     }
 
@@ -130,7 +130,7 @@ impl Shard {
     }
 
     pub(super) fn redirect_to_holder(&self, node: NodeId) -> Problem {
-        self.redirect(node, format!("node {node} holds the lease"))
+        Problem::redirect(&self.state(), node, format!("node {node} holds the lease"))
     }
 
     /// The text to store for a list of filters, once it has compiled and may match an event.

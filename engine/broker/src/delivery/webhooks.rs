@@ -98,7 +98,7 @@ impl Webhook {
     pub async fn attach(&self) -> Result<Consumer, Problem> {
         let subscriber = self.shard.sink_subscriber(self.id).await?;
         let key = SubscriberKey { subscription: self.id, subscriber };
-        Consumer::internal(&self.shard, &self.shard.context_for(self.tenant, "webhook"), key, self.mode).await
+        Consumer::internal(&self.shard, &self.shard.access.context_for(self.tenant, "webhook"), key, self.mode).await
     }
 
     /// Stops the sending on every node. What is open comes again, with no attempt counted, once the sink is given anew.

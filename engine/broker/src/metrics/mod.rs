@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use weirline_core::{Counter, Histogram, Report};
 
-pub(crate) use self::stats::Activity;
+pub(crate) use self::stats::AskActivity;
 pub use self::stats::ClusterStats;
 use crate::shard::Shard;
 use crate::{Context, Engine};
@@ -26,7 +26,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::node,
     |shard, out| shard.partitions.report(out),
     crate::delivery::report_sinks,
-    crate::admission::report,
+    |shard, out| shard.access.report(out),
 ];
 
 type Source = Box<dyn Fn(&mut Report)>;

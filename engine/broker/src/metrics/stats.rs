@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use weirline_core::Request;
 use weirline_record::{Address, NodeId};
 use weirline_replica::Latencies;
 
-use crate::rpc::{Request, Response};
 use crate::shard::{FIRST_CORE, Shard};
 use crate::{Context, Engine, Problem};
 
@@ -44,6 +44,15 @@ pub(crate) struct Activity {
     clock_ms: u64,
     totals: [u64; 6],
     latencies: [Latencies; 3],
+}
+
+/// To any core of a node.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AskActivity;
+
+impl Request for AskActivity {
+    const NAME: &'static str = "metrics.activity";
+    type Response = Box<Activity>;
 }
 
 impl Shard {
@@ -100,12 +109,11 @@ impl Engine {
                 |member: &&weirline_control::Member| member.session.is_some() || member.id == shard.address.node;
             state.members.values().filter(is_live).map(|member| member.id).collect()
         };
-        let ask =
-            async |node| match shard.call_within(Address { node, core: FIRST_CORE }, Request::Activity, PATIENCE).await
-            {
-                Ok(Response::Activity(activity)) => Some(NodeStats::of(node, *activity)),
-                _ => None,
-            };
+        let ask = async |node| {
+            let activity =
+                shard.core.peers.call_within(Address { node, core: FIRST_CORE }, AskActivity, PATIENCE).await;
+            Some(NodeStats::of(node, *activity.ok()?))
+        };
         Ok(ClusterStats {
             bucket_bounds_ms: Latencies::BOUNDS_US.iter().map(|&us| us as f64 / 1e3).collect(),
             nodes: join_all(live.into_iter().map(ask)).await.into_iter().flatten().collect(),

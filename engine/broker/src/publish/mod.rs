@@ -118,8 +118,8 @@ fn publish<P: Publication>(
     mut publication: P,
     mut claims: Claims,
 ) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
-    if P::IS_PACED { shard.check_stored_bytes(context) } else { shard.check_quotas(context) }?;
-    let allowed = EventCheck::new(shard, context, topic);
+    if P::IS_PACED { shard.access.quotas.check_stored_bytes(context) } else { shard.access.quotas.check(context) }?;
+    let allowed = shard.access.event_check(context, topic);
     publication.place(shard, topic, |event, index| {
         check_event(&allowed, topic, event).map_err(|problem| problem.at_event(index))?;
         claims.note(context, topic, event, index);
@@ -131,7 +131,7 @@ fn publish<P: Publication>(
     } else {
         Either::Right(held::append_in_turn(shard, context, topic, publication, claims))
     };
-    shard.charge(context, events, bytes);
+    shard.access.quotas.charge(context, events, bytes);
     Ok(stored)
 }
 
@@ -206,7 +206,7 @@ impl Engine {
         batch: Bytes,
     ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
         let accept = || {
-            let topic = self.shard.topic_by_id(context, topic, Action::Publish)?;
+            let topic = self.shard.access.topic_by_id(context, topic, Action::Publish)?;
             let batch = ProducerBatch::validate(&topic, partition, batch, self.limits())?;
             publish(&self.shard, context, &topic, batch, Claims::default())
         };

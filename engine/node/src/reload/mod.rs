@@ -192,11 +192,11 @@ impl Watcher {
     pub(crate) fn feed(&self, engine: &Engine) {
         let ((sender, mut changes), engine) = (mailbox(), engine.clone());
         let mut board = self.board.lock().unwrap_or_else(PoisonError::into_inner);
-        engine.set_trust(board.trust.clone());
+        engine.access().set_trust(board.trust.clone());
         board.cores.push(sender);
         spawn(async move {
             while let Some(trust) = changes.receive().await {
-                engine.set_trust(trust);
+                engine.access().set_trust(trust);
             }
         });
     }

@@ -43,7 +43,7 @@ pub(super) fn sight(context: &Context, name: &str) -> impl Fn(&Task) -> bool + u
 
 pub(super) fn permit(engine: &Engine, context: &Context, name: &str, action: Action) -> Result<(), Problem> {
     check_name("agent", name)?;
-    engine.permit(context, Rule::GrantedWithin(action, &grant_name(name), scope_of(action)))?;
+    engine.access().permit(context, Rule::GrantedWithin(action, &grant_name(name), scope_of(action)))?;
     // The node chooses the type and source of what a client says to an agent.
-    if action == Action::Publish { engine.grants().permit_any_event(context, &grant_name(name)) } else { Ok(()) }
+    if action == Action::Publish { engine.access().permit_any_event(context, &grant_name(name)) } else { Ok(()) }
 }

@@ -88,7 +88,7 @@ impl Registry {
         store.engine.put_subscription(&inner, &topic.name, WORKERS, request).await?;
 
         let created = store.state().agents.get(topic.id).is_none();
-        let record = store.engine.grants().record_of(context, "agent.updated", name, json!({}));
+        let record = store.engine.access().audit.record_of(context, "agent.updated", name, json!({}));
         let Outcome::Agent(Ok(())) =
             store.engine.control().propose(Command::Agent(topic.id, command).audited(record)).await?
         else {
@@ -115,7 +115,7 @@ impl Registry {
             .engine
             .put_topic(context, name, TopicRequest { dedup_window_ms: Some(DEDUP_WINDOW_MS), ..request })
             .await?;
-        self.0.engine.grants().topic_for(context, name, Action::Manage).await
+        self.0.engine.access().topic_for(context, name, Action::Manage).await
     }
 
     pub async fn get(&self, context: &Context, name: &str) -> Result<AgentView, Problem> {
@@ -130,7 +130,7 @@ impl Registry {
 
     /// The agents that the caller has any grant on, by name.
     pub async fn list(&self, context: &Context) -> Result<Vec<AgentView>, Problem> {
-        self.0.engine.permit(context, Rule::Admitted)?;
+        self.0.engine.access().permit(context, Rule::Admitted)?;
         self.0.engine.control().try_catch_up().await?;
         let is_visible = |topic: &&Rc<Topic>| context.may(Action::Describe, &grant_name(name_of(topic)));
         let state = self.0.state();

@@ -87,7 +87,7 @@ pub(super) async fn add_push(
     from: Option<Offset>,
 ) -> Result<PushConfig, TaskError> {
     let target =
-        store.engine.grants().topic_for(&context.with_all_grants(), &push_topic(agent), Action::Manage).await?;
+        store.engine.access().topic_for(&context.with_all_grants(), &push_topic(agent), Action::Manage).await?;
     let start = vec![store.engine.logs().end(target.group(PartitionId(0))).await?];
     let sink = Sink { owner: context.token(), ..sink };
     let (subscription, url) = (new_id(&store.engine), sink.url.clone());

@@ -84,7 +84,7 @@ impl TaskWatch {
                 store.changed.listen().await;
             }
         };
-        match select(pin!(self.store.engine.withdrawn(&self.context)), pin!(found)).await {
+        match select(pin!(self.store.engine.access().withdrawn(&self.context)), pin!(found)).await {
             Either::Left((problem, _)) => Err(problem.into()),
             Either::Right((found, _)) => found,
         }

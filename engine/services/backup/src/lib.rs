@@ -88,7 +88,7 @@ impl Backups {
             );
             return Err(Problem::new(Code::Conflict, detail));
         }
-        engine.grants().audit(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
+        engine.access().audit.act(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
         Ok(encoded)
     }
 
@@ -104,7 +104,7 @@ impl Backups {
 }
 
 async fn admit_copying(engine: &Engine, context: &Context) -> Result<(), Problem> {
-    engine.permit(context, Rule::Operator)?;
+    engine.access().permit(context, Rule::Operator)?;
     engine.control().serving().await
 }
 

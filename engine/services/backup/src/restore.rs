@@ -106,7 +106,8 @@ impl Restores {
         let epoch = Epoch(engine.runtime().wall_ms());
         let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };
         let origin = json!({"cluster": snapshot.cluster, "taken_ms": snapshot.taken_ms});
-        let record = engine.grants().record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
+        let record =
+            engine.access().audit.record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
         engine.control().propose(Command::Restore(step).audited(record)).await.map(drop)
     }
 
@@ -126,9 +127,9 @@ impl Restores {
         let backup = engine.control().state().hold.as_ref().map(|hold| hold.backup);
         if let Some(backup) = backup {
             let counts = json!({"sinks": view.sinks.len(), "tokens": view.tokens.len()});
-            let record = engine.grants().record_of(context, "backup.resumed", &format!("{backup:016x}"), counts);
+            let record = engine.access().audit.record_of(context, "backup.resumed", &format!("{backup:016x}"), counts);
             engine.control().propose(Command::ResumeRestore { backup }.audited(record)).await?;
-            engine.grants().spread().await;
+            engine.access().spread().await;
         }
         Ok(view)
     }

@@ -50,7 +50,7 @@ impl PendingReply {
                 Problem::new(Code::Timeout, detail)
             })
         };
-        engine.grants().unless_withdrawn(&context, wait).await
+        engine.access().unless_withdrawn(&context, wait).await
     }
 }
 
@@ -74,7 +74,7 @@ impl Requests {
         if !(1..=LONGEST_TIMEOUT_MS).contains(&timeout_ms) {
             return Err(Problem::invalid(format!("timeout_ms must be from 1 to {LONGEST_TIMEOUT_MS}")).into());
         }
-        let requests = engine.grants().topic_for(context, topic, Action::Publish).await?;
+        let requests = engine.access().topic_for(context, topic, Action::Publish).await?;
         let own = reply_topic_of(topic);
         if event.view().attribute(REPLY_TO).is_none() {
             let addressed = EventBuilder::from(event.view()).attribute(REPLY_TO, &own).build(engine.limits());
@@ -82,7 +82,7 @@ impl Requests {
         }
         let replies = match event.view().text(REPLY_TO).filter(|&name| name != own) {
             None => self.own_reply_topic(context, &own, &requests).await?,
-            Some(name) => engine.grants().topic_for(context, name, Action::Consume).await.map_err(|mut problem| {
+            Some(name) => engine.access().topic_for(context, name, Action::Consume).await.map_err(|mut problem| {
                 problem.detail.insert_str(0, "replyto: ");
                 problem
             })?,
@@ -97,7 +97,7 @@ impl Requests {
 
     async fn own_reply_topic(&self, context: &Context, name: &str, requests: &Topic) -> Result<Rc<Topic>, Problem> {
         let context = context.with_all_grants();
-        match self.engine.grants().topic_for(&context, name, Action::Consume).await {
+        match self.engine.access().topic_for(&context, name, Action::Consume).await {
             Err(problem) if problem.code == Code::NotFound => {}
             found => return found,
         }
@@ -109,7 +109,7 @@ impl Requests {
             ..TopicRequest::default()
         };
         self.engine.put_topic(&context, name, settings).await?;
-        self.engine.grants().topic_for(&context, name, Action::Consume).await
+        self.engine.access().topic_for(&context, name, Action::Consume).await
     }
 }
 

@@ -154,7 +154,7 @@ impl Tracer {
         }
         let _turn = self.turns.take().await;
         engine.control().try_catch_up().await?;
-        engine.permit(context, Rule::Admitted)?;
+        engine.access().permit(context, Rule::Admitted)?;
         let may_read = |topic: &&Rc<Topic>| context.may(Action::Consume, &topic.name);
         let topics: Vec<Rc<Topic>> =
             engine.control().state().topics.of_tenant(context.tenant()).filter(may_read).cloned().collect();

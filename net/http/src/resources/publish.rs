@@ -31,7 +31,7 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
 }
 
 pub(super) async fn read_events(call: &mut Call) -> Result<Vec<Event>, Fault> {
-    call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    call.engine().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
     let limits = *call.engine().limits();
     let limit = Limit { bytes: limits.batch_bytes, setting: "limits.batch_bytes", always_reserve: true };
     let body = call.body(limit).await?;
@@ -47,7 +47,7 @@ fn prefers_reply(headers: &HeaderMap) -> bool {
 
 /// The handshake of the CloudEvents webhook specification. The caller's credential is the consent, whatever its origin.
 pub(crate) async fn consent(call: &mut Call) -> Outcome {
-    call.engine().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    call.engine().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
     let mut answer = answer::json(&json!({"status": "ok"}));
     answer.headers_mut().insert(ALLOW, HeaderValue::from_static("POST, OPTIONS"));
     if let Some(origin) = call.head.headers.get("webhook-request-origin") {

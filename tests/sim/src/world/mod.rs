@@ -227,7 +227,7 @@ impl Cluster {
         let Some(core) = cores.get(usize::from(core)) else { return Task(oneshot::channel().1) };
         let engine = core.engine.clone();
         self.spawn_in(&core.runtime.data, async move {
-            let context = engine.admit(Credentials::default()).expect("authentication is off");
+            let context = engine.access().admit(Credentials::default()).expect("authentication is off");
             client(engine, context).await
         })
     }

@@ -16,7 +16,7 @@ fn from_json<T: serde::de::DeserializeOwned>(value: Value) -> T {
 }
 
 async fn admit(engine: &Engine, token: &str) -> Result<Context, Problem> {
-    engine.admit_when_known(Credentials { token: Some(token), ..Credentials::default() }).await
+    engine.access().admit_when_known(Credentials { token: Some(token), ..Credentials::default() }).await
 }
 
 /// Runs `client` on a core, as the holder of `token`.
@@ -32,13 +32,14 @@ fn as_holder<T: 'static>(
 
 fn put_tenant(world: &World, quotas: Value) {
     let request = from_json(json!({"quotas": quotas}));
-    world.call(1, 0, async |engine, operator| engine.put_tenant(&operator, "acme", request).await).unwrap();
+    world.call(1, 0, async |engine, operator| engine.access().tenants().put(&operator, "acme", request).await).unwrap();
 }
 
 /// Its id and its text.
 fn issue(world: &World, node: u32) -> (String, String) {
     let request = from_json(json!({"grants": [{"topics": "*", "actions": ["publish", "consume", "manage"]}]}));
-    let made = world.call(node, 0, async |engine, operator| engine.issue_token(&operator, "acme", request).await);
+    let made =
+        world.call(node, 0, async |engine, operator| engine.access().tokens().issue(&operator, "acme", request).await);
     made.map(|made| (made.id, made.token.unwrap())).unwrap()
 }
 
@@ -80,11 +81,13 @@ fn revoked_token_is_refused_by_every_core_when_the_answer_comes() {
     let (world, _) = world_with(json!({}));
     let ((id, token), (leader, _)) = (issue(&world, 1), leader_and_follower(&world));
     let contexts = CORES.map(|core| as_holder(&world, core, &token, async |_, caller| Ok(caller)).unwrap());
-    world.call(leader, 0, async move |engine, operator| engine.revoke_token(&operator, "acme", &id).await).unwrap();
+    world
+        .call(leader, 0, async move |engine, operator| engine.access().tokens().revoke(&operator, "acme", &id).await)
+        .unwrap();
     let checks = CORES.into_iter().zip(contexts).map(|((node, core), caller)| {
-        world
-            .cluster()
-            .spawn_on(node, core, async move |engine, _| engine.permit(&caller, weirline_broker::Rule::Admitted))
+        world.cluster().spawn_on(node, core, async move |engine, _| {
+            engine.access().permit(&caller, weirline_broker::Rule::Admitted)
+        })
     });
     for check in checks.collect::<Vec<_>>() {
         assert_eq!(world.finish(check).unwrap().unwrap_err().code, Code::Unauthenticated);
@@ -97,17 +100,19 @@ fn node_that_is_cut_off_admits_a_revoked_token_only_within_the_bound_and_recover
     let ((id, revoked), (leader, follower)) = (issue(&world, 1), leader_and_follower(&world));
     let admits = |token| as_holder(&world, (follower, 1), token, async |_, caller| Ok(caller));
     let caller = admits(&revoked).unwrap();
-    let stream = world.spawn_on(follower, 1, async move |engine, _| engine.withdrawn(&caller).await);
+    let stream = world.spawn_on(follower, 1, async move |engine, _| engine.access().withdrawn(&caller).await);
     world.run_for(Duration::from_secs(100));
     let (caller, cut_at) = (admits(&revoked).unwrap(), world.now());
     world.cluster().split(&[follower]);
-    world.call(leader, 0, async move |engine, operator| engine.revoke_token(&operator, "acme", &id).await).unwrap();
+    world
+        .call(leader, 0, async move |engine, operator| engine.access().tokens().revoke(&operator, "acme", &id).await)
+        .unwrap();
 
     world.run_for(cut_at + Duration::from_secs(50) - world.now());
     admits(&kept).unwrap();
     world.run_for(cut_at + Duration::from_secs(60) - world.now());
-    let refusal =
-        world.call(follower, 1, async move |engine, _| engine.permit(&caller, weirline_broker::Rule::Admitted));
+    let refusal = world
+        .call(follower, 1, async move |engine, _| engine.access().permit(&caller, weirline_broker::Rule::Admitted));
     for problem in [refusal.unwrap_err(), admits(&revoked).unwrap_err(), world.finish(stream).unwrap()] {
         assert!(problem.code == Code::Unavailable && problem.detail.contains("auth.max_stale_ms"), "{problem}");
     }
@@ -127,7 +132,7 @@ fn crash_at_any_step_of_a_change_leaves_it_with_exactly_one_audit_record_or_unma
             let name = format!("tenant-{round}");
             let asked = name.clone();
             let change = world.spawn_on(nodes, 0, async move |engine, operator| {
-                engine.put_tenant(&operator, &asked, Default::default()).await
+                engine.access().tenants().put(&operator, &asked, Default::default()).await
             });
             let last_step = world.steps() + round * u64::from(nodes * nodes);
             world.wait_for("the step", || world.steps() >= last_step);
@@ -140,7 +145,7 @@ fn crash_at_any_step_of_a_change_leaves_it_with_exactly_one_audit_record_or_unma
             let (made, records) = world.call(1, 0, async move |engine, operator| {
                 let page = engine.browse(&operator, AUDIT_TOPIC, PartitionId(0), Offset(0), usize::MAX).await.unwrap();
                 let records = page.events.iter().filter(|(_, event)| event.view().text("subject") == Some(&name));
-                (engine.tenant(&operator, &name).await.is_ok(), records.count())
+                (engine.access().tenants().get(&operator, &name).await.is_ok(), records.count())
             });
             assert_eq!(records, usize::from(made), "round {round} with {nodes} nodes");
             made_unanswered += u32::from(made && !answered);
@@ -245,7 +250,7 @@ fn paced_producer_is_slowed_to_the_byte_rate_and_never_refused() {
         batch.push(event("e").view());
         let (batch, started) = (batch.finish(ProducerId(0), 0).into_bytes(), engine.runtime().now());
         for _ in 0..100 {
-            engine.pace(&caller).await;
+            engine.access().quotas.pace(&caller).await;
             engine.publish_batch(&caller, topic, PartitionId(0), batch.clone()).await?;
         }
         Ok((batch.len() as f64 * 100.0, (engine.runtime().now() - started).as_secs_f64()))
@@ -266,7 +271,7 @@ fn producers_that_wait_for_one_allowance_do_not_all_pass_at_once() {
         (0..3).for_each(|_| batch.push(event("e").view()));
         let (batch, started) = (batch.finish(ProducerId(0), 0).into_bytes(), engine.runtime().now());
         let publish = async || {
-            engine.pace(&caller).await;
+            engine.access().quotas.pace(&caller).await;
             // The batch is being read.
             engine.runtime().sleep(Duration::from_micros(100)).await;
             engine.publish_batch(&caller, topic, PartitionId(0), batch.clone()).await
@@ -281,7 +286,8 @@ fn producers_that_wait_for_one_allowance_do_not_all_pass_at_once() {
 #[test]
 fn connections_and_stored_bytes_are_counted_over_all_nodes() {
     let (world, token) = world_with(json!({"connections": 2}));
-    let connect = |core| as_holder(&world, core, &token, async |engine, caller| engine.connect(&caller).await);
+    let connect =
+        |core| as_holder(&world, core, &token, async |engine, caller| engine.access().quotas.connect(&caller).await);
     let [_first, _second] = [(1, 1), (2, 0)].map(|core| connect(core).unwrap());
     world.run_for(Duration::from_secs(1));
     assert_eq!(connect((3, 1)).err().unwrap().code, Code::Quota);

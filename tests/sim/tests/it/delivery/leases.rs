@@ -146,7 +146,7 @@ fn a_subscriber_that_is_live_on_one_node_cannot_attach_to_another() {
 }
 
 #[test]
-fn delivery_resumes_within_five_seconds_of_a_holders_death_whichever_node_it_is() {
+fn events_that_a_dead_holder_had_open_come_again_whichever_node_it_is() {
     for victim in 1..=3 {
         let world = three_nodes(6);
         let client = Client::new(&world, json!({"partitions": 6}), json!({})).at(victim % 3 + 1);

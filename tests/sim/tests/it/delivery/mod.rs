@@ -3,5 +3,6 @@
 pub mod client;
 mod crashes;
 mod defaults;
+mod failover;
 mod leases;
 mod subscriptions;

@@ -49,7 +49,9 @@ fn survivor_of_three_claims_no_leader_and_no_other_live_node() {
             let counts = [node.leads, node.lagging_replicas, node.leases];
             assert_eq!((node.state, node.metadata_voter, counts), (NodeState::Unknown, None, [None; 3]));
         }
-        let tenant = world.call(survivor, 0, async |engine, context| engine.tenant(&context, "default").await.unwrap());
+        let tenant = world.call(survivor, 0, async |engine, context| {
+            engine.access().tenants().get(&context, "default").await.unwrap()
+        });
         assert_eq!(json!(tenant)["usage"]["stored_bytes"], Value::Null);
         let metrics = metrics(&world, survivor);
         assert!(metrics.contains("weirline_metadata_leader 0\n"));
@@ -125,7 +127,9 @@ fn spent_storage_quota_is_in_the_health() {
     publish(&world, 1, vec![sized_event("e", 100_000)]).unwrap();
     let set_quota = |bytes: u64| {
         let request = from_value(json!({"quotas": {"stored_bytes": bytes}})).unwrap();
-        world.call(1, 0, async |engine, context| engine.put_tenant(&context, "default", request).await).unwrap();
+        world
+            .call(1, 0, async |engine, context| engine.access().tenants().put(&context, "default", request).await)
+            .unwrap();
     };
     set_quota(50_000);
     eventually(&world, "a refusal", || publish(&world, 1, vec![event("e")]).is_err());

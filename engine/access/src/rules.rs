@@ -1,0 +1,109 @@
+//! What an admitted caller may do. A name is checked against the grants before it is looked up, so a refusal never
+//! tells whether the thing exists.
+
+use weirline_control::{Grant, Topic};
+use weirline_core::{Code, Problem};
+use weirline_record::EventRef;
+
+use crate::{AUDIT_TOPIC, Action, Audit, Context, Principal, Scope};
+
+/// How much of a caller's text a refusal repeats.
+const SHOWN_CHARACTERS: usize = 200;
+
+/// What an operation asks of its caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule<'a> {
+    /// A credential that still stands.
+    Admitted,
+    /// This action on the tenant's topic of this name.
+    Granted(Action, &'a str),
+    /// This action on a part of that topic.
+    GrantedWithin(Action, &'a str, Scope<'a>),
+    /// The right to read the nodes' metrics.
+    Monitor,
+    /// The admin token.
+    Operator,
+}
+
+impl Rule<'_> {
+    /// Says why the caller does not meet the rule, if they do not.
+    pub(crate) fn objection(self, context: &Context) -> Option<String> {
+        Some(match self {
+            Rule::Granted(action, topic) if !context.may(action, topic) => lack(context, action, topic, Scope::Topic),
+            Rule::GrantedWithin(action, topic, scope) if !context.may_within(action, topic, scope) => {
+                lack(context, action, topic, scope)
+            }
+            Rule::Monitor if !context.is_monitor() => "this needs the admin token, or one made to monitor".to_owned(),
+            Rule::Operator if !context.is_operator() => "this needs the admin token".to_owned(),
+            _ => return None,
+        })
+    }
+}
+
+/// Records a refusal for want of a right, and gives it back.
+pub(crate) fn forbid(audit: &Audit, context: &Context, detail: String) -> Problem {
+    audit.deny(Some(&context.caller), context.origin, Problem::new(Code::Forbidden, detail))
+}
+
+pub(crate) fn shown(text: &str) -> String {
+    text.chars().take(SHOWN_CHARACTERS).collect()
+}
+
+/// Says which grant a caller lacks.
+fn lack(context: &Context, action: Action, topic: &str, scope: Scope<'_>) -> String {
+    if (action, topic) == (Action::Publish, AUDIT_TOPIC) {
+        return "only the nodes write to the audit trail".to_owned();
+    }
+    let part = match scope {
+        _ if !context.may_within(action, topic, Scope::AnySubscription) => String::new(),
+        Scope::Subscription(name) => format!(" for the subscription {:?}", shown(name)),
+        Scope::Topic | Scope::AnySubscription => " without a limit to subscriptions".to_owned(),
+    };
+    format!("this needs {} on {:?}{part}, which the caller lacks", action.needs(), shown(topic))
+}
+
+/// Refuses a name outside `[A-Za-z0-9][A-Za-z0-9._-]{0,199}`. `kind` says what it names.
+pub fn check_name(kind: &str, name: &str) -> Result<(), Problem> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if name.len() <= 200 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(allowed) {
+        return Ok(());
+    }
+    Err(Problem::invalid(format!(
+        "{:?} is not a valid {kind} name: use 1 to 200 letters, digits, '.', '_' and '-', starting with a letter or digit",
+        shown(name)
+    )))
+}
+
+/// What one caller may say in the events of one topic.
+pub struct EventCheck<'a> {
+    audit: &'a Audit,
+    context: &'a Context,
+    /// One of these must admit each event. Empty if a grant admits every event.
+    limits: Vec<&'a Grant>,
+}
+
+impl<'a> EventCheck<'a> {
+    /// For a caller who may publish to `topic`.
+    pub(crate) fn new(audit: &'a Audit, context: &'a Context, topic: &'a Topic) -> EventCheck<'a> {
+        let grants = || context.grants_for(Action::Publish, &topic.name);
+        let limits = if grants().all(Grant::limits_events) { grants().collect() } else { Vec::new() };
+        EventCheck { audit, context, limits }
+    }
+
+    #[inline]
+    pub fn check(&self, event: EventRef<'_>) -> Result<(), Problem> {
+        let EventCheck { audit, context, limits } = self;
+        if matches!(context.principal(), Principal::Anonymous) {
+            return Ok(());
+        }
+        if event.text("tenantid").is_some_and(|claimed| claimed != context.tenant_name()) {
+            return Err(forbid(audit, context, "attribute \"tenantid\" names another tenant than the caller's".into()));
+        }
+        if !limits.is_empty() && !limits.iter().any(|grant| grant.admits_event(event.event_type(), event.source())) {
+            let (event_type, source) = (shown(event.event_type()), shown(event.source()));
+            let detail = format!("no publish grant of the caller covers type {event_type:?} from source {source:?}");
+            return Err(forbid(audit, context, detail));
+        }
+        Ok(())
+    }
+}
