@@ -56,6 +56,9 @@ impl Leaders {
             changed: Signal::default(),
         });
         view.on_change(&leaders, |leaders, change| {
+            for group in change.placed.iter().filter(|&&group| leaders.is_deleted(group)) {
+                leaders.hints.borrow_mut().remove(group);
+            }
             if change.leaders {
                 leaders.changed.notify();
             }
@@ -75,14 +78,15 @@ impl Leaders {
             .borrow()
             .get(&group)
             .is_none_or(|&(known, known_term)| (term, node != known) > (known_term, false))
+            && !self.is_deleted(group)
         {
             self.hints.borrow_mut().insert(group, (node, term));
             self.changed.notify();
         }
     }
 
-    pub fn retain(&self, keep: impl Fn(GroupId) -> bool) {
-        self.hints.borrow_mut().retain(|&group, _| group == GroupId::METADATA || keep(group));
+    fn is_deleted(&self, group: GroupId) -> bool {
+        group != GroupId::METADATA && self.view.state().topics.has_retired(group, u32::MAX)
     }
 
     /// The node that last led `group`. It may since have died.

@@ -7,31 +7,19 @@ use std::cell::{Ref, RefCell};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use weirline_control::{Command, Entry, Outcome, State};
+use weirline_control::{Changes, Command, Entry, Outcome, State};
+use weirline_replica::GroupId;
 use weirline_runtime::{Cores, Siblings, Signal};
 
 /// What an entry or a snapshot may have changed, besides all else.
 #[derive(Clone, Copy, Debug)]
-pub struct Change {
-    /// Which cores hold which partitions.
-    pub placement: bool,
+pub struct Change<'a> {
+    /// The partitions that were made or deleted, or whose replicas changed. After a snapshot it is all of them.
+    pub placed: &'a [GroupId],
     /// The recorded leaders of partitions.
     pub leaders: bool,
     /// The members, or their sessions.
     pub sessions: bool,
-}
-
-impl Change {
-    const ALL: Change = Change { placement: true, leaders: true, sessions: true };
-
-    fn by(command: &Command) -> Change {
-        let placement = command.changes_placement();
-        Change {
-            placement,
-            leaders: placement || matches!(command, Command::Leaders(_)),
-            sessions: matches!(command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. }),
-        }
-    }
 }
 
 type Hook = Box<dyn Fn(Change)>;
@@ -92,21 +80,27 @@ impl View {
     }
 
     fn apply(&self, index: u64, entry: Entry) -> Outcome {
-        let change = Change::by(&entry.command);
+        let sessions =
+            matches!(entry.command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. });
         let outcome = self.state.borrow_mut().apply_entry(index, entry);
-        self.announce(change);
+        let Changes { placed, leaders } = self.state.borrow_mut().topics.take_changes();
+        self.announce(Change { placed: &placed, leaders: leaders || !placed.is_empty(), sessions });
         outcome
     }
 
     fn restore(&self, state: State) {
         if state.applied_index > self.state().applied_index {
-            *self.state.borrow_mut() = state;
-            self.announce(Change::ALL);
+            let old = self.state.replace(state);
+            let mut placed: Vec<GroupId> =
+                old.topics.all().chain(self.state().topics.all()).flat_map(|topic| topic.groups()).collect();
+            placed.sort();
+            placed.dedup();
+            self.announce(Change { placed: &placed, leaders: true, sessions: true });
         }
     }
 
     fn announce(&self, change: Change) {
-        if change.placement {
+        if !change.placed.is_empty() {
             self.placed.notify();
         }
         self.hooks.borrow().iter().for_each(|hook| hook(change));

@@ -3,7 +3,7 @@
 //! A replica lives in `partitions/<topic id>-<partition>-<incarnation>` of one of the data directories. The name has
 //! no core in it, so the number of cores can change between restarts.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -46,6 +46,8 @@ pub struct Host {
     reader: Rc<Reader>,
     windows: Rc<Windows>,
     indexes: Rc<Indexes>,
+    /// The partitions whose placement has changed since the replicas were last brought in line with it.
+    placed: RefCell<BTreeSet<GroupId>>,
     /// Set while replicas are opened or deleted, so that closing waits for it.
     busy: Cell<bool>,
     idle: Signal,
@@ -67,6 +69,7 @@ impl Host {
             reader: reader.clone(),
             windows: windows.clone(),
             indexes: indexes.clone(),
+            placed: RefCell::default(),
             busy: Cell::default(),
             idle: Signal::default(),
         })
@@ -103,14 +106,7 @@ impl Host {
                 found.insert(directory);
             } else if self.core.address.core != FIRST_CORE {
                 continue;
-            } else if self
-                .core
-                .view
-                .state()
-                .topics
-                .partition(group)
-                .is_some_and(|it| it.holders().all(|held| !held.filled))
-            {
+            } else if self.has_no_filled_replica(group) {
                 // The node has lost its first directory, and with it the right to use this one.
                 tracing::error!(
                     "{} may be the last copy of {}, and is kept; `weirline log dump --events` reads it",
@@ -124,21 +120,31 @@ impl Host {
         Ok(found)
     }
 
+    fn has_no_filled_replica(&self, group: GroupId) -> bool {
+        self.core.view.state().topics.partition(group).is_some_and(|it| it.holders().all(|held| !held.filled))
+    }
+
     /// Opens this core's replicas, and from then on follows the control state.
     pub(crate) async fn start(self: &Rc<Self>, found: BTreeSet<PathBuf>) {
-        let mut placed = self.core.view.placed.listen();
+        self.placed.replace(self.core.view.state().topics.all().flat_map(|topic| topic.groups()).collect());
+        self.core.view.on_change(self, |host, change| host.placed.borrow_mut().extend(change.placed));
         self.busy_with(self.reconcile(Some(&found))).await;
-        let host = self.clone();
-        self.core.runtime.spawn(async move {
-            let mut repairs = Repairs::default();
-            while !host.core.presence.is_leaving() {
-                if host.core.runtime.timeout(repair::INTERVAL, &mut placed).await.is_some() {
-                    placed = host.core.view.placed.listen();
-                    host.busy_with(host.reconcile(None)).await;
-                }
-                host.busy_with(repairs.take_turn(&host, &host.replicas, &host.reader)).await;
+        self.core.runtime.spawn(self.clone().follow_placement());
+    }
+
+    async fn follow_placement(self: Rc<Self>) {
+        let (runtime, mut repairs) = (&self.core.runtime, Repairs::default());
+        let mut repair_at = runtime.now() + repair::INTERVAL;
+        while !self.core.presence.is_leaving() {
+            let placed = self.core.view.placed.until(|| !self.placed.borrow().is_empty());
+            if runtime.timeout(repair_at.saturating_sub(runtime.now()), placed).await.is_some() {
+                self.busy_with(self.reconcile(None)).await;
             }
-        });
+            if runtime.now() >= repair_at {
+                self.busy_with(repairs.take_turn(&self, &self.replicas, &self.reader)).await;
+                repair_at = runtime.now() + repair::INTERVAL;
+            }
+        }
     }
 
     /// Ends when no replica is being opened or deleted.
@@ -162,15 +168,17 @@ impl Host {
             .await;
     }
 
+    /// Deletes and opens the replicas of the partitions in `placed`.
     /// `found` is what was on disk when the node started, given in the first round alone.
     async fn reconcile(&self, found: Option<&BTreeSet<PathBuf>>) {
         if self.core.presence.is_leaving() {
             return;
         }
+        let placed = self.placed.take();
         let is_retired =
             |group: &GroupId, held: &mut Held| self.core.view.state().topics.has_retired(*group, held.id.incarnation);
-        let retired: Vec<(GroupId, Held)> = self.replicas.held.borrow_mut().extract_if(.., is_retired).collect();
-        self.core.leaders.retain(|group| !self.core.view.state().topics.has_retired(group, u32::MAX));
+        let retire = |&group: &GroupId| self.replicas.held.borrow_mut().extract_if(group..=group, is_retired).next();
+        let retired: Vec<(GroupId, Held)> = placed.iter().filter_map(retire).collect();
         let delete = |(_, held): (GroupId, Held)| async move {
             if let Ok(replica) = &held.replica {
                 replica.close().await;
@@ -181,7 +189,7 @@ impl Host {
 
         let missing: Vec<GroupId> = {
             let (state, held) = (self.core.view.state(), self.replicas.held.borrow());
-            let groups = state.topics.partitions().map(|(group, _, _)| group).filter(|group| !held.contains_key(group));
+            let groups = placed.into_iter().filter(|group| !held.contains_key(group));
             groups.filter(|&group| state.address_of(group, self.core.address.node) == Some(self.core.address)).collect()
         };
         stream::iter(missing).for_each_concurrent(OPENED_AT_ONCE, |group| self.open(group, found)).await;

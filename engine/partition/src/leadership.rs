@@ -1,6 +1,7 @@
 //! What a core does as the leader of partitions: it says so, moves each group's voters to where the metadata wants
 //! them, and passes the leadership to the node that should have it.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,57 +9,82 @@ use std::time::Duration;
 use weirline_control::{Command, Partition, Standing};
 use weirline_core::Core;
 use weirline_record::NodeId;
-use weirline_replica::{ReplicaId, Status};
+use weirline_replica::{GroupId, ReplicaId, Status};
+use weirline_runtime::Signal;
 
 use crate::replicas::{Replica, Replicas};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
-pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
-    core.runtime.spawn(spread_hints(core.clone(), replicas.clone()));
-    core.runtime.spawn(lead(core.clone(), replicas.clone()));
+/// The groups to look at now: their placement, their leader or their members have changed.
+#[derive(Default)]
+struct Due {
+    groups: RefCell<BTreeSet<GroupId>>,
+    added: Signal,
 }
 
-/// Tells every core of this node what its replicas know, which needs no metadata leader.
-async fn spread_hints(core: Rc<Core>, replicas: Rc<Replicas>) {
-    loop {
-        replicas.changed.until(|| !replicas.changed_groups.borrow().is_empty()).await;
-        let changed = replicas.changed_groups.take().into_iter().filter_map(|group| replicas.get(group).ok());
-        core.leaders.announce(changed.filter_map(|r| Some((r.id, r.group.leader()?.node, r.group.term()))).collect());
+impl Due {
+    fn add(&self, groups: impl IntoIterator<Item = GroupId>) {
+        self.groups.borrow_mut().extend(groups);
+        if !self.groups.borrow().is_empty() {
+            self.added.notify();
+        }
     }
 }
 
-async fn lead(core: Rc<Core>, replicas: Rc<Replicas>) {
+/// What one round has to tell the control log.
+#[derive(Default)]
+struct Reports {
+    begun: Vec<(GroupId, ReplicaId)>,
+    leaders: Vec<(GroupId, NodeId, u64)>,
+    settled: Vec<(GroupId, u32)>,
+}
+
+pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
+    let due = Rc::new(Due::default());
+    core.view.on_change(&due, |due, change| due.add(change.placed.iter().copied()));
+    core.runtime.spawn(spread_hints(core.clone(), replicas.clone(), due.clone()));
+    core.runtime.spawn(lead(core.clone(), replicas.clone(), due));
+}
+
+/// Tells every core of this node what its replicas know, which needs no metadata leader.
+async fn spread_hints(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
+    loop {
+        replicas.changed.until(|| !replicas.changed_groups.borrow().is_empty()).await;
+        let groups = replicas.changed_groups.take();
+        let changed = groups.iter().filter_map(|&group| replicas.get(group).ok());
+        core.leaders.announce(changed.filter_map(|r| Some((r.id, r.group.leader()?.node, r.group.term()))).collect());
+        due.add(groups);
+    }
+}
+
+async fn lead(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
+    // The groups that were short of their goal are looked at again after an interval, since no signal tells of progress.
+    let (mut unfinished, mut again_at) = (BTreeSet::new(), core.runtime.now());
+    let mut was_draining = false;
     while !core.presence.is_leaving() {
-        let changed = replicas.changed.listen();
-        let (mut begun, mut leaders, mut settled) = (Vec::new(), Vec::new(), Vec::new());
-        for replica in replicas.all_open().iter().filter(|replica| replica.group.is_ready_leader()) {
-            let Some(topic) = core.view.state().topics.get(replica.id.topic).cloned() else { continue };
-            // After a restore the same partition has other replicas, which one that is about to close must not call.
-            let Some(partition) = topic.partitions.get(replica.id.partition.0 as usize) else { continue };
-            if replica.group.leader().is_some_and(|me| partition.has_retired(me.incarnation)) {
-                continue;
-            }
-            let status = replica.group.status();
-            let new = partition.holders().filter(|holder| !holder.begun).map(|holder| holder.id);
-            begun.extend(new.filter(|id| status.in_step.contains(id)).map(|id| (replica.id, id)));
-            if partition.leader.is_none_or(|(_, term)| term < replica.group.term()) {
-                leaders.push((replica.id, core.address.node, replica.group.term()));
-            }
-            // Without a session this core's copy of the metadata may be old, and so may the goals in it.
-            let has_moved = core.presence.session().is_some() && steer(&core, replica, &status, partition);
-            // The replicas that have left are deleted next, and may be the last with a part of the dedup window.
-            if has_moved && replica.dedup_hole(&core).is_none() {
-                settled.push((replica.id, partition.version));
+        let (mut groups, mut reports) = (due.groups.take(), Reports::default());
+        let is_time = core.runtime.now() >= again_at;
+        if is_time {
+            groups.append(&mut unfinished);
+        }
+        if std::mem::replace(&mut was_draining, is_draining(&core)) != was_draining {
+            groups.extend(replicas.held.borrow().keys());
+        }
+        for group in groups {
+            let Ok(replica) = replicas.get(group) else { continue };
+            if replica.group.leader().is_none() {
+                for lost in lost_voters(&core, &replica) {
+                    replica.group.outlive(lost).await;
+                }
+                unfinished.insert(group);
+            } else if replica.group.is_ready_leader() && !attend(&core, &replica, &mut reports) {
+                unfinished.insert(group);
             }
         }
-        for replica in replicas.all_open().iter().filter(|replica| replica.group.leader().is_none()) {
-            for lost in lost_voters(&core, replica) {
-                replica.group.outlive(lost).await;
-            }
-        }
-        let slowdown = if leaders.is_empty() { replicas.slowdown_if_settled() } else { 1 };
-        // A report that fails is made again in the next round.
+        let Reports { begun, leaders, settled } = reports;
+        let interval = INTERVAL * if leaders.is_empty() { replicas.slowdown_if_settled() } else { 1 };
+        // A report that fails is made again in a later round.
         if !begun.is_empty() {
             let _ = core.control.propose(Command::Begun(begun)).await;
         }
@@ -68,9 +94,38 @@ async fn lead(core: Rc<Core>, replicas: Rc<Replicas>) {
         if !settled.is_empty() {
             let _ = core.control.propose(Command::Settled(settled)).await;
         }
-        core.runtime.timeout(INTERVAL * slowdown, changed).await;
+        let now = core.runtime.now();
+        again_at = if is_time { now + interval } else { again_at.min(now + interval) };
+        core.runtime.timeout(again_at.saturating_sub(now), due.added.until(|| !due.groups.borrow().is_empty())).await;
         core.runtime.yield_now().await;
     }
+}
+
+fn is_draining(core: &Core) -> bool {
+    core.view.state().members.get(&core.address.node).is_none_or(|member| member.standing != Standing::Active)
+}
+
+/// Does what a group needs of its leader, and says whether it needs nothing.
+fn attend(core: &Core, replica: &Replica, reports: &mut Reports) -> bool {
+    let Some(topic) = core.view.state().topics.get(replica.id.topic).cloned() else { return true };
+    // After a restore the same partition has other replicas, which one that is about to close must not call.
+    let partition = topic.partitions.get(replica.id.partition.0 as usize);
+    let Some(partition) = partition.filter(|it| !it.has_retired(replica.member.incarnation)) else { return true };
+    let (status, term) = (replica.group.status(), replica.group.term());
+    let new = || partition.holders().filter(|holder| !holder.begun).map(|holder| holder.id);
+    reports.begun.extend(new().filter(|id| status.in_step.contains(id)).map(|id| (replica.id, id)));
+    let is_recorded = partition.leader.is_some_and(|(_, recorded)| recorded >= term);
+    if !is_recorded {
+        reports.leaders.push((replica.id, core.address.node, term));
+    }
+    // Without a session this core's copy of the metadata may be old, and so may the goals in it.
+    let in_place = core.presence.session().is_some() && steer(core, replica, &status, partition);
+    // The replicas that have left are deleted next, and may be the last with a part of the dedup window.
+    if in_place && partition.moving && replica.dedup_hole(core).is_none() {
+        reports.settled.push((replica.id, partition.version));
+    }
+    let should_lead = !is_draining(core) && partition.replicas[0].id == replica.member;
+    in_place && should_lead && is_recorded && !partition.moving && new().next().is_none()
 }
 
 /// The voters that this replica still counts on, though the metadata has retired them.
@@ -83,14 +138,14 @@ fn lost_voters(core: &Core, replica: &Replica) -> Vec<ReplicaId> {
     voters
 }
 
-/// Takes a group that this core leads towards its goal. True if its move has just come to an end.
+/// Takes a group that this core leads towards its goal. True if its voters are those that it should have.
 fn steer(core: &Core, replica: &Replica, status: &Status, partition: &Partition) -> bool {
     let me = core.address.node;
     let wanted: Vec<ReplicaId> = partition.replicas.iter().map(|replica| replica.id).collect();
     let in_place = status.learners.is_empty() && BTreeSet::from_iter(&wanted) == BTreeSet::from_iter(&status.voters);
     replica.group.set_members(wanted, Vec::new());
 
-    let draining = core.view.state().members.get(&me).is_none_or(|member| member.standing != Standing::Active);
+    let draining = is_draining(core);
     let preferred = partition.nodes();
     if (draining || preferred[0] != me)
         && let Some(successor) = successor(core, status, &preferred)
@@ -98,7 +153,7 @@ fn steer(core: &Core, replica: &Replica, status: &Status, partition: &Partition)
     {
         replica.group.transfer_leader(successor);
     }
-    in_place && !status.members_are_new && partition.moving
+    in_place && !status.members_are_new
 }
 
 /// Another voter that is serving and caught up; the earliest in `preferred`, if it names one.

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use weirline_control::Partition;
 use weirline_core::{Code, Core, Problem};
 use weirline_record::Offset;
 use weirline_replica::{Group, GroupId, ProposeError, ReadError, ReplicaId};
@@ -90,9 +89,7 @@ impl Replicas {
 
     /// The slowdown of a chore that must keep its pace while any replica is new or moving.
     pub fn slowdown_if_settled(&self) -> u32 {
-        let is_unsettled = |it: &Partition| it.moving || it.holders().any(|holder| !holder.begun);
-        let (slowdown, state) = (self.slowdown(), self.core.view.state());
-        if slowdown > 1 && state.topics.partitions().any(|(_, _, it)| is_unsettled(it)) { 1 } else { slowdown }
+        if self.core.view.state().topics.are_settled() { self.slowdown() } else { 1 }
     }
 
     pub fn full_directories(&self) -> BTreeSet<PathBuf> {

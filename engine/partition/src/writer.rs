@@ -30,11 +30,15 @@ impl Writer {
     pub(crate) fn new(core: &Rc<Core>) -> Rc<Writer> {
         let writer = Rc::new(Writer { core: core.clone(), idle: RefCell::default(), turn: Cell::default() });
         core.view.on_change(&writer, |writer, change| {
-            if change.placement {
-                writer.idle.borrow_mut().retain(|&group, _| writer.core.view.state().topics.partition(group).is_some());
+            for group in change.placed.iter().filter(|&&group| !writer.exists(group)) {
+                writer.idle.borrow_mut().remove(group);
             }
         });
         writer
+    }
+
+    fn exists(&self, group: GroupId) -> bool {
+        self.core.view.state().topics.partition(group).is_some()
     }
 
     /// Appends through the partition's leader, once, whatever the retries. The batch's own producer id is replaced.
@@ -56,6 +60,7 @@ impl Writer {
         loop {
             let request = AppendBatch { group, dedup, batch: vec![batch.bytes().clone()] };
             match self.core.leaders.call(group, request, Retry::Always).await {
+                Ok(appended) if !self.exists(group) => return Ok(appended),
                 Ok(appended) => {
                     let mut idle = self.idle.borrow_mut();
                     let idle = idle.entry(group).or_default();

@@ -200,19 +200,4 @@ impl Command {
             _ => None,
         }
     }
-
-    /// Whether applying it can add or take away replicas, or change a topic's settings.
-    pub fn changes_placement(&self) -> bool {
-        matches!(
-            self,
-            Command::Form { .. }
-                | Command::Join { .. }
-                | Command::PutTopic { .. }
-                | Command::DeleteTopic { .. }
-                | Command::Reassign(_)
-                | Command::ReplaceReplica { .. }
-                | Command::Settled(_)
-                | Command::Restore(_)
-        )
-    }
 }

@@ -45,9 +45,10 @@ impl Member {
 impl State {
     /// How many replicas each node holds, with one more each time that `added` names it.
     fn replicas_with(&self, added: impl IntoIterator<Item = NodeId>) -> BTreeMap<NodeId, u64> {
-        let held = self.topics.partitions().flat_map(|(_, _, partition)| partition.holders()).map(|it| it.id.node);
-        let mut counts: BTreeMap<NodeId, u64> = self.members.keys().map(|&node| (node, 0)).collect();
-        held.chain(added).for_each(|node| *counts.entry(node).or_default() += 1);
+        let census = self.topics.census();
+        let mut counts: BTreeMap<NodeId, u64> =
+            self.members.keys().map(|&node| (node, census.stored.of(node) as u64)).collect();
+        added.into_iter().for_each(|node| *counts.entry(node).or_default() += 1);
         counts
     }
 

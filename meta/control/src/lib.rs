@@ -6,6 +6,7 @@
 
 pub mod agents;
 pub mod audit;
+mod census;
 mod codec;
 mod command;
 pub mod delivery;
@@ -23,6 +24,7 @@ mod tests;
 mod topics;
 mod versions;
 
+pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Entry, Outcome, Refusal};
 pub use descriptors::DescriptorShortage;

@@ -219,7 +219,7 @@ impl State {
     /// Whether a node is being removed and no partition needs it any more.
     pub fn can_forget(&self, node: NodeId) -> bool {
         self.members.get(&node).is_some_and(|member| member.standing == Standing::Removing)
-            && self.topics.partitions().all(|(_, _, partition)| partition.replica_on(node).is_none())
+            && self.topics.census().stored.of(node) == 0
     }
 
     pub(crate) fn forget(&mut self, node: NodeId) -> Result<Outcome, Refusal> {

@@ -4,16 +4,18 @@
 //! applying its result ends with no active node holding or leading two partitions more than another could take over.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId};
 
+use crate::census::Census;
 use crate::{Member, Partition, SYSTEM_TENANT, Standing, State, Topic};
 
 /// How many partitions may be copying data at once, so that a move leaves room for producers.
 const MOVES_AT_ONCE: usize = 16;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Load {
     held: usize,
     led: usize,
@@ -33,14 +35,26 @@ struct Loads(BTreeMap<NodeId, Load>);
 impl Loads {
     fn of(state: &State) -> Loads {
         let active = state.members.values().filter(|member| member.standing == Standing::Active);
-        let internal: usize = state.topics.of_tenant(SYSTEM_TENANT).map(|topic| topic.partitions.len()).sum();
+        let census = state.topics.census();
+        let internal = census.partitions.of(SYSTEM_TENANT);
         let load = |member: &Member| {
             let most = usize::try_from(member.profile.most_replicas()).unwrap_or(usize::MAX).saturating_sub(internal);
-            (member.id, Load { up: member.session.is_some(), most, ..Load::default() })
+            let (held, led) = (census.held.of(member.id), census.led.of(member.id));
+            (member.id, Load { held, led, up: member.session.is_some(), most })
         };
-        let mut loads = Loads(active.map(load).collect());
-        state.topics.partitions().for_each(|(_, topic, partition)| loads.count(&partition.nodes(), weight(topic)));
-        loads
+        Loads(active.map(load).collect())
+    }
+
+    /// Whether the sums alone show that no partition of a user would be moved.
+    fn are_even(&self, census: &Census) -> bool {
+        let (all, up) = (self.0.values(), self.0.values().filter(|load| load.up));
+        let with_room = up.clone().filter(|load| load.held < load.most);
+        let is_close = |least: Option<usize>, most: Option<usize>| least.zip(most).is_none_or(|(a, b)| b <= a + 1);
+        census.held.keys().all(|node| self.0.contains_key(&node))
+            && census.surplus == 0
+            && census.short.keys().all(|replicas| replicas >= self.0.len())
+            && is_close(with_room.map(|load| load.held).min(), up.map(|load| load.held).max())
+            && is_close(all.clone().map(|load| load.led).min(), all.map(|load| load.led).max())
     }
 
     fn count(&mut self, nodes: &[NodeId], by: isize) {
@@ -84,12 +98,23 @@ pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<N
 
 /// The next reassignments, as `(group, version, nodes)`; none once all is balanced.
 pub fn moves(state: &State) -> Vec<(GroupId, u32, Vec<NodeId>)> {
+    if Loads::of(state).are_even(&state.topics.census()) {
+        return moves_among(state, state.topics.of_tenant(SYSTEM_TENANT));
+    }
+    moves_among(state, state.topics.all())
+}
+
+pub(crate) fn moves_among<'a>(
+    state: &State,
+    topics: impl Iterator<Item = &'a Rc<Topic>>,
+) -> Vec<(GroupId, u32, Vec<NodeId>)> {
     let mut loads = Loads::of(state);
     let is_up = |node: &NodeId| state.is_live(*node);
     // A move that waits for a node that is down copies nothing, so it holds no other back.
-    let mut copying = state.topics.partitions().filter(|(_, _, p)| p.moving && p.nodes().iter().all(is_up)).count();
+    let is_copying = |group: &&GroupId| state.topics.partition(**group).is_some_and(|it| it.nodes().iter().all(is_up));
+    let mut copying = state.topics.census().moving.iter().filter(is_copying).count();
     let mut moves = Vec::new();
-    for (group, topic, partition) in state.topics.partitions() {
+    for (group, topic, partition) in topics.flat_map(|topic| state.topics.partitions_of(topic)) {
         let before = partition.nodes();
         let mut nodes = before.clone();
         loads.count(&before, -weight(topic));

@@ -59,8 +59,8 @@ impl State {
     pub fn counted(&self, tenant: TenantId, quota: Quota) -> Option<u64> {
         let topics = self.topics.of_tenant(tenant);
         match quota {
-            Quota::Topics => Some(topics.count() as u64),
-            Quota::Partitions => Some(topics.map(|topic| u64::from(topic.partition_count())).sum()),
+            Quota::Topics => Some(self.topics.by_name.get(&tenant).map_or(0, |names| names.len() as u64)),
+            Quota::Partitions => Some(self.topics.census().partitions.of(tenant) as u64),
             Quota::Subscriptions => Some(topics.map(|topic| self.delivery.of_topic(topic.id).count() as u64).sum()),
             Quota::Subscribers => {
                 let names = topics.flat_map(|topic| self.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);

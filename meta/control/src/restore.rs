@@ -3,9 +3,8 @@
 //! The first makes the partitions, nameless so that nobody can use them. The second brings the names and all else. So
 //! nothing is ever seen half restored, and no cursor exists before its events do.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::mem::take;
-use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -114,16 +113,16 @@ impl State {
         for id in self.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
             self.delete_topic(id)?;
         }
-        let (mut by_id, incarnation) = (BTreeMap::new(), self.topics.deleted_incarnation);
+        let incarnation = self.topics.deleted_incarnation;
         for (mut topic, placement) in topics {
             for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
                 let floor = partition.floor;
                 *partition = Partition::new(&nodes, incarnation, &mut self.members);
                 partition.floor = floor;
             }
-            by_id.insert(topic.id, Rc::new(topic));
+            self.topics.insert(topic);
         }
-        (self.topics.by_id, self.topics.last_id) = (by_id, self.topics.last_id.max(last_id));
+        self.topics.last_id = self.topics.last_id.max(last_id);
         self.restore = Some(Restore::UnderWay(backup));
         Ok(Outcome::Done)
     }

@@ -314,3 +314,75 @@ fn sink_that_commits_after_the_revocation_of_its_token_is_suspended() {
     apply(&mut state, Command::Delivery(put));
     assert_eq!(state.delivery.named(topic, "s").unwrap().sink_state(), Some(delivery::SinkState::Suspended));
 }
+
+#[test]
+fn new_topic_visits_as_little_beside_30_000_partitions_as_beside_300() {
+    let visits = |topics: u32| {
+        let mut state = cluster(3);
+        for name in 0..topics {
+            create(&mut state, &name.to_string(), 10, 3);
+        }
+        balance(&mut state);
+        let before = state.topics.visits();
+        create(&mut state, "new", 8, 3);
+        assert_eq!(state.counted(DEFAULT_TENANT, Quota::Partitions), Some(u64::from(topics) * 10 + 8));
+        assert_eq!(state.counted(DEFAULT_TENANT, Quota::Topics), Some(u64::from(topics) + 1));
+        let is_internal = |topic| state.topics.get(topic).unwrap().tenant == SYSTEM_TENANT;
+        assert!(placement::moves(&state).iter().all(|(group, ..)| is_internal(group.topic)));
+        assert!(!state.topics.are_settled());
+        state.topics.visits() - before
+    };
+    assert_eq!(visits(3_000), visits(30));
+}
+
+#[test]
+fn changes_name_the_partitions_whose_replicas_changed_and_no_others() {
+    let mut state = cluster(3);
+    let (kept, deleted) = (first(create(&mut state, "a", 2, 1)), create(&mut state, "b", 1, 1));
+    state.topics.take_changes();
+    let mut after = |command| {
+        apply(&mut state, command);
+        state.topics.take_changes()
+    };
+    let placed = |group| Changes { placed: vec![group], leaders: false };
+    assert_eq!(after(Command::RaiseFloors(vec![(kept, Offset(5), true)])), Changes::default());
+    assert_eq!(after(Command::Leaders(vec![(kept, NodeId(1), 2)])), Changes { placed: Vec::new(), leaders: true });
+    assert_eq!(after(Command::Reassign(vec![(kept, 1, vec![NodeId(2), NodeId(3)])])), placed(kept));
+    assert_eq!(after(Command::Settled(vec![(kept, 2)])), placed(kept));
+    assert_eq!(after(Command::DeleteTopic { topic: deleted }), placed(first(deleted)));
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn running_sums_decide_as_a_walk_over_all_partitions_does(
+        steps in prop::collection::vec((0..10, 1u32..6, 1u32..5), 1..25),
+    ) {
+        let mut state = cluster(2);
+        for (at, (step, node, replicas)) in steps.into_iter().enumerate() {
+            let last = state.topics.of_tenant(DEFAULT_TENANT).last().map(|topic| (topic.id, topic.name.clone()));
+            match (step, last) {
+                (0, _) => add(&mut state, node),
+                (1, _) if state.is_live(NodeId(node)) => silence(&mut state, node),
+                (2, _) => {
+                    let standing = [Standing::Active, Standing::Draining, Standing::Removing][replicas as usize % 3];
+                    apply(&mut state, Command::SetStanding { node: NodeId(node), standing });
+                }
+                (3, Some((topic, _))) => drop(apply(&mut state, Command::DeleteTopic { topic })),
+                (4, Some((_, name))) => {
+                    let change = TopicChange { replicas: Some(replicas), ..TopicChange::default() };
+                    apply(&mut state, Command::PutTopic { tenant: DEFAULT_TENANT, name, change, placement: Vec::new() });
+                }
+                (5, _) => drop(join(&mut state, node, disk(100 + at as u32))),
+                (6 | 7, _) => drop(balance(&mut state)),
+                _ => drop(create(&mut state, &at.to_string(), node, replicas)),
+            }
+            let recounted = State::decode(&state.encode()).unwrap();
+            prop_assert_eq!(&*state.topics.census(), &*recounted.topics.census());
+            let mut moves = placement::moves(&state);
+            moves.sort();
+            prop_assert_eq!(moves, placement::moves_among(&state, state.topics.all()));
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! Topics and their settings. A topic's id is never reused, and its partition count never changes.
 
+use std::cell::Ref;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{NodeId, PartitionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
+use crate::census::{Books, Census, Changes};
 use crate::{Outcome, Partition, Refusal, State};
 
 /// Owns the internal topics. No caller acts in it.
@@ -115,21 +117,25 @@ impl Topic {
 /// Every topic, by id and by name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Topics {
+    /// Whatever changes it tells the books first.
     pub(crate) by_id: BTreeMap<TopicId, Rc<Topic>>,
     pub(crate) by_name: BTreeMap<TenantId, BTreeMap<String, TopicId>>,
     pub(crate) last_id: TopicId,
     /// No replica of a deleted topic had a higher incarnation. A restore brings ids back, and starts above it.
     pub(crate) deleted_incarnation: u32,
+    #[serde(skip)]
+    pub(crate) books: Books,
 }
 
 impl Topics {
     pub fn get(&self, id: TopicId) -> Option<&Rc<Topic>> {
+        self.visit();
         self.by_id.get(&id)
     }
 
     /// Every topic, in the order of their ids.
     pub fn all(&self) -> impl Iterator<Item = &Rc<Topic>> {
-        self.by_id.values()
+        self.by_id.values().inspect(|_| self.visit())
     }
 
     /// The highest id that a topic has ever had.
@@ -143,7 +149,12 @@ impl Topics {
 
     /// A tenant's topics, in the order of their names.
     pub fn of_tenant(&self, tenant: TenantId) -> impl Iterator<Item = &Rc<Topic>> {
-        self.by_name.get(&tenant).into_iter().flat_map(BTreeMap::values).map(|id| &self.by_id[id])
+        self.by_name
+            .get(&tenant)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .map(|id| &self.by_id[id])
+            .inspect(|_| self.visit())
     }
 
     pub fn partition(&self, group: GroupId) -> Option<&Partition> {
@@ -152,9 +163,18 @@ impl Topics {
 
     /// Every partition of every topic.
     pub fn partitions(&self) -> impl Iterator<Item = (GroupId, &Rc<Topic>, &Partition)> {
-        self.by_id.values().flat_map(|topic| {
-            topic.groups().zip(&topic.partitions).map(move |(group, partition)| (group, topic, partition))
-        })
+        self.by_id.values().flat_map(|topic| self.partitions_of(topic))
+    }
+
+    pub(crate) fn partitions_of<'a>(
+        &self,
+        topic: &'a Rc<Topic>,
+    ) -> impl Iterator<Item = (GroupId, &'a Rc<Topic>, &'a Partition)> {
+        topic
+            .groups()
+            .zip(&topic.partitions)
+            .map(move |(group, partition)| (group, topic, partition))
+            .inspect(|_| self.visit())
     }
 
     /// Whether a stored replica may be deleted: it once existed, and its topic is gone or it has been moved away. What
@@ -166,23 +186,62 @@ impl Topics {
         }
     }
 
+    /// Whether no partition is moving, and every replica has begun.
+    pub fn are_settled(&self) -> bool {
+        self.census().unsettled == 0
+    }
+
+    /// What has changed since the last call.
+    pub fn take_changes(&mut self) -> Changes {
+        self.books.take_changes(&self.by_id)
+    }
+
+    /// How often a topic or a partition of this copy has been looked at: a measure of work that needs no clock.
+    pub fn visits(&self) -> u64 {
+        self.books.visits.get()
+    }
+
+    fn visit(&self) {
+        self.books.visits.update(|visits| visits + 1);
+    }
+
+    pub(crate) fn census(&self) -> Ref<'_, Census> {
+        self.books.census(&self.by_id)
+    }
+
+    /// Puts a topic in under its own id, without a name.
+    pub(crate) fn insert(&mut self, topic: Topic) {
+        self.touch_all(topic.groups());
+        self.by_id.insert(topic.id, Rc::new(topic));
+    }
+
     pub(crate) fn partition_mut(&mut self, group: GroupId) -> Option<&mut Partition> {
+        self.books.touch(&self.by_id, group);
         Rc::make_mut(self.by_id.get_mut(&group.topic)?).partitions.get_mut(group.partition.0 as usize)
+    }
+
+    fn settings_mut(&mut self, id: TopicId) -> &mut TopicSettings {
+        self.touch_all(self.by_id[&id].groups());
+        &mut Rc::make_mut(self.by_id.get_mut(&id).expect("it was just found")).settings
+    }
+
+    fn touch_all(&mut self, groups: impl Iterator<Item = GroupId>) {
+        groups.for_each(|group| self.books.touch(&self.by_id, group));
     }
 
     /// Gives the default number of replicas to the topics that were made before there were enough `nodes` for it.
     pub(crate) fn grow_defaults(&mut self, nodes: usize) {
-        let enough = nodes >= DEFAULT_REPLICAS as usize;
-        for topic in self.by_id.values_mut().filter(|topic| enough && topic.settings.awaits_nodes) {
-            let settings = &mut Rc::make_mut(topic).settings;
+        let growing = self.all().filter(|topic| nodes >= DEFAULT_REPLICAS as usize && topic.settings.awaits_nodes);
+        for id in Vec::from_iter(growing.map(|topic| topic.id)) {
+            let settings = self.settings_mut(id);
             (settings.replicas, settings.awaits_nodes) = (DEFAULT_REPLICAS, false);
         }
     }
 
     pub(crate) fn replace_replicas_of(&mut self, node: NodeId) {
-        let partitions = self.by_id.values_mut().flat_map(|topic| &mut Rc::make_mut(topic).partitions);
-        for partition in partitions.filter(|partition| partition.replica_on(node).is_some()) {
-            partition.replace_replica(node);
+        let held = self.partitions().filter(|(_, _, partition)| partition.replica_on(node).is_some());
+        for group in Vec::from_iter(held.map(|(group, _, _)| group)) {
+            self.partition_mut(group).expect("it was just listed").replace_replica(node);
         }
     }
 }
@@ -208,11 +267,12 @@ impl State {
             if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
                 self.check_descriptors_for_more(&self.topics.by_id[&id], replicas)?;
             }
-            let topic = Rc::make_mut(self.topics.by_id.get_mut(&id).expect("a name has its topic"));
+            let topic = &self.topics.by_id[&id];
             if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
                 return Err(Refusal::PartitionsFixed(topic.partition_count()));
             }
-            topic.settings = topic.settings.changed(change);
+            let settings = self.topics.settings_mut(id);
+            *settings = settings.changed(change);
             return Ok(Outcome::Topic { topic: id, created: false });
         }
         if placement.is_empty() || !placement.iter().all(|nodes| self.can_hold(nodes)) {
@@ -227,12 +287,14 @@ impl State {
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
         let partitions = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut self.members)).collect();
         self.topics.by_name.entry(tenant).or_default().insert(name.clone(), id);
-        self.topics.by_id.insert(id, Rc::new(Topic { id, tenant, name, settings, partitions }));
+        self.topics.insert(Topic { id, tenant, name, settings, partitions });
         Ok(Outcome::Topic { topic: id, created: true })
     }
 
     pub(crate) fn delete_topic(&mut self, id: TopicId) -> Result<Outcome, Refusal> {
-        let topic = self.topics.by_id.remove(&id).ok_or(Refusal::NoSuchTopic)?;
+        let topic = self.topics.get(id).cloned().ok_or(Refusal::NoSuchTopic)?;
+        self.topics.touch_all(topic.groups());
+        self.topics.by_id.remove(&id);
         let incarnations = topic.partitions.iter().map(|partition| partition.last_incarnation);
         self.topics.deleted_incarnation = incarnations.fold(self.topics.deleted_incarnation, u32::max);
         if let Some(names) = self.topics.by_name.get_mut(&topic.tenant) {

@@ -9,4 +9,5 @@ mod interruptions;
 mod membership;
 mod publishing;
 mod retention;
+mod scale;
 mod versions;
