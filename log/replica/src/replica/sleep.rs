@@ -40,8 +40,11 @@ impl Replica {
         while let Some((_, (address, sleepers))) = self.sleep.partners.pop_first() {
             self.hub.links.borrow_mut().remove(address, sleepers);
         }
-        if std::mem::take(&mut self.sleep.asleep) && self.office.is_some() {
-            self.hub.calling.borrow_mut().remove(&self.group);
+        if !std::mem::take(&mut self.sleep.asleep) {
+            return;
+        }
+        self.hub.calling.borrow_mut().remove(&self.group);
+        if self.office.is_some() {
             // What the followers said before the sleep must not count towards the next check of the majority.
             self.raft.election_elapsed = 0;
             let own_id = self.raft.id;
@@ -126,6 +129,10 @@ impl Replica {
 
     /// An answer wakes the group. An empty replica has no other way to be found.
     pub fn call_absent_followers(&mut self) {
+        // A call is a heartbeat, and would keep the followers from replacing a leader that has stepped down.
+        if self.office.is_none() {
+            return;
+        }
         let absent = self.others().into_iter().filter(|id| !self.sleep.partners.contains_key(id));
         self.tell(absent, Body::Heartbeat { term: self.raft.term, commit: 0, read: 0, sleep: false });
     }
