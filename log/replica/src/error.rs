@@ -14,6 +14,8 @@ pub enum OpenError {
     #[error(transparent)]
     Store(#[from] weirline_store::OpenError),
     #[error(transparent)]
+    Write(#[from] weirline_store::WriteError),
+    #[error(transparent)]
     Read(ReadError),
     #[error("the checkpoint cannot be restored: {0}")]
     Checkpoint(String),

@@ -12,7 +12,7 @@ use crate::format::{BLOCK, Record, WriteHeader, padded_bytes};
 use crate::history::History;
 use crate::index::Points;
 use crate::names::{Name, SegmentId};
-use crate::{Damage, Doubt, HardState, Tip};
+use crate::{Damage, HardState, Tip, TornTail};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Segment {
@@ -59,7 +59,7 @@ pub(crate) struct StoredCheckpoint {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct StoredDoubt {
+pub(crate) struct StoredTornTail {
     pub segment: SegmentId,
     pub position: u64,
     pub after_index: u64,
@@ -67,9 +67,9 @@ pub(crate) struct StoredDoubt {
     pub kept_generation: Option<u64>,
 }
 
-impl StoredDoubt {
-    pub fn describe(&self, directory: &Path) -> Doubt {
-        Doubt {
+impl StoredTornTail {
+    pub fn describe(&self, directory: &Path) -> TornTail {
+        TornTail {
             file: Name::Segment(self.segment).within(directory),
             position: self.position,
             after_index: self.after_index,
@@ -101,7 +101,7 @@ pub(crate) struct Catalog {
     pub spare: Option<Spare>,
     pub next_number: u64,
     pub checkpoint: Option<StoredCheckpoint>,
-    pub doubt: Option<StoredDoubt>,
+    pub torn_tail: Option<StoredTornTail>,
     /// Counts truncations, so that a slow reader can tell that its view is out of date.
     #[serde(skip)]
     pub truncations: u64,
@@ -141,7 +141,7 @@ impl Catalog {
             spare: None,
             next_number: 0,
             checkpoint: None,
-            doubt: None,
+            torn_tail: None,
             truncations: 0,
         };
         catalog.roll(first, 0);

@@ -178,7 +178,7 @@ async fn log_life(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
     }
     drop(log);
     let (log, _) = Log::open(disk.clone(), &directory, options.clone()).await?;
-    require!(log.doubt().is_none() && log.hard_state() == hard_state, "a log that was not closed recovers");
+    require!(log.torn_tail().is_none() && log.hard_state() == hard_state, "a log that was not closed recovers");
     require!(log.read(1..41, usize::MAX).await? == entries, "a log's entries survive a restart");
     require!(log.read_from(Offset(33), 40, 1).await? == entries[16..17], "a log seeks by offset");
     require!(log.offset_at_time(205).await? == Offset(40), "a log seeks by time");

@@ -113,7 +113,7 @@ impl fmt::Display for Damage {
 /// The last write before a crash was incomplete, and has been cut. Almost always it was torn and never acknowledged,
 /// but damage to an acknowledged last write looks the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Doubt {
+pub struct TornTail {
     pub file: PathBuf,
     pub position: u64,
     /// The last entry that survived the cut.
@@ -124,9 +124,9 @@ pub struct Doubt {
     pub kept_in: Option<PathBuf>,
 }
 
-impl fmt::Display for Doubt {
+impl fmt::Display for TornTail {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Doubt { file, position, after_index, .. } = self;
+        let TornTail { file, position, after_index, .. } = self;
         write!(f, "{} has an incomplete last write at byte {position}, after entry {after_index}", file.display())?;
         match &self.kept_in {
             Some(kept) => write!(f, "; the cut bytes are in {}", kept.display()),

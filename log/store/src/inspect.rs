@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use bytes::Buf;
 
-use crate::catalog::{Catalog, Phase, Spare, StoredCheckpoint, StoredDoubt};
+use crate::catalog::{Catalog, Phase, Spare, StoredCheckpoint, StoredTornTail};
 use crate::error::optional;
 use crate::files::{self, FileError};
 use crate::format::{self, BLOCK, Place, VERSION, WriteHeader};
@@ -35,12 +35,12 @@ pub(crate) struct Inspection {
 }
 
 impl Inspection {
-    /// The doubt that cutting the torn write would leave.
-    pub fn new_doubt(&self) -> Option<StoredDoubt> {
+    /// The record that cutting the torn write would leave.
+    pub fn new_torn_tail(&self) -> Option<StoredTornTail> {
         let (segment, bytes) = self.tail.torn.first()?;
         let after_index = self.catalog.history.tip().index;
         let (segment, position, last) = (*segment, bytes.start, self.tail.torn_tip());
-        Some(StoredDoubt { segment, position, after_index, last, kept_generation: None })
+        Some(StoredTornTail { segment, position, after_index, last, kept_generation: None })
     }
 }
 

@@ -21,6 +21,7 @@ pub mod offline;
 mod pending;
 mod pool;
 mod scan;
+#[cfg(feature = "simulated-disk")]
 pub mod sim;
 mod survey;
 mod tail;

@@ -6,7 +6,7 @@ use crate::files::TEMPORARY_SUFFIX;
 
 pub(crate) const MANIFESTS: [&str; 2] = ["manifest-a", "manifest-b"];
 
-/// A segment's place in the log, and how often it has been rewritten by mending.
+/// A segment's place in the log, and how often it has been rewritten by a repair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct SegmentId {
     pub number: u64,

@@ -1,4 +1,4 @@
-//! Looking at and repairing logs that no node has open. Only [`repair`] writes anything.
+//! Looking at and repairing logs that no node has open. Only [`repair`] and [`give_up_through`] write anything.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,12 +14,13 @@ use crate::names::{MANIFESTS, Name};
 use crate::scan::SWEEP_BYTES;
 use crate::survey::Survey;
 use crate::{
-    Cause, Damage, Disk, Doubt, Entry, HardState, Log, OpenError, Options, ReadError, Tip, WriteError, files, index,
+    Cause, Damage, Disk, Entry, HardState, Log, OpenError, Options, ReadError, Tip, TornTail, WriteError, files, index,
 };
 
 /// How many directories deep [`find_logs`] looks.
 const MAX_DEPTH: usize = 8;
 const LOST_EXTENSION: &str = ".lost";
+const STAND_INS_IN_A_WRITE: u64 = 16_384;
 
 /// Why an offline command did not finish.
 #[derive(Debug, thiserror::Error)]
@@ -78,7 +79,7 @@ pub struct Report {
     pub bytes: u64,
     pub damage: Vec<Damage>,
     /// A torn last write, which is what a crash normally leaves. It is not damage.
-    pub doubt: Option<Doubt>,
+    pub torn_tail: Option<TornTail>,
 }
 
 impl fmt::Display for Report {
@@ -93,7 +94,7 @@ impl fmt::Display for Report {
         )?;
         write!(f, ", {} segments, {} bytes", self.segments, self.bytes)?;
         self.damage.iter().try_for_each(|damage| write!(f, "\n  {damage}"))?;
-        self.doubt.iter().try_for_each(|doubt| write!(f, "\n  note: {doubt}"))
+        self.torn_tail.iter().try_for_each(|torn_tail| write!(f, "\n  note: {torn_tail}"))
     }
 }
 
@@ -115,7 +116,8 @@ pub async fn verify(disk: Rc<dyn Disk>, directory: &Path) -> Result<Report, Erro
 /// The report, and the inspection with every segment's damage in it.
 async fn examine(disk: &dyn Disk, directory: &Path) -> Result<(Report, Inspection), Error> {
     let mut inspection = inspect(disk, directory).await?;
-    let doubt = inspection.new_doubt().or(inspection.catalog.doubt).map(|doubt| doubt.describe(directory));
+    let torn_tail =
+        inspection.new_torn_tail().or(inspection.catalog.torn_tail).map(|torn_tail| torn_tail.describe(directory));
     let mut damage: Vec<Damage> = inspection.lost.iter().chain(&inspection.bad_copy).cloned().collect();
     let catalog = &mut inspection.catalog;
     for at in 0..catalog.segments.len() {
@@ -145,7 +147,7 @@ async fn examine(disk: &dyn Disk, directory: &Path) -> Result<(Report, Inspectio
         segments: catalog.segments.len(),
         bytes: catalog.segments.iter().map(|segment| segment.bytes).sum(),
         damage,
-        doubt,
+        torn_tail,
     };
     Ok((report, inspection))
 }
@@ -222,15 +224,21 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Report { directory, tip, damage, .. } = &self.report;
+        let Report { directory, tip, damage, checkpoint_index, .. } = &self.report;
         write!(
             f,
             "{}: {}",
             directory.display(),
             if damage.is_empty() { "nothing to repair" } else { "to be repaired" }
         )?;
-        let ending =
-            format!("the log will end at entry {}, and offsets from {} will be used anew", tip.index, tip.offset);
+        let (last_index, offset) = (tip.index, tip.offset);
+        let ending = match checkpoint_index.filter(|index| *index > last_index) {
+            Some(index) => format!(
+                "the log will end at entry {last_index}; the events from offset {offset} up to entry {index}, which \
+                 the checkpoint includes, will count as lost, and later offsets will be used anew"
+            ),
+            None => format!("the log will end at entry {last_index}, and offsets from {offset} will be used anew"),
+        };
         for damage in damage {
             write!(f, "\n  {damage}\n    ")?;
             let (entries, events) =
@@ -279,23 +287,42 @@ pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
     }
     // First, so that no crash leaves the events gone and this unsaid.
     for damage in current.report.damage.iter().filter(|it| !matches!(it.cause, Cause::Tail | Cause::Manifest)) {
-        let name = format!("{}-{}{LOST_EXTENSION}", damage.offsets.start, damage.offsets.end);
-        if !damage.offsets.is_empty() && !disk.list(directory).await?.iter().any(|entry| entry.name == name) {
-            disk.create(&directory.join(name)).await?;
-            disk.sync_directory(directory).await?;
-        }
+        note_lost(&*disk, directory, &damage.offsets).await?;
     }
-    let catalog = Log::recover(&*disk, directory, inspection).await?;
+    let catalog = crate::log::recover(&*disk, directory, inspection).await?;
     let (history, seed) = (catalog.history.clone(), catalog.open().salt);
     let gaps: Vec<_> = catalog.segments.iter().map(|segment| segment.damage.clone()).collect();
     let log = Log::over(disk, directory, Options { seed, ..Options::default() }, catalog);
     for gaps in gaps.iter().filter(|gaps| !gaps.is_empty()) {
-        log.mend(&gaps.iter().flat_map(|gap| stand_ins(gap, &history)).collect::<Vec<_>>()).await?;
+        log.repair(&gaps.iter().flat_map(|gap| stand_ins(gap, &history)).collect::<Vec<_>>()).await?;
     }
     // Reading the checkpoint queues it to be stored again if a copy is bad.
     log.read_checkpoint().await?;
     log.upkeep().await?;
     Ok(log.close().await?)
+}
+
+/// Completes a repair that has left `log` shorter than its checkpoint, which was taken at `end`: the entries between
+/// become [`Entry::LOST`]. Only the checkpoint's owner can tell that place, and that no peer has those entries.
+pub async fn give_up_through(disk: &dyn Disk, log: &Log, end: Tip) -> Result<(), WriteError> {
+    let noted = note_lost(disk, log.directory(), &(log.tip().offset..end.offset)).await;
+    noted.map_err(|error| WriteError::Failed(format!("{}: {error}", log.directory().display())))?;
+    for index in log.last_index() + 1..=end.index {
+        log.append(&stand_in(index, end.term, log.tip().offset..end.offset))?;
+        if index.is_multiple_of(STAND_INS_IN_A_WRITE) {
+            log.flush().await?;
+        }
+    }
+    log.flush().await
+}
+
+async fn note_lost(disk: &dyn Disk, directory: &Path, offsets: &Range<Offset>) -> io::Result<()> {
+    let name = format!("{}-{}{LOST_EXTENSION}", offsets.start, offsets.end);
+    if !offsets.is_empty() && !disk.list(directory).await?.iter().any(|entry| entry.name == name) {
+        disk.create(&directory.join(name)).await?;
+        disk.sync_directory(directory).await?;
+    }
+    Ok(())
 }
 
 /// The offsets that a repair gave up, if `name` is that of the empty file which it left in the log's directory to say so.
@@ -309,10 +336,14 @@ fn stand_ins<'a>(gap: &'a Damage, history: &'a History) -> impl Iterator<Item = 
     let mut offset = gap.offsets.start;
     gap.entries.clone().filter_map(move |index| {
         let end = history.end_of_term(index)?;
-        let goal: Offset = end.offset.min(gap.offsets.end);
-        let events = u32::try_from(goal.0.saturating_sub(offset.0)).unwrap_or(u32::MAX);
-        let entry = Entry { index, term: end.term, kind: Entry::LOST, offset, events, ..Entry::default() };
+        let entry = stand_in(index, end.term, offset..end.offset.min(gap.offsets.end));
         offset = entry.end_offset();
         Some(entry)
     })
+}
+
+/// An empty entry that counts as many of `offsets` as one entry can.
+fn stand_in(index: u64, term: u64, offsets: Range<Offset>) -> Entry {
+    let events = u32::try_from(offsets.end.0.saturating_sub(offsets.start.0)).unwrap_or(u32::MAX);
+    Entry { index, term, kind: Entry::LOST, offset: offsets.start, events, ..Entry::default() }
 }

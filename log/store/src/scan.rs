@@ -14,7 +14,7 @@ use crate::{BLOCK_BYTES, DiskFile};
 pub(crate) const SWEEP_BYTES: usize = 4 << 20;
 pub(crate) const EIO: i32 = 5;
 
-/// Reads, with filler in place of blocks that the device cannot read, so that they count as damage and can be mended.
+/// Reads, with filler in place of blocks that the device cannot read, so that they count as damage and can be repaired.
 pub(crate) async fn read_what_is_left(file: &dyn DiskFile, position: u64, length: usize) -> io::Result<Bytes> {
     match file.read(position, length).await {
         Err(error) if error.raw_os_error() == Some(EIO) => {}

@@ -195,7 +195,7 @@ fn step_to_header(catalog: &mut Catalog, segment: Spare, header: &WriteHeader, t
     let mut skipped = false;
     if catalog.open().id != segment.id {
         let previous = catalog.open_mut();
-        // A mended segment has a size of its own, which later headers do not know.
+        // A repaired segment has a size of its own, which later headers do not know.
         if previous.bytes < header.previous_bytes && previous.id.revision == 0 {
             (previous.bytes, skipped) = (header.previous_bytes, true);
         }

@@ -28,7 +28,7 @@ pub(super) struct Doubt {
 }
 
 impl Doubt {
-    pub fn new(nonce: u64, cut: &weirline_store::Doubt) -> Doubt {
+    pub fn new(nonce: u64, cut: &weirline_store::TornTail) -> Doubt {
         let uncut = cut.last.map(|tip| Position { term: tip.term, index: tip.index });
         Doubt { nonce, uncut, lasts: BTreeMap::new(), rounds: 0, target: None, acknowledged: Position::default() }
     }
@@ -124,7 +124,7 @@ impl Replica {
         if self.doubt.is_some()
             && self.is_sole_voter()
             && self.applied.index == self.raft.raft_log.committed
-            && let Some(cut) = self.log.doubt()
+            && let Some(cut) = self.log.torn_tail()
         {
             tracing::warn!(
                 group = %self.group, %cut,
@@ -138,7 +138,7 @@ impl Replica {
         if self.doubt.take().is_some() {
             self.spawn(|shared| async move {
                 // If this fails the doubt returns at the next start, and is settled again.
-                if let Err(error) = shared.log.settle_doubt().await {
+                if let Err(error) = shared.log.settle_torn_tail().await {
                     tracing::warn!(group = %shared.id, %error, "could not record that the log's tail is settled");
                 }
             });

@@ -214,7 +214,7 @@ impl Replica {
         let entries = std::mem::take(&mut self.repair.gathered);
         self.repair.mending = true;
         self.spawn(|shared| async move {
-            match shared.log.mend(&entries).await {
+            match shared.log.repair(&entries).await {
                 Ok(_) => {
                     tracing::info!(group = %shared.id, entries = entries.len(), "repaired entries from a peer");
                     shared.hub.counts.borrow_mut().entries_repaired += entries.len() as u64;

@@ -10,7 +10,7 @@ use futures_channel::{mpsc, oneshot};
 use futures_util::StreamExt;
 use futures_util::lock::Mutex;
 use raft::{Config, Raft, RaftState, eraftpb};
-use weirline_store::{Disk, Entry, HardState, Log, Options, ReadError};
+use weirline_store::{Disk, Entry, HardState, Log, Options, ReadError, offline};
 
 use super::{Replica, doubt::Doubt, election::Election, repair::Repair};
 use crate::checkpoint::{Checkpoint, Summary};
@@ -95,6 +95,7 @@ impl Shared {
         let missing = || format!("{} has no checkpoint for the start of its log", spec.directory.display());
         let lost_checkpoint = (summary.tip.index < log.base().index).then(|| lost_checkpoint.unwrap_or_else(missing));
 
+        give_up_missing_entries(&spec, &log, &summary).await?;
         recover_commit_index(&log, summary.tip.index, hub.settings.message_bytes).await?;
         let founders = founders.filter(|_| log.last_index() == 0);
         let (token, tasks_ended) = mpsc::unbounded();
@@ -192,6 +193,21 @@ impl Shared {
     }
 }
 
+/// A replica does not lead while its log ends before its checkpoint, and waits for a leader to send the rest. A sole
+/// voter is left so only by an offline repair, and would wait for ever.
+async fn give_up_missing_entries(spec: &GroupSpec, log: &Log, summary: &Summary) -> Result<(), OpenError> {
+    let (last, end) = (log.tip(), summary.tip);
+    let is_short = last.index < end.index && last.term <= end.term && last.offset <= end.offset;
+    if is_short && summary.members.voters == [spec.replica].into() {
+        tracing::warn!(
+            group = %spec.id, from = %last.offset, to = %end.offset,
+            "the log ends before its checkpoint and there is no other voter; the events between count as lost"
+        );
+        offline::give_up_through(&*spec.disk, log, end).await?;
+    }
+    Ok(())
+}
+
 /// The stored commit index may lag. A leader proposes a change of members only when the one before is committed,
 /// so all but the last in the log are. Without this, a replica could campaign among members two changes old, whose
 /// majority need not overlap the current one.
@@ -264,7 +280,7 @@ impl Replica {
             durability: Default::default(),
             election: Election::new(hub),
             sleep: Default::default(),
-            doubt: log.doubt().map(|cut| Doubt::new(hub.runtime.random(), &cut)),
+            doubt: log.torn_tail().map(|cut| Doubt::new(hub.runtime.random(), &cut)),
             repair: Repair::new(None),
             transfer: Default::default(),
             roll_wanted: false,

@@ -1,7 +1,10 @@
 //! Stored entries that went bad, and last writes that may have.
 
+use std::path::Path;
+
 use weirline_record::Offset;
-use weirline_replica::{ProposeError, ReadError};
+use weirline_replica::{Entry, ProposeError, ReadError};
+use weirline_store::offline;
 
 use crate::cluster::{Cluster, GROUP, ms, payload};
 
@@ -241,4 +244,53 @@ fn entry_of_another_term_is_no_copy() {
     (1..=3).for_each(|node| cluster.start(node));
     cluster.assert_whole(&[1, 2, 3]);
     assert_eq!(cluster.stats(1).entries_repaired, 0);
+}
+
+/// Stops `node`, takes away its manifests and all but its first segment, and repairs what is left.
+fn cut_below_checkpoint(cluster: &mut Cluster, node: u32) -> offline::Plan {
+    cluster.stop(node);
+    let named = |part: &str| {
+        let paths = cluster.files(node).into_iter().map(|(path, _)| path);
+        Vec::from_iter(paths.filter(|path| path.to_string_lossy().contains(part)))
+    };
+    let (gone, disk) = ([&named("manifest"), &named(".log")[1..]].concat(), cluster.nodes[&node].disk.handle());
+    let plan = cluster.block_on(async move {
+        for path in gone {
+            disk.remove(&path).await.unwrap();
+        }
+        let plan = offline::plan_repair(disk.clone(), Path::new("/data/0")).await.unwrap();
+        offline::repair(disk, &plan).await.unwrap();
+        plan
+    });
+    assert!(plan.report.checkpoint_index > Some(plan.report.tip.index));
+    plan
+}
+
+#[test]
+fn sole_voter_leads_again_after_a_repair_has_cut_its_log_below_the_checkpoint() {
+    let mut cluster = stored(1);
+    let plan = cut_below_checkpoint(&mut cluster, 1);
+    cluster.history.borrow_mut().clear();
+    cluster.start(1);
+    let lost = plan.report.tip.offset.0..cluster.ledger(1).state.get().events;
+    cluster.publish(1, 100);
+    cluster.crash(1);
+    cluster.start(1);
+    cluster.await_leader();
+
+    let (stand_ins, kept): (Vec<_>, Vec<_>) = cluster.read_all(1).into_iter().partition(|it| it.kind == Entry::LOST);
+    assert_eq!(Vec::from_iter(stand_ins.iter().map(|it| it.offset.0..it.end_offset().0)), std::slice::from_ref(&lost));
+    let expected = cluster.published[..lost.start as usize].iter().chain(cluster.published.last());
+    assert!(kept.iter().map(|entry| &entry.data).eq(expected));
+    let noted = |path: &Path| offline::lost_offsets(path.file_name()?.to_str()?);
+    assert_eq!(cluster.files(1).iter().find_map(|(path, _)| noted(path)), Some(lost));
+    assert!(plan.to_string().contains("which the checkpoint includes"), "{plan}");
+}
+
+#[test]
+fn voter_with_peers_gets_back_what_a_repair_has_cut_below_its_checkpoint() {
+    let mut cluster = stored(3);
+    cut_below_checkpoint(&mut cluster, 2);
+    cluster.start(2);
+    cluster.assert_whole(&[2]);
 }

@@ -11,5 +11,6 @@ mod elections;
 mod fault_run;
 mod membership;
 mod packets;
+mod release;
 mod replication;
 mod sleep;

@@ -1,35 +1,52 @@
-//! One Raft group's log.
+//! One Raft group's log: the public handle, and the few changes that span its parts.
 //!
-//! The catalog is what is durable. Entries that are appended but not yet synced lie over it, and hide whatever they
-//! replace. Two locks order the slow work: `writing` covers the end of the open segment, `keeping` covers the manifest
-//! and the set of files. Whoever needs both takes `writing` first.
+//! The catalog is what is durable, and the write queue lies over it. Three locks order the slow work, and whoever needs
+//! several takes them in this order: `surveying` covers a pass over a whole segment, `writing` the end of the open
+//! segment, and `keeping` the manifest and the set of files.
 
-mod append;
-mod lifecycle;
-mod mend;
+mod catalog_store;
+mod checkpoints;
+mod directory;
+mod gather;
 mod open;
+mod queue;
 mod read;
+mod remove;
+mod repair;
 mod scrub;
 mod space;
 mod upkeep;
+mod write;
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::cell::{Ref, RefCell};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::Path;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use futures_util::lock::Mutex;
 use weirline_record::Offset;
 
-use crate::catalog::Catalog;
-use crate::error::is_shortage;
-use crate::history::History;
+use self::catalog_store::CatalogStore;
+use self::checkpoints::Checkpoints;
+use self::directory::LogDirectory;
+use self::gather::Cursor;
+pub(crate) use self::open::recover;
+use self::queue::WriteQueue;
+use self::read::Reader;
+use self::repair::Repairer;
+pub use self::scrub::Scrubbed;
+use self::scrub::Scrubber;
+use self::space::Allocator;
+use self::upkeep::Upkeep;
+use self::write::Writer;
+use crate::catalog::{Catalog, Phase};
+use crate::inspect::{self, Inspection};
 use crate::names::Name;
-use crate::pending::PendingWrite;
-use crate::{Checkpoint, Damage, Disk, DiskFile, Doubt, Entry, HardState, Pool, Tip, WriteError};
-
-pub use scrub::Scrubbed;
+use crate::{
+    Checkpoint, Damage, Disk, Entry, HardState, OpenError, Pool, ReadError, Tip, TornTail, WriteError, manifest,
+};
 
 /// How a log is run. None of it is stored, so all of it may change between openings.
 #[derive(Clone)]
@@ -52,7 +69,7 @@ impl Default for Options {
     }
 }
 
-/// What opening found. See also [`Log::doubt`] and [`Log::damage`].
+/// What opening found. See also [`Log::torn_tail`] and [`Log::damage`].
 #[derive(Debug)]
 pub struct Recovery {
     /// The directory held no log.
@@ -78,130 +95,139 @@ pub struct SegmentInfo {
 /// The caller drives it: [`Log::flush`] after appending, and [`Log::upkeep`] in another task when
 /// [`Log::needs_upkeep`]. A read may be dropped at any time; dropping anything else midway can fail the log.
 #[derive(Clone)]
-pub struct Log(Rc<Inner>);
+pub struct Log(Rc<Parts>);
 
-struct Inner {
-    disk: Rc<dyn Disk>,
-    directory: PathBuf,
-    options: Options,
-    /// This log's key in the pool.
-    key: u64,
-    state: RefCell<State>,
-    writing: Mutex<()>,
-    keeping: Mutex<()>,
-    /// One pass over a whole segment at a time. Taken before the other locks.
-    surveying: Mutex<()>,
+/// Each part is handed only parts that come before it here.
+struct Parts {
+    directory: Rc<LogDirectory>,
+    catalog: Rc<CatalogStore>,
+    queue: Rc<RefCell<WriteQueue>>,
+    allocator: Rc<Allocator>,
+    checkpoints: Rc<Checkpoints>,
+    surveying: Rc<Mutex<()>>,
+    writer: Rc<Writer>,
+    reader: Reader,
+    upkeep: Upkeep,
+    repairer: Rc<Repairer>,
+    scrubber: Scrubber,
 }
 
-struct State {
-    catalog: Catalog,
-    /// The terms and the hard state, with what is not yet synced.
-    history: History,
-    hard_state: HardState,
-    /// The log's last entries, each with the mark that makes it durable.
-    unsynced: VecDeque<(u64, Entry)>,
-    /// The writes that have not started, each with the last mark in it.
-    pending: VecDeque<(u64, PendingWrite)>,
-    queued_mark: u64,
-    synced_mark: u64,
-    /// Present unless the log is resting.
-    open_file: Option<SegmentFile>,
-    spare_file: Option<SegmentFile>,
-    /// The size of the write in progress. Left over only if its future was dropped.
-    in_flight_bytes: Option<u64>,
-    /// The manifest to overwrite first.
-    first_manifest: usize,
-    /// Bytes written since the log last rested: the measure for allocating ahead.
-    recent_bytes: u64,
-    /// The disk's free space when it was last asked.
-    free_bytes: u64,
-    /// Upkeep found the disk full, and does not ask to run until something has changed.
-    upkeep_waits: bool,
-    next_checkpoint: Option<Checkpoint>,
-    checkpoint_damage: Option<Damage>,
-    scrub: scrub::Progress,
-    random: fastrand::Rng,
-    /// Why no more is written.
-    stopped: Option<WriteError>,
-}
-
-struct SegmentFile {
-    file: Rc<dyn DiskFile>,
-    /// Allocated, and synced as such.
-    allocated_bytes: u64,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.options.pool.forget(self.key, |_| true);
-    }
-}
-
-impl State {
-    fn check(&self) -> Result<(), WriteError> {
-        self.stopped.clone().map_or(Ok(()), Err)
-    }
-
-    fn synced_index(&self) -> u64 {
-        self.unsynced.front().map_or(self.history.tip().index, |(_, first)| first.index - 1)
-    }
-
-    fn term(&self, index: u64) -> Option<u64> {
-        if index < self.catalog.base().index { None } else { self.history.term(index) }
+impl Parts {
+    fn new(directory: LogDirectory, catalog: Catalog) -> Parts {
+        let queue = Rc::new(RefCell::new(WriteQueue::over(&catalog, &directory.options)));
+        let directory = Rc::new(directory);
+        let catalog = Rc::new(CatalogStore::new(directory.clone(), catalog));
+        let allocator = Rc::new(Allocator::new(directory.clone(), catalog.clone(), queue.clone()));
+        let checkpoints = Rc::new(Checkpoints::new(directory.clone(), catalog.clone(), queue.clone()));
+        let surveying = Rc::new(Mutex::new(()));
+        let writer = Rc::new(Writer {
+            directory: directory.clone(),
+            catalog: catalog.clone(),
+            queue: queue.clone(),
+            allocator: allocator.clone(),
+            writing: Mutex::new(()),
+        });
+        let reader = Reader {
+            directory: directory.clone(),
+            catalog: catalog.clone(),
+            queue: queue.clone(),
+            allocator: allocator.clone(),
+            surveying: surveying.clone(),
+        };
+        let upkeep = Upkeep {
+            directory: directory.clone(),
+            catalog: catalog.clone(),
+            queue: queue.clone(),
+            allocator: allocator.clone(),
+            checkpoints: checkpoints.clone(),
+        };
+        let repairer = Rc::new(Repairer {
+            directory: directory.clone(),
+            catalog: catalog.clone(),
+            queue: queue.clone(),
+            writer: writer.clone(),
+            surveying: surveying.clone(),
+        });
+        let scrubber = Scrubber {
+            directory: directory.clone(),
+            catalog: catalog.clone(),
+            checkpoints: checkpoints.clone(),
+            repairer: repairer.clone(),
+            surveying: surveying.clone(),
+            progress: Default::default(),
+        };
+        Parts {
+            directory,
+            catalog,
+            queue,
+            allocator,
+            checkpoints,
+            surveying,
+            writer,
+            reader,
+            upkeep,
+            repairer,
+            scrubber,
+        }
     }
 }
 
 impl Log {
-    fn state(&self) -> std::cell::Ref<'_, State> {
-        self.0.state.borrow()
+    /// Whether `directory` holds a log, sound or not.
+    pub async fn exists(disk: &dyn Disk, directory: &Path) -> io::Result<bool> {
+        match manifest::read(disk, directory).await {
+            Ok(Some(stored)) => Ok(stored.catalog.phase != Phase::Destroyed),
+            Ok(None) => Ok(!inspect::list(disk, directory).await?.is_empty()),
+            Err(OpenError::Io(error)) => Err(error),
+            Err(_) => Ok(true),
+        }
     }
 
-    fn state_mut(&self) -> std::cell::RefMut<'_, State> {
-        self.0.state.borrow_mut()
+    /// The damage that would keep the log in `directory` from opening. It changes nothing.
+    pub async fn fatal_damage(disk: &dyn Disk, directory: &Path) -> Result<Option<Damage>, OpenError> {
+        match inspect::inspect(disk, directory, false).await {
+            Err(OpenError::Damaged(damage)) => Ok(Some(damage)),
+            other => Ok(other?.and_then(|inspection| inspection.lost)),
+        }
     }
 
-    fn disk(&self) -> &dyn Disk {
-        &*self.0.disk
+    /// Opens the log in `directory`, or makes an empty one. No other [`Log`] may be using the directory.
+    pub async fn open(disk: Rc<dyn Disk>, directory: &Path, options: Options) -> Result<(Log, Recovery), OpenError> {
+        let (catalog, created) = match inspect::inspect(&*disk, directory, false).await? {
+            Some(Inspection { lost: Some(damage), .. }) => return Err(OpenError::Damaged(damage)),
+            Some(inspection) => (open::recover(&*disk, directory, inspection).await?, false),
+            None => (open::create(&*disk, directory, options.seed).await?, true),
+        };
+        let log = Log::over(disk, directory, options, catalog);
+        if log.0.directory.disk.capabilities().reports_free_space {
+            let free_bytes = log.0.directory.disk.free_bytes(directory).await?;
+            log.note_free_space(free_bytes);
+        }
+        let checkpoint = log.0.checkpoints.load().await?;
+        Ok((log, Recovery { created, checkpoint }))
     }
 
-    fn path(&self, name: Name) -> PathBuf {
-        name.within(&self.0.directory)
+    /// A log over a catalog that is taken as it is.
+    pub(crate) fn over(disk: Rc<dyn Disk>, directory: &Path, options: Options, catalog: Catalog) -> Log {
+        Log(Rc::new(Parts::new(LogDirectory::new(disk, directory, options), catalog)))
     }
 
-    /// Stops all writing: after a failed write or sync, nothing says what the disk holds.
-    fn poison(&self, cause: impl std::fmt::Display) -> WriteError {
-        let error = WriteError::Failed(format!("the log in {} has failed: {cause}", self.0.directory.display()));
-        self.state_mut().stopped.get_or_insert(error).clone()
-    }
-
-    /// The outcome of taking space or a descriptor, which may be tried again if there was none.
-    fn acquired<T>(&self, result: io::Result<T>) -> Result<T, WriteError> {
-        result.map_err(|error| {
-            if !is_shortage(&error) {
-                return self.poison(error);
-            }
-            self.state_mut().free_bytes = 0;
-            WriteError::Full
-        })
-    }
-
-    /// The outcome of a write or a sync, which is never tried again.
-    fn synced<T>(&self, result: io::Result<T>) -> Result<T, WriteError> {
-        result.map_err(|error| self.poison(error))
+    fn queue(&self) -> Ref<'_, WriteQueue> {
+        self.0.queue.borrow()
     }
 
     pub fn directory(&self) -> &Path {
-        &self.0.directory
+        &self.0.directory.path
     }
 
     /// The place just before the first entry.
     pub fn base(&self) -> Tip {
-        self.state().catalog.base()
+        self.0.catalog.get().base()
     }
 
     /// The place just after the last entry, synced or not.
     pub fn tip(&self) -> Tip {
-        self.state().history.tip()
+        self.queue().tip()
     }
 
     pub fn first_index(&self) -> u64 {
@@ -214,42 +240,42 @@ impl Log {
 
     /// Every entry up to this one is durable.
     pub fn synced_index(&self) -> u64 {
-        self.state().synced_index()
+        self.queue().synced_index()
     }
 
     /// Counts the changes so far. They are all durable once [`Log::synced_mark`] reaches it.
     pub fn queued_mark(&self) -> u64 {
-        self.state().queued_mark
+        self.queue().queued_mark()
     }
 
     pub fn synced_mark(&self) -> u64 {
-        self.state().synced_mark
+        self.queue().synced_mark()
     }
 
     /// The term of any entry from the base to the tip, even a damaged one.
     pub fn term(&self, index: u64) -> Option<u64> {
-        self.state().term(index)
+        if index < self.base().index { None } else { self.queue().term(index) }
     }
 
     pub fn hard_state(&self) -> HardState {
-        self.state().hard_state
+        self.queue().hard_state()
     }
 
     /// No retained event is newer than this.
     pub fn newest_ms(&self) -> u64 {
-        let state = self.state();
-        let unsynced = state.unsynced.iter().map(|(_, entry)| entry.timestamp_ms);
-        state.catalog.segments.iter().map(|segment| segment.newest_ms).chain(unsynced).max().unwrap_or(0)
+        let (catalog, queue) = (self.0.catalog.get(), self.queue());
+        let unsynced = queue.unsynced().map(|entry| entry.timestamp_ms);
+        catalog.segments.iter().map(|segment| segment.newest_ms).chain(unsynced).max().unwrap_or(0)
     }
 
     /// The bytes written to the retained segments.
     pub fn stored_bytes(&self) -> u64 {
-        self.state().catalog.segments.iter().map(|segment| segment.bytes).sum()
+        self.0.catalog.get().segments.iter().map(|segment| segment.bytes).sum()
     }
 
     /// The segments, oldest first. The last is the open one.
     pub fn segments(&self) -> Vec<SegmentInfo> {
-        let catalog = &self.state().catalog;
+        let catalog = self.0.catalog.get();
         let describe = |(at, segment): (usize, &crate::catalog::Segment)| SegmentInfo {
             start_offset: segment.start.offset,
             end_offset: catalog.end_of(at).offset,
@@ -263,21 +289,219 @@ impl Log {
 
     /// Why the log takes no more writes, if a write or a sync has failed.
     pub fn fault(&self) -> Option<String> {
-        match &self.state().stopped {
-            Some(WriteError::Failed(cause)) => Some(cause.clone()),
+        match self.0.directory.check() {
+            Err(WriteError::Failed(cause)) => Some(cause),
             _ => None,
         }
     }
 
-    /// The write that recovery cut. It is reported at every opening until [`Log::settle_doubt`].
-    pub fn doubt(&self) -> Option<Doubt> {
-        self.state().catalog.doubt.map(|doubt| doubt.describe(&self.0.directory))
+    /// The write that recovery cut. It is reported at every opening until [`Log::settle_torn_tail`].
+    pub fn torn_tail(&self) -> Option<TornTail> {
+        self.0.catalog.get().torn_tail.map(|torn_tail| torn_tail.describe(self.directory()))
+    }
+
+    /// Forgets the torn tail, once the caller has settled it with its peers or has told the operator.
+    pub async fn settle_torn_tail(&self) -> Result<(), WriteError> {
+        let _keeping = self.0.catalog.keeping.lock().await;
+        if self.torn_tail().is_none() {
+            return Ok(());
+        }
+        self.0.catalog.commit(|catalog| catalog.torn_tail = None).await
     }
 
     /// The damage found so far by opening, reading and scrubbing, in the log's order. The rest of the log works.
     pub fn damage(&self) -> Vec<Damage> {
-        let state = self.state();
-        let in_segments = state.catalog.segments.iter().flat_map(|segment| &segment.damage);
-        in_segments.chain(&state.checkpoint_damage).cloned().collect()
+        let catalog = self.0.catalog.get();
+        let in_segments = catalog.segments.iter().flat_map(|segment| &segment.damage);
+        in_segments.cloned().chain(self.0.checkpoints.damage()).collect()
+    }
+
+    /// Adds an entry, in memory. If its index is already taken, it replaces that entry and all after it.
+    ///
+    /// What waits for a flush is bounded by the caller, whose memory budget covers the publishes in flight.
+    pub fn append(&self, entry: &Entry) -> Result<(), WriteError> {
+        self.0.directory.check()?;
+        self.0.queue.borrow_mut().append(entry, self.base()).map_err(WriteError::Invalid)
+    }
+
+    /// Sets the hard state, in memory. A change of the commit index alone causes no write: it goes with the next one.
+    pub fn set_hard_state(&self, hard_state: HardState) {
+        self.0.queue.borrow_mut().set_hard_state(hard_state);
+    }
+
+    pub fn needs_flush(&self) -> bool {
+        self.synced_mark() < self.queued_mark()
+    }
+
+    /// Makes durable everything that was appended or set before it was first polled.
+    pub async fn flush(&self) -> Result<(), WriteError> {
+        self.0.writer.flush().await
+    }
+
+    /// Whether an entry with `bytes` of data fits in what is allocated, or in what the disk last had above the reserve.
+    /// While it is false, [`Log::reserve`] looks again.
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.0.allocator.has_room(bytes)
+    }
+
+    /// Asks the disk anew whether an entry with `bytes` of data has room, and allocates it unless the log is resting.
+    pub async fn reserve(&self, bytes: usize) -> Result<(), WriteError> {
+        self.0.allocator.reserve(bytes).await
+    }
+
+    /// Tells the log what its disk has free. By itself it looks only when it allocates, which may be long ago.
+    pub fn note_free_space(&self, free_bytes: u64) {
+        self.0.directory.note_free_space(free_bytes);
+    }
+
+    /// The entries with these indexes, synced or not, up to `max_bytes` of data but at least one. It ends early at the
+    /// log's tip or at damage; damage is an error only when it is the first entry.
+    pub async fn read(&self, indexes: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
+        if indexes.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.0.reader.read(Cursor::Index(indexes.start), indexes.end - 1, max_bytes).await
+    }
+
+    /// As [`Log::read`], for the entries that have events: from the one that holds `from`, up to `through_index`.
+    pub async fn read_from(&self, from: Offset, through_index: u64, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
+        self.0.reader.read(Cursor::Offset(from), through_index, max_bytes).await
+    }
+
+    /// The offset of the first retained event stored at or after `time_ms`, or the log's end if there is none.
+    pub async fn offset_at_time(&self, time_ms: u64) -> Result<Offset, ReadError> {
+        self.0.reader.offset_at_time(time_ms).await
+    }
+
+    /// The durable checkpoint.
+    pub async fn read_checkpoint(&self) -> Result<Option<Checkpoint>, ReadError> {
+        match self.0.checkpoints.load().await {
+            Ok(checkpoint) => checkpoint.map_err(ReadError::Damaged),
+            Err(OpenError::Io(error)) => Err(error.into()),
+            Err(other) => Err(io::Error::other(other).into()),
+        }
+    }
+
+    /// The index of the durable checkpoint; 0 if there is none.
+    pub fn checkpoint_index(&self) -> u64 {
+        self.0.checkpoints.stored_index()
+    }
+
+    /// Whether a checkpoint at `applied` would cover a sealed segment that none covers yet, or replace a damaged one.
+    pub fn wants_checkpoint(&self, applied: u64) -> bool {
+        self.0.checkpoints.is_wanted(applied)
+    }
+
+    /// Hands over the caller's state after the entry at `index`. Upkeep stores it once that entry is synced. One that
+    /// is older than the durable checkpoint is ignored.
+    pub fn checkpoint(&self, index: u64, state: Bytes) {
+        if index >= self.checkpoint_index() {
+            self.0.checkpoints.set_next(Some(Checkpoint { index, state }));
+            self.0.allocator.upkeep_waits.set(false);
+        }
+    }
+
+    pub fn needs_upkeep(&self) -> bool {
+        self.0.upkeep.is_needed()
+    }
+
+    /// Allocates ahead, prepares the next segment, and stores indexes and the checkpoint. A flush does for itself
+    /// whatever it needs of this, at the price of waiting.
+    pub async fn upkeep(&self) -> Result<(), WriteError> {
+        self.0.upkeep.run().await
+    }
+
+    /// Deletes the sealed segments whose events all lie below `offset`, as far as the checkpoint covers them.
+    pub async fn drop_before(&self, offset: Offset) -> Result<(), WriteError> {
+        self.0.upkeep.drop_while(|end| end.offset <= offset).await
+    }
+
+    /// Deletes the sealed segments with no entry after `index`, as far as the checkpoint covers them.
+    pub async fn drop_through(&self, index: u64) -> Result<(), WriteError> {
+        self.0.upkeep.drop_while(|end| end.index <= index).await
+    }
+
+    /// Checks about `max_bytes` more of the log, within one segment.
+    pub async fn scrub(&self, max_bytes: usize) -> Result<Scrubbed, ReadError> {
+        self.0.scrubber.step(max_bytes).await
+    }
+
+    /// Repairs what it can of [`Log::damage`] with good copies of its entries. Entries that are not needed, or whose
+    /// term is not this log's, are ignored. Each call rewrites the segments concerned, so one large call beats many.
+    pub async fn repair(&self, entries: &[Entry]) -> Result<(), WriteError> {
+        self.0.repairer.repair(entries).await
+    }
+
+    /// Seals the open segment if it holds synced entries, so that retention can drop them. It takes no space.
+    pub async fn roll(&self) -> Result<(), WriteError> {
+        self.0.writer.roll_if(|catalog| catalog.history.tip().index > catalog.open().start.index).await
+    }
+
+    /// Flushes, leaves the mark of a clean close, and gives back the descriptors and the space allocated ahead. The log
+    /// stays usable: its next write costs a few more syncs. Meant for a log that has been idle for a while.
+    pub async fn rest(&self) -> Result<(), WriteError> {
+        self.0.writer.rest().await
+    }
+
+    /// Replaces the whole log with a snapshot taken at `start`. See [`Log::reset_with`].
+    pub async fn reset(&self, start: Tip, state: Bytes) -> Result<(), WriteError> {
+        self.reset_with(start, Checkpoint { index: start.index, state }).await
+    }
+
+    /// Drops every entry, starts the log after `start`, and stores the checkpoint and the current hard state, all at
+    /// once. The checkpoint may be ahead of `start`. Entries that are appended before it ends are dropped too.
+    pub async fn reset_with(&self, start: Tip, checkpoint: Checkpoint) -> Result<(), WriteError> {
+        let Parts { directory, catalog, queue, allocator, checkpoints, writer, .. } = &*self.0;
+        let _writing = writer.writing.lock().await;
+        writer.check()?;
+        let _keeping = catalog.keeping.lock().await;
+        let old: Vec<Name> = {
+            let catalog = catalog.get();
+            let ids = catalog.segments.iter().map(|segment| segment.id).chain(catalog.spare.map(|spare| spare.id));
+            ids.map(Name::Segment).collect()
+        };
+        let (first, hard_state) = (catalog.new_segment(), self.queue().hard_state_through(start.index));
+        let stored = checkpoints
+            .replace(&checkpoint, |catalog| {
+                let Catalog { generation, torn_tail, truncations, .. } = *catalog;
+                let truncations = truncations + 1;
+                *catalog = Catalog { generation, torn_tail, truncations, hard_state, ..Catalog::new(start, first) };
+            })
+            .await?;
+        allocator.let_files_go();
+        checkpoints.set_next(None);
+        queue.borrow_mut().reset(start, hard_state);
+        directory.delete(old.into_iter().chain(stored)).await
+    }
+
+    /// Flushes, and leaves a mark so that the next opening looks for no torn tail. Reads go on working.
+    pub async fn close(&self) -> Result<(), WriteError> {
+        let Parts { directory, catalog, allocator, checkpoints, writer, upkeep, .. } = &*self.0;
+        let _writing = writer.writing.lock().await;
+        let flushed = writer.write_all().await;
+        let _keeping = catalog.keeping.lock().await;
+        let rested = writer.come_to_rest().await;
+        // Neither is needed for a clean close, so a full disk may prevent them.
+        let _ = (upkeep.finish_sealed().await, checkpoints.store_next().await);
+        allocator.let_files_go();
+        let unharmed = directory.check();
+        directory.mark_closed();
+        flushed.and(rested).and(unharmed)
+    }
+
+    /// Closes the log, whatever state it is in, and deletes its directory.
+    pub async fn destroy(&self) -> io::Result<()> {
+        let Parts { directory, catalog, allocator, surveying, writer, .. } = &*self.0;
+        directory.mark_closed();
+        let _surveying = surveying.lock().await;
+        let _writing = writer.writing.lock().await;
+        let _keeping = catalog.keeping.lock().await;
+        allocator.let_files_go();
+        Log::remove(&*directory.disk, &directory.path).await
+    }
+
+    /// Deletes a log that is not open, and its directory. A crash leaves either the whole log or none.
+    pub async fn remove(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
+        remove::remove(disk, directory).await
     }
 }

@@ -19,12 +19,12 @@ fn crashed_at(workload: u64, cut: u64, tear: u64, options: &Options) -> Option<(
 
 #[test]
 fn recovery_keeps_everything_acknowledged_at_every_cut_point() {
-    let (mut cuts, mut doubts) = (0, 0);
+    let (mut cuts, mut torn_tails) = (0, 0);
     for (workload, options) in [(1, options(16 << 10)), (2, options(40 << 10)), (3, options(24 << 10))] {
         for (disk, mut model) in (0..).map_while(|cut| crashed_at(workload, cut, 0, &options)) {
             let (log, recovery) = open(&disk, &options).unwrap();
             model.recovered(&log, &recovery);
-            (cuts, doubts) = (cuts + 1, doubts + u32::from(log.doubt().is_some()));
+            (cuts, torn_tails) = (cuts + 1, torn_tails + u32::from(log.torn_tail().is_some()));
             (0..15).try_for_each(|_| block_on(model.step(&log))).unwrap();
             disk.crash();
             let (log, recovery) = open(&disk, &options).unwrap();
@@ -32,7 +32,7 @@ fn recovery_keeps_everything_acknowledged_at_every_cut_point() {
             assert_eq!(block_on(weirline_store::offline::verify(disk.handle(), directory())).unwrap().damage, []);
         }
     }
-    assert!(cuts > 400 && doubts > 20, "the workloads gave only {cuts} cuts and {doubts} torn writes");
+    assert!(cuts > 400 && torn_tails > 20, "the workloads gave only {cuts} cuts and {torn_tails} torn writes");
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn second_crash_during_recovery_changes_nothing() {
     for cut in 0.. {
         let Some((disk, _)) = crashed_at(4, cut, 1, &options) else { break };
         let (log, _) = open(&disk, &options).unwrap();
-        let undisturbed = (log.tip(), log.hard_state(), log.doubt().map(|doubt| doubt.after_index));
+        let undisturbed = (log.tip(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index));
         // A recovery with nothing to cut takes the same few steps each time, so a sample of those is enough.
         if undisturbed.2.is_none() && cut % 8 != 0 {
             continue;
@@ -56,8 +56,11 @@ fn second_crash_during_recovery_changes_nothing() {
             second_cuts += 1;
             let (log, recovery) = open(&disk, &options).unwrap();
             model.recovered(&log, &recovery);
-            assert_eq!((log.tip(), log.hard_state(), log.doubt().map(|doubt| doubt.after_index)), undisturbed);
-            assert!(log.doubt().is_none_or(|doubt| disk.content(&doubt.kept_in.unwrap()).is_some()));
+            assert_eq!(
+                (log.tip(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index)),
+                undisturbed
+            );
+            assert!(log.torn_tail().is_none_or(|torn_tail| disk.content(&torn_tail.kept_in.unwrap()).is_some()));
         }
     }
     assert!(second_cuts > 200, "only {second_cuts} recoveries were cut");
@@ -97,19 +100,19 @@ fn destroy_frees_every_byte_and_descriptor() {
 }
 
 #[test]
-fn crash_during_a_mend_leaves_the_damage_or_the_repair() {
+fn crash_during_a_repair_leaves_the_damage_or_the_repair() {
     for damaged in [4, 47] {
         for cut in 0.. {
             let mut fixture = Fixture::filled();
             fixture.flip_in(damaged);
             fixture.damage_at(damaged);
             fixture.disk.crash_after(cut);
-            let finished = block_on(fixture.log.mend(&fixture.entries)).is_ok();
+            let finished = block_on(fixture.log.repair(&fixture.entries)).is_ok();
             fixture.restart();
             scrub_all(&fixture.log);
             let left = fixture.damaged_entries();
             assert!(left.is_empty() || (left == [damaged] && !finished), "{left:?}");
-            fixture.mend();
+            fixture.repair();
             fixture.assert_sound();
             if finished {
                 break;

@@ -1,4 +1,4 @@
-//! Damage to what was acknowledged: it is never served, always named, and can be mended.
+//! Damage to what was acknowledged: it is never served, always named, and can be repaired.
 
 use bytes::Bytes;
 use weirline_record::Offset;
@@ -19,7 +19,7 @@ fn read_stops_at_damage_names_it_and_works_around_it() {
         assert!(matches!(block_on(fixture.log.read_from(offsets.start + 1, 99, 1)), Err(ReadError::Damaged(_))));
         assert!(block_on(fixture.log.read(index + 1..53, usize::MAX)).unwrap() == fixture.range(index + 1..53));
         fixture.commit(1, 100);
-        fixture.mend();
+        fixture.repair();
         fixture.commit(1, 100);
         fixture.assert_sound();
         fixture.restart();
@@ -59,7 +59,7 @@ fn scrub_finds_damage_that_nothing_has_read_in_bounded_steps() {
 }
 
 #[test]
-fn scrub_mends_alone_what_cost_no_entry() {
+fn scrub_repairs_alone_what_cost_no_entry() {
     let fixture = Fixture::filled();
     fixture.log.checkpoint(9, Bytes::from_static(b"state"));
     fixture.upkeep();
@@ -79,7 +79,7 @@ fn scrub_mends_alone_what_cost_no_entry() {
 }
 
 #[test]
-fn missing_or_truncated_sealed_segment_is_found_at_open_and_mended() {
+fn missing_or_truncated_sealed_segment_is_found_at_open_and_repaired() {
     for (kept_bytes, cause, lost) in [(None, Cause::Missing, 15..29), (Some(5 * BLOCK + 100), Cause::Truncated, 19..29)]
     {
         let mut fixture = Fixture::filled();
@@ -93,13 +93,13 @@ fn missing_or_truncated_sealed_segment_is_found_at_open_and_mended() {
             fixture.log.damage().into_iter().map(|damage| (damage.file, damage.cause, damage.entries)).collect();
         assert_eq!(found, [(path, cause, lost)]);
         assert_eq!(fixture.log.term(20), Some(1));
-        fixture.mend();
+        fixture.repair();
         fixture.assert_sound();
     }
 }
 
 #[test]
-fn open_segment_lost_after_a_clean_close_is_mended() {
+fn open_segment_lost_after_a_clean_close_is_repaired() {
     for is_missing in [true, false] {
         let mut fixture = Fixture::filled();
         fixture.close();
@@ -113,49 +113,49 @@ fn open_segment_lost_after_a_clean_close_is_mended() {
         assert_eq!(fixture.damaged_entries(), Vec::from_iter(43..53));
         fixture.commit(1, 100);
         fixture.restart();
-        fixture.mend();
+        fixture.repair();
         fixture.assert_sound();
     }
 }
 
 #[test]
-fn unreadable_block_is_damage_that_can_be_mended() {
+fn unreadable_block_is_damage_that_can_be_repaired() {
     let fixture = Fixture::filled();
     let (path, position) = fixture.find(5);
     fixture.disk.make_unreadable(&path, position).unwrap();
     assert_eq!(fixture.damage_at(5).entries, 5..7);
-    fixture.mend();
+    fixture.repair();
     fixture.assert_sound();
 }
 
 #[test]
-fn mending_may_come_in_parts() {
+fn repair_may_come_in_parts() {
     let mut fixture = Fixture::filled();
     fixture.remove_file(&fixture.find(20).0);
     fixture.restart();
-    block_on(fixture.log.mend(fixture.range(18..21))).unwrap();
+    block_on(fixture.log.repair(fixture.range(18..21))).unwrap();
     fixture.restart();
     scrub_all(&fixture.log);
     assert_eq!(fixture.damaged_entries(), Vec::from_iter((15..18).chain(21..29)));
-    fixture.mend();
+    fixture.repair();
     fixture.assert_sound();
 }
 
 #[test]
-fn mending_takes_no_entry_that_is_not_the_logs_own() {
+fn repair_takes_no_entry_that_is_not_the_logs_own() {
     let fixture = Fixture::filled();
     fixture.flip_in(4);
     fixture.damage_at(4);
     let (good, files) = (fixture.entries[3].clone(), fixture.disk.files());
-    block_on(fixture.log.mend(&[Entry { term: 2, ..good.clone() }])).unwrap();
+    block_on(fixture.log.repair(&[Entry { term: 2, ..good.clone() }])).unwrap();
     for wrong in [Entry { offset: good.offset + 1, ..good.clone() }, Entry { events: 3, ..good }] {
-        assert!(matches!(block_on(fixture.log.mend(&[wrong])), Err(WriteError::Invalid(_))));
+        assert!(matches!(block_on(fixture.log.repair(&[wrong])), Err(WriteError::Invalid(_))));
     }
     assert_eq!((fixture.damaged_entries(), fixture.disk.files()), (vec![4], files));
 }
 
 #[test]
-fn mend_that_does_not_read_back_is_not_used() {
+fn repair_that_does_not_read_back_is_not_used() {
     let fixture = Fixture::filled();
     fixture.flip_in(4);
     fixture.damage_at(4);
@@ -167,7 +167,7 @@ fn mend_that_does_not_read_back_is_not_used() {
         }
         Box::pin(async {})
     });
-    assert!(matches!(block_on(fixture.log.mend(&fixture.entries)), Err(WriteError::Invalid(_))));
+    assert!(matches!(block_on(fixture.log.repair(&fixture.entries)), Err(WriteError::Invalid(_))));
     assert_eq!(fixture.damaged_entries(), [4]);
 }
 

@@ -126,7 +126,7 @@ impl Model {
                 log.reset(start, state_at(start.index)).await?;
                 self.acknowledge(self.moments.len());
             }
-            _ => log.settle_doubt().await?,
+            _ => log.settle_torn_tail().await?,
         }
         self.durable_checkpoint = log.checkpoint_index();
         Ok(())
@@ -285,7 +285,7 @@ fn appends_reads_upkeep_and_scrubbing_run_beside_a_flush() {
 }
 
 #[test]
-fn flipped_bits_are_found_and_mended_wherever_they_fall() {
+fn flipped_bits_are_found_and_repaired_wherever_they_fall() {
     for_seeds(120, |seed| {
         let (disk, options, log, mut model) = start(seed);
         for _ in 0..120 {
@@ -303,7 +303,7 @@ fn flipped_bits_are_found_and_mended_wherever_they_fall() {
         scrub_all(&log);
         let lost: Vec<u64> = log.damage().into_iter().flat_map(|damage| damage.entries).collect();
         assert!(lost.len() <= 1, "one bit at {flipped:?} cost the entries {lost:?}");
-        block_on(log.mend(&model.now().entries)).unwrap();
+        block_on(log.repair(&model.now().entries)).unwrap();
         block_on(log.close()).unwrap();
         model.compare(&log);
         assert_eq!(block_on(weirline_store::offline::verify(disk.handle(), directory())).unwrap().damage, []);
@@ -323,10 +323,13 @@ fn misdirected_write_never_loses_an_entry_silently() {
         fixture.commit_many(seed as usize % 4 / 2, 1, 5000);
         fixture.restart();
         let kept = fixture.log.last_index() as usize;
-        assert!(kept == fixture.entries.len() || fixture.log.doubt().is_some(), "entries after {kept} went silently");
+        assert!(
+            kept == fixture.entries.len() || fixture.log.torn_tail().is_some(),
+            "entries after {kept} went silently"
+        );
         fixture.entries.truncate(kept);
         scrub_all(&fixture.log);
-        fixture.mend();
+        fixture.repair();
         fixture.assert_sound();
     });
 }

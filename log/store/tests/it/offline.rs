@@ -38,14 +38,14 @@ fn logs_are_found_in_a_data_directory_or_in_their_own() {
 }
 
 #[test]
-fn verify_dump_and_plan_change_nothing_and_tell_doubt_from_damage() {
+fn verify_dump_and_plan_change_nothing_and_tell_a_torn_tail_from_damage() {
     let mut fixture = Fixture::filled();
     fixture.commit(1, 100);
     fixture.flip_in(53);
     fixture.flip_in(4);
     let before = fixture.disk.counts().operations;
     let report = block_on(offline::verify(fixture.disk.handle(), directory())).unwrap();
-    assert_eq!((report.damage.len(), report.doubt.as_ref().map(|doubt| doubt.after_index)), (1, Some(52)));
+    assert_eq!((report.damage.len(), report.torn_tail.as_ref().map(|torn_tail| torn_tail.after_index)), (1, Some(52)));
     assert!(report.to_string().contains("entries 4 to 4 (offsets 6 to 7) cannot be read"), "{report}");
     let mut expected: Vec<_> = fixture.range(1..53).iter().cloned().map(Item::Entry).collect();
     expected[3] = Item::Damage(report.damage[0].clone());
@@ -113,7 +113,7 @@ fn repair_rebuilds_a_lost_manifest_from_the_segments() {
     fixture.commit_many(9, 2, 3000);
     fixture.flip_in(20);
     fixture.damage_at(20);
-    fixture.mend();
+    fixture.repair();
     fixture.log.checkpoint(30, Bytes::from_static(b"state"));
     block_on(fixture.log.drop_through(14)).unwrap();
     ["manifest-a", "manifest-b"].into_iter().for_each(|name| fixture.remove_file(&directory().join(name)));

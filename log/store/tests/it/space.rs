@@ -58,7 +58,7 @@ fn wholly_full_disk_still_recovers_reads_drops_and_closes() {
     fixture.entries.pop();
     fixture.disk.set_capacity(Some(0));
     fixture.restart();
-    assert_eq!(fixture.log.doubt().map(|doubt| doubt.kept_in), Some(None));
+    assert_eq!(fixture.log.torn_tail().map(|torn_tail| torn_tail.kept_in), Some(None));
     block_on(fixture.log.roll()).unwrap();
     block_on(fixture.log.drop_before(Offset(84))).unwrap();
     fixture.close();

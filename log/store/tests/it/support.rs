@@ -177,11 +177,11 @@ impl Fixture {
         &self.entries[indexes.start as usize - 1..indexes.end as usize - 1]
     }
 
-    /// Mends as a replica does: with just the entries that the log asks for.
-    pub fn mend(&self) {
+    /// Repairs as a replica does: with just the entries that the log asks for.
+    pub fn repair(&self) {
         let wanted: Vec<Entry> =
             self.damaged_entries().iter().map(|index| self.entries[*index as usize - 1].clone()).collect();
-        block_on(self.log.mend(&wanted)).unwrap();
+        block_on(self.log.repair(&wanted)).unwrap();
     }
 
     /// Every entry reads back, and a check of every byte finds nothing.

@@ -1,4 +1,4 @@
-//! The end of the log after a crash: what is cut, what is doubted, and what is refused.
+//! The end of the log after a crash: what is cut, what is reported, and what is refused.
 
 use weirline_store::{Cause, HardState, OpenError};
 
@@ -22,23 +22,23 @@ fn assert_tail_lost(fixture: &mut Fixture) {
 }
 
 #[test]
-fn bad_last_write_is_cut_kept_aside_and_doubted_until_settled() {
+fn bad_last_write_is_cut_kept_aside_and_reported_until_settled() {
     let mut fixture = six_writes();
     let (path, start) = fixture.find_write(11);
     fixture.flip_in(12);
     let cut_bytes = fixture.disk.content(&path).unwrap()[start as usize..][..2 * BLOCK as usize].to_vec();
     fixture.restart();
-    let doubt = fixture.log.doubt().unwrap();
-    assert_eq!((&doubt.file, doubt.position, doubt.after_index), (&path, start, 10));
-    assert_eq!(doubt.last, Some(fixture.entries[11].tip()));
-    assert_eq!(fixture.disk.content(doubt.kept_in.as_ref().unwrap()).unwrap(), cut_bytes);
+    let torn_tail = fixture.log.torn_tail().unwrap();
+    assert_eq!((&torn_tail.file, torn_tail.position, torn_tail.after_index), (&path, start, 10));
+    assert_eq!(torn_tail.last, Some(fixture.entries[11].tip()));
+    assert_eq!(fixture.disk.content(torn_tail.kept_in.as_ref().unwrap()).unwrap(), cut_bytes);
     fixture.entries.truncate(10);
     fixture.commit(1, 10);
     fixture.restart();
-    assert_eq!(fixture.log.doubt(), Some(doubt));
-    block_on(fixture.log.settle_doubt()).unwrap();
+    assert_eq!(fixture.log.torn_tail(), Some(torn_tail));
+    block_on(fixture.log.settle_torn_tail()).unwrap();
     fixture.restart();
-    assert_eq!(fixture.log.doubt(), None);
+    assert_eq!(fixture.log.torn_tail(), None);
     fixture.assert_sound();
 }
 
@@ -51,31 +51,31 @@ fn cut_bytes_never_come_back() {
         fixture.flip_in(2);
         fixture.restart();
         fixture.restart();
-        block_on(fixture.log.settle_doubt()).unwrap();
+        block_on(fixture.log.settle_torn_tail()).unwrap();
         fixture.entries.truncate(1);
         fixture.commit(1, 100);
         fixture.restart();
-        assert_eq!(fixture.log.doubt(), None);
+        assert_eq!(fixture.log.torn_tail(), None);
         fixture.assert_sound();
     }
 }
 
 #[test]
-fn after_a_clean_close_a_bad_last_write_is_damage_and_not_doubt() {
+fn after_a_clean_close_a_bad_last_write_is_damage_and_not_a_torn_tail() {
     let mut fixture = six_writes();
     fixture.close();
     fixture.flip_in(12);
     fixture.restart();
-    assert_eq!((fixture.log.doubt(), fixture.log.last_index(), fixture.damaged_entries()), (None, 12, vec![12]));
+    assert_eq!((fixture.log.torn_tail(), fixture.log.last_index(), fixture.damaged_entries()), (None, 12, vec![12]));
 }
 
 #[test]
-fn entries_that_survived_one_recovery_are_never_doubted_by_the_next() {
+fn entries_that_survived_one_recovery_are_never_cut_by_the_next() {
     let mut fixture = six_writes();
     fixture.restart();
     fixture.flip_in(12);
     fixture.restart();
-    assert_eq!((fixture.log.doubt(), fixture.damaged_entries()), (None, vec![12]));
+    assert_eq!((fixture.log.torn_tail(), fixture.damaged_entries()), (None, vec![12]));
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn bad_write_with_a_later_one_is_never_cut() {
     fixture.restart();
     let damage = fixture.damage_at(10);
     assert_eq!((damage.file, damage.position, damage.entries), (path, position - 56, 10..11));
-    assert_eq!((fixture.log.doubt(), fixture.log.last_index()), (None, 12));
+    assert_eq!((fixture.log.torn_tail(), fixture.log.last_index()), (None, 12));
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn trailer_of_a_torn_write_proves_that_the_one_before_was_synced() {
     fixture.overwrite(&path, last, &[0; 4096]);
     fixture.restart();
     assert_eq!((fixture.log.last_index(), fixture.damaged_entries()), (10, vec![10]));
-    assert_eq!(fixture.log.doubt().unwrap().position, last);
+    assert_eq!(fixture.log.torn_tail().unwrap().position, last);
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn terms_and_truncations_inside_lost_writes_are_worked_out() {
     let terms: Vec<_> = (7..=12).map(|index| fixture.log.term(index)).collect();
     assert_eq!(terms, [Some(1), Some(2), Some(4), Some(4), Some(4), None]);
     assert_eq!(fixture.damaged_entries(), [8, 9, 10]);
-    fixture.mend();
+    fixture.repair();
     fixture.assert_sound();
 }
 
@@ -176,7 +176,7 @@ fn lost_writes_on_both_sides_of_a_seal_are_named_in_both_files() {
     fixture.restart();
     let found: Vec<_> = fixture.log.damage().into_iter().map(|damage| (damage.file, damage.entries)).collect();
     assert_eq!(found, [(lost[0].0.clone(), 5..7), (lost[1].0.clone(), 7..9)]);
-    fixture.mend();
+    fixture.repair();
     fixture.assert_sound();
 }
 
@@ -188,6 +188,6 @@ fn write_from_another_segment_is_not_valid_at_the_same_position() {
     let stale = fixture.disk.content(&old).unwrap();
     fixture.overwrite(&new, position, &stale[position as usize..][..2 * 4096]);
     fixture.restart();
-    assert_eq!(fixture.log.doubt().map(|doubt| (doubt.after_index, doubt.last)), Some((8, None)));
+    assert_eq!(fixture.log.torn_tail().map(|torn_tail| (torn_tail.after_index, torn_tail.last)), Some((8, None)));
     fixture.assert_sound();
 }

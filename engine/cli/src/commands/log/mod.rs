@@ -119,6 +119,6 @@ fn report_as_json(report: &Report) -> Value {
         "start_offset": report.base.offset, "end_offset": report.tip.offset,
         "segments": report.segments, "bytes": report.bytes,
         "damage": report.damage.iter().map(damage).collect::<Vec<_>>(),
-        "torn_write": report.doubt.as_ref().map(ToString::to_string),
+        "torn_write": report.torn_tail.as_ref().map(ToString::to_string),
     })
 }
