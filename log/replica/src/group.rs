@@ -12,7 +12,7 @@ use crate::cache::within;
 use crate::error::{LeadershipLost, ProposeError, ReadError};
 use crate::ids::{GroupId, ReplicaId};
 use crate::members::Members;
-use crate::replica::{Ending, Shared};
+use crate::replica::{self, Ending, Shared};
 
 /// The state that a group's entries build. It is called with nothing of the group borrowed.
 pub trait Machine {
@@ -64,9 +64,9 @@ pub struct Status {
     pub commit_index: u64,
     pub asleep: bool,
     pub disk_full: bool,
-    /// It is settling a doubtful tail or repairing damage, and will not campaign until that is safe.
+    /// It is settling a torn tail or repairing damage, and will not campaign until that is safe.
     pub recovering: bool,
-    /// The voters whose answer a doubtful tail is waiting for.
+    /// The voters whose answer a torn tail is waiting for.
     pub unheard: Vec<ReplicaId>,
 }
 
@@ -80,11 +80,11 @@ impl Group {
     }
 
     pub fn leader(&self) -> Option<ReplicaId> {
-        self.0.replica().leader()
+        self.0.replica().raft.leader()
     }
 
     pub fn term(&self) -> u64 {
-        self.0.replica().term()
+        self.0.replica().raft.term()
     }
 
     /// Whether this replica leads and has applied an entry of its own term, and so everything committed before.
@@ -98,12 +98,12 @@ impl Group {
 
     /// The offset after the last applied event.
     pub fn end_offset(&self) -> Offset {
-        self.0.replica().applied().offset.max(self.start_offset())
+        self.0.replica().applier.applied().offset.max(self.start_offset())
     }
 
     /// The last entry that the machine's state includes.
     pub fn applied_index(&self) -> u64 {
-        self.0.replica().machine_index()
+        self.0.replica().applier.machine().index
     }
 
     /// Why this replica is fenced. Damage stops being a fault when a peer with a good copy turns up.
@@ -127,11 +127,11 @@ impl Group {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        self.0.replica().is_disk_full()
+        self.0.replica().disk.is_full()
     }
 
     pub fn status(&self) -> Status {
-        self.0.replica().status()
+        replica::status(&self.0.replica())
     }
 
     /// Appends an entry that holds `events` events. Call order is log order.
@@ -164,7 +164,7 @@ impl Group {
     /// the end. An entry of kind [`Entry::LOST`] stands for events that an offline repair gave up.
     pub async fn read(&self, from: Offset, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
         let Shared { id, hub, log, .. } = &*self.0;
-        let (start, applied) = (self.start_offset(), self.0.replica().applied());
+        let (start, applied) = (self.start_offset(), self.0.replica().applier.applied());
         if from < start {
             return Err(ReadError::BelowStart(start));
         }
@@ -193,7 +193,7 @@ impl Group {
         self.0.with(|replica| replica.set_goal(Members::new(voters, learners)));
     }
 
-    /// Says that the log of the voter `lost` is gone, so that a doubtful tail is settled without its answer.
+    /// Says that the log of the voter `lost` is gone, so that a torn tail is settled without its answer.
     pub fn stop_waiting_for(&self, lost: ReplicaId) {
         self.0.with(|replica| replica.stop_waiting_for(lost));
     }
@@ -201,10 +201,10 @@ impl Group {
     /// Says that the voter `lost` can never return. If it was the only other one, this replica goes on without it.
     pub async fn outlive(&self, lost: ReplicaId) -> bool {
         self.stop_waiting_for(lost);
-        self.0.finish(move |shared| async move { shared.outlive(lost).await }).await.unwrap_or(false)
+        self.0.finish(move |shared| async move { replica::outlive(&shared, lost).await }).await.unwrap_or(false)
     }
 
-    /// Asks a leader to hand over. Nothing happens unless `to` is a voter that is in step.
+    /// Asks a leader to hand over. Nothing happens unless `to` is a voter that is in sync.
     pub fn transfer_leader(&self, to: ReplicaId) {
         self.0.with(|replica| replica.hand_over(to));
     }
@@ -215,12 +215,12 @@ impl Group {
 
     /// Seals the open segment soon, if it has events.
     pub fn roll(&self) {
-        self.0.with(|replica| replica.request_roll());
+        self.0.request_roll();
     }
 
     /// Deletes the sealed segments that lie wholly below `offset`, as far as they are applied and checkpointed.
     pub async fn drop_before(&self, offset: Offset) {
-        let applied = self.0.replica().applied().index;
+        let applied = self.0.replica().applier.applied().index;
         let below = |segment: &SegmentInfo| segment.sealed && segment.end_offset <= offset;
         let segments = self.segments().into_iter().take_while(|it| below(it) && it.last_index <= applied);
         if let Some(last) = segments.last() {

@@ -17,7 +17,7 @@ use crate::latencies::Latencies;
 use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::packet::Packet;
-use crate::replica::Shared;
+use crate::replica::{self, Shared};
 use crate::settings::HubSettings;
 
 /// Coming to rest takes a few syncs, so groups that fell asleep together take turns.
@@ -63,7 +63,7 @@ pub struct Hub {
     pub(crate) settings: HubSettings,
     pub(crate) pool: Pool,
     pub(crate) outbox: Outbox,
-    pub(crate) cache: RefCell<TailCache>,
+    pub(crate) cache: Rc<RefCell<TailCache>>,
     pub(crate) links: RefCell<Links>,
     pub(crate) counts: RefCell<HubStats>,
     pub(crate) catch_up: Rc<Cell<usize>>,
@@ -88,7 +88,7 @@ impl Hub {
             address,
             pool: Pool::default(),
             outbox: Outbox::default(),
-            cache: RefCell::new(TailCache::new(settings.tail_cache_bytes)),
+            cache: Rc::new(RefCell::new(TailCache::new(settings.tail_cache_bytes))),
             settings,
             links: RefCell::default(),
             counts: RefCell::default(),
@@ -124,8 +124,10 @@ impl Hub {
         }
         for message in packet.messages {
             let sound = message.from.node == from.node && message.is_well_formed();
-            let taken =
-                sound && self.group(message.group).is_some_and(|group| group.with(|it| it.receive(from.core, message)));
+            let taken = sound
+                && self
+                    .group(message.group)
+                    .is_some_and(|group| group.with(|it| replica::receive(it, from.core, message)));
             self.counts.borrow_mut().messages_dropped += u64::from(!taken);
         }
         self.serve_catch_up_queue();

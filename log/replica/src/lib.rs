@@ -17,12 +17,11 @@ mod members;
 mod message;
 mod outbox;
 mod packet;
+mod raft_node;
 mod replica;
 mod settings;
 mod signal;
-mod storage;
 mod tasks;
-mod translate;
 
 pub use error::{LeadershipLost, OpenError, ProposeError, ReadError};
 pub use group::{Group, GroupSpec, Machine, Proposal, Status};

@@ -1,12 +1,11 @@
 //! A group's membership, and the next safe step from it towards a goal.
 //!
 //! A step changes one replica, so any two successive majorities overlap. No step leaves the group without a
-//! majority that is in step.
+//! majority that is in sync.
 
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use raft::eraftpb::{ConfChangeSingle, ConfChangeType, ConfChangeV2, ConfState};
 use serde::{Deserialize, Serialize};
 
 use crate::ids::ReplicaId;
@@ -63,55 +62,39 @@ impl Members {
         }
     }
 
-    pub fn conf_state(&self) -> ConfState {
-        ConfState::from((self.voters.iter().map(|id| id.raft_id()), self.learners.iter().map(|id| id.raft_id())))
-    }
-
-    /// Single changes that lead from `self` to `next`. New voters come first, so that there is always one.
-    pub fn changes_to(&self, next: &Members) -> Vec<ConfChangeV2> {
-        let voters = next.voters.difference(&self.voters).map(|&id| (ConfChangeType::AddNode, id));
-        let learners = next.learners.difference(&self.learners).map(|&id| (ConfChangeType::AddLearnerNode, id));
-        let removed = self.all().filter(|&id| !next.contains(id)).map(|id| (ConfChangeType::RemoveNode, id));
-        let change = |(change_type, id): (ConfChangeType, ReplicaId)| {
-            let single = ConfChangeSingle { change_type, node_id: id.raft_id(), ..Default::default() };
-            ConfChangeV2 { changes: vec![single].into(), ..Default::default() }
-        };
-        voters.chain(learners).chain(removed).map(change).collect()
-    }
-
     /// What `leader` should do next to reach `goal`; `None` if it is there or must wait.
-    pub fn step_towards(&self, goal: &Members, leader: ReplicaId, in_step: impl Fn(ReplicaId) -> bool) -> Option<Step> {
+    pub fn step_towards(&self, goal: &Members, leader: ReplicaId, in_sync: impl Fn(ReplicaId) -> bool) -> Option<Step> {
         if let Some(id) = goal.all().find(|&id| !self.contains(id)) {
             return Some(Step::Change(self.with(id, Role::Learner)));
         }
         if let Some(&id) = self.learners.iter().find(|&&id| !goal.contains(id)) {
             return Some(Step::Change(self.with(id, Role::None)));
         }
-        let safe = |next: Members| next.has_majority(&in_step).then_some(Step::Change(next));
+        let safe = |next: Members| next.has_majority(&in_sync).then_some(Step::Change(next));
         let retire = |id| safe(self.with(id, if goal.contains(id) { Role::Learner } else { Role::None }));
         let leaving = || self.voters.difference(&goal.voters).copied().filter(|&id| id != leader);
         let joining = || goal.voters.difference(&self.voters).copied();
 
         // A silent voter goes before its successor comes: with both, a majority would need every live replica.
-        let successor_is_ready = joining().any(&in_step);
-        if successor_is_ready && let Some(step) = leaving().filter(|&id| !in_step(id)).find_map(retire) {
+        let successor_is_ready = joining().any(&in_sync);
+        if successor_is_ready && let Some(step) = leaving().filter(|&id| !in_sync(id)).find_map(retire) {
             return Some(step);
         }
-        if let Some(step) = joining().filter(|&id| in_step(id)).find_map(|id| safe(self.with(id, Role::Voter))) {
+        if let Some(step) = joining().filter(|&id| in_sync(id)).find_map(|id| safe(self.with(id, Role::Voter))) {
             return Some(step);
         }
         // A voter stays for as long as it stands in for one that has not caught up.
         if self.voters.len() <= goal.voters.len() {
             return None;
         }
-        let silent_first = leaving().filter(|&id| !in_step(id)).chain(leaving());
+        let silent_first = leaving().filter(|&id| !in_sync(id)).chain(leaving());
         if let Some(step) = silent_first.into_iter().find_map(retire) {
             return Some(step);
         }
         if goal.voters.contains(&leader) {
             return None;
         }
-        goal.voters.intersection(&self.voters).copied().find(|&id| in_step(id)).map(Step::HandOver)
+        goal.voters.intersection(&self.voters).copied().find(|&id| in_sync(id)).map(Step::HandOver)
     }
 
     fn with(&self, id: ReplicaId, role: Role) -> Members {

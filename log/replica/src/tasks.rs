@@ -3,10 +3,9 @@
 //! The driver feeds the machine, the writer flushes, and upkeep does the store's slow work beside them. Only these
 //! tasks hold the machine, so a machine may hold its [`crate::Group`] without keeping both alive for ever.
 
-use std::ops::Range;
 use std::rc::Rc;
 
-use weirline_store::{Entry, ReadError, WriteError};
+use weirline_store::{Entry, WriteError};
 
 use crate::checkpoint::Checkpoint;
 use crate::group::Machine;
@@ -21,10 +20,11 @@ pub(crate) async fn drive(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
         }
         shared.with(Replica::advance);
         // A new leader's machine hears of the term before it is given entries, and of readiness before callers do.
-        if shared.replica().refresh(&mut outlook) {
+        if outlook.refresh(&shared.replica()) {
             machine.changed();
         }
-        let entries = match shared.with(Replica::next_to_apply) {
+        let next = shared.replica().next_to_apply();
+        let entries = match next {
             Next::Nothing => Vec::new(),
             Next::Entries(entries) => entries,
             Next::OnDisk(range) => match shared.read_entries(range).await {
@@ -37,7 +37,7 @@ pub(crate) async fn drive(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
             },
         };
         let moved_silently = apply(&shared, &*machine, &entries);
-        if !shared.replica().is_closed() && (shared.replica().refresh(&mut outlook) | moved_silently) {
+        if !shared.replica().is_closed() && (outlook.refresh(&shared.replica()) | moved_silently) {
             machine.changed();
         }
         shared.with(Replica::answer_applied);
@@ -57,7 +57,7 @@ pub(crate) async fn drive(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
 fn apply(shared: &Shared, machine: &dyn Machine, entries: &[Entry]) -> bool {
     let mut moved_silently = false;
     for entry in entries {
-        let before = shared.replica().applied();
+        let before = shared.replica().applier.applied();
         match shared.with(|replica| replica.start_applying(entry)) {
             None => break,
             Some(false) => moved_silently |= entry.end_offset() != before.offset,
@@ -96,7 +96,7 @@ pub(crate) async fn write(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
         if shared.replica().is_stopped() {
             return;
         }
-        let pending = shared.replica().pending_install();
+        let pending = shared.replica().snapshots.pending_install().cloned();
         if let Some(pending) = pending {
             install(&shared, &*machine, pending).await;
             shared.signals.writer.raise();
@@ -151,81 +151,25 @@ pub(crate) async fn keep_up(shared: Rc<Shared>) {
         if shared.replica().is_stopped() {
             return;
         }
-        if shared.with(Replica::take_roll_request) {
+        if shared.take_roll_request() {
             shared.note(log.roll().await, "sealing a segment");
             shared.signals.driver.raise();
         }
-        if let Some(bytes) = shared.with(Replica::wanted_room) {
+        if let Some(bytes) = shared.with(|replica| replica.disk.wanted_room()) {
             shared.note(log.reserve(bytes).await, "looking for room");
-            shared.with(Replica::wanted_room);
+            shared.with(|replica| replica.disk.wanted_room());
         }
         if log.needs_upkeep() {
             shared.note(log.upkeep().await, "upkeep of the log");
         }
         if shared.compact {
             // The newest covered segment stays, so that a follower just behind needs no snapshot.
-            let covered = log.checkpoint_index().min(shared.replica().applied().index);
+            let covered = log.checkpoint_index().min(shared.replica().applier.applied().index);
             let segments = log.segments();
             let mut done = segments.iter().rev().filter(|segment| segment.sealed && segment.last_index <= covered);
             if let Some(segment) = done.nth(1) {
                 shared.drop_through(segment.last_index).await;
             }
         }
-    }
-}
-
-impl Shared {
-    /// The first entries of `range`, up to one message's worth.
-    pub(crate) async fn read_entries(&self, range: Range<u64>) -> Result<Vec<Entry>, ReadError> {
-        self.hub.counts.borrow_mut().disk_reads += 1;
-        self.watch_for_damage(self.log.read(range, self.hub.settings.message_bytes).await)
-    }
-
-    pub(crate) fn watch_for_damage<T>(&self, outcome: Result<T, ReadError>) -> Result<T, ReadError> {
-        match &outcome {
-            Err(ReadError::Damaged(_)) => self.with(Replica::review_damage),
-            Ok(_) | Err(ReadError::BelowStart(_)) => {}
-            Err(error) => tracing::warn!(group = %self.id, %error, "a read of the log failed"),
-        }
-        outcome
-    }
-
-    pub(crate) async fn drop_through(&self, index: u64) {
-        self.note(self.log.drop_through(index).await, "deleting segments");
-        self.with(Replica::review_damage);
-    }
-
-    pub(crate) async fn scrub(&self, max_bytes: usize) -> bool {
-        let outcome = self.log.scrub(max_bytes).await;
-        let finished_pass = outcome.as_ref().map_or(true, |scrubbed| scrubbed.finished_pass);
-        self.note(outcome, "a scrub");
-        self.with(Replica::review_damage);
-        self.signals.upkeep.raise();
-        finished_pass
-    }
-
-    pub(crate) async fn rest(&self) {
-        if !self.replica().is_stopped() {
-            self.note(self.log.rest().await, "putting the log to rest");
-        }
-    }
-
-    /// Fences the replica if its log can no longer be written.
-    pub(crate) fn check_log(&self) {
-        if let Some(fault) = self.log.fault() {
-            self.with(|replica| replica.fence(fault));
-        }
-    }
-
-    /// For work that is tried again later if it fails.
-    fn note<T>(&self, outcome: Result<T, impl std::fmt::Display>, work: &str) {
-        if let Err(error) = outcome {
-            tracing::debug!(group = %self.id, %error, "{work} failed");
-        }
-        self.check_log();
-    }
-
-    async fn pause(&self) {
-        self.hub.runtime.sleep(self.hub.settings.tick).await;
     }
 }

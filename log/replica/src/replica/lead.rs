@@ -1,32 +1,22 @@
-//! A leader's duties to its callers: proposals, reads, membership and handing over.
+//! What lasts as long as one term of leadership: who waits, which followers are in sync, and the next change of members.
 
-use std::collections::VecDeque;
+use std::rc::Rc;
 
-use bytes::Bytes;
-use futures_channel::oneshot::{self, Receiver, Sender};
-use raft::eraftpb::{self, MessageType};
-use weirline_store::{Entry, MAX_ENTRY_BYTES};
-
-use super::Replica;
-use super::election::Election;
-use super::peer::Peer;
-use crate::error::ProposeError;
-use crate::group::Proposal;
+use super::context::Context;
+use super::membership::Membership;
+use super::peers::{Health, Peers};
+use super::waiters::{Proposers, Readers};
 use crate::ids::ReplicaId;
 use crate::members::{Members, Step};
-use crate::{entry, translate};
+use crate::raft_node::RaftNode;
 
-/// What lasts as long as one term of leadership. Dropping it fails everybody who waits.
-pub(super) struct Office {
+pub(super) struct LeaderState {
+    context: Rc<Context>,
     pub term: u64,
-    /// By index.
-    waiting: VecDeque<(u64, Sender<()>)>,
-    read_round: u64,
-    readers: Vec<Sender<u64>>,
-    /// Readers that came after the round in flight had started, which proves nothing to them.
-    next_readers: Vec<Sender<u64>>,
+    pub proposers: Proposers,
+    pub readers: Readers,
     /// The last and commit indexes that the followers were told of.
-    pub announced: (u64, u64),
+    announced: (u64, u64),
     /// The commit index at two recent moments. A follower that has reached the older is caught up.
     marks: [u64; 2],
     /// The next change of members, and the ticks since it was decided.
@@ -34,216 +24,83 @@ pub(super) struct Office {
     ticks: u32,
 }
 
-impl Office {
-    /// Fails those who wait for an entry after `index`.
-    pub fn give_up_after(&mut self, index: u64) {
-        self.waiting.retain(|(awaited, _)| *awaited <= index);
-    }
-
-    pub fn has_readers(&self) -> bool {
-        !self.readers.is_empty() || !self.next_readers.is_empty()
-    }
-}
-
-impl Replica {
-    pub(super) fn take_office(&mut self) {
-        tracing::debug!(group = %self.group, term = self.raft.term, "leading");
-        let commit = self.raft.raft_log.committed;
-        self.office = Some(Office {
-            term: self.raft.term,
-            waiting: VecDeque::new(),
-            read_round: 0,
-            readers: Vec::new(),
-            next_readers: Vec::new(),
-            announced: (self.raft.raft_log.last_index(), commit),
+impl LeaderState {
+    /// Raft has just sent its first entry of the term, which is not yet in the log.
+    pub fn new(context: Rc<Context>, raft: &RaftNode) -> LeaderState {
+        let commit = raft.commit_index();
+        LeaderState {
+            term: raft.term(),
+            proposers: Proposers::default(),
+            readers: Readers::default(),
+            announced: (context.log.last_index() + 1, commit),
             marks: [commit; 2],
             planned: None,
             ticks: 0,
-        });
-        self.election = Election::new(&self.hub);
-        self.peers.values_mut().for_each(|peer| (peer.disk_full, peer.recovering) = (false, false));
-        self.hub.counts.borrow_mut().elections += 1;
-        self.end_doubt();
-    }
-
-    pub fn propose(&mut self, data: Bytes, events: u32, dated_ms: Option<u64>) -> Result<Proposal, ProposeError> {
-        if let Some(fault) = self.fault() {
-            return Err(ProposeError::Fenced(fault.to_owned()));
-        }
-        if self.office.is_none() || self.raft.lead_transferee.is_some() {
-            return Err(ProposeError::NotLeader);
-        }
-        if data.len() > MAX_ENTRY_BYTES {
-            return Err(ProposeError::TooLarge);
-        }
-        if !self.find_room(data.len()) || !self.members.has_majority(|id| !self.is_follower_full(id)) {
-            self.stir();
-            return Err(ProposeError::DiskFull);
-        }
-        let proposal = self.append(entry::PROPOSED, data, events, dated_ms);
-        self.fence.clone().map_or(Ok(proposal), |cause| Err(ProposeError::Fenced(cause)))
-    }
-
-    fn append(&mut self, kind: u8, data: Bytes, events: u32, dated_ms: Option<u64>) -> Proposal {
-        let (tip, term) = (self.log.tip(), self.raft.term);
-        let timestamp_ms = dated_ms.unwrap_or_else(|| self.next_timestamp_ms());
-        let (index, offset) = (tip.index + 1, tip.offset);
-        let entry = Entry { index, term, kind, offset, events, timestamp_ms, data };
-        self.raft.raft_log.append(&[entry::to_raft(&entry)]);
-        self.settle();
-        self.signals.driver.raise();
-        Proposal { index, term, offset, timestamp_ms }
-    }
-
-    pub fn await_applied(&mut self, index: u64, term: u64) -> Receiver<()> {
-        let (sender, receiver) = oneshot::channel();
-        let office = self.office.as_mut().filter(|office| office.term == term);
-        if index <= self.applied.index {
-            if self.log.term(index).map_or(office.is_some(), |stored| stored == term) {
-                sender.send(()).ok();
-            }
-        } else if let Some(Office { waiting, .. }) = office {
-            waiting.insert(waiting.partition_point(|&(earlier, _)| earlier <= index), (index, sender));
-        }
-        receiver
-    }
-
-    pub fn answer_applied(&mut self) {
-        let Some(office) = &mut self.office else { return };
-        while let Some((_, sender)) = office.waiting.pop_front_if(|(index, _)| *index <= self.applied.index) {
-            sender.send(()).ok();
+            context,
         }
     }
 
-    pub fn await_read_index(&mut self) -> Receiver<u64> {
-        let (sender, receiver) = oneshot::channel();
-        if let Some(office) = &mut self.office {
-            office.next_readers.push(sender);
-            self.stir();
-            self.signals.driver.raise();
-        }
-        receiver
+    /// Whether there are new entries or a new commit index, of which the caller now tells the followers.
+    pub fn take_news(&mut self, raft: &RaftNode) -> bool {
+        let now = (self.context.log.last_index(), raft.commit_index());
+        std::mem::replace(&mut self.announced, now) != now
     }
 
-    pub(super) fn start_read_round(&mut self) {
-        let Some(office) = &mut self.office else { return };
-        if office.next_readers.is_empty() || !office.readers.is_empty() || !self.raft.commit_to_current_term() {
-            return;
-        }
-        office.readers = std::mem::take(&mut office.next_readers);
-        office.read_round += 1;
-        let round = eraftpb::Entry { data: translate::read_context(office.read_round), ..Default::default() };
-        let entries = vec![round].into();
-        self.step(eraftpb::Message { msg_type: MessageType::MsgReadIndex, entries, ..Default::default() });
-    }
-
-    pub(super) fn finish_read_round(&mut self) {
-        for state in std::mem::take(&mut self.raft.read_states) {
-            let round = translate::read_round(&state.request_ctx);
-            let Some(office) = self.office.as_mut().filter(|office| office.read_round == round) else { continue };
-            for reader in office.readers.drain(..) {
-                reader.send(state.index).ok();
-            }
-            self.signals.driver.raise();
+    pub fn tick(&mut self, raft: &RaftNode) {
+        self.ticks = self.ticks.wrapping_add(1);
+        if self.ticks.is_multiple_of(self.context.settings().election_ticks / 2) {
+            self.marks = [self.marks[1], raft.commit_index()];
         }
     }
 
-    pub(super) fn tick_leader(&mut self, beat: bool) {
-        self.raft.tick();
-        self.consider_sleep();
-        self.settle();
-        let Some(office) = &mut self.office else { return };
-        office.ticks = office.ticks.wrapping_add(1);
-        if office.ticks.is_multiple_of(self.hub.settings.election_ticks / 2) {
-            office.marks = [office.marks[1], self.raft.raft_log.committed];
-        }
+    pub fn is_in_sync(&self, id: ReplicaId, raft: &RaftNode, peers: &Peers) -> bool {
+        let Some(progress) = raft.progress(id) else { return false };
+        let Health { disk_full, recovering } = peers.health(id);
+        let is_caught_up = progress.matched >= self.marks[0].max(1);
+        id == self.context.id || (is_caught_up && peers.is_present(id) && !disk_full && !recovering)
+    }
+
+    /// To whom a leader with a bad disk should hand over at this tick, if the others can go on without it.
+    pub fn successor(&self, raft: &RaftNode, members: &Membership, peers: &Peers) -> Option<ReplicaId> {
         // A hand-over holds proposals back for up to an election timeout, so it is tried half as often.
-        if office.ticks.is_multiple_of(2 * self.hub.settings.election_ticks)
-            && (self.is_disk_full() || self.is_disk_hung())
-        {
-            self.hand_over_to_a_better_disk();
-        }
-        if beat {
-            self.offer_snapshots();
-        }
-        self.read_for_lagging_followers(false);
-        self.work_towards_goal();
+        let is_due = self.ticks.is_multiple_of(2 * self.context.settings().election_ticks);
+        let can_go_on = |id| id != self.context.id && self.is_in_sync(id, raft, peers);
+        members.other_voters().find(|&id| can_go_on(id)).filter(|_| is_due && members.current.has_majority(can_go_on))
     }
 
-    fn is_follower_full(&self, id: ReplicaId) -> bool {
-        self.peers.get(&id).is_some_and(|peer| peer.disk_full)
+    /// Whether a change of members is waiting to hear from its voters.
+    pub fn is_planning(&self) -> bool {
+        self.planned.is_some()
     }
 
-    pub(super) fn is_in_step(&self, id: ReplicaId) -> bool {
-        let (Some(office), Some(progress)) = (&self.office, self.raft.prs().get(id.raft_id())) else { return false };
-        let is_well = |peer: &Peer| !peer.disk_full && !peer.recovering;
-        let is_caught_up = progress.matched >= office.marks[0].max(1);
-        id == self.id || (is_caught_up && self.is_present(id) && self.peers.get(&id).is_some_and(is_well))
-    }
-
-    pub fn set_goal(&mut self, goal: Members) {
-        if goal.is_valid() && self.goal.as_ref() != Some(&goal) {
-            if self.office.is_some() && goal != self.members {
-                self.stir();
-            }
-            self.goal = Some(goal);
+    /// The step towards the wanted members to take at this tick. One change at a time, and none before an entry of this
+    /// term is applied: until then a change that an earlier leader began might still be committed beside it.
+    pub fn next_step(
+        &mut self,
+        applied_term: u64,
+        raft: &RaftNode,
+        members: &Membership,
+        peers: &Peers,
+    ) -> Option<Step> {
+        let planned = self.planned.take();
+        if applied_term != self.term || raft.is_changing_members() || raft.is_handing_over() {
+            return None;
         }
-    }
-
-    /// One change at a time, and none before an entry of this term is applied: until then a change that an earlier
-    /// leader began might still be committed beside it.
-    fn work_towards_goal(&mut self) {
-        let planned = self.office.as_mut().and_then(|office| office.planned.take());
-        if !self.is_ready_leader() || self.raft.has_pending_conf() || self.raft.lead_transferee.is_some() {
-            return;
-        }
-        let Some(goal) = self.goal.as_ref().filter(|&goal| *goal != self.members) else {
+        let Some(goal) = members.goal.as_ref().filter(|&goal| *goal != members.current) else {
             // Whoever stores the repeat knows, also after a crash, that the change before it is committed.
-            if self.members_are_new {
-                self.propose_members(&self.members.clone());
-            }
-            return;
+            return members.is_new.then(|| Step::Change(members.current.clone()));
         };
-        match self.members.step_towards(goal, self.id, |id| self.is_in_step(id)) {
-            Some(Step::Change(next)) => {
-                let age_ticks = planned.filter(|(earlier, _)| *earlier == next).map_or(0, |(_, ticks)| ticks + 1);
-                self.change_members_once_confirmed(next, age_ticks);
-            }
-            Some(Step::HandOver(to)) => self.hand_over(to),
-            None => {}
+        let next = match members.current.step_towards(goal, self.context.id, |id| self.is_in_sync(id, raft, peers))? {
+            Step::Change(next) => next,
+            hand_over => return Some(hand_over),
+        };
+        // A voter counts as present for a while after it has died. So a change waits until a majority of its voters has
+        // spoken since it was decided: else it might leave the group with a majority that is gone for good.
+        let age_ticks = planned.filter(|(earlier, _)| *earlier == next).map_or(0, |(_, ticks)| ticks + 1);
+        if next.has_majority(|id| peers.has_spoken_within(id, age_ticks)) {
+            return Some(Step::Change(next));
         }
-    }
-
-    /// A voter counts as present for a while after it has died. So a change waits until a majority of its voters has
-    /// spoken since it was decided: else it might leave the group with a majority that is gone for good.
-    fn change_members_once_confirmed(&mut self, next: Members, age_ticks: u32) {
-        let has_spoken = |id| id == self.id || self.peers.get(&id).is_some_and(|peer| peer.silent_ticks <= age_ticks);
-        if next.has_majority(has_spoken) {
-            self.propose_members(&next);
-        } else if let Some(office) = &mut self.office {
-            office.planned = Some((next, age_ticks));
-            self.stir();
-        }
-    }
-
-    fn propose_members(&mut self, members: &Members) {
-        self.raft.pending_conf_index = self.log.last_index() + 1;
-        self.append(entry::MEMBERS, members.encode(), 0, None);
-    }
-
-    pub fn hand_over(&mut self, to: ReplicaId) {
-        if to != self.id && self.members.voters.contains(&to) && self.is_in_step(to) {
-            self.stir();
-            self.step_local(MessageType::MsgTransferLeader, to);
-        }
-    }
-
-    fn hand_over_to_a_better_disk(&mut self) {
-        let can_go_on = |id| id != self.id && self.is_in_step(id);
-        if self.members.has_majority(can_go_on)
-            && let Some(to) = self.other_voters().into_iter().find(|&id| can_go_on(id))
-        {
-            self.hand_over(to);
-        }
+        self.planned = Some((next, age_ticks));
+        None
     }
 }

@@ -1,109 +1,86 @@
-//! One replica's protocol state. Nothing here waits, or calls the machine or the router: an input changes the
-//! state and leaves messages in the outbox and work for the tasks.
+//! One replica's protocol. Nothing here waits, or calls the machine or the router: an input changes the state and
+//! leaves messages in the outbox and work for the tasks.
 //!
-//! It drives `raft::Raft` directly. After every call into Raft, [`Replica::settle`] queues the new entries for the
-//! disk and holds each message back until what it promises is durable.
+//! Each module below owns one part of the state, and is handed the other parts that it reads. [`Replica`] gives each
+//! input to them and to Raft, and then carries out Raft's decisions in [`Replica::handle_ready`].
 
 mod apply;
-mod doubt;
+mod checkpoint_transfer;
+mod context;
+mod disk_health;
 mod durability;
 mod election;
 mod follow;
 mod lead;
-mod peer;
+mod membership;
+mod open;
+mod peers;
 mod receive;
 mod repair;
 mod replicate;
 mod shared;
 mod sleep;
 mod snapshot;
+mod status;
 mod survivor;
+mod torn_tail;
+mod waiters;
 
-use std::collections::BTreeMap;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use bytes::Bytes;
-use raft::eraftpb::{Message as RaftMessage, MessageType};
-use raft::{INVALID_ID, Raft, StateRole};
-use weirline_record::Offset;
-use weirline_store::{Entry, Log, Tip};
+use futures_channel::oneshot::{self, Receiver};
+use weirline_record::Address;
+use weirline_store::{Entry, MAX_ENTRY_BYTES, Tip, WriteError};
 
 pub(crate) use self::apply::Next;
-pub(crate) use self::shared::{Ending, Shared, Signals};
+use self::checkpoint_transfer::{CheckpointFetcher, CheckpointServer};
+use self::durability::{Durability, Flush};
+use self::peers::Peers;
+pub(crate) use self::receive::receive;
+use self::repair::{Repair, Surroundings};
+pub(crate) use self::shared::{Ending, Shared};
 pub(crate) use self::snapshot::Install;
-use crate::group::Status;
-use crate::hub::Hub;
-use crate::ids::{GroupId, Position, ReplicaId};
-use crate::members::Members;
+use self::snapshot::SnapshotReceiver;
+pub(crate) use self::status::{Outlook, status};
+pub(crate) use self::survivor::outlive;
+use crate::checkpoint::{Checkpoint, Summary};
+use crate::entry;
+use crate::error::ProposeError;
+use crate::group::Proposal;
+use crate::ids::ReplicaId;
+use crate::members::{Members, Step};
 use crate::message::{Body, Message};
-use crate::outbox::Whereabouts;
-use crate::storage::Storage;
+use crate::raft_node::{RaftNode, ReadyNumber};
 
 pub(crate) struct Replica {
-    group: GroupId,
-    id: ReplicaId,
-    hub: Rc<Hub>,
-    log: Log,
-    shared: Weak<Shared>,
-    signals: Rc<Signals>,
-    raft: Raft<Storage>,
-    members: Members,
-    /// Whether the last entry that named the members changed them.
-    members_are_new: bool,
-    goal: Option<Members>,
-    peers: BTreeMap<ReplicaId, peer::Peer>,
-    /// The last entry that readers may see.
-    applied: Tip,
-    /// The last entry that the machine's state and `members` include. It is ahead of `applied` while the entries
-    /// that a checkpoint covers are still arriving.
-    machine_tip: Tip,
-    newest_ms: u64,
+    context: Rc<context::Context>,
+    pub raft: RaftNode,
+    pub applier: apply::Applier,
+    pub disk: disk_health::DiskHealth,
+    pub snapshots: SnapshotReceiver,
+    members: membership::Membership,
+    peers: Peers,
     /// Present exactly while this replica leads.
-    office: Option<lead::Office>,
-    durability: durability::Durability,
+    leader: Option<lead::LeaderState>,
+    replication: replicate::Replication,
+    durability: Durability,
     election: election::Election,
     sleep: sleep::Sleep,
-    doubt: Option<doubt::Doubt>,
-    repair: repair::Repair,
-    transfer: snapshot::Transfer,
-    roll_wanted: bool,
+    torn_tail: torn_tail::TornTail,
+    repair: Repair,
+    server: CheckpointServer,
+    fetcher: CheckpointFetcher,
+    /// No entry has a later timestamp.
+    newest_ms: u64,
     /// Why the replica has stopped for good.
     fence: Option<String>,
     closed: bool,
-    /// The term, leader and commit index when the driver was last woken for them.
-    noticed: (u64, u64, u64),
-}
-
-/// What [`crate::Machine::changed`] reports on.
-#[derive(Default, PartialEq)]
-pub(crate) struct Outlook {
-    leader: Option<ReplicaId>,
-    term: u64,
-    ready: bool,
-    members: Members,
-    start_offset: Offset,
-    fault: Option<String>,
 }
 
 impl Replica {
-    pub fn leader(&self) -> Option<ReplicaId> {
-        (self.raft.leader_id != INVALID_ID).then(|| ReplicaId::from_raft_id(self.raft.leader_id))
-    }
-
-    pub fn term(&self) -> u64 {
-        self.raft.term
-    }
-
     pub fn is_ready_leader(&self) -> bool {
-        self.office.is_some() && self.applied.term == self.raft.term
-    }
-
-    pub fn applied(&self) -> Tip {
-        self.applied
-    }
-
-    pub fn machine_index(&self) -> u64 {
-        self.machine_tip.index
+        self.leader.is_some() && self.applier.applied().term == self.raft.term()
     }
 
     pub fn fault(&self) -> Option<&str> {
@@ -118,35 +95,170 @@ impl Replica {
         self.closed || self.fence.is_some()
     }
 
-    pub fn status(&self) -> Status {
-        Status {
-            voters: self.members.voters.iter().copied().collect(),
-            learners: self.members.learners.iter().copied().collect(),
-            members_are_new: self.members_are_new,
-            in_step: self.members.all().filter(|&id| self.is_in_step(id)).collect(),
-            stored_bytes: self.log.stored_bytes(),
-            last_index: self.log.last_index(),
-            commit_index: self.raft.raft_log.committed,
-            asleep: self.sleep.is_asleep(),
-            disk_full: self.is_disk_full(),
-            recovering: self.is_recovering(),
-            unheard: self.unheard_voters(),
+    pub fn awaits_checkpoint(&self) -> bool {
+        !self.is_stopped() && self.repair.lacks_checkpoint()
+    }
+
+    /// Whether Raft must be left alone: for good, or while the log is being replaced under it.
+    fn is_idle(&self) -> bool {
+        self.is_stopped() || self.snapshots.pending_install().is_some()
+    }
+
+    fn is_recovering(&self) -> bool {
+        self.torn_tail.is_unsettled() || self.repair.is_needed()
+    }
+
+    fn leads_in(&self, term: u64) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.term == term)
+    }
+
+    /// Whether this replica holds, whole, every entry that it may have acknowledged, and its state.
+    fn may_lead(&self) -> bool {
+        self.raft.is_voter()
+            && !self.repair.is_needed()
+            && self.applier.applied().index >= self.applier.machine().index
+            && self.torn_tail.allows(self.context.last(), &self.members)
+    }
+
+    fn may_campaign(&self) -> bool {
+        let has_applied_all = self.applier.applied().index == self.raft.commit_index();
+        self.may_lead() && self.raft.is_synced() && self.durability.is_vote_synced() && has_applied_all
+    }
+
+    /// Follows every change to Raft: queues its new entries, and holds each message until what it promises is durable.
+    fn handle_ready(&mut self) {
+        if self.is_idle() {
+            return;
+        }
+        self.follow_role();
+        let (context, newest_ms) = (&self.context, self.newest_ms);
+        let next = || (context.log.tip().offset, context.timestamp_after(newest_ms));
+        let Some(ready) = self.raft.ready(next) else { return };
+        let queued = match self.durability.queue(self.raft.hard_state(), ready.entries()) {
+            Ok(queued) => queued,
+            Err(error) => return self.fence(error.to_string()),
+        };
+        let output = self.raft.advance(ready);
+        if let Some(queued) = queued {
+            self.newest_ms = self.newest_ms.max(queued.newest_ms);
+            self.wake();
+            if queued.replaces {
+                self.review_damage();
+            }
+        }
+        for (to, body, entries) in output.messages() {
+            self.send_for_raft(Message { entries, ..self.context.message(to, body) });
+        }
+        for (round, index) in output.reads() {
+            if self.leader.as_mut().is_some_and(|leader| leader.readers.finish_round(round, index)) {
+                self.context.signals.driver.raise();
+            }
+        }
+        if output.has_moved {
+            self.wake();
+            self.context.signals.driver.raise();
+        }
+        // The planted bug: entries count as durable as soon as they are queued.
+        if self.context.settings().acknowledges_before_sync() && self.durability.is_vote_synced() {
+            self.note_synced(self.raft.latest_ready(), u64::MAX);
         }
     }
 
-    /// Brings `outlook` up to date, and tells whether it was not.
-    pub fn refresh(&self, outlook: &mut Outlook) -> bool {
-        let (leader, term, ready) = (self.leader(), self.term(), self.is_ready_leader());
-        let start_offset = self.log.base().offset;
-        let same = (leader, term, ready, start_offset)
-            == (outlook.leader, outlook.term, outlook.ready, outlook.start_offset)
-            && self.members == outlook.members
-            && self.fault() == outlook.fault.as_deref();
-        if !same {
-            let (members, fault) = (self.members.clone(), self.fault().map(str::to_owned));
-            *outlook = Outlook { leader, term, ready, members, start_offset, fault };
+    fn follow_role(&mut self) {
+        self.leader.take_if(|leader| !self.raft.is_leader() || leader.term != self.raft.term());
+        if !self.raft.is_leader() {
+            self.replication.stop();
+        } else if self.leader.is_none() {
+            tracing::debug!(group = %self.context.group, term = self.raft.term(), "leading");
+            self.leader = Some(lead::LeaderState::new(self.context.clone(), &self.raft));
+            self.election = election::Election::new(self.context.clone());
+            self.peers.forget_health();
+            self.context.hub.counts.borrow_mut().elections += 1;
+            self.torn_tail.settle();
         }
-        !same
+    }
+
+    fn send_for_raft(&mut self, mut message: Message) {
+        match &mut message.body {
+            // The tick at which the leader fell asleep made it, and it would wake the followers.
+            Body::Heartbeat { .. } if self.sleep.is_asleep() => return,
+            Body::Heartbeat { sleep, read: 0, .. } => *sleep = self.sleep.is_offered(),
+            Body::HeartbeatReply { asleep, disk_full, recovering, .. } => {
+                (*asleep, *disk_full) = (self.sleep.is_asleep(), self.disk.is_full());
+                *recovering = self.is_recovering() || self.disk.is_hung();
+            }
+            Body::Append { .. } if self.peers.health(message.to).disk_full => return,
+            _ => {}
+        }
+        if let Some(message) = self.durability.hold(message) {
+            self.torn_tail.note_sent(&message);
+            self.peers.post(message);
+        }
+    }
+
+    pub fn start_flush(&mut self) -> Option<Flush> {
+        self.durability.start_flush(self.raft.latest_ready())
+    }
+
+    pub fn finish_flush(&mut self, flush: Flush, outcome: Result<(), WriteError>) {
+        self.disk.note_flush_ended(outcome == Err(WriteError::Full));
+        match outcome {
+            // The flush does not cover a snapshot that arrived meanwhile; the next one reports for both.
+            Ok(()) if self.is_idle() => {}
+            Ok(()) => {
+                self.durability.finish_flush(flush);
+                self.note_synced(flush.ready, flush.number);
+            }
+            // Room may be long in coming, so callers are told now. A log that may use the reserve is about to get some.
+            Err(WriteError::Full) => {
+                if let Some(leader) = self.leader.as_mut().filter(|_| !self.context.compact) {
+                    leader.proposers.fail_after(self.context.log.synced_index());
+                }
+            }
+            Err(error) => self.fence(error.to_string()),
+        }
+    }
+
+    fn note_synced(&mut self, ready: ReadyNumber, flush: u64) {
+        self.raft.on_persist_ready(ready);
+        self.durability.release(flush, |message| {
+            self.torn_tail.note_sent(&message);
+            self.peers.post(message);
+        });
+        self.handle_ready();
+        self.context.signals.driver.raise();
+    }
+
+    fn step(&mut self, message: &Message) {
+        self.raft.step(message);
+        self.handle_ready();
+    }
+
+    fn step_down(&mut self) {
+        if self.leader.take().is_some() {
+            self.peers.tell(self.members.others(), Body::Resign { term: self.raft.term() });
+        }
+        self.raft.bypass().become_follower();
+        self.follow_role();
+        self.context.signals.driver.raise();
+    }
+
+    /// Stops for good. Nothing that was waiting for the disk is acknowledged.
+    pub fn fence(&mut self, cause: String) {
+        if !self.is_stopped() {
+            tracing::error!(group = %self.context.group, replica = %self.context.id, %cause, "replica is fenced");
+            self.stop();
+            self.fence = Some(cause);
+        }
+    }
+
+    fn stop(&mut self) {
+        self.step_down();
+        self.wake();
+        self.durability.discard_held();
+        self.end_transfers();
+        self.snapshots = SnapshotReceiver::default();
+        self.context.signals.raise_all();
     }
 
     /// The work that is best done once for many inputs.
@@ -154,9 +266,16 @@ impl Replica {
         if self.is_idle() {
             return;
         }
-        self.settle_doubt_alone();
-        self.campaign_at_once();
-        self.start_read_round();
+        if self.applier.applied().index == self.raft.commit_index() {
+            self.torn_tail.settle_if_alone(&self.members);
+        }
+        if self.election.is_due_at_once(&self.raft, &self.members) && self.may_campaign() {
+            self.election.campaign(&mut self.raft);
+            self.handle_ready();
+        }
+        if self.leader.as_mut().is_some_and(|leader| leader.readers.start_round(&mut self.raft)) {
+            self.handle_ready();
+        }
         self.replicate();
     }
 
@@ -164,155 +283,276 @@ impl Replica {
         if self.is_idle() {
             return;
         }
-        let beat = hub_tick.is_multiple_of(self.hub.settings.heartbeat_ticks.into());
-        self.tick_disk(beat);
-        self.tick_repair();
-        self.tick_transfer();
+        let beat = hub_tick.is_multiple_of(self.context.settings().heartbeat_ticks.into());
+        self.disk.tick(beat, self.durability.is_flushing());
+        self.with_repair(Repair::tick);
+        self.server.tick();
+        self.fetcher.tick(&self.peers);
         if self.sleep.is_asleep() {
             return;
         }
-        self.tick_peers();
-        if self.office.is_some() {
-            self.tick_leader(beat);
+        self.peers.tick(&mut self.raft, &self.members);
+        self.replication.tick();
+        if self.leader.is_some() {
+            return self.tick_leader(beat);
+        }
+        if beat && self.raft.leader().is_none() {
+            self.torn_tail.ask_voters(&self.members, &self.peers);
+        }
+        // An election cannot have failed while this replica's own vote has not left.
+        if self.raft.leader().is_some() || self.durability.is_vote_synced() {
+            self.election.tick(beat, self.may_campaign(), &mut self.raft, &self.members, &self.peers);
+            self.handle_ready();
+        }
+    }
+
+    fn tick_leader(&mut self, beat: bool) {
+        self.raft.tick();
+        let has_work = self.leader.as_ref().is_some_and(|leader| !leader.readers.is_empty())
+            || self.applier.applied().index != self.context.log.last_index()
+            || self.disk.is_full();
+        self.sleep.tick_leader(has_work, &mut self.raft, &self.members, &self.peers);
+        self.handle_ready();
+        let Some(leader) = &mut self.leader else { return };
+        leader.tick(&self.raft);
+        if (self.disk.is_full() || self.disk.is_hung())
+            && let Some(to) = leader.successor(&self.raft, &self.members, &self.peers)
+        {
+            self.hand_over(to);
+        }
+        if beat {
+            Vec::from_iter(self.members.others()).into_iter().for_each(|id| self.offer_snapshot(id));
+        }
+        self.read_for_lagging_followers(false);
+        let Some(leader) = &mut self.leader else { return };
+        match leader.next_step(self.applier.applied().term, &self.raft, &self.members, &self.peers) {
+            Some(Step::Change(next)) => drop(self.append(entry::MEMBERS, next.encode(), 0, None)),
+            Some(Step::HandOver(to)) => self.hand_over(to),
+            None if leader.is_planning() => self.wake(),
+            None => {}
+        }
+    }
+
+    fn wake(&mut self) {
+        self.sleep.wake(&mut self.raft);
+    }
+
+    fn enrol_for_ticks(&mut self) {
+        let is_transferring = || self.server.is_active() || self.fetcher.is_active();
+        let has_chores = || self.repair.is_needed() || self.disk.is_full() || is_transferring();
+        self.sleep.enrol_for_ticks(!self.is_stopped() && (!self.sleep.is_asleep() || has_chores()));
+    }
+
+    pub fn call_absent_followers(&mut self) {
+        self.sleep.call_absent_followers(&self.raft, &self.members, &self.peers);
+    }
+
+    pub fn link_failed(&mut self, address: Address) {
+        self.sleep.link_failed(address, &mut self.raft, &mut self.peers);
+    }
+
+    pub fn propose(&mut self, data: Bytes, events: u32, dated_ms: Option<u64>) -> Result<Proposal, ProposeError> {
+        if let Some(fault) = self.fault() {
+            return Err(ProposeError::Fenced(fault.to_owned()));
+        }
+        if self.leader.is_none() || self.raft.is_handing_over() {
+            return Err(ProposeError::NotLeader);
+        }
+        if data.len() > MAX_ENTRY_BYTES {
+            return Err(ProposeError::TooLarge);
+        }
+        if !self.disk.find_room(data.len()) || !self.members.current.has_majority(|id| !self.peers.health(id).disk_full)
+        {
+            self.wake();
+            return Err(ProposeError::DiskFull);
+        }
+        let proposal = self.append(entry::PROPOSED, data, events, dated_ms);
+        self.fence.clone().map_or(Ok(proposal), |cause| Err(ProposeError::Fenced(cause)))
+    }
+
+    fn append(&mut self, kind: u8, data: Bytes, events: u32, dated_ms: Option<u64>) -> Proposal {
+        let (tip, term) = (self.context.log.tip(), self.raft.term());
+        let timestamp_ms = dated_ms.unwrap_or_else(|| self.context.timestamp_after(self.newest_ms));
+        let (index, offset) = (tip.index + 1, tip.offset);
+        self.raft.bypass().append(&Entry { index, term, kind, offset, events, timestamp_ms, data });
+        self.handle_ready();
+        self.context.signals.driver.raise();
+        Proposal { index, term, offset, timestamp_ms }
+    }
+
+    pub fn await_applied(&mut self, index: u64, term: u64) -> Receiver<()> {
+        let (sender, receiver) = oneshot::channel();
+        let leader = self.leader.as_mut().filter(|leader| leader.term == term);
+        if index <= self.applier.applied().index {
+            if self.context.log.term(index).map_or(leader.is_some(), |stored| stored == term) {
+                sender.send(()).ok();
+            }
+        } else if let Some(leader) = leader {
+            leader.proposers.add(index, sender);
+        }
+        receiver
+    }
+
+    pub fn answer_applied(&mut self) {
+        if let Some(leader) = &mut self.leader {
+            leader.proposers.answer_through(self.applier.applied().index);
+        }
+    }
+
+    pub fn await_read_index(&mut self) -> Receiver<u64> {
+        let (sender, receiver) = oneshot::channel();
+        if let Some(leader) = &mut self.leader {
+            leader.readers.add(sender);
+            self.wake();
+            self.context.signals.driver.raise();
+        }
+        receiver
+    }
+
+    pub fn set_goal(&mut self, goal: Members) {
+        if self.members.set_goal(goal) && self.leader.is_some() {
+            self.wake();
+        }
+    }
+
+    pub fn hand_over(&mut self, to: ReplicaId) {
+        let is_in_sync = self.leader.as_ref().is_some_and(|leader| leader.is_in_sync(to, &self.raft, &self.peers));
+        if is_in_sync && self.members.other_voters().any(|id| id == to) {
+            self.wake();
+            self.raft.transfer_leader(to);
+            self.handle_ready();
+        }
+    }
+
+    /// Tells the followers of new entries and of a new commit index.
+    fn replicate(&mut self) {
+        if self.leader.as_mut().is_some_and(|leader| leader.take_news(&self.raft)) {
+            self.members.others().for_each(|id| self.replication.feed(id, &mut self.raft));
+            self.handle_ready();
+            self.read_for_lagging_followers(false);
+        }
+    }
+
+    pub fn read_for_lagging_followers(&mut self, has_turn: bool) {
+        self.replication.read_for_lagging(has_turn, &self.raft, &self.peers, &self.repair);
+    }
+
+    fn send_from_disk(&mut self, read: replicate::DiskRead) {
+        if self.replication.finish_read(read, &mut self.raft, &self.peers) {
+            self.handle_ready();
+            self.read_for_lagging_followers(false);
+        }
+    }
+
+    fn offer_snapshot(&mut self, to: ReplicaId) {
+        if let Some(offer) = self.replication.snapshot_offer(to, &self.raft, &self.peers) {
+            self.send_for_raft(offer);
+        }
+    }
+
+    pub fn has_more_to_apply(&self) -> bool {
+        !self.is_idle()
+            && !self.repair.lacks_checkpoint()
+            && self.raft.applicable_index() > self.applier.applied().index
+    }
+
+    pub fn next_to_apply(&self) -> Next {
+        if self.has_more_to_apply() {
+            self.applier.next(self.raft.applicable_index(), &self.repair)
         } else {
-            self.tick_doubt(beat);
-            self.tick_election(beat);
+            Next::Nothing
         }
     }
 
-    pub fn request_roll(&mut self) {
-        self.roll_wanted |= self.log.segments().last().is_some_and(|it| !it.sealed && it.end_offset > it.start_offset);
-        self.signals.upkeep.raise();
-    }
-
-    pub fn take_roll_request(&mut self) -> bool {
-        std::mem::take(&mut self.roll_wanted)
-    }
-
-    /// Stops for good. Nothing that was waiting for the disk is acknowledged.
-    pub fn fence(&mut self, cause: String) {
-        if !self.is_stopped() {
-            tracing::error!(group = %self.group, replica = %self.id, %cause, "replica is fenced");
-            self.stop();
-            self.fence = Some(cause);
+    /// Counts `entry` as applied, and tells whether it is for the machine. `None` if it is no longer the next one,
+    /// because the replica stopped or took a checkpoint while it was read.
+    pub fn start_applying(&mut self, entry: &Entry) -> Option<bool> {
+        let is_new = if self.is_idle() { None } else { self.applier.take(entry) }?;
+        self.raft.advance_apply_to(entry.index);
+        if is_new && entry.kind == entry::MEMBERS {
+            match Members::decode(&entry.data) {
+                Ok(members) => self.adopt_members(members),
+                Err(cause) => self.fence(format!("entry {}: {cause}", entry.index)),
+            }
         }
+        Some(is_new && entry.kind == entry::PROPOSED)
     }
 
-    fn close(&mut self) {
-        self.stop();
-        self.closed = true;
+    /// The machine refused the entry after `before`.
+    pub fn fail_applying(&mut self, before: Tip, cause: &str) {
+        self.applier.move_to(Some(before), before);
+        self.fence(format!("entry {} at offset {} cannot be applied: {cause}", before.index + 1, before.offset));
     }
 
-    fn stop(&mut self) {
-        self.step_down();
-        self.stir();
-        self.durability.discard_held();
-        self.transfer = snapshot::Transfer::default();
-        self.signals.raise_all();
-    }
-
-    /// Whether Raft must be left alone: for good, or while the log is being replaced under it.
-    fn is_idle(&self) -> bool {
-        self.is_stopped() || self.transfer.is_installing()
-    }
-
-    fn is_recovering(&self) -> bool {
-        self.doubt.is_some() || self.repair.is_needed()
-    }
-
-    fn step(&mut self, message: RaftMessage) {
-        if let Err(error) = self.raft.step(message) {
-            tracing::debug!(group = %self.group, %error, "Raft ignored a message");
+    fn adopt_members(&mut self, members: Members) {
+        // A follower that is being removed hears for the last time that the change is committed.
+        self.replicate();
+        if self.leader.is_some() && !members.voters.contains(&self.context.id) {
+            self.answer_applied();
+            self.step_down();
         }
-        self.settle();
+        self.raft.change_members(&self.members.current, &members);
+        self.members.adopt(members);
+        self.server.withdraw();
+        self.wake();
+        self.handle_ready();
+        self.review_damage();
     }
 
-    fn step_local(&mut self, msg_type: MessageType, from: ReplicaId) {
-        self.step(RaftMessage { msg_type, from: from.raft_id(), ..Default::default() });
+    /// What a checkpoint of the machine must be stored with; `None` if the machine has no state to give.
+    pub fn summary(&self) -> Option<Summary> {
+        let (tip, timestamp_ms) = (self.applier.machine(), self.newest_ms);
+        let has_state = self.fence.is_none() && !self.repair.lacks_checkpoint() && tip.index > 0;
+        has_state.then(|| Summary { tip, timestamp_ms, members: self.members.current.clone() })
     }
 
-    /// Carries out what Raft decided.
-    fn settle(&mut self) {
-        self.follow_role();
-        self.queue_for_disk();
-        for message in std::mem::take(&mut self.raft.msgs) {
-            self.send_for_raft(&message);
+    pub fn wants_checkpoint(&self) -> bool {
+        !self.is_idle() && self.applier.is_level() && self.context.log.wants_checkpoint(self.applier.applied().index)
+    }
+
+    pub fn is_checkpoint_asked_for(&self) -> bool {
+        self.server.is_asked()
+    }
+
+    pub fn publish_checkpoint(&mut self, checkpoint: Option<Checkpoint>) {
+        self.server.publish(checkpoint, &self.members, &self.peers);
+    }
+
+    /// The log and the machine now are as the install asked.
+    pub fn finish_install(&mut self, start: Option<Tip>, Checkpoint { summary, .. }: &Checkpoint) {
+        if !self.snapshots.finish_install() {
+            return;
         }
-        self.finish_read_round();
-        let now = (self.raft.term, self.raft.leader_id, self.raft.raft_log.committed);
-        if std::mem::replace(&mut self.noticed, now) != now {
-            self.stir();
-            self.signals.driver.raise();
+        self.applier.move_to(start, summary.tip);
+        self.newest_ms = self.newest_ms.max(summary.timestamp_ms);
+        if start.is_some() {
+            self.context.hub.cache.borrow_mut().truncate(self.context.group, 0);
+            self.context.hub.counts.borrow_mut().snapshots_installed += 1;
         }
-        if self.hub.settings.acknowledges_before_sync() {
-            self.pretend_synced();
-        }
+        self.repair.checkpoint_restored();
+        self.adopt_members(summary.members.clone());
+        self.context.signals.driver.raise();
     }
 
-    fn step_down(&mut self) {
-        if self.office.take().is_some() {
-            self.tell(self.others(), Body::Resign { term: self.raft.term });
-        }
-        self.raft.become_follower(self.raft.term, INVALID_ID);
-        self.raft.msgs.clear();
-        self.follow_role();
-        self.signals.driver.raise();
+    fn end_transfers(&mut self) {
+        self.server = CheckpointServer::new(self.context.clone());
+        self.fetcher = CheckpointFetcher::new(self.context.clone());
     }
 
-    fn follow_role(&mut self) {
-        let leads = self.raft.state == StateRole::Leader;
-        if self.office.as_ref().is_some_and(|office| !leads || office.term != self.raft.term) {
-            self.office = None;
-        }
-        if leads && self.office.is_none() {
-            self.take_office();
-        }
-        if !leads {
-            self.peers.values_mut().for_each(peer::Peer::end_catch_up);
-        }
+    pub fn stop_waiting_for(&mut self, lost: ReplicaId) {
+        self.torn_tail.stop_waiting_for(lost, &self.members);
     }
 
-    fn last(&self) -> Position {
-        let Tip { term, index, .. } = self.log.tip();
-        Position { term, index }
+    fn review_damage(&mut self) {
+        self.with_repair(Repair::review);
     }
 
-    fn others(&self) -> Vec<ReplicaId> {
-        self.members.all().filter(|&id| id != self.id).collect()
-    }
-
-    fn other_voters(&self) -> Vec<ReplicaId> {
-        self.members.voters.iter().copied().filter(|&id| id != self.id).collect()
-    }
-
-    fn is_sole_voter(&self) -> bool {
-        self.members.voters.len() == 1 && self.members.voters.contains(&self.id)
-    }
-
-    fn message(&self, to: ReplicaId, body: Body, entries: Vec<Entry>) -> Message {
-        Message { group: self.group, from: self.id, to, body, entries, data: Bytes::new() }
-    }
-
-    /// Sends at once, so only for what promises nothing.
-    fn tell(&self, receivers: impl IntoIterator<Item = ReplicaId>, body: Body) {
-        for to in receivers {
-            self.post(self.message(to, body, Vec::new()));
-        }
-    }
-
-    fn post(&self, message: Message) {
-        let whereabouts = match self.peers.get(&message.to) {
-            Some(peer) if self.is_present(message.to) => Whereabouts::Current(peer.core),
-            Some(peer) => Whereabouts::Earlier(peer.core),
-            None => Whereabouts::Unknown,
-        };
-        self.hub.outbox.send(whereabouts, message);
-    }
-
-    /// Runs `job` as a task that closing waits for.
-    fn spawn<F: Future<Output = ()> + 'static>(&self, job: impl FnOnce(Rc<Shared>) -> F) {
-        if let Some(shared) = self.shared.upgrade() {
-            shared.spawn(job);
+    fn with_repair(&mut self, work: impl FnOnce(&mut Repair, &mut Surroundings)) {
+        let Replica { members, peers, fetcher, repair, .. } = self;
+        let (machine_index, commit_index) = (self.applier.machine().index, self.raft.commit_index());
+        work(repair, &mut Surroundings { members, peers, fetcher, machine_index, commit_index });
+        if self.leader.is_some() && self.repair.fault().is_some() {
+            self.step_down();
         }
     }
 }

@@ -1,149 +1,172 @@
 //! A leader's side of replication. Prompt followers are fed from the tail cache; a lagging one from segments, a
 //! few messages at a time, so that its memory is bounded and nobody waits for it.
 
-use weirline_record::CoreId;
+use std::cell::Cell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
 use weirline_store::Entry;
 
-use super::Replica;
-use super::peer::{CatchUp, Permit};
+use super::context::Context;
+use super::peers::Peers;
+use super::repair::Repair;
+use crate::hub::Hub;
 use crate::ids::{Position, ReplicaId};
 use crate::message::{Body, Message};
+use crate::raft_node::RaftNode;
 
 /// Messages from disk that one follower may have in flight.
 const CATCH_UP_MESSAGES: usize = 4;
 
-impl Replica {
-    /// Tells the followers of new entries and of a new commit index.
-    pub(super) fn replicate(&mut self) {
-        let now = (self.log.last_index(), self.raft.raft_log.committed);
-        let Some(office) = &mut self.office else { return };
-        if std::mem::replace(&mut office.announced, now) == now {
-            return;
-        }
-        for id in self.others() {
-            self.feed(id);
-        }
-        self.settle();
-        self.read_for_lagging_followers(false);
+pub(super) struct Replication {
+    context: Rc<Context>,
+    lagging: BTreeMap<ReplicaId, Lagging>,
+}
+
+#[derive(Default)]
+struct Lagging {
+    reading: bool,
+    /// Messages that were read from disk for it and are not yet acknowledged, oldest first.
+    sent: VecDeque<Sent>,
+}
+
+struct Sent {
+    last_index: u64,
+    age_ticks: u32,
+    _permit: Permit,
+}
+
+/// A read from disk for a follower, and what it found.
+pub(super) struct DiskRead {
+    to: ReplicaId,
+    term: u64,
+    entries: Vec<Entry>,
+    permit: Permit,
+}
+
+/// One of the core's few places for a message that was read from disk.
+struct Permit(Rc<Cell<usize>>);
+
+impl Permit {
+    fn take(hub: &Hub) -> Option<Permit> {
+        (hub.catch_up.get() < hub.settings.catch_up_messages).then(|| {
+            hub.catch_up.update(|taken| taken + 1);
+            Permit(hub.catch_up.clone())
+        })
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.update(|taken| taken - 1);
+    }
+}
+
+impl Replication {
+    pub fn new(context: Rc<Context>) -> Replication {
+        Replication { context, lagging: BTreeMap::new() }
     }
 
     /// Sends `id` all that memory holds and its window allows; if it lacks nothing, the commit index.
-    fn feed(&mut self, id: ReplicaId) {
-        let next_index = |replica: &Replica| replica.raft.prs().get(id.raft_id()).map(|progress| progress.next_idx);
-        while let Some(before) = next_index(self) {
-            self.raft.send_append(id.raft_id());
-            if next_index(self).is_none_or(|after| after == before || after > self.log.last_index()) {
+    pub fn feed(&self, id: ReplicaId, raft: &mut RaftNode) {
+        let next_index = |raft: &RaftNode| raft.progress(id).map(|progress| progress.next_idx);
+        while let Some(before) = next_index(raft) {
+            raft.bypass().send_append(id);
+            if next_index(raft).is_none_or(|after| after == before || after > self.context.log.last_index()) {
                 break;
             }
         }
     }
 
-    pub(super) fn receive_from_follower(&mut self, core: CoreId, message: &Message) {
-        let from = message.from;
-        if !self.members.contains(from) {
-            return;
+    /// Raft has taken in an answer of `from`.
+    pub fn note_answer(&mut self, from: ReplicaId, was_refused: bool, raft: &RaftNode) {
+        if let (Some(follower), Some(progress)) = (self.lagging.get_mut(&from), raft.progress(from)) {
+            follower.sent.retain(|sent| !was_refused && sent.last_index > progress.matched);
         }
-        let is_current = |term| self.office.as_ref().is_some_and(|office| office.term == term);
-        match message.body {
-            Body::Appended { term, index, .. } if is_current(term) && index > self.log.last_index() => return,
-            Body::HeartbeatReply { term, asleep, disk_full, recovering, .. } if is_current(term) => {
-                self.peers.entry(from).and_modify(|peer| (peer.disk_full, peer.recovering) = (disk_full, recovering));
-                self.follower_answered(from, core, asleep);
-            }
-            _ => {}
-        }
-        self.step_message(message);
-        if let (Some(peer), Some(progress)) = (self.peers.get_mut(&from), self.raft.prs().get(from.raft_id())) {
-            let was_refused = matches!(message.body, Body::Refused { .. });
-            peer.catch_up.retain(|sent| !was_refused && sent.last_index > progress.matched);
-        }
-        if let Body::Refused { .. } = message.body {
-            self.offer_snapshot(from);
-        }
-        self.read_for_lagging_followers(false);
     }
 
-    /// The next entry to send to `id`, if it is there to take one.
-    fn next_for(&self, id: ReplicaId) -> Option<u64> {
-        let progress = self.raft.prs().get(id.raft_id()).filter(|progress| !progress.is_paused())?;
-        let is_willing = self.is_present(id) && self.peers.get(&id).is_some_and(|peer| !peer.disk_full);
-        (self.office.is_some() && is_willing).then_some(progress.next_idx)
+    /// Gives back the permits of a replica that does not lead.
+    pub fn stop(&mut self) {
+        self.lagging.retain(|_, follower| {
+            follower.sent.clear();
+            follower.reading
+        });
+    }
+
+    pub fn tick(&mut self) {
+        let limit_ticks = self.context.settings().election_ticks;
+        self.lagging.retain(|_, follower| {
+            follower.sent.iter_mut().for_each(|sent| sent.age_ticks += 1);
+            follower.sent.retain(|sent| sent.age_ticks < limit_ticks);
+            follower.reading || !follower.sent.is_empty()
+        });
     }
 
     /// Groups take turns: unless `has_turn`, this one goes behind those that already wait.
-    pub fn read_for_lagging_followers(&mut self, mut has_turn: bool) {
-        let stored = self.log.first_index()..=self.log.last_index();
+    pub fn read_for_lagging(&mut self, mut has_turn: bool, raft: &RaftNode, peers: &Peers, repair: &Repair) {
+        let Context { group, hub, log, .. } = &*self.context;
+        let stored = log.first_index()..=log.last_index();
         let is_on_disk_only = |next: &u64| {
-            stored.contains(next)
-                && self.hub.cache.borrow().get(self.group, *next).is_none()
-                && !self.repair.covers(*next)
+            stored.contains(next) && hub.cache.borrow().get(*group, *next).is_none() && !repair.covers(*next)
         };
-        let lagging = self.peers.iter().filter(|(_, peer)| !peer.reading && peer.catch_up.len() < CATCH_UP_MESSAGES);
-        let lagging: Vec<_> =
-            lagging.filter_map(|(&id, _)| Some((id, self.next_for(id).filter(is_on_disk_only)?))).collect();
-        for (id, next_index) in lagging {
-            let mut queue = self.hub.catch_up_queue.borrow_mut();
+        for to in peers.present() {
+            let Some(next_index) = next_for(to, raft, peers).filter(is_on_disk_only) else { continue };
+            if self.lagging.get(&to).is_some_and(|it| it.reading || it.sent.len() >= CATCH_UP_MESSAGES) {
+                continue;
+            }
+            let mut queue = hub.catch_up_queue.borrow_mut();
             let may_go = std::mem::take(&mut has_turn) || queue.is_empty();
-            let Some(permit) = may_go.then(|| Permit::take(&self.hub)).flatten() else {
-                if !queue.contains(&self.group) {
-                    queue.push(self.group);
+            let Some(permit) = may_go.then(|| Permit::take(hub)).flatten() else {
+                if !queue.contains(group) {
+                    queue.push(*group);
                 }
                 return;
             };
-            self.peers.entry(id).and_modify(|peer| peer.reading = true);
-            let (term, range) = (self.raft.term, next_index..stored.end() + 1);
-            self.spawn(move |shared| async move {
+            self.lagging.entry(to).or_default().reading = true;
+            let (term, range) = (raft.term(), next_index..stored.end() + 1);
+            self.context.spawn(move |shared| async move {
                 let entries = shared.read_entries(range).await.unwrap_or_default();
-                shared.with(|replica| replica.send_from_disk(id, term, entries, permit));
+                shared.with(|replica| replica.send_from_disk(DiskRead { to, term, entries, permit }));
             });
         }
     }
 
-    fn send_from_disk(&mut self, to: ReplicaId, term: u64, entries: Vec<Entry>, permit: Permit) {
-        self.peers.entry(to).and_modify(|peer| peer.reading = false);
-        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return };
-        if term == self.raft.term && self.next_for(to) == Some(first.index) {
-            let sent = CatchUp { last_index: last.index, age_ticks: 0, _permit: permit };
-            self.peers.entry(to).and_modify(|peer| peer.catch_up.push_back(sent));
-            self.raft.mut_store().staged = entries;
-            self.feed(to);
-            self.raft.mut_store().staged = Vec::new();
-            self.settle();
+    /// Sends what was read, if the follower still needs it next. False if the read found nothing.
+    pub fn finish_read(&mut self, read: DiskRead, raft: &mut RaftNode, peers: &Peers) -> bool {
+        let DiskRead { to, term, entries, permit } = read;
+        let follower = self.lagging.entry(to).or_default();
+        follower.reading = false;
+        let (Some(first), Some(last)) = (entries.first(), entries.last()) else { return false };
+        if term == raft.term() && next_for(to, raft, peers) == Some(first.index) {
+            follower.sent.push_back(Sent { last_index: last.index, age_ticks: 0, _permit: permit });
+            raft.with_entries_from_disk(entries, |raft| self.feed(to, raft));
         }
-        self.read_for_lagging_followers(false);
+        true
     }
 
-    pub(super) fn offer_snapshots(&mut self) {
-        for id in self.others() {
-            self.offer_snapshot(id);
-        }
+    /// The offer to make if the entry that `to` needs next is no longer in the log.
+    pub fn snapshot_offer(&self, to: ReplicaId, raft: &RaftNode, peers: &Peers) -> Option<Message> {
+        let base = self.context.log.base();
+        next_for(to, raft, peers).filter(|next_index| *next_index <= base.index)?;
+        let start = Position { term: base.term, index: base.index };
+        Some(self.context.message(to, Body::Snapshot { term: raft.term(), start, offset: base.offset }))
     }
 
-    fn offer_snapshot(&mut self, to: ReplicaId) {
-        let base = self.log.base();
-        if self.next_for(to).is_some_and(|next_index| next_index <= base.index) {
-            let start = Position { term: base.term, index: base.index };
-            let offer = Body::Snapshot { term: self.raft.term, start, offset: base.offset };
-            self.send_when_durable(self.message(to, offer, Vec::new()));
-        }
-    }
-
-    /// Forgets what a follower acknowledged, since it may have lost it, and finds out anew what it holds.
-    pub(super) fn rewind(&mut self, from: ReplicaId, term: u64, nonce: u64, its_last_index: u64, settling: bool) {
-        if self.office.as_ref().is_none_or(|office| office.term != term) {
-            return;
-        }
-        let last_index = self.log.last_index();
-        let Some(progress) = self.raft.mut_prs().get_mut(from.raft_id()) else { return };
+    /// Forgets what a follower acknowledged, since it may have lost it, and finds out anew what it holds. False if it
+    /// is no follower.
+    pub fn rewind(&self, from: ReplicaId, its_last_index: u64, settling: bool, raft: &mut RaftNode) -> bool {
+        let Some(progress) = raft.progress(from) else { return false };
         // An acknowledgement from before its restart may have come late.
         if !settling || progress.matched > its_last_index {
-            progress.matched = 0;
-            progress.become_probe();
-            progress.next_idx = its_last_index.min(last_index) + 1;
-            self.feed(from);
-            self.settle();
+            raft.bypass().rewind(from, its_last_index.min(self.context.log.last_index()) + 1);
+            self.feed(from, raft);
         }
-        self.stir();
-        self.tell([from], Body::Rewound { term, nonce, last_index });
+        true
     }
+}
+
+/// The next entry to send to `id`, if it is there to take one.
+fn next_for(id: ReplicaId, raft: &RaftNode, peers: &Peers) -> Option<u64> {
+    let progress = raft.progress(id).filter(|progress| raft.is_leader() && !progress.is_paused())?;
+    (peers.is_present(id) && !peers.health(id).disk_full).then_some(progress.next_idx)
 }

@@ -1,24 +1,31 @@
 //! The log as Raft sees it. Raft asks without waiting, so only memory answers; it never gets an error that it
 //! would turn into a panic.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use raft::eraftpb::{self, EntryType, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use weirline_store::{Entry, Log};
 
-use crate::cache::within;
+use super::translate::entry_to_raft;
+use crate::cache::{TailCache, within};
 use crate::entry;
-use crate::hub::Hub;
 use crate::ids::GroupId;
 
 pub(crate) struct Storage {
-    pub hub: Rc<Hub>,
-    pub group: GroupId,
-    pub log: Log,
-    pub initial: RaftState,
+    cache: Rc<RefCell<TailCache>>,
+    group: GroupId,
+    pub(super) log: Log,
+    pub(super) initial: RaftState,
     /// Entries just read from disk for a lagging follower. They are here only while Raft sends them.
-    pub staged: Vec<Entry>,
+    pub(super) staged: Vec<Entry>,
+}
+
+impl Storage {
+    pub fn new(cache: Rc<RefCell<TailCache>>, group: GroupId, log: Log) -> Storage {
+        Storage { cache, group, log, initial: RaftState::default(), staged: Vec::new() }
+    }
 }
 
 impl raft::Storage for Storage {
@@ -33,7 +40,13 @@ impl raft::Storage for Storage {
         max_size: impl Into<Option<u64>>,
         context: GetEntriesContext,
     ) -> raft::Result<Vec<eraftpb::Entry>> {
-        let cache = self.hub.cache.borrow();
+        let max_size = max_size.into();
+        if !context.can_async() && max_size.is_some() {
+            // Raft wants the committed entries for a ready, and cannot wait for those on disk. The driver reads them
+            // itself and needs only the last index, so one empty entry stands for all.
+            return Ok(vec![eraftpb::Entry { index: high - 1, ..Default::default() }]);
+        }
+        let cache = self.cache.borrow();
         let wanted = |entry: &&Entry| entry.index < high;
         let mut cached = cache.starting_at(self.group, low).take_while(wanted).peekable();
         if !context.can_async() {
@@ -43,11 +56,11 @@ impl raft::Storage for Storage {
             let change = eraftpb::Entry { entry_type: EntryType::EntryConfChangeV2, ..Default::default() };
             return Ok(may_change.then_some(change).into_iter().collect());
         }
-        let max_bytes = max_size.into().map_or(usize::MAX, |bytes| bytes as usize);
+        let max_bytes = max_size.map_or(usize::MAX, |bytes| bytes as usize);
         if cached.peek().is_some() {
-            Ok(within(cached, max_bytes).map(entry::to_raft).collect())
+            Ok(within(cached, max_bytes).map(entry_to_raft).collect())
         } else if self.staged.first().is_some_and(|first| first.index == low) {
-            Ok(self.staged.iter().take_while(wanted).map(entry::to_raft).collect())
+            Ok(self.staged.iter().take_while(wanted).map(entry_to_raft).collect())
         } else {
             Err(StorageError::LogTemporarilyUnavailable.into())
         }

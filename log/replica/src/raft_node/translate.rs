@@ -1,25 +1,78 @@
-//! Between our messages and those of the `raft` crate. No input ever meets its protobuf parser.
+//! Between our entries, messages and members and those of the `raft` crate. No input ever meets its protobuf parser.
 
-use bytes::Bytes;
+use bytes::{Buf, BufMut, Bytes};
 use raft::CAMPAIGN_TRANSFER;
-use raft::eraftpb::{Message as RaftMessage, MessageType};
+use raft::eraftpb::{
+    self, ConfChangeSingle, ConfChangeType, ConfChangeV2, ConfState, EntryType, Message as RaftMessage, MessageType,
+};
+use weirline_record::Offset;
 use weirline_store::Entry;
 
 use crate::entry;
-use crate::ids::Position;
+use crate::ids::{Position, ReplicaId};
+use crate::members::Members;
 use crate::message::{Ballot, Body, Message};
 
+const STAMP_BYTES: usize = 21;
+
+/// The fields that Raft has no place for. They ride in its `context`.
+pub(super) fn stamp(kind: u8, offset: Offset, events: u32, timestamp_ms: u64) -> Bytes {
+    let mut stamp = [0; STAMP_BYTES];
+    let mut rest = &mut stamp[..];
+    rest.put_u8(kind);
+    rest.put_u64_le(offset.0);
+    rest.put_u32_le(events);
+    rest.put_u64_le(timestamp_ms);
+    // One allocation, where a `Vec` would take a second when Raft clones the entry.
+    Bytes::from_owner(stamp)
+}
+
+pub(super) fn entry_to_raft(entry: &Entry) -> eraftpb::Entry {
+    eraftpb::Entry {
+        entry_type: if entry.kind == entry::MEMBERS { EntryType::EntryConfChangeV2 } else { EntryType::EntryNormal },
+        index: entry.index,
+        term: entry.term,
+        data: entry.data.clone(),
+        context: stamp(entry.kind, entry.offset, entry.events, entry.timestamp_ms),
+        ..Default::default()
+    }
+}
+
+pub(super) fn entry_from_raft(entry: &eraftpb::Entry) -> Entry {
+    let mut stamp = &entry.context[..];
+    assert_eq!(stamp.len(), STAMP_BYTES, "an entry is stamped before it leaves Raft");
+    let (kind, offset, events, timestamp_ms) =
+        (stamp.get_u8(), Offset(stamp.get_u64_le()), stamp.get_u32_le(), stamp.get_u64_le());
+    Entry { index: entry.index, term: entry.term, kind, offset, events, timestamp_ms, data: entry.data.clone() }
+}
+
+pub(super) fn conf_state(members: &Members) -> ConfState {
+    ConfState::from((members.voters.iter().map(|id| id.raft_id()), members.learners.iter().map(|id| id.raft_id())))
+}
+
+/// Single changes that lead from `current` to `next`. New voters come first, so that there is always one.
+pub(super) fn changes(current: &Members, next: &Members) -> Vec<ConfChangeV2> {
+    let voters = next.voters.difference(&current.voters).map(|&id| (ConfChangeType::AddNode, id));
+    let learners = next.learners.difference(&current.learners).map(|&id| (ConfChangeType::AddLearnerNode, id));
+    let removed = current.all().filter(|&id| !next.contains(id)).map(|id| (ConfChangeType::RemoveNode, id));
+    let change = |(change_type, id): (ConfChangeType, ReplicaId)| {
+        let single = ConfChangeSingle { change_type, node_id: id.raft_id(), ..Default::default() };
+        ConfChangeV2 { changes: vec![single].into(), ..Default::default() }
+    };
+    voters.chain(learners).chain(removed).map(change).collect()
+}
+
 /// A read round's number as Raft carries it; nothing for round 0.
-pub(crate) fn read_context(round: u64) -> Bytes {
+fn read_context(round: u64) -> Bytes {
     if round == 0 { Bytes::new() } else { Bytes::copy_from_slice(&round.to_le_bytes()) }
 }
 
-pub(crate) fn read_round(context: &[u8]) -> u64 {
+pub(super) fn read_round(context: &[u8]) -> u64 {
     context.try_into().map_or(0, u64::from_le_bytes)
 }
 
 /// `None` for the kinds that never leave a replica here, such as a forwarded proposal.
-pub(crate) fn from_raft(message: &RaftMessage) -> Option<(Body, Vec<Entry>)> {
+pub(super) fn from_raft(message: &RaftMessage) -> Option<(Body, Vec<Entry>)> {
     let &RaftMessage { term, index, commit, .. } = message;
     let at = Position { term: message.log_term, index };
     let committed = Position { term: message.commit_term, index: commit };
@@ -44,18 +97,18 @@ pub(crate) fn from_raft(message: &RaftMessage) -> Option<(Body, Vec<Entry>)> {
         MessageType::MsgTimeoutNow => Body::TakeOver { term },
         _ => return None,
     };
-    Some((body, message.entries.iter().map(entry::from_raft).collect()))
+    Some((body, message.entries.iter().map(entry_from_raft).collect()))
 }
 
 /// `None` for the messages that are ours alone.
-pub(crate) fn to_raft(message: &Message) -> Option<RaftMessage> {
+pub(super) fn to_raft(message: &Message) -> Option<RaftMessage> {
     let (from, to) = (message.from.raft_id(), message.to.raft_id());
     let of = |msg_type, term, commit| RaftMessage { msg_type, from, to, term, commit, ..Default::default() };
     Some(match message.body {
         Body::Append { term, previous, commit } => RaftMessage {
             index: previous.index,
             log_term: previous.term,
-            entries: message.entries.iter().map(entry::to_raft).collect(),
+            entries: message.entries.iter().map(entry_to_raft).collect(),
             ..of(MessageType::MsgAppend, term, commit)
         },
         Body::Appended { term, index, commit } => {
