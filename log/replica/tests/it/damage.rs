@@ -52,7 +52,7 @@ fn damaged_and_lagging_replicas_wait_for_the_good_copy_and_do_not_truncate() {
 }
 
 #[test]
-fn replica_with_a_doubtful_tail_casts_no_vote_that_could_erase_it_even_after_another_restart() {
+fn replica_with_a_torn_tail_casts_no_vote_that_could_erase_it_even_after_another_restart() {
     let mut cluster = committed_on_a_and_c_only(0);
     cluster.start(1);
     cluster.start(2);
@@ -99,7 +99,7 @@ fn replicas_that_all_tore_their_last_write_recover_by_themselves() {
 }
 
 #[test]
-fn doubtful_replica_names_the_peer_that_it_waits_for_until_that_returns_wiped() {
+fn replica_with_a_torn_tail_names_the_peer_that_it_waits_for_until_that_returns_wiped() {
     let mut cluster = Cluster::of(3);
     cluster.publish(5, 100);
     cluster.run_for(ms(200));
@@ -120,7 +120,7 @@ fn doubtful_replica_names_the_peer_that_it_waits_for_until_that_returns_wiped() 
 }
 
 #[test]
-fn sole_voter_cuts_a_doubtful_tail_and_goes_on() {
+fn sole_voter_cuts_a_torn_tail_and_goes_on() {
     let mut cluster = Cluster::of(1);
     cluster.publish(5, 100);
     cluster.crash(1);
@@ -216,7 +216,7 @@ fn lost_checkpoint_is_replayed_or_fetched_and_reported_when_alone() {
 }
 
 #[test]
-fn doubtful_replica_backs_a_log_that_holds_its_cut_write_without_waiting_for_the_rest() {
+fn replica_with_a_torn_tail_backs_a_log_that_holds_its_cut_write_without_waiting_for_the_rest() {
     let mut cluster = Cluster::of(3);
     cluster.publish(5, 100);
     cluster.run_for(ms(200));

@@ -60,7 +60,7 @@ impl Run {
         self.cluster.start(node);
     }
 
-    fn mend_all(&mut self) {
+    fn heal_all(&mut self) {
         self.cluster.heal();
         self.cluster.network.loss_percent.set(0);
         for node in 1..=NODES {
@@ -103,13 +103,13 @@ impl Run {
             }
             (13, _) => self.rot(),
             (14, _) => self.wipe(node),
-            _ => self.mend_all(),
+            _ => self.heal_all(),
         }
     }
 
     /// Only a group that is whole can spare a disk.
     fn wipe(&mut self, node: u32) {
-        self.mend_all();
+        self.heal_all();
         self.cluster.run_for(ms(2000));
         let Some(leader) = self.cluster.leader_of(GROUP).map(|leader| self.cluster.group(leader)) else { return };
         let status = leader.status();
@@ -162,7 +162,7 @@ fn run(seed: u64, adjust: impl FnOnce(&mut HubSettings)) -> (State, usize) {
     }
 
     for _ in 0..2 {
-        run.mend_all();
+        run.heal_all();
         run.cluster.run_for(ms(3000));
     }
     run.propose();
