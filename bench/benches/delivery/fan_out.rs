@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_broker::delivery::{AttachRequest, Mode, Settlement, SubscriptionRequest};
+use weirline_broker::delivery::{AttachRequest, Mode, Reach, Settlement, SubscriptionRequest};
 use weirline_broker::{Context, Engine, Problem, TopicRequest};
 use weirline_sim::World;
 use weirline_store::sim::Operation;
@@ -79,10 +79,13 @@ async fn consume(
         Shape::Subscriptions => (number.to_string(), None, Mode::LoadBalance),
     };
     engine
-        .put_subscription(context, "t", &name, SubscriptionRequest { mode: Some(mode), ..Default::default() })
+        .subscriptions()
+        .put(context, "t", &name, SubscriptionRequest { mode: Some(mode), ..Default::default() })
         .await?;
-    let consumer =
-        engine.attach(context, "t", &name, AttachRequest { subscriber, every_leader: true, prefetch: None }).await?;
+    let consumer = engine
+        .consumers()
+        .attach(context, "t", &name, AttachRequest { subscriber, reach: Reach::EveryNode, prefetch: None })
+        .await?;
     counts.attached.update(|attached| attached + 1);
     loop {
         let deliveries = consumer.next(1_000, usize::MAX).await?;

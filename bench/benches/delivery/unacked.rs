@@ -4,10 +4,11 @@
 
 use std::time::Instant;
 
-use weirline_broker::delivery::Settlement;
-use weirline_broker::delivery::dispatcher::{ConsumerId, Dispatcher, Now, Order, Page, Piece, Policy};
-use weirline_control::delivery::{Cluster, Command, Config, Lease, Presence, SHARED, State, SubscriberKey};
-use weirline_record::{BatchBuilder, NodeId, Offset, PartitionId, ProducerId, SubscriptionId, TopicId};
+use weirline_control::delivery::{Config, SHARED};
+use weirline_cursors::{Command, CursorId, State, SubscriberKey, Tenure};
+use weirline_delivery::Settlement;
+use weirline_delivery::dispatcher::{ConsumerId, Dispatcher, Now, Order, Page, Piece, Policy};
+use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId, SubscriptionId};
 
 use crate::heap;
 
@@ -22,21 +23,7 @@ pub struct Cost {
     pub event_ns: f64,
 }
 
-struct OnePartition;
-
-impl Cluster for OnePartition {
-    fn partitions(&self, _: TopicId) -> Option<u32> {
-        Some(1)
-    }
-
-    fn floor(&self, _: TopicId, _: PartitionId) -> Offset {
-        Offset(0)
-    }
-
-    fn session(&self, _: NodeId) -> Option<u64> {
-        Some(1)
-    }
-}
+const CURSOR: CursorId = CursorId { key: KEY, partition: PartitionId(0) };
 
 pub fn measure(acked: u64) -> Cost {
     let (mut batch, event) = (BatchBuilder::new(), crate::event());
@@ -45,18 +32,9 @@ pub fn measure(acked: u64) -> Cost {
     let (before, started, now) = (heap::live_bytes(), Instant::now(), Now::default());
 
     let mut state = State::default();
-    let put = Command::PutSubscription {
-        topic: TopicId(2),
-        name: "s".into(),
-        change: Default::default(),
-        start: Vec::new(),
-        not_before_ms: 0,
-    };
-    state.apply(put, &OnePartition);
-    let lease = Lease { node: NodeId(1), session: 1 };
-    state.apply(Command::Attend { key: KEY, lease, presence: Some(Presence::Live) }, &OnePartition);
+    state.apply(Command::Advance(vec![(CURSOR, Tenure::default())]));
     let mut dispatcher = Dispatcher::new(KEY, 1, Policy::new(&Config::default(), []), 0);
-    dispatcher.hold(PartitionId(0), &state.subscriber(KEY).expect("just made").cursors[0], now);
+    dispatcher.hold(PartitionId(0), state.cursor(CURSOR).expect("just made"), now);
 
     let take = |dispatcher: &mut Dispatcher, max_events| {
         let mut order = Order::new(ConsumerId(1), max_events, usize::MAX);
@@ -75,19 +53,14 @@ pub fn measure(acked: u64) -> Cost {
         for run in take(&mut dispatcher, BATCH_EVENTS).runs {
             dispatcher.settle(&run.range, &Settlement::Ack, now);
         }
-        let writes = dispatcher.take_writes(now);
-        write_bytes =
-            weirline_control::Entry::from(weirline_control::Command::Delivery(Command::Write(writes.clone())))
-                .encode()
-                .len();
-        state.apply(Command::Write(writes.clone()), &OnePartition);
+        let writes = dispatcher.take_writes(|_| true, now);
+        write_bytes = Command::Write(writes.clone()).encode().len();
+        state.apply(Command::Write(writes.clone()));
         writes.iter().for_each(|write| dispatcher.written(write, true));
     }
 
     let (event_ns, memory_bytes) = (started.elapsed().as_nanos() as f64 / acked as f64, heap::live_bytes() - before);
-    let settled = &state.subscriber(KEY).expect("just made").cursors[0].log.settled;
+    let settled = &state.cursor(CURSOR).expect("just made").log.settled;
     assert!(settled.ranges().eq(std::iter::once(1..acked + 1)) && dispatcher.in_flight() == 1);
-    let mut whole = weirline_control::State::default();
-    whole.delivery = state;
-    Cost { acked, memory_bytes, metadata_bytes: whole.encode().len(), write_bytes, event_ns }
+    Cost { acked, memory_bytes, metadata_bytes: state.encode().len(), write_bytes, event_ns }
 }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use serde_json::Value;
-pub(crate) use weirline_access::{EventCheck, Rule, Watch, check_name};
+pub(crate) use weirline_access::{EventCheck, Rule, check_name};
 use weirline_control::Topic;
 use weirline_control::audit::Record;
 

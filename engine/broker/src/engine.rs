@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use weirline_access::Access;
 use weirline_core::{Network, StartError};
+use weirline_delivery::{Consumers, DeadLetters, Fates, Subscriptions, Webhooks};
 use weirline_record::{CoreId, Limits};
 use weirline_runtime::{Job, Reservation, Runtime};
 use weirline_store::Disk;
@@ -73,6 +74,26 @@ impl Engine {
     /// Admission, grants, quotas and their administration.
     pub fn access(&self) -> &Access {
         &self.shard.access
+    }
+
+    pub fn subscriptions(&self) -> &Subscriptions {
+        &self.shard.delivery.subscriptions
+    }
+
+    pub fn consumers(&self) -> &Consumers {
+        &self.shard.delivery.consumers
+    }
+
+    pub fn dead_letters(&self) -> &DeadLetters {
+        &self.shard.delivery.dead_letters
+    }
+
+    pub fn webhooks(&self) -> &Webhooks {
+        &self.shard.delivery.webhooks
+    }
+
+    pub fn fates(&self) -> &Fates {
+        &self.shard.delivery.fates
     }
 
     pub fn limits(&self) -> &Limits {

@@ -1,6 +1,7 @@
 //! A look inside one core, for checkers. It passes no admission, so no adapter may use it.
 
 use std::cell::Ref;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use weirline_control::State;
@@ -32,6 +33,11 @@ impl<'a> Inspector<'a> {
     /// Ends once this core has applied a command later than `index`.
     pub async fn applied_after(self, index: u64) {
         self.0.core.view.applied.until(|| self.0.state().applied_index > index).await;
+    }
+
+    /// This core's replicas of cursor groups.
+    pub fn cursor_groups(self) -> Rc<weirline_cursor_groups::Host> {
+        self.0.partitions.cursors.clone()
     }
 
     /// This core's open replicas, the metadata log's among them.

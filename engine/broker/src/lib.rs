@@ -5,13 +5,13 @@
 mod admission;
 mod cluster;
 mod contract;
-pub mod delivery;
+
 mod engine;
 mod inspect;
 mod lifecycle;
 mod metrics;
 mod observe;
-mod partition;
+
 mod publish;
 pub mod service;
 mod settings;
@@ -35,5 +35,6 @@ pub use weirline_access::{
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
 pub use weirline_control::{OnFull, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
+pub use weirline_delivery as delivery;
 pub use weirline_partition::{Appended, Dedup};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

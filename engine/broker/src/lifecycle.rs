@@ -11,7 +11,6 @@ use weirline_cluster::Identity;
 use weirline_core::{Phase, StartError};
 use weirline_replica::Group;
 
-use crate::delivery;
 use crate::shard::{FIRST_CORE, Shard};
 
 /// How long each step of a graceful leave may take. Past it the cluster notices by itself, as after a crash.
@@ -78,14 +77,14 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
         shard.partitions.start().await
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
-    delivery::start(shard).await;
+    shard.delivery.start().await;
     shard.access.start().await;
     shard.on_all_cores(|shard| async move { shard.presence.advance(Phase::Serving) }).await;
     Ok(())
 }
 
 async fn leave(shard: &Rc<Shard>) {
-    shard.on_all_cores(|shard| async move { delivery::drain(&shard).await }).await;
+    shard.delivery.drain().await;
     // The session ends first: others hand no leadership to a node without one.
     shard.runtime.timeout(LEAVE_STEP, shard.cluster.resign()).await;
     shard.on_all_cores(|shard| async move { shard.partitions.hand_over(LEAVE_STEP).await }).await;

@@ -1,5 +1,6 @@
 //! What the data path tells metrics and spans. Unless spans are on, the cost is for each batch and not for each event.
 
+use std::rc::Weak;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,7 @@ use weirline_partition::Commit;
 use weirline_record::{SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
-use crate::delivery::Run;
+use crate::delivery::{Observer, Run};
 use crate::shard::Shard;
 use crate::spans::{Occasion, Step};
 
@@ -33,6 +34,16 @@ impl Default for Observability {
             trace_index: true,
             trace_memory_bytes: 64 << 20,
             trace_file_entries: 1 << 17,
+        }
+    }
+}
+
+pub(crate) struct Deliveries(pub(crate) Weak<Shard>);
+
+impl Observer for Deliveries {
+    fn delivered(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run]) {
+        if let Some(shard) = self.0.upgrade() {
+            shard.observe_deliveries(topic, subscription, runs);
         }
     }
 }

@@ -9,15 +9,17 @@ use weirline_access::Access;
 use weirline_cluster::Cluster;
 use weirline_control::{Entry, Outcome, State};
 pub(crate) use weirline_core::FIRST_CORE;
-use weirline_core::{Core, Leaders, Network, Presence, Problem, Retry};
+use weirline_core::{Core, Leaders, Network, Presence, Problem};
+use weirline_cursor_groups::CursorGroups;
+use weirline_delivery::Delivery;
 use weirline_partition::Partitions;
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::{Group, GroupId, Hub};
 use weirline_runtime::{Budget, Runtime, Siblings};
 use weirline_store::Disk;
 
-use crate::delivery::Feeds;
 use crate::metrics::{AskActivity, Counters};
+use crate::observe::Deliveries;
 use crate::publish::Held;
 use crate::settings::Settings;
 use crate::spans::Spans;
@@ -36,7 +38,8 @@ pub(crate) struct Shard {
     pub(crate) cluster: Rc<Cluster>,
     pub(crate) partitions: Rc<Partitions>,
     pub(crate) held: Held,
-    pub(crate) feeds: Feeds,
+    pub(crate) delivery: Delivery,
+    pub(crate) cursor_groups: CursorGroups,
     pub(crate) budget: Budget,
     pub(crate) counters: Counters,
     pub(crate) spans: Spans,
@@ -52,18 +55,27 @@ impl Shard {
     ) -> Rc<Shard> {
         let core = Core::new(settings.core(), core, runtime.clone(), disk.clone(), network);
         let partitions = Partitions::new(&core, settings.partitions());
+        let access = Access::new(&core, &partitions, &settings.access());
         let shard = Rc::new_cyclic(|shard: &Weak<Shard>| Shard {
             core: core.clone(),
             siblings: core.cores.siblings(shard),
             address: core.address,
             hub: core.hub.clone(),
-            access: Access::new(&core, &partitions, &settings.access()),
+            delivery: Delivery::new(
+                &core,
+                &access,
+                &partitions,
+                settings.delivery.clone(),
+                Rc::new(Deliveries(shard.clone())),
+            ),
+            cursor_groups: CursorGroups::new(&core),
+            access,
             leaders: core.leaders.clone(),
             presence: core.presence.clone(),
             held: Held::default(),
             cluster: Cluster::new(&core, &partitions, settings.membership()),
             partitions,
-            feeds: Feeds::default(),
+
             budget: Budget::new(settings.storage.publish_memory_bytes),
             counters: Counters::default(),
             spans: Spans::default(),
@@ -75,20 +87,8 @@ impl Shard {
         shard
     }
 
-    pub(crate) fn send_job(&self, core: CoreId, work: impl FnOnce(&Rc<Shard>) + Send + 'static) {
-        self.siblings.send(core, work);
-    }
-
     pub(crate) fn tell_all_cores(&self, work: impl Fn(&Rc<Shard>) + Clone + Send + 'static) {
         self.siblings.tell_all(work);
-    }
-
-    pub(crate) fn on_core<W, F>(&self, core: CoreId, work: W) -> impl Future<Output = F::Output> + use<W, F>
-    where
-        W: FnOnce(Rc<Shard>) -> F + Send + 'static,
-        F: Future<Output: Send> + 'static,
-    {
-        self.siblings.on(core, work)
     }
 
     pub(crate) async fn on_all_cores<W, F>(&self, work: W) -> Vec<F::Output>
@@ -119,31 +119,11 @@ impl Shard {
         self.core.control.propose(command).await
     }
 
-    pub(crate) async fn propose_with(&self, command: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
-        self.core.control.propose_with(command, retry).await
-    }
-
-    pub(crate) async fn propose_noting_repeat(
-        &self,
-        command: impl Into<Entry>,
-        retry: Retry,
-    ) -> Result<(Outcome, bool), Problem> {
-        self.core.control.propose_noting_repeat(command, retry).await
-    }
-
-    pub(crate) async fn catch_up(&self) -> Result<(), Problem> {
-        self.core.control.catch_up().await
-    }
-
     pub(crate) fn led_metadata(&self) -> Result<&Group, Problem> {
         self.core.control_log.led()
     }
 
     pub(crate) fn leader_of(&self, group: GroupId) -> Option<NodeId> {
         self.leaders.leader_of(group)
-    }
-
-    pub(crate) fn name_of(&self, group: GroupId) -> String {
-        self.leaders.name_of(group)
     }
 }

@@ -4,10 +4,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use weirline_control::agents::name_of;
 use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
 use weirline_core::unexpected;
+use weirline_delivery::given;
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
 use crate::shard::Shard;
@@ -35,11 +36,6 @@ pub struct TopicRequest {
     pub on_full: Option<OnFull>,
     pub dedup_window_ms: Option<u64>,
     pub required_attributes: Option<Vec<String>>,
-}
-
-/// Tells a `null` from an omitted field.
-pub(crate) fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -156,7 +152,7 @@ impl Shard {
         let describe = |(group, partition): (_, &weirline_control::Partition)| {
             let replicas = partition.nodes();
             async move {
-                let state = self.describe(group, DESCRIBE_LIMIT).await;
+                let state = self.partitions.reader.describe(group, DESCRIBE_LIMIT).await;
                 let known = state.as_ref().ok();
                 PartitionState {
                     partition: group.partition,
@@ -262,7 +258,7 @@ impl Engine {
         let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
         let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
         while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
-            let chunk = self.shard.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
+            let chunk = self.shard.partitions.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
             page.next_offset = page.next_offset.max(chunk.start_offset);
             for stored in &chunk.batches {
                 for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
@@ -276,7 +272,7 @@ impl Engine {
             // An empty page says that the log ends here, which a deposed leader would say too soon.
             if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
                 && (!page.events.is_empty()
-                    || self.shard.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
+                    || self.shard.partitions.reader.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
             {
                 break;
             }

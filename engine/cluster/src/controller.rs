@@ -53,8 +53,7 @@ impl Controller {
         if !state.is_formed() {
             let seeds = &state.cluster.as_ref()?.seeds;
             let all_in = seeds.iter().all(|&seed| state.is_live(seed));
-            return (all_in && voters_right)
-                .then(|| Command::Form { dead_letter_nodes: placement::for_new_topic(&state, 1, 3).remove(0) });
+            return (all_in && voters_right).then_some(Command::Form);
         }
         if let Some(&node) = state.members.keys().find(|&&node| voters_right && state.can_forget(node)) {
             return Some(Command::Forget { node });

@@ -131,7 +131,7 @@ impl Findings {
             }
         }
         for topic in state.topics.all() {
-            let held = |group| Some((group, survey.led.get(&group)?.room.held_below()?));
+            let held = |group| survey.led.get(&group)?.room.holders();
             let full: Vec<_> = topic.groups().filter_map(held).collect();
             if !full.is_empty() {
                 self.add(|| {
@@ -142,7 +142,7 @@ impl Findings {
                         tenant_name(&state, topic.tenant),
                         full.len(),
                         topic.partition_count(),
-                        name_holders(&state, &full),
+                        name_holders(&state, full.iter().copied().flatten()),
                     )
                 });
             }
@@ -195,7 +195,7 @@ pub(crate) fn judge(core: &Core, survey: &Survey, spent_quota: impl Fn(TenantId)
         findings.add_log(|| core.leaders.name_of(group), led.get(&group), &replicas, moving);
     }
 
-    for lease in state.delivery.cursors().filter_map(|cursor| cursor.lease) {
+    for lease in state.delivery.assignments().filter_map(|cursor| cursor.holder()) {
         findings.change(lease.node, |node| count_one(&mut node.leases));
     }
     let Findings { nodes, in_sync, mut causes, unlisted } = findings;

@@ -177,20 +177,10 @@ impl From<delivery::Refusal> for Problem {
         let code = match refusal {
             NoSuchTopic | NoSuchSubscription | NoSuchSubscriber => Code::NotFound,
             NoSuchPartition(_) | BelowFloor { .. } | NoSubscribers | FiltersNeedMulticast => Code::Invalid,
-            ModeFixed(_) | TooManySubscriptions | TooManySubscribers | TooManyDeadLetters => Code::Conflict,
-            LiveElsewhere(_) | SessionOver | OldEpoch => Code::Unavailable,
+            ModeFixed(_) | TooManySubscriptions | TooManySubscribers => Code::Conflict,
+            LiveElsewhere(_) | SessionOver | TooManySteps | NoSuchStep => Code::Unavailable,
         };
         Problem::new(code, refusal.to_string())
-    }
-}
-
-impl Problem {
-    /// For an outcome other than the one that its command has when it succeeds.
-    pub fn from_outcome(outcome: delivery::Outcome) -> Problem {
-        match outcome {
-            delivery::Outcome::Refused(refusal) => refusal.into(),
-            _ => Problem::unavailable("the metadata leader gave an answer of the wrong kind").with_unknown_outcome(),
-        }
     }
 }
 

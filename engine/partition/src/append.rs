@@ -1,7 +1,7 @@
 //! Appending a batch at its partition's leader: the sequence check, the dedup window and the proposal.
 //!
 //! All of it happens in one call with no `await`, so the order of calls is the order in the log. A batch for which the
-//! window must read the disk first takes its place in the partition's [`queue`].
+//! window must read the disk, or the cursors must be asked, first takes its place in the partition's [`queue`].
 
 use std::rc::Rc;
 
@@ -163,7 +163,10 @@ impl Appender {
             if since_ms == u64::MAX || !machine.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
         let is_ready =
             || machine.obstacle(replica.group.term(), since_ms).is_none() && machine.window.is_answered(&keys, &lookup);
-        if machine.queue.is_idle() && (since_ms == u64::MAX || is_ready()) {
+        if machine.queue.is_idle()
+            && (since_ms == u64::MAX || is_ready())
+            && !queue::must_ask_cursors(&self.core, &replica)
+        {
             return accept(self, &replica, batch, dedup, &keys, &lookup).map(Append::Accepted);
         }
         queue::join(self, &replica, batch, dedup).map(Append::Queued)
@@ -209,7 +212,7 @@ pub(crate) fn accept(
         let appended = answer_retry(&known, &batch, placed, dedup);
         return Ok(accepted(index.map(|index| (index, term)), appended, None));
     }
-    room::check(core, &topic, &replica.group)?;
+    room::check(core, &topic, replica)?;
 
     let sent = batch.count();
     let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {

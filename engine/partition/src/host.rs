@@ -9,20 +9,24 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
+use weirline_control::TopicKind;
 use weirline_core::{Core, FIRST_CORE, StartError};
 use weirline_record::{PartitionId, TopicId};
-use weirline_replica::{GroupId, GroupSpec, OpenError, ReplicaId};
+use weirline_replica::{GroupId, GroupSpec, Machine, OpenError, ReplicaId};
 use weirline_runtime::Signal;
 use weirline_store::Log;
 
 use crate::correlation::{self, Index, Indexes};
 use crate::dedup::{self, Window, Windows};
-use crate::machine::PartitionMachine;
+use crate::machine::{CursorMachine, PartitionMachine};
+use crate::needs::KnownNeeds;
 use crate::repair::{self, Repairs};
 use crate::replicas::{Held, Replica, Replicas};
 use crate::{Reader, Settings};
 
 pub(crate) const OPENED_AT_ONCE: usize = 16;
+/// The logs of delivery give their space back a segment at a time.
+const INTERNAL_SEGMENT_BYTES: u64 = 8 << 20;
 
 fn folder(data_dir: &Path) -> PathBuf {
     data_dir.join("partitions")
@@ -48,6 +52,7 @@ pub struct Host {
     indexes: Rc<Indexes>,
     /// The partitions whose placement has changed since the replicas were last brought in line with it.
     placed: RefCell<BTreeSet<GroupId>>,
+    cursors: Rc<weirline_cursor_groups::Host>,
     /// Set while replicas are opened or deleted, so that closing waits for it.
     busy: Cell<bool>,
     idle: Signal,
@@ -59,8 +64,7 @@ impl Host {
         settings: Settings,
         replicas: &Rc<Replicas>,
         reader: &Rc<Reader>,
-        windows: &Rc<Windows>,
-        indexes: &Rc<Indexes>,
+        (windows, indexes, cursors): (&Rc<Windows>, &Rc<Indexes>, &Rc<weirline_cursor_groups::Host>),
     ) -> Rc<Host> {
         Rc::new(Host {
             core: core.clone(),
@@ -69,6 +73,7 @@ impl Host {
             reader: reader.clone(),
             windows: windows.clone(),
             indexes: indexes.clone(),
+            cursors: cursors.clone(),
             placed: RefCell::default(),
             busy: Cell::default(),
             idle: Signal::default(),
@@ -210,14 +215,20 @@ impl Host {
         let Some((spec, begun)) = self.plan(group, found).filter(|_| !self.core.presence.is_leaving()) else { return };
         let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
         let (window, index) = (Window::new(self.windows.clone(), group), Index::new(self.indexes.clone()));
+        let kind = self.core.view.state().topics.get(group.topic).map(|topic| topic.kind);
+        let cursors = (kind == Some(TopicKind::Cursors)).then(|| self.cursors.machine(group));
         let machine = Rc::new(PartitionMachine::new(&self.replicas, self.settings, group, window, index));
+        let applier: Rc<dyn Machine> = match &cursors {
+            Some(cursors) => Rc::new(CursorMachine { cursors: cursors.clone(), partition: machine.clone() }),
+            None => machine.clone(),
+        };
         // An empty log under the old id would vote as if it had never promised anything, or give out offset 0 again.
         let opened = if begun && found.is_some() && !Log::exists(&*self.core.disk, &directory).await.unwrap_or(true) {
             Err((format!("its log is missing from {}", directory.display()), true))
         } else {
             let is_damage =
                 |error: &OpenError| matches!(error, OpenError::Store(weirline_store::OpenError::Damaged(_)));
-            self.core.hub.open(spec, machine.clone()).await.map_err(|error| (error.to_string(), is_damage(&error)))
+            self.core.hub.open(spec, applier).await.map_err(|error| (error.to_string(), is_damage(&error)))
         };
         let is_lost = matches!(opened, Err((_, true)));
         let mut opened = opened.map_err(|(cause, _)| cause);
@@ -233,12 +244,17 @@ impl Host {
         {
             tracing::error!("cannot open {}: {cause}", self.core.leaders.name_of(group));
         }
-        if let Ok(group) = &opened {
-            machine.index.load(&*self.core.disk, &directory, group).await;
-            machine.window.wake_keeper();
+        match (&opened, cursors) {
+            (Ok(group), Some(cursors)) => cursors.attach(group.clone()),
+            (Ok(group), None) if kind == Some(TopicKind::Events) => {
+                machine.index.load(&*self.core.disk, &directory, group).await;
+                machine.window.wake_keeper();
+            }
+            _ => {}
         }
         let replica = opened.map(|opened| {
-            Rc::new(Replica { id: group, member: id, group: opened, machine, limits: Default::default() })
+            let ((limits, letters), needs) = (Default::default(), KnownNeeds::new(group, found.is_some()));
+            Rc::new(Replica { id: group, member: id, group: opened, machine, limits, letters, needs })
         });
         self.replicas.held.borrow_mut().insert(group, Held { id, directory, replica, is_lost });
         self.replicas.note_change(group);
@@ -259,7 +275,10 @@ impl Host {
         // Slots go round the cores first; a core's own replicas then go round the devices.
         let spread =
             (replica.slot / u32::from(self.core.settings.cores)) as usize + usize::from(self.core.address.core.0);
-        let segment_bytes = self.core.settings.segment_bytes;
+        let (segment_bytes, compact) = match topic.kind {
+            TopicKind::Events => (self.core.settings.segment_bytes, false),
+            kind => (self.core.settings.segment_bytes.min(INTERNAL_SEGMENT_BYTES), kind == TopicKind::Cursors),
+        };
         let spec = GroupSpec {
             id: group,
             replica: replica.id,
@@ -269,7 +288,7 @@ impl Host {
                 .partition_bytes()
                 .map_or(segment_bytes, |limit| segment_bytes.min((limit / 4).max(1 << 20))),
             bootstrap: partition.founders.contains(&replica.id).then(|| partition.founders.clone()),
-            compact: false,
+            compact,
         };
         Some((spec, replica.begun))
     }

@@ -12,8 +12,10 @@ mod dedup;
 mod follower;
 mod host;
 mod leadership;
+mod letter_retention;
 mod machine;
 mod metrics;
+mod needs;
 pub mod piece;
 mod producers;
 mod queue;
@@ -44,7 +46,7 @@ pub use self::host::Host;
 pub use self::leadership::successor;
 pub use self::read::{Chunk, LogState, Reader, StoredBatch};
 pub use self::replicas::Replicas;
-pub use self::room::{Room, name_holders};
+pub use self::room::{Holder, Room, name_holders};
 pub use self::tally::Commit;
 pub use self::writer::Writer;
 
@@ -70,6 +72,8 @@ pub struct Partitions {
     pub reader: Rc<Reader>,
     pub copier: Rc<Copier>,
     pub flows: Rc<Flows>,
+    /// The cursor groups among the replicas.
+    pub cursors: Rc<weirline_cursor_groups::Host>,
     core: Rc<Core>,
     settings: Settings,
     windows: Rc<Windows>,
@@ -85,15 +89,17 @@ impl Partitions {
         };
         let (windows, indexes) = (Windows::new(core.disk.clone(), limits), Indexes::new(&settings));
         let (replicas, reader, writer) = (Replicas::new(core), Reader::new(core), Writer::new(core));
+        let cursors = weirline_cursor_groups::Host::new(core);
         serve::register(core, &replicas);
         dedup::register(core, &replicas);
         Rc::new(Partitions {
-            host: Host::new(core, settings, &replicas, &reader, &windows, &indexes),
+            host: Host::new(core, settings, &replicas, &reader, (&windows, &indexes, &cursors)),
             appender: Appender::new(core, &replicas, settings.detailed_metrics),
             copier: Copier::new(core, &replicas),
             flows: Flows::new(core, &replicas, &indexes),
             index_keeper: IndexKeeper::new(core, &replicas, &indexes),
             core: core.clone(),
+            cursors,
             replicas,
             writer,
             reader,
@@ -131,7 +137,7 @@ impl Partitions {
     pub fn report(&self, out: &mut Report) {
         self.appender.report(out);
         metrics::report(&self.core, &self.replicas, out);
-        metrics::report_subscriptions(&self.core, &self.replicas, out);
+
         self.index_keeper.report(out);
         dedup::report(&self.core, &self.replicas, &self.windows, out);
     }

@@ -149,3 +149,27 @@ impl Machine for PartitionMachine {
         }
     }
 }
+
+/// A partition of the cursors' topic. Its entries are a cursor group's, and its leadership is a partition's.
+pub(crate) struct CursorMachine {
+    pub(crate) cursors: Rc<weirline_cursor_groups::Replica>,
+    pub(crate) partition: Rc<PartitionMachine>,
+}
+
+impl Machine for CursorMachine {
+    fn apply(&self, entry: &Entry) -> Result<(), String> {
+        self.cursors.apply(entry)
+    }
+
+    fn checkpoint(&self) -> Bytes {
+        self.cursors.checkpoint()
+    }
+
+    fn restore(&self, index: u64, state: Bytes) -> Result<(), String> {
+        self.cursors.restore(index, state)
+    }
+
+    fn changed(&self) {
+        self.partition.changed();
+    }
+}

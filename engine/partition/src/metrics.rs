@@ -1,7 +1,6 @@
 //! The metrics of one core's replicas.
 
 use weirline_core::{Core, Report, tenant_name};
-use weirline_record::Offset;
 
 use crate::replicas::Replicas;
 
@@ -20,7 +19,7 @@ pub(crate) fn report(core: &Core, replicas: &Replicas, out: &mut Report) {
             continue;
         }
         leaders += 1;
-        held.extend(replicas.room(&replica.group).held_below().map(|_| (tenant, &topic.name)));
+        held.extend(replicas.room(&replica.group).holders().map(|_| (tenant, &topic.name)));
         lagging += u64::from(status.voters.iter().any(|voter| !status.in_step.contains(voter)));
     }
     out.gauge("replicas", "Partition replicas that this node has open").add(open.len() as u64);
@@ -32,35 +31,5 @@ pub(crate) fn report(core: &Core, replicas: &Replicas, out: &mut Report) {
         out.gauge("topic_full_partitions", "Partitions led by this node that refuse events at retention_bytes");
     for (tenant, topic) in &held {
         family.with(&[("tenant", tenant), ("topic", topic)], 1);
-    }
-}
-
-/// A subscription's lag comes from the leaders, so it adds up over the nodes.
-pub(crate) fn report_subscriptions(core: &Core, replicas: &Replicas, out: &mut Report) {
-    let (state, mut backlogs) = (core.view.state(), Vec::new());
-    for replica in replicas.all_open().iter().filter(|replica| replica.group.is_ready_leader()) {
-        let Some(topic) = state.topics.get(replica.id.topic) else { continue };
-        let tenant = tenant_name(&state, topic.tenant);
-        let partition = replica.id.partition.0 as usize;
-        let Offset(start) = replica.start_offset(core);
-        let stored_offsets = start..replica.group.end_offset().0.max(start);
-        for subscription in state.delivery.of_topic(topic.id) {
-            let (mut lag, mut dead_letters) = (0, 0);
-            for cursor in subscription.subscribers.values().map(|subscriber| &subscriber.cursors[partition]) {
-                lag += cursor.log.lag(stored_offsets.clone()) + cursor.replays.len() as u64;
-                dead_letters += cursor.dead_letters.len() as u64;
-            }
-            backlogs.push((tenant.clone(), &topic.name, &subscription.name, [lag, dead_letters]));
-        }
-    }
-    let families = [
-        ("subscription_lag_events", "Unsettled events of a subscription, in the partitions that this node leads"),
-        ("subscription_dead_letters", "Dead letters of a subscription, in the partitions that this node leads"),
-    ];
-    for (at, (name, help)) in families.into_iter().enumerate() {
-        let family = out.gauge(name, help);
-        for (tenant, topic, subscription, values) in &backlogs {
-            family.with(&[("tenant", tenant), ("topic", topic), ("subscription", subscription)], values[at]);
-        }
     }
 }

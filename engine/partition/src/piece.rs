@@ -20,7 +20,7 @@ pub enum FormatError {
     Foreign,
     #[error("it is damaged: its checksum does not match")]
     Damaged,
-    #[error("it has backup format {0}, and this build reads {VERSION}; upgrade weirline")]
+    #[error("it has backup format {0}, which this build does not read; upgrade weirline")]
     Version(u8),
     #[error("it is malformed")]
     Malformed,
@@ -57,31 +57,36 @@ impl Piece {
     }
 
     pub fn encode(&self) -> Bytes {
-        seal(PIECE_MARK, self)
+        seal(PIECE_MARK, VERSION, self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Piece, FormatError> {
-        let piece: Piece = unseal(PIECE_MARK, bytes)?;
+        let piece: Piece = read(unseal(PIECE_MARK, VERSION, bytes)?.1)?;
         if piece.from.0.saturating_add(piece.expired) > MAX_OFFSET { Err(FormatError::Malformed) } else { Ok(piece) }
     }
 }
 
-pub fn seal(mark: &[u8; 8], value: &impl Serialize) -> Bytes {
-    let head = [&mark[..], &[0; 4], &[VERSION]].concat();
+pub fn seal(mark: &[u8; 8], version: u8, value: &impl Serialize) -> Bytes {
+    let head = [&mark[..], &[0; 4], &[version]].concat();
     let mut bytes = postcard::to_extend(value, head).expect("a backup's parts serialise without failing");
     let checksum = crc32fast::hash(&bytes[12..]);
     bytes[8..12].copy_from_slice(&checksum.to_le_bytes());
     bytes.into()
 }
 
-pub fn unseal<T: DeserializeOwned>(mark: &[u8; 8], bytes: &[u8]) -> Result<T, FormatError> {
+/// Gives the version, which is at most `newest`, and the body for [`read`].
+pub fn unseal<'a>(mark: &[u8; 8], newest: u8, bytes: &'a [u8]) -> Result<(u8, &'a [u8]), FormatError> {
     let rest = bytes.strip_prefix(mark).ok_or(FormatError::Foreign)?;
     let checked = rest.split_first_chunk().filter(|(checksum, rest)| crc32fast::hash(rest).to_le_bytes() == **checksum);
     match checked.and_then(|(_, rest)| rest.split_first()) {
         None => Err(FormatError::Damaged),
-        Some((&VERSION, body)) => postcard::from_bytes(body).map_err(|_| FormatError::Malformed),
+        Some((&version, body)) if (1..=newest).contains(&version) => Ok((version, body)),
         Some((&version, _)) => Err(FormatError::Version(version)),
     }
+}
+
+pub fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T, FormatError> {
+    postcard::from_bytes(body).map_err(|_| FormatError::Malformed)
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! The batches that wait at a partition's leader for its dedup window, mostly for a read of the disk.
+//! The batches that wait at a partition's leader for its dedup window, mostly for a read of the disk, or for word
+//! from its cursors.
 //!
 //! While one waits, all later ones wait behind it, so the order of calls is still the order in the log.
 
@@ -15,6 +16,7 @@ use weirline_replica::ProposeError;
 use crate::append::{Accepted, Appender, accept};
 use crate::dedup::{Dedup, Key, Lookup, Obstacle};
 use crate::replicas::Replica;
+use crate::room;
 
 const MOST_BATCHES: usize = 4096;
 /// Batches are looked up together, up to about this many events.
@@ -85,7 +87,11 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
             }
         }
         // No `await` may come between the look-up's end and the last of its batches.
-        let (lookup, mut start) = (look_up(&appender, &replica, &keys, deadline).await, 0);
+        let asked_and_looked_up = async {
+            ask_cursors(&appender.core, &replica).await?;
+            look_up(&appender, &replica, &keys, deadline).await
+        };
+        let (lookup, mut start) = (asked_and_looked_up.await, 0);
         for end in ends {
             let Some(Waiting { batch, dedup, answer, .. }) = queue.waiting.borrow_mut().pop_front() else { break };
             let accepted = lookup.as_ref().map_err(Problem::clone);
@@ -100,6 +106,28 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
         appender.core.runtime.yield_now().await;
     }
     queue.is_served.set(false);
+}
+
+/// Whether a batch could be refused, or be given offsets that are in use, for want of news of the cursors.
+pub(crate) fn must_ask_cursors(core: &Core, replica: &Replica) -> bool {
+    replica.needs.is_awaited() || room::held_by(&core.view.state(), replica).is_some()
+}
+
+async fn ask_cursors(core: &Rc<Core>, replica: &Replica) -> Result<(), Problem> {
+    if must_ask_cursors(core, replica)
+        && let Err(problem) = replica.needs.refresh(core).await
+    {
+        // A log with other replicas has lost its tail only if all of them were repaired by hand.
+        if replica.needs.is_awaited() && replica.group.status().voters.len() == 1 {
+            let name = core.leaders.name_of(replica.id);
+            return Err(Problem::unavailable(format!(
+                "{name} cannot tell yet where its cursors are: {}",
+                problem.detail
+            )));
+        }
+        replica.needs.stop_waiting();
+    }
+    Ok(())
 }
 
 /// Ends at a moment when the window is whole and every run of it has been searched for `keys`.

@@ -56,7 +56,14 @@ impl Repairs {
 /// A lone replica whose last write went bad, or whose tail a repair gave up, may end before its cursors. New events
 /// at those offsets would count as settled and never be delivered, so the offsets are left out.
 pub(crate) fn skip_used_offsets(core: &Core, replica: &Replica) -> Result<(), Problem> {
-    let used = core.view.state().used_offsets(replica.id);
+    let used = {
+        let state = core.view.state();
+        let floor = state.topics.partition(replica.id).map(|partition| partition.floor);
+        floor
+            .into_iter()
+            .chain(state.agents.ledger(replica.id).map(|it| it.followed))
+            .fold(replica.needs.used(), Ord::max)
+    };
     while let missing @ 1.. = used.0.saturating_sub(replica.group.next_offset().0) {
         let events = u32::try_from(missing).unwrap_or(u32::MAX);
         replica.group.propose(Bytes::new(), events).map_err(|error| core.leaders.refusal(replica.id, error))?;

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -11,7 +12,8 @@ use weirline_replica::{Group, GroupId, ProposeError, ReadError, ReplicaId};
 use weirline_runtime::Signal;
 
 use crate::machine::PartitionMachine;
-use crate::{Room, retention};
+use crate::needs::KnownNeeds;
+use crate::{Room, letter_retention, retention, room};
 
 pub struct Replicas {
     pub(crate) core: Rc<Core>,
@@ -47,6 +49,8 @@ pub(crate) struct Replica {
     pub(crate) group: Group,
     pub(crate) machine: Rc<PartitionMachine>,
     pub(crate) limits: retention::Watch,
+    pub(crate) letters: letter_retention::Watch,
+    pub(crate) needs: KnownNeeds,
 }
 
 impl Replica {
@@ -100,7 +104,17 @@ impl Replicas {
     pub fn room(&self, group: &Group) -> Room {
         let is_full = |directory| self.full_directories.borrow().contains(directory);
         let is_on_full_disk = self.held.borrow().get(&group.id()).and_then(Held::data_dir).is_some_and(is_full);
-        Room::of(&self.core.view.state(), group, is_on_full_disk)
+        match self.get(group.id()).ok().and_then(|replica| room::held_by(&self.core.view.state(), &replica)) {
+            Some(holders) => Room::HeldBy(holders),
+            None if group.is_disk_full() || is_on_full_disk => Room::DiskFull,
+            None => Room::Enough,
+        }
+    }
+
+    /// The offsets that each partition keeps, of those that this core leads.
+    pub fn led_ranges(&self) -> Vec<(GroupId, Range<Offset>)> {
+        let led = self.all_open().into_iter().filter(|replica| replica.group.is_ready_leader());
+        led.map(|replica| (replica.id, replica.start_offset(&self.core)..replica.group.end_offset())).collect()
     }
 
     /// The Raft groups of this core's replicas.

@@ -1,22 +1,25 @@
 //! Retention by age and by size.
 //!
-//! A partition's leader asks the metadata log to raise its floor, and the log stops it at the first unsettled event
-//! unless the topic chose `drop_oldest`. Each replica deletes only below a floor that has committed.
+//! A partition's leader asks its cursor group what is still needed, and the control group to raise the log's start as far
+//! as that, or further if the topic chose `drop_oldest`. Each replica deletes only below a start that has committed.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_control::{Command, OnFull, SYSTEM_TENANT, Topic, TopicSettings};
+use futures_util::{StreamExt, stream};
+use weirline_control::{Command, LogStart, OnFull, SYSTEM_TENANT, Topic, TopicKind};
 use weirline_core::Core;
 use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
-use crate::replicas::Replicas;
+use crate::replicas::{Replica, Replicas};
+use crate::{letter_retention, room};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
 const SEGMENTS_A_LIMIT: u64 = 4;
+const ASKED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Watch {
@@ -31,32 +34,12 @@ pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
 async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
     while !core.presence.is_leaving() {
         let grown = replicas.grown.listen();
-        let (open, mut floors) = (replicas.all_open(), Vec::new());
-        for replica in &open {
-            let Some(topic) = core.view.state().topics.get(replica.id.topic).cloned() else { continue };
-            let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
-            replica.machine.new_bytes.set(0);
-            if segments.last().is_some_and(|open| should_seal(&replica.limits, open, &topic, now_ms)) {
-                replica.group.roll();
-            }
-            if replica.group.is_ready_leader() {
-                let Some(floor) = core.view.state().topics.partition(replica.id).map(|it| it.floor) else { continue };
-                let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
-                // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
-                let (limit_bytes, now_ms) = match core.view.state().holds_retention(topic.id) {
-                    true => (topic.partition_bytes().filter(|_| topic.tenant == SYSTEM_TENANT), 0),
-                    false => (topic.partition_bytes(), now_ms),
-                };
-                let wanted =
-                    sealed.floor(&topic.settings, limit_bytes, now_ms, || core.view.state().first_needed(replica.id));
-                floors.extend(
-                    wanted.filter(|&(wanted, _)| wanted > floor).map(|(wanted, force)| (replica.id, wanted, force)),
-                );
-            }
-        }
-        if !floors.is_empty() {
+        let open = replicas.all_open();
+        let starts = stream::iter(&open).map(|replica| tend(&core, replica)).buffer_unordered(ASKED_AT_ONCE);
+        let starts: Vec<LogStart> = starts.filter_map(std::future::ready).collect().await;
+        if !starts.is_empty() {
             // If it fails, the next round asks again.
-            let _ = core.control.propose(Command::RaiseFloors(floors)).await;
+            let _ = core.control.propose(Command::RaiseLogStarts(starts)).await;
         }
         for replica in open {
             let floor = core.view.state().topics.partition(replica.id).map(|partition| partition.floor);
@@ -68,6 +51,54 @@ async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
         }
         core.runtime.timeout(INTERVAL * replicas.slowdown(), grown).await;
     }
+}
+
+/// Seals the open segment if that is due. A leader gives the start to ask for, if that is beyond the present one.
+async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
+    let topic = core.view.state().topics.get(replica.id.topic).cloned().filter(|it| it.kind != TopicKind::Cursors)?;
+    let floor = topic.partitions.get(replica.id.partition.0 as usize)?.floor;
+    let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
+    replica.machine.new_bytes.set(0);
+    let wants_seal = |open| match topic.kind {
+        TopicKind::DeadLetters { .. } => letter_retention::wants_seal(open, floor),
+        _ => should_seal(&replica.limits, open, &topic, now_ms),
+    };
+    if segments.last().is_some_and(wants_seal) {
+        replica.group.roll();
+    }
+    if replica.needs.is_awaited() {
+        // So that no publish has to wait for it. If it fails, the first publish asks again.
+        let _ = Box::pin(replica.needs.refresh(core)).await;
+    }
+    if !replica.group.is_ready_leader() {
+        return None;
+    }
+    if let TopicKind::DeadLetters { subscription, .. } = topic.kind {
+        return Box::pin(letter_retention::log_start(core, replica, subscription)).await;
+    }
+    // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
+    let (limit_bytes, now_ms) = match core.view.state().holds_retention(topic.id) {
+        true => (topic.partition_bytes().filter(|_| topic.tenant == SYSTEM_TENANT), 0),
+        false => (topic.partition_bytes(), now_ms),
+    };
+    let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
+    let by_size = limit_bytes.and_then(|limit_bytes| sealed.beyond_size(limit_bytes));
+    let wanted = sealed.beyond_age(topic.settings.retention_ms, now_ms).max(by_size).filter(|&wanted| wanted > floor);
+    if wanted.is_some() || room::filled_below(&topic, &replica.group).is_some() {
+        // Without an answer, an older one keeps no less.
+        let _ = Box::pin(replica.needs.refresh(core)).await;
+    }
+    let (wanted, needed) = (wanted?, replica.needs.first(&core.view.state()));
+    let forced = by_size
+        .filter(|&by_size| topic.settings.on_full == OnFull::DropOldest && needed.is_some_and(|it| it < by_size));
+    let start = match forced {
+        Some(offset) => LogStart { group: replica.id, offset, seen: None },
+        None => {
+            let offset = sealed.ends().take_while(|&end| end <= needed.map_or(wanted, |it| it.min(wanted))).last()?;
+            LogStart { group: replica.id, offset, seen: Some(replica.needs.seen()) }
+        }
+    };
+    Some(start).filter(|start| start.offset > floor)
 }
 
 fn should_seal(watch: &Watch, open: &SegmentInfo, topic: &Topic, now_ms: u64) -> bool {
@@ -88,35 +119,28 @@ struct Sealed<'a> {
 }
 
 impl Sealed<'_> {
-    /// The floor to ask for, and whether it passes unsettled events.
-    fn floor(
-        &self,
-        settings: &TopicSettings,
-        limit_bytes: Option<u64>,
-        now_ms: u64,
-        first_needed: impl FnOnce() -> Option<Offset>,
-    ) -> Option<(Offset, bool)> {
-        let candidates =
-            || self.segments.iter().take_while(|segment| segment.sealed && segment.end_offset <= self.committed);
-        let is_old = |segment: &&SegmentInfo| {
-            settings.retention_ms.is_some_and(|ms| segment.newest_ms.saturating_add(ms) <= now_ms)
+    fn candidates(&self) -> impl Iterator<Item = &SegmentInfo> {
+        self.segments.iter().take_while(|segment| segment.sealed && segment.end_offset <= self.committed)
+    }
+
+    fn ends(&self) -> impl Iterator<Item = Offset> {
+        self.candidates().map(|segment| segment.end_offset)
+    }
+
+    /// The end of those that are too old.
+    fn beyond_age(&self, retention_ms: Option<u64>, now_ms: u64) -> Option<Offset> {
+        let is_old =
+            |segment: &&SegmentInfo| retention_ms.is_some_and(|ms| segment.newest_ms.saturating_add(ms) <= now_ms);
+        self.candidates().take_while(is_old).last().map(|segment| segment.end_offset)
+    }
+
+    /// The end of those without which the log still has `limit_bytes`.
+    fn beyond_size(&self, limit_bytes: u64) -> Option<Offset> {
+        let mut left: u64 = self.segments.iter().map(|segment| segment.bytes).sum();
+        let is_beyond = |segment: &&SegmentInfo| {
+            left -= segment.bytes;
+            left >= limit_bytes
         };
-        let by_age = candidates().take_while(is_old).last().map(|segment| segment.end_offset);
-        let by_size = limit_bytes.and_then(|limit| {
-            let mut left: u64 = self.segments.iter().map(|segment| segment.bytes).sum();
-            let is_beyond = |segment: &&SegmentInfo| {
-                left -= segment.bytes;
-                left >= limit
-            };
-            candidates().take_while(is_beyond).last().map(|segment| segment.end_offset)
-        });
-        let wanted = by_age.max(by_size)?;
-        let Some(needed) = first_needed() else { return Some((wanted, false)) };
-        let settled =
-            candidates().map(|segment| segment.end_offset).take_while(|&end| end <= wanted.min(needed)).last();
-        match by_size.filter(|&by_size| by_size > needed && settings.on_full == OnFull::DropOldest) {
-            Some(forced) => Some((forced, true)),
-            None => settled.map(|settled| (settled, false)),
-        }
+        self.candidates().take_while(is_beyond).last().map(|segment| segment.end_offset)
     }
 }

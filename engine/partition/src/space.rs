@@ -34,6 +34,16 @@ async fn watch(core: Rc<Core>, replicas: Rc<Replicas>) {
             // The margin keeps a disk that hovers at the limit from filling the log.
             let mut full = replicas.full_directories.borrow_mut();
             let is_full = free_bytes <= reserve_bytes + reserve_bytes / if full.contains(data_dir) { 8 } else { 64 };
+            // In short segments a cursor group's own compaction gives back as much as it takes.
+            let here = held.values().filter(|held| is_full && held.data_dir() == Some(data_dir));
+            for replica in here.flat_map(|held| &held.replica) {
+                let holds_cursors =
+                    core.view.state().topics.cursors().is_some_and(|topic| topic.id == replica.id.topic);
+                if holds_cursors && replica.group.segments().last().is_some_and(|open| open.bytes > reserve_bytes / 256)
+                {
+                    replica.group.roll();
+                }
+            }
             let changed = if is_full { full.insert(data_dir.clone()) } else { full.remove(data_dir) };
             if changed && core.address.core == FIRST_CORE {
                 let directory = data_dir.display();

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, Offset, TenantId, TopicId};
+use weirline_record::{NodeId, Offset, SubscriptionId, TenantId, TopicId};
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::audit::Record;
@@ -46,10 +46,8 @@ pub enum Command {
         disk: Disk,
         profile: Profile,
     },
-    /// Every seed is a member: makes the internal topics and opens the cluster for use.
-    Form {
-        dead_letter_nodes: Vec<NodeId>,
-    },
+    /// Every seed is a member: opens the cluster for use.
+    Form,
     /// Admits a new node, or a known one that has lost its data.
     Join {
         node: NodeId,
@@ -103,9 +101,7 @@ pub enum Command {
     Settled(Vec<(GroupId, u32)>),
     /// Who leads these groups, and in which term.
     Leaders(Vec<(GroupId, NodeId, u64)>),
-    /// Lets the events below an offset go: `(group, floor, force)`. Without `force` the floor stops at the first event
-    /// that a subscriber has not settled.
-    RaiseFloors(Vec<(GroupId, Offset, bool)>),
+    RaiseLogStarts(Vec<LogStart>),
     Delivery(delivery::Command),
     Tenants(TenantCommand),
     /// A node has reloaded its certificate.
@@ -126,6 +122,18 @@ pub enum Command {
     ResumeRestore {
         backup: u64,
     },
+    /// Makes a subscription's dead-letter log, unless it has one.
+    OpenLetterLog(SubscriptionId),
+}
+
+/// Lets the events of a partition below `offset` go.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogStart {
+    pub group: GroupId,
+    pub offset: Offset,
+    /// The revision of the subscriptions at which no cursor needed those events. It stops short of any that a cursor
+    /// has come to need since. With `None` it passes unsettled events.
+    pub seen: Option<u64>,
 }
 
 /// The result of a command, for its proposer.

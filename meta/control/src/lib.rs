@@ -9,6 +9,7 @@ pub mod audit;
 mod census;
 mod codec;
 mod command;
+mod cursor_groups;
 pub mod delivery;
 mod descriptors;
 mod grants;
@@ -26,7 +27,7 @@ mod versions;
 
 pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};
-pub use command::{Command, Entry, Outcome, Refusal};
+pub use command::{Command, Entry, LogStart, Outcome, Refusal};
 pub use descriptors::DescriptorShortage;
 pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};
@@ -36,6 +37,6 @@ pub use restore::{Hold, Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Proof, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{
-    DEAD_LETTERS, DEFAULT_REPLICAS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicSettings, Topics,
+    DEFAULT_REPLICAS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicKind, TopicSettings, Topics,
 };
 pub use versions::Versions;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, Offset};
+use weirline_record::{NodeId, Offset, PartitionId};
 use weirline_replica::ReplicaId;
 
 use crate::Member;
@@ -38,6 +38,9 @@ pub struct Partition {
     /// The last leader that reported itself, with its term.
     pub leader: Option<(NodeId, u64)>,
     pub(crate) last_incarnation: u32,
+    /// The partition of the cursors' topic that has all cursors of this one. Only a log of events has it.
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub cursor_group: Option<PartitionId>,
 }
 
 impl Partition {
@@ -52,6 +55,7 @@ impl Partition {
             moving: false,
             leader: None,
             last_incarnation,
+            cursor_group: None,
         };
         partition.reassign(nodes, members);
         partition.settle();

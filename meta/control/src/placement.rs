@@ -10,7 +10,7 @@ use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId};
 
 use crate::census::Census;
-use crate::{Member, Partition, SYSTEM_TENANT, Standing, State, Topic};
+use crate::{Member, Partition, SYSTEM_TENANT, Standing, State, Topic, TopicKind};
 
 /// How many partitions may be copying data at once, so that a move leaves room for producers.
 const MOVES_AT_ONCE: usize = 16;
@@ -27,6 +27,11 @@ struct Load {
 /// An internal topic carries little, so it does not stand in for a share of users' partitions.
 fn weight(topic: &Topic) -> isize {
     (topic.tenant != SYSTEM_TENANT).into()
+}
+
+/// The logs of delivery stay beside the partitions that they were made for, until a node of theirs has to go.
+fn is_balanced(topic: &Topic) -> bool {
+    topic.kind == TopicKind::Events
 }
 
 /// The load of each active node.
@@ -119,10 +124,12 @@ pub(crate) fn moves_among<'a>(
         let mut nodes = before.clone();
         loads.count(&before, -weight(topic));
         if copying < MOVES_AT_ONCE {
-            choose_holders(state, &loads, partition, topic.settings.replicas as usize, &mut nodes);
+            choose_holders(state, &loads, (topic, partition), &mut nodes);
             copying += usize::from(nodes != before);
         }
-        choose_leader(&loads, &mut nodes);
+        if is_balanced(topic) || !loads.0.contains_key(&nodes[0]) {
+            choose_leader(&loads, &mut nodes);
+        }
         loads.count(&nodes, weight(topic));
         if nodes != before {
             moves.push((group, partition.version, nodes));
@@ -132,7 +139,8 @@ pub(crate) fn moves_among<'a>(
 }
 
 /// `loads` leaves this partition out.
-fn choose_holders(state: &State, loads: &Loads, partition: &Partition, wanted: usize, nodes: &mut Vec<NodeId>) {
+fn choose_holders(state: &State, loads: &Loads, (topic, partition): (&Topic, &Partition), nodes: &mut Vec<NodeId>) {
+    let wanted = topic.settings.replicas as usize;
     let standing = |node: NodeId| state.members.get(&node).map_or(Standing::Removing, |member| member.standing);
     for at in (0..nodes.len()).rev() {
         match (standing(nodes[at]), loads.spare(nodes)) {
@@ -160,7 +168,9 @@ fn choose_holders(state: &State, loads: &Loads, partition: &Partition, wanted: u
         nodes.remove(fullest(nodes));
     }
     let at = fullest(nodes);
-    if let Some((spare, _)) = loads.spare(nodes).filter(|(_, load)| load.held < loads.0[&nodes[at]].held) {
+    if let Some((spare, _)) =
+        loads.spare(nodes).filter(|(_, load)| is_balanced(topic) && load.held < loads.0[&nodes[at]].held)
+    {
         nodes[at] = spare;
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, TopicId};
 use weirline_replica::GroupId;
 
-use crate::{DEAD_LETTERS, Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics};
+use crate::{Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics};
 
 /// The latest restore, by the id of its backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,9 +103,6 @@ impl State {
             let name = &topic.name;
             return Err(refusal(format!("a backup is restored only where there are no topics, and here is {name:?}")));
         }
-        if !topics.iter().any(|(topic, _)| topic.id == DEAD_LETTERS) {
-            return Err(refusal("the backup has no dead-letter log"));
-        }
         if !topics.iter().flat_map(|(_, placement)| placement).all(|nodes| self.can_hold(nodes)) {
             return Err(Refusal::Outdated);
         }
@@ -113,12 +110,14 @@ impl State {
         for id in self.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
             self.delete_topic(id)?;
         }
+        // Their ids may be those of the backup's topics.
+        self.delivery.orphaned_logs.clear();
         let incarnation = self.topics.deleted_incarnation;
         for (mut topic, placement) in topics {
             for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
-                let floor = partition.floor;
-                *partition = Partition::new(&nodes, incarnation, &mut self.members);
-                partition.floor = floor;
+                let Partition { floor, cursor_group, .. } = *partition;
+                *partition =
+                    Partition { floor, cursor_group, ..Partition::new(&nodes, incarnation, &mut self.members) };
             }
             self.topics.insert(topic);
         }

@@ -9,12 +9,7 @@ use weirline_replica::GroupId;
 
 use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
-use crate::{
-    Cluster, Command, DEAD_LETTERS, Member, Outcome, Refusal, SYSTEM_TENANT, Tenants, TopicChange, Topics, delivery,
-};
-
-/// A dead letter's event is written before its pointer, so it is kept this long even if nothing points to it.
-const DEAD_LETTER_GRACE_MS: u64 = 10 * 60 * 1000;
+use crate::{Cluster, Command, LogStart, Member, Outcome, SYSTEM_TENANT, Tenants, Topics, cursor_groups, delivery};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -47,6 +42,9 @@ impl State {
         if let Some(owner) = owner.filter(|&owner| self.tenants.token(owner).is_none()) {
             self.delivery.suspend_sinks_of(owner);
         }
+        for log in std::mem::take(&mut self.delivery.orphaned_logs) {
+            let _ = self.delete_topic(log);
+        }
         outcome
     }
 
@@ -56,7 +54,8 @@ impl State {
                 self.cluster.get_or_insert(cluster);
                 return self.join(node, disk, profile, None).into();
             }
-            Command::Form { dead_letter_nodes } => return self.form(dead_letter_nodes).into(),
+            Command::Form => cursor_groups::open(self),
+            Command::OpenLetterLog(subscription) => return cursor_groups::open_letter_log(self, subscription).into(),
             Command::Join { node, disk, profile, seen } => return self.join(node, disk, profile, seen).into(),
             Command::Register { node, disk, boot, profile } => return self.register(node, disk, boot, profile).into(),
             Command::EndSession { node, session } => self.end_session(node, session),
@@ -98,9 +97,7 @@ impl State {
                     }
                 }
             }
-            Command::RaiseFloors(floors) => {
-                floors.into_iter().for_each(|(group, floor, force)| self.raise_floor(group, floor, force));
-            }
+            Command::RaiseLogStarts(starts) => starts.into_iter().for_each(|start| self.raise_log_start(start)),
             Command::Tenants(command) => return self.apply_to_tenants(command).into(),
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
@@ -110,7 +107,9 @@ impl State {
             Command::Restore(step) => return self.restore(step).into(),
             Command::ResumeRestore { backup } => self.resume_restore(backup),
             // A subscriber whose token is held cannot help being idle.
-            Command::Delivery(delivery::Command::Sweep { .. }) if self.hold.is_some() => {
+            Command::Delivery(delivery::Command::Sweep { .. } | delivery::Command::RemoveIdle { .. })
+                if self.hold.is_some() =>
+            {
                 return Outcome::Delivery(delivery::Outcome::Done);
             }
             Command::Delivery(command) => {
@@ -124,11 +123,9 @@ impl State {
                 {
                     return Outcome::Refused(refusal);
                 }
-                let burial = self.burial_in(&command);
+
                 let cluster = Surroundings { members: &self.members, topics: &self.topics };
-                let outcome = self.delivery.apply(command, &cluster);
-                self.note_burial(burial);
-                return Outcome::Delivery(outcome);
+                return Outcome::Delivery(self.delivery.apply(command, &cluster));
             }
             Command::Agent(topic, command) => {
                 if let agents::Command::PutPush(push) = &command
@@ -144,36 +141,13 @@ impl State {
 
     /// Whether the cluster takes requests: all of its seeds have joined.
     pub fn is_formed(&self) -> bool {
-        self.topics.get(DEAD_LETTERS).is_some()
+        self.topics.last_id() > TopicId(0)
     }
 
     /// The core of `node` that owns its replica of `group`, if it has one.
     pub fn address_of(&self, group: GroupId, node: NodeId) -> Option<Address> {
         let replica = self.topics.partition(group)?.replica_on(node)?;
         Some(self.members.get(&node)?.address_of(replica.slot))
-    }
-
-    /// The first offset of a partition that somebody still needs, if anybody needs any.
-    pub fn first_needed(&self, group: GroupId) -> Option<Offset> {
-        if group.topic == DEAD_LETTERS {
-            return self.delivery.lowest_dead_letter();
-        }
-        let for_tasks = self.agents.ledger(group).map(agents::Ledger::first_needed);
-        self.delivery.lowest_floor(group.topic, group.partition).into_iter().chain(for_tasks).min()
-    }
-
-    /// The offset after the last event of a partition that anything here refers to.
-    pub fn used_offsets(&self, group: GroupId) -> Offset {
-        let floor = self.topics.partition(group).map_or(Offset(0), |partition| partition.floor);
-        if group.topic == DEAD_LETTERS {
-            return self.delivery.dead_letter_pointers().map(|stored_at| stored_at + 1).fold(floor, Offset::max);
-        }
-        let subscribers = self.delivery.of_topic(group.topic).flat_map(|it| it.subscribers.values());
-        let logs = subscribers.filter_map(|it| Some(&it.cursors.get(group.partition.0 as usize)?.log));
-        let last =
-            logs.flat_map(|log| [log.settled.ranges().next_back(), log.failures.iter().next_back().map(|it| it.0)]);
-        let followed = self.agents.ledger(group).map(|ledger| ledger.followed);
-        last.flatten().map(|range| Offset(range.end)).chain(followed).fold(floor, Offset::max)
     }
 
     pub fn encode(&self) -> Bytes {
@@ -184,15 +158,6 @@ impl State {
         codec::decode(bytes)
     }
 
-    fn form(&mut self, nodes: Vec<NodeId>) -> Result<Outcome, Refusal> {
-        // The replicas are a wish: the topic grows to three as nodes are added.
-        let change =
-            TopicChange { replicas: Some(3), retention_ms: Some(Some(DEAD_LETTER_GRACE_MS)), ..Default::default() };
-        self.put_topic(SYSTEM_TENANT, "dead-letters".into(), change, &[nodes])?;
-        assert!(self.is_formed(), "no topic is made before the cluster has formed");
-        Ok(Outcome::Done)
-    }
-
     fn reassign(&mut self, group: GroupId, version: u32, nodes: &[NodeId]) {
         if self.can_hold(nodes)
             && let Some(partition) = self.topics.partition_mut(group).filter(|partition| partition.version == version)
@@ -201,18 +166,22 @@ impl State {
         }
     }
 
-    fn raise_floor(&mut self, group: GroupId, floor: Offset, force: bool) {
+    fn raise_log_start(&mut self, LogStart { group, offset, seen }: LogStart) {
         // The cursors that hold events back arrive last.
         if self.is_restoring() {
             return;
         }
         // A leader may have asked just before it saw the hold begin.
         if self.holds_retention(group.topic)
-            && self.topics.get(group.topic).is_some_and(|it| it.tenant != crate::SYSTEM_TENANT)
+            && self.topics.get(group.topic).is_some_and(|it| it.tenant != SYSTEM_TENANT)
         {
             return;
         }
-        let floor = self.first_needed(group).filter(|_| !force).map_or(floor, |needed| needed.min(floor));
+        let needs = seen.into_iter().flat_map(|seen| {
+            let for_tasks = self.agents.ledger(group).map(agents::Ledger::first_needed);
+            self.delivery.needed_since(group.topic, group.partition, seen).into_iter().chain(for_tasks)
+        });
+        let floor = needs.fold(offset, Offset::min);
         if let Some(partition) = self.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);
         }

@@ -41,8 +41,7 @@ fn silence(state: &mut State, node: u32) {
 fn cluster(nodes: u32) -> State {
     let mut state = State::default();
     (1..=nodes).for_each(|node| add(&mut state, node));
-    let dead_letter_nodes = placement::for_new_topic(&state, 1, 3).remove(0);
-    apply(&mut state, Command::Form { dead_letter_nodes });
+    apply(&mut state, Command::Form);
     state
 }
 
@@ -162,7 +161,7 @@ fn floor_that_was_asked_for_before_a_restores_hold_began_deletes_nothing() {
     let (backup, epoch) = (1, weirline_record::Epoch(9));
     let finish = RestoreStep::Finish { backup, state: saved.encode(), floors: Vec::new(), epoch, hold: true };
     assert!(matches!(apply(&mut state, Command::Restore(finish)), Outcome::Done));
-    apply(&mut state, Command::RaiseFloors(vec![(group, Offset(9), false)]));
+    apply(&mut state, Command::RaiseLogStarts(vec![LogStart { group, offset: Offset(9), seen: Some(0) }]));
     assert_eq!(state.topics.partition(group).unwrap().floor, Offset(0));
 }
 
@@ -170,7 +169,8 @@ fn floor_that_was_asked_for_before_a_restores_hold_began_deletes_nothing() {
 fn floor_and_leader_never_go_back() {
     let mut state = cluster(3);
     let group = first(create(&mut state, "a", 1, 3));
-    apply(&mut state, Command::RaiseFloors(vec![(group, Offset(9), false), (group, Offset(4), true)]));
+    let starts = [(9, Some(0)), (4, None)].map(|(offset, seen)| LogStart { group, offset: Offset(offset), seen });
+    apply(&mut state, Command::RaiseLogStarts(starts.to_vec()));
     apply(&mut state, Command::Leaders(vec![(group, NodeId(2), 5), (group, NodeId(3), 4)]));
     let partition = state.topics.partition(group).unwrap();
     assert_eq!((partition.floor, partition.leader), (Offset(9), Some((NodeId(2), 5))));
@@ -292,15 +292,36 @@ proptest! {
 }
 
 #[test]
-fn offsets_that_the_task_store_has_followed_count_as_used() {
-    let mut state = cluster(1);
-    let topic = create(&mut state, "tasks", 1, 1);
-    let put = agents::Command::PutAgent { changes: BTreeMap::new(), defaults: BTreeMap::new() };
-    let (partition, from, to) = (PartitionId(0), Offset(0), Offset(7));
-    for command in [put, agents::Command::Follow { partition, from, to, time_ms: 0, steps: Vec::new() }] {
-        apply(&mut state, Command::Agent(topic, command));
+fn each_core_that_leads_partitions_has_one_cursor_group_of_three_that_stays_put() {
+    let mut state = cluster(4);
+    let topics = [create(&mut state, "a", 16, 3), create(&mut state, "b", 16, 1)];
+    balance(&mut state);
+    assert_eq!(state.topics.cursors().unwrap().partitions.len(), 8);
+    for group in topics.iter().flat_map(|&topic| state.topics.get(topic).unwrap().groups()) {
+        let cursors = state.topics.cursor_group_of(group).unwrap();
+        let leader = |of| state.address_of(of, state.topics.partition(of).unwrap().founders[0].node);
+        let placed = state.topics.partition(cursors).unwrap();
+        assert_eq!((placed.replicas.len(), placed.replicas[0].id), (3, placed.founders[0]));
+        assert!(leader(group).is_none_or(|address| Some(address) == leader(cursors)));
     }
-    assert_eq!(state.used_offsets(first(topic)), to);
+}
+
+#[test]
+fn a_dead_letter_log_is_made_once_and_goes_with_its_subscription_or_topic() {
+    for deletes_topic in [false, true] {
+        let mut state = cluster(3);
+        let (topic, change) = (create(&mut state, "a", 2, 1), Default::default());
+        let put =
+            delivery::Command::PutSubscription { topic, name: "s".into(), change, start: Vec::new(), not_before_ms: 0 };
+        apply(&mut state, Command::Delivery(put));
+        let id = state.delivery.named(topic, "s").unwrap().id;
+        (0..2).for_each(|_| drop(apply(&mut state, Command::OpenLetterLog(id))));
+        let log = state.delivery.subscription(id).unwrap().letter_log.unwrap();
+        assert_eq!((log, state.topics.partition(first(log)).unwrap().replicas.len()), (state.topics.last_id(), 3));
+        let subscription = Command::Delivery(delivery::Command::DeleteSubscription(id));
+        apply(&mut state, if deletes_topic { Command::DeleteTopic { topic } } else { subscription });
+        assert!(state.topics.get(log).is_none() && state.topics.has_retired(first(log), 1));
+    }
 }
 
 #[test]
@@ -345,7 +366,6 @@ fn changes_name_the_partitions_whose_replicas_changed_and_no_others() {
         state.topics.take_changes()
     };
     let placed = |group| Changes { placed: vec![group], leaders: false };
-    assert_eq!(after(Command::RaiseFloors(vec![(kept, Offset(5), true)])), Changes::default());
     assert_eq!(after(Command::Leaders(vec![(kept, NodeId(1), 2)])), Changes { placed: Vec::new(), leaders: true });
     assert_eq!(after(Command::Reassign(vec![(kept, 1, vec![NodeId(2), NodeId(3)])])), placed(kept));
     assert_eq!(after(Command::Settled(vec![(kept, 2)])), placed(kept));

@@ -5,17 +5,15 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, PartitionId, TenantId, TopicId};
+use weirline_record::{NodeId, PartitionId, SubscriptionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::census::{Books, Census, Changes};
-use crate::{Outcome, Partition, Refusal, State};
+use crate::{Outcome, Partition, Refusal, State, cursor_groups};
 
 /// Owns the internal topics. No caller acts in it.
 pub const SYSTEM_TENANT: TenantId = TenantId(0);
 pub const DEFAULT_TENANT: TenantId = TenantId(1);
-/// The internal topic, of one partition, that holds the events of dead letters.
-pub const DEAD_LETTERS: TopicId = TopicId(1);
 pub const DEFAULT_REPLICAS: u32 = 3;
 
 /// What a topic does at `retention_bytes` when its oldest events are not settled.
@@ -85,6 +83,17 @@ impl TopicSettings {
     }
 }
 
+/// What a topic's logs hold. All but events are internal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TopicKind {
+    #[default]
+    Events,
+    /// Each partition is a cursor group.
+    Cursors,
+    /// One partition, whose bytes count as `tenant`'s.
+    DeadLetters { subscription: SubscriptionId, tenant: TenantId },
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
     pub id: TopicId,
@@ -92,6 +101,8 @@ pub struct Topic {
     pub name: String,
     pub settings: TopicSettings,
     pub partitions: Vec<Partition>,
+    #[serde(deserialize_with = "crate::codec::since_2")]
+    pub kind: TopicKind,
 }
 
 impl Topic {
@@ -161,6 +172,16 @@ impl Topics {
         self.get(group.topic)?.partitions.get(group.partition.0 as usize)
     }
 
+    /// The topic whose partitions are the cursor groups.
+    pub fn cursors(&self) -> Option<&Rc<Topic>> {
+        self.named(SYSTEM_TENANT, cursor_groups::CURSORS_TOPIC)
+    }
+
+    /// The group that has the cursors of a partition.
+    pub fn cursor_group_of(&self, group: GroupId) -> Option<GroupId> {
+        Some(self.cursors()?.group(self.partition(group)?.cursor_group?))
+    }
+
     /// Every partition of every topic.
     pub fn partitions(&self) -> impl Iterator<Item = (GroupId, &Rc<Topic>, &Partition)> {
         self.by_id.values().flat_map(|topic| self.partitions_of(topic))
@@ -213,6 +234,20 @@ impl Topics {
     pub(crate) fn insert(&mut self, topic: Topic) {
         self.touch_all(topic.groups());
         self.by_id.insert(topic.id, Rc::new(topic));
+    }
+
+    /// Adds the topic that `make` gives for the next id.
+    pub(crate) fn add(&mut self, make: impl FnOnce(TopicId) -> Topic) -> TopicId {
+        self.last_id.0 += 1;
+        let topic = make(self.last_id);
+        self.by_name.entry(topic.tenant).or_default().insert(topic.name.clone(), topic.id);
+        self.insert(topic);
+        self.last_id
+    }
+
+    pub(crate) fn add_partition(&mut self, id: TopicId, partition: Partition) {
+        self.books.touch(&self.by_id, GroupId { topic: id, partition: PartitionId(self.by_id[&id].partition_count()) });
+        Rc::make_mut(self.by_id.get_mut(&id).expect("the caller found it")).partitions.push(partition);
     }
 
     pub(crate) fn partition_mut(&mut self, group: GroupId) -> Option<&mut Partition> {
@@ -282,12 +317,11 @@ impl State {
         if tenant != SYSTEM_TENANT {
             self.check_descriptors(placement.iter())?;
         }
-        self.topics.last_id.0 += 1;
-        let id = self.topics.last_id;
+
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
         let partitions = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut self.members)).collect();
-        self.topics.by_name.entry(tenant).or_default().insert(name.clone(), id);
-        self.topics.insert(Topic { id, tenant, name, settings, partitions });
+        let id = self.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
+        cursor_groups::assign(self, id);
         Ok(Outcome::Topic { topic: id, created: true })
     }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::select;
 use quinn::{RecvStream, SendStream};
-use weirline_broker::delivery::{AttachRequest, Consumer, Mode};
+use weirline_broker::delivery::{AttachRequest, Consumer, Mode, Reach};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_wire::{ClientFrame, Code, Failure, Gap, ServerFrame, Settlement, Window};
 
@@ -68,8 +68,14 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
     let late = || Failure::new(Code::TooSlow, "the attach did not arrive in time (quic.hello_timeout_ms)");
     let limit = Duration::from_millis(peer.server.settings.hello_timeout_ms);
     let attach = timeout(limit, first).await.ok_or_else(late)??;
-    let request = AttachRequest { subscriber: attach.subscriber, every_leader: attach.every_leader, prefetch: None };
-    let attached = peer.server.engine.attach(&peer.context, &attach.topic, &attach.subscription, request).await;
+    let reach = match attach.reach {
+        weirline_wire::Reach::OneNode => Reach::OneNode,
+        weirline_wire::Reach::EveryNode => Reach::EveryNode,
+        weirline_wire::Reach::EveryCore => Reach::EveryCore,
+    };
+    let request = AttachRequest { subscriber: attach.subscriber, reach, prefetch: None };
+    let attached =
+        peer.server.engine.consumers().attach(&peer.context, &attach.topic, &attach.subscription, request).await;
     attached.map_err(translate::failure)
 }
 

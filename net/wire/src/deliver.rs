@@ -13,8 +13,18 @@ pub struct Attach {
     pub topic: String,
     pub subscription: String,
     pub subscriber: Option<String>,
-    /// The client attaches at every leader's node, so it would rather wait for leases here than be redirected.
-    pub every_leader: bool,
+    pub reach: Reach,
+}
+
+/// Where else a client attaches for the same consumer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Nowhere, so it follows redirects.
+    OneNode = 0,
+    /// At every node that leads a partition, so it would rather wait for leases here than be redirected.
+    EveryNode = 1,
+    /// At every core that leads a partition, so this stream need carry only the partitions of its own core.
+    EveryCore = 2,
 }
 
 impl Attach {
@@ -22,7 +32,7 @@ impl Attach {
         out.put_text(&self.topic);
         out.put_text(&self.subscription);
         out.put_text(self.subscriber.as_deref().unwrap_or_default());
-        out.put_u8(self.every_leader.into());
+        out.put_u8(self.reach as u8);
     }
 
     pub(crate) fn read(fields: &mut Fields) -> Result<Attach, WireError> {
@@ -30,7 +40,12 @@ impl Attach {
             topic: fields.text()?,
             subscription: fields.text()?,
             subscriber: fields.optional_text()?,
-            every_leader: fields.flag()?,
+            reach: match fields.u8()? {
+                0 => Reach::OneNode,
+                1 => Reach::EveryNode,
+                2 => Reach::EveryCore,
+                other => return Err(malformed(format!("a reach is {other}, not 0, 1 or 2"))),
+            },
         })
     }
 }

@@ -39,7 +39,7 @@ impl Node {
     async fn subscribed(back_end: &BackEnd, partitions: u32, subscription: Value) -> Node {
         let node = Node::start(back_end).await;
         node.engine.put_topic(&node.context, "t", request(json!({"partitions": partitions}))).await.unwrap();
-        node.engine.put_subscription(&node.context, "t", "s", request(subscription)).await.unwrap();
+        node.engine.subscriptions().put(&node.context, "t", "s", request(subscription)).await.unwrap();
         node
     }
 
@@ -68,7 +68,7 @@ impl Node {
         let mut taken = Vec::new();
         self.until("deliveries", async || {
             let wish = request(json!({"max": count - taken.len(), "wait_ms": 1000}));
-            let pulled = self.engine.pull(&self.context, "t", "s", wish).await.ok()?;
+            let pulled = self.engine.consumers().pull(&self.context, "t", "s", wish).await.ok()?;
             for run in &pulled.runs {
                 let numbers = run.events.iter().map(|event| event.id().parse::<u32>().unwrap());
                 taken.extend(numbers.zip(run.iter().map(|(range, _)| range)));
@@ -81,7 +81,7 @@ impl Node {
 
     async fn settle(&self, taken: &[Taken], settlement: Settlement, expected: SettleStatus) {
         let ranges = taken.iter().map(|(_, range)| *range).collect();
-        let statuses = self.engine.settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
+        let statuses = self.engine.consumers().settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
         assert_eq!(statuses, vec![expected; taken.len()]);
     }
 
@@ -93,12 +93,12 @@ impl Node {
 
     /// The subscription's lag and its dead letters.
     async fn backlog(&self) -> (Option<u64>, u64) {
-        let view = self.engine.subscription(&self.context, "t", "s").await.unwrap();
+        let view = self.engine.subscriptions().get(&self.context, "t", "s").await.unwrap();
         (view.lag, view.dead_letters)
     }
 
     async fn seek(&self, fields: Value) {
-        self.engine.seek(&self.context, "t", "s", request(fields)).await.unwrap();
+        self.engine.subscriptions().seek(&self.context, "t", "s", request(fields)).await.unwrap();
     }
 }
 
@@ -180,10 +180,11 @@ pub async fn failed_event_is_retried_then_buried_and_can_be_replayed(back_end: B
     node.crash().await;
 
     let node = Node::start(&back_end).await;
-    let letters = node.engine.dead_letters(&node.context, "t", "s", request(json!({}))).await.unwrap().dead_letters;
+    let letters =
+        node.engine.dead_letters().list(&node.context, "t", "s", request(json!({}))).await.unwrap().dead_letters;
     let found: Vec<_> = letters.iter().map(|it| (it.attempts, &*it.reason, it.event.bytes())).collect();
     assert_eq!(found, [(2, "it failed", event(3).bytes())]);
-    node.engine.replay_dead_letters(&node.context, "t", "s", request(json!({}))).await.unwrap();
+    node.engine.dead_letters().replay(&node.context, "t", "s", request(json!({}))).await.unwrap();
     assert_eq!((node.consume(1).await, node.backlog().await), (vec![3], (Some(0), 0)));
     node.stop().await;
 }
@@ -200,7 +201,11 @@ pub async fn outage_confirms_nothing_and_heals_by_itself(back_end: BackEnd) {
 
     let ranges = node.take(2).await.into_iter().map(|(_, range)| range).collect();
     node.plug.dead.replace(Some(back_end.directory.clone()));
-    node.engine.settle(&node.context, "t", "s", ranges, Settlement::Ack).await.expect_err("no cursor can be written");
+    node.engine
+        .consumers()
+        .settle(&node.context, "t", "s", ranges, Settlement::Ack)
+        .await
+        .expect_err("no cursor can be written");
     node.crash().await;
 
     let node = Node::start(&back_end).await;

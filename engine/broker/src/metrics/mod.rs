@@ -10,7 +10,7 @@ mod stats;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use weirline_core::{Counter, Histogram, Report};
+use weirline_core::{Histogram, Report};
 
 pub(crate) use self::stats::AskActivity;
 pub use self::stats::ClusterStats;
@@ -25,7 +25,7 @@ const SOURCES: &[fn(&Shard, &mut Report)] = &[
     sources::replication,
     sources::node,
     |shard, out| shard.partitions.report(out),
-    crate::delivery::report_sinks,
+    
     |shard, out| shard.access.report(out),
 ];
 
@@ -33,14 +33,14 @@ type Source = Box<dyn Fn(&mut Report)>;
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) fenced_writes: Counter,
     pub(crate) delivery_latency: Histogram,
     added: RefCell<Vec<Source>>,
 }
 
 impl Shard {
-    fn report(&self) -> Report {
+    async fn report(&self) -> Report {
         let mut report = Report::default();
+        self.delivery.report(&mut report).await;
         SOURCES.iter().for_each(|source| source(self, &mut report));
         self.counters.added.borrow().iter().for_each(|source| source(&mut report));
         report
@@ -57,7 +57,7 @@ impl Engine {
     pub async fn metrics(&self, context: &Context) -> Result<String, crate::Problem> {
         self.shard.permit(context, crate::Rule::Monitor)?;
         let mut whole = Report::default();
-        for part in self.shard.on_all_cores(|shard: Rc<Shard>| async move { shard.report() }).await {
+        for part in self.shard.on_all_cores(|shard: Rc<Shard>| async move { shard.report().await }).await {
             whole.absorb(part);
         }
         sources::disks(&self.shard, &mut whole).await;

@@ -15,19 +15,6 @@ pub(super) fn publishing(shard: &Shard, out: &mut Report) {
 }
 
 pub(super) fn delivery(shard: &Shard, out: &mut Report) {
-    let (feeds, totals) = (&shard.feeds, shard.feeds.totals.get());
-    out.counter("delivered_events", "Deliveries made, retries included").add(totals.delivered);
-    out.counter("redelivered_events", "Deliveries after a failed attempt").add(totals.redelivered);
-    out.counter("acked_events", "Acks confirmed").add(totals.acked);
-    out.counter("nacked_events", "Nacks confirmed").add(totals.nacked);
-    out.counter("dead_lettered_events", "Dead letters recorded").add(totals.dead_lettered);
-    out.counter("expired_events", "Events settled because their expirytime had passed").add(totals.expired);
-    out.counter("gap_events", "Events that retention dropped before a subscriber settled them").add(totals.dropped);
-    out.counter("fenced_writes", "Cursor writes refused because their epoch was over")
-        .add(shard.counters.fenced_writes.get());
-    out.gauge("open_deliveries", "Deliveries that wait for an ack").add(feeds.in_flight());
-    out.gauge("delivery_memory_bytes", "Memory held by events read ahead of consumers")
-        .add(feeds.memory_bytes.get() as u64);
     let latency = &shard.counters.delivery_latency;
     out.histogram("delivery_seconds", "From an event's append to its first delivery", latency);
 }
@@ -81,7 +68,7 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
         .add(under_replicated);
     out.gauge("offline_partitions", "Partitions of the cluster without a live majority").add(offline);
 
-    let leases = state.delivery.cursors().filter_map(|cursor| cursor.lease);
+    let leases = state.delivery.assignments().filter_map(|cursor| cursor.holder());
     out.gauge("leases", "Cursors whose lease this node holds").add(leases.filter(|it| it.node == me).count() as u64);
 }
 

@@ -58,10 +58,10 @@ impl Request for AskActivity {
 impl Shard {
     pub(crate) async fn activity(self: &Rc<Self>) -> Box<Activity> {
         let of_core = |shard: Rc<Shard>| async move {
-            let (counters, feeds) = (&shard.counters, shard.feeds.totals.get());
+            let (counters, delivery) = (&shard.counters, shard.delivery.totals());
             let (events, bytes) = shard.partitions.appender.totals();
             (
-                [events, bytes, feeds.delivered, feeds.redelivered, feeds.acked, feeds.dead_lettered],
+                [events, bytes, delivery.delivered, delivery.redelivered, delivery.acked, delivery.dead_lettered],
                 [
                     shard.partitions.appender.latency(),
                     shard.hub.stats().sync_latencies,

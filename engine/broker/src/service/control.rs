@@ -9,7 +9,7 @@ use weirline_control::{Command, Entry, Outcome, State, Topology};
 
 use super::Retry;
 use crate::Problem;
-use crate::delivery::{SinkRequest, check_topology};
+use crate::delivery::{SinkRequest, check_topology, checked_sink};
 use crate::shard::{FIRST_CORE, Shard};
 
 #[derive(Clone, Copy)]
@@ -80,11 +80,11 @@ impl<'a> Control<'a> {
 
     /// Refuses a mode that the cluster's topology lacks.
     pub fn check_mode(self, mode: Mode) -> Result<(), Problem> {
-        check_topology(self.0, mode)
+        check_topology(&self.0.state(), mode)
     }
 
     /// For a proposal that makes a webhook.
     pub fn checked_sink(self, request: SinkRequest) -> Result<Sink, Problem> {
-        self.0.checked_sink(request)
+        checked_sink(&self.0.settings.delivery, request)
     }
 }

@@ -16,7 +16,6 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use weirline_control::DEAD_LETTERS;
 use weirline_core::Counter;
 use weirline_record::Batch;
 use weirline_replica::{Group, Proposal};
@@ -143,7 +142,7 @@ impl Index {
 
     /// Takes up the files in a replica's directory. Call it before the replica is given any new event.
     pub(super) async fn load(&self, disk: &dyn Disk, directory: &Path, group: &Group) {
-        if !self.indexes.is_on || group.id().topic == DEAD_LETTERS {
+        if !self.indexes.is_on {
             return;
         }
         let log_end = group.segments().last().map_or(group.start_offset(), |segment| segment.end_offset);

@@ -4,15 +4,18 @@
 //! The store lists what is owed, and it is struck off only once its events are durable. After a crash between the two,
 //! the same events are published under the same ids, and the topic's dedup window drops them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::store::Store;
 use futures_util::future::join4;
 use weirline_broker::Problem;
+use weirline_broker::delivery::Doomed;
 use weirline_broker::service::GroupId;
-use weirline_control::agents::{Command, Notified, Push};
-use weirline_control::delivery::{self, SHARED};
-use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId};
+use weirline_control::State;
+use weirline_control::agents::{Command, Notified, WORKERS};
+use weirline_control::delivery::{CursorId, SHARED, SubscriberKey};
+use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, PartitionId, ProducerId, TopicId};
 
 use super::content::{Excerpt, events_at};
 use super::events::{ABANDON, Envelope, MESSAGE_PREFIX, Report, SOURCE, task_event};
@@ -38,6 +41,16 @@ pub(super) async fn run(store: &Store, group: GroupId) {
         store.engine.runtime().sleep(PAUSE).await;
         store.engine.runtime().timeout(ROUND, changed).await;
     }
+}
+
+/// What the store is to be told before events become dead letters, if they are a worker's.
+pub(super) fn forewarning(
+    state: &State,
+    Doomed { cursor, epoch, reasons }: Doomed,
+) -> Option<weirline_control::Command> {
+    let workers = state.delivery.subscription(cursor.key.subscription).filter(|found| found.name == WORKERS)?;
+    state.agents.get(workers.topic)?;
+    Some(weirline_control::Command::Agent(workers.topic, Command::DeadLettered { cursor, epoch, reasons }))
 }
 
 /// Puts each dead letter's failure into the log, where it is ordered against what a slow worker may still report.
@@ -162,27 +175,33 @@ fn notification(
 /// Deletes the push subscriptions of finished tasks once they have sent everything. One with dead letters stays as long
 /// as its task, so that they can be seen and replayed.
 async fn close(store: &Store, group: GroupId) -> Result<(), Problem> {
-    let mut closed = Vec::new();
+    let (mut closed, mut finished) = (Vec::new(), BTreeMap::<TopicId, Vec<_>>::new());
     {
         let state = store.state();
         let (Some(agent), Some(ledger)) = (state.agents.get(group.topic), state.agents.ledger(group)) else {
             return Ok(());
         };
         for (id, task) in ledger.pushing.iter().map(|id| (id, &agent.tasks[id])) {
-            let is_spent = |push: &Push, subscription: &delivery::Subscription| {
-                let cursor = &subscription.subscribers[&SHARED].cursors[0];
-                task.state.is_terminal()
-                    && push.notified == task.positions.len()
-                    && cursor.floor() >= push.end
-                    && cursor.dead_letters.is_empty()
-                    && cursor.replays.is_empty()
-            };
             for (push, subscription) in task.pushes.values().filter_map(|push| Some((push, push.subscription?))) {
-                if state.delivery.subscription(subscription).is_none_or(|found| is_spent(push, found)) {
-                    closed.push((id.clone(), subscription));
+                let cursor =
+                    CursorId { key: SubscriberKey { subscription, subscriber: SHARED }, partition: PartitionId(0) };
+                match state.delivery.subscription(subscription) {
+                    None => closed.push((id.clone(), subscription)),
+                    Some(found) if task.state.is_terminal() && push.notified == task.positions.len() => {
+                        finished.entry(found.topic).or_default().push((id.clone(), cursor, push.end));
+                    }
+                    Some(_) => {}
                 }
             }
         }
+    }
+    for (topic, pushes) in finished {
+        let cursors =
+            store.engine.fates().cursors(topic, pushes.iter().map(|&(_, cursor, _)| cursor).collect()).await?;
+        let spent = pushes
+            .into_iter()
+            .filter(|(_, id, end)| cursors.get(id).is_none_or(|it| it.floor() >= *end && it.letters.is_empty()));
+        closed.extend(spent.map(|(task, cursor, _)| (task, cursor.key.subscription)));
     }
     closed.truncate(SUBSCRIPTIONS_PER_ROUND);
     if closed.is_empty() { Ok(()) } else { store.keep_books(group.topic, Command::ClosePushes(closed)).await }

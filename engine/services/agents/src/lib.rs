@@ -52,6 +52,7 @@ impl Agents {
     pub fn start(engine: &Engine) -> Agents {
         let store = Store::new(engine);
         follower::start(&store);
+        engine.dead_letters().forewarn(chores::forewarning);
         // Weakly, since the store holds the engine.
         let reported = Rc::downgrade(&store);
         engine.add_metrics(move |out| reported.upgrade().iter().for_each(|store| metrics::report(store, out)));

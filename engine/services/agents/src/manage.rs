@@ -85,7 +85,7 @@ impl Registry {
         self.provide_topic(&inner, &push_topic(name), 1, request).await?;
         let filters = to_raw_value(&json!([{"prefix": {"type": MESSAGE_PREFIX}}])).ok();
         let request = SubscriptionRequest { mode: Some(Mode::LoadBalance), filters, ..SubscriptionRequest::default() };
-        store.engine.put_subscription(&inner, &topic.name, WORKERS, request).await?;
+        store.engine.subscriptions().put(&inner, &topic.name, WORKERS, request).await?;
 
         let created = store.state().agents.get(topic.id).is_none();
         let record = store.engine.access().audit.record_of(context, "agent.updated", name, json!({}));

@@ -91,7 +91,10 @@ impl Store {
         let state = self.state();
         let workers = state.delivery.named(topic.id, WORKERS).into_iter().flat_map(|found| found.subscribers.values());
         let sessions = workers.filter(|_| self.engine.control().has_session()).flat_map(|workers| &workers.sessions);
-        sessions.filter(|(_, now)| **now == Presence::Live).map(|(&node, _)| node).collect()
+        let mut nodes: Vec<_> =
+            sessions.filter(|(_, now)| matches!(now, Presence::Live(_))).map(|(at, _)| at.node).collect();
+        nodes.dedup();
+        nodes
     }
 
     pub fn with_task<T>(

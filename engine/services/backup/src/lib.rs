@@ -1,14 +1,16 @@
 //! Backup and restore of a running cluster, through any one node. The caller holds the file and drives each step.
 //!
-//! A backup is a [`Snapshot`] and the [`Piece`]s of each partition up to the end that the snapshot names. The ends are
-//! taken after the metadata, so no cursor is ahead of its log.
+//! A backup is a [`Snapshot`] and the [`Piece`]s of each partition up to the end that the snapshot names. The cursors are
+//! taken first, then the control state, then the ends. So no cursor is ahead of its lease, or of its log.
 
 #![forbid(unsafe_code)]
 
+mod cursors;
 mod hold;
 mod restore;
 mod snapshot;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -17,7 +19,7 @@ use serde_json::json;
 pub use weirline_broker::service::GroupId;
 pub use weirline_broker::service::piece::{FormatError, Piece, Span};
 use weirline_broker::{Code, Context, Engine, Problem, Rule};
-use weirline_control::{OnFull, Refusal, SYSTEM_TENANT};
+use weirline_control::{Refusal, SYSTEM_TENANT, TopicKind};
 use weirline_record::Offset;
 
 pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
@@ -43,21 +45,28 @@ impl Backups {
         let engine = &self.engine;
         admit_copying(&self.engine, context).await?;
         engine.control().catch_up().await?;
+        // What retention takes from here on may be owed to a cursor as it is copied.
+        let floors: BTreeMap<_, _> =
+            engine.control().state().topics.partitions().map(|(group, _, it)| (group, it.floor)).collect();
+        let copies = cursors::take(engine).await?;
+        engine.control().catch_up().await?;
         let (mut snapshot, owed) = {
             let state = engine.control().state();
             if state.is_restoring() {
                 return Err(Problem::new(Code::Conflict, Refusal::Restoring.to_string()));
             }
-            let topics = state.topics.all().map(|topic| TopicCopy {
+            let topics = state.topics.all().filter(|topic| topic.kind != TopicKind::Cursors).map(|topic| TopicCopy {
                 id: topic.id,
                 name: topic.name.clone(),
                 is_internal: topic.tenant == SYSTEM_TENANT,
                 partitions: Vec::new(),
             });
-            let owed = state.topics.partitions().map(|(group, topic, partition)| {
-                let needed = state.first_needed(group).filter(|_| topic.settings.on_full == OnFull::Reject);
-                (group, needed.map(|needed| needed.max(partition.floor)))
+            let logs = state.topics.partitions().filter(|(_, topic, _)| topic.kind != TopicKind::Cursors);
+            let owed = logs.map(|(group, topic, _)| {
+                let needed = cursors::owed_from(&state, &copies, topic, group);
+                (group, needed.map(|needed| floors.get(&group).map_or(needed, |&floor| needed.max(floor))))
             });
+            let owed: Vec<_> = owed.collect();
             let snapshot = Snapshot {
                 id: engine.runtime().random(),
                 cluster: state.cluster.as_ref().map(|cluster| cluster.name.clone()).unwrap_or_default(),
@@ -65,8 +74,9 @@ impl Backups {
                 subscriptions: state.delivery.subscriptions().count() as u64,
                 topics: topics.collect(),
                 state: state.encode(),
+                cursors: copies,
             };
-            (snapshot, owed.collect::<Vec<_>>())
+            (snapshot, owed)
         };
         let copy = |(group, owed_from)| async move {
             match engine.logs().confirmed_end(group).await {

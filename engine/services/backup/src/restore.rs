@@ -84,7 +84,7 @@ impl Restores {
     pub async fn finish(&self, context: &Context, snapshot: &[u8]) -> Result<(), Problem> {
         let engine = &self.engine;
         admit_copying(&self.engine, context).await?;
-        let snapshot = Snapshot::decode(snapshot)?;
+        let mut snapshot = Snapshot::decode(snapshot)?;
         engine.control().catch_up().await?;
         match engine.control().state().restore {
             Some(Restore::UnderWay(id)) if id == snapshot.id => {}
@@ -102,6 +102,7 @@ impl Restores {
         };
         let ends = snapshot.partitions().map(|(group, _, copy)| (group, copy.end));
         let floors = stream::iter(ends).map(floor).buffered(ASKED_AT_ONCE).try_collect().await?;
+        crate::cursors::restore(engine, &saved_state(&snapshot)?, std::mem::take(&mut snapshot.cursors)).await?;
         // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
         let epoch = Epoch(engine.runtime().wall_ms());
         let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };

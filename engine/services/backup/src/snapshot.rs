@@ -3,9 +3,13 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_broker::service::GroupId;
-use weirline_broker::service::piece::{FormatError, seal, unseal};
+use weirline_broker::service::piece::{FormatError, read, seal, unseal};
 use weirline_record::{Offset, PartitionId, TopicId};
 
+use crate::cursors::Cursors;
+
+/// In version 1 the cursors were part of `state`.
+const VERSION: u8 = 2;
 const SNAPSHOT_MARK: &[u8; 8] = b"WEIRSNAP";
 
 /// The metadata at one moment, and how much of each partition goes with it.
@@ -16,8 +20,12 @@ pub struct Snapshot {
     pub cluster: String,
     pub taken_ms: u64,
     pub subscriptions: u64,
+    /// Those whose logs are copied in pieces, which the cursor groups' are not.
     pub topics: Vec<TopicCopy>,
     pub(super) state: Bytes,
+    /// They follow the rest.
+    #[serde(skip)]
+    pub(super) cursors: Cursors,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,10 +54,13 @@ impl Snapshot {
     }
 
     pub fn encode(&self) -> Bytes {
-        seal(SNAPSHOT_MARK, self)
+        seal(SNAPSHOT_MARK, VERSION, &(self, &self.cursors))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Snapshot, FormatError> {
-        unseal(SNAPSHOT_MARK, bytes)
+        match unseal(SNAPSHOT_MARK, VERSION, bytes)? {
+            (1, body) => read(body),
+            (_, body) => read(body).map(|(snapshot, cursors)| Snapshot { cursors, ..snapshot }),
+        }
     }
 }

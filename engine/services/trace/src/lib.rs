@@ -178,9 +178,17 @@ impl Tracer {
                 earliest.add(Hit { topic: topic.clone(), partition, place, event }, most);
             }
         }
+        let hits: Vec<Hit> = earliest.hits.into_values().collect();
+        let outcomes = outcomes::Outcomes::gather(engine, &hits).await;
+        for (group, problem) in outcomes.fates.iter().filter_map(|(group, fates)| Some((group, fates.as_ref().err()?)))
+        {
+            let topic = hits.iter().find(|hit| hit.topic.id == group.topic).filter(|_| gaps.len() < LISTED_GAPS);
+            let reason = format!("its cursors cannot be read: {}", problem.detail);
+            gaps.extend(topic.map(|hit| Gap { topic: hit.topic.name.clone(), partition: group.partition, reason }));
+        }
         gaps.sort_by(|left, right| (&left.topic, left.partition).cmp(&(&right.topic, right.partition)));
 
-        let events = describe(engine, earliest.hits.into_values().collect()).await;
+        let events = describe(engine, hits, outcomes).await;
         let roots = (0..events.len()).filter(|&at| events[at].parent.is_none()).collect();
         let (truncated, complete) = (earliest.truncated, gaps.is_empty() && !earliest.truncated);
         Ok(Trace { correlationid: correlation_id.to_owned(), events, roots, truncated, complete, gaps })
@@ -188,9 +196,9 @@ impl Tracer {
 }
 
 /// `hits` are in the order that they were stored.
-async fn describe(engine: &Engine, hits: Vec<Hit>) -> Vec<TracedEvent> {
+async fn describe(engine: &Engine, hits: Vec<Hit>, mut outcomes: outcomes::Outcomes) -> Vec<TracedEvent> {
     let links: Vec<_> = hits.iter().map(|hit| (hit.event.view().id(), hit.event.view().text("causationid"))).collect();
-    let mut outcomes = outcomes::Outcomes::new(hits.len());
+
     let mut events: Vec<TracedEvent> = Vec::with_capacity(hits.len());
     for tree::Branch { event, cause, parent, depth } in tree::arrange(&links) {
         let (hit, at) = (&hits[event], events.len());

@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::{StreamExt, stream};
 use serde::Serialize;
+use weirline_broker::delivery::Fate;
+use weirline_broker::service::GroupId;
+use weirline_broker::{Engine, Problem};
 use weirline_control::State;
-use weirline_control::delivery::{Cursor, Lane, Start};
+use weirline_control::delivery::{Start, SubscriberKey};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
-use weirline_record::EventRef;
 use weirline_record::time::format_rfc3339;
+use weirline_record::{EventRef, Offset};
 
 use super::Hit;
 
 /// The most deliveries in one trace, shared out among its events.
 const MOST_DELIVERIES: usize = 100_000;
 const DELIVERIES_AN_EVENT: usize = 1_000;
+const ASKED_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -47,12 +52,21 @@ pub(super) struct Outcomes {
     most_an_event: usize,
     /// Compiled filters, by their text.
     filters: BTreeMap<String, Filter>,
+    pub fates: BTreeMap<GroupId, Result<BTreeMap<(Offset, SubscriberKey), Fate>, Problem>>,
 }
 
 impl Outcomes {
-    pub fn new(events: usize) -> Outcomes {
-        let most_an_event = (MOST_DELIVERIES / events.max(1)).min(DELIVERIES_AN_EVENT);
-        Outcomes { most_an_event, filters: BTreeMap::new() }
+    /// Asks the cursor groups of the partitions that `hits` are in.
+    pub async fn gather(engine: &Engine, hits: &[Hit]) -> Outcomes {
+        let most_an_event = (MOST_DELIVERIES / hits.len().max(1)).min(DELIVERIES_AN_EVENT);
+        let mut events = BTreeMap::<GroupId, Vec<_>>::new();
+        for hit in hits {
+            let key = hit.event.view().partition_key().map(str::to_owned);
+            events.entry(hit.topic.group(hit.partition)).or_default().push((hit.place.offset, key));
+        }
+        let ask = async |(group, events)| (group, engine.fates().of_events(group, events, most_an_event).await);
+        let fates = stream::iter(events).map(ask).buffered(ASKED_AT_ONCE).collect().await;
+        Outcomes { most_an_event, filters: BTreeMap::new(), fates }
     }
 
     /// The event's deliveries, and the number of those left out.
@@ -78,7 +92,11 @@ impl Outcomes {
             all += subscription.subscribers.len();
             for subscriber in subscription.subscribers.values().take(room) {
                 let delivery = fresh(subscriber.name.clone(), wanted && self.matches(&subscriber.filters, event));
-                deliveries.push(delivery.after(&subscriber.cursors[hit.partition.0 as usize], hit));
+                let key = SubscriberKey { subscription: subscription.id, subscriber: subscriber.id };
+                let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| fates.as_ref().ok());
+                deliveries.extend(
+                    fates.and_then(|fates| fates.get(&(hit.place.offset, key))).map(|fate| delivery.after(fate)),
+                );
             }
         }
         let omitted = all - deliveries.len();
@@ -96,28 +114,21 @@ impl Outcomes {
 
 impl Delivery {
     /// This delivery, which knows only the filters' verdict, with what the cursor says.
-    fn after(self, cursor: &Cursor, hit: &Hit) -> Delivery {
-        let offset = hit.place.offset;
-        let is_parked = hit.event.view().partition_key().is_some_and(|key| cursor.log.parked.holds(key, offset.0));
-        let settled = cursor.log.settled.contains(offset.0) && !is_parked;
-        // After a seek back, a dead letter's event is open again, and that is the news.
-        if let Some(letter) = cursor.dead_letters.get(&offset).filter(|_| settled) {
-            let reason = Some(letter.reason.to_string());
-            return Delivery { state: Outcome::DeadLettered, attempts: letter.attempts, reason, ..self };
-        }
-        let replay = cursor.replays.iter().find(|(_, replay)| replay.offset == offset);
-        let (lane, position) = replay.map_or((Lane::Log, offset.0), |(&generation, _)| (Lane::Replay, generation));
-        let replayed = lane == Lane::Replay;
-        match cursor.progress(lane).failures.get(position).filter(|(_, failure)| failure.attempts > 0) {
-            Some((_, failure)) => Delivery {
+    fn after(self, fate: &Fate) -> Delivery {
+        let (attempts, replayed) = (fate.attempts, fate.is_replayed);
+        match &fate.reason {
+            Some(reason) => {
+                Delivery { state: Outcome::DeadLettered, attempts, reason: Some(reason.to_string()), ..self }
+            }
+            None if attempts > 0 => Delivery {
                 state: Outcome::Retrying,
-                attempts: failure.attempts,
+                attempts,
                 replayed,
-                retry_at: Some(format_rfc3339(failure.retry_at_ms)),
+                retry_at: Some(format_rfc3339(fate.retry_at_ms)),
                 ..self
             },
             None if replayed => Delivery { state: Outcome::Waiting, replayed, ..self },
-            None if settled && self.state == Outcome::Waiting => Delivery { state: Outcome::Settled, ..self },
+            None if fate.is_settled && self.state == Outcome::Waiting => Delivery { state: Outcome::Settled, ..self },
             None => self,
         }
     }

@@ -70,13 +70,13 @@ pub async fn serve(engine: Engine, client: Box<dyn HttpClient>, settings: Settin
     let follow = async {
         engine.ready().await;
         loop {
-            let (ours, changed) = engine.webhooks();
+            let (ours, changed) = engine.webhooks().of_this_core();
             let moved = running.extract_if(.., |id, sender| !ours.contains(id) || !sender.webhook.is_current());
             leaving.extend(moved.map(|(_, sender)| sender.leave()));
             leaving.retain_mut(|sender| sender.webhook.is_current() && sender.ended.try_recv().is_ok());
             for id in ours {
                 if !running.contains_key(&id) {
-                    running.extend(engine.webhook(id).map(|webhook| (id, start(&shared, webhook))));
+                    running.extend(engine.webhooks().get(id).map(|webhook| (id, start(&shared, webhook))));
                 }
             }
             changed.await;

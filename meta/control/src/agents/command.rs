@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{Offset, PartitionId, SubscriptionId, TopicId};
+use weirline_record::{Epoch, Offset, PartitionId, SubscriptionId, TopicId};
 
 use super::{Card, Mark, RunId, TaskId};
-use crate::delivery::{self, ConfigChange};
+use crate::delivery::{self, ConfigChange, CursorId};
 
 /// What an event asks of its task. A `turn` is the event id of a message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +93,13 @@ pub enum Command {
     Notified(Vec<Notified>),
     /// Deletes subscriptions that have nothing more to send, and keeps their configurations.
     ClosePushes(Vec<(TaskId, SubscriptionId)>),
+    /// These events of the workers' cursor have used up their attempts, for these reasons. It comes before their dead
+    /// letters, so that a purge cannot hide one from its task, and counts only in the cursor's epoch.
+    DeadLettered {
+        cursor: CursorId,
+        epoch: Epoch,
+        reasons: Vec<(Offset, Arc<str>)>,
+    },
 }
 
 /// Why a command changed nothing.

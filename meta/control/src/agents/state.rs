@@ -9,7 +9,7 @@ use weirline_replica::GroupId;
 use super::agent::Orphans;
 use super::{Agent, Command, Ledger, NewPush, Notified, PUSHES_PER_TASK, Push, Refusal};
 use crate::State;
-use crate::delivery::{self, CursorId, Lane};
+use crate::delivery;
 use crate::state::Surroundings;
 
 /// The subscription that an agent's workers share.
@@ -63,9 +63,6 @@ impl Agents {
     }
 }
 
-/// Events that a command is about to make dead letters of an agent's workers, unless it is refused.
-pub(crate) struct Burial(TopicId, CursorId, Vec<Offset>);
-
 impl State {
     pub(crate) fn apply_to_agent(&mut self, topic: TopicId, command: Command) -> Result<(), Refusal> {
         let stored = self.topics.get(topic).cloned().ok_or(Refusal::NoSuchAgent)?;
@@ -86,6 +83,12 @@ impl State {
             }
             Command::Follow { partition, from, to, time_ms, steps } => {
                 agent.follow((partition, from, to), time_ms, steps, &mut orphans);
+            }
+            Command::DeadLettered { cursor, epoch, reasons } => {
+                let is_held = self.delivery.assignment(cursor).is_some_and(|it| it.tenure.epoch == epoch);
+                if let Some(ledger) = agent.ledgers.get_mut(cursor.partition.0 as usize).filter(|_| is_held) {
+                    ledger.buried.extend(reasons);
+                }
             }
             Command::Abandoned(partition, offsets) => {
                 if let Some(ledger) = agent.ledgers.get_mut(partition.0 as usize) {
@@ -116,24 +119,6 @@ impl State {
             self.delivery.apply(delivery::Command::DeleteSubscription(subscription), &cluster);
         }
         Ok(())
-    }
-
-    pub(crate) fn burial_in(&self, command: &delivery::Command) -> Option<Burial> {
-        let delivery::Command::Bury { cursor, lane: Lane::Log, letters, .. } = command else { return None };
-        let workers = self.delivery.subscription(cursor.key.subscription).filter(|found| found.name == WORKERS)?;
-        self.agents.get(workers.topic)?;
-        Some(Burial(workers.topic, *cursor, letters.iter().map(|letter| Offset(letter.position)).collect()))
-    }
-
-    /// Keeps the dead letters in mind in the step that made them, so that a purge cannot hide one from its task.
-    pub(crate) fn note_burial(&mut self, burial: Option<Burial>) {
-        let Some(Burial(topic, cursor, offsets)) = burial else { return };
-        let (Some(stored), Some(agent)) = (self.delivery.cursor(cursor), self.agents.by_topic.get_mut(&topic)) else {
-            return;
-        };
-        let letters = offsets.into_iter().filter_map(|at| Some((at, stored.dead_letters.get(&at)?.reason.clone())));
-        agent.ledgers[cursor.partition.0 as usize].buried.extend(letters);
-        self.agents.revision += 1;
     }
 }
 

@@ -152,7 +152,7 @@ pub struct Removal {
 impl IdleSubscribers {
     pub fn before(command: &Command, state: &State) -> Option<IdleSubscribers> {
         let idle = |subscription: &delivery::Subscription| {
-            let unused = subscription.subscribers.values().filter(|subscriber| subscriber.sessions.is_empty());
+            let unused = subscription.subscribers.values().filter(|subscriber| subscriber.dormant);
             (subscription.id, unused.filter_map(|subscriber| subscriber.name.clone()).collect())
         };
         matches!(command, Command::Delivery(command) if command.removes_idle())

@@ -1,83 +1,10 @@
-//! The changes that the delivery stores take, and their results.
-
-use std::ops::Range;
-use std::sync::Arc;
+//! The changes that subscriptions take, and their results.
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{Address, Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{ConfigChange, Failure, Lane, Lease, Mode, ParkedChange, Presence, SinkHealth};
-use crate::codec::since_2;
-
-/// One subscriber of one subscription: a cursor for each partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct SubscriberKey {
-    pub subscription: SubscriptionId,
-    pub subscriber: SubscriberId,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct CursorId {
-    pub key: SubscriberKey,
-    pub partition: PartitionId,
-}
-
-/// Positions that have failed alike.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attempts {
-    pub range: Range<u64>,
-    pub failure: Failure,
-}
-
-/// What a lease holder has learnt about one lane of a cursor.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct CursorWrite {
-    pub cursor: CursorId,
-    pub epoch: Epoch,
-    pub lane: Lane,
-    pub settled: Vec<Range<u64>>,
-    pub failed: Vec<Attempts>,
-    /// How many of the newly settled events had expired, and how many retention had dropped.
-    pub expired: u64,
-    pub dropped: u64,
-    /// Whether a consumer acked any of the newly settled events.
-    #[serde(deserialize_with = "since_2")]
-    pub succeeded: bool,
-    /// How many suspects have run out of attempts.
-    #[serde(deserialize_with = "since_2")]
-    pub given_up: u32,
-    /// Offsets that were acked after their delivery had ended. Their dead letters are withdrawn.
-    #[serde(deserialize_with = "since_2")]
-    pub acked_late: Vec<Range<u64>>,
-    /// Of the newly settled events.
-    #[serde(deserialize_with = "since_2")]
-    pub filter_errors: FilterErrors,
-    #[serde(deserialize_with = "since_2")]
-    pub parked: ParkedChange,
-}
-
-/// Events that were passed over because a filter raised an error on them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FilterErrors {
-    pub count: u64,
-    pub last: Option<Arc<str>>,
-}
-
-/// An event that has used up its attempts.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Letter {
-    pub position: u64,
-    pub attempts: u32,
-    pub reason: Arc<str>,
-}
-
-/// The dead letters that match every field given.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Selection {
-    pub subscriber: Option<SubscriberId>,
-    pub partition: Option<PartitionId>,
-    pub offsets: Option<Vec<Offset>>,
-}
+use super::{ConfigChange, Lease, Mode, Presence, Selection, SinkHealth, SubscriberKey};
+use crate::audit::Record;
 
 /// Where a command has `start`, it gives each partition's first offset for new cursors. One that is missing or below
 /// the retention floor means the floor. `not_before_ms` is the cursors' own.
@@ -88,7 +15,6 @@ pub enum Command {
         name: String,
         change: ConfigChange,
         start: Vec<Offset>,
-        #[serde(deserialize_with = "since_2")]
         not_before_ms: u64,
     },
     DeleteSubscription(SubscriptionId),
@@ -97,7 +23,6 @@ pub enum Command {
         name: String,
         filters: Option<String>,
         start: Vec<Offset>,
-        #[serde(deserialize_with = "since_2")]
         not_before_ms: u64,
     },
     DeleteSubscriber(SubscriberKey),
@@ -108,42 +33,50 @@ pub enum Command {
         subscriber: Option<SubscriberId>,
         offsets: Vec<(PartitionId, Offset)>,
         exact: bool,
-        #[serde(deserialize_with = "since_2")]
         not_before_ms: u64,
     },
-    /// Opens, changes or (with `None`) closes a node's consumer session. A live one takes every free cursor.
+    /// Opens, changes or (with `None`) closes a core's consumer session. It takes those of `claims` that are free.
     Attend {
         key: SubscriberKey,
         lease: Lease,
         presence: Option<Presence>,
+        claims: Vec<PartitionId>,
     },
-    /// Hands cursors to nodes with live consumers, each unless its epoch has changed.
+    /// Hands cursors to cores with live consumers, each unless its epoch has changed.
     Transfer {
         key: SubscriberKey,
-        cursors: Vec<(PartitionId, Epoch, NodeId)>,
+        cursors: Vec<(PartitionId, Epoch, Address)>,
     },
     /// Gives a node the cursors that it had when its last session ended, unless another has taken them.
-    Resume(Lease),
-    Write(Vec<CursorWrite>),
-    /// Records dead letters whose events lie one after another from `stored_at`, and settles them in the same step.
-    Bury {
-        cursor: CursorId,
-        epoch: Epoch,
-        lane: Lane,
-        letters: Vec<Letter>,
-        stored_at: Offset,
-        time_ms: u64,
+    Resume {
+        node: NodeId,
+        session: u64,
+        cores: u16,
     },
-    Replay(SubscriptionId, Selection),
-    Purge(SubscriptionId, Selection),
-    /// Adds to the idle time of unused subscribers and removes those past their limit. `sweep` is the number of sweeps
-    /// so far, so that no time is counted twice.
+    /// Queues a replay or a purge of dead letters for the cursor groups.
+    BeginStep {
+        subscription: SubscriptionId,
+        selection: Selection,
+        replay: bool,
+        record: Option<Box<Record>>,
+    },
+    /// All cursor groups have carried out the step of this number, which took `count` letters.
+    FinishStep {
+        subscription: SubscriptionId,
+        number: u64,
+        count: u64,
+    },
+    /// Adds to the idle time of unused subscribers, and makes those past their limit dormant. `sweep` is the number of
+    /// sweeps so far, so that no time is counted twice.
     Sweep {
         sweep: u64,
         elapsed_ms: u64,
-        /// Those with filters or dead letters become dormant instead. False only in entries of format 1.
-        #[serde(deserialize_with = "since_2")]
-        sparing: bool,
+    },
+    /// Removes subscribers that had no dead letters at the revision `seen`, if they have been dormant since and have no
+    /// filters.
+    RemoveIdle {
+        subscribers: Vec<SubscriberKey>,
+        seen: u64,
     },
     /// Suspends the subscription's sink, if it still has this URL.
     SuspendSink {
@@ -161,13 +94,16 @@ pub enum Command {
 impl Command {
     /// Whether it may remove subscribers for being idle, which is logged and audited.
     pub fn removes_idle(&self) -> bool {
-        matches!(self, Command::Sweep { .. })
+        matches!(self, Command::RemoveIdle { .. })
     }
 
     /// Whether a second copy does no harm however late it commits, because an epoch, a session or a count fences it.
     pub fn can_repeat(&self) -> bool {
-        use Command::{Attend, Bury, Resume, Sweep, Transfer, Write};
-        matches!(self, Attend { .. } | Transfer { .. } | Resume(_) | Write(_) | Bury { .. } | Sweep { .. })
+        use Command::{Attend, FinishStep, RemoveIdle, Resume, Sweep, Transfer};
+        matches!(
+            self,
+            Attend { .. } | Transfer { .. } | Resume { .. } | FinishStep { .. } | Sweep { .. } | RemoveIdle { .. }
+        )
     }
 }
 
@@ -183,9 +119,9 @@ pub enum Outcome {
         id: SubscriberId,
         created: bool,
     },
-    /// For each write, whether it was taken.
-    Written(Vec<bool>),
-    /// The number of dead letters recorded, replayed or purged.
+    /// The number that a step was given.
+    Step(u64),
+    /// The number of dead letters replayed or purged.
     Count(u64),
 }
 
@@ -210,14 +146,14 @@ pub enum Refusal {
     TooManySubscriptions,
     #[error("a subscription can have at most {} subscribers", super::SUBSCRIBERS_PER_SUBSCRIPTION)]
     TooManySubscribers,
-    #[error("a cursor can have at most {} dead letters; replay or purge some", super::DEAD_LETTERS_PER_CURSOR)]
-    TooManyDeadLetters,
+    #[error("a subscription can have at most {} replays and purges under way", super::STEPS_PER_SUBSCRIPTION)]
+    TooManySteps,
+    #[error("that replay or purge is not the next")]
+    NoSuchStep,
     #[error("partition {partition} no longer keeps the events below offset {floor}")]
     BelowFloor { partition: PartitionId, floor: Offset },
     #[error("the subscriber is attached to node {0}")]
     LiveElsewhere(NodeId),
     #[error("the node's session has ended")]
     SessionOver,
-    #[error("the cursor is in another epoch")]
-    OldEpoch,
 }

@@ -1,98 +1,75 @@
 //! Consumer sessions and leases. A cursor has at most one holder, and each change of holder starts a new epoch.
 
-use weirline_record::{Epoch, NodeId, PartitionId};
+use weirline_record::{Address, CoreId, Epoch, NodeId, PartitionId};
 
-use super::{Cluster, Lease, Outcome, Presence, Refusal, State, Subscriber, SubscriberKey};
+use super::{Cluster, Lease, Mode, Presence, Refusal, Subscriber};
 
-impl State {
-    /// Ends the consumer sessions and leases of a node whose session is over.
-    pub fn end_session(&mut self, node: NodeId) {
-        self.revision += 1;
-        for subscriber in self.subscribers_mut() {
-            let mut changed = subscriber.sessions.remove(&node).is_some();
-            for cursor in subscriber.cursors.iter_mut().filter(|c| c.lease.is_some_and(|lease| lease.node == node)) {
-                cursor.hand_to(None);
-                cursor.lapsed = Some(node);
-                changed = true;
-            }
-            subscriber.revision += u64::from(changed);
+pub(super) fn check_session(node: NodeId, session: u64, cluster: &impl Cluster) -> Result<(), Refusal> {
+    if cluster.session(node) == Some(session) { Ok(()) } else { Err(Refusal::SessionOver) }
+}
+
+/// Ends the consumer sessions and leases of a node whose session is over.
+pub(super) fn end_session(subscriber: &mut Subscriber, node: NodeId) {
+    let mut changed = subscriber.sessions.extract_if(.., |core, _| core.node == node).count() > 0;
+    for assignment in &mut subscriber.assignments {
+        if let Some(holder) = assignment.holder().filter(|holder| holder.node == node) {
+            assignment.hand_to(None);
+            assignment.lapsed = Some(holder);
+            changed = true;
         }
     }
+    subscriber.revision += u64::from(changed);
+}
 
-    /// Makes a backup's stores fit for another cluster, whose own are at `revision`: nobody is attached, and no delivery
-    /// from before `epoch` is valid.
-    pub(crate) fn start_anew(&mut self, epoch: Epoch, revision: u64) {
-        self.revision = self.revision.max(revision) + 1;
-        for subscriber in self.subscribers_mut() {
-            subscriber.sessions.clear();
-            for cursor in &mut subscriber.cursors {
-                cursor.hand_to(None);
-                cursor.epoch = cursor.epoch.max(epoch);
-            }
+/// Opens or changes a core's consumer session, and gives it those of `claims` that are free.
+pub(super) fn attend(
+    (mode, subscriber): (Mode, &mut Subscriber),
+    (lease, presence): (Lease, Presence),
+    claims: &[PartitionId],
+    revision: u64,
+) -> Result<(), Refusal> {
+    if let Some(other) = subscriber.sessions.keys().find(|&&core| mode.is_sticky() && core != lease.holder) {
+        return Err(Refusal::LiveElsewhere(other.node));
+    }
+    subscriber.note_use(revision);
+    subscriber.sessions.insert(lease.holder, presence);
+    for partition in claims.iter().map(|partition| partition.0 as usize) {
+        if subscriber.assignments.get(partition).is_some_and(|it| subscriber.is_free_for(it, lease.holder)) {
+            subscriber.assignments[partition].hand_to(Some(lease));
         }
     }
+    Ok(())
+}
 
-    pub(super) fn attend(
-        &mut self,
-        key: SubscriberKey,
-        lease: Lease,
-        presence: Option<Presence>,
-        cluster: &impl Cluster,
-    ) -> Result<Outcome, Refusal> {
-        check_session(lease, cluster)?;
-        let (mode, subscriber) = self.revise(key)?;
-        let Some(presence) = presence else {
-            subscriber.sessions.remove(&lease.node);
-            return Ok(Outcome::Done);
-        };
-        if let Some(&other) = subscriber.sessions.keys().find(|&&node| mode.is_sticky() && node != lease.node) {
-            return Err(Refusal::LiveElsewhere(other));
+pub(super) fn transfer(subscriber: &mut Subscriber, cursors: &[(PartitionId, Epoch, Address)], cluster: &impl Cluster) {
+    for &(partition, epoch, heir) in cursors {
+        // If the heir has left meanwhile the cursor is free, and the next live core to look takes it.
+        let session = cluster.session(heir.node).filter(|_| subscriber.demand_at(heir).is_some());
+        let assignment = subscriber.assignments.get_mut(partition.0 as usize);
+        if let Some(assignment) = assignment.filter(|it| it.tenure.epoch == epoch && it.lease.is_some()) {
+            assignment.hand_to(session.map(|session| Lease { holder: heir, session }));
         }
-        subscriber.note_use();
-        subscriber.sessions.insert(lease.node, presence);
-        if presence == Presence::Live {
-            for partition in 0..subscriber.cursors.len() {
-                if subscriber.is_free_for(&subscriber.cursors[partition], lease.node) {
-                    subscriber.cursors[partition].hand_to(Some(lease));
-                }
-            }
-        }
-        Ok(Outcome::Done)
-    }
-
-    pub(super) fn transfer(
-        &mut self,
-        key: SubscriberKey,
-        cursors: &[(PartitionId, Epoch, NodeId)],
-        cluster: &impl Cluster,
-    ) -> Result<Outcome, Refusal> {
-        let (_, Subscriber { cursors: all, sessions, .. }) = self.revise(key)?;
-        for &(partition, epoch, to) in cursors {
-            if let Some(cursor) = all.get_mut(partition.0 as usize).filter(|cursor| cursor.accepts(epoch)) {
-                // If the heir has left meanwhile the cursor is free, and the next live node to look takes it.
-                let heir = Some(to).filter(|node| sessions.get(node) == Some(&Presence::Live));
-                cursor.hand_to(heir.and_then(|node| Some(Lease { node, session: cluster.session(node)? })));
-            }
-        }
-        Ok(Outcome::Done)
-    }
-
-    pub(super) fn resume(&mut self, lease: Lease, cluster: &impl Cluster) -> Result<Outcome, Refusal> {
-        check_session(lease, cluster)?;
-        for subscriber in self.subscribers_mut() {
-            for cursor in subscriber.cursors.iter_mut().filter(|cursor| cursor.lapsed == Some(lease.node)) {
-                cursor.hand_to(Some(lease));
-                subscriber.revision += 1;
-            }
-        }
-        Ok(Outcome::Done)
-    }
-
-    fn subscribers_mut(&mut self) -> impl Iterator<Item = &mut Subscriber> {
-        self.subscriptions.values_mut().flat_map(|subscription| subscription.subscribers.values_mut())
     }
 }
 
-fn check_session(lease: Lease, cluster: &impl Cluster) -> Result<(), Refusal> {
-    if cluster.session(lease.node) == Some(lease.session) { Ok(()) } else { Err(Refusal::SessionOver) }
+/// The node may have fewer `cores` than when its leases lapsed.
+pub(super) fn resume(subscriber: &mut Subscriber, node: NodeId, session: u64, cores: u16) {
+    for assignment in &mut subscriber.assignments {
+        if let Some(lapsed) = assignment.lapsed.filter(|lapsed| lapsed.node == node) {
+            let holder = Address { node, core: CoreId(lapsed.core.0 % cores.max(1)) };
+            assignment.hand_to(Some(Lease { holder, session }));
+            subscriber.revision += 1;
+        }
+    }
+}
+
+/// Leaves nobody attached, and no delivery from before `epoch` valid. What was known of its cursors before `revision`
+/// says nothing of them.
+pub(super) fn start_anew(subscriber: &mut Subscriber, epoch: Epoch, revision: u64) {
+    subscriber.sessions.clear();
+    subscriber.woken = revision;
+    for assignment in &mut subscriber.assignments {
+        assignment.hand_to(None);
+        assignment.tenure.epoch = assignment.tenure.epoch.max(epoch);
+    }
 }

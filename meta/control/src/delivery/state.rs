@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use weirline_cursors::Origin;
 use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
 use super::{
-    Command, Config, ConfigChange, Cursor, CursorId, CursorWrite, FilterErrors, Mode, NO_FILTERS, Outcome, Progress,
-    Refusal, SHARED, SINK_SUBSCRIBER, Sink, SinkHealth, Subscriber, SubscriberKey, Subscription,
+    Assignment, Command, Config, ConfigChange, CursorId, Mode, NO_FILTERS, Outcome, Refusal, SHARED, SinkHealth,
+    Subscriber, SubscriberKey, Subscription, idle, leases,
 };
+use crate::TokenId;
 
 pub const SUBSCRIPTIONS_PER_TOPIC: usize = 10_000;
 pub const SUBSCRIBERS_PER_SUBSCRIPTION: usize = 100_000;
@@ -24,52 +26,87 @@ pub trait Cluster {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
-    pub(super) subscriptions: BTreeMap<SubscriptionId, Subscription>,
+    subscriptions: BTreeMap<SubscriptionId, Subscription>,
     names: BTreeMap<TopicId, BTreeMap<String, SubscriptionId>>,
     last_id: u64,
     sweeps: u64,
-    pub(super) revision: u64,
+    revision: u64,
+    /// The dead-letter logs of deleted subscriptions, until the same entry has deleted them.
+    #[serde(skip)]
+    pub(crate) orphaned_logs: Vec<TopicId>,
 }
 
 impl State {
     pub fn apply(&mut self, command: Command, cluster: &impl Cluster) -> Outcome {
-        if !matches!(command, Command::Write(_) | Command::Bury { .. } | Command::ReportSink { .. }) {
-            self.revision += 1;
-        }
-        let outcome = match command {
-            Command::PutSubscription { topic, name, change, start, not_before_ms } => {
-                self.put_subscription(topic, name, change, (&start, not_before_ms), cluster)
-            }
-            Command::DeleteSubscription(id) => self.delete_subscription(id),
-            Command::PutSubscriber { subscription, name, filters, start, not_before_ms } => {
-                self.put_subscriber(subscription, name, filters, (&start, not_before_ms), cluster)
-            }
-            Command::DeleteSubscriber(key) => self.delete_subscriber(key),
-            Command::Seek { subscription, subscriber, offsets, exact, not_before_ms } => {
-                self.seek(subscription, subscriber, (offsets, not_before_ms), exact, cluster)
-            }
-            Command::Attend { key, lease, presence } => self.attend(key, lease, presence, cluster),
-            Command::Transfer { key, cursors } => self.transfer(key, &cursors, cluster),
-            Command::Resume(lease) => self.resume(lease, cluster),
-            Command::Write(writes) => Ok(Outcome::Written(writes.iter().map(|write| self.write(write)).collect())),
-            Command::Bury { cursor, epoch, lane, letters, stored_at, time_ms } => {
-                self.bury((cursor, epoch, lane), letters, stored_at, time_ms, cluster)
-            }
-            Command::Replay(subscription, selection) => self.take_letters(subscription, &selection, true),
-            Command::Purge(subscription, selection) => self.take_letters(subscription, &selection, false),
-            Command::Sweep { sweep, elapsed_ms, sparing } => {
-                self.sweep(sweep, elapsed_ms, sparing);
-                Ok(Outcome::Done)
-            }
-            Command::SuspendSink { subscription, url } => self.suspend_sink(subscription, &url),
-            Command::ReportSink { subscription, url, health } => self.report_sink(subscription, &url, health),
-        };
-        outcome.unwrap_or_else(Outcome::Refused)
+        self.revision += u64::from(!matches!(command, Command::ReportSink { .. }));
+        self.carry_out(command, cluster).unwrap_or_else(Outcome::Refused)
     }
 
-    /// Rises with each change that a lease holder may have to look at: any but the holders' own progress.
+    fn carry_out(&mut self, command: Command, cluster: &impl Cluster) -> Result<Outcome, Refusal> {
+        let revision = self.revision;
+        match command {
+            Command::PutSubscription { topic, name, change, start, not_before_ms } => {
+                return self.put_subscription(topic, name, change, (&start, not_before_ms), cluster);
+            }
+            Command::DeleteSubscription(id) => self.delete_subscription(id)?,
+            Command::PutSubscriber { subscription, name, filters, start, not_before_ms } => {
+                return self.put_subscriber(subscription, name, filters, (&start, not_before_ms), cluster);
+            }
+            Command::DeleteSubscriber(key) => return self.delete_subscriber(key),
+            Command::Seek { subscription, subscriber, offsets, exact, not_before_ms } => {
+                return self.seek(subscription, subscriber, (offsets, not_before_ms), exact, cluster);
+            }
+            Command::Attend { key, lease, presence, claims } => {
+                leases::check_session(lease.holder.node, lease.session, cluster)?;
+                match (self.revise(key)?, presence) {
+                    (subscriber, Some(presence)) => leases::attend(subscriber, (lease, presence), &claims, revision)?,
+                    ((_, subscriber), None) => drop(subscriber.sessions.remove(&lease.holder)),
+                }
+            }
+            Command::Transfer { key, cursors } => leases::transfer(self.revise(key)?.1, &cursors, cluster),
+            Command::Resume { node, session, cores } => {
+                leases::check_session(node, session, cluster)?;
+                self.subscribers_mut().for_each(|subscriber| leases::resume(subscriber, node, session, cores));
+            }
+            Command::BeginStep { subscription, selection, replay, record } => {
+                return self.find(subscription)?.steps.begin(subscription, (selection, replay), record.map(|it| *it));
+            }
+            Command::FinishStep { subscription, number, count } => {
+                let subscription = self.find(subscription)?;
+                subscription.subscribers.values_mut().for_each(|subscriber| subscriber.revision += 1);
+                return subscription.steps.finish(number, count);
+            }
+            Command::Sweep { sweep, .. } if sweep != self.sweeps => {}
+            Command::Sweep { elapsed_ms, .. } => {
+                self.sweeps += 1;
+                self.subscriptions.values_mut().for_each(|found| idle::sweep(found, elapsed_ms, revision));
+            }
+            Command::RemoveIdle { subscribers, seen } => {
+                for key in subscribers {
+                    self.find(key.subscription).into_iter().for_each(|found| idle::remove(found, key.subscriber, seen));
+                }
+            }
+            Command::SuspendSink { subscription, url } => {
+                self.find(subscription)?.suspend_sink(|it| it.url == url, false)
+            }
+            Command::ReportSink { subscription, url, health } => {
+                let subscription = self.find(subscription)?;
+                if subscription.config.sink.as_ref().is_some_and(|sink| sink.url == url) {
+                    subscription.sink_health = health;
+                }
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Rises with each change that a lease holder or a cursor group may have to look at.
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// The highest id that a subscription or a subscriber has ever had. One up to it that is not here was deleted.
+    pub fn last_id(&self) -> u64 {
+        self.last_id
     }
 
     /// The number of sweeps for idle subscribers so far.
@@ -98,70 +135,84 @@ impl State {
         self.subscription(key.subscription)?.subscribers.get(&key.subscriber)
     }
 
-    /// Every cursor of every subscriber.
-    pub fn cursors(&self) -> impl Iterator<Item = &Cursor> {
+    /// Of every cursor of every subscriber.
+    pub fn assignments(&self) -> impl Iterator<Item = &Assignment> {
         let subscribers = self.subscriptions().flat_map(|subscription| subscription.subscribers.values());
-        subscribers.flat_map(|subscriber| &subscriber.cursors)
+        subscribers.flat_map(|subscriber| &subscriber.assignments)
     }
 
-    pub fn cursor(&self, id: CursorId) -> Option<&Cursor> {
-        self.subscriber(id.key)?.cursors.get(id.partition.0 as usize)
+    pub fn assignment(&self, id: CursorId) -> Option<&Assignment> {
+        self.subscriber(id.key)?.assignments.get(id.partition.0 as usize)
     }
 
-    /// The first event of a partition that some subscriber has not settled, if it has any that is not dormant.
-    pub fn lowest_floor(&self, topic: TopicId, partition: PartitionId) -> Option<Offset> {
+    /// The first event of a partition that a cursor may need, beyond what was known of the cursors at revision `seen`.
+    pub fn needed_since(&self, topic: TopicId, partition: PartitionId, seen: u64) -> Option<Offset> {
         let subscribers = self.of_topic(topic).flat_map(|subscription| subscription.subscribers.values());
-        let subscribers = subscribers.filter(|subscriber| !subscriber.dormant);
-        subscribers.filter_map(|subscriber| subscriber.cursors.get(partition.0 as usize)).map(Cursor::floor).min()
+        let needs = subscribers.filter(|subscriber| !subscriber.dormant).filter_map(|subscriber| {
+            let origin = subscriber.assignments.get(partition.0 as usize)?.tenure.origin;
+            (origin.revision > seen || subscriber.woken > seen).then_some(origin.offset)
+        });
+        needs.min()
     }
 
     /// Forgets the subscriptions of a deleted topic.
     pub fn drop_topic(&mut self, topic: TopicId) {
         self.revision += 1;
         for id in self.names.remove(&topic).unwrap_or_default().into_values() {
-            self.subscriptions.remove(&id);
+            self.orphaned_logs.extend(self.subscriptions.remove(&id).and_then(|subscription| subscription.letter_log));
         }
+    }
+
+    /// Ends the consumer sessions and leases of a node whose session is over.
+    pub fn end_session(&mut self, node: NodeId) {
+        self.revision += 1;
+        self.subscribers_mut().for_each(|subscriber| leases::end_session(subscriber, node));
+    }
+
+    /// Makes a backup's subscriptions fit for another cluster, whose own are at `revision`: nobody is attached, and no
+    /// delivery from before `epoch` is valid.
+    pub(crate) fn start_anew(&mut self, epoch: Epoch, revision: u64) {
+        self.revision = self.revision.max(revision) + 1;
+        let revision = self.revision;
+        self.subscribers_mut().for_each(|subscriber| leases::start_anew(subscriber, epoch, revision));
+    }
+
+    /// Suspends the sinks that a revoked token gave.
+    pub(crate) fn suspend_sinks_of(&mut self, token: TokenId) {
+        self.revision += 1;
+        self.subscriptions.values_mut().for_each(|found| found.suspend_sink(|sink| sink.owner == Some(token), true));
+    }
+
+    /// Holds every sink that there is now, or lets them all go.
+    pub(crate) fn hold_sinks(&mut self, held: bool) {
+        self.revision += 1;
+        for subscription in self.subscriptions.values_mut() {
+            subscription.sink_held = held && subscription.config.sink.is_some();
+            if held {
+                // It told of the old cluster's requests.
+                subscription.sink_health = SinkHealth::default();
+            }
+        }
+    }
+
+    pub(crate) fn set_letter_log(&mut self, id: SubscriptionId, log: TopicId) {
+        self.find(id).into_iter().for_each(|subscription| subscription.letter_log = Some(log));
+    }
+
+    fn find(&mut self, id: SubscriptionId) -> Result<&mut Subscription, Refusal> {
+        self.subscriptions.get_mut(&id).ok_or(Refusal::NoSuchSubscription)
+    }
+
+    fn subscribers_mut(&mut self) -> impl Iterator<Item = &mut Subscriber> {
+        self.subscriptions.values_mut().flat_map(|subscription| subscription.subscribers.values_mut())
     }
 
     /// The subscriber, for a change that its lease holders must look at.
-    pub(super) fn revise(&mut self, key: SubscriberKey) -> Result<(Mode, &mut Subscriber), Refusal> {
-        let subscription = self.subscriptions.get_mut(&key.subscription).ok_or(Refusal::NoSuchSubscription)?;
+    fn revise(&mut self, key: SubscriberKey) -> Result<(Mode, &mut Subscriber), Refusal> {
+        let subscription = self.find(key.subscription)?;
         let subscriber = subscription.subscribers.get_mut(&key.subscriber).ok_or(Refusal::NoSuchSubscriber)?;
         subscriber.revision += 1;
         Ok((subscription.config.mode, subscriber))
-    }
-
-    /// The cursor, if a write made in `epoch` may change it.
-    pub(super) fn fenced(&mut self, id: CursorId, epoch: Epoch) -> Option<&mut Cursor> {
-        let subscriber = self.subscriptions.get_mut(&id.key.subscription)?.subscribers.get_mut(&id.key.subscriber)?;
-        let cursor = subscriber.cursors.get_mut(id.partition.0 as usize)?;
-        #[cfg(feature = "planted-faults")]
-        if super::planted::SKIP_EPOCH_CHECK.get() {
-            return Some(cursor);
-        }
-        cursor.accepts(epoch).then_some(cursor)
-    }
-
-    fn write(&mut self, write: &CursorWrite) -> bool {
-        let Some(cursor) = self.fenced(write.cursor, write.epoch) else { return false };
-        // A write that is repeated, because its first answer was lost, must not count its events again.
-        let Progress { settled, parked, .. } = cursor.progress(write.lane);
-        let fresh: u64 = write.settled.iter().map(|range| settled.count_missing(range.clone())).sum();
-        let fresh = fresh + parked.released_by(&write.parked);
-        cursor.merge(write);
-        let subscription = self.subscriptions.get_mut(&write.cursor.key.subscription).expect("it has the cursor");
-        subscription.expired += write.expired.min(fresh);
-        subscription.dropped += write.dropped.min(fresh);
-        subscription.filter_errors.count += write.filter_errors.count.min(fresh);
-        if write.filter_errors.last.is_some() {
-            subscription.filter_errors.last.clone_from(&write.filter_errors.last);
-        }
-        let subscriber = subscription.subscribers.get_mut(&write.cursor.key.subscriber).expect("it has the cursor");
-        if write.succeeded && fresh > 0 {
-            (subscriber.successes, subscriber.given_up) = (subscriber.successes + 1, 0);
-        }
-        subscriber.given_up = subscriber.given_up.saturating_add(write.given_up);
-        true
     }
 
     fn put_subscription(
@@ -173,9 +224,9 @@ impl State {
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
         if let Some(id) = self.named(topic, &name).map(|subscription| subscription.id) {
-            return self.update_subscription(id, change);
+            return self.find(id)?.update(change).map(|()| Outcome::Subscription { id, created: false });
         }
-        let cursors = new_cursors(topic, start, cluster)?;
+        let cursors = new_cursors(topic, start, self.revision, cluster)?;
         let names = self.names.entry(topic).or_default();
         if names.len() >= SUBSCRIPTIONS_PER_TOPIC {
             return Err(Refusal::TooManySubscriptions);
@@ -183,65 +234,19 @@ impl State {
         self.last_id += 1;
         let id = SubscriptionId(self.last_id);
         names.insert(name.clone(), id);
-        let config = Config::default().with(change);
-        let mut subscribers = BTreeMap::new();
-        if !config.mode.is_sticky() {
-            subscribers.insert(SHARED, Subscriber::new(SHARED, None, NO_FILTERS.to_owned(), cursors));
+        let mut subscription = Subscription::new(id, topic, name, Config::default().with(change));
+        if !subscription.config.mode.is_sticky() {
+            subscription.subscribers.insert(SHARED, Subscriber::new(SHARED, None, NO_FILTERS.to_owned(), cursors));
         }
-        let subscriber_names = BTreeMap::new();
-        let subscription = Subscription {
-            id,
-            topic,
-            name,
-            config,
-            sink_health: SinkHealth::default(),
-            sink_held: false,
-            subscribers,
-            subscriber_names,
-            expired: 0,
-            dropped: 0,
-            filter_errors: FilterErrors::default(),
-        };
         self.subscriptions.insert(id, subscription);
         Ok(Outcome::Subscription { id, created: true })
     }
 
-    pub(super) fn update_subscription(&mut self, id: SubscriptionId, change: ConfigChange) -> Result<Outcome, Refusal> {
-        let subscription = self.subscriptions.get_mut(&id).ok_or(Refusal::NoSuchSubscription)?;
-        let config = subscription.config.clone().with(change);
-        if config.mode != subscription.config.mode {
-            return Err(Refusal::ModeFixed(subscription.config.mode));
-        }
-        for subscriber in subscription.subscribers.values_mut() {
-            subscriber.revision += 1;
-            // Deliveries made without regard to order must not stay valid beside ordered ones, and those
-            // that were on their way to another sink must come again with no attempt counted.
-            let feeds_sink = subscriber.name.as_deref().is_none_or(|name| name == SINK_SUBSCRIBER);
-            if config.ordered != subscription.config.ordered || (feeds_sink && config.sink != subscription.config.sink)
-            {
-                subscriber.cursors.iter_mut().for_each(Cursor::start_epoch);
-            }
-        }
-        if config.sink != subscription.config.sink && config.sink.as_ref().is_none_or(|sink| !sink.suspended) {
-            subscription.sink_health = SinkHealth::default();
-        }
-        subscription.config = config;
-        Ok(Outcome::Subscription { id, created: false })
-    }
-
-    fn suspend_sink(&mut self, id: SubscriptionId, url: &str) -> Result<Outcome, Refusal> {
-        let subscription = self.subscriptions.get(&id).ok_or(Refusal::NoSuchSubscription)?;
-        if let Some(sink) = subscription.config.sink.clone().filter(|sink| sink.url == url) {
-            let sink = Some(Some(Sink { suspended: true, ..sink }));
-            self.update_subscription(id, ConfigChange { sink, ..ConfigChange::default() })?;
-        }
-        Ok(Outcome::Done)
-    }
-
-    fn delete_subscription(&mut self, id: SubscriptionId) -> Result<Outcome, Refusal> {
+    fn delete_subscription(&mut self, id: SubscriptionId) -> Result<(), Refusal> {
         let subscription = self.subscriptions.remove(&id).ok_or(Refusal::NoSuchSubscription)?;
         self.names.entry(subscription.topic).or_default().remove(&subscription.name);
-        Ok(Outcome::Done)
+        self.orphaned_logs.extend(subscription.letter_log);
+        Ok(())
     }
 
     fn put_subscriber(
@@ -263,7 +268,7 @@ impl State {
         if let Some(&id) = subscription.subscriber_names.get(&name) {
             let subscriber = subscription.subscribers.get_mut(&id).expect("every name has its subscriber");
             subscriber.revision += 1;
-            subscriber.note_use();
+            subscriber.note_use(self.revision);
             if let Some(filters) = filters {
                 subscriber.filters = filters;
             }
@@ -272,7 +277,7 @@ impl State {
         if subscription.subscribers.len() >= SUBSCRIBERS_PER_SUBSCRIPTION {
             return Err(Refusal::TooManySubscribers);
         }
-        let cursors = new_cursors(subscription.topic, start, cluster)?;
+        let cursors = new_cursors(subscription.topic, start, self.revision, cluster)?;
         self.last_id += 1;
         let id = SubscriberId(self.last_id);
         let filters = filters.unwrap_or_else(|| NO_FILTERS.to_owned());
@@ -315,49 +320,23 @@ impl State {
         for subscriber in subscription.subscribers.values_mut().filter(|s| only.is_none_or(|id| id == s.id)) {
             subscriber.revision += 1;
             for (partition, offset) in &offsets {
-                let cursor = &mut subscriber.cursors[partition.0 as usize];
-                cursor.start_epoch();
-                (cursor.log, cursor.not_before_ms) = (Progress::starting_at(offset.0), not_before_ms);
+                let assignment = &mut subscriber.assignments[partition.0 as usize];
+                assignment.start_epoch();
+                assignment.tenure.origin = Origin { revision: self.revision, offset: *offset, not_before_ms };
             }
         }
         Ok(Outcome::Done)
-    }
-
-    /// Idle time is added up from a monotonic clock, so neither a step of the wall clock nor an outage of the whole
-    /// cluster removes a subscriber.
-    fn sweep(&mut self, sweep: u64, elapsed_ms: u64, sparing: bool) {
-        if sweep != self.sweeps {
-            return;
-        }
-        self.sweeps += 1;
-        for Subscription { config, subscribers, subscriber_names, .. } in self.subscriptions.values_mut() {
-            subscribers.retain(|_, subscriber| {
-                // A suspended sink has no consumer, but must keep its place.
-                let is_used =
-                    |name: &str| !subscriber.sessions.is_empty() || (config.sink.is_some() && name == SINK_SUBSCRIBER);
-                let Some(name) = subscriber.name.as_ref().filter(|name| !is_used(name)) else {
-                    return true;
-                };
-                let idle_ms = subscriber.idle_ms.map_or(0, |idle_ms| idle_ms.saturating_add(elapsed_ms));
-                subscriber.idle_ms = Some(idle_ms);
-                subscriber.dormant = idle_ms >= config.subscriber_idle_ms;
-                let stays = !subscriber.dormant || (sparing && subscriber.is_irreplaceable());
-                if !stays {
-                    subscriber_names.remove(name);
-                }
-                stays
-            });
-        }
     }
 }
 
 fn new_cursors(
     topic: TopicId,
     (start, not_before_ms): (&[Offset], u64),
+    revision: u64,
     cluster: &impl Cluster,
-) -> Result<Vec<Cursor>, Refusal> {
+) -> Result<Vec<Assignment>, Refusal> {
     let partitions = 0..cluster.partitions(topic).ok_or(Refusal::NoSuchTopic)?;
     let wish = |partition: u32| start.get(partition as usize).copied().unwrap_or_default();
     let floors = partitions.map(|partition| cluster.floor(topic, PartitionId(partition)).max(wish(partition)));
-    Ok(floors.map(|floor| Cursor::new(floor, not_before_ms)).collect())
+    Ok(floors.map(|offset| Assignment::new(Origin { revision, offset, not_before_ms })).collect())
 }

@@ -1,21 +1,30 @@
-//! Subscriptions, their subscribers, and the nodes where those have consumers.
+//! Subscriptions, their subscribers, and the cores where those have consumers.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{Address, NodeId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{Config, Cursor, FilterErrors, NO_FILTERS, SinkHealth};
-use crate::codec::since_2;
+use super::{Assignment, Config, ConfigChange, Refusal, SINK_SUBSCRIBER, Sink, SinkHealth, SinkState, Steps};
 
 /// The one subscriber of a `load_balance` subscription, which all its consumers share.
 pub const SHARED: SubscriberId = SubscriberId(0);
 
-/// What a node's consumer session is doing. A node without one gives its leases to whoever asks.
+/// Why a core with live consumers wants all of its node's cursors, if it does. The greater demand goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Demand {
+    /// A consumer there is attached to no other core of the node.
+    pub whole_node: bool,
+    /// Only a dispatcher that knows all that a consumer has open can tell which suspect is to blame.
+    pub has_suspects: bool,
+}
+
+/// What a core's consumer session is doing. A core without one gives its leases to whoever asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Presence {
     /// It has an open stream or pull, or had a pull a moment ago.
-    Live,
+    Live(Demand),
     /// Its consumers are gone, but deliveries that they took may still be settled.
     Finishing,
 }
@@ -26,20 +35,72 @@ pub struct Subscription {
     pub topic: TopicId,
     pub name: String,
     pub config: Config,
-    #[serde(deserialize_with = "since_2")]
     pub sink_health: SinkHealth,
     /// A restore brought its sink, and has not been resumed.
-    #[serde(deserialize_with = "since_2")]
     pub sink_held: bool,
     pub subscribers: BTreeMap<SubscriberId, Subscriber>,
     /// Of every subscriber but [`SHARED`].
     pub subscriber_names: BTreeMap<String, SubscriberId>,
-    /// Events settled because their `expirytime` had passed.
-    pub expired: u64,
-    /// Events that retention dropped before they were settled.
-    pub dropped: u64,
-    #[serde(deserialize_with = "since_2")]
-    pub filter_errors: FilterErrors,
+    /// The internal topic that holds its dead letters, once it has had one.
+    pub letter_log: Option<TopicId>,
+    pub steps: Steps,
+}
+
+impl Subscription {
+    pub(crate) fn new(id: SubscriptionId, topic: TopicId, name: String, config: Config) -> Subscription {
+        let (sink_health, subscribers, subscriber_names, steps) = Default::default();
+        let (sink_held, letter_log) = (false, None);
+        Subscription {
+            id,
+            topic,
+            name,
+            config,
+            sink_health,
+            sink_held,
+            subscribers,
+            subscriber_names,
+            letter_log,
+            steps,
+        }
+    }
+
+    /// `None` without a sink.
+    pub fn sink_state(&self) -> Option<SinkState> {
+        Some(match self.config.sink.as_ref()? {
+            sink if sink.suspended => SinkState::Suspended,
+            _ if self.sink_held => SinkState::Held,
+            _ => self.sink_health.state,
+        })
+    }
+
+    pub(super) fn update(&mut self, change: ConfigChange) -> Result<(), Refusal> {
+        let config = self.config.clone().with(change);
+        if config.mode != self.config.mode {
+            return Err(Refusal::ModeFixed(self.config.mode));
+        }
+        for subscriber in self.subscribers.values_mut() {
+            subscriber.revision += 1;
+            // Deliveries made without regard to order must not stay valid beside ordered ones, and those
+            // that were on their way to another sink must come again with no attempt counted.
+            let feeds_sink = subscriber.name.as_deref().is_none_or(|name| name == SINK_SUBSCRIBER);
+            if config.ordered != self.config.ordered || (feeds_sink && config.sink != self.config.sink) {
+                subscriber.assignments.iter_mut().for_each(Assignment::start_epoch);
+            }
+        }
+        if config.sink != self.config.sink && config.sink.as_ref().is_none_or(|sink| !sink.suspended) {
+            self.sink_health = SinkHealth::default();
+        }
+        self.config = config;
+        Ok(())
+    }
+
+    /// Suspends its sink, if that is the one `meant`.
+    pub(super) fn suspend_sink(&mut self, meant: impl FnOnce(&Sink) -> bool, revoked: bool) {
+        if let Some(sink) = self.config.sink.clone().filter(meant) {
+            let sink = Some(Some(Sink { suspended: true, revoked: revoked || sink.revoked, ..sink }));
+            self.update(ConfigChange { sink, ..ConfigChange::default() }).expect("it keeps its mode");
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,51 +111,67 @@ pub struct Subscriber {
     /// A JSON list, as it was given.
     pub filters: String,
     /// One for each partition.
-    pub cursors: Vec<Cursor>,
-    pub sessions: BTreeMap<NodeId, Presence>,
+    pub assignments: Vec<Assignment>,
+    pub sessions: BTreeMap<Address, Presence>,
     /// How long it has been seen without a session. `None` until the first sweep after it was last used.
     pub idle_ms: Option<u64>,
-    /// Rises with each change that its lease holders must look at: any but their own progress.
+    /// Rises with each change that its lease holders must look at.
     pub revision: u64,
-    /// The number of writes that recorded an ack. A rise shows that its consumers can handle events.
-    #[serde(deserialize_with = "since_2")]
-    pub successes: u64,
-    /// How many suspects have run out of attempts since the last of those.
-    #[serde(deserialize_with = "since_2")]
-    pub given_up: u32,
     /// It has been idle past its limit, and holds no events back from retention until it is used again.
-    #[serde(deserialize_with = "since_2")]
     pub dormant: bool,
+    /// The revision of all subscriptions at which it last stopped being dormant.
+    pub(super) woken: u64,
 }
 
 impl Subscriber {
-    pub(super) fn new(id: SubscriberId, name: Option<String>, filters: String, cursors: Vec<Cursor>) -> Subscriber {
-        Subscriber {
-            id,
-            name,
-            filters,
-            cursors,
-            sessions: BTreeMap::new(),
-            idle_ms: None,
-            revision: 0,
-            successes: 0,
-            given_up: 0,
-            dormant: false,
+    pub(crate) fn new(
+        id: SubscriberId,
+        name: Option<String>,
+        filters: String,
+        assignments: Vec<Assignment>,
+    ) -> Subscriber {
+        let sessions = BTreeMap::new();
+        Subscriber { id, name, filters, assignments, sessions, idle_ms: None, revision: 0, dormant: false, woken: 0 }
+    }
+
+    /// Whether `core` would be given a cursor if it asked: nobody else is using it.
+    pub fn is_free_for(&self, assignment: &Assignment, core: Address) -> bool {
+        assignment.holder().is_none_or(|holder| holder != core && !self.sessions.contains_key(&holder))
+    }
+
+    /// `None` unless `core` has live consumers.
+    pub fn demand_at(&self, core: Address) -> Option<Demand> {
+        match self.sessions.get(&core)? {
+            Presence::Live(demand) => Some(*demand),
+            Presence::Finishing => None,
         }
     }
 
-    pub(super) fn note_use(&mut self) {
-        (self.idle_ms, self.dormant) = (None, false);
+    /// The cores with live consumers.
+    pub fn live_cores(&self) -> impl Iterator<Item = (Address, Demand)> {
+        self.sessions.keys().filter_map(|&core| Some((core, self.demand_at(core)?)))
     }
 
-    /// Whether it has what its next pull could not make again.
-    pub(super) fn is_irreplaceable(&self) -> bool {
-        let has_letters = |cursor: &Cursor| !cursor.dead_letters.is_empty() || !cursor.replays.is_empty();
-        self.filters != NO_FILTERS || self.cursors.iter().any(has_letters)
+    /// The core of `node` that holds the first of the node's cursors.
+    pub fn first_holder_on(&self, node: NodeId) -> Option<Address> {
+        self.assignments.iter().filter_map(Assignment::holder).find(|holder| holder.node == node)
     }
 
-    /// Whether `node` would be given `cursor` if it asked: nobody else is using it.
-    pub fn is_free_for(&self, cursor: &Cursor, node: NodeId) -> bool {
-        cursor.lease.is_none_or(|lease| lease.node != node && !self.sessions.contains_key(&lease.node))
+    /// The core that is to have all the cursors of `node`, if one asks for that. Of equals, it is one that has some.
+    pub fn gatherer_on(&self, node: NodeId) -> Option<Address> {
+        let first = self.first_holder_on(node);
+        let asking = self.live_cores().filter(|&(core, demand)| core.node == node && demand != Demand::default());
+        asking.max_by_key(|&(core, demand)| (demand, Some(core) == first, Reverse(core))).map(|(core, _)| core)
+    }
+
+    pub(super) fn note_use(&mut self, revision: u64) {
+        self.idle_ms = None;
+        self.set_dormant(false, revision);
+    }
+
+    pub(super) fn set_dormant(&mut self, dormant: bool, revision: u64) {
+        if std::mem::replace(&mut self.dormant, dormant) && !dormant {
+            self.woken = revision;
+        }
     }
 }

@@ -5,11 +5,19 @@ use weirline_wire::DeliveryRange;
 
 use crate::{Error, convert};
 
+/// One connection of a consumer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct LinkId {
+    pub node: NodeId,
+    /// Tells the cores of a node apart, for a consumer that attaches to each. Otherwise it is 0.
+    pub port: u16,
+}
+
 /// Names one attempt to deliver one event. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeliveryId {
-    /// The node that made the delivery, and so the one to settle it with.
-    pub(super) node: NodeId,
+    /// The connection that brought the delivery, and so the one to settle it over.
+    pub(super) link: LinkId,
     pub(super) range: DeliveryRange,
 }
 
@@ -40,7 +48,7 @@ impl Delivery {
 
     /// The node that made the delivery.
     pub fn node(&self) -> NodeId {
-        self.id.node
+        self.id.link.node
     }
 
     /// The epoch of the cursor's lease. It rises with each change of holder and each seek.

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use quinn::Connection;
 use tokio::sync::Notify;
-use weirline_record::NodeId;
+
 use weirline_wire::{ClientFrame, ServerFrame, Target};
 
 use super::Shared;
+use super::delivery::LinkId;
 use super::state::Run;
 use crate::session::{Purpose, Receiver, Sender, open_stream, unexpected};
 use crate::{Error, lock};
@@ -18,7 +19,11 @@ use crate::{Error, lock};
 const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 const SILENCE_CHECKS: u32 = 8;
 
-pub(super) async fn run(shared: &Shared, target: &Target, wake: Arc<Notify>) -> Result<Infallible, Error> {
+pub(super) async fn run(
+    shared: &Shared,
+    (id, target): (LinkId, &Target),
+    wake: Arc<Notify>,
+) -> Result<Infallible, Error> {
     let silent = || Error::Unreachable(format!("{target} has gone silent"));
     let session = tokio::select! {
         biased;
@@ -29,13 +34,13 @@ pub(super) async fn run(shared: &Shared, target: &Target, wake: Arc<Notify>) -> 
         let (mut sender, mut receiver) = open_stream(&session.connection, session.welcome.limits.batch_bytes).await?;
         sender.send(&ClientFrame::Attach(shared.attach.clone())).await?;
         match receiver.next().await? {
-            ServerFrame::Attached { shared: is_shared } => shared.attached(target.node, is_shared),
+            ServerFrame::Attached { shared: is_shared } => shared.attached(id, is_shared),
             other => return Err(unexpected(&other)),
         }
         tokio::select! {
             biased;
-            ended = read(shared, target.node, &mut receiver, &wake) => ended,
-            never = write(shared, target.node, &mut sender, &wake) => match never {},
+            ended = read(shared, id, &mut receiver, &wake) => ended,
+            never = write(shared, id, &mut sender, &wake) => match never {},
         }
     };
     tokio::select! {
@@ -57,11 +62,11 @@ async fn silence(connection: &Connection) {
 }
 
 /// Never returns: the reader sees the stream's end, and the reason for it.
-async fn write(shared: &Shared, node: NodeId, sender: &mut Sender, wake: &Notify) -> Infallible {
+async fn write(shared: &Shared, id: LinkId, sender: &mut Sender, wake: &Notify) -> Infallible {
     loop {
         let done = {
             let mut state = lock(&shared.state);
-            state.fill(node, Instant::now(), &mut sender.outbox);
+            state.fill(id, Instant::now(), &mut sender.outbox);
             state.ended.is_some() && state.settlements.is_empty()
         };
         if done && sender.outbox.is_empty() {
@@ -76,13 +81,13 @@ async fn write(shared: &Shared, node: NodeId, sender: &mut Sender, wake: &Notify
     std::future::pending().await
 }
 
-async fn read(shared: &Shared, node: NodeId, receiver: &mut Receiver, wake: &Notify) -> Result<Infallible, Error> {
+async fn read(shared: &Shared, id: LinkId, receiver: &mut Receiver, wake: &Notify) -> Result<Infallible, Error> {
     loop {
         let frame = receiver.next().await?;
         let mut state = lock(&shared.state);
         let (request, answer) = match frame {
             ServerFrame::Run { range, events } => {
-                state.receive(Run { node, range, events })?;
+                state.receive(Run { link: id, range, events })?;
                 continue;
             }
             ServerFrame::Gap(gap) => {
@@ -93,7 +98,7 @@ async fn read(shared: &Shared, node: NodeId, receiver: &mut Receiver, wake: &Not
             ServerFrame::Failed { request, failure } => (request, Err(failure)),
             other => return Err(unexpected(&other)),
         };
-        state.settlements.answer(node, request, answer, Instant::now());
+        state.settlements.answer(id, request, answer, Instant::now());
         if state.ended.is_some() { state.wake_links() } else { wake.notify_one() }
     }
 }

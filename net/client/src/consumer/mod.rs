@@ -15,9 +15,10 @@ use std::time::{Duration, Instant};
 
 use futures_util::Stream;
 use tokio::sync::Notify;
-use weirline_record::{NodeId, OwnedEvents};
-use weirline_wire::{Attach, DeliveryRange, Gap, Settlement};
+use weirline_record::OwnedEvents;
+use weirline_wire::{Attach, DeliveryRange, Gap, Reach, Settlement};
 
+use self::delivery::LinkId;
 pub use self::delivery::{Delivery, DeliveryId};
 pub use self::settle::{Confirmation, Flushed};
 use self::state::State;
@@ -32,8 +33,8 @@ pub struct ConsumerOptions {
     pub subscriber: Option<String>,
     /// The stream ends after this many deliveries, and the server is never asked for more.
     pub max_events: Option<u64>,
-    /// The most deliveries from each node that wait for the application. Within it, the node sends what the
-    /// application gets through in a few seconds.
+    /// The most deliveries from each connection that wait for the application. Within it, the node sends what the
+    /// application gets through in a few seconds. Below the default, there is one connection to a node.
     pub prefetch_events: u32,
     /// The same in bytes, which one event may overstep.
     pub prefetch_bytes: u32,
@@ -60,6 +61,19 @@ impl Default for ConsumerOptions {
     }
 }
 
+impl ConsumerOptions {
+    /// Each connection has the prefetch limits to itself, so whoever lowers them gets one connection to a node.
+    fn reach(&self) -> Reach {
+        let default = ConsumerOptions::default();
+        let is_roomy = self.prefetch_events >= default.prefetch_events && self.prefetch_bytes >= default.prefetch_bytes;
+        match self.max_events {
+            Some(_) => Reach::OneNode,
+            None if self.read_ahead && is_roomy => Reach::EveryCore,
+            None => Reach::EveryNode,
+        }
+    }
+}
+
 struct Shared {
     cluster: Arc<Cluster>,
     attach: Attach,
@@ -73,8 +87,8 @@ struct Shared {
 }
 
 impl Shared {
-    fn attached(&self, node: NodeId, is_shared: bool) {
-        if let Some(link) = lock(&self.state).links.get_mut(&node) {
+    fn attached(&self, id: LinkId, is_shared: bool) {
+        if let Some(link) = lock(&self.state).links.get_mut(&id) {
             link.attached = true;
         }
         self.ready.resolve(Ok(is_shared));
@@ -82,7 +96,7 @@ impl Shared {
     }
 
     fn fans_out(&self) -> bool {
-        self.attach.every_leader && self.ready.get() == Some(&Ok(true))
+        self.attach.reach != Reach::OneNode && self.ready.get() == Some(&Ok(true))
     }
 
     fn end(&self) {
@@ -172,7 +186,7 @@ impl Consumer {
             topic: topic.to_owned(),
             subscription: subscription.to_owned(),
             subscriber: options.subscriber.clone(),
-            every_leader: options.max_events.is_none(),
+            reach: options.reach(),
         };
         let shared = Arc::new(Shared {
             cluster,
@@ -280,7 +294,7 @@ impl Stream for Consumer {
                 }
                 return Poll::Pending;
             };
-            let id = DeliveryId { node: run.node, range: run.range };
+            let id = DeliveryId { link: run.link, range: run.range };
             this.current = Some((id, run.events.into_iter()));
             if credit_due {
                 // The application may share its thread with the task that sends the credit and the acks.

@@ -9,10 +9,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use weirline_record::NodeId;
 use weirline_wire::{ClientFrame, DeliveryRange, Failure, Outbox, SETTLE_RANGES, Settlement, Status};
 
-use super::DeliveryId;
+use super::delivery::{DeliveryId, LinkId};
 use crate::Error;
 use crate::once::Once;
 
@@ -65,7 +64,7 @@ enum Stage {
     /// Never sent, so it still takes calls.
     Open,
     Sent {
-        via: NodeId,
+        via: LinkId,
         request: u64,
     },
     Again {
@@ -75,7 +74,7 @@ enum Stage {
 }
 
 struct Group {
-    node: NodeId,
+    link: LinkId,
     settlement: Settlement,
     ranges: Vec<DeliveryRange>,
     outcome: Arc<Outcome>,
@@ -100,7 +99,7 @@ impl Settlements {
     /// Adds a call, and tells whether it began a group.
     pub fn push(&mut self, id: DeliveryId, settlement: Settlement) -> (Confirmation, bool) {
         let takes = |group: &&mut Group| {
-            (group.node, &group.settlement, &group.stage) == (id.node, &settlement, &Stage::Open)
+            (group.link, &group.settlement, &group.stage) == (id.link, &settlement, &Stage::Open)
                 && group.ranges.len() < SETTLE_RANGES
         };
         if let Some(group) = self.groups.iter_mut().rev().take(JOIN_SEARCH_GROUPS).find(takes) {
@@ -112,7 +111,7 @@ impl Settlements {
         }
         let outcome = Arc::<Outcome>::default();
         self.groups.push_back(Group {
-            node: id.node,
+            link: id.link,
             settlement,
             ranges: vec![id.range],
             outcome: outcome.clone(),
@@ -123,15 +122,15 @@ impl Settlements {
     }
 
     /// Writes the groups that the connection to `via` should send: those whose node `serves` picks.
-    pub fn fill(&mut self, via: NodeId, serves: impl Fn(NodeId) -> bool, now: Instant, outbox: &mut Outbox) {
-        let is_in_flight = |group: &&Group| matches!(group.stage, Stage::Sent { via: node, .. } if node == via);
+    pub fn fill(&mut self, via: LinkId, serves: impl Fn(LinkId) -> bool, now: Instant, outbox: &mut Outbox) {
+        let is_in_flight = |group: &&Group| matches!(group.stage, Stage::Sent { via: id, .. } if id == via);
         let in_flight = self.groups.iter().filter(is_in_flight).count();
         if in_flight >= GATHER_BEHIND_GROUPS {
             return;
         }
         let is_due = |group: &&mut Group| match group.stage {
-            Stage::Open => serves(group.node),
-            Stage::Again { at, .. } => at <= now && serves(group.node),
+            Stage::Open => serves(group.link),
+            Stage::Again { at, .. } => at <= now && serves(group.link),
             Stage::Sent { .. } => false,
         };
         for group in self.groups.iter_mut().filter(is_due).take(MOST_GROUPS_IN_FLIGHT - in_flight) {
@@ -143,7 +142,7 @@ impl Settlements {
         }
     }
 
-    pub fn answer(&mut self, via: NodeId, request: u64, answer: Result<Vec<Status>, Failure>, now: Instant) {
+    pub fn answer(&mut self, via: LinkId, request: u64, answer: Result<Vec<Status>, Failure>, now: Instant) {
         let Some(place) = self.groups.iter().position(|group| group.stage == Stage::Sent { via, request }) else {
             return;
         };
@@ -173,9 +172,9 @@ impl Settlements {
         group.outcome.resolve(result);
     }
 
-    pub fn link_lost(&mut self, node: NodeId, now: Instant) {
+    pub fn link_lost(&mut self, id: LinkId, now: Instant) {
         for group in &mut self.groups {
-            if matches!(group.stage, Stage::Sent { via, .. } if via == node) {
+            if matches!(group.stage, Stage::Sent { via, .. } if via == id) {
                 group.stage = Stage::Again { at: now, obstacle: None };
             }
         }
@@ -186,7 +185,7 @@ impl Settlements {
         {
             let obstacle = match &group.stage {
                 Stage::Again { obstacle: Some(failure), .. } => failure.to_string(),
-                _ => format!("no answer from node {}", group.node),
+                _ => format!("no answer from node {}", group.link.node),
             };
             let error = Error::Timeout(format!("a settlement is unconfirmed after {deadline:?}: {obstacle}"));
             self.complete(group, Err(error));

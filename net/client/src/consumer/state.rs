@@ -9,9 +9,10 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use weirline_record::{Events, NodeId};
+use weirline_record::Events;
 use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox, Settlement};
 
+use super::delivery::LinkId;
 use super::settle::{Confirmation, Settlements};
 use super::{ConsumerOptions, DeliveryId};
 use crate::Error;
@@ -22,7 +23,7 @@ const MOST_GAPS: usize = 4096;
 const VOUCH_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Run {
-    pub node: NodeId,
+    pub link: LinkId,
     pub range: DeliveryRange,
     pub events: Events,
 }
@@ -50,7 +51,7 @@ pub(super) struct Link {
 
 pub(super) struct State {
     pub options: ConsumerOptions,
-    pub links: BTreeMap<NodeId, Link>,
+    pub links: BTreeMap<LinkId, Link>,
     pub settlements: Settlements,
     pub gaps: Vec<Gap>,
     /// Set once nothing more is taken or settled.
@@ -97,20 +98,23 @@ impl State {
     }
 
     /// Writes the frames that the connection to `node` should send.
-    pub fn fill(&mut self, node: NodeId, now: Instant, outbox: &mut Outbox) {
-        if self.links.get_mut(&node).is_some_and(|link| std::mem::take(&mut link.is_leaving)) {
+    pub fn fill(&mut self, id: LinkId, now: Instant, outbox: &mut Outbox) {
+        if self.links.get_mut(&id).is_some_and(|link| std::mem::take(&mut link.is_leaving)) {
             ClientFrame::Leave.encode(outbox);
         }
         // Any node can tell that a delivery of a node which has gone is stale.
-        self.settlements.fill(node, |maker| maker == node || !self.links.contains_key(&maker), now, outbox);
-        let credit = self.links.get(&node).and_then(|link| self.credit_due(link));
-        if let (Some((events, bytes)), Some(link)) = (credit, self.links.get_mut(&node)) {
+        let is_attached = |node| self.links.keys().any(|link| link.node == node);
+        let stands_in =
+            |maker: LinkId| !self.links.contains_key(&maker) && (maker.node == id.node || !is_attached(maker.node));
+        self.settlements.fill(id, |maker| maker == id || stands_in(maker), now, outbox);
+        let credit = self.links.get(&id).and_then(|link| self.credit_due(link));
+        if let (Some((events, bytes)), Some(link)) = (credit, self.links.get_mut(&id)) {
             link.lent_events += u64::from(events);
             link.unused_events += u64::from(events);
             link.lent_bytes += i64::from(bytes);
             ClientFrame::Credit { events, bytes }.encode(outbox);
         }
-        if self.links.get_mut(&node).is_some_and(|link| std::mem::take(&mut link.is_hungry)) {
+        if self.links.get_mut(&id).is_some_and(|link| std::mem::take(&mut link.is_hungry)) {
             ClientFrame::Credit { events: 0, bytes: 0 }.encode(outbox);
         }
     }
@@ -128,7 +132,7 @@ impl State {
 
     /// Queues a settlement, and gives its confirmation.
     pub fn settle(&mut self, id: DeliveryId, settlement: Settlement) -> Confirmation {
-        if let Some(link) = self.links.get_mut(&id.node).filter(|_| settlement != Settlement::Extend) {
+        if let Some(link) = self.links.get_mut(&id.link).filter(|_| settlement != Settlement::Extend) {
             link.held_events = link.held_events.saturating_sub(id.range.count.into());
         }
         let (confirmation, is_new) = self.settlements.push(id, settlement);
@@ -163,7 +167,7 @@ impl State {
     }
 
     pub fn receive(&mut self, run: Run) -> Result<(), Error> {
-        let Some(link) = self.links.get_mut(&run.node) else { return Ok(()) };
+        let Some(link) = self.links.get_mut(&run.link) else { return Ok(()) };
         let unused = link.unused_events.checked_sub(run.range.count.into());
         link.unused_events = unused.ok_or_else(|| Error::Protocol("deliveries exceed their credit".to_owned()))?;
         self.runs.push_back(run);
@@ -184,19 +188,19 @@ impl State {
 
     /// The runs that the application has yet to take.
     pub fn prefetched(&self) -> Vec<DeliveryId> {
-        self.runs.iter().map(|run| DeliveryId { node: run.node, range: run.range }).collect()
+        self.runs.iter().map(|run| DeliveryId { link: run.link, range: run.range }).collect()
     }
 
     /// Hands the next run to the application, and tells whether that made credit due.
     pub fn take(&mut self) -> Option<(Run, bool)> {
         let run = self.runs.pop_front()?;
         self.remaining -= u64::from(run.range.count);
-        let link = self.links.get_mut(&run.node).expect("a lost link's runs are dropped with it");
+        let link = self.links.get_mut(&run.link).expect("a lost link's runs are dropped with it");
         link.lent_events -= u64::from(run.range.count);
         link.held_events += u64::from(run.range.count);
         link.was_fed = true;
         link.lent_bytes -= run.events.bytes().len() as i64;
-        let link = &self.links[&run.node];
+        let link = &self.links[&run.link];
         let due = self.credit_due(link).is_some();
         if due {
             link.wake.notify_one();
@@ -205,10 +209,10 @@ impl State {
     }
 
     /// The node has handed on this connection's deliveries, so those that still wait here would only be duplicates.
-    pub fn link_lost(&mut self, node: NodeId, now: Instant) {
-        self.links.remove(&node);
-        self.runs.retain(|run| run.node != node);
-        self.settlements.link_lost(node, now);
+    pub fn link_lost(&mut self, id: LinkId, now: Instant) {
+        self.links.remove(&id);
+        self.runs.retain(|run| run.link != id);
+        self.settlements.link_lost(id, now);
         self.wake_links();
     }
 

@@ -1,6 +1,6 @@
 //! Decides which nodes a consumer is attached to, and replaces connections that end.
 //!
-//! A `load_balance` consumer attaches at every node that leads a partition. A named subscriber, and a consumer with
+//! A `load_balance` consumer attaches at every core that leads a partition. A named subscriber, and a consumer with
 //! `max_events`, whose credit cannot be divided, attaches at one node and follows its redirects.
 
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 use weirline_record::NodeId;
-use weirline_wire::{Failure, Route, Target};
+use weirline_wire::{Failure, Reach, Route, Target};
 
-use super::{Shared, link};
+use super::{LinkId, Shared, link};
 use crate::{Error, lock};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const SHUN_FOR: Duration = Duration::from_secs(2);
 
 struct Supervisor {
     shared: Arc<Shared>,
-    links: JoinSet<(NodeId, Error)>,
+    links: JoinSet<(LinkId, Error)>,
     lookup: JoinSet<Result<Route, Error>>,
     /// When to choose nodes again.
     plan_at: Instant,
@@ -65,7 +65,7 @@ impl Supervisor {
             tokio::select! {
                 () = self.shared.supervisor.notified() => {}
                 () = tokio::time::sleep(wait) => {}
-                Some(Ok((node, error))) = self.links.join_next() => self.link_ended(node, error),
+                Some(Ok((id, error))) = self.links.join_next() => self.link_ended(id, error),
                 Some(Ok(found)) = self.lookup.join_next() => match found {
                     Ok(route) => self.plan(&route),
                     Err(error) => self.note(error),
@@ -128,20 +128,22 @@ impl Supervisor {
     }
 
     fn attach(&mut self, target: Target) {
+        let port = target.address.rsplit(':').next().filter(|_| self.shared.attach.reach == Reach::EveryCore);
+        let id = LinkId { node: target.node, port: port.and_then(|port| port.parse().ok()).unwrap_or(0) };
         let mut state = lock(&self.shared.state);
-        if state.links.contains_key(&target.node) {
+        if state.links.contains_key(&id) {
             return;
         }
-        let (shared, wake) = (self.shared.clone(), state.links.entry(target.node).or_default().wake.clone());
+        let (shared, wake) = (self.shared.clone(), state.links.entry(id).or_default().wake.clone());
         self.links.spawn(async move {
-            let Err(error) = link::run(&shared, &target, wake).await;
-            (target.node, error)
+            let Err(error) = link::run(&shared, (id, &target), wake).await;
+            (id, error)
         });
     }
 
-    fn link_ended(&mut self, node: NodeId, error: Error) {
+    fn link_ended(&mut self, id: LinkId, error: Error) {
         let mut state = lock(&self.shared.state);
-        state.link_lost(node, Instant::now());
+        state.link_lost(id, Instant::now());
         if state.ended.is_some() && state.settlements.is_empty() {
             return;
         }
@@ -151,7 +153,7 @@ impl Supervisor {
                 let is_shunned = self.avoid == Some(*holder) && self.failed_at.elapsed() < SHUN_FOR;
                 self.redirect = self.shared.cluster.target(*holder).filter(|_| !is_shunned);
             }
-            _ => (self.avoid, self.failed_at) = (Some(node), Instant::now()),
+            _ => (self.avoid, self.failed_at) = (Some(id.node), Instant::now()),
         }
         self.note(error);
     }

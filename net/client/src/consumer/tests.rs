@@ -7,10 +7,11 @@ use weirline_record::*;
 use weirline_wire::*;
 
 use super::state::{Run, State};
-use super::{Confirmation, ConsumerOptions, DeliveryId};
+use super::{Confirmation, ConsumerOptions, DeliveryId, LinkId};
 use crate::Error;
 
-const NODE: NodeId = NodeId(1);
+const NODE: LinkId = LinkId { node: NodeId(1), port: 0 };
+const OTHER: LinkId = LinkId { node: NodeId(2), port: 0 };
 
 fn state(options: ConsumerOptions) -> State {
     let mut state = State::new(options);
@@ -33,10 +34,10 @@ fn run(count: u32) -> Run {
     let event = EventBuilder::new("1", "/s", "t").data(Data::Bytes(&[0; 76])).build(&Limits::default()).unwrap();
     assert_eq!(event.bytes().len(), 100);
     (0..count).for_each(|_| batch.push(event.view()));
-    Run { node: NODE, range: range(0, count), events: batch.finish(ProducerId(0), 0).events() }
+    Run { link: NODE, range: range(0, count), events: batch.finish(ProducerId(0), 0).events() }
 }
 
-fn frames(state: &mut State, node: NodeId) -> Vec<ClientFrame> {
+fn frames(state: &mut State, node: LinkId) -> Vec<ClientFrame> {
     let mut outbox = Outbox::default();
     state.fill(node, Instant::now() + Duration::from_secs(1), &mut outbox);
     let (mut bytes, mut frames) = (bytes::Bytes::from(outbox.take().concat()), Vec::new());
@@ -48,7 +49,7 @@ fn frames(state: &mut State, node: NodeId) -> Vec<ClientFrame> {
     frames
 }
 
-fn settles(state: &mut State, node: NodeId) -> Vec<(u64, Vec<DeliveryRange>)> {
+fn settles(state: &mut State, node: LinkId) -> Vec<(u64, Vec<DeliveryRange>)> {
     let settle = |frame| match frame {
         ClientFrame::Settle { request, ranges, .. } => Some((request, ranges)),
         _ => None,
@@ -57,7 +58,7 @@ fn settles(state: &mut State, node: NodeId) -> Vec<(u64, Vec<DeliveryRange>)> {
 }
 
 fn ack(state: &mut State, offset: u64) -> Confirmation {
-    state.settlements.push(DeliveryId { node: NODE, range: range(offset, 1) }, Settlement::Ack).0
+    state.settlements.push(DeliveryId { link: NODE, range: range(offset, 1) }, Settlement::Ack).0
 }
 
 #[test]
@@ -103,7 +104,7 @@ fn neighbouring_acks_travel_as_one_range_and_each_gets_its_own_status() {
 #[test]
 fn an_unconfirmed_ack_is_sent_again_until_its_deadline() {
     let mut state = state(ConsumerOptions::default());
-    let other = NodeId(2);
+    let other = OTHER;
     state.links.entry(other).or_default();
     let confirmation = ack(&mut state, 0);
     assert_eq!((settles(&mut state, other).len(), settles(&mut state, NODE).len()), (0, 1));
@@ -125,7 +126,7 @@ fn gaps_that_touch_are_joined() {
     assert_eq!(state.gaps, [gap(0, 9), gap(20, 21)]);
 }
 
-fn settlements(state: &mut State, node: NodeId) -> Vec<(Settlement, Vec<DeliveryRange>)> {
+fn settlements(state: &mut State, node: LinkId) -> Vec<(Settlement, Vec<DeliveryRange>)> {
     let settle = |frame| match frame {
         ClientFrame::Settle { settlement, ranges, .. } => Some((settlement, ranges)),
         _ => None,
@@ -141,7 +142,7 @@ fn more_is_asked_for_only_by_an_application_that_waits_while_it_holds_deliveries
         state.receive(run(1)).unwrap();
         state.take().unwrap();
         if acks {
-            drop(state.settle(DeliveryId { node: NODE, range: range(0, 1) }, Settlement::Ack));
+            drop(state.settle(DeliveryId { link: NODE, range: range(0, 1) }, Settlement::Ack));
         }
         state.starve();
         assert_eq!(frames(&mut state, NODE).contains(&ClientFrame::Credit { events: 0, bytes: 0 }), asks);
@@ -156,7 +157,7 @@ fn runs_that_wait_are_extended_while_several_nodes_deliver_and_released_at_the_e
     let now = Instant::now();
     state.vouch(|| now);
     assert_eq!(settlements(&mut state, NODE), []);
-    state.links.entry(NodeId(2)).or_default();
+    state.links.entry(OTHER).or_default();
     state.vouch(|| now);
     assert_eq!(settlements(&mut state, NODE), [(Settlement::Extend, vec![range(0, 3)])]);
     state.vouch(|| now);
@@ -172,7 +173,7 @@ fn closing_consumer_leaves_only_if_the_application_holds_nothing() {
         state.receive(run(3)).unwrap();
         state.receive(run(2)).unwrap();
         state.take().unwrap();
-        drop(state.settle(DeliveryId { node: NODE, range: range(0, acked) }, Settlement::Ack));
+        drop(state.settle(DeliveryId { link: NODE, range: range(0, acked) }, Settlement::Ack));
         state.release_unread(None);
         assert_eq!(frames(&mut state, NODE).contains(&ClientFrame::Leave), leaves);
     }

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use http::HeaderValue;
 use http::header::CACHE_CONTROL;
 use serde::Serialize;
-use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries};
+use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries, Reach};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 use weirline_record::json::write_event;
@@ -35,8 +35,9 @@ const SMALL_CHUNK: (u32, usize) = (32, SMALL_BYTES / 2);
 pub(crate) async fn open(call: &mut Call) -> Outcome {
     call.room().wait_for_turn().await?;
     let prefetch = call.query_number("prefetch")?;
-    let request = AttachRequest { subscriber: call.query("subscriber"), every_leader: false, prefetch };
-    let consumer = call.engine().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
+    let request = AttachRequest { subscriber: call.query("subscriber"), reach: Reach::OneNode, prefetch };
+    let consumer =
+        call.engine().consumers().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
     let source = Source {
         application: call.application.clone(),
         consumer,

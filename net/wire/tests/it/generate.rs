@@ -47,11 +47,15 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
             let batch = Bytes::from_iter((0..length).map(|index| index as u8 ^ byte));
             ClientFrame::Publish { request, topic: TopicId(topic), partition: PartitionId(partition), batch }
         }),
-        (text(), text(), option::of(text()), any::<bool>()).prop_map(
-            |(topic, subscription, subscriber, every_leader)| {
-                ClientFrame::Attach(Attach { topic, subscription, subscriber, every_leader })
-            }
-        ),
+        (
+            text(),
+            text(),
+            option::of(text()),
+            prop_oneof![Just(Reach::OneNode), Just(Reach::EveryNode), Just(Reach::EveryCore)]
+        )
+            .prop_map(|(topic, subscription, subscriber, reach)| {
+                ClientFrame::Attach(Attach { topic, subscription, subscriber, reach })
+            }),
         Just(ClientFrame::Leave),
         any::<(u32, u32)>().prop_map(|(events, bytes)| ClientFrame::Credit { events, bytes }),
         (1u64.., settlement, vec(range(), 0..4)).prop_map(|(request, settlement, ranges)| ClientFrame::Settle {

@@ -126,7 +126,12 @@ fn lookup(consuming: bool) -> Vec<u8> {
 
 fn attach() -> Vec<u8> {
     let (topic, subscription) = ("orders".into(), "billing".into());
-    quic::encode(&ClientFrame::Attach(Attach { topic, subscription, subscriber: None, every_leader: false }))
+    quic::encode(&ClientFrame::Attach(Attach {
+        topic,
+        subscription,
+        subscriber: None,
+        reach: weirline_wire::Reach::OneNode,
+    }))
 }
 
 fn publish_frame(topic: TopicId, events: &[Value]) -> Vec<u8> {

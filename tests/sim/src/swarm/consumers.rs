@@ -4,7 +4,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use weirline_broker::delivery::{AttachRequest, Deliveries, DeliveryRange, PullRequest, SettleStatus, Settlement};
+use weirline_broker::delivery::{
+    AttachRequest, Deliveries, DeliveryRange, PullRequest, Reach, SettleStatus, Settlement,
+};
 use weirline_broker::{Context, Engine, Problem};
 use weirline_record::Address;
 
@@ -108,7 +110,7 @@ impl Client {
         let request = PullRequest { subscriber, max: Some(max), wait_ms: Some(wait_ms) };
         let hang_up =
             if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
-        let pull = self.ask(engine.pull(&context, &topic, subscription, request));
+        let pull = self.ask(engine.consumers().pull(&context, &topic, subscription, request));
         let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else {
             return Ok(());
         };
@@ -153,8 +155,12 @@ impl Client {
     async fn attach(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
         let (topic, subscription, subscriber) = self.names();
         let prefetch = pick(random, &[None, None, Some(3), Some(100)]);
-        let request = AttachRequest { subscriber, every_leader: random.bool(), prefetch };
-        let consumer = engine.attach(&context, &topic, subscription, request).await?;
+        let request = AttachRequest {
+            subscriber,
+            reach: [Reach::OneNode, Reach::EveryNode, Reach::EveryCore][random.usize(..3)],
+            prefetch,
+        };
+        let consumer = engine.consumers().attach(&context, &topic, subscription, request).await?;
         let stay = async {
             loop {
                 let asked = self.stage.now();
@@ -247,7 +253,7 @@ impl Client {
                 let core = stage.core_near(random, node);
                 let request = stage.call(core, async move |_, engine, context| {
                     let ((topic, subscription, _), records) = (client.names(), client.record(&ranges, &settlement));
-                    let answer = engine.settle(&context, &topic, subscription, ranges, settlement).await;
+                    let answer = engine.consumers().settle(&context, &topic, subscription, ranges, settlement).await;
                     client.record_answer(records, &answer);
                     answer
                 });

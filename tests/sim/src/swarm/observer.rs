@@ -1,9 +1,14 @@
-//! Watches each node apply the metadata log: records how the cursors move, and checks that the copies agree.
+//! Watches each node apply the control log and the cursor groups' logs: records how the cursors move, and checks that the
+//! copies agree.
 
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
-use weirline_control::{DEFAULT_TENANT, State, delivery};
+use weirline_control::delivery::{CursorId, SHARED, SubscriberKey};
+use weirline_control::{DEFAULT_TENANT, State};
+use weirline_cursors::Tenure;
+use weirline_record::PartitionId;
+use weirline_replica::GroupId;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::stage::{Audience, Stage, topic_name};
@@ -13,63 +18,138 @@ use crate::world::Node;
 /// The copies are compared at one index in so many.
 const COMPARED_EVERY: u64 = 16;
 
-/// The newest metadata that any node has applied.
+/// One cursor, as the newest control state and the newest state of its group have it.
+struct Watched {
+    id: CursorId,
+    group: GroupId,
+    tenure: Tenure,
+    holder: Option<u32>,
+    /// The tenure that its group has taken up, with its floor and its open replays there.
+    stored: Option<(Tenure, u64, u64)>,
+}
+
+/// The newest that any node has applied.
 #[derive(Default)]
 pub(super) struct Observed {
-    index: u64,
+    indexes: BTreeMap<GroupId, u64>,
+    watched: BTreeMap<Cursor, Watched>,
     pub(super) cursors: BTreeMap<Cursor, CursorSeen>,
-    /// Replayed dead letters that are not settled yet.
-    pub(super) open_replays: usize,
-    digests: BTreeMap<u64, u64>,
+    /// Replayed dead letters that are not settled yet, and replays that are not carried out yet.
+    pub(super) open_replays: u64,
+    pending_steps: u64,
+    digests: BTreeMap<(GroupId, u64), u64>,
     /// Alive while a seek is under way.
     pub(super) seeking: Weak<()>,
 }
 
-/// Starts a node that is down, with an observer on it.
-pub(super) fn start_observed(stage: &Rc<Stage>, node: &Node) {
-    node.start();
-    let (stage, id) = (stage.clone(), node.id());
-    stage.clone().cluster.spawn_on(id.0, node.cores() - 1, async move |engine, _| {
-        loop {
-            let index = engine.inspect().metadata().applied_index;
-            engine.inspect().applied_after(index).await;
-            observe(&stage, &engine.inspect().metadata());
+impl Observed {
+    /// Compares a copy of a group's state with the others, and says whether it is newer than all before.
+    fn is_news(
+        &mut self,
+        stage: &Stage,
+        (group, index): (GroupId, u64),
+        encode: impl FnOnce() -> bytes::Bytes,
+    ) -> bool {
+        if index % COMPARED_EVERY == 0 {
+            let digest = xxh3_64(&encode());
+            if *self.digests.entry((group, index)).or_insert(digest) != digest {
+                stage.fail(format!("two copies of {group} differ at index {index}"));
+            }
         }
-    });
-}
+        let newest = self.indexes.entry(group).or_default();
+        std::mem::replace(newest, index.max(*newest)) < index
+    }
 
-fn observe(stage: &Stage, state: &State) {
-    let (index, mut observed) = (state.applied_index, stage.observed.borrow_mut());
-    if index % COMPARED_EVERY == 0 {
-        let digest = xxh3_64(&state.encode());
-        if *observed.digests.entry(index).or_insert(digest) != digest {
-            stage.fail(format!("two copies of the metadata differ at index {index}"));
-        }
-    }
-    if index <= observed.index {
-        return;
-    }
-    (observed.index, observed.open_replays) = (index, 0);
-    for (subscriber, audience) in stage.audiences.iter().enumerate() {
-        for (held, partition) in cursors_of(state, audience).into_iter().flatten().zip(0..) {
-            let (cursor, holder) = (Cursor { subscriber, partition }, held.lease.map(|lease| lease.node.0));
+    fn record(&mut self, stage: &Stage) {
+        self.open_replays = self.pending_steps;
+        for (&cursor, Watched { tenure, holder, stored, .. }) in &self.watched {
+            self.open_replays += stored.map_or(0, |(.., replays)| replays);
+            let floor = match *stored {
+                // The node that shows the new epoch has not been looked at yet.
+                Some((taken_up, ..)) if taken_up.epoch > tenure.epoch => continue,
+                Some((taken_up, floor, _)) if taken_up.origin == tenure.origin => floor,
+                _ => tenure.origin.offset.0,
+            };
             let seen =
-                CursorSeen { cursor, at: stage.now(), epoch: held.epoch.0, holder, floor: held.floor().0, fresh: true };
-            observed.open_replays += held.replays.len();
-            stage.history.borrow_mut().buried.extend(held.dead_letters.keys().map(|offset| (cursor, offset.0)));
+                CursorSeen { cursor, at: stage.now(), epoch: tenure.epoch.0, holder: *holder, floor, fresh: true };
             let essence = |seen: &CursorSeen| (seen.epoch, seen.holder, seen.floor);
-            if observed.cursors.get(&cursor).map(essence) != Some(essence(&seen)) {
-                tracing::debug!("at index {index}: {seen:?}");
-                observed.cursors.insert(cursor, seen);
+            if self.cursors.get(&cursor).map(essence) != Some(essence(&seen)) {
+                tracing::debug!("{seen:?}");
+                self.cursors.insert(cursor, seen);
                 stage.history.borrow_mut().cursors.push(seen);
             }
         }
     }
 }
 
-fn cursors_of<'a>(state: &'a State, audience: &Audience) -> Option<&'a [delivery::Cursor]> {
+/// Starts a node that is down, with observers on it.
+pub(super) fn start_observed(stage: &Rc<Stage>, node: &Node) {
+    node.start();
+    let (id, own) = (node.id(), stage.clone());
+    stage.cluster.spawn_on(id.0, node.cores() - 1, async move |engine, _| {
+        loop {
+            let index = engine.inspect().metadata().applied_index;
+            engine.inspect().applied_after(index).await;
+            observe_control(&own, &engine.inspect().metadata());
+        }
+    });
+    for core in 0..node.cores() {
+        let own = stage.clone();
+        stage.cluster.spawn_on(id.0, core, async move |engine, _| {
+            let (host, mut indexes) = (engine.inspect().cursor_groups(), BTreeMap::new());
+            loop {
+                let applied = host.applied.listen();
+                for replica in host.replicas() {
+                    if indexes.insert(replica.id, replica.index()) != Some(replica.index()) {
+                        observe_control(&own, &engine.inspect().metadata());
+                        observe_cursors(&own, (replica.id, replica.index()), &replica.state());
+                    }
+                }
+                applied.await;
+            }
+        });
+    }
+}
+
+fn observe_control(stage: &Stage, state: &State) {
+    let mut observed = stage.observed.borrow_mut();
+    if !observed.is_news(stage, (GroupId::METADATA, state.applied_index), || state.encode()) {
+        return;
+    }
+    for (subscriber, audience) in stage.audiences.iter().enumerate() {
+        let Some((topic, key)) = key_of(state, audience) else { continue };
+        for (assignment, partition) in
+            state.delivery.subscriber(key).into_iter().flat_map(|it| &it.assignments).zip(0..)
+        {
+            let (cursor, id) = (Cursor { subscriber, partition }, CursorId { key, partition: PartitionId(partition) });
+            let group =
+                state.topics.cursor_group_of(GroupId { topic, partition: id.partition }).expect("it has cursors");
+            let (tenure, holder) = (assignment.tenure, assignment.holder().map(|holder| holder.node.0));
+            let stored = observed.watched.get(&cursor).and_then(|watched| watched.stored);
+            observed.watched.insert(cursor, Watched { id, group, tenure, holder, stored });
+        }
+    }
+    observed.pending_steps = state.delivery.subscriptions().filter(|it| it.steps.next().is_some()).count() as u64;
+    observed.record(stage);
+}
+
+fn observe_cursors(stage: &Stage, (group, index): (GroupId, u64), state: &weirline_cursors::State) {
+    let mut observed = stage.observed.borrow_mut();
+    if !observed.is_news(stage, (group, index), || state.encode()) {
+        return;
+    }
+    for (&cursor, watched) in observed.watched.iter_mut().filter(|(_, watched)| watched.group == group) {
+        let Some(stored) = state.cursor(watched.id) else { continue };
+        watched.stored = Some((stored.tenure, stored.floor().0, stored.letters.replay_count()));
+        let letters = stored.letters.runs(0..u64::MAX).flat_map(|(run, _)| run);
+        stage.history.borrow_mut().buried.extend(letters.map(|offset| (cursor, offset)));
+    }
+    observed.record(stage);
+}
+
+fn key_of(state: &State, audience: &Audience) -> Option<(weirline_record::TopicId, SubscriberKey)> {
     let topic = state.topics.named(DEFAULT_TENANT, &topic_name(audience.topic))?;
     let subscription = state.delivery.named(topic.id, &audience.subscription)?;
-    let id = audience.name.as_ref().map_or(Some(&delivery::SHARED), |name| subscription.subscriber_names.get(name))?;
-    Some(&subscription.subscribers.get(id)?.cursors)
+    let id = audience.name.as_ref().map_or(Some(&SHARED), |name| subscription.subscriber_names.get(name))?;
+    Some((topic.id, SubscriberKey { subscription: subscription.id, subscriber: *id }))
 }

@@ -48,10 +48,11 @@ pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) ->
             max_in_flight: Some(terms.max_in_flight),
             ..SubscriptionRequest::default()
         };
-        engine.put_subscription(context, &topic_name(*topic), subscription, request).await?;
+        engine.subscriptions().put(context, &topic_name(*topic), subscription, request).await?;
         if let Some(name) = name {
             let filters = habits.only.map(|only| raw(json!([{ "sql": format!("type = '{only}'") }])));
             engine
+                .subscriptions()
                 .put_subscriber(context, &topic_name(*topic), subscription, name, SubscriberRequest { filters })
                 .await?;
         }
@@ -116,7 +117,7 @@ async fn seek(
     stage.history.borrow_mut().seeks.push(Seek { cursor, to, began: stage.now(), outcome: Outcome::Unknown });
     tracing::debug!("seeking {cursor:?} to {to}");
     let request = SeekRequest { to: None, offsets, subscriber: name.clone() };
-    let answer = engine.seek(context, &topic_name(*topic), subscription, request).await;
+    let answer = engine.subscriptions().seek(context, &topic_name(*topic), subscription, request).await;
     stage.history.borrow_mut().seeks[record].outcome = match &answer {
         Ok(answer) => {
             let moved = answer.cursors.iter().find(|view| view.partition.0 == cursor.partition);
@@ -133,7 +134,7 @@ async fn replay(stage: &Stage, engine: &Engine, context: &Context, subscriber: u
     stage.history.borrow_mut().replays.push(subscriber);
     tracing::debug!("replaying the dead letters of subscriber {subscriber}");
     let selection = DeadLetterSelection { subscriber: name.clone(), ..DeadLetterSelection::default() };
-    engine.replay_dead_letters(context, &topic_name(*topic), subscription, selection).await.map(drop)
+    engine.dead_letters().replay(context, &topic_name(*topic), subscription, selection).await.map(drop)
 }
 
 pub(super) async fn list_dead_letters(
@@ -146,7 +147,7 @@ pub(super) async fn list_dead_letters(
     let (mut letters, mut after) = (Vec::new(), None);
     loop {
         let query = DeadLetterQuery { subscriber: name.clone(), after, max: Some(16) };
-        let page = engine.dead_letters(context, &topic_name(*topic), subscription, query).await?;
+        let page = engine.dead_letters().list(context, &topic_name(*topic), subscription, query).await?;
         letters.extend(page.dead_letters.iter().map(|letter| Letter {
             partition: letter.partition.0,
             offset: letter.offset.0,

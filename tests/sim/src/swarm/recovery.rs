@@ -171,7 +171,8 @@ async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
     for subscriber in 0..stage.audiences.len() {
         let listed = ask(stage, random, async move |stage, engine, context| {
             let audience = &stage.audiences[subscriber];
-            let view = engine.subscription(&context, &topic_name(audience.topic), &audience.subscription).await?;
+            let view =
+                engine.subscriptions().get(&context, &topic_name(audience.topic), &audience.subscription).await?;
             stage.history.borrow_mut().subscribers[subscriber].dropped = view.dropped;
             list_dead_letters(&stage, &engine, &context, subscriber).await
         });

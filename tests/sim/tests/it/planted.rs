@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_broker::delivery::{SettleStatus, Settlement};
-use weirline_control::delivery::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
+use weirline_cursors::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
 use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
 use weirline_sim::{Weather, World};

@@ -175,7 +175,9 @@ fn change_of_a_subscription_is_refused_by_name_and_for_certain_while_the_audit_b
     let refusal = (0..30).find_map(|_| {
         let request = serde_json::from_str(&request).unwrap();
         world
-            .call(holders[0].0, 0, async |engine, operator| engine.put_subscription(&operator, "t", "s", request).await)
+            .call(holders[0].0, 0, async |engine, operator| {
+                engine.subscriptions().put(&operator, "t", "s", request).await
+            })
             .err()
     });
     let problem = refusal.unwrap();

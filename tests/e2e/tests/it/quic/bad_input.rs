@@ -68,7 +68,12 @@ fn a_bad_batch_or_consumer_stream_fails_alone() {
         }
         Raw::open(&raw.connection).await.refused(&hello(), Code::BadFrame, "must start with an attach").await;
         let mut consumer = Raw::open(&raw.connection).await;
-        let attach = Attach { topic: "t".into(), subscription: "s".into(), subscriber: None, every_leader: false };
+        let attach = Attach {
+            topic: "t".into(),
+            subscription: "s".into(),
+            subscriber: None,
+            reach: weirline_wire::Reach::OneNode,
+        };
         assert_eq!(consumer.ask(&encode(&ClientFrame::Attach(attach))).await, ServerFrame::Attached { shared: true });
         consumer.refused(&header(ClientFrame::PUBLISH, 1 << 20), Code::TooLarge, "131072").await;
 

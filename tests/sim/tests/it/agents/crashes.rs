@@ -67,8 +67,10 @@ fn a_crash_at_each_step_of_dead_lettering_fails_the_task_once_and_a_replay_does_
         world.wait_for("the failure", || is_finished(rig, &id) && rig.owes_nothing());
         assert_eq!(rig.stored(TOPIC, &id).len(), 2, "after a crash at step {steps}");
 
-        rig.call(async |engine, context| engine.replay_dead_letters(&context, TOPIC, WORKERS, parse(json!({}))).await)
-            .unwrap();
+        rig.call(async |engine, context| {
+            engine.dead_letters().replay(&context, TOPIC, WORKERS, parse(json!({}))).await
+        })
+        .unwrap();
         let replayed = rig.pull();
         rig.publish(vec![replayed.status("COMPLETED")]);
         rig.settle(&replayed, Settlement::Ack);

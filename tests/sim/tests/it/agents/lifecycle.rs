@@ -94,7 +94,7 @@ fn a_dead_letter_fails_its_task_even_if_purged_while_its_partition_is_down() {
     world.node(home).crash();
     world.run_for(Duration::from_secs(10));
     let purged =
-        rig.call(async |engine, context| engine.purge_dead_letters(&context, TOPIC, WORKERS, parse(json!({}))).await);
+        rig.call(async |engine, context| engine.dead_letters().purge(&context, TOPIC, WORKERS, parse(json!({}))).await);
     assert_eq!(purged.unwrap().purged, 1);
     assert!(!rig.owes_nothing());
     world.restart(home);
@@ -144,7 +144,8 @@ fn a_task_keeps_its_events_while_it_changes_and_then_expires_with_its_push_subsc
     }
     assert_eq!(rig.try_task(&old), Err(TaskError::NoSuchTask));
     assert_eq!(rig.try_task(&id).unwrap()["history"][0]["parts"][0]["text"], "go");
-    let pushing = || rig.call(async |engine, context| engine.subscriptions(&context, PUSH_TOPIC).await).unwrap().len();
+    let pushing =
+        || rig.call(async |engine, context| engine.subscriptions().list(&context, PUSH_TOPIC).await).unwrap().len();
     assert_eq!(pushing(), 1);
 
     assert_eq!(world.finish(watch).unwrap(), Err(TaskError::NoSuchTask));

@@ -89,7 +89,7 @@ impl<'a> Rig<'a> {
         let agents = rig.agents(0);
         rig.call(async move |engine, context| {
             engine.put_topic(&context, TOPIC, parse(topic)).await.unwrap();
-            engine.put_subscription(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
+            engine.subscriptions().put(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
             agents.registry.put(&context, "a", Card::new()).await.unwrap();
         });
         rig
@@ -162,7 +162,8 @@ impl<'a> Rig<'a> {
 
     pub fn try_pull(self, wait_ms: u64) -> Option<Run> {
         let request = parse(json!({"max": 1, "wait_ms": wait_ms}));
-        let pulled = self.call(async move |engine, context| engine.pull(&context, TOPIC, WORKERS, request).await);
+        let pulled =
+            self.call(async move |engine, context| engine.consumers().pull(&context, TOPIC, WORKERS, request).await);
         let (range, message) = pulled.as_ref().unwrap().runs.first()?.iter().next()?;
         Some(Run { range, message: message.to_event() })
     }
@@ -175,7 +176,7 @@ impl<'a> Rig<'a> {
     pub fn start_settle(self, run: &Run, settlement: Settlement) -> Task<bool> {
         let ranges = vec![run.range];
         self.world.spawn_on(self.node, 0, async move |engine, context| {
-            engine.settle(&context, TOPIC, WORKERS, ranges, settlement).await.is_ok()
+            engine.consumers().settle(&context, TOPIC, WORKERS, ranges, settlement).await.is_ok()
         })
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use weirline_broker::delivery::{
-    AttachRequest, DeadLetter, Deliveries, DeliveryRange, SettleStatus, Settlement, SubscriptionView,
+    AttachRequest, DeadLetter, Deliveries, DeliveryRange, Reach, SettleStatus, Settlement, SubscriptionView,
 };
 use weirline_broker::{Code, Context, Engine, Problem};
 use weirline_record::{Event, EventBuilder, Limits};
@@ -79,19 +79,19 @@ impl<'a> Client<'a> {
 
     pub fn put(self, request: Value) -> Result<(SubscriptionView, bool), Problem> {
         let name = self.name;
-        self.call(async move |engine, context| engine.put_subscription(&context, "t", name, parse(request)).await)
+        self.call(async move |engine, context| engine.subscriptions().put(&context, "t", name, parse(request)).await)
     }
 
     pub fn put_subscriber(self, request: Value) -> Result<bool, Problem> {
         let (name, id) = (self.name, self.subscriber.unwrap());
         self.call(async move |engine, context| {
-            Ok(engine.put_subscriber(&context, "t", name, id, parse(request)).await?.1)
+            Ok(engine.subscriptions().put_subscriber(&context, "t", name, id, parse(request)).await?.1)
         })
     }
 
     pub fn view(self) -> SubscriptionView {
         let name = self.name;
-        self.call(async move |engine, context| engine.subscription(&context, "t", name).await).unwrap()
+        self.call(async move |engine, context| engine.subscriptions().get(&context, "t", name).await).unwrap()
     }
 
     pub fn holders(self) -> Vec<Option<u32>> {
@@ -105,7 +105,7 @@ impl<'a> Client<'a> {
     pub fn start_pull(self, max: u32, wait_ms: u64) -> Task<Result<Deliveries, Problem>> {
         let (name, request) = (self.name, json!({"subscriber": self.subscriber, "max": max, "wait_ms": wait_ms}));
         self.world.spawn_on(self.node, self.core, async move |engine, context| {
-            engine.pull(&context, "t", name, parse(request)).await
+            engine.consumers().pull(&context, "t", name, parse(request)).await
         })
     }
 
@@ -125,7 +125,9 @@ impl<'a> Client<'a> {
         settlement: Settlement,
     ) -> Task<Result<Vec<SettleStatus>, Problem>> {
         let (name, ranges) = (self.name, ranges.to_vec());
-        let settle = async move |engine: Engine, context| engine.settle(&context, "t", name, ranges, settlement).await;
+        let settle = async move |engine: Engine, context| {
+            engine.consumers().settle(&context, "t", name, ranges, settlement).await
+        };
         self.world.spawn_on(self.node, self.core, settle)
     }
 
@@ -148,7 +150,9 @@ impl<'a> Client<'a> {
 
     pub fn seek(self, request: Value) -> Result<(), Problem> {
         let name = self.name;
-        self.call(async move |engine, context| engine.seek(&context, "t", name, parse(request)).await.map(drop))
+        self.call(async move |engine, context| {
+            engine.subscriptions().seek(&context, "t", name, parse(request)).await.map(drop)
+        })
     }
 
     /// Reads every page.
@@ -157,8 +161,11 @@ impl<'a> Client<'a> {
         self.call(async move |engine, context| {
             let (mut letters, mut after) = (Vec::new(), None);
             loop {
-                let page =
-                    engine.dead_letters(&context, "t", name, parse(json!({"max": 2, "after": after}))).await.unwrap();
+                let page = engine
+                    .dead_letters()
+                    .list(&context, "t", name, parse(json!({"max": 2, "after": after})))
+                    .await
+                    .unwrap();
                 letters.extend(page.dead_letters);
                 after = page.next;
                 if after.is_none() {
@@ -170,20 +177,22 @@ impl<'a> Client<'a> {
 
     pub fn replay(self, selection: Value) -> u64 {
         let name = self.name;
-        self.call(async move |engine, context| engine.replay_dead_letters(&context, "t", name, parse(selection)).await)
-            .unwrap()
-            .replayed
+        self.call(async move |engine, context| {
+            engine.dead_letters().replay(&context, "t", name, parse(selection)).await
+        })
+        .unwrap()
+        .replayed
     }
 
     /// Attaches a consumer that acks all it gets, and reports each event's number. It ends at the first error.
     pub fn stream(self, report: impl Fn(u32) + 'static) -> Task<Result<(), Problem>> {
         let (name, request) = (
             self.name,
-            AttachRequest { subscriber: self.subscriber.map(Into::into), every_leader: true, prefetch: None },
+            AttachRequest { subscriber: self.subscriber.map(Into::into), reach: Reach::EveryNode, prefetch: None },
         );
         let work = self.work;
         self.world.spawn_on(self.node, self.core, async move |engine, context| {
-            let consumer = engine.attach(&context, "t", name, request).await?;
+            let consumer = engine.consumers().attach(&context, "t", name, request).await?;
             loop {
                 let deliveries = consumer.next(5, usize::MAX).await?;
                 numbers(&deliveries).into_iter().for_each(&report);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_broker::Code;
-use weirline_broker::delivery::{AttachRequest, SettleStatus, Settlement};
+use weirline_broker::delivery::{AttachRequest, Reach, SettleStatus, Settlement};
 use weirline_record::{Data, EventBuilder, Limits};
 use weirline_sim::World;
 
@@ -113,8 +113,8 @@ fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
         }
         world.restart(1);
         let mut stream = world.spawn_on(1, 0, async |engine, context| {
-            let request = AttachRequest { subscriber: None, every_leader: true, prefetch: None };
-            let consumer = engine.attach(&context, "t", "s", request).await.unwrap();
+            let request = AttachRequest { subscriber: None, reach: Reach::EveryNode, prefetch: None };
+            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
             // The dead letter is written before the consumer asks for anything.
             engine.runtime().sleep(Duration::from_millis(100)).await;
             while !numbers(&consumer.next(5, usize::MAX).await.unwrap()).contains(&1) {}

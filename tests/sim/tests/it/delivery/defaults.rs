@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_broker::delivery::{AttachRequest, Settlement};
+use weirline_broker::delivery::{AttachRequest, Reach, Settlement};
 use weirline_record::time::format_rfc3339;
 use weirline_sim::World;
 
@@ -23,8 +23,8 @@ fn live_once(world: &World, nodes: &[u32], handled: &Rc<RefCell<Vec<u32>>>) {
     let stream = |&node: &u32| {
         let (dead, handled) = (dead.clone(), handled.clone());
         world.spawn_on(node, 0, async move |engine, context| {
-            let request = AttachRequest { every_leader: true, ..AttachRequest::default() };
-            let consumer = engine.attach(&context, "t", "s", request).await.unwrap();
+            let request = AttachRequest { reach: Reach::EveryNode, ..AttachRequest::default() };
+            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
             while !dead.get() {
                 let next = engine.runtime().timeout(Duration::from_millis(20), consumer.next(100, usize::MAX));
                 for run in next.await.map(Result::unwrap).unwrap_or_default().runs {

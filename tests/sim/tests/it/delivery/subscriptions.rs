@@ -79,9 +79,9 @@ fn a_consumer_that_leaves_hands_on_at_once_and_a_cancelled_request_loses_nothing
         let number = u32::from(core);
         Client { core, ..client }.call(async move |engine, context| {
             let (runtime, moment) = (engine.runtime(), Duration::from_millis(100));
-            let pull = engine.pull(&context, "t", "s", parse(json!({"wait_ms": 60_000})));
+            let pull = engine.consumers().pull(&context, "t", "s", parse(json!({"wait_ms": 60_000})));
             assert!(runtime.timeout(moment, pull).await.is_none());
-            let consumer = engine.attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
+            let consumer = engine.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
             assert!(runtime.timeout(moment, pin!(consumer.next(1, 1))).await.is_none());
             engine.publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
             assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].attempt, 1);
@@ -106,7 +106,8 @@ fn each_id_is_ok_stale_or_unknown() {
         [current[0], current[1], current[0], stale[0], foreign[0]].map(|range| range.delivery_id()).to_vec();
     delivery_ids.push("nonsense".into());
     let request = SettleRequest { delivery_ids, ..SettleRequest::default() };
-    let answer = client.call(async |engine, context| engine.ack(&context, "t", "s", request).await).unwrap();
+    let answer =
+        client.call(async |engine, context| engine.consumers().ack(&context, "t", "s", request).await).unwrap();
     let statuses: Vec<_> = answer.results.iter().map(|result| result.status).collect();
     use SettleStatus::{Ok, Stale, Unknown};
     assert_eq!(statuses, [Ok, Ok, Ok, Stale, Unknown, Unknown]);
@@ -153,7 +154,7 @@ fn dead_letters_outlive_their_source_and_replay_to_their_own_subscriber_alone() 
     assert!(letters.iter().map(|letter| letter.event.bytes()).eq(events(0..5, "e").iter().map(Event::bytes)));
     assert_eq!(letters[0].subscriber.as_deref(), Some("failing"));
     let purge = async |engine: weirline_broker::Engine, context| {
-        engine.purge_dead_letters(&context, "t", "s", parse(json!({"partition": 0, "offsets": [1]}))).await
+        engine.dead_letters().purge(&context, "t", "s", parse(json!({"partition": 0, "offsets": [1]}))).await
     };
     assert_eq!(client.call(purge).unwrap().purged, 1);
     assert_eq!((client.replay(json!({"subscriber": "healthy"})), client.replay(json!({}))), (0, 4));
@@ -202,7 +203,7 @@ fn a_deleted_subscription_ends_its_consumers_and_shares_nothing_with_its_namesak
     client.publish(events(0..1, "e"));
     let (old, stream) = (ranges(&client.pull()), client.stream(drop));
     world.run_for(Duration::from_secs(1));
-    client.call(async |engine, context| engine.delete_subscription(&context, "t", "s").await).unwrap();
+    client.call(async |engine, context| engine.subscriptions().delete(&context, "t", "s").await).unwrap();
     assert_eq!(world.finish(stream).unwrap().unwrap_err().code, Code::NotFound);
     assert!(client.put(json!({})).unwrap().1);
     assert_eq!(client.settle(&old, Settlement::Ack).unwrap(), [SettleStatus::Unknown]);

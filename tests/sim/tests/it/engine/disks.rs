@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_broker::{Code, Settings};
-use weirline_control::DEAD_LETTERS;
+use weirline_control::TopicKind;
 use weirline_replica::{Group, GroupId};
 use weirline_sim::World;
 
@@ -25,8 +25,10 @@ fn marked_place(world: &World, node: u32) -> Option<(PathBuf, u64)> {
 
 /// A node's replica of the topic's one partition.
 fn replica(world: &World, node: u32) -> Option<Group> {
-    let groups = world.node(node).engine(0)?.inspect().groups();
-    groups.into_iter().find(|(id, _)| *id != GroupId::METADATA && id.topic != DEAD_LETTERS).map(|(_, group)| group)
+    let engine = world.node(node).engine(0)?;
+    let has_events =
+        |id: &GroupId| engine.inspect().metadata().topics.get(id.topic).is_some_and(|it| it.kind == TopicKind::Events);
+    engine.inspect().groups().into_iter().find(|(id, _)| has_events(id)).map(|(_, group)| group)
 }
 
 #[test]

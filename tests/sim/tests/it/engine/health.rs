@@ -10,7 +10,9 @@ use super::calls::*;
 
 fn subscribe(world: &World, name: &'static str, request: Value) {
     let request = serde_json::from_str(&request.to_string()).unwrap();
-    world.call(1, 0, async move |engine, context| engine.put_subscription(&context, "t", name, request).await).unwrap();
+    world
+        .call(1, 0, async move |engine, context| engine.subscriptions().put(&context, "t", name, request).await)
+        .unwrap();
 }
 
 fn metrics(world: &World, node: u32) -> String {
@@ -65,9 +67,10 @@ fn survivor_of_three_names_no_holder_of_a_cursor() {
     put_topic(&world, 1, json!({"partitions": 1})).unwrap();
     subscribe(&world, "s", json!({}));
     let pull = from_value(json!({"wait_ms": 20_000})).unwrap();
-    world.spawn_on(2, 0, async |engine, context| drop(engine.pull(&context, "t", "s", pull).await));
+    world.spawn_on(2, 0, async |engine, context| drop(engine.consumers().pull(&context, "t", "s", pull).await));
     let cursor = || {
-        let view = world.call(1, 0, async |engine, context| engine.subscription(&context, "t", "s").await.unwrap());
+        let view =
+            world.call(1, 0, async |engine, context| engine.subscriptions().get(&context, "t", "s").await.unwrap());
         (view.cursors[0].holder.map(|node| node.0), view.cursors[0].lag)
     };
     eventually(&world, "a holder", || cursor() == (Some(2), Some(0)));
@@ -114,7 +117,9 @@ fn full_topic_names_each_subscription_that_holds_it_in_the_refusal_and_the_healt
     assert!(metrics(&world, leader(&world, 1)).contains(r#"topic_full_partitions{tenant="default",topic="t"} 1"#));
 
     for name in ["billing", "shipping"] {
-        world.call(1, 0, async move |engine, context| engine.delete_subscription(&context, "t", name).await).unwrap();
+        world
+            .call(1, 0, async move |engine, context| engine.subscriptions().delete(&context, "t", name).await)
+            .unwrap();
     }
     eventually(&world, "health", || health(&world, 3).healthy);
     assert!(try_one().is_none());

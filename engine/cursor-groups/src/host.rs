@@ -1,0 +1,100 @@
+//! The replicas of cursor groups that one core has. The partitions' host opens and closes them.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use weirline_core::{Core, Problem};
+use weirline_cursors::{Command, State, SubscriberKey};
+use weirline_replica::GroupId;
+use weirline_runtime::Signal;
+
+use crate::{Query, Replica, changes, needs, query};
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(2);
+/// The most ids in one entry that forgets them.
+const FORGOTTEN_AT_ONCE: usize = 1 << 16;
+
+pub struct Host {
+    pub(crate) core: Rc<Core>,
+    replicas: RefCell<BTreeMap<GroupId, Weak<Replica>>>,
+    /// After each command or snapshot that any of them has applied.
+    pub applied: Signal,
+}
+
+impl Host {
+    pub fn new(core: &Rc<Core>) -> Rc<Host> {
+        let host = Rc::new(Host { core: core.clone(), replicas: RefCell::default(), applied: Signal::default() });
+        changes::serve(&host);
+        needs::serve(&host);
+        host.answer::<crate::copy::Export>();
+        core.runtime.spawn(tidy(host.clone()));
+        host
+    }
+
+    /// Has this core answer a kind of query. Every core must do the same.
+    pub fn answer<Q: Query>(self: &Rc<Self>) {
+        self.core.peers.handle(self, query::answer::<Q>);
+    }
+
+    /// The machine for a replica of `group` that is about to open. It takes the place of any earlier one.
+    pub fn machine(&self, group: GroupId) -> Rc<Replica> {
+        let (replica, mut replicas) =
+            (Rc::new(Replica::new(self.core.clone(), group, self.applied.clone())), self.replicas.borrow_mut());
+        replicas.retain(|_, known| known.strong_count() > 0);
+        replicas.insert(group, Rc::downgrade(&replica));
+        replica
+    }
+
+    pub fn replicas(&self) -> Vec<Rc<Replica>> {
+        self.replicas.borrow().values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) fn replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
+        self.replicas.borrow().get(&group).and_then(Weak::upgrade).ok_or_else(|| self.core.leaders.not_leader(group))
+    }
+
+    /// Ends once this core's view of the control group is as new as a caller's.
+    pub(crate) async fn reach(&self, index: u64) -> Result<(), Problem> {
+        let reached = self.core.runtime.timeout(self.core.settings.timing.lease(), self.core.view.reached(index));
+        reached.await.ok_or_else(|| Problem::unavailable("the cursors' leader is behind the metadata log"))
+    }
+}
+
+/// Has the groups that this core leads forget the subscribers that have been deleted.
+async fn tidy(host: Rc<Host>) {
+    let (core, mut tidied) = (&host.core, BTreeMap::new());
+    while !core.presence.is_leaving() {
+        core.runtime.sleep(TIDY_INTERVAL).await;
+        for replica in host.replicas() {
+            let Ok(term) = replica.led().map(|group| group.term()) else { continue };
+            let stamp = (term, core.view.state().delivery.revision());
+            if tidied.get(&replica.id) == Some(&stamp) {
+                continue;
+            }
+            let command = deleted(&core.view.state(), &replica.state());
+            match command {
+                // If it fails, the next round finds them again.
+                Some(command) => drop(replica.commit(&command).await),
+                None => drop(tidied.insert(replica.id, stamp)),
+            }
+        }
+    }
+}
+
+/// What this view has not heard of is never deleted, so a view that lags forgets nothing that is needed.
+fn deleted(control: &weirline_control::State, cursors: &State) -> Option<Command> {
+    // The cursors of a backup arrive before their subscriptions.
+    let known = Some(&control.delivery).filter(|_| !control.is_restoring())?;
+    let ids = cursors.subscriptions.keys().copied();
+    let subscriptions: Vec<_> =
+        ids.filter(|&id| id.0 <= known.last_id() && known.subscription(id).is_none()).take(FORGOTTEN_AT_ONCE).collect();
+    let is_deleted = |key: &SubscriberKey| {
+        let subscription = known.subscription(key.subscription).filter(|_| key.subscriber.0 <= known.last_id());
+        subscription.is_some_and(|found| !found.subscribers.contains_key(&key.subscriber))
+    };
+    let subscribers: BTreeSet<_> = cursors.cursors().map(|(id, _)| id.key).filter(is_deleted).collect();
+    let subscribers: Vec<_> = subscribers.into_iter().take(FORGOTTEN_AT_ONCE).collect();
+    (!subscriptions.is_empty() || !subscribers.is_empty()).then_some(Command::Forget { subscriptions, subscribers })
+}

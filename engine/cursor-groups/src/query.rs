@@ -1,0 +1,83 @@
+//! Questions to a cursor group. Each part declares its own, and they are answered where the state is.
+
+use std::borrow::Cow;
+use std::rc::Rc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use weirline_control::delivery::{Subscriber, Subscription};
+use weirline_core::{Problem, Request};
+use weirline_cursors::{Cursor, CursorId, State, SubscriberKey};
+use weirline_record::PartitionId;
+use weirline_replica::GroupId;
+
+use crate::Host;
+
+pub trait Query: Clone + Serialize + DeserializeOwned + Send + 'static {
+    /// Names it on the wire.
+    const NAME: &'static str;
+    type Answer: Serialize + DeserializeOwned + Send + 'static;
+
+    fn answer(self, reading: Reading<'_>) -> Self::Answer;
+}
+
+/// A group's state, beside a view of the control group.
+#[derive(Clone, Copy)]
+pub struct Reading<'a> {
+    pub control: &'a weirline_control::State,
+    pub cursors: &'a State,
+}
+
+impl<'a> Reading<'a> {
+    /// A cursor of this group, with any seek that the group has yet to take up. `None` if there is no such cursor.
+    pub fn cursor(self, id: CursorId) -> Option<Cow<'a, Cursor>> {
+        Some(self.cursors.cursor_under(id, self.control.delivery.assignment(id)?.tenure))
+    }
+
+    /// Each subscriber's cursor in a partition of this group.
+    pub fn cursors_at(
+        self,
+        subscription: &'a Subscription,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = (&'a Subscriber, Cow<'a, Cursor>)> {
+        subscription.subscribers.values().filter_map(move |subscriber| {
+            let id =
+                CursorId { key: SubscriberKey { subscription: subscription.id, subscriber: subscriber.id }, partition };
+            Some((subscriber, self.cursors.cursor_under(id, subscriber.assignments.get(partition.0 as usize)?.tenure)))
+        })
+    }
+}
+
+/// How new the state that answers must be.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Freshness {
+    Confirmed,
+    Leader,
+    AnyReplica,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Ask<Q> {
+    pub group: GroupId,
+    /// How far the caller's view has applied the control log.
+    pub index: u64,
+    pub freshness: Freshness,
+    pub query: Q,
+}
+
+impl<Q: Query> Request for Ask<Q> {
+    const NAME: &'static str = Q::NAME;
+    type Response = Q::Answer;
+}
+
+pub(crate) async fn answer<Q: Query>(host: Rc<Host>, ask: Ask<Q>) -> Result<Q::Answer, Problem> {
+    let replica = host.replica(ask.group)?;
+    if ask.freshness != Freshness::AnyReplica {
+        replica.led()?;
+        host.reach(ask.index).await?;
+    }
+    if ask.freshness == Freshness::Confirmed {
+        replica.confirm().await?;
+    }
+    Ok(ask.query.answer(Reading { control: &host.core.view.state(), cursors: &replica.state() }))
+}

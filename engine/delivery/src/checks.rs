@@ -1,0 +1,96 @@
+//! Checking the fields of a request.
+
+use serde_json::value::RawValue;
+use weirline_control::State;
+use weirline_control::delivery::{ConfigChange, NO_FILTERS, Start};
+use weirline_core::{Code, Problem};
+use weirline_filter::{Filter, FilterLimits};
+use weirline_record::time::parse_rfc3339_ms;
+
+use crate::sinks::checked_sink;
+use crate::{Mode, Settings, Settlement, SubscriptionRequest};
+
+/// The longest ack timeout, backoff or delay: 30 days.
+const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
+const MOST_ATTEMPTS: u64 = 1_000_000_000;
+const BACKOFF_STEPS: usize = 100;
+const SETTLE_RANGES: usize = 100_000;
+/// A longer reason is cut.
+const REASON_BYTES: usize = 1_024;
+
+/// The text to store for a list of filters, once it has compiled and may match an event.
+pub(crate) fn checked_filters(settings: &Settings, filters: Option<Box<RawValue>>) -> Result<Option<String>, Problem> {
+    let Some(filters) = filters else { return Ok(None) };
+    let limits = FilterLimits { bytes: settings.filter_bytes, depth: settings.filter_depth };
+    match Filter::compile(filters.get(), &limits).and_then(|filter| filter.check_can_match().map(|()| filter)) {
+        Ok(filter) => Ok(Some(if filter.is_empty() { NO_FILTERS } else { filters.get() }.to_owned())),
+        Err(error) => Err(Problem::new(Code::InvalidFilter, error.to_string())),
+    }
+}
+
+pub(crate) fn checked_change(settings: &Settings, request: SubscriptionRequest) -> Result<ConfigChange, Problem> {
+    within("ack_timeout_ms", request.ack_timeout_ms, 1, LONGEST_WAIT_MS)?;
+    within("max_attempts", request.max_attempts.map(u64::from), 1, MOST_ATTEMPTS)?;
+    within("max_in_flight", request.max_in_flight.map(u64::from), 1, u32::MAX.into())?;
+    within("subscriber_idle_ms", request.subscriber_idle_ms, 1, u64::MAX)?;
+    if let Some(backoff_ms) = &request.backoff_ms {
+        within("the length of backoff_ms", Some(backoff_ms.len() as u64), 0, BACKOFF_STEPS as u64)?;
+        within("each wait of backoff_ms", backoff_ms.iter().copied().max(), 0, LONGEST_WAIT_MS)?;
+    }
+    Ok(ConfigChange {
+        mode: request.mode,
+        start: request.start.map(|start| parse_start("start", &start)).transpose()?,
+        filters: checked_filters(settings, request.filters)?,
+        ordered: request.ordered,
+        ack_timeout_ms: request.ack_timeout_ms,
+        max_attempts: request.max_attempts,
+        backoff_ms: request.backoff_ms,
+        max_in_flight: request.max_in_flight,
+        subscriber_idle_ms: request.subscriber_idle_ms,
+        sink: request.sink.map(|sink| sink.map(|sink| checked_sink(settings, sink)).transpose()).transpose()?,
+    })
+}
+
+pub(crate) fn checked_settlement(mut settlement: Settlement, ranges: usize) -> Result<Settlement, Problem> {
+    if ranges > SETTLE_RANGES {
+        return Err(Problem::new(Code::TooLarge, format!("a request can settle at most {SETTLE_RANGES} deliveries")));
+    }
+    if let Settlement::Nack { delay_ms, .. } | Settlement::Release { delay_ms } = settlement {
+        within("delay_ms", delay_ms, 0, LONGEST_WAIT_MS)?;
+    }
+    if let Settlement::Nack { reason: Some(reason), .. } = &mut settlement {
+        reason.truncate(reason.floor_char_boundary(REASON_BYTES));
+    }
+    Ok(settlement)
+}
+
+pub fn check_topology(state: &State, mode: Mode) -> Result<(), Problem> {
+    let needed = mode.topology();
+    match state.cluster.as_ref().map(|cluster| cluster.topology) {
+        Some(topology) if !topology.includes(needed) => Err(Problem::new(
+            Code::TopologyOff,
+            format!("the mode {} needs the topology {needed}, and this cluster has only {topology}", mode.name()),
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn parse_start(field: &str, text: &str) -> Result<Start, Problem> {
+    match text {
+        "earliest" => Ok(Start::Earliest),
+        "latest" => Ok(Start::Latest),
+        time => parse_rfc3339_ms(time).map(Start::Time).ok_or_else(|| {
+            Problem::invalid(format!(
+                "{field} must be \"earliest\", \"latest\" or an RFC 3339 time, such as 2030-01-31T12:00:00Z"
+            ))
+        }),
+    }
+}
+
+pub(crate) fn within(field: &str, value: Option<u64>, least: u64, most: u64) -> Result<(), Problem> {
+    match value {
+        Some(value) if value < least => Err(Problem::invalid(format!("{field} must be at least {least}"))),
+        Some(value) if value > most => Err(Problem::invalid(format!("{field} must be at most {most}"))),
+        _ => Ok(()),
+    }
+}

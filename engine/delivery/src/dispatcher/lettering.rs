@@ -1,0 +1,112 @@
+//! Dead-lettering, in steps: read the events, append their records to the dead-letter log, record the pointers.
+//!
+//! Only the last step settles anything. Stopping after any other leaves the deliveries as they were, and at worst a
+//! record in the log that nothing points to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weirline_cursors::{Cursor, CursorId, DeadLettering, Lane, RangeSet};
+use weirline_record::{Epoch, Event, Offset};
+
+use super::spans::Phase;
+use super::track::Track;
+use super::{Now, Page, TrackId};
+
+const BATCH_EVENTS: usize = 1_024;
+const BATCH_BYTES: usize = 1 << 20;
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// An event that has used up its attempts.
+#[derive(Clone, Debug)]
+pub struct Letter {
+    /// In its own partition.
+    pub offset: Offset,
+    pub attempts: u32,
+    pub reason: Arc<str>,
+    pub event: Event,
+}
+
+/// One batch of dead letters in the making. A dispatcher has one at a time.
+#[derive(Clone, Debug)]
+pub struct Lettering {
+    pub cursor: CursorId,
+    pub lane: Lane,
+    pub epoch: Epoch,
+    /// Where to read the events from.
+    pub from: u64,
+    /// An earlier one has failed in this epoch, and may have committed all the same.
+    pub follows_failure: bool,
+    positions: RangeSet,
+}
+
+impl Lettering {
+    pub(super) fn of(track: &Track) -> Option<Lettering> {
+        let (from, follows_failure) = (track.spans.first_exhausted()?, track.has_failed_lettering);
+        let Track { cursor, lane, epoch, .. } = *track;
+        Some(Lettering { cursor, lane, epoch, from, follows_failure, positions: RangeSet::default() })
+    }
+
+    /// What to commit once the records are durable from `stored_at` of the dead-letter log on.
+    pub fn stored_at(&self, stored_at: Offset) -> DeadLettering {
+        let Lettering { cursor, epoch, lane, .. } = *self;
+        DeadLettering { cursor, epoch, lane, positions: self.positions.ranges().collect(), stored_at }
+    }
+
+    pub(super) fn track(&self) -> TrackId {
+        (self.cursor.partition, self.lane)
+    }
+
+    pub(super) fn adopt(&self, track: &mut Track, stored: &Cursor) {
+        for settled in stored.progress(self.lane).settled.ranges() {
+            for (range, span) in track.spans.copy(settled) {
+                if let Phase::Exhausted(_) = span.phase {
+                    track.retire(range);
+                }
+            }
+        }
+    }
+
+    pub(super) fn choose(&mut self, track: &mut Track, page: &Page) -> Vec<Letter> {
+        track.note_page(self.from, page);
+        // An event that is gone cannot be kept. As a due one it is reported in a gap.
+        for lost in track.gone.ranges().collect::<Vec<_>>() {
+            for (range, span) in track.spans.copy(lost) {
+                if let Phase::Exhausted(_) = span.phase {
+                    track.spans.set(range, span.with(Phase::Due));
+                }
+            }
+        }
+        let (mut letters, mut bytes) = (Vec::new(), 0);
+        let events =
+            page.pieces.iter().flat_map(|it| it.events.clone().into_iter().zip((it.position..).zip(it.offset.0..)));
+        for (event, (position, offset)) in events {
+            let Some((_, span)) = track.spans.map().get(position) else { continue };
+            let Phase::Exhausted(reason) = &span.phase else { continue };
+            bytes += event.bytes().len() + reason.len();
+            if letters.len() == BATCH_EVENTS || (bytes > BATCH_BYTES && !letters.is_empty()) {
+                break;
+            }
+            self.positions.insert(position..position + 1);
+            letters.push(Letter {
+                offset: Offset(offset),
+                attempts: span.history.failures,
+                reason: reason.clone(),
+                event,
+            });
+        }
+        #[cfg(feature = "planted-faults")]
+        if weirline_cursors::planted::RETIRE_BEFORE_DEAD_LETTER.get() {
+            self.positions.ranges().for_each(|range| track.retire(range));
+        }
+        letters
+    }
+
+    pub(super) fn end(&self, track: &mut Track, done: bool, now: Now) {
+        if done {
+            self.positions.ranges().for_each(|range| track.retire(range));
+        } else {
+            (track.letter_at, track.has_failed_lettering) = (Some(now.monotonic + RETRY_DELAY), true);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! A record of a dead-letter log: the event, untouched, with where it came from and why it is here.
+//!
+//! It is stored as an event of its own, so that the log is replicated and backed up like any other. That event's data is
+//! a version (1 byte), a postcard head, and the encoded event.
+
+use std::sync::Arc;
+
+use weirline_core::Problem;
+use weirline_record::{Data, Event, EventBuilder, EventRef, Limits, Offset, PartitionId, SubscriberId};
+
+const VERSION: u8 = 2;
+
+#[derive(Clone, Debug)]
+pub struct LetterRecord {
+    pub subscriber: SubscriberId,
+    pub partition: PartitionId,
+    pub offset: Offset,
+    pub attempts: u32,
+    pub reason: Arc<str>,
+    /// When it became a dead letter, in milliseconds since 1970.
+    pub time_ms: u64,
+    pub event: Event,
+}
+
+impl LetterRecord {
+    pub fn encode(&self) -> Result<Event, Problem> {
+        let head = (self.subscriber, self.partition, self.offset, self.attempts, &self.reason, self.time_ms);
+        let mut data = postcard::to_extend(&head, vec![VERSION]).expect("a Vec takes any length");
+        data.extend_from_slice(self.event.bytes());
+        Ok(EventBuilder::new("-", "-", "letter").data(Data::Bytes(&data)).build(&Limits::FORMAT)?)
+    }
+
+    /// The event is a copy, since the letters of one cursor lie scattered and each would keep a whole read alive.
+    pub fn decode(stored: EventRef<'_>) -> Result<LetterRecord, Problem> {
+        let unreadable =
+            |cause: &dyn std::fmt::Display| Problem::unavailable(format!("a dead letter cannot be read: {cause}"));
+        let (head, event) = match stored.data().bytes().split_first() {
+            Some((&VERSION, body)) => postcard::take_from_bytes(body).map_err(|error| unreadable(&error))?,
+            other => {
+                let version = other.map_or(0, |(&version, _)| version);
+                return Err(unreadable(&format_args!("it has version {version}, and this build reads {VERSION}")));
+            }
+        };
+        let (subscriber, partition, offset, attempts, reason, time_ms) = head;
+        let event = Event::validate(event.to_vec().into(), &Limits::FORMAT).map_err(|error| unreadable(&error))?;
+        Ok(LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event })
+    }
+}

@@ -1,0 +1,199 @@
+//! Reading for the sessions of one core. They share each read and each wait for new events, so that a thousand
+//! subscribers at the tail of a partition ask its log once.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_channel::oneshot;
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+use weirline_core::Problem;
+use weirline_cursors::{CursorId, Lane, Letters, SubscriberKey};
+use weirline_partition::{Chunk, StoredBatch};
+use weirline_record::Offset;
+use weirline_replica::GroupId;
+
+use super::{Sessions, SharedSession, Stage, shutting_down};
+use crate::dispatcher::{Page, Piece, Read};
+use crate::letters::read_letters;
+use crate::parts::Parts;
+
+/// After this long a read no longer holds up pulls or the reads of other partitions.
+const LATE_AFTER: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+/// How long one wait for new events lasts, and so how long a tail outlives its last follower.
+const WATCH_LIMIT: Duration = Duration::from_secs(2);
+const REPLAYS_PER_READ: usize = 1_024;
+
+type SharedRead = Shared<oneshot::Receiver<Result<Page, Problem>>>;
+
+#[derive(Default)]
+pub(super) struct Reads {
+    /// By their log, offset, size, and whether that offset is known to exist.
+    under_way: RefCell<BTreeMap<(GroupId, u64, usize, bool), SharedRead>>,
+    tails: RefCell<BTreeMap<GroupId, Tail>>,
+}
+
+/// A partition whose end some sessions follow.
+struct Tail {
+    end: Offset,
+    followers: BTreeSet<SubscriberKey>,
+}
+
+/// Tries a dispatcher's read until it succeeds or is no longer wanted.
+pub(super) async fn serve(sessions: Rc<Sessions>, session: SharedSession, read: Read) {
+    let (core, log) = (&sessions.parts.core, session.borrow().layout.log(read.cursor.partition));
+    let late = || {
+        session.borrow_mut().dispatcher.read_is_late(&read);
+        session.borrow().wake.notify();
+    };
+    let mut warned = false;
+    while session.borrow().dispatcher.awaits(&read) {
+        let mut fetching =
+            pin!(fetch(&sessions, &session, (read.cursor, read.lane), read.from, read.max_bytes, read.exists));
+        let fetched = match core.runtime.timeout(LATE_AFTER, fetching.as_mut()).await {
+            Some(fetched) => fetched,
+            None => {
+                late();
+                fetching.await
+            }
+        };
+        match fetched {
+            Ok(page) => {
+                session.borrow_mut().dispatcher.take_page(&read, page);
+                return session.borrow().wake.notify();
+            }
+            Err(problem) => {
+                if !std::mem::replace(&mut warned, true) && session.borrow().dispatcher.awaits(&read) {
+                    tracing::warn!("delivery waits for a read of {}: {problem}", core.leaders.name_of(log));
+                }
+                late();
+                core.runtime.sleep(RETRY_DELAY).await;
+            }
+        }
+    }
+}
+
+/// The events of a cursor's lane from `from` on. If `exists`, a replica that has not got that far is waited for.
+pub(super) async fn fetch(
+    sessions: &Rc<Sessions>,
+    session: &SharedSession,
+    (cursor, lane): (CursorId, Lane),
+    from: u64,
+    max_bytes: usize,
+    exists: bool,
+) -> Result<Page, Problem> {
+    if lane == Lane::Replay {
+        let replays = session.borrow().opening.replays(cursor.partition).unwrap_or_default();
+        return read_replays(&sessions.parts, (cursor, &replays), from, max_bytes).await;
+    }
+    let log = session.borrow().layout.log(cursor.partition);
+    let page = read_together(sessions, (log, from, max_bytes, exists)).await?;
+    // A track that knows an end reads no further by itself, so whoever learns one must also hear when it moves.
+    Ok(Page { end: follow(sessions, log, cursor.key, Offset(page.end)).0, ..page })
+}
+
+async fn read_replays(
+    parts: &Parts,
+    (cursor, letters): (CursorId, &Letters),
+    from: u64,
+    max_bytes: usize,
+) -> Result<Page, Problem> {
+    let replays = letters.replays(from..u64::MAX).flat_map(|(run, first)| run.zip((first.stored_at.0..).map(Offset)));
+    let replays: Vec<(u64, Offset)> = replays.take(REPLAYS_PER_READ).collect();
+    let records = read_letters(parts, cursor.key.subscription, replays.iter().map(|&(_, at)| at), max_bytes).await?;
+    let mut page = Page { end: letters.next_generation(), searched: letters.next_generation(), ..Page::default() };
+    for ((position, _), record) in replays.into_iter().zip(records) {
+        page.searched = position + 1;
+        let piece = record.map(|it| Piece { position, offset: it.offset, events: it.event.into(), stored_ms: None });
+        page.pieces.extend(piece);
+    }
+    Ok(page)
+}
+
+async fn read_together(sessions: &Rc<Sessions>, key: (GroupId, u64, usize, bool)) -> Result<Page, Problem> {
+    let (log, from, max_bytes, exists) = key;
+    let start_read = || {
+        let (shared, (answer, answered)) = (sessions.clone(), oneshot::channel());
+        sessions.parts.core.runtime.spawn(async move {
+            let page = match exists {
+                true => read_existing(&shared.parts, log, from, max_bytes).await,
+                false => read(&shared.parts, log, from, max_bytes).await,
+            };
+            shared.reads.under_way.borrow_mut().remove(&key);
+            let _ = answer.send(page);
+        });
+        answered.shared()
+    };
+    let answered = sessions.reads.under_way.borrow_mut().entry(key).or_insert_with(start_read).clone();
+    answered.await.unwrap_or_else(|_| Err(shutting_down()))
+}
+
+/// Waits for a replica that has not got as far as `from`.
+pub(crate) async fn read_existing(parts: &Parts, log: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
+    let runtime = &parts.core.runtime;
+    let give_up_at = runtime.now() + parts.core.settings.timing.request_timeout();
+    loop {
+        let page = read(parts, log, from, max_bytes).await?;
+        if page.start > from || page.searched > from || page.pieces.last().is_some_and(|piece| piece.end() > from) {
+            return Ok(page);
+        }
+        if runtime.now() >= give_up_at {
+            return Err(Problem::unavailable(format!("the replica at hand has not reached offset {from}")));
+        }
+        parts.partitions.reader.wait_for_events(log, Offset(from.max(page.end)), RETRY_DELAY).await;
+    }
+}
+
+async fn read(parts: &Parts, log: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
+    let Chunk { batches, start_offset, end_offset } =
+        parts.partitions.reader.read(log, Offset(from), max_bytes).await?;
+    let piece = |StoredBatch { offset, stored_ms, batch }| Piece {
+        position: offset.0,
+        offset,
+        events: batch.events(),
+        stored_ms: Some(stored_ms),
+    };
+    // A chunk's start may be the end of a stretch that a repair gave up, with events still kept below it.
+    let floor = parts.core.view.state().topics.partition(log).map_or(Offset(0), |partition| partition.floor);
+    Ok(Page {
+        pieces: batches.into_iter().map(piece).collect(),
+        start: floor.0,
+        end: end_offset.0,
+        searched: start_offset.0,
+    })
+}
+
+/// Has a session told whenever the partition grows, and returns the furthest end known now.
+fn follow(sessions: &Rc<Sessions>, log: GroupId, follower: SubscriberKey, end: Offset) -> Offset {
+    let mut tails = sessions.reads.tails.borrow_mut();
+    let tail = tails.entry(log).or_insert_with(|| {
+        sessions.parts.core.runtime.spawn(watch(sessions.clone(), log));
+        Tail { end, followers: BTreeSet::new() }
+    });
+    tail.followers.insert(follower);
+    end.max(tail.end)
+}
+
+async fn watch(sessions: Rc<Sessions>, log: GroupId) {
+    let (tails, partitions) = (&sessions.reads.tails, &sessions.parts.partitions);
+    while sessions.stage.get() != Stage::Stopped && !tails.borrow()[&log].followers.is_empty() {
+        let known = tails.borrow()[&log].end;
+        let end = partitions.reader.wait_for_events(log, known, WATCH_LIMIT * partitions.replicas.slowdown()).await;
+        let (mut tails, open) = (tails.borrow_mut(), sessions.open.borrow());
+        let tail = tails.get_mut(&log).expect("only this task removes it");
+        tail.end = end.max(known);
+        tail.followers.retain(|key| {
+            let Some(mut session) = open.get(key).map(|session| session.borrow_mut()) else { return false };
+            if end > known {
+                session.dispatcher.grown(log.partition, end);
+                session.wake.notify();
+            }
+            session.dispatcher.epoch(log.partition).is_some()
+        });
+    }
+    tails.borrow_mut().remove(&log);
+}

@@ -1,0 +1,43 @@
+//! The cursors of a backup, and what they are owed.
+
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use weirline_broker::service::{GroupId, cursors};
+use weirline_broker::{Engine, Problem};
+use weirline_control::{OnFull, State, Topic, TopicKind};
+use weirline_record::{Offset, PartitionId};
+
+use crate::ASKED_AT_ONCE;
+
+/// The state of each cursor group, by its partition of the cursors' topic.
+pub(crate) type Cursors = BTreeMap<PartitionId, cursors::State>;
+
+pub(crate) async fn take(engine: &Engine) -> Result<Cursors, Problem> {
+    let groups: Vec<GroupId> =
+        engine.control().state().topics.cursors().into_iter().flat_map(|it| it.groups()).collect();
+    let take = async |group: GroupId| Ok((group.partition, cursors::export(engine.cursor_groups(), group).await?));
+    stream::iter(groups).map(take).buffered(ASKED_AT_ONCE).try_collect().await
+}
+
+/// Puts them into the groups that a restore of `saved` has made.
+pub(crate) async fn restore(engine: &Engine, saved: &State, copies: Cursors) -> Result<(), Problem> {
+    let Some(topic) = saved.topics.cursors() else { return Ok(()) };
+    let seed = |(partition, state)| cursors::seed(engine.cursor_groups(), topic.group(partition), state);
+    stream::iter(copies).map(seed).buffered(ASKED_AT_ONCE).try_collect().await
+}
+
+/// The first offset of a log that a cursor is owed, unless its topic may drop those.
+pub(crate) fn owed_from(control: &State, copies: &Cursors, topic: &Topic, log: GroupId) -> Option<Offset> {
+    if let TopicKind::DeadLetters { subscription, .. } = topic.kind {
+        let records = copies.values().filter_map(|copy| copy.subscriptions.get(&subscription));
+        return records.flat_map(|found| found.letter_records()).map(|records| records.start).min();
+    }
+    // A group that was made after the others were copied has no cursor yet.
+    let (group, none) = (control.topics.partition(log)?.cursor_group?, cursors::State::default());
+    let reading = cursors::Reading { control, cursors: copies.get(&group).unwrap_or(&none) };
+    let held = control.delivery.of_topic(topic.id).flat_map(|found| reading.cursors_at(found, log.partition));
+    let floors = held.filter(|(subscriber, _)| !subscriber.dormant).map(|(_, cursor)| cursor.floor());
+    let needed = floors.chain(control.agents.ledger(log).map(|ledger| ledger.first_needed())).min();
+    needed.filter(|_| topic.settings.on_full == OnFull::Reject)
+}

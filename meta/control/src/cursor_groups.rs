@@ -1,0 +1,93 @@
+//! The internal logs of delivery, and where they are: the cursor groups, and the subscriptions' dead-letter logs.
+//!
+//! The cursor groups are the partitions of one internal topic, which gains one for each core that is to lead a partition
+//! of events. All cursors of that partition live in that group for good, so an ack is committed by the core that made
+//! the delivery, and the acks of all its partitions share a write.
+
+use std::rc::Rc;
+
+use weirline_record::{NodeId, PartitionId, SubscriptionId, TopicId};
+use weirline_replica::GroupId;
+
+use crate::{
+    DEFAULT_REPLICAS, Outcome, Partition, Refusal, SYSTEM_TENANT, Standing, State, Topic, TopicKind, TopicSettings,
+    delivery,
+};
+
+/// No tenant can name an internal topic.
+pub(crate) const CURSORS_TOPIC: &str = "cursors";
+
+fn add_internal(state: &mut State, name: String, kind: TopicKind, partitions: Vec<Partition>) -> TopicId {
+    // The replicas are a wish: it grows to three as nodes are added.
+    let settings = TopicSettings { replicas: DEFAULT_REPLICAS, retention_ms: None, ..TopicSettings::default() };
+    state.topics.add(|id| Topic { id, tenant: SYSTEM_TENANT, name, settings, partitions, kind })
+}
+
+/// Makes the topic of the cursor groups, with none yet.
+pub(crate) fn open(state: &mut State) {
+    if state.topics.cursors().is_none() {
+        add_internal(state, CURSORS_TOPIC.into(), TopicKind::Cursors, Vec::new());
+    }
+}
+
+/// Gives each partition of a topic its cursor group, unless the cluster has none yet.
+pub(crate) fn assign(state: &mut State, topic: TopicId) {
+    let Some(cursors) = state.topics.cursors().map(|cursors| cursors.id) else { return };
+    for group in state.topics.get(topic).into_iter().flat_map(|topic| topic.groups()).collect::<Vec<_>>() {
+        let partition = state.topics.partition(group).expect("it was just listed").clone();
+        let chosen = group_beside(state, cursors, &partition);
+        state.topics.partition_mut(group).expect("it was just listed").cursor_group = Some(chosen);
+    }
+}
+
+/// The group that is led where `partition` is, made if there is none.
+fn group_beside(state: &mut State, cursors: TopicId, partition: &Partition) -> PartitionId {
+    let led_at = |it: &Partition| {
+        it.replicas.first().and_then(|first| Some(state.members.get(&first.id.node)?.address_of(first.slot)))
+    };
+    let groups = &state.topics.get(cursors).expect("the caller found it").partitions;
+    let found = groups.iter().position(|group| led_at(group) == led_at(partition));
+    let at = PartitionId(found.unwrap_or(groups.len()) as u32);
+    if found.is_none() {
+        let mut group = Partition::new(&nodes_beside(state, partition, at.0 as usize), 0, &mut state.members.clone());
+        for replica in &mut group.replicas {
+            replica.slot = partition.replica_on(replica.id.node).unwrap_or(&partition.replicas[0]).slot;
+        }
+        state.topics.add_partition(cursors, group);
+    }
+    at
+}
+
+/// Three nodes if there are as many: those of `partition`, then others that are active, from the one at `turn` on.
+fn nodes_beside(state: &State, partition: &Partition, turn: usize) -> Vec<NodeId> {
+    let mut nodes = partition.nodes();
+    let others = state.members.values().filter(|it| it.standing == Standing::Active && !nodes.contains(&it.id));
+    let mut others: Vec<_> = others.collect();
+    let turn = turn.checked_rem(others.len()).unwrap_or(0);
+    others.rotate_left(turn);
+    others.sort_by_key(|member| member.session.is_none());
+    nodes.extend(others.iter().map(|member| member.id));
+    nodes.truncate(DEFAULT_REPLICAS as usize);
+    nodes
+}
+
+/// Makes a subscription's dead-letter log, beside one of its topic's partitions, unless it has one.
+pub(crate) fn open_letter_log(state: &mut State, id: SubscriptionId) -> Result<Outcome, Refusal> {
+    let missing = Outcome::Delivery(delivery::Outcome::Refused(delivery::Refusal::NoSuchSubscription));
+    let Some(subscription) = state.delivery.subscription(id) else { return Ok(missing) };
+    if let Some(topic) = subscription.letter_log {
+        return Ok(Outcome::Topic { topic, created: false });
+    }
+    let topic: Rc<Topic> = state.topics.get(subscription.topic).ok_or(Refusal::NoSuchTopic)?.clone();
+    let turn = (id.0 % u64::from(topic.partition_count())) as usize;
+    let nodes = nodes_beside(state, &topic.partitions[turn], turn);
+    state.check_descriptors([&nodes].into_iter())?;
+    let name = format!("{}/{}/dead-letters/{id}", topic.name, subscription.name);
+    let partitions = vec![Partition::new(&nodes, 0, &mut state.members.clone())];
+    let log = add_internal(state, name, TopicKind::DeadLetters { subscription: id, tenant: topic.tenant }, partitions);
+    let slot = topic.partitions[turn].replicas[0].slot;
+    let made = state.topics.partition_mut(GroupId { topic: log, partition: PartitionId(0) }).expect("it was just made");
+    made.replicas.iter_mut().for_each(|replica| replica.slot = slot);
+    state.delivery.set_letter_log(id, log);
+    Ok(Outcome::Topic { topic: log, created: true })
+}

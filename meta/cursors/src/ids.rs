@@ -1,0 +1,17 @@
+//! What names a cursor. The ids in it are never reused.
+
+use serde::{Deserialize, Serialize};
+use weirline_record::{PartitionId, SubscriberId, SubscriptionId};
+
+/// One subscriber of one subscription: a cursor for each partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SubscriberKey {
+    pub subscription: SubscriptionId,
+    pub subscriber: SubscriberId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CursorId {
+    pub key: SubscriberKey,
+    pub partition: PartitionId,
+}
