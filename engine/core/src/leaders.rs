@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::pin::pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -14,7 +14,7 @@ use weirline_record::{Address, NodeId};
 use weirline_replica::{GroupId, ProposeError};
 use weirline_runtime::{Cores, Runtime, Siblings, Signal};
 
-use crate::{Code, FIRST_CORE, Peers, Problem, Request, Settings, View};
+use crate::{Code, FIRST_CORE, GroupWatch, Peers, Problem, Request, Settings, View};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -35,6 +35,7 @@ pub struct Leaders {
     peers: Rc<Peers>,
     siblings: Siblings<Leaders>,
     hints: RefCell<BTreeMap<GroupId, (NodeId, u64)>>,
+    watches: RefCell<Vec<Weak<GroupWatch>>>,
     pub changed: Signal,
 }
 
@@ -53,15 +54,15 @@ impl Leaders {
             peers: peers.clone(),
             siblings: cores.siblings(leaders),
             hints: RefCell::default(),
+            watches: RefCell::default(),
             changed: Signal::default(),
         });
         view.on_change(&leaders, |leaders, change| {
             for group in change.placed.iter().filter(|&&group| leaders.is_deleted(group)) {
                 leaders.hints.borrow_mut().remove(group);
             }
-            if change.leaders {
-                leaders.changed.notify();
-            }
+            leaders.tell(change.placed);
+            leaders.tell(change.led);
         });
         leaders
     }
@@ -81,6 +82,22 @@ impl Leaders {
             && !self.is_deleted(group)
         {
             self.hints.borrow_mut().insert(group, (node, term));
+            self.tell(&[group]);
+        }
+    }
+
+    /// From now on it is given each group whose leader or replicas may have changed.
+    pub fn watch(&self) -> Rc<GroupWatch> {
+        let watch = Rc::default();
+        self.watches.borrow_mut().push(Rc::downgrade(&watch));
+        watch
+    }
+
+    fn tell(&self, groups: &[GroupId]) {
+        if !groups.is_empty() {
+            self.watches
+                .borrow_mut()
+                .retain(|watch| watch.upgrade().map(|it| it.add(groups.iter().copied())).is_some());
             self.changed.notify();
         }
     }

@@ -14,6 +14,7 @@ mod presence;
 mod problem;
 mod settings;
 mod view;
+mod watch;
 
 use std::rc::Rc;
 
@@ -32,6 +33,7 @@ pub use self::presence::{Phase, Presence};
 pub use self::problem::{Code, Problem, Redirect, StartError, unexpected};
 pub use self::settings::{Settings, Timing};
 pub use self::view::{Change, View};
+pub use self::watch::GroupWatch;
 
 /// The core that hosts a node's replica of the control log and speaks for the node.
 pub const FIRST_CORE: CoreId = CoreId(0);

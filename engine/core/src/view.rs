@@ -16,8 +16,8 @@ use weirline_runtime::{Cores, Siblings, Signal};
 pub struct Change<'a> {
     /// The partitions that were made or deleted, or whose replicas changed. After a snapshot it is all of them.
     pub placed: &'a [GroupId],
-    /// The recorded leaders of partitions.
-    pub leaders: bool,
+    /// The partitions that have another recorded leader.
+    pub led: &'a [GroupId],
     /// The members, or their sessions.
     pub sessions: bool,
 }
@@ -83,8 +83,8 @@ impl View {
         let sessions =
             matches!(entry.command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. });
         let outcome = self.state.borrow_mut().apply_entry(index, entry);
-        let Changes { placed, leaders } = self.state.borrow_mut().topics.take_changes();
-        self.announce(Change { placed: &placed, leaders: leaders || !placed.is_empty(), sessions });
+        let Changes { placed, led } = self.state.borrow_mut().topics.take_changes();
+        self.announce(Change { placed: &placed, led: &led, sessions });
         outcome
     }
 
@@ -95,7 +95,7 @@ impl View {
                 old.topics.all().chain(self.state().topics.all()).flat_map(|topic| topic.groups()).collect();
             placed.sort();
             placed.dedup();
-            self.announce(Change { placed: &placed, leaders: true, sessions: true });
+            self.announce(Change { placed: &placed, led: &placed, sessions: true });
         }
     }
 

@@ -1,36 +1,18 @@
 //! What a core does as the leader of partitions: it says so, moves each group's voters to where the metadata wants
 //! them, and passes the leadership to the node that should have it.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_control::{Command, Partition, Standing};
-use weirline_core::Core;
+use weirline_core::{Core, GroupWatch};
 use weirline_record::NodeId;
 use weirline_replica::{GroupId, ReplicaId, Status};
-use weirline_runtime::Signal;
 
 use crate::replicas::{Replica, Replicas};
 
 const INTERVAL: Duration = Duration::from_millis(500);
-
-/// The groups to look at now: their placement, their leader or their members have changed.
-#[derive(Default)]
-struct Due {
-    groups: RefCell<BTreeSet<GroupId>>,
-    added: Signal,
-}
-
-impl Due {
-    fn add(&self, groups: impl IntoIterator<Item = GroupId>) {
-        self.groups.borrow_mut().extend(groups);
-        if !self.groups.borrow().is_empty() {
-            self.added.notify();
-        }
-    }
-}
 
 /// What one round has to tell the control log.
 #[derive(Default)]
@@ -41,14 +23,15 @@ struct Reports {
 }
 
 pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
-    let due = Rc::new(Due::default());
+    // The groups whose placement, leader or members have changed.
+    let due = Rc::new(GroupWatch::default());
     core.view.on_change(&due, |due, change| due.add(change.placed.iter().copied()));
     core.runtime.spawn(spread_hints(core.clone(), replicas.clone(), due.clone()));
     core.runtime.spawn(lead(core.clone(), replicas.clone(), due));
 }
 
 /// Tells every core of this node what its replicas know, which needs no metadata leader.
-async fn spread_hints(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
+async fn spread_hints(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<GroupWatch>) {
     loop {
         replicas.changed.until(|| !replicas.changed_groups.borrow().is_empty()).await;
         let groups = replicas.changed_groups.take();
@@ -58,12 +41,12 @@ async fn spread_hints(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
     }
 }
 
-async fn lead(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
+async fn lead(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<GroupWatch>) {
     // The groups that were short of their goal are looked at again after an interval, since no signal tells of progress.
     let (mut unfinished, mut again_at) = (BTreeSet::new(), core.runtime.now());
     let mut was_draining = false;
     while !core.presence.is_leaving() {
-        let (mut groups, mut reports) = (due.groups.take(), Reports::default());
+        let (mut groups, mut reports) = (due.take(), Reports::default());
         let is_time = core.runtime.now() >= again_at;
         if is_time {
             groups.append(&mut unfinished);
@@ -96,7 +79,7 @@ async fn lead(core: Rc<Core>, replicas: Rc<Replicas>, due: Rc<Due>) {
         }
         let now = core.runtime.now();
         again_at = if is_time { now + interval } else { again_at.min(now + interval) };
-        core.runtime.timeout(again_at.saturating_sub(now), due.added.until(|| !due.groups.borrow().is_empty())).await;
+        core.runtime.timeout(again_at.saturating_sub(now), due.wait()).await;
         core.runtime.yield_now().await;
     }
 }

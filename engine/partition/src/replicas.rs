@@ -73,6 +73,18 @@ impl Replica {
         core.leaders.deposed(self.id)
     }
 
+    /// Events stored after this time are in the topic's window. None is, if it has no window.
+    pub(crate) fn dedup_since_ms(&self, core: &Core) -> u64 {
+        match core.view.state().topics.get(self.id.topic).map_or(0, |topic| topic.settings.dedup_window_ms) {
+            0 => u64::MAX,
+            window_ms => core.runtime.wall_ms().saturating_sub(window_ms),
+        }
+    }
+
+    pub(crate) fn dedup_hole(&self, core: &Core) -> Option<Range<u64>> {
+        self.machine.window.hole(self.dedup_since_ms(core))
+    }
+
     pub(crate) async fn close(&self) {
         self.machine.grew.notify();
         self.machine.window.close();

@@ -89,8 +89,8 @@ impl Census {
 pub struct Changes {
     /// Those that were made or deleted, or whose replicas changed, in order.
     pub placed: Vec<GroupId>,
-    /// Whether any has another recorded leader.
-    pub leaders: bool,
+    /// Those that have another recorded leader.
+    pub led: Vec<GroupId>,
 }
 
 /// Enough of a partition to tell whether it has changed.
@@ -151,7 +151,7 @@ impl Books {
         for (group, before) in std::mem::take(&mut self.touched) {
             let now = Mark::of(find(topics, group));
             changes.placed.extend((now.placement != before.placement).then_some(group));
-            changes.leaders |= now.leader != before.leader;
+            changes.led.extend((now.leader != before.leader).then_some(group));
         }
         changes
     }

@@ -365,8 +365,8 @@ fn changes_name_the_partitions_whose_replicas_changed_and_no_others() {
         apply(&mut state, command);
         state.topics.take_changes()
     };
-    let placed = |group| Changes { placed: vec![group], leaders: false };
-    assert_eq!(after(Command::Leaders(vec![(kept, NodeId(1), 2)])), Changes { placed: Vec::new(), leaders: true });
+    let placed = |group| Changes { placed: vec![group], led: Vec::new() };
+    assert_eq!(after(Command::Leaders(vec![(kept, NodeId(1), 2)])), Changes { placed: Vec::new(), led: vec![kept] });
     assert_eq!(after(Command::Reassign(vec![(kept, 1, vec![NodeId(2), NodeId(3)])])), placed(kept));
     assert_eq!(after(Command::Settled(vec![(kept, 2)])), placed(kept));
     assert_eq!(after(Command::DeleteTopic { topic: deleted }), placed(first(deleted)));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use weirline_record::{Batch, Event, Offset};
 
-use super::{Chunk, Follower, Found, GroupId};
+use super::{Chunk, Follower, Found, GroupId, GroupWatch};
 use crate::publish::{Claims, publish_loose};
 use crate::shard::Shard;
 use crate::{Appended, Context, Dedup, Problem, PublishFailure};
@@ -28,9 +28,9 @@ impl Logs<'_> {
             && self.0.state().address_of(group, address.node) == Some(address)
     }
 
-    /// Ends at the next change of any partition's leader.
-    pub fn leaders_changed(self) -> impl Future<Output = ()> + Unpin + use<> {
-        self.0.leaders.changed.listen()
+    /// From now on it is given each partition whose leader or replicas may have changed.
+    pub fn watch_leaders(self) -> Rc<GroupWatch> {
+        self.0.leaders.watch()
     }
 
     pub fn has_live_replica(self, group: GroupId) -> bool {

@@ -5,7 +5,7 @@
 mod control;
 mod logs;
 
-pub use weirline_core::{Retry, tenant_name, unexpected};
+pub use weirline_core::{GroupWatch, Retry, tenant_name, unexpected};
 pub use weirline_partition::{Chunk, Follower, Found, Place, piece};
 pub use weirline_replica::GroupId;
 

@@ -21,6 +21,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 
+use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use weirline_core::Counter;
 use weirline_record::{Batch, EventRef, Offset, identity_hash};
@@ -31,8 +32,8 @@ use xxhash_rust::xxh3::xxh3_64;
 pub(crate) use self::keeper::{report, start};
 pub(crate) use self::rebuild::register;
 pub(super) use self::recent::Recent;
-use self::run::Run;
 pub(super) use self::run::remove_all;
+use self::run::{ID_BYTES, Run};
 pub(super) use self::window::{Lookup, Obstacle, Window};
 
 /// How many of the newest events with one identity are sure to be searched for a content.
@@ -93,6 +94,22 @@ impl Seen {
     /// The order in a file: by identity, and the newest first.
     fn rank(&self) -> (u128, u64) {
         (self.identity, !self.offset.0)
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u128_le(self.identity);
+        out.put_u64_le(self.content);
+        out.put_u64_le(self.offset.0);
+        out.put_u64_le(self.time_ms);
+    }
+
+    fn decode_all(bytes: &[u8]) -> impl DoubleEndedIterator<Item = Seen> {
+        bytes.chunks_exact(ID_BYTES).map(|mut fields| Seen {
+            identity: fields.get_u128_le(),
+            content: fields.get_u64_le(),
+            offset: Offset(fields.get_u64_le()),
+            time_ms: fields.get_u64_le(),
+        })
     }
 }
 

@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::{Buf, BufMut, Bytes};
-use weirline_record::Offset;
 use weirline_replica::GroupId;
 use weirline_store::{BLOCK_BYTES, Disk, DiskFile};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -104,24 +103,6 @@ fn check_page(page: &[u8], salt: u64, number: u64) -> io::Result<()> {
     match checksum == page_checksum(content, salt, number) {
         true => Ok(()),
         false => Err(damaged(format!("its page {number} fails its checksum"))),
-    }
-}
-
-impl Seen {
-    pub(super) fn encode(&self, out: &mut Vec<u8>) {
-        out.put_u128_le(self.identity);
-        out.put_u64_le(self.content);
-        out.put_u64_le(self.offset.0);
-        out.put_u64_le(self.time_ms);
-    }
-
-    pub(super) fn decode_all(bytes: &[u8]) -> impl DoubleEndedIterator<Item = Seen> {
-        bytes.chunks_exact(ID_BYTES).map(|mut fields| Seen {
-            identity: fields.get_u128_le(),
-            content: fields.get_u64_le(),
-            offset: Offset(fields.get_u64_le()),
-            time_ms: fields.get_u64_le(),
-        })
     }
 }
 

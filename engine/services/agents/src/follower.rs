@@ -36,10 +36,15 @@ pub(super) fn follows(store: &Store, group: GroupId) -> bool {
 async fn supervise(store: Rc<Store>) {
     store.engine.ready().await;
     let running = Rc::new(RefCell::new(BTreeSet::new()));
+    let (due, mut seen) = (store.engine.logs().watch_leaders(), None);
     while !store.engine.control().is_leaving() {
-        let (moved, made) = (store.engine.logs().leaders_changed(), store.state().agents.made());
-        for group in partitions_of_agents(&store) {
-            if follows(&store, group) && running.borrow_mut().insert(group) {
+        let made = store.state().agents.made();
+        if seen.replace(made) != Some(made) {
+            due.add(partitions_of_agents(&store));
+        }
+        for group in due.take() {
+            let is_agents = store.state().agents.get(group.topic).is_some();
+            if is_agents && follows(&store, group) && running.borrow_mut().insert(group) {
                 let (store, running) = (store.clone(), running.clone());
                 store.engine.runtime().clone().spawn(async move {
                     select(pin!(follow(&store, group)), pin!(chores::run(&store, group))).await;
@@ -47,7 +52,7 @@ async fn supervise(store: Rc<Store>) {
                 });
             }
         }
-        select(moved, pin!(store.changed.until(|| store.state().agents.made() != made))).await;
+        select(pin!(due.wait()), pin!(store.changed.until(|| store.state().agents.made() != made))).await;
     }
 }
 
