@@ -150,9 +150,19 @@ fn fail_in_silence(
         };
         tracks.iter().map(of).max().unwrap_or_default()
     };
-    let ruling = evidence.weigh(span.history, scene, witnesses);
-    let history = span.history.after(ruling.counts, ruling.suspicion);
+    let mut ruling = evidence.weigh(span.history, scene, witnesses);
     tracks.update(id, |track, (policy, random)| {
+        // The streams of a dead process take suspects in turn until each is noticed, which in strict rotation could
+        // leave the same one in front for every new process. So one that was tried before sometimes keeps its turn.
+        if let (Some(before), Some(after)) = (span.history.suspicion, &mut ruling.suspicion)
+            && before.tried
+            && after.tried
+            && !ruling.counts
+            && random.u8(..3) == 0
+        {
+            after.turn = before.turn;
+        }
+        let history = span.history.after(ruling.counts, ruling.suspicion);
         let is_unexplained = ruling.counts && history.failures > 1 && ruling.suspicion.is_some_and(|it| !it.convicted);
         let retry = match retry {
             Retry::After(_) if is_unexplained => Retry::After(policy.backoff(history.failures, random).min(LOSS_PAUSE)),

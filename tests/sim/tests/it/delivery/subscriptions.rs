@@ -86,7 +86,7 @@ fn a_consumer_that_leaves_hands_on_at_once_and_a_cancelled_request_loses_nothing
             engine.publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
             assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].attempt, 1);
         });
-        let again = ranges(&client.pull());
+        let again = ranges(&Client { core, ..client }.pull());
         assert_eq!((again[0].offset, again[0].attempt), (Offset(core.into()), 2));
         client.ack(&again);
     }
