@@ -4,9 +4,10 @@
 //! of events. All cursors of that partition live in that group for good, so an ack is committed by the core that made
 //! the delivery, and the acks of all its partitions share a write.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use weirline_record::{NodeId, PartitionId, SubscriptionId, TopicId};
+use weirline_record::{Address, NodeId, PartitionId, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::{
@@ -40,13 +41,22 @@ pub(crate) fn assign(state: &mut State, topic: TopicId) {
     }
 }
 
+/// The nodes of each group that [`assign`] would make for these partitions.
+pub(crate) fn needed_by(state: &State, partitions: &[Partition]) -> Vec<Vec<NodeId>> {
+    let Some(cursors) = state.topics.cursors() else { return Vec::new() };
+    let mut served: BTreeSet<_> = cursors.partitions.iter().map(|group| led_at(state, group)).collect();
+    let unserved = partitions.iter().filter(|partition| served.insert(led_at(state, partition)));
+    unserved.zip(cursors.partitions.len()..).map(|(partition, turn)| nodes_beside(state, partition, turn)).collect()
+}
+
+fn led_at(state: &State, partition: &Partition) -> Option<Address> {
+    partition.replicas.first().and_then(|first| Some(state.members.get(&first.id.node)?.address_of(first.slot)))
+}
+
 /// The group that is led where `partition` is, made if there is none.
 fn group_beside(state: &mut State, cursors: TopicId, partition: &Partition) -> PartitionId {
-    let led_at = |it: &Partition| {
-        it.replicas.first().and_then(|first| Some(state.members.get(&first.id.node)?.address_of(first.slot)))
-    };
     let groups = &state.topics.get(cursors).expect("the caller found it").partitions;
-    let found = groups.iter().position(|group| led_at(group) == led_at(partition));
+    let found = groups.iter().position(|group| led_at(state, group) == led_at(state, partition));
     let at = PartitionId(found.unwrap_or(groups.len()) as u32);
     if found.is_none() {
         let mut group = Partition::new(&nodes_beside(state, partition, at.0 as usize), 0, &mut state.members.clone());

@@ -314,12 +314,15 @@ impl State {
             return Err(Refusal::Outdated);
         }
         self.check_new_topic(tenant, placement.len())?;
+        let mut members = self.members.clone();
+        let partitions: Vec<_> = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut members)).collect();
         if tenant != SYSTEM_TENANT {
-            self.check_descriptors(placement.iter())?;
+            self.check_descriptors(placement.iter().chain(&cursor_groups::needed_by(self, &partitions)))?;
         }
+        self.members = members;
 
         let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
-        let partitions = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut self.members)).collect();
+
         let id = self.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
         cursor_groups::assign(self, id);
         Ok(Outcome::Topic { topic: id, created: true })

@@ -12,7 +12,7 @@ const FEW: Option<u64> = Some(100);
 fn more_partitions_or_replicas_than_the_descriptors_allow_are_refused() {
     let world = World::builder(1).nodes(3).settings(|settings| settings.descriptors = FEW).start();
     let refusal = put_topic(&world, 1, json!({"partitions": 30})).unwrap_err();
-    assert!(refusal.detail.contains("may open 100 file descriptors, and 31 partition replicas need 110"), "{refusal}");
+    assert!(refusal.detail.contains("may open 100 file descriptors, and 33 partition replicas need 114"), "{refusal}");
     put_topic(&world, 1, json!({"partitions": 30, "replicas": 1})).unwrap();
     assert!(put_topic(&world, 1, json!({"replicas": 3})).unwrap_err().detail.contains("file descriptors"));
     assert_eq!(put_topic(&world, 1, json!({"replicas": 2})).unwrap().replicas, 2);
