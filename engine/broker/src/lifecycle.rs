@@ -77,6 +77,10 @@ async fn start_serving(shard: &Rc<Shard>) -> Result<(), StartError> {
         shard.partitions.start().await
     });
     started.await.into_iter().collect::<Result<(), StartError>>()?;
+    weirline_migration::complete(&shard.core, &shard.partitions).await;
+    if shard.state().is_migrating() {
+        return Ok(());
+    }
     shard.delivery.start().await;
     shard.access.start().await;
     shard.on_all_cores(|shard| async move { shard.presence.advance(Phase::Serving) }).await;

@@ -80,8 +80,10 @@ impl View {
     }
 
     fn apply(&self, index: u64, entry: Entry) -> Outcome {
-        let sessions =
-            matches!(entry.command, Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. });
+        let sessions = matches!(
+            entry.command,
+            Command::Register { .. } | Command::EndSession { .. } | Command::Forget { .. } | Command::Format1(_)
+        );
         let outcome = self.state.borrow_mut().apply_entry(index, entry);
         let Changes { placed, led } = self.state.borrow_mut().topics.take_changes();
         self.announce(Change { placed: &placed, led: &led, sessions });

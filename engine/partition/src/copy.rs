@@ -135,8 +135,8 @@ impl Copier {
         batch: Bytes,
     ) -> Result<(), Problem> {
         loop {
-            if !self.core.view.state().is_restoring() {
-                return Err(Problem::unavailable("this node knows of no restore that is under way"));
+            if !self.core.view.state().awaits_cursors() {
+                return Err(Problem::unavailable("this node knows of no restore or migration that is under way"));
             }
             let replica = self.replicas.led_and_current(group)?;
             let next = replica.group.next_offset();

@@ -36,7 +36,7 @@ pub(crate) struct Watch(Cell<Look>);
 pub(crate) async fn log_start(core: &Rc<Core>, replica: &Replica, subscription: SubscriptionId) -> Option<LogStart> {
     let (floor, stamp) = {
         let state = core.view.state();
-        let found = state.delivery.subscription(subscription).filter(|_| !state.is_restoring())?;
+        let found = state.delivery.subscription(subscription).filter(|_| !state.awaits_cursors())?;
         (state.topics.partition(replica.id)?.floor, (found.steps.finished(), found.subscribers.len()))
     };
     let (last, now, end) = (replica.letters.0.get(), core.runtime.now(), replica.group.end_offset());

@@ -9,6 +9,7 @@ use crate::audit::Record;
 use crate::codec::{self, DecodeError};
 use crate::{
     Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, agents, delivery,
+    format1,
 };
 
 /// One entry of the metadata log.
@@ -16,7 +17,6 @@ use crate::{
 pub struct Entry {
     pub command: Command,
     /// What the audit trail is to say if the command is carried out.
-    #[serde(deserialize_with = "codec::since_2")]
     pub records: Vec<Record>,
 }
 
@@ -26,7 +26,10 @@ impl Entry {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Entry, DecodeError> {
-        codec::decode(bytes)
+        match bytes.first() {
+            Some(&format1::VERSION) => Ok(Command::Format1(format1::decode_command(bytes)?).into()),
+            _ => codec::decode(bytes),
+        }
     }
 }
 
@@ -55,7 +58,7 @@ pub enum Command {
         profile: Profile,
         /// The latest incarnation that the applicant had heard of. It replaces no later one: that was admitted after it
         /// asked, and may be its own successor.
-        #[serde(deserialize_with = "crate::codec::since_2")]
+        #[serde(with = "crate::codec::since_2")]
         seen: Option<u32>,
     },
     /// Starts a session for a member, ending the one before.
@@ -124,6 +127,9 @@ pub enum Command {
     },
     /// Makes a subscription's dead-letter log, unless it has one.
     OpenLetterLog(SubscriptionId),
+    Format1(format1::Command),
+    /// The cursor groups and dead-letter logs have all that format 1 held.
+    FinishMigration,
 }
 
 /// Lets the events of a partition below `offset` go.

@@ -23,7 +23,7 @@ pub struct Grant {
     /// If given, a published event's `source` must start with one of these.
     pub source_prefixes: Option<Vec<String>>,
     /// A pattern like `topics`. If given, the grant consumes and manages these subscriptions, and not the topic itself.
-    #[serde(default, deserialize_with = "crate::codec::since_2")]
+    #[serde(default, with = "crate::codec::since_2")]
     pub subscriptions: Option<String>,
 }
 

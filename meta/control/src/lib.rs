@@ -12,6 +12,7 @@ mod command;
 mod cursor_groups;
 pub mod delivery;
 mod descriptors;
+pub mod format1;
 mod grants;
 mod members;
 mod partition;

@@ -73,7 +73,7 @@ pub struct Profile {
     pub version: String,
     pub format_versions: Versions,
     /// How many files and sockets its process may have open, if there is a limit.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub descriptors: Option<u64>,
 }
 

@@ -39,7 +39,7 @@ pub struct Partition {
     pub leader: Option<(NodeId, u64)>,
     pub(crate) last_incarnation: u32,
     /// The partition of the cursors' topic that has all cursors of this one. Only a log of events has it.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub cursor_group: Option<PartitionId>,
 }
 

@@ -43,7 +43,7 @@ pub enum RestoreStep {
         floors: Vec<(GroupId, Offset)>,
         epoch: Epoch,
         /// Format 1 knew no [`Hold`].
-        #[serde(deserialize_with = "crate::codec::since_2")]
+        #[serde(with = "crate::codec::since_2")]
         hold: bool,
     },
 }
@@ -133,9 +133,13 @@ impl State {
         floors: &[(GroupId, Offset)],
         epoch: Epoch,
     ) -> Result<Outcome, Refusal> {
-        if !self.topics.by_id.keys().eq(saved.topics.by_id.keys()) {
+        // The conversion of an older backup reads from an internal topic, which it then drops.
+        let is_spent = |topic: &Topic| topic.tenant == SYSTEM_TENANT && saved.topics.get(topic.id).is_none();
+        let spent: Vec<TopicId> = self.topics.all().filter(|topic| is_spent(topic)).map(|topic| topic.id).collect();
+        if !self.topics.by_id.keys().filter(|id| !spent.contains(id)).eq(saved.topics.by_id.keys()) {
             return Err(refusal("the snapshot has other topics than the restore began with"));
         }
+        spent.into_iter().try_for_each(|topic| self.delete_topic(topic).map(drop))?;
         for &(group, floor) in floors {
             if let Some(partition) = self.topics.partition_mut(group) {
                 partition.floor = partition.floor.max(floor);

@@ -9,7 +9,9 @@ use weirline_replica::GroupId;
 
 use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
-use crate::{Cluster, Command, LogStart, Member, Outcome, SYSTEM_TENANT, Tenants, Topics, cursor_groups, delivery};
+use crate::{
+    Cluster, Command, LogStart, Member, Outcome, SYSTEM_TENANT, Tenants, Topics, cursor_groups, delivery, format1,
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
@@ -22,20 +24,22 @@ pub struct State {
     pub agents: Agents,
     pub delivery: delivery::State,
     pub restore: Option<crate::Restore>,
-    #[serde(deserialize_with = "crate::codec::since_2")]
     pub hold: Option<crate::Hold>,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
     pub(crate) retired_disks: BTreeSet<u64>,
-    #[serde(deserialize_with = "codec::since_2")]
     pub audit: crate::audit::Backlog,
+    pub(crate) format1: Option<format1::Remains>,
 }
 
 impl State {
     /// Applies the command that the log holds at `index`.
     pub fn apply(&mut self, index: u64, command: Command) -> Outcome {
         self.applied_index = index;
+        if !matches!(command, Command::Format1(_)) {
+            format1::mark(self);
+        }
         let owner = command.sink_owner();
         let outcome = self.carry_out(command);
         // A sink may commit after the revocation of the token that gave it.
@@ -48,7 +52,7 @@ impl State {
         outcome
     }
 
-    fn carry_out(&mut self, command: Command) -> Outcome {
+    pub(crate) fn carry_out(&mut self, command: Command) -> Outcome {
         match command {
             Command::Found { cluster, node, disk, profile } => {
                 self.cluster.get_or_insert(cluster);
@@ -102,10 +106,14 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::Format1(command) => format1::apply(self, command),
+            Command::FinishMigration => format1::finish(self),
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return self.restore(step).into(),
             Command::ResumeRestore { backup } => self.resume_restore(backup),
+            // A cursor that somebody opened before its group was seeded would never get its progress.
+            Command::Delivery(_) if self.is_migrating() => return Outcome::Refused(crate::Refusal::Outdated),
             // A subscriber whose token is held cannot help being idle.
             Command::Delivery(delivery::Command::Sweep { .. } | delivery::Command::RemoveIdle { .. })
                 if self.hold.is_some() =>
@@ -133,7 +141,9 @@ impl State {
                 {
                     return Outcome::Refused(refusal);
                 }
-                return Outcome::Agent(self.apply_to_agent(topic, command));
+                return Outcome::Agent(
+                    self.apply_to_agent(topic, command, |all, command, cluster| all.apply(command, cluster)),
+                );
             }
         }
         Outcome::Done
@@ -144,6 +154,17 @@ impl State {
         self.topics.last_id() > TopicId(0)
     }
 
+    /// Whether the cursor groups and dead-letter logs may still lack what format 1 held. Until they have it, no cursor
+    /// may be served and no event deleted.
+    pub fn is_migrating(&self) -> bool {
+        self.format1.is_some()
+    }
+
+    /// Whether a restore or a migration is still filling the logs. Nothing is known yet of what the cursors need.
+    pub fn awaits_cursors(&self) -> bool {
+        self.is_restoring() || self.is_migrating()
+    }
+
     /// The core of `node` that owns its replica of `group`, if it has one.
     pub fn address_of(&self, group: GroupId, node: NodeId) -> Option<Address> {
         let replica = self.topics.partition(group)?.replica_on(node)?;
@@ -151,11 +172,11 @@ impl State {
     }
 
     pub fn encode(&self) -> Bytes {
-        codec::encode(self)
+        format1::encode_state(self).unwrap_or_else(|| codec::encode(self))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<State, DecodeError> {
-        codec::decode(bytes)
+        if bytes.first() == Some(&format1::VERSION) { format1::decode_state(bytes) } else { codec::decode(bytes) }
     }
 
     fn reassign(&mut self, group: GroupId, version: u32, nodes: &[NodeId]) {
@@ -167,8 +188,7 @@ impl State {
     }
 
     fn raise_log_start(&mut self, LogStart { group, offset, seen }: LogStart) {
-        // The cursors that hold events back arrive last.
-        if self.is_restoring() {
+        if self.awaits_cursors() {
             return;
         }
         // A leader may have asked just before it saw the hold begin.

@@ -37,7 +37,7 @@ pub struct TopicSettings {
     pub dedup_window_ms: u64,
     pub required_attributes: Vec<String>,
     /// Nobody chose `replicas`, and it is below the default only for want of nodes.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub awaits_nodes: bool,
 }
 
@@ -65,7 +65,7 @@ pub struct TopicChange {
     pub on_full: Option<OnFull>,
     pub dedup_window_ms: Option<u64>,
     pub required_attributes: Option<Vec<String>>,
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub awaits_nodes: bool,
 }
 
@@ -101,7 +101,7 @@ pub struct Topic {
     pub name: String,
     pub settings: TopicSettings,
     pub partitions: Vec<Partition>,
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub kind: TopicKind,
 }
 

@@ -8,7 +8,6 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use weirline_record::NodeId;
 
-use crate::codec::OLDEST_STORED_VERSION;
 use crate::{FORMAT_VERSION, Outcome, Refusal, State};
 
 /// The format versions that a build can read and write.
@@ -57,8 +56,6 @@ impl State {
     pub(crate) fn check_versions(&self, node: NodeId, handled: Versions) -> Result<(), Refusal> {
         match self.cluster.as_ref().map(|cluster| cluster.format_version) {
             Some(agreed) if agreed > handled.newest => Err(Refusal::BuildTooOld { node, handled, agreed }),
-            // All its nodes were stopped for the upgrade. It is raised once the last of them is back.
-            Some(OLDEST_STORED_VERSION) => Ok(()),
             Some(agreed) if agreed < handled.oldest => Err(Refusal::BuildTooNew { node, handled, agreed }),
             _ => Ok(()),
         }

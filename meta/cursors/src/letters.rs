@@ -49,6 +49,11 @@ fn count<V: Clone + PartialEq>(map: &RangeMap<V>) -> u64 {
 }
 
 impl Letters {
+    /// None yet, of a cursor whose replays have used the generations up to this one.
+    pub fn after_generation(last_generation: u64) -> Letters {
+        Letters { last_generation, ..Letters::default() }
+    }
+
     pub fn count(&self) -> u64 {
         count(&self.kept)
     }

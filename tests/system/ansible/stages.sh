@@ -190,27 +190,6 @@ the_load_lost_nothing() {
     echo "$sent events published, each stored once and consumed"
 }
 
-# A binary without the command passes for one of format 1. The two names have one length, so nothing in it moves.
-nodes_that_cannot_work_beside_the_new_version_all_stop_before_any_starts() {
-    local before stopped started
-    on_each_host 'LC_ALL=C sed -i s/format-versions/format-unnamed-/g /usr/bin/weirline && systemctl restart weirline'
-    expect_whole_cluster
-    before=$(invocations)
-    choose 1 '{}'
-    refused play upgrade --limit host1
-    expect_in "$(cat "$lab/play.log")" "Run upgrade without --limit"
-    expect "the processes" "$(invocations)" "$before"
-
-    play upgrade
-    stopped=$(on_each_host systemctl show weirline --value -p InactiveEnterTimestampMonotonic | sort -n | tail -n 1)
-    started=$(on_each_host systemctl show weirline --value -p InactiveExitTimestampMonotonic | sort -n | sed -n 1p)
-    test "$stopped" -lt "$started"
-    expect "the running binaries" \
-        "$(on_each_host '/proc/$(systemctl show weirline --value --property MainPID)/exe format-versions' | uniq)" \
-        "$("$WEIRLINE_BINARY" format-versions)"
-    expect_whole_cluster
-}
-
 a_backup_is_made_and_verified() {
     play backup
     expect_in "$(on_host 1 'weirline restore --check /var/backups/weirline/weirline-*.tar')" orders

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use weirline_control::format1::Migration;
 use weirline_record::{Batch, Event, Offset};
 
 use super::{Chunk, Follower, Found, GroupId, GroupWatch};
@@ -75,6 +76,11 @@ impl Logs<'_> {
     /// Stores an encoded piece of `group` on a majority, during a restore. It may be sent again.
     pub async fn import(self, group: GroupId, piece: Bytes) -> Result<(), Problem> {
         self.0.partitions.copier.import(group, piece).await
+    }
+
+    /// Writes the cursors and dead letters of a backup of format 1, during its restore. It may be repeated.
+    pub async fn migrate(self, migration: Migration) -> Result<(), Problem> {
+        weirline_migration::copy(&self.0.core, &self.0.partitions, migration).await
     }
 
     /// Appends a service's own events, once, whatever the retries. Nobody is checked or charged.

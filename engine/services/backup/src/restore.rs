@@ -6,13 +6,17 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_broker::{Code, Context, Engine, Problem};
-use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, placement};
+use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, format1, placement};
 use weirline_record::{Epoch, NodeId, Offset};
 
 use crate::{ASKED_AT_ONCE, HoldView, Piece, Snapshot, admit_copying, know_partition};
 
+/// One of format 1 is converted, so that its cursor groups and dead-letter logs are made with the other partitions.
 fn saved_state(snapshot: &Snapshot) -> Result<State, Problem> {
-    State::decode(&snapshot.state).map_err(|error| Problem::invalid(format!("the snapshot cannot be read: {error}")))
+    let unreadable = |error| Problem::invalid(format!("the snapshot cannot be read: {error}"));
+    let mut saved = State::decode(&snapshot.state).map_err(unreadable)?;
+    format1::mark(&mut saved);
+    Ok(saved)
 }
 
 fn check_topology(saved: &State, topology: Topology) -> Result<(), Problem> {
@@ -102,7 +106,13 @@ impl Restores {
         };
         let ends = snapshot.partitions().map(|(group, _, copy)| (group, copy.end));
         let floors = stream::iter(ends).map(floor).buffered(ASKED_AT_ONCE).try_collect().await?;
-        crate::cursors::restore(engine, &saved_state(&snapshot)?, std::mem::take(&mut snapshot.cursors)).await?;
+        let mut saved = saved_state(&snapshot)?;
+        crate::cursors::restore(engine, &saved, std::mem::take(&mut snapshot.cursors)).await?;
+        if let Some(migration) = format1::migration(&saved) {
+            engine.logs().migrate(migration).await?;
+            format1::finish(&mut saved);
+            snapshot.state = saved.encode();
+        }
         // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
         let epoch = Epoch(engine.runtime().wall_ms());
         let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };

@@ -15,7 +15,7 @@ pub enum Change {
     Submit {
         context: Arc<str>,
         turn: Arc<str>,
-        #[serde(deserialize_with = "crate::codec::since_2")]
+        #[serde(with = "crate::codec::since_2")]
         principal: Option<Arc<str>>,
     },
     Continue {

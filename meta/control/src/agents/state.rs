@@ -1,6 +1,7 @@
 //! All agents, and where their stores meet the others: topics, push subscriptions and dead letters.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirline_record::{Offset, SubscriptionId, TopicId};
@@ -58,13 +59,27 @@ impl Agents {
         (self.made, self.revision) = (replaced.made + 1, replaced.revision + 1);
     }
 
+    /// Does nothing unless `group` has an agent's tasks.
+    pub(crate) fn note_dead_letters(&mut self, group: GroupId, reasons: impl Iterator<Item = (Offset, Arc<str>)>) {
+        if let Some(agent) = self.by_topic.get_mut(&group.topic) {
+            agent.ledgers[group.partition.0 as usize].buried.extend(reasons);
+            self.revision += 1;
+        }
+    }
+
     pub(crate) fn drop_topic(&mut self, topic: TopicId) {
         self.revision += u64::from(self.by_topic.remove(&topic).is_some());
     }
 }
 
 impl State {
-    pub(crate) fn apply_to_agent(&mut self, topic: TopicId, command: Command) -> Result<(), Refusal> {
+    /// `subscribe` makes and deletes the subscriptions of its pushes.
+    pub(crate) fn apply_to_agent(
+        &mut self,
+        topic: TopicId,
+        command: Command,
+        mut subscribe: impl FnMut(&mut delivery::State, delivery::Command, &Surroundings<'_>) -> delivery::Outcome,
+    ) -> Result<(), Refusal> {
         let stored = self.topics.get(topic).cloned().ok_or(Refusal::NoSuchAgent)?;
         let floors = || stored.partitions.iter().map(|partition| partition.floor);
         self.agents.revision += 1;
@@ -96,7 +111,9 @@ impl State {
                 }
             }
             Command::Expire { before_ms } => agent.expire(before_ms, floors(), &mut orphans),
-            Command::PutPush(push) => put_push(agent, *push, &mut orphans, |put| self.delivery.apply(put, &cluster))?,
+            Command::PutPush(push) => {
+                put_push(agent, *push, &mut orphans, |put| subscribe(&mut self.delivery, put, &cluster))?
+            }
             Command::DeletePush(task, id) => agent.change_pushes(&task, &mut orphans, |all| drop(all.remove(&id))),
             Command::Notified(reports) => {
                 for Notified { task, subscription, positions, end } in reports {
@@ -116,7 +133,7 @@ impl State {
             }
         }
         for subscription in orphans {
-            self.delivery.apply(delivery::Command::DeleteSubscription(subscription), &cluster);
+            subscribe(&mut self.delivery, delivery::Command::DeleteSubscription(subscription), &cluster);
         }
         Ok(())
     }

@@ -145,7 +145,7 @@ pub struct Task {
     pub bytes: u64,
     pub pushes: BTreeMap<String, Push>,
     /// Who made it. A task without one is every caller's.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub principal: Option<Arc<str>>,
 }
 

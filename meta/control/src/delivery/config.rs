@@ -85,12 +85,12 @@ pub struct Sink {
     /// The receiver has said that it is gone, or the owner was revoked. Giving the sink again ends that.
     pub suspended: bool,
     /// The token that gave it.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub owner: Option<TokenId>,
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub revoked: bool,
     /// Rises when it is given again while it fails, which makes its sender start afresh.
-    #[serde(deserialize_with = "crate::codec::since_2")]
+    #[serde(with = "crate::codec::since_2")]
     pub generation: u64,
 }
 

@@ -37,6 +37,16 @@ pub struct State {
 }
 
 impl State {
+    /// Takes over subscriptions, with the counts that go with them.
+    pub(crate) fn of(all: Vec<Subscription>, last_id: u64, sweeps: u64, revision: u64) -> State {
+        let mut state = State { last_id, sweeps, revision, ..State::default() };
+        for subscription in all {
+            state.names.entry(subscription.topic).or_default().insert(subscription.name.clone(), subscription.id);
+            state.subscriptions.insert(subscription.id, subscription);
+        }
+        state
+    }
+
     pub fn apply(&mut self, command: Command, cluster: &impl Cluster) -> Outcome {
         self.revision += u64::from(!matches!(command, Command::ReportSink { .. }));
         self.carry_out(command, cluster).unwrap_or_else(Outcome::Refused)

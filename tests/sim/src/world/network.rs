@@ -188,7 +188,8 @@ impl Network for Port {
         if self.domain.is_dead() {
             return;
         }
-        let to = parse_endpoint(peer, PEER_PORT).unwrap_or_else(|| panic!("{peer:?} is no node's address"));
+        // Data that real nodes wrote names their addresses, where nobody is now.
+        let Some(to) = parse_endpoint(peer, PEER_PORT) else { return };
         let frame = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
         self.wires.frames.update(|frames| frames + 1);
         self.wires.executor.add_to_trace(xxhash_rust::xxh3::xxh3_64(&frame));

@@ -2,6 +2,7 @@ mod agents;
 mod delivery;
 mod engine;
 mod history;
+mod migration;
 mod planted;
 mod requests;
 mod security;
