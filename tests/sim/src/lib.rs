@@ -4,4 +4,4 @@ pub mod history;
 pub mod swarm;
 pub mod world;
 
-pub use world::{Cluster, Exit, Node, Task, Weather, World};
+pub use world::{Cluster, Exit, Node, Task, Traffic, Weather, World};

@@ -26,8 +26,8 @@ use weirline_record::{Address, NodeId};
 pub use self::executor::Sleep;
 use self::executor::{Domain, Executor};
 pub use self::logging::{LOG_VARIABLE, Scene};
-pub use self::network::Weather;
 use self::network::{PEER_PORT, QUIC_PORT, Wires, endpoint, parse_endpoint};
+pub use self::network::{Traffic, Weather};
 pub use self::node::{DATA_DIR, DISK_LATENCY, Exit, Node};
 pub use self::runtime::FIRST_WALL_MS;
 
@@ -140,6 +140,10 @@ impl Cluster {
     /// How many frames the nodes have sent each other.
     pub fn frames(&self) -> u64 {
         self.0.wires.frames.get()
+    }
+
+    pub fn traffic(&self, core: Address) -> Traffic {
+        self.0.wires.traffic.borrow().get(&core).copied().unwrap_or_default()
     }
 
     /// How many of those were dropped because their queue was full.

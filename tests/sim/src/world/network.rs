@@ -51,6 +51,13 @@ impl Default for Weather {
     }
 }
 
+/// What has reached one core: frames from other nodes, and jobs from the cores of its own, which have no bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
 pub(super) enum Mail {
     Job(Job),
     Frame(Bytes),
@@ -73,6 +80,7 @@ pub(super) struct Wires {
     held: RefCell<BTreeMap<Pair, Vec<(Channel, Bytes)>>>,
     /// When each channel's latest mail arrives.
     arrivals: RefCell<BTreeMap<Channel, Duration>>,
+    pub(super) traffic: RefCell<BTreeMap<Address, Traffic>>,
     pub(super) frames: Cell<u64>,
     pub(super) overflows: Cell<u64>,
 }
@@ -100,6 +108,7 @@ impl Wires {
             cuts: RefCell::default(),
             held: RefCell::default(),
             arrivals: RefCell::default(),
+            traffic: RefCell::default(),
             frames: Cell::new(0),
             overflows: Cell::new(0),
         })
@@ -152,8 +161,16 @@ impl Wires {
         self.executor.call_after(delay, move || wires.deliver(channel.1, frame));
     }
 
+    fn count(&self, to: Address, bytes: usize) {
+        let mut traffic = self.traffic.borrow_mut();
+        let traffic = traffic.entry(to).or_default();
+        traffic.messages += 1;
+        traffic.bytes += bytes as u64;
+    }
+
     fn deliver(&self, to: Address, frame: Bytes) {
         let Some(inbox) = self.inboxes.borrow().get(&to).cloned() else { return };
+        self.count(to, frame.len());
         let _ = inbox.unbounded_send(Mail::Frame(frame.clone()));
         let weather = self.weather.get();
         if self.chance(weather.duplication) {
@@ -179,8 +196,9 @@ impl Network for Port {
     fn send_local(&self, core: CoreId, job: Job) {
         let (wires, inbox) = (&self.wires, self.cores[usize::from(core.0)].clone());
         let longest = Duration::from_micros(if wires.chance(0.02) { 2_000 } else { 20 });
-        let delay =
-            wires.in_order((self.address, Address { core, ..self.address }, Lane::Control), wires.up_to(longest));
+        let to = Address { core, ..self.address };
+        let delay = wires.in_order((self.address, to, Lane::Control), wires.up_to(longest));
+        wires.count(to, 0);
         wires.executor.call_after(delay, move || drop(inbox.unbounded_send(Mail::Job(job))));
     }
 

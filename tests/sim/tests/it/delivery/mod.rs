@@ -6,4 +6,5 @@ mod crashes;
 mod defaults;
 mod failover;
 mod leases;
+mod scale;
 mod subscriptions;
