@@ -282,6 +282,9 @@ impl Dispatcher {
 
     /// Applies a consumer's word on one range. `Ok` holds only once the next write is durable, except for an extend.
     pub fn settle(&mut self, range: &DeliveryRange, settlement: &Settlement, now: Now) -> SettleStatus {
+        if range.cursor.key() != self.key {
+            return SettleStatus::Unknown;
+        }
         endings::settle(&mut self.tracks, &mut self.evidence, range, settlement, now)
     }
 

@@ -115,6 +115,22 @@ fn each_id_is_ok_stale_or_unknown() {
 }
 
 #[test]
+fn a_stream_cannot_settle_its_own_event_with_the_id_of_another_subscriptions() {
+    let world = one_node(5);
+    let client = Client::new(&world, json!({"partitions": 1}), json!({}));
+    let other = Client { name: "other", ..client };
+    other.put(json!({})).unwrap();
+    client.publish(events(0..1, "e"));
+    let foreign = ranges(&other.pull());
+    let statuses = client.call(async move |engine, context| {
+        let consumer = engine.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
+        assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].cursor.epoch, foreign[0].cursor.epoch);
+        consumer.settle(foreign, Settlement::Ack).await.unwrap()
+    });
+    assert_eq!((statuses, client.view().lag, other.view().lag), (vec![SettleStatus::Unknown], Some(1), Some(1)));
+}
+
+#[test]
 fn starts_and_seeks_go_to_either_end_an_offset_or_a_time() {
     let world = one_node(6);
     let client = Client::new(&world, json!({"partitions": 1}), json!({}));
