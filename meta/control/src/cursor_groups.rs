@@ -59,7 +59,9 @@ fn group_beside(state: &mut State, cursors: TopicId, partition: &Partition) -> P
     let found = groups.iter().position(|group| led_at(state, group) == led_at(state, partition));
     let at = PartitionId(found.unwrap_or(groups.len()) as u32);
     if found.is_none() {
-        let mut group = Partition::new(&nodes_beside(state, partition, at.0 as usize), 0, &mut state.members.clone());
+        // A restore may have removed a group of this number, whose replicas must not be taken for the new one's.
+        let (nodes, after) = (nodes_beside(state, partition, at.0 as usize), state.topics.deleted_incarnation);
+        let mut group = Partition::new(&nodes, after, &mut state.members.clone());
         for replica in &mut group.replicas {
             replica.slot = partition.replica_on(replica.id.node).unwrap_or(&partition.replicas[0]).slot;
         }

@@ -166,6 +166,26 @@ fn floor_that_was_asked_for_before_a_restores_hold_began_deletes_nothing() {
 }
 
 #[test]
+fn cursor_group_that_a_restore_removes_is_retired_also_once_another_has_its_number() {
+    let (saved, mut state) = (cluster(1), cluster(1));
+    let topic = create(&mut state, "a", 2, 1);
+    let group = first(state.topics.cursors().unwrap().id);
+    let old = state.topics.partition(group).unwrap().replicas[0].id.incarnation;
+    apply(&mut state, Command::DeleteTopic { topic });
+    let topics = saved.topics.all().map(|topic| (topic.as_ref().clone(), Vec::new())).collect();
+    apply(&mut state, Command::Restore(RestoreStep::Begin { backup: 1, topics, last_id: group.topic }));
+    let (backup, epoch) = (1, weirline_record::Epoch(9));
+    let finish = RestoreStep::Finish { backup, state: saved.encode(), floors: Vec::new(), epoch, hold: false };
+    assert!(matches!(apply(&mut state, Command::Restore(finish)), Outcome::Done));
+    let lagging = state.clone();
+    create(&mut state, "b", 2, 1);
+    let new = state.topics.partition(group).unwrap().replicas[0].id.incarnation;
+    for topics in [&lagging.topics, &state.topics] {
+        assert_eq!((topics.has_retired(group, old), topics.has_retired(group, new)), (true, false));
+    }
+}
+
+#[test]
 fn floor_and_leader_never_go_back() {
     let mut state = cluster(3);
     let group = first(create(&mut state, "a", 1, 3));

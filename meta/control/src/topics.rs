@@ -203,7 +203,9 @@ impl Topics {
     pub fn has_retired(&self, group: GroupId, incarnation: u32) -> bool {
         match self.partition(group) {
             Some(partition) => partition.has_retired(incarnation),
-            None => group.topic <= self.last_id && self.get(group.topic).is_none(),
+            // A restore can leave a topic with fewer partitions.
+            None if self.get(group.topic).is_some() => incarnation <= self.deleted_incarnation,
+            None => group.topic <= self.last_id,
         }
     }
 
