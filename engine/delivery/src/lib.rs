@@ -71,6 +71,7 @@ impl Delivery {
         letters::answer_queries(host);
         fates::answer_queries(host);
         host.answer::<summaries::Summarize>();
+        host.answer::<settling::AskNextHolder>();
         Delivery {
             subscriptions: Subscriptions(parts.clone()),
             consumers: Consumers(sessions.clone()),

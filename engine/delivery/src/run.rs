@@ -148,7 +148,7 @@ impl Deliveries {
 }
 
 /// What a consumer says about its deliveries.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Settlement {
     Ack,
     /// A failed attempt. `delay_ms` replaces the backoff; `reason` is kept if this was the last attempt.

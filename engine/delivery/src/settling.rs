@@ -1,16 +1,18 @@
 //! Taking each range of a settlement to the core that holds its cursor.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::future::Future;
 use std::rc::Rc;
 
-use futures_util::future::{Either, join_all};
+use futures_util::future::{Either, join_all, try_join_all};
+use serde::{Deserialize, Serialize};
 use weirline_control::State;
 use weirline_core::{Code, Problem};
+use weirline_cursor_groups::{Query, Reading};
 use weirline_cursors::{Cursor, SubscriberKey};
 use weirline_record::{Address, CoreId, NodeId, SubscriptionId};
+use weirline_replica::GroupId;
 
-use crate::fates::read_cursors;
 use crate::handle::Handle;
 use crate::parts::{Parts, Target};
 use crate::session::Sessions;
@@ -111,13 +113,31 @@ async fn next_holder(
     elsewhere: &[(DeliveryRange, NodeId)],
     settlement: &Settlement,
 ) -> Result<Option<NodeId>, Problem> {
-    let ids: BTreeSet<_> = elsewhere.iter().map(|(range, _)| range.cursor.id()).collect();
-    let cursors = read_cursors(parts, target.topic.id, ids).await?;
-    let is_durable = |range: &DeliveryRange| {
-        let cursor = cursors.get(&range.cursor.id()).filter(|cursor| cursor.tenure.epoch == range.cursor.epoch);
-        cursor.is_some_and(|cursor| changes_nothing(cursor, range, settlement))
-    };
-    Ok(elsewhere.iter().rfind(|(range, _)| !is_durable(range)).map(|&(_, node)| node))
+    let mut by_group = BTreeMap::<GroupId, Vec<_>>::new();
+    for &(range, node) in elsewhere {
+        by_group.entry(parts.groups.of(target.topic.group(range.cursor.partition))?).or_default().push((range, node));
+    }
+    let ask = |(group, ranges)| parts.groups.ask(group, AskNextHolder { ranges, settlement: settlement.clone() });
+    Ok(try_join_all(by_group.into_iter().map(ask)).await?.into_iter().flatten().last())
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AskNextHolder {
+    ranges: Vec<(DeliveryRange, NodeId)>,
+    settlement: Settlement,
+}
+
+impl Query for AskNextHolder {
+    const NAME: &'static str = "delivery.next_holder";
+    type Answer = Option<NodeId>;
+
+    fn answer(self, reading: Reading<'_>) -> Option<NodeId> {
+        let is_durable = |range: &DeliveryRange| {
+            let cursor = reading.cursor(range.cursor.id()).filter(|cursor| cursor.tenure.epoch == range.cursor.epoch);
+            cursor.is_some_and(|cursor| changes_nothing(&cursor, range, &self.settlement))
+        };
+        self.ranges.iter().rfind(|(range, _)| !is_durable(range)).map(|&(_, node)| node)
+    }
 }
 
 fn changes_nothing(cursor: &Cursor, range: &DeliveryRange, settlement: &Settlement) -> bool {

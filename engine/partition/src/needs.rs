@@ -22,13 +22,15 @@ pub(crate) struct KnownNeeds {
     needs: RefCell<Needs>,
     /// When the question behind `needs` was asked.
     asked_at: Cell<Option<Duration>>,
+    /// What the subscribers that were made or moved since need, for a pair of revisions: the answer's and the latest.
+    since: Cell<((u64, u64), Option<Offset>)>,
     /// The log was on disk before this replica opened, so it may have lost events that cursors refer to.
     may_be_short: bool,
 }
 
 impl KnownNeeds {
     pub fn new(log: GroupId, may_be_short: bool) -> KnownNeeds {
-        KnownNeeds { log, needs: RefCell::default(), asked_at: Cell::default(), may_be_short }
+        KnownNeeds { log, needs: RefCell::default(), asked_at: Cell::default(), since: Cell::default(), may_be_short }
     }
 
     /// Whether [`KnownNeeds::used`] must be asked for before the log grows.
@@ -65,10 +67,14 @@ impl KnownNeeds {
     /// No offset below this is needed. `None` if none is at all.
     pub fn first(&self, state: &State) -> Option<Offset> {
         let Needs { first, seen, .. } = *self.needs.borrow();
-        let has_changed = seen < state.delivery.revision();
-        let since = has_changed.then(|| state.delivery.needed_since(self.log.topic, self.log.partition, seen));
+        let revisions = (seen, state.delivery.revision());
+        if self.since.get().0 != revisions {
+            let since =
+                (seen < revisions.1).then(|| state.delivery.needed_since(self.log.topic, self.log.partition, seen));
+            self.since.set((revisions, since.flatten()));
+        }
         let tasks = state.agents.ledger(self.log).map(|ledger| ledger.first_needed());
-        first.into_iter().chain(since.flatten()).chain(tasks).min()
+        first.into_iter().chain(self.since.get().1).chain(tasks).min()
     }
 
     /// Those who need an event below `offset`, each with its first. `None` stands for an agent's tasks.

@@ -144,7 +144,7 @@ pub(crate) async fn read_existing(parts: &Parts, log: GroupId, from: u64, max_by
         if runtime.now() >= give_up_at {
             return Err(Problem::unavailable(format!("the replica at hand has not reached offset {from}")));
         }
-        parts.partitions.reader.wait_for_events(log, Offset(from.max(page.end)), RETRY_DELAY).await;
+        parts.partitions.reader.follow(log, Offset(from.max(page.end))).grown(RETRY_DELAY).await;
     }
 }
 
@@ -182,13 +182,13 @@ async fn watch(sessions: Rc<Sessions>, log: GroupId) {
     let (tails, partitions) = (&sessions.reads.tails, &sessions.parts.partitions);
     while sessions.stage.get() != Stage::Stopped && !tails.borrow()[&log].followers.is_empty() {
         let known = tails.borrow()[&log].end;
-        let end = partitions.reader.wait_for_events(log, known, WATCH_LIMIT * partitions.replicas.slowdown()).await;
+        let grown = partitions.reader.follow(log, known).grown(WATCH_LIMIT * partitions.replicas.slowdown()).await;
         let (mut tails, open) = (tails.borrow_mut(), sessions.open.borrow());
         let tail = tails.get_mut(&log).expect("only this task removes it");
-        tail.end = end.max(known);
+        tail.end = grown.unwrap_or(known);
         tail.followers.retain(|key| {
             let Some(mut session) = open.get(key).map(|session| session.borrow_mut()) else { return false };
-            if end > known {
+            if let Some(end) = grown {
                 session.dispatcher.grown(log.partition, end);
                 session.wake.notify();
             }
