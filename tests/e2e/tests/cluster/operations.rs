@@ -33,9 +33,9 @@ fn wait_and_status_name_a_node_that_is_away_until_it_has_caught_up() {
     cli(&cluster[1], "cluster wait --timeout 0").assert_fails(1, &["node 3 is down"]);
     cli(&cluster[3], "cluster wait --timeout 0").assert_fails(1, &["cannot reach"]);
     assert!(cli(&cluster[1], "cluster status").success().contains("node 3 is down"));
-    wait_until("three partitions, the dead letters and the metadata to miss the node", || {
+    wait_until("three partitions, their cursor groups and the metadata to miss the node", || {
         let status: Value = serde_json::from_str(&cli(&cluster[1], "cluster status --json").success()).unwrap();
-        status["nodes"][2]["lagging_replicas"] == 5 && status["subscriptions"][0]["lag"] == 24
+        status["nodes"][2]["lagging_replicas"] == 7 && status["subscriptions"][0]["lag"] == 24
     });
 
     cluster[3].launch();

@@ -65,8 +65,8 @@ fn topic_beyond_the_limit_on_descriptors_is_refused_and_the_largest_within_it_wo
     node.wait_ready();
     let create = |partitions| node.cli(&["topic", "create", "t", "--partitions", partitions], b"");
     create("200").assert_fails(1, &["may open 128 file descriptors", "ulimit -n"]);
-    create("32").assert_fails(1, &["file descriptors"]);
-    create("31").success();
+    create("31").assert_fails(1, &["file descriptors"]);
+    create("30").success();
     node.publish("t", &Vec::from_iter((0..200).map(|id| weirline_e2e::event(id, &id.to_string()))));
 }
 
