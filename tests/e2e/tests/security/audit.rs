@@ -17,7 +17,7 @@ pub fn records(reader: &Http, partition: u32, count: usize) -> Vec<Value> {
 
 #[test]
 fn administration_seeks_dead_letter_actions_and_denials_are_recorded() {
-    let (mut node, admin) = start(Node::builder());
+    let (mut node, admin) = start(Node::builder().settings("[webhooks]\nallow_private_targets = true"));
     let acme = tenant(&admin, "acme", json!({"topics": 5}));
     subscribe(&acme);
     acme.publish("orders", &[event(1, "k")]);
