@@ -39,7 +39,9 @@ pub fn measure(shape: Shape, consumers: u64, publishes: u64) -> Cost {
     // The scrub reads too, and is no part of delivery.
     let world = World::builder(1).settings(|settings| settings.storage.scrub_bytes_per_s = 0).start();
     let topic = TopicRequest { partitions: Some(1), ..TopicRequest::default() };
-    world.call(1, 0, async |engine, context| engine.put_topic(&context, "t", topic).await).expect("the topic is made");
+    world
+        .call(1, 0, async |engine, context| engine.topics().put(&context, "t", topic).await)
+        .expect("the topic is made");
     let counts = Rc::new(Counts::default());
     for number in 0..consumers {
         let counts = counts.clone();
@@ -59,7 +61,9 @@ pub fn measure(shape: Shape, consumers: u64, publishes: u64) -> Cost {
     let started = processor_time();
     for publish in 1..=publishes {
         let events = vec![crate::event(); PUBLISH_EVENTS];
-        world.call(1, 0, async |engine, context| engine.publish(&context, "t", events).await).expect("it is stored");
+        world
+            .call(1, 0, async |engine, context| engine.publisher().publish(&context, "t", events).await)
+            .expect("it is stored");
         world.wait_for("every ack", || counts.acked.get() == publish * PUBLISH_EVENTS as u64 * consumers);
     }
     let deliveries = counts.acked.get();

@@ -6,17 +6,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use weirline_control::{Command, Grant, Permission, Proof, TenantCommand, Token, TokenId};
+use weirline_control::{Command, Grant, Proof, TenantCommand, Token, TokenId};
 use weirline_core::{Code, Core, Problem};
 use weirline_record::time::format_rfc3339;
 
 use crate::identity::{NAME_BYTES, TOKEN_PREFIX, sha256};
+use crate::rules::{TEXT_BYTES, check_grants};
 use crate::{AUDIT_TOPIC, Access, Context};
-
-const MOST_GRANTS: usize = 64;
-const MOST_PREFIXES: usize = 32;
-const TEXT_BYTES: usize = 200;
-const PATTERN: &str = "1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them";
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -58,38 +54,6 @@ impl TokenView {
             expires_at: token.expires_ms.map(format_rfc3339),
         }
     }
-}
-
-/// Refuses grants that are too large, or that could not mean what they say.
-pub(crate) fn check_grants(grants: &[Grant]) -> Result<(), String> {
-    if grants.len() > MOST_GRANTS {
-        return Err(format!("there can be at most {MOST_GRANTS} grants"));
-    }
-    let is_short = |text: &String| (1..=TEXT_BYTES).contains(&text.len());
-    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
-    let is_pattern = |text: &String| is_short(text) && text.bytes().all(in_pattern);
-    let fits = |prefixes: &Vec<String>| (1..=MOST_PREFIXES).contains(&prefixes.len()) && prefixes.iter().all(is_short);
-    for (index, grant) in grants.iter().enumerate() {
-        let fault = if !is_pattern(&grant.topics) {
-            format!("topics must be {PATTERN}")
-        } else if !grant.subscriptions.iter().all(is_pattern) {
-            format!("subscriptions must be {PATTERN}")
-        } else if !(1..=4).contains(&grant.actions.len()) {
-            "actions must name one to four of publish, consume, subscribe and manage".to_owned()
-        } else if grant.subscriptions.is_some() && grant.actions.iter().all(|&action| action == Permission::Publish) {
-            "subscriptions limits consume, subscribe and manage, none of which this grant gives".to_owned()
-        } else if !grant.type_prefixes.iter().chain(&grant.source_prefixes).all(fits) {
-            format!("a list of prefixes must have 1 to {MOST_PREFIXES}, each of 1 to {TEXT_BYTES} bytes")
-        } else if grant.limits_events() && !grant.actions.contains(&Permission::Publish) {
-            "prefixes limit only publishing, which this grant does not give".to_owned()
-        } else if grant.topics == AUDIT_TOPIC && grant.actions.contains(&Permission::Publish) {
-            "only the nodes write to the audit trail".to_owned()
-        } else {
-            continue;
-        };
-        return Err(format!("grants[{index}]: {fault}"));
-    }
-    Ok(())
 }
 
 fn check_request(request: &TokenRequest, tenant: &str) -> Result<(), String> {

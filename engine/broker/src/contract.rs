@@ -1,10 +1,9 @@
 //! The storage contract: what each setting needs of the back end, checked at start for every data directory.
 
 use weirline_core::StartError;
-use weirline_store::Capabilities;
+use weirline_store::{Capabilities, Disk};
 
 use crate::settings::Settings;
-use crate::shard::Shard;
 
 /// Each setting that is in force and rests on a capability, with the value that turns it off.
 fn needs(settings: &Settings) -> impl Iterator<Item = (&'static str, &'static str, Capabilities)> {
@@ -21,12 +20,12 @@ fn needs(settings: &Settings) -> impl Iterator<Item = (&'static str, &'static st
     .filter_map(|(is_on, setting, off, needed)| is_on.then_some((setting, off, needed)))
 }
 
-pub(crate) async fn check(shard: &Shard) -> Result<(), StartError> {
-    for directory in &shard.settings.data_dirs {
+pub(crate) async fn check(disk: &dyn Disk, settings: &Settings) -> Result<(), StartError> {
+    for directory in &settings.data_dirs {
         let failed = |error| StartError::storage(directory, error);
-        shard.disk.create_directory(directory).await.map_err(failed)?;
-        let (offered, shown) = (shard.disk.capabilities_at(directory).await.map_err(failed)?, directory.display());
-        for (setting, off, needed) in needs(&shard.settings) {
+        disk.create_directory(directory).await.map_err(failed)?;
+        let (offered, shown) = (disk.capabilities_at(directory).await.map_err(failed)?, directory.display());
+        for (setting, off, needed) in needs(settings) {
             offered.require(needed).map_err(|lack| {
                 StartError::Settings(format!(
                     "{setting} cannot be honoured in {shown}: {lack}; use ext4 or XFS, or set it to {off}"

@@ -5,18 +5,14 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use weirline_control::State;
+use weirline_core::Core;
+use weirline_partition::Partitions;
 use weirline_replica::{Group, GroupId};
 
-use crate::Engine;
-use crate::shard::Shard;
-
 #[derive(Clone, Copy)]
-pub struct Inspector<'a>(&'a Shard);
-
-impl Engine {
-    pub fn inspect(&self) -> Inspector<'_> {
-        Inspector(&self.shard)
-    }
+pub struct Inspector<'a> {
+    pub(crate) core: &'a Core,
+    pub(crate) partitions: &'a Partitions,
 }
 
 impl<'a> Inspector<'a> {
@@ -27,23 +23,23 @@ impl<'a> Inspector<'a> {
 
     /// This core's copy of the metadata. Never hold it across an `await`.
     pub fn metadata(self) -> Ref<'a, State> {
-        self.0.state()
+        self.core.view.state()
     }
 
     /// Ends once this core has applied a command later than `index`.
     pub async fn applied_after(self, index: u64) {
-        self.0.core.view.applied.until(|| self.0.state().applied_index > index).await;
+        self.core.view.applied.until(|| self.core.view.state().applied_index > index).await;
     }
 
     /// This core's replicas of cursor groups.
     pub fn cursor_groups(self) -> Rc<weirline_cursor_groups::Host> {
-        self.0.partitions.cursors.clone()
+        self.partitions.cursors.clone()
     }
 
     /// This core's open replicas, the metadata log's among them.
     pub fn groups(self) -> Vec<(GroupId, Group)> {
-        let mut groups = self.0.partitions.replicas.groups();
-        groups.extend(self.0.core.control_log.group().map(|group| (GroupId::METADATA, group.clone())));
+        let mut groups = self.partitions.replicas.groups();
+        groups.extend(self.core.control_log.group().map(|group| (GroupId::METADATA, group.clone())));
         groups
     }
 }

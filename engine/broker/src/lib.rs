@@ -1,12 +1,11 @@
-//! Admission, shards and the dispatcher: all of a node's logic, with no runtime, disk or socket of its own.
+//! Joins a node's parts behind one small interface. It has no runtime, disk or socket of its own.
 //!
 //! Each core has one [`Engine`]. Adapters, services and the simulator use nothing else.
 
-mod admission;
+mod broker;
 mod cluster;
 mod contract;
 
-mod engine;
 mod inspect;
 mod lifecycle;
 mod metrics;
@@ -15,18 +14,17 @@ mod observe;
 mod publish;
 pub mod service;
 mod settings;
-mod shard;
 mod spans;
 mod topics;
 
-pub use engine::Engine;
+pub use broker::Engine;
+pub use cluster::ClusterAdmin;
 pub use inspect::Inspector;
-pub use metrics::ClusterStats;
-pub use observe::Observability;
-pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Stored, TopicRoute};
-pub use settings::{Advertised, Settings, StorageSettings};
+pub use metrics::{ClusterStats, Metrics};
+pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
+pub use settings::{Advertised, Observability, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
-pub use topics::{Page, PartitionState, TopicRequest, TopicView};
+pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics};
 pub use weirline_access::{
     AUDIT_TOPIC, Access, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView,
     Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView,

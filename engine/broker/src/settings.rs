@@ -1,9 +1,10 @@
-//! What a node's engine is told at start. The tables that derive `Deserialize` appear as they are in the node's file.
+//! What a node's broker is told at start. The tables that derive `Deserialize` appear as they are in the node's file.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use weirline_access::AuditSettings;
 use weirline_cluster::ClusterSettings;
 use weirline_control::{Profile, Topology, Versions};
 use weirline_core::Timing;
@@ -27,13 +28,13 @@ pub struct Settings {
     pub admin_token: Option<String>,
     /// How long a node admits tokens without word from the metadata leader (`auth.max_stale_ms`).
     pub max_stale_ms: u64,
-    pub audit: crate::AuditSettings,
+    pub audit: AuditSettings,
     pub limits: Limits,
     /// The most partitions that a topic may have (`limits.partitions`).
     pub max_partitions: u32,
     pub storage: StorageSettings,
-    pub observability: crate::Observability,
-    pub delivery: crate::delivery::Settings,
+    pub observability: Observability,
+    pub delivery: weirline_delivery::Settings,
     pub timing: Timing,
     pub hub: HubSettings,
 }
@@ -79,6 +80,31 @@ impl Default for StorageSettings {
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
             require_durable: None,
+        }
+    }
+}
+
+/// The table `[observability]`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Observability {
+    /// Whether publishes and deliveries are timed, and counted by topic.
+    pub detailed_metrics: bool,
+    /// Whether this node indexes events by `correlationid`. Without it, the partitions that it leads cannot be traced.
+    pub trace_index: bool,
+    /// Each core's memory for index entries that are not yet in a file.
+    pub trace_memory_bytes: usize,
+    /// The entries that a partition gathers before it writes them to a file.
+    pub trace_file_entries: usize,
+}
+
+impl Default for Observability {
+    fn default() -> Observability {
+        Observability {
+            detailed_metrics: true,
+            trace_index: true,
+            trace_memory_bytes: 64 << 20,
+            trace_file_entries: 1 << 17,
         }
     }
 }
@@ -152,7 +178,7 @@ impl Settings {
 
     pub(crate) fn partitions(&self) -> weirline_partition::Settings {
         let StorageSettings { producers, dedup_events, dedup_memory_bytes, scrub_bytes_per_s, .. } = self.storage;
-        let crate::Observability { detailed_metrics, trace_index, trace_memory_bytes, trace_file_entries } =
+        let Observability { detailed_metrics, trace_index, trace_memory_bytes, trace_file_entries } =
             self.observability;
         weirline_partition::Settings {
             producers,

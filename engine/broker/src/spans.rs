@@ -3,12 +3,9 @@
 //! The choice rests on the `traceparent` alone, so every node makes the same one and a trace is whole or absent.
 
 use std::cell::OnceCell;
-use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_record::{EventRef, Offset, PartitionId};
-
-use crate::Engine;
 
 /// An attribute is cut to this many characters, so that a queue of spans has a known size.
 const ATTRIBUTE_CHARACTERS: usize = 256;
@@ -93,6 +90,10 @@ struct Exporter {
 pub(crate) struct Spans(OnceCell<Exporter>);
 
 impl Spans {
+    pub(crate) fn export(&self, ratio: f64, sink: impl Fn(Span) + 'static) {
+        self.0.get_or_init(|| Exporter { ratio, sink: Box::new(sink) });
+    }
+
     pub(crate) fn are_wanted(&self) -> bool {
         self.0.get().is_some()
     }
@@ -123,19 +124,6 @@ impl Spans {
                 });
             }
         }
-    }
-}
-
-impl Engine {
-    /// Gives this core's spans to `sink`, which must not block, for `ratio` of the sampled traces. The first call counts.
-    pub fn export_spans(&self, ratio: f64, sink: impl Fn(Span) + 'static) {
-        self.shard.spans.0.get_or_init(|| Exporter { ratio, sink: Box::new(sink) });
-        let shard = Rc::downgrade(&self.shard);
-        self.shard.partitions.appender.observe_commits(move |commit| {
-            if let Some(shard) = shard.upgrade() {
-                shard.observe_commit(commit);
-            }
-        });
     }
 }
 

@@ -1,18 +1,20 @@
 //! Creating, describing, browsing and deleting topics.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
+use weirline_access::{Access, Action, Context, Rule};
 use weirline_control::agents::name_of;
 use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
-use weirline_core::unexpected;
+use weirline_core::{Code, Core, Problem, unexpected};
 use weirline_delivery::given;
+use weirline_partition::{Partitions, Reader};
 use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
 
-use crate::shard::Shard;
-use crate::{Action, Code, Context, Engine, Problem};
+use crate::settings::Settings;
 
 const DEFAULT_PARTITIONS: u32 = 8;
 /// How long a description waits for a partition's leader before it shows the partition without offsets.
@@ -95,11 +97,143 @@ impl TopicView {
     }
 }
 
-impl Shard {
-    fn check_topic_request(&self, request: TopicRequest, existing: Option<&Topic>) -> Result<TopicChange, Problem> {
+/// Waits until each partition has had a leader, or until they stop coming.
+pub(crate) async fn await_leaders(core: &Core, id: TopicId) {
+    let leaderless =
+        || core.view.state().topics.get(id).map_or(0, |t| t.partitions.iter().filter(|p| p.leader.is_none()).count());
+    while let before @ 1.. = leaderless()
+        && core.runtime.timeout(LEADERS_LIMIT, core.leaders.changed.until(|| leaderless() < before)).await.is_some()
+    {
+    }
+}
+
+pub struct Topics {
+    core: Rc<Core>,
+    access: Rc<Access>,
+    reader: Rc<Reader>,
+    settings: Arc<Settings>,
+}
+
+impl Topics {
+    pub(crate) fn new(
+        core: &Rc<Core>,
+        access: &Rc<Access>,
+        partitions: &Partitions,
+        settings: &Arc<Settings>,
+    ) -> Topics {
+        Topics {
+            core: core.clone(),
+            access: access.clone(),
+            reader: partitions.reader.clone(),
+            settings: settings.clone(),
+        }
+    }
+
+    /// Creates or updates a topic, and says whether it was created. A new one has its leaders when this returns.
+    pub async fn put(
+        &self,
+        context: &Context,
+        name: &str,
+        request: TopicRequest,
+    ) -> Result<(TopicView, bool), Problem> {
+        self.access.check_unprotected(context, name)?;
+        let existing = match self.access.topic_for(context, name, Action::Manage).await {
+            Ok(topic) => Some(topic),
+            Err(problem) if problem.code == Code::NotFound => None,
+            Err(problem) => return Err(problem),
+        };
+        let mut change = self.check(request, existing.as_deref())?;
+        // Placed even if the topic seems to exist: it may have been deleted since this core last heard.
+        let replicas = change.replicas.unwrap_or(DEFAULT_REPLICAS);
+        let partitions = change.partitions.unwrap_or(DEFAULT_PARTITIONS.min(self.settings.max_partitions));
+        let placement = placement::for_new_topic(&self.core.view.state(), partitions, replicas);
+        if existing.is_none() {
+            // A node that is being removed takes no replica, but the one that replaces it will.
+            let nodes = self.core.view.state().members.len() as u32;
+            change.awaits_nodes = change.replicas.is_none() && nodes < replicas;
+            change.replicas = Some(replicas.min(nodes));
+        }
+        let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
+        let record = self.access.audit.record_of(context, "topic.updated", name, serde_json::json!({}));
+        let Outcome::Topic { topic, created } = self.core.control.propose(command.audited(record)).await? else {
+            return unexpected();
+        };
+        await_leaders(&self.core, topic).await;
+        let topic = self.core.view.state().topics.get(topic).cloned();
+        let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;
+        Ok((self.view(&topic).await, created))
+    }
+
+    pub async fn get(&self, context: &Context, name: &str) -> Result<TopicView, Problem> {
+        self.core.control.try_catch_up().await?;
+        let topic = self.access.topic_for(context, name, Action::Describe).await?;
+        Ok(self.view(&topic).await)
+    }
+
+    /// The topics that the caller has a grant on, by name, without their partitions' states.
+    pub async fn list(&self, context: &Context) -> Result<Vec<TopicView>, Problem> {
+        self.access.permit(context, Rule::Admitted)?;
+        self.core.control.try_catch_up().await?;
+        let state = self.core.view.state();
+        let seen = state.topics.of_tenant(context.tenant()).filter(|topic| context.may(Action::Describe, &topic.name));
+        Ok(seen.map(|topic| TopicView::of(topic)).collect())
+    }
+
+    /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
+    pub async fn delete(&self, context: &Context, name: &str) -> Result<(), Problem> {
+        self.core.control.try_catch_up().await?;
+        self.access.check_unprotected(context, name)?;
+        let topic = self.access.topic_for(context, name, Action::Manage).await?;
+        let record = |action, subject| self.access.audit.record_of(context, action, subject, serde_json::json!({}));
+        // An agent goes with the topic of its tasks.
+        let agent = self.core.view.state().agents.get(topic.id).and_then(|_| record("agent.deleted", name_of(&topic)));
+        let records = record("topic.deleted", name).into_iter().chain(agent);
+        self.core.control.propose(Command::DeleteTopic { topic: topic.id }.audited(records)).await.map(drop)
+    }
+
+    /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at
+    /// 10,000 events or about 4 MiB.
+    pub async fn browse(
+        &self,
+        context: &Context,
+        topic: &str,
+        partition: PartitionId,
+        offset: Offset,
+        max: usize,
+    ) -> Result<Page, Problem> {
+        let topic = self.access.topic_for(context, topic, Action::Consume).await?;
+        if partition.0 >= topic.partition_count() {
+            return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
+        }
+        let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
+        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
+        while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
+            let chunk = self.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
+            page.next_offset = page.next_offset.max(chunk.start_offset);
+            for stored in &chunk.batches {
+                for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
+                    if offset >= page.next_offset && page.events.len() < max && bytes < BROWSE_MAX_BYTES {
+                        bytes += event.bytes().len();
+                        page.events.push((offset, event));
+                        page.next_offset = offset + 1;
+                    }
+                }
+            }
+            // An empty page says that the log ends here, which a deposed leader would say too soon.
+            if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
+                && (!page.events.is_empty()
+                    || self.reader.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
+            {
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    fn check(&self, request: TopicRequest, existing: Option<&Topic>) -> Result<TopicChange, Problem> {
         let TopicRequest { partitions, replicas, retention_ms, retention_bytes, on_full, dedup_window_ms, .. } =
             request;
-        let (most, nodes) = (self.settings.max_partitions, self.state().members.len() as u32);
+        let (most, nodes) = (self.settings.max_partitions, self.core.view.state().members.len() as u32);
         if partitions.is_some_and(|partitions| !(1..=most).contains(&partitions)) {
             return Err(Problem::invalid(format!("partitions must be from 1 to {most} (limits.partitions)")));
         }
@@ -137,22 +271,12 @@ impl Shard {
         })
     }
 
-    /// Waits until each partition has had a leader, or until they stop coming.
-    pub(crate) async fn await_leaders(&self, id: TopicId) {
-        let leaderless =
-            || self.state().topics.get(id).map_or(0, |t| t.partitions.iter().filter(|p| p.leader.is_none()).count());
-        while let before @ 1.. = leaderless()
-            && self.runtime.timeout(LEADERS_LIMIT, self.leaders.changed.until(|| leaderless() < before)).await.is_some()
-        {
-        }
-    }
-
-    async fn view(self: &Rc<Self>, topic: &Topic) -> TopicView {
+    async fn view(&self, topic: &Topic) -> TopicView {
         let over_quota = self.access.quotas.spent_storage_quota(topic.tenant).is_some();
         let describe = |(group, partition): (_, &weirline_control::Partition)| {
             let replicas = partition.nodes();
             async move {
-                let state = self.partitions.reader.describe(group, DESCRIBE_LIMIT).await;
+                let state = self.reader.describe(group, DESCRIBE_LIMIT).await;
                 let known = state.as_ref().ok();
                 PartitionState {
                     partition: group.partition,
@@ -169,114 +293,5 @@ impl Shard {
         };
         let states = stream::iter(topic.groups().zip(&topic.partitions)).map(describe).buffered(DESCRIBED_AT_ONCE);
         TopicView { partition_states: states.collect().await, ..TopicView::of(topic) }
-    }
-
-    /// Catches up if the metadata leader answers soon. A look at the cluster should also work in an outage.
-    pub(crate) async fn try_catch_up(self: &Rc<Self>) -> Result<(), Problem> {
-        self.core.control.try_catch_up().await
-    }
-}
-
-impl Engine {
-    /// Creates or updates a topic, and says whether it was created. A new one has its leaders when this returns.
-    pub async fn put_topic(
-        &self,
-        context: &Context,
-        name: &str,
-        request: TopicRequest,
-    ) -> Result<(TopicView, bool), Problem> {
-        let shard = &self.shard;
-        shard.access.check_unprotected(context, name)?;
-        let existing = match shard.topic_for(context, name, Action::Manage).await {
-            Ok(topic) => Some(topic),
-            Err(problem) if problem.code == Code::NotFound => None,
-            Err(problem) => return Err(problem),
-        };
-        let mut change = shard.check_topic_request(request, existing.as_deref())?;
-        // Placed even if the topic seems to exist: it may have been deleted since this core last heard.
-        let replicas = change.replicas.unwrap_or(DEFAULT_REPLICAS);
-        let partitions = change.partitions.unwrap_or(DEFAULT_PARTITIONS.min(shard.settings.max_partitions));
-        let placement = placement::for_new_topic(&shard.state(), partitions, replicas);
-        if existing.is_none() {
-            // A node that is being removed takes no replica, but the one that replaces it will.
-            let nodes = shard.state().members.len() as u32;
-            change.awaits_nodes = change.replicas.is_none() && nodes < replicas;
-            change.replicas = Some(replicas.min(nodes));
-        }
-        let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
-        let record = shard.record_of(context, "topic.updated", name, serde_json::json!({}));
-        let Outcome::Topic { topic, created } = shard.propose(command.audited(record)).await? else {
-            return unexpected();
-        };
-        shard.await_leaders(topic).await;
-        let topic = shard.state().topics.get(topic).cloned();
-        let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;
-        Ok((shard.view(&topic).await, created))
-    }
-
-    pub async fn topic(&self, context: &Context, name: &str) -> Result<TopicView, Problem> {
-        self.shard.try_catch_up().await?;
-        let topic = self.shard.topic_for(context, name, Action::Describe).await?;
-        Ok(self.shard.view(&topic).await)
-    }
-
-    /// The topics that the caller has a grant on, by name, without their partitions' states.
-    pub async fn topics(&self, context: &Context) -> Result<Vec<TopicView>, Problem> {
-        self.shard.permit(context, crate::Rule::Admitted)?;
-        self.shard.try_catch_up().await?;
-        let state = self.shard.state();
-        let seen = state.topics.of_tenant(context.tenant()).filter(|topic| context.may(Action::Describe, &topic.name));
-        Ok(seen.map(|topic| TopicView::of(topic)).collect())
-    }
-
-    /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
-    pub async fn delete_topic(&self, context: &Context, name: &str) -> Result<(), Problem> {
-        self.shard.try_catch_up().await?;
-        self.shard.access.check_unprotected(context, name)?;
-        let topic = self.shard.topic_for(context, name, Action::Manage).await?;
-        let record = |action, subject| self.shard.record_of(context, action, subject, serde_json::json!({}));
-        // An agent goes with the topic of its tasks.
-        let agent = self.shard.state().agents.get(topic.id).and_then(|_| record("agent.deleted", name_of(&topic)));
-        let records = record("topic.deleted", name).into_iter().chain(agent);
-        self.shard.propose(Command::DeleteTopic { topic: topic.id }.audited(records)).await.map(drop)
-    }
-
-    /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at
-    /// 10,000 events or about 4 MiB.
-    pub async fn browse(
-        &self,
-        context: &Context,
-        topic: &str,
-        partition: PartitionId,
-        offset: Offset,
-        max: usize,
-    ) -> Result<Page, Problem> {
-        let topic = self.shard.topic_for(context, topic, Action::Consume).await?;
-        if partition.0 >= topic.partition_count() {
-            return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
-        }
-        let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
-        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
-        while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
-            let chunk = self.shard.partitions.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
-            page.next_offset = page.next_offset.max(chunk.start_offset);
-            for stored in &chunk.batches {
-                for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
-                    if offset >= page.next_offset && page.events.len() < max && bytes < BROWSE_MAX_BYTES {
-                        bytes += event.bytes().len();
-                        page.events.push((offset, event));
-                        page.next_offset = offset + 1;
-                    }
-                }
-            }
-            // An empty page says that the log ends here, which a deposed leader would say too soon.
-            if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
-                && (!page.events.is_empty()
-                    || self.shard.partitions.reader.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
-            {
-                break;
-            }
-        }
-        Ok(page)
     }
 }

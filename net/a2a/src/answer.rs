@@ -1,17 +1,19 @@
 //! Responses: at once, when a task's turn has ended, or as Server-Sent Events.
 
 use std::pin::pin;
+use std::time::Duration;
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, LocalBoxFuture, Shared, select};
 use futures_util::{StreamExt, stream};
 use http::Response;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
 use weirline_agents::{TaskError, TaskId, TaskState, TaskWatch, Update};
+use weirline_broker::Engine;
 
+use crate::Body;
 use crate::envelope::Id;
 use crate::error::{Error, Kind};
 use crate::methods::Reply;
-use crate::{Body, Gateway};
 
 const JSON: &str = "application/json";
 
@@ -34,21 +36,30 @@ fn event(json: Vec<u8>) -> Vec<u8> {
     b"data: ".iter().copied().chain(one_line).chain(*b"\n\n").collect()
 }
 
-impl Gateway {
+#[derive(Clone)]
+pub(crate) struct Responder {
+    pub engine: Engine,
+    /// The longest silence on a stream.
+    pub keep_alive: Duration,
+    /// Once it has ended, no answer waits for a task.
+    pub stopping: Shared<LocalBoxFuture<'static, ()>>,
+}
+
+impl Responder {
     pub(crate) fn respond(&self, id: Id, reply: Reply) -> Response<Body> {
-        let gateway = self.clone();
+        let responder = self.clone();
         match reply {
             Reply::Now(result) => whole(id.success(&result)),
             Reply::Outcome(watch, history) => {
                 let later = async move {
-                    let outcome = gateway.unless_stopping(watch.id().clone(), watch.outcome(history)).await;
+                    let outcome = responder.unless_stopping(watch.id().clone(), watch.outcome(history)).await;
                     outcome.map_or_else(|error| id.failure(&error), |update| id.success(&update))
                 };
                 response(JSON, stream::once(later).boxed_local())
             }
             Reply::Stream { first, watch, one_turn } => {
                 let first = stream::iter([event(id.success(&Update::Task(*first)))]);
-                let source = Source { gateway, id, watch, one_turn };
+                let source = Source { responder, id, watch, one_turn };
                 let rest = stream::unfold(Some(source), async |source| source?.next().await);
                 response("text/event-stream", self.kept_alive(first.chain(rest).boxed_local()))
             }
@@ -56,9 +67,9 @@ impl Gateway {
     }
 
     fn kept_alive(&self, events: Body) -> Body {
-        let next = async |(mut events, gateway): (Body, Gateway)| {
-            let next = gateway.engine.runtime().timeout(gateway.keep_alive, events.next()).await;
-            Some((next.unwrap_or_else(|| Some(b": keep-alive\n\n".to_vec()))?, (events, gateway)))
+        let next = async |(mut events, responder): (Body, Responder)| {
+            let next = responder.engine.runtime().timeout(responder.keep_alive, events.next()).await;
+            Some((next.unwrap_or_else(|| Some(b": keep-alive\n\n".to_vec()))?, (events, responder)))
         };
         stream::unfold((events, self.clone()), next).boxed_local()
     }
@@ -78,7 +89,7 @@ impl Gateway {
 }
 
 struct Source {
-    gateway: Gateway,
+    responder: Responder,
     id: Id,
     watch: TaskWatch,
     one_turn: bool,
@@ -87,7 +98,7 @@ struct Source {
 impl Source {
     /// The next event, and the source if more may follow.
     async fn next(mut self) -> Option<(Vec<u8>, Option<Source>)> {
-        Some(match self.gateway.unless_stopping(self.watch.id().clone(), self.watch.next()).await.transpose()? {
+        Some(match self.responder.unless_stopping(self.watch.id().clone(), self.watch.next()).await.transpose()? {
             Ok(update) => {
                 let asks =
                     matches!(&update, Update::StatusUpdate { status, .. } if status.state == TaskState::InputRequired);

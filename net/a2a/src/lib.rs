@@ -16,11 +16,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared};
 use futures_util::stream::LocalBoxStream;
 use http::{Method, Request, Response};
 use weirline_agents::Agents;
 use weirline_broker::{Context, Engine, Problem};
+
+use self::answer::Responder;
 
 /// The pieces of a response, each made only when it is asked for.
 pub type Body = LocalBoxStream<'static, Vec<u8>>;
@@ -30,8 +31,7 @@ pub type Body = LocalBoxStream<'static, Vec<u8>>;
 pub struct Gateway {
     engine: Engine,
     agents: Agents,
-    keep_alive: Duration,
-    stopping: Shared<LocalBoxFuture<'static, ()>>,
+    responder: Responder,
 }
 
 impl Gateway {
@@ -42,7 +42,8 @@ impl Gateway {
         keep_alive: Duration,
         stopping: impl Future<Output = ()> + 'static,
     ) -> Gateway {
-        Gateway { engine, agents, keep_alive, stopping: stopping.boxed_local().shared() }
+        let responder = Responder { engine: engine.clone(), keep_alive, stopping: stopping.boxed_local().shared() };
+        Gateway { engine, agents, responder }
     }
 
     /// Answers a POST as a JSON-RPC call to `agent`, and anything else with its card. The request's URI must be absolute.
@@ -66,7 +67,7 @@ impl Gateway {
             Err(error) => Err(error),
         };
         match outcome {
-            Ok(reply) => Ok(self.respond(id, reply)),
+            Ok(reply) => Ok(self.responder.respond(id, reply)),
             Err(error::Error::Engine(problem)) => Err(problem),
             Err(error) => Ok(answer::whole(id.failure(&error))),
         }

@@ -15,7 +15,7 @@ impl Tally {
     pub(crate) fn reported_by(engine: &Engine) -> Rc<Tally> {
         let tally = Rc::new(Tally::default());
         let reported = tally.clone();
-        engine.add_metrics(move |out| {
+        engine.metrics().add(move |out| {
             let family = out.counter("http_answers", "Answers to HTTP requests that matched a route");
             for ((status, operation), count) in reported.0.borrow().iter() {
                 family.with(&[("operation", operation), ("status", status.as_str())], *count);

@@ -34,7 +34,7 @@ impl Unsent {
     pub(crate) fn reported_by(engine: &Engine, settings: &Settings) -> Unsent {
         let budget = Budget::new(settings.unsent_bytes);
         let reported = budget.clone();
-        engine.add_metrics(move |out| {
+        engine.metrics().add(move |out| {
             out.gauge("http_unsent_bytes", "Memory reserved for answers that clients have yet to read")
                 .add(reported.used_bytes() as u64);
             out.gauge("http_unsent_waiters", "Answers that wait for that memory").add(reported.waiters() as u64);

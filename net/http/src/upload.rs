@@ -167,7 +167,7 @@ impl Upload {
         if bytes <= self.covered_bytes {
             return Ok(());
         }
-        let reservation = self.reservation.get_or_insert_with(|| engine.publish_memory(self.payer));
+        let reservation = self.reservation.get_or_insert_with(|| engine.publisher().memory(self.payer));
         self.covered_bytes =
             timeout(duration(self.timeout_ms), reservation.cover(bytes, size)).await.ok_or_else(|| {
                 let detail =

@@ -40,7 +40,7 @@ pub(crate) async fn serve(
                 return Err(out_of_place(header.kind, RULE));
             };
             let action = if consuming { Action::Consume } else { Action::Publish };
-            replies.send(&match peer.server.engine.route(&peer.context, &topic, action).await {
+            replies.send(&match peer.server.engine.publisher().route(&peer.context, &topic, action).await {
                 Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
                 Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
             });
@@ -64,7 +64,7 @@ async fn publish(
     {
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
-    let (mut reservation, size) = (engine.publish_memory(peer.context.payer()), BodySize::Exactly(header.length));
+    let (mut reservation, size) = (engine.publisher().memory(peer.context.payer()), BodySize::Exactly(header.length));
     let mut covered = reservation.cover(1, size).await;
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
@@ -78,7 +78,7 @@ async fn publish(
     };
     reservation.shrink_to(header.length);
     let bytes = batch.len();
-    let appended = engine.publish_batch(&peer.context, topic, partition, batch);
+    let appended = engine.publisher().publish_batch(&peer.context, topic, partition, batch);
     replies.send_later(bytes, async move {
         let appended = appended.await;
         drop(reservation);

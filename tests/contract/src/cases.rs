@@ -1,106 +1,14 @@
 //! The cases. Each uses the topic `t` and its subscription `s`, and panics where the back end breaks the contract.
 
-use std::ops::Range;
-
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
-use weirline_broker::delivery::{DeliveryRange, SettleStatus, Settlement};
-use weirline_broker::{Code, PublishFailure, Settings, Stored};
-use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId, partition_for_key};
+use serde_json::json;
+use weirline_broker::delivery::{SettleStatus, Settlement};
+use weirline_broker::{Code, Settings};
+use weirline_record::{Offset, PartitionId, partition_for_key};
 use weirline_store::Capabilities;
 
 use crate::BackEnd;
 use crate::node::Node;
-
-fn request<T: DeserializeOwned>(fields: Value) -> T {
-    serde_json::from_str(&fields.to_string()).expect("a valid request")
-}
-
-fn key(number: u32) -> String {
-    format!("key-{}", number % 7)
-}
-
-/// Sizes run from nothing to several blocks, so that events straddle blocks and segments.
-fn event(number: u32) -> Event {
-    let (id, key) = (number.to_string(), key(number));
-    let data: Vec<u8> = (0..number % 10 * 1500).map(|at| (at ^ number) as u8).collect();
-    let builder = EventBuilder::new(&id, "/contract", "case").attribute("partitionkey", &*key);
-    builder.data(Data::Binary(&data)).build(&Limits::default()).expect("a valid event")
-}
-
-/// A delivery: the event's number, and what settles it.
-type Taken = (u32, DeliveryRange);
-
-fn numbers(taken: &[Taken]) -> Vec<u32> {
-    taken.iter().map(|(number, _)| *number).collect()
-}
-
-impl Node {
-    async fn subscribed(back_end: &BackEnd, partitions: u32, subscription: Value) -> Node {
-        let node = Node::start(back_end).await;
-        node.engine.put_topic(&node.context, "t", request(json!({"partitions": partitions}))).await.unwrap();
-        node.engine.subscriptions().put(&node.context, "t", "s", request(subscription)).await.unwrap();
-        node
-    }
-
-    async fn try_publish(&self, number: u32) -> Result<Stored, PublishFailure> {
-        Ok(self.engine.publish(&self.context, "t", vec![event(number)]).await?[0])
-    }
-
-    async fn publish(&self, numbers: Range<u32>) {
-        for number in numbers {
-            self.try_publish(number).await.unwrap();
-        }
-    }
-
-    /// The numbers of a partition's events, each of which is as it was published, at offsets without holes.
-    async fn stored(&self, partition: u32) -> Vec<u32> {
-        let page = self.engine.browse(&self.context, "t", PartitionId(partition), Offset(0), usize::MAX).await.unwrap();
-        let check = |((offset, found), at): (&(Offset, Event), u64)| {
-            let number = found.view().id().parse().unwrap();
-            assert!(offset.0 == at && found.bytes() == event(number).bytes(), "event {number} at offset {offset}");
-            number
-        };
-        page.events.iter().zip(0..).map(check).collect()
-    }
-
-    async fn take(&self, count: usize) -> Vec<Taken> {
-        let mut taken = Vec::new();
-        self.until("deliveries", async || {
-            let wish = request(json!({"max": count - taken.len(), "wait_ms": 1000}));
-            let pulled = self.engine.consumers().pull(&self.context, "t", "s", wish).await.ok()?;
-            for run in &pulled.runs {
-                let numbers = run.events.iter().map(|event| event.id().parse::<u32>().unwrap());
-                taken.extend(numbers.zip(run.iter().map(|(range, _)| range)));
-            }
-            (taken.len() == count).then_some(())
-        })
-        .await;
-        taken
-    }
-
-    async fn settle(&self, taken: &[Taken], settlement: Settlement, expected: SettleStatus) {
-        let ranges = taken.iter().map(|(_, range)| *range).collect();
-        let statuses = self.engine.consumers().settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
-        assert_eq!(statuses, vec![expected; taken.len()]);
-    }
-
-    async fn consume(&self, count: usize) -> Vec<u32> {
-        let taken = self.take(count).await;
-        self.settle(&taken, Settlement::Ack, SettleStatus::Ok).await;
-        numbers(&taken)
-    }
-
-    /// The subscription's lag and its dead letters.
-    async fn backlog(&self) -> (Option<u64>, u64) {
-        let view = self.engine.subscriptions().get(&self.context, "t", "s").await.unwrap();
-        (view.lag, view.dead_letters)
-    }
-
-    async fn seek(&self, fields: Value) {
-        self.engine.subscriptions().seek(&self.context, "t", "s", request(fields)).await.unwrap();
-    }
-}
+use crate::samples::{event, key, request};
 
 pub async fn events_come_back_as_they_went_in(back_end: BackEnd) {
     let node = Node::subscribed(&back_end, 1, json!({})).await;
@@ -233,7 +141,7 @@ pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEn
     }
     let modest: Tune = |it| (it.storage.scrub_bytes_per_s, it.hub.reserve_bytes) = (0, 0);
     let node = Node::start_with(&back_end, Some(Capabilities::NONE), modest).await.expect("no setting needs more");
-    node.engine.put_topic(&node.context, "t", request(json!({"partitions": 1}))).await.unwrap();
+    node.engine.topics().put(&node.context, "t", request(json!({"partitions": 1}))).await.unwrap();
     node.publish(0..2).await;
     assert_eq!(node.stored(0).await, [0, 1]);
     node.stop().await;

@@ -6,6 +6,7 @@
 pub mod cases;
 mod node;
 mod plug;
+mod samples;
 
 use std::path::PathBuf;
 use std::rc::Rc;

@@ -1,6 +1,7 @@
-//! One boot of a one-core engine on a back end. All its tasks can be ended at once, as by a kill.
+//! One boot of a one-core broker on a back end. All its tasks can be ended at once, as by a kill.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,13 +11,16 @@ use bytes::Bytes;
 use futures_channel::{mpsc, oneshot};
 use futures_util::future::{Either, LocalBoxFuture, Shared, select};
 use futures_util::{FutureExt, StreamExt};
-use weirline_broker::{Context, Credentials, Engine, Job, Lane, Network, Settings};
-use weirline_record::{CoreId, NodeId};
+use serde_json::{Value, json};
+use weirline_broker::delivery::{SettleStatus, Settlement};
+use weirline_broker::{Context, Credentials, Engine, Job, Lane, Network, PublishFailure, Settings, Stored};
+use weirline_record::{CoreId, Event, NodeId, Offset, PartitionId};
 use weirline_runtime::{Queue, Runtime};
 use weirline_store::Capabilities;
 
 use crate::BackEnd;
 use crate::plug::{Plug, Plugged};
+use crate::samples::{Taken, event, numbers, request};
 
 const DEADLINE: Duration = Duration::from_secs(90);
 
@@ -131,5 +135,75 @@ impl Node {
             assert!(self.runtime.now() < deadline, "gave up waiting for {what}");
             self.runtime.sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    pub async fn subscribed(back_end: &BackEnd, partitions: u32, subscription: Value) -> Node {
+        let node = Node::start(back_end).await;
+        node.engine.topics().put(&node.context, "t", request(json!({"partitions": partitions}))).await.unwrap();
+        node.engine.subscriptions().put(&node.context, "t", "s", request(subscription)).await.unwrap();
+        node
+    }
+
+    pub async fn try_publish(&self, number: u32) -> Result<Stored, PublishFailure> {
+        Ok(self.engine.publisher().publish(&self.context, "t", vec![event(number)]).await?[0])
+    }
+
+    pub async fn publish(&self, numbers: Range<u32>) {
+        for number in numbers {
+            self.try_publish(number).await.unwrap();
+        }
+    }
+
+    /// The numbers of a partition's events, each of which is as it was published, at offsets without holes.
+    pub async fn stored(&self, partition: u32) -> Vec<u32> {
+        let page = self
+            .engine
+            .topics()
+            .browse(&self.context, "t", PartitionId(partition), Offset(0), usize::MAX)
+            .await
+            .unwrap();
+        let check = |((offset, found), at): (&(Offset, Event), u64)| {
+            let number = found.view().id().parse().unwrap();
+            assert!(offset.0 == at && found.bytes() == event(number).bytes(), "event {number} at offset {offset}");
+            number
+        };
+        page.events.iter().zip(0..).map(check).collect()
+    }
+
+    pub async fn take(&self, count: usize) -> Vec<Taken> {
+        let mut taken = Vec::new();
+        self.until("deliveries", async || {
+            let wish = request(json!({"max": count - taken.len(), "wait_ms": 1000}));
+            let pulled = self.engine.consumers().pull(&self.context, "t", "s", wish).await.ok()?;
+            for run in &pulled.runs {
+                let numbers = run.events.iter().map(|event| event.id().parse::<u32>().unwrap());
+                taken.extend(numbers.zip(run.iter().map(|(range, _)| range)));
+            }
+            (taken.len() == count).then_some(())
+        })
+        .await;
+        taken
+    }
+
+    pub async fn settle(&self, taken: &[Taken], settlement: Settlement, expected: SettleStatus) {
+        let ranges = taken.iter().map(|(_, range)| *range).collect();
+        let statuses = self.engine.consumers().settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
+        assert_eq!(statuses, vec![expected; taken.len()]);
+    }
+
+    pub async fn consume(&self, count: usize) -> Vec<u32> {
+        let taken = self.take(count).await;
+        self.settle(&taken, Settlement::Ack, SettleStatus::Ok).await;
+        numbers(&taken)
+    }
+
+    /// The subscription's lag and its dead letters.
+    pub async fn backlog(&self) -> (Option<u64>, u64) {
+        let view = self.engine.subscriptions().get(&self.context, "t", "s").await.unwrap();
+        (view.lag, view.dead_letters)
+    }
+
+    pub async fn seek(&self, fields: Value) {
+        self.engine.subscriptions().seek(&self.context, "t", "s", request(fields)).await.unwrap();
     }
 }

@@ -17,16 +17,16 @@ const ROWS: &[&[&str]] = &[
     &["partition"],
     &["cluster"],
     &["access"],
-    &["wire"],
-    &["client"],
     &["filter"],
     &["delivery"],
     &["migration"],
     &["broker"],
-    &["webhooks", "relay", "requests", "agents", "trace", "backup"],
+    SERVICES,
     &["services"],
+    &["wire"],
+    &["client"],
     &["io"],
-    &["quic", "http", "a2a"],
+    ADAPTERS,
     &["node"],
     &["cli"],
     &["rules", "sim", "contract"],
@@ -34,66 +34,34 @@ const ROWS: &[&[&str]] = &[
     &["bench"],
 ];
 
+const SERVICES: &[&str] = &["webhooks", "relay", "requests", "agents", "trace", "backup"];
+const ADAPTERS: &[&str] = &["quic", "http", "a2a"];
+
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =
     &["glommio-ng", "glommio", "io-uring", "memmap2", "tokio", "async-std", "smol", "mio", "quinn", "hyper", "socket2"];
-const LOGIC: &[&str] = &[
-    "runtime",
-    "record",
-    "store",
-    "replica",
-    "cursors",
-    "control",
-    "core",
-    "cursor-groups",
-    "delivery",
-    "migration",
-    "partition",
-    "cluster",
-    "access",
-    "wire",
-    "filter",
-    "broker",
-    "webhooks",
-    "requests",
-    "agents",
-    "trace",
-    "backup",
-    "services",
-    "a2a",
-];
 /// What only `engine/io` may name.
 const KERNEL: &[&str] = &["glommio-ng", "glommio", "io-uring", "memmap2"];
 
-/// The only packages of ours that one may name, where that is fewer than the rows above it.
-fn may_name(package: &str) -> Option<&'static [&'static str]> {
+/// Whether the simulator or a client can run all of it, with no runtime of its own.
+fn is_logic(package: &str) -> bool {
+    package != "relay" && row(package) < row("wire") || ["wire", "a2a"].contains(&package)
+}
+
+/// Whether `package` may name `other`, which is in a row above it.
+fn may_name(package: &str, other: &str) -> bool {
+    let is_service = |name| name == "services" || SERVICES.contains(&name);
     match package {
-        "record" => Some(&[]),
-        "wire" | "filter" => Some(&["record"]),
-        "client" => Some(&["record", "wire"]),
-        "broker" => Some(&[
-            "runtime",
-            "record",
-            "store",
-            "replica",
-            "cursors",
-            "control",
-            "core",
-            "cursor-groups",
-            "delivery",
-            "migration",
-            "partition",
-            "cluster",
-            "access",
-            "filter",
-        ]),
-        "webhooks" => Some(&["record", "broker"]),
-        "requests" | "agents" | "trace" | "backup" => Some(&["runtime", "record", "control", "filter", "broker"]),
-        "relay" => Some(&["record"]),
-        "quic" => Some(&["record", "wire", "broker", "io"]),
-        "http" => Some(&["record", "broker", "webhooks", "agents", "backup", "services", "io"]),
-        "a2a" => Some(&["record", "broker", "agents"]),
-        _ => None,
+        "record" => false,
+        "wire" | "filter" | "relay" => other == "record",
+        "client" => ["record", "wire"].contains(&other),
+        // Of the engine's parts, only the broker. The others have types and functions, and no part of a running node.
+        _ if is_service(package) => {
+            is_service(other) || ["broker", "runtime", "record", "control", "filter"].contains(&other)
+        }
+        "a2a" => is_service(other) || ["broker", "record"].contains(&other),
+        _ if ADAPTERS.contains(&package) => is_service(other) || ["broker", "record", "wire", "io"].contains(&other),
+        _ => true,
     }
 }
 
@@ -146,9 +114,9 @@ pub fn dependency_violations(workspace: &Path) -> BTreeSet<String> {
             let forbidden = match ours(dependency) {
                 Some(other) => {
                     let above = row(other).is_some_and(|other_row| other_row < own_row);
-                    direct && !(above && may_name(package).is_none_or(|allowed| allowed.contains(&other)))
+                    direct && !(above && may_name(package, other))
                 }
-                None if LOGIC.contains(&package) => RUNTIMES.contains(&dependency.as_str()),
+                None if is_logic(package) => RUNTIMES.contains(&dependency.as_str()),
                 // The benchmarks measure the kernel's own ceiling.
                 None if package == "io" || package == "bench" => false,
                 None => KERNEL.contains(&dependency.as_str()) && (direct || package == "client"),

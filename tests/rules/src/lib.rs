@@ -2,13 +2,15 @@
 
 mod layers;
 mod manual;
+mod modules;
 mod sources;
 
 use std::path::{Path, PathBuf};
 
 pub use layers::dependency_violations;
 pub use manual::broken_links;
-pub use sources::{overlong_sources, trespasses, unknown_tests};
+pub use modules::{module_cycles, scattered_types};
+pub use sources::{overlong_sources, packages, trespasses_of_adapter, trespasses_of_service, unknown_tests};
 
 /// The root of this repository.
 pub fn repository() -> PathBuf {

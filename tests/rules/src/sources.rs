@@ -1,16 +1,20 @@
 //! Rules about the text of the repository.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Past this, a file has very likely grown a second job.
 const MOST_LINES: usize = 600;
 
-/// Ways past the engine's public interface that a manifest does not show: its inspector, which passes no admission, and
+/// Ways past the broker's public interface that a manifest does not show: its inspector, which passes no admission, and
 /// the compiling of another package's files.
-const BACK_DOORS: [&str; 5] = [".inspect()", "Engine::inspect", "Inspector", "#[path", "include!("];
+const BACK_DOORS: &[&str] = &[".inspect()", "Engine::inspect", "Inspector", "#[path", "include!("];
+/// What the broker offers to services alone, since it checks no caller.
+const SERVICE_DOORS: &[&str] =
+    &[".control()", ".logs()", ".cursor_groups()", ".context_for(", ".with_all_grants()", "broker::service"];
 
-fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
+pub(crate) fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     let mut found = Vec::new();
     for path in fs::read_dir(folder).expect("a readable folder").map(|entry| entry.expect("a readable entry").path()) {
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
@@ -24,17 +28,33 @@ fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     found
 }
 
+/// The folder of each package below `root`.
+pub fn packages(root: &Path) -> BTreeSet<PathBuf> {
+    let roots =
+        sources(root).into_iter().filter(|(path, _)| path.ends_with("src/lib.rs") || path.ends_with("src/main.rs"));
+    roots.filter_map(|(path, _)| Some(path.ancestors().nth(2)?.to_owned())).collect()
+}
+
 /// The source files under `root` that are too long.
 pub fn overlong_sources(root: &Path) -> Vec<PathBuf> {
     sources(root).into_iter().filter(|(_, text)| text.lines().count() > MOST_LINES).map(|(path, _)| path).collect()
 }
 
-/// The sources of the adapter in `package` that go round the engine's public interface, each with its way.
-pub fn trespasses(package: &Path) -> Vec<(PathBuf, &'static str)> {
+fn trespasses(package: &Path, doors: &[&'static str]) -> Vec<(PathBuf, &'static str)> {
     let ways = |(path, text): (PathBuf, String)| {
-        BACK_DOORS.into_iter().filter(move |way| text.contains(way)).map(move |way| (path.clone(), way))
+        doors.iter().filter(move |way| text.contains(**way)).map(move |&way| (path.clone(), way))
     };
     sources(&package.join("src")).into_iter().flat_map(ways).collect()
+}
+
+/// The sources of the service in `package` that go round the broker's public interface, each with its way.
+pub fn trespasses_of_service(package: &Path) -> Vec<(PathBuf, &'static str)> {
+    trespasses(package, BACK_DOORS)
+}
+
+/// The same for an adapter, which has less of that interface.
+pub fn trespasses_of_adapter(package: &Path) -> Vec<(PathBuf, &'static str)> {
+    trespasses(package, &[BACK_DOORS, SERVICE_DOORS].concat())
 }
 
 /// The names in the last column of `table`, a Markdown page, that look like tests and that no source under `root` defines.

@@ -1,66 +1,100 @@
 //! The node's Prometheus metrics. Each core counts in plain cells of its own, and a scrape asks each core in turn, so
 //! the data path takes no lock.
 //!
-//! To add a metric, write a function that fills a [`Report`] and name it in [`SOURCES`]. Code outside this package hands
-//! its function to [`Engine::add_metrics`].
+//! Each part reports its own. Code outside the broker hands its function to [`Metrics::add`].
 
 mod sources;
 mod stats;
 
 use std::cell::RefCell;
+use std::future::ready;
 use std::rc::Rc;
 
-use weirline_core::{Histogram, Report};
+use weirline_access::{Access, Context, Rule};
+use weirline_core::{Core, Problem, Report};
+use weirline_delivery::Delivery;
+use weirline_partition::Partitions;
+use weirline_runtime::Siblings;
 
-pub(crate) use self::stats::AskActivity;
 pub use self::stats::ClusterStats;
-use crate::shard::Shard;
-use crate::{Context, Engine};
-
-/// Each runs on every core. One that reports a figure of the whole node does so on the first core alone.
-#[rustfmt::skip]
-const SOURCES: &[fn(&Shard, &mut Report)] = &[
-    sources::publishing,
-    sources::delivery,
-    sources::replication,
-    sources::node,
-    |shard, out| shard.partitions.report(out),
-    
-    |shard, out| shard.access.report(out),
-];
+use self::stats::{Activity, AskActivity};
+use crate::observe::Observer;
 
 type Source = Box<dyn Fn(&mut Report)>;
 
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) delivery_latency: Histogram,
+pub struct Metrics {
+    core: Rc<Core>,
+    access: Rc<Access>,
+    partitions: Rc<Partitions>,
+    delivery: Rc<Delivery>,
+    observer: Rc<Observer>,
+    siblings: Siblings<Metrics>,
     added: RefCell<Vec<Source>>,
 }
 
-impl Shard {
-    async fn report(&self) -> Report {
-        let mut report = Report::default();
-        self.delivery.report(&mut report).await;
-        SOURCES.iter().for_each(|source| source(self, &mut report));
-        self.counters.added.borrow().iter().for_each(|source| source(&mut report));
-        report
+impl Metrics {
+    pub(crate) fn new(
+        core: &Rc<Core>,
+        access: &Rc<Access>,
+        partitions: &Rc<Partitions>,
+        delivery: &Rc<Delivery>,
+        observer: &Rc<Observer>,
+    ) -> Rc<Metrics> {
+        let metrics = Rc::new_cyclic(|me| Metrics {
+            core: core.clone(),
+            access: access.clone(),
+            partitions: partitions.clone(),
+            delivery: delivery.clone(),
+            observer: observer.clone(),
+            siblings: core.cores.siblings(me),
+            added: RefCell::default(),
+        });
+        core.peers.handle(&metrics, |metrics, AskActivity| async move { Ok(metrics.activity().await) });
+        metrics
     }
-}
 
-impl Engine {
     /// Has `source` called on this core at each scrape.
-    pub fn add_metrics(&self, source: impl Fn(&mut Report) + 'static) {
-        self.shard.counters.added.borrow_mut().push(Box::new(source));
+    pub fn add(&self, source: impl Fn(&mut Report) + 'static) {
+        self.added.borrow_mut().push(Box::new(source));
     }
 
     /// The whole node's metrics, in the Prometheus text format.
-    pub async fn metrics(&self, context: &Context) -> Result<String, crate::Problem> {
-        self.shard.permit(context, crate::Rule::Monitor)?;
+    pub async fn scrape(&self, context: &Context) -> Result<String, Problem> {
+        self.access.permit(context, Rule::Monitor)?;
         let mut whole = Report::default();
-        for part in self.shard.on_all_cores(|shard: Rc<Shard>| async move { shard.report().await }).await {
+        for part in self.siblings.on_all(|metrics| async move { metrics.report().await }).await {
             whole.absorb(part);
         }
-        sources::disks(&self.shard, &mut whole).await;
+        sources::disks(&self.core, &mut whole).await;
         Ok(whole.into_text())
+    }
+
+    /// The running totals of every node that answers.
+    pub async fn cluster_stats(&self, context: &Context) -> Result<ClusterStats, Problem> {
+        self.access.permit(context, Rule::Monitor)?;
+        self.core.presence.serving().await?;
+        Ok(ClusterStats::gather(&self.core).await)
+    }
+
+    /// This core's. A figure of the whole node is reported on the first core alone.
+    async fn report(&self) -> Report {
+        let mut report = Report::default();
+        self.delivery.report(&mut report).await;
+        let latency = &self.observer.delivery_latency;
+        report.histogram("delivery_seconds", "From an event's append to its first delivery", latency);
+        sources::replication(&self.core, &mut report);
+        sources::node(&self.core, &mut report);
+        self.partitions.report(&mut report);
+        self.access.report(&mut report);
+        self.added.borrow().iter().for_each(|source| source(&mut report));
+        report
+    }
+
+    async fn activity(&self) -> Box<Activity> {
+        let of_core = |it: Rc<Metrics>| ready(Activity::of_core(&it.core, &it.partitions, &it.delivery, &it.observer));
+        let mut cores = self.siblings.on_all(of_core).await;
+        let mut whole = cores.swap_remove(0);
+        cores.iter().for_each(|other| whole.add(other));
+        whole
     }
 }

@@ -1,31 +1,19 @@
-//! The metrics of publishing, delivery, replication and the node as a whole.
+//! The metrics of replication and of the node as a whole.
 
 use std::time::Duration;
 
-use weirline_core::Report;
-
-use crate::shard::{FIRST_CORE, Shard};
+use weirline_core::{Core, FIRST_CORE, Report};
 
 /// A disk that hangs must not take the other metrics with it.
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) fn publishing(shard: &Shard, out: &mut Report) {
-    out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(shard.budget.used_bytes() as u64);
-    out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(shard.budget.waiters() as u64);
-}
-
-pub(super) fn delivery(shard: &Shard, out: &mut Report) {
-    let latency = &shard.counters.delivery_latency;
-    out.histogram("delivery_seconds", "From an event's append to its first delivery", latency);
-}
-
-pub(super) fn replication(shard: &Shard, out: &mut Report) {
-    let stats = shard.hub.stats();
+pub(super) fn replication(core: &Core, out: &mut Report) {
+    let stats = core.hub.stats();
     out.latencies("sync_seconds", "One write and sync of a log", &stats.sync_latencies);
     out.counter("elections_won", "Elections that a replica of this node won").add(stats.elections);
     out.counter("repaired_entries", "Damaged log entries replaced from a peer").add(stats.entries_repaired);
     out.counter("dropped_peer_frames", "Peer frames that were malformed or from a stranger")
-        .add(shard.core.peers.dropped_frames());
+        .add(core.peers.dropped_frames());
     out.gauge("tail_cache_bytes", "Memory held by the newest entries of the logs").add(stats.cache_bytes as u64);
     let reads = out.counter("log_reads", "Reads of the logs, by where they were served from");
     reads.with(&[("from", "cache")], stats.cache_reads);
@@ -33,17 +21,17 @@ pub(super) fn replication(shard: &Shard, out: &mut Report) {
 }
 
 /// What this node's copy of the metadata says. Every node reports the figures of the cluster, so take their maximum.
-pub(super) fn node(shard: &Shard, out: &mut Report) {
-    if shard.address.core != FIRST_CORE {
+pub(super) fn node(core: &Core, out: &mut Report) {
+    if core.address.core != FIRST_CORE {
         return;
     }
-    let (state, me) = (shard.state(), shard.address.node);
+    let (state, me) = (core.view.state(), core.address.node);
     let labels = [("version", env!("CARGO_PKG_VERSION")), ("node", &me.to_string())];
     out.gauge("build_info", "The version and id of this node").with(&labels, 1);
-    out.gauge("ready", "1 while this node can serve").add(shard.is_ready().into());
-    out.gauge("metadata_leader", "1 while this node leads the metadata log").add(shard.led_metadata().is_ok().into());
+    out.gauge("ready", "1 while this node can serve").add(core.presence.is_ready().into());
+    out.gauge("metadata_leader", "1 while this node leads the metadata log").add(core.control_log.led().is_ok().into());
     // Without a session the copy may be of any age, and a figure that is not known is left out.
-    if shard.session().is_none() {
+    if core.presence.session().is_none() {
         return;
     }
 
@@ -72,10 +60,10 @@ pub(super) fn node(shard: &Shard, out: &mut Report) {
     out.gauge("leases", "Cursors whose lease this node holds").add(leases.filter(|it| it.node == me).count() as u64);
 }
 
-pub(super) async fn disks(shard: &Shard, out: &mut Report) {
+pub(super) async fn disks(core: &Core, out: &mut Report) {
     let family = out.gauge("disk_free_bytes", "Free space on the file system of a data directory");
-    for directory in &shard.settings.data_dirs {
-        if let Some(Ok(free)) = shard.runtime.timeout(DISK_PATIENCE, shard.disk.free_bytes(directory)).await {
+    for directory in &core.settings.data_dirs {
+        if let Some(Ok(free)) = core.runtime.timeout(DISK_PATIENCE, core.disk.free_bytes(directory)).await {
             family.with(&[("directory", &directory.to_string_lossy())], free);
         }
     }

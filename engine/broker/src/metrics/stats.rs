@@ -1,16 +1,16 @@
 //! The running totals of every node in one answer, from which a client works out rates and latencies.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use weirline_core::Request;
+use weirline_core::{Core, FIRST_CORE, Request};
+use weirline_delivery::Delivery;
+use weirline_partition::Partitions;
 use weirline_record::{Address, NodeId};
 use weirline_replica::Latencies;
 
-use crate::shard::{FIRST_CORE, Shard};
-use crate::{Context, Engine, Problem};
+use crate::observe::Observer;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ struct NodeStats {
 }
 
 /// One node's totals on their way to another, in the order of [`NodeStats`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Activity {
     clock_ms: u64,
     totals: [u64; 6],
@@ -55,27 +55,24 @@ impl Request for AskActivity {
     type Response = Box<Activity>;
 }
 
-impl Shard {
-    pub(crate) async fn activity(self: &Rc<Self>) -> Box<Activity> {
-        let of_core = |shard: Rc<Shard>| async move {
-            let (counters, delivery) = (&shard.counters, shard.delivery.totals());
-            let (events, bytes) = shard.partitions.appender.totals();
-            (
-                [events, bytes, delivery.delivered, delivery.redelivered, delivery.acked, delivery.dead_lettered],
-                [
-                    shard.partitions.appender.latency(),
-                    shard.hub.stats().sync_latencies,
-                    counters.delivery_latency.get(),
-                ],
-            )
-        };
-        let mut whole = Box::<Activity>::default();
-        for (totals, latencies) in self.on_all_cores(of_core).await {
-            whole.totals.iter_mut().zip(totals).for_each(|(total, more)| *total += more);
-            whole.latencies.iter_mut().zip(&latencies).for_each(|(all, more)| all.add(more));
-        }
-        whole.clock_ms = self.runtime.now().as_millis() as u64;
-        whole
+impl Activity {
+    pub fn of_core(core: &Core, partitions: &Partitions, delivery: &Delivery, observer: &Observer) -> Box<Activity> {
+        let ((events, bytes), totals) = (partitions.appender.totals(), delivery.totals());
+        Box::new(Activity {
+            clock_ms: core.runtime.now().as_millis() as u64,
+            totals: [events, bytes, totals.delivered, totals.redelivered, totals.acked, totals.dead_lettered],
+            latencies: [
+                partitions.appender.latency(),
+                core.hub.stats().sync_latencies,
+                observer.delivery_latency.get(),
+            ],
+        })
+    }
+
+    /// Adds the figures of another core of the node.
+    pub fn add(&mut self, other: &Activity) {
+        self.totals.iter_mut().zip(other.totals).for_each(|(total, more)| *total += more);
+        self.latencies.iter_mut().zip(&other.latencies).for_each(|(all, more)| all.add(more));
     }
 }
 
@@ -98,25 +95,21 @@ impl NodeStats {
     }
 }
 
-impl Engine {
-    pub async fn cluster_stats(&self, context: &Context) -> Result<ClusterStats, Problem> {
-        let shard = &self.shard;
-        shard.permit(context, crate::Rule::Monitor)?;
-        shard.serving().await?;
+impl ClusterStats {
+    pub(super) async fn gather(core: &Core) -> ClusterStats {
         let live: Vec<NodeId> = {
-            let state = shard.state();
+            let state = core.view.state();
             let is_live =
-                |member: &&weirline_control::Member| member.session.is_some() || member.id == shard.address.node;
+                |member: &&weirline_control::Member| member.session.is_some() || member.id == core.address.node;
             state.members.values().filter(is_live).map(|member| member.id).collect()
         };
         let ask = async |node| {
-            let activity =
-                shard.core.peers.call_within(Address { node, core: FIRST_CORE }, AskActivity, PATIENCE).await;
+            let activity = core.peers.call_within(Address { node, core: FIRST_CORE }, AskActivity, PATIENCE).await;
             Some(NodeStats::of(node, *activity.ok()?))
         };
-        Ok(ClusterStats {
+        ClusterStats {
             bucket_bounds_ms: Latencies::BOUNDS_US.iter().map(|&us| us as f64 / 1e3).collect(),
             nodes: join_all(live.into_iter().map(ask)).await.into_iter().flatten().collect(),
-        })
+        }
     }
 }

@@ -1,14 +1,12 @@
 //! A batch that its producer has built for one partition, and sent to the core that leads it. It is never copied.
 
-use std::rc::Rc;
-
 use bytes::Bytes;
 use weirline_control::Topic;
+use weirline_core::{Code, Problem};
+use weirline_partition::{Appended, Dedup, Partitions};
 use weirline_record::{Batch, EventRef, Limits, PartitionId, partition_for_key};
 
 use super::{Line, Publication};
-use crate::shard::Shard;
-use crate::{Appended, Code, Dedup, Problem};
 
 pub(super) struct ProducerBatch {
     partition: PartitionId,
@@ -34,7 +32,7 @@ impl Publication for ProducerBatch {
 
     fn place(
         &mut self,
-        _: &Shard,
+        _: &Partitions,
         topic: &Topic,
         mut check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
@@ -57,9 +55,9 @@ impl Publication for ProducerBatch {
 
     fn append(
         self,
-        shard: &Rc<Shard>,
+        partitions: &Partitions,
         topic: &Topic,
     ) -> Result<impl Future<Output = Result<Appended, Problem>> + 'static + use<>, Problem> {
-        Ok(shard.partitions.appender.append(topic.group(self.partition), self.batch, Dedup::Identity)?.committed())
+        Ok(partitions.appender.append(topic.group(self.partition), self.batch, Dedup::Identity)?.committed())
     }
 }

@@ -12,15 +12,14 @@ use std::rc::Rc;
 use aws_lc_rs::digest::{SHA256, digest};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use weirline_access::{Action, Context, Scope, check_name};
 use weirline_control::{Command, OnFull, Outcome, SYSTEM_TENANT, Topic, TopicChange, placement};
-use weirline_core::unexpected;
-use weirline_partition::Appended;
+use weirline_core::{Code, Core, Problem, unexpected};
+use weirline_partition::{Appended, Dedup, Partitions};
 use weirline_record::{BatchBuilder, Data, EventBuilder, EventRef, Limits, Offset, partition_for_identity};
 use weirline_replica::GroupId;
 
-use crate::admission::check_name;
-use crate::shard::Shard;
-use crate::{Action, Code, Context, Dedup, Problem, Scope};
+use crate::topics::await_leaders;
 
 /// The attribute that names the topic of an event's replies.
 pub const REPLY_TO: &str = "replyto";
@@ -93,13 +92,19 @@ impl Claims {
 
     /// Refuses a request if another caller, `source` or topic, or an ordinary event, has had its `id` answered at the
     /// same reply topic. Refuses an ordinary event whose reply would answer a request, unless it passes that request on.
-    pub(super) async fn make(self, shard: &Rc<Shard>, context: &Context, topic: &Topic) -> Result<(), Problem> {
+    pub(super) async fn make(
+        self,
+        core: &Core,
+        partitions: &Partitions,
+        context: &Context,
+        topic: &Topic,
+    ) -> Result<(), Problem> {
         let Some(source) = self.claims.first().map(|first| first.source) else { return Ok(()) };
         let asker = match self.replies {
             Some(_) => Asker::Request { principal: principal_of(context), source, topic: topic.name.clone() },
             None => Asker::Publishers,
         };
-        let Some(index) = first_refused(shard, context, &asker, self.claims).await? else { return Ok(()) };
+        let Some(index) = first_refused(core, partitions, context, &asker, self.claims).await? else { return Ok(()) };
         let conflict =
             |cause| Problem::new(Code::Conflict, format!("{cause}, and a reply names only the id; use a random one"));
         Err(match self.replies {
@@ -115,20 +120,21 @@ fn principal_of(context: &Context) -> Hash {
 
 /// The place of an event whose `id` is another's. Nothing has been published yet, so no error leaves that in doubt.
 async fn first_refused(
-    shard: &Rc<Shard>,
+    core: &Core,
+    partitions: &Partitions,
     context: &Context,
     asker: &Asker,
     claims: Vec<Claim>,
 ) -> Result<Option<u32>, Problem> {
     let certain = |problem: Problem| Problem::new(problem.code, problem.detail);
-    let topic = claims_topic(shard).await.map_err(certain)?;
+    let topic = claims_topic(core).await.map_err(certain)?;
     let mut shares: BTreeMap<_, Vec<Claim>> = BTreeMap::new();
     for claim in claims {
         let partition = partition_for_identity(SOURCE, &hex::encode(claim.key), topic.partition_count());
         shares.entry(partition).or_default().push(claim);
     }
     let refusals = shares.iter().map(async |(&partition, claims)| {
-        let register = Register { shard, context, asker, group: topic.group(partition) };
+        let register = Register { core, partitions, context, asker, group: topic.group(partition) };
         for claims in claims.chunks(CLAIMS_PER_BATCH) {
             if let Some(index) = register.enter(claims).await? {
                 return Ok(Some(index));
@@ -141,7 +147,8 @@ async fn first_refused(
 
 /// One partition of claims, as one asker uses it.
 struct Register<'a> {
-    shard: &'a Rc<Shard>,
+    core: &'a Core,
+    partitions: &'a Partitions,
     context: &'a Context,
     asker: &'a Asker,
     group: GroupId,
@@ -176,13 +183,12 @@ impl Register<'_> {
 
     /// Each call's events have a content of their own.
     async fn append(&self, keys: impl Iterator<Item = Hash>, dedup: Dedup) -> Result<Appended, Problem> {
-        let data = postcard::to_stdvec(&(self.asker, self.shard.runtime.random())).expect("an asker serialises");
+        let data = postcard::to_stdvec(&(self.asker, self.core.runtime.random())).expect("an asker serialises");
         let mut batch = BatchBuilder::new();
         for id in keys.flat_map(|key| [key, hash(&(key, self.asker))]).map(hex::encode) {
             batch.push(EventBuilder::new(&id, SOURCE, "claim").data(Data::Bytes(&data)).build(&Limits::FORMAT)?.view());
         }
-        self.shard
-            .partitions
+        self.partitions
             .writer
             .append_with(self.group, dedup, |producer, sequence| batch.finish(producer, sequence))
             .await
@@ -190,7 +196,7 @@ impl Register<'_> {
 
     /// Of the claims in the batch that holds `offset`, unless retention has dropped it.
     async fn askers_around(&self, offset: Offset) -> Result<BTreeMap<Offset, Asker>, Problem> {
-        let chunk = self.shard.partitions.reader.read_latest(self.group, offset, 1).await?;
+        let chunk = self.partitions.reader.read_latest(self.group, offset, 1).await?;
         let events =
             chunk.batches.iter().flat_map(|stored| (0..).map(|at| stored.offset + at).zip(stored.batch.iter()));
         let asker = |event: EventRef<'_>| match event.data() {
@@ -210,8 +216,8 @@ impl Register<'_> {
     }
 }
 
-async fn claims_topic(shard: &Rc<Shard>) -> Result<Rc<Topic>, Problem> {
-    let find = || shard.state().topics.named(SYSTEM_TENANT, TOPIC).cloned();
+async fn claims_topic(core: &Core) -> Result<Rc<Topic>, Problem> {
+    let find = || core.view.state().topics.named(SYSTEM_TENANT, TOPIC).cloned();
     if let Some(topic) = find() {
         return Ok(topic);
     }
@@ -223,9 +229,9 @@ async fn claims_topic(shard: &Rc<Shard>) -> Result<Rc<Topic>, Problem> {
         dedup_window_ms: Some(CLAIM_MS),
         ..TopicChange::default()
     };
-    let placement = placement::for_new_topic(&shard.state(), PARTITIONS, REPLICAS);
+    let placement = placement::for_new_topic(&core.view.state(), PARTITIONS, REPLICAS);
     let command = Command::PutTopic { tenant: SYSTEM_TENANT, name: TOPIC.into(), change, placement };
-    let Outcome::Topic { topic, .. } = shard.propose(command).await? else { return unexpected() };
-    shard.await_leaders(topic).await;
+    let Outcome::Topic { topic, .. } = core.control.propose(command).await? else { return unexpected() };
+    await_leaders(core, topic).await;
     find().ok_or_else(|| Problem::unavailable("a restore has begun"))
 }

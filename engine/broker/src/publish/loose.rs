@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 use weirline_control::Topic;
+use weirline_core::Problem;
+use weirline_partition::{Dedup, Partitions, Writer};
 use weirline_record::{BatchBuilder, Event, EventRef, partition_for_identity, partition_for_key};
 use weirline_replica::GroupId;
 
 use super::{Line, Publication, Stored};
-use crate::shard::Shard;
-use crate::{Dedup, Problem};
 
 /// One for each event, in input order.
 type Results = Vec<Result<Stored, Rc<Problem>>>;
@@ -27,13 +27,13 @@ impl Loose {
         Loose { events, dedup, shares: BTreeMap::new() }
     }
 
-    async fn store(self, shard: Rc<Shard>) -> Result<Results, Problem> {
+    async fn store(self, writer: Rc<Writer>) -> Result<Results, Problem> {
         let Loose { events, dedup, shares } = self;
         let append = |(&group, indexes): (&GroupId, &Vec<usize>)| {
             let mut builder =
                 BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
             indexes.iter().for_each(|&index| builder.push(events[index].view()));
-            shard.partitions.writer.append_with(group, dedup, |producer, sequence| builder.finish(producer, sequence))
+            writer.append_with(group, dedup, |producer, sequence| builder.finish(producer, sequence))
         };
         let appends: Vec<_> = shares.iter().map(append).collect();
         let mut results = vec![None; events.len()];
@@ -59,7 +59,7 @@ impl Publication for Loose {
 
     fn place(
         &mut self,
-        shard: &Shard,
+        partitions: &Partitions,
         topic: &Topic,
         mut check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
@@ -69,7 +69,7 @@ impl Publication for Loose {
             let partition = match event.partition_key() {
                 Some(key) => partition_for_key(key, count),
                 None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
-                None => *keyless.get_or_insert_with(|| shard.partitions.writer.keyless_partition(topic)),
+                None => *keyless.get_or_insert_with(|| partitions.writer.keyless_partition(topic)),
             };
             self.shares.entry(topic.group(partition)).or_default().push(index);
         }
@@ -82,9 +82,9 @@ impl Publication for Loose {
 
     fn append(
         self,
-        shard: &Rc<Shard>,
+        partitions: &Partitions,
         _: &Topic,
     ) -> Result<impl Future<Output = Result<Results, Problem>> + 'static + use<>, Problem> {
-        Ok(self.store(shard.clone()))
+        Ok(self.store(partitions.writer.clone()))
     }
 }

@@ -1,4 +1,4 @@
-//! The one path of a publish, for every adapter and service: [`publish`] checks, claims, appends and charges.
+//! The one path of a publish, for every adapter and service: [`Publisher::accept`] checks, claims, appends and charges.
 //!
 //! What it stores is a [`Publication`]: a producer's own `batch`, or `loose` events that this core sorts into batches.
 
@@ -13,20 +13,19 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::Either;
 use serde::Serialize;
+use weirline_access::{Access, Action, Context, EventCheck, Scope};
 use weirline_control::Topic;
-use weirline_core::core_endpoint;
-use weirline_partition::Appended;
-use weirline_record::{Event, EventRef, NodeId, Offset, PartitionId, TopicId};
+use weirline_core::{Code, Core, Problem, Report, core_endpoint};
+use weirline_partition::{Appended, Dedup, Partitions};
+use weirline_record::{Event, EventRef, Limits, NodeId, Offset, PartitionId, TenantId, TopicId};
+use weirline_runtime::{Budget, Reservation};
 
 use self::batch::ProducerBatch;
 pub(crate) use self::claims::Claims;
 pub use self::claims::REPLY_TO;
-pub(crate) use self::held::Held;
-use self::held::Line;
+use self::held::{Held, Line};
 use self::loose::Loose;
-use crate::admission::EventCheck;
-use crate::shard::Shard;
-use crate::{Action, Code, Context, Dedup, Engine, Problem, Scope};
+use crate::settings::Settings;
 
 /// Where one event is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -92,7 +91,7 @@ trait Publication: 'static {
     /// Finds each event's partition, in the one walk over them. `check` sees each first.
     fn place(
         &mut self,
-        shard: &Shard,
+        partitions: &Partitions,
         topic: &Topic,
         check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem>;
@@ -103,36 +102,9 @@ trait Publication: 'static {
     /// One that has a line takes its place in the log inside this call.
     fn append(
         self,
-        shard: &Rc<Shard>,
+        partitions: &Partitions,
         topic: &Topic,
     ) -> Result<impl Future<Output = Result<Self::Stored, Problem>> + 'static + use<Self>, Problem>;
-}
-
-/// Takes a publication of a caller who may publish to `topic`. The future ends once it is durable.
-///
-/// It waits for nothing, so that the order of calls can be the order in the log.
-fn publish<P: Publication>(
-    shard: &Rc<Shard>,
-    context: &Context,
-    topic: &Rc<Topic>,
-    mut publication: P,
-    mut claims: Claims,
-) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
-    if P::IS_PACED { shard.access.quotas.check_stored_bytes(context) } else { shard.access.quotas.check(context) }?;
-    let allowed = shard.access.event_check(context, topic);
-    publication.place(shard, topic, |event, index| {
-        check_event(&allowed, topic, event).map_err(|problem| problem.at_event(index))?;
-        claims.note(context, topic, event, index);
-        Ok(())
-    })?;
-    let ((events, bytes), line) = (publication.size(), publication.line(topic));
-    let stored = if claims.is_empty() && !line.is_some_and(|line| shard.held.has(line)) {
-        Either::Left(publication.append(shard, topic)?)
-    } else {
-        Either::Right(held::append_in_turn(shard, context, topic, publication, claims))
-    };
-    shard.access.quotas.charge(context, events, bytes);
-    Ok(stored)
 }
 
 fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
@@ -147,20 +119,38 @@ fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> 
     }
 }
 
-/// Publishes events that have no producer, from any core of any node.
-pub(crate) async fn publish_loose(
-    shard: &Rc<Shard>,
-    context: &Context,
-    topic: &str,
-    events: Vec<Event>,
-    dedup: Dedup,
-    claims: Claims,
-) -> Result<Vec<Stored>, PublishFailure> {
-    let topic = shard.topic_for(context, topic, Action::Publish).await?;
-    conclude(publish(shard, context, &topic, Loose::new(events, dedup), claims)?.await?)
+pub struct Publisher {
+    core: Rc<Core>,
+    access: Rc<Access>,
+    partitions: Rc<Partitions>,
+    limits: Limits,
+    budget: Budget,
+    held: Rc<Held>,
 }
 
-impl Engine {
+impl Publisher {
+    pub(crate) fn new(
+        core: &Rc<Core>,
+        access: &Rc<Access>,
+        partitions: &Rc<Partitions>,
+        settings: &Settings,
+    ) -> Publisher {
+        Publisher {
+            core: core.clone(),
+            access: access.clone(),
+            partitions: partitions.clone(),
+            limits: settings.limits,
+            budget: Budget::new(settings.storage.publish_memory_bytes),
+            held: Held::new(core, partitions),
+        }
+    }
+
+    /// An empty reservation in this core's memory for publishes. [Cover](Reservation::cover) a body with it as that is
+    /// read, and hold it until the answer. `payer` is the caller's [`Context::payer`].
+    pub fn memory(&self, payer: Option<TenantId>) -> Reservation {
+        self.budget.open(payer.map(|tenant| tenant.0))
+    }
+
     /// Stores `events`, on any core of any node, and gives their positions in input order. One invalid event rejects all
     /// of them. Those of one partition are stored together or not at all.
     pub async fn publish(
@@ -180,15 +170,14 @@ impl Engine {
         events: Vec<Event>,
         dedup: Dedup,
     ) -> Result<Vec<Stored>, PublishFailure> {
-        publish_loose(&self.shard, context, topic, events, dedup, Claims::default()).await
+        self.publish_loose(context, topic, events, dedup, Claims::default()).await
     }
 
     /// Looks up who leads each partition of a topic, as far as this node knows.
     pub async fn route(&self, context: &Context, topic: &str, action: Action) -> Result<TopicRoute, Problem> {
-        let shard = &self.shard;
-        let topic = shard.topic_within(context, topic, action, Scope::AnySubscription).await?;
+        let topic = self.access.topic_within(context, topic, action, Scope::AnySubscription).await?;
         let route = |group| {
-            let (state, node) = (shard.state(), shard.leader_of(group)?);
+            let (state, node) = (self.core.view.state(), self.core.leaders.leader_of(group)?);
             let quic = core_endpoint(&state.members.get(&node)?.profile.quic, state.address_of(group, node)?.core)?;
             Some(PartitionRoute { node, quic })
         };
@@ -205,12 +194,57 @@ impl Engine {
         partition: PartitionId,
         batch: Bytes,
     ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
-        let accept = || {
-            let topic = self.shard.access.topic_by_id(context, topic, Action::Publish)?;
-            let batch = ProducerBatch::validate(&topic, partition, batch, self.limits())?;
-            publish(&self.shard, context, &topic, batch, Claims::default())
+        let take = || {
+            let topic = self.access.topic_by_id(context, topic, Action::Publish)?;
+            let batch = ProducerBatch::validate(&topic, partition, batch, &self.limits)?;
+            self.accept(context, &topic, batch, Claims::default())
         };
-        accept().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
+        take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
+    }
+
+    /// Publishes events that have no producer, from any core of any node.
+    pub(crate) async fn publish_loose(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+        dedup: Dedup,
+        claims: Claims,
+    ) -> Result<Vec<Stored>, PublishFailure> {
+        let topic = self.access.topic_for(context, topic, Action::Publish).await?;
+        conclude(self.accept(context, &topic, Loose::new(events, dedup), claims)?.await?)
+    }
+
+    pub(crate) fn report(&self, out: &mut Report) {
+        out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(self.budget.used_bytes() as u64);
+        out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(self.budget.waiters() as u64);
+    }
+
+    /// Takes a publication of a caller who may publish to `topic`. The future ends once it is durable.
+    ///
+    /// It waits for nothing, so that the order of calls can be the order in the log.
+    fn accept<P: Publication>(
+        &self,
+        context: &Context,
+        topic: &Rc<Topic>,
+        mut publication: P,
+        mut claims: Claims,
+    ) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
+        if P::IS_PACED { self.access.quotas.check_stored_bytes(context) } else { self.access.quotas.check(context) }?;
+        let allowed = self.access.event_check(context, topic);
+        publication.place(&self.partitions, topic, |event, index| {
+            check_event(&allowed, topic, event).map_err(|problem| problem.at_event(index))?;
+            claims.note(context, topic, event, index);
+            Ok(())
+        })?;
+        let ((events, bytes), line) = (publication.size(), publication.line(topic));
+        let stored = if claims.is_empty() && !line.is_some_and(|line| self.held.has(line)) {
+            Either::Left(publication.append(&self.partitions, topic)?)
+        } else {
+            Either::Right(self.held.append_in_turn(context, topic, publication, claims))
+        };
+        self.access.quotas.charge(context, events, bytes);
+        Ok(stored)
     }
 }
 

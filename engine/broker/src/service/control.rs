@@ -1,90 +1,92 @@
 //! This core's view of the control state, and proposals to change it.
 
 use std::cell::Ref;
-use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_control::delivery::{Mode, Sink};
 use weirline_control::{Command, Entry, Outcome, State, Topology};
 
-use super::Retry;
-use crate::Problem;
-use crate::delivery::{SinkRequest, check_topology, checked_sink};
-use crate::shard::{FIRST_CORE, Shard};
+use weirline_core::{Core, FIRST_CORE, Problem, Retry};
+use weirline_delivery::{SinkRequest, check_topology, checked_sink};
+
+use crate::settings::Settings;
 
 #[derive(Clone, Copy)]
-pub struct Control<'a>(pub(super) &'a Rc<Shard>);
+pub struct Control<'a> {
+    pub(crate) core: &'a Core,
+    pub(crate) settings: &'a Settings,
+}
 
 impl<'a> Control<'a> {
     /// Never hold it across an `await`.
     pub fn state(self) -> Ref<'a, State> {
-        self.0.state()
+        self.core.view.state()
     }
 
     /// Ends once `condition` holds. It is tested now and after each entry.
     pub async fn until(self, condition: impl Fn(&State) -> bool) {
-        self.0.core.view.applied.until(|| condition(&self.state())).await;
+        self.core.view.applied.until(|| condition(&self.core.view.state())).await;
     }
 
     /// Waits a while for the node to have started.
     pub async fn serving(self) -> Result<(), Problem> {
-        self.0.presence.serving().await
+        self.core.presence.serving().await
     }
 
     /// Ends once the view has all that was committed before the call.
     pub async fn catch_up(self) -> Result<(), Problem> {
-        self.0.core.control.catch_up().await
+        self.core.control.catch_up().await
     }
 
     /// The same, but a node that is cut off soon goes on with what it has.
     pub async fn try_catch_up(self) -> Result<(), Problem> {
-        self.0.core.control.try_catch_up().await
+        self.core.control.try_catch_up().await
     }
 
     /// Ends once the view has the command, and the audit trail its records.
     pub async fn propose(self, entry: impl Into<Entry>) -> Result<Outcome, Problem> {
-        self.0.core.control.propose(entry).await
+        self.core.control.propose(entry).await
     }
 
     /// With a choice of whether a command that may have been committed is sent again.
     pub async fn propose_with(self, command: Command, retry: Retry) -> Result<Outcome, Problem> {
-        self.0.core.control.propose_with(command, retry).await
+        self.core.control.propose_with(command, retry).await
     }
 
     /// Whether the node is in touch with the leader, so that the view is current.
     pub fn has_session(self) -> bool {
-        self.0.presence.session().is_some()
+        self.core.presence.session().is_some()
     }
 
     pub fn is_leaving(self) -> bool {
-        self.0.presence.is_leaving()
+        self.core.presence.is_leaving()
     }
 
     /// The first core reports what is the same on all.
     pub fn is_first_core(self) -> bool {
-        self.0.address.core == FIRST_CORE
+        self.core.address.core == FIRST_CORE
     }
 
     pub fn request_timeout(self) -> Duration {
-        self.0.settings.timing.request_timeout()
+        self.core.settings.timing.request_timeout()
     }
 
     /// Of one topic.
     pub fn max_partitions(self) -> u32 {
-        self.0.settings.max_partitions
+        self.settings.max_partitions
     }
 
     pub fn topology(self) -> Topology {
-        self.0.settings.cluster_or_alone().topology
+        self.settings.cluster_or_alone().topology
     }
 
     /// Refuses a mode that the cluster's topology lacks.
     pub fn check_mode(self, mode: Mode) -> Result<(), Problem> {
-        check_topology(&self.0.state(), mode)
+        check_topology(&self.core.view.state(), mode)
     }
 
     /// For a proposal that makes a webhook.
     pub fn checked_sink(self, request: SinkRequest) -> Result<Sink, Problem> {
-        checked_sink(&self.0.settings.delivery, request)
+        checked_sink(&self.settings.delivery, request)
     }
 }

@@ -5,87 +5,92 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use weirline_access::Context;
 use weirline_control::format1::Migration;
+use weirline_core::{Core, Problem};
+use weirline_partition::{Appended, Dedup, Partitions};
 use weirline_record::{Batch, Event, Offset};
 
 use super::{Chunk, Follower, Found, GroupId, GroupWatch};
-use crate::publish::{Claims, publish_loose};
-use crate::shard::Shard;
-use crate::{Appended, Context, Dedup, Problem, PublishFailure};
+use crate::publish::{Claims, PublishFailure, Publisher};
 
 #[derive(Clone, Copy)]
-pub struct Logs<'a>(pub(super) &'a Rc<Shard>);
+pub struct Logs<'a> {
+    pub(crate) core: &'a Rc<Core>,
+    pub(crate) partitions: &'a Partitions,
+    pub(crate) publisher: &'a Publisher,
+}
 
 impl Logs<'_> {
     /// For a person to read.
     pub fn name_of(self, group: GroupId) -> String {
-        self.0.leaders.name_of(group)
+        self.core.leaders.name_of(group)
     }
 
     /// Whether this core has the leader's replica, as far as it knows.
     pub fn is_led_here(self, group: GroupId) -> bool {
-        let address = self.0.address;
-        self.0.leaders.leader_of(group) == Some(address.node)
-            && self.0.state().address_of(group, address.node) == Some(address)
+        let address = self.core.address;
+        self.core.leaders.leader_of(group) == Some(address.node)
+            && self.core.view.state().address_of(group, address.node) == Some(address)
     }
 
     /// From now on it is given each partition whose leader or replicas may have changed.
     pub fn watch_leaders(self) -> Rc<GroupWatch> {
-        self.0.leaders.watch()
+        self.core.leaders.watch()
     }
 
     pub fn has_live_replica(self, group: GroupId) -> bool {
-        let is_live = |node| node == self.0.address.node || self.0.state().is_live(node);
-        self.0.leaders.holders_of(group).iter().any(|holder| is_live(holder.node))
+        let is_live = |node| node == self.core.address.node || self.core.view.state().is_live(node);
+        self.core.leaders.holders_of(group).iter().any(|holder| is_live(holder.node))
     }
 
     /// Reads the nearest replica, which may be a little behind.
     pub async fn read(self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
-        self.0.partitions.reader.read(group, from, max_bytes).await
+        self.partitions.reader.read(group, from, max_bytes).await
     }
 
     /// Reads the leader's replica.
     pub async fn read_latest(self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
-        self.0.partitions.reader.read_latest(group, from, max_bytes).await
+        self.partitions.reader.read_latest(group, from, max_bytes).await
     }
 
     pub fn follow(self, group: GroupId, from: Offset) -> Follower {
-        self.0.partitions.reader.follow(group, from)
+        self.partitions.reader.follow(group, from)
     }
 
     /// The leader's end offset. For a moment that may be a deposed one's, which is too low.
     pub async fn end(self, group: GroupId) -> Result<Offset, Problem> {
-        Ok(self.0.partitions.reader.bounds(group).await?.1)
+        Ok(self.partitions.reader.bounds(group).await?.1)
     }
 
     /// An end that covers every acknowledged event. It costs a round among the replicas.
     pub async fn confirmed_end(self, group: GroupId) -> Result<Offset, Problem> {
-        self.0.partitions.reader.latest_end(group).await
+        self.partitions.reader.latest_end(group).await
     }
 
     /// The earliest `most` events with this `correlationid`.
     pub async fn find_flow(self, group: GroupId, id: &str, most: usize, limit: Duration) -> Result<Found, Problem> {
-        self.0.partitions.flows.find(group, id, most, limit).await
+        self.partitions.flows.find(group, id, most, limit).await
     }
 
     /// An encoded [`Piece`](super::piece::Piece) with the first part of `offsets`.
     pub async fn export(self, group: GroupId, offsets: Range<Offset>) -> Result<Bytes, Problem> {
-        self.0.partitions.copier.export(group, offsets).await
+        self.partitions.copier.export(group, offsets).await
     }
 
     /// Stores an encoded piece of `group` on a majority, during a restore. It may be sent again.
     pub async fn import(self, group: GroupId, piece: Bytes) -> Result<(), Problem> {
-        self.0.partitions.copier.import(group, piece).await
+        self.partitions.copier.import(group, piece).await
     }
 
     /// Writes the cursors and dead letters of a backup of format 1, during its restore. It may be repeated.
     pub async fn migrate(self, migration: Migration) -> Result<(), Problem> {
-        weirline_migration::copy(&self.0.core, &self.0.partitions, migration).await
+        weirline_migration::copy(self.core, self.partitions, migration).await
     }
 
     /// Appends a service's own events, once, whatever the retries. Nobody is checked or charged.
     pub async fn append(self, group: GroupId, batch: Batch) -> Result<Appended, Problem> {
-        self.0.partitions.writer.append(group, batch).await
+        self.partitions.writer.append(group, batch).await
     }
 
     /// Publishes a request as the caller, unless its `id` is another's at the topic `replies`.
@@ -96,7 +101,8 @@ impl Logs<'_> {
         request: Event,
         replies: &str,
     ) -> Result<(), PublishFailure> {
-        publish_loose(self.0, context, topic, vec![request], Dedup::Identity, Claims::of_request(replies))
+        self.publisher
+            .publish_loose(context, topic, vec![request], Dedup::Identity, Claims::of_request(replies))
             .await
             .map(drop)
     }

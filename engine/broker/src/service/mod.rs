@@ -11,27 +11,12 @@ pub use weirline_replica::GroupId;
 
 pub use self::control::Control;
 pub use self::logs::Logs;
-use crate::Engine;
-pub use crate::delivery::event_as_json;
 pub use crate::publish::REPLY_TO;
 pub use weirline_access::check_name;
+pub use weirline_delivery::event_as_json;
 
 /// The cursor groups, for a service that copies them.
 pub mod cursors {
     pub use weirline_cursor_groups::{CursorGroups, Reading, export, seed};
     pub use weirline_cursors::State;
-}
-
-impl Engine {
-    pub fn control(&self) -> Control<'_> {
-        Control(&self.shard)
-    }
-
-    pub fn cursor_groups(&self) -> &cursors::CursorGroups {
-        &self.shard.cursor_groups
-    }
-
-    pub fn logs(&self) -> Logs<'_> {
-        Logs(&self.shard)
-    }
 }

@@ -28,7 +28,7 @@ struct Delays {
 pub(crate) fn start(engine: &Engine, core: CoreId, exporter: Option<&Exporter>) {
     let delays = Rc::new(Delays::default());
     spawn(probe(delays.clone()));
-    engine.add_metrics(move |out| {
+    engine.metrics().add(move |out| {
         out.histogram("executor_delay_seconds", "How late a core runs a task that is due", &delays.all);
         out.counter("executor_stalls", "Times that a core ran a task over 100 ms late").add(delays.stalls.get());
     });
@@ -36,7 +36,7 @@ pub(crate) fn start(engine: &Engine, core: CoreId, exporter: Option<&Exporter>) 
         exporter.attach(engine);
     }
     if core == CoreId(0) {
-        engine.add_metrics(|out| {
+        engine.metrics().add(|out| {
             out.counter("dropped_log_lines", "Log lines lost because stderr was read too slowly")
                 .add(logging::dropped());
             exporter::report(out);

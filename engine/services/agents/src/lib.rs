@@ -55,7 +55,7 @@ impl Agents {
         engine.dead_letters().forewarn(chores::forewarning);
         // Weakly, since the store holds the engine.
         let reported = Rc::downgrade(&store);
-        engine.add_metrics(move |out| reported.upgrade().iter().for_each(|store| metrics::report(store, out)));
+        engine.metrics().add(move |out| reported.upgrade().iter().for_each(|store| metrics::report(store, out)));
         Agents {
             registry: Registry(store.clone()),
             messages: Messages(store.clone()),

@@ -113,7 +113,8 @@ impl Registry {
         }
         self.0
             .engine
-            .put_topic(context, name, TopicRequest { dedup_window_ms: Some(DEDUP_WINDOW_MS), ..request })
+            .topics()
+            .put(context, name, TopicRequest { dedup_window_ms: Some(DEDUP_WINDOW_MS), ..request })
             .await?;
         self.0.engine.access().topic_for(context, name, Action::Manage).await
     }
@@ -145,7 +146,7 @@ impl Registry {
         let inner = context.with_all_grants();
         // The agent goes last, so that a request that is cut short can be made again.
         for topic in [&push_topic(name), &topic.name] {
-            match self.0.engine.delete_topic(&inner, topic).await {
+            match self.0.engine.topics().delete(&inner, topic).await {
                 Err(problem) if problem.code != Code::NotFound => return Err(problem),
                 _ => {}
             }

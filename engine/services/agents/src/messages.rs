@@ -149,7 +149,8 @@ impl Messages {
         let principal = principal_of(context);
         let envelope = Envelope { traceparent: context.trace(), principal: Some(&principal), ..envelope };
         let event = task_event(&self.0.engine, &envelope, data)?;
-        let stored = match self.0.engine.publish(&context.with_all_grants(), &topic.name, vec![event]).await {
+        let stored = match self.0.engine.publisher().publish(&context.with_all_grants(), &topic.name, vec![event]).await
+        {
             Ok(stored) => stored[0],
             Err(failure) if failure.problem.outcome_unknown() => {
                 return Err(about(&id, "may have got the request", failure.problem));

@@ -108,7 +108,7 @@ impl Requests {
             on_full: Some(OnFull::DropOldest),
             ..TopicRequest::default()
         };
-        self.engine.put_topic(&context, name, settings).await?;
+        self.engine.topics().put(&context, name, settings).await?;
         self.engine.access().topic_for(&context, name, Action::Consume).await
     }
 }

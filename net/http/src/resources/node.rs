@@ -24,7 +24,7 @@ pub(crate) async fn ready(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn metrics(call: &mut Call) -> Outcome {
-    Ok(answer::whole(METRICS_TYPE, call.engine().metrics(call.context()).await?))
+    Ok(answer::whole(METRICS_TYPE, call.engine().metrics().scrape(call.context()).await?))
 }
 
 pub(crate) async fn openapi(_: &mut Call) -> Outcome {

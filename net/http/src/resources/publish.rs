@@ -23,7 +23,8 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
         Some(_) => return Err(Problem::new(Code::Invalid, "dedup must be id or content").into()),
     };
     let events = read_events(call).await?;
-    let results = call.engine().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
+    let results =
+        call.engine().publisher().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
     if prefers_reply(&call.head.headers) {
         return Ok(answer::empty(StatusCode::ACCEPTED));
     }

@@ -1,7 +1,12 @@
+mod modules;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use weirline_rules::{broken_links, dependency_violations, overlong_sources, repository, trespasses, unknown_tests};
+use weirline_rules::{
+    broken_links, dependency_violations, overlong_sources, packages, repository, trespasses_of_adapter,
+    trespasses_of_service, unknown_tests,
+};
 
 fn plant(root: &Path, folder: &str, name: &str, dependencies: &[&str]) {
     let mut manifest =
@@ -34,41 +39,58 @@ fn planted_dependency_violations_are_found() {
     plant(root, "outside", "helper", &["io-uring"]);
     plant(root, "ours", "weirline-store", &[]);
     plant(root, "ours", "weirline-record", &["weirline-store"]);
-    plant(root, "ours", "weirline-control", &["weirline-store", "helper"]);
+    plant(root, "ours", "weirline-control", &["weirline-store"]);
+    plant(root, "ours", "weirline-delivery", &["helper"]);
     plant(root, "ours", "weirline-client", &["helper"]);
     plant(root, "ours", "weirline-io", &["io-uring"]);
-    plant(root, "ours", "weirline-quic", &["weirline-io"]);
+    plant(root, "ours", "weirline-quic", &["weirline-io", "weirline-broker", "weirline-access"]);
     plant(root, "ours", "weirline-http", &["weirline-store", "weirline-quic", "io-uring"]);
     plant(root, "ours", "weirline-a2a", &["weirline-http", "weirline-io", "weirline-control"]);
+    plant(root, "ours", "weirline-access", &["weirline-control"]);
+    plant(root, "ours", "weirline-cluster", &["weirline-access"]);
+    plant(root, "ours", "weirline-broker", &["weirline-access", "weirline-cluster"]);
+    plant(root, "ours", "weirline-backup", &["weirline-broker", "weirline-cluster"]);
     plant(root, "ours", "weirline-stray", &[]);
     assert_eq!(
         Vec::from_iter(dependency_violations(root)),
         [
             "weirline-a2a must not depend on io-uring",
+            "weirline-a2a must not depend on weirline-control",
             "weirline-a2a must not depend on weirline-http",
             "weirline-a2a must not depend on weirline-io",
-            "weirline-a2a must not depend on weirline-control",
+            "weirline-backup must not depend on weirline-cluster",
             "weirline-client must not depend on io-uring",
+            "weirline-cluster must not depend on weirline-access",
+            "weirline-delivery must not depend on io-uring",
             "weirline-http must not depend on io-uring",
             "weirline-http must not depend on weirline-quic",
             "weirline-http must not depend on weirline-store",
-            "weirline-control must not depend on io-uring",
+            "weirline-quic must not depend on weirline-access",
             "weirline-record must not depend on weirline-store",
-            "weirline-stray has no row in the layout",
+            "weirline-stray has no row in the layout"
         ]
     );
 }
 
 #[test]
-fn adapters_use_the_public_interface_of_the_engine_alone() {
+fn services_and_adapters_use_the_public_interface_of_the_broker_alone() {
     for adapter in ["net/a2a", "net/http", "net/quic"] {
-        assert_eq!(trespasses(&repository().join(adapter)), []);
+        assert_eq!(trespasses_of_adapter(&repository().join(adapter)), []);
     }
+    for service in packages(&repository().join("engine/services")) {
+        assert_eq!(trespasses_of_service(&service), []);
+    }
+}
+
+#[test]
+fn planted_trespasses_are_found() {
     let planted = tempfile::tempdir().unwrap();
     let source = planted.path().join("src/lib.rs");
     fs::create_dir(planted.path().join("src")).unwrap();
-    fs::write(&source, "#[path = \"../shard.rs\"] mod shard; fn peek() { engine.inspect().metadata(); }").unwrap();
-    assert_eq!(trespasses(planted.path()), [(source.clone(), ".inspect()"), (source, "#[path")]);
+    fs::write(&source, "#[path = \"../view.rs\"] mod view; fn peek() { broker.inspect(); broker.logs(); }").unwrap();
+    let found = [".inspect()", "#[path", ".logs()"].map(|way| (source.clone(), way));
+    assert_eq!(trespasses_of_service(planted.path()), found[..2]);
+    assert_eq!(trespasses_of_adapter(planted.path()), found);
 }
 
 #[test]

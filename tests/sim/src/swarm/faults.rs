@@ -235,7 +235,7 @@ impl Nemesis {
         if fault == Fault::Drain {
             self.drained.borrow_mut().insert(id);
             stage
-                .call(stage.core_near(random, None), async move |_, e, context| e.drain_node(&context, id).await)
+                .call(stage.core_near(random, None), async move |_, e, context| e.cluster().drain(&context, id).await)
                 .await;
             stage.cluster.sleep(spell).await;
             self.resume_drained(id, random).await;
@@ -243,7 +243,7 @@ impl Nemesis {
         }
         // Three members must stay, to cover the victim's losses, and one founder, for others to join through.
         let at = stage.core_near(random, None);
-        let status = stage.call(at, async |_, engine, context| engine.cluster(&context).await).await;
+        let status = stage.call(at, async |_, engine, context| engine.cluster().status(&context).await).await;
         let members = status.and_then(Result::ok).map_or(Vec::new(), |status| status.nodes);
         let can_go = members.len() > 3
             && members.iter().any(|member| member.id == id)
@@ -256,7 +256,7 @@ impl Nemesis {
             if dead {
                 node.crash();
             }
-            stage.call(at, async move |_, engine, context| engine.remove_node(&context, id).await).await;
+            stage.call(at, async move |_, engine, context| engine.cluster().remove(&context, id).await).await;
         }
     }
 
@@ -278,7 +278,8 @@ impl Nemesis {
             return true;
         }
         let at = self.stage.core_near(random, None);
-        let answer = self.stage.call(at, async move |_, engine, context| engine.resume_node(&context, id).await).await;
+        let answer =
+            self.stage.call(at, async move |_, engine, context| engine.cluster().resume(&context, id).await).await;
         answer.is_some_and(|answer| answer.err().is_none_or(|problem| problem.code == Code::NotFound))
     }
 

@@ -35,7 +35,7 @@ pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) ->
             dedup_window_ms: plan.deduplicates.then_some(DEDUP_WINDOW_MS),
             required_attributes: Some(vec![REQUIRED_ATTRIBUTE.into()]),
         };
-        engine.put_topic(context, &topic_name(topic), request).await?;
+        engine.topics().put(context, &topic_name(topic), request).await?;
     }
     for Audience { topic, subscription, name, terms, habits } in &stage.audiences {
         let request = SubscriptionRequest {
@@ -88,10 +88,11 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
 /// Makes or deletes a topic that nobody uses, so that replicas come and go.
 async fn churn(engine: &Engine, context: &Context, random: &mut Rng) -> Result<(), Problem> {
     if random.bool() {
-        return engine.delete_topic(context, "scratch").await;
+        return engine.topics().delete(context, "scratch").await;
     }
     engine
-        .put_topic(context, "scratch", TopicRequest { partitions: Some(1), ..TopicRequest::default() })
+        .topics()
+        .put(context, "scratch", TopicRequest { partitions: Some(1), ..TopicRequest::default() })
         .await
         .map(drop)
 }
@@ -173,7 +174,8 @@ pub(super) async fn scan(
     let mut scan = Scan { began: stage.now(), start: Place { topic, partition, offset: 0 }, events: Vec::new() };
     loop {
         let from = scan.start.offset + scan.events.len() as u64;
-        let page = engine.browse(context, &topic_name(topic), PartitionId(partition), Offset(from), 200).await?;
+        let page =
+            engine.topics().browse(context, &topic_name(topic), PartitionId(partition), Offset(from), 200).await?;
         let marks = page.events.iter().map(|(offset, event)| (offset.0, Some(found(event.view()))));
         for (offset, event) in marks.chain([(page.next_offset.0, None)]) {
             // What comes before a jump counts as gone, which only retention can excuse.

@@ -37,7 +37,7 @@ pub(super) async fn publish(stage: &Rc<Stage>, random: &mut Rng, topic: usize, e
         for _ in (0..FORGOTTEN_RETRIES).filter(|_| stage.plan.forgets_producers()) {
             begin(&stage, events.iter().map(|event| found(event.view()).event));
         }
-        let answer = engine.publish(&context, &topic_name(topic), events).await;
+        let answer = engine.publisher().publish(&context, &topic_name(topic), events).await;
         let done = |Stored { partition, offset, duplicate }| {
             if duplicate {
                 stage.count("duplicates");

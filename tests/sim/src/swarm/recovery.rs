@@ -122,7 +122,7 @@ async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Res
     for (id, standing) in standings {
         if nodes.iter().all(|node| node.id() != id) {
             if standing != Standing::Removing {
-                ask(stage, random, async move |_, engine, context| engine.remove_node(&context, id).await).await?;
+                ask(stage, random, async move |_, engine, context| engine.cluster().remove(&context, id).await).await?;
             }
             return Err(format!("node {id} is still a member"));
         } else if standing != Standing::Active {
@@ -162,7 +162,8 @@ async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
     };
     let mut ends = Vec::new();
     for topic in 0..stage.plan.topics.len() {
-        let view = ask(stage, random, async move |_, engine, context| engine.topic(&context, &topic_name(topic)).await);
+        let view =
+            ask(stage, random, async move |_, engine, context| engine.topics().get(&context, &topic_name(topic)).await);
         for state in view.await?.partition_states {
             ends.push(((topic, state.partition.0), state.end_offset.ok_or(state.problem.unwrap_or_default())?.0));
         }

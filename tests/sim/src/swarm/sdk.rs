@@ -90,7 +90,7 @@ async fn look_up(stage: &Rc<Stage>, random: &mut Rng, topic: usize, avoid: &[Nod
     nodes.sort_by_key(|node| avoid.contains(&node.id()));
     for node in nodes {
         let asked = stage.cluster.spawn_on(node.id().0, 0, async move |engine, context| {
-            let route = engine.route(&context, &topic_name(topic), Action::Publish).await;
+            let route = engine.publisher().route(&context, &topic_name(topic), Action::Publish).await;
             route.map(translate::route).map_err(|problem| Error::Server(translate::failure(problem)))
         });
         let answer = select(asked, pin!(stage.cluster.sleep(HEAD_START).map(|()| None))).await.factor_first().0;
@@ -264,7 +264,8 @@ impl Producer {
             let longest = if self.stage.is_stormy() && one_in(random, 50) { LATENCY * 1_000 } else { LATENCY };
             self.stage.rest(random, longest).await;
             self.note_arrival(&batch);
-            let (appended, answers) = (engine.publish_batch(context, topic, partition, batch), answers.clone());
+            let (appended, answers) =
+                (engine.publisher().publish_batch(context, topic, partition, batch), answers.clone());
             engine.runtime().spawn(async move {
                 let answer = appended.await.map(translate::placement).map_err(translate::failure);
                 let _ = answers.unbounded_send((request, answer));

@@ -47,8 +47,11 @@ fn repeat_renews_its_id_and_an_id_that_has_expired_is_free() {
 fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
     let world = world_where_ann_has_asked();
     // Passing a request on takes its stored claim, so this tells when that has gone.
-    let is_stored =
-        || world.call(1, 0, async |engine, context| engine.publish(&context, "t", vec![from("/ann")]).await.is_ok());
+    let is_stored = || {
+        world.call(1, 0, async |engine, context| {
+            engine.publisher().publish(&context, "t", vec![from("/ann")]).await.is_ok()
+        })
+    };
     for round in 0.. {
         if !is_stored() {
             break;
@@ -73,11 +76,16 @@ fn batch_that_waits_for_its_claims_is_not_overtaken_by_its_producers_next() {
     let world = World::builder(1).start();
     create_topic(&world, "t");
     let offsets = world.call(1, 0, async |engine, context| {
-        let topic = engine.route(&context, "t", Action::Publish).await.unwrap().id;
+        let topic = engine.publisher().route(&context, "t", Action::Publish).await.unwrap().id;
         let send = |(event, sequence): (Event, u64)| {
             let mut batch = BatchBuilder::new();
             batch.push(event.view());
-            engine.publish_batch(&context, topic, PartitionId(0), batch.finish(ProducerId(7), sequence).into_bytes())
+            engine.publisher().publish_batch(
+                &context,
+                topic,
+                PartitionId(0),
+                batch.finish(ProducerId(7), sequence).into_bytes(),
+            )
         };
         let answers = join_all([from("/bob"), event("a"), from("/cy"), event("b")].into_iter().zip(0..).map(send));
         answers.await.into_iter().map(|answer| answer.unwrap().offset).collect::<Vec<_>>()

@@ -49,13 +49,13 @@ fn world_with(quotas: Value) -> (World, String) {
     put_tenant(&world, quotas);
     let (_, token) = issue(&world, 1);
     let request = from_json(json!({"partitions": 1}));
-    as_holder(&world, (1, 0), &token, async |engine, caller| engine.put_topic(&caller, "t", request).await).unwrap();
+    as_holder(&world, (1, 0), &token, async |engine, caller| engine.topics().put(&caller, "t", request).await).unwrap();
     (world, token)
 }
 
 /// The metadata leader, and another node.
 fn leader_and_follower(world: &World) -> (u32, u32) {
-    let status = world.call(1, 0, async |engine, operator| engine.cluster(&operator).await).unwrap();
+    let status = world.call(1, 0, async |engine, operator| engine.cluster().status(&operator).await).unwrap();
     let leader = status.metadata_leader.unwrap().0;
     (leader, leader % 3 + 1)
 }
@@ -143,7 +143,11 @@ fn crash_at_any_step_of_a_change_leaves_it_with_exactly_one_audit_record_or_unma
             world.run_for(Duration::from_secs(4));
 
             let (made, records) = world.call(1, 0, async move |engine, operator| {
-                let page = engine.browse(&operator, AUDIT_TOPIC, PartitionId(0), Offset(0), usize::MAX).await.unwrap();
+                let page = engine
+                    .topics()
+                    .browse(&operator, AUDIT_TOPIC, PartitionId(0), Offset(0), usize::MAX)
+                    .await
+                    .unwrap();
                 let records = page.events.iter().filter(|(_, event)| event.view().text("subject") == Some(&name));
                 (engine.access().tenants().get(&operator, &name).await.is_ok(), records.count())
             });
@@ -165,8 +169,8 @@ fn change_of_a_subscription_is_refused_by_name_and_for_certain_while_the_audit_b
         .start();
     world.run_for(Duration::from_secs(30));
     let trail = world.call(1, 0, async |engine, operator| {
-        engine.put_topic(&operator, "t", from_json(json!({"partitions": 1, "replicas": 5}))).await.unwrap();
-        engine.topic(&operator, AUDIT_TOPIC).await.unwrap()
+        engine.topics().put(&operator, "t", from_json(json!({"partitions": 1, "replicas": 5}))).await.unwrap();
+        engine.topics().get(&operator, AUDIT_TOPIC).await.unwrap()
     });
     let holders = &trail.partition_states[0].replicas;
     holders[1..].iter().for_each(|node| world.node(node.0).crash());
@@ -214,7 +218,7 @@ fn flood(world: &World, token: &str, cores: &[(u32, u16)]) -> Vec<u64> {
             let (caller, runtime) = (admit(&engine, &token).await.unwrap(), engine.runtime());
             let (end, mut stored) = (runtime.now() + Duration::from_secs(10), 0);
             while runtime.now() < end {
-                match engine.publish(&caller, "t", vec![event("e"); 10]).await {
+                match engine.publisher().publish(&caller, "t", vec![event("e"); 10]).await {
                     Ok(_) => stored += 10,
                     Err(failure) => {
                         assert_eq!(failure.problem.code, Code::Quota);
@@ -246,14 +250,14 @@ fn paced_producer_is_slowed_to_the_byte_rate_and_never_refused() {
     put_tenant(&world, json!({"publish_bytes_per_s": 1000}));
     let (_, token) = issue(&world, 1);
     let (bytes, took) = as_holder(&world, (1, 0), &token, async |engine, caller| {
-        engine.put_topic(&caller, "t", from_json(json!({"partitions": 1}))).await?;
-        let topic = engine.route(&caller, "t", Action::Publish).await?.id;
+        engine.topics().put(&caller, "t", from_json(json!({"partitions": 1}))).await?;
+        let topic = engine.publisher().route(&caller, "t", Action::Publish).await?.id;
         let mut batch = BatchBuilder::new();
         batch.push(event("e").view());
         let (batch, started) = (batch.finish(ProducerId(0), 0).into_bytes(), engine.runtime().now());
         for _ in 0..100 {
             engine.access().quotas.pace(&caller).await;
-            engine.publish_batch(&caller, topic, PartitionId(0), batch.clone()).await?;
+            engine.publisher().publish_batch(&caller, topic, PartitionId(0), batch.clone()).await?;
         }
         Ok((batch.len() as f64 * 100.0, (engine.runtime().now() - started).as_secs_f64()))
     })
@@ -267,8 +271,8 @@ fn producers_that_wait_for_one_allowance_do_not_all_pass_at_once() {
     put_tenant(&world, json!({"publish_events_per_s": 1}));
     let (_, token) = issue(&world, 1);
     let took = as_holder(&world, (1, 0), &token, async |engine, caller| {
-        engine.put_topic(&caller, "t", from_json(json!({"partitions": 1}))).await?;
-        let topic = engine.route(&caller, "t", Action::Publish).await?.id;
+        engine.topics().put(&caller, "t", from_json(json!({"partitions": 1}))).await?;
+        let topic = engine.publisher().route(&caller, "t", Action::Publish).await?.id;
         let mut batch = BatchBuilder::new();
         (0..3).for_each(|_| batch.push(event("e").view()));
         let (batch, started) = (batch.finish(ProducerId(0), 0).into_bytes(), engine.runtime().now());
@@ -276,7 +280,7 @@ fn producers_that_wait_for_one_allowance_do_not_all_pass_at_once() {
             engine.access().quotas.pace(&caller).await;
             // The batch is being read.
             engine.runtime().sleep(Duration::from_micros(100)).await;
-            engine.publish_batch(&caller, topic, PartitionId(0), batch.clone()).await
+            engine.publisher().publish_batch(&caller, topic, PartitionId(0), batch.clone()).await
         };
         publish().await?;
         futures_util::future::try_join_all([(); 4].map(|()| publish())).await?;
@@ -299,7 +303,7 @@ fn connections_and_stored_bytes_are_counted_over_all_nodes() {
 
     let publish = |core| {
         as_holder(&world, core, &token, async |engine, caller| {
-            engine.publish(&caller, "t", vec![event("e"); 1000]).await.map_err(|failure| failure.problem)
+            engine.publisher().publish(&caller, "t", vec![event("e"); 1000]).await.map_err(|failure| failure.problem)
         })
     };
     put_tenant(&world, json!({"stored_bytes": 25_000}));

@@ -79,7 +79,9 @@ fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat(
         world.run_for(SECOND / 100);
         let (id, data) = (number.to_string(), [0; BYTES_PER_S as usize / 10]);
         let event = EventBuilder::new(&id, "/scenario", "step").data(Data::Bytes(&data)).build(&Limits::default());
-        world.spawn_on(1, 0, async |engine, context| engine.publish(&context, "orders", vec![event.unwrap()]).await)
+        world.spawn_on(1, 0, async |engine, context| {
+            engine.publisher().publish(&context, "orders", vec![event.unwrap()]).await
+        })
     };
     for task in Vec::from_iter((0..10).map(publish)) {
         world.finish(task).unwrap().unwrap();

@@ -8,7 +8,7 @@ use serde_json::Value;
 use weirline_control::Grant;
 
 use super::{JwtRule, JwtSettings, Voucher};
-use crate::tokens::check_grants;
+use crate::rules::check_grants;
 
 const TEXT_BYTES: usize = 255;
 
@@ -48,17 +48,15 @@ fn holds(value: &Value, wanted: &str) -> bool {
     texts(value).any(|text| text == wanted)
 }
 
-impl JwtRule {
-    fn matches(&self, claims: &Value, audience: &str) -> bool {
-        // Another client's roles are for that client to name, so they say nothing here.
-        let roles = [&claims["roles"], &claims["realm_access"]["roles"], &claims["resource_access"][audience]["roles"]];
-        let scopes = || [&claims["scope"], &claims["scp"]].into_iter().flat_map(texts).flat_map(|list| list.split(' '));
-        self.role.iter().all(|role| roles.iter().any(|roles| holds(roles, role)))
-            && self.group.iter().all(|group| holds(&claims["groups"], group))
-            && self.scope.iter().all(|scope| scopes().any(|given| given == scope))
-            && self.service_account.iter().all(|pattern| is_service_account(claims, pattern))
-            && self.claims.iter().all(|(name, wanted)| claim(claims, name).is_some_and(|value| holds(value, wanted)))
-    }
+fn matches(rule: &JwtRule, claims: &Value, audience: &str) -> bool {
+    // Another client's roles are for that client to name, so they say nothing here.
+    let roles = [&claims["roles"], &claims["realm_access"]["roles"], &claims["resource_access"][audience]["roles"]];
+    let scopes = || [&claims["scope"], &claims["scp"]].into_iter().flat_map(texts).flat_map(|list| list.split(' '));
+    rule.role.iter().all(|role| roles.iter().any(|roles| holds(roles, role)))
+        && rule.group.iter().all(|group| holds(&claims["groups"], group))
+        && rule.scope.iter().all(|scope| scopes().any(|given| given == scope))
+        && rule.service_account.iter().all(|pattern| is_service_account(claims, pattern))
+        && rule.claims.iter().all(|(name, wanted)| claim(claims, name).is_some_and(|value| holds(value, wanted)))
 }
 
 fn is_service_account(claims: &Value, pattern: &str) -> bool {
@@ -95,7 +93,8 @@ impl Claims {
             give(text(claims, &settings.tenant_claim)?, &grants, false, None);
         }
         let mut obstacle = None;
-        for (rule, &id) in settings.rules.iter().zip(rules).filter(|(rule, _)| rule.matches(claims, &settings.audience))
+        for (rule, &id) in
+            settings.rules.iter().zip(rules).filter(|(rule, _)| matches(rule, claims, &settings.audience))
         {
             match rule.tenant.as_deref().map_or_else(|| text(claims, &settings.tenant_claim), Ok) {
                 Ok(tenant) => give(tenant, &rule.grants, rule.monitor, Some(id)),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use weirline_control::Grant;
 
 use crate::check_name;
-use crate::tokens::check_grants;
+use crate::rules::check_grants;
 
 const MOST_ISSUERS: usize = 16;
 const MOST_RULES: usize = 1024;

@@ -131,6 +131,6 @@ fn leader_changes_and_a_bad_network_neither_skip_nor_repeat_a_report() {
 }
 
 fn leader(rig: Rig<'_>) -> Option<u32> {
-    let topic = rig.call(async |engine, context| engine.topic(&context, TOPIC).await);
+    let topic = rig.call(async |engine, context| engine.topics().get(&context, TOPIC).await);
     Some(topic.ok()?.partition_states[0].leader?.0)
 }

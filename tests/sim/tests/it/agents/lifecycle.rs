@@ -85,7 +85,7 @@ fn a_cancel_and_a_completion_that_race_have_one_winner_and_the_client_is_told_wh
 fn a_dead_letter_fails_its_task_even_if_purged_while_its_partition_is_down() {
     let world = World::builder(4).nodes(3).start();
     let rig = Rig::new(&world, json!({"partitions": 1, "replicas": 1}), json!({"max_attempts": 1}));
-    let topic = rig.call(async |engine, context| engine.topic(&context, TOPIC).await).unwrap();
+    let topic = rig.call(async |engine, context| engine.topics().get(&context, TOPIC).await).unwrap();
     let home = topic.partition_states[0].leader.unwrap().0;
     let rig = rig.at(home % 3 + 1);
     let (id, run) = (rig.submit(), rig.pull());
@@ -165,7 +165,7 @@ fn an_agent_that_is_made_again_shares_nothing_with_the_old_one() {
     let watch = rig.watch(&id);
     rig.call_agents(async |agents, context| agents.registry.delete(&context, "a").await).unwrap();
     assert!(matches!(world.finish(watch).unwrap(), Err(TaskError::Problem(gone)) if gone.code == Code::NotFound));
-    assert_eq!(rig.call(async |engine, context| engine.topics(&context).await).unwrap().len(), 0);
+    assert_eq!(rig.call(async |engine, context| engine.topics().list(&context).await).unwrap().len(), 0);
 
     let rig = Rig::new(&world, json!({}), json!({}));
     assert_eq!((rig.try_task(&id), rig.try_pull(0).is_none()), (Err(TaskError::NoSuchTask), true));

@@ -88,7 +88,7 @@ impl<'a> Rig<'a> {
         let rig = Rig { world, node: 1 };
         let agents = rig.agents(0);
         rig.call(async move |engine, context| {
-            engine.put_topic(&context, TOPIC, parse(topic)).await.unwrap();
+            engine.topics().put(&context, TOPIC, parse(topic)).await.unwrap();
             engine.subscriptions().put(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
             agents.registry.put(&context, "a", Card::new()).await.unwrap();
         });
@@ -185,8 +185,9 @@ impl<'a> Rig<'a> {
     }
 
     pub fn start_publish(self, events: Vec<Event>) -> Task<bool> {
-        self.world
-            .spawn_on(self.node, 0, async move |engine, context| engine.publish(&context, TOPIC, events).await.is_ok())
+        self.world.spawn_on(self.node, 0, async move |engine, context| {
+            engine.publisher().publish(&context, TOPIC, events).await.is_ok()
+        })
     }
 
     #[track_caller]
@@ -197,7 +198,7 @@ impl<'a> Rig<'a> {
     /// What is stored of one task, in a topic's first partition.
     pub fn stored(self, topic: &'static str, id: &TaskId) -> Vec<Event> {
         let page = self.call(async move |engine, context| {
-            engine.browse(&context, topic, PartitionId(0), Offset(0), usize::MAX).await
+            engine.topics().browse(&context, topic, PartitionId(0), Offset(0), usize::MAX).await
         });
         let events = page.unwrap().events.into_iter().map(|(_, event)| event);
         events.filter(|event| event.view().partition_key() == Some(&id.0)).collect()

@@ -59,7 +59,7 @@ impl<'a> Client<'a> {
     /// Makes the topic, and the subscription `s`.
     pub fn new(world: &'a World, topic: Value, subscription: Value) -> Client<'a> {
         let client = Client { world, node: 1, core: 0, name: "s", subscriber: None, work: Duration::ZERO };
-        client.call(async move |engine, context| engine.put_topic(&context, "t", parse(topic)).await).unwrap();
+        client.call(async move |engine, context| engine.topics().put(&context, "t", parse(topic)).await).unwrap();
         client.put(subscription).unwrap();
         client
     }
@@ -99,7 +99,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn publish(self, events: Vec<Event>) {
-        self.call(async move |engine, context| engine.publish(&context, "t", events).await).unwrap();
+        self.call(async move |engine, context| engine.publisher().publish(&context, "t", events).await).unwrap();
     }
 
     pub fn start_pull(self, max: u32, wait_ms: u64) -> Task<Result<Deliveries, Problem>> {

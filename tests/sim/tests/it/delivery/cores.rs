@@ -232,7 +232,9 @@ fn without_its_cursor_group_a_partition_takes_events_and_keeps_them_and_no_ack_i
 fn a_full_topic_takes_events_again_as_soon_as_the_ack_is_confirmed() {
     let world = World::builder(8).nodes(3).start();
     let client = Client::new(&world, json!({"partitions": 1, "retention_bytes": 1_000_000}), json!({}));
-    let publish = |number| client.call(async move |engine, context| engine.publish(&context, "t", large(number)).await);
+    let publish = |number| {
+        client.call(async move |engine, context| engine.publisher().publish(&context, "t", large(number)).await)
+    };
     for _ in 0..3 {
         let refused = (0..100).find_map(|number| publish(number).err()).unwrap();
         assert_eq!(refused.problem.code, Code::TopicFull);

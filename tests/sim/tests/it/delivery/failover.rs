@@ -20,7 +20,7 @@ fn three_nodes(seed: u64) -> World {
 }
 
 fn control_leader(world: &World, asked: u32) -> Option<u32> {
-    let status = world.call(asked, 0, async |engine, context| engine.cluster(&context).await).unwrap();
+    let status = world.call(asked, 0, async |engine, context| engine.cluster().status(&context).await).unwrap();
     status.metadata_leader.map(|node| node.0)
 }
 

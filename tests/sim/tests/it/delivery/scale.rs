@@ -53,7 +53,7 @@ fn produce(world: &World, core: Address, key: String) {
                 EventBuilder::new(&id, "/test", "e").attribute("partitionkey", &*key).build(&Limits::default()).unwrap()
             };
             let pause = engine.runtime().sleep(PERIOD);
-            engine.publish(&context, "t", (0..BATCH).map(event).collect()).await.unwrap();
+            engine.publisher().publish(&context, "t", (0..BATCH).map(event).collect()).await.unwrap();
             pause.await;
         }
     });

@@ -25,7 +25,7 @@ pub fn large(number: u32) -> Vec<Event> {
 }
 
 pub fn start_offset(client: Client) -> u64 {
-    let topic = client.call(async |engine, context| engine.topic(&context, "t").await).unwrap();
+    let topic = client.call(async |engine, context| engine.topics().get(&context, "t").await).unwrap();
     serde_json::to_value(topic).unwrap()["partition_states"][0]["start_offset"].as_u64().unwrap()
 }
 
@@ -83,7 +83,7 @@ fn a_consumer_that_leaves_hands_on_at_once_and_a_cancelled_request_loses_nothing
             assert!(runtime.timeout(moment, pull).await.is_none());
             let consumer = engine.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
             assert!(runtime.timeout(moment, pin!(consumer.next(1, 1))).await.is_none());
-            engine.publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
+            engine.publisher().publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
             assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].attempt, 1);
         });
         let again = ranges(&Client { core, ..client }.pull());
@@ -193,7 +193,7 @@ fn drop_oldest_reports_the_gap_to_the_next_pull_and_in_a_metric() {
     assert_eq!(numbers(&deliveries), (start as u32..30).collect::<Vec<_>>());
     client.ack(&ranges(&deliveries));
     assert_eq!(client.view().dropped, start);
-    let metrics = client.call(async |engine, context| engine.metrics(&context).await).unwrap();
+    let metrics = client.call(async |engine, context| engine.metrics().scrape(&context).await).unwrap();
     assert!(metrics.contains(&format!("weirline_gap_events_total {start}\n")), "{metrics}");
     assert_eq!(client.seek(json!({"offsets": {"0": 0}})).unwrap_err().code, Code::Invalid);
 }

@@ -55,7 +55,7 @@ fn index_files(world: &World, node: u32) -> Vec<(PathBuf, u64)> {
 }
 
 fn metric(world: &World, node: u32, name: &str) -> u64 {
-    let text = world.call(node, 0, async |engine, context| engine.metrics(&context).await.unwrap());
+    let text = world.call(node, 0, async |engine, context| engine.metrics().scrape(&context).await.unwrap());
     text.lines().find_map(|line| line.strip_prefix(&format!("weirline_{name} "))?.parse().ok()).unwrap()
 }
 
@@ -92,7 +92,8 @@ fn crash_in_any_disk_operation_loses_no_id() {
     for round in 0..40 {
         world.node(1).crash_in_disk_operation(round as u32 + 1);
         let ids = events(round * 10..round * 10 + 10);
-        let _ = world.finish(world.spawn_on(1, 0, async |engine, context| engine.publish(&context, "t", ids).await));
+        let _ = world
+            .finish(world.spawn_on(1, 0, async |engine, context| engine.publisher().publish(&context, "t", ids).await));
         world.run_for(Duration::from_millis(200));
         world.node(1).defuse();
         world.restart(1);
@@ -128,7 +129,7 @@ fn replica_that_moves_takes_along_the_ids_of_deleted_events() {
     world.add_node().start();
     world.wait_until_ready();
     world.call(other, 0, async move |engine, context| {
-        engine.remove_node(&context, NodeId(old)).await.map(drop).unwrap()
+        engine.cluster().remove(&context, NodeId(old)).await.map(drop).unwrap()
     });
     eventually(&world, "the node to leave", || !world.node(old).is_up());
     assert_known(&world, other, 0..303);
@@ -199,11 +200,11 @@ fn batches_keep_their_order_behind_one_that_reads_the_disk_and_a_retry_gets_the_
     world.node(1).set_disk_latency(Duration::from_millis(20));
     let send_all = || {
         world.call(1, 0, async |engine, context| {
-            let route = engine.route(&context, "t", Action::Publish).await.unwrap();
+            let route = engine.publisher().route(&context, "t", Action::Publish).await.unwrap();
             let sent = [["3", "a"], ["b", "c"], ["a", "d"]].into_iter().zip(0..).map(|(ids, sequence)| {
                 let mut batch = BatchBuilder::new();
                 ids.iter().for_each(|id| batch.push(event(id).view()));
-                engine.publish_batch(
+                engine.publisher().publish_batch(
                     &context,
                     route.id,
                     PartitionId(0),
@@ -225,8 +226,9 @@ fn contents_of_one_id_are_told_apart_in_the_files() {
     let world = world(1, json!({}));
     let by_content = |bytes: usize| {
         let events = vec![sized_event("same", bytes)];
-        let stored =
-            world.call(1, 0, async |engine, context| engine.publish_with(&context, "t", events, Dedup::Content).await);
+        let stored = world.call(1, 0, async |engine, context| {
+            engine.publisher().publish_with(&context, "t", events, Dedup::Content).await
+        });
         stored.map(|stored| (stored[0].offset.0, stored[0].duplicate)).unwrap()
     };
     assert_eq!([1, 2].map(by_content), [(0, false), (1, false)]);
@@ -271,6 +273,6 @@ fn files_go_with_their_time_their_window_and_their_topic() {
     put_topic(&world, 1, json!({"dedup_window_ms": HOUR_MS})).unwrap();
     store(&world, 1, 403..503);
     assert_known(&world, 1, 403..503);
-    world.call(1, 0, async |engine, context| engine.delete_topic(&context, "t").await.map(drop).unwrap());
+    world.call(1, 0, async |engine, context| engine.topics().delete(&context, "t").await.map(drop).unwrap());
     eventually(&world, "the replica to go", || bytes_in(&world, 1, "partitions/2-0-") == 0);
 }

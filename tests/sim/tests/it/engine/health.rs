@@ -16,7 +16,7 @@ fn subscribe(world: &World, name: &'static str, request: Value) {
 }
 
 fn metrics(world: &World, node: u32) -> String {
-    world.call(node, 0, async |engine, context| engine.metrics(&context).await.unwrap())
+    world.call(node, 0, async |engine, context| engine.metrics().scrape(&context).await.unwrap())
 }
 
 /// The one cause of a cluster that is in sync, and whose one partition is full.
@@ -38,7 +38,7 @@ fn survivor_of_three_claims_no_leader_and_no_other_live_node() {
         (1..=3).filter(|&node| node != survivor).for_each(|node| world.node(node).crash());
         world.run_for(Duration::from_secs(wait_s));
 
-        let status = world.call(survivor, 1, async |engine, context| engine.cluster(&context).await.unwrap());
+        let status = world.call(survivor, 1, async |engine, context| engine.cluster().status(&context).await.unwrap());
         assert_eq!((status.metadata_leader, status.under_replicated_partitions), (None, None));
         for node in &status.nodes {
             let known =
@@ -93,7 +93,7 @@ fn dead_node_is_not_live_while_its_session_runs_out() {
 fn callers_that_ask_together_share_one_survey() {
     let world = World::builder(3).nodes(3).start();
     let before = world.frames();
-    let ask = |_| world.spawn_on(2, 0, async |engine, context| engine.cluster(&context).await.unwrap());
+    let ask = |_| world.spawn_on(2, 0, async |engine, context| engine.cluster().status(&context).await.unwrap());
     for answer in Vec::from_iter((0..500).map(ask)) {
         assert!(world.finish(answer).unwrap().nodes.iter().all(|node| node.live));
     }

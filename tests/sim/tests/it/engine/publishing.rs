@@ -78,8 +78,11 @@ fn duplicate_is_known_after_a_restart_and_stored_again_after_the_window() {
 #[test]
 fn duplicates_that_race_are_stored_once() {
     let world = world(3, json!({"partitions": 1, "dedup_window_ms": 60_000}));
-    let race =
-        |node| world.spawn_on(node, 0, async |engine, context| engine.publish(&context, "t", vec![event("a")]).await);
+    let race = |node| {
+        world.spawn_on(node, 0, async |engine, context| {
+            engine.publisher().publish(&context, "t", vec![event("a")]).await
+        })
+    };
     let answers = [1, 1, 2, 3].map(race).map(|task| world.finish(task).unwrap().unwrap()[0]);
     assert_eq!(answers.iter().filter(|stored| !stored.duplicate).count(), 1);
     assert_eq!(stored_ids(&world, 1), ["a"]);
@@ -106,8 +109,8 @@ fn keyed_event_sent_to_another_partition_is_rejected() {
     );
     let (batch, wrong) = (builder.finish(ProducerId(0), 0).into_bytes(), PartitionId(1 - partition_for_key("k", 2).0));
     let answer = world.call(1, 0, async move |engine, context| {
-        let route = engine.route(&context, "t", Action::Publish).await?;
-        engine.publish_batch(&context, route.id, wrong, batch).await
+        let route = engine.publisher().route(&context, "t", Action::Publish).await?;
+        engine.publisher().publish_batch(&context, route.id, wrong, batch).await
     });
     assert!(answer.unwrap_err().detail.contains("partitionkey belongs to partition"));
 }
@@ -135,7 +138,9 @@ fn topic_made_through_one_node_is_usable_at_once_through_any_core() {
     let world = World::builder(2).nodes(3).cores(2).start();
     put_topic(&world, 1, json!({})).unwrap();
     for (node, core) in [(3, 1), (2, 1), (2, 0)] {
-        world.call(node, core, async |engine, context| engine.publish(&context, "t", vec![event("a")]).await.unwrap());
+        world.call(node, core, async |engine, context| {
+            engine.publisher().publish(&context, "t", vec![event("a")]).await.unwrap()
+        });
     }
     assert_eq!(stored_ids(&world, 3).len(), 3);
 }
@@ -159,6 +164,7 @@ fn deposed_leader_does_not_pass_its_own_end_for_the_log_s() {
     world.node(old).stall(0, weirline_runtime::Queue::Consensus, Duration::from_secs(12));
     world.run_for(Duration::from_secs(4));
     eventually(&world, "a new leader", || publish(&world, other, vec![event("a")]).is_ok());
-    let browse = async |engine: Engine, context| engine.browse(&context, "t", PartitionId(0), Offset(0), 1).await;
+    let browse =
+        async |engine: Engine, context| engine.topics().browse(&context, "t", PartitionId(0), Offset(0), 1).await;
     assert_ne!(world.call(old, 0, browse).map(|page| page.events.len()).ok(), Some(0));
 }

@@ -7,7 +7,9 @@ use weirline_sim::World;
 
 fn put_topic(world: &World, name: String, settings: Value) {
     let request = serde_json::from_value(settings).unwrap();
-    world.call(1, 0, async move |engine, context| engine.put_topic(&context, &name, request).await.map(drop)).unwrap();
+    world
+        .call(1, 0, async move |engine, context| engine.topics().put(&context, &name, request).await.map(drop))
+        .unwrap();
 }
 
 /// Of every node's copy of the control state.

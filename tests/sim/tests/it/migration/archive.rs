@@ -94,7 +94,8 @@ impl Written {
         for (part, wanted) in wanted.as_object().unwrap() {
             assert_eq!(&found[part], wanted, "{part}, {when}");
         }
-        let repeat = world.call(1, 0, async |engine, context| engine.publish(&context, "t", events(1..2, "odd")).await);
+        let repeat = world
+            .call(1, 0, async |engine, context| engine.publisher().publish(&context, "t", events(1..2, "odd")).await);
         assert!(repeat.unwrap()[0].duplicate, "{when}");
     }
 }
