@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_broker::delivery::{AttachRequest, Mode, Reach, Settlement, SubscriptionRequest};
-use weirline_broker::{Context, Engine, Problem, TopicRequest};
+use weirline_broker::{Broker, Context, Problem, TopicRequest};
 use weirline_sim::World;
 use weirline_store::sim::Operation;
 
@@ -40,13 +40,13 @@ pub fn measure(shape: Shape, consumers: u64, publishes: u64) -> Cost {
     let world = World::builder(1).settings(|settings| settings.storage.scrub_bytes_per_s = 0).start();
     let topic = TopicRequest { partitions: Some(1), ..TopicRequest::default() };
     world
-        .call(1, 0, async |engine, context| engine.topics().put(&context, "t", topic).await)
+        .call(1, 0, async |broker, context| broker.topics().put(&context, "t", topic).await)
         .expect("the topic is made");
     let counts = Rc::new(Counts::default());
     for number in 0..consumers {
         let counts = counts.clone();
-        world.spawn_on(1, 0, async move |engine, context| {
-            consume(&engine, &context, shape, number, &counts).await.expect("a consumer meets no fault");
+        world.spawn_on(1, 0, async move |broker, context| {
+            consume(&broker, &context, shape, number, &counts).await.expect("a consumer meets no fault");
         });
     }
     world.wait_for("the consumers to attach", || counts.attached.get() == consumers);
@@ -62,7 +62,7 @@ pub fn measure(shape: Shape, consumers: u64, publishes: u64) -> Cost {
     for publish in 1..=publishes {
         let events = vec![crate::event(); PUBLISH_EVENTS];
         world
-            .call(1, 0, async |engine, context| engine.publisher().publish(&context, "t", events).await)
+            .call(1, 0, async |broker, context| broker.publisher().publish(&context, "t", events).await)
             .expect("it is stored");
         world.wait_for("every ack", || counts.acked.get() == publish * PUBLISH_EVENTS as u64 * consumers);
     }
@@ -72,7 +72,7 @@ pub fn measure(shape: Shape, consumers: u64, publishes: u64) -> Cost {
 }
 
 async fn consume(
-    engine: &Engine,
+    broker: &Broker,
     context: &Context,
     shape: Shape,
     number: u64,
@@ -82,11 +82,11 @@ async fn consume(
         Shape::Subscribers => ("s".to_owned(), Some(number.to_string()), Mode::Broadcast),
         Shape::Subscriptions => (number.to_string(), None, Mode::LoadBalance),
     };
-    engine
+    broker
         .subscriptions()
         .put(context, "t", &name, SubscriptionRequest { mode: Some(mode), ..Default::default() })
         .await?;
-    let consumer = engine
+    let consumer = broker
         .consumers()
         .attach(context, "t", &name, AttachRequest { subscriber, reach: Reach::EveryNode, prefetch: None })
         .await?;

@@ -28,7 +28,7 @@ use crate::topics::Topics;
 /// Every operation on topics, subscriptions and the cluster takes a [`Context`](crate::Context), which only
 /// [`Access::admit`] gives.
 #[derive(Clone)]
-pub struct Engine(Rc<Parts>);
+pub struct Broker(Rc<Parts>);
 
 /// No part sees this: each has been handed the few others that it uses.
 struct Parts {
@@ -46,7 +46,7 @@ struct Parts {
     lifecycle: Rc<Lifecycle>,
 }
 
-impl Engine {
+impl Broker {
     /// One is made on each of the node's cores.
     pub fn new(
         settings: Arc<Settings>,
@@ -54,7 +54,7 @@ impl Engine {
         runtime: Rc<dyn Runtime>,
         disk: Rc<dyn Disk>,
         network: Rc<dyn Network>,
-    ) -> Engine {
+    ) -> Broker {
         let core = Core::new(settings.core(), core, runtime, disk, network);
         let partitions = Partitions::new(&core, settings.partitions());
         let cluster = Cluster::new(&core, &partitions, settings.membership());
@@ -74,7 +74,7 @@ impl Engine {
             delivery: delivery.clone(),
             siblings: core.cores.siblings(me),
         });
-        Engine(Rc::new(Parts {
+        Broker(Rc::new(Parts {
             cursor_groups: CursorGroups::new(&core),
             topics: Topics::new(&core, &access, &partitions, &settings),
             cluster: ClusterAdmin::new(&core, &access, &cluster),
@@ -96,7 +96,7 @@ impl Engine {
         self.0.lifecycle.run().await
     }
 
-    /// Hands this node's leases and leadership to others, closes its logs, and ends [`Engine::run`] on every core. It
+    /// Hands this node's leases and leadership to others, closes its logs, and ends [`Broker::run`] on every core. It
     /// may be called on any core, and more than once.
     pub async fn shut_down(&self) {
         self.0.lifecycle.shut_down().await;
@@ -107,7 +107,7 @@ impl Engine {
         self.0.core.presence.is_ready()
     }
 
-    /// Ends once [`Engine::is_ready`] holds.
+    /// Ends once [`Broker::is_ready`] holds.
     pub async fn ready(&self) {
         self.0.core.presence.changed.until(|| self.is_ready()).await;
     }

@@ -1,6 +1,6 @@
 //! Joins a node's parts behind one small interface. It has no runtime, disk or socket of its own.
 //!
-//! Each core has one [`Engine`]. Adapters, services and the simulator use nothing else.
+//! Each core has one [`Broker`]. Adapters, services and the simulator use nothing else.
 
 mod broker;
 mod cluster;
@@ -17,7 +17,7 @@ mod settings;
 mod spans;
 mod topics;
 
-pub use broker::Engine;
+pub use broker::Broker;
 pub use cluster::ClusterAdmin;
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Metrics};

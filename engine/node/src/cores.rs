@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_util::future::join;
-use weirline_broker::{Engine, Job, Settings};
+use weirline_broker::{Broker, Job, Settings};
 use weirline_io::{
     DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
 };
@@ -105,23 +105,23 @@ impl Core {
         let peers = sockets.peer.map(|socket| Peers::new(socket, shared.peer_settings(id))).transpose()?;
         let network = Rc::new(RealNetwork { cores: shared.mailboxes.clone(), peers: peers.clone() });
         let disk = Rc::new(RealDisk::new(shared.locks.first())?);
-        let engine = Engine::new(shared.settings.clone(), id, runtime(), disk, network);
+        let broker = Broker::new(shared.settings.clone(), id, runtime(), disk, network);
         if let Some(peers) = &peers {
-            let engine = engine.clone();
-            peers.listen(move |frame| engine.receive_frame(frame));
+            let broker = broker.clone();
+            peers.listen(move |frame| broker.receive_frame(frame));
         }
-        shared.watcher.feed(&engine);
-        crate::telemetry::start(&engine, id, shared.exporter.as_ref());
-        start_engine(&shared, &engine, jobs);
+        shared.watcher.feed(&broker);
+        crate::telemetry::start(&broker, id, shared.exporter.as_ref());
+        start_broker(&shared, &broker, jobs);
         let shutdown = Shutdown::new();
-        start_adapters(&shared, id, &engine, (sockets.http, sockets.quic), &shutdown)?;
+        start_adapters(&shared, id, &broker, (sockets.http, sockets.quic), &shutdown)?;
 
         loop {
             match orders.receive().await {
                 Some(Order::Drain) => shutdown.trigger(),
                 Some(Order::Stop) => {
-                    let engine = engine.clone();
-                    spawn(async move { engine.shut_down().await });
+                    let broker = broker.clone();
+                    spawn(async move { broker.shut_down().await });
                 }
                 Some(Order::Exit) | None => break,
             }
@@ -133,19 +133,19 @@ impl Core {
     }
 }
 
-fn start_engine(shared: &Arc<Shared>, engine: &Engine, mut jobs: Inbox<Job>) {
+fn start_broker(shared: &Arc<Shared>, broker: &Broker, mut jobs: Inbox<Job>) {
     // Heartbeats between cores come this way too, so it must not wait behind the data queue.
-    let working = engine.clone();
+    let working = broker.clone();
     spawn_in(Queue::Consensus, async move {
         while let Some(job) = jobs.receive().await {
             working.run_job(job);
         }
     });
-    let (running, reporter) = (engine.clone(), shared.clone());
+    let (running, reporter) = (broker.clone(), shared.clone());
     spawn_in(Queue::Consensus, async move {
         reporter.report(running.run().await.map_or_else(|error| Report::Failed(error.into()), |()| Report::Stopped));
     });
-    let (starting, reporter) = (engine.clone(), shared.clone());
+    let (starting, reporter) = (broker.clone(), shared.clone());
     spawn(async move {
         starting.ready().await;
         reporter.report(Report::Ready);
@@ -153,9 +153,9 @@ fn start_engine(shared: &Arc<Shared>, engine: &Engine, mut jobs: Inbox<Job>) {
 }
 
 /// The A2A adapter, as the HTTP adapter calls it.
-fn agents_mount(engine: &Engine, services: &Services, config: &Config, shutdown: &Shutdown) -> weirline_http::Mount {
+fn agents_mount(broker: &Broker, services: &Services, config: &Config, shutdown: &Shutdown) -> weirline_http::Mount {
     let keep_alive = Duration::from_millis(config.http.keep_alive_ms.clamp(1, u32::MAX.into()));
-    let gateway = weirline_a2a::Gateway::new(engine.clone(), services.agents.clone(), keep_alive, shutdown.wait());
+    let gateway = weirline_a2a::Gateway::new(broker.clone(), services.agents.clone(), keep_alive, shutdown.wait());
     Rc::new(move |context, agent, request| {
         let gateway = gateway.clone();
         Box::pin(async move { gateway.answer(&context, &agent, &request).await })
@@ -165,7 +165,7 @@ fn agents_mount(engine: &Engine, services: &Services, config: &Config, shutdown:
 fn start_adapters(
     shared: &Arc<Shared>,
     id: CoreId,
-    engine: &Engine,
+    broker: &Broker,
     (tcp, udp): (std::net::TcpListener, std::net::UdpSocket),
     shutdown: &Shutdown,
 ) -> io::Result<()> {
@@ -175,18 +175,18 @@ fn start_adapters(
         tls.alpn_protocols.push(b"http/1.1".into());
         Arc::new(tls)
     });
-    let services = Services::start(engine);
-    let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(engine, &services, config, shutdown));
+    let services = Services::start(broker);
+    let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(broker, &services, config, shutdown));
     let http =
-        weirline_http::serve(engine.clone(), services, listener, tls, shutdown.clone(), config.http.clone(), agents);
+        weirline_http::serve(broker.clone(), services, listener, tls, shutdown.clone(), config.http.clone(), agents);
 
     let transport = shared.quic("clients", id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;
     let endpoint = transport.endpoint(udp, Some(server), Queue::Data)?;
-    let quic = weirline_quic::serve(engine.clone(), endpoint, shutdown.clone(), config.quic);
+    let quic = weirline_quic::serve(broker.clone(), endpoint, shutdown.clone(), config.quic);
 
     let client = Box::new(weirline_http::WebhookClient::new(config.webhook_authorities.clone()));
-    let webhooks = weirline_webhooks::serve(engine.clone(), client, config.webhooks.clone(), shutdown.wait());
+    let webhooks = weirline_webhooks::serve(broker.clone(), client, config.webhooks.clone(), shutdown.wait());
 
     let reporter = shared.clone();
     spawn(async move {

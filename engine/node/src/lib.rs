@@ -39,7 +39,7 @@ pub enum NodeError {
     #[error(transparent)]
     Preflight(#[from] weirline_io::PreflightError),
     #[error(transparent)]
-    Engine(#[from] weirline_broker::StartError),
+    Broker(#[from] weirline_broker::StartError),
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
     /// It stopped, but not by draining.

@@ -32,15 +32,15 @@ impl Outline {
         crate::reload::check_issuers(&config)?;
         let ca_file = tls.and_then(|tls| tls.peer_ca_file.clone());
         let certificates = tls.map(|tls| tls.certificate_file.clone()).into_iter().chain(ca_file.clone());
-        let seeds = config.engine.cluster.iter().flat_map(|cluster| &cluster.seeds);
+        let seeds = config.broker.cluster.iter().flat_map(|cluster| &cluster.seeds);
         Ok(Outline {
             cores: config.cpus.len(),
-            data_dirs: config.engine.data_dirs.clone(),
+            data_dirs: config.broker.data_dirs.clone(),
             url: format!("http{}://{}", if tls.is_some() { "s" } else { "" }, config.advertised(config.http_address)),
-            admin_token: config.engine.admin_token.clone(),
+            admin_token: config.broker.admin_token.clone(),
             ca_file,
             expiries: certificates.filter_map(|path| Some((path.clone(), expiry(&path)?))).collect(),
-            seeds: seeds.filter(|seed| *seed.0 != config.engine.node).map(|(id, peer)| (id.0, peer.clone())).collect(),
+            seeds: seeds.filter(|seed| *seed.0 != config.broker.node).map(|(id, peer)| (id.0, peer.clone())).collect(),
         })
     }
 }

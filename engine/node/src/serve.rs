@@ -68,14 +68,14 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
 fn start(flags: &Flags, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, Vec<Mailbox<Order>>), NodeError> {
     let config = Config::load(flags)?;
     let configured = config.tls.as_ref().map(Credentials::from_files).transpose()?;
-    let exporter = config.otlp.as_ref().map(|table| Exporter::start(table, config.engine.node)).transpose()?;
+    let exporter = config.otlp.as_ref().map(|table| Exporter::start(table, config.broker.node)).transpose()?;
     check_process(config.cpus.len())?;
-    let data_dirs = &config.engine.data_dirs;
+    let data_dirs = &config.broker.data_dirs;
     let locks = data_dirs.iter().map(|path| DirectoryLock::acquire(path)).collect::<Result<_, _>>()?;
     let credentials = configured.map_or_else(|| Credentials::self_signed(&data_dirs[0]), Ok)?;
     let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
     let (_, descriptors) = weirline_io::probe::hard_limits();
-    let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), ..config.engine.clone() });
+    let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), ..config.broker.clone() });
     let watcher = Watcher::start(flags, &config, &credentials, &settings.advertised)?;
     banner::log_start(&settings, config.pinned.then_some(&config.cpus));
 

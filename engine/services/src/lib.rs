@@ -4,7 +4,7 @@
 
 use weirline_agents::Agents;
 use weirline_backup::{Backups, Restores};
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 use weirline_requests::Requests;
 use weirline_trace::Tracer;
 
@@ -20,13 +20,13 @@ pub struct Services {
 
 impl Services {
     /// Called once on each core.
-    pub fn start(engine: &Engine) -> Services {
+    pub fn start(broker: &Broker) -> Services {
         Services {
-            agents: Agents::start(engine),
-            requests: Requests::new(engine),
-            tracer: Tracer::new(engine),
-            backups: Backups::new(engine),
-            restores: Restores::new(engine),
+            agents: Agents::start(broker),
+            requests: Requests::new(broker),
+            tracer: Tracer::new(broker),
+            backups: Backups::new(broker),
+            restores: Restores::new(broker),
         }
     }
 }

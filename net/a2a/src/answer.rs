@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use http::Response;
 use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
 use weirline_agents::{TaskError, TaskId, TaskState, TaskWatch, Update};
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 
 use crate::Body;
 use crate::envelope::Id;
@@ -38,7 +38,7 @@ fn event(json: Vec<u8>) -> Vec<u8> {
 
 #[derive(Clone)]
 pub(crate) struct Responder {
-    pub engine: Engine,
+    pub broker: Broker,
     /// The longest silence on a stream.
     pub keep_alive: Duration,
     /// Once it has ended, no answer waits for a task.
@@ -68,7 +68,7 @@ impl Responder {
 
     fn kept_alive(&self, events: Body) -> Body {
         let next = async |(mut events, responder): (Body, Responder)| {
-            let next = responder.engine.runtime().timeout(responder.keep_alive, events.next()).await;
+            let next = responder.broker.runtime().timeout(responder.keep_alive, events.next()).await;
             Some((next.unwrap_or_else(|| Some(b": keep-alive\n\n".to_vec()))?, (events, responder)))
         };
         stream::unfold((events, self.clone()), next).boxed_local()

@@ -52,7 +52,7 @@ impl Kind {
 pub(crate) enum Error {
     Protocol(Kind, String),
     /// It gets an HTTP status, unless the answer has begun.
-    Engine(Problem),
+    Broker(Problem),
 }
 
 impl Error {
@@ -60,7 +60,7 @@ impl Error {
     pub(crate) fn to_json(&self) -> Value {
         let (kind, message) = match self {
             Error::Protocol(kind, message) => (*kind, message.clone()),
-            Error::Engine(problem) => (Kind::Internal, problem.to_string()),
+            Error::Broker(problem) => (Kind::Internal, problem.to_string()),
         };
         let (code, reason) = kind.code_and_reason();
         let info = json!({"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": reason, "domain": "a2a-protocol.org"});
@@ -74,7 +74,7 @@ impl From<Problem> for Error {
             Code::Invalid | Code::InvalidEvent | Code::TooLarge | Code::Conflict => {
                 Kind::InvalidParams.because(problem.detail)
             }
-            _ => Error::Engine(problem),
+            _ => Error::Broker(problem),
         }
     }
 }

@@ -19,7 +19,7 @@ use futures_util::FutureExt;
 use futures_util::stream::LocalBoxStream;
 use http::{Method, Request, Response};
 use weirline_agents::Agents;
-use weirline_broker::{Context, Engine, Problem};
+use weirline_broker::{Broker, Context, Problem};
 
 use self::answer::Responder;
 
@@ -29,7 +29,7 @@ pub type Body = LocalBoxStream<'static, Vec<u8>>;
 /// One core's gateway to every agent.
 #[derive(Clone)]
 pub struct Gateway {
-    engine: Engine,
+    broker: Broker,
     agents: Agents,
     responder: Responder,
 }
@@ -37,13 +37,13 @@ pub struct Gateway {
 impl Gateway {
     /// `keep_alive` is the longest silence on a stream. Once `stopping` has ended, no answer waits for a task.
     pub fn new(
-        engine: Engine,
+        broker: Broker,
         agents: Agents,
         keep_alive: Duration,
         stopping: impl Future<Output = ()> + 'static,
     ) -> Gateway {
-        let responder = Responder { engine: engine.clone(), keep_alive, stopping: stopping.boxed_local().shared() };
-        Gateway { engine, agents, responder }
+        let responder = Responder { broker: broker.clone(), keep_alive, stopping: stopping.boxed_local().shared() };
+        Gateway { broker, agents, responder }
     }
 
     /// Answers a POST as a JSON-RPC call to `agent`, and anything else with its card. The request's URI must be absolute.
@@ -58,7 +58,7 @@ impl Gateway {
     ) -> Result<Response<Body>, Problem> {
         let card = self.agents.registry.card(context, agent).await?;
         if request.method() != Method::POST {
-            return Ok(card::serve(card, request, self.engine.access().authenticates()));
+            return Ok(card::serve(card, request, self.broker.access().authenticates()));
         }
         let (id, call) = envelope::open(request);
         let caller = methods::Caller { agents: &self.agents, context, agent, card: &card, headers: request.headers() };
@@ -68,7 +68,7 @@ impl Gateway {
         };
         match outcome {
             Ok(reply) => Ok(self.responder.respond(id, reply)),
-            Err(error::Error::Engine(problem)) => Err(problem),
+            Err(error::Error::Broker(problem)) => Err(problem),
             Err(error) => Ok(answer::whole(id.failure(&error))),
         }
     }

@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use http::HeaderValue;
 use http::header::{CONNECTION, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
-use weirline_broker::{Action, Engine, Rule, Scope};
+use weirline_broker::{Action, Broker, Rule, Scope};
 use weirline_io::{Shutdown, yield_if_needed};
 use weirline_services::Services;
 
@@ -23,7 +23,7 @@ use crate::{Settings, origin};
 
 /// What the connections of one core share.
 pub(crate) struct Application {
-    pub engine: Engine,
+    pub broker: Broker,
     pub services: Services,
     pub settings: Settings,
     pub tls: Option<Arc<rustls::ServerConfig>>,
@@ -71,12 +71,12 @@ async fn run(mut call: Call) -> Answer {
 }
 
 async fn admit(call: &mut Call) -> Result<(), Fault> {
-    let Application { engine, settings, .. } = &*call.application;
+    let Application { broker, settings, .. } = &*call.application;
     if settings.local_only {
         origin::check(&call.head.headers, &settings.allowed_hosts, call.route.effect == Effect::Reads)?;
     }
     if call.route.access != Access::Public {
-        let context = call.client.admit(engine, &call.head, call.route.operation).await?;
+        let context = call.client.admit(broker, &call.head, call.route.operation).await?;
         match call.route.access {
             Access::Granted(action) if call.route.parameters().any(|name| name == "topic") => {
                 let subscription =
@@ -86,14 +86,14 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
                     None if action == Action::Inspect => Scope::AnySubscription,
                     None => Scope::Topic,
                 };
-                engine.access().permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
+                broker.access().permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
                 let name = weirline_agents::grant_name(&call.name("agent"));
-                engine.access().permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
+                broker.access().permit(&context, Rule::GrantedWithin(action, &name, Scope::AnySubscription))?;
             }
-            Access::Monitor => engine.access().permit(&context, Rule::Monitor)?,
-            Access::Operator => engine.access().permit(&context, Rule::Operator)?,
+            Access::Monitor => broker.access().permit(&context, Rule::Monitor)?,
+            Access::Operator => broker.access().permit(&context, Rule::Operator)?,
             Access::Public | Access::Admitted | Access::Granted(_) => {}
         }
         call.upload.payer = context.payer();

@@ -9,7 +9,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use url::form_urlencoded;
-use weirline_broker::{Context, Engine};
+use weirline_broker::{Broker, Context};
 use weirline_services::Services;
 
 use crate::application::Application;
@@ -35,8 +35,8 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) fn engine(&self) -> &Engine {
-        &self.application.engine
+    pub(crate) fn broker(&self) -> &Broker {
+        &self.application.broker
     }
 
     pub(crate) fn services(&self) -> &Services {
@@ -109,7 +109,7 @@ impl Call {
 
     /// The body, decoded if it came compressed.
     pub(crate) async fn body(&mut self, limit: Limit) -> Result<Bytes, Fault> {
-        self.upload.read(&self.application.engine, limit, Encoding::of(&self.head.headers)?).await
+        self.upload.read(&self.application.broker, limit, Encoding::of(&self.head.headers)?).await
     }
 
     /// The memory for an answer that holds events. Reserve it before they are fetched, so that clients that do not

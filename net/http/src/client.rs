@@ -13,7 +13,7 @@ use futures_util::lock::Mutex;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
-use weirline_broker::{ClientCertificate, Code, Connected, Context, Credentials, Engine, Problem};
+use weirline_broker::{Broker, ClientCertificate, Code, Connected, Context, Credentials, Problem};
 use weirline_io::{Shutdown, Stream};
 
 pub(crate) const TENANT_HEADER: &str = "Weirline-Tenant";
@@ -73,7 +73,7 @@ impl Client {
 
     pub(crate) async fn admit(
         &self,
-        engine: &Engine,
+        broker: &Broker,
         head: &Parts,
         operation: &'static str,
     ) -> Result<Context, Problem> {
@@ -87,13 +87,13 @@ impl Client {
             address: Some(self.address),
             operation,
         };
-        let mut context = engine.access().admit_when_known(credentials).await?;
+        let mut context = broker.access().admit_when_known(credentials).await?;
         if let Some(tenant) = tenant {
-            context = engine.access().enter_tenant(context, &tenant, Some(head.uri.path())).await?;
+            context = broker.access().enter_tenant(context, &tenant, Some(head.uri.path())).await?;
         }
         let mut connected = self.connected.lock().await;
         if !connected.as_ref().is_some_and(|connected| connected.is_for(&context)) {
-            *connected = engine.access().quotas.connect(&context).await?;
+            *connected = broker.access().quotas.connect(&context).await?;
         }
         self.stranger.take();
         Ok(context)

@@ -31,7 +31,7 @@ mod upload;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 use weirline_io::{Shutdown, TcpListener};
 use weirline_services::Services;
 
@@ -44,7 +44,7 @@ pub use settings::Settings;
 /// Serves the API on this core. Once `shutdown` is triggered it accepts no more, ends waiting pulls and streams, and
 /// returns when the requests in flight are answered. The engine must run until then.
 pub async fn serve(
-    engine: Engine,
+    broker: Broker,
     services: Services,
     listener: TcpListener,
     tls: Option<Arc<rustls::ServerConfig>>,
@@ -52,10 +52,10 @@ pub async fn serve(
     settings: Settings,
     mount: Mount,
 ) {
-    let unsent = unsent::Unsent::reported_by(&engine, &settings);
-    let tally = tally::Tally::reported_by(&engine);
+    let unsent = unsent::Unsent::reported_by(&broker, &settings);
+    let tally = tally::Tally::reported_by(&broker);
     let extra_requests = http2::ExtraRequests::default();
     let application =
-        application::Application { engine, services, settings, tls, shutdown, tally, mount, unsent, extra_requests };
+        application::Application { broker, services, settings, tls, shutdown, tally, mount, unsent, extra_requests };
     server::run(Rc::new(application), listener).await;
 }

@@ -43,7 +43,7 @@ pub(crate) async fn run(application: Rc<Application>, listener: TcpListener) {
         census.count(served).update(|count| count + 1);
         let evicted = Shutdown::new();
         let stranger =
-            (served && application.engine.access().authenticates()).then(|| strangers.enter(evicted.clone()));
+            (served && application.broker.access().authenticates()).then(|| strangers.enter(evicted.clone()));
         let (application, census) = (application.clone(), census.clone());
         spawn(async move {
             if served {

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use http::StatusCode;
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 
 #[derive(Default)]
 pub(crate) struct Tally(RefCell<BTreeMap<(StatusCode, &'static str), u64>>);
 
 impl Tally {
     /// A tally that appears in the node's metrics.
-    pub(crate) fn reported_by(engine: &Engine) -> Rc<Tally> {
+    pub(crate) fn reported_by(broker: &Broker) -> Rc<Tally> {
         let tally = Rc::new(Tally::default());
         let reported = tally.clone();
-        engine.metrics().add(move |out| {
+        broker.metrics().add(move |out| {
             let family = out.counter("http_answers", "Answers to HTTP requests that matched a route");
             for ((status, operation), count) in reported.0.borrow().iter() {
                 family.with(&[("operation", operation), ("status", status.as_str())], *count);

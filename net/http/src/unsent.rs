@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
-use weirline_broker::{Budget, Engine, Reservation};
+use weirline_broker::{Broker, Budget, Reservation};
 use weirline_io::{spawn, timeout};
 use weirline_record::TenantId;
 
@@ -31,10 +31,10 @@ pub(crate) struct Room {
 
 impl Unsent {
     /// A budget that appears in the node's metrics.
-    pub(crate) fn reported_by(engine: &Engine, settings: &Settings) -> Unsent {
+    pub(crate) fn reported_by(broker: &Broker, settings: &Settings) -> Unsent {
         let budget = Budget::new(settings.unsent_bytes);
         let reported = budget.clone();
-        engine.metrics().add(move |out| {
+        broker.metrics().add(move |out| {
             out.gauge("http_unsent_bytes", "Memory reserved for answers that clients have yet to read")
                 .add(reported.used_bytes() as u64);
             out.gauge("http_unsent_waiters", "Answers that wait for that memory").add(reported.waiters() as u64);

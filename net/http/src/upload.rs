@@ -7,7 +7,7 @@ use http::HeaderMap;
 use http::header::EXPECT;
 use http_body_util::{BodyExt, Either};
 use hyper::body::Body;
-use weirline_broker::{BodySize, Engine, Reservation};
+use weirline_broker::{BodySize, Broker, Reservation};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::TenantId;
 
@@ -62,7 +62,7 @@ impl Upload {
     /// The limit holds both for the body as it is sent and for what it decodes to.
     pub(crate) async fn read(
         &mut self,
-        engine: &Engine,
+        broker: &Broker,
         limit: Limit,
         encoding: Option<Encoding>,
     ) -> Result<Bytes, Fault> {
@@ -73,14 +73,14 @@ impl Upload {
             _ => BodySize::AtMost(limit.bytes),
         };
         if declared.is_some_and(|bytes| bytes > SMALL_BYTES || limit.always_reserve && encoding.is_none()) {
-            self.cover(engine, 1, size).await?;
+            self.cover(broker, 1, size).await?;
         }
-        let mut content = self.receive(engine, limit, declared, size).await?;
+        let mut content = self.receive(broker, limit, declared, size).await?;
         if let Some(encoding) = encoding.filter(|_| !content.is_empty()) {
-            content = self.decode(engine, limit, encoding, &content).await?;
+            content = self.decode(broker, limit, encoding, &content).await?;
         }
         if limit.always_reserve || content.len() > SMALL_BYTES {
-            self.cover(engine, content.len(), BodySize::Exactly(content.len())).await?;
+            self.cover(broker, content.len(), BodySize::Exactly(content.len())).await?;
         }
         if let Some(reservation) = &mut self.reservation {
             reservation.shrink_to(content.len());
@@ -90,7 +90,7 @@ impl Upload {
 
     async fn receive(
         &mut self,
-        engine: &Engine,
+        broker: &Broker,
         limit: Limit,
         declared: Option<usize>,
         size: BodySize,
@@ -107,7 +107,7 @@ impl Upload {
                 return Err(limit.exceeded(""));
             }
             if length > self.allowed_bytes() {
-                self.cover(engine, length, size).await?;
+                self.cover(broker, length, size).await?;
                 step = self.next_step(length);
             }
             let room = declared.map_or(length, |declared| declared.min(self.allowed_bytes()));
@@ -121,7 +121,7 @@ impl Upload {
         Ok(content.into())
     }
 
-    async fn decode(&mut self, engine: &Engine, limit: Limit, encoding: Encoding, sent: &[u8]) -> Result<Bytes, Fault> {
+    async fn decode(&mut self, broker: &Broker, limit: Limit, encoding: Encoding, sent: &[u8]) -> Result<Bytes, Fault> {
         let check =
             |length| if length > limit.bytes { Err(limit.exceeded("compressed, and decodes to ")) } else { Ok(()) };
         let (mut decoder, mut rest) = (Decoder::new(encoding)?, sent);
@@ -130,7 +130,7 @@ impl Upload {
             check(decoder.decoded_bytes())?;
             // No client can hold this step up, and taking the most keeps the decoders, with their windows, few.
             if decoder.decoded_bytes() > SMALL_BYTES {
-                self.cover(engine, limit.bytes, BodySize::AtMost(limit.bytes)).await?;
+                self.cover(broker, limit.bytes, BodySize::AtMost(limit.bytes)).await?;
             }
             yield_if_needed().await;
         }
@@ -163,11 +163,11 @@ impl Upload {
         if self.reservation.is_some() { self.covered_bytes } else { SMALL_BYTES }
     }
 
-    async fn cover(&mut self, engine: &Engine, bytes: usize, size: BodySize) -> Result<(), Fault> {
+    async fn cover(&mut self, broker: &Broker, bytes: usize, size: BodySize) -> Result<(), Fault> {
         if bytes <= self.covered_bytes {
             return Ok(());
         }
-        let reservation = self.reservation.get_or_insert_with(|| engine.publisher().memory(self.payer));
+        let reservation = self.reservation.get_or_insert_with(|| broker.publisher().memory(self.payer));
         self.covered_bytes =
             timeout(duration(self.timeout_ms), reservation.cover(bytes, size)).await.ok_or_else(|| {
                 let detail =

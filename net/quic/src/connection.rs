@@ -56,10 +56,10 @@ pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: C
     let settings = &server.settings;
     connection.set_max_concurrent_bi_streams((settings.consumers_per_connection + 1).into());
     let window = Window { batches: settings.window_batches, bytes: settings.window_bytes };
-    replies.send(&ServerFrame::Welcome(Welcome { limits: *server.engine.limits(), window }));
+    replies.send(&ServerFrame::Welcome(Welcome { limits: *server.broker.limits(), window }));
     let peer = Peer { server: server.clone(), connection, context };
     let withdrawn =
-        pin!(server.engine.access().withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
+        pin!(server.broker.access().withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
     let work =
         async { select(withdrawn, pin!(publish::serve(&peer, frames, &replies, window))).await.factor_first().0 };
     let work = server.shutdown.until(work);
@@ -99,11 +99,11 @@ async fn hello(
         operation: "quic",
         ..Credentials::default()
     };
-    let mut context = server.engine.access().admit_when_known(credentials).await.map_err(translate::failure)?;
+    let mut context = server.broker.access().admit_when_known(credentials).await.map_err(translate::failure)?;
     if let Some(tenant) = tenant {
-        context = server.engine.access().enter_tenant(context, &tenant, None).await.map_err(translate::failure)?;
+        context = server.broker.access().enter_tenant(context, &tenant, None).await.map_err(translate::failure)?;
     }
-    let connected = server.engine.access().quotas.connect(&context).await.map_err(translate::failure)?;
+    let connected = server.broker.access().quotas.connect(&context).await.map_err(translate::failure)?;
     let limit = server.settings.connections;
     if server.connections.get() >= limit {
         return Err(Failure::new(Code::Unavailable, format!("this core has {limit} connections (quic.connections)")));

@@ -75,7 +75,7 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
     };
     let request = AttachRequest { subscriber: attach.subscriber, reach, prefetch: None };
     let attached =
-        peer.server.engine.consumers().attach(&peer.context, &attach.topic, &attach.subscription, request).await;
+        peer.server.broker.consumers().attach(&peer.context, &attach.topic, &attach.subscription, request).await;
     attached.map_err(translate::failure)
 }
 

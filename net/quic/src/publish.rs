@@ -31,7 +31,7 @@ pub(crate) async fn serve(
         if header.kind == ClientFrame::PUBLISH {
             let batch_bytes = header.length.saturating_sub(ClientFrame::PUBLISH_FIELDS_BYTES);
             Header { length: batch_bytes, ..header }
-                .within(peer.server.engine.limits().batch_bytes, "limits.batch_bytes")?;
+                .within(peer.server.broker.limits().batch_bytes, "limits.batch_bytes")?;
             replies.until(|| replies.is_flowing() && replies.admits(window, batch_bytes)).await;
             publish(peer, &mut frames, header, &mut read_ahead, replies).await?;
         } else {
@@ -40,7 +40,7 @@ pub(crate) async fn serve(
                 return Err(out_of_place(header.kind, RULE));
             };
             let action = if consuming { Action::Consume } else { Action::Publish };
-            replies.send(&match peer.server.engine.publisher().route(&peer.context, &topic, action).await {
+            replies.send(&match peer.server.broker.publisher().route(&peer.context, &topic, action).await {
                 Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
                 Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
             });
@@ -57,14 +57,14 @@ async fn publish(
     read_ahead: &mut Share<'_>,
     replies: &Rc<Replies>,
 ) -> Result<(), Failure> {
-    let engine = &peer.server.engine;
+    let broker = &peer.server.broker;
     // Before any memory is taken, so that a tenant that waits for its quota keeps no other waiting.
     if let Either::Right(_) =
-        select(pin!(engine.access().quotas.pace(&peer.context)), pin!(peer.connection.closed())).await
+        select(pin!(broker.access().quotas.pace(&peer.context)), pin!(peer.connection.closed())).await
     {
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
-    let (mut reservation, size) = (engine.publisher().memory(peer.context.payer()), BodySize::Exactly(header.length));
+    let (mut reservation, size) = (broker.publisher().memory(peer.context.payer()), BodySize::Exactly(header.length));
     let mut covered = reservation.cover(1, size).await;
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
@@ -78,7 +78,7 @@ async fn publish(
     };
     reservation.shrink_to(header.length);
     let bytes = batch.len();
-    let appended = engine.publisher().publish_batch(&peer.context, topic, partition, batch);
+    let appended = broker.publisher().publish_batch(&peer.context, topic, partition, batch);
     replies.send_later(bytes, async move {
         let appended = appended.await;
         drop(reservation);

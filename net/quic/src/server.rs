@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use quinn::{Endpoint, Incoming};
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 use weirline_io::{Shutdown, sleep, spawn, timeout, yield_if_needed};
 use weirline_wire::{Code, Failure};
 
@@ -17,7 +17,7 @@ const GOODBYE: Duration = Duration::from_millis(100);
 
 /// What a core's connections share.
 pub(crate) struct Server {
-    pub engine: Engine,
+    pub broker: Broker,
     pub settings: Settings,
     pub shutdown: Shutdown,
     pub handshakes: Count,
@@ -56,9 +56,9 @@ pub(crate) fn shutting_down() -> Failure {
 /// Serves clients until `shutdown`, then answers what is in flight, within `settings.drain_ms`, and returns.
 ///
 /// The endpoint must have been made with [`Settings::server_config`].
-pub async fn serve(engine: Engine, endpoint: Endpoint, shutdown: Shutdown, settings: Settings) {
+pub async fn serve(broker: Broker, endpoint: Endpoint, shutdown: Shutdown, settings: Settings) {
     let server = Rc::new(Server {
-        engine,
+        broker,
         settings,
         shutdown,
         handshakes: Count::default(),

@@ -1,27 +1,27 @@
 //! The engine's types as the wire's, and back. The two are apart so that the engine can change while the wire cannot.
 
 use weirline_broker::delivery::{self, CursorRef, SettleStatus};
-use weirline_broker::{self as engine, Appended, Problem, TopicRoute};
+use weirline_broker::{self as broker, Appended, Problem, TopicRoute};
 use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Placement, Route, Settlement, Status, Target};
 
 pub fn failure(problem: Problem) -> Failure {
     let code = match problem.code {
-        engine::Code::Invalid | engine::Code::InvalidFilter | engine::Code::MediaType => Code::InvalidRequest,
-        engine::Code::InvalidEvent => Code::InvalidEvent,
-        engine::Code::Unauthenticated => Code::Unauthenticated,
-        engine::Code::Forbidden => Code::Forbidden,
-        engine::Code::NotFound => Code::NotFound,
-        engine::Code::Conflict | engine::Code::TopologyOff => Code::Conflict,
-        engine::Code::TooLarge => Code::TooLarge,
-        engine::Code::Quota => Code::QuotaExceeded,
-        engine::Code::Unavailable | engine::Code::Timeout => Code::Unavailable,
-        engine::Code::NotLeader => Code::NotLeader,
-        engine::Code::Redirect => Code::Redirect,
-        engine::Code::Fenced => Code::Fenced,
-        engine::Code::DiskFull => Code::DiskFull,
-        engine::Code::TopicFull => Code::TopicFull,
-        engine::Code::OutOfSequence => Code::OutOfSequence,
-        engine::Code::UnknownProducer => Code::UnknownProducer,
+        broker::Code::Invalid | broker::Code::InvalidFilter | broker::Code::MediaType => Code::InvalidRequest,
+        broker::Code::InvalidEvent => Code::InvalidEvent,
+        broker::Code::Unauthenticated => Code::Unauthenticated,
+        broker::Code::Forbidden => Code::Forbidden,
+        broker::Code::NotFound => Code::NotFound,
+        broker::Code::Conflict | broker::Code::TopologyOff => Code::Conflict,
+        broker::Code::TooLarge => Code::TooLarge,
+        broker::Code::Quota => Code::QuotaExceeded,
+        broker::Code::Unavailable | broker::Code::Timeout => Code::Unavailable,
+        broker::Code::NotLeader => Code::NotLeader,
+        broker::Code::Redirect => Code::Redirect,
+        broker::Code::Fenced => Code::Fenced,
+        broker::Code::DiskFull => Code::DiskFull,
+        broker::Code::TopicFull => Code::TopicFull,
+        broker::Code::OutOfSequence => Code::OutOfSequence,
+        broker::Code::UnknownProducer => Code::UnknownProducer,
     };
     Failure {
         code,

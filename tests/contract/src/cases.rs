@@ -89,10 +89,10 @@ pub async fn failed_event_is_retried_then_buried_and_can_be_replayed(back_end: B
 
     let node = Node::start(&back_end).await;
     let letters =
-        node.engine.dead_letters().list(&node.context, "t", "s", request(json!({}))).await.unwrap().dead_letters;
+        node.broker.dead_letters().list(&node.context, "t", "s", request(json!({}))).await.unwrap().dead_letters;
     let found: Vec<_> = letters.iter().map(|it| (it.attempts, &*it.reason, it.event.bytes())).collect();
     assert_eq!(found, [(2, "it failed", event(3).bytes())]);
-    node.engine.dead_letters().replay(&node.context, "t", "s", request(json!({}))).await.unwrap();
+    node.broker.dead_letters().replay(&node.context, "t", "s", request(json!({}))).await.unwrap();
     assert_eq!((node.consume(1).await, node.backlog().await), (vec![3], (Some(0), 0)));
     node.stop().await;
 }
@@ -109,7 +109,7 @@ pub async fn outage_confirms_nothing_and_heals_by_itself(back_end: BackEnd) {
 
     let ranges = node.take(2).await.into_iter().map(|(_, range)| range).collect();
     node.plug.dead.replace(Some(back_end.directory.clone()));
-    node.engine
+    node.broker
         .consumers()
         .settle(&node.context, "t", "s", ranges, Settlement::Ack)
         .await
@@ -141,7 +141,7 @@ pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEn
     }
     let modest: Tune = |it| (it.storage.scrub_bytes_per_s, it.hub.reserve_bytes) = (0, 0);
     let node = Node::start_with(&back_end, Some(Capabilities::NONE), modest).await.expect("no setting needs more");
-    node.engine.topics().put(&node.context, "t", request(json!({"partitions": 1}))).await.unwrap();
+    node.broker.topics().put(&node.context, "t", request(json!({"partitions": 1}))).await.unwrap();
     node.publish(0..2).await;
     assert_eq!(node.stored(0).await, [0, 1]);
     node.stop().await;

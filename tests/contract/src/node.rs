@@ -13,7 +13,7 @@ use futures_util::future::{Either, LocalBoxFuture, Shared, select};
 use futures_util::{FutureExt, StreamExt};
 use serde_json::{Value, json};
 use weirline_broker::delivery::{SettleStatus, Settlement};
-use weirline_broker::{Context, Credentials, Engine, Job, Lane, Network, PublishFailure, Settings, Stored};
+use weirline_broker::{Broker, Context, Credentials, Job, Lane, Network, PublishFailure, Settings, Stored};
 use weirline_record::{CoreId, Event, NodeId, Offset, PartitionId};
 use weirline_runtime::{Queue, Runtime};
 use weirline_store::Capabilities;
@@ -67,7 +67,7 @@ impl Network for Alone {
 }
 
 pub(crate) struct Node {
-    pub engine: Engine,
+    pub broker: Broker,
     pub context: Context,
     pub plug: Rc<Plug>,
     life: RefCell<Option<oneshot::Sender<()>>>,
@@ -92,18 +92,18 @@ impl Node {
         let disk = Rc::new(Plugged { disk: (back_end.boot)(), plug: plug.clone() });
         let ((life, killed), (jobs, mut inbox)) = (oneshot::channel(), mpsc::unbounded());
         let runtime = Rc::new(Mortal { runtime: back_end.runtime.clone(), killed: killed.shared() });
-        let engine = Engine::new(Arc::new(settings), CoreId(0), runtime, disk, Rc::new(Alone(jobs)));
+        let broker = Broker::new(Arc::new(settings), CoreId(0), runtime, disk, Rc::new(Alone(jobs)));
 
-        let (worker, runner, (sender, ended)) = (engine.clone(), engine.clone(), oneshot::channel());
-        engine.runtime().spawn(async move {
+        let (worker, runner, (sender, ended)) = (broker.clone(), broker.clone(), oneshot::channel());
+        broker.runtime().spawn(async move {
             while let Some(job) = inbox.next().await {
                 worker.run_job(job);
             }
         });
-        engine.runtime().spawn(async move { drop(sender.send(runner.run().await)) });
-        let context = engine.access().admit(Credentials::default()).expect("authentication is off");
-        let node = Node { engine, context, plug, life: Some(life).into(), runtime: back_end.runtime.clone() };
-        let failure = match node.runtime.timeout(DEADLINE, select(pin!(node.engine.ready()), ended)).await {
+        broker.runtime().spawn(async move { drop(sender.send(runner.run().await)) });
+        let context = broker.access().admit(Credentials::default()).expect("authentication is off");
+        let node = Node { broker, context, plug, life: Some(life).into(), runtime: back_end.runtime.clone() };
+        let failure = match node.runtime.timeout(DEADLINE, select(pin!(node.broker.ready()), ended)).await {
             Some(Either::Left(_)) => None,
             Some(Either::Right((ended, _))) => Some(ended.expect("it ran").expect_err("nobody stopped it").to_string()),
             None => panic!("the engine did not start"),
@@ -121,7 +121,7 @@ impl Node {
     }
 
     pub async fn stop(&self) {
-        self.engine.shut_down().await;
+        self.broker.shut_down().await;
         self.crash().await;
     }
 
@@ -139,13 +139,13 @@ impl Node {
 
     pub async fn subscribed(back_end: &BackEnd, partitions: u32, subscription: Value) -> Node {
         let node = Node::start(back_end).await;
-        node.engine.topics().put(&node.context, "t", request(json!({"partitions": partitions}))).await.unwrap();
-        node.engine.subscriptions().put(&node.context, "t", "s", request(subscription)).await.unwrap();
+        node.broker.topics().put(&node.context, "t", request(json!({"partitions": partitions}))).await.unwrap();
+        node.broker.subscriptions().put(&node.context, "t", "s", request(subscription)).await.unwrap();
         node
     }
 
     pub async fn try_publish(&self, number: u32) -> Result<Stored, PublishFailure> {
-        Ok(self.engine.publisher().publish(&self.context, "t", vec![event(number)]).await?[0])
+        Ok(self.broker.publisher().publish(&self.context, "t", vec![event(number)]).await?[0])
     }
 
     pub async fn publish(&self, numbers: Range<u32>) {
@@ -157,7 +157,7 @@ impl Node {
     /// The numbers of a partition's events, each of which is as it was published, at offsets without holes.
     pub async fn stored(&self, partition: u32) -> Vec<u32> {
         let page = self
-            .engine
+            .broker
             .topics()
             .browse(&self.context, "t", PartitionId(partition), Offset(0), usize::MAX)
             .await
@@ -174,7 +174,7 @@ impl Node {
         let mut taken = Vec::new();
         self.until("deliveries", async || {
             let wish = request(json!({"max": count - taken.len(), "wait_ms": 1000}));
-            let pulled = self.engine.consumers().pull(&self.context, "t", "s", wish).await.ok()?;
+            let pulled = self.broker.consumers().pull(&self.context, "t", "s", wish).await.ok()?;
             for run in &pulled.runs {
                 let numbers = run.events.iter().map(|event| event.id().parse::<u32>().unwrap());
                 taken.extend(numbers.zip(run.iter().map(|(range, _)| range)));
@@ -187,7 +187,7 @@ impl Node {
 
     pub async fn settle(&self, taken: &[Taken], settlement: Settlement, expected: SettleStatus) {
         let ranges = taken.iter().map(|(_, range)| *range).collect();
-        let statuses = self.engine.consumers().settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
+        let statuses = self.broker.consumers().settle(&self.context, "t", "s", ranges, settlement).await.unwrap();
         assert_eq!(statuses, vec![expected; taken.len()]);
     }
 
@@ -199,11 +199,11 @@ impl Node {
 
     /// The subscription's lag and its dead letters.
     pub async fn backlog(&self) -> (Option<u64>, u64) {
-        let view = self.engine.subscriptions().get(&self.context, "t", "s").await.unwrap();
+        let view = self.broker.subscriptions().get(&self.context, "t", "s").await.unwrap();
         (view.lag, view.dead_letters)
     }
 
     pub async fn seek(&self, fields: Value) {
-        self.engine.subscriptions().seek(&self.context, "t", "s", request(fields)).await.unwrap();
+        self.broker.subscriptions().seek(&self.context, "t", "s", request(fields)).await.unwrap();
     }
 }

@@ -9,7 +9,7 @@ const MOST_LINES: usize = 600;
 
 /// Ways past the broker's public interface that a manifest does not show: its inspector, which passes no admission, and
 /// the compiling of another package's files.
-const BACK_DOORS: &[&str] = &[".inspect()", "Engine::inspect", "Inspector", "#[path", "include!("];
+const BACK_DOORS: &[&str] = &[".inspect()", "Broker::inspect", "Inspector", "#[path", "include!("];
 /// What the broker offers to services alone, since it checks no caller.
 const SERVICE_DOORS: &[&str] =
     &[".control()", ".logs()", ".cursor_groups()", ".context_for(", ".with_all_grants()", "broker::service"];

@@ -45,7 +45,7 @@ pub struct Flags {
 
 pub(crate) struct Config {
     /// Complete but for `advertised`, which waits for the ports and the certificate.
-    pub engine: Settings,
+    pub broker: Settings,
     /// The CPU of each core.
     pub cpus: Vec<usize>,
     /// False where a CPU quota chose the number of cores: every such process on the host would take the same CPUs.
@@ -77,7 +77,7 @@ impl Config {
         let allowed = weirline_io::allowed_cpus().map_err(NodeError::system("list the CPUs"))?;
         let usable = weirline_io::usable_cpu_count().map_err(NodeError::system("count the CPUs"))?;
         let mut config = Config::resolve(file, flags, &allowed, usable).map_err(NodeError::Settings)?;
-        config.engine.admin_token = config.admin_token_file.as_deref().map(read_token).transpose()?;
+        config.broker.admin_token = config.admin_token_file.as_deref().map(read_token).transpose()?;
         if let Some(path) = config.webhooks.ca_file.clone() {
             let trusted = weirline_http::Authorities::from_pem(&read_text("webhooks.ca_file", &path)?);
             config.webhook_authorities = trusted.map_err(|cause| NodeError::file("webhooks.ca_file", &path, cause))?;
@@ -105,16 +105,16 @@ impl Config {
             flags.peer.or(node.peer).map(|listen| listen.0).or_else(own_seed).unwrap_or(DEFAULT_PEER)
         });
         let cores = cpus.len() as u16;
-        let mut engine = Settings { cores, data_dirs, cluster, storage, timing, ..Settings::new(id, PathBuf::new()) };
-        engine.audit = file.audit;
-        set(&mut engine.max_stale_ms, file.auth.as_ref().and_then(|auth| auth.max_stale_ms));
-        engine.observability = file.observability;
-        apply_limits(&file.limits, &mut engine);
-        apply_replication(&file.replication, &mut engine);
-        set(&mut engine.delivery.pull_linger_ms, delivery.pull_linger_ms);
-        set(&mut engine.delivery.read_ahead_bytes, delivery.read_ahead_bytes);
+        let mut broker = Settings { cores, data_dirs, cluster, storage, timing, ..Settings::new(id, PathBuf::new()) };
+        broker.audit = file.audit;
+        set(&mut broker.max_stale_ms, file.auth.as_ref().and_then(|auth| auth.max_stale_ms));
+        broker.observability = file.observability;
+        apply_limits(&file.limits, &mut broker);
+        apply_replication(&file.replication, &mut broker);
+        set(&mut broker.delivery.pull_linger_ms, delivery.pull_linger_ms);
+        set(&mut broker.delivery.read_ahead_bytes, delivery.read_ahead_bytes);
         let mut config = Config {
-            engine,
+            broker,
             cpus,
             pinned,
             http_address: flags.http.or(node.http).map_or(DEFAULT_HTTP, |listen| listen.0),
@@ -142,9 +142,9 @@ impl Config {
         let kept_local = config.listeners().all(|(_, address)| is_loopback(address));
         // With authentication, a listener on loopback is likely behind a proxy, and its callers are not the operator.
         let serves_operator = kept_local && config.admin_token_file.is_none();
-        config.engine.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(serves_operator);
+        config.broker.delivery.allow_private_targets = config.webhooks.allow_private_targets.unwrap_or(serves_operator);
         // Whoever serves other hosts in earnest must not acknowledge what only memory holds.
-        config.engine.storage.require_durable.get_or_insert(!kept_local && !flags.insecure);
+        config.broker.storage.require_durable.get_or_insert(!kept_local && !flags.insecure);
         config.http.local_only = is_loopback(config.http_address) && config.admin_token_file.is_none();
         config.http.allowed_hosts.extend(config.advertise.clone());
         Ok(config)
@@ -156,7 +156,7 @@ impl Config {
     }
 
     fn check_values(&self) -> Result<(), String> {
-        let Settings { hub, limits, data_dirs, max_partitions, .. } = &self.engine;
+        let Settings { hub, limits, data_dirs, max_partitions, .. } = &self.broker;
         let distinct: BTreeSet<_> = data_dirs.iter().collect();
         let rules = [
             (data_dirs.iter().all(|path| !path.as_os_str().is_empty()), "node.data_dir must not be empty"),
@@ -180,7 +180,7 @@ impl Config {
             (self.network.peer_timeout_ms >= 100, "network.peer_timeout_ms must be at least 100"),
             (self.network.peer_queue_bytes >= 1 << 20, "network.peer_queue_bytes must be at least 1048576"),
         ];
-        rules.iter().find(|(holds, _)| !holds).map_or_else(|| self.engine.check(), |(_, rule)| Err((*rule).into()))
+        rules.iter().find(|(holds, _)| !holds).map_or_else(|| self.broker.check(), |(_, rule)| Err((*rule).into()))
     }
 
     /// Outside the loopback range, whoever connects must be both unable to listen in and made to say who they are.
@@ -218,7 +218,7 @@ impl Config {
             (None, Some((setting, address))) => {
                 let cause =
                     format!("{setting} is {address}, so node.advertise must give the host that others are told");
-                if self.engine.cluster.is_some() {
+                if self.broker.cluster.is_some() {
                     return Err(cause);
                 }
                 tracing::warn!("{cause}; until it does, they are told a loopback address");
@@ -311,24 +311,24 @@ fn set<T: Copy>(setting: &mut T, value: Option<T>) {
     *setting = value.unwrap_or(*setting);
 }
 
-fn apply_limits(table: &LimitsTable, engine: &mut Settings) {
-    set(&mut engine.limits.event_bytes, table.event_bytes);
-    set(&mut engine.limits.batch_bytes, table.batch_bytes);
-    set(&mut engine.limits.attributes, table.attributes);
-    set(&mut engine.limits.attribute_value_bytes, table.attribute_value_bytes);
-    set(&mut engine.max_partitions, table.partitions);
-    set(&mut engine.delivery.filter_bytes, table.filter_bytes);
-    set(&mut engine.delivery.filter_depth, table.filter_depth);
+fn apply_limits(table: &LimitsTable, broker: &mut Settings) {
+    set(&mut broker.limits.event_bytes, table.event_bytes);
+    set(&mut broker.limits.batch_bytes, table.batch_bytes);
+    set(&mut broker.limits.attributes, table.attributes);
+    set(&mut broker.limits.attribute_value_bytes, table.attribute_value_bytes);
+    set(&mut broker.max_partitions, table.partitions);
+    set(&mut broker.delivery.filter_bytes, table.filter_bytes);
+    set(&mut broker.delivery.filter_depth, table.filter_depth);
     // Whoever lowers the batch limit alone means events to be no larger either.
     if table.event_bytes.is_none() {
-        engine.limits.event_bytes = engine.limits.event_bytes.min(engine.limits.batch_bytes);
+        broker.limits.event_bytes = broker.limits.event_bytes.min(broker.limits.batch_bytes);
     }
 }
 
-fn apply_replication(table: &ReplicationTable, engine: &mut Settings) {
-    set(&mut engine.hub.tick, table.tick_ms.map(|ms| Duration::from_millis(ms.into())));
-    set(&mut engine.hub.heartbeat_ticks, table.heartbeat_ticks);
-    set(&mut engine.hub.election_ticks, table.election_ticks);
-    set(&mut engine.hub.tail_cache_bytes, table.tail_cache_bytes);
-    set(&mut engine.hub.reserve_bytes, table.reserve_bytes);
+fn apply_replication(table: &ReplicationTable, broker: &mut Settings) {
+    set(&mut broker.hub.tick, table.tick_ms.map(|ms| Duration::from_millis(ms.into())));
+    set(&mut broker.hub.heartbeat_ticks, table.heartbeat_ticks);
+    set(&mut broker.hub.election_ticks, table.election_ticks);
+    set(&mut broker.hub.tail_cache_bytes, table.tail_cache_bytes);
+    set(&mut broker.hub.reserve_bytes, table.reserve_bytes);
 }

@@ -25,14 +25,14 @@ fn no_settings_make_one_open_node_on_loopback_with_every_cpu() {
     assert_eq!(config.http_address.to_string(), "127.0.0.1:7680");
     assert_eq!(config.quic_address.to_string(), "127.0.0.1:7700");
     assert_eq!((config.peer_address, config.cpus, config.http.local_only), (None, CPUS.to_vec(), true));
-    assert_eq!(config.engine.data_dirs, [PathBuf::from("weirline-data")]);
+    assert_eq!(config.broker.data_dirs, [PathBuf::from("weirline-data")]);
 }
 
 #[test]
 fn private_targets_are_allowed_by_default_only_on_loopback() {
     let allows = |text: &str| {
         let flags = Flags { insecure: true, ..Flags::default() };
-        with_flags(text, &flags).unwrap().engine.delivery.allow_private_targets
+        with_flags(text, &flags).unwrap().broker.delivery.allow_private_targets
     };
     assert!(allows("") && !allows("[webhooks]\nallow_private_targets = false"));
     assert!(!allows("[node]\nquic = '0.0.0.0:1'"));
@@ -47,7 +47,7 @@ fn flags_override_the_file() {
     let config =
         with_flags(file, &Flags { data_dir: Some("c".into()), cores: Some(1), http, ..Flags::default() }).unwrap();
     assert_eq!((config.http_address.port(), config.quic_address.port()), (9, 2));
-    assert_eq!((config.engine.data_dirs, config.engine.cores), (vec!["c".into()], 1));
+    assert_eq!((config.broker.data_dirs, config.broker.cores), (vec!["c".into()], 1));
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn nodes_on_one_machine_take_different_cpus() {
 #[test]
 fn cpu_quota_bounds_the_default_cores_and_leaves_them_unpinned() {
     let under_quota = |text| Config::resolve(File::parse(text).unwrap(), &Flags::default(), &CPUS, 2).unwrap();
-    let cores = |config: Config| (config.engine.cores, config.pinned);
+    let cores = |config: Config| (config.broker.cores, config.pinned);
     assert_eq!(
         [under_quota(""), under_quota("node.cores = 3"), accepted("")].map(cores),
         [(2, false), (3, true), (4, true)]
@@ -127,7 +127,7 @@ fn cpu_quota_bounds_the_default_cores_and_leaves_them_unpinned() {
 
 #[test]
 fn node_that_serves_other_hosts_needs_a_durable_disk_unless_told_otherwise() {
-    let needs = |text: &str| accepted(text).engine.storage.require_durable;
+    let needs = |text: &str| accepted(text).broker.storage.require_durable;
     let open = format!("node.http = '192.0.2.1:7680'\n{SECURED}");
     let waived = format!("{open}[storage]\nrequire_durable = false");
     assert_eq!([needs(""), needs(&open), needs(&waived)], [Some(false), Some(true), Some(false)]);
@@ -189,6 +189,6 @@ fn bound_on_a_node_that_is_cut_off_is_read_from_the_file() {
     let token = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&token, "a-token-that-is-long-enough").unwrap();
     let file = |line| format!("[auth]\nadmin_token_file = {:?}\n{line}", token.path());
-    assert_eq!(["", "max_stale_ms = 5000"].map(|line| accepted(&file(line)).engine.max_stale_ms), [60_000, 5_000]);
+    assert_eq!(["", "max_stale_ms = 5000"].map(|line| accepted(&file(line)).broker.max_stale_ms), [60_000, 5_000]);
     assert_refused(&file("max_stale_ms = 999"), &["auth.max_stale_ms", "at least 1000"]);
 }

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use weirline_broker::{AdminToken, Advertised, Engine, Trust};
+use weirline_broker::{AdminToken, Advertised, Broker, Trust};
 use weirline_io::{Mailbox, mailbox, spawn};
 
 use self::issuer::{Fetched, Issuer};
@@ -110,7 +110,7 @@ impl Reloader {
     fn reload(&mut self) -> Result<Vec<String>, NodeError> {
         let config = Config::load(&self.flags)?;
         // Turning authentication on or off changes what a listener allows, and takes a restart.
-        let admin_token = self.admin_token.and(config.engine.admin_token.as_deref()).map(AdminToken::new);
+        let admin_token = self.admin_token.and(config.broker.admin_token.as_deref()).map(AdminToken::new);
         let issuers = admin_token.map(|_| start_issuers(&config, &self.events)).transpose()?;
         let tls = self.certificates.as_mut().zip(config.tls.as_ref()).filter(|(old, new)| old.can_become(new));
         // This is the last step that can fail, and the first that changes anything.
@@ -171,7 +171,7 @@ impl Watcher {
             started: Written::of(&config.written),
             certificates: config.tls.clone().map(|table| Certificates::new(table, credentials, host)),
             issuers: start_issuers(config, &sender)?,
-            admin_token: config.engine.admin_token.as_deref().map(AdminToken::new),
+            admin_token: config.broker.admin_token.as_deref().map(AdminToken::new),
             failures: 0,
             events: sender.clone(),
         };
@@ -189,14 +189,14 @@ impl Watcher {
     }
 
     /// Gives this core's engine the trust now, and after each change.
-    pub(crate) fn feed(&self, engine: &Engine) {
-        let ((sender, mut changes), engine) = (mailbox(), engine.clone());
+    pub(crate) fn feed(&self, broker: &Broker) {
+        let ((sender, mut changes), broker) = (mailbox(), broker.clone());
         let mut board = self.board.lock().unwrap_or_else(PoisonError::into_inner);
-        engine.access().set_trust(board.trust.clone());
+        broker.access().set_trust(board.trust.clone());
         board.cores.push(sender);
         spawn(async move {
             while let Some(trust) = changes.receive().await {
-                engine.access().set_trust(trust);
+                broker.access().set_trust(trust);
             }
         });
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
-use weirline_broker::{Engine, Report, Span};
+use weirline_broker::{Broker, Report, Span};
 use weirline_record::NodeId;
 
 use super::otlp;
@@ -77,9 +77,9 @@ impl Exporter {
         Ok(Exporter { queue, ratio })
     }
 
-    pub(super) fn attach(&self, engine: &Engine) {
+    pub(super) fn attach(&self, broker: &Broker) {
         let queue = self.queue.clone();
-        engine.export_spans(self.ratio, move |span| {
+        broker.export_spans(self.ratio, move |span| {
             if queue.try_send(Item::Span(Box::new(span))).is_err() {
                 DROPPED.fetch_add(1, Relaxed);
             }

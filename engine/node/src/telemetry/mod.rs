@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use weirline_broker::{Engine, Histogram};
+use weirline_broker::{Broker, Histogram};
 use weirline_io::{sleep, spawn};
 use weirline_record::CoreId;
 
@@ -25,18 +25,18 @@ struct Delays {
 }
 
 /// Call it once on each core.
-pub(crate) fn start(engine: &Engine, core: CoreId, exporter: Option<&Exporter>) {
+pub(crate) fn start(broker: &Broker, core: CoreId, exporter: Option<&Exporter>) {
     let delays = Rc::new(Delays::default());
     spawn(probe(delays.clone()));
-    engine.metrics().add(move |out| {
+    broker.metrics().add(move |out| {
         out.histogram("executor_delay_seconds", "How late a core runs a task that is due", &delays.all);
         out.counter("executor_stalls", "Times that a core ran a task over 100 ms late").add(delays.stalls.get());
     });
     if let Some(exporter) = exporter {
-        exporter.attach(engine);
+        exporter.attach(broker);
     }
     if core == CoreId(0) {
-        engine.metrics().add(|out| {
+        broker.metrics().add(|out| {
             out.counter("dropped_log_lines", "Log lines lost because stderr was read too slowly")
                 .add(logging::dropped());
             exporter::report(out);

@@ -7,7 +7,7 @@
 use weirline_control::agents::{Task, WORKERS};
 
 use weirline_broker::service::check_name;
-use weirline_broker::{Action, Context, Engine, Problem, Rule, Scope};
+use weirline_broker::{Action, Broker, Context, Problem, Rule, Scope};
 
 /// The name under which grants on an agent are given.
 pub fn grant_name(name: &str) -> String {
@@ -41,9 +41,9 @@ pub(super) fn sight(context: &Context, name: &str) -> impl Fn(&Task) -> bool + u
     move |task| only.as_deref().zip(task.principal.as_deref()).is_none_or(|(caller, maker)| caller == maker)
 }
 
-pub(super) fn permit(engine: &Engine, context: &Context, name: &str, action: Action) -> Result<(), Problem> {
+pub(super) fn permit(broker: &Broker, context: &Context, name: &str, action: Action) -> Result<(), Problem> {
     check_name("agent", name)?;
-    engine.access().permit(context, Rule::GrantedWithin(action, &grant_name(name), scope_of(action)))?;
+    broker.access().permit(context, Rule::GrantedWithin(action, &grant_name(name), scope_of(action)))?;
     // The node chooses the type and source of what a client says to an agent.
-    if action == Action::Publish { engine.access().permit_any_event(context, &grant_name(name)) } else { Ok(()) }
+    if action == Action::Publish { broker.access().permit_any_event(context, &grant_name(name)) } else { Ok(()) }
 }

@@ -38,8 +38,8 @@ pub(super) async fn run(store: &Store, group: GroupId) {
         for problem in <[_; 4]>::from(done).into_iter().filter_map(Result::err) {
             tracing::debug!(%problem, "upkeep of the task store failed, and will be tried again");
         }
-        store.engine.runtime().sleep(PAUSE).await;
-        store.engine.runtime().timeout(ROUND, changed).await;
+        store.broker.runtime().sleep(PAUSE).await;
+        store.broker.runtime().timeout(ROUND, changed).await;
     }
 }
 
@@ -63,13 +63,13 @@ async fn abandon(store: &Store, group: GroupId) -> Result<(), Problem> {
     if offsets.is_empty() {
         return Ok(());
     }
-    let (messages, mut batch) = (events_at(&store.engine, group, &offsets).await?, BatchBuilder::new());
+    let (messages, mut batch) = (events_at(&store.broker, group, &offsets).await?, BatchBuilder::new());
     for (offset, reason) in offsets.iter().zip(reasons) {
         let failure = messages.get(offset).and_then(|message| failure_of(store, message, &reason));
         failure.inspect(|failure| batch.push(failure.view()));
     }
     if !batch.is_empty() {
-        store.engine.logs().append(group, batch.finish(ProducerId(0), 0)).await?;
+        store.broker.logs().append(group, batch.finish(ProducerId(0), 0)).await?;
     }
     store.keep_books(group.topic, Command::Abandoned(group.partition, offsets)).await
 }
@@ -88,7 +88,7 @@ fn failure_of(store: &Store, message: &Event, reason: &str) -> Option<Event> {
     };
     let text = format!("every attempt at the task failed, the last one with: {reason}");
     let report = Report { state: TaskState::Failed, message: Some(Message::of_text(text)), metadata: None };
-    task_event(&store.engine, &envelope, &report).ok()
+    task_event(&store.broker, &envelope, &report).ok()
 }
 
 /// Positions that a push subscription has not been told of.
@@ -125,7 +125,7 @@ async fn notify(store: &Store, group: GroupId) -> Result<(), Problem> {
     let Some(to) = owed.first().map(|owed| owed.to) else { return Ok(()) };
     let (mut batch, mut paid) = (BatchBuilder::new(), Vec::new());
     for owed in owed.into_iter().filter(|owed| owed.to == to) {
-        let updates = owed.excerpt.updates(&store.engine).await?;
+        let updates = owed.excerpt.updates(&store.broker).await?;
         let mut covered = owed.paid.positions;
         for (position, cause, update) in updates {
             if batch.len() >= BATCH_BYTES {
@@ -141,7 +141,7 @@ async fn notify(store: &Store, group: GroupId) -> Result<(), Problem> {
     }
     let count = batch.count() as usize;
     if count > 0 {
-        let appended = store.engine.logs().append(to, batch.finish(ProducerId(0), 0)).await?;
+        let appended = store.broker.logs().append(to, batch.finish(ProducerId(0), 0)).await?;
         let end = (0..count).map(|index| appended.position(index).0 + 1).max().unwrap_or_default();
         paid.iter_mut().for_each(|paid| paid.end = end);
     }
@@ -157,7 +157,7 @@ fn notification(
 ) -> Result<Event, Problem> {
     let data = serde_json::to_vec(update).expect("the model serialises to JSON");
     // It is a little longer than its event, which may have been at the limit.
-    let limits = Limits { event_bytes: usize::MAX, ..*store.engine.limits() };
+    let limits = Limits { event_bytes: usize::MAX, ..*store.broker.limits() };
     let id = format!("{}.{offset}", owed.channel);
     let cause = cause.map(Event::view);
     let mut builder = EventBuilder::new(&id, SOURCE, NOTIFICATION)
@@ -197,7 +197,7 @@ async fn close(store: &Store, group: GroupId) -> Result<(), Problem> {
     }
     for (topic, pushes) in finished {
         let cursors =
-            store.engine.fates().cursors(topic, pushes.iter().map(|&(_, cursor, _)| cursor).collect()).await?;
+            store.broker.fates().cursors(topic, pushes.iter().map(|&(_, cursor, _)| cursor).collect()).await?;
         let spent = pushes
             .into_iter()
             .filter(|(_, id, end)| cursors.get(id).is_none_or(|it| it.floor() >= *end && it.letters.is_empty()));
@@ -213,7 +213,7 @@ async fn expire(store: &Store, group: GroupId) -> Result<(), Problem> {
         let state = store.state();
         let (topic, agent) = (state.topics.get(group.topic)?, state.agents.get(group.topic)?);
         let retention_ms = topic.settings.retention_ms.filter(|_| !state.holds_retention(topic.id));
-        let before_ms = retention_ms.map_or(0, |kept| store.engine.runtime().wall_ms().saturating_sub(kept));
+        let before_ms = retention_ms.map_or(0, |kept| store.broker.runtime().wall_ms().saturating_sub(kept));
         let (changed_ms, oldest) = agent.oldest()?;
         let is_old = *changed_ms < before_ms && agent.tasks[oldest].partition == group.partition;
         let is_cut = agent.ledger(group.partition)?.first_of_tasks()? < state.topics.partition(group)?.floor;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use weirline_broker::service::{Chunk, GroupId};
-use weirline_broker::{Engine, Problem};
+use weirline_broker::{Broker, Problem};
 use weirline_control::agents::{self as stored, BYTES_PER_TASK, Mark, POSITIONS_PER_TASK, Position};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Event, Offset, TopicId};
@@ -31,7 +31,7 @@ pub(super) struct Excerpt {
 
 /// The events at these rising offsets, all committed. One that retention or a repair has taken is left out.
 pub(super) async fn events_at(
-    engine: &Engine,
+    broker: &Broker,
     group: GroupId,
     offsets: &[Offset],
 ) -> Result<BTreeMap<Offset, Event>, Problem> {
@@ -41,19 +41,19 @@ pub(super) async fn events_at(
             let end = chunk.batches.last().map(|last| last.offset + u64::from(last.batch.count()));
             end.unwrap_or(chunk.start_offset)
         };
-        let mut chunk = engine.logs().read(group, first, READ_BYTES).await?;
+        let mut chunk = broker.logs().read(group, first, READ_BYTES).await?;
         if reach(&chunk) <= first {
-            chunk = engine.logs().read_latest(group, first, READ_BYTES).await?;
+            chunk = broker.logs().read_latest(group, first, READ_BYTES).await?;
         }
         let (reached, rest) = wanted.split_at(wanted.partition_point(|&offset| offset < reach(&chunk)));
         if reached.is_empty() {
-            return Err(Problem::unavailable(format!("{} is behind the task store", engine.logs().name_of(group))));
+            return Err(Problem::unavailable(format!("{} is behind the task store", broker.logs().name_of(group))));
         }
         // Copies, since a task's events lie scattered and each would keep a whole read alive.
         let events = chunk.events_from(first).filter(|(offset, _)| reached.binary_search(offset).is_ok());
         found.extend(events.map(|(offset, event)| (offset, event.to_event())));
         wanted = rest;
-        engine.runtime().yield_now().await;
+        broker.runtime().yield_now().await;
     }
     Ok(found)
 }
@@ -64,13 +64,13 @@ impl Excerpt {
         Excerpt { group, id: id.clone(), context: task.context.to_string(), positions: positions.to_vec() }
     }
 
-    async fn read(&self, engine: &Engine, positions: &[Position]) -> Result<BTreeMap<Offset, Event>, Problem> {
-        events_at(engine, self.group, &positions.iter().map(|position| position.offset).collect::<Vec<_>>()).await
+    async fn read(&self, broker: &Broker, positions: &[Position]) -> Result<BTreeMap<Offset, Event>, Problem> {
+        events_at(broker, self.group, &positions.iter().map(|position| position.offset).collect::<Vec<_>>()).await
     }
 
     /// What each position tells those who watch the task, with its event.
-    pub(super) async fn updates(&self, engine: &Engine) -> Result<Vec<(Position, Option<Event>, Update)>, Problem> {
-        let events = self.read(engine, &self.positions).await?;
+    pub(super) async fn updates(&self, broker: &Broker) -> Result<Vec<(Position, Option<Event>, Update)>, Problem> {
+        let events = self.read(broker, &self.positions).await?;
         let update = |position: &Position| {
             let event = events.get(&position.offset);
             let mut update = self.update(position, event)?;
@@ -83,7 +83,7 @@ impl Excerpt {
     }
 
     /// The task as it was at the last of the positions, which must begin with its first.
-    pub(super) async fn task(&self, engine: &Engine, detail: Detail) -> Result<Task, Problem> {
+    pub(super) async fn task(&self, broker: &Broker, detail: Detail) -> Result<Task, Problem> {
         let mut positions = shown(&self.positions);
         let current = positions.iter().rfind(|position| position.mark.state().is_some()).copied();
         let current = current.expect("a task begins with a message");
@@ -91,7 +91,7 @@ impl Excerpt {
             Mark::Artifact => detail.artifacts,
             _ => detail.history != Some(0) || *position == current,
         });
-        let events = self.read(engine, &positions).await?;
+        let events = self.read(broker, &positions).await?;
         let (mut artifacts, mut history, mut latest) = (Vec::new(), Vec::new(), None);
         for position in &positions {
             match self.update(position, events.get(&position.offset)) {

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{check_id, check_metadata};
 use super::{Artifact, Input, Message, TaskState, protojson};
-use weirline_broker::{Engine, Problem};
+use weirline_broker::{Broker, Problem};
 
 /// What the workers' subscription lets through.
 pub(super) const MESSAGE_PREFIX: &str = "a2a.message.";
@@ -126,9 +126,9 @@ pub(super) struct Envelope<'a> {
     pub principal: Option<&'a str>,
 }
 
-pub(super) fn task_event(engine: &Engine, envelope: &Envelope<'_>, data: &impl Serialize) -> Result<Event, Problem> {
+pub(super) fn task_event(broker: &Broker, envelope: &Envelope<'_>, data: &impl Serialize) -> Result<Event, Problem> {
     let data = serde_json::to_vec(data).expect("the model serialises to JSON");
-    let time = format_rfc3339(engine.runtime().wall_ms());
+    let time = format_rfc3339(broker.runtime().wall_ms());
     let mut builder = EventBuilder::new(envelope.id, SOURCE, envelope.event_type)
         .attribute("time", &time)
         .attribute("partitionkey", envelope.task)
@@ -140,12 +140,12 @@ pub(super) fn task_event(engine: &Engine, envelope: &Envelope<'_>, data: &impl S
             builder = builder.attribute(name, value);
         }
     }
-    Ok(builder.data(Data::Json(&data)).build(engine.limits())?)
+    Ok(builder.data(Data::Json(&data)).build(broker.limits())?)
 }
 
 /// A UUID of version 4. It is no secret: grants guard what it names.
-pub(super) fn new_id(engine: &Engine) -> String {
-    let (high, low) = (engine.runtime().random(), engine.runtime().random());
+pub(super) fn new_id(broker: &Broker) -> String {
+    let (high, low) = (broker.runtime().random(), broker.runtime().random());
     let variant = 0x8000 | (low >> 48) & 0x3fff;
     let (first, second, third) = (high >> 32, (high >> 16) & 0xffff, high & 0xfff);
     format!("{first:08x}-{second:04x}-4{third:03x}-{variant:04x}-{:012x}", low & 0xffff_ffff_ffff)

@@ -25,19 +25,19 @@ pub(super) const ROUND: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub(super) fn start(store: &Rc<Store>) {
-    store.engine.runtime().spawn(supervise(store.clone()));
+    store.broker.runtime().spawn(supervise(store.clone()));
 }
 
 /// Whether this core should follow a partition of an agent.
 pub(super) fn follows(store: &Store, group: GroupId) -> bool {
-    !store.engine.control().is_leaving() && store.engine.logs().is_led_here(group)
+    !store.broker.control().is_leaving() && store.broker.logs().is_led_here(group)
 }
 
 async fn supervise(store: Rc<Store>) {
-    store.engine.ready().await;
+    store.broker.ready().await;
     let running = Rc::new(RefCell::new(BTreeSet::new()));
-    let (due, mut seen) = (store.engine.logs().watch_leaders(), None);
-    while !store.engine.control().is_leaving() {
+    let (due, mut seen) = (store.broker.logs().watch_leaders(), None);
+    while !store.broker.control().is_leaving() {
         let made = store.state().agents.made();
         if seen.replace(made) != Some(made) {
             due.add(partitions_of_agents(&store));
@@ -46,7 +46,7 @@ async fn supervise(store: Rc<Store>) {
             let is_agents = store.state().agents.get(group.topic).is_some();
             if is_agents && follows(&store, group) && running.borrow_mut().insert(group) {
                 let (store, running) = (store.clone(), running.clone());
-                store.engine.runtime().clone().spawn(async move {
+                store.broker.runtime().clone().spawn(async move {
                     select(pin!(follow(&store, group)), pin!(chores::run(&store, group))).await;
                     running.borrow_mut().remove(&group);
                 });
@@ -63,11 +63,11 @@ fn partitions_of_agents(store: &Store) -> Vec<GroupId> {
 
 async fn follow(store: &Store, group: GroupId) {
     while let Some(from) = store.followed(group).filter(|_| follows(store, group)) {
-        if let Some(chunk) = store.engine.logs().follow(group, from).next(READ_BYTES, ROUND).await
+        if let Some(chunk) = store.broker.logs().follow(group, from).next(READ_BYTES, ROUND).await
             && let Err(problem) = advance(store, group, from, chunk).await
         {
             tracing::debug!(%problem, "the task store could not follow a partition");
-            store.engine.runtime().sleep(RETRY_DELAY).await;
+            store.broker.runtime().sleep(RETRY_DELAY).await;
         }
     }
 }
@@ -79,6 +79,6 @@ async fn advance(store: &Store, group: GroupId, from: Offset, chunk: Chunk) -> R
         to = offset + 1;
     }
     let command =
-        Command::Follow { partition: group.partition, from, to, time_ms: store.engine.runtime().wall_ms(), steps };
+        Command::Follow { partition: group.partition, from, to, time_ms: store.broker.runtime().wall_ms(), steps };
     store.keep_books(group.topic, command).await
 }

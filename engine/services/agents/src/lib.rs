@@ -23,7 +23,7 @@ mod watch;
 
 use std::rc::Rc;
 
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 pub use weirline_control::agents::{TaskId, TaskState};
 
 pub use self::access::grant_name;
@@ -49,13 +49,13 @@ pub struct Agents {
 
 impl Agents {
     /// Called once on each core. Its followers begin when the engine is ready.
-    pub fn start(engine: &Engine) -> Agents {
-        let store = Store::new(engine);
+    pub fn start(broker: &Broker) -> Agents {
+        let store = Store::new(broker);
         follower::start(&store);
-        engine.dead_letters().forewarn(chores::forewarning);
+        broker.dead_letters().forewarn(chores::forewarning);
         // Weakly, since the store holds the engine.
         let reported = Rc::downgrade(&store);
-        engine.metrics().add(move |out| reported.upgrade().iter().for_each(|store| metrics::report(store, out)));
+        broker.metrics().add(move |out| reported.upgrade().iter().for_each(|store| metrics::report(store, out)));
         Agents {
             registry: Registry(store.clone()),
             messages: Messages(store.clone()),

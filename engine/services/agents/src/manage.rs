@@ -68,14 +68,14 @@ impl Registry {
     /// and subscription are missing, and leaves the other settings of those that exist.
     pub async fn put(&self, context: &Context, name: &str, card: Card) -> Result<(AgentView, bool), Problem> {
         let store = &self.0;
-        access::permit(&store.engine, context, name, Action::Manage)?;
-        store.engine.control().serving().await?;
+        access::permit(&store.broker, context, name, Action::Manage)?;
+        store.broker.control().serving().await?;
         if name.len() > NAME_BYTES {
             return Err(Problem::invalid(format!("an agent's name can have at most {NAME_BYTES} characters")));
         }
         let command = card::command(name, card)?;
-        store.engine.control().catch_up().await?;
-        store.engine.control().check_mode(Mode::LoadBalance)?;
+        store.broker.control().catch_up().await?;
+        store.broker.control().check_mode(Mode::LoadBalance)?;
 
         let inner = context.with_all_grants();
         let required = REQUIRED_ATTRIBUTES.map(str::to_owned).to_vec();
@@ -85,12 +85,12 @@ impl Registry {
         self.provide_topic(&inner, &push_topic(name), 1, request).await?;
         let filters = to_raw_value(&json!([{"prefix": {"type": MESSAGE_PREFIX}}])).ok();
         let request = SubscriptionRequest { mode: Some(Mode::LoadBalance), filters, ..SubscriptionRequest::default() };
-        store.engine.subscriptions().put(&inner, &topic.name, WORKERS, request).await?;
+        store.broker.subscriptions().put(&inner, &topic.name, WORKERS, request).await?;
 
         let created = store.state().agents.get(topic.id).is_none();
-        let record = store.engine.access().audit.record_of(context, "agent.updated", name, json!({}));
+        let record = store.broker.access().audit.record_of(context, "agent.updated", name, json!({}));
         let Outcome::Agent(Ok(())) =
-            store.engine.control().propose(Command::Agent(topic.id, command).audited(record)).await?
+            store.broker.control().propose(Command::Agent(topic.id, command).audited(record)).await?
         else {
             return Err(missing(name));
         };
@@ -109,18 +109,18 @@ impl Registry {
         match existing {
             Some(topic) if topic.settings.dedup_window_ms > 0 => return Ok(topic),
             Some(_) => request.retention_ms = None,
-            None => request.partitions = Some(partitions.min(self.0.engine.control().max_partitions())),
+            None => request.partitions = Some(partitions.min(self.0.broker.control().max_partitions())),
         }
         self.0
-            .engine
+            .broker
             .topics()
             .put(context, name, TopicRequest { dedup_window_ms: Some(DEDUP_WINDOW_MS), ..request })
             .await?;
-        self.0.engine.access().topic_for(context, name, Action::Manage).await
+        self.0.broker.access().topic_for(context, name, Action::Manage).await
     }
 
     pub async fn get(&self, context: &Context, name: &str) -> Result<AgentView, Problem> {
-        self.0.engine.control().try_catch_up().await?;
+        self.0.broker.control().try_catch_up().await?;
         self.view(&*self.0.agent_for(context, name, Action::Describe).await?)
     }
 
@@ -131,8 +131,8 @@ impl Registry {
 
     /// The agents that the caller has any grant on, by name.
     pub async fn list(&self, context: &Context) -> Result<Vec<AgentView>, Problem> {
-        self.0.engine.access().permit(context, Rule::Admitted)?;
-        self.0.engine.control().try_catch_up().await?;
+        self.0.broker.access().permit(context, Rule::Admitted)?;
+        self.0.broker.control().try_catch_up().await?;
         let is_visible = |topic: &&Rc<Topic>| context.may(Action::Describe, &grant_name(name_of(topic)));
         let state = self.0.state();
         let topics = state.topics.of_tenant(context.tenant()).filter(|topic| state.agents.get(topic.id).is_some());
@@ -141,12 +141,12 @@ impl Registry {
 
     /// Deletes an agent with its topics and tasks.
     pub async fn delete(&self, context: &Context, name: &str) -> Result<(), Problem> {
-        self.0.engine.control().try_catch_up().await?;
+        self.0.broker.control().try_catch_up().await?;
         let topic = self.0.agent_for(context, name, Action::Manage).await?;
         let inner = context.with_all_grants();
         // The agent goes last, so that a request that is cut short can be made again.
         for topic in [&push_topic(name), &topic.name] {
-            match self.0.engine.topics().delete(&inner, topic).await {
+            match self.0.broker.topics().delete(&inner, topic).await {
                 Err(problem) if problem.code != Code::NotFound => return Err(problem),
                 _ => {}
             }

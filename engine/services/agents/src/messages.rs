@@ -43,14 +43,14 @@ impl Messages {
         let push = push.map(|push| checked_push(store, push)).transpose()?;
         self.check_references(context, &topic, input.message.reference_task_ids.as_deref().unwrap_or_default()).await?;
 
-        let event_id = new_id(&store.engine);
+        let event_id = new_id(&store.broker);
         let (id, event_type, (context_id, cause)) = match input.message.task_id.as_deref().filter(|id| !id.is_empty()) {
             Some(id) => (TaskId::from(id), NEXT_MESSAGE, self.unfinished(context, &topic, &id.into()).await?),
             None if store.with_agent(&topic, stored::Agent::unfinished)? >= UNFINISHED_PER_AGENT => {
                 return Err(too_many_tasks().into());
             }
             None => {
-                let context_id = given_context.clone().unwrap_or_else(|| new_id(&store.engine));
+                let context_id = given_context.clone().unwrap_or_else(|| new_id(&store.broker));
                 (event_id.as_str().into(), FIRST_MESSAGE, (context_id, input.message.message_id.clone()))
             }
         };
@@ -91,7 +91,7 @@ impl Messages {
         check_metadata("metadata", metadata.as_deref()).map_err(Problem::invalid)?;
         let (context_id, cause) = self.unfinished(context, &topic, id).await?;
         let (event_id, report) =
-            (new_id(&store.engine), Report { state: TaskState::Canceled, message: None, metadata });
+            (new_id(&store.broker), Report { state: TaskState::Canceled, message: None, metadata });
         let (task, context_id) = (&*id.0, &*context_id);
         let envelope = Envelope {
             id: &event_id,
@@ -112,7 +112,7 @@ impl Messages {
         if ids.is_empty() || overseeing(context, name_of(topic)).is_some() {
             return Ok(());
         }
-        self.0.engine.control().catch_up().await?;
+        self.0.broker.control().catch_up().await?;
         let state = self.0.state();
         let known = state.topics.of_tenant(context.tenant()).filter_map(|topic| {
             let (agent, name) = (state.agents.get(topic.id)?, name_of(topic));
@@ -133,7 +133,7 @@ impl Messages {
         if state.is_terminal() {
             return Err(TaskError::Finished);
         }
-        let last = events_at(&self.0.engine, group, last.as_slice()).await?.into_values().next();
+        let last = events_at(&self.0.broker, group, last.as_slice()).await?.into_values().next();
         Ok((context, last.map_or_else(|| id.to_string(), |event| event.view().id().to_owned())))
     }
 
@@ -148,8 +148,8 @@ impl Messages {
         let id = TaskId::from(envelope.task);
         let principal = principal_of(context);
         let envelope = Envelope { traceparent: context.trace(), principal: Some(&principal), ..envelope };
-        let event = task_event(&self.0.engine, &envelope, data)?;
-        let stored = match self.0.engine.publisher().publish(&context.with_all_grants(), &topic.name, vec![event]).await
+        let event = task_event(&self.0.broker, &envelope, data)?;
+        let stored = match self.0.broker.publisher().publish(&context.with_all_grants(), &topic.name, vec![event]).await
         {
             Ok(stored) => stored[0],
             Err(failure) if failure.problem.outcome_unknown() => {

@@ -6,7 +6,7 @@ use weirline_broker::service::tenant_name;
 use weirline_control::agents::name_of;
 
 pub(crate) fn report(store: &Store, out: &mut Report) {
-    if !store.engine.control().is_first_core() {
+    if !store.broker.control().is_first_core() {
         return;
     }
     let state = store.state();

@@ -58,7 +58,7 @@ fn shown(task: &TaskId, id: &str, push: &Push) -> PushConfig {
 
 pub(super) fn checked_push(store: &Store, config: PushConfig) -> Result<CheckedPush, Problem> {
     let PushConfig { id, url, token, authentication, .. } = config;
-    let id = if id.is_empty() { new_id(&store.engine) } else { id };
+    let id = if id.is_empty() { new_id(&store.broker) } else { id };
     check_id("the id of a push configuration", &id).map_err(Problem::invalid)?;
     let mut headers = BTreeMap::new();
     headers.extend(token.filter(|token| !token.is_empty()).map(|token| ("x-a2a-notification-token".into(), token)));
@@ -72,7 +72,7 @@ pub(super) fn checked_push(store: &Store, config: PushConfig) -> Result<CheckedP
     Ok(CheckedPush {
         id,
         scheme: authentication.map(|given| given.scheme),
-        sink: store.engine.control().checked_sink(request)?,
+        sink: store.broker.control().checked_sink(request)?,
     })
 }
 
@@ -87,10 +87,10 @@ pub(super) async fn add_push(
     from: Option<Offset>,
 ) -> Result<PushConfig, TaskError> {
     let target =
-        store.engine.access().topic_for(&context.with_all_grants(), &push_topic(agent), Action::Manage).await?;
-    let start = vec![store.engine.logs().end(target.group(PartitionId(0))).await?];
+        store.broker.access().topic_for(&context.with_all_grants(), &push_topic(agent), Action::Manage).await?;
+    let start = vec![store.broker.logs().end(target.group(PartitionId(0))).await?];
     let sink = Sink { owner: context.token(), ..sink };
-    let (subscription, url) = (new_id(&store.engine), sink.url.clone());
+    let (subscription, url) = (new_id(&store.broker), sink.url.clone());
     let filters = Some(json!([{"exact": {"subject": subscription}}]).to_string());
     let config = ConfigChange { filters, ordered: Some(true), sink: Some(Some(sink)), ..ConfigChange::default() };
     let push = NewPush {
@@ -130,7 +130,7 @@ impl Pushes {
     /// A task's push configurations, by id.
     pub async fn list(&self, context: &Context, agent: &str, task: &TaskId) -> Result<Vec<PushConfig>, TaskError> {
         let topic = self.0.agent_for(context, agent, reading(context, agent)).await?;
-        self.0.engine.control().catch_up().await?;
+        self.0.broker.control().catch_up().await?;
         self.0.check_task(context, &topic, task)?;
         self.0.with_task(&topic, task, |found| found.pushes.iter().map(|(id, push)| shown(task, id, push)).collect())
     }
@@ -139,7 +139,7 @@ impl Pushes {
     pub async fn delete(&self, context: &Context, agent: &str, task: &TaskId, id: &str) -> Result<(), TaskError> {
         let store = &self.0;
         let topic = store.agent_for(context, agent, Action::Publish).await?;
-        store.engine.control().catch_up().await?;
+        store.broker.control().catch_up().await?;
         store.check_task(context, &topic, task)?;
         if store.with_task(&topic, task, |found| found.pushes.contains_key(id))? {
             let command = Command::DeletePush(task.clone(), id.to_owned());

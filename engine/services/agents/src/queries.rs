@@ -48,7 +48,7 @@ pub struct TaskPage {
 
 pub(super) async fn whole_task(store: &Store, topic: &Topic, id: &TaskId, detail: Detail) -> Result<Task, TaskError> {
     let excerpt = store.with_task(topic, id, |task| Excerpt::new(topic.id, id, task, &task.positions))?;
-    Ok(excerpt.task(&store.engine, detail).await?)
+    Ok(excerpt.task(&store.broker, detail).await?)
 }
 
 #[derive(Clone)]
@@ -93,12 +93,12 @@ impl Tasks {
         let store = &self.0;
         let topic = store.agent_for(context, agent, reading(context, agent)).await?;
         let after = query.after.as_deref().map(parse_place).transpose()?;
-        store.engine.control().catch_up().await?;
+        store.broker.control().catch_up().await?;
         let sees = sight(context, agent);
         let (excerpts, next, total) = store.with_agent(&topic, |agent| select(&topic, agent, sees, query, after))?;
         let mut tasks = Vec::new();
         for excerpt in excerpts {
-            tasks.push(excerpt.task(&store.engine, query.detail).await?);
+            tasks.push(excerpt.task(&store.broker, query.detail).await?);
         }
         Ok(TaskPage { tasks, next, total })
     }

@@ -4,7 +4,7 @@ use std::cell::Ref;
 use std::rc::Rc;
 
 use weirline_broker::service::{GroupId, Retry, unexpected};
-use weirline_broker::{Action, Code, Context, Engine, Problem};
+use weirline_broker::{Action, Broker, Code, Context, Problem};
 use weirline_control::agents::{self as stored, Agent, Command, Refusal, TASKS_PREFIX, TaskId, WORKERS, name_of};
 use weirline_control::delivery::Presence;
 use weirline_control::{State, Topic};
@@ -40,15 +40,15 @@ pub(crate) fn missing(name: &str) -> Problem {
 }
 
 pub(crate) struct Store {
-    pub engine: Engine,
+    pub broker: Broker,
     /// An agent or a task has changed.
     pub changed: Signal,
 }
 
 impl Store {
-    pub fn new(engine: &Engine) -> Rc<Store> {
-        let store = Rc::new(Store { engine: engine.clone(), changed: Signal::default() });
-        engine.runtime().spawn(store.clone().announce_changes());
+    pub fn new(broker: &Broker) -> Rc<Store> {
+        let store = Rc::new(Store { broker: broker.clone(), changed: Signal::default() });
+        broker.runtime().spawn(store.clone().announce_changes());
         store
     }
 
@@ -57,18 +57,18 @@ impl Store {
         loop {
             let seen = self.state().agents.revision();
             self.changed.notify();
-            self.engine.control().until(|state| state.agents.revision() != seen).await;
+            self.broker.control().until(|state| state.agents.revision() != seen).await;
         }
     }
 
     pub fn state(&self) -> Ref<'_, State> {
-        self.engine.control().state()
+        self.broker.control().state()
     }
 
     /// The topic of the caller's agent of this name.
     pub async fn agent_for(&self, context: &Context, name: &str, action: Action) -> Result<Rc<Topic>, Problem> {
-        access::permit(&self.engine, context, name, action)?;
-        self.engine.control().serving().await?;
+        access::permit(&self.broker, context, name, action)?;
+        self.broker.control().serving().await?;
         let find = || {
             let state = self.state();
             let topic = state.topics.named(context.tenant(), &format!("{TASKS_PREFIX}{name}"))?;
@@ -77,7 +77,7 @@ impl Store {
         if let Some(topic) = find() {
             return Ok(topic);
         }
-        self.engine.control().catch_up().await?;
+        self.broker.control().catch_up().await?;
         find().ok_or_else(|| missing(name))
     }
 
@@ -90,7 +90,7 @@ impl Store {
     pub fn worker_nodes(&self, topic: &Topic) -> Vec<NodeId> {
         let state = self.state();
         let workers = state.delivery.named(topic.id, WORKERS).into_iter().flat_map(|found| found.subscribers.values());
-        let sessions = workers.filter(|_| self.engine.control().has_session()).flat_map(|workers| &workers.sessions);
+        let sessions = workers.filter(|_| self.broker.control().has_session()).flat_map(|workers| &workers.sessions);
         let mut nodes: Vec<_> =
             sessions.filter(|(_, now)| matches!(now, Presence::Live(_))).map(|(at, _)| at.node).collect();
         nodes.dedup();
@@ -115,15 +115,15 @@ impl Store {
     /// the call.
     pub async fn find_task(&self, context: &Context, topic: &Topic, id: &TaskId) -> Result<(), TaskError> {
         let group = topic.group(partition_for_key(&id.0, topic.partition_count()));
-        self.follow_up_to(group, self.engine.logs().end(group).await?).await?;
+        self.follow_up_to(group, self.broker.logs().end(group).await?).await?;
         self.check_task(context, topic, id)
     }
 
     pub async fn follow_up_to(&self, group: GroupId, end: Offset) -> Result<(), Problem> {
         let reached = self.changed.until(|| self.followed(group).is_none_or(|followed| followed >= end));
-        let reached = self.engine.runtime().timeout(self.engine.control().request_timeout(), reached).await;
+        let reached = self.broker.runtime().timeout(self.broker.control().request_timeout(), reached).await;
         reached.ok_or_else(|| {
-            Problem::unavailable(format!("the task store is behind {}", self.engine.logs().name_of(group)))
+            Problem::unavailable(format!("the task store is behind {}", self.broker.logs().name_of(group)))
         })
     }
 
@@ -138,7 +138,7 @@ impl Store {
         command: Command,
         retry: Retry,
     ) -> Result<Result<(), Refusal>, Problem> {
-        match self.engine.control().propose_with(weirline_control::Command::Agent(topic, command), retry).await? {
+        match self.broker.control().propose_with(weirline_control::Command::Agent(topic, command), retry).await? {
             weirline_control::Outcome::Agent(outcome) => Ok(outcome),
             _ => unexpected(),
         }

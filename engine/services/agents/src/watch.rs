@@ -38,7 +38,7 @@ impl TaskWatch {
     /// The task as it was where the watch stands.
     pub async fn task(&self, history: Option<usize>) -> Result<Task, TaskError> {
         let excerpt = self.wait_for(|task| Some(self.excerpt(task, task.positions.get(..self.seen)?))).await?;
-        Ok(excerpt.task(&self.store.engine, Detail { history, artifacts: true }).await?)
+        Ok(excerpt.task(&self.store.broker, Detail { history, artifacts: true }).await?)
     }
 
     /// Waits for the next update. `None` after the one with a terminal state.
@@ -49,7 +49,7 @@ impl TaskWatch {
                 None => task.state.is_terminal().then_some(None),
             };
             let Some(excerpt) = self.wait_for(more).await? else { break };
-            self.unsent.extend(excerpt.updates(&self.store.engine).await?.into_iter().map(|(.., update)| update));
+            self.unsent.extend(excerpt.updates(&self.store.broker).await?.into_iter().map(|(.., update)| update));
             self.seen += excerpt.positions.len();
         }
         Ok(self.unsent.pop_front())
@@ -84,7 +84,7 @@ impl TaskWatch {
                 store.changed.listen().await;
             }
         };
-        match select(pin!(self.store.engine.access().withdrawn(&self.context)), pin!(found)).await {
+        match select(pin!(self.store.broker.access().withdrawn(&self.context)), pin!(found)).await {
             Either::Left((problem, _)) => Err(problem.into()),
             Either::Right((found, _)) => found,
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_broker::service::{GroupId, cursors};
-use weirline_broker::{Engine, Problem};
+use weirline_broker::{Broker, Problem};
 use weirline_control::{OnFull, State, Topic, TopicKind};
 use weirline_record::{Offset, PartitionId};
 
@@ -13,17 +13,17 @@ use crate::ASKED_AT_ONCE;
 /// The state of each cursor group, by its partition of the cursors' topic.
 pub(crate) type Cursors = BTreeMap<PartitionId, cursors::State>;
 
-pub(crate) async fn take(engine: &Engine) -> Result<Cursors, Problem> {
+pub(crate) async fn take(broker: &Broker) -> Result<Cursors, Problem> {
     let groups: Vec<GroupId> =
-        engine.control().state().topics.cursors().into_iter().flat_map(|it| it.groups()).collect();
-    let take = async |group: GroupId| Ok((group.partition, cursors::export(engine.cursor_groups(), group).await?));
+        broker.control().state().topics.cursors().into_iter().flat_map(|it| it.groups()).collect();
+    let take = async |group: GroupId| Ok((group.partition, cursors::export(broker.cursor_groups(), group).await?));
     stream::iter(groups).map(take).buffered(ASKED_AT_ONCE).try_collect().await
 }
 
 /// Puts them into the groups that a restore of `saved` has made.
-pub(crate) async fn restore(engine: &Engine, saved: &State, copies: Cursors) -> Result<(), Problem> {
+pub(crate) async fn restore(broker: &Broker, saved: &State, copies: Cursors) -> Result<(), Problem> {
     let Some(topic) = saved.topics.cursors() else { return Ok(()) };
-    let seed = |(partition, state)| cursors::seed(engine.cursor_groups(), topic.group(partition), state);
+    let seed = |(partition, state)| cursors::seed(broker.cursor_groups(), topic.group(partition), state);
     stream::iter(copies).map(seed).buffered(ASKED_AT_ONCE).try_collect().await
 }
 

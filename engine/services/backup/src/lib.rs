@@ -18,7 +18,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 pub use weirline_broker::service::GroupId;
 pub use weirline_broker::service::piece::{FormatError, Piece, Span};
-use weirline_broker::{Code, Context, Engine, Problem, Rule};
+use weirline_broker::{Broker, Code, Context, Problem, Rule};
 use weirline_control::{Refusal, SYSTEM_TENANT, TopicKind};
 use weirline_record::Offset;
 
@@ -32,26 +32,26 @@ const ASKED_AT_ONCE: usize = 128;
 
 #[derive(Clone)]
 pub struct Backups {
-    engine: Engine,
+    broker: Broker,
 }
 
 impl Backups {
-    pub fn new(engine: &Engine) -> Backups {
-        Backups { engine: engine.clone() }
+    pub fn new(broker: &Broker) -> Backups {
+        Backups { broker: broker.clone() }
     }
 
     /// An encoded [`Snapshot`] that covers every publish and every ack confirmed before the call.
     pub async fn snapshot(&self, context: &Context) -> Result<Bytes, Problem> {
-        let engine = &self.engine;
-        admit_copying(&self.engine, context).await?;
-        engine.control().catch_up().await?;
+        let broker = &self.broker;
+        admit_copying(&self.broker, context).await?;
+        broker.control().catch_up().await?;
         // What retention takes from here on may be owed to a cursor as it is copied.
         let floors: BTreeMap<_, _> =
-            engine.control().state().topics.partitions().map(|(group, _, it)| (group, it.floor)).collect();
-        let copies = cursors::take(engine).await?;
-        engine.control().catch_up().await?;
+            broker.control().state().topics.partitions().map(|(group, _, it)| (group, it.floor)).collect();
+        let copies = cursors::take(broker).await?;
+        broker.control().catch_up().await?;
         let (mut snapshot, owed) = {
-            let state = engine.control().state();
+            let state = broker.control().state();
             if state.is_restoring() {
                 return Err(Problem::new(Code::Conflict, Refusal::Restoring.to_string()));
             }
@@ -68,9 +68,9 @@ impl Backups {
             });
             let owed: Vec<_> = owed.collect();
             let snapshot = Snapshot {
-                id: engine.runtime().random(),
+                id: broker.runtime().random(),
                 cluster: state.cluster.as_ref().map(|cluster| cluster.name.clone()).unwrap_or_default(),
-                taken_ms: engine.runtime().wall_ms(),
+                taken_ms: broker.runtime().wall_ms(),
                 subscriptions: state.delivery.subscriptions().count() as u64,
                 topics: topics.collect(),
                 state: state.encode(),
@@ -79,7 +79,7 @@ impl Backups {
             (snapshot, owed)
         };
         let copy = |(group, owed_from)| async move {
-            match engine.logs().confirmed_end(group).await {
+            match broker.logs().confirmed_end(group).await {
                 Ok(end) => Ok((group, PartitionCopy { end, owed_from })),
                 Err(problem) if problem.code == Code::NotFound => Err(Problem::from(Refusal::Outdated)),
                 Err(problem) => Err(problem),
@@ -98,30 +98,30 @@ impl Backups {
             );
             return Err(Problem::new(Code::Conflict, detail));
         }
-        engine.access().audit.act(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
+        broker.access().audit.act(context, "backup.taken", &format!("{:016x}", snapshot.id), json!({})).await?;
         Ok(encoded)
     }
 
     /// An encoded [`Piece`] with the first part of `offsets`.
     pub async fn export(&self, context: &Context, group: GroupId, offsets: Range<Offset>) -> Result<Bytes, Problem> {
-        admit_copying(&self.engine, context).await?;
+        admit_copying(&self.broker, context).await?;
         if offsets.is_empty() {
             return Err(Problem::invalid("until must be beyond offset"));
         }
-        know_partition(&self.engine, group).await?;
-        self.engine.logs().export(group, offsets).await
+        know_partition(&self.broker, group).await?;
+        self.broker.logs().export(group, offsets).await
     }
 }
 
-async fn admit_copying(engine: &Engine, context: &Context) -> Result<(), Problem> {
-    engine.access().permit(context, Rule::Operator)?;
-    engine.control().serving().await
+async fn admit_copying(broker: &Broker, context: &Context) -> Result<(), Problem> {
+    broker.access().permit(context, Rule::Operator)?;
+    broker.control().serving().await
 }
 
-async fn know_partition(engine: &Engine, group: GroupId) -> Result<(), Problem> {
-    let is_known = || engine.control().state().topics.partition(group).is_some();
+async fn know_partition(broker: &Broker, group: GroupId) -> Result<(), Problem> {
+    let is_known = || broker.control().state().topics.partition(group).is_some();
     if !is_known() {
-        engine.control().catch_up().await?;
+        broker.control().catch_up().await?;
     }
     if is_known() { Ok(()) } else { Err(Refusal::NoSuchTopic.into()) }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
-use weirline_broker::{Code, Context, Engine, Problem};
+use weirline_broker::{Broker, Code, Context, Problem};
 use weirline_control::{Command, Refusal, Restore, RestoreStep, State, Topic, Topology, format1, placement};
 use weirline_record::{Epoch, NodeId, Offset};
 
@@ -46,24 +46,24 @@ fn place(saved: &State, here: &State) -> Vec<(Topic, Vec<Vec<NodeId>>)> {
 
 #[derive(Clone)]
 pub struct Restores {
-    engine: Engine,
+    broker: Broker,
 }
 
 impl Restores {
-    pub fn new(engine: &Engine) -> Restores {
-        Restores { engine: engine.clone() }
+    pub fn new(broker: &Broker) -> Restores {
+        Restores { broker: broker.clone() }
     }
 
     /// Makes the partitions of an encoded [`Snapshot`], which nobody can use yet. The cluster must have no topics.
     pub async fn begin(&self, context: &Context, snapshot: &[u8]) -> Result<(), Problem> {
-        let engine = &self.engine;
-        admit_copying(&self.engine, context).await?;
+        let broker = &self.broker;
+        admit_copying(&self.broker, context).await?;
         let snapshot = Snapshot::decode(snapshot)?;
         let saved = saved_state(&snapshot)?;
-        check_topology(&saved, engine.control().topology())?;
-        engine.control().catch_up().await?;
-        let (topics, last_id) = (place(&saved, &engine.control().state()), saved.topics.last_id());
-        engine
+        check_topology(&saved, broker.control().topology())?;
+        broker.control().catch_up().await?;
+        let (topics, last_id) = (place(&saved, &broker.control().state()), saved.topics.last_id());
+        broker
             .control()
             .propose(Command::Restore(RestoreStep::Begin { backup: snapshot.id, topics, last_id }))
             .await
@@ -72,60 +72,60 @@ impl Restores {
 
     /// Stores an encoded [`Piece`] on a majority. A partition's pieces must come in order.
     pub async fn import(&self, context: &Context, piece: Bytes) -> Result<(), Problem> {
-        admit_copying(&self.engine, context).await?;
+        admit_copying(&self.broker, context).await?;
         let group = Piece::decode(&piece)?.group;
-        if !self.engine.control().state().is_restoring() {
-            self.engine.control().catch_up().await?;
+        if !self.broker.control().state().is_restoring() {
+            self.broker.control().catch_up().await?;
         }
-        if !self.engine.control().state().is_restoring() {
+        if !self.broker.control().state().is_restoring() {
             return Err(Refusal::CannotRestore("no restore has begun".into()).into());
         }
-        know_partition(&self.engine, group).await?;
-        self.engine.logs().import(group, piece).await
+        know_partition(&self.broker, group).await?;
+        self.broker.logs().import(group, piece).await
     }
 
     /// Puts the snapshot's topics, cursors and all else in force, unless a partition is short of its end.
     pub async fn finish(&self, context: &Context, snapshot: &[u8]) -> Result<(), Problem> {
-        let engine = &self.engine;
-        admit_copying(&self.engine, context).await?;
+        let broker = &self.broker;
+        admit_copying(&self.broker, context).await?;
         let mut snapshot = Snapshot::decode(snapshot)?;
-        engine.control().catch_up().await?;
-        match engine.control().state().restore {
+        broker.control().catch_up().await?;
+        match broker.control().state().restore {
             Some(Restore::UnderWay(id)) if id == snapshot.id => {}
             Some(Restore::Done(id)) if id == snapshot.id => return Ok(()),
             _ => return Err(Refusal::CannotRestore("no restore of this backup has begun".into()).into()),
         }
         let floor = |(group, wanted): (_, Offset)| async move {
-            let end = engine.logs().confirmed_end(group).await?;
+            let end = broker.logs().confirmed_end(group).await?;
             if end < wanted {
                 let cause =
-                    format!("{} ends at offset {end}, and the snapshot at {wanted}", engine.logs().name_of(group));
+                    format!("{} ends at offset {end}, and the snapshot at {wanted}", broker.logs().name_of(group));
                 return Err(Problem::from(Refusal::CannotRestore(cause)));
             }
-            Ok((group, engine.logs().read_latest(group, Offset(0), 1).await?.start_offset))
+            Ok((group, broker.logs().read_latest(group, Offset(0), 1).await?.start_offset))
         };
         let ends = snapshot.partitions().map(|(group, _, copy)| (group, copy.end));
         let floors = stream::iter(ends).map(floor).buffered(ASKED_AT_ONCE).try_collect().await?;
         let mut saved = saved_state(&snapshot)?;
-        crate::cursors::restore(engine, &saved, std::mem::take(&mut snapshot.cursors)).await?;
+        crate::cursors::restore(broker, &saved, std::mem::take(&mut snapshot.cursors)).await?;
         if let Some(migration) = format1::migration(&saved) {
-            engine.logs().migrate(migration).await?;
+            broker.logs().migrate(migration).await?;
             format1::finish(&mut saved);
             snapshot.state = saved.encode();
         }
         // Epochs rise far more slowly than milliseconds pass, so no delivery of the old cluster can have this one.
-        let epoch = Epoch(engine.runtime().wall_ms());
+        let epoch = Epoch(broker.runtime().wall_ms());
         let step = RestoreStep::Finish { backup: snapshot.id, state: snapshot.state, floors, epoch, hold: true };
         let origin = json!({"cluster": snapshot.cluster, "taken_ms": snapshot.taken_ms});
         let record =
-            engine.access().audit.record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
-        engine.control().propose(Command::Restore(step).audited(record)).await.map(drop)
+            broker.access().audit.record_of(context, "backup.restored", &format!("{:016x}", snapshot.id), origin);
+        broker.control().propose(Command::Restore(step).audited(record)).await.map(drop)
     }
 
     pub async fn hold(&self, context: &Context) -> Result<HoldView, Problem> {
-        admit_copying(&self.engine, context).await?;
-        self.engine.control().catch_up().await?;
-        let state = self.engine.control().state();
+        admit_copying(&self.broker, context).await?;
+        self.broker.control().catch_up().await?;
+        let state = self.broker.control().state();
         if state.is_restoring() {
             return Err(Problem::new(Code::Conflict, Refusal::Restoring.to_string()));
         }
@@ -134,13 +134,13 @@ impl Restores {
 
     /// Ends the hold on every live node, and says what was held.
     pub async fn resume(&self, context: &Context) -> Result<HoldView, Problem> {
-        let (engine, view) = (&self.engine, self.hold(context).await?);
-        let backup = engine.control().state().hold.as_ref().map(|hold| hold.backup);
+        let (broker, view) = (&self.broker, self.hold(context).await?);
+        let backup = broker.control().state().hold.as_ref().map(|hold| hold.backup);
         if let Some(backup) = backup {
             let counts = json!({"sinks": view.sinks.len(), "tokens": view.tokens.len()});
-            let record = engine.access().audit.record_of(context, "backup.resumed", &format!("{backup:016x}"), counts);
-            engine.control().propose(Command::ResumeRestore { backup }.audited(record)).await?;
-            engine.access().spread().await;
+            let record = broker.access().audit.record_of(context, "backup.resumed", &format!("{backup:016x}"), counts);
+            broker.control().propose(Command::ResumeRestore { backup }.audited(record)).await?;
+            broker.access().spread().await;
         }
         Ok(view)
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use weirline_broker::service::REPLY_TO;
-use weirline_broker::{Action, Code, Context, Engine, OnFull, Problem, PublishFailure, TopicRequest};
+use weirline_broker::{Action, Broker, Code, Context, OnFull, Problem, PublishFailure, TopicRequest};
 use weirline_control::Topic;
 use weirline_record::{Event, EventBuilder};
 
@@ -27,13 +27,13 @@ const REPLY_RETENTION_MS: u64 = 60 * 60 * 1_000;
 /// One core's requests.
 #[derive(Clone)]
 pub struct Requests {
-    engine: Engine,
+    broker: Broker,
     waiting: Rc<Waiting>,
 }
 
 /// A stored request. Dropping it gives the reply up.
 pub struct PendingReply {
-    engine: Engine,
+    broker: Broker,
     context: Context,
     topic: Rc<Topic>,
     timeout_ms: u64,
@@ -42,21 +42,21 @@ pub struct PendingReply {
 
 impl PendingReply {
     pub async fn wait(self) -> Result<Event, Problem> {
-        let PendingReply { engine, context, topic, timeout_ms, mut expected } = self;
+        let PendingReply { broker, context, topic, timeout_ms, mut expected } = self;
         let wait = async {
-            let reply = engine.runtime().timeout(Duration::from_millis(timeout_ms), &mut expected.reply).await;
+            let reply = broker.runtime().timeout(Duration::from_millis(timeout_ms), &mut expected.reply).await;
             reply.and_then(Result::ok).ok_or_else(|| {
                 let detail = format!("the request is stored, but no reply came to {:?} in {timeout_ms} ms", topic.name);
                 Problem::new(Code::Timeout, detail)
             })
         };
-        engine.access().unless_withdrawn(&context, wait).await
+        broker.access().unless_withdrawn(&context, wait).await
     }
 }
 
 impl Requests {
-    pub fn new(engine: &Engine) -> Requests {
-        Requests { engine: engine.clone(), waiting: Rc::default() }
+    pub fn new(broker: &Broker) -> Requests {
+        Requests { broker: broker.clone(), waiting: Rc::default() }
     }
 
     /// Publishes a request. The timeout runs from [`PendingReply::wait`].
@@ -69,47 +69,47 @@ impl Requests {
         mut event: Event,
         timeout_ms: Option<u64>,
     ) -> Result<PendingReply, PublishFailure> {
-        let engine = &self.engine;
+        let broker = &self.broker;
         let timeout_ms = timeout_ms.unwrap_or(DEFAULT_TIMEOUT_MS);
         if !(1..=LONGEST_TIMEOUT_MS).contains(&timeout_ms) {
             return Err(Problem::invalid(format!("timeout_ms must be from 1 to {LONGEST_TIMEOUT_MS}")).into());
         }
-        let requests = engine.access().topic_for(context, topic, Action::Publish).await?;
+        let requests = broker.access().topic_for(context, topic, Action::Publish).await?;
         let own = reply_topic_of(topic);
         if event.view().attribute(REPLY_TO).is_none() {
-            let addressed = EventBuilder::from(event.view()).attribute(REPLY_TO, &own).build(engine.limits());
+            let addressed = EventBuilder::from(event.view()).attribute(REPLY_TO, &own).build(broker.limits());
             event = addressed.map_err(Problem::from)?;
         }
         let replies = match event.view().text(REPLY_TO).filter(|&name| name != own) {
             None => self.own_reply_topic(context, &own, &requests).await?,
-            Some(name) => engine.access().topic_for(context, name, Action::Consume).await.map_err(|mut problem| {
+            Some(name) => broker.access().topic_for(context, name, Action::Consume).await.map_err(|mut problem| {
                 problem.detail.insert_str(0, "replyto: ");
                 problem
             })?,
         };
-        let ends = try_join_all(replies.groups().map(|group| engine.logs().end(group))).await;
+        let ends = try_join_all(replies.groups().map(|group| broker.logs().end(group))).await;
         // Nothing has been published yet, whatever became of those calls.
         let from = ends.map_err(|problem| Problem::new(problem.code, problem.detail))?;
-        let expected = self.waiting.expect(engine, &replies, event.view().id(), from);
-        engine.logs().publish_request(context, topic, event, &replies.name).await?;
-        Ok(PendingReply { engine: engine.clone(), context: context.clone(), topic: replies, timeout_ms, expected })
+        let expected = self.waiting.expect(broker, &replies, event.view().id(), from);
+        broker.logs().publish_request(context, topic, event, &replies.name).await?;
+        Ok(PendingReply { broker: broker.clone(), context: context.clone(), topic: replies, timeout_ms, expected })
     }
 
     async fn own_reply_topic(&self, context: &Context, name: &str, requests: &Topic) -> Result<Rc<Topic>, Problem> {
         let context = context.with_all_grants();
-        match self.engine.access().topic_for(&context, name, Action::Consume).await {
+        match self.broker.access().topic_for(&context, name, Action::Consume).await {
             Err(problem) if problem.code == Code::NotFound => {}
             found => return found,
         }
         let settings = TopicRequest {
             partitions: Some(1),
-            replicas: Some(requests.settings.replicas.min(self.engine.control().state().members.len() as u32)),
+            replicas: Some(requests.settings.replicas.min(self.broker.control().state().members.len() as u32)),
             retention_ms: Some(Some(REPLY_RETENTION_MS)),
             on_full: Some(OnFull::DropOldest),
             ..TopicRequest::default()
         };
-        self.engine.topics().put(&context, name, settings).await?;
-        self.engine.access().topic_for(&context, name, Action::Consume).await
+        self.broker.topics().put(&context, name, settings).await?;
+        self.broker.access().topic_for(&context, name, Action::Consume).await
     }
 }
 

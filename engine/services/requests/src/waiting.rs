@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_channel::oneshot;
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 use weirline_broker::service::{Follower, GroupId};
 use weirline_control::Topic;
 use weirline_record::{Event, EventRef, Offset, TopicId};
@@ -48,10 +48,10 @@ impl Drop for Expected {
 }
 
 impl Waiting {
-    pub fn expect(self: &Rc<Self>, engine: &Engine, topic: &Topic, id: &str, from: Vec<Offset>) -> Expected {
+    pub fn expect(self: &Rc<Self>, broker: &Broker, topic: &Topic, id: &str, from: Vec<Offset>) -> Expected {
         for (group, &offset) in topic.groups().zip(&from) {
             if self.followed.borrow_mut().insert(group) {
-                engine.runtime().spawn(self.clone().follow(group, engine.logs().follow(group, offset)));
+                broker.runtime().spawn(self.clone().follow(group, broker.logs().follow(group, offset)));
             }
         }
         self.made.update(|made| made + 1);

@@ -15,7 +15,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use weirline_broker::service::{Found, GroupId, Place, event_as_json};
-use weirline_broker::{Action, Context, Engine, Problem, Rule};
+use weirline_broker::{Action, Broker, Context, Problem, Rule};
 use weirline_control::Topic;
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Event, Limits, Offset, PartitionId};
@@ -125,41 +125,41 @@ impl Earliest {
 /// One core's traces.
 #[derive(Clone)]
 pub struct Tracer {
-    engine: Engine,
+    broker: Broker,
     turns: Rc<Turns>,
 }
 
 impl Tracer {
-    pub fn new(engine: &Engine) -> Tracer {
-        Tracer { engine: engine.clone(), turns: Rc::default() }
+    pub fn new(broker: &Broker) -> Tracer {
+        Tracer { broker: broker.clone(), turns: Rc::default() }
     }
 
     async fn find_flow(&self, group: GroupId, id: &str, most: usize, end: Duration) -> Result<Found, Problem> {
-        if !self.engine.logs().has_live_replica(group) {
+        if !self.broker.logs().has_live_replica(group) {
             return Err(Problem::unavailable("every node that holds it is down"));
         }
-        let limit = PARTITION_LIMIT.min(end.saturating_sub(self.engine.runtime().now()));
+        let limit = PARTITION_LIMIT.min(end.saturating_sub(self.broker.runtime().now()));
         if limit.is_zero() {
             return Err(Problem::unavailable("the trace ran out of time before its turn"));
         }
-        self.engine.logs().find_flow(group, id, most, limit).await
+        self.broker.logs().find_flow(group, id, most, limit).await
     }
 
     /// The earliest `max` events with this `correlationid`, as a causation tree, with what became of each.
     pub async fn trace(&self, context: &Context, correlation_id: &str, max: Option<u32>) -> Result<Trace, Problem> {
-        let engine = &self.engine;
+        let broker = &self.broker;
         let most = max.unwrap_or(DEFAULT_EVENTS) as usize;
         if !(1..=MOST_EVENTS as usize).contains(&most) {
             return Err(Problem::invalid(format!("max must be from 1 to {MOST_EVENTS}")));
         }
         let _turn = self.turns.take().await;
-        engine.control().try_catch_up().await?;
-        engine.access().permit(context, Rule::Admitted)?;
+        broker.control().try_catch_up().await?;
+        broker.access().permit(context, Rule::Admitted)?;
         let may_read = |topic: &&Rc<Topic>| context.may(Action::Consume, &topic.name);
         let topics: Vec<Rc<Topic>> =
-            engine.control().state().topics.of_tenant(context.tenant()).filter(may_read).cloned().collect();
+            broker.control().state().topics.of_tenant(context.tenant()).filter(may_read).cloned().collect();
 
-        let end = engine.runtime().now() + TRACE_LIMIT;
+        let end = broker.runtime().now() + TRACE_LIMIT;
         let partitions = topics.iter().flat_map(|topic| topic.groups().map(move |group| (topic.clone(), group)));
         let search = async |(topic, group): (Rc<Topic>, GroupId)| {
             (topic, group.partition, self.find_flow(group, correlation_id, most, end).await)
@@ -179,7 +179,7 @@ impl Tracer {
             }
         }
         let hits: Vec<Hit> = earliest.hits.into_values().collect();
-        let outcomes = outcomes::Outcomes::gather(engine, &hits).await;
+        let outcomes = outcomes::Outcomes::gather(broker, &hits).await;
         for (group, problem) in outcomes.fates.iter().filter_map(|(group, fates)| Some((group, fates.as_ref().err()?)))
         {
             let topic = hits.iter().find(|hit| hit.topic.id == group.topic).filter(|_| gaps.len() < LISTED_GAPS);
@@ -188,7 +188,7 @@ impl Tracer {
         }
         gaps.sort_by(|left, right| (&left.topic, left.partition).cmp(&(&right.topic, right.partition)));
 
-        let events = describe(engine, hits, outcomes).await;
+        let events = describe(broker, hits, outcomes).await;
         let roots = (0..events.len()).filter(|&at| events[at].parent.is_none()).collect();
         let (truncated, complete) = (earliest.truncated, gaps.is_empty() && !earliest.truncated);
         Ok(Trace { correlationid: correlation_id.to_owned(), events, roots, truncated, complete, gaps })
@@ -196,7 +196,7 @@ impl Tracer {
 }
 
 /// `hits` are in the order that they were stored.
-async fn describe(engine: &Engine, hits: Vec<Hit>, mut outcomes: outcomes::Outcomes) -> Vec<TracedEvent> {
+async fn describe(broker: &Broker, hits: Vec<Hit>, mut outcomes: outcomes::Outcomes) -> Vec<TracedEvent> {
     let links: Vec<_> = hits.iter().map(|hit| (hit.event.view().id(), hit.event.view().text("causationid"))).collect();
 
     let mut events: Vec<TracedEvent> = Vec::with_capacity(hits.len());
@@ -205,7 +205,7 @@ async fn describe(engine: &Engine, hits: Vec<Hit>, mut outcomes: outcomes::Outco
         if let Some(parent) = parent {
             events[parent].children.push(at);
         }
-        let (deliveries, deliveries_omitted) = outcomes.of(&engine.control().state(), hit);
+        let (deliveries, deliveries_omitted) = outcomes.of(&broker.control().state(), hit);
         events.push(TracedEvent {
             topic: hit.topic.name.clone(),
             partition: hit.partition,
@@ -221,7 +221,7 @@ async fn describe(engine: &Engine, hits: Vec<Hit>, mut outcomes: outcomes::Outco
             event: hit.event.clone(),
         });
         if at % 32 == 31 {
-            engine.runtime().yield_now().await;
+            broker.runtime().yield_now().await;
         }
     }
     events

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use weirline_broker::delivery::Fate;
 use weirline_broker::service::GroupId;
-use weirline_broker::{Engine, Problem};
+use weirline_broker::{Broker, Problem};
 use weirline_control::State;
 use weirline_control::delivery::{Start, SubscriberKey};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
@@ -57,14 +57,14 @@ pub(super) struct Outcomes {
 
 impl Outcomes {
     /// Asks the cursor groups of the partitions that `hits` are in.
-    pub async fn gather(engine: &Engine, hits: &[Hit]) -> Outcomes {
+    pub async fn gather(broker: &Broker, hits: &[Hit]) -> Outcomes {
         let most_an_event = (MOST_DELIVERIES / hits.len().max(1)).min(DELIVERIES_AN_EVENT);
         let mut events = BTreeMap::<GroupId, Vec<_>>::new();
         for hit in hits {
             let key = hit.event.view().partition_key().map(str::to_owned);
             events.entry(hit.topic.group(hit.partition)).or_default().push((hit.place.offset, key));
         }
-        let ask = async |(group, events)| (group, engine.fates().of_events(group, events, most_an_event).await);
+        let ask = async |(group, events)| (group, broker.fates().of_events(group, events, most_an_event).await);
         let fates = stream::iter(events).map(ask).buffered(ASKED_AT_ONCE).collect().await;
         Outcomes { most_an_event, filters: BTreeMap::new(), fates }
     }

@@ -23,7 +23,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::{self, Either, join_all, select};
-use weirline_broker::Engine;
+use weirline_broker::Broker;
 use weirline_broker::delivery::Webhook;
 use weirline_record::SubscriptionId;
 
@@ -38,7 +38,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 
 /// What the senders of one core share.
 struct Shared {
-    engine: Engine,
+    broker: Broker,
     client: Box<dyn HttpClient>,
     settings: Settings,
     census: Census,
@@ -63,20 +63,20 @@ impl Running {
 }
 
 /// Sends this core's webhooks until `stop` ends. The engine must run until it returns.
-pub async fn serve(engine: Engine, client: Box<dyn HttpClient>, settings: Settings, stop: impl Future) {
-    let shared = Rc::new(Shared { engine: engine.clone(), client, settings, census: Census::default() });
+pub async fn serve(broker: Broker, client: Box<dyn HttpClient>, settings: Settings, stop: impl Future) {
+    let shared = Rc::new(Shared { broker: broker.clone(), client, settings, census: Census::default() });
     let mut running = BTreeMap::<SubscriptionId, Running>::new();
     let mut leaving = Vec::<Running>::new();
     let follow = async {
-        engine.ready().await;
+        broker.ready().await;
         loop {
-            let (ours, changed) = engine.webhooks().of_this_core();
+            let (ours, changed) = broker.webhooks().of_this_core();
             let moved = running.extract_if(.., |id, sender| !ours.contains(id) || !sender.webhook.is_current());
             leaving.extend(moved.map(|(_, sender)| sender.leave()));
             leaving.retain_mut(|sender| sender.webhook.is_current() && sender.ended.try_recv().is_ok());
             for id in ours {
                 if !running.contains_key(&id) {
-                    running.extend(engine.webhooks().get(id).map(|webhook| (id, start(&shared, webhook))));
+                    running.extend(broker.webhooks().get(id).map(|webhook| (id, start(&shared, webhook))));
                 }
             }
             changed.await;
@@ -84,12 +84,12 @@ pub async fn serve(engine: Engine, client: Box<dyn HttpClient>, settings: Settin
     };
     until(stop, follow).await;
     leaving.extend(running.into_values().map(Running::leave));
-    engine.runtime().timeout(DRAIN_LIMIT, join_all(leaving.into_iter().map(|sender| sender.ended))).await;
+    broker.runtime().timeout(DRAIN_LIMIT, join_all(leaving.into_iter().map(|sender| sender.ended))).await;
 }
 
 fn start(shared: &Rc<Shared>, webhook: Webhook) -> Running {
     let ((stay, leave), (mut alive, ended)) = (oneshot::channel(), oneshot::channel());
-    let (runtime, shared, webhook) = (shared.engine.runtime(), shared.clone(), Rc::new(webhook));
+    let (runtime, shared, webhook) = (shared.broker.runtime(), shared.clone(), Rc::new(webhook));
     let running = Running { webhook: webhook.clone(), stay: Some(stay), ended };
     let leave: Leave = leave.shared();
     runtime.spawn(async move {
@@ -99,7 +99,7 @@ fn start(shared: &Rc<Shared>, webhook: Webhook) -> Running {
                     let (topic, subscription) = (&webhook.topic, &webhook.subscription);
                     tracing::debug!(topic, subscription, %problem, "a webhook's consumer has ended");
                 }
-                until(leave.clone(), shared.engine.runtime().sleep(ATTACH_DELAY)).await;
+                until(leave.clone(), shared.broker.runtime().sleep(ATTACH_DELAY)).await;
             }
         };
         until(alive.cancellation(), send).await;

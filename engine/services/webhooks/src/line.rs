@@ -41,12 +41,12 @@ impl Drop for Line<'_> {
 impl<'a> Line<'a> {
     pub fn new(shared: &'a Shared, dialer: &'a dyn Dialer) -> Line<'a> {
         shared.census.0.update(|lines| lines + 1);
-        Line { shared, dialer, connection: None, used_at: shared.engine.runtime().now() }
+        Line { shared, dialer, connection: None, used_at: shared.broker.runtime().now() }
     }
 
     /// The answer with the start of its body, or why there is none within `limit`.
     pub async fn exchange(&mut self, request: Request<Bytes>, limit: Duration) -> Result<Response<Vec<u8>>, Failure> {
-        let runtime = self.shared.engine.runtime();
+        let runtime = self.shared.broker.runtime();
         let silent = || unserved(format!("the sink did not answer in {} ms (ack_timeout_ms)", limit.as_millis()));
         let (connection, answer) = runtime.timeout(limit, self.send(request)).await.ok_or_else(silent)??;
         let (head, mut body) = answer.into_parts();

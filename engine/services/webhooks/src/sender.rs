@@ -100,7 +100,7 @@ pub(super) async fn run(shared: &Shared, webhook: &Webhook, leave: &Leave) -> Re
     let dialer = shared.client.dialer(&url, webhook.allows_private_targets());
     let messages = Messages::new(url, &webhook.sink, &shared.settings.origin);
     let (health, patient) = (webhook.health(), webhook.has_default_retries());
-    let runtime = shared.engine.runtime();
+    let runtime = shared.broker.runtime();
     let retry_after = Duration::from_millis(health.retry_at_ms.unwrap_or(0).saturating_sub(runtime.wall_ms()));
     let mut sender = Sender {
         shared,
@@ -144,7 +144,7 @@ fn place(delivery: &DeliveryRange) -> Place {
 
 impl<'a> Sender<'a> {
     async fn send_until_end(&mut self, leave: &Leave) -> End {
-        let (runtime, mut left, mut steps) = (self.shared.engine.runtime(), leave.clone(), 0);
+        let (runtime, mut left, mut steps) = (self.shared.broker.runtime(), leave.clone(), 0);
         loop {
             steps += 1;
             if steps % STEPS_IN_A_TURN == 0 {
@@ -181,11 +181,11 @@ impl<'a> Sender<'a> {
     }
 
     fn now(&self) -> Duration {
-        self.shared.engine.runtime().now()
+        self.shared.broker.runtime().now()
     }
 
     fn wall_ms(&self) -> u64 {
-        self.shared.engine.runtime().wall_ms()
+        self.shared.broker.runtime().wall_ms()
     }
 
     fn ack_timeout(&self) -> Duration {
@@ -236,7 +236,7 @@ impl<'a> Sender<'a> {
             let mut line = self.line();
             self.start(async move {
                 let send = async {
-                    let runtime = shared.engine.runtime();
+                    let runtime = shared.broker.runtime();
                     let request = messages.delivery(delivery, event.view(), runtime.wall_ms() / 1_000)?;
                     let answer = line.exchange(request, limit).await?;
                     verdict::of_delivery(&answer, &webhook.sink, runtime.wall_ms())
@@ -258,7 +258,7 @@ impl<'a> Sender<'a> {
                     &answer,
                     &webhook.sink,
                     &shared.settings.origin,
-                    shared.engine.runtime().wall_ms(),
+                    shared.broker.runtime().wall_ms(),
                 )
             };
             let outcome = ask.await;

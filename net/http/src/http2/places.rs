@@ -103,8 +103,8 @@ impl Usher {
     pub(super) async fn settle(&self, place: Place, head: &Parts) -> Result<Place, Box<Answer>> {
         let route = route::find(&head.method, head.uri.path()).ok().filter(|route| route.access != Access::Public);
         let (Holder::Strangers | Holder::Unnamed, Some(route)) = (place.1, route) else { return Ok(place) };
-        let Application { engine, tally, .. } = &*self.application;
-        let admitted = self.client.admit(engine, head, route.operation).await;
+        let Application { broker, tally, .. } = &*self.application;
+        let admitted = self.client.admit(broker, head, route.operation).await;
         let admitted = admitted.map_err(Fault::from).and_then(|context| {
             let holder = context.payer().map_or(Holder::Operator, Holder::Tenant);
             self.last.replace(Some((naming(&head.headers), holder)));

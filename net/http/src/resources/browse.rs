@@ -16,7 +16,7 @@ pub(crate) async fn browse(call: &mut Call) -> Outcome {
     let offset = Offset(call.query_number("offset")?.unwrap_or(0));
     let max = call.query_number("max")?.unwrap_or(DEFAULT_MAX);
     let room = call.room_for_page().await?;
-    let page = call.engine().topics().browse(call.context(), &call.topic(), partition, offset, max as usize).await?;
+    let page = call.broker().topics().browse(call.context(), &call.topic(), partition, offset, max as usize).await?;
     let likely_bytes = page.events.iter().map(|(_, event)| event.bytes().len() + OVERHEAD_BYTES).sum();
     Ok(answer::whole(answer::JSON, room.fill(likely_bytes, |json| write_page(&page, json)).await?))
 }

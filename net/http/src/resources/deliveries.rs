@@ -36,7 +36,7 @@ pub(crate) async fn pull(call: &mut Call) -> Outcome {
 async fn take(call: &Call, request: PullRequest, room: &mut Room) -> Result<Pulled, Fault> {
     let (topic, name, may_wait) = (call.topic(), call.subscription(), request.wait_ms.is_some_and(|ms| ms > 0));
     let max_bytes = room.reserve_portion(PULL_BYTES).await?;
-    let mut pulling = pin!(call.engine().consumers().pull_within(call.context(), &topic, &name, request, max_bytes));
+    let mut pulling = pin!(call.broker().consumers().pull_within(call.context(), &topic, &name, request, max_bytes));
     if may_wait {
         match timeout(IDLE_AFTER, pulling.as_mut()).await {
             Some(pulled) => return Ok(pulled?),
@@ -83,27 +83,27 @@ pub(super) fn write_delivery(
 pub(crate) async fn ack(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(
-        &call.engine().consumers().ack(call.context(), &call.topic(), &call.subscription(), request).await?,
+        &call.broker().consumers().ack(call.context(), &call.topic(), &call.subscription(), request).await?,
     ))
 }
 
 pub(crate) async fn nack(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(
-        &call.engine().consumers().nack(call.context(), &call.topic(), &call.subscription(), request).await?,
+        &call.broker().consumers().nack(call.context(), &call.topic(), &call.subscription(), request).await?,
     ))
 }
 
 pub(crate) async fn extend(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(
-        &call.engine().consumers().extend(call.context(), &call.topic(), &call.subscription(), request).await?,
+        &call.broker().consumers().extend(call.context(), &call.topic(), &call.subscription(), request).await?,
     ))
 }
 
 pub(crate) async fn release(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(
-        &call.engine().consumers().release(call.context(), &call.topic(), &call.subscription(), request).await?,
+        &call.broker().consumers().release(call.context(), &call.topic(), &call.subscription(), request).await?,
     ))
 }

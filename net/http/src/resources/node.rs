@@ -16,7 +16,7 @@ pub(crate) async fn health(_: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn ready(call: &mut Call) -> Outcome {
-    if call.engine().is_ready() && !call.application.shutdown.is_triggered() {
+    if call.broker().is_ready() && !call.application.shutdown.is_triggered() {
         return Ok(answer::json(&json!({"status": "ready"})));
     }
     Err(Problem::new(Code::Unavailable, "the node is starting, stopping, or out of touch with the metadata leader")
@@ -24,7 +24,7 @@ pub(crate) async fn ready(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn metrics(call: &mut Call) -> Outcome {
-    Ok(answer::whole(METRICS_TYPE, call.engine().metrics().scrape(call.context()).await?))
+    Ok(answer::whole(METRICS_TYPE, call.broker().metrics().scrape(call.context()).await?))
 }
 
 pub(crate) async fn openapi(_: &mut Call) -> Outcome {

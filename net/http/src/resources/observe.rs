@@ -16,5 +16,5 @@ pub(crate) async fn trace(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn stats(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().metrics().cluster_stats(call.context()).await?))
+    Ok(answer::json(&call.broker().metrics().cluster_stats(call.context()).await?))
 }

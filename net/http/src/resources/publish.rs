@@ -24,7 +24,7 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
     };
     let events = read_events(call).await?;
     let results =
-        call.engine().publisher().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
+        call.broker().publisher().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
     if prefers_reply(&call.head.headers) {
         return Ok(answer::empty(StatusCode::ACCEPTED));
     }
@@ -32,8 +32,8 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
 }
 
 pub(super) async fn read_events(call: &mut Call) -> Result<Vec<Event>, Fault> {
-    call.engine().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
-    let limits = *call.engine().limits();
+    call.broker().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    let limits = *call.broker().limits();
     let limit = Limit { bytes: limits.batch_bytes, setting: "limits.batch_bytes", always_reserve: true };
     let body = call.body(limit).await?;
     let headers = call.head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
@@ -48,7 +48,7 @@ fn prefers_reply(headers: &HeaderMap) -> bool {
 
 /// The handshake of the CloudEvents webhook specification. The caller's credential is the consent, whatever its origin.
 pub(crate) async fn consent(call: &mut Call) -> Outcome {
-    call.engine().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
+    call.broker().access().authorize(call.context(), &call.topic(), Action::Publish).await?;
     let mut answer = answer::json(&json!({"status": "ok"}));
     answer.headers_mut().insert(ALLOW, HeaderValue::from_static("POST, OPTIONS"));
     if let Some(origin) = call.head.headers.get("webhook-request-origin") {

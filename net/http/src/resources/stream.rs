@@ -37,7 +37,7 @@ pub(crate) async fn open(call: &mut Call) -> Outcome {
     let prefetch = call.query_number("prefetch")?;
     let request = AttachRequest { subscriber: call.query("subscriber"), reach: Reach::OneNode, prefetch };
     let consumer =
-        call.engine().consumers().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
+        call.broker().consumers().attach(call.context(), &call.topic(), &call.subscription(), request).await?;
     let source = Source {
         application: call.application.clone(),
         consumer,

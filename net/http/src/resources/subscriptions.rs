@@ -5,27 +5,27 @@ use crate::answer;
 use crate::call::Call;
 
 pub(crate) async fn list(call: &mut Call) -> Outcome {
-    Ok(answer::list("subscriptions", &call.engine().subscriptions().list(call.context(), &call.topic()).await?))
+    Ok(answer::list("subscriptions", &call.broker().subscriptions().list(call.context(), &call.topic()).await?))
 }
 
 pub(crate) async fn put(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     let (topic, name) = (call.topic(), call.subscription());
-    Ok(answer::stored(call.engine().subscriptions().put(call.context(), &topic, &name, request).await?))
+    Ok(answer::stored(call.broker().subscriptions().put(call.context(), &topic, &name, request).await?))
 }
 
 pub(crate) async fn show(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().subscriptions().get(call.context(), &call.topic(), &call.subscription()).await?))
+    Ok(answer::json(&call.broker().subscriptions().get(call.context(), &call.topic(), &call.subscription()).await?))
 }
 
 pub(crate) async fn delete(call: &mut Call) -> Outcome {
-    call.engine().subscriptions().delete(call.context(), &call.topic(), &call.subscription()).await?;
+    call.broker().subscriptions().delete(call.context(), &call.topic(), &call.subscription()).await?;
     Ok(answer::no_content())
 }
 
 pub(crate) async fn seek(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     Ok(answer::json(
-        &call.engine().subscriptions().seek(call.context(), &call.topic(), &call.subscription(), request).await?,
+        &call.broker().subscriptions().seek(call.context(), &call.topic(), &call.subscription(), request).await?,
     ))
 }

@@ -5,19 +5,19 @@ use crate::answer;
 use crate::call::Call;
 
 pub(crate) async fn list(call: &mut Call) -> Outcome {
-    Ok(answer::list("topics", &call.engine().topics().list(call.context()).await?))
+    Ok(answer::list("topics", &call.broker().topics().list(call.context()).await?))
 }
 
 pub(crate) async fn put(call: &mut Call) -> Outcome {
     let request = call.json().await?;
-    Ok(answer::stored(call.engine().topics().put(call.context(), &call.topic(), request).await?))
+    Ok(answer::stored(call.broker().topics().put(call.context(), &call.topic(), request).await?))
 }
 
 pub(crate) async fn show(call: &mut Call) -> Outcome {
-    Ok(answer::json(&call.engine().topics().get(call.context(), &call.topic()).await?))
+    Ok(answer::json(&call.broker().topics().get(call.context(), &call.topic()).await?))
 }
 
 pub(crate) async fn delete(call: &mut Call) -> Outcome {
-    call.engine().topics().delete(call.context(), &call.topic()).await?;
+    call.broker().topics().delete(call.context(), &call.topic()).await?;
     Ok(answer::no_content())
 }

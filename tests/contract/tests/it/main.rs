@@ -38,8 +38,8 @@ mod simulated {
             disk.crash();
             disk.handle()
         });
-        world.call(1, 0, async move |engine, _| {
-            case(BackEnd { runtime: engine.runtime().clone(), directory: "/kit".into(), boot }).await;
+        world.call(1, 0, async move |broker, _| {
+            case(BackEnd { runtime: broker.runtime().clone(), directory: "/kit".into(), boot }).await;
         });
     }
 

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use weirline_broker::delivery::{
     AttachRequest, Deliveries, DeliveryRange, PullRequest, Reach, SettleStatus, Settlement,
 };
-use weirline_broker::{Context, Engine, Problem};
+use weirline_broker::{Broker, Context, Problem};
 use weirline_record::Address;
 
 use super::plan::{one_in, pick};
@@ -68,7 +68,7 @@ pub(super) async fn consume(stage: Rc<Stage>, subscriber: usize) {
         let at = stage.core_near(random, node.filter(|_| !wanders));
         let (client, mut own) = (client.clone(), random.fork());
         let answer = if attaches != one_in(random, 10) {
-            let attached = async move |engine, context| client.attach(&mut own, at, engine, context).await;
+            let attached = async move |broker, context| client.attach(&mut own, at, broker, context).await;
             let task = stage.cluster.spawn_on(at.node.0, at.core.0, attached);
             // A client leaves a node that has gone silent, while the node believes that it is still there.
             let is_silent = async {
@@ -79,7 +79,7 @@ pub(super) async fn consume(stage: Rc<Stage>, subscriber: usize) {
             };
             futures_util::future::select(task, std::pin::pin!(is_silent)).await.factor_first().0
         } else {
-            stage.call(at, async move |_, engine, context| client.pull(&mut own, at, engine, context).await).await
+            stage.call(at, async move |_, broker, context| client.pull(&mut own, at, broker, context).await).await
         };
         node = match answer {
             Some(Ok(())) => Some(at.node.0),
@@ -102,7 +102,7 @@ impl Client {
         (topic_name(audience.topic), &audience.subscription, audience.name.clone())
     }
 
-    async fn pull(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
+    async fn pull(&self, random: &mut Rng, at: Address, broker: Broker, context: Context) -> Result<(), Problem> {
         let ((topic, subscription, subscriber), asked) = (self.names(), self.stage.now());
         let stormy = self.stage.is_stormy();
         let (max, wait_ms) =
@@ -110,8 +110,8 @@ impl Client {
         let request = PullRequest { subscriber, max: Some(max), wait_ms: Some(wait_ms) };
         let hang_up =
             if stormy && one_in(random, 15) { Duration::from_micros(random.u64(..3_000)) } else { Duration::MAX };
-        let pull = self.ask(engine.consumers().pull(&context, &topic, subscription, request));
-        let Some(answer) = engine.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else {
+        let pull = self.ask(broker.consumers().pull(&context, &topic, subscription, request));
+        let Some(answer) = broker.runtime().timeout(hang_up.min(Duration::from_secs(60)), pull).await else {
             return Ok(());
         };
         let Some(mut verdicts) = self.receive(random, at, asked, answer?) else { return Ok(()) };
@@ -152,7 +152,7 @@ impl Client {
     }
 
     /// Stays attached for a while, and then disconnects with whatever is open.
-    async fn attach(&self, random: &mut Rng, at: Address, engine: Engine, context: Context) -> Result<(), Problem> {
+    async fn attach(&self, random: &mut Rng, at: Address, broker: Broker, context: Context) -> Result<(), Problem> {
         let (topic, subscription, subscriber) = self.names();
         let prefetch = pick(random, &[None, None, Some(3), Some(100)]);
         let request = AttachRequest {
@@ -160,7 +160,7 @@ impl Client {
             reach: [Reach::OneNode, Reach::EveryNode, Reach::EveryCore][random.usize(..3)],
             prefetch,
         };
-        let consumer = engine.consumers().attach(&context, &topic, subscription, request).await?;
+        let consumer = broker.consumers().attach(&context, &topic, subscription, request).await?;
         let stay = async {
             loop {
                 let asked = self.stage.now();
@@ -172,7 +172,7 @@ impl Client {
                     self.work(random).await;
                     let (client, records) = (self.clone(), self.record(&ranges, &settlement));
                     let answer = consumer.settle(ranges, settlement);
-                    engine.runtime().spawn(async move { client.record_answer(records, &answer.await) });
+                    broker.runtime().spawn(async move { client.record_answer(records, &answer.await) });
                 }
                 if self.stage.is_stormy() && random.bool() {
                     self.stage.rest(random, Duration::from_millis(20)).await;
@@ -180,7 +180,7 @@ impl Client {
             }
         };
         let length = Duration::from_millis(self.stage.cluster.random().u64(100..4_000));
-        engine.runtime().timeout(length, stay).await.unwrap_or(Ok(()))
+        broker.runtime().timeout(length, stay).await.unwrap_or(Ok(()))
     }
 
     fn id_of(&self, range: DeliveryRange) -> DeliveryId {
@@ -251,9 +251,9 @@ impl Client {
             for _ in 0..4 {
                 let (client, ranges, settlement) = (client.clone(), ranges.clone(), settlement.clone());
                 let core = stage.core_near(random, node);
-                let request = stage.call(core, async move |_, engine, context| {
+                let request = stage.call(core, async move |_, broker, context| {
                     let ((topic, subscription, _), records) = (client.names(), client.record(&ranges, &settlement));
-                    let answer = engine.consumers().settle(&context, &topic, subscription, ranges, settlement).await;
+                    let answer = broker.consumers().settle(&context, &topic, subscription, ranges, settlement).await;
                     client.record_answer(records, &answer);
                     answer
                 });

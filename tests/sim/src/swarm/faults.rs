@@ -141,8 +141,8 @@ impl Nemesis {
     fn target(&self, random: &mut Rng) -> Rc<Node> {
         let nodes = self.stage.cluster.nodes();
         let leads = |node: &&Rc<Node>| {
-            node.engine(0)
-                .is_some_and(|engine| engine.inspect().groups().last().is_some_and(|(_, g)| g.is_ready_leader()))
+            node.broker(0)
+                .is_some_and(|broker| broker.inspect().groups().last().is_some_and(|(_, g)| g.is_ready_leader()))
         };
         let leader = nodes.iter().find(leads).filter(|_| one_in(random, 3));
         leader.unwrap_or(&nodes[random.usize(..nodes.len())]).clone()
@@ -243,7 +243,7 @@ impl Nemesis {
         }
         // Three members must stay, to cover the victim's losses, and one founder, for others to join through.
         let at = stage.core_near(random, None);
-        let status = stage.call(at, async |_, engine, context| engine.cluster().status(&context).await).await;
+        let status = stage.call(at, async |_, broker, context| broker.cluster().status(&context).await).await;
         let members = status.and_then(Result::ok).map_or(Vec::new(), |status| status.nodes);
         let can_go = members.len() > 3
             && members.iter().any(|member| member.id == id)
@@ -256,15 +256,15 @@ impl Nemesis {
             if dead {
                 node.crash();
             }
-            stage.call(at, async move |_, engine, context| engine.cluster().remove(&context, id).await).await;
+            stage.call(at, async move |_, broker, context| broker.cluster().remove(&context, id).await).await;
         }
     }
 
     /// The runbook's remedy where the metadata's election waits to hear from a node that is dead for good.
     pub(super) fn start_awaited_leaver_empty(&self) {
         let Some((leaver, true)) = self.leaver.get() else { return };
-        let engines = self.stage.cluster.nodes().into_iter().filter_map(|node| node.engine(0));
-        let mut logs = engines.flat_map(|engine| engine.inspect().groups()).filter(|(id, _)| *id == GroupId::METADATA);
+        let brokers = self.stage.cluster.nodes().into_iter().filter_map(|node| node.broker(0));
+        let mut logs = brokers.flat_map(|broker| broker.inspect().groups()).filter(|(id, _)| *id == GroupId::METADATA);
         if logs.any(|(_, log)| log.status().unheard.iter().any(|id| id.node == leaver)) {
             self.stage.count("dead nodes started empty");
             self.stage.cluster.node(leaver.0).wipe();
@@ -279,7 +279,7 @@ impl Nemesis {
         }
         let at = self.stage.core_near(random, None);
         let answer =
-            self.stage.call(at, async move |_, engine, context| engine.cluster().resume(&context, id).await).await;
+            self.stage.call(at, async move |_, broker, context| broker.cluster().resume(&context, id).await).await;
         answer.is_some_and(|answer| answer.err().is_none_or(|problem| problem.code == Code::NotFound))
     }
 

@@ -94,7 +94,7 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
     let (cluster, random) = (&stage.cluster, &mut stage.cluster.random());
     let nemesis = Nemesis::start(stage);
     recovery::demand(stage, "the cluster forms", async || recovery::all_ready(stage, &nemesis)).await?;
-    recovery::ask(stage, random, async |stage, engine, context| operator::set_up(&stage, &engine, &context).await)
+    recovery::ask(stage, random, async |stage, broker, context| operator::set_up(&stage, &broker, &context).await)
         .await?;
 
     let mut sdk_producers = Vec::new();

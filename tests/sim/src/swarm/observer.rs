@@ -86,22 +86,22 @@ impl Observed {
 pub(super) fn start_observed(stage: &Rc<Stage>, node: &Node) {
     node.start();
     let (id, own) = (node.id(), stage.clone());
-    stage.cluster.spawn_on(id.0, node.cores() - 1, async move |engine, _| {
+    stage.cluster.spawn_on(id.0, node.cores() - 1, async move |broker, _| {
         loop {
-            let index = engine.inspect().metadata().applied_index;
-            engine.inspect().applied_after(index).await;
-            observe_control(&own, &engine.inspect().metadata());
+            let index = broker.inspect().metadata().applied_index;
+            broker.inspect().applied_after(index).await;
+            observe_control(&own, &broker.inspect().metadata());
         }
     });
     for core in 0..node.cores() {
         let own = stage.clone();
-        stage.cluster.spawn_on(id.0, core, async move |engine, _| {
-            let (host, mut indexes) = (engine.inspect().cursor_groups(), BTreeMap::new());
+        stage.cluster.spawn_on(id.0, core, async move |broker, _| {
+            let (host, mut indexes) = (broker.inspect().cursor_groups(), BTreeMap::new());
             loop {
                 let applied = host.applied.listen();
                 for replica in host.replicas() {
                     if indexes.insert(replica.id, replica.index()) != Some(replica.index()) {
-                        observe_control(&own, &engine.inspect().metadata());
+                        observe_control(&own, &broker.inspect().metadata());
                         observe_cursors(&own, (replica.id, replica.index()), &replica.state());
                     }
                 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use weirline_broker::delivery::{
     DeadLetterQuery, DeadLetterSelection, SeekRequest, SubscriberRequest, SubscriptionRequest,
 };
-use weirline_broker::{Context, Engine, Problem, TopicRequest};
+use weirline_broker::{Broker, Context, Problem, TopicRequest};
 use weirline_record::{Offset, PartitionId};
 
 use super::plan::pick;
@@ -24,7 +24,7 @@ fn raw(filters: Value) -> Box<serde_json::value::RawValue> {
 }
 
 /// Creates everything that the plan names. It can be repeated.
-pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) -> Result<(), Problem> {
+pub(super) async fn set_up(stage: &Stage, broker: &Broker, context: &Context) -> Result<(), Problem> {
     for (topic, plan) in stage.plan.topics.iter().enumerate() {
         let request = TopicRequest {
             partitions: Some(plan.partitions),
@@ -35,7 +35,7 @@ pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) ->
             dedup_window_ms: plan.deduplicates.then_some(DEDUP_WINDOW_MS),
             required_attributes: Some(vec![REQUIRED_ATTRIBUTE.into()]),
         };
-        engine.topics().put(context, &topic_name(topic), request).await?;
+        broker.topics().put(context, &topic_name(topic), request).await?;
     }
     for Audience { topic, subscription, name, terms, habits } in &stage.audiences {
         let request = SubscriptionRequest {
@@ -48,10 +48,10 @@ pub(super) async fn set_up(stage: &Stage, engine: &Engine, context: &Context) ->
             max_in_flight: Some(terms.max_in_flight),
             ..SubscriptionRequest::default()
         };
-        engine.subscriptions().put(context, &topic_name(*topic), subscription, request).await?;
+        broker.subscriptions().put(context, &topic_name(*topic), subscription, request).await?;
         if let Some(name) = name {
             let filters = habits.only.map(|only| raw(json!([{ "sql": format!("type = '{only}'") }])));
-            engine
+            broker
                 .subscriptions()
                 .put_subscriber(context, &topic_name(*topic), subscription, name, SubscriberRequest { filters })
                 .await?;
@@ -64,17 +64,17 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
     let random = &mut stage.cluster.random();
     while stage.is_stormy() {
         let (subscriber, choice, mut own) = (random.usize(..stage.audiences.len()), random.u32(..8), random.fork());
-        let request = stage.call(stage.core_near(random, None), async move |stage, engine, context| {
+        let request = stage.call(stage.core_near(random, None), async move |stage, broker, context| {
             let (topic, random) = (stage.audiences[subscriber].topic, &mut own);
             let partition = random.u32(..stage.plan.topics[topic].partitions);
             match choice {
                 0 | 1 if stage.plan.seeks => {
-                    seek(&stage, &engine, &context, random, Cursor { subscriber, partition }).await
+                    seek(&stage, &broker, &context, random, Cursor { subscriber, partition }).await
                 }
-                2 | 3 if stage.plan.replays => replay(&stage, &engine, &context, subscriber).await,
-                4 => list_dead_letters(&stage, &engine, &context, subscriber).await,
-                5 => scan(&stage, &engine, &context, topic, partition).await.map(drop),
-                6 => churn(&engine, &context, random).await,
+                2 | 3 if stage.plan.replays => replay(&stage, &broker, &context, subscriber).await,
+                4 => list_dead_letters(&stage, &broker, &context, subscriber).await,
+                5 => scan(&stage, &broker, &context, topic, partition).await.map(drop),
+                6 => churn(&broker, &context, random).await,
                 _ => Ok(()),
             }
         });
@@ -86,11 +86,11 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
 }
 
 /// Makes or deletes a topic that nobody uses, so that replicas come and go.
-async fn churn(engine: &Engine, context: &Context, random: &mut Rng) -> Result<(), Problem> {
+async fn churn(broker: &Broker, context: &Context, random: &mut Rng) -> Result<(), Problem> {
     if random.bool() {
-        return engine.topics().delete(context, "scratch").await;
+        return broker.topics().delete(context, "scratch").await;
     }
-    engine
+    broker
         .topics()
         .put(context, "scratch", TopicRequest { partitions: Some(1), ..TopicRequest::default() })
         .await
@@ -99,7 +99,7 @@ async fn churn(engine: &Engine, context: &Context, random: &mut Rng) -> Result<(
 
 async fn seek(
     stage: &Stage,
-    engine: &Engine,
+    broker: &Broker,
     context: &Context,
     random: &mut Rng,
     cursor: Cursor,
@@ -118,7 +118,7 @@ async fn seek(
     stage.history.borrow_mut().seeks.push(Seek { cursor, to, began: stage.now(), outcome: Outcome::Unknown });
     tracing::debug!("seeking {cursor:?} to {to}");
     let request = SeekRequest { to: None, offsets, subscriber: name.clone() };
-    let answer = engine.subscriptions().seek(context, &topic_name(*topic), subscription, request).await;
+    let answer = broker.subscriptions().seek(context, &topic_name(*topic), subscription, request).await;
     stage.history.borrow_mut().seeks[record].outcome = match &answer {
         Ok(answer) => {
             let moved = answer.cursors.iter().find(|view| view.partition.0 == cursor.partition);
@@ -130,17 +130,17 @@ async fn seek(
     answer.map(drop)
 }
 
-async fn replay(stage: &Stage, engine: &Engine, context: &Context, subscriber: usize) -> Result<(), Problem> {
+async fn replay(stage: &Stage, broker: &Broker, context: &Context, subscriber: usize) -> Result<(), Problem> {
     let Audience { topic, subscription, name, .. } = &stage.audiences[subscriber];
     stage.history.borrow_mut().replays.push(subscriber);
     tracing::debug!("replaying the dead letters of subscriber {subscriber}");
     let selection = DeadLetterSelection { subscriber: name.clone(), ..DeadLetterSelection::default() };
-    engine.dead_letters().replay(context, &topic_name(*topic), subscription, selection).await.map(drop)
+    broker.dead_letters().replay(context, &topic_name(*topic), subscription, selection).await.map(drop)
 }
 
 pub(super) async fn list_dead_letters(
     stage: &Stage,
-    engine: &Engine,
+    broker: &Broker,
     context: &Context,
     subscriber: usize,
 ) -> Result<(), Problem> {
@@ -148,7 +148,7 @@ pub(super) async fn list_dead_letters(
     let (mut letters, mut after) = (Vec::new(), None);
     loop {
         let query = DeadLetterQuery { subscriber: name.clone(), after, max: Some(16) };
-        let page = engine.dead_letters().list(context, &topic_name(*topic), subscription, query).await?;
+        let page = broker.dead_letters().list(context, &topic_name(*topic), subscription, query).await?;
         letters.extend(page.dead_letters.iter().map(|letter| Letter {
             partition: letter.partition.0,
             offset: letter.offset.0,
@@ -166,7 +166,7 @@ pub(super) async fn list_dead_letters(
 /// Reads a partition to its end, and gives that end.
 pub(super) async fn scan(
     stage: &Stage,
-    engine: &Engine,
+    broker: &Broker,
     context: &Context,
     topic: usize,
     partition: u32,
@@ -175,7 +175,7 @@ pub(super) async fn scan(
     loop {
         let from = scan.start.offset + scan.events.len() as u64;
         let page =
-            engine.topics().browse(context, &topic_name(topic), PartitionId(partition), Offset(from), 200).await?;
+            broker.topics().browse(context, &topic_name(topic), PartitionId(partition), Offset(from), 200).await?;
         let marks = page.events.iter().map(|(offset, event)| (offset.0, Some(found(event.view()))));
         for (offset, event) in marks.chain([(page.next_offset.0, None)]) {
             // What comes before a jump counts as gone, which only retention can excuse.

@@ -32,12 +32,12 @@ pub(super) fn begin(stage: &Stage, events: impl Iterator<Item = usize>) -> usize
 
 /// Publishes through any node, and says whether every event was stored.
 pub(super) async fn publish(stage: &Rc<Stage>, random: &mut Rng, topic: usize, events: Vec<Event>) -> bool {
-    let request = stage.call(stage.core_near(random, None), async move |stage, engine, context| {
+    let request = stage.call(stage.core_near(random, None), async move |stage, broker, context| {
         let (count, first) = (events.len(), begin(&stage, events.iter().map(|event| found(event.view()).event)));
         for _ in (0..FORGOTTEN_RETRIES).filter(|_| stage.plan.forgets_producers()) {
             begin(&stage, events.iter().map(|event| found(event.view()).event));
         }
-        let answer = engine.publisher().publish(&context, &topic_name(topic), events).await;
+        let answer = broker.publisher().publish(&context, &topic_name(topic), events).await;
         let done = |Stored { partition, offset, duplicate }| {
             if duplicate {
                 stage.count("duplicates");

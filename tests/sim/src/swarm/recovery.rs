@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::FutureExt;
-use weirline_broker::{Context, Engine, Problem};
+use weirline_broker::{Broker, Context, Problem};
 use weirline_control::{DEFAULT_TENANT, Standing};
 use weirline_record::{Batch, NodeId, Offset};
 use weirline_replica::GroupId;
@@ -42,7 +42,7 @@ pub(super) async fn demand(
 pub(super) async fn ask<T: 'static>(
     stage: &Rc<Stage>,
     random: &mut Rng,
-    request: impl AsyncFnOnce(Rc<Stage>, Engine, Context) -> Result<T, Problem> + 'static,
+    request: impl AsyncFnOnce(Rc<Stage>, Broker, Context) -> Result<T, Problem> + 'static,
 ) -> Result<T, String> {
     let at = stage.core_near(random, None);
     let answer = stage.call(at, request).await.ok_or_else(|| format!("node {} does not answer", at.node))?;
@@ -107,7 +107,7 @@ pub(super) async fn salvage(stage: &Rc<Stage>, nemesis: &Nemesis) {
     }
     for (topic, partition) in partitions(stage) {
         let scanned =
-            ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await);
+            ask(stage, random, async move |s, broker, context| scan(&s, &broker, &context, topic, partition).await);
         stage.count(if scanned.await.is_ok() { "damaged nodes: served" } else { "damaged nodes: fenced" });
     }
 }
@@ -116,13 +116,13 @@ pub(super) async fn salvage(stage: &Rc<Stage>, nemesis: &Nemesis) {
 async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Result<(), String> {
     all_ready(stage, nemesis)?;
     let nodes = staying(stage, nemesis);
-    let engine = nodes[random.usize(..nodes.len())].engine(0).expect("it is ready");
+    let broker = nodes[random.usize(..nodes.len())].broker(0).expect("it is ready");
     let standings: Vec<(NodeId, Standing)> =
-        engine.inspect().metadata().members.values().map(|m| (m.id, m.standing)).collect();
+        broker.inspect().metadata().members.values().map(|m| (m.id, m.standing)).collect();
     for (id, standing) in standings {
         if nodes.iter().all(|node| node.id() != id) {
             if standing != Standing::Removing {
-                ask(stage, random, async move |_, engine, context| engine.cluster().remove(&context, id).await).await?;
+                ask(stage, random, async move |_, broker, context| broker.cluster().remove(&context, id).await).await?;
             }
             return Err(format!("node {id} is still a member"));
         } else if standing != Standing::Active {
@@ -134,12 +134,12 @@ async fn is_whole(stage: &Rc<Stage>, nemesis: &Nemesis, random: &mut Rng) -> Res
         nemesis.leaver.set(Some((leaver, true)));
         stage.cluster.node(leaver.0).crash();
     }
-    let state = engine.inspect().metadata();
+    let state = broker.inspect().metadata();
     let Some((group, _, partition)) = state.topics.partitions().find(|(_, _, partition)| partition.moving) else {
         return Ok(());
     };
-    let engines = nodes.iter().flat_map(|node| (0..).map_while(|core| node.engine(core)));
-    let replicas = engines.flat_map(|engine| engine.inspect().groups()).filter(|(id, _)| *id == group);
+    let brokers = nodes.iter().flat_map(|node| (0..).map_while(|core| node.broker(core)));
+    let replicas = brokers.flat_map(|broker| broker.inspect().groups()).filter(|(id, _)| *id == group);
     let views: Vec<_> = replicas.map(|(_, replica)| (replica.leader(), replica.status())).collect();
     Err(format!("{group} is still moving: {partition:?}; its replicas say {views:?}"))
 }
@@ -163,24 +163,24 @@ async fn is_drained(stage: &Rc<Stage>, random: &mut Rng) -> Result<(), String> {
     let mut ends = Vec::new();
     for topic in 0..stage.plan.topics.len() {
         let view =
-            ask(stage, random, async move |_, engine, context| engine.topics().get(&context, &topic_name(topic)).await);
+            ask(stage, random, async move |_, broker, context| broker.topics().get(&context, &topic_name(topic)).await);
         for state in view.await?.partition_states {
             ends.push(((topic, state.partition.0), state.end_offset.ok_or(state.problem.unwrap_or_default())?.0));
         }
     }
     let changes = at_rest(&ends)?;
     for subscriber in 0..stage.audiences.len() {
-        let listed = ask(stage, random, async move |stage, engine, context| {
+        let listed = ask(stage, random, async move |stage, broker, context| {
             let audience = &stage.audiences[subscriber];
             let view =
-                engine.subscriptions().get(&context, &topic_name(audience.topic), &audience.subscription).await?;
+                broker.subscriptions().get(&context, &topic_name(audience.topic), &audience.subscription).await?;
             stage.history.borrow_mut().subscribers[subscriber].dropped = view.dropped;
-            list_dead_letters(&stage, &engine, &context, subscriber).await
+            list_dead_letters(&stage, &broker, &context, subscriber).await
         });
         listed.await?;
     }
     for &mut ((topic, partition), ref mut end) in &mut ends {
-        *end = ask(stage, random, async move |s, engine, context| scan(&s, &engine, &context, topic, partition).await)
+        *end = ask(stage, random, async move |s, broker, context| scan(&s, &broker, &context, topic, partition).await)
             .await?;
     }
     if at_rest(&ends)? == changes { Ok(()) } else { Err("the cursors still move".into()) }
@@ -195,21 +195,21 @@ async fn compare_replicas(stage: &Rc<Stage>, nemesis: &Nemesis) -> Result<(), St
             let read = stage
                 .clone()
                 .cluster
-                .spawn_on(id.0, core, async move |engine, _| read_replicas(&stage, &engine, id, core).await);
+                .spawn_on(id.0, core, async move |broker, _| read_replicas(&stage, &broker, id, core).await);
             read.await.unwrap_or(Err("it went down".into())).map_err(|cause| format!("on node {id}, {cause}"))?;
         }
     }
     Ok(())
 }
 
-async fn read_replicas(stage: &Stage, engine: &Engine, node: NodeId, core: u16) -> Result<(), String> {
-    let groups = engine.inspect().groups();
+async fn read_replicas(stage: &Stage, broker: &Broker, node: NodeId, core: u16) -> Result<(), String> {
+    let groups = broker.inspect().groups();
     if let Some((id, group)) = groups.iter().find(|(_, group)| group.fault().is_some() || group.status().recovering) {
         return Err(format!("{id} is not sound: {:?}, {:?}", group.fault(), group.status()));
     }
     for (topic, partition) in partitions(stage) {
         let (id, home, floor) = {
-            let state = engine.inspect().metadata();
+            let state = broker.inspect().metadata();
             let named = state.topics.named(DEFAULT_TENANT, &topic_name(topic)).ok_or("a topic is missing")?;
             let id = GroupId { topic: named.id, partition: weirline_record::PartitionId(partition) };
             (id, state.address_of(id, node), state.topics.partition(id).map_or(Offset(0), |it| it.floor))

@@ -13,7 +13,7 @@ use fastrand::Rng;
 use futures_channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures_util::future::{OptionFuture, select};
 use futures_util::{FutureExt, StreamExt};
-use weirline_broker::{Action, Context, Engine};
+use weirline_broker::{Action, Broker, Context};
 use weirline_client::producer_machine::{Due, LinkId, Machine, Receipt, Tick};
 use weirline_client::{Error, ProducerOptions, PublishError};
 use weirline_quic::translate;
@@ -89,8 +89,8 @@ async fn look_up(stage: &Rc<Stage>, random: &mut Rng, topic: usize, avoid: &[Nod
     random.shuffle(&mut nodes);
     nodes.sort_by_key(|node| avoid.contains(&node.id()));
     for node in nodes {
-        let asked = stage.cluster.spawn_on(node.id().0, 0, async move |engine, context| {
-            let route = engine.publisher().route(&context, &topic_name(topic), Action::Publish).await;
+        let asked = stage.cluster.spawn_on(node.id().0, 0, async move |broker, context| {
+            let route = broker.publisher().route(&context, &topic_name(topic), Action::Publish).await;
             route.map(translate::route).map_err(|problem| Error::Server(translate::failure(problem)))
         });
         let answer = select(asked, pin!(stage.cluster.sleep(HEAD_START).map(|()| None))).await.factor_first().0;
@@ -224,8 +224,8 @@ impl Producer {
         if stage.call(at, async |_, _, _| {}).await.is_none() {
             return "the node does not answer";
         }
-        stage.cluster.spawn_on(at.node.0, at.core.0, async move |engine, context| {
-            producer.serve(&engine, &context, &mut own, inbound, outbound).await
+        stage.cluster.spawn_on(at.node.0, at.core.0, async move |broker, context| {
+            producer.serve(&broker, &context, &mut own, inbound, outbound).await
         });
         self.machine.borrow_mut().link_connected(id);
         let window = Window { batches: pick(random, &[2, 64]), bytes: pick(random, &[8 << 10, 1 << 20]) };
@@ -254,7 +254,7 @@ impl Producer {
     /// The node's end of a connection.
     async fn serve(
         &self,
-        engine: &Engine,
+        broker: &Broker,
         context: &Context,
         random: &mut Rng,
         mut frames: UnboundedReceiver<ClientFrame>,
@@ -265,8 +265,8 @@ impl Producer {
             self.stage.rest(random, longest).await;
             self.note_arrival(&batch);
             let (appended, answers) =
-                (engine.publisher().publish_batch(context, topic, partition, batch), answers.clone());
-            engine.runtime().spawn(async move {
+                (broker.publisher().publish_batch(context, topic, partition, batch), answers.clone());
+            broker.runtime().spawn(async move {
                 let answer = appended.await.map(translate::placement).map_err(translate::failure);
                 let _ = answers.unbounded_send((request, answer));
             });

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{Either, select};
-use weirline_broker::{Context, Engine};
+use weirline_broker::{Broker, Context};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -141,12 +141,12 @@ impl Stage {
     pub(super) async fn call<T: 'static>(
         self: &Rc<Self>,
         at: Address,
-        request: impl AsyncFnOnce(Rc<Stage>, Engine, Context) -> T + 'static,
+        request: impl AsyncFnOnce(Rc<Stage>, Broker, Context) -> T + 'static,
     ) -> Option<T> {
         let stage = self.clone();
         let task = self
             .cluster
-            .spawn_on(at.node.0, at.core.0, async move |engine, context| request(stage, engine, context).await);
+            .spawn_on(at.node.0, at.core.0, async move |broker, context| request(stage, broker, context).await);
         match select(task, pin!(self.cluster.sleep(CLIENT_PATIENCE))).await {
             Either::Left((answer, _)) => answer,
             Either::Right(_) => None,

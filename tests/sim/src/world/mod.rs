@@ -1,4 +1,4 @@
-//! Nodes that run the production [`Engine`] on simulated disks, wires and clocks.
+//! Nodes that run the production [`Broker`] on simulated disks, wires and clocks.
 //!
 //! A [`World`] is what a test holds: it makes time pass. A [`Cluster`] is the part of it that tasks may hold too.
 //! Nodes are named by their number, from 1, and cores by theirs, from 0.
@@ -20,7 +20,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use tracing::subscriber::DefaultGuard;
-use weirline_broker::{Advertised, ClusterSettings, Context, Credentials, Engine, Settings, Topology};
+use weirline_broker::{Advertised, Broker, ClusterSettings, Context, Credentials, Settings, Topology};
 use weirline_record::{Address, NodeId};
 
 pub use self::executor::Sleep;
@@ -175,7 +175,7 @@ impl Cluster {
         node
     }
 
-    /// The core at a QUIC address that [`Engine::route`] gave.
+    /// The core at a QUIC address that [`Broker::route`] gave.
     pub fn core_at(&self, quic: &str) -> Address {
         parse_endpoint(quic, QUIC_PORT).unwrap_or_else(|| panic!("{quic:?} is no core's address"))
     }
@@ -224,15 +224,15 @@ impl Cluster {
         &self,
         node: u32,
         core: u16,
-        client: impl AsyncFnOnce(Engine, Context) -> T + 'static,
+        client: impl AsyncFnOnce(Broker, Context) -> T + 'static,
     ) -> Task<T> {
         let node = self.node(node);
         let cores = node.cores.borrow();
         let Some(core) = cores.get(usize::from(core)) else { return Task(oneshot::channel().1) };
-        let engine = core.engine.clone();
+        let broker = core.broker.clone();
         self.spawn_in(&core.runtime.data, async move {
-            let context = engine.access().admit(Credentials::default()).expect("authentication is off");
-            client(engine, context).await
+            let context = broker.access().admit(Credentials::default()).expect("authentication is off");
+            client(broker, context).await
         })
     }
 
@@ -303,7 +303,7 @@ impl World {
         &self,
         node: u32,
         core: u16,
-        client: impl AsyncFnOnce(Engine, Context) -> T + 'static,
+        client: impl AsyncFnOnce(Broker, Context) -> T + 'static,
     ) -> T {
         let output = self.finish(self.spawn_on(node, core, client));
         output.unwrap_or_else(|| panic!("core {node}.{core} is not running: {:?}", self.node(node).exit()))

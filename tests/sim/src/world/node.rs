@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_channel::mpsc;
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
-use weirline_broker::{Engine, Settings, StartError};
+use weirline_broker::{Broker, Settings, StartError};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_runtime::{Queue, Runtime};
 use weirline_services::Services;
@@ -34,7 +34,7 @@ pub enum Exit {
 }
 
 pub(super) struct Core {
-    pub(super) engine: Engine,
+    pub(super) broker: Broker,
     services: Services,
     pub(super) runtime: Rc<CoreRuntime>,
 }
@@ -97,7 +97,7 @@ impl Node {
 
     /// Whether it is up and each of its cores says that it is ready.
     pub fn is_ready(&self) -> bool {
-        self.is_up() && self.cores.borrow().iter().all(|core| core.engine.is_ready())
+        self.is_up() && self.cores.borrow().iter().all(|core| core.broker.is_ready())
     }
 
     /// The cores of its process; 0 while it is down.
@@ -116,8 +116,8 @@ impl Node {
     }
 
     /// A core's engine, to look at. Requests go through [`Cluster::spawn_on`](super::Cluster::spawn_on).
-    pub fn engine(&self, core: u16) -> Option<Engine> {
-        self.cores.borrow().get(usize::from(core)).map(|core| core.engine.clone())
+    pub fn broker(&self, core: u16) -> Option<Broker> {
+        self.cores.borrow().get(usize::from(core)).map(|core| core.broker.clone())
     }
 
     /// A core's services, for a client that runs on that core.
@@ -156,9 +156,9 @@ impl Node {
                 domain: runtime.data.clone(),
                 links: RefCell::default(),
             };
-            let engine = Engine::new(settings.clone(), core, runtime.clone(), self.disk().handle(), Rc::new(port));
+            let broker = Broker::new(settings.clone(), core, runtime.clone(), self.disk().handle(), Rc::new(port));
 
-            let receiver = engine.clone();
+            let receiver = broker.clone();
             let receive = async move {
                 while let Some(mail) = inbox.next().await {
                     match mail {
@@ -168,7 +168,7 @@ impl Node {
                 }
             };
             runtime.spawn_in(Queue::Consensus, Box::pin(receive));
-            let (node, runner, running) = (self.me.clone(), engine.clone(), running.clone());
+            let (node, runner, running) = (self.me.clone(), broker.clone(), running.clone());
             let run = async move {
                 let (result, Some(node)) = (runner.run().await, node.upgrade()) else { return };
                 running.update(|running| running - 1);
@@ -179,7 +179,7 @@ impl Node {
                 }
             };
             runtime.spawn_in(Queue::Data, Box::pin(run));
-            self.cores.borrow_mut().push(Core { services: Services::start(&engine), engine, runtime });
+            self.cores.borrow_mut().push(Core { services: Services::start(&broker), broker, runtime });
         }
     }
 
@@ -200,10 +200,10 @@ impl Node {
 
     /// Asks it to shut down. It is down once it has done so.
     pub fn begin_stop(&self) {
-        if let Some(Core { engine, runtime, .. }) = self.cores.borrow().first() {
+        if let Some(Core { broker, runtime, .. }) = self.cores.borrow().first() {
             tracing::info!("stopping node {}", self.id);
-            let engine = engine.clone();
-            runtime.spawn_in(Queue::Data, Box::pin(async move { engine.shut_down().await }));
+            let broker = broker.clone();
+            runtime.spawn_in(Queue::Data, Box::pin(async move { broker.shut_down().await }));
         }
     }
 

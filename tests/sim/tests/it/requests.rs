@@ -48,8 +48,8 @@ fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
     let world = world_where_ann_has_asked();
     // Passing a request on takes its stored claim, so this tells when that has gone.
     let is_stored = || {
-        world.call(1, 0, async |engine, context| {
-            engine.publisher().publish(&context, "t", vec![from("/ann")]).await.is_ok()
+        world.call(1, 0, async |broker, context| {
+            broker.publisher().publish(&context, "t", vec![from("/ann")]).await.is_ok()
         })
     };
     for round in 0.. {
@@ -75,12 +75,12 @@ fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
 fn batch_that_waits_for_its_claims_is_not_overtaken_by_its_producers_next() {
     let world = World::builder(1).start();
     create_topic(&world, "t");
-    let offsets = world.call(1, 0, async |engine, context| {
-        let topic = engine.publisher().route(&context, "t", Action::Publish).await.unwrap().id;
+    let offsets = world.call(1, 0, async |broker, context| {
+        let topic = broker.publisher().route(&context, "t", Action::Publish).await.unwrap().id;
         let send = |(event, sequence): (Event, u64)| {
             let mut batch = BatchBuilder::new();
             batch.push(event.view());
-            engine.publisher().publish_batch(
+            broker.publisher().publish_batch(
                 &context,
                 topic,
                 PartitionId(0),

@@ -14,7 +14,7 @@ fn crash_ends_the_tasks_of_a_node_and_keeps_what_it_synced() {
     let world = World::builder(1).cores(2).start();
     create_topic(&world, "orders");
     publish(&world, 1, "orders", "a").unwrap();
-    let sleeper = world.spawn_on(1, 1, async |engine, _| engine.runtime().sleep(SECOND).await);
+    let sleeper = world.spawn_on(1, 1, async |broker, _| broker.runtime().sleep(SECOND).await);
     world.restart(1);
     assert_eq!(world.finish(sleeper), None);
     assert_eq!(stored_ids(&world, 1, "orders"), ["a"]);
@@ -25,10 +25,10 @@ fn crash_ends_the_tasks_of_a_node_and_keeps_what_it_synced() {
 #[test]
 fn paused_node_runs_nothing_while_its_clock_runs_on() {
     let world = World::builder(2).start();
-    let sleeper = world.spawn_on(1, 0, async |engine, _| {
-        let before = engine.runtime().now();
-        engine.runtime().sleep(SECOND).await;
-        engine.runtime().now() - before
+    let sleeper = world.spawn_on(1, 0, async |broker, _| {
+        let before = broker.runtime().now();
+        broker.runtime().sleep(SECOND).await;
+        broker.runtime().now() - before
     });
     world.run_for(SECOND / 2);
     world.node(1).pause();
@@ -42,7 +42,7 @@ fn fast_clock_ends_a_sleep_early() {
     let world = World::builder(3).start();
     world.node(1).set_drift(250_000);
     let before = world.now();
-    world.call(1, 0, async |engine, _| engine.runtime().sleep(SECOND).await);
+    world.call(1, 0, async |broker, _| broker.runtime().sleep(SECOND).await);
     assert_eq!((world.now() - before).as_millis(), 800);
 }
 
@@ -79,8 +79,8 @@ fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat(
         world.run_for(SECOND / 100);
         let (id, data) = (number.to_string(), [0; BYTES_PER_S as usize / 10]);
         let event = EventBuilder::new(&id, "/scenario", "step").data(Data::Bytes(&data)).build(&Limits::default());
-        world.spawn_on(1, 0, async |engine, context| {
-            engine.publisher().publish(&context, "orders", vec![event.unwrap()]).await
+        world.spawn_on(1, 0, async |broker, context| {
+            broker.publisher().publish(&context, "orders", vec![event.unwrap()]).await
         })
     };
     for task in Vec::from_iter((0..10).map(publish)) {

@@ -19,8 +19,8 @@ fn crash_after(world: &World, steps: u64, done: impl Fn() -> bool) -> bool {
 }
 
 fn is_finished(rig: Rig<'_>, id: &TaskId) -> bool {
-    let engine = rig.world.node(rig.node).engine(0).unwrap();
-    let state = engine.inspect().metadata();
+    let broker = rig.world.node(rig.node).broker(0).unwrap();
+    let state = broker.inspect().metadata();
     state.agents.iter().any(|(_, agent)| agent.tasks[id].state.is_terminal())
 }
 
@@ -67,8 +67,8 @@ fn a_crash_at_each_step_of_dead_lettering_fails_the_task_once_and_a_replay_does_
         world.wait_for("the failure", || is_finished(rig, &id) && rig.owes_nothing());
         assert_eq!(rig.stored(TOPIC, &id).len(), 2, "after a crash at step {steps}");
 
-        rig.call(async |engine, context| {
-            engine.dead_letters().replay(&context, TOPIC, WORKERS, parse(json!({}))).await
+        rig.call(async |broker, context| {
+            broker.dead_letters().replay(&context, TOPIC, WORKERS, parse(json!({}))).await
         })
         .unwrap();
         let replayed = rig.pull();
@@ -116,8 +116,8 @@ fn leader_changes_and_a_bad_network_neither_skip_nor_repeat_a_report() {
             world.node(victim).start();
             world.wait_until_ready();
             // A torn write is settled only once every voter has answered, so the next victim must not go before that.
-            let engines = || (0..2).filter_map(|core| world.node(victim).engine(core));
-            let groups = || engines().flat_map(|engine| engine.inspect().groups());
+            let brokers = || (0..2).filter_map(|core| world.node(victim).broker(core));
+            let groups = || brokers().flat_map(|broker| broker.inspect().groups());
             world.wait_for("the recovery", || groups().all(|(_, group)| !group.status().recovering));
         }
 
@@ -131,6 +131,6 @@ fn leader_changes_and_a_bad_network_neither_skip_nor_repeat_a_report() {
 }
 
 fn leader(rig: Rig<'_>) -> Option<u32> {
-    let topic = rig.call(async |engine, context| engine.topics().get(&context, TOPIC).await);
+    let topic = rig.call(async |broker, context| broker.topics().get(&context, TOPIC).await);
     Some(topic.ok()?.partition_states[0].leader?.0)
 }

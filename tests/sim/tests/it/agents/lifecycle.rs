@@ -85,7 +85,7 @@ fn a_cancel_and_a_completion_that_race_have_one_winner_and_the_client_is_told_wh
 fn a_dead_letter_fails_its_task_even_if_purged_while_its_partition_is_down() {
     let world = World::builder(4).nodes(3).start();
     let rig = Rig::new(&world, json!({"partitions": 1, "replicas": 1}), json!({"max_attempts": 1}));
-    let topic = rig.call(async |engine, context| engine.topics().get(&context, TOPIC).await).unwrap();
+    let topic = rig.call(async |broker, context| broker.topics().get(&context, TOPIC).await).unwrap();
     let home = topic.partition_states[0].leader.unwrap().0;
     let rig = rig.at(home % 3 + 1);
     let (id, run) = (rig.submit(), rig.pull());
@@ -94,7 +94,7 @@ fn a_dead_letter_fails_its_task_even_if_purged_while_its_partition_is_down() {
     world.node(home).crash();
     world.run_for(Duration::from_secs(10));
     let purged =
-        rig.call(async |engine, context| engine.dead_letters().purge(&context, TOPIC, WORKERS, parse(json!({}))).await);
+        rig.call(async |broker, context| broker.dead_letters().purge(&context, TOPIC, WORKERS, parse(json!({}))).await);
     assert_eq!(purged.unwrap().purged, 1);
     assert!(!rig.owes_nothing());
     world.restart(home);
@@ -145,7 +145,7 @@ fn a_task_keeps_its_events_while_it_changes_and_then_expires_with_its_push_subsc
     assert_eq!(rig.try_task(&old), Err(TaskError::NoSuchTask));
     assert_eq!(rig.try_task(&id).unwrap()["history"][0]["parts"][0]["text"], "go");
     let pushing =
-        || rig.call(async |engine, context| engine.subscriptions().list(&context, PUSH_TOPIC).await).unwrap().len();
+        || rig.call(async |broker, context| broker.subscriptions().list(&context, PUSH_TOPIC).await).unwrap().len();
     assert_eq!(pushing(), 1);
 
     assert_eq!(world.finish(watch).unwrap(), Err(TaskError::NoSuchTask));
@@ -165,7 +165,7 @@ fn an_agent_that_is_made_again_shares_nothing_with_the_old_one() {
     let watch = rig.watch(&id);
     rig.call_agents(async |agents, context| agents.registry.delete(&context, "a").await).unwrap();
     assert!(matches!(world.finish(watch).unwrap(), Err(TaskError::Problem(gone)) if gone.code == Code::NotFound));
-    assert_eq!(rig.call(async |engine, context| engine.topics().list(&context).await).unwrap().len(), 0);
+    assert_eq!(rig.call(async |broker, context| broker.topics().list(&context).await).unwrap().len(), 0);
 
     let rig = Rig::new(&world, json!({}), json!({}));
     assert_eq!((rig.try_task(&id), rig.try_pull(0).is_none()), (Err(TaskError::NoSuchTask), true));

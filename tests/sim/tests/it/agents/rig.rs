@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use weirline_agents::{Agents, Card, Detail, Input, PushConfig, TaskError, TaskId, TaskWatch};
 use weirline_broker::delivery::{DeliveryRange, Settlement};
-use weirline_broker::{Context, Engine};
+use weirline_broker::{Broker, Context};
 use weirline_record::{Data, Event, EventBuilder, Limits, Offset, PartitionId};
 use weirline_sim::{Task, World};
 
@@ -87,9 +87,9 @@ impl<'a> Rig<'a> {
     pub fn new(world: &'a World, topic: Value, workers: Value) -> Rig<'a> {
         let rig = Rig { world, node: 1 };
         let agents = rig.agents(0);
-        rig.call(async move |engine, context| {
-            engine.topics().put(&context, TOPIC, parse(topic)).await.unwrap();
-            engine.subscriptions().put(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
+        rig.call(async move |broker, context| {
+            broker.topics().put(&context, TOPIC, parse(topic)).await.unwrap();
+            broker.subscriptions().put(&context, TOPIC, WORKERS, parse(workers)).await.unwrap();
             agents.registry.put(&context, "a", Card::new()).await.unwrap();
         });
         rig
@@ -104,7 +104,7 @@ impl<'a> Rig<'a> {
     }
 
     #[track_caller]
-    pub fn call<T: 'static>(self, call: impl AsyncFnOnce(Engine, Context) -> T + 'static) -> T {
+    pub fn call<T: 'static>(self, call: impl AsyncFnOnce(Broker, Context) -> T + 'static) -> T {
         self.world.call(self.node, 0, call)
     }
 
@@ -163,7 +163,7 @@ impl<'a> Rig<'a> {
     pub fn try_pull(self, wait_ms: u64) -> Option<Run> {
         let request = parse(json!({"max": 1, "wait_ms": wait_ms}));
         let pulled =
-            self.call(async move |engine, context| engine.consumers().pull(&context, TOPIC, WORKERS, request).await);
+            self.call(async move |broker, context| broker.consumers().pull(&context, TOPIC, WORKERS, request).await);
         let (range, message) = pulled.as_ref().unwrap().runs.first()?.iter().next()?;
         Some(Run { range, message: message.to_event() })
     }
@@ -175,8 +175,8 @@ impl<'a> Rig<'a> {
 
     pub fn start_settle(self, run: &Run, settlement: Settlement) -> Task<bool> {
         let ranges = vec![run.range];
-        self.world.spawn_on(self.node, 0, async move |engine, context| {
-            engine.consumers().settle(&context, TOPIC, WORKERS, ranges, settlement).await.is_ok()
+        self.world.spawn_on(self.node, 0, async move |broker, context| {
+            broker.consumers().settle(&context, TOPIC, WORKERS, ranges, settlement).await.is_ok()
         })
     }
 
@@ -185,8 +185,8 @@ impl<'a> Rig<'a> {
     }
 
     pub fn start_publish(self, events: Vec<Event>) -> Task<bool> {
-        self.world.spawn_on(self.node, 0, async move |engine, context| {
-            engine.publisher().publish(&context, TOPIC, events).await.is_ok()
+        self.world.spawn_on(self.node, 0, async move |broker, context| {
+            broker.publisher().publish(&context, TOPIC, events).await.is_ok()
         })
     }
 
@@ -197,8 +197,8 @@ impl<'a> Rig<'a> {
 
     /// What is stored of one task, in a topic's first partition.
     pub fn stored(self, topic: &'static str, id: &TaskId) -> Vec<Event> {
-        let page = self.call(async move |engine, context| {
-            engine.topics().browse(&context, topic, PartitionId(0), Offset(0), usize::MAX).await
+        let page = self.call(async move |broker, context| {
+            broker.topics().browse(&context, topic, PartitionId(0), Offset(0), usize::MAX).await
         });
         let events = page.unwrap().events.into_iter().map(|(_, event)| event);
         events.filter(|event| event.view().partition_key() == Some(&id.0)).collect()
@@ -206,8 +206,8 @@ impl<'a> Rig<'a> {
 
     /// Whether the store has nothing left to do about dead letters or notifications, as far as this node has heard.
     pub fn owes_nothing(self) -> bool {
-        let engine = self.world.node(self.node).engine(0).unwrap();
-        let state = engine.inspect().metadata();
+        let broker = self.world.node(self.node).broker(0).unwrap();
+        let state = broker.inspect().metadata();
         state.agents.iter().all(|(_, agent)| {
             agent.ledgers.iter().all(|ledger| ledger.buried.is_empty())
                 && agent

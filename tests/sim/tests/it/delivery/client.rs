@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use weirline_broker::delivery::{
     AttachRequest, DeadLetter, Deliveries, DeliveryRange, Reach, SettleStatus, Settlement, SubscriptionView,
 };
-use weirline_broker::{Code, Context, Engine, Problem};
+use weirline_broker::{Broker, Code, Context, Problem};
 use weirline_record::{Event, EventBuilder, Limits};
 use weirline_sim::{Task, World};
 
@@ -59,7 +59,7 @@ impl<'a> Client<'a> {
     /// Makes the topic, and the subscription `s`.
     pub fn new(world: &'a World, topic: Value, subscription: Value) -> Client<'a> {
         let client = Client { world, node: 1, core: 0, name: "s", subscriber: None, work: Duration::ZERO };
-        client.call(async move |engine, context| engine.topics().put(&context, "t", parse(topic)).await).unwrap();
+        client.call(async move |broker, context| broker.topics().put(&context, "t", parse(topic)).await).unwrap();
         client.put(subscription).unwrap();
         client
     }
@@ -73,25 +73,25 @@ impl<'a> Client<'a> {
     }
 
     #[track_caller]
-    pub fn call<T: 'static>(self, call: impl AsyncFnOnce(Engine, Context) -> T + 'static) -> T {
+    pub fn call<T: 'static>(self, call: impl AsyncFnOnce(Broker, Context) -> T + 'static) -> T {
         self.world.call(self.node, self.core, call)
     }
 
     pub fn put(self, request: Value) -> Result<(SubscriptionView, bool), Problem> {
         let name = self.name;
-        self.call(async move |engine, context| engine.subscriptions().put(&context, "t", name, parse(request)).await)
+        self.call(async move |broker, context| broker.subscriptions().put(&context, "t", name, parse(request)).await)
     }
 
     pub fn put_subscriber(self, request: Value) -> Result<bool, Problem> {
         let (name, id) = (self.name, self.subscriber.unwrap());
-        self.call(async move |engine, context| {
-            Ok(engine.subscriptions().put_subscriber(&context, "t", name, id, parse(request)).await?.1)
+        self.call(async move |broker, context| {
+            Ok(broker.subscriptions().put_subscriber(&context, "t", name, id, parse(request)).await?.1)
         })
     }
 
     pub fn view(self) -> SubscriptionView {
         let name = self.name;
-        self.call(async move |engine, context| engine.subscriptions().get(&context, "t", name).await).unwrap()
+        self.call(async move |broker, context| broker.subscriptions().get(&context, "t", name).await).unwrap()
     }
 
     pub fn holders(self) -> Vec<Option<u32>> {
@@ -99,13 +99,13 @@ impl<'a> Client<'a> {
     }
 
     pub fn publish(self, events: Vec<Event>) {
-        self.call(async move |engine, context| engine.publisher().publish(&context, "t", events).await).unwrap();
+        self.call(async move |broker, context| broker.publisher().publish(&context, "t", events).await).unwrap();
     }
 
     pub fn start_pull(self, max: u32, wait_ms: u64) -> Task<Result<Deliveries, Problem>> {
         let (name, request) = (self.name, json!({"subscriber": self.subscriber, "max": max, "wait_ms": wait_ms}));
-        self.world.spawn_on(self.node, self.core, async move |engine, context| {
-            engine.consumers().pull(&context, "t", name, parse(request)).await
+        self.world.spawn_on(self.node, self.core, async move |broker, context| {
+            broker.consumers().pull(&context, "t", name, parse(request)).await
         })
     }
 
@@ -125,8 +125,8 @@ impl<'a> Client<'a> {
         settlement: Settlement,
     ) -> Task<Result<Vec<SettleStatus>, Problem>> {
         let (name, ranges) = (self.name, ranges.to_vec());
-        let settle = async move |engine: Engine, context| {
-            engine.consumers().settle(&context, "t", name, ranges, settlement).await
+        let settle = async move |broker: Broker, context| {
+            broker.consumers().settle(&context, "t", name, ranges, settlement).await
         };
         self.world.spawn_on(self.node, self.core, settle)
     }
@@ -150,18 +150,18 @@ impl<'a> Client<'a> {
 
     pub fn seek(self, request: Value) -> Result<(), Problem> {
         let name = self.name;
-        self.call(async move |engine, context| {
-            engine.subscriptions().seek(&context, "t", name, parse(request)).await.map(drop)
+        self.call(async move |broker, context| {
+            broker.subscriptions().seek(&context, "t", name, parse(request)).await.map(drop)
         })
     }
 
     /// Reads every page.
     pub fn dead_letters(self) -> Vec<DeadLetter> {
         let name = self.name;
-        self.call(async move |engine, context| {
+        self.call(async move |broker, context| {
             let (mut letters, mut after) = (Vec::new(), None);
             loop {
-                let page = engine
+                let page = broker
                     .dead_letters()
                     .list(&context, "t", name, parse(json!({"max": 2, "after": after})))
                     .await
@@ -177,8 +177,8 @@ impl<'a> Client<'a> {
 
     pub fn replay(self, selection: Value) -> u64 {
         let name = self.name;
-        self.call(async move |engine, context| {
-            engine.dead_letters().replay(&context, "t", name, parse(selection)).await
+        self.call(async move |broker, context| {
+            broker.dead_letters().replay(&context, "t", name, parse(selection)).await
         })
         .unwrap()
         .replayed
@@ -191,12 +191,12 @@ impl<'a> Client<'a> {
             AttachRequest { subscriber: self.subscriber.map(Into::into), reach: Reach::EveryNode, prefetch: None },
         );
         let work = self.work;
-        self.world.spawn_on(self.node, self.core, async move |engine, context| {
-            let consumer = engine.consumers().attach(&context, "t", name, request).await?;
+        self.world.spawn_on(self.node, self.core, async move |broker, context| {
+            let consumer = broker.consumers().attach(&context, "t", name, request).await?;
             loop {
                 let deliveries = consumer.next(5, usize::MAX).await?;
                 numbers(&deliveries).into_iter().for_each(&report);
-                engine.runtime().sleep(work).await;
+                broker.runtime().sleep(work).await;
                 consumer.settle(ranges(&deliveries), Settlement::Ack).await?;
             }
         })

@@ -23,7 +23,7 @@ type Seen = Rc<RefCell<Vec<(u16, u32)>>>;
 
 /// The holder of each cursor of `s`, and the core that leads each partition.
 pub fn holders_and_leaders(world: &World) -> (Vec<Option<Address>>, Vec<Option<Address>>) {
-    let broker = world.node(1).engine(0).unwrap();
+    let broker = world.node(1).broker(0).unwrap();
     let state = broker.inspect().metadata();
     let topic = state.topics.named(DEFAULT_TENANT, "t").unwrap();
     let subscriber = state.delivery.named(topic.id, "s").unwrap().subscribers.values().next().unwrap();
@@ -41,16 +41,16 @@ fn process(world: &World, seen: &Seen, work: Duration, poison: Option<u32>) -> (
     let (dead, busy) = (Rc::new(Cell::new(false)), Rc::new(futures_util::lock::Mutex::new(())));
     let stream = |core| {
         let (dead, busy, seen) = (dead.clone(), busy.clone(), seen.clone());
-        world.spawn_on(1, core, async move |engine, context| {
+        world.spawn_on(1, core, async move |broker, context| {
             let request = AttachRequest { reach: Reach::EveryCore, ..AttachRequest::default() };
-            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
+            let consumer = broker.consumers().attach(&context, "t", "s", request).await.unwrap();
             while !dead.get() {
-                let next = engine.runtime().timeout(Duration::from_millis(20), consumer.next(100, usize::MAX));
+                let next = broker.runtime().timeout(Duration::from_millis(20), consumer.next(100, usize::MAX));
                 for run in next.await.map(Result::unwrap).unwrap_or_default().runs {
                     for (range, event) in run.iter() {
                         let (_turn, number) = (busy.lock().await, event.id().parse().unwrap());
                         if !dead.get() {
-                            engine.runtime().sleep(work).await;
+                            broker.runtime().sleep(work).await;
                             dead.set(dead.get() || poison == Some(number));
                         }
                         if !dead.get() {
@@ -96,9 +96,9 @@ fn a_lone_stream_gets_the_partitions_of_the_cores_that_its_client_never_reaches(
     let world = one_node(2);
     let client = Client::new(&world, json!({}), json!({}));
     client.publish(events(0..100, "e"));
-    let got = world.call(1, 3, async |engine, context| {
+    let got = world.call(1, 3, async |broker, context| {
         let request = AttachRequest { reach: Reach::EveryCore, prefetch: Some(100), subscriber: None };
-        let (consumer, mut got) = (engine.consumers().attach(&context, "t", "s", request).await.unwrap(), Vec::new());
+        let (consumer, mut got) = (broker.consumers().attach(&context, "t", "s", request).await.unwrap(), Vec::new());
         while got.len() < 100 {
             got.extend(numbers(&consumer.next(100, usize::MAX).await.unwrap()));
         }
@@ -131,9 +131,9 @@ fn a_small_max_in_flight_holds_across_the_cores() {
     let open = Rc::new(Cell::new(0));
     for core in 0..CORES {
         let open = open.clone();
-        world.spawn_on(1, core, async move |engine, context| {
+        world.spawn_on(1, core, async move |broker, context| {
             let request = AttachRequest { reach: Reach::EveryCore, ..AttachRequest::default() };
-            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
+            let consumer = broker.consumers().attach(&context, "t", "s", request).await.unwrap();
             while let Ok(deliveries) = consumer.next(100, usize::MAX).await {
                 open.update(|open| open + deliveries.count());
             }
@@ -168,7 +168,7 @@ fn acks_write_nothing_to_the_control_group() {
     let client = Client::new(&world, json!({}), json!({}));
     process(&world, &seen, Duration::from_millis(1), None);
     world.run_for(Duration::from_secs(2));
-    let index = || world.node(1).engine(0).unwrap().inspect().metadata().applied_index;
+    let index = || world.node(1).broker(0).unwrap().inspect().metadata().applied_index;
     let before = index();
     client.publish(events(0..500, "e"));
     world.run_for(Duration::from_secs(2));
@@ -182,8 +182,8 @@ fn a_replay_is_carried_out_once_and_in_every_group_wherever_its_node_dies() {
     client.publish(events(0..6, "e"));
     client.settle(&ranges(&client.pull()), NACK).unwrap();
     for steps in (0..).step_by(3) {
-        let mut replay = world.spawn_on(1, 0, async |engine, context| {
-            engine.dead_letters().replay(&context, "t", "s", parse(json!({}))).await.unwrap().replayed
+        let mut replay = world.spawn_on(1, 0, async |broker, context| {
+            broker.dead_letters().replay(&context, "t", "s", parse(json!({}))).await.unwrap().replayed
         });
         let crash_at = world.steps() + steps;
         world.wait_for("the step of the crash", || world.steps() >= crash_at);
@@ -204,7 +204,7 @@ fn a_replay_is_carried_out_once_and_in_every_group_wherever_its_node_dies() {
 /// Five nodes, of which the first holds the one partition of `t`. Gives the other two nodes of its cursor group.
 fn with_a_group_that_can_lose_its_majority(world: &World, topic: serde_json::Value) -> (Client<'_>, Vec<u32>) {
     let client = Client::new(world, topic, json!({}));
-    let broker = world.node(1).engine(0).unwrap();
+    let broker = world.node(1).broker(0).unwrap();
     let nodes = broker.inspect().metadata().topics.cursors().unwrap().partitions[0].nodes();
     (client.at(nodes[0].0), nodes[1..].iter().map(|node| node.0).collect())
 }
@@ -233,7 +233,7 @@ fn a_full_topic_takes_events_again_as_soon_as_the_ack_is_confirmed() {
     let world = World::builder(8).nodes(3).start();
     let client = Client::new(&world, json!({"partitions": 1, "retention_bytes": 1_000_000}), json!({}));
     let publish = |number| {
-        client.call(async move |engine, context| engine.publisher().publish(&context, "t", large(number)).await)
+        client.call(async move |broker, context| broker.publisher().publish(&context, "t", large(number)).await)
     };
     for _ in 0..3 {
         let refused = (0..100).find_map(|number| publish(number).err()).unwrap();
@@ -250,15 +250,15 @@ fn a_cursor_group_forgets_deleted_subscribers_and_subscriptions() {
     ["a", "b"].into_iter().for_each(|name| drop(client.named(name).pull()));
     let stored = || {
         world.run_for(Duration::from_secs(5));
-        let replicas = world.node(1).engine(0).unwrap().inspect().cursor_groups().replicas();
+        let replicas = world.node(1).broker(0).unwrap().inspect().cursor_groups().replicas();
         let state = replicas[0].state();
         (state.subscriptions.len(), state.cursors().count())
     };
     assert_eq!(stored(), (1, 4));
     client
-        .call(async |engine, context| engine.subscriptions().delete_subscriber(&context, "t", "s", "a").await)
+        .call(async |broker, context| broker.subscriptions().delete_subscriber(&context, "t", "s", "a").await)
         .unwrap();
     assert_eq!(stored(), (1, 2));
-    client.call(async |engine, context| engine.subscriptions().delete(&context, "t", "s").await).unwrap();
+    client.call(async |broker, context| broker.subscriptions().delete(&context, "t", "s").await).unwrap();
     assert_eq!(stored(), (0, 0));
 }

@@ -112,11 +112,11 @@ fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
             break;
         }
         world.restart(1);
-        let mut stream = world.spawn_on(1, 0, async |engine, context| {
+        let mut stream = world.spawn_on(1, 0, async |broker, context| {
             let request = AttachRequest { subscriber: None, reach: Reach::EveryNode, prefetch: None };
-            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
+            let consumer = broker.consumers().attach(&context, "t", "s", request).await.unwrap();
             // The dead letter is written before the consumer asks for anything.
-            engine.runtime().sleep(Duration::from_millis(100)).await;
+            broker.runtime().sleep(Duration::from_millis(100)).await;
             while !numbers(&consumer.next(5, usize::MAX).await.unwrap()).contains(&1) {}
         });
         world.run_for(Duration::from_millis(200));

@@ -22,14 +22,14 @@ fn live_once(world: &World, nodes: &[u32], handled: &Rc<RefCell<Vec<u32>>>) {
     let dead = Rc::new(Cell::new(false));
     let stream = |&node: &u32| {
         let (dead, handled) = (dead.clone(), handled.clone());
-        world.spawn_on(node, 0, async move |engine, context| {
+        world.spawn_on(node, 0, async move |broker, context| {
             let request = AttachRequest { reach: Reach::EveryNode, ..AttachRequest::default() };
-            let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
+            let consumer = broker.consumers().attach(&context, "t", "s", request).await.unwrap();
             while !dead.get() {
-                let next = engine.runtime().timeout(Duration::from_millis(20), consumer.next(100, usize::MAX));
+                let next = broker.runtime().timeout(Duration::from_millis(20), consumer.next(100, usize::MAX));
                 for run in next.await.map(Result::unwrap).unwrap_or_default().runs {
                     for (range, event) in run.iter() {
-                        engine.runtime().sleep(Duration::from_millis(10)).await;
+                        broker.runtime().sleep(Duration::from_millis(10)).await;
                         dead.set(dead.get() || event.id() == "0");
                         if !dead.get() {
                             handled.borrow_mut().push(event.id().parse().unwrap());
@@ -114,7 +114,7 @@ fn idle_subscriber_keeps_its_filters_and_dead_letters_but_not_the_events() {
 fn start_or_seek_in_the_future_passes_over_what_is_stored_before_it() {
     let world = World::builder(6).start();
     let client = Client::new(&world, json!({"partitions": 1}), json!({}));
-    let soon = format_rfc3339(client.call(async |engine, _| engine.runtime().wall_ms()) + 10_000);
+    let soon = format_rfc3339(client.call(async |broker, _| broker.runtime().wall_ms()) + 10_000);
     let (later, named) = (Client { name: "later", ..client }, Client { name: "named", ..client }.named("a"));
     later.put(json!({"start": soon})).unwrap();
     named.put(json!({"start": soon, "mode": "broadcast"})).unwrap();

@@ -20,14 +20,14 @@ fn three_nodes(seed: u64) -> World {
 }
 
 fn control_leader(world: &World, asked: u32) -> Option<u32> {
-    let status = world.call(asked, 0, async |engine, context| engine.cluster().status(&context).await).unwrap();
+    let status = world.call(asked, 0, async |broker, context| broker.cluster().status(&context).await).unwrap();
     status.metadata_leader.map(|node| node.0)
 }
 
 /// As the control state of node `asked` has them.
 fn sessions(world: &World, asked: u32) -> [Option<u64>; 3] {
-    let engine = world.node(asked).engine(0).unwrap();
-    [1, 2, 3].map(|node| engine.inspect().metadata().members[&NodeId(node)].session)
+    let broker = world.node(asked).broker(0).unwrap();
+    [1, 2, 3].map(|node| broker.inspect().metadata().members[&NodeId(node)].session)
 }
 
 /// Kills a holder of cursors, and gives the time until events that were sent after that have come from every partition.

@@ -38,7 +38,7 @@ fn distinct(seen: &Seen) -> usize {
 
 fn leaders(client: Client) -> Vec<Option<u32>> {
     let route =
-        client.call(async |engine, context| engine.publisher().route(&context, "t", Action::Consume).await).unwrap();
+        client.call(async |broker, context| broker.publisher().route(&context, "t", Action::Consume).await).unwrap();
     route.partitions.iter().map(|route| route.as_ref().map(|route| route.node.0)).collect()
 }
 
@@ -69,7 +69,7 @@ fn a_holder_whose_disk_is_full_delivers_from_the_leaders_log() {
         client.at(leader).publish(vec![event.unwrap()]);
     }
     world.wait_for("every event to be delivered", || distinct(&seen) == 30);
-    let topic = client.call(async |engine, context| engine.topics().get(&context, "t").await).unwrap();
+    let topic = client.call(async |broker, context| broker.topics().get(&context, "t").await).unwrap();
     assert!(!topic.partition_states[0].in_step.contains(&NodeId(follower)));
 }
 

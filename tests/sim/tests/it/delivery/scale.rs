@@ -21,8 +21,8 @@ const ROUNDS: u64 = 25;
 type Work = [f64; 3];
 
 fn work_of(world: &World, core: Address) -> Work {
-    let engine = world.node(core.node.0).engine(core.core.0).unwrap();
-    let (inside, traffic) = (engine.inspect(), world.traffic(core));
+    let broker = world.node(core.node.0).broker(core.core.0).unwrap();
+    let (inside, traffic) = (broker.inspect(), world.traffic(core));
     let replicated: u64 = inside.groups().iter().map(|(_, group)| group.applied_index()).sum();
     [replicated + inside.metadata().applied_index, traffic.messages, traffic.bytes].map(|count| count as f64)
 }
@@ -31,9 +31,9 @@ fn work_of(world: &World, core: Address) -> Work {
 fn consume(world: &World, core: Address) -> Rc<Cell<u64>> {
     let acks = Rc::new(Cell::new(0));
     let counted = acks.clone();
-    world.spawn_on(core.node.0, core.core.0, async move |engine, context| {
+    world.spawn_on(core.node.0, core.core.0, async move |broker, context| {
         let request = AttachRequest { reach: Reach::EveryCore, ..AttachRequest::default() };
-        let consumer = engine.consumers().attach(&context, "t", "s", request).await.unwrap();
+        let consumer = broker.consumers().attach(&context, "t", "s", request).await.unwrap();
         loop {
             let deliveries = consumer.next(100, usize::MAX).await.unwrap();
             let ranges = deliveries.runs.iter().map(|run| run.range).collect();
@@ -46,14 +46,14 @@ fn consume(world: &World, core: Address) -> Rc<Cell<u64>> {
 }
 
 fn produce(world: &World, core: Address, key: String) {
-    world.spawn_on(core.node.0, core.core.0, async move |engine, context| {
+    world.spawn_on(core.node.0, core.core.0, async move |broker, context| {
         for round in 0..ROUNDS {
             let event = |at| {
                 let id = format!("{round}-{at}");
                 EventBuilder::new(&id, "/test", "e").attribute("partitionkey", &*key).build(&Limits::default()).unwrap()
             };
-            let pause = engine.runtime().sleep(PERIOD);
-            engine.publisher().publish(&context, "t", (0..BATCH).map(event).collect()).await.unwrap();
+            let pause = broker.runtime().sleep(PERIOD);
+            broker.publisher().publish(&context, "t", (0..BATCH).map(event).collect()).await.unwrap();
             pause.await;
         }
     });

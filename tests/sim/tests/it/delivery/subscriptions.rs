@@ -25,7 +25,7 @@ pub fn large(number: u32) -> Vec<Event> {
 }
 
 pub fn start_offset(client: Client) -> u64 {
-    let topic = client.call(async |engine, context| engine.topics().get(&context, "t").await).unwrap();
+    let topic = client.call(async |broker, context| broker.topics().get(&context, "t").await).unwrap();
     serde_json::to_value(topic).unwrap()["partition_states"][0]["start_offset"].as_u64().unwrap()
 }
 
@@ -77,13 +77,13 @@ fn a_consumer_that_leaves_hands_on_at_once_and_a_cancelled_request_loses_nothing
     let client = Client::new(&world, json!({"partitions": 1}), json!({}));
     for core in 0..2 {
         let number = u32::from(core);
-        Client { core, ..client }.call(async move |engine, context| {
-            let (runtime, moment) = (engine.runtime(), Duration::from_millis(100));
-            let pull = engine.consumers().pull(&context, "t", "s", parse(json!({"wait_ms": 60_000})));
+        Client { core, ..client }.call(async move |broker, context| {
+            let (runtime, moment) = (broker.runtime(), Duration::from_millis(100));
+            let pull = broker.consumers().pull(&context, "t", "s", parse(json!({"wait_ms": 60_000})));
             assert!(runtime.timeout(moment, pull).await.is_none());
-            let consumer = engine.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
+            let consumer = broker.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
             assert!(runtime.timeout(moment, pin!(consumer.next(1, 1))).await.is_none());
-            engine.publisher().publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
+            broker.publisher().publish(&context, "t", events(number..number + 1, "e")).await.unwrap();
             assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].attempt, 1);
         });
         let again = ranges(&Client { core, ..client }.pull());
@@ -107,7 +107,7 @@ fn each_id_is_ok_stale_or_unknown() {
     delivery_ids.push("nonsense".into());
     let request = SettleRequest { delivery_ids, ..SettleRequest::default() };
     let answer =
-        client.call(async |engine, context| engine.consumers().ack(&context, "t", "s", request).await).unwrap();
+        client.call(async |broker, context| broker.consumers().ack(&context, "t", "s", request).await).unwrap();
     let statuses: Vec<_> = answer.results.iter().map(|result| result.status).collect();
     use SettleStatus::{Ok, Stale, Unknown};
     assert_eq!(statuses, [Ok, Ok, Ok, Stale, Unknown, Unknown]);
@@ -122,8 +122,8 @@ fn a_stream_cannot_settle_its_own_event_with_the_id_of_another_subscriptions() {
     other.put(json!({})).unwrap();
     client.publish(events(0..1, "e"));
     let foreign = ranges(&other.pull());
-    let statuses = client.call(async move |engine, context| {
-        let consumer = engine.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
+    let statuses = client.call(async move |broker, context| {
+        let consumer = broker.consumers().attach(&context, "t", "s", AttachRequest::default()).await.unwrap();
         assert_eq!(ranges(&consumer.next(1, 1).await.unwrap())[0].cursor.epoch, foreign[0].cursor.epoch);
         consumer.settle(foreign, Settlement::Ack).await.unwrap()
     });
@@ -136,7 +136,7 @@ fn starts_and_seeks_go_to_either_end_an_offset_or_a_time() {
     let client = Client::new(&world, json!({"partitions": 1}), json!({}));
     client.publish(events(0..3, "e"));
     world.run_for(Duration::from_secs(1));
-    let time = format_rfc3339(client.call(async |engine, _| engine.runtime().wall_ms()));
+    let time = format_rfc3339(client.call(async |broker, _| broker.runtime().wall_ms()));
     world.run_for(Duration::from_secs(1));
     client.publish(events(3..5, "e"));
     for (name, to, first) in [("a", "earliest", 0), ("b", "latest", 5), ("c", &time, 3)] {
@@ -169,8 +169,8 @@ fn dead_letters_outlive_their_source_and_replay_to_their_own_subscriber_alone() 
     let letters = client.dead_letters();
     assert!(letters.iter().map(|letter| letter.event.bytes()).eq(events(0..5, "e").iter().map(Event::bytes)));
     assert_eq!(letters[0].subscriber.as_deref(), Some("failing"));
-    let purge = async |engine: weirline_broker::Engine, context| {
-        engine.dead_letters().purge(&context, "t", "s", parse(json!({"partition": 0, "offsets": [1]}))).await
+    let purge = async |broker: weirline_broker::Broker, context| {
+        broker.dead_letters().purge(&context, "t", "s", parse(json!({"partition": 0, "offsets": [1]}))).await
     };
     assert_eq!(client.call(purge).unwrap().purged, 1);
     assert_eq!((client.replay(json!({"subscriber": "healthy"})), client.replay(json!({}))), (0, 4));
@@ -193,7 +193,7 @@ fn drop_oldest_reports_the_gap_to_the_next_pull_and_in_a_metric() {
     assert_eq!(numbers(&deliveries), (start as u32..30).collect::<Vec<_>>());
     client.ack(&ranges(&deliveries));
     assert_eq!(client.view().dropped, start);
-    let metrics = client.call(async |engine, context| engine.metrics().scrape(&context).await).unwrap();
+    let metrics = client.call(async |broker, context| broker.metrics().scrape(&context).await).unwrap();
     assert!(metrics.contains(&format!("weirline_gap_events_total {start}\n")), "{metrics}");
     assert_eq!(client.seek(json!({"offsets": {"0": 0}})).unwrap_err().code, Code::Invalid);
 }
@@ -219,7 +219,7 @@ fn a_deleted_subscription_ends_its_consumers_and_shares_nothing_with_its_namesak
     client.publish(events(0..1, "e"));
     let (old, stream) = (ranges(&client.pull()), client.stream(drop));
     world.run_for(Duration::from_secs(1));
-    client.call(async |engine, context| engine.subscriptions().delete(&context, "t", "s").await).unwrap();
+    client.call(async |broker, context| broker.subscriptions().delete(&context, "t", "s").await).unwrap();
     assert_eq!(world.finish(stream).unwrap().unwrap_err().code, Code::NotFound);
     assert!(client.put(json!({})).unwrap().1);
     assert_eq!(client.settle(&old, Settlement::Ack).unwrap(), [SettleStatus::Unknown]);

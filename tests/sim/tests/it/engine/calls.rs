@@ -15,19 +15,19 @@ pub fn sized_event(id: &str, bytes: usize) -> Event {
 
 pub fn put_topic(world: &World, node: u32, settings: Value) -> Result<TopicView, Problem> {
     let request = serde_json::from_value(settings).unwrap();
-    world.call(node, 0, async |engine, context| Ok(engine.topics().put(&context, "t", request).await?.0))
+    world.call(node, 0, async |broker, context| Ok(broker.topics().put(&context, "t", request).await?.0))
 }
 
 pub fn topic(world: &World, node: u32) -> TopicView {
-    world.call(node, 0, async |engine, context| engine.topics().get(&context, "t").await.unwrap())
+    world.call(node, 0, async |broker, context| broker.topics().get(&context, "t").await.unwrap())
 }
 
 pub fn status(world: &World, node: u32) -> ClusterStatus {
-    world.call(node, 0, async |engine, context| engine.cluster().status(&context).await.unwrap())
+    world.call(node, 0, async |broker, context| broker.cluster().status(&context).await.unwrap())
 }
 
 pub fn health(world: &World, node: u32) -> ClusterHealth {
-    world.call(node, 0, async |engine, context| engine.cluster().health(&context).await.unwrap())
+    world.call(node, 0, async |broker, context| broker.cluster().health(&context).await.unwrap())
 }
 
 pub fn leader(world: &World, node: u32) -> u32 {
@@ -35,7 +35,7 @@ pub fn leader(world: &World, node: u32) -> u32 {
 }
 
 pub fn publish(world: &World, node: u32, events: Vec<Event>) -> Result<Vec<Stored>, PublishFailure> {
-    world.call(node, 0, async |engine, context| engine.publisher().publish(&context, "t", events).await)
+    world.call(node, 0, async |broker, context| broker.publisher().publish(&context, "t", events).await)
 }
 
 /// Sends producer 9's batch to partition 0, on core 0 of `node`.
@@ -43,19 +43,19 @@ pub fn send(world: &World, node: u32, sequence: u64, ids: &[&str]) -> Result<App
     let mut builder = BatchBuilder::new();
     ids.iter().for_each(|id| builder.push(event(id).view()));
     let batch = builder.finish(ProducerId(9), sequence).into_bytes();
-    world.call(node, 0, async |engine, context| {
-        let route = engine.publisher().route(&context, "t", Action::Publish).await?;
-        engine.publisher().publish_batch(&context, route.id, PartitionId(0), batch).await
+    world.call(node, 0, async |broker, context| {
+        let route = broker.publisher().route(&context, "t", Action::Publish).await?;
+        broker.publisher().publish_batch(&context, route.id, PartitionId(0), batch).await
     })
 }
 
 /// The ids of every stored event, partition by partition.
 pub fn stored_ids(world: &World, node: u32) -> Vec<String> {
     let partitions = topic(world, node).partitions;
-    world.call(node, 0, async move |engine, context| {
+    world.call(node, 0, async move |broker, context| {
         let mut ids = Vec::new();
         for partition in (0..partitions).map(PartitionId) {
-            let page = engine.topics().browse(&context, "t", partition, Offset(0), usize::MAX).await.unwrap();
+            let page = broker.topics().browse(&context, "t", partition, Offset(0), usize::MAX).await.unwrap();
             ids.extend(page.events.iter().map(|(_, event)| event.view().id().to_owned()));
         }
         ids

@@ -55,7 +55,7 @@ fn index_files(world: &World, node: u32) -> Vec<(PathBuf, u64)> {
 }
 
 fn metric(world: &World, node: u32, name: &str) -> u64 {
-    let text = world.call(node, 0, async |engine, context| engine.metrics().scrape(&context).await.unwrap());
+    let text = world.call(node, 0, async |broker, context| broker.metrics().scrape(&context).await.unwrap());
     text.lines().find_map(|line| line.strip_prefix(&format!("weirline_{name} "))?.parse().ok()).unwrap()
 }
 
@@ -93,7 +93,7 @@ fn crash_in_any_disk_operation_loses_no_id() {
         world.node(1).crash_in_disk_operation(round as u32 + 1);
         let ids = events(round * 10..round * 10 + 10);
         let _ = world
-            .finish(world.spawn_on(1, 0, async |engine, context| engine.publisher().publish(&context, "t", ids).await));
+            .finish(world.spawn_on(1, 0, async |broker, context| broker.publisher().publish(&context, "t", ids).await));
         world.run_for(Duration::from_millis(200));
         world.node(1).defuse();
         world.restart(1);
@@ -128,8 +128,8 @@ fn replica_that_moves_takes_along_the_ids_of_deleted_events() {
     let other = old % 3 + 1;
     world.add_node().start();
     world.wait_until_ready();
-    world.call(other, 0, async move |engine, context| {
-        engine.cluster().remove(&context, NodeId(old)).await.map(drop).unwrap()
+    world.call(other, 0, async move |broker, context| {
+        broker.cluster().remove(&context, NodeId(old)).await.map(drop).unwrap()
     });
     eventually(&world, "the node to leave", || !world.node(old).is_up());
     assert_known(&world, other, 0..303);
@@ -199,12 +199,12 @@ fn batches_keep_their_order_behind_one_that_reads_the_disk_and_a_retry_gets_the_
     store(&world, 1, 0..100);
     world.node(1).set_disk_latency(Duration::from_millis(20));
     let send_all = || {
-        world.call(1, 0, async |engine, context| {
-            let route = engine.publisher().route(&context, "t", Action::Publish).await.unwrap();
+        world.call(1, 0, async |broker, context| {
+            let route = broker.publisher().route(&context, "t", Action::Publish).await.unwrap();
             let sent = [["3", "a"], ["b", "c"], ["a", "d"]].into_iter().zip(0..).map(|(ids, sequence)| {
                 let mut batch = BatchBuilder::new();
                 ids.iter().for_each(|id| batch.push(event(id).view()));
-                engine.publisher().publish_batch(
+                broker.publisher().publish_batch(
                     &context,
                     route.id,
                     PartitionId(0),
@@ -226,8 +226,8 @@ fn contents_of_one_id_are_told_apart_in_the_files() {
     let world = world(1, json!({}));
     let by_content = |bytes: usize| {
         let events = vec![sized_event("same", bytes)];
-        let stored = world.call(1, 0, async |engine, context| {
-            engine.publisher().publish_with(&context, "t", events, Dedup::Content).await
+        let stored = world.call(1, 0, async |broker, context| {
+            broker.publisher().publish_with(&context, "t", events, Dedup::Content).await
         });
         stored.map(|stored| (stored[0].offset.0, stored[0].duplicate)).unwrap()
     };
@@ -273,6 +273,6 @@ fn files_go_with_their_time_their_window_and_their_topic() {
     put_topic(&world, 1, json!({"dedup_window_ms": HOUR_MS})).unwrap();
     store(&world, 1, 403..503);
     assert_known(&world, 1, 403..503);
-    world.call(1, 0, async |engine, context| engine.topics().delete(&context, "t").await.map(drop).unwrap());
+    world.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await.map(drop).unwrap());
     eventually(&world, "the replica to go", || bytes_in(&world, 1, "partitions/2-0-") == 0);
 }

@@ -25,10 +25,10 @@ fn marked_place(world: &World, node: u32) -> Option<(PathBuf, u64)> {
 
 /// A node's replica of the topic's one partition.
 fn replica(world: &World, node: u32) -> Option<Group> {
-    let engine = world.node(node).engine(0)?;
+    let broker = world.node(node).broker(0)?;
     let has_events =
-        |id: &GroupId| engine.inspect().metadata().topics.get(id.topic).is_some_and(|it| it.kind == TopicKind::Events);
-    engine.inspect().groups().into_iter().find(|(id, _)| has_events(id)).map(|(_, group)| group)
+        |id: &GroupId| broker.inspect().metadata().topics.get(id.topic).is_some_and(|it| it.kind == TopicKind::Events);
+    broker.inspect().groups().into_iter().find(|(id, _)| has_events(id)).map(|(_, group)| group)
 }
 
 #[test]

@@ -11,12 +11,12 @@ use super::calls::*;
 fn subscribe(world: &World, name: &'static str, request: Value) {
     let request = serde_json::from_str(&request.to_string()).unwrap();
     world
-        .call(1, 0, async move |engine, context| engine.subscriptions().put(&context, "t", name, request).await)
+        .call(1, 0, async move |broker, context| broker.subscriptions().put(&context, "t", name, request).await)
         .unwrap();
 }
 
 fn metrics(world: &World, node: u32) -> String {
-    world.call(node, 0, async |engine, context| engine.metrics().scrape(&context).await.unwrap())
+    world.call(node, 0, async |broker, context| broker.metrics().scrape(&context).await.unwrap())
 }
 
 /// The one cause of a cluster that is in sync, and whose one partition is full.
@@ -38,7 +38,7 @@ fn survivor_of_three_claims_no_leader_and_no_other_live_node() {
         (1..=3).filter(|&node| node != survivor).for_each(|node| world.node(node).crash());
         world.run_for(Duration::from_secs(wait_s));
 
-        let status = world.call(survivor, 1, async |engine, context| engine.cluster().status(&context).await.unwrap());
+        let status = world.call(survivor, 1, async |broker, context| broker.cluster().status(&context).await.unwrap());
         assert_eq!((status.metadata_leader, status.under_replicated_partitions), (None, None));
         for node in &status.nodes {
             let known =
@@ -51,8 +51,8 @@ fn survivor_of_three_claims_no_leader_and_no_other_live_node() {
             let counts = [node.leads, node.lagging_replicas, node.leases];
             assert_eq!((node.state, node.metadata_voter, counts), (NodeState::Unknown, None, [None; 3]));
         }
-        let tenant = world.call(survivor, 0, async |engine, context| {
-            engine.access().tenants().get(&context, "default").await.unwrap()
+        let tenant = world.call(survivor, 0, async |broker, context| {
+            broker.access().tenants().get(&context, "default").await.unwrap()
         });
         assert_eq!(json!(tenant)["usage"]["stored_bytes"], Value::Null);
         let metrics = metrics(&world, survivor);
@@ -67,10 +67,10 @@ fn survivor_of_three_names_no_holder_of_a_cursor() {
     put_topic(&world, 1, json!({"partitions": 1})).unwrap();
     subscribe(&world, "s", json!({}));
     let pull = from_value(json!({"wait_ms": 20_000})).unwrap();
-    world.spawn_on(2, 0, async |engine, context| drop(engine.consumers().pull(&context, "t", "s", pull).await));
+    world.spawn_on(2, 0, async |broker, context| drop(broker.consumers().pull(&context, "t", "s", pull).await));
     let cursor = || {
         let view =
-            world.call(1, 0, async |engine, context| engine.subscriptions().get(&context, "t", "s").await.unwrap());
+            world.call(1, 0, async |broker, context| broker.subscriptions().get(&context, "t", "s").await.unwrap());
         (view.cursors[0].holder.map(|node| node.0), view.cursors[0].lag)
     };
     eventually(&world, "a holder", || cursor() == (Some(2), Some(0)));
@@ -93,7 +93,7 @@ fn dead_node_is_not_live_while_its_session_runs_out() {
 fn callers_that_ask_together_share_one_survey() {
     let world = World::builder(3).nodes(3).start();
     let before = world.frames();
-    let ask = |_| world.spawn_on(2, 0, async |engine, context| engine.cluster().status(&context).await.unwrap());
+    let ask = |_| world.spawn_on(2, 0, async |broker, context| broker.cluster().status(&context).await.unwrap());
     for answer in Vec::from_iter((0..500).map(ask)) {
         assert!(world.finish(answer).unwrap().nodes.iter().all(|node| node.live));
     }
@@ -118,7 +118,7 @@ fn full_topic_names_each_subscription_that_holds_it_in_the_refusal_and_the_healt
 
     for name in ["billing", "shipping"] {
         world
-            .call(1, 0, async move |engine, context| engine.subscriptions().delete(&context, "t", name).await)
+            .call(1, 0, async move |broker, context| broker.subscriptions().delete(&context, "t", name).await)
             .unwrap();
     }
     eventually(&world, "health", || health(&world, 3).healthy);
@@ -133,7 +133,7 @@ fn spent_storage_quota_is_in_the_health() {
     let set_quota = |bytes: u64| {
         let request = from_value(json!({"quotas": {"stored_bytes": bytes}})).unwrap();
         world
-            .call(1, 0, async |engine, context| engine.access().tenants().put(&context, "default", request).await)
+            .call(1, 0, async |broker, context| broker.access().tenants().put(&context, "default", request).await)
             .unwrap();
     };
     set_quota(50_000);

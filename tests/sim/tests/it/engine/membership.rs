@@ -101,10 +101,10 @@ fn added_node_takes_its_share_of_replicas_and_leaders() {
 #[test]
 fn drained_node_leads_nothing_until_it_is_resumed() {
     let (world, ids) = loaded(7);
-    world.call(2, 0, async |engine, context| engine.cluster().drain(&context, NodeId(1)).await.unwrap());
+    world.call(2, 0, async |broker, context| broker.cluster().drain(&context, NodeId(1)).await.unwrap());
     eventually(&world, "the drain", || settled(&world, 2).is_some_and(|nodes| nodes[0] == (1, 0, 6)));
     eventually(&world, "another metadata leader", || status(&world, 2).metadata_leader != Some(NodeId(1)));
-    world.call(2, 0, async |engine, context| engine.cluster().resume(&context, NodeId(1)).await.unwrap());
+    world.call(2, 0, async |broker, context| broker.cluster().resume(&context, NodeId(1)).await.unwrap());
     eventually(&world, "leaders to return", || settled(&world, 2).is_some_and(|nodes| nodes[0].1 > 0));
     assert_eq!(stored_ids(&world, 1), ids);
 }
@@ -114,7 +114,7 @@ fn removed_node_hands_over_everything_and_stops() {
     let (world, ids) = loaded(8);
     world.add_node().start();
     world.wait_until_ready();
-    world.call(2, 0, async |engine, context| engine.cluster().remove(&context, NodeId(1)).await.unwrap());
+    world.call(2, 0, async |broker, context| broker.cluster().remove(&context, NodeId(1)).await.unwrap());
     assert!(exit_of(&world, 1).contains("removed"));
     assert!(settled(&world, 2).unwrap().iter().map(|node| (node.0, node.2)).eq([(2, 6), (3, 6), (4, 6)]));
     world.node(2).crash();
@@ -127,7 +127,7 @@ fn dead_node_is_expired_and_can_be_removed() {
     let (world, ids) = loaded(9);
     world.node(1).crash();
     eventually(&world, "the expiry", || status(&world, 2).nodes[0].state == NodeState::Down);
-    world.call(2, 0, async |engine, context| engine.cluster().remove(&context, NodeId(1)).await.unwrap());
+    world.call(2, 0, async |broker, context| broker.cluster().remove(&context, NodeId(1)).await.unwrap());
     eventually(&world, "the removal", || status(&world, 2).nodes.len() == 2);
     assert_eq!(stored_ids(&world, 3), ids);
 }
@@ -244,7 +244,7 @@ fn finished_move_is_not_forgotten_when_all_crash_and_one_is_wiped() {
         let (world, ids) = loaded(22);
         world.add_node().start();
         world.wait_until_ready();
-        world.call(2, 0, async |engine, context| engine.cluster().remove(&context, NodeId(1)).await).unwrap();
+        world.call(2, 0, async |broker, context| broker.cluster().remove(&context, NodeId(1)).await).unwrap();
         world.wait_for("node 1 to leave", || !world.node(1).is_up());
         (2..=4).for_each(|node| world.node(node).crash());
         world.node(victim).wipe();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use weirline_broker::{Action, Code, Engine, PublishOutcome};
+use weirline_broker::{Action, Broker, Code, PublishOutcome};
 use weirline_record::{BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId, partition_for_key};
 use weirline_sim::World;
 
@@ -79,8 +79,8 @@ fn duplicate_is_known_after_a_restart_and_stored_again_after_the_window() {
 fn duplicates_that_race_are_stored_once() {
     let world = world(3, json!({"partitions": 1, "dedup_window_ms": 60_000}));
     let race = |node| {
-        world.spawn_on(node, 0, async |engine, context| {
-            engine.publisher().publish(&context, "t", vec![event("a")]).await
+        world.spawn_on(node, 0, async |broker, context| {
+            broker.publisher().publish(&context, "t", vec![event("a")]).await
         })
     };
     let answers = [1, 1, 2, 3].map(race).map(|task| world.finish(task).unwrap().unwrap()[0]);
@@ -108,9 +108,9 @@ fn keyed_event_sent_to_another_partition_is_rejected() {
         EventBuilder::new("a", "/s", "t").attribute("partitionkey", "k").build(&Limits::default()).unwrap().view(),
     );
     let (batch, wrong) = (builder.finish(ProducerId(0), 0).into_bytes(), PartitionId(1 - partition_for_key("k", 2).0));
-    let answer = world.call(1, 0, async move |engine, context| {
-        let route = engine.publisher().route(&context, "t", Action::Publish).await?;
-        engine.publisher().publish_batch(&context, route.id, wrong, batch).await
+    let answer = world.call(1, 0, async move |broker, context| {
+        let route = broker.publisher().route(&context, "t", Action::Publish).await?;
+        broker.publisher().publish_batch(&context, route.id, wrong, batch).await
     });
     assert!(answer.unwrap_err().detail.contains("partitionkey belongs to partition"));
 }
@@ -138,8 +138,8 @@ fn topic_made_through_one_node_is_usable_at_once_through_any_core() {
     let world = World::builder(2).nodes(3).cores(2).start();
     put_topic(&world, 1, json!({})).unwrap();
     for (node, core) in [(3, 1), (2, 1), (2, 0)] {
-        world.call(node, core, async |engine, context| {
-            engine.publisher().publish(&context, "t", vec![event("a")]).await.unwrap()
+        world.call(node, core, async |broker, context| {
+            broker.publisher().publish(&context, "t", vec![event("a")]).await.unwrap()
         });
     }
     assert_eq!(stored_ids(&world, 3).len(), 3);
@@ -165,6 +165,6 @@ fn deposed_leader_does_not_pass_its_own_end_for_the_log_s() {
     world.run_for(Duration::from_secs(4));
     eventually(&world, "a new leader", || publish(&world, other, vec![event("a")]).is_ok());
     let browse =
-        async |engine: Engine, context| engine.topics().browse(&context, "t", PartitionId(0), Offset(0), 1).await;
+        async |broker: Broker, context| broker.topics().browse(&context, "t", PartitionId(0), Offset(0), 1).await;
     assert_ne!(world.call(old, 0, browse).map(|page| page.events.len()).ok(), Some(0));
 }

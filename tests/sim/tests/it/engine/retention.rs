@@ -60,7 +60,7 @@ fn deleting_a_topic_frees_its_space_also_on_a_node_that_was_down() {
     put_topic(&world, 1, json!({})).unwrap();
     publish(&world, 1, vec![event("old")]).unwrap();
     world.stop(3);
-    world.call(1, 0, async |engine, context| engine.topics().delete(&context, "t").await.unwrap());
+    world.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await.unwrap());
     assert!(bytes_in(&world, 3, "partitions/2-") > 0);
     world.restart(3);
     eventually(&world, "the files to go", || (1..=3).all(|node| bytes_in(&world, node, "partitions/2-") == 0));

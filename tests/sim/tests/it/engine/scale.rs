@@ -8,18 +8,18 @@ use weirline_sim::World;
 fn put_topic(world: &World, name: String, settings: Value) {
     let request = serde_json::from_value(settings).unwrap();
     world
-        .call(1, 0, async move |engine, context| engine.topics().put(&context, &name, request).await.map(drop))
+        .call(1, 0, async move |broker, context| broker.topics().put(&context, &name, request).await.map(drop))
         .unwrap();
 }
 
 /// Of every node's copy of the control state.
 fn visits(world: &World) -> u64 {
-    world.nodes().iter().map(|node| node.engine(0).unwrap().inspect().metadata().topics.visits()).sum()
+    world.nodes().iter().map(|node| node.broker(0).unwrap().inspect().metadata().topics.visits()).sum()
 }
 
 fn settle(world: &World) {
-    let engine = world.node(1).engine(0).unwrap();
-    world.wait_for("every replica to begin", || engine.inspect().metadata().topics.are_settled());
+    let broker = world.node(1).broker(0).unwrap();
+    world.wait_for("every replica to begin", || broker.inspect().metadata().topics.are_settled());
 }
 
 /// The median, which leaves out the chores that go over all replicas every few seconds.

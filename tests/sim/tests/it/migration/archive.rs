@@ -95,14 +95,14 @@ impl Written {
             assert_eq!(&found[part], wanted, "{part}, {when}");
         }
         let repeat = world
-            .call(1, 0, async |engine, context| engine.publisher().publish(&context, "t", events(1..2, "odd")).await);
+            .call(1, 0, async |broker, context| broker.publisher().publish(&context, "t", events(1..2, "odd")).await);
         assert!(repeat.unwrap()[0].duplicate, "{when}");
     }
 }
 
 /// `None` while the node is down.
 pub fn with_state<T>(world: &World, node: u32, look: impl FnOnce(&State) -> T) -> Option<T> {
-    Some(look(&world.node(node).engine(0)?.inspect().metadata()))
+    Some(look(&world.node(node).broker(0)?.inspect().metadata()))
 }
 
 fn letters(client: Client<'_>) -> Value {

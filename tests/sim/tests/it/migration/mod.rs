@@ -168,8 +168,8 @@ fn crash_of_one_node_or_all_during_the_migration_loses_nothing() {
 fn start_restore(world: &World) -> Task<()> {
     let (restores, mut files) = (world.node(1).services(0).unwrap().restores, unpack(KILLED.file("backup.tar")));
     let snapshot = files.remove(Path::new("snapshot")).unwrap();
-    world.spawn_on(1, 0, async move |engine, context| {
-        if engine.inspect().metadata().hold.is_none() {
+    world.spawn_on(1, 0, async move |broker, context| {
+        if broker.inspect().metadata().hold.is_none() {
             restores.begin(&context, &snapshot).await.unwrap();
             for piece in files.into_values() {
                 restores.import(&context, piece.into()).await.unwrap();
