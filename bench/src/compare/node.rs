@@ -27,11 +27,16 @@ pub(super) struct Node<'a> {
 impl<'a> Node<'a> {
     /// A lone node that is ready, with [`TOPIC`].
     pub fn start(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
-        Node::launch(rig, "", false)?.prepare(partitions, 1)
+        Node::launch(rig, 1, "", false)?.prepare(partitions, 1)
     }
 
     pub fn start_with_https(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
-        Node::launch(rig, "", true)?.prepare(partitions, 1)
+        Node::launch(rig, 1, "", true)?.prepare(partitions, 1)
+    }
+
+    /// Its second core shares the client's CPU.
+    pub fn start_with_two_cores(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
+        Node::launch(rig, 2, "", false)?.prepare(partitions, 1)
     }
 
     /// Three nodes, in the order of their ids, and a [`TOPIC`] with one partition on all of them.
@@ -40,17 +45,17 @@ impl<'a> Node<'a> {
         let seeds = format!("{{ 1 = \"{}\", 2 = \"{}\", 3 = \"{}\" }}", peers[0], peers[1], peers[2]);
         let member = |id: usize| {
             let cluster = format!("[cluster]\nname = \"bench\"\ntopology = \"both\"\nseeds = {seeds}");
-            Node::launch(rig, &format!("id = {id}\npeer = \"{}\"\n{cluster}", peers[id - 1]), false)
+            Node::launch(rig, 1, &format!("id = {id}\npeer = \"{}\"\n{cluster}", peers[id - 1]), false)
         };
         let [first, mut second, mut third] = [member(1)?, member(2)?, member(3)?];
         second.wait_ready().and(third.wait_ready())?;
         Ok([first.prepare(1, 3)?, second, third])
     }
 
-    fn launch(rig: &'a Rig, settings: &str, https: bool) -> anyhow::Result<Node<'a>> {
+    fn launch(rig: &'a Rig, cores: usize, settings: &str, https: bool) -> anyhow::Result<Node<'a>> {
         let (scratch, http, quic) = (rig.scratch()?, free_address()?, free_address()?);
         let mut file =
-            format!("[node]\ndata_dir = \"data\"\ncores = 1\nhttp = \"{http}\"\nquic = \"{quic}\"\n{settings}\n");
+            format!("[node]\ndata_dir = \"data\"\ncores = {cores}\nhttp = \"{http}\"\nquic = \"{quic}\"\n{settings}\n");
         let files = https.then(|| certificate(scratch.path())).transpose()?;
         if let Some((certificate, key)) = &files {
             file += &format!("[tls]\ncertificate_file = {certificate:?}\nkey_file = {key:?}\n");
@@ -58,7 +63,7 @@ impl<'a> Node<'a> {
         std::fs::write(scratch.path().join("node.toml"), file)?;
         let mut command = Command::new(&rig.weirline);
         command.current_dir(scratch.path()).args(["serve", "--config", "node.toml"]);
-        let process = Process::start(&mut command, rig.server_cpu)?;
+        let process = Process::start_on(&mut command, [rig.server_cpu, rig.client_cpu][..cores].to_vec())?;
         Ok(Node { process, http, certificate: files.map(|(certificate, _)| certificate), scratch, rig })
     }
 

@@ -1,4 +1,4 @@
-//! A child process that is kept on one CPU, and that does not outlive its handle or this program.
+//! A child process that is kept on its CPUs, and that does not outlive its handle or this program.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -23,21 +23,25 @@ pub(super) struct Process {
 
 impl Process {
     pub fn start(command: &mut Command, cpu: usize) -> anyhow::Result<Process> {
+        Process::start_on(command, vec![cpu])
+    }
+
+    pub fn start_on(command: &mut Command, cpus: Vec<usize>) -> anyhow::Result<Process> {
         let stdout = tempfile::tempfile()?;
-        Process::spawn(command.stdout(stdout.try_clone()?), cpu, stdout)
+        Process::spawn(command.stdout(stdout.try_clone()?), cpus, stdout)
     }
 
     /// Its output goes into a pipe that nobody reads.
     pub fn start_unread(command: &mut Command, cpu: usize) -> anyhow::Result<Process> {
-        Process::spawn(command.stdout(Stdio::piped()), cpu, tempfile::tempfile()?)
+        Process::spawn(command.stdout(Stdio::piped()), vec![cpu], tempfile::tempfile()?)
     }
 
-    fn spawn(command: &mut Command, cpu: usize, stdout: File) -> anyhow::Result<Process> {
+    fn spawn(command: &mut Command, cpus: Vec<usize>, stdout: File) -> anyhow::Result<Process> {
         let (name, stderr) = (command.get_program().to_string_lossy().into_owned(), tempfile::tempfile()?);
         let confine = move || {
             // SAFETY: the call takes no pointer.
             unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-            pin(0, cpu)
+            pin(0, &cpus)
         };
         // SAFETY: between the fork and the exec it makes two system calls and allocates nothing.
         unsafe { command.pre_exec(confine) };
@@ -96,6 +100,15 @@ impl Process {
         Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
     }
 
+    /// The time that the thread of this name has run so far.
+    pub fn thread_time(&self, name: &str) -> anyhow::Result<Duration> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id()))?.flatten().map(|it| it.path());
+        let mut named = threads.filter(|it| std::fs::read_to_string(it.join("comm")).is_ok_and(|it| it.trim() == name));
+        let thread = named.next().with_context(|| format!("{} has no thread {name}", self.name))?;
+        let times = std::fs::read_to_string(thread.join("schedstat"))?;
+        Ok(Duration::from_nanos(times.split(' ').next().unwrap_or_default().parse()?))
+    }
+
     /// The most that has ever been resident.
     pub fn peak_memory_mib(&self) -> anyhow::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
@@ -106,7 +119,7 @@ impl Process {
     pub fn move_to(&self, cpu: usize) -> anyhow::Result<()> {
         for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
             // A thread may end meanwhile, and the kernel's own I/O workers refuse.
-            let _ = pin(thread?.file_name().to_string_lossy().parse()?, cpu);
+            let _ = pin(thread?.file_name().to_string_lossy().parse()?, &[cpu]);
         }
         Ok(())
     }
@@ -119,11 +132,11 @@ impl Drop for Process {
     }
 }
 
-fn pin(thread: libc::pid_t, cpu: usize) -> io::Result<()> {
-    // SAFETY: all zero is the empty set, the CPU came from such a set, and the set has the stated size.
+fn pin(thread: libc::pid_t, cpus: &[usize]) -> io::Result<()> {
+    // SAFETY: all zero is the empty set, the CPUs came from such a set, and the set has the stated size.
     let failed = unsafe {
         let mut set = std::mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
+        cpus.iter().for_each(|&cpu| libc::CPU_SET(cpu, &mut set));
         libc::sched_setaffinity(thread, size_of::<libc::cpu_set_t>(), &set) != 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }

@@ -115,6 +115,8 @@ const ROWS: &[Row] = &[
     row("consume", "Consume / NATS", "consume.mb_per_s", Largest(&["nats.consume_mb_per_s"]), AtLeast(5.0)),
     row("consume", "Consume / NATS with cumulative acks", "consume.mb_per_s",
         Largest(&["nats.cumulative_consume_mb_per_s"]), Shown),
+    row("cores", "One subscription on two cores, the lesser core's share of the CPU", "two-cores.lesser_share", Number(1.0),
+        AtLeast(0.4)),
     row("singles", "64 producers, one in flight each / Iggy", "singles.events_per_s",
         Largest(&["iggy-quic-singles.events_per_s", "iggy-tls-singles.events_per_s"]), AtLeast(5.0)),
     row("single", "One in flight, p50 / (a sync + a round trip)", "single.p50_ms",

@@ -48,6 +48,7 @@ pub(super) const TRIALS: &[Trial] = &[
     trial("iggy-tls", "Iggy ingest, TCP with TLS", |rig, _| iggy::publish_and_consume(rig, Tls)),
     trial("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain)),
     trial("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
+    trial("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)),
     trial("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)),
     trial("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),
     trial("connections", "Ingest, 1,000 connections", |rig, _| {

@@ -51,6 +51,20 @@ pub(super) fn consume(rig: &Rig, size: u32) -> anyhow::Result<Figures> {
     rates(&report, node.process.cpu_time()? - before)
 }
 
+/// How the work of delivering one subscription's backlog is shared between two cores.
+pub(super) fn two_cores(rig: &Rig) -> anyhow::Result<Figures> {
+    let node = Node::start_with_two_cores(rig, PARTITIONS)?;
+    let times = || anyhow::Ok([node.process.thread_time("core-0")?, node.process.thread_time("core-1")?]);
+    let mut bench = node.start_bench("--scenario consume", rig.duration)?;
+    bench.wait_until("it consumed", |bench| bench.has_said("consuming"))?;
+    let before = times()?;
+    let report = serde_json::from_str(&bench.finish()?)?;
+    let after = times()?;
+    let [first, second] = [0, 1].map(|core| after[core] - before[core]);
+    let share = first.min(second).div_duration_f64(first + second);
+    Ok([rates(&report, first + second)?, vec![("lesser_share", share)]].concat())
+}
+
 /// From the intended send time to the delivery.
 pub(super) fn end_to_end(rig: &Rig, events_per_s: f64) -> anyhow::Result<Figures> {
     let node = Node::start(rig, PARTITIONS)?;

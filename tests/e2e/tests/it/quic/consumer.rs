@@ -99,6 +99,34 @@ fn nacks_lead_to_a_dead_letter_with_their_reason() {
 }
 
 #[test]
+fn poison_is_the_only_dead_letter_of_a_consumer_on_two_cores() {
+    run(async {
+        let node = Node::builder().cores(2).start();
+        let client = prepare(&node, json!({}), json!({ "max_attempts": 2 })).await;
+        publish(&producer(&client).await, 0..100).await;
+        let (mut handled, view) = (std::collections::BTreeSet::new(), || node.get(SUBSCRIPTION).expect(200));
+        while view()["lag"] != 0 {
+            let mut consumer = consumer(&client, Default::default()).await;
+            while view()["lag"] != 0 {
+                let Ok(next) = tokio::time::timeout(Duration::from_millis(100), consumer.try_next()).await else {
+                    continue;
+                };
+                let delivery = next.unwrap().unwrap();
+                if number_of(&delivery) == 7 {
+                    break;
+                }
+                handled.insert(number_of(&delivery));
+                consumer.ack(delivery.id()).await.unwrap();
+            }
+        }
+        let letters = node.get(&format!("{SUBSCRIPTION}/dead-letters")).expect(200);
+        let ids =
+            Vec::from_iter(letters["dead_letters"].as_array().unwrap().iter().map(|it| it["event"]["id"].clone()));
+        assert_eq!((ids, handled.len()), (vec![json!("7")], 99));
+    });
+}
+
+#[test]
 fn each_broadcast_subscriber_gets_everything_and_must_have_a_name() {
     run(async {
         let node = Node::start();
