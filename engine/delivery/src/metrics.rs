@@ -28,7 +28,7 @@ pub(crate) async fn report(sessions: &Sessions, out: &mut Report) {
     out.counter("fenced_writes", "Cursor writes refused because their epoch was over").add(totals.fenced_writes);
     out.gauge("open_deliveries", "Deliveries that wait for an ack").add(sessions.in_flight());
     out.gauge("delivery_memory_bytes", "Memory held by events read ahead of consumers")
-        .add(sessions.memory_bytes.get() as u64);
+        .add(sessions.memory.held_bytes() as u64);
     if sessions.parts.core.address.core == FIRST_CORE {
         report_sinks(&sessions.parts, out);
     }

@@ -10,7 +10,7 @@ pub struct Settings {
     pub filter_depth: usize,
     /// How long a consumer counts as live after a pull.
     pub pull_linger_ms: u64,
-    /// Each core's memory for events read ahead of its consumers. Past it, they are read only as they are asked for.
+    /// Each core's memory for events read ahead of its consumers. Past half of it, they are read only as they are asked for.
     pub read_ahead_bytes: usize,
     /// Whether a sink may be at a private, loopback or link-local address.
     pub allow_private_targets: bool,

@@ -50,7 +50,7 @@ pub use window::{Page, Piece};
 use super::{DeliveryRange, SettleStatus, Settlement};
 
 /// How much one read asks for.
-const READ_AHEAD_BYTES: usize = 1 << 20;
+pub const READ_AHEAD_BYTES: usize = 1 << 20;
 const READ_AGAIN_BYTES: usize = 256 << 10;
 /// No read starts while a dispatcher holds, or is about to hold, this much payload.
 const BUFFER_BYTES: usize = 16 << 20;
@@ -247,8 +247,9 @@ impl Dispatcher {
 
     /// Adds to `order` what can go out now: a suspect if it is one's turn, and else from the partitions in turn.
     pub fn fill(&mut self, order: &mut Order, now: Now) {
-        (self.wanted, order.retry_at, order.is_stalled) = (true, None, false);
+        (order.retry_at, order.is_stalled) = (None, false);
         self.tick(now);
+        self.wanted |= self.free_slots() > 0;
         while self.free_slots() > 0 && !order.is_full() {
             let (id, suspicion) = match self.next_suspect(order) {
                 Some((id, suspicion, true)) => (id, Some(suspicion)),
@@ -329,6 +330,18 @@ impl Dispatcher {
         })??;
         self.prompt_reads.insert(read);
         Some(read)
+    }
+
+    pub fn wants_read(&self) -> bool {
+        self.wanted && !self.tracks.index().hungry.is_empty()
+    }
+
+    /// Whether only a read keeps it from delivering, and none is under way.
+    pub fn is_starved(&self) -> bool {
+        let index = self.tracks.index();
+        let lacks_suspect = |&(_, id): &(_, TrackId)| self.tracks[id].wants_suspect(self.tracks.policy.ordered);
+        let has_nothing = index.fillable.is_empty() || index.suspects.first().is_some_and(lacks_suspect);
+        has_nothing && self.free_slots() > 0 && self.prompt_reads.is_empty()
     }
 
     /// Whether the read's answer is still of use.
@@ -442,7 +455,7 @@ impl Dispatcher {
         ranges.chain(self.tracks.iter().map(|track| track.keys.len() + track.parking.len())).sum()
     }
 
-    fn drop_windows(&mut self) {
+    pub fn drop_windows(&mut self) {
         for id in self.tracks.index().buffering.clone() {
             self.tracks.update(id, |track, _| track.supply.drop_windows());
         }

@@ -8,6 +8,7 @@ mod dead_lettering;
 mod home;
 mod keeper;
 mod leases;
+mod memory;
 mod opening;
 mod reads;
 mod registry;

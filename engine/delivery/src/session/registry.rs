@@ -11,6 +11,7 @@ use weirline_cursors::SubscriberKey;
 use weirline_record::{SubscriptionId, TopicId};
 use weirline_runtime::Siblings;
 
+use super::memory::ReadBudget;
 use super::reads::Reads;
 use super::writer::Writer;
 use super::{Fetch, Session, SharedSession, settlements, shutting_down};
@@ -50,8 +51,8 @@ pub(super) enum Stage {
 pub(crate) struct Sessions {
     pub parts: Rc<Parts>,
     pub siblings: Siblings<Sessions>,
-    /// Payload held or on its way, over all sessions.
-    pub memory_bytes: Cell<usize>,
+
+    pub memory: ReadBudget,
     pub totals: Cell<Totals>,
     pub forewarning: OnceCell<Forewarning>,
     pub(super) observer: Rc<dyn Observer>,
@@ -64,11 +65,11 @@ pub(crate) struct Sessions {
 
 impl Sessions {
     pub fn new(parts: &Rc<Parts>, observer: Rc<dyn Observer>) -> Rc<Sessions> {
-        let (memory_bytes, totals, forewarning, open, reads, writer, stage, consumers_made) = Default::default();
+        let (totals, forewarning, open, reads, writer, stage, consumers_made) = Default::default();
         Rc::new_cyclic(|me| Sessions {
             parts: parts.clone(),
             siblings: parts.core.cores.siblings(me),
-            memory_bytes,
+            memory: ReadBudget::new(parts.settings.read_ahead_bytes),
             totals,
             forewarning,
             observer,
@@ -147,7 +148,7 @@ impl Sessions {
         let session = match known {
             Some(session) => session,
             None => {
-                let session = Rc::new(RefCell::new(Session::new(&self.parts, key)?));
+                let session = Rc::new(RefCell::new(Session::new(self, key)?));
                 self.open.borrow_mut().insert(key, session.clone());
                 self.parts.core.runtime.spawn(run(self.clone(), session.clone()));
                 session
@@ -175,6 +176,6 @@ async fn run(sessions: Rc<Sessions>, session: SharedSession) {
     }
     let mut session = session.borrow_mut();
     sessions.open.borrow_mut().remove(&session.key);
-    sessions.memory_bytes.update(|bytes| bytes - session.memory_bytes);
+    session.memory.release(&sessions.memory);
     session.close(Problem::unavailable("the subscriber's session on this core has ended"));
 }

@@ -12,13 +12,13 @@ use weirline_replica::GroupId;
 use weirline_runtime::Signal;
 
 use super::leases::{self, Leases, Need};
+use super::memory::Memory;
 use super::opening::{self, Opening};
 use super::settlements::Settlements;
 use super::survey::{self, Survey};
 use super::waiters::{self, Prospects, Waiters};
 use super::{Sessions, SharedSession, Stage, dead_lettering, reads, shutting_down};
 use crate::dispatcher::{ConsumerId, Dispatcher, Policy};
-use crate::parts::Parts;
 
 /// With a lower `max_in_flight`, a core's share of it could hold deliveries up, so one core has the node's.
 const LEAST_SPREAD_IN_FLIGHT: u32 = 4_096;
@@ -60,15 +60,15 @@ pub(super) struct Session {
     pub lettering_failed: bool,
     /// Why it can serve nobody any more.
     pub closed: Option<Problem>,
-    /// Its part of [`Sessions::memory_bytes`].
-    pub memory_bytes: usize,
+    pub memory: Memory,
     /// What the dispatcher's policy was made from.
     config: Config,
     filters: String,
 }
 
 impl Session {
-    pub fn new(parts: &Parts, key: SubscriberKey) -> Result<Session, Problem> {
+    pub fn new(sessions: &Sessions, key: SubscriberKey) -> Result<Session, Problem> {
+        let parts = &sessions.parts;
         let state = parts.core.view.state();
         let (subscription, subscriber) = find(&state.delivery, key)?;
         let (topic, partitions) = (subscription.topic, subscriber.assignments.len() as u32);
@@ -88,7 +88,7 @@ impl Session {
             lettered: Signal::default(),
             lettering_failed: false,
             closed: None,
-            memory_bytes: 0,
+            memory: Memory::new(&sessions.memory, state.topics.get(topic).ok_or_else(|| deleted("topic"))?.tenant),
             config: subscription.config.clone(),
             filters: subscriber.filters.clone(),
         })
@@ -113,14 +113,16 @@ impl Session {
         }
         let may_deliver = parts.core.presence.session().is_some() && sessions.stage.get() == Stage::Serving;
         self.waiters.fill(&mut self.dispatcher, may_deliver && !self.leases.holds_suspects_back(now.monotonic), now);
-        let short_of_memory = sessions.memory_bytes.get() > parts.settings.read_ahead_bytes;
-        while !(short_of_memory && self.dispatcher.reading_bytes() > 0)
-            && let Some(read) = self.dispatcher.poll_read()
+        if self.memory.is_overdue(&sessions.memory, &self.dispatcher, now.monotonic) {
+            if self.waiters.has_taker() { self.dispatcher.drop_windows() } else { self.dispatcher.rest() }
+        }
+        while let Some(read) =
+            self.memory.next_read((sessions, this), &mut self.dispatcher, self.waiters.has_taker(), now.monotonic)
         {
             runtime.spawn(reads::serve(sessions.clone(), this.clone(), read));
         }
         let waiters = self.answer_waiters(sessions, this, now.monotonic);
-        if self.waiters.take_rest(short_of_memory, now.monotonic) {
+        if self.waiters.take_rest(now.monotonic) {
             self.dispatcher.rest();
         }
         if let Some(lettering) = self.dispatcher.poll_dead_lettering() {
@@ -130,9 +132,7 @@ impl Session {
             sessions.writer.enlist(sessions, group, this);
         }
         let leases = self.tend_leases(sessions, this, now.monotonic);
-        let memory_bytes = self.dispatcher.buffered_bytes() + self.dispatcher.reading_bytes();
-        sessions.memory_bytes.update(|bytes| bytes - self.memory_bytes + memory_bytes);
-        self.memory_bytes = memory_bytes;
+        self.memory.account(&sessions.memory, &self.dispatcher);
         [self.dispatcher.deadline(), waiters, self.waiters.next_change(now.monotonic), leases, self.survey.next_at()]
             .into_iter()
             .flatten()
@@ -183,12 +183,13 @@ impl Session {
 
     fn answer_waiters(&mut self, sessions: &Rc<Sessions>, this: &SharedSession, now: Duration) -> Option<Duration> {
         let is_coming = self.leases.is_claiming() || self.opening.is_prompt();
+        let is_reading = self.dispatcher.reading_bytes() > 0 || self.memory.is_awaited();
         let prospects = Prospects {
             closed: self.closed.as_ref(),
             elsewhere: self.leases.elsewhere,
             is_sticky: self.config.mode.is_sticky(),
             is_unserved: (is_coming || !self.opening.is_idle()) && self.dispatcher.held().next().is_none(),
-            has_more_soon: is_coming || self.leases.is_gathering(now) || self.dispatcher.reading_bytes() > 0,
+            has_more_soon: is_coming || is_reading || self.leases.is_gathering(now),
         };
         let next_at = self.waiters.answer(sessions, (self.layout.topic, self.key), &prospects, now);
         if self.waiters.take_probe() {
@@ -231,8 +232,11 @@ impl Session {
     }
 }
 
+fn deleted(what: &str) -> Problem {
+    Problem::new(Code::NotFound, format!("the {what} has been deleted"))
+}
+
 fn find(state: &stored::State, key: SubscriberKey) -> Result<(&stored::Subscription, &stored::Subscriber), Problem> {
-    let deleted = |what: &str| Problem::new(Code::NotFound, format!("the {what} has been deleted"));
     let subscription = state.subscription(key.subscription).ok_or_else(|| deleted("subscription"))?;
     Ok((subscription, subscription.subscribers.get(&key.subscriber).ok_or_else(|| deleted("subscriber"))?))
 }

@@ -197,6 +197,11 @@ impl Waiters {
         !self.node_consumers.is_empty() || !self.core_consumers.is_empty()
     }
 
+    /// Whether any waits that has room for more.
+    pub fn has_taker(&self) -> bool {
+        self.list.after(None).is_some()
+    }
+
     pub fn is_live(&self, now: Duration) -> bool {
         self.has_consumers() || now < self.linger_until
     }
@@ -245,9 +250,9 @@ impl Waiters {
     }
 
     /// Whether the events that were read ahead should be dropped now.
-    pub fn take_rest(&mut self, short_of_memory: bool, now: Duration) -> bool {
+    pub fn take_rest(&mut self, now: Duration) -> bool {
         let is_waiting = !self.list.is_empty();
-        self.rest_at.take_if(|at| is_waiting || short_of_memory || *at <= now).is_some() && !is_waiting
+        self.rest_at.take_if(|at| is_waiting || *at <= now).is_some() && !is_waiting
     }
 
     /// Whether to start a [`probe`] now.

@@ -6,5 +6,6 @@ mod crashes;
 mod defaults;
 mod failover;
 mod leases;
+mod memory;
 mod scale;
 mod subscriptions;
