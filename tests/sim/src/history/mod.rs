@@ -10,12 +10,15 @@ mod blame;
 mod cursors;
 mod deliveries;
 mod log;
+mod sinks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::sinks::{Post, Reply, Sink};
 
 #[derive(Clone, Debug, Default, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,6 +43,7 @@ pub struct History {
     /// The subscriber of each request to replay that was not refused.
     pub replays: Vec<usize>,
     pub cursors: Vec<CursorSeen>,
+    pub sinks: Vec<Sink>,
     /// The run ended with every subscriber drained, and then a scan of each partition and a listing for each
     /// subscriber. Without that it cannot be told what became of an event.
     pub drained: bool,
@@ -275,7 +279,14 @@ impl History {
             blame::check(track, &mut findings);
         }
         deliveries::check_completeness(self, &tracks, &mut findings);
+        sinks::check(self, &places, &mut findings);
         findings.0.into_iter().map(|(breach, detail)| Violation { breach, detail }).collect()
+    }
+
+    /// Where the last scan of a partition ended.
+    pub fn scanned_end(&self, topic: usize, partition: u32) -> u64 {
+        let scan = self.scans.iter().rfind(|scan| (scan.start.topic, scan.start.partition) == (topic, partition));
+        scan.map_or(0, |scan| scan.start.offset + scan.events.len() as u64)
     }
 
     fn place(&self, cursor: Cursor, offset: u64) -> Place {

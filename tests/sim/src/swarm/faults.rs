@@ -16,6 +16,7 @@ use weirline_store::sim::Faults;
 
 use super::observer::start_observed;
 use super::plan::{Fault, RESERVE_BYTES, one_in, pick};
+use super::sinks::{start_senders, stop_gracefully};
 use super::stage::{Phase, Stage};
 use crate::world::{DISK_LATENCY, Exit, Node, Weather};
 
@@ -73,6 +74,7 @@ impl Nemesis {
                         node.configure(|settings| settings.cores = random.u16(1..=3));
                     }
                     start_observed(stage, node);
+                    start_senders(stage, node);
                     self.note_trouble(node);
                 }
             }
@@ -189,7 +191,7 @@ impl Nemesis {
                 }
                 cluster.nodes().iter().filter(|_| self.stage.is_stormy()).for_each(|node| node.crash());
             }
-            Fault::GracefulRestart | Fault::CoreChange => node.begin_stop(),
+            Fault::GracefulRestart | Fault::CoreChange => stop_gracefully(&self.stage, &node).await,
             Fault::ClockDrift => node.set_drift(random.i32(-MOST_DRIFT_PPM..=MOST_DRIFT_PPM)),
             Fault::ClockStep => node.step_wall_clock(random.i64(-1_000..=1_000) * pick(random, &[1, 30, 1_000])),
             Fault::AddNode if cluster.nodes().len() < MOST_NODES => drop(cluster.add_node()),

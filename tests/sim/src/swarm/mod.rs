@@ -8,6 +8,7 @@ mod plan;
 mod producers;
 mod recovery;
 mod sdk;
+mod sinks;
 mod stage;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use self::faults::Nemesis;
 pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
+pub use self::sinks::SinkPlan;
 use self::stage::{Phase, Stage};
 use crate::history::{Breach, History, Violation};
 use crate::world::{Scene, World};
@@ -107,6 +109,9 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
             cluster.spawn(consumers::consume(stage.clone(), subscriber));
         }
     }
+    for sink in 0..stage.sinks.count() {
+        cluster.spawn(sinks::change_moods(stage.clone(), sink));
+    }
     cluster.spawn(operator::meddle(stage.clone()));
     cluster.spawn(nemesis.clone().rage());
     cluster.sleep(stage.plan.duration).await;
@@ -132,6 +137,7 @@ fn sizes(history: &History) -> impl Iterator<Item = (&'static str, usize)> {
         ("acks confirmed", acks.iter().filter(|ack| matches!(ack.outcome, Done(..))).count()),
         ("acks stale", acks.iter().filter(|ack| ack.outcome == Refused).count()),
         ("dead letters listed", history.listings.iter().map(|listing| listing.letters.len()).sum()),
+        ("webhooks: dead letters", history.sinks.iter().map(|sink| sink.letters.len()).sum()),
         ("gaps", history.gaps.len()),
         ("seeks", history.seeks.iter().filter(|seek| matches!(seek.outcome, Done(..))).count()),
         ("scans cut by retention", history.scans.iter().filter(|scan| scan.start.offset > 0).count()),

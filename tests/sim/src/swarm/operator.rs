@@ -19,7 +19,7 @@ use crate::history::{Cursor, Letter, Listing, Outcome, Place, Scan, Seek};
 /// Longer than any run, with all of its clock steps.
 const DEDUP_WINDOW_MS: u64 = 24 * 60 * 60 * 1_000;
 
-fn raw(filters: Value) -> Box<serde_json::value::RawValue> {
+pub(super) fn raw(filters: Value) -> Box<serde_json::value::RawValue> {
     serde_json::value::to_raw_value(&filters).expect("a value is JSON")
 }
 
@@ -57,7 +57,7 @@ pub(super) async fn set_up(stage: &Stage, broker: &Broker, context: &Context) ->
                 .await?;
         }
     }
-    Ok(())
+    super::sinks::set_up(stage, broker, context).await
 }
 
 pub(super) async fn meddle(stage: Rc<Stage>) {
@@ -145,10 +145,22 @@ pub(super) async fn list_dead_letters(
     subscriber: usize,
 ) -> Result<(), Problem> {
     let Audience { topic, subscription, name, .. } = &stage.audiences[subscriber];
+    let letters = all_letters(broker, context, *topic, subscription, name.clone()).await?;
+    stage.history.borrow_mut().listings.push(Listing { subscriber, ended: stage.now(), letters });
+    Ok(())
+}
+
+pub(super) async fn all_letters(
+    broker: &Broker,
+    context: &Context,
+    topic: usize,
+    subscription: &str,
+    name: Option<String>,
+) -> Result<Vec<Letter>, Problem> {
     let (mut letters, mut after) = (Vec::new(), None);
     loop {
         let query = DeadLetterQuery { subscriber: name.clone(), after, max: Some(16) };
-        let page = broker.dead_letters().list(context, &topic_name(*topic), subscription, query).await?;
+        let page = broker.dead_letters().list(context, &topic_name(topic), subscription, query).await?;
         letters.extend(page.dead_letters.iter().map(|letter| Letter {
             partition: letter.partition.0,
             offset: letter.offset.0,
@@ -157,8 +169,7 @@ pub(super) async fn list_dead_letters(
         }));
         after = page.next;
         if after.is_none() {
-            stage.history.borrow_mut().listings.push(Listing { subscriber, ended: stage.now(), letters });
-            return Ok(());
+            return Ok(letters);
         }
     }
 }

@@ -8,6 +8,8 @@ use fastrand::Rng;
 use weirline_broker::delivery::Mode;
 use weirline_broker::{OnFull, Settings, Topology};
 
+use super::sinks::SinkPlan;
+
 /// The types of the events, which the filters choose among.
 pub(super) const EVENT_TYPES: [&str; 3] = ["created", "paid", "shipped"];
 /// The free space that partitions leave to the metadata log.
@@ -124,6 +126,8 @@ pub struct TopicPlan {
     pub retention_ms: Option<u64>,
     pub retention_bytes: Option<(u64, OnFull)>,
     pub subscriptions: Vec<SubscriptionPlan>,
+    /// One more subscription, with a webhook.
+    pub sink: Option<SinkPlan>,
 }
 
 #[derive(Clone, Debug)]
@@ -164,7 +168,7 @@ impl Plan {
         let rarity = pick(random, &[2, 3, 5, 8]);
         let mut faults = Fault::ALL.to_vec();
         faults.retain(|fault| one_in(random, rarity) && (nodes > 1 || fault.suits_one_node()));
-        Plan {
+        let mut plan = Plan {
             seed,
             cores: (0..nodes).map(|_| random.u16(1..=most_cores)).collect(),
             topology,
@@ -188,7 +192,12 @@ impl Plan {
             link_bytes_per_s: pick(random, &[32 << 10, 128 << 10, 1 << 20, 100 << 20, 100 << 20]),
             peer_queue_bytes: pick(random, &[8 << 10, 64 << 10, 32 << 20]),
             tune: |_| {},
+        };
+        for topic in &mut plan.topics {
+            let (mode, may_block) = (topic.subscriptions[0].mode, topic.retention_bytes.is_none());
+            topic.sink = one_in(random, 4).then(|| SinkPlan::new(random, mode, may_block));
         }
+        plan
     }
 
     pub fn has(&self, fault: Fault) -> bool {
@@ -233,6 +242,7 @@ impl TopicPlan {
             retention_ms: one_in(random, 4).then(|| random.u64(500..4_000)),
             retention_bytes: one_in(random, 4).then_some(limit),
             subscriptions: (0..random.u32(1..=2)).map(|_| SubscriptionPlan::new(random, topology)).collect(),
+            sink: None,
         }
     }
 }

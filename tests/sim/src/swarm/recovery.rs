@@ -13,21 +13,33 @@ use weirline_replica::GroupId;
 use super::faults::Nemesis;
 use super::operator::{list_dead_letters, scan};
 use super::producers::{key_in, publish};
+use super::sinks;
 use super::stage::{Draft, Stage, found, topic_name};
 use crate::history::Place;
 use crate::world::{Exit, Node, Task};
 
 /// How long each step may take.
 const BOUND: Duration = Duration::from_secs(40);
+/// The default retries alone take 31 s, and a paused sink may first wait 15 s for its probe.
+const SINK_BOUND: Duration = Duration::from_secs(70);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Repeats `attempt` until it succeeds. Past the bound, gives its last complaint.
 pub(super) async fn demand(
     stage: &Stage,
     what: &str,
+    attempt: impl AsyncFnMut() -> Result<(), String>,
+) -> Result<(), String> {
+    demand_within(BOUND, stage, what, attempt).await
+}
+
+async fn demand_within(
+    bound: Duration,
+    stage: &Stage,
+    what: &str,
     mut attempt: impl AsyncFnMut() -> Result<(), String>,
 ) -> Result<(), String> {
-    let deadline = stage.now() + BOUND;
+    let deadline = stage.now() + bound;
     tracing::info!("demanding that {what}");
     while let Err(complaint) = attempt().await {
         if stage.now() > deadline {
@@ -94,6 +106,12 @@ pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut producers:
     demand(stage, "the cluster is whole", async || is_whole(stage, nemesis, random).await).await?;
     demand(stage, "every subscriber has settled everything", async || is_drained(stage, random).await).await?;
     stage.history.borrow_mut().drained = true;
+    for sink in 0..stage.sinks.count() {
+        let conclude =
+            async move |stage: Rc<Stage>, broker, context| sinks::conclude(&stage, &broker, &context, sink).await;
+        let attempt = async || ask(stage, random, conclude).await?;
+        demand_within(SINK_BOUND, stage, "every sink has settled everything", attempt).await?;
+    }
     demand(stage, "every replica has every event", async || compare_replicas(stage, nemesis).await).await
 }
 

@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::observer::Observed;
 use super::plan::{EVENT_TYPES, Plan, SubscriberPlan, SubscriptionPlan, pick};
+use super::sinks::Sinks;
 use crate::history::{self, Found, History};
 use crate::world::Cluster;
 
@@ -44,6 +45,7 @@ pub(super) struct Stage {
     pub(super) cluster: Cluster,
     pub(super) plan: Plan,
     pub(super) audiences: Vec<Audience>,
+    pub(super) sinks: Sinks,
     pub(super) phase: Cell<Phase>,
     pub(super) history: RefCell<History>,
     pub(super) observed: RefCell<Observed>,
@@ -94,10 +96,13 @@ impl Stage {
                 }
             }
         }
+        let sinks = Sinks::of(&plan);
+        history.sinks = sinks.empty_records();
         Rc::new(Stage {
             cluster,
             plan,
             audiences,
+            sinks,
             phase: Cell::new(Phase::Storm),
             history: RefCell::new(history),
             observed: RefCell::default(),
