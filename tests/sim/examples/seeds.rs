@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use weirline_sim::swarm::{Plan, run};
 use weirline_sim::world::LOG_VARIABLE;
 
@@ -31,6 +31,24 @@ struct Arguments {
     /// Prints how often each fault and each notable answer came up.
     #[arg(long)]
     tally: bool,
+    /// Passes over the seeds that lack this.
+    #[arg(long)]
+    with: Vec<Part>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Sink,
+    Backup,
+}
+
+impl Part {
+    fn is_in(self, plan: &Plan) -> bool {
+        match self {
+            Part::Sink => plan.has_sink(),
+            Part::Backup => plan.has_backup(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -50,6 +68,9 @@ fn main() -> ExitCode {
             && nth < arguments.count
         {
             let plan = Plan::from_seed(arguments.first.wrapping_add(nth));
+            if !arguments.with.iter().all(|part| part.is_in(&plan)) {
+                continue;
+            }
             let (report, mut totals) = (run(&plan), totals.lock().expect("a run's panic is caught"));
             if arguments.count == 1 {
                 println!("{plan:?}\ntrace hash {:016x}", report.trace_hash);

@@ -7,6 +7,7 @@
 
 mod cursors;
 mod hold;
+mod planner;
 mod restore;
 mod snapshot;
 
@@ -23,6 +24,7 @@ use weirline_control::{Refusal, SYSTEM_TENANT, TopicKind};
 use weirline_record::Offset;
 
 pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
+pub use self::planner::{Fit, Planner, ROUNDS, Step};
 pub use self::restore::Restores;
 pub use self::snapshot::{PartitionCopy, Snapshot, TopicCopy};
 

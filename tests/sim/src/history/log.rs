@@ -53,7 +53,7 @@ pub(super) fn check(history: &History, findings: &mut Findings) -> Places {
     places
 }
 
-fn sightings(history: &History) -> impl Iterator<Item = (Place, Found)> {
+pub(super) fn sightings(history: &History) -> impl Iterator<Item = (Place, Found)> {
     let acknowledged = history.publishes.iter().filter_map(|publish| match publish.outcome {
         Outcome::Done(_, place) => {
             Some((place, Found { event: publish.event, digest: history.events[publish.event].digest }))

@@ -1,5 +1,6 @@
 //! One seeded run: clients and faults for a while, then calm, then the demand for progress and the history's checks.
 
+mod backup;
 mod consumers;
 mod faults;
 mod observer;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::Xxh3;
 
+use self::backup::Backup;
 use self::faults::Nemesis;
 pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
 pub use self::sinks::SinkPlan;
@@ -64,14 +66,39 @@ pub fn run(plan: &Plan) -> Report {
 }
 
 fn play(plan: &Plan) -> Report {
+    let (mut report, history, backup) = play_cluster(plan, None);
+    let Some(backup) = backup else { return report };
+    let restore = Restore { past: backup.past(&history), backup, begins: report.virtual_time };
+    let (Report { violations, failures, trace_hash, virtual_time, tally }, ..) =
+        play_cluster(&plan.of_restore(), Some(restore));
+    let mark = |text| format!("after a restore, {text}");
+    report.violations.extend(violations.into_iter().map(|it| Violation { detail: mark(it.detail), ..it }));
+    report.failures.extend(failures.into_iter().map(mark));
+    tally.into_iter().for_each(|(what, count)| *report.tally.entry(what).or_default() += count);
+    Report { trace_hash: report.trace_hash ^ trace_hash, virtual_time, ..report }
+}
+
+/// What the second cluster starts from.
+struct Restore {
+    backup: Backup,
+    past: History,
+    begins: Duration,
+}
+
+fn play_cluster(plan: &Plan, restore: Option<Restore>) -> (Report, History, Option<Backup>) {
     let own = plan.clone();
     let builder = World::builder(plan.seed).nodes(plan.cores.len() as u32).topology(plan.topology);
     let builder = builder.peer_queue_bytes(plan.peer_queue_bytes);
     let world = builder.settings(move |settings| own.apply(settings)).build();
     let stage = Stage::new(world.cluster(), plan.clone());
-    let director = stage.clone();
+    let backup = restore.map(|Restore { backup, past, begins }| {
+        world.run_for(begins);
+        stage.history.replace(past);
+        backup
+    });
+    let (director, inherited) = (stage.clone(), Vec::from_iter(sizes(&stage.history.borrow())));
     world.spawn(async move {
-        if let Err(failure) = direct(&director).await {
+        if let Err(failure) = direct(&director, backup).await {
             director.fail(failure);
         }
         director.phase.set(Phase::Over);
@@ -85,24 +112,33 @@ fn play(plan: &Plan) -> Report {
     let (history, mut hasher) = (stage.history.take(), Xxh3::with_seed(world.trace_hash()));
     history.hash(&mut hasher);
     let mut tally = stage.tally.take();
-    tally.extend(sizes(&history).map(|(what, count)| (what.to_owned(), count as u64)));
+    tally.extend(
+        sizes(&history).zip(inherited).map(|((what, count), (_, old))| (what.to_owned(), (count - old) as u64)),
+    );
     tally.insert("steps".into(), world.steps());
     tally.insert("frames dropped by full queues".into(), world.overflows());
     let (violations, failures) = (history.check(), stage.failures.take());
-    Report { violations, failures, trace_hash: hasher.finish(), virtual_time: world.now(), tally }
+    let report = Report { violations, failures, trace_hash: hasher.finish(), virtual_time: world.now(), tally };
+    (report, history, stage.backup.take())
 }
 
-async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
+async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String> {
     let (cluster, random) = (&stage.cluster, &mut stage.cluster.random());
     let nemesis = Nemesis::start(stage);
     recovery::demand(stage, "the cluster forms", async || recovery::all_ready(stage, &nemesis)).await?;
-    recovery::ask(stage, random, async |stage, broker, context| operator::set_up(&stage, &broker, &context).await)
-        .await?;
+    if backup.is_none() {
+        recovery::ask(stage, random, async |stage, broker, context| operator::set_up(&stage, &broker, &context).await)
+            .await?;
+    }
+    let storm = cluster.spawn(storm(stage.clone(), nemesis.clone()));
+    if let Some(backup) = backup {
+        backup::restore(stage, random, &backup).await?;
+    }
 
-    let mut sdk_producers = Vec::new();
+    let mut clients = Vec::new();
     for topic in 0..stage.plan.topics.len() {
         cluster.spawn(producers::send_requests(stage.clone(), topic));
-        sdk_producers.push(cluster.spawn(sdk::produce(stage.clone(), topic)));
+        clients.push(cluster.spawn(sdk::produce(stage.clone(), topic)));
     }
     for (subscriber, audience) in stage.audiences.iter().enumerate() {
         for _ in 0..audience.habits.consumers {
@@ -113,16 +149,23 @@ async fn direct(stage: &Rc<Stage>) -> Result<(), String> {
         cluster.spawn(sinks::change_moods(stage.clone(), sink));
     }
     cluster.spawn(operator::meddle(stage.clone()));
-    cluster.spawn(nemesis.clone().rage());
-    cluster.sleep(stage.plan.duration).await;
+    if stage.plan.has_backup() {
+        clients.push(cluster.spawn(backup::take(stage.clone())));
+    }
+    storm.await;
 
-    stage.phase.set(Phase::Calm);
-    nemesis.relent();
     if stage.plan.is_beyond_repair() {
         recovery::salvage(stage, &nemesis).await;
         return Ok(());
     }
-    recovery::recover(stage, &nemesis, sdk_producers).await
+    recovery::recover(stage, &nemesis, clients).await
+}
+
+async fn storm(stage: Rc<Stage>, nemesis: Rc<Nemesis>) {
+    stage.cluster.spawn(nemesis.clone().rage());
+    stage.cluster.sleep(stage.plan.duration).await;
+    stage.phase.set(Phase::Calm);
+    nemesis.relent();
 }
 
 fn sizes(history: &History) -> impl Iterator<Item = (&'static str, usize)> {

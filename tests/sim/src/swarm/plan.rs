@@ -114,6 +114,8 @@ pub struct Plan {
     /// The bandwidth of each link while the faults go on.
     pub link_bytes_per_s: u64,
     pub peer_queue_bytes: usize,
+    /// The cores of each node of a second cluster, into which a backup is restored. Empty for no backup.
+    pub restore_cores: Vec<u16>,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -191,13 +193,33 @@ impl Plan {
             producers: if one_in(random, 6) { random.usize(1..=3) } else { MANY_PRODUCERS },
             link_bytes_per_s: pick(random, &[32 << 10, 128 << 10, 1 << 20, 100 << 20, 100 << 20]),
             peer_queue_bytes: pick(random, &[8 << 10, 64 << 10, 32 << 20]),
+            restore_cores: Vec::new(),
             tune: |_| {},
         };
         for topic in &mut plan.topics {
             let (mode, may_block) = (topic.subscriptions[0].mode, topic.retention_bytes.is_none());
             topic.sink = one_in(random, 4).then(|| SinkPlan::new(random, mode, may_block));
         }
+        if one_in(random, 6) && !plan.is_beyond_repair() {
+            plan.restore_cores = (0..pick(random, &[1, 1, 3])).map(|_| random.u16(1..=2)).collect();
+        }
         plan
+    }
+
+    /// The plan of the second cluster. It loses nothing that it has synced, since a topic may have one replica there.
+    pub(super) fn of_restore(&self) -> Plan {
+        let mut faults = self.faults.clone();
+        faults.retain(|fault| fault.suits_one_node() && ![Fault::BitFlip, Fault::Remove].contains(fault));
+        Plan {
+            seed: !self.seed,
+            cores: self.restore_cores.clone(),
+            duration: Duration::from_secs(2),
+            faults,
+            respite: Duration::from_millis(500),
+            victim: 1,
+            restore_cores: Vec::new(),
+            ..self.clone()
+        }
     }
 
     pub fn has(&self, fault: Fault) -> bool {
@@ -207,6 +229,14 @@ impl Plan {
     /// Whether damage may hit the only copy. Then nothing wrong may be served, but service need not come back.
     pub fn is_beyond_repair(&self) -> bool {
         self.cores.len() == 1 && self.has(Fault::BitFlip)
+    }
+
+    pub fn has_sink(&self) -> bool {
+        self.topics.iter().any(|topic| topic.sink.is_some())
+    }
+
+    pub fn has_backup(&self) -> bool {
+        !self.restore_cores.is_empty()
     }
 
     /// Then the retry of a producer's first batch may be stored twice.

@@ -80,7 +80,7 @@ pub(super) fn all_ready(stage: &Stage, nemesis: &Nemesis) -> Result<(), String> 
     }
 }
 
-pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut producers: Vec<Task<()>>) -> Result<(), String> {
+pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut clients: Vec<Task<()>>) -> Result<(), String> {
     let random = &mut stage.cluster.random();
     let operator_arrives = stage.now() + BOUND / 4;
     let start = async || {
@@ -99,10 +99,10 @@ pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut producers:
         demand(stage, "every partition takes an event", attempt).await?;
     }
     let finished = async || {
-        producers.retain_mut(|producer| producer.now_or_never().is_none());
-        producers.is_empty().then_some(()).ok_or("one does not".to_owned())
+        clients.retain_mut(|client| client.now_or_never().is_none());
+        clients.is_empty().then_some(()).ok_or("one does not".to_owned())
     };
-    demand(stage, "the SDK's producers have all their results", finished).await?;
+    demand(stage, "the SDK's producers and any backup finish", finished).await?;
     demand(stage, "the cluster is whole", async || is_whole(stage, nemesis, random).await).await?;
     demand(stage, "every subscriber has settled everything", async || is_drained(stage, random).await).await?;
     stage.history.borrow_mut().drained = true;
@@ -237,15 +237,13 @@ async fn read_replicas(stage: &Stage, broker: &Broker, node: NodeId, core: u16) 
         }
         let (_, group) = groups.iter().find(|(held, _)| *held == id).ok_or(format!("{id} is not open"))?;
         let is_of = |start: &Place| (start.topic, start.partition) == (topic, partition);
-        let last = stage
-            .history
-            .borrow()
-            .scans
-            .iter()
-            .rfind(|s| is_of(&s.start))
-            .map(|s| s.start.offset + s.events.len() as u64);
+        let scanned = {
+            let history = stage.history.borrow();
+            let scan = history.scans.iter().rfind(|scan| is_of(&scan.start)).expect("it was scanned");
+            Offset(scan.start.offset)..Offset(history.scanned_end(topic, partition))
+        };
         // Damage below the floor is served to nobody, and cannot be repaired once the peers have deleted their copies.
-        let (mut from, end) = (group.start_offset().max(floor), Offset(last.expect("it was scanned")));
+        let (mut from, end) = (group.start_offset().max(floor), scanned.end);
         if group.end_offset() < end || (from.0 > 0 && !stage.history.borrow().topics[topic].expires) {
             return Err(format!(
                 "{id} has {from} to {}, and not up to {end}: {:?}",
@@ -256,10 +254,14 @@ async fn read_replicas(stage: &Stage, broker: &Broker, node: NodeId, core: u16) 
         tracing::debug!("reading {id} from {from} to {end}");
         while from < end {
             for entry in group.read(from, 1 << 20).await.map_err(|error| format!("{id}: {error}"))? {
+                from = entry.offset + entry.events.into();
+                // A restore leaves a hole for what had expired. Nothing is served from there.
+                if entry.data.is_empty() && from <= scanned.start {
+                    continue;
+                }
                 let batch = Batch::trusted(entry.data).map_err(|error| format!("{id}: {error}"))?;
                 let places = (entry.offset.0..).map(|offset| Place { topic, partition, offset });
                 stage.history.borrow_mut().reads.extend(places.zip(batch.iter().map(found)));
-                from = entry.offset + entry.events.into();
             }
         }
     }

@@ -12,6 +12,7 @@ use weirline_broker::{Broker, Context};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::backup::Backup;
 use super::observer::Observed;
 use super::plan::{EVENT_TYPES, Plan, SubscriberPlan, SubscriptionPlan, pick};
 use super::sinks::Sinks;
@@ -48,6 +49,7 @@ pub(super) struct Stage {
     pub(super) sinks: Sinks,
     pub(super) phase: Cell<Phase>,
     pub(super) history: RefCell<History>,
+    pub(super) backup: RefCell<Option<Backup>>,
     pub(super) observed: RefCell<Observed>,
     /// What went wrong that a history cannot show.
     pub(super) failures: RefCell<Vec<String>>,
@@ -105,6 +107,7 @@ impl Stage {
             sinks,
             phase: Cell::new(Phase::Storm),
             history: RefCell::new(history),
+            backup: RefCell::default(),
             observed: RefCell::default(),
             failures: RefCell::default(),
             tally: RefCell::default(),

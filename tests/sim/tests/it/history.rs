@@ -167,3 +167,42 @@ fn attempt_that_is_counted_against_an_event_lost_with_others_is_caught() {
     assert_eq!(breaches(|h| (lose(h), h.unheard.push(unheard)).1), []);
     assert_eq!(breaches(|h| h.abandoned.push(vec![h.deliveries[2].id])), []);
 }
+
+/// Adds a drained sink with the default retries. Each post is an event, its attempt and the reply.
+fn add_sink(history: &mut History, posts: &[(usize, u32, Reply)]) {
+    let post = |&(event, attempt, reply)| Post { message: format!("msg_{event}"), event, attempt, began: at(9), reply };
+    let posts = posts.iter().map(post).collect();
+    history.sinks.push(Sink { max_attempts: 6, has_default_retries: true, posts, drained: true, ..Sink::default() });
+}
+
+#[test]
+fn sink_gets_every_event_and_its_outage_costs_no_attempt() {
+    use Reply::*;
+    let with_posts = |first: &[_]| breaches(|h| add_sink(h, &[first, &[(1, 1, Accepted), (2, 1, Accepted)]].concat()));
+    assert_eq!(with_posts(&[(0, 1, Unavailable), (0, 1, Refused), (0, 2, Accepted)]), []);
+    assert_eq!(with_posts(&[(0, 1, Unavailable), (1, 1, Accepted), (0, 1, Unavailable), (0, 2, Accepted)]), []);
+    assert_eq!(with_posts(&[(0, 1, Unavailable), (0, 1, Unavailable), (0, 2, Accepted)]), [Breach::BystanderBlamed]);
+    assert_eq!(with_posts(&[(0, 1, Unavailable)]), [Breach::NeitherSettledNorDead]);
+}
+
+/// What the checker finds in a cluster that is restored from a backup of 15 s, when only the first event was acked.
+fn breaches_after_a_restore(stored: usize, delivered: &[u64]) -> Vec<Breach> {
+    let mut history = sound().as_of_backup(at(15)..at(16), &[((0, 0), stored as u64)].into());
+    for (&offset, when) in delivered.iter().zip((100..).step_by(5)) {
+        let delivery = delivery(offset, 9, 1, when);
+        history.acks.push(Ack { id: delivery.id, began: at(when), outcome: Outcome::Done(at(when + 1), ()) });
+        history.deliveries.push(delivery);
+    }
+    history.scans.push(Scan { began: at(200), start: place(0), events: (0..stored).map(found).collect() });
+    history.listings.push(Listing { subscriber: 0, ended: at(200), letters: Vec::new() });
+    history.drained = true;
+    history.check().iter().map(|violation| violation.breach).collect()
+}
+
+#[test]
+fn restored_cluster_keeps_what_was_confirmed_and_delivers_the_rest() {
+    assert_eq!(breaches_after_a_restore(3, &[1, 2]), []);
+    assert_eq!(breaches_after_a_restore(2, &[1]), [Breach::AcknowledgedEventLost]);
+    assert_eq!(breaches_after_a_restore(3, &[0, 1, 2]), [Breach::DeliveredAfterAck]);
+    assert_eq!(breaches_after_a_restore(3, &[1]), [Breach::NeitherSettledNorDead]);
+}

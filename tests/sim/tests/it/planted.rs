@@ -24,6 +24,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
         (Duration::from_secs(5), Duration::from_millis(100), Duration::from_secs(1));
     plan.largest_event_bytes = 64;
     plan.topics.truncate(1);
+    plan.restore_cores.clear();
     let topic = &mut plan.topics[0];
     (topic.replicas, topic.retention_ms, topic.retention_bytes) = (nodes as u32, None, None);
     plan

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use weirline_sim::swarm::{Fault, Plan, run};
 
@@ -41,14 +42,18 @@ fn fixed_seeds_have_every_fault_and_cluster_size() {
     let faults: BTreeSet<Fault> = plans.iter().flat_map(|plan| plan.faults.clone()).collect();
     assert_eq!(faults, Fault::ALL.into());
     assert_eq!(plans.iter().map(|plan| plan.cores.len()).collect::<BTreeSet<_>>(), [1, 3, 5].into());
+    assert!([Plan::has_sink, Plan::has_backup, Plan::forgets_producers].iter().all(|has| plans.iter().any(has)));
 }
 
 #[test]
 fn seed_replays_to_the_same_trace_hash() {
-    let plan = |seed| Plan { seed, cores: vec![2, 1, 3], victim: 1, faults: Fault::ALL.into(), ..Plan::from_seed(1) };
-    let first = run(&plan(1)).trace_hash;
+    let rich = (0..).map(Plan::from_seed).find(|plan| plan.has_sink() && plan.has_backup()).unwrap();
+    let (faults, duration) = (Vec::from(Fault::ALL), Duration::from_secs(3));
+    let plan = Plan { cores: vec![2, 1, 3], victim: 1, faults, duration, ..rich };
+    let other = Plan { seed: plan.seed + 1, ..plan.clone() };
+    let first = run(&plan).trace_hash;
     // Another thread has other keys for std's hash maps, and other addresses.
-    let again = std::thread::spawn(move || run(&plan(1)).trace_hash).join().unwrap();
+    let again = std::thread::spawn(move || run(&plan).trace_hash).join().unwrap();
     assert_eq!(first, again);
-    assert_ne!(first, run(&plan(2)).trace_hash);
+    assert_ne!(first, run(&other).trace_hash);
 }

@@ -28,7 +28,7 @@ struct Copied {
 }
 
 impl Progress {
-    pub fn end_of(&self, group: GroupId) -> Offset {
+    fn end_of(&self, group: GroupId) -> Offset {
         self.0.get(&group).map_or(Offset(0), |copied| copied.end)
     }
 

@@ -1,22 +1,19 @@
 //! `weirline backup`: copies a running node or cluster to one file.
-//!
-//! Nothing is held still meanwhile. If retention or a deletion takes away events that the snapshot's cursors are owed,
-//! a newer snapshot is taken, and only what has been added since is copied.
 
 mod archive;
 pub mod restore;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use weirline_backup::{GroupId, PartitionCopy, Piece, Snapshot};
+use weirline_backup::{Fit, GroupId, Piece, Planner, ROUNDS, Snapshot, Step};
+use weirline_record::Offset;
 
 use self::archive::{Progress, Writer};
 use crate::admin::{Admin, Problem};
 use crate::connection::Connection;
 use crate::output;
-
-const ROUNDS: u32 = 5;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,68 +26,65 @@ pub struct Arguments {
     connection: Connection,
 }
 
-/// How well a partition's copy goes with the snapshot, from best to worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
-    Whole,
-    /// Events were settled and expired before they could be copied.
-    Overtaken,
-    Deleted,
-}
-
 pub fn run(Arguments { file, force, connection }: Arguments) -> anyhow::Result<()> {
     let is_plain = file.as_os_str() != "-" && file.metadata().map_or(true, |found| found.is_file());
     ensure!(is_plain, "{} is not a plain file; name the file to write", file.display());
     ensure!(force || !file.exists(), "{} exists; name another file, or replace it with --force", file.display());
     let admin = Admin::new(&connection)?;
     let (mut writer, mut progress) = (Writer::create(&file)?, Progress::default());
-    for round in 1..=ROUNDS {
-        let encoded = admin.transfer("/v1/backup", None)?;
-        let snapshot = Snapshot::decode(&encoded).context("the server's snapshot cannot be read")?;
-        let mut fit = Fit::Whole;
-        for (group, topic, copy) in snapshot.partitions() {
-            let copied = copy_partition(&admin, group, copy, &mut writer, &mut progress);
-            fit = fit.max(copied.with_context(|| format!("cannot copy topic {:?}", topic.name))?);
+    let (mut planner, mut latest) = (Planner::default(), None);
+    let fit = loop {
+        match planner.next_step() {
+            Step::Snapshot => {
+                if latest.is_some() {
+                    output::note("events were deleted meanwhile; catching up with a newer snapshot");
+                }
+                let encoded = admin.transfer("/v1/backup", None)?;
+                let snapshot = Snapshot::decode(&encoded).context("the server's snapshot cannot be read")?;
+                planner.begin_round(&snapshot);
+                latest = Some((snapshot, encoded));
+            }
+            Step::Piece(group, offsets) => {
+                copy_piece(&admin, group, offsets, &mut planner, &mut writer, &mut progress).with_context(|| {
+                    let mut topics = latest.iter().flat_map(|(snapshot, _)| &snapshot.topics);
+                    let name = topics.find(|topic| topic.id == group.topic).map_or("", |topic| &topic.name);
+                    format!("cannot copy topic {name:?}")
+                })?;
+            }
+            Step::End(fit) => break fit,
         }
-        if fit == Fit::Overtaken && round == ROUNDS {
-            output::note(
-                "warning: retention kept overtaking the backup; after a restore, consumers are told of a gap where \
-                 events were settled and deleted while it ran",
-            );
-        } else if fit != Fit::Whole {
-            output::note("events were deleted meanwhile; catching up with a newer snapshot");
-            continue;
-        }
-        writer.finish(&encoded)?;
-        return archive::print_summary("Backed up", &progress.summary(&snapshot, &file), connection.json);
+    };
+    let Some((snapshot, encoded)) = latest.filter(|_| fit != Fit::Deleted) else {
+        bail!("topics were deleted during each of {ROUNDS} attempts; try again when that has stopped")
+    };
+    if fit == Fit::Overtaken {
+        output::note(
+            "warning: retention kept overtaking the backup; after a restore, consumers are told of a gap where events \
+             were settled and deleted while it ran",
+        );
     }
-    bail!("topics were deleted during each of {ROUNDS} attempts; try again when that has stopped")
+    writer.finish(&encoded)?;
+    archive::print_summary("Backed up", &progress.summary(&snapshot, &file), connection.json)
 }
 
-fn copy_partition(
+fn copy_piece(
     admin: &Admin,
-    group: GroupId,
-    PartitionCopy { end, owed_from }: PartitionCopy,
+    GroupId { topic, partition }: GroupId,
+    Range { start, end }: Range<Offset>,
+    planner: &mut Planner,
     writer: &mut Writer,
     progress: &mut Progress,
-) -> anyhow::Result<Fit> {
-    let mut fit = Fit::Whole;
-    while progress.end_of(group) < end {
-        let (GroupId { topic, partition }, from) = (group, progress.end_of(group));
-        let path = format!("/v1/backup/pieces?log={topic}-{partition}&offset={from}&until={end}");
-        let encoded = match admin.transfer(&path, None) {
-            Err(error) if error.downcast_ref::<Problem>().is_some_and(|it| it.status == 404) => {
-                return Ok(Fit::Deleted);
-            }
-            other => other?,
-        };
-        let piece = Piece::decode(&encoded).context("the server's piece cannot be read")?;
-        ensure!(piece.group == group && piece.end() > from, "the server sent another piece than was asked for");
-        progress.add(&piece)?;
-        writer.add_piece(&piece, &encoded)?;
-        if piece.expired > 0 && owed_from.is_some_and(|owed| owed < from + piece.expired) {
-            fit = Fit::Overtaken;
+) -> anyhow::Result<()> {
+    let path = format!("/v1/backup/pieces?log={topic}-{partition}&offset={start}&until={end}");
+    let encoded = match admin.transfer(&path, None) {
+        Err(error) if error.downcast_ref::<Problem>().is_some_and(|it| it.status == 404) => {
+            planner.note_deletion();
+            return Ok(());
         }
-    }
-    Ok(fit)
+        other => other?,
+    };
+    let piece = Piece::decode(&encoded).context("the server's piece cannot be read")?;
+    ensure!(planner.add(&piece), "the server sent another piece than was asked for");
+    progress.add(&piece)?;
+    writer.add_piece(&piece, &encoded)
 }
