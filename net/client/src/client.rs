@@ -5,9 +5,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use weirline_record::{Event, EventRef, Limits};
+
 use crate::agent::{Agent, AgentOptions};
 use crate::cluster::Cluster;
-use crate::{Consumer, ConsumerOptions, Error, Identity, Member, Producer, ProducerOptions};
+use crate::{
+    Consumer, ConsumerOptions, Error, Identity, Member, Producer, ProducerOptions, PublishError, RequestError, convert,
+    request,
+};
 
 /// Where the cluster is, and who is asking.
 #[derive(Clone)]
@@ -96,5 +101,38 @@ impl Client {
     /// A worker of an existing A2A agent.
     pub async fn agent(&self, name: &str, options: AgentOptions) -> Result<Agent, Error> {
         Agent::start(self.cluster.clone(), name, options).await
+    }
+
+    /// Publishes `event` as a request, and waits for the first event in its `replyto` topic whose `causationid` is its
+    /// `id`. The timeout, of at most five minutes, runs from when the request is stored.
+    pub async fn request(
+        &self,
+        topic: &str,
+        event: &cloudevents::Event,
+        timeout: Duration,
+    ) -> Result<cloudevents::Event, RequestError> {
+        let event = convert::to_raw(event, &Limits::FORMAT).map_err(PublishError::Rejected)?;
+        let reply = self.request_raw(topic, event.view(), timeout).await?;
+        convert::from_raw(reply.view()).map_err(RequestError::Unanswered)
+    }
+
+    /// As [`Client::request`], for encoded events.
+    pub async fn request_raw(
+        &self,
+        topic: &str,
+        event: EventRef<'_>,
+        timeout: Duration,
+    ) -> Result<Event, RequestError> {
+        request::request(&self.cluster, topic, event, timeout).await
+    }
+
+    /// Publishes `reply` to the `replyto` topic of `request`, with its `causationid` set, and waits until it is durable.
+    pub async fn reply(&self, request: EventRef<'_>, reply: &cloudevents::Event) -> Result<(), PublishError> {
+        self.reply_raw(request, convert::to_raw(reply, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await
+    }
+
+    /// As [`Client::reply`], for an encoded event.
+    pub async fn reply_raw(&self, request: EventRef<'_>, reply: EventRef<'_>) -> Result<(), PublishError> {
+        request::reply(&self.cluster, request, reply).await
     }
 }

@@ -8,8 +8,9 @@ use weirline_record::http::STRUCTURED_TYPE;
 use weirline_record::{Event, EventBuilder, EventRef, Limits, json};
 use weirline_wire::{Code, Failure};
 
+use crate::cluster::Cluster;
 use crate::discovery::{Discovery, on_thread};
-use crate::{Client, Error, PublishError, convert};
+use crate::{Error, PublishError};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 /// For storing an event, which may have to ride out an election or make the reply topic.
@@ -29,87 +30,65 @@ pub enum RequestError {
     Unanswered(Error),
 }
 
-impl Client {
-    /// Publishes `event` as a request, and waits for the first event in its `replyto` topic whose `causationid` is its
-    /// `id`. The timeout, of at most five minutes, runs from when the request is stored.
-    pub async fn request(
-        &self,
-        topic: &str,
-        event: &cloudevents::Event,
-        timeout: Duration,
-    ) -> Result<cloudevents::Event, RequestError> {
-        let event = convert::to_raw(event, &Limits::FORMAT).map_err(PublishError::Rejected)?;
-        let reply = self.request_raw(topic, event.view(), timeout).await?;
-        convert::from_raw(reply.view()).map_err(RequestError::Unanswered)
-    }
+pub(crate) async fn request(
+    cluster: &Cluster,
+    topic: &str,
+    event: EventRef<'_>,
+    timeout: Duration,
+) -> Result<Event, RequestError> {
+    let route = format!("requests?timeout_ms={}", timeout.as_millis());
+    let reply = post(cluster, topic, &route, event, timeout.min(Duration::from_secs(3600)) + STORE_LIMIT).await?;
+    json::parse_event(&reply, &Limits::FORMAT)
+        .map_err(|error| RequestError::Unanswered(Error::Protocol(error.to_string())))
+}
 
-    /// As [`Client::request`], for encoded events.
-    pub async fn request_raw(
-        &self,
-        topic: &str,
-        event: EventRef<'_>,
-        timeout: Duration,
-    ) -> Result<Event, RequestError> {
-        let route = format!("requests?timeout_ms={}", timeout.as_millis());
-        let reply = self.post(topic, &route, event, timeout.min(Duration::from_secs(3600)) + STORE_LIMIT).await?;
-        json::parse_event(&reply, &Limits::FORMAT)
-            .map_err(|error| RequestError::Unanswered(Error::Protocol(error.to_string())))
+pub(crate) async fn reply(cluster: &Cluster, request: EventRef<'_>, reply: EventRef<'_>) -> Result<(), PublishError> {
+    let invalid = |cause: String| PublishError::Rejected(Error::InvalidEvent(cause));
+    let topic = request.text("replyto").ok_or_else(|| invalid("the request has no replyto attribute".into()))?;
+    let mut builder = EventBuilder::from(reply).attribute("causationid", request.id());
+    for name in INHERITED {
+        if let (None, Some(value)) = (reply.attribute(name), request.attribute(name)) {
+            builder = builder.attribute(name, value);
+        }
     }
-
-    /// Publishes `reply` to the `replyto` topic of `request`, with its `causationid` set, and waits until it is durable.
-    pub async fn reply(&self, request: EventRef<'_>, reply: &cloudevents::Event) -> Result<(), PublishError> {
-        self.reply_raw(request, convert::to_raw(reply, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await
+    let reply = builder.build(&Limits::FORMAT).map_err(|error| invalid(error.to_string()))?;
+    match post(cluster, topic, "events", reply.view(), STORE_LIMIT).await {
+        Ok(_) => Ok(()),
+        Err(RequestError::Publish(error)) => Err(error),
+        Err(RequestError::Unanswered(cause)) => Err(PublishError::Unknown(cause)),
     }
+}
 
-    /// As [`Client::reply`], for an encoded event.
-    pub async fn reply_raw(&self, request: EventRef<'_>, reply: EventRef<'_>) -> Result<(), PublishError> {
-        let invalid = |cause: String| PublishError::Rejected(Error::InvalidEvent(cause));
-        let topic = request.text("replyto").ok_or_else(|| invalid("the request has no replyto attribute".into()))?;
-        let mut builder = EventBuilder::from(reply).attribute("causationid", request.id());
-        for name in INHERITED {
-            if let (None, Some(value)) = (reply.attribute(name), request.attribute(name)) {
-                builder = builder.attribute(name, value);
+/// Tries the nodes in turn, for as long as it is certain that none has stored the event.
+async fn post(
+    cluster: &Cluster,
+    topic: &str,
+    route: &str,
+    event: EventRef<'_>,
+    limit: Duration,
+) -> Result<Vec<u8>, RequestError> {
+    // A `replyto` is anybody's text, and must not lead to another route.
+    let in_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if !topic.starts_with(|c: char| c.is_ascii_alphanumeric()) || !topic.chars().all(in_name) {
+        let failure = Failure::new(Code::InvalidRequest, format!("{topic:.200?} is not a valid topic name"));
+        return Err(PublishError::Rejected(Error::Server(failure)).into());
+    }
+    let mut body = Vec::new();
+    json::write_event_verbatim(event, &mut body);
+    let (path, servers) = (format!("/v1/topics/{topic}/{route}"), cluster.servers());
+    let http = cluster.discovery.clone();
+    let answer = on_thread(move || {
+        let mut answer = Err(PublishError::Rejected(Error::Closed).into());
+        for server in servers {
+            answer = post_once(&http, &server, &path, &body, limit);
+            let is_down = |cause: &Error| cause.is_transient() && cause.code() != Some(Code::QuotaExceeded);
+            if !matches!(&answer, Err(RequestError::Publish(PublishError::Rejected(cause))) if is_down(cause)) {
+                break;
             }
         }
-        let reply = builder.build(&Limits::FORMAT).map_err(|error| invalid(error.to_string()))?;
-        match self.post(topic, "events", reply.view(), STORE_LIMIT).await {
-            Ok(_) => Ok(()),
-            Err(RequestError::Publish(error)) => Err(error),
-            Err(RequestError::Unanswered(cause)) => Err(PublishError::Unknown(cause)),
-        }
-    }
-
-    /// Tries the nodes in turn, for as long as it is certain that none has stored the event.
-    async fn post(
-        &self,
-        topic: &str,
-        route: &str,
-        event: EventRef<'_>,
-        limit: Duration,
-    ) -> Result<Vec<u8>, RequestError> {
-        // A `replyto` is anybody's text, and must not lead to another route.
-        let in_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        if !topic.starts_with(|c: char| c.is_ascii_alphanumeric()) || !topic.chars().all(in_name) {
-            let failure = Failure::new(Code::InvalidRequest, format!("{topic:.200?} is not a valid topic name"));
-            return Err(PublishError::Rejected(Error::Server(failure)).into());
-        }
-        let mut body = Vec::new();
-        json::write_event_verbatim(event, &mut body);
-        let (path, servers) = (format!("/v1/topics/{topic}/{route}"), self.cluster.servers());
-        let http = self.cluster.discovery.clone();
-        let answer = on_thread(move || {
-            let mut answer = Err(PublishError::Rejected(Error::Closed).into());
-            for server in servers {
-                answer = post_once(&http, &server, &path, &body, limit);
-                let is_down = |cause: &Error| cause.is_transient() && cause.code() != Some(Code::QuotaExceeded);
-                if !matches!(&answer, Err(RequestError::Publish(PublishError::Rejected(cause))) if is_down(cause)) {
-                    break;
-                }
-            }
-            answer
-        });
-        answer.await.map_err(PublishError::Rejected)?
-    }
+        answer
+    });
+    answer.await.map_err(PublishError::Rejected)?
 }
 
 fn post_once(

@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use self::turn::Reporter;
 pub use self::turn::{Ending, Turn, text_part};
 use crate::cluster::Cluster;
-use crate::{Acker, Code, Consumer, ConsumerOptions, Delivery, Error, Producer, ProducerOptions};
+use crate::{Acker, Consumer, ConsumerOptions, Delivery, Error, Producer, ProducerOptions};
 
 /// How much an [`Agent`] takes on.
 #[derive(Clone, Debug)]
@@ -144,19 +144,5 @@ where
     tokio::select! {
         ending = work => reporter.end(ending?).await.map_err(|error| error.to_string()),
         () = unwanted => Ok(()),
-    }
-}
-
-impl Reporter {
-    async fn is_wanted(&self) -> Result<bool, Error> {
-        #[derive(Deserialize)]
-        struct Record {
-            turn: Option<String>,
-        }
-        match self.ask::<Record>("").await {
-            Ok(record) => Ok(record.turn.as_deref() == Some(self.message_id())),
-            Err(error) if error.code() == Some(Code::NotFound) => Ok(false),
-            Err(error) => Err(error),
-        }
     }
 }

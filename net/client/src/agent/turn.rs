@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use weirline_record::{Data, EventBuilder};
 
 use super::Shared;
-use crate::{Delivery, Error, PublishError};
+use crate::{Code, Delivery, Error, PublishError};
 
 /// How a turn ends. The text is the agent's message to the client.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +45,7 @@ impl Reporter {
         Reporter { shared, delivery, run: random_id() }
     }
 
-    pub(super) fn message_id(&self) -> &str {
+    fn message_id(&self) -> &str {
         self.delivery.raw().id()
     }
 
@@ -53,10 +54,22 @@ impl Reporter {
     }
 
     /// GETs the task's resource, or one below it.
-    pub(super) async fn ask<T: DeserializeOwned>(&self, below: &str) -> Result<T, Error> {
+    async fn ask<T: DeserializeOwned>(&self, below: &str) -> Result<T, Error> {
         let Shared { cluster, name, .. } = &*self.shared;
         let path = format!("/v1/agents/{name}/tasks/{}{below}", path_segment(self.attribute("partitionkey")));
         cluster.patiently(|| cluster.get(&path)).await
+    }
+
+    pub(super) async fn is_wanted(&self) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Record {
+            turn: Option<String>,
+        }
+        match self.ask::<Record>("").await {
+            Ok(record) => Ok(record.turn.as_deref() == Some(self.message_id())),
+            Err(error) if error.code() == Some(Code::NotFound) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     async fn report(&self, event_type: &str, data: Value) -> Result<(), PublishError> {
