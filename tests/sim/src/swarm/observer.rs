@@ -18,14 +18,12 @@ use crate::world::Node;
 /// The copies are compared at one index in so many.
 const COMPARED_EVERY: u64 = 16;
 
-/// One cursor, as the newest control state and the newest state of its group have it.
+/// One cursor, as the newest control state has it.
 struct Watched {
     id: CursorId,
     group: GroupId,
     tenure: Tenure,
     holder: Option<u32>,
-    /// The tenure that its group has taken up, with its floor and its open replays there.
-    stored: Option<(Tenure, u64, u64)>,
 }
 
 /// The newest that any node has applied.
@@ -33,6 +31,9 @@ struct Watched {
 pub(super) struct Observed {
     indexes: BTreeMap<GroupId, u64>,
     watched: BTreeMap<Cursor, Watched>,
+    /// The tenure that each cursor's group has taken up, with its floor and its open replays there. In a restore these
+    /// come before the control state names the cursor.
+    stored: BTreeMap<CursorId, (Tenure, u64, u64)>,
     pub(super) cursors: BTreeMap<Cursor, CursorSeen>,
     /// Replayed dead letters that are not settled yet, and replays that are not carried out yet.
     pub(super) open_replays: u64,
@@ -62,9 +63,10 @@ impl Observed {
 
     fn record(&mut self, stage: &Stage) {
         self.open_replays = self.pending_steps;
-        for (&cursor, Watched { tenure, holder, stored, .. }) in &self.watched {
+        for (&cursor, Watched { id, tenure, holder, .. }) in &self.watched {
+            let stored = self.stored.get(id).copied();
             self.open_replays += stored.map_or(0, |(.., replays)| replays);
-            let floor = match *stored {
+            let floor = match stored {
                 // The node that shows the new epoch has not been looked at yet.
                 Some((taken_up, ..)) if taken_up.epoch > tenure.epoch => continue,
                 Some((taken_up, floor, _)) if taken_up.origin == tenure.origin => floor,
@@ -125,8 +127,7 @@ fn observe_control(stage: &Stage, state: &State) {
             let group =
                 state.topics.cursor_group_of(GroupId { topic, partition: id.partition }).expect("it has cursors");
             let (tenure, holder) = (assignment.tenure, assignment.holder().map(|holder| holder.node.0));
-            let stored = observed.watched.get(&cursor).and_then(|watched| watched.stored);
-            observed.watched.insert(cursor, Watched { id, group, tenure, holder, stored });
+            observed.watched.insert(cursor, Watched { id, group, tenure, holder });
         }
     }
     observed.pending_steps = state.delivery.subscriptions().filter(|it| it.steps.next().is_some()).count() as u64;
@@ -138,9 +139,10 @@ fn observe_cursors(stage: &Stage, (group, index): (GroupId, u64), state: &weirli
     if !observed.is_news(stage, (group, index), || state.encode()) {
         return;
     }
-    for (&cursor, watched) in observed.watched.iter_mut().filter(|(_, watched)| watched.group == group) {
+    let summaries = state.cursors().map(|(id, it)| (id, (it.tenure, it.floor().0, it.letters.replay_count())));
+    observed.stored.extend(summaries);
+    for (&cursor, watched) in observed.watched.iter().filter(|(_, watched)| watched.group == group) {
         let Some(stored) = state.cursor(watched.id) else { continue };
-        watched.stored = Some((stored.tenure, stored.floor().0, stored.letters.replay_count()));
         let letters = stored.letters.runs(0..u64::MAX).flat_map(|(run, _)| run);
         stage.history.borrow_mut().buried.extend(letters.map(|offset| (cursor, offset)));
     }
