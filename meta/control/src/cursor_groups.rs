@@ -12,7 +12,7 @@ use weirline_replica::GroupId;
 
 use crate::{
     DEFAULT_REPLICAS, Outcome, Partition, Refusal, SYSTEM_TENANT, Standing, State, Topic, TopicKind, TopicSettings,
-    delivery,
+    delivery, descriptors,
 };
 
 /// No tenant can name an internal topic.
@@ -93,7 +93,7 @@ pub(crate) fn open_letter_log(state: &mut State, id: SubscriptionId) -> Result<O
     let topic: Rc<Topic> = state.topics.get(subscription.topic).ok_or(Refusal::NoSuchTopic)?.clone();
     let turn = (id.0 % u64::from(topic.partition_count())) as usize;
     let nodes = nodes_beside(state, &topic.partitions[turn], turn);
-    state.check_descriptors([&nodes].into_iter())?;
+    descriptors::check(state, [&nodes].into_iter())?;
     let name = format!("{}/{}/dead-letters/{id}", topic.name, subscription.name);
     let partitions = vec![Partition::new(&nodes, 0, &mut state.members.clone())];
     let log = add_internal(state, name, TopicKind::DeadLetters { subscription: id, tenant: topic.tenant }, partitions);

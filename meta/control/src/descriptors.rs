@@ -35,55 +35,45 @@ impl Profile {
     }
 }
 
-impl Member {
-    fn shortage_with(&self, replicas: u64) -> Option<DescriptorShortage> {
-        let (limit, needed) = (self.profile.descriptors?, self.profile.descriptors_for(replicas));
-        (needed > limit).then_some(DescriptorShortage { node: self.id, limit, replicas, needed })
-    }
+fn shortage_with(member: &Member, replicas: u64) -> Option<DescriptorShortage> {
+    let (limit, needed) = (member.profile.descriptors?, member.profile.descriptors_for(replicas));
+    (needed > limit).then_some(DescriptorShortage { node: member.id, limit, replicas, needed })
 }
 
-impl State {
-    /// How many replicas each node holds, with one more each time that `added` names it.
-    fn replicas_with(&self, added: impl IntoIterator<Item = NodeId>) -> BTreeMap<NodeId, u64> {
-        let census = self.topics.census();
-        let mut counts: BTreeMap<NodeId, u64> =
-            self.members.keys().map(|&node| (node, census.stored.of(node) as u64)).collect();
-        added.into_iter().for_each(|node| *counts.entry(node).or_default() += 1);
-        counts
-    }
+/// How many replicas each node holds, with one more each time that `added` names it.
+fn replicas_with(state: &State, added: impl IntoIterator<Item = NodeId>) -> BTreeMap<NodeId, u64> {
+    let census = state.topics.census();
+    let mut counts: BTreeMap<NodeId, u64> =
+        state.members.keys().map(|&node| (node, census.stored.of(node) as u64)).collect();
+    added.into_iter().for_each(|node| *counts.entry(node).or_default() += 1);
+    counts
+}
 
-    /// The nodes that have too few descriptors for their replicas, with one more each time that `added` names them.
-    pub fn descriptor_shortages(&self, added: impl IntoIterator<Item = NodeId>) -> Vec<DescriptorShortage> {
-        let counts = self.replicas_with(added);
-        self.members.values().filter_map(|member| member.shortage_with(counts[&member.id])).collect()
-    }
+pub(crate) fn shortages(state: &State, added: impl IntoIterator<Item = NodeId>) -> Vec<DescriptorShortage> {
+    let counts = replicas_with(state, added);
+    state.members.values().filter_map(|member| shortage_with(member, counts[&member.id])).collect()
+}
 
-    /// Refuses new partitions that one of their nodes could not open.
-    pub(crate) fn check_descriptors<'a>(
-        &self,
-        placement: impl Iterator<Item = &'a Vec<NodeId>>,
-    ) -> Result<(), Refusal> {
-        let added: Vec<NodeId> = placement.flatten().copied().collect();
-        let shortages = self.descriptor_shortages(added.iter().copied());
-        shortages.into_iter().find(|it| added.contains(&it.node)).map_or(Ok(()), |it| Err(Refusal::Descriptors(it)))
-    }
+/// Refuses new partitions that one of their nodes could not open.
+pub(crate) fn check<'a>(state: &State, placement: impl Iterator<Item = &'a Vec<NodeId>>) -> Result<(), Refusal> {
+    let added: Vec<NodeId> = placement.flatten().copied().collect();
+    let shortages = shortages(state, added.iter().copied());
+    shortages.into_iter().find(|it| added.contains(&it.node)).map_or(Ok(()), |it| Err(Refusal::Descriptors(it)))
+}
 
-    /// Refuses more replicas of `topic` than the nodes could open between them.
-    pub(crate) fn check_descriptors_for_more(&self, topic: &Topic, replicas: u32) -> Result<(), Refusal> {
-        let mut counts = self.replicas_with([]);
-        for partition in topic.partitions.iter().filter(|_| replicas > topic.settings.replicas) {
-            let is_free = |it: &&Member| it.standing == Standing::Active && partition.replica_on(it.id).is_none();
-            let mut free: Vec<&Member> = self.members.values().filter(is_free).collect();
-            free.sort_by_key(|member| {
-                std::cmp::Reverse(member.profile.most_replicas().saturating_sub(counts[&member.id]))
-            });
-            for member in free.into_iter().take((replicas as usize).saturating_sub(partition.holders().count())) {
-                *counts.entry(member.id).or_default() += 1;
-            }
+/// Refuses more replicas of `topic` than the nodes could open between them.
+pub(crate) fn check_for_more(state: &State, topic: &Topic, replicas: u32) -> Result<(), Refusal> {
+    let mut counts = replicas_with(state, []);
+    for partition in topic.partitions.iter().filter(|_| replicas > topic.settings.replicas) {
+        let is_free = |it: &&Member| it.standing == Standing::Active && partition.replica_on(it.id).is_none();
+        let mut free: Vec<&Member> = state.members.values().filter(is_free).collect();
+        free.sort_by_key(|member| std::cmp::Reverse(member.profile.most_replicas().saturating_sub(counts[&member.id])));
+        for member in free.into_iter().take((replicas as usize).saturating_sub(partition.holders().count())) {
+            *counts.entry(member.id).or_default() += 1;
         }
-        let before = self.replicas_with([]);
-        let grown = self.members.values().filter(|member| counts[&member.id] > before[&member.id]);
-        let shortage = grown.filter_map(|member| member.shortage_with(counts[&member.id])).next();
-        shortage.map_or(Ok(()), |it| Err(Refusal::Descriptors(it)))
     }
+    let before = replicas_with(state, []);
+    let grown = state.members.values().filter(|member| counts[&member.id] > before[&member.id]);
+    let shortage = grown.filter_map(|member| shortage_with(member, counts[&member.id])).next();
+    shortage.map_or(Ok(()), |it| Err(Refusal::Descriptors(it)))
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_replica::ReplicaId;
 
-use crate::{Outcome, Refusal, State, Versions};
+use crate::{Outcome, Refusal, State, Versions, versions};
 
 /// Which ways of owning a cursor a deployment has wired in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,117 +120,94 @@ impl Member {
     }
 }
 
-impl State {
-    /// Whether `node` is a member that has a session.
-    pub fn is_live(&self, node: NodeId) -> bool {
-        self.members.get(&node).is_some_and(|member| member.session.is_some())
+pub(crate) fn join(
+    state: &mut State,
+    node: NodeId,
+    disk: Disk,
+    profile: Profile,
+    seen: Option<u32>,
+) -> Result<Outcome, Refusal> {
+    versions::check(state, node, profile.format_versions)?;
+    if state.retired_disks.contains(&disk.metadata) {
+        return Err(Refusal::NodeGone(node));
     }
-
-    /// The members that have a session, in the order of their ids.
-    pub fn live_nodes(&self) -> Vec<NodeId> {
-        self.members.values().filter(|member| member.session.is_some()).map(|member| member.id).collect()
-    }
-
-    /// The incarnation of the member that was admitted last.
-    pub fn last_incarnation(&self) -> u32 {
-        self.last_incarnation
-    }
-
-    pub(crate) fn join(
-        &mut self,
-        node: NodeId,
-        disk: Disk,
-        profile: Profile,
-        seen: Option<u32>,
-    ) -> Result<Outcome, Refusal> {
-        self.check_versions(node, profile.format_versions)?;
-        if self.retired_disks.contains(&disk.metadata) {
-            return Err(Refusal::NodeGone(node));
+    let (mut standing, mut boot, mut next_slots) = (Standing::Active, 0, [0; 2]);
+    let mut lost_partitions = false;
+    if let Some(known) = state.members.get(&node) {
+        if known.disk == disk {
+            return Ok(Outcome::Joined { incarnation: known.incarnation });
         }
-        let (mut standing, mut boot, mut next_slots) = (Standing::Active, 0, [0; 2]);
-        let mut lost_partitions = false;
-        if let Some(known) = self.members.get(&node) {
-            if known.disk == disk {
-                return Ok(Outcome::Joined { incarnation: known.incarnation });
-            }
-            if known.session.is_some() {
-                return Err(Refusal::NodeInUse(node));
-            }
-            if seen.is_some_and(|seen| seen < known.incarnation) {
-                return Err(Refusal::Outdated);
-            }
-            lost_partitions = known.disk.partitions != disk.partitions;
-            (standing, next_slots) = (known.standing, known.next_slots);
-            boot = if lost_partitions { 0 } else { known.boot };
-            self.retired_disks.insert(known.disk.metadata);
+        if known.session.is_some() {
+            return Err(Refusal::NodeInUse(node));
         }
-        self.last_incarnation += 1;
-        let incarnation = self.last_incarnation;
-        let member = Member { id: node, disk, incarnation, profile, boot, session: None, standing, next_slots };
-        self.members.insert(node, member);
-        if lost_partitions {
-            self.topics.replace_replicas_of(node);
-        }
-        self.topics.grow_defaults(self.members.len());
-        Ok(Outcome::Joined { incarnation })
-    }
-
-    pub(crate) fn register(
-        &mut self,
-        node: NodeId,
-        disk: Disk,
-        boot: u64,
-        profile: Profile,
-    ) -> Result<Outcome, Refusal> {
-        let member = self.members.get(&node).filter(|member| member.disk == disk).ok_or(Refusal::NodeGone(node))?;
-        self.check_versions(node, profile.format_versions)?;
-        if boot < member.boot {
-            return Err(Refusal::EarlierBoot(node));
-        }
-        if let Some(session) = member.session {
-            if boot == member.boot {
-                return Ok(Outcome::Registered { session });
-            }
-            self.end_session(node, session);
-        }
-        self.last_session += 1;
-        let member = self.members.get_mut(&node).expect("found above");
-        (member.boot, member.profile, member.session) = (boot, profile, Some(self.last_session));
-        Ok(Outcome::Registered { session: self.last_session })
-    }
-
-    pub(crate) fn end_session(&mut self, node: NodeId, session: u64) {
-        if let Some(member) = self.members.get_mut(&node).filter(|member| member.session == Some(session)) {
-            member.session = None;
-            self.delivery.end_session(node);
-        }
-    }
-
-    pub(crate) fn set_standing(&mut self, node: NodeId, standing: Standing) -> Result<Outcome, Refusal> {
-        let others_active = self.members.values().any(|other| other.id != node && other.standing == Standing::Active);
-        let member = self.members.get_mut(&node).ok_or(Refusal::NoSuchNode(node))?;
-        if standing != Standing::Active && !others_active {
-            return Err(Refusal::LastNode(node));
-        }
-        member.standing = standing;
-        Ok(Outcome::Done)
-    }
-
-    /// Whether a node is being removed and no partition needs it any more.
-    pub fn can_forget(&self, node: NodeId) -> bool {
-        self.members.get(&node).is_some_and(|member| member.standing == Standing::Removing)
-            && self.topics.census().stored.of(node) == 0
-    }
-
-    pub(crate) fn forget(&mut self, node: NodeId) -> Result<Outcome, Refusal> {
-        if !self.can_forget(node) {
+        if seen.is_some_and(|seen| seen < known.incarnation) {
             return Err(Refusal::Outdated);
         }
-        if let Some(session) = self.members[&node].session {
-            self.end_session(node, session);
-        }
-        let member = self.members.remove(&node).expect("checked by can_forget");
-        self.retired_disks.insert(member.disk.metadata);
-        Ok(Outcome::Done)
+        lost_partitions = known.disk.partitions != disk.partitions;
+        (standing, next_slots) = (known.standing, known.next_slots);
+        boot = if lost_partitions { 0 } else { known.boot };
+        state.retired_disks.insert(known.disk.metadata);
     }
+    state.last_incarnation += 1;
+    let incarnation = state.last_incarnation;
+    let member = Member { id: node, disk, incarnation, profile, boot, session: None, standing, next_slots };
+    state.members.insert(node, member);
+    if lost_partitions {
+        state.topics.replace_replicas_of(node);
+    }
+    state.topics.grow_defaults(state.members.len());
+    Ok(Outcome::Joined { incarnation })
+}
+
+pub(crate) fn register(
+    state: &mut State,
+    node: NodeId,
+    disk: Disk,
+    boot: u64,
+    profile: Profile,
+) -> Result<Outcome, Refusal> {
+    let member = state.members.get(&node).filter(|member| member.disk == disk).ok_or(Refusal::NodeGone(node))?;
+    versions::check(state, node, profile.format_versions)?;
+    if boot < member.boot {
+        return Err(Refusal::EarlierBoot(node));
+    }
+    if let Some(session) = member.session {
+        if boot == member.boot {
+            return Ok(Outcome::Registered { session });
+        }
+        end_session(state, node, session);
+    }
+    state.last_session += 1;
+    let member = state.members.get_mut(&node).expect("found above");
+    (member.boot, member.profile, member.session) = (boot, profile, Some(state.last_session));
+    Ok(Outcome::Registered { session: state.last_session })
+}
+
+pub(crate) fn end_session(state: &mut State, node: NodeId, session: u64) {
+    if let Some(member) = state.members.get_mut(&node).filter(|member| member.session == Some(session)) {
+        member.session = None;
+        state.delivery.end_session(node);
+    }
+}
+
+pub(crate) fn set_standing(state: &mut State, node: NodeId, standing: Standing) -> Result<Outcome, Refusal> {
+    let others_active = state.members.values().any(|other| other.id != node && other.standing == Standing::Active);
+    let member = state.members.get_mut(&node).ok_or(Refusal::NoSuchNode(node))?;
+    if standing != Standing::Active && !others_active {
+        return Err(Refusal::LastNode(node));
+    }
+    member.standing = standing;
+    Ok(Outcome::Done)
+}
+
+pub(crate) fn forget(state: &mut State, node: NodeId) -> Result<Outcome, Refusal> {
+    if !state.can_forget(node) {
+        return Err(Refusal::Outdated);
+    }
+    if let Some(session) = state.members[&node].session {
+        end_session(state, node, session);
+    }
+    let member = state.members.remove(&node).expect("checked by can_forget");
+    state.retired_disks.insert(member.disk.metadata);
+    Ok(Outcome::Done)
 }

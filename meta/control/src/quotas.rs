@@ -54,52 +54,49 @@ pub struct Exceeded {
     pub limit: u64,
 }
 
-impl State {
-    /// How much of a quota a tenant uses, for the quotas that the metadata can count.
-    pub fn counted(&self, tenant: TenantId, quota: Quota) -> Option<u64> {
-        let topics = self.topics.of_tenant(tenant);
-        match quota {
-            Quota::Topics => Some(self.topics.by_name.get(&tenant).map_or(0, |names| names.len() as u64)),
-            Quota::Partitions => Some(self.topics.census().partitions.of(tenant) as u64),
-            Quota::Subscriptions => Some(topics.map(|topic| self.delivery.of_topic(topic.id).count() as u64).sum()),
-            Quota::Subscribers => {
-                let names = topics.flat_map(|topic| self.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
-                Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
-            }
-            _ => None,
+pub(crate) fn counted(state: &State, tenant: TenantId, quota: Quota) -> Option<u64> {
+    let topics = state.topics.of_tenant(tenant);
+    match quota {
+        Quota::Topics => Some(state.topics.by_name.get(&tenant).map_or(0, |names| names.len() as u64)),
+        Quota::Partitions => Some(state.topics.census().partitions.of(tenant) as u64),
+        Quota::Subscriptions => Some(topics.map(|topic| state.delivery.of_topic(topic.id).count() as u64).sum()),
+        Quota::Subscribers => {
+            let names = topics.flat_map(|topic| state.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
+            Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
         }
+        _ => None,
     }
+}
 
-    fn check_room(&self, tenant: TenantId, quota: Quota, more: u64) -> Result<(), Refusal> {
-        match self.tenants.limit(tenant, quota) {
-            Some(limit) if self.counted(tenant, quota).unwrap_or(0) + more > limit => {
-                Err(Refusal::Quota(Exceeded { tenant, quota, limit }))
-            }
-            _ => Ok(()),
+fn check_room(state: &State, tenant: TenantId, quota: Quota, more: u64) -> Result<(), Refusal> {
+    match state.tenants.limit(tenant, quota) {
+        Some(limit) if counted(state, tenant, quota).unwrap_or(0) + more > limit => {
+            Err(Refusal::Quota(Exceeded { tenant, quota, limit }))
         }
+        _ => Ok(()),
     }
+}
 
-    pub(crate) fn check_new_topic(&self, tenant: TenantId, partitions: usize) -> Result<(), Refusal> {
-        if tenant != SYSTEM_TENANT && self.tenants.get(tenant).is_none() {
-            return Err(Refusal::Tenant(TenantRefusal::NoSuchTenant));
-        }
-        self.check_room(tenant, Quota::Topics, 1)?;
-        self.check_room(tenant, Quota::Partitions, partitions as u64)
+pub(crate) fn check_new_topic(state: &State, tenant: TenantId, partitions: usize) -> Result<(), Refusal> {
+    if tenant != SYSTEM_TENANT && state.tenants.get(tenant).is_none() {
+        return Err(Refusal::Tenant(TenantRefusal::NoSuchTenant));
     }
+    check_room(state, tenant, Quota::Topics, 1)?;
+    check_room(state, tenant, Quota::Partitions, partitions as u64)
+}
 
-    pub(crate) fn check_subscription(&self, topic: TopicId, name: &str) -> Result<(), Refusal> {
-        match self.topics.get(topic).filter(|_| self.delivery.named(topic, name).is_none()) {
-            Some(topic) => self.check_room(topic.tenant, Quota::Subscriptions, 1),
-            None => Ok(()),
-        }
+pub(crate) fn check_subscription(state: &State, topic: TopicId, name: &str) -> Result<(), Refusal> {
+    match state.topics.get(topic).filter(|_| state.delivery.named(topic, name).is_none()) {
+        Some(topic) => check_room(state, topic.tenant, Quota::Subscriptions, 1),
+        None => Ok(()),
     }
+}
 
-    /// A sink's own subscriber comes with its subscription, and is not counted.
-    pub(crate) fn check_subscriber(&self, subscription: SubscriptionId, name: &str) -> Result<(), Refusal> {
-        let is_new = |found: &&Subscription| name != SINK_SUBSCRIBER && !found.subscriber_names.contains_key(name);
-        match self.delivery.subscription(subscription).filter(is_new).and_then(|found| self.topics.get(found.topic)) {
-            Some(topic) => self.check_room(topic.tenant, Quota::Subscribers, 1),
-            None => Ok(()),
-        }
+/// A sink's own subscriber comes with its subscription, and is not counted.
+pub(crate) fn check_subscriber(state: &State, subscription: SubscriptionId, name: &str) -> Result<(), Refusal> {
+    let is_new = |found: &&Subscription| name != SINK_SUBSCRIBER && !found.subscriber_names.contains_key(name);
+    match state.delivery.subscription(subscription).filter(is_new).and_then(|found| state.topics.get(found.topic)) {
+        Some(topic) => check_room(state, topic.tenant, Quota::Subscribers, 1),
+        None => Ok(()),
     }
 }

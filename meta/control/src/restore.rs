@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, TopicId};
 use weirline_replica::GroupId;
 
-use crate::{Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics};
+use crate::{Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics, descriptors, topics};
 
 /// The latest restore, by the id of its backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct Hold {
     /// These are not admitted.
     pub tokens: BTreeSet<TokenId>,
     /// Retention deletes nothing from the topics up to this one.
-    last_topic: TopicId,
+    pub(crate) last_topic: TopicId,
 }
 
 /// Either step may be repeated.
@@ -52,115 +52,100 @@ fn refusal(cause: impl ToString) -> Refusal {
     Refusal::CannotRestore(cause.to_string())
 }
 
-impl State {
-    pub fn is_restoring(&self) -> bool {
-        matches!(self.restore, Some(Restore::UnderWay(_)))
+pub(crate) fn resume(state: &mut State, backup: u64) {
+    if state.hold.take_if(|hold| hold.backup == backup).is_some() {
+        state.delivery.hold_sinks(false);
     }
+}
 
-    pub fn holds_retention(&self, topic: TopicId) -> bool {
-        self.hold.as_ref().is_some_and(|hold| topic <= hold.last_topic)
-    }
-
-    pub fn holds_token(&self, token: TokenId) -> bool {
-        self.hold.as_ref().is_some_and(|hold| hold.tokens.contains(&token))
-    }
-
-    pub(crate) fn resume_restore(&mut self, backup: u64) {
-        if self.hold.take_if(|hold| hold.backup == backup).is_some() {
-            self.delivery.hold_sinks(false);
+pub(crate) fn apply(state: &mut State, step: RestoreStep) -> Result<Outcome, Refusal> {
+    let (RestoreStep::Begin { backup, .. } | RestoreStep::Finish { backup, .. }) = step;
+    match (step, state.restore) {
+        (_, Some(Restore::UnderWay(other))) if other != backup => {
+            Err(refusal("the restore of another backup is unfinished; finish that one, or empty the data directories"))
         }
-    }
-
-    pub(crate) fn restore(&mut self, step: RestoreStep) -> Result<Outcome, Refusal> {
-        let (RestoreStep::Begin { backup, .. } | RestoreStep::Finish { backup, .. }) = step;
-        match (step, self.restore) {
-            (_, Some(Restore::UnderWay(other))) if other != backup => Err(refusal(
-                "the restore of another backup is unfinished; finish that one, or empty the data directories",
-            )),
-            (RestoreStep::Begin { .. }, Some(Restore::UnderWay(_))) => Ok(Outcome::Done),
-            (RestoreStep::Begin { topics, last_id, .. }, _) => self.begin_restore(backup, topics, last_id),
-            (RestoreStep::Finish { state, floors, epoch, hold, .. }, Some(Restore::UnderWay(_))) => {
-                self.finish_restore(backup, State::decode(&state).map_err(refusal)?, &floors, epoch)?;
-                if hold {
-                    let tokens = self.tenants.token_ids().collect();
-                    self.hold = Some(Hold { backup, tokens, last_topic: self.topics.last_id });
-                    self.delivery.hold_sinks(true);
-                }
-                Ok(Outcome::Done)
+        (RestoreStep::Begin { .. }, Some(Restore::UnderWay(_))) => Ok(Outcome::Done),
+        (RestoreStep::Begin { topics, last_id, .. }, _) => begin(state, backup, topics, last_id),
+        (RestoreStep::Finish { state: saved, floors, epoch, hold, .. }, Some(Restore::UnderWay(_))) => {
+            finish(state, backup, State::decode(&saved).map_err(refusal)?, &floors, epoch)?;
+            if hold {
+                let tokens = state.tenants.token_ids().collect();
+                state.hold = Some(Hold { backup, tokens, last_topic: state.topics.last_id });
+                state.delivery.hold_sinks(true);
             }
-            (RestoreStep::Finish { .. }, latest) if latest == Some(Restore::Done(backup)) => Ok(Outcome::Done),
-            (RestoreStep::Finish { .. }, _) => Err(refusal("no restore has begun")),
+            Ok(Outcome::Done)
         }
+        (RestoreStep::Finish { .. }, latest) if latest == Some(Restore::Done(backup)) => Ok(Outcome::Done),
+        (RestoreStep::Finish { .. }, _) => Err(refusal("no restore has begun")),
     }
+}
 
-    fn begin_restore(
-        &mut self,
-        backup: u64,
-        topics: Vec<(Topic, Vec<Vec<NodeId>>)>,
-        last_id: TopicId,
-    ) -> Result<Outcome, Refusal> {
-        if let Some(topic) = self.topics.all().find(|topic| topic.tenant != SYSTEM_TENANT) {
-            let name = &topic.name;
-            return Err(refusal(format!("a backup is restored only where there are no topics, and here is {name:?}")));
-        }
-        if !topics.iter().flat_map(|(_, placement)| placement).all(|nodes| self.can_hold(nodes)) {
-            return Err(Refusal::Outdated);
-        }
-        self.check_descriptors(topics.iter().flat_map(|(_, placement)| placement))?;
-        for id in self.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
-            self.delete_topic(id)?;
-        }
-        // Their ids may be those of the backup's topics.
-        self.delivery.orphaned_logs.clear();
-        let incarnation = self.topics.deleted_incarnation;
-        for (mut topic, placement) in topics {
-            for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
-                let Partition { floor, cursor_group, .. } = *partition;
-                *partition =
-                    Partition { floor, cursor_group, ..Partition::new(&nodes, incarnation, &mut self.members) };
-            }
-            self.topics.insert(topic);
-        }
-        self.topics.last_id = self.topics.last_id.max(last_id);
-        self.restore = Some(Restore::UnderWay(backup));
-        Ok(Outcome::Done)
+fn begin(
+    state: &mut State,
+    backup: u64,
+    topics: Vec<(Topic, Vec<Vec<NodeId>>)>,
+    last_id: TopicId,
+) -> Result<Outcome, Refusal> {
+    if let Some(topic) = state.topics.all().find(|topic| topic.tenant != SYSTEM_TENANT) {
+        let name = &topic.name;
+        return Err(refusal(format!("a backup is restored only where there are no topics, and here is {name:?}")));
     }
+    if !topics.iter().flat_map(|(_, placement)| placement).all(|nodes| topics::can_hold(state, nodes)) {
+        return Err(Refusal::Outdated);
+    }
+    descriptors::check(state, topics.iter().flat_map(|(_, placement)| placement))?;
+    for id in state.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
+        topics::delete(state, id)?;
+    }
+    // Their ids may be those of the backup's topics.
+    state.delivery.orphaned_logs.clear();
+    let incarnation = state.topics.deleted_incarnation;
+    for (mut topic, placement) in topics {
+        for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
+            let Partition { floor, cursor_group, .. } = *partition;
+            *partition = Partition { floor, cursor_group, ..Partition::new(&nodes, incarnation, &mut state.members) };
+        }
+        state.topics.insert(topic);
+    }
+    state.topics.last_id = state.topics.last_id.max(last_id);
+    state.restore = Some(Restore::UnderWay(backup));
+    Ok(Outcome::Done)
+}
 
-    fn finish_restore(
-        &mut self,
-        backup: u64,
-        mut saved: State,
-        floors: &[(GroupId, Offset)],
-        epoch: Epoch,
-    ) -> Result<Outcome, Refusal> {
-        // The conversion of an older backup reads from an internal topic, which it then drops.
-        let is_spent = |topic: &Topic| topic.tenant == SYSTEM_TENANT && saved.topics.get(topic.id).is_none();
-        let spent: Vec<TopicId> = self.topics.all().filter(|topic| is_spent(topic)).map(|topic| topic.id).collect();
-        if !self.topics.by_id.keys().filter(|id| !spent.contains(id)).eq(saved.topics.by_id.keys()) {
-            return Err(refusal("the snapshot has other topics than the restore began with"));
-        }
-        spent.into_iter().try_for_each(|topic| self.delete_topic(topic).map(drop))?;
-        for &(group, floor) in floors {
-            if let Some(partition) = self.topics.partition_mut(group) {
-                partition.floor = partition.floor.max(floor);
-            }
-        }
-        saved.delivery.start_anew(epoch, self.delivery.revision());
-        saved.agents.succeed(&self.agents);
-        saved.tenants.revision = saved.tenants.revision.max(self.tenants.revision) + 1;
-        // What describes these nodes stays. Everything else comes from the backup.
-        *self = State {
-            applied_index: self.applied_index,
-            cluster: self.cluster.take(),
-            members: take(&mut self.members),
-            topics: Topics { by_name: take(&mut saved.topics.by_name), ..take(&mut self.topics) },
-            restore: Some(Restore::Done(backup)),
-            last_incarnation: self.last_incarnation,
-            last_session: self.last_session,
-            retired_disks: take(&mut self.retired_disks),
-            audit: take(&mut self.audit).followed_by(take(&mut saved.audit)),
-            ..saved
-        };
-        Ok(Outcome::Done)
+fn finish(
+    state: &mut State,
+    backup: u64,
+    mut saved: State,
+    floors: &[(GroupId, Offset)],
+    epoch: Epoch,
+) -> Result<Outcome, Refusal> {
+    // The conversion of an older backup reads from an internal topic, which it then drops.
+    let is_spent = |topic: &Topic| topic.tenant == SYSTEM_TENANT && saved.topics.get(topic.id).is_none();
+    let spent: Vec<TopicId> = state.topics.all().filter(|topic| is_spent(topic)).map(|topic| topic.id).collect();
+    if !state.topics.by_id.keys().filter(|id| !spent.contains(id)).eq(saved.topics.by_id.keys()) {
+        return Err(refusal("the snapshot has other topics than the restore began with"));
     }
+    spent.into_iter().try_for_each(|topic| topics::delete(state, topic).map(drop))?;
+    for &(group, floor) in floors {
+        if let Some(partition) = state.topics.partition_mut(group) {
+            partition.floor = partition.floor.max(floor);
+        }
+    }
+    saved.delivery.start_anew(epoch, state.delivery.revision());
+    saved.agents.succeed(&state.agents);
+    saved.tenants.revision = saved.tenants.revision.max(state.tenants.revision) + 1;
+    // What describes these nodes stays. Everything else comes from the backup.
+    *state = State {
+        applied_index: state.applied_index,
+        cluster: state.cluster.take(),
+        members: take(&mut state.members),
+        topics: Topics { by_name: take(&mut saved.topics.by_name), ..take(&mut state.topics) },
+        restore: Some(Restore::Done(backup)),
+        last_incarnation: state.last_incarnation,
+        last_session: state.last_session,
+        retired_disks: take(&mut state.retired_disks),
+        audit: take(&mut state.audit).followed_by(take(&mut saved.audit)),
+        ..saved
+    };
+    Ok(Outcome::Done)
 }

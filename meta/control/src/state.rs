@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_record::{Address, NodeId, Offset, PartitionId, TopicId};
+use weirline_record::{Address, NodeId, Offset, PartitionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
 use crate::{
-    Cluster, Command, LogStart, Member, Outcome, SYSTEM_TENANT, Tenants, Topics, cursor_groups, delivery, format1,
+    Cluster, Command, DescriptorShortage, Entry, LogStart, Member, Outcome, Quota, Restore, SYSTEM_TENANT, Standing,
+    Tenants, TokenId, Topics, audit, cursor_groups, delivery, descriptors, format1, members, quotas, restore, tenants,
+    topics, versions,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,7 +49,7 @@ impl State {
             self.delivery.suspend_sinks_of(owner);
         }
         for log in std::mem::take(&mut self.delivery.orphaned_logs) {
-            let _ = self.delete_topic(log);
+            let _ = topics::delete(self, log);
         }
         outcome
     }
@@ -56,20 +58,24 @@ impl State {
         match command {
             Command::Found { cluster, node, disk, profile } => {
                 self.cluster.get_or_insert(cluster);
-                return self.join(node, disk, profile, None).into();
+                return members::join(self, node, disk, profile, None).into();
             }
             Command::Form => cursor_groups::open(self),
             Command::OpenLetterLog(subscription) => return cursor_groups::open_letter_log(self, subscription).into(),
-            Command::Join { node, disk, profile, seen } => return self.join(node, disk, profile, seen).into(),
-            Command::Register { node, disk, boot, profile } => return self.register(node, disk, boot, profile).into(),
-            Command::EndSession { node, session } => self.end_session(node, session),
-            Command::SetStanding { node, standing } => return self.set_standing(node, standing).into(),
-            Command::AgreeVersion(version) => return self.agree_version(version).into(),
-            Command::Forget { node } => return self.forget(node).into(),
-            Command::PutTopic { tenant, name, change, placement } => {
-                return self.put_topic(tenant, name, change, &placement).into();
+            Command::Join { node, disk, profile, seen } => {
+                return members::join(self, node, disk, profile, seen).into();
             }
-            Command::DeleteTopic { topic } => return self.delete_topic(topic).into(),
+            Command::Register { node, disk, boot, profile } => {
+                return members::register(self, node, disk, boot, profile).into();
+            }
+            Command::EndSession { node, session } => members::end_session(self, node, session),
+            Command::SetStanding { node, standing } => return members::set_standing(self, node, standing).into(),
+            Command::AgreeVersion(version) => return versions::agree(self, version).into(),
+            Command::Forget { node } => return members::forget(self, node).into(),
+            Command::PutTopic { tenant, name, change, placement } => {
+                return topics::put(self, tenant, name, change, &placement).into();
+            }
+            Command::DeleteTopic { topic } => return topics::delete(self, topic).into(),
             Command::Reassign(moves) => {
                 moves.into_iter().for_each(|(group, version, nodes)| self.reassign(group, version, &nodes));
             }
@@ -102,7 +108,7 @@ impl State {
                 }
             }
             Command::RaiseLogStarts(starts) => starts.into_iter().for_each(|start| self.raise_log_start(start)),
-            Command::Tenants(command) => return self.apply_to_tenants(command).into(),
+            Command::Tenants(command) => return tenants::apply(self, command).into(),
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
@@ -110,8 +116,8 @@ impl State {
             Command::FinishMigration => format1::finish(self),
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
-            Command::Restore(step) => return self.restore(step).into(),
-            Command::ResumeRestore { backup } => self.resume_restore(backup),
+            Command::Restore(step) => return restore::apply(self, step).into(),
+            Command::ResumeRestore { backup } => restore::resume(self, backup),
             // A cursor that somebody opened before its group was seeded would never get its progress.
             Command::Delivery(_) if self.is_migrating() => return Outcome::Refused(crate::Refusal::Outdated),
             // A subscriber whose token is held cannot help being idle.
@@ -122,12 +128,12 @@ impl State {
             }
             Command::Delivery(command) => {
                 if let delivery::Command::PutSubscription { topic, name, .. } = &command
-                    && let Err(refusal) = self.check_subscription(*topic, name)
+                    && let Err(refusal) = quotas::check_subscription(self, *topic, name)
                 {
                     return Outcome::Refused(refusal);
                 }
                 if let delivery::Command::PutSubscriber { subscription, name, .. } = &command
-                    && let Err(refusal) = self.check_subscriber(*subscription, name)
+                    && let Err(refusal) = quotas::check_subscriber(self, *subscription, name)
                 {
                     return Outcome::Refused(refusal);
                 }
@@ -137,13 +143,13 @@ impl State {
             }
             Command::Agent(topic, command) => {
                 if let agents::Command::PutPush(push) = &command
-                    && let Err(refusal) = self.check_subscription(push.topic, &push.subscription)
+                    && let Err(refusal) = quotas::check_subscription(self, push.topic, &push.subscription)
                 {
                     return Outcome::Refused(refusal);
                 }
-                return Outcome::Agent(
-                    self.apply_to_agent(topic, command, |all, command, cluster| all.apply(command, cluster)),
-                );
+                return Outcome::Agent(agents::apply(self, topic, command, |all, command, cluster| {
+                    all.apply(command, cluster)
+                }));
             }
         }
         Outcome::Done
@@ -171,6 +177,62 @@ impl State {
         Some(self.members.get(&node)?.address_of(replica.slot))
     }
 
+    /// Applies the entry that the log holds at `index`.
+    pub fn apply_entry(&mut self, index: u64, entry: Entry) -> Outcome {
+        audit::apply_entry(self, index, entry)
+    }
+
+    /// Whether `node` is a member that has a session.
+    pub fn is_live(&self, node: NodeId) -> bool {
+        self.members.get(&node).is_some_and(|member| member.session.is_some())
+    }
+
+    /// The members that have a session, in the order of their ids.
+    pub fn live_nodes(&self) -> Vec<NodeId> {
+        self.members.values().filter(|member| member.session.is_some()).map(|member| member.id).collect()
+    }
+
+    /// The incarnation of the member that was admitted last.
+    pub fn last_incarnation(&self) -> u32 {
+        self.last_incarnation
+    }
+
+    /// Whether a node is being removed and no partition needs it any more.
+    pub fn can_forget(&self, node: NodeId) -> bool {
+        self.members.get(&node).is_some_and(|member| member.standing == Standing::Removing)
+            && self.topics.census().stored.of(node) == 0
+    }
+
+    pub fn is_restoring(&self) -> bool {
+        matches!(self.restore, Some(Restore::UnderWay(_)))
+    }
+
+    pub fn holds_retention(&self, topic: TopicId) -> bool {
+        self.hold.as_ref().is_some_and(|hold| topic <= hold.last_topic)
+    }
+
+    pub fn holds_token(&self, token: TokenId) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.tokens.contains(&token))
+    }
+
+    /// How much of a quota a tenant uses, for the quotas that the metadata can count.
+    pub fn counted(&self, tenant: TenantId, quota: Quota) -> Option<u64> {
+        quotas::counted(self, tenant, quota)
+    }
+
+    /// The nodes that have too few descriptors for their replicas, with one more each time that `added` names them.
+    pub fn descriptor_shortages(&self, added: impl IntoIterator<Item = NodeId>) -> Vec<DescriptorShortage> {
+        descriptors::shortages(self, added)
+    }
+
+    /// A version above the agreed one that every member handles, those that are down included.
+    pub fn version_to_agree(&self) -> Option<u8> {
+        let agreed = self.cluster.as_ref()?.format_version;
+        let common = self.members.values().map(|member| member.profile.format_versions.newest).min()?;
+        // Before that, a seed with an older build may be yet to join.
+        (self.is_formed() && common > agreed).then_some(common)
+    }
+
     pub fn encode(&self) -> Bytes {
         format1::encode_state(self).unwrap_or_else(|| codec::encode(self))
     }
@@ -180,7 +242,7 @@ impl State {
     }
 
     fn reassign(&mut self, group: GroupId, version: u32, nodes: &[NodeId]) {
-        if self.can_hold(nodes)
+        if topics::can_hold(self, nodes)
             && let Some(partition) = self.topics.partition_mut(group).filter(|partition| partition.version == version)
         {
             partition.reassign(nodes, &mut self.members);

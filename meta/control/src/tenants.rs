@@ -223,18 +223,16 @@ impl Tenants {
     }
 }
 
-impl State {
-    pub(crate) fn apply_to_tenants(&mut self, command: TenantCommand) -> Result<Outcome, Refusal> {
-        self.tenants.revision += 1;
-        match command {
-            TenantCommand::Put { name, quotas } => self.tenants.put(name, quotas),
-            TenantCommand::Delete(id) => self.tenants.delete(id, self.topics.of_tenant(id).count()),
-            TenantCommand::Issue(token) if self.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),
-            TenantCommand::Issue(token) => self.tenants.issue(token),
-            TenantCommand::Revoke(id) => self.tenants.revoke(id).inspect(|_| self.delivery.suspend_sinks_of(id)),
-        }
-        .map_err(Refusal::Tenant)
+pub(crate) fn apply(state: &mut State, command: TenantCommand) -> Result<Outcome, Refusal> {
+    state.tenants.revision += 1;
+    match command {
+        TenantCommand::Put { name, quotas } => state.tenants.put(name, quotas),
+        TenantCommand::Delete(id) => state.tenants.delete(id, state.topics.of_tenant(id).count()),
+        TenantCommand::Issue(token) if state.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),
+        TenantCommand::Issue(token) => state.tenants.issue(token),
+        TenantCommand::Revoke(id) => state.tenants.revoke(id).inspect(|_| state.delivery.suspend_sinks_of(id)),
     }
+    .map_err(Refusal::Tenant)
 }
 
 #[cfg(test)]

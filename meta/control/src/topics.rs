@@ -9,7 +9,7 @@ use weirline_record::{NodeId, PartitionId, SubscriptionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::census::{Books, Census, Changes};
-use crate::{Outcome, Partition, Refusal, State, cursor_groups};
+use crate::{Outcome, Partition, Refusal, State, cursor_groups, descriptors, quotas};
 
 /// Owns the internal topics. No caller acts in it.
 pub const SYSTEM_TENANT: TenantId = TenantId(0);
@@ -283,64 +283,62 @@ impl Topics {
     }
 }
 
-impl State {
-    /// Whether `nodes` can hold a partition: some members, each named once.
-    pub(crate) fn can_hold(&self, nodes: &[NodeId]) -> bool {
-        !nodes.is_empty()
-            && nodes.iter().enumerate().all(|(at, node)| self.members.contains_key(node) && !nodes[..at].contains(node))
+/// Whether `nodes` can hold a partition: some members, each named once.
+pub(crate) fn can_hold(state: &State, nodes: &[NodeId]) -> bool {
+    !nodes.is_empty()
+        && nodes.iter().enumerate().all(|(at, node)| state.members.contains_key(node) && !nodes[..at].contains(node))
+}
+
+pub(crate) fn put(
+    state: &mut State,
+    tenant: TenantId,
+    name: String,
+    change: TopicChange,
+    placement: &[Vec<NodeId>],
+) -> Result<Outcome, Refusal> {
+    if state.is_restoring() {
+        return Err(Refusal::Restoring);
     }
-
-    pub(crate) fn put_topic(
-        &mut self,
-        tenant: TenantId,
-        name: String,
-        change: TopicChange,
-        placement: &[Vec<NodeId>],
-    ) -> Result<Outcome, Refusal> {
-        if self.is_restoring() {
-            return Err(Refusal::Restoring);
+    if let Some(id) = state.topics.named(tenant, &name).map(|topic| topic.id) {
+        if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
+            descriptors::check_for_more(state, &state.topics.by_id[&id], replicas)?;
         }
-        if let Some(id) = self.topics.named(tenant, &name).map(|topic| topic.id) {
-            if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
-                self.check_descriptors_for_more(&self.topics.by_id[&id], replicas)?;
-            }
-            let topic = &self.topics.by_id[&id];
-            if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
-                return Err(Refusal::PartitionsFixed(topic.partition_count()));
-            }
-            let settings = self.topics.settings_mut(id);
-            *settings = settings.changed(change);
-            return Ok(Outcome::Topic { topic: id, created: false });
+        let topic = &state.topics.by_id[&id];
+        if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
+            return Err(Refusal::PartitionsFixed(topic.partition_count()));
         }
-        if placement.is_empty() || !placement.iter().all(|nodes| self.can_hold(nodes)) {
-            return Err(Refusal::Outdated);
-        }
-        self.check_new_topic(tenant, placement.len())?;
-        let mut members = self.members.clone();
-        let partitions: Vec<_> = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut members)).collect();
-        if tenant != SYSTEM_TENANT {
-            self.check_descriptors(placement.iter().chain(&cursor_groups::needed_by(self, &partitions)))?;
-        }
-        self.members = members;
-
-        let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
-
-        let id = self.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
-        cursor_groups::assign(self, id);
-        Ok(Outcome::Topic { topic: id, created: true })
+        let settings = state.topics.settings_mut(id);
+        *settings = settings.changed(change);
+        return Ok(Outcome::Topic { topic: id, created: false });
     }
-
-    pub(crate) fn delete_topic(&mut self, id: TopicId) -> Result<Outcome, Refusal> {
-        let topic = self.topics.get(id).cloned().ok_or(Refusal::NoSuchTopic)?;
-        self.topics.touch_all(topic.groups());
-        self.topics.by_id.remove(&id);
-        let incarnations = topic.partitions.iter().map(|partition| partition.last_incarnation);
-        self.topics.deleted_incarnation = incarnations.fold(self.topics.deleted_incarnation, u32::max);
-        if let Some(names) = self.topics.by_name.get_mut(&topic.tenant) {
-            names.remove(&topic.name);
-        }
-        self.delivery.drop_topic(id);
-        self.agents.drop_topic(id);
-        Ok(Outcome::Done)
+    if placement.is_empty() || !placement.iter().all(|nodes| can_hold(state, nodes)) {
+        return Err(Refusal::Outdated);
     }
+    quotas::check_new_topic(state, tenant, placement.len())?;
+    let mut members = state.members.clone();
+    let partitions: Vec<_> = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut members)).collect();
+    if tenant != SYSTEM_TENANT {
+        descriptors::check(state, placement.iter().chain(&cursor_groups::needed_by(state, &partitions)))?;
+    }
+    state.members = members;
+
+    let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
+
+    let id = state.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
+    cursor_groups::assign(state, id);
+    Ok(Outcome::Topic { topic: id, created: true })
+}
+
+pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal> {
+    let topic = state.topics.get(id).cloned().ok_or(Refusal::NoSuchTopic)?;
+    state.topics.touch_all(topic.groups());
+    state.topics.by_id.remove(&id);
+    let incarnations = topic.partitions.iter().map(|partition| partition.last_incarnation);
+    state.topics.deleted_incarnation = incarnations.fold(state.topics.deleted_incarnation, u32::max);
+    if let Some(names) = state.topics.by_name.get_mut(&topic.tenant) {
+        names.remove(&topic.name);
+    }
+    state.delivery.drop_topic(id);
+    state.agents.drop_topic(id);
+    Ok(Outcome::Done)
 }

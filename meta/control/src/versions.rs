@@ -38,26 +38,16 @@ impl fmt::Display for Versions {
     }
 }
 
-impl State {
-    /// A version above the agreed one that every member handles, those that are down included.
-    pub fn version_to_agree(&self) -> Option<u8> {
-        let agreed = self.cluster.as_ref()?.format_version;
-        let common = self.members.values().map(|member| member.profile.format_versions.newest).min()?;
-        // Before that, a seed with an older build may be yet to join.
-        (self.is_formed() && common > agreed).then_some(common)
-    }
+pub(crate) fn agree(state: &mut State, version: u8) -> Result<Outcome, Refusal> {
+    let still_right = state.version_to_agree() == Some(version);
+    state.cluster.as_mut().filter(|_| still_right).ok_or(Refusal::Outdated)?.format_version = version;
+    Ok(Outcome::Done)
+}
 
-    pub(crate) fn agree_version(&mut self, version: u8) -> Result<Outcome, Refusal> {
-        let still_right = self.version_to_agree() == Some(version);
-        self.cluster.as_mut().filter(|_| still_right).ok_or(Refusal::Outdated)?.format_version = version;
-        Ok(Outcome::Done)
-    }
-
-    pub(crate) fn check_versions(&self, node: NodeId, handled: Versions) -> Result<(), Refusal> {
-        match self.cluster.as_ref().map(|cluster| cluster.format_version) {
-            Some(agreed) if agreed > handled.newest => Err(Refusal::BuildTooOld { node, handled, agreed }),
-            Some(agreed) if agreed < handled.oldest => Err(Refusal::BuildTooNew { node, handled, agreed }),
-            _ => Ok(()),
-        }
+pub(crate) fn check(state: &State, node: NodeId, handled: Versions) -> Result<(), Refusal> {
+    match state.cluster.as_ref().map(|cluster| cluster.format_version) {
+        Some(agreed) if agreed > handled.newest => Err(Refusal::BuildTooOld { node, handled, agreed }),
+        Some(agreed) if agreed < handled.oldest => Err(Refusal::BuildTooNew { node, handled, agreed }),
+        _ => Ok(()),
     }
 }

@@ -1,6 +1,6 @@
 //! Which package may depend on which. Only what a package is built from counts, not what its tests use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
 
@@ -73,44 +73,55 @@ fn row(package: &str) -> Option<usize> {
     ROWS.iter().position(|row| row.contains(&package))
 }
 
-/// Each package of the workspace, with the depth and name of all that it is built from.
-fn trees(workspace: &Path) -> Vec<(String, Vec<(u32, String)>)> {
+/// A package's name and version.
+type Package = (String, String);
+
+/// The packages of the workspace, and what each package that they are built from names itself.
+fn graph(workspace: &Path) -> (Vec<Package>, BTreeMap<Package, BTreeSet<Package>>) {
     let output = Command::new(env!("CARGO"))
-        .args([
-            "tree",
-            "--offline",
-            "--workspace",
-            "--no-dedupe",
-            "--edges=normal,build",
-            "--prefix=depth",
-            "--format= {p}",
-        ])
+        .args(["tree", "--offline", "--workspace", "--edges=normal,build", "--prefix=depth", "--format= {p}"])
         .current_dir(workspace)
         .output()
         .expect("cargo runs");
     assert!(output.status.success(), "cargo tree failed: {}", String::from_utf8_lossy(&output.stderr));
-    let mut trees: Vec<(String, Vec<(u32, String)>)> = Vec::new();
+    let (mut roots, mut named, mut path) = (Vec::new(), BTreeMap::<_, BTreeSet<_>>::new(), Vec::<Package>::new());
     for line in String::from_utf8_lossy(&output.stdout).lines() {
-        let mut words = line.split(' ');
-        match (words.next().and_then(|depth| depth.parse().ok()), words.next()) {
-            (Some(0), Some(name)) => trees.push((name.to_owned(), Vec::new())),
-            (Some(depth), Some(name)) => trees.last_mut().expect("a root comes first").1.push((depth, name.to_owned())),
-            _ => {}
+        let [depth, name, version, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+        let package = (name.to_owned(), version.to_owned());
+        path.truncate(depth.parse().expect("a line starts with its depth"));
+        match path.last() {
+            Some(parent) => named.entry(parent.clone()).or_default().extend([package.clone()]),
+            None => roots.push(package.clone()),
+        }
+        path.push(package);
+    }
+    (roots, named)
+}
+
+/// All that `root` is built from, and whether it names each itself.
+fn reach<'a>(root: &'a Package, named: &'a BTreeMap<Package, BTreeSet<Package>>) -> BTreeMap<&'a Package, bool> {
+    let (mut reached, mut next) = (BTreeMap::new(), vec![root]);
+    while let Some(package) = next.pop() {
+        for dependency in named.get(package).into_iter().flatten() {
+            if !reached.contains_key(dependency) {
+                reached.insert(dependency, package == root);
+                next.push(dependency);
+            }
         }
     }
-    trees
+    reached
 }
 
 /// Every dependency in `workspace` that the layout forbids.
 pub fn dependency_violations(workspace: &Path) -> BTreeSet<String> {
     let mut violations = BTreeSet::new();
-    for (name, tree) in trees(workspace) {
-        let Some((package, own_row)) = ours(&name).and_then(|package| Some((package, row(package)?))) else {
+    let (roots, named) = graph(workspace);
+    for root @ (name, _) in &roots {
+        let Some((package, own_row)) = ours(name).and_then(|package| Some((package, row(package)?))) else {
             violations.insert(format!("{name} has no row in the layout"));
             continue;
         };
-        for (depth, dependency) in &tree {
-            let direct = *depth == 1;
+        for ((dependency, _), direct) in reach(root, &named) {
             let forbidden = match ours(dependency) {
                 Some(other) => {
                     let above = row(other).is_some_and(|other_row| other_row < own_row);

@@ -23,6 +23,9 @@ pub(crate) fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
         } else if [".rs", ".py", ".sh"].iter().any(|ending| name.ends_with(ending)) {
             let text = fs::read_to_string(&path).expect("source is UTF-8");
             found.push((path, text));
+        } else if !name.contains('.') {
+            let script = fs::read_to_string(&path).ok().filter(|text| text.starts_with("#!"));
+            found.extend(script.map(|text| (path, text)));
         }
     }
     found

@@ -14,6 +14,7 @@ mod tests;
 
 pub use agent::{Agent, Card, Ledger, POSITIONS_PER_AGENT, TASKS_PER_AGENT};
 pub use command::{Change, Command, NewPush, Notified, Refusal, Step};
+pub(crate) use state::apply;
 pub use state::{Agents, TASKS_PREFIX, WORKERS, name_of};
 pub use task::{
     BYTES_PER_TASK, Mark, POSITIONS_PER_TASK, PUSHES_PER_TASK, Position, Push, RunId, Task, TaskId, TaskState,

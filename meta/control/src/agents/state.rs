@@ -72,71 +72,69 @@ impl Agents {
     }
 }
 
-impl State {
-    /// `subscribe` makes and deletes the subscriptions of its pushes.
-    pub(crate) fn apply_to_agent(
-        &mut self,
-        topic: TopicId,
-        command: Command,
-        mut subscribe: impl FnMut(&mut delivery::State, delivery::Command, &Surroundings<'_>) -> delivery::Outcome,
-    ) -> Result<(), Refusal> {
-        let stored = self.topics.get(topic).cloned().ok_or(Refusal::NoSuchAgent)?;
-        let floors = || stored.partitions.iter().map(|partition| partition.floor);
-        self.agents.revision += 1;
-        if matches!(command, Command::PutAgent { .. }) && self.agents.get(topic).is_none() {
-            self.agents.by_topic.insert(topic, Agent::new(floors()));
-            self.agents.made += 1;
-        }
-        let agent = self.agents.by_topic.get_mut(&topic).ok_or(Refusal::NoSuchAgent)?;
-        let cluster = Surroundings { members: &self.members, topics: &self.topics };
-        let mut orphans = Orphans::new();
-        match command {
-            Command::PutAgent { changes, defaults } => {
-                agent.card.retain(|field, _| !changes.contains_key(field));
-                let given = changes.into_iter().filter_map(|(field, value)| Some((field, value?)));
-                agent.card = defaults.into_iter().chain(std::mem::take(&mut agent.card)).chain(given).collect();
-            }
-            Command::Follow { partition, from, to, time_ms, steps } => {
-                agent.follow((partition, from, to), time_ms, steps, &mut orphans);
-            }
-            Command::DeadLettered { cursor, epoch, reasons } => {
-                let is_held = self.delivery.assignment(cursor).is_some_and(|it| it.tenure.epoch == epoch);
-                if let Some(ledger) = agent.ledgers.get_mut(cursor.partition.0 as usize).filter(|_| is_held) {
-                    ledger.buried.extend(reasons);
-                }
-            }
-            Command::Abandoned(partition, offsets) => {
-                if let Some(ledger) = agent.ledgers.get_mut(partition.0 as usize) {
-                    offsets.iter().for_each(|offset| drop(ledger.buried.remove(offset)));
-                }
-            }
-            Command::Expire { before_ms } => agent.expire(before_ms, floors(), &mut orphans),
-            Command::PutPush(push) => {
-                put_push(agent, *push, &mut orphans, |put| subscribe(&mut self.delivery, put, &cluster))?
-            }
-            Command::DeletePush(task, id) => agent.change_pushes(&task, &mut orphans, |all| drop(all.remove(&id))),
-            Command::Notified(reports) => {
-                for Notified { task, subscription, positions, end } in reports {
-                    agent.change_pushes(&task, &mut orphans, |all| {
-                        for push in pushes_through(all, subscription) {
-                            (push.notified, push.end) = (push.notified.max(positions), push.end.max(end));
-                        }
-                    });
-                }
-            }
-            Command::ClosePushes(closed) => {
-                for (task, subscription) in closed {
-                    agent.change_pushes(&task, &mut orphans, |all| {
-                        pushes_through(all, subscription).for_each(|push| push.subscription = None);
-                    });
-                }
-            }
-        }
-        for subscription in orphans {
-            subscribe(&mut self.delivery, delivery::Command::DeleteSubscription(subscription), &cluster);
-        }
-        Ok(())
+/// `subscribe` makes and deletes the subscriptions of its pushes.
+pub(crate) fn apply(
+    state: &mut State,
+    topic: TopicId,
+    command: Command,
+    mut subscribe: impl FnMut(&mut delivery::State, delivery::Command, &Surroundings<'_>) -> delivery::Outcome,
+) -> Result<(), Refusal> {
+    let stored = state.topics.get(topic).cloned().ok_or(Refusal::NoSuchAgent)?;
+    let floors = || stored.partitions.iter().map(|partition| partition.floor);
+    state.agents.revision += 1;
+    if matches!(command, Command::PutAgent { .. }) && state.agents.get(topic).is_none() {
+        state.agents.by_topic.insert(topic, Agent::new(floors()));
+        state.agents.made += 1;
     }
+    let agent = state.agents.by_topic.get_mut(&topic).ok_or(Refusal::NoSuchAgent)?;
+    let cluster = Surroundings { members: &state.members, topics: &state.topics };
+    let mut orphans = Orphans::new();
+    match command {
+        Command::PutAgent { changes, defaults } => {
+            agent.card.retain(|field, _| !changes.contains_key(field));
+            let given = changes.into_iter().filter_map(|(field, value)| Some((field, value?)));
+            agent.card = defaults.into_iter().chain(std::mem::take(&mut agent.card)).chain(given).collect();
+        }
+        Command::Follow { partition, from, to, time_ms, steps } => {
+            agent.follow((partition, from, to), time_ms, steps, &mut orphans);
+        }
+        Command::DeadLettered { cursor, epoch, reasons } => {
+            let is_held = state.delivery.assignment(cursor).is_some_and(|it| it.tenure.epoch == epoch);
+            if let Some(ledger) = agent.ledgers.get_mut(cursor.partition.0 as usize).filter(|_| is_held) {
+                ledger.buried.extend(reasons);
+            }
+        }
+        Command::Abandoned(partition, offsets) => {
+            if let Some(ledger) = agent.ledgers.get_mut(partition.0 as usize) {
+                offsets.iter().for_each(|offset| drop(ledger.buried.remove(offset)));
+            }
+        }
+        Command::Expire { before_ms } => agent.expire(before_ms, floors(), &mut orphans),
+        Command::PutPush(push) => {
+            put_push(agent, *push, &mut orphans, |put| subscribe(&mut state.delivery, put, &cluster))?
+        }
+        Command::DeletePush(task, id) => agent.change_pushes(&task, &mut orphans, |all| drop(all.remove(&id))),
+        Command::Notified(reports) => {
+            for Notified { task, subscription, positions, end } in reports {
+                agent.change_pushes(&task, &mut orphans, |all| {
+                    for push in pushes_through(all, subscription) {
+                        (push.notified, push.end) = (push.notified.max(positions), push.end.max(end));
+                    }
+                });
+            }
+        }
+        Command::ClosePushes(closed) => {
+            for (task, subscription) in closed {
+                agent.change_pushes(&task, &mut orphans, |all| {
+                    pushes_through(all, subscription).for_each(|push| push.subscription = None);
+                });
+            }
+        }
+    }
+    for subscription in orphans {
+        subscribe(&mut state.delivery, delivery::Command::DeleteSubscription(subscription), &cluster);
+    }
+    Ok(())
 }
 
 fn pushes_through(all: &mut BTreeMap<String, Push>, subscription: SubscriptionId) -> impl Iterator<Item = &mut Push> {

@@ -173,52 +173,48 @@ impl IdleSubscribers {
     }
 }
 
-impl State {
-    /// Applies the entry that the log holds at `index`.
-    pub fn apply_entry(&mut self, index: u64, Entry { command, records }: Entry) -> Outcome {
-        if records.is_empty() {
-            return self.apply(index, command);
-        }
-        if self.audit.bytes >= BACKLOG_BYTES && !is_urgent(&command) {
-            self.applied_index = index;
-            return Outcome::Refused(Refusal::AuditBehind);
-        }
-        let (idle, agents) = (IdleSubscribers::before(&command, self), self.agents.made());
-        let outcome = self.apply(index, command);
-        let space = self.topics.named(SYSTEM_TENANT, AUDIT_TOPIC).and_then(|trail| {
-            Some(Space { bytes: trail.partition_bytes()?, retention_ms: trail.settings.retention_ms? })
-        });
-        if let Some(idle) = idle {
-            for Removal { tenant, subscription, subscribers } in idle.removed_from(self) {
-                for names in subscribers.chunks(SUBSCRIBERS_PER_RECORD) {
-                    let record = Record { tenant: tenant.clone(), subject: subscription.clone(), ..records[0].clone() };
-                    self.audit.push(record, Effect::Removed(names.to_vec()), space);
-                }
-            }
-        } else if let Some(effect) = self.effect_of(&outcome, agents) {
-            records.into_iter().for_each(|record| self.audit.push(record, effect.clone(), space));
-        }
-        outcome
+pub(crate) fn apply_entry(state: &mut State, index: u64, Entry { command, records }: Entry) -> Outcome {
+    if records.is_empty() {
+        return state.apply(index, command);
     }
+    if state.audit.bytes >= BACKLOG_BYTES && !is_urgent(&command) {
+        state.applied_index = index;
+        return Outcome::Refused(Refusal::AuditBehind);
+    }
+    let (idle, agents) = (IdleSubscribers::before(&command, state), state.agents.made());
+    let outcome = state.apply(index, command);
+    let space = state
+        .topics
+        .named(SYSTEM_TENANT, AUDIT_TOPIC)
+        .and_then(|trail| Some(Space { bytes: trail.partition_bytes()?, retention_ms: trail.settings.retention_ms? }));
+    if let Some(idle) = idle {
+        for Removal { tenant, subscription, subscribers } in idle.removed_from(state) {
+            for names in subscribers.chunks(SUBSCRIBERS_PER_RECORD) {
+                let record = Record { tenant: tenant.clone(), subject: subscription.clone(), ..records[0].clone() };
+                state.audit.push(record, Effect::Removed(names.to_vec()), space);
+            }
+        }
+    } else if let Some(effect) = effect_of(state, &outcome, agents) {
+        records.into_iter().for_each(|record| state.audit.push(record, effect.clone(), space));
+    }
+    outcome
+}
 
-    /// `None` if the command changed nothing. `agents` is how many had been made before it.
-    fn effect_of(&self, outcome: &Outcome, agents: u64) -> Option<Effect> {
-        use delivery::Outcome::{Count, Refused, Subscriber, Subscription};
-        Some(match *outcome {
-            Outcome::Refused(_) | Outcome::Delivery(Refused(_)) | Outcome::Agent(Err(_)) => return None,
-            Outcome::Topic { topic, created } => {
-                let topic = self.topics.get(topic)?;
-                Effect::Topic { created, partitions: topic.partition_count(), settings: topic.settings.clone() }
-            }
-            Outcome::Tenant { created: true, .. }
-            | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => {
-                Effect::Created
-            }
-            Outcome::Agent(Ok(())) if self.agents.made() != agents => Effect::Created,
-            Outcome::Delivery(Count(count)) => Effect::Count(count),
-            _ => Effect::Done,
-        })
-    }
+/// `None` if the command changed nothing. `agents` is how many had been made before it.
+fn effect_of(state: &State, outcome: &Outcome, agents: u64) -> Option<Effect> {
+    use delivery::Outcome::{Count, Refused, Subscriber, Subscription};
+    Some(match *outcome {
+        Outcome::Refused(_) | Outcome::Delivery(Refused(_)) | Outcome::Agent(Err(_)) => return None,
+        Outcome::Topic { topic, created } => {
+            let topic = state.topics.get(topic)?;
+            Effect::Topic { created, partitions: topic.partition_count(), settings: topic.settings.clone() }
+        }
+        Outcome::Tenant { created: true, .. }
+        | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => Effect::Created,
+        Outcome::Agent(Ok(())) if state.agents.made() != agents => Effect::Created,
+        Outcome::Delivery(Count(count)) => Effect::Count(count),
+        _ => Effect::Done,
+    })
 }
 
 #[cfg(test)]
@@ -242,7 +238,7 @@ mod tests {
             traceparent: None,
             details: " ".repeat(details_bytes),
         };
-        state.apply_entry(state.applied_index + 1, Entry::decode(&command.audited([record]).encode()).unwrap())
+        apply_entry(state, state.applied_index + 1, Entry::decode(&command.audited([record]).encode()).unwrap())
     }
 
     fn put_tenant() -> Command {

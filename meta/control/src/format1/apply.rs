@@ -10,7 +10,7 @@ use super::{Command, Remains, SHARED_LETTER_LOG, Stores};
 use crate::agents::{self, WORKERS};
 use crate::delivery::{self, SINK_SUBSCRIBER};
 use crate::state::Surroundings;
-use crate::{Command as Kept, Quota, RestoreStep, SYSTEM_TENANT, State, TopicChange};
+use crate::{Command as Kept, Quota, RestoreStep, SYSTEM_TENANT, State, TopicChange, topics};
 
 /// The retention of the shared dead-letter log.
 const LETTER_GRACE_MS: u64 = 10 * 60 * 1000;
@@ -26,7 +26,7 @@ pub(crate) fn apply(state: &mut State, Command(command): Command) {
         Kind::Form(nodes) => {
             let retention_ms = Some(Some(LETTER_GRACE_MS));
             let change = TopicChange { replicas: Some(3), retention_ms, ..TopicChange::default() };
-            let _ = state.put_topic(SYSTEM_TENANT, "dead-letters".into(), change, &[nodes]);
+            let _ = topics::put(state, SYSTEM_TENANT, "dead-letters".into(), change, &[nodes]);
         }
         Kind::RaiseFloors(floors) => floors.into_iter().for_each(|floor| raise_floor(state, &stores, floor)),
         Kind::Delivery(command) => deliver(state, &mut stores, command),
@@ -114,7 +114,7 @@ fn apply_to_agent(state: &mut State, stores: &mut Stores, topic: TopicId, comman
     {
         return;
     }
-    let _ = state.apply_to_agent(topic, command, |_, command, cluster| match command {
+    let _ = agents::apply(state, topic, command, |_, command, cluster| match command {
         delivery::Command::PutSubscription { topic, name, change, start, .. } => {
             let put = stores.apply(Delivery::PutSubscription { topic, name: name.clone(), change, start }, cluster);
             let refused = delivery::Outcome::Refused(delivery::Refusal::NoSuchSubscription);

@@ -13,7 +13,7 @@ use super::cursor::{Cursor, Failure, Progress};
 use super::stores::Subscription;
 use super::{Remains, SHARED_LETTER_LOG};
 use crate::delivery::{self, Assignment};
-use crate::{State, cursor_groups};
+use crate::{State, cursor_groups, topics};
 
 /// The format that the mark begins.
 const NEXT_VERSION: u8 = 2;
@@ -55,7 +55,7 @@ pub fn mark(state: &mut State) {
     // Its topics are those of the backup before conversion, so it must begin again.
     if state.is_restoring() {
         state.restore = None;
-        topics.into_iter().for_each(|topic| drop(state.delete_topic(topic)));
+        topics.into_iter().for_each(|topic| drop(topics::delete(state, topic)));
         return cursor_groups::open(state);
     }
     cursor_groups::open(state);
@@ -101,7 +101,7 @@ pub fn migration(state: &State) -> Option<Migration> {
 /// Drops what is left of format 1, once all of the [`Migration`] is durable.
 pub fn finish(state: &mut State) {
     if state.format1.take_if(|it| matches!(it, Remains::Migrating(_))).is_some() {
-        let _ = state.delete_topic(SHARED_LETTER_LOG.topic);
+        let _ = topics::delete(state, SHARED_LETTER_LOG.topic);
     }
 }
 
