@@ -4,10 +4,9 @@
 //! have other names, so that a caller cannot pass for a worker. A task belongs to the principal that made it: to any
 //! other caller it is like one that does not exist. Those who serve or register the agent see all.
 
-use weirline_control::agents::{Task, WORKERS};
-
 use weirline_broker::service::check_name;
 use weirline_broker::{Action, Broker, Context, Problem, Rule, Scope};
+use weirline_control::agents::{Task, WORKERS};
 
 /// The name under which grants on an agent are given.
 pub fn grant_name(name: &str) -> String {

@@ -7,7 +7,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::store::Store;
 use futures_util::future::join4;
 use weirline_broker::Problem;
 use weirline_broker::delivery::Doomed;
@@ -20,6 +19,7 @@ use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, P
 use super::content::{Excerpt, events_at};
 use super::events::{ABANDON, Envelope, MESSAGE_PREFIX, Report, SOURCE, task_event};
 use super::follower::{ROUND, follows};
+use super::store::Store;
 use super::{Message, TaskState, Update};
 
 /// Each round looks at every task with a push subscription, so rounds are kept apart.

@@ -6,6 +6,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use weirline_broker::{Broker, Problem};
 use weirline_control::agents::{Change, Mark, RunId, Step};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Data, Event, EventBuilder, EventRef, Offset};
@@ -13,7 +14,6 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{check_id, check_metadata};
 use super::{Artifact, Input, Message, TaskState, protojson};
-use weirline_broker::{Broker, Problem};
 
 /// What the workers' subscription lets through.
 pub(super) const MESSAGE_PREFIX: &str = "a2a.message.";

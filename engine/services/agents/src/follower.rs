@@ -9,13 +9,13 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::store::Store;
 use futures_util::future::select;
 use weirline_broker::Problem;
 use weirline_broker::service::{Chunk, GroupId};
 use weirline_control::agents::Command;
 use weirline_record::Offset;
 
+use super::store::Store;
 use super::{chores, events};
 
 const READ_BYTES: usize = 256 << 10;

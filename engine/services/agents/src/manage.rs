@@ -5,6 +5,8 @@ use std::rc::Rc;
 use serde::Serialize;
 use serde_json::json;
 use serde_json::value::to_raw_value;
+use weirline_broker::delivery::SubscriptionRequest;
+use weirline_broker::{Action, Code, Context, Problem, Rule, TopicRequest};
 use weirline_control::agents::{TASKS_PREFIX, WORKERS, name_of};
 use weirline_control::delivery::Mode;
 use weirline_control::{Command, Outcome, Topic};
@@ -14,8 +16,6 @@ use super::access::{self, grant_name, reading};
 use super::events::{MESSAGE_PREFIX, REQUIRED_ATTRIBUTES};
 use super::store::{Store, missing};
 use super::{Card, card};
-use weirline_broker::delivery::SubscriptionRequest;
-use weirline_broker::{Action, Code, Context, Problem, Rule, TopicRequest};
 
 const PUSH_PREFIX: &str = "a2a-push.";
 const NAME_BYTES: usize = 200 - TASKS_PREFIX.len();

@@ -3,10 +3,6 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::content::events_at;
-use super::pushes::{add_push, checked_push};
-use super::queries::whole_task;
-use super::store::Store;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use weirline_broker::{Action, Code, Context, Problem};
@@ -15,8 +11,12 @@ use weirline_control::agents::{self as stored, TASKS_PER_AGENT, name_of};
 use weirline_record::Offset;
 
 use super::access::{grant_name, overseeing, principal_of, sight};
+use super::content::events_at;
 use super::events::{CANCEL, Envelope, FIRST_MESSAGE, NEXT_MESSAGE, Report, new_id, task_event};
 use super::model::{check_id, check_metadata};
+use super::pushes::{add_push, checked_push};
+use super::queries::whole_task;
+use super::store::Store;
 use super::{Detail, Input, PushConfig, Task, TaskError, TaskId, TaskState, TaskWatch};
 
 /// Half of the store, so that a task that has just finished is never the next to make room.

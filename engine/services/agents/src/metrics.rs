@@ -1,9 +1,10 @@
 //! The agents' metrics. Every node reports the figures of the cluster.
 
-use crate::store::Store;
 use weirline_broker::Report;
 use weirline_broker::service::tenant_name;
 use weirline_control::agents::name_of;
+
+use super::store::Store;
 
 pub(crate) fn report(store: &Store, out: &mut Report) {
     if !store.broker.control().is_first_core() {

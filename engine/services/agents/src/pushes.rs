@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::store::{Store, missing};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use weirline_broker::delivery::SinkRequest;
@@ -19,6 +18,7 @@ use super::events::new_id;
 use super::manage::push_topic;
 use super::model::check_id;
 use super::protojson::or_default;
+use super::store::{Store, missing};
 use super::{TaskError, TaskId};
 
 /// `token` and `credentials` are never shown again.

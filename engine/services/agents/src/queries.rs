@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use serde::Serialize;
+use weirline_broker::{Action, Context, Problem};
 use weirline_control::Topic;
 use weirline_control::agents as stored;
 
@@ -10,7 +11,6 @@ use super::access::{overseeing, reading, sight};
 use super::content::Excerpt;
 use super::store::Store;
 use super::{Detail, Task, TaskError, TaskId, TaskState, TaskWatch};
-use weirline_broker::{Action, Context, Problem};
 
 /// A page ends early once its tasks have this many bytes of events.
 const PAGE_BYTES: u64 = 8 << 20;

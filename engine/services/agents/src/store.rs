@@ -11,7 +11,7 @@ use weirline_control::{State, Topic};
 use weirline_record::{NodeId, Offset, TopicId, partition_for_key};
 use weirline_runtime::Signal;
 
-use crate::access::{self, sight};
+use super::access::{self, sight};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TaskError {

@@ -6,13 +6,13 @@ use std::pin::pin;
 use std::rc::Rc;
 
 use futures_util::future::{Either, select};
+use weirline_broker::Context;
 use weirline_control::Topic;
 use weirline_control::agents::{self as stored, Mark};
 
 use super::content::Excerpt;
 use super::store::Store;
 use super::{Detail, Task, TaskError, TaskId, TaskState, Update};
-use weirline_broker::Context;
 
 const UPDATES_PER_READ: usize = 16;
 

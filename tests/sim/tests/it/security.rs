@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use weirline_broker::{AUDIT_TOPIC, Action, Broker, Code, Context, Credentials, Problem};
-use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId};
+use weirline_record::{BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId};
 use weirline_sim::World;
 
 use crate::support::event;
@@ -242,6 +242,26 @@ fn rate_is_one_allowance_whether_one_core_uses_it_or_all() {
     let shares = flood(&world, &token, &CORES);
     assert!((900..=1150).contains(&shares.iter().sum::<u64>()), "{shares:?}");
     assert!(shares.iter().all(|&share| share > 0), "{shares:?}");
+}
+
+#[test]
+fn request_that_a_quota_refuses_leaves_its_id_free() {
+    let (world, token) = world_with(json!({"publish_events_per_s": 1}));
+    let ask = |source| {
+        let requests = world.node(1).services(0).unwrap().requests;
+        let request = EventBuilder::new("1", source, "asked").build(&Limits::default()).unwrap();
+        let asked = as_holder(&world, (1, 0), &token, async move |_, caller| {
+            requests.send(&caller, "t", request, None).await.map(drop).map_err(|failure| failure.problem)
+        });
+        asked.map_err(|problem| problem.code)
+    };
+    as_holder(&world, (1, 0), &token, async |broker, caller| {
+        broker.publisher().publish(&caller, "t", vec![event("e"); 10]).await.map_err(|failure| failure.problem)
+    })
+    .unwrap();
+    assert_eq!(ask("/ann"), Err(Code::Quota));
+    world.run_for(Duration::from_secs(15));
+    assert_eq!(ask("/bob"), Ok(()));
 }
 
 #[test]
