@@ -195,7 +195,10 @@ pub static ROUTES: &[Route] = &[
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",
         Granted(Consume), dead_letters::list, "List dead letters")
-        .query(&["subscriber", "after", "max"]).gives(Json("DeadLetterPage")),
+        .query(&["subscriber", "event_id", "order", "after", "max"]).gives(Json("DeadLetterPage")),
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/{partition}/{event_offset}",
+        "getDeadLetter", Granted(Consume), dead_letters::get, "Show one dead letter")
+        .query(&["subscriber"]).gives(Json("DeadLetter")),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "deleteDeadLetters",
         Granted(Subscribe), dead_letters::purge, "Purge dead letters; without a body, all of them")
         .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),

@@ -153,7 +153,7 @@ chapter("a failing event is followed from lag to dead letter to replay to its tr
   await follow("Trace");
   for (const outcome of [
     "billing: dead-lettered after 2 attempts",
-    "warehouse: settled",
+    "warehouse: settled, acked",
     "analytics: waiting",
     "mailer: retrying after 1 attempt",
     "refunds: filtered",
@@ -174,7 +174,7 @@ chapter("a failing event is followed from lag to dead letter to replay to its tr
   await trace(FLOW);
   await see("billing: waiting, replayed");
   assert.deepEqual(await consume("orders", "billing", 1), [FAILING]);
-  await see("billing: settled");
+  await see("billing: settled, acked");
   await seeTile("Dead letters", 0);
 });
 
@@ -204,7 +204,18 @@ chapter("an event with HTML in every field is text on every page", async () => {
   await picture("markup");
 
   await page.getByText("billing: dead-lettered").click();
+  await see(MARKUP, card("Dead letter"));
+  await unfold();
+  await follow("billing");
   await seeTile("Dead letters", 1);
+  for (const [id, found] of [
+    ["another", "None has this event id"],
+    [MARKUP, "2 attempts"],
+  ]) {
+    await page.getByLabel("Find a dead letter by event id").fill(id);
+    await press("Find");
+    await see(found, card("Dead letters"));
+  }
   await unfold();
   await follow("Map");
   await page.locator(".map title", { hasText: MARKUP }).waitFor({ state: "attached" });

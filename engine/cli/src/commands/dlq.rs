@@ -1,4 +1,4 @@
-//! `weirline dlq`: list, replay and purge a subscription's dead letters.
+//! `weirline dlq`: list, show, replay and purge a subscription's dead letters.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -24,23 +24,46 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// List dead letters with their reasons; --json adds the events
-    List {
+    List(Listing),
+    /// Show one dead letter with its event
+    Show {
         #[command(flatten)]
         subscription: Subscription,
-        /// Only this subscriber's
+        /// Whose it is, in broadcast and multicast mode
         #[arg(long, value_name = "NAME", value_parser = values::name)]
         subscriber: Option<String>,
-        /// The most to list
-        #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
-        max: u64,
-        /// Go on after an earlier listing, which printed this value
-        #[arg(long, value_name = "NEXT")]
-        after: Option<String>,
+        /// The event's partition
+        #[arg(long, value_name = "N")]
+        partition: u32,
+        /// The event's offset
+        #[arg(long, value_name = "N")]
+        offset: u64,
     },
     /// Deliver dead letters again, to this subscription alone: all, or a selection
     Replay(Selection),
     /// Delete dead letters for good: all, or a selection
     Purge(Selection),
+}
+
+#[derive(clap::Args)]
+struct Listing {
+    #[command(flatten)]
+    subscription: Subscription,
+    /// Only this subscriber's
+    #[arg(long, value_name = "NAME", value_parser = values::name)]
+    subscriber: Option<String>,
+    /// Only those whose event has this id
+    #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    id: Option<String>,
+    /// The latest first, instead of by subscriber, partition and offset
+    #[arg(long)]
+    newest: bool,
+    /// The most to list
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+    max: u64,
+    /// Go on after an earlier listing, which printed this value
+    #[arg(long, value_name = "NEXT")]
+    after: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -80,6 +103,11 @@ struct Letter {
 }
 
 #[derive(Deserialize)]
+struct WholeEvent {
+    event: Box<RawValue>,
+}
+
+#[derive(Deserialize)]
 struct Identity {
     id: String,
     r#type: String,
@@ -88,34 +116,46 @@ struct Identity {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let admin = Admin::new(&arguments.connection)?;
     match arguments.action {
-        Action::List { subscription, subscriber, max, after } => {
-            let page = fetch(&admin, &subscription, subscriber, max, after)?;
-            output::print(&if arguments.connection.json { serde_json::to_string(&page)? } else { describe(&page)? })?;
+        Action::List(listing) => {
+            let page = fetch(&admin, listing)?;
+            let letters = page.dead_letters.iter().map(|letter| letter.get());
+            output::print(&if arguments.connection.json { serde_json::to_string(&page)? } else { describe(letters)? })?;
             if let Some(next) = page.next {
                 output::note(&format!("There are more; go on with --after {next}"));
             }
             Ok(())
+        }
+        Action::Show { subscription, subscriber, partition, offset } => {
+            let query = query([("subscriber", subscriber.as_deref())]);
+            let answer = admin.get(&format!("{}/dead-letters/{partition}/{offset}?{query}", subscription.path()))?;
+            if arguments.connection.json {
+                return output::print(answer.text.trim_end());
+            }
+            let WholeEvent { event } = answer.parse()?;
+            output::print(&format!("{}\n\n{}", describe([answer.text.as_str()])?, output::printable(event.get())))
         }
         Action::Replay(selection) => settle(&admin, selection, "replay", "Replayed"),
         Action::Purge(selection) => settle(&admin, selection, "purge", "Purged"),
     }
 }
 
-fn fetch(
-    admin: &Admin,
-    subscription: &Subscription,
-    subscriber: Option<String>,
-    max: u64,
-    after: Option<String>,
-) -> anyhow::Result<Page> {
+fn query<'a>(parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> String {
+    let pair = |(name, value): (&str, Option<&str>)| Some(format!("{name}={}", utf8_percent_encode(value?, NON_ALPHANUMERIC)));
+    parameters.into_iter().filter_map(pair).collect::<Vec<_>>().join("&")
+}
+
+fn fetch(admin: &Admin, Listing { subscription, subscriber, id, newest, max, after }: Listing) -> anyhow::Result<Page> {
     let mut all = Page { dead_letters: Vec::new(), next: after };
     loop {
-        let wanted = PAGE_LETTERS.min(max - all.dead_letters.len() as u64);
-        let mut path = format!("{}/dead-letters?max={wanted}", subscription.path());
-        for (name, value) in [("subscriber", &subscriber), ("after", &all.next)] {
-            path.extend(value.iter().map(|value| format!("&{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC))));
-        }
-        let page: Page = admin.get(&path)?.parse()?;
+        let wanted = PAGE_LETTERS.min(max - all.dead_letters.len() as u64).to_string();
+        let query = query([
+            ("max", Some(wanted.as_str())),
+            ("subscriber", subscriber.as_deref()),
+            ("event_id", id.as_deref()),
+            ("order", newest.then_some("newest")),
+            ("after", all.next.as_deref()),
+        ]);
+        let page: Page = admin.get(&format!("{}/dead-letters?{query}", subscription.path()))?.parse()?;
         all.dead_letters.extend(page.dead_letters);
         all.next = page.next;
         if all.next.is_none() || all.dead_letters.len() as u64 >= max {
@@ -124,10 +164,10 @@ fn fetch(
     }
 }
 
-fn describe(page: &Page) -> anyhow::Result<String> {
+fn describe<'a>(letters: impl IntoIterator<Item = &'a str>) -> anyhow::Result<String> {
     let mut rows = Vec::new();
-    for text in &page.dead_letters {
-        let Letter { partition, offset, attempts, reason, subscriber, time, event } = serde_json::from_str(text.get())?;
+    for text in letters {
+        let Letter { partition, offset, attempts, reason, subscriber, time, event } = serde_json::from_str(text)?;
         let (partition, offset, attempts) = (partition.to_string(), offset.to_string(), attempts.to_string());
         rows.push([partition, offset, cell(&subscriber), attempts, cell(&time), event.r#type, event.id, reason]);
     }

@@ -247,6 +247,7 @@ fn describe(view: &Value) -> String {
         ("Max in flight", cell(&view["max_in_flight"])),
         ("Lag", cell(&view["lag"])),
         ("Dead letters", cell(&view["dead_letters"])),
+        ("Exhausted", cell(&view["exhausted"])),
         ("Suspects", cell(&view["suspects"])),
         ("Expired", cell(&view["expired"])),
         ("Dropped", cell(&view["dropped"])),

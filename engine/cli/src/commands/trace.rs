@@ -60,6 +60,7 @@ struct Delivery {
     subscription: String,
     subscriber: Option<String>,
     state: String,
+    outcome: Option<String>,
     attempts: u64,
     replayed: bool,
     reason: Option<String>,
@@ -120,7 +121,7 @@ fn draw(events: &[Traced]) -> String {
         let since_ms = time_ms(traced) - time_ms(first);
         lines.push(format!("{lead}{type} {id}  {topic}/{partition}@{offset}  +{since_ms} ms{remark}"));
         let margin = format!("{rail}{}", if traced.children.is_empty() { "  " } else { "│ " });
-        lines.extend(traced.deliveries.iter().map(|delivery| format!("{margin}  {}", outcome(delivery))));
+        lines.extend(traced.deliveries.iter().map(|delivery| format!("{margin}  {}", describe(delivery))));
         lines.extend(
             Some(traced.deliveries_omitted).filter(|&more| more > 0).map(|more| format!("{margin}  and {more} more")),
         );
@@ -129,10 +130,11 @@ fn draw(events: &[Traced]) -> String {
     lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }
 
-fn outcome(Delivery { subscription, subscriber, state, attempts, replayed, reason }: &Delivery) -> String {
+fn describe(Delivery { subscription, subscriber, state, outcome, attempts, replayed, reason }: &Delivery) -> String {
     let mut text = subscription.clone();
     text.extend(subscriber.iter().map(|subscriber| format!("/{subscriber}")));
     text += &format!(": {}", state.replace('_', "-"));
+    text.extend(outcome.iter().map(|outcome| format!(", {outcome}")));
     text.extend((*attempts > 0).then(|| format!(" after {}", counted(*attempts, "attempt"))));
     text.extend(replayed.then_some(", replayed"));
     text.extend(reason.iter().map(|reason| format!(": {reason}")));

@@ -5,10 +5,11 @@
 import { get, messageOf, statusOf, token } from "./api.js";
 import { fixed, html, redraw } from "./dom.js";
 import { eventsPage } from "./events.js";
+import { deadLetterPage, deadLettersPage } from "./letters.js";
 import { mapPage } from "./map.js";
 import { overviewPage } from "./overview.js";
 import { empty, heading, link, notice, to } from "./parts.js";
-import { deadLettersPage, subscriptionPage } from "./subscription.js";
+import { subscriptionPage } from "./subscription.js";
 import { topicPage, topicsPage } from "./topics.js";
 import { tracePage } from "./trace.js";
 
@@ -19,6 +20,7 @@ const PAGES = [
   [/^\/topics\/([^/]+)$/, topicPage],
   [/^\/topics\/([^/]+)\/events$/, eventsPage],
   [/^\/topics\/([^/]+)\/subscriptions\/([^/]+)$/, subscriptionPage],
+  [/^\/topics\/([^/]+)\/subscriptions\/([^/]+)\/dead-letters\/(\d+)\/(\d+)$/, deadLetterPage],
   [/^\/map$/, mapPage],
   [/^\/dead-letters$/, deadLettersPage],
   [/^\/trace\/(.+)$/, tracePage],

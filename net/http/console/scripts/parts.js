@@ -18,6 +18,10 @@ export const to = {
   trace: (/** @type {string} */ id) => url`#/trace/${id}`,
   /** @type {(topic: string, name: string) => string} */
   subscription: (topic, name) => url`#/topics/${topic}/subscriptions/${name}`,
+  /** @type {(topic: string, name: string, letter: {subscriber: string | null, partition: number, offset: number}) => string} */
+  deadLetter: (topic, name, { subscriber, partition, offset }) =>
+    url`#/topics/${topic}/subscriptions/${name}/dead-letters/${partition}/${offset}` +
+    (subscriber === null ? "" : url`?subscriber=${subscriber}`),
   /** @type {(topic: string, partition: number, offset?: number) => string} */
   events: (topic, partition, offset) =>
     url`#/topics/${topic}/events?partition=${partition}` + (offset === undefined ? "" : url`&offset=${offset}`),

@@ -1,31 +1,13 @@
-// One subscription with its dead letters and cursors, and the list of all that have dead letters.
+// One subscription with its dead letters and cursors.
 
-/** @import {Catalog} from "./catalog.js" */
 /** @import {DeadLetter, Sink, Subscription, Visit} from "./types.js" */
 
-import { get, messageOf, post, url } from "./api.js";
-import { loadCatalog } from "./catalog.js";
+import { get, url } from "./api.js";
 import { html } from "./dom.js";
 import { count, counted, duration, time } from "./format.js";
+import { letterItem, replayLetters } from "./letters.js";
 import { live } from "./live.js";
-import {
-  card,
-  empty,
-  eventDetails,
-  faint,
-  heading,
-  kindOf,
-  lagCell,
-  link,
-  notice,
-  subscriptionTable,
-  table,
-  tiles,
-  to,
-  toast,
-  traceLink,
-  unlistedNote,
-} from "./parts.js";
+import { card, empty, faint, heading, kindOf, lagCell, link, notice, table, tiles, to } from "./parts.js";
 
 const LETTERS = 25;
 const CURSORS = 100;
@@ -95,66 +77,39 @@ const sinkNotice = ({ url: target, state, suspended_because, last_error, last_er
 
 /** @param {Visit} visit */
 export function subscriptionPage({ main, names: [topic = "", name = ""], query, left }) {
-  const [path, here, after] = [
-    url`/v1/topics/${topic}/subscriptions/${name}`,
-    to.subscription(topic, name),
-    query.get("after"),
-  ];
+  const [path, after, id] = [url`/v1/topics/${topic}/subscriptions/${name}`, query.get("after"), query.get("id") ?? ""];
+  const address = (/** @type {string} */ wanted) => to.subscription(topic, name) + url`?id=${wanted}`;
 
   async function load() {
     /** @type {[Subscription, {dead_letters: DeadLetter[], next: string | null}]} */
     const [subscription, page] = await Promise.all([
       get(path),
-      get(path + url`/dead-letters?max=${LETTERS}&after=${after ?? ""}`),
+      get(path + url`/dead-letters?order=newest&event_id=${id}&max=${LETTERS}&after=${after ?? ""}`),
     ]);
     return { subscription, letters: page.dead_letters, next: page.next };
   }
 
-  /** @param {object} selection */
-  async function replay(selection) {
-    try {
-      toast(`Replayed ${counted((await post(`${path}/dead-letters/replay`, selection)).replayed, "dead letter")}.`);
-    } catch (error) {
-      toast(`The replay failed: ${messageOf(error)}`);
-    }
-    await view.refresh();
-  }
-
-  /** @param {DeadLetter} letter */
-  function letterItem({ partition, offset, subscriber, attempts, reason, time: buried, event }) {
-    const facts = [
-      counted(attempts, "attempt"),
-      time(buried),
-      `partition ${partition}, offset ${count(offset)}`,
-      subscriber && `for ${subscriber}`,
-    ];
-    return html(
-      "li",
-      { "data-key": [subscriber, partition, offset].join() },
-      html(
-        "div",
-        { class: "body" },
-        eventDetails(event),
-        html("p", { class: "reason" }, reason),
-        faint(facts.filter(Boolean).join(" · ")),
-      ),
-      html(
-        "div",
-        { class: "row" },
-        traceLink(event),
-        html("button", { click: () => replay({ subscriber, partition, offsets: [offset] }) }, "Replay"),
-      ),
-    );
-  }
+  /** @type {(selection: object) => Promise<void>} */
+  const replay = (selection) => replayLetters(topic, name, selection).then(view.refresh);
 
   /** @param {Awaited<ReturnType<typeof load>>} loaded */
   function draw({ subscription, letters, next }) {
-    const { lag, dead_letters, expired, dropped } = subscription;
+    const { lag, dead_letters, exhausted, expired, dropped } = subscription;
     const replayAll = () => confirm(`Deliver ${counted(dead_letters, "dead letter")} to ${name} again?`) && replay({});
-    const pages = [after && link(here, "First page"), next && link(here + url`?after=${next}`, "Next page")];
+    const pages = [after && link(address(id), "Newest"), next && link(address(id) + url`&after=${next}`, "Older")];
+    const items = letters.map((letter) => letterItem(topic, name, letter, replay));
+    const none = id
+      ? empty("None has this event id", link(to.subscription(topic, name), "Show all"))
+      : empty(after ? "No more" : "None", "An event lands here when its last attempt fails.");
     return [
       terms(subscription),
       subscription.sink && sinkNotice(subscription.sink),
+      exhausted > 0 &&
+        notice(
+          "warn",
+          "Dead letters wait",
+          `No attempt is left for ${counted(exhausted, "unsettled event")}. If this lasts, see whether the tenant is at its quota of stored bytes.`,
+        ),
       tiles([
         ["Lag", count(lag), lag !== 0 && "warn"],
         ["Dead letters", count(dead_letters), dead_letters > 0 && "bad"],
@@ -163,10 +118,8 @@ export function subscriptionPage({ main, names: [topic = "", name = ""], query, 
       ]),
       card(
         "Dead letters",
-        dead_letters > 0 && html("button", { class: "primary", click: replayAll }, "Replay all"),
-        letters.length > 0
-          ? html("ol", { class: "items" }, letters.map(letterItem))
-          : empty(after ? "No more" : "None", "An event lands here when its last attempt fails."),
+        dead_letters > 0 && !id && html("button", { class: "primary", click: replayAll }, "Replay all"),
+        items.length > 0 ? html("ol", { class: "items" }, items) : none,
         pages.some(Boolean) && html("footer", { class: "row" }, pages),
       ),
       cursorCard(subscription),
@@ -174,24 +127,12 @@ export function subscriptionPage({ main, names: [topic = "", name = ""], query, 
   }
 
   const view = live(left, 2000, load, draw);
-  main.append(heading(name, [link("#/topics", "Topics"), link(to.topic(topic), topic)]), view.element);
-}
-
-/** @param {Catalog} catalog */
-function troubled({ entries, unlisted }) {
-  const found = entries.flatMap((entry) => entry.subscriptions).filter((it) => it.dead_letters > 0);
-  found.sort((a, b) => b.dead_letters - a.dead_letters);
-  const content =
-    found.length > 0
-      ? subscriptionTable(found, "Topic")
-      : empty("None", "An event becomes a dead letter when its last attempt fails.");
-  return [
-    card("By subscription", found.length > 0 && faint("Open one to see and replay them"), content),
-    unlistedNote(unlisted),
-  ];
-}
-
-/** @param {Visit} visit */
-export function deadLettersPage({ main, left }) {
-  main.append(heading("Dead letters"), live(left, 3000, () => loadCatalog(), troubled).element);
+  const label = "Find a dead letter by event id";
+  const field = html("input", { type: "search", "aria-label": label, placeholder: label, value: id });
+  const submit = (/** @type {Event} */ event) => {
+    event.preventDefault();
+    location.hash = address(field.value);
+  };
+  const form = html("form", { class: "row", submit }, field, html("button", {}, "Find"));
+  main.append(heading(name, [link("#/topics", "Topics"), link(to.topic(topic), topic)], form), view.element);
 }

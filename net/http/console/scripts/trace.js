@@ -16,15 +16,23 @@ const LEVELS = 12;
 const DELIVERIES = 12;
 
 /**
- * @param {string} topic
+ * @param {Pick<TracedEvent, "topic" | "partition" | "offset">} place
  * @param {Delivery} delivery
  */
-function outcome(topic, { subscription, subscriber, state, attempts, replayed }) {
-  const more = [attempts > 0 && ` after ${counted(attempts, "attempt")}`, replayed && ", replayed"]
+function deliveryBadge({ topic, partition, offset }, { subscription, subscriber, state, outcome, attempts, replayed }) {
+  const more = [
+    outcome && `, ${outcome}`,
+    attempts > 0 && ` after ${counted(attempts, "attempt")}`,
+    replayed && ", replayed",
+  ]
     .filter(Boolean)
     .join("");
   const text = `${subscription}${subscriber === null ? "" : ` / ${subscriber}`}: ${state.replace("_", "-")}${more}`;
-  return link(to.subscription(topic, subscription), badge(TONES[state], text));
+  const target =
+    state === "dead_lettered"
+      ? to.deadLetter(topic, subscription, { subscriber, partition, offset })
+      : to.subscription(topic, subscription);
+  return link(target, badge(outcome && outcome !== "acked" ? "plain" : TONES[state], text));
 }
 
 /**
@@ -71,7 +79,7 @@ const tree = (events, startMs) =>
           "div",
           { class: "row facts" },
           link(stored, `${topic}/${partition}@${offset}`),
-          deliveries.map((delivery) => outcome(topic, delivery)),
+          deliveries.map((delivery) => deliveryBadge({ topic, partition, offset }, delivery)),
           hidden > 0 && faint(`and ${count(hidden)} more`),
           deliveries.length === 0 && faint("no subscription"),
         ),

@@ -74,6 +74,7 @@
  * @property {number} subscribers
  * @property {number | null} lag
  * @property {number} dead_letters
+ * @property {number} exhausted
  * @property {number} expired
  * @property {number} dropped
  * @property {Cursor[]} cursors
@@ -93,6 +94,7 @@
  * @property {string} subscription
  * @property {string | null} subscriber
  * @property {"waiting" | "retrying" | "settled" | "dead_lettered" | "filtered"} state
+ * @property {"acked" | "expired" | "purged" | "skipped"} [outcome]
  * @property {number} attempts
  * @property {boolean} replayed
  * @property {string} [reason]

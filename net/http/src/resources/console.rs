@@ -23,8 +23,8 @@ macro_rules! scripts {
 }
 
 const SCRIPTS: &[(&str, &str)] = scripts!(
-    "activity" "api" "catalog" "chart" "dom" "events" "format" "live" "main" "map" "overview" "parts" "subscription"
-    "topics" "trace"
+    "activity" "api" "catalog" "chart" "dom" "events" "format" "letters" "live" "main" "map" "overview" "parts"
+    "subscription" "topics" "trace"
 );
 
 fn file(media_type: &'static str, text: &'static str) -> Outcome {

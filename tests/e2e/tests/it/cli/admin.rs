@@ -149,6 +149,12 @@ fn dead_letters_are_listed_in_pages_purged_and_replayed() {
     assert_eq!(rest.lines().count(), 11);
     assert!(words(&rest)[1].ends_with(r"test.happened 110 no\u{1b}[2J stock"), "{rest}");
 
+    assert_eq!(cli_json(&node, "dlq list t s --newest --max 110")["dead_letters"][109]["event"]["id"], "10");
+    let found = cli_json(&node, "dlq list t s --id 7");
+    assert_eq!(found["dead_letters"], json!([cli_json(&node, "dlq show t s --partition 0 --offset 7")]));
+    assert!(cli(&node, "dlq show t s --partition 0 --offset 7").success().contains(r#""id":"7""#));
+    cli(&node, "dlq show t s --partition 0 --offset 120").assert_fails(1, &["404"]);
+
     assert_eq!(cli(&node, "dlq replay t s --partition 0 --offsets 7").success(), "Replayed 1 dead letter\n");
     assert_eq!(ids(&cli(&node, "consume t --subscription s --max 1").success()), [7]);
     assert_eq!(cli(&node, "dlq purge t s").success(), "Purged 119 dead letters\n");

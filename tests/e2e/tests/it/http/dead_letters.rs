@@ -66,3 +66,29 @@ fn dead_letters_are_paged_replayed_to_their_own_subscription_and_purged() {
     api.wait_for_count("dead_letters", 1);
     assert_eq!(ids(&page(&api, "").0), ["c"]);
 }
+
+#[test]
+fn dead_letters_are_listed_newest_first_found_by_event_id_and_shown_one_by_one() {
+    let node = Node::start();
+    let api = Api::subscribed(&node, json!({"mode": "broadcast", "max_attempts": 1}));
+    api.publish_ids(&["a", "b", "c/ü"]);
+    let (mail, post) = (api.take("mail", 3), api.take("post", 3));
+    for failed in [&mail[1..], &post[1..2], &mail[..1]] {
+        api.nack(failed, json!({}));
+    }
+    api.wait_for_count("dead_letters", 4);
+
+    let (first, next) = page(&api, "order=newest&max=3");
+    let (second, end) = page(&api, &format!("order=newest&after={}", next.as_str().unwrap()));
+    assert_eq!((ids(&first), ids(&second), end), (vec!["a", "b", "c/ü"], vec!["b"], Value::Null));
+    assert_eq!(page(&api, "event_id=b").0, [second[0].clone(), first[1].clone()]);
+    assert_eq!(page(&api, "event_id=c%2F%C3%BC&subscriber=mail").0, first[2..]);
+    assert_eq!(api.get(&format!("{SUBSCRIPTION}/dead-letters/0/1?subscriber=post")), first[1]);
+
+    api.act("dead-letters/purge", json!({"subscriber": "post"}));
+    assert_eq!(page(&api, "event_id=b").0, second);
+    let mixed = format!("?after={}", next.as_str().unwrap());
+    for (rest, status) in [("/0/1?subscriber=post", 404), ("/9/1?subscriber=mail", 404), ("/0/1", 400), ("?order=x", 400), (&mixed, 400)] {
+        api.bare("GET", &format!("{SUBSCRIPTION}/dead-letters{rest}")).expect(status);
+    }
+}

@@ -49,6 +49,8 @@ fn every_route_answers_as_the_document_says() {
     api.wait_for_count("dead_letters", 1);
     let dead_letters = format!("{SUBSCRIPTION}/dead-letters");
     assert_eq!(ids(api.get(&dead_letters)["dead_letters"].as_array().unwrap()), ["a2"]);
+    let letter = api.get(&dead_letters)["dead_letters"][0].take();
+    assert_eq!(api.get(&format!("{dead_letters}/{}/{}", letter["partition"], letter["offset"])), letter);
     let mut traced = weirline_e2e::event("b", "k");
     traced["correlationid"] = json!("flow");
     api.try_publish(&[traced]).expect(200);
