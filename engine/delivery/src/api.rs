@@ -1,10 +1,12 @@
 //! The requests and answers of subscriptions, seeks and dead letters, in the JSON shapes of the HTTP API.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 pub use weirline_control::delivery::{Mode, Sink, SinkError, SinkHealth, SinkMode, SinkState};
+use weirline_core::Problem;
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
 
 /// Creates or updates a subscription. An omitted field takes its default, or keeps its value.
@@ -99,6 +101,8 @@ pub struct SubscriptionView {
     /// Stored events that are not settled, summed over the cursors. `null` while a partition's end is unknown.
     pub lag: Option<u64>,
     pub dead_letters: u64,
+    /// Events that have used up their attempts, and whose dead letters are not written yet.
+    pub exhausted: u64,
     /// Events settled because their `expirytime` had passed.
     pub expired: u64,
     /// Events that retention dropped before they were settled.
@@ -225,10 +229,35 @@ pub struct SeekAnswer {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct DeadLetterQuery {
     pub subscriber: Option<String>,
+    /// Only those whose event has this `id`.
+    pub event_id: Option<String>,
+    #[serde(default)]
+    pub order: DeadLetterOrder,
     /// The `next` of the page before.
     pub after: Option<String>,
     /// 100 by default.
     pub max: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeadLetterOrder {
+    /// By subscriber, partition and offset.
+    #[default]
+    Offset,
+    Newest,
+}
+
+impl FromStr for DeadLetterOrder {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<DeadLetterOrder, Problem> {
+        match text {
+            "offset" => Ok(DeadLetterOrder::Offset),
+            "newest" => Ok(DeadLetterOrder::Newest),
+            _ => Err(Problem::invalid("order must be \"offset\" or \"newest\"")),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]

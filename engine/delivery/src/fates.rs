@@ -9,8 +9,8 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use weirline_core::Problem;
 use weirline_cursor_groups::{Host, Query, Reading};
-use weirline_cursors::{Cursor, CursorId, Lane, SubscriberKey};
-use weirline_record::{Offset, TopicId};
+use weirline_cursors::{Cursor, CursorId, Lane, Mark, SubscriberKey};
+use weirline_record::{KeyHash, Offset, TopicId};
 use weirline_replica::GroupId;
 
 use crate::letters::read_letters;
@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Fate {
     pub is_settled: bool,
+    /// Which filters judged it, or how it was settled without an ack, if the cursor records either.
+    pub mark: Option<Mark>,
     /// It is a dead letter on its way out again.
     pub is_replayed: bool,
     /// The failed ones. They are forgotten once it is settled, unless it is a dead letter.
@@ -46,7 +48,8 @@ impl Fate {
         let (lane, position) = replay.map_or((Lane::Log, offset), |generation| (Lane::Replay, generation));
         let failure = cursor.progress(lane).failures.get(position).map(|(_, it)| (it.attempts, it.retry_at_ms));
         let (attempts, retry_at_ms) = failure.unwrap_or_default();
-        Fate { is_settled, is_replayed: replay.is_some(), attempts, retry_at_ms, reason: None, stored_at }
+        let mark = cursor.marks.of(offset, key.map(KeyHash::of));
+        Fate { is_settled, mark, is_replayed: replay.is_some(), attempts, retry_at_ms, reason: None, stored_at }
     }
 }
 

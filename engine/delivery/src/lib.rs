@@ -40,6 +40,7 @@ pub use webhooks::{Webhook, Webhooks};
 use weirline_access::Access;
 use weirline_core::{Core, Report};
 use weirline_cursor_groups::CursorGroups;
+pub use weirline_cursors::Mark;
 use weirline_partition::Partitions;
 
 use self::parts::Parts;

@@ -19,6 +19,7 @@ pub(crate) struct Figures {
     /// Replays, and stored events that are not settled.
     pub lag: u64,
     pub dead_letters: u64,
+    pub exhausted: u64,
     pub replays: u64,
     pub suspects: u64,
 }
@@ -26,10 +27,12 @@ pub(crate) struct Figures {
 impl Figures {
     fn of(cursor: &Cursor, stored: Range<u64>) -> Figures {
         let suspects = cursor.failures().filter(|(_, failure)| failure.suspicion.is_some());
+        let exhausted = cursor.failures().filter(|(_, failure)| failure.reason.is_some());
         let replays = cursor.letters.replay_count();
         Figures {
             lag: cursor.log.lag(stored) + replays,
             dead_letters: cursor.letters.count(),
+            exhausted: exhausted.map(|(range, _)| range.end - range.start).sum(),
             replays,
             suspects: suspects.map(|(range, _)| range.end - range.start).sum(),
         }
@@ -38,6 +41,7 @@ impl Figures {
     fn add(&mut self, other: Figures) {
         self.lag += other.lag;
         self.dead_letters += other.dead_letters;
+        self.exhausted += other.exhausted;
         self.replays += other.replays;
         self.suspects += other.suspects;
     }

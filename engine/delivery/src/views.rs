@@ -77,6 +77,7 @@ impl Extents {
             subscribers: subscription.subscriber_names.len(),
             lag: (is_known || subscription.subscribers.is_empty()).then_some(total.lag),
             dead_letters: total.dead_letters,
+            exhausted: total.exhausted,
             expired: tally.expired,
             dropped: tally.dropped,
             suspects: total.suspects,

@@ -37,7 +37,7 @@ use weirline_core::{Core, Report, StartError};
 
 pub use self::append::{Accepted, Append, Appended, Appender};
 pub use self::copy::Copier;
-pub use self::correlation::{Flows, Found, Place};
+pub use self::correlation::{Flows, Found, Located, Place};
 use self::correlation::{IndexKeeper, Indexes};
 pub use self::dedup::Dedup;
 use self::dedup::{WindowLimits, Windows};

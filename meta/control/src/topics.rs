@@ -106,6 +106,14 @@ pub struct Topic {
 }
 
 impl Topic {
+    /// The tenant whose stored bytes it counts in.
+    pub fn payer(&self) -> TenantId {
+        match self.kind {
+            TopicKind::DeadLetters { tenant, .. } => tenant,
+            TopicKind::Events | TopicKind::Cursors => self.tenant,
+        }
+    }
+
     pub fn partition_count(&self) -> u32 {
         self.partitions.len() as u32
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 use crate::codec::{self, DecodeError};
-use crate::{CursorId, Failure, Lane, ParkedChange, Record, State, SubscriberKey, Tenure};
+use crate::{CursorId, Failure, Lane, Marks, ParkedChange, Record, State, SubscriberKey, Tenure};
 
 /// Positions that have failed alike.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,7 @@ pub struct CursorWrite {
     /// Of the newly settled events.
     pub filter_errors: FilterErrors,
     pub parked: ParkedChange,
+    pub marks: Marks,
 }
 
 impl CursorWrite {
@@ -60,6 +61,7 @@ impl CursorWrite {
             acked_late,
             filter_errors,
             parked,
+            marks: Marks::default(),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, Offset};
 
-use crate::{CursorWrite, DeadLettering, Failure, Lane, Letters, Progress};
+use crate::{CursorWrite, DeadLettering, Failure, Lane, Letters, Mark, Marks, Progress};
 
 /// Where the control group last put a cursor: at its making, or by a seek.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,16 +60,20 @@ pub struct Cursor {
     pub replay: Progress,
     pub letters: Letters,
     pub record: Record,
+    pub marks: Marks,
 }
 
 impl Cursor {
     pub fn new(tenure: Tenure) -> Cursor {
+        let mut marks = Marks::default();
+        marks.mark(0..tenure.origin.offset.0, Mark::Skipped);
         Cursor {
             tenure,
             log: Progress::starting_at(tenure.origin.offset.0),
             replay: Progress::starting_at(1),
             letters: Letters::default(),
             record: Record::default(),
+            marks,
         }
     }
 
@@ -77,6 +81,7 @@ impl Cursor {
     pub fn advance(&mut self, tenure: Tenure) {
         if tenure.epoch > self.tenure.epoch {
             if tenure.origin.revision > self.tenure.origin.revision {
+                self.marks.seek(&self.log, tenure.origin.offset.0);
                 self.log = Progress::starting_at(tenure.origin.offset.0);
             }
             self.tenure = tenure;
@@ -122,6 +127,10 @@ impl Cursor {
         }
         if write.parked.version == self.progress(write.lane).parked.version {
             write.settled.iter().for_each(|range| self.settle(write.lane, range.clone()));
+            if write.lane == Lane::Log {
+                self.marks.extend(&write.marks);
+                self.marks.keep_to_limit();
+            }
         }
         write.acked_late.iter().for_each(|offsets| self.letters.withdraw(offsets.clone()));
         let progress = match write.lane {
@@ -144,6 +153,17 @@ impl Cursor {
             stored_at = stored_at + positions.end.saturating_sub(positions.start);
         }
         recorded
+    }
+
+    /// Replays or purges the letters at `offsets`, or all, and says how many.
+    pub(crate) fn take_letters(&mut self, offsets: Option<&[Offset]>, replay: bool) -> u64 {
+        let taken = self.letters.take(offsets, replay);
+        // After a seek back, a letter's event may be open again.
+        for (purged, ()) in taken.iter().filter(|_| !replay).flat_map(|run| self.log.settled.within(run.clone())) {
+            self.marks.mark(purged, Mark::Purged);
+        }
+        self.marks.keep_to_limit();
+        taken.iter().map(|run| run.end - run.start).sum()
     }
 
     fn settle(&mut self, lane: Lane, range: Range<u64>) {

@@ -128,8 +128,8 @@ impl Letters {
         self.replays.remove(generations);
     }
 
-    /// Removes the letters at `offsets`, or all, queues them for delivery if `replay`, and says how many.
-    pub(crate) fn take(&mut self, offsets: Option<&[Offset]>, replay: bool) -> u64 {
+    /// Removes the letters at `offsets`, or all, queues them for delivery if `replay`, and gives their offsets.
+    pub(crate) fn take(&mut self, offsets: Option<&[Offset]>, replay: bool) -> Vec<Range<u64>> {
         let mut taken = RangeMap::default();
         match offsets {
             None => taken = std::mem::take(&mut self.kept),
@@ -147,6 +147,6 @@ impl Letters {
             let first = Replay { offset: Offset(run.start), stored_at: shift.of(run.start) };
             self.queue_replays(self.next_generation(), run.end - run.start, first);
         }
-        count(&taken)
+        taken.iter().map(|(run, _)| run).collect()
     }
 }

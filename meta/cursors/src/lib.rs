@@ -9,6 +9,7 @@ mod command;
 mod cursor;
 mod ids;
 mod letters;
+mod marks;
 mod parked;
 #[cfg(feature = "planted-faults")]
 pub mod planted;
@@ -24,6 +25,7 @@ pub use command::{
 pub use cursor::{Cursor, Origin, Record, Tenure};
 pub use ids::{CursorId, SubscriberKey};
 pub use letters::{LETTER_RUNS_PER_CURSOR, Letters, Replay};
+pub use marks::{FilterEditions, MARKS_PER_CURSOR, Mark, Marks};
 pub use parked::{Parked, ParkedChange, ParkedKey};
 pub use progress::{Failure, Lane, Progress, Suspicion};
 pub use ranges::{RangeMap, RangeSet};

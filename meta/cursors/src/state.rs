@@ -96,6 +96,7 @@ impl State {
                     ranges = 0;
                 }
                 ranges += 4 + cursor.log.settled.len() + cursor.failures().count() + cursor.letters.records().count();
+                ranges += cursor.marks.ranges();
                 part.subscriptions.entry(id).or_insert_with(|| head.clone()).cursors.insert(place, cursor);
             }
         }

@@ -72,7 +72,7 @@ impl Subscription {
                 selection.subscriber.is_none_or(|id| id == *subscriber)
                     && selection.partition.is_none_or(|id| id == *partition)
             });
-            let counts = chosen.map(|(_, cursor)| cursor.letters.take(selection.offsets.as_deref(), *replay));
+            let counts = chosen.map(|(_, cursor)| cursor.take_letters(selection.offsets.as_deref(), *replay));
             self.last_step = (*number, counts.sum());
         }
         self.last_step.1

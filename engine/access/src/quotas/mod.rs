@@ -189,6 +189,12 @@ impl Quotas {
             .filter(|&limit| self.stored_bytes_of(tenant) >= limit)
     }
 
+    /// What the tenant's quota of stored bytes still allows, if it has one.
+    pub fn stored_bytes_left(&self, tenant: TenantId) -> Option<u64> {
+        let limit = self.core.view.state().tenants.limit(tenant, Quota::StoredBytes)?;
+        Some(limit.saturating_sub(self.stored_bytes_of(tenant)))
+    }
+
     pub(crate) fn stored_bytes_of(&self, tenant: TenantId) -> u64 {
         self.stored_bytes.borrow().get(&tenant).copied().unwrap_or(0)
     }
@@ -274,7 +280,7 @@ impl Quotas {
     fn led_bytes(&self) -> Counts {
         let mut bytes = Counts::new();
         for (id, group) in self.replicas.groups().into_iter().filter(|(_, group)| group.is_ready_leader()) {
-            if let Some(tenant) = self.core.view.state().topics.get(id.topic).map(|topic| topic.tenant) {
+            if let Some(tenant) = self.core.view.state().topics.get(id.topic).map(|topic| topic.payer()) {
                 *bytes.entry(tenant).or_default() += group.status().stored_bytes;
             }
         }

@@ -3,6 +3,7 @@
 //! Only the last step settles anything. Stopping after any other leaves the deliveries as they were, and at worst a
 //! record in the log that nothing points to.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,9 @@ use super::track::Track;
 use super::{Now, Page, TrackId};
 
 const BATCH_EVENTS: usize = 1_024;
-const BATCH_BYTES: usize = 1 << 20;
+const BATCH_BYTES: u64 = 1 << 20;
+/// About what a record has besides the event, its id and the reason.
+const RECORD_BYTES: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// An event that has used up its attempts.
@@ -25,6 +28,13 @@ pub struct Letter {
     pub attempts: u32,
     pub reason: Arc<str>,
     pub event: Event,
+}
+
+impl Letter {
+    /// About the size of its record.
+    pub fn stored_bytes(&self) -> u64 {
+        (self.event.bytes().len() + self.event.view().id().len() + self.reason.len() + RECORD_BYTES) as u64
+    }
 }
 
 /// One batch of dead letters in the making. A dispatcher has one at a time.
@@ -47,10 +57,15 @@ impl Lettering {
         Some(Lettering { cursor, lane, epoch, from, follows_failure, positions: RangeSet::default() })
     }
 
+    /// Of the letters that have been chosen.
+    pub fn positions(&self) -> impl Iterator<Item = Range<u64>> {
+        self.positions.ranges()
+    }
+
     /// What to commit once the records are durable from `stored_at` of the dead-letter log on.
     pub fn stored_at(&self, stored_at: Offset) -> DeadLettering {
         let Lettering { cursor, epoch, lane, .. } = *self;
-        DeadLettering { cursor, epoch, lane, positions: self.positions.ranges().collect(), stored_at }
+        DeadLettering { cursor, epoch, lane, positions: self.positions().collect(), stored_at }
     }
 
     pub(super) fn track(&self) -> TrackId {
@@ -67,7 +82,7 @@ impl Lettering {
         }
     }
 
-    pub(super) fn choose(&mut self, track: &mut Track, page: &Page) -> Vec<Letter> {
+    pub(super) fn choose(&mut self, track: &mut Track, page: &Page, max_bytes: u64) -> Vec<Letter> {
         track.note_page(self.from, page);
         // An event that is gone cannot be kept. As a due one it is reported in a gap.
         for lost in track.gone.ranges().collect::<Vec<_>>() {
@@ -83,17 +98,15 @@ impl Lettering {
         for (event, (position, offset)) in events {
             let Some((_, span)) = track.spans.map().get(position) else { continue };
             let Phase::Exhausted(reason) = &span.phase else { continue };
-            bytes += event.bytes().len() + reason.len();
-            if letters.len() == BATCH_EVENTS || (bytes > BATCH_BYTES && !letters.is_empty()) {
+            let letter =
+                Letter { offset: Offset(offset), attempts: span.history.failures, reason: reason.clone(), event };
+            bytes += letter.stored_bytes();
+            let fits = if letters.is_empty() { max_bytes > 0 } else { bytes <= max_bytes.min(BATCH_BYTES) };
+            if letters.len() == BATCH_EVENTS || !fits {
                 break;
             }
             self.positions.insert(position..position + 1);
-            letters.push(Letter {
-                offset: Offset(offset),
-                attempts: span.history.failures,
-                reason: reason.clone(),
-                event,
-            });
+            letters.push(letter);
         }
         #[cfg(feature = "planted-faults")]
         if weirline_cursors::planted::RETIRE_BEFORE_DEAD_LETTER.get() {
@@ -106,7 +119,8 @@ impl Lettering {
         if done {
             self.positions.ranges().for_each(|range| track.retire(range));
         } else {
-            (track.letter_at, track.has_failed_lettering) = (Some(now.monotonic + RETRY_DELAY), true);
+            track.letter_at = Some(now.monotonic + RETRY_DELAY);
+            track.has_failed_lettering |= !self.positions.is_empty();
         }
     }
 }

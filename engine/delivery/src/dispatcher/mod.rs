@@ -418,10 +418,11 @@ impl Dispatcher {
         self.tracks.update_at(lettering.track(), stored.tenure.epoch, |track, _| lettering.adopt(track, stored));
     }
 
-    /// The letters to append, in order, out of the page read at `lettering.from`.
-    pub fn letters_in(&mut self, lettering: &mut Lettering, page: Page) -> Vec<Letter> {
+    /// The letters to append, in order, out of the page read at `lettering.from`. Unless `max_bytes` is 0, the first
+    /// is given whatever its size.
+    pub fn letters_in(&mut self, lettering: &mut Lettering, page: Page, max_bytes: u64) -> Vec<Letter> {
         let (id, epoch) = (lettering.track(), lettering.epoch);
-        self.tracks.update_at(id, epoch, |track, _| lettering.choose(track, &page)).unwrap_or_default()
+        self.tracks.update_at(id, epoch, |track, _| lettering.choose(track, &page, max_bytes)).unwrap_or_default()
     }
 
     /// `done` says that the pointers are durable, or that there was nothing to write.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use weirline_control::delivery::Config;
+use weirline_cursors::FilterEditions;
 use weirline_filter::{EvaluationError, Filter};
 use weirline_record::EventRef;
 
@@ -19,6 +20,8 @@ pub struct Now {
 pub struct Policy {
     /// The subscription's and the subscriber's. Each must match.
     filters: Vec<Filter>,
+    /// Which filters those are, for the cursor to record.
+    pub editions: FilterEditions,
     backoff: Vec<Duration>,
     pub(super) ordered: bool,
     pub(super) ack_timeout: Duration,
@@ -30,6 +33,7 @@ impl Policy {
     pub fn new(config: &Config, filters: impl IntoIterator<Item = Filter>) -> Policy {
         Policy {
             filters: filters.into_iter().filter(|filter| !filter.is_empty()).collect(),
+            editions: FilterEditions::default(),
             backoff: config.backoff_ms.iter().copied().map(Duration::from_millis).collect(),
             ordered: config.ordered,
             ack_timeout: Duration::from_millis(config.ack_timeout_ms),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use weirline_cursors::{Lane, Suspicion};
+use weirline_cursors::{Lane, Mark, Suspicion};
 use weirline_filter::EvaluationError;
 use weirline_record::{EventRef, KeyHash, Offset};
 
@@ -19,6 +19,8 @@ use crate::{CursorRef, DeliveryRange, Gap, Run};
 
 /// The most events judged between two looks at the limit on unsettled ranges.
 const STRETCH_EVENTS: u64 = 4_096;
+/// This part of the backlog may wait for its dead letters. Each range keeps a reason, which no quota counts.
+const EXHAUSTED_SHARE: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
@@ -174,7 +176,9 @@ impl Track {
     /// Recovered failures and parked keys never stop the scan, which has to pass them before they can go on.
     fn may_advance(&self, backlog_limit: usize) -> bool {
         let parked = if self.parking.may_begin_at(self.scanned()) { self.parking.len() } else { 0 };
-        self.next < self.recovered_end || self.spans.map().len().max(self.keys.len()).max(parked) < backlog_limit
+        let exhausted = self.spans.exhausted_ranges() * EXHAUSTED_SHARE;
+        let backlog = self.spans.map().len().max(self.keys.len()).max(parked).max(exhausted);
+        self.next < self.recovered_end || backlog < backlog_limit
     }
 
     fn waits(&self, source: Source, ordered: bool, backlog_limit: usize) -> bool {
@@ -311,6 +315,8 @@ impl Track {
             met.entry(key).or_insert(None);
         }
         for (key, refused) in met {
+            let judged = self.parking.start_of(key).unwrap_or(end)..refused.unwrap_or(end);
+            self.unwritten.marks.mark_key(key, judged, Mark::Judged(policy.editions));
             self.unwritten.dropped += self.parking.advance(key, refused.unwrap_or(end));
             self.parking.set_hungry(key, self.keys.is_low(key, backlog_limit));
         }
@@ -343,6 +349,7 @@ impl Track {
     fn judge(&mut self, mut piece: Piece, until: u64, history: Option<History>, turn: &mut Turn) -> u64 {
         if history.is_none() && piece.stored_ms.is_some_and(|stored_ms| stored_ms < self.not_before_ms) {
             let end = until.min(piece.end());
+            self.unwritten.marks.mark(piece.position..end, Mark::Skipped);
             self.skip(piece.position..end, turn.now);
             return end;
         }
@@ -368,6 +375,10 @@ impl Track {
         }
         if let Some(error) = error {
             self.unwritten.filter_errors.last = Some(error.to_string().into());
+        }
+        if history.is_none() {
+            let end = piece.position + stretches.iter().map(|stretch| u64::from(stretch.count)).sum::<u64>();
+            self.unwritten.marks.mark(piece.position..end, Mark::Judged(turn.policy.editions));
         }
         for Stretch { verdict, count, bytes } in stretches {
             self.carry_out(verdict, piece.split_to(count, bytes), history.unwrap_or_default(), turn);

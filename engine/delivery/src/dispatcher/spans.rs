@@ -222,6 +222,10 @@ impl Spans {
         self.index.put_back.first().copied()
     }
 
+    pub fn exhausted_ranges(&self) -> usize {
+        self.index.exhausted.len()
+    }
+
     pub fn first_exhausted(&self) -> Option<u64> {
         self.index.exhausted.first().copied()
     }

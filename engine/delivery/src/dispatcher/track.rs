@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirline_cursors::{Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, RangeSet};
+use weirline_cursors::{Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, Mark, Marks, RangeSet};
 use weirline_record::{Epoch, KeyHash};
 
 use super::evidence::Witnesses;
@@ -52,6 +52,7 @@ pub(super) struct Unwritten {
     pub expired: u64,
     pub dropped: u64,
     pub filter_errors: FilterErrors,
+    pub marks: Marks,
     given_up: u32,
     /// When to write progress over filtered events, if nothing else causes a write before.
     skips_at: Option<Duration>,
@@ -347,6 +348,7 @@ impl Track {
 
     pub fn expire(&mut self, range: Range<u64>) {
         self.unwritten.expired += range.end - range.start;
+        self.unwritten.marks.mark(range.clone(), Mark::Expired);
         self.retire(range);
     }
 
@@ -370,8 +372,10 @@ impl Track {
     /// Filtered events between two unsettled ones are left out until a neighbour settles and takes them along, so a
     /// filter that drops every other event does not cost a range for each.
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
-        let Unwritten { acked, acked_late, retired, failed, expired, dropped, filter_errors, given_up, .. } =
-            std::mem::take(&mut self.unwritten);
+        let Unwritten {
+            acked, acked_late, retired, failed, expired, dropped, filter_errors, given_up, mut marks, ..
+        } = std::mem::take(&mut self.unwritten);
+        marks.forget_below(self.gone.first_absent(0));
         self.writing = true;
         let mut settled = RangeSet::default();
         let ends = [self.settled.ranges().next(), self.settled.ranges().next_back()];
@@ -409,6 +413,7 @@ impl Track {
             dropped,
             succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
             parked,
+            marks,
             given_up,
             successes: 0,
             acked_late: acked_late.ranges().collect(),
@@ -435,6 +440,8 @@ impl Track {
         acked.for_each(|part| self.unwritten.acked.insert(part));
         write.acked_late.iter().for_each(|offsets| self.unwritten.acked_late.insert(offsets.clone()));
         write.failed.iter().for_each(|attempts| self.unwritten.failed.insert(attempts.range.clone()));
+        let later = std::mem::replace(&mut self.unwritten.marks, write.marks.clone());
+        self.unwritten.marks.extend(&later);
         self.unwritten.expired += write.expired;
         self.unwritten.dropped += write.dropped;
         self.unwritten.given_up += write.given_up;

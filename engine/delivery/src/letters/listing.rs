@@ -1,99 +1,171 @@
-//! One page of a subscription's dead letters: the cursor groups say which, and the log has them.
+//! Listing and finding a subscription's dead letters: the cursor groups say which, and the log has them.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use weirline_access::{Action, Context};
-use weirline_core::Problem;
-use weirline_cursor_groups::{Query, Reading};
+use weirline_control::delivery::SHARED;
+use weirline_core::{Code, Problem};
 use weirline_cursors::SubscriberKey;
 use weirline_record::time::format_rfc3339;
-use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
+use weirline_record::{Offset, PartitionId, SubscriberId};
 
+use super::log::log_of;
+use super::pointers::{Choice, ListLetters, Place, Pointer};
 use super::{LetterRecord, read_letters};
-use crate::parts::Parts;
-use crate::{DeadLetter, DeadLetterPage, DeadLetterQuery};
+use crate::parts::{Parts, Target};
+use crate::{DeadLetter, DeadLetterOrder, DeadLetterPage, DeadLetterQuery};
 
 const DEFAULT_PAGE_LETTERS: u32 = 100;
 /// A page that is asked to be longer is cut to these.
 const PAGE_LETTERS: u32 = 1_000;
 const PAGE_BYTES: usize = 8 << 20;
 
-/// Where a dead letter stands in the order of a listing.
-type Place = (SubscriberId, PartitionId, Offset);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct ListLetters {
-    subscription: SubscriptionId,
-    subscriber: Option<SubscriberId>,
-    after: Option<Place>,
-    most: usize,
+/// Where a letter stands in a listing. The last of a page is its `next`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Place(Place),
+    /// Records are appended as their letters are made.
+    Newest(Reverse<Offset>),
 }
 
-impl Query for ListLetters {
-    const NAME: &'static str = "delivery.letters";
-    /// With the offset of each one's record.
-    type Answer = Vec<(Place, Offset)>;
+impl Rank {
+    fn of(pointer: &Pointer, order: DeadLetterOrder) -> Rank {
+        match order {
+            DeadLetterOrder::Offset => Rank::Place(pointer.place),
+            DeadLetterOrder::Newest => Rank::Newest(Reverse(pointer.record)),
+        }
+    }
 
-    fn answer(self, reading: Reading<'_>) -> Self::Answer {
-        let ListLetters { subscription, subscriber: only, after, most } = self;
-        let Some(found) = reading.cursors.subscriptions.get(&subscription) else { return Vec::new() };
-        let is_wanted = |subscriber| {
-            let exists = reading.control.delivery.subscriber(SubscriberKey { subscription, subscriber }).is_some();
-            exists && only.is_none_or(|id| id == subscriber)
+    fn text(self) -> String {
+        match self {
+            Rank::Place((subscriber, partition, offset)) => format!("{subscriber}.{partition}.{offset}"),
+            Rank::Newest(Reverse(record)) => record.to_string(),
+        }
+    }
+
+    fn parse(text: &str, order: DeadLetterOrder) -> Option<Rank> {
+        let numbers: Vec<u64> = text.split('.').map(|number| number.parse().ok()).collect::<Option<_>>()?;
+        match (order, &numbers[..]) {
+            (DeadLetterOrder::Offset, &[subscriber, partition, offset]) => {
+                Some(Rank::Place((SubscriberId(subscriber), PartitionId(partition.try_into().ok()?), Offset(offset))))
+            }
+            (DeadLetterOrder::Newest, &[record]) => Some(Rank::Newest(Reverse(Offset(record)))),
+            _ => None,
+        }
+    }
+}
+
+/// The dead letters of one subscription, or of one of its subscribers.
+struct Listing<'a> {
+    parts: &'a Parts,
+    target: Target,
+    subscriber: Option<SubscriberId>,
+}
+
+impl<'a> Listing<'a> {
+    async fn open(
+        parts: &'a Parts,
+        context: &Context,
+        (topic, name): (&str, &str),
+        subscriber: Option<&str>,
+    ) -> Result<Listing<'a>, Problem> {
+        let target = parts.target(context, topic, name, Action::Consume).await?;
+        let subscriber = parts.chosen_subscriber(&target, subscriber).await?;
+        parts.core.control.catch_up().await?;
+        Ok(Listing { parts, target, subscriber })
+    }
+
+    /// In no order.
+    async fn pointers(&self, choice: Choice) -> Result<Vec<Pointer>, Problem> {
+        let query = ListLetters { subscription: self.target.id, subscriber: self.subscriber, choice };
+        let groups = self.parts.groups.of_topic(self.target.topic.id).into_keys();
+        Ok(try_join_all(groups.map(|group| self.parts.groups.ask(group, query.clone()))).await?.concat())
+    }
+
+    /// Gives `keep` the letters whose event has this id, some at a time. The log's index knows their records, and also
+    /// those of letters that have been purged or replayed.
+    async fn find(&self, id: &str, mut keep: impl FnMut(Vec<Pointer>)) -> Result<(), Problem> {
+        let (runtime, limit) = (&self.parts.core.runtime, self.parts.core.settings.timing.request_timeout());
+        let Some(log) = log_of(self.parts, self.target.id) else { return Ok(()) };
+        let (mut next, give_up_at) = (Some(Offset(0)), runtime.now() + limit);
+        while let Some(from) = next {
+            if runtime.now() >= give_up_at {
+                return Err(Problem::unavailable("too many dead letters have this id; list them without it"));
+            }
+            let located = self.parts.partitions.flows.locate(log, id, from).await?;
+            if !located.offsets.is_empty() {
+                keep(self.pointers(Choice::Records(BTreeSet::from_iter(located.offsets))).await?);
+            }
+            next = located.next;
+        }
+        Ok(())
+    }
+
+    /// One for each of the first pointers, as many as fit a page. A letter is missing only if it was purged meanwhile, or
+    /// given up in a repair.
+    async fn read(&self, pointers: &[Pointer]) -> Result<Vec<Option<DeadLetter>>, Problem> {
+        let subscription = self.target.id;
+        let records = read_letters(self.parts, subscription, pointers.iter().map(|it| it.record), PAGE_BYTES).await?;
+        let state = self.parts.core.view.state();
+        let letter = |LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event }| {
+            let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
+            let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
+            Some(DeadLetter { partition, offset, attempts, reason, subscriber, time, event })
         };
-        let cursors = found.cursors.range(after.map_or((SubscriberId(0), PartitionId(0)), |at| (at.0, at.1))..);
-        let letters = cursors.filter(|((subscriber, _), _)| is_wanted(*subscriber)).flat_map(|(&cursor_at, cursor)| {
-            let from = after.filter(|at| (at.0, at.1) == cursor_at).map_or(0, |at| at.2.0.saturating_add(1));
-            let letters = cursor.letters.runs(from..u64::MAX).flat_map(|(run, first)| run.zip(first.0..));
-            letters.map(move |(offset, stored_at)| ((cursor_at.0, cursor_at.1, Offset(offset)), Offset(stored_at)))
-        });
-        letters.take(most).collect()
+        Ok(records.into_iter().map(|record| record.and_then(letter)).collect())
     }
 }
 
 pub(super) async fn page(
     parts: &Parts,
     context: &Context,
-    (topic, name): (&str, &str),
-    query: DeadLetterQuery,
+    subscription: (&str, &str),
+    DeadLetterQuery { subscriber, event_id, order, after, max }: DeadLetterQuery,
 ) -> Result<DeadLetterPage, Problem> {
-    let max = query.max.unwrap_or(DEFAULT_PAGE_LETTERS).min(PAGE_LETTERS) as usize;
+    let max = max.unwrap_or(DEFAULT_PAGE_LETTERS).min(PAGE_LETTERS) as usize;
     if max == 0 {
         return Err(Problem::invalid("max must be at least 1"));
     }
-    let after = query.after.as_deref().map(parse_place).transpose()?;
-    let target = parts.target(context, topic, name, Action::Consume).await?;
-    let subscriber = parts.chosen_subscriber(&target, query.subscriber.as_deref()).await?;
-    parts.core.control.catch_up().await?;
-    let list =
-        |group| parts.groups.ask(group, ListLetters { subscription: target.id, subscriber, after, most: max + 1 });
-    let mut pointers = try_join_all(parts.groups.of_topic(target.topic.id).into_keys().map(list)).await?.concat();
-    pointers.sort_unstable();
-    let records = read_letters(parts, target.id, pointers.iter().take(max).map(|&(_, at)| at), PAGE_BYTES).await?;
-    let next = (records.len() < pointers.len()).then(|| {
-        let (subscriber, partition, offset) = pointers[records.len() - 1].0;
-        format!("{subscriber}.{partition}.{offset}")
-    });
-    let state = parts.core.view.state();
-    // A record is missing only if its letter was purged meanwhile, or given up in a repair.
-    let letters = records.into_iter().flatten().filter_map(|record| {
-        let LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event } = record;
-        let subscriber = state.delivery.subscriber(SubscriberKey { subscription: target.id, subscriber })?.name.clone();
-        let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
-        Some(DeadLetter { partition, offset, attempts, reason, subscriber, time, event })
-    });
-    Ok(DeadLetterPage { dead_letters: letters.collect(), next })
+    let misplaced = || Problem::invalid("after must be the \"next\" of an earlier page in the same order");
+    let after = after.map(|text| Rank::parse(&text, order).ok_or_else(misplaced)).transpose()?;
+    let listing = Listing::open(parts, context, subscription, subscriber.as_deref()).await?;
+
+    // One more than a page tells whether there is a next.
+    let (mut pointers, most) = (Vec::<Pointer>::new(), max + 1);
+    let mut keep = |found: Vec<Pointer>| {
+        pointers.extend(found.into_iter().filter(|pointer| Some(Rank::of(pointer, order)) > after));
+        pointers.sort_unstable_by_key(|pointer| Rank::of(pointer, order));
+        pointers.truncate(most);
+    };
+    let choice = match (after, order) {
+        (Some(Rank::Place(place)), _) => Choice::First { after: Some(place), most },
+        (Some(Rank::Newest(Reverse(before))), _) => Choice::Newest { before, most },
+        (None, DeadLetterOrder::Offset) => Choice::First { after: None, most },
+        (None, DeadLetterOrder::Newest) => Choice::Newest { before: Offset(u64::MAX), most },
+    };
+    match event_id {
+        Some(id) => listing.find(&id, keep).await?,
+        None => keep(listing.pointers(choice).await?),
+    }
+    let letters = listing.read(&pointers[..max.min(pointers.len())]).await?;
+    let next = (letters.len() < pointers.len()).then(|| Rank::of(&pointers[letters.len() - 1], order).text());
+    Ok(DeadLetterPage { dead_letters: letters.into_iter().flatten().collect(), next })
 }
 
-fn parse_place(text: &str) -> Result<Place, Problem> {
-    let parse = || {
-        let (subscriber, rest) = text.split_once('.')?;
-        let (partition, offset) = rest.split_once('.')?;
-        Some((
-            SubscriberId(subscriber.parse().ok()?),
-            PartitionId(partition.parse().ok()?),
-            Offset(offset.parse().ok()?),
-        ))
-    };
-    parse().ok_or_else(|| Problem::invalid("after must be the \"next\" of an earlier page"))
+pub(super) async fn one(
+    parts: &Parts,
+    context: &Context,
+    subscription: (&str, &str),
+    subscriber: Option<&str>,
+    (partition, offset): (PartitionId, Offset),
+) -> Result<DeadLetter, Problem> {
+    let listing = Listing::open(parts, context, subscription, subscriber).await?;
+    if listing.subscriber.is_none() && listing.target.mode.is_sticky() {
+        return Err(Problem::invalid("each subscriber has dead letters of its own; give subscriber"));
+    }
+    let pointers = listing.pointers(Choice::At((listing.subscriber.unwrap_or(SHARED), partition, offset))).await?;
+    let missing = || format!("there is no dead letter at offset {offset} of partition {partition}");
+    listing.read(&pointers).await?.pop().flatten().ok_or_else(|| Problem::new(Code::NotFound, missing()))
 }

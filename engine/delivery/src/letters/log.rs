@@ -14,7 +14,7 @@ use crate::session::read_existing;
 
 const READ_BYTES: usize = 64 << 10;
 
-fn log_of(parts: &Parts, subscription: SubscriptionId) -> Option<GroupId> {
+pub(super) fn log_of(parts: &Parts, subscription: SubscriptionId) -> Option<GroupId> {
     let topic = parts.core.view.state().delivery.subscription(subscription)?.letter_log?;
     Some(GroupId { topic, partition: PartitionId(0) })
 }

@@ -2,6 +2,8 @@
 
 mod listing;
 mod log;
+mod pointers;
+mod quota;
 mod record;
 mod steps;
 
@@ -14,14 +16,15 @@ use weirline_control::delivery::{Command, Outcome, Refusal};
 use weirline_core::{Code, Problem};
 use weirline_cursor_groups::Host;
 use weirline_cursors::{CursorId, Selection};
-use weirline_record::{Epoch, Offset};
+use weirline_record::{Epoch, Offset, PartitionId};
 
 pub(crate) use self::log::{append_letters, read_letters};
+pub(crate) use self::quota::Allowance;
 pub use self::record::LetterRecord;
 pub(crate) use self::steps::carry_out_next;
 use crate::parts::refused;
 use crate::session::Sessions;
-use crate::{DeadLetterPage, DeadLetterQuery, DeadLetterSelection, PurgeAnswer, ReplayAnswer};
+use crate::{DeadLetter, DeadLetterPage, DeadLetterQuery, DeadLetterSelection, PurgeAnswer, ReplayAnswer};
 
 const SELECTED_OFFSETS: usize = 10_000;
 
@@ -35,13 +38,25 @@ pub struct Doomed {
 pub(crate) type Forewarning = Box<dyn Fn(&State, Doomed) -> Option<weirline_control::Command>>;
 
 pub(crate) fn answer_queries(host: &Rc<Host>) {
-    host.answer::<listing::ListLetters>();
+    host.answer::<pointers::ListLetters>();
 }
 
 pub struct DeadLetters(pub(crate) Rc<Sessions>);
 
 impl DeadLetters {
-    /// One page of dead letters, in the order of subscriber, partition and offset.
+    /// The dead letter of the event at `place`. Unless the mode is `load_balance`, its subscriber must be named.
+    pub async fn get(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: Option<&str>,
+        place: (PartitionId, Offset),
+    ) -> Result<DeadLetter, Problem> {
+        listing::one(&self.0.parts, context, (topic, name), subscriber, place).await
+    }
+
+    /// One page of dead letters.
     pub async fn list(
         &self,
         context: &Context,

@@ -1,7 +1,8 @@
 //! A record of a dead-letter log: the event, untouched, with where it came from and why it is here.
 //!
 //! It is stored as an event of its own, so that the log is replicated and backed up like any other. That event's data is
-//! a version (1 byte), a postcard head, and the encoded event.
+//! a version (1 byte), a postcard head, and the encoded event. Its `correlationid` is the event's `id`, so that the log's
+//! index finds it.
 
 use std::sync::Arc;
 
@@ -27,7 +28,8 @@ impl LetterRecord {
         let head = (self.subscriber, self.partition, self.offset, self.attempts, &self.reason, self.time_ms);
         let mut data = postcard::to_extend(&head, vec![VERSION]).expect("a Vec takes any length");
         data.extend_from_slice(self.event.bytes());
-        Ok(EventBuilder::new("-", "-", "letter").data(Data::Bytes(&data)).build(&Limits::FORMAT)?)
+        let stored = EventBuilder::new("-", "-", "letter").attribute("correlationid", self.event.view().id());
+        Ok(stored.data(Data::Bytes(&data)).build(&Limits::FORMAT)?)
     }
 
     /// The event is a copy, since the letters of one cursor lie scattered and each would keep a whole read alive.

@@ -2,14 +2,17 @@
 
 use std::rc::Rc;
 
-use weirline_core::{Problem, Retry, unexpected};
-use weirline_cursors::{Command, Lane, Outcome, Refusal};
+use futures_util::future::try_join_all;
+use weirline_core::{Code, Problem, Retry, unexpected};
+use weirline_cursors::{Command, DeadLettering, Lane, Letters, Outcome, Refusal};
+use weirline_replica::GroupId;
 
 use super::reads::fetch;
 use super::{Sessions, SharedSession};
-use crate::dispatcher::Lettering;
+use crate::dispatcher::{Letter, Lettering};
 use crate::fates::read_cursors;
 use crate::letters::append_letters;
+use crate::parts::Parts;
 use crate::{Doomed, LetterRecord};
 
 const READ_BYTES: usize = 256 << 10;
@@ -32,7 +35,6 @@ pub(super) async fn carry_out(sessions: Rc<Sessions>, session: SharedSession, mu
 
 async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mut Lettering) -> Result<u64, Problem> {
     let (parts, &Lettering { cursor, lane, epoch, .. }) = (&*sessions.parts, &*lettering);
-    let refusal = |refusal: Refusal| Problem::unavailable(refusal.to_string());
     let page = fetch(sessions, session, (cursor, lane), lettering.from, READ_BYTES, true).await?;
     let (topic, group) = {
         let layout = &session.borrow().layout;
@@ -47,9 +49,30 @@ async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mu
             return Err(refusal(Refusal::TooManyDeadLetters));
         }
     }
-    let letters = session.borrow_mut().dispatcher.letters_in(lettering, page);
-    if letters.is_empty() {
-        return Ok(0);
+    let tenant = parts
+        .core
+        .view
+        .state()
+        .topics
+        .get(topic)
+        .map(|topic| topic.tenant)
+        .ok_or_else(|| refusal(Refusal::OldEpoch))?;
+    // A replay holds its record and cannot be purged, so at the quota it becomes that letter again.
+    if lane == Lane::Replay && parts.access.quotas.spent_storage_quota(tenant).is_some() {
+        let replays = session.borrow().opening.replays(cursor.partition).ok_or_else(|| refusal(Refusal::OldEpoch))?;
+        session.borrow_mut().dispatcher.letters_in(lettering, page, u64::MAX);
+        let kept = with_their_records(lettering, &replays);
+        return Ok(try_join_all(kept.into_iter().map(|run| commit(parts, group, run))).await?.into_iter().sum());
+    }
+    let room = sessions.allowance.room(parts, tenant);
+    let letters = session.borrow_mut().dispatcher.letters_in(lettering, page, room.unwrap_or(u64::MAX));
+    match room {
+        Some(0) => return Err(Problem::new(Code::Quota, "their tenant is at or near its quota of stored_bytes")),
+        _ if letters.is_empty() => return Ok(0),
+        Some(_) => {
+            sessions.allowance.charge(tenant, letters.iter().map(Letter::stored_bytes).sum(), parts.core.runtime.now())
+        }
+        None => {}
     }
     let reasons = letters.iter().map(|letter| (letter.offset, letter.reason.clone())).collect();
     let forewarn = sessions.forewarning.get().filter(|_| lane == Lane::Log);
@@ -68,7 +91,23 @@ async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mu
     if let Some(command) = warning {
         parts.core.control.propose_with(command, Retry::Always).await?;
     }
-    match parts.groups.commit(group, Command::DeadLetter(lettering.stored_at(stored_at))).await? {
+    commit(parts, group, lettering.stored_at(stored_at)).await
+}
+
+/// Points each chosen replay to the record that it was read from.
+fn with_their_records(lettering: &Lettering, letters: &Letters) -> Vec<DeadLettering> {
+    let Lettering { cursor, epoch, lane, .. } = *lettering;
+    let runs = lettering.positions().flat_map(|generations| letters.replays(generations));
+    runs.map(|(run, first)| DeadLettering { cursor, epoch, lane, positions: vec![run], stored_at: first.stored_at })
+        .collect()
+}
+
+fn refusal(refusal: Refusal) -> Problem {
+    Problem::unavailable(refusal.to_string())
+}
+
+async fn commit(parts: &Parts, group: GroupId, letters: DeadLettering) -> Result<u64, Problem> {
+    match parts.groups.commit(group, Command::DeadLetter(letters)).await? {
         (Outcome::Count(recorded), _) => Ok(recorded),
         (Outcome::Refused(refused), _) => Err(refusal(refused)),
         _ => unexpected(),

@@ -16,7 +16,7 @@ use super::reads::Reads;
 use super::writer::Writer;
 use super::{Fetch, Session, SharedSession, settlements, shutting_down};
 use crate::dispatcher::ConsumerId;
-use crate::letters::Forewarning;
+use crate::letters::{Allowance, Forewarning};
 use crate::parts::Parts;
 use crate::{Deliveries, DeliveryRange, Run, SettleStatus, Settlement};
 
@@ -55,6 +55,7 @@ pub(crate) struct Sessions {
     pub memory: ReadBudget,
     pub totals: Cell<Totals>,
     pub forewarning: OnceCell<Forewarning>,
+    pub(super) allowance: Allowance,
     pub(super) observer: Rc<dyn Observer>,
     pub(super) open: RefCell<BTreeMap<SubscriberKey, SharedSession>>,
     pub(super) reads: Reads,
@@ -72,6 +73,7 @@ impl Sessions {
             memory: ReadBudget::new(parts.settings.read_ahead_bytes),
             totals,
             forewarning,
+            allowance: Allowance::default(),
             observer,
             open,
             reads,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weirline_control::delivery::{self as stored, Config};
 use weirline_core::{Code, Problem};
-use weirline_cursors::SubscriberKey;
+use weirline_cursors::{FilterEditions, SubscriberKey};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::{PartitionId, TopicId};
 use weirline_replica::GroupId;
@@ -74,7 +74,7 @@ impl Session {
         let (topic, partitions) = (subscription.topic, subscriber.assignments.len() as u32);
         let logs = (0..partitions).map(|partition| GroupId { topic, partition: PartitionId(partition) });
         let cursor_groups = logs.map(|log| parts.groups.of(log)).collect::<Result<_, _>>()?;
-        let policy = policy(&subscription.config, &subscriber.filters)?;
+        let policy = policy(subscription, subscriber)?;
         Ok(Session {
             key,
             layout: Layout { topic, cursor_groups },
@@ -222,7 +222,7 @@ impl Session {
             return Ok(());
         }
         if subscription.config != self.config || subscriber.filters != self.filters {
-            self.dispatcher.set_policy(policy(&subscription.config, &subscriber.filters)?);
+            self.dispatcher.set_policy(policy(subscription, subscriber)?);
             (self.config, self.filters) = (subscription.config.clone(), subscriber.filters.clone());
         }
         let mine = self.leases.follow(core.address, subscriber, session, self.config.mode);
@@ -242,10 +242,16 @@ fn find(state: &stored::State, key: SubscriberKey) -> Result<(&stored::Subscript
 }
 
 /// The filters were accepted under the limits of the node that took them, so this node's do not apply.
-fn policy(config: &Config, subscriber_filters: &str) -> Result<Policy, Problem> {
+fn policy(subscription: &stored::Subscription, subscriber: &stored::Subscriber) -> Result<Policy, Problem> {
     let compile = |filters: &str| {
         Filter::compile(filters, &FilterLimits { bytes: filters.len(), depth: DEPTH_CEILING })
             .map_err(|error| Problem::unavailable(format!("this node cannot run the stored filters: {error}")))
     };
-    Ok(Policy::new(config, [compile(&config.filters)?, compile(subscriber_filters)?]))
+    let config = &subscription.config;
+    let mut policy = Policy::new(config, [compile(&config.filters)?, compile(&subscriber.filters)?]);
+    policy.editions = FilterEditions {
+        subscription: subscription.past_filters.edition(),
+        subscriber: subscriber.past_filters.edition(),
+    };
+    Ok(policy)
 }

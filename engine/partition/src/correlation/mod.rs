@@ -24,7 +24,7 @@ use weirline_store::{Disk, Entry};
 
 use self::file::IndexFile;
 pub(crate) use self::keeper::{IndexKeeper, remove_all};
-pub use self::search::{Flows, Found, Place};
+pub use self::search::{Flows, Found, Located, Place};
 use crate::Settings;
 
 const ATTRIBUTE: &str = "correlationid";

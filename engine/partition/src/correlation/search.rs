@@ -23,6 +23,8 @@ const PATIENCE: Duration = Duration::from_millis(3_500);
 const DATA_BYTES: usize = 8 << 10;
 const OPEN_FILES: usize = 128;
 const READS_AT_ONCE: usize = 4;
+/// The most batches that one request for offsets reads.
+const LOCATED_BATCHES: usize = 64;
 
 /// The earliest events of a flow in one partition.
 #[derive(Default, Serialize, Deserialize)]
@@ -78,6 +80,27 @@ impl Request for FindFlow {
     }
 }
 
+/// Where some of a partition's events with one `correlationid` are.
+#[derive(Serialize, Deserialize)]
+pub struct Located {
+    /// Some may be below the log's start.
+    pub offsets: Vec<Offset>,
+    /// Where to go on, if there may be more.
+    pub next: Option<Offset>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct LocateFlow {
+    group: GroupId,
+    id: String,
+    from: Offset,
+}
+
+impl Request for LocateFlow {
+    const NAME: &'static str = "partition.locate_flow";
+    type Response = Located;
+}
+
 pub struct Flows {
     core: Rc<Core>,
     replicas: Rc<Replicas>,
@@ -90,7 +113,46 @@ impl Flows {
         core.peers.handle(&flows, |flows, FindFlow { group, id, most }| async move {
             flows.find_here(group, &id, most).await
         });
+        core.peers.handle(&flows, |flows, LocateFlow { group, id, from }| async move {
+            flows.locate_here(group, &id, from).await
+        });
         flows
+    }
+
+    /// Asks the partition's leader for the offsets of the events with this `correlationid`, from 0 or from an earlier
+    /// answer's `next`. It fails rather than leave any out.
+    pub async fn locate(&self, group: GroupId, id: &str, from: Offset) -> Result<Located, Problem> {
+        self.core.leaders.call(group, LocateFlow { group, id: id.to_owned(), from }, Retry::Always).await
+    }
+
+    async fn locate_here(&self, group: GroupId, id: &str, from: Offset) -> Result<Located, Problem> {
+        let (replica, mut batches, mut offsets) = (self.replicas.led(group)?, BTreeSet::new(), Vec::new());
+        let failure = |why: String| Problem::unavailable(format!("the log cannot be searched: {why}"));
+        self.check_indexed(&replica).map_err(failure)?;
+        // The log's start may lie within a batch, so the search begins at the first that is on disk.
+        let start = from.max(replica.group.start_offset());
+        self.look_up(&replica, hash_of(id), (start.0, LOCATED_BATCHES + 1), &mut batches).await.map_err(failure)?;
+        let mut batches = batches.into_iter().map(Offset);
+        for first in batches.by_ref().take(LOCATED_BATCHES) {
+            let entry = match replica.group.read(first, 1).await {
+                Ok(entries) => entries.into_iter().next(),
+                Err(ReadError::BelowStart(_)) => None,
+                Err(error) => return Err(failure(error.to_string())),
+            };
+            if let Some((first, Ok(batch))) = entry.map(|entry| (entry.offset, Batch::trusted(entry.data))) {
+                let found = batch.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id));
+                offsets.extend(found.map(|(_, at)| first + at));
+            }
+            self.core.runtime.yield_now().await;
+        }
+        Ok(Located { offsets, next: batches.next() })
+    }
+
+    fn check_indexed(&self, replica: &Replica) -> Result<(), String> {
+        match *replica.machine.index.directory.borrow() {
+            Some(_) => Ok(()),
+            None => Err(format!("observability.trace_index is off on node {}", self.core.address.node)),
+        }
     }
 
     /// Asks the partition's leader for its earliest events with this `correlationid`.
@@ -100,9 +162,8 @@ impl Flows {
 
     async fn find_here(&self, group: GroupId, id: &str, most: usize) -> Result<Found, Problem> {
         let (replica, started, mut found) = (self.replicas.led(group)?, self.core.runtime.now(), Found::default());
-        if replica.machine.index.directory.borrow().is_none() {
-            found.problem = Some(format!("observability.trace_index is off on node {}", self.core.address.node));
-            return Ok(found);
+        if let Err(why) = self.check_indexed(&replica) {
+            return Ok(Found { problem: Some(why), ..found });
         }
         let start = replica.start_offset(&self.core);
         let mut batches = BTreeSet::new();

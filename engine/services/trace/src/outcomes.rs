@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use weirline_broker::delivery::Fate;
+use weirline_broker::delivery::{Fate, Mark};
 use weirline_broker::service::GroupId;
 use weirline_broker::{Broker, Problem};
 use weirline_control::State;
-use weirline_control::delivery::{Start, SubscriberKey};
+use weirline_control::delivery::{Start, Subscriber, SubscriberKey, Subscription};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{EventRef, Offset};
@@ -22,22 +22,34 @@ const ASKED_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Outcome {
+enum Stage {
     /// It has not gone out, or its first attempt is open.
     Waiting,
     Retrying,
-    /// Acked, or else expired, purged, or passed over by the subscription's start or a seek.
     Settled,
     DeadLettered,
-    /// The filters, as they are now, do not match it.
+    /// The filters that judged it, or that will, do not match it.
     Filtered,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Acked,
+    Expired,
+    Purged,
+    /// By the subscription's start, or by a seek.
+    Skipped,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Delivery {
     subscription: String,
     subscriber: Option<String>,
-    state: Outcome,
+    state: Stage,
+    /// Of one that is settled, unless its cursor has no record of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outcome: Option<Outcome>,
     /// The failed ones. They are forgotten once it is settled.
     attempts: u32,
     /// It is a dead letter on its way out again.
@@ -50,8 +62,7 @@ pub(super) struct Delivery {
 
 pub(super) struct Outcomes {
     most_an_event: usize,
-    /// Compiled filters, by their text.
-    filters: BTreeMap<String, Filter>,
+    filters: Filters,
     pub fates: BTreeMap<GroupId, Result<BTreeMap<(Offset, SubscriberKey), Fate>, Problem>>,
 }
 
@@ -66,69 +77,97 @@ impl Outcomes {
         }
         let ask = async |(group, events)| (group, broker.fates().of_events(group, events, most_an_event).await);
         let fates = stream::iter(events).map(ask).buffered(ASKED_AT_ONCE).collect().await;
-        Outcomes { most_an_event, filters: BTreeMap::new(), fates }
+        Outcomes { most_an_event, filters: Filters::default(), fates }
     }
 
     /// The event's deliveries, and the number of those left out.
     pub fn of(&mut self, state: &State, hit: &Hit) -> (Vec<Delivery>, usize) {
         let (mut deliveries, mut all, event) = (Vec::new(), 0, hit.event.view());
+        let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| fates.as_ref().ok());
         for subscription in state.delivery.of_topic(hit.topic.id) {
             let room = self.most_an_event - deliveries.len();
-            let wanted = room > 0 && self.matches(&subscription.config.filters, event);
-            let fresh = |subscriber, wanted| Delivery {
-                subscription: subscription.name.clone(),
-                subscriber,
-                state: if wanted { Outcome::Waiting } else { Outcome::Filtered },
-                attempts: 0,
-                replayed: false,
-                retry_at: None,
-                reason: None,
-            };
             // Its first subscriber will be given the event.
             if subscription.subscribers.is_empty() && subscription.config.start == Start::Earliest {
-                deliveries.extend((room > 0).then(|| fresh(None, wanted)));
+                let is_wanted = room > 0 && self.filters.matches(&subscription.config.filters, event);
+                deliveries.extend((room > 0).then(|| Delivery::unseen(subscription, None, is_wanted)));
                 all += 1;
             }
             all += subscription.subscribers.len();
             for subscriber in subscription.subscribers.values().take(room) {
-                let delivery = fresh(subscriber.name.clone(), wanted && self.matches(&subscriber.filters, event));
                 let key = SubscriberKey { subscription: subscription.id, subscriber: subscriber.id };
-                let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| fates.as_ref().ok());
-                deliveries.extend(
-                    fates.and_then(|fates| fates.get(&(hit.place.offset, key))).map(|fate| delivery.after(fate)),
-                );
+                let Some(fate) = fates.and_then(|fates| fates.get(&(hit.place.offset, key))) else { continue };
+                let judges = judges(subscription, subscriber, fate.mark);
+                let filters = judges.unwrap_or([&subscription.config.filters, &subscriber.filters]);
+                let is_wanted = filters.iter().all(|filters| self.filters.matches(filters, event));
+                let outcome = match fate.mark {
+                    Some(Mark::Expired) => Some(Outcome::Expired),
+                    Some(Mark::Purged) => Some(Outcome::Purged),
+                    Some(Mark::Skipped) => Some(Outcome::Skipped),
+                    Some(Mark::Judged(_)) | None => (judges.is_some() && is_wanted).then_some(Outcome::Acked),
+                };
+                deliveries
+                    .push(Delivery::unseen(subscription, subscriber.name.clone(), is_wanted).after(fate, outcome));
             }
         }
         let omitted = all - deliveries.len();
         (deliveries, omitted)
     }
+}
 
+/// The filters that judged an event, if that is recorded and they are still kept.
+fn judges<'a>(subscription: &'a Subscription, subscriber: &'a Subscriber, mark: Option<Mark>) -> Option<[&'a str; 2]> {
+    let Some(Mark::Judged(editions)) = mark else { return None };
+    Some([
+        subscription.past_filters.get(editions.subscription, &subscription.config.filters)?,
+        subscriber.past_filters.get(editions.subscriber, &subscriber.filters)?,
+    ])
+}
+
+/// Compiled filters, by their text.
+#[derive(Default)]
+struct Filters(BTreeMap<String, Filter>);
+
+impl Filters {
     fn matches(&mut self, filters: &str, event: EventRef<'_>) -> bool {
-        if !self.filters.contains_key(filters) {
+        if !self.0.contains_key(filters) {
             let limits = FilterLimits { bytes: filters.len(), depth: DEPTH_CEILING };
-            self.filters.insert(filters.to_owned(), Filter::compile(filters, &limits).unwrap_or_default());
+            self.0.insert(filters.to_owned(), Filter::compile(filters, &limits).unwrap_or_default());
         }
-        self.filters[filters].matches(event)
+        self.0[filters].matches(event)
     }
 }
 
 impl Delivery {
-    /// This delivery, which knows only the filters' verdict, with what the cursor says.
-    fn after(self, fate: &Fate) -> Delivery {
+    /// One of which only the filters' verdict is known.
+    fn unseen(subscription: &Subscription, subscriber: Option<String>, is_wanted: bool) -> Delivery {
+        Delivery {
+            subscription: subscription.name.clone(),
+            subscriber,
+            state: if is_wanted { Stage::Waiting } else { Stage::Filtered },
+            outcome: None,
+            attempts: 0,
+            replayed: false,
+            retry_at: None,
+            reason: None,
+        }
+    }
+
+    /// With what the cursor says. `outcome` holds if it is settled.
+    fn after(self, fate: &Fate, outcome: Option<Outcome>) -> Delivery {
         let (attempts, replayed) = (fate.attempts, fate.is_replayed);
         match &fate.reason {
-            Some(reason) => {
-                Delivery { state: Outcome::DeadLettered, attempts, reason: Some(reason.to_string()), ..self }
-            }
+            Some(reason) => Delivery { state: Stage::DeadLettered, attempts, reason: Some(reason.to_string()), ..self },
             None if attempts > 0 => Delivery {
-                state: Outcome::Retrying,
+                state: Stage::Retrying,
                 attempts,
                 replayed,
                 retry_at: Some(format_rfc3339(fate.retry_at_ms)),
                 ..self
             },
-            None if replayed => Delivery { state: Outcome::Waiting, replayed, ..self },
-            None if fate.is_settled && self.state == Outcome::Waiting => Delivery { state: Outcome::Settled, ..self },
+            None if replayed => Delivery { state: Stage::Waiting, replayed, ..self },
+            None if fate.is_settled && (outcome.is_some() || self.state == Stage::Waiting) => {
+                Delivery { state: Stage::Settled, outcome, ..self }
+            }
             None => self,
         }
     }

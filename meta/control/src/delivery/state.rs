@@ -280,6 +280,7 @@ impl State {
             subscriber.revision += 1;
             subscriber.note_use(self.revision);
             if let Some(filters) = filters {
+                subscriber.past_filters.note_edit(&subscriber.filters, &filters);
                 subscriber.filters = filters;
             }
             return Ok(Outcome::Subscriber { id, created: false });

@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Address, NodeId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{Assignment, Config, ConfigChange, Refusal, SINK_SUBSCRIBER, Sink, SinkHealth, SinkState, Steps};
+use super::{
+    Assignment, Config, ConfigChange, PastFilters, Refusal, SINK_SUBSCRIBER, Sink, SinkHealth, SinkState, Steps,
+};
 
 /// The one subscriber of a `load_balance` subscription, which all its consumers share.
 pub const SHARED: SubscriberId = SubscriberId(0);
@@ -35,6 +37,7 @@ pub struct Subscription {
     pub topic: TopicId,
     pub name: String,
     pub config: Config,
+    pub past_filters: PastFilters,
     pub sink_health: SinkHealth,
     /// A restore brought its sink, and has not been resumed.
     pub sink_held: bool,
@@ -55,6 +58,7 @@ impl Subscription {
             topic,
             name,
             config,
+            past_filters: PastFilters::default(),
             sink_health,
             sink_held,
             subscribers,
@@ -90,6 +94,7 @@ impl Subscription {
         if config.sink != self.config.sink && config.sink.as_ref().is_none_or(|sink| !sink.suspended) {
             self.sink_health = SinkHealth::default();
         }
+        self.past_filters.note_edit(&self.config.filters, &config.filters);
         self.config = config;
         Ok(())
     }
@@ -110,6 +115,7 @@ pub struct Subscriber {
     pub name: Option<String>,
     /// A JSON list, as it was given.
     pub filters: String,
+    pub past_filters: PastFilters,
     /// One for each partition.
     pub assignments: Vec<Assignment>,
     pub sessions: BTreeMap<Address, Presence>,
@@ -130,8 +136,19 @@ impl Subscriber {
         filters: String,
         assignments: Vec<Assignment>,
     ) -> Subscriber {
-        let sessions = BTreeMap::new();
-        Subscriber { id, name, filters, assignments, sessions, idle_ms: None, revision: 0, dormant: false, woken: 0 }
+        let (sessions, past_filters) = Default::default();
+        Subscriber {
+            id,
+            name,
+            filters,
+            past_filters,
+            assignments,
+            sessions,
+            idle_ms: None,
+            revision: 0,
+            dormant: false,
+            woken: 0,
+        }
     }
 
     /// Whether `core` would be given a cursor if it asked: nobody else is using it.

@@ -1,2 +1,3 @@
+mod marks;
 mod ranges;
 mod state;

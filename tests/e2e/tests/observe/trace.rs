@@ -41,6 +41,8 @@ fn trace_tells_each_subscriptions_outcome_through_a_replay() {
     assert_eq!((&dies()["state"], &dies()["replayed"]), (&json!("waiting"), &json!(true)));
     node.consume("orders", "dies", 1);
     wait_until("the replay to be settled", || dies()["state"] == "settled");
+    assert_eq!(dies()["outcome"], "acked");
+    assert!(node.cli(&["trace", "flow"], b"").success().contains("dies: settled, acked\n"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use serde_json::{Value, json};
-use weirline_e2e::{Cluster, Finished, Http, Node, wait_until};
+use weirline_e2e::{Cluster, Finished, Http, Node, wait_for, wait_until};
 
 use crate::support::*;
 
@@ -65,6 +65,35 @@ fn backup_of_one_node_restores_onto_three_with_offsets_times_cursors_and_dead_le
     node.post(&format!("{SUBSCRIPTION}/seek"), json!({"to": summary["taken"]})).expect(200);
     assert_eq!(cursors(node, SUBSCRIPTION), [6]);
     wait_until("the trial's events to go", || new.nodes().iter().all(|node| find(node, 50).is_none()));
+}
+
+#[test]
+fn backup_has_45_000_dead_letters_with_long_reasons() {
+    let (old, reason) = (Node::start(), "r".repeat(1_000));
+    old.put(TOPIC, json!({"partitions": 1})).expect(201);
+    old.put(SUBSCRIPTION, json!({"max_attempts": 1})).expect(201);
+    for first in (0..45_000).step_by(5_000) {
+        old.publish("t", &Vec::from_iter((first..first + 5_000).map(|id| sized(id, 0))));
+    }
+    wait_until("every event to be a dead letter", || {
+        let pulled = old.post(&format!("{SUBSCRIPTION}/pull"), json!({"max": 10_000, "wait_ms": 500})).expect(200);
+        let failed: Vec<_> = list(&pulled["deliveries"]).iter().map(|it| &it["delivery_id"]).collect();
+        if !failed.is_empty() {
+            old.post(&format!("{SUBSCRIPTION}/nack"), json!({"delivery_ids": failed, "reason": reason})).expect(200);
+        }
+        old.get(SUBSCRIPTION).expect(200)["dead_letters"] == 45_000
+    });
+    old.post(&format!("{SUBSCRIPTION}/dead-letters/purge"), json!({"offsets": [0]})).expect(200);
+
+    let (file, new) = (old.scratch().join("backup.tar"), Node::start());
+    with_file(&old, "backup", &file).success();
+    with_file(&new, "restore", &file).success();
+    assert_eq!(new.get(SUBSCRIPTION).expect(200)["dead_letters"], 44_999);
+    for (query, id) in [("max=1", 1), ("max=1&order=newest", 44_999), ("event_id=30000", 30_000)] {
+        let path = format!("{SUBSCRIPTION}/dead-letters?{query}");
+        let page = wait_for("the index", || Some(new.get(&path)).filter(|it| it.status != 503)).expect(200);
+        assert_eq!((ids(list(&page["dead_letters"])), &page["dead_letters"][0]["reason"]), (vec![id], &json!(reason)));
+    }
 }
 
 #[test]

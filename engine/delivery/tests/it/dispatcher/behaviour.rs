@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use weirline_control::delivery::{Command, ConfigChange};
+use weirline_cursors::Mark;
 use weirline_delivery::dispatcher::ConsumerId;
 use weirline_delivery::{DeliveryRange, Gap, SettleStatus, Settlement};
 use weirline_record::time::format_rfc3339;
@@ -244,7 +245,36 @@ fn filtered_events_are_settled_unseen_and_cost_no_range_each() {
     rig.flush();
     assert!(rig.cursor(0).log.settled.len() <= 2);
     rig.settle(&got, Settlement::Ack);
-    assert_eq!(rig.cursor(0).floor(), Offset(200));
+    assert_eq!((rig.cursor(0).floor(), rig.cursor(0).marks.ranges()), (Offset(200), 1));
+}
+
+#[test]
+fn marks_outlast_a_failed_write_and_go_with_their_events() {
+    let mut rig = rig(|_| {});
+    rig.publish(0, &[event("id", "t", &[("expirytime", &format_rfc3339(rig.now.wall_ms))])]);
+    assert!(rig.pull(1).is_empty());
+    rig.dispatcher.take_writes(|_| true, rig.now).iter().for_each(|write| rig.dispatcher.written(write, false));
+    rig.flush();
+    assert_eq!(rig.cursor(0).marks.of(0, None), Some(Mark::Expired));
+    rig.surroundings.floors[0] = Offset(1);
+    rig.publish(0, &plain(1));
+    let got = rig.pull(1);
+    rig.settle(&got, Settlement::Ack);
+    assert_eq!((rig.cursor(0).marks.of(0, None), rig.cursor(0).marks.ranges()), (None, 1));
+}
+
+#[test]
+fn a_partition_delivers_nothing_new_while_many_ranges_wait_for_their_dead_letters() {
+    let mut rig = Rig::holding(1, 1_024, ConfigChange { max_attempts: Some(1), ..ConfigChange::default() });
+    rig.publish(0, &plain(100));
+    let mut failed = 0;
+    while let got @ [_] = &rig.pull(1)[..] {
+        failed += 1;
+        rig.settle(got, Settlement::Nack { delay_ms: None, reason: Some(failed.to_string()) });
+    }
+    assert_eq!(failed, 16);
+    rig.dead_letter();
+    assert_eq!(offsets(&rig.pull(1)), [16]);
 }
 
 #[test]

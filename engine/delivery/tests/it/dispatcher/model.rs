@@ -7,7 +7,7 @@ use weirline_control::delivery::{Command, ConfigChange};
 use weirline_cursors::{self as cursors, CursorWrite, Lane, Outcome};
 use weirline_delivery::dispatcher::{ConsumerId, Lettering, Order, Pace, Read};
 use weirline_delivery::{Deliveries, DeliveryRange, SettleStatus, Settlement};
-use weirline_record::{Event, Offset, PartitionId};
+use weirline_record::{Event, KeyHash, Offset, PartitionId};
 
 use super::rig::{KEY, NACK, Rig, event};
 
@@ -432,6 +432,8 @@ impl Model {
             let (progress, key) = (self.rig.cursor(partition).progress(lane), record.event.view().partition_key());
             let settled = progress.settled.contains(position) && !progress.parked.holds(key.unwrap(), position);
             assert!(settled || progress.floor() <= position);
+            let mark = self.rig.cursor(partition).marks.of(record.offset, key.map(KeyHash::of));
+            assert!(!settled || lane == Lane::Replay || mark.is_some(), "nothing says how {position} was settled");
             assert_eq!(settled, record.stored, "{lane:?} position {position} of partition {partition}");
         }
         let mut dead = BTreeSet::new();

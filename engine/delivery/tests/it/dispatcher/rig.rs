@@ -284,7 +284,8 @@ impl Rig {
     /// Takes a lettering as far as the append, and gives the command that would end it.
     pub fn append_letters(&mut self, lettering: &mut Lettering) -> Option<cursors::Command> {
         let page = self.page(lettering.cursor, lettering.lane, lettering.from, 1 << 16);
-        let (stored_at, letters) = (Offset(self.letters.len() as u64), self.dispatcher.letters_in(lettering, page));
+        let (stored_at, letters) =
+            (Offset(self.letters.len() as u64), self.dispatcher.letters_in(lettering, page, u64::MAX));
         let command = (!letters.is_empty()).then(|| cursors::Command::DeadLetter(lettering.stored_at(stored_at)));
         self.letters.extend(letters);
         command

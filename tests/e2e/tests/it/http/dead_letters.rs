@@ -88,7 +88,9 @@ fn dead_letters_are_listed_newest_first_found_by_event_id_and_shown_one_by_one()
     api.act("dead-letters/purge", json!({"subscriber": "post"}));
     assert_eq!(page(&api, "event_id=b").0, second);
     let mixed = format!("?after={}", next.as_str().unwrap());
-    for (rest, status) in [("/0/1?subscriber=post", 404), ("/9/1?subscriber=mail", 404), ("/0/1", 400), ("?order=x", 400), (&mixed, 400)] {
+    for (rest, status) in
+        [("/0/1?subscriber=post", 404), ("/9/1?subscriber=mail", 404), ("/0/1", 400), ("?order=x", 400), (&mixed, 400)]
+    {
         api.bare("GET", &format!("{SUBSCRIPTION}/dead-letters{rest}")).expect(status);
     }
 }

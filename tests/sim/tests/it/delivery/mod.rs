@@ -8,4 +8,6 @@ mod failover;
 mod leases;
 mod memory;
 mod scale;
+mod letters;
+mod outcomes;
 mod subscriptions;

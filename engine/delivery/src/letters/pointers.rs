@@ -1,0 +1,118 @@
+//! Asking a cursor group which dead letters it has, and where their records are. The work follows the runs of letters,
+//! and not their number.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use weirline_cursor_groups::{Query, Reading};
+use weirline_cursors::{Cursor, SubscriberKey};
+use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
+
+/// Whose dead letter it is, and of which event.
+pub(super) type Place = (SubscriberId, PartitionId, Offset);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Pointer {
+    pub place: Place,
+    /// In the dead-letter log.
+    pub record: Offset,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Choice {
+    /// In the order of their places.
+    First {
+        after: Option<Place>,
+        most: usize,
+    },
+    /// Those with the last records below `before`.
+    Newest {
+        before: Offset,
+        most: usize,
+    },
+    At(Place),
+    /// Those that have these records.
+    Records(BTreeSet<Offset>),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct ListLetters {
+    pub subscription: SubscriptionId,
+    pub subscriber: Option<SubscriberId>,
+    pub choice: Choice,
+}
+
+/// Letters that follow one another in both logs.
+#[derive(Clone, Copy)]
+struct Run {
+    first: Pointer,
+    count: u64,
+}
+
+impl Run {
+    fn at(self, index: u64) -> Pointer {
+        let Pointer { place: (subscriber, partition, offset), record } = self.first;
+        Pointer { place: (subscriber, partition, offset + index), record: record + index }
+    }
+
+    fn pointers(self) -> impl DoubleEndedIterator<Item = Pointer> {
+        (0..self.count).map(move |index| self.at(index))
+    }
+}
+
+impl ListLetters {
+    /// In the order of their places, from `from` on.
+    fn runs<'a>(&'a self, reading: Reading<'a>, from: Place) -> impl Iterator<Item = Run> + 'a {
+        let ListLetters { subscription, subscriber: only, .. } = *self;
+        let found = reading.cursors.subscriptions.get(&subscription);
+        let cursors = found.into_iter().flat_map(move |found| found.cursors.range((from.0, from.1)..));
+        let is_wanted = move |subscriber| {
+            only.is_none_or(|id| id == subscriber)
+                && reading.control.delivery.subscriber(SubscriberKey { subscription, subscriber }).is_some()
+        };
+        let runs_of = move |(&(subscriber, partition), cursor): (&'a (SubscriberId, PartitionId), &'a Cursor)| {
+            let start = if (subscriber, partition) == (from.0, from.1) { from.2.0 } else { 0 };
+            cursor.letters.runs(start..u64::MAX).map(move |(offsets, record)| Run {
+                first: Pointer { place: (subscriber, partition, Offset(offsets.start)), record },
+                count: offsets.end - offsets.start,
+            })
+        };
+        cursors.filter(move |((subscriber, _), _)| is_wanted(*subscriber)).flat_map(runs_of)
+    }
+}
+
+impl Query for ListLetters {
+    const NAME: &'static str = "delivery.letters";
+    type Answer = Vec<Pointer>;
+
+    fn answer(self, reading: Reading<'_>) -> Vec<Pointer> {
+        let start = (SubscriberId(0), PartitionId(0), Offset(0));
+        match &self.choice {
+            &Choice::First { after, most } => {
+                let from = after.map_or(start, |(who, partition, at)| (who, partition, Offset(at.0.saturating_add(1))));
+                self.runs(reading, from).flat_map(Run::pointers).take(most).collect()
+            }
+            &Choice::Newest { before, most } => {
+                let below = |run: Run| Run { count: run.count.min(before.0.saturating_sub(run.first.record.0)), ..run };
+                let mut runs: Vec<Run> = self.runs(reading, start).map(below).filter(|run| run.count > 0).collect();
+                runs.sort_by_key(|run| Reverse(run.first.record));
+                runs.into_iter().flat_map(|run| run.pointers().rev()).take(most).collect()
+            }
+            &Choice::At(place) => self
+                .runs(reading, place)
+                .next()
+                .map(|run| run.first)
+                .filter(|it| it.place == place)
+                .into_iter()
+                .collect(),
+            Choice::Records(records) => {
+                let within = |run: Run| {
+                    let first = run.first.record;
+                    records.range(first..first + run.count).map(move |record| run.at(record.0 - first.0))
+                };
+                self.runs(reading, start).flat_map(within).collect()
+            }
+        }
+    }
+}
