@@ -143,7 +143,7 @@ fn fail_in_silence(
 ) {
     let witnesses = || {
         // What has come since an unopposed suspect went out may be all for the filters to pass over.
-        let has_fresh = |track: &Track| !scene.unopposed && track.has_fresh(tracks.backlog_limit());
+        let has_fresh = |track: &Track| !scene.unopposed && tracks.outlook(track.id()).has_fresh();
         let of = |track: &Track| match has_fresh(track) {
             true => Witnesses::Some,
             false => track.witnesses(Some(range.start).filter(|_| track.id() == id)),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::TrackId;
-use super::track::Track;
+use super::outlook::Outlook;
 
 /// What the index knows of one track. The default is a track that needs nothing.
 #[derive(Clone, Copy, Default)]
@@ -24,14 +24,15 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    pub fn of(track: &Track, ordered: bool, backlog_limit: usize) -> Summary {
+    pub fn of(outlook: &Outlook) -> Summary {
+        let track = outlook.track;
         Summary {
-            fillable: track.next_source(ordered, backlog_limit).is_some(),
-            pending: track.is_pending(ordered, backlog_limit),
-            suspect: track.next_suspect(ordered).map(|(suspicion, _)| suspicion.rank()),
+            fillable: outlook.next_source().is_some(),
+            pending: outlook.is_pending(),
+            suspect: outlook.next_suspect().map(|(suspicion, _)| suspicion.rank()),
             suspecting: track.spans.has_suspects(),
             unsettled: !track.spans.map().is_empty(),
-            hungry: track.wanted_read(ordered, backlog_limit).is_some(),
+            hungry: outlook.wanted_read().is_some(),
             unwritten: track.needs_write(),
             exhausted: track.spans.first_exhausted().is_some() && track.letter_at.is_none(),
             busy: !track.is_quiet(),

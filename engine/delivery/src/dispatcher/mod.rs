@@ -18,7 +18,9 @@ mod index;
 mod keys;
 mod lettering;
 mod order;
+mod outlook;
 mod pace;
+mod pages;
 mod parking;
 mod policy;
 mod scan;
@@ -272,7 +274,7 @@ impl Dispatcher {
     /// waits for the others until its failure could prove something.
     fn next_suspect(&self, order: &Order) -> Option<(TrackId, Suspicion, bool)> {
         let &(_, id) = self.tracks.index().suspects.first()?;
-        let (suspicion, is_at_hand) = self.tracks[id].next_suspect(self.tracks.policy.ordered)?;
+        let (suspicion, is_at_hand) = self.tracks.outlook(id).next_suspect()?;
         let stream = self.tracks.holders.get(&order.consumer).filter(|holder| !holder.is_pull());
         let is_proven = stream.map_or_else(|| self.evidence.trusts(order.puller), Holder::is_proven);
         let could_prove = is_proven && self.evidence.has_success_since(&suspicion);
@@ -309,7 +311,7 @@ impl Dispatcher {
         let index = self.tracks.index();
         let next = next_after(&index.hungry, self.last_read).filter(|_| self.wanted)?;
         // All else may be waiting for the first suspect, so its read goes first and has room of its own.
-        let wants_suspect = |&id: &TrackId| self.tracks[id].wants_suspect(self.tracks.policy.ordered);
+        let wants_suspect = |&id: &TrackId| self.tracks.outlook(id).wants_suspect();
         let suspect = index.suspects.first().map(|&(_, id)| id).filter(wants_suspect);
         let (id, limit) = suspect.map_or((next, BUFFER_BYTES), |id| (id, BUFFER_BYTES + SUSPECT_BYTES));
         if index.buffered_bytes >= limit && (suspect.is_some() || index.fillable.is_empty()) {
@@ -320,14 +322,13 @@ impl Dispatcher {
             return None;
         }
         self.last_read = Some(id);
-        let backlog_limit = self.tracks.backlog_limit();
-        let read = self.tracks.update(id, |track, (policy, _)| {
-            let (source, from) = track.wanted_read(policy.ordered, backlog_limit)?;
+        let (source, from) = self.tracks.outlook(id).wanted_read()?;
+        let read = self.tracks.update(id, |track, _| {
             track.supply[source].reading = true;
             let max_bytes = if source == Source::Fresh { READ_AHEAD_BYTES } else { READ_AGAIN_BYTES };
             let exists = source != Source::Fresh || track.end.is_some();
-            Some(Read { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, max_bytes, exists, source })
-        })??;
+            Read { cursor: track.cursor, lane: track.lane, epoch: track.epoch, from, max_bytes, exists, source }
+        })?;
         self.prompt_reads.insert(read);
         Some(read)
     }
@@ -359,7 +360,7 @@ impl Dispatcher {
         self.prompt_reads.remove(read);
         let (wanted, backlog_limit) = (self.wanted, self.tracks.backlog_limit());
         self.tracks.update_at((read.cursor.partition, read.lane), read.epoch, |track, (policy, _)| {
-            track.take_page(read, page, policy, backlog_limit);
+            pages::take_page(track, read, page, policy, backlog_limit);
             if !wanted {
                 track.supply.drop_windows();
             }

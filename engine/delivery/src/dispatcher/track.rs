@@ -16,7 +16,8 @@ use super::holders::Handout;
 use super::keys::Keys;
 use super::parking::Parking;
 use super::spans::{History, Phase, Span, Spans};
-use super::supply::Supply;
+use super::supply::{Source, Supply};
+use super::window::Page;
 use super::{ConsumerId, Now, Policy, TrackId};
 use crate::DeliveryRange;
 
@@ -315,6 +316,33 @@ impl Track {
                 Lane::Replay => !rival_was_delivered,
                 Lane::Log => span.was_delivered() && span.phase != Phase::Blocked,
             }
+    }
+
+    /// Learns where the lane ends, and what it has lost.
+    pub fn note_page(&mut self, from: u64, page: &Page) {
+        self.end = self.end.max(Some(page.end));
+        self.gone.insert(0..page.start);
+        let mut expected = from;
+        for piece in &page.pieces {
+            self.gone.insert(expected..piece.position);
+            expected = expected.max(piece.end());
+        }
+        self.gone.insert(expected..page.searched);
+    }
+
+    pub fn read_ahead_from(&self) -> u64 {
+        let mut from = self.supply[Source::Fresh].window.range().map_or(self.next, |held| held.end.max(self.next));
+        loop {
+            match self.gone.first_absent(self.settled.first_absent(from)) {
+                further if further > from => from = further,
+                _ => return from,
+            }
+        }
+    }
+
+    pub fn move_to(&mut self, position: u64) {
+        self.next = self.settled.first_absent(position);
+        self.supply[Source::Fresh].window.drop_before(self.next);
     }
 
     /// Where the events end that have been looked at.

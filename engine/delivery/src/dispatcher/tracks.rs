@@ -11,6 +11,8 @@ use weirline_record::{Epoch, PartitionId};
 use super::holders::Holder;
 use super::index::{Index, Summary};
 use super::order::{Order, Turn};
+use super::outlook::Outlook;
+use super::scan::Scan;
 use super::track::Track;
 use super::{ConsumerId, Now, Policy, TrackId};
 
@@ -67,6 +69,10 @@ impl Tracks {
         (BACKLOG / self.partitions as usize).max(LEAST_BACKLOG)
     }
 
+    pub fn outlook(&self, id: TrackId) -> Outlook<'_> {
+        Outlook { track: &self[id], ordered: self.policy.ordered, backlog_limit: self.backlog_limit() }
+    }
+
     pub fn ensure(&mut self, id: TrackId, make: impl FnOnce() -> Track) {
         self.map.entry(id).or_insert_with(|| (make(), Summary::default()));
         self.follow(id);
@@ -112,14 +118,14 @@ impl Tracks {
             *(if found == id { &mut own } else { &mut sibling }) = Some(track);
         }
         let (track, sibling) = (own.expect("the index names only tracks that are held"), sibling.as_deref());
-        let mut turn =
+        let turn =
             Turn { order, holder, sibling, slots: slots.min(room.events), policy: &self.policy, backlog_limit, now };
         match suspicion {
             Some(suspicion) => {
                 turn.holder.isolate(&suspicion, self.index.pending.is_empty());
-                track.fill_with_suspects(&mut turn);
+                Scan { track, turn }.fill_with_suspects();
             }
-            None => track.fill(&mut turn),
+            None => Scan { track, turn }.fill(),
         }
         self.follow(id);
         // It may have been given nothing but gaps.
@@ -133,7 +139,7 @@ impl Tracks {
         for &key in track.keys.released.iter().filter(|&&key| track.keys.is_low(key, backlog_limit)) {
             track.parking.set_hungry(key, true);
         }
-        let new = Summary::of(track, self.policy.ordered, backlog_limit);
+        let new = Summary::of(&Outlook { track, ordered: self.policy.ordered, backlog_limit });
         self.index.replace(id, std::mem::replace(summary, new), new);
         let (tallies, keys) = (track.spans.take_tallies(), std::mem::take(&mut track.keys.released));
         tallies.into_iter().for_each(|tally| self.count(tally.consumer, tally.open, tally.open_suspects));

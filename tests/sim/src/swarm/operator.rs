@@ -159,7 +159,7 @@ pub(super) async fn all_letters(
 ) -> Result<Vec<Letter>, Problem> {
     let (mut letters, mut after) = (Vec::new(), None);
     loop {
-        let query = DeadLetterQuery { subscriber: name.clone(), after, max: Some(16) };
+        let query = DeadLetterQuery { subscriber: name.clone(), after, max: Some(16), ..Default::default() };
         let page = broker.dead_letters().list(context, &topic_name(topic), subscription, query).await?;
         letters.extend(page.dead_letters.iter().map(|letter| Letter {
             partition: letter.partition.0,
