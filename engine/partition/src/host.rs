@@ -246,7 +246,7 @@ impl Host {
         }
         match (&opened, cursors) {
             (Ok(group), Some(cursors)) => cursors.attach(group.clone()),
-            (Ok(group), None) if kind == Some(TopicKind::Events) => {
+            (Ok(group), None) if kind.is_some() => {
                 machine.index.load(&*self.core.disk, &directory, group).await;
                 machine.window.wake_keeper();
             }

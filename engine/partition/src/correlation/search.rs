@@ -98,7 +98,8 @@ struct LocateFlow {
 
 impl Request for LocateFlow {
     const NAME: &'static str = "partition.locate_flow";
-    type Response = Located;
+    /// The error says why the leader cannot search. As a problem it would be retried, and then lost.
+    type Response = Result<Located, String>;
 }
 
 pub struct Flows {
@@ -114,7 +115,8 @@ impl Flows {
             flows.find_here(group, &id, most).await
         });
         core.peers.handle(&flows, |flows, LocateFlow { group, id, from }| async move {
-            flows.locate_here(group, &id, from).await
+            let replica = flows.replicas.led(group)?;
+            Ok(flows.locate_here(&replica, &id, from).await)
         });
         flows
     }
@@ -122,22 +124,23 @@ impl Flows {
     /// Asks the partition's leader for the offsets of the events with this `correlationid`, from 0 or from an earlier
     /// answer's `next`. It fails rather than leave any out.
     pub async fn locate(&self, group: GroupId, id: &str, from: Offset) -> Result<Located, Problem> {
-        self.core.leaders.call(group, LocateFlow { group, id: id.to_owned(), from }, Retry::Always).await
+        let located =
+            self.core.leaders.call(group, LocateFlow { group, id: id.to_owned(), from }, Retry::Always).await?;
+        located.map_err(|why| Problem::unavailable(format!("the log cannot be searched: {why}")))
     }
 
-    async fn locate_here(&self, group: GroupId, id: &str, from: Offset) -> Result<Located, Problem> {
-        let (replica, mut batches, mut offsets) = (self.replicas.led(group)?, BTreeSet::new(), Vec::new());
-        let failure = |why: String| Problem::unavailable(format!("the log cannot be searched: {why}"));
-        self.check_indexed(&replica).map_err(failure)?;
+    async fn locate_here(&self, replica: &Replica, id: &str, from: Offset) -> Result<Located, String> {
+        let (mut batches, mut offsets) = (BTreeSet::new(), Vec::new());
+        self.check_indexed(replica)?;
         // The log's start may lie within a batch, so the search begins at the first that is on disk.
         let start = from.max(replica.group.start_offset());
-        self.look_up(&replica, hash_of(id), (start.0, LOCATED_BATCHES + 1), &mut batches).await.map_err(failure)?;
+        self.look_up(replica, hash_of(id), (start.0, LOCATED_BATCHES + 1), &mut batches).await?;
         let mut batches = batches.into_iter().map(Offset);
         for first in batches.by_ref().take(LOCATED_BATCHES) {
             let entry = match replica.group.read(first, 1).await {
                 Ok(entries) => entries.into_iter().next(),
                 Err(ReadError::BelowStart(_)) => None,
-                Err(error) => return Err(failure(error.to_string())),
+                Err(error) => return Err(error.to_string()),
             };
             if let Some((first, Ok(batch))) = entry.map(|entry| (entry.offset, Batch::trusted(entry.data))) {
                 let found = batch.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id));

@@ -12,7 +12,10 @@ use super::client::{Client, events, parse};
 const MB: u64 = 1_000_000;
 
 fn failing(world: &World, partitions: u32) -> Client<'_> {
-    Client::new(world, json!({"partitions": partitions}), json!({"max_attempts": 1}))
+    let client = Client::new(world, json!({"partitions": partitions}), json!({"max_attempts": 1}));
+    // Usage is counted only once a tenant has been set up.
+    set_quota(client, 1_000 * MB);
+    client
 }
 
 fn sized(id: &str, bytes: usize) -> Event {
