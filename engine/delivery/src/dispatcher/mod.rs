@@ -340,7 +340,7 @@ impl Dispatcher {
     /// Whether only a read keeps it from delivering, and none is under way.
     pub fn is_starved(&self) -> bool {
         let index = self.tracks.index();
-        let lacks_suspect = |&(_, id): &(_, TrackId)| self.tracks[id].wants_suspect(self.tracks.policy.ordered);
+        let lacks_suspect = |&(_, id): &(_, TrackId)| self.tracks.outlook(id).wants_suspect();
         let has_nothing = index.fillable.is_empty() || index.suspects.first().is_some_and(lacks_suspect);
         has_nothing && self.free_slots() > 0 && self.prompt_reads.is_empty()
     }

@@ -60,10 +60,12 @@ pub(super) struct Delivery {
     reason: Option<String>,
 }
 
+type PartitionFates = BTreeMap<(Offset, SubscriberKey), Fate>;
+
 pub(super) struct Outcomes {
     most_an_event: usize,
     filters: Filters,
-    pub fates: BTreeMap<GroupId, Result<BTreeMap<(Offset, SubscriberKey), Fate>, Problem>>,
+    pub fates: BTreeMap<GroupId, Result<PartitionFates, Problem>>,
 }
 
 impl Outcomes {

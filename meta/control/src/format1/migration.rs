@@ -162,6 +162,8 @@ fn cursors_of(
         let mut new = cursors::Cursor::new(tenure_of(old));
         (new.log, new.replay) = (progress_of(&old.log), progress_of(&old.replay));
         new.letters = cursors::Letters::after_generation(old.next_generation - 1);
+        // Format 1 did not record how an event was settled.
+        new.marks = cursors::Marks::default();
         new
     };
     let mut all: BTreeMap<_, _> =

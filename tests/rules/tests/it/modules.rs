@@ -14,7 +14,7 @@ fn package_of(files: &[(&str, &str)]) -> TempDir {
 }
 
 /// Types that have yet to be split, by package. Nothing is added here.
-const SCATTERED: &[&str] = &["engine/delivery Track"];
+const SCATTERED: &[&str] = &[];
 
 #[test]
 fn no_type_has_its_methods_in_several_files() {

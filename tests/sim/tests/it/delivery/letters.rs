@@ -39,13 +39,13 @@ fn fail_all(client: Client, reason: &str) -> usize {
 fn purge(client: Client, selection: Value) -> u64 {
     let name = client.name;
     let purge = client
-        .call(async move |engine, context| engine.dead_letters().purge(&context, "t", name, parse(selection)).await);
+        .call(async move |broker, context| broker.dead_letters().purge(&context, "t", name, parse(selection)).await);
     purge.unwrap().purged
 }
 
 fn list(client: Client, query: Value) -> DeadLetterPage {
     client
-        .call(async move |engine, context| engine.dead_letters().list(&context, "t", "s", parse(query)).await)
+        .call(async move |broker, context| broker.dead_letters().list(&context, "t", "s", parse(query)).await)
         .unwrap()
 }
 
@@ -55,13 +55,13 @@ fn offsets(page: &DeadLetterPage) -> Vec<u64> {
 
 fn set_quota(client: Client, bytes: u64) {
     let request = parse(json!({"quotas": {"stored_bytes": bytes}}));
-    client.call(async |engine, operator| engine.access().tenants().put(&operator, "default", request).await).unwrap();
+    client.call(async |broker, operator| broker.access().tenants().put(&operator, "default", request).await).unwrap();
 }
 
 /// The tenant's usage, once it has been counted.
 fn stored_bytes(client: Client) -> u64 {
     client.world.run_for(Duration::from_millis(1_100));
-    let tenant = client.call(async |engine, operator| engine.access().tenants().get(&operator, "default").await);
+    let tenant = client.call(async |broker, operator| broker.access().tenants().get(&operator, "default").await);
     json!(tenant.unwrap())["usage"]["stored_bytes"].as_u64().unwrap()
 }
 

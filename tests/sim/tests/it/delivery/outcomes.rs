@@ -40,7 +40,7 @@ fn trace_tells_acked_expired_purged_and_skipped_events_apart_after_a_restart() {
     let client = Client { name: "late", ..Client::new(&world, json!({"partitions": 1}), json!({})) };
     client.publish(vec![step(0, "t", &[])]);
     client.put(json!({"start": "latest", "max_attempts": 1})).unwrap();
-    let now_ms = client.call(async |engine, _| engine.runtime().wall_ms());
+    let now_ms = client.call(async |broker, _| broker.runtime().wall_ms());
     let expiring = |number, at_ms| step(number, "t", &[("expirytime", &format_rfc3339(at_ms))]);
     client.publish(vec![expiring(1, now_ms), expiring(2, now_ms + 2_000)]);
     client.publish((3..9).map(|number| step(number, "t", &[])).collect());
@@ -49,7 +49,7 @@ fn trace_tells_acked_expired_purged_and_skipped_events_apart_after_a_restart() {
     client.settle(&got[2..4], NACK).unwrap();
     let selection = parse(json!({"offsets": [4]}));
     client
-        .call(async move |engine, context| engine.dead_letters().purge(&context, "t", "late", selection).await)
+        .call(async move |broker, context| broker.dead_letters().purge(&context, "t", "late", selection).await)
         .unwrap();
     client.replay(json!({}));
     client.consume();
