@@ -9,27 +9,27 @@ use weirline_store::Entry;
 
 use super::storage::Storage;
 use super::translate;
-use crate::entry;
 use crate::ids::ReplicaId;
 
 pub(crate) struct Bypass<'a>(pub(super) &'a mut Raft<Storage>);
 
 impl Bypass<'_> {
-    /// Adds a leader's next entry, and sends nothing.
+    /// Takes a leader's next index with an empty entry, and sends nothing. The real one goes straight to the log, which
+    /// must count it before the next proposal is given its offset and its room.
     ///
     /// `RawNode::propose` copies the payload. A stepped proposal is sent at once in a message of its own, so a burst
     /// would fill a follower's window with small messages. And `propose_conf_change` needs its own protobuf as the
     /// entry's data, where our logs hold the whole list of members.
-    pub fn append(self, entry: &Entry) {
-        if entry.kind == entry::MEMBERS {
-            self.0.pending_conf_index = entry.index;
+    pub(super) fn append_placeholder(self, changes_members: bool) {
+        assert!(self.0.append_entry(&mut [Default::default()]), "uncommitted entries have no limit");
+        if changes_members {
+            self.0.pending_conf_index = self.0.raft_log.last_index();
         }
-        assert!(self.0.append_entry(&mut [translate::entry_to_raft(entry)]), "uncommitted entries have no limit");
     }
 
     /// Sends a follower its next message of entries, or the commit index.
     ///
-    /// It follows [`Bypass::append`], once for many entries. It also follows a read from disk: `on_entries_fetched`
+    /// It follows [`Bypass::append_placeholder`], once for many entries. It also follows a read from disk: `on_entries_fetched`
     /// needs a context that does not tell which follower it is for, and followers take turns at the disk.
     pub fn send_append(self, to: ReplicaId) {
         self.0.send_append(to.raft_id());

@@ -24,6 +24,8 @@ use crate::settings::HubSettings;
 const MESSAGES_IN_FLIGHT: usize = 64;
 /// Once so many readies wait for a flush, messages and reads alone make no more of them.
 const READIES_AWAITING_FLUSH: u64 = 256;
+/// Raft keeps the memory that the largest ready took.
+const PROPOSALS_IN_A_READY: usize = 64;
 
 /// Counts a replica's readies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,6 +37,8 @@ pub(crate) struct RaftNode {
     latest: ReadyNumber,
     with_entries: ReadyNumber,
     synced: ReadyNumber,
+    /// The proposals since the last ready.
+    proposals: usize,
     applicable_index: u64,
 }
 
@@ -106,11 +110,33 @@ impl RaftNode {
         let node =
             RawNode::new(&config, storage, &logger).expect("the settings are normalised and the members checked");
         let none = ReadyNumber::default();
-        RaftNode { node, latest: none, with_entries: none, synced: none, applicable_index: commit }
+        RaftNode { node, latest: none, with_entries: none, synced: none, proposals: 0, applicable_index: commit }
+    }
+
+    /// The way to change the node. It first takes one ready for the proposals that are in the log already, so that Raft
+    /// reads them from there.
+    fn node_mut(&mut self) -> &mut RawNode<Storage> {
+        if std::mem::take(&mut self.proposals) > 0 {
+            let ready = self.node.ready();
+            self.latest = ReadyNumber(ready.number());
+            self.with_entries = self.latest;
+            self.node.advance_append_async(ready);
+        }
+        &mut self.node
+    }
+
+    /// Gives a leader's next index to an entry, which the caller must append to the log at once.
+    pub fn propose(&mut self, changes_members: bool) {
+        if self.proposals == PROPOSALS_IN_A_READY {
+            self.node_mut();
+        }
+        debug_assert!(self.proposals > 0 || !self.node.has_ready(), "a ready of proposals holds nothing else");
+        Bypass(&mut self.node.raft).append_placeholder(changes_members);
+        self.proposals += 1;
     }
 
     pub fn bypass(&mut self) -> Bypass<'_> {
-        Bypass(&mut self.node.raft)
+        Bypass(&mut self.node_mut().raft)
     }
 
     pub fn role(&self) -> StateRole {
@@ -145,7 +171,7 @@ impl RaftNode {
 
     /// Whether every entry is durable. Raft panics if a replica becomes leader while one is not.
     pub fn is_synced(&self) -> bool {
-        self.with_entries <= self.synced
+        self.with_entries <= self.synced && self.proposals == 0
     }
 
     pub fn is_voter(&self) -> bool {
@@ -171,7 +197,7 @@ impl RaftNode {
 
     /// Raft takes no notice of the messages that are ours alone.
     pub fn step(&mut self, message: &Message) {
-        if let Some(Err(error)) = translate::to_raft(message).map(|message| self.node.step(message)) {
+        if let Some(Err(error)) = translate::to_raft(message).map(|message| self.node_mut().step(message)) {
             tracing::debug!(group = %message.group, %error, "Raft ignored a message");
         }
     }
@@ -186,39 +212,39 @@ impl RaftNode {
         let (msg_type, from, to) = (MessageType::MsgSnapshot, from.raft_id(), self.node.raft.id);
         let mut message = eraftpb::Message { msg_type, from, to, term, ..Default::default() };
         message.set_snapshot(snapshot);
-        self.node.step(message).is_ok() && self.node.snap().is_some()
+        self.node_mut().step(message).is_ok() && self.node.snap().is_some()
     }
 
     /// Only for a leader: see [`Bypass::tick_silence`].
     pub fn tick(&mut self) {
-        self.node.tick();
+        self.node_mut().tick();
     }
 
     pub fn campaign(&mut self) {
-        self.node.campaign().expect("Raft refuses no campaign with an error");
+        self.node_mut().campaign().expect("Raft refuses no campaign with an error");
     }
 
     pub fn read_index(&mut self, round: u64) {
-        self.node.read_index(round.to_le_bytes().into());
+        self.node_mut().read_index(round.to_le_bytes().into());
     }
 
     pub fn transfer_leader(&mut self, to: ReplicaId) {
-        self.node.transfer_leader(to.raft_id());
+        self.node_mut().transfer_leader(to.raft_id());
     }
 
     /// A leader sends `id` one more message of entries at most, until it answers.
     pub fn report_unreachable(&mut self, id: ReplicaId) {
-        self.node.report_unreachable(id.raft_id());
+        self.node_mut().report_unreachable(id.raft_id());
     }
 
     pub fn change_members(&mut self, from: &Members, to: &Members) {
         for change in translate::changes(from, to) {
-            self.node.apply_conf_change(&change).expect("a single change that leaves a voter is valid");
+            self.node_mut().apply_conf_change(&change).expect("a single change that leaves a voter is valid");
         }
     }
 
     pub fn advance_apply_to(&mut self, index: u64) {
-        self.node.advance_apply_to(index);
+        self.node_mut().advance_apply_to(index);
     }
 
     /// Lets Raft send `entries`, which memory no longer holds, for as long as `send` runs.
@@ -234,7 +260,7 @@ impl RaftNode {
         if self.latest.0 - self.synced.0 >= READIES_AWAITING_FLUSH {
             (output.messages, output.reads) = self.bypass().take_messages_and_reads();
         }
-        if !self.node.has_ready() {
+        if !self.node_mut().has_ready() {
             let is_empty = output.messages.is_empty() && output.reads.is_empty();
             return (!is_empty).then_some(Ready { ready: None, entries: Vec::new(), output });
         }
@@ -283,14 +309,16 @@ impl RaftNode {
         output
     }
 
-    pub fn latest_ready(&self) -> ReadyNumber {
+    pub fn latest_ready(&mut self) -> ReadyNumber {
+        self.node_mut();
         self.latest
     }
 
     /// The entries of this ready and of all before it are durable.
     pub fn on_persist_ready(&mut self, number: ReadyNumber) {
+        let latest = self.latest_ready();
         // Later readies need no flush unless they have entries.
-        self.synced = if self.with_entries <= number { self.latest } else { self.synced.max(number) };
+        self.synced = if self.with_entries <= number { latest } else { self.synced.max(number) };
         self.node.on_persist_ready(self.synced.0);
     }
 }
@@ -326,7 +354,8 @@ mod tests {
                 heartbeats +=
                     raft.advance(ready).messages().filter(|it| matches!(it.1, Body::Heartbeat { .. })).count();
                 if tick == 0 && !is_disk_stuck {
-                    raft.on_persist_ready(raft.latest_ready());
+                    let latest = raft.latest_ready();
+                    raft.on_persist_ready(latest);
                 }
             }
             assert_eq!((heartbeats, raft.is_synced()), (1000, !is_disk_stuck));

@@ -134,18 +134,10 @@ impl Replica {
         let (context, newest_ms) = (&self.context, self.newest_ms);
         let next = || (context.log.tip().offset, context.timestamp_after(newest_ms));
         let Some(ready) = self.raft.ready(next) else { return };
-        let queued = match self.durability.queue(self.raft.hard_state(), ready.entries()) {
-            Ok(queued) => queued,
-            Err(error) => return self.fence(error.to_string()),
-        };
-        let output = self.raft.advance(ready);
-        if let Some(queued) = queued {
-            self.newest_ms = self.newest_ms.max(queued.newest_ms);
-            self.wake();
-            if queued.replaces {
-                self.review_damage();
-            }
+        if !self.queue_for_disk(ready.entries()) {
+            return;
         }
+        let output = self.raft.advance(ready);
         for (to, body, entries) in output.messages() {
             self.send_for_raft(Message { entries, ..self.context.message(to, body) });
         }
@@ -158,9 +150,30 @@ impl Replica {
             self.wake();
             self.context.signals.driver.raise();
         }
-        // The planted bug: entries count as durable as soon as they are queued.
+        self.pretend_synced();
+    }
+
+    /// False if the log refused, and the replica is fenced.
+    fn queue_for_disk(&mut self, entries: impl Iterator<Item = Entry>) -> bool {
+        match self.durability.queue(self.raft.hard_state(), entries) {
+            Ok(None) => {}
+            Ok(Some(queued)) => {
+                self.newest_ms = self.newest_ms.max(queued.newest_ms);
+                self.wake();
+                if queued.replaces {
+                    self.review_damage();
+                }
+            }
+            Err(error) => self.fence(error.to_string()),
+        }
+        self.fence.is_none()
+    }
+
+    /// The planted bug: entries count as durable as soon as they are queued.
+    fn pretend_synced(&mut self) {
         if self.context.settings().acknowledges_before_sync() && self.durability.is_vote_synced() {
-            self.note_synced(self.raft.latest_ready(), u64::MAX);
+            let ready = self.raft.latest_ready();
+            self.note_synced(ready, u64::MAX);
         }
     }
 
@@ -374,8 +387,10 @@ impl Replica {
         let (tip, term) = (self.context.log.tip(), self.raft.term());
         let timestamp_ms = dated_ms.unwrap_or_else(|| self.context.timestamp_after(self.newest_ms));
         let (index, offset) = (tip.index + 1, tip.offset);
-        self.raft.bypass().append(&Entry { index, term, kind, offset, events, timestamp_ms, data });
-        self.handle_ready();
+        self.raft.propose(kind == entry::MEMBERS);
+        if self.queue_for_disk(std::iter::once(Entry { index, term, kind, offset, events, timestamp_ms, data })) {
+            self.pretend_synced();
+        }
         self.context.signals.driver.raise();
         Proposal { index, term, offset, timestamp_ms }
     }

@@ -34,7 +34,7 @@ use self::directory::LogDirectory;
 use self::gather::Cursor;
 pub(crate) use self::open::recover;
 use self::queue::WriteQueue;
-use self::read::Reader;
+use self::read::EntryReader;
 use self::repair::Repairer;
 pub use self::scrub::Scrubbed;
 use self::scrub::Scrubber;
@@ -106,7 +106,7 @@ struct Parts {
     checkpoints: Rc<Checkpoints>,
     surveying: Rc<Mutex<()>>,
     writer: Rc<Writer>,
-    reader: Reader,
+    reader: EntryReader,
     upkeep: Upkeep,
     repairer: Rc<Repairer>,
     scrubber: Scrubber,
@@ -127,7 +127,7 @@ impl Parts {
             allocator: allocator.clone(),
             writing: Mutex::new(()),
         });
-        let reader = Reader {
+        let reader = EntryReader {
             directory: directory.clone(),
             catalog: catalog.clone(),
             queue: queue.clone(),

@@ -21,7 +21,7 @@ use crate::names::Name;
 use crate::survey::Survey;
 use crate::{DiskFile, Entry, ReadError};
 
-pub(super) struct Reader {
+pub(super) struct EntryReader {
     pub directory: Rc<LogDirectory>,
     pub catalog: Rc<CatalogStore>,
     pub queue: Rc<RefCell<WriteQueue>>,
@@ -29,7 +29,7 @@ pub(super) struct Reader {
     pub surveying: Rc<Mutex<()>>,
 }
 
-impl Reader {
+impl EntryReader {
     pub async fn read(&self, cursor: Cursor, through: u64, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
         loop {
             let mut gather = Gather::new(cursor, through, max_bytes);
