@@ -107,11 +107,11 @@ async fn read_all(log: &Log) {
     while let Some(last) = log.read_from(from, u64::MAX, 1 << 20).await.expect("the log reads").last() {
         from = last.end_offset();
     }
-    assert_eq!(from, log.tip().offset);
+    assert_eq!(from, log.end().offset);
 }
 
 async fn seek(log: &Log, random: &mut fastrand::Rng) {
-    let from = Offset(random.u64(..log.tip().offset.0));
+    let from = Offset(random.u64(..log.end().offset.0));
     black_box(log.read_from(from, u64::MAX, 1).await.expect("the log reads"));
 }
 

@@ -14,7 +14,7 @@ fn needs(settings: &Settings) -> impl Iterator<Item = (&'static str, &'static st
         (storage.require_durable == Some(true), "storage.require_durable", "false", durable),
         // Through a cache, a scrub would check the memory and not the disk.
         (storage.scrub_bytes_per_s > 0, "storage.scrub_bytes_per_s", "0", Capabilities { direct: true, ..none }),
-        (settings.hub.reserve_bytes > 0, "replication.reserve_bytes", "0", reserve),
+        (settings.raft.reserve_bytes > 0, "replication.reserve_bytes", "0", reserve),
     ]
     .into_iter()
     .filter_map(|(is_on, setting, off, needed)| is_on.then_some((setting, off, needed)))

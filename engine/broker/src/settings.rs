@@ -9,7 +9,7 @@ use weirline_cluster::ClusterSettings;
 use weirline_control::{Profile, Topology, Versions};
 use weirline_core::Timing;
 use weirline_record::{Limits, NodeId};
-use weirline_replica::HubSettings;
+use weirline_replica::RaftSettings;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -36,7 +36,7 @@ pub struct Settings {
     pub observability: Observability,
     pub delivery: weirline_delivery::Settings,
     pub timing: Timing,
-    pub hub: HubSettings,
+    pub raft: RaftSettings,
 }
 
 /// How others reach this node. Each address is `host:port`; core k's QUIC and peer ports are port + k.
@@ -129,7 +129,7 @@ impl Settings {
             observability: Default::default(),
             delivery: Default::default(),
             timing: Timing::default(),
-            hub: HubSettings::default(),
+            raft: RaftSettings::default(),
         }
     }
 
@@ -172,7 +172,7 @@ impl Settings {
             seeds: self.cluster.as_ref().map(|cluster| cluster.seeds.clone()),
             segment_bytes: self.storage.segment_bytes,
             timing: self.timing,
-            hub: self.hub.clone(),
+            raft: self.raft.clone(),
         }
     }
 

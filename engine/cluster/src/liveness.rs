@@ -144,9 +144,9 @@ impl Liveness {
     }
 
     fn deadline_of_previous_leader(&self, node: NodeId) -> Option<Duration> {
-        let (timing, hub) = (&self.core.settings.timing, &self.core.settings.hub);
+        let (timing, raft) = (&self.core.settings.timing, &self.core.settings.raft);
         // Another voter may have heard it for longer than this node did, but voted only an election timeout later.
-        let lease_left = timing.lease().saturating_sub(hub.tick * hub.election_ticks);
+        let lease_left = timing.lease().saturating_sub(raft.tick * raft.election_ticks);
         Some((self.core.peers.last_heard(node)? + timing.expiry()).max(self.core.runtime.now() + lease_left))
     }
 }

@@ -182,7 +182,7 @@ impl Surveyor {
         let led = partitions.chain(self.core.control_log.group().cloned()).filter(|group| group.is_ready_leader());
         led.map(|group| {
             let (status, leader, room) = (group.status(), self.core.address.node, self.replicas.room(&group));
-            Led { group: group.id(), term: group.term(), leader, voters: status.voters, in_sync: status.in_step, room }
+            Led { group: group.id(), term: group.term(), leader, voters: status.voters, in_sync: status.in_sync, room }
         })
         .collect()
     }

@@ -19,7 +19,7 @@ mod watch;
 use std::rc::Rc;
 
 use weirline_record::{Address, CoreId};
-use weirline_replica::Hub;
+use weirline_replica::GroupManager;
 use weirline_runtime::{Cores, Runtime};
 use weirline_store::Disk;
 
@@ -45,7 +45,7 @@ pub struct Core {
     pub runtime: Rc<dyn Runtime>,
     pub disk: Rc<dyn Disk>,
     pub cores: Rc<Cores>,
-    pub hub: Rc<Hub>,
+    pub group_manager: Rc<GroupManager>,
     pub view: Rc<View>,
     pub presence: Rc<Presence>,
     pub peers: Rc<Peers>,
@@ -68,7 +68,8 @@ impl Core {
         let view = View::new(&cores);
         let presence = Presence::new(&settings, &runtime, &view);
         let peers = Peers::new(address, &settings, &runtime, network, &cores, &view, &presence);
-        let (hub, leaders) = (peers.hub().clone(), Leaders::new(&settings, &runtime, &cores, &view, &peers));
+        let (group_manager, leaders) =
+            (peers.group_manager().clone(), Leaders::new(&settings, &runtime, &cores, &view, &peers));
         let control = Control::new(&settings, &runtime, &view, &presence, &leaders);
         let control_log = ControlLog::new(&settings, &runtime, &disk, &view, &presence, &peers, &leaders);
         Rc::new(Core {
@@ -77,7 +78,7 @@ impl Core {
             runtime,
             disk,
             cores,
-            hub,
+            group_manager,
             view,
             presence,
             peers,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_record::NodeId;
-use weirline_replica::HubSettings;
+use weirline_replica::RaftSettings;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -21,7 +21,7 @@ pub struct Settings {
     /// A log's segment is sealed at this size, at the latest.
     pub segment_bytes: u64,
     pub timing: Timing,
-    pub hub: HubSettings,
+    pub raft: RaftSettings,
 }
 
 /// The `[timing]` table of the node's file.

@@ -228,7 +228,7 @@ impl Host {
         } else {
             let is_damage =
                 |error: &OpenError| matches!(error, OpenError::Store(weirline_store::OpenError::Damaged(_)));
-            self.core.hub.open(spec, applier).await.map_err(|error| (error.to_string(), is_damage(&error)))
+            self.core.group_manager.open(spec, applier).await.map_err(|error| (error.to_string(), is_damage(&error)))
         };
         let is_lost = matches!(opened, Err((_, true)));
         let mut opened = opened.map_err(|(cause, _)| cause);

@@ -96,7 +96,7 @@ fn attend(core: &Core, replica: &Replica, reports: &mut Reports) -> bool {
     let Some(partition) = partition.filter(|it| !it.has_retired(replica.member.incarnation)) else { return true };
     let (status, term) = (replica.group.status(), replica.group.term());
     let new = || partition.holders().filter(|holder| !holder.begun).map(|holder| holder.id);
-    reports.begun.extend(new().filter(|id| status.in_step.contains(id)).map(|id| (replica.id, id)));
+    reports.begun.extend(new().filter(|id| status.in_sync.contains(id)).map(|id| (replica.id, id)));
     let is_recorded = partition.leader.is_some_and(|(_, recorded)| recorded >= term);
     if !is_recorded {
         reports.leaders.push((replica.id, core.address.node, term));
@@ -144,7 +144,7 @@ pub fn successor(core: &Core, status: &Status, preferred: &[NodeId]) -> Option<R
     let state = core.view.state();
     let is_serving = |node| state.members.get(&node).is_some_and(|member| member.is_serving());
     let able = status
-        .in_step
+        .in_sync
         .iter()
         .filter(|r| r.node != core.address.node && status.voters.contains(r) && is_serving(r.node));
     able.min_by_key(|replica| preferred.iter().position(|&node| node == replica.node).unwrap_or(usize::MAX)).copied()

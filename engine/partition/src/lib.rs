@@ -85,7 +85,7 @@ impl Partitions {
         let limits = WindowLimits {
             recent_ids: settings.dedup_events,
             memory_bytes: settings.dedup_memory_bytes,
-            reserve_bytes: core.settings.hub.reserve_bytes,
+            reserve_bytes: core.settings.raft.reserve_bytes,
         };
         let (windows, indexes) = (Windows::new(core.disk.clone(), limits), Indexes::new(&settings));
         let (replicas, reader, writer) = (Replicas::new(core), Reader::new(core), Writer::new(core));

@@ -20,7 +20,7 @@ pub(crate) fn report(core: &Core, replicas: &Replicas, out: &mut Report) {
         }
         leaders += 1;
         held.extend(replicas.room(&replica.group).holders().map(|_| (tenant, &topic.name)));
-        lagging += u64::from(status.voters.iter().any(|voter| !status.in_step.contains(voter)));
+        lagging += u64::from(status.voters.iter().any(|voter| !status.in_sync.contains(voter)));
     }
     out.gauge("replicas", "Partition replicas that this node has open").add(open.len() as u64);
     out.gauge("led_partitions", "Partitions that this node leads").add(leaders);

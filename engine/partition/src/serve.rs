@@ -150,7 +150,7 @@ fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, Problem> {
         start_offset: replica.start_offset(&replicas.core),
         end_offset: replica.group.end_offset(),
         stored_bytes: status.stored_bytes,
-        in_sync: status.in_step.iter().map(|replica| replica.node).collect(),
+        in_sync: status.in_sync.iter().map(|replica| replica.node).collect(),
         full: replicas.room(&replica.group) != Room::Enough,
     })
 }

@@ -29,7 +29,7 @@ async fn watch(core: Rc<Core>, replicas: Rc<Replicas>) {
             let here = held.values().filter(|held| held.data_dir() == Some(data_dir));
             here.flat_map(|held| &held.replica).for_each(|replica| replica.group.note_free_space(free_bytes));
 
-            let reserve_bytes = core.settings.hub.reserve_bytes;
+            let reserve_bytes = core.settings.raft.reserve_bytes;
             has_plenty &= free_bytes.saturating_sub(reserve_bytes) > PLENTY_BYTES;
             // The margin keeps a disk that hovers at the limit from filling the log.
             let mut full = replicas.full_directories.borrow_mut();

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_store::Tip;
+use weirline_store::LogPosition;
 
 use crate::members::Members;
 
@@ -10,8 +10,8 @@ const VERSION: u8 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Summary {
-    pub tip: Tip,
-    /// No entry up to `tip` is newer.
+    pub position: LogPosition,
+    /// No entry up to `position` is newer.
     pub timestamp_ms: u64,
     pub members: Members,
 }

@@ -58,7 +58,7 @@ pub struct Status {
     /// A majority might forget, in a crash, that the last change of members is committed. Those who left must stay.
     pub members_are_new: bool,
     /// On a leader, the members that answer and are caught up, itself included. Empty elsewhere.
-    pub in_step: Vec<ReplicaId>,
+    pub in_sync: Vec<ReplicaId>,
     pub stored_bytes: u64,
     pub last_index: u64,
     pub commit_index: u64,
@@ -146,7 +146,7 @@ impl Group {
 
     /// The offset that the next proposal would get.
     pub fn next_offset(&self) -> Offset {
-        self.0.log.tip().offset
+        self.0.log.end().offset
     }
 
     /// Ends once the entry is applied here, or at once if it already is.
@@ -163,7 +163,7 @@ impl Group {
     /// Applied entries that hold events, starting with the one that holds `from`: at least one unless `from` is at
     /// the end. An entry of kind [`Entry::LOST`] stands for events that an offline repair gave up.
     pub async fn read(&self, from: Offset, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
-        let Shared { id, hub, log, .. } = &*self.0;
+        let Shared { id, manager, log, .. } = &*self.0;
         let (start, applied) = (self.start_offset(), self.0.replica().applier.applied());
         if from < start {
             return Err(ReadError::BelowStart(start));
@@ -171,14 +171,14 @@ impl Group {
         if from >= applied.offset {
             return Ok(Vec::new());
         }
-        let cached = hub.cache.borrow().index_of(*id, from);
+        let cached = manager.cache.borrow().index_of(*id, from);
         if let Some(index) = cached {
-            hub.counts.borrow_mut().cache_reads += 1;
-            let cache = hub.cache.borrow();
+            manager.counts.borrow_mut().cache_reads += 1;
+            let cache = manager.cache.borrow();
             let entries = cache.starting_at(*id, index).take_while(|entry| entry.index <= applied.index);
             return Ok(within(entries.filter(|entry| entry.events > 0), max_bytes).cloned().collect());
         }
-        hub.counts.borrow_mut().disk_reads += 1;
+        manager.counts.borrow_mut().disk_reads += 1;
         Ok(self.0.watch_for_damage(log.read_from(from, applied.index, max_bytes).await)?)
     }
 

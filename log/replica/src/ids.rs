@@ -56,7 +56,7 @@ impl fmt::Display for ReplicaId {
 
 /// An entry's identity. The order is Raft's "more up to date".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Position {
+pub(crate) struct EntryId {
     pub term: u64,
     pub index: u64,
 }

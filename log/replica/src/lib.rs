@@ -1,6 +1,6 @@
 //! Raft groups kept in the segmented log.
 //!
-//! A [`Hub`] hosts every [`Group`] of one core. `docs/replication.md` gives the protocol and its limits.
+//! A [`GroupManager`] hosts every [`Group`] of one core. `docs/replication.md` gives the protocol and its limits.
 
 #![forbid(unsafe_code)]
 
@@ -9,10 +9,10 @@ mod checkpoint;
 mod entry;
 mod error;
 mod group;
-mod hub;
 mod ids;
 mod latencies;
 mod links;
+mod manager;
 mod members;
 mod message;
 mod outbox;
@@ -25,11 +25,11 @@ mod tasks;
 
 pub use error::{LeadershipLost, OpenError, ProposeError, ReadError};
 pub use group::{Group, GroupSpec, Machine, Proposal, Status};
-pub use hub::{Hub, HubStats, Router};
 pub use ids::{GroupId, ReplicaId};
 pub use latencies::Latencies;
+pub use manager::{GroupManager, RaftStats, Router};
 pub use packet::{Packet, PacketError};
-pub use settings::HubSettings;
 #[cfg(feature = "planted-faults")]
 pub use settings::Planted;
+pub use settings::RaftSettings;
 pub use weirline_store::{Entry, SegmentInfo};

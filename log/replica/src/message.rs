@@ -8,7 +8,7 @@ use weirline_record::Offset;
 use weirline_store::{Entry, MAX_ENTRY_BYTES};
 
 use crate::entry;
-use crate::ids::{GroupId, Position, ReplicaId};
+use crate::ids::{EntryId, GroupId, ReplicaId};
 use crate::members::Members;
 
 /// No real term, index or offset comes near this, and sums of numbers below it cannot overflow.
@@ -39,7 +39,7 @@ pub(crate) enum Ballot {
 pub(crate) enum Body {
     Append {
         term: u64,
-        previous: Position,
+        previous: EntryId,
         commit: u64,
     },
     Appended {
@@ -50,7 +50,7 @@ pub(crate) enum Body {
     Refused {
         term: u64,
         index: u64,
-        hint: Position,
+        hint: EntryId,
         commit: u64,
     },
     /// `read` names the read round that an answer confirms, or is 0. `sleep` invites the follower to sleep.
@@ -71,14 +71,14 @@ pub(crate) enum Body {
     VoteRequest {
         term: u64,
         ballot: Ballot,
-        last: Position,
-        commit: Position,
+        last: EntryId,
+        commit: EntryId,
     },
     VoteReply {
         term: u64,
         trial: bool,
         granted: bool,
-        commit: Position,
+        commit: EntryId,
     },
     TakeOver {
         term: u64,
@@ -86,7 +86,7 @@ pub(crate) enum Body {
     /// The leader's log begins after `start`; a follower that lacks it needs a checkpoint to go on from there.
     Snapshot {
         term: u64,
-        start: Position,
+        start: EntryId,
         offset: Offset,
     },
     /// Asks a leader that may be asleep for a heartbeat.
@@ -112,7 +112,7 @@ pub(crate) enum Body {
     },
     Last {
         nonce: u64,
-        last: Position,
+        last: EntryId,
     },
     AskEntries {
         first_index: u64,
@@ -145,7 +145,7 @@ impl Message {
     /// Whether a correct replica could have sent this, as far as the message alone can tell.
     pub fn is_well_formed(&self) -> bool {
         let small = |numbers: &[u64]| numbers.iter().all(|&number| number < NUMBER_LIMIT);
-        let in_term = |term: u64, positions: &[Position]| {
+        let in_term = |term: u64, positions: &[EntryId]| {
             (1..NUMBER_LIMIT).contains(&term)
                 && positions.iter().all(|at| at.term <= term && small(&[at.index]) && (at.term == 0) == (at.index == 0))
         };

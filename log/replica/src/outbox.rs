@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use weirline_record::{Address, CoreId};
 
 use crate::entry::cost_bytes;
-use crate::hub::Router;
+use crate::manager::Router;
 use crate::message::Message;
 use crate::packet::Packet;
 use crate::signal::Signal;

@@ -1,10 +1,10 @@
-//! A hub's timing and memory limits.
+//! A group manager's timing and memory limits.
 
 use std::time::Duration;
 
 /// Settings shared by all groups of one core. Every node of a cluster should use the same timing.
 #[derive(Clone, Debug)]
-pub struct HubSettings {
+pub struct RaftSettings {
     /// The unit of all timing below.
     pub tick: Duration,
     /// Ticks between a leader's heartbeats, and between the pings that watch over sleeping groups.
@@ -40,9 +40,9 @@ pub struct Planted {
     pub acknowledge_before_sync: bool,
 }
 
-impl Default for HubSettings {
-    fn default() -> HubSettings {
-        HubSettings {
+impl Default for RaftSettings {
+    fn default() -> RaftSettings {
+        RaftSettings {
             tick: Duration::from_millis(50),
             heartbeat_ticks: 2,
             election_ticks: 14,
@@ -59,9 +59,9 @@ impl Default for HubSettings {
     }
 }
 
-impl HubSettings {
+impl RaftSettings {
     /// The nearest settings that can work.
-    pub(crate) fn normalised(mut self) -> HubSettings {
+    pub(crate) fn normalised(mut self) -> RaftSettings {
         self.tick = self.tick.max(Duration::from_millis(1));
         self.heartbeat_ticks = self.heartbeat_ticks.max(1);
         self.election_ticks = self.election_ticks.max(self.heartbeat_ticks * 4);

@@ -45,7 +45,7 @@ pub(crate) async fn drive(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
         if !entries.is_empty() {
             drop(entries);
             if shared.replica().has_more_to_apply() {
-                shared.hub.runtime.yield_now().await;
+                shared.manager.runtime.yield_now().await;
                 shared.signals.driver.raise();
             }
             shared.with(Replica::advance);
@@ -80,7 +80,7 @@ fn take_checkpoints(shared: &Shared, machine: &dyn Machine) {
     if shared.replica().wants_checkpoint()
         && let Some(checkpoint) = checkpoint(shared, machine)
     {
-        shared.log.checkpoint(checkpoint.summary.tip.index, checkpoint.encoded);
+        shared.log.checkpoint(checkpoint.summary.position.index, checkpoint.encoded);
         shared.signals.upkeep.raise();
     }
     if shared.replica().is_checkpoint_asked_for() {
@@ -103,12 +103,12 @@ pub(crate) async fn write(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
             continue;
         }
         let Some(flush) = shared.with(Replica::start_flush) else { continue };
-        let started = shared.hub.runtime.now();
+        let started = shared.manager.runtime.now();
         let outcome = shared.log.flush().await;
         if outcome.is_ok() {
-            let mut counts = shared.hub.counts.borrow_mut();
+            let mut counts = shared.manager.counts.borrow_mut();
             counts.syncs += 1;
-            let took = shared.hub.runtime.now().saturating_sub(started);
+            let took = shared.manager.runtime.now().saturating_sub(started);
             counts.sync_time += took;
             counts.sync_latencies.observe(took, 1);
         }
@@ -124,7 +124,7 @@ async fn install(shared: &Shared, machine: &dyn Machine, Install { start, checkp
     let Some(checkpoint) = fetched.or_else(|| checkpoint(shared, machine)) else {
         return shared.with(|replica| replica.fence("there is no state to start the log anew with".into()));
     };
-    let index = checkpoint.summary.tip.index;
+    let index = checkpoint.summary.position.index;
     let stored = weirline_store::Checkpoint { index, state: checkpoint.encoded.clone() };
     match start {
         Some(start) => match shared.log.reset_with(start, stored).await {

@@ -12,13 +12,13 @@ use crate::format::{BLOCK, Record, WriteHeader, padded_bytes};
 use crate::history::History;
 use crate::index::Points;
 use crate::names::{Name, SegmentId};
-use crate::{Damage, HardState, Tip, TornTail};
+use crate::{Damage, HardState, LogPosition, TornTail};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Segment {
     pub id: SegmentId,
     pub salt: u64,
-    pub start: Tip,
+    pub start: LogPosition,
     /// The end of the last synced write; 0 while the segment has no file.
     pub bytes: u64,
     pub newest_ms: u64,
@@ -31,7 +31,7 @@ pub(crate) struct Segment {
 
 impl Segment {
     /// Forgets what is known of the entries after `to`.
-    pub fn truncate(&mut self, to: Tip) {
+    pub fn truncate(&mut self, to: LogPosition) {
         if self.start.index > to.index {
             self.start = to;
         }
@@ -63,7 +63,7 @@ pub(crate) struct StoredTornTail {
     pub segment: SegmentId,
     pub position: u64,
     pub after_index: u64,
-    pub last: Option<Tip>,
+    pub last: Option<LogPosition>,
     pub kept_generation: Option<u64>,
 }
 
@@ -113,8 +113,8 @@ pub(crate) struct Extent {
     pub id: SegmentId,
     pub salt: u64,
     pub bytes: u64,
-    pub start: Tip,
-    pub end: Tip,
+    pub start: LogPosition,
+    pub end: LogPosition,
     pub sealed: bool,
     pub history: History,
     pub truncations: u64,
@@ -131,7 +131,7 @@ impl Extent {
 
 impl Catalog {
     /// An empty log after `start`, whose first segment has no file yet.
-    pub fn new(start: Tip, first: Spare) -> Catalog {
+    pub fn new(start: LogPosition, first: Spare) -> Catalog {
         let mut catalog = Catalog {
             generation: 0,
             phase: Phase::Resting,
@@ -148,7 +148,7 @@ impl Catalog {
         catalog
     }
 
-    pub fn base(&self) -> Tip {
+    pub fn base(&self) -> LogPosition {
         self.segments[0].start
     }
 
@@ -168,8 +168,8 @@ impl Catalog {
         self.segments.binary_search_by_key(&id, |segment| segment.id).ok()
     }
 
-    pub fn end_of(&self, at: usize) -> Tip {
-        self.segments.get(at + 1).map_or(self.history.tip(), |next| next.start)
+    pub fn end_of(&self, at: usize) -> LogPosition {
+        self.segments.get(at + 1).map_or(self.history.end(), |next| next.start)
     }
 
     pub fn extent(&self, at: usize) -> Extent {
@@ -180,13 +180,13 @@ impl Catalog {
 
     /// Seals the open segment and goes on in `next`, whose file holds `bytes`.
     pub fn roll(&mut self, next: Spare, bytes: u64) {
-        let (Spare { id, salt }, start, points) = (next, self.history.tip(), Some(Rc::default()));
+        let (Spare { id, salt }, start, points) = (next, self.history.end(), Some(Rc::default()));
         self.segments.push(Segment { id, salt, start, bytes, newest_ms: 0, points, damage: Vec::new() });
         self.next_number = self.next_number.max(id.number + 1);
         self.spare = None;
     }
 
-    fn truncate(&mut self, to: Tip) {
+    fn truncate(&mut self, to: LogPosition) {
         self.truncations += 1;
         self.history.truncate(to);
         for segment in self.segments.iter_mut().rev() {
@@ -208,7 +208,7 @@ impl Catalog {
             newest_ms: records.iter().map(|(_, record)| record.event_time_ms()).fold(open.newest_ms, u64::max),
             hard_state,
             segment_start: open.start,
-            after: records.last().map_or(self.history.tip(), |(_, record)| record.tip()),
+            after: records.last().map_or(self.history.end(), |(_, record)| record.end()),
             before: self.history.latest(),
         }
     }
@@ -216,12 +216,12 @@ impl Catalog {
     /// Takes in a synced write. Each record comes with its distance from the write's start.
     pub fn apply(&mut self, header: &WriteHeader, records: &[(u64, Record)]) {
         for (distance, record) in records {
-            if record.index <= self.history.tip().index
+            if record.index <= self.history.end().index
                 && let Some(to) = self.history.before(record.index, record.offset)
             {
                 self.truncate(to);
             }
-            self.history.extend(record.tip());
+            self.history.extend(record.end());
             let open = self.open_mut();
             let points = Rc::make_mut(open.points.get_or_insert_default());
             points.add(record, header.synced_bytes + distance, open.newest_ms);
@@ -234,12 +234,12 @@ impl Catalog {
     }
 
     /// Moves on to the history that ends with `latest`, over writes that cannot be read. False if the two share no term.
-    pub fn bridge(&mut self, latest: &[Tip]) -> bool {
+    pub fn bridge(&mut self, latest: &[LogPosition]) -> bool {
         let Some((shared, later)) = self.history.fork(latest) else { return false };
-        if shared != self.history.tip() {
+        if shared != self.history.end() {
             self.truncate(shared);
         }
-        later.iter().for_each(|tip| self.history.extend(*tip));
+        later.iter().for_each(|end| self.history.extend(*end));
         true
     }
 

@@ -187,7 +187,7 @@ async fn log_life(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
     log.drop_before(Offset(80)).await?;
     log.close().await?;
     let (log, recovery) = Log::open(disk.clone(), &directory, options).await?;
-    require!(log.base() == entries[39].tip() && log.stored_bytes() == 0, "offsets go on when everything has expired");
+    require!(log.base() == entries[39].end() && log.stored_bytes() == 0, "offsets go on when everything has expired");
     require!(
         recovery.checkpoint.is_ok_and(|stored| stored.is_some_and(|stored| stored.state == "state")),
         "a checkpoint survives"

@@ -33,14 +33,14 @@ impl Entry {
     }
 
     /// The place just after this entry.
-    pub fn tip(&self) -> Tip {
-        Tip { index: self.index, term: self.term, offset: self.end_offset() }
+    pub fn end(&self) -> LogPosition {
+        LogPosition { index: self.index, term: self.term, offset: self.end_offset() }
     }
 }
 
 /// A place between two entries: the index and term of the one before, and the offset of the one after.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tip {
+pub struct LogPosition {
     pub index: u64,
     pub term: u64,
     pub offset: Offset,

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use weirline_record::Offset;
 
-use crate::Tip;
+use crate::LogPosition;
 use crate::files::FileError;
 
 /// Why a log did not open. Nothing has been cut or deleted.
@@ -42,7 +42,7 @@ pub enum WriteError {
 pub enum ReadError {
     /// It has been dropped. The log now starts after this place.
     #[error("the log now starts at offset {}, entry {}", .0.offset, .0.index + 1)]
-    BelowStart(Tip),
+    BelowStart(LogPosition),
     #[error("{0}")]
     Damaged(Damage),
     #[error("{0}")]
@@ -119,7 +119,7 @@ pub struct TornTail {
     /// The last entry that survived the cut.
     pub after_index: u64,
     /// Where the log would have ended with the cut write, if its header could be read.
-    pub last: Option<Tip>,
+    pub last: Option<LogPosition>,
     /// Where the cut bytes are. `None` if the disk had no room for them, or the log was only examined.
     pub kept_in: Option<PathBuf>,
 }

@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes};
 use weirline_record::Offset;
 
 use crate::names::SegmentId;
-use crate::{BLOCK_BYTES, Buffer, Entry, HardState, Tip, files};
+use crate::{BLOCK_BYTES, Buffer, Entry, HardState, LogPosition, files};
 
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const BLOCK: u64 = BLOCK_BYTES as u64;
@@ -112,18 +112,18 @@ pub(crate) struct WriteHeader {
     /// The newest timestamp in this segment, with this write.
     pub newest_ms: u64,
     pub hard_state: HardState,
-    pub segment_start: Tip,
-    pub after: Tip,
-    /// The ends of the latest terms before this write, oldest first. The last is the log's tip.
-    pub before: Vec<Tip>,
+    pub segment_start: LogPosition,
+    pub after: LogPosition,
+    /// The ends of the latest terms before this write, oldest first. The last is the log's end.
+    pub before: Vec<LogPosition>,
 }
 
-fn put_tip(fields: &mut &mut [u8], tip: Tip) {
-    [tip.index, tip.term, tip.offset.0].into_iter().for_each(|field| fields.put_u64_le(field));
+fn put_position(fields: &mut &mut [u8], position: LogPosition) {
+    [position.index, position.term, position.offset.0].into_iter().for_each(|field| fields.put_u64_le(field));
 }
 
-fn get_tip(fields: &mut &[u8]) -> Tip {
-    Tip { index: fields.get_u64_le(), term: fields.get_u64_le(), offset: Offset(fields.get_u64_le()) }
+fn get_position(fields: &mut &[u8]) -> LogPosition {
+    LogPosition { index: fields.get_u64_le(), term: fields.get_u64_le(), offset: Offset(fields.get_u64_le()) }
 }
 
 impl WriteHeader {
@@ -135,9 +135,9 @@ impl WriteHeader {
             for field in [self.synced_bytes, self.previous_bytes, self.newest_ms, term, vote, commit] {
                 fields.put_u64_le(field);
             }
-            put_tip(fields, self.segment_start);
-            put_tip(fields, self.after);
-            self.before.iter().for_each(|tip| put_tip(fields, *tip));
+            put_position(fields, self.segment_start);
+            put_position(fields, self.after);
+            self.before.iter().for_each(|end| put_position(fields, *end));
         })
     }
 
@@ -159,14 +159,14 @@ impl WriteHeader {
             previous_bytes: fields.get_u64_le(),
             newest_ms: fields.get_u64_le(),
             hard_state: HardState { term: fields.get_u64_le(), vote: fields.get_u64_le(), commit: fields.get_u64_le() },
-            segment_start: get_tip(&mut fields),
-            after: get_tip(&mut fields),
-            before: (0..terms).map(|_| get_tip(&mut fields)).collect(),
+            segment_start: get_position(&mut fields),
+            after: get_position(&mut fields),
+            before: (0..terms).map(|_| get_position(&mut fields)).collect(),
         }))
     }
 }
 
-/// The header of one entry. One whose index is not past the log's tip is also the record of a truncation.
+/// The header of one entry. One whose index is not past the log's end is also the record of a truncation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Record {
     pub index: u64,
@@ -192,8 +192,8 @@ impl Record {
         Entry { index, term, kind, offset, events, timestamp_ms, data }
     }
 
-    pub fn tip(&self) -> Tip {
-        Tip { index: self.index, term: self.term, offset: self.offset + u64::from(self.events) }
+    pub fn end(&self) -> LogPosition {
+        LogPosition { index: self.index, term: self.term, offset: self.offset + u64::from(self.events) }
     }
 
     /// The time that counts for seeking and retention: entries without events have none.

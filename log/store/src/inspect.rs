@@ -38,8 +38,8 @@ impl Inspection {
     /// The record that cutting the torn write would leave.
     pub fn new_torn_tail(&self) -> Option<StoredTornTail> {
         let (segment, bytes) = self.tail.torn.first()?;
-        let after_index = self.catalog.history.tip().index;
-        let (segment, position, last) = (*segment, bytes.start, self.tail.torn_tip());
+        let after_index = self.catalog.history.end().index;
+        let (segment, position, last) = (*segment, bytes.start, self.tail.torn_end());
         Some(StoredTornTail { segment, position, after_index, last, kept_generation: None })
     }
 }
@@ -151,7 +151,7 @@ async fn rebuild(
     }
     let Some(header) = first_header else { return Err(OpenError::Damaged(damage)) };
     let mut catalog = Catalog::new(header.before[0], segments[0]);
-    header.before.iter().for_each(|tip| catalog.history.extend(*tip));
+    header.before.iter().for_each(|end| catalog.history.extend(*end));
     catalog.open_mut().start = header.segment_start;
     let tail = tail::replay(disk, directory, &mut catalog, &segments[1..]).await?;
     if tail.lost.is_some() && !tail.reached_the_end {

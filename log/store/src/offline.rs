@@ -14,7 +14,8 @@ use crate::names::{MANIFESTS, Name};
 use crate::scan::SWEEP_BYTES;
 use crate::survey::Survey;
 use crate::{
-    Cause, Damage, Disk, Entry, HardState, Log, OpenError, Options, ReadError, Tip, TornTail, WriteError, files, index,
+    Cause, Damage, Disk, Entry, HardState, Log, LogPosition, OpenError, Options, ReadError, TornTail, WriteError,
+    files, index,
 };
 
 /// How many directories deep [`find_logs`] looks.
@@ -71,8 +72,8 @@ pub async fn find_logs(disk: &dyn Disk, directory: &Path) -> io::Result<Vec<Path
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     pub directory: PathBuf,
-    pub base: Tip,
-    pub tip: Tip,
+    pub base: LogPosition,
+    pub end: LogPosition,
     pub hard_state: HardState,
     pub checkpoint_index: Option<u64>,
     pub segments: usize,
@@ -85,7 +86,7 @@ pub struct Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = if self.damage.is_empty() { "sound" } else { "DAMAGED" };
-        let (entries, events) = (self.tip.index - self.base.index, self.tip.offset.0 - self.base.offset.0);
+        let (entries, events) = (self.end.index - self.base.index, self.end.offset.0 - self.base.offset.0);
         write!(
             f,
             "{}: {verdict}; {entries} entries, {events} events from offset {}",
@@ -141,7 +142,7 @@ async fn examine(disk: &dyn Disk, directory: &Path) -> Result<(Report, Inspectio
     let report = Report {
         directory: directory.to_owned(),
         base: catalog.base(),
-        tip: catalog.history.tip(),
+        end: catalog.history.end(),
         hard_state: catalog.hard_state,
         checkpoint_index: catalog.checkpoint.map(|stored| stored.index),
         segments: catalog.segments.len(),
@@ -224,14 +225,14 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Report { directory, tip, damage, checkpoint_index, .. } = &self.report;
+        let Report { directory, end, damage, checkpoint_index, .. } = &self.report;
         write!(
             f,
             "{}: {}",
             directory.display(),
             if damage.is_empty() { "nothing to repair" } else { "to be repaired" }
         )?;
-        let (last_index, offset) = (tip.index, tip.offset);
+        let (last_index, offset) = (end.index, end.offset);
         let ending = match checkpoint_index.filter(|index| *index > last_index) {
             Some(index) => format!(
                 "the log will end at entry {last_index}; the events from offset {offset} up to entry {index}, which \
@@ -304,11 +305,11 @@ pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
 
 /// Completes a repair that has left `log` shorter than its checkpoint, which was taken at `end`: the entries between
 /// become [`Entry::LOST`]. Only the checkpoint's owner can tell that place, and that no peer has those entries.
-pub async fn give_up_through(disk: &dyn Disk, log: &Log, end: Tip) -> Result<(), WriteError> {
-    let noted = note_lost(disk, log.directory(), &(log.tip().offset..end.offset)).await;
+pub async fn give_up_through(disk: &dyn Disk, log: &Log, end: LogPosition) -> Result<(), WriteError> {
+    let noted = note_lost(disk, log.directory(), &(log.end().offset..end.offset)).await;
     noted.map_err(|error| WriteError::Failed(format!("{}: {error}", log.directory().display())))?;
     for index in log.last_index() + 1..=end.index {
-        log.append(&stand_in(index, end.term, log.tip().offset..end.offset))?;
+        log.append(&stand_in(index, end.term, log.end().offset..end.offset))?;
         if index.is_multiple_of(STAND_INS_IN_A_WRITE) {
             log.flush().await?;
         }

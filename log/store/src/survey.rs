@@ -112,7 +112,7 @@ impl Survey {
         self.expect((record.index, record.offset), position, gap_at);
         self.points.add(record, position, self.newest_ms);
         self.newest_ms = self.newest_ms.max(record.event_time_ms());
-        self.expected = (record.index + 1, record.tip().offset);
+        self.expected = (record.index + 1, record.end().offset);
         self.flaw = None;
     }
 

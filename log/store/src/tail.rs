@@ -13,7 +13,7 @@ use crate::error::optional;
 use crate::format::{self, BLOCK, Place, Record, TRAILER_BYTES, Trailer, WriteHeader, padded_bytes};
 use crate::names::{Name, SegmentId};
 use crate::scan::{Found, SWEEP_BYTES, Scanner, Window};
-use crate::{BLOCK_BYTES, Cause, Damage, Disk, Tip};
+use crate::{BLOCK_BYTES, Cause, Damage, Disk, LogPosition};
 
 /// What follows the last complete write.
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub(crate) struct Tail {
 }
 
 impl Tail {
-    pub fn torn_tip(&self) -> Option<Tip> {
+    pub fn torn_end(&self) -> Option<LogPosition> {
         self.torn_header.as_ref().map(|header| header.after)
     }
 
@@ -222,8 +222,8 @@ fn step_to_trailer(directory: &Path, catalog: &mut Catalog, start: (SegmentId, u
         return;
     };
     // The write with the good header was synced after all. Its entries are known if they simply continue the term.
-    let (tip, end) = (catalog.history.tip(), synced_bytes + padded_bytes(header.content_bytes));
-    if follows(end) && header.after.term == tip.term && header.after.index >= tip.index {
+    let (last, end) = (catalog.history.end(), synced_bytes + padded_bytes(header.content_bytes));
+    if follows(end) && header.after.term == last.term && header.after.index >= last.index {
         catalog.history.extend(header.after);
         catalog.apply(&header, &[]);
         (tail.advanced, tail.has_holes) = (true, true);

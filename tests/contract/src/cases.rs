@@ -139,7 +139,7 @@ pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEn
         let refusal = Node::start_with(&back_end, Some(claims), tune).await.err();
         assert!(refusal.as_ref().is_some_and(|cause| cause.starts_with(setting)), "{setting}: {refusal:?}");
     }
-    let modest: Tune = |it| (it.storage.scrub_bytes_per_s, it.hub.reserve_bytes) = (0, 0);
+    let modest: Tune = |it| (it.storage.scrub_bytes_per_s, it.raft.reserve_bytes) = (0, 0);
     let node = Node::start_with(&back_end, Some(Capabilities::NONE), modest).await.expect("no setting needs more");
     node.broker.topics().put(&node.context, "t", request(json!({"partitions": 1}))).await.unwrap();
     node.publish(0..2).await;

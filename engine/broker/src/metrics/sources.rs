@@ -8,7 +8,7 @@ use weirline_core::{Core, FIRST_CORE, Report};
 const DISK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn replication(core: &Core, out: &mut Report) {
-    let stats = core.hub.stats();
+    let stats = core.group_manager.stats();
     out.latencies("sync_seconds", "One write and sync of a log", &stats.sync_latencies);
     out.counter("elections_won", "Elections that a replica of this node won").add(stats.elections);
     out.counter("repaired_entries", "Damaged log entries replaced from a peer").add(stats.entries_repaired);

@@ -63,7 +63,7 @@ impl Activity {
             totals: [events, bytes, totals.delivered, totals.redelivered, totals.acked, totals.dead_lettered],
             latencies: [
                 partitions.appender.latency(),
-                core.hub.stats().sync_latencies,
+                core.group_manager.stats().sync_latencies,
                 observer.delivery_latency.get(),
             ],
         })

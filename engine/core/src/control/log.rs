@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_control::audit::{IdleSubscribers, Removal};
 use weirline_control::{Entry, Outcome};
-use weirline_replica::{Group, GroupId, GroupSpec, Hub, Machine, OpenError, ProposeError, ReplicaId};
+use weirline_replica::{Group, GroupId, GroupManager, GroupSpec, Machine, OpenError, ProposeError, ReplicaId};
 use weirline_runtime::{Runtime, Signal};
 use weirline_store::Disk;
 
@@ -46,7 +46,7 @@ pub struct ControlLog {
     settings: Rc<Settings>,
     runtime: Rc<dyn Runtime>,
     disk: Rc<dyn Disk>,
-    hub: Rc<Hub>,
+    group_manager: Rc<GroupManager>,
     view: Rc<View>,
     presence: Rc<Presence>,
     leaders: Rc<Leaders>,
@@ -121,7 +121,7 @@ impl ControlLog {
             settings: settings.clone(),
             runtime: runtime.clone(),
             disk: disk.clone(),
-            hub: peers.hub().clone(),
+            group_manager: peers.group_manager().clone(),
             view: view.clone(),
             presence: presence.clone(),
             leaders: leaders.clone(),
@@ -163,7 +163,7 @@ impl ControlLog {
             bootstrap: founder.then(|| vec![replica]),
             compact: true,
         };
-        let group = self.hub.open(spec, Rc::new(ControlMachine(Rc::downgrade(self)))).await?;
+        let group = self.group_manager.open(spec, Rc::new(ControlMachine(Rc::downgrade(self)))).await?;
         assert!(self.group.set(group).is_ok(), "the control log is opened once");
         self.announce_leader();
         Ok(())

@@ -39,7 +39,7 @@ pub async fn keep_reserve(core: &Rc<Core>) {
 
 /// `held_bytes` is `None` while the file's size is not known.
 async fn adjust_reserve(core: &Core, held_bytes: &mut Option<u64>) {
-    let reserve_bytes = core.settings.hub.reserve_bytes;
+    let reserve_bytes = core.settings.raft.reserve_bytes;
     *held_bytes = resize_reserve(core, *held_bytes).await.ok();
     // In short segments the log's own compaction gives back as much as it takes.
     if let Some(group) = core.control_log.group().filter(|_| *held_bytes < Some(reserve_bytes / 4))
@@ -57,7 +57,7 @@ async fn resize_reserve(core: &Core, known_bytes: Option<u64>) -> io::Result<u64
         None => core.disk.list(directory).await?.iter().find(|it| it.name == "reserve").map_or(0, |it| it.bytes),
     };
     let free_bytes = core.disk.free_bytes(directory).await?;
-    let wanted_bytes = wanted_bytes(core.settings.hub.reserve_bytes, held_bytes, free_bytes);
+    let wanted_bytes = wanted_bytes(core.settings.raft.reserve_bytes, held_bytes, free_bytes);
     if wanted_bytes == held_bytes {
         return Ok(held_bytes);
     }

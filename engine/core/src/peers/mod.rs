@@ -16,7 +16,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use rustc_hash::FxHashMap;
 use weirline_record::{Address, CoreId, NodeId};
-use weirline_replica::{GroupId, Hub, Packet, Router};
+use weirline_replica::{GroupId, GroupManager, Packet, Router};
 use weirline_runtime::{Cores, Runtime, Siblings};
 
 use self::calls::Calls;
@@ -50,7 +50,7 @@ pub struct Peers {
     network: Rc<dyn Network>,
     view: Rc<View>,
     presence: Rc<Presence>,
-    hub: Rc<Hub>,
+    group_manager: Rc<GroupManager>,
     siblings: Siblings<Peers>,
     methods: RefCell<FxHashMap<&'static str, Method>>,
     calls: Calls,
@@ -77,7 +77,12 @@ impl Peers {
             network,
             view: view.clone(),
             presence: presence.clone(),
-            hub: Hub::new(runtime.clone(), address, settings.hub.clone(), Rc::new(RaftRouter(peers.clone()))),
+            group_manager: GroupManager::new(
+                runtime.clone(),
+                address,
+                settings.raft.clone(),
+                Rc::new(RaftRouter(peers.clone())),
+            ),
             siblings: cores.siblings(peers),
             methods: RefCell::default(),
             calls: Calls::new(runtime.random()),
@@ -97,8 +102,8 @@ impl Peers {
         peers
     }
 
-    pub(crate) fn hub(&self) -> &Rc<Hub> {
-        &self.hub
+    pub(crate) fn group_manager(&self) -> &Rc<GroupManager> {
+        &self.group_manager
     }
 
     /// Frames that were malformed or from a stranger.
@@ -246,7 +251,7 @@ impl Peers {
         }
         match kind {
             Kind::Raft => match Packet::decode(rest) {
-                Ok(packet) => self.hub.receive(from.address, packet),
+                Ok(packet) => self.group_manager.receive(from.address, packet),
                 Err(error) => self.drop_frame(&error.to_string()),
             },
             Kind::Request { call, .. } if !self.calls.is_new(call) => {}

@@ -84,7 +84,7 @@ impl Rig {
                 seeds: Some(seeds.clone()),
                 segment_bytes: 4096,
                 timing: Default::default(),
-                hub: Default::default(),
+                raft: Default::default(),
             };
             let core = Core::new(settings, CoreId(core), world.clone(), SimDisk::new(1).handle(), world.clone());
             core.presence.set_cluster_id(7);

@@ -156,7 +156,7 @@ impl Config {
     }
 
     fn check_values(&self) -> Result<(), String> {
-        let Settings { hub, limits, data_dirs, max_partitions, .. } = &self.broker;
+        let Settings { raft, limits, data_dirs, max_partitions, .. } = &self.broker;
         let distinct: BTreeSet<_> = data_dirs.iter().collect();
         let rules = [
             (data_dirs.iter().all(|path| !path.as_os_str().is_empty()), "node.data_dir must not be empty"),
@@ -169,13 +169,13 @@ impl Config {
             (limits.attributes >= 4, "limits.attributes must be at least 4, which every event has"),
             (limits.attribute_value_bytes > 0, "limits.attribute_value_bytes must be at least 1"),
             (*max_partitions > 0, "limits.partitions must be at least 1"),
-            (!hub.tick.is_zero(), "replication.tick_ms must be at least 1"),
-            (hub.heartbeat_ticks > 0, "replication.heartbeat_ticks must be at least 1"),
+            (!raft.tick.is_zero(), "replication.tick_ms must be at least 1"),
+            (raft.heartbeat_ticks > 0, "replication.heartbeat_ticks must be at least 1"),
             (
-                hub.election_ticks / 4 >= hub.heartbeat_ticks,
+                raft.election_ticks / 4 >= raft.heartbeat_ticks,
                 "replication.election_ticks must be at least four heartbeats",
             ),
-            (hub.election_ticks <= 100_000, "replication.election_ticks must be at most 100000"),
+            (raft.election_ticks <= 100_000, "replication.election_ticks must be at most 100000"),
             (QuicSettings::MTU_RANGE.contains(&self.network.mtu), "network.mtu must be from 1200 to 65000"),
             (self.network.peer_timeout_ms >= 100, "network.peer_timeout_ms must be at least 100"),
             (self.network.peer_queue_bytes >= 1 << 20, "network.peer_queue_bytes must be at least 1048576"),
@@ -326,9 +326,9 @@ fn apply_limits(table: &LimitsTable, broker: &mut Settings) {
 }
 
 fn apply_replication(table: &ReplicationTable, broker: &mut Settings) {
-    set(&mut broker.hub.tick, table.tick_ms.map(|ms| Duration::from_millis(ms.into())));
-    set(&mut broker.hub.heartbeat_ticks, table.heartbeat_ticks);
-    set(&mut broker.hub.election_ticks, table.election_ticks);
-    set(&mut broker.hub.tail_cache_bytes, table.tail_cache_bytes);
-    set(&mut broker.hub.reserve_bytes, table.reserve_bytes);
+    set(&mut broker.raft.tick, table.tick_ms.map(|ms| Duration::from_millis(ms.into())));
+    set(&mut broker.raft.heartbeat_ticks, table.heartbeat_ticks);
+    set(&mut broker.raft.election_ticks, table.election_ticks);
+    set(&mut broker.raft.tail_cache_bytes, table.tail_cache_bytes);
+    set(&mut broker.raft.reserve_bytes, table.reserve_bytes);
 }

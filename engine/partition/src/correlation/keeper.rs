@@ -168,7 +168,7 @@ impl IndexKeeper {
         let is_held = || self.replicas.get(replica.id).is_ok_and(|held| Rc::ptr_eq(&held.machine, &replica.machine));
         let Some(directory) = index.directory.borrow().clone().filter(|_| is_held()) else { return false };
         let written = async {
-            let needed = self.core.settings.hub.reserve_bytes + HEADROOM_BYTES + 8 * entries.len() as u64;
+            let needed = self.core.settings.raft.reserve_bytes + HEADROOM_BYTES + 8 * entries.len() as u64;
             if self.core.disk.free_bytes(&directory).await? < needed {
                 return Err(io::ErrorKind::StorageFull.into());
             }

@@ -29,7 +29,7 @@ impl Bypass<'_> {
 
     /// Sends a follower its next message of entries, or the commit index.
     ///
-    /// It follows [`Bypass::append_placeholder`], once for many entries. It also follows a read from disk: `on_entries_fetched`
+    /// It follows proposals, once for many of them. It also follows a read from disk: `on_entries_fetched`
     /// needs a context that does not tell which follower it is for, and followers take turns at the disk.
     pub fn send_append(self, to: ReplicaId) {
         self.0.send_append(to.raft_id());

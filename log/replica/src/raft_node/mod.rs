@@ -15,10 +15,10 @@ use weirline_store::{Entry, HardState};
 use self::bypass::Bypass;
 pub(crate) use self::storage::Storage;
 use crate::entry;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::members::Members;
 use crate::message::{Body, Message};
-use crate::settings::HubSettings;
+use crate::settings::RaftSettings;
 
 /// Messages with entries that a follower may leave unanswered before the leader waits for it.
 const MESSAGES_IN_FLIGHT: usize = 64;
@@ -84,12 +84,12 @@ impl RaftNode {
     /// A follower whose machine includes the entries up to `applied_index`, among `members`.
     pub fn new(
         id: ReplicaId,
-        settings: &HubSettings,
+        settings: &RaftSettings,
         mut storage: Storage,
         members: &Members,
         applied_index: u64,
     ) -> RaftNode {
-        let (HardState { term, vote, commit }, last) = (storage.log.hard_state(), storage.log.tip());
+        let (HardState { term, vote, commit }, last) = (storage.log.hard_state(), storage.log.end());
         let commit = commit.clamp(applied_index, last.index);
         let hard_state = eraftpb::HardState { term: term.max(last.term), vote, commit, ..Default::default() };
         storage.initial = RaftState::new(hard_state, translate::conf_state(members));
@@ -204,7 +204,7 @@ impl RaftNode {
 
     /// Tells whether Raft takes the leader's word that its log starts after `start`. If so, the log must be replaced
     /// before the node is used again.
-    pub fn step_snapshot(&mut self, from: ReplicaId, term: u64, start: Position, members: &Members) -> bool {
+    pub fn step_snapshot(&mut self, from: ReplicaId, term: u64, start: EntryId, members: &Members) -> bool {
         let mut snapshot = Snapshot::default();
         let metadata = snapshot.mut_metadata();
         (metadata.index, metadata.term) = (start.index, start.term);
@@ -344,7 +344,7 @@ mod tests {
             let [voter, learner] = [1, 2].map(|node| ReplicaId { node: NodeId(node), incarnation: 1 });
             let storage = Storage::new(Rc::new(RefCell::new(TailCache::new(0))), GroupId::METADATA, log.clone());
             let members = Members::new(vec![voter], vec![learner]);
-            let mut raft = RaftNode::new(voter, &HubSettings::default(), storage, &members, 0);
+            let mut raft = RaftNode::new(voter, &RaftSettings::default(), storage, &members, 0);
             raft.campaign();
             let mut heartbeats = 0;
             for tick in 0..2000 {

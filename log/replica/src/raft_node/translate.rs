@@ -9,7 +9,7 @@ use weirline_record::Offset;
 use weirline_store::Entry;
 
 use crate::entry;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::members::Members;
 use crate::message::{Ballot, Body, Message};
 
@@ -74,15 +74,15 @@ pub(super) fn read_round(context: &[u8]) -> u64 {
 /// `None` for the kinds that never leave a replica here, such as a forwarded proposal.
 pub(super) fn from_raft(message: &RaftMessage) -> Option<(Body, Vec<Entry>)> {
     let &RaftMessage { term, index, commit, .. } = message;
-    let at = Position { term: message.log_term, index };
-    let committed = Position { term: message.commit_term, index: commit };
+    let at = EntryId { term: message.log_term, index };
+    let committed = EntryId { term: message.commit_term, index: commit };
     let read = read_round(&message.context);
     let request = |ballot| Body::VoteRequest { term, ballot, last: at, commit: committed };
     let reply = |trial| Body::VoteReply { term, trial, granted: !message.reject, commit: committed };
     let body = match message.msg_type {
         MessageType::MsgAppend => Body::Append { term, previous: at, commit },
         MessageType::MsgAppendResponse if message.reject => {
-            Body::Refused { term, index, hint: Position { term: message.log_term, index: message.reject_hint }, commit }
+            Body::Refused { term, index, hint: EntryId { term: message.log_term, index: message.reject_hint }, commit }
         }
         MessageType::MsgAppendResponse => Body::Appended { term, index, commit },
         MessageType::MsgHeartbeat => Body::Heartbeat { term, commit, read, sleep: false },

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use weirline_store::{Entry, Tip};
+use weirline_store::{Entry, LogPosition};
 
 use super::context::Context;
 use super::repair::Repair;
@@ -17,26 +17,26 @@ pub(crate) enum Next {
 
 pub(crate) struct Applier {
     context: Rc<Context>,
-    applied: Tip,
-    machine: Tip,
+    applied: LogPosition,
+    machine: LogPosition,
 }
 
 impl Applier {
     /// For a machine that has been restored to its state at `machine`.
-    pub(super) fn new(context: Rc<Context>, machine: Tip) -> Applier {
+    pub(super) fn new(context: Rc<Context>, machine: LogPosition) -> Applier {
         let log = &context.log;
         let applied = if log.term(machine.index) == Some(machine.term) { machine } else { log.base() };
         Applier { context, applied, machine }
     }
 
     /// The last entry that readers may see.
-    pub fn applied(&self) -> Tip {
+    pub fn applied(&self) -> LogPosition {
         self.applied
     }
 
     /// The last entry that the machine's state and the members include. It is ahead of [`Applier::applied`] while the
     /// entries that a checkpoint covers are still arriving.
-    pub fn machine(&self) -> Tip {
+    pub fn machine(&self) -> LogPosition {
         self.machine
     }
 
@@ -49,10 +49,10 @@ impl Applier {
         // Of the entries that the machine's state already includes, only the last is needed, for its offset.
         let first = (self.applied.index + 1).max(self.machine.index.min(limit));
         if first == self.machine.index {
-            let Tip { index, term, offset } = self.machine;
+            let LogPosition { index, term, offset } = self.machine;
             return Next::Entries(vec![Entry { index, term, offset, ..Default::default() }]);
         }
-        let cache = self.context.hub.cache.borrow();
+        let cache = self.context.manager.cache.borrow();
         let cached = cache.starting_at(self.context.group, first).take_while(|entry| entry.index <= limit);
         let cached: Vec<_> = within(cached, self.context.settings().message_bytes).cloned().collect();
         match cached.is_empty() {
@@ -68,7 +68,7 @@ impl Applier {
             return None;
         }
         let is_new = entry.index > self.machine.index;
-        self.applied = entry.tip();
+        self.applied = entry.end();
         if is_new {
             self.machine = self.applied;
         }
@@ -76,7 +76,7 @@ impl Applier {
     }
 
     /// The machine is now at `machine`, and readers at `applied` if that is given.
-    pub(super) fn move_to(&mut self, applied: Option<Tip>, machine: Tip) {
+    pub(super) fn move_to(&mut self, applied: Option<LogPosition>, machine: LogPosition) {
         (self.applied, self.machine) = (applied.unwrap_or(self.applied), machine);
     }
 }

@@ -67,8 +67,8 @@ impl CheckpointServer {
     pub fn publish(&mut self, checkpoint: Option<Checkpoint>, members: &Membership, peers: &Peers) {
         let askers = std::mem::take(&mut self.askers);
         let Some(Checkpoint { summary, encoded, .. }) = checkpoint else { return };
-        let id = self.context.hub.runtime.random() | 1;
-        self.served = Some(Served { id, encoded, index: summary.tip.index, idle_ticks: 0 });
+        let id = self.context.manager.runtime.random() | 1;
+        self.served = Some(Served { id, encoded, index: summary.position.index, idle_ticks: 0 });
         for to in askers {
             self.serve(to, 0, 0, members, peers);
         }

@@ -3,18 +3,18 @@
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
-use weirline_store::{Log, Tip};
+use weirline_store::{Log, LogPosition};
 
 use super::shared::{Shared, Signals};
-use crate::hub::Hub;
-use crate::ids::{GroupId, Position, ReplicaId};
+use crate::ids::{EntryId, GroupId, ReplicaId};
+use crate::manager::GroupManager;
 use crate::message::{Body, Message};
-use crate::settings::HubSettings;
+use crate::settings::RaftSettings;
 
 pub(super) struct Context {
     pub group: GroupId,
     pub id: ReplicaId,
-    pub hub: Rc<Hub>,
+    pub manager: Rc<GroupManager>,
     pub log: Log,
     pub signals: Rc<Signals>,
     /// See [`crate::GroupSpec::compact`].
@@ -23,18 +23,18 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub fn settings(&self) -> &HubSettings {
-        &self.hub.settings
+    pub fn settings(&self) -> &RaftSettings {
+        &self.manager.settings
     }
 
-    pub fn last(&self) -> Position {
-        let Tip { term, index, .. } = self.log.tip();
-        Position { term, index }
+    pub fn last(&self) -> EntryId {
+        let LogPosition { term, index, .. } = self.log.end();
+        EntryId { term, index }
     }
 
     /// The time for a new entry, which must not go back behind `newest_ms`.
     pub fn timestamp_after(&self, newest_ms: u64) -> u64 {
-        self.hub.runtime.wall_ms().max(newest_ms)
+        self.manager.runtime.wall_ms().max(newest_ms)
     }
 
     pub fn message(&self, to: ReplicaId, body: Body) -> Message {

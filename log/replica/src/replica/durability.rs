@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use weirline_store::{Entry, HardState, Tip, WriteError};
+use weirline_store::{Entry, HardState, LogPosition, WriteError};
 
 use super::context::Context;
 use crate::message::{Body, Message};
@@ -31,7 +31,7 @@ pub(super) struct Durability {
 pub(crate) struct Flush {
     pub(super) number: u64,
     pub(super) ready: ReadyNumber,
-    tip: Tip,
+    end: LogPosition,
 }
 
 /// What was added to the log.
@@ -66,10 +66,10 @@ impl Durability {
         state: HardState,
         entries: impl Iterator<Item = Entry>,
     ) -> Result<Option<Queued>, WriteError> {
-        let Context { group, hub, log, .. } = &*self.context;
+        let Context { group, manager, log, .. } = &*self.context;
         let mut queued = None;
         for entry in entries {
-            let mut cache = hub.cache.borrow_mut();
+            let mut cache = manager.cache.borrow_mut();
             let replaces = queued.is_none() && entry.index <= log.last_index();
             if replaces {
                 cache.truncate(*group, entry.index);
@@ -135,13 +135,13 @@ impl Durability {
             return None;
         }
         self.started += 1;
-        Some(Flush { number: self.started, ready, tip: self.context.log.tip() })
+        Some(Flush { number: self.started, ready, end: self.context.log.end() })
     }
 
-    pub fn finish_flush(&mut self, Flush { number, tip, .. }: Flush) {
+    pub fn finish_flush(&mut self, Flush { number, end, .. }: Flush) {
         self.finished = number;
-        if self.context.log.term(tip.index) == Some(tip.term) {
-            self.context.hub.cache.borrow_mut().mark_synced(self.context.group, tip.index);
+        if self.context.log.term(end.index) == Some(end.term) {
+            self.context.manager.cache.borrow_mut().mark_synced(self.context.group, end.index);
         }
     }
 }

@@ -7,7 +7,7 @@ use raft::StateRole;
 use super::context::Context;
 use super::membership::Membership;
 use super::peers::Peers;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::message::Body;
 use crate::raft_node::RaftNode;
 
@@ -80,7 +80,7 @@ impl Election {
     }
 
     /// Two that try at the same moment would grant each other's pre-vote and then split the vote. One gives way.
-    pub fn give_way(&self, rival: ReplicaId, term: u64, its_last: Position, raft: &mut RaftNode) {
+    pub fn give_way(&self, rival: ReplicaId, term: u64, its_last: EntryId, raft: &mut RaftNode) {
         let has_precedence = (its_last, self.context.id) > (self.context.last(), rival);
         if raft.role() == StateRole::PreCandidate && term > raft.term() && has_precedence {
             raft.bypass().become_follower();
@@ -97,5 +97,5 @@ impl Election {
 }
 
 fn jitter_ticks(context: &Context) -> u32 {
-    1 + (context.hub.runtime.random() % u64::from(context.settings().election_ticks / 2)) as u32
+    1 + (context.manager.runtime.random() % u64::from(context.settings().election_ticks / 2)) as u32
 }

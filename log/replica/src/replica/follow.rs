@@ -6,22 +6,22 @@ use weirline_store::Entry;
 use super::context::Context;
 use super::disk_health::DiskHealth;
 use crate::entry::{self, cost_bytes};
-use crate::ids::Position;
+use crate::ids::EntryId;
 
 /// Whether Raft may see `entries`, which follow `previous`.
-pub(super) fn can_take(context: &Context, disk: &mut DiskHealth, previous: Position, entries: &[Entry]) -> bool {
-    let Context { group, hub, log, .. } = context;
+pub(super) fn can_take(context: &Context, disk: &mut DiskHealth, previous: EntryId, entries: &[Entry]) -> bool {
+    let Context { group, manager, log, .. } = context;
     // Raft will refuse them, and tell the leader where to go on.
     if log.term(previous.index) != Some(previous.term) {
         return true;
     }
     let entries = &entries[entries.iter().take_while(|it| log.term(it.index) == Some(it.term)).count()..];
     let Some(first) = entries.first() else { return true };
-    let (tip, cache) = (log.tip(), hub.cache.borrow());
+    let (end, cache) = (log.end(), manager.cache.borrow());
     let replaced = cache.get(*group, first.index).map(|entry| entry.offset);
-    let expected_offset = if first.index > tip.index { Some(tip.offset) } else { replaced };
+    let expected_offset = if first.index > end.index { Some(end.offset) } else { replaced };
     if expected_offset.is_some_and(|offset| offset != first.offset)
-        || cache.unsynced_bytes(*group) > hub.settings.unsynced_bytes
+        || cache.unsynced_bytes(*group) > manager.settings.unsynced_bytes
     {
         return false;
     }

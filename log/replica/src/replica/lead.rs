@@ -1,4 +1,4 @@
-//! What lasts as long as one term of leadership: who waits, which followers are in sync, and the next change of members.
+//! A leader's state for one term: who waits, which followers are in sync, and the next change of members.
 
 use std::rc::Rc;
 

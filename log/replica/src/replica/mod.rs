@@ -31,7 +31,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_channel::oneshot::{self, Receiver};
 use weirline_record::Address;
-use weirline_store::{Entry, MAX_ENTRY_BYTES, Tip, WriteError};
+use weirline_store::{Entry, LogPosition, MAX_ENTRY_BYTES, WriteError};
 
 pub(crate) use self::apply::Next;
 use self::checkpoint_transfer::{CheckpointFetcher, CheckpointServer};
@@ -132,7 +132,7 @@ impl Replica {
         }
         self.follow_role();
         let (context, newest_ms) = (&self.context, self.newest_ms);
-        let next = || (context.log.tip().offset, context.timestamp_after(newest_ms));
+        let next = || (context.log.end().offset, context.timestamp_after(newest_ms));
         let Some(ready) = self.raft.ready(next) else { return };
         if !self.queue_for_disk(ready.entries()) {
             return;
@@ -186,7 +186,7 @@ impl Replica {
             self.leader = Some(lead::LeaderState::new(self.context.clone(), &self.raft));
             self.election = election::Election::new(self.context.clone());
             self.peers.forget_health();
-            self.context.hub.counts.borrow_mut().elections += 1;
+            self.context.manager.counts.borrow_mut().elections += 1;
             self.torn_tail.settle();
         }
     }
@@ -292,11 +292,11 @@ impl Replica {
         self.replicate();
     }
 
-    pub fn tick(&mut self, hub_tick: u64) {
+    pub fn tick(&mut self, manager_tick: u64) {
         if self.is_idle() {
             return;
         }
-        let beat = hub_tick.is_multiple_of(self.context.settings().heartbeat_ticks.into());
+        let beat = manager_tick.is_multiple_of(self.context.settings().heartbeat_ticks.into());
         self.disk.tick(beat, self.durability.is_flushing());
         self.with_repair(Repair::tick);
         self.server.tick();
@@ -384,9 +384,9 @@ impl Replica {
     }
 
     fn append(&mut self, kind: u8, data: Bytes, events: u32, dated_ms: Option<u64>) -> Proposal {
-        let (tip, term) = (self.context.log.tip(), self.raft.term());
+        let (end, term) = (self.context.log.end(), self.raft.term());
         let timestamp_ms = dated_ms.unwrap_or_else(|| self.context.timestamp_after(self.newest_ms));
-        let (index, offset) = (tip.index + 1, tip.offset);
+        let (index, offset) = (end.index + 1, end.offset);
         self.raft.propose(kind == entry::MEMBERS);
         if self.queue_for_disk(std::iter::once(Entry { index, term, kind, offset, events, timestamp_ms, data })) {
             self.pretend_synced();
@@ -494,7 +494,7 @@ impl Replica {
     }
 
     /// The machine refused the entry after `before`.
-    pub fn fail_applying(&mut self, before: Tip, cause: &str) {
+    pub fn fail_applying(&mut self, before: LogPosition, cause: &str) {
         self.applier.move_to(Some(before), before);
         self.fence(format!("entry {} at offset {} cannot be applied: {cause}", before.index + 1, before.offset));
     }
@@ -516,9 +516,9 @@ impl Replica {
 
     /// What a checkpoint of the machine must be stored with; `None` if the machine has no state to give.
     pub fn summary(&self) -> Option<Summary> {
-        let (tip, timestamp_ms) = (self.applier.machine(), self.newest_ms);
-        let has_state = self.fence.is_none() && !self.repair.lacks_checkpoint() && tip.index > 0;
-        has_state.then(|| Summary { tip, timestamp_ms, members: self.members.current.clone() })
+        let (position, timestamp_ms) = (self.applier.machine(), self.newest_ms);
+        let has_state = self.fence.is_none() && !self.repair.lacks_checkpoint() && position.index > 0;
+        has_state.then(|| Summary { position, timestamp_ms, members: self.members.current.clone() })
     }
 
     pub fn wants_checkpoint(&self) -> bool {
@@ -534,15 +534,15 @@ impl Replica {
     }
 
     /// The log and the machine now are as the install asked.
-    pub fn finish_install(&mut self, start: Option<Tip>, Checkpoint { summary, .. }: &Checkpoint) {
+    pub fn finish_install(&mut self, start: Option<LogPosition>, Checkpoint { summary, .. }: &Checkpoint) {
         if !self.snapshots.finish_install() {
             return;
         }
-        self.applier.move_to(start, summary.tip);
+        self.applier.move_to(start, summary.position);
         self.newest_ms = self.newest_ms.max(summary.timestamp_ms);
         if start.is_some() {
-            self.context.hub.cache.borrow_mut().truncate(self.context.group, 0);
-            self.context.hub.counts.borrow_mut().snapshots_installed += 1;
+            self.context.manager.cache.borrow_mut().truncate(self.context.group, 0);
+            self.context.manager.counts.borrow_mut().snapshots_installed += 1;
         }
         self.repair.checkpoint_restored();
         self.adopt_members(summary.members.clone());

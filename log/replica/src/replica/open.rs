@@ -21,7 +21,7 @@ use crate::checkpoint::{Checkpoint, Summary};
 use crate::entry;
 use crate::error::OpenError;
 use crate::group::{GroupSpec, Machine};
-use crate::hub::Hub;
+use crate::manager::GroupManager;
 use crate::members::Members;
 use crate::raft_node::{RaftNode, Storage};
 
@@ -33,28 +33,32 @@ pub(super) struct Recovered {
 }
 
 /// Opens the log, and restores `machine` from its checkpoint.
-pub(super) async fn recover(hub: &Hub, spec: &GroupSpec, machine: &dyn Machine) -> Result<(Log, Recovered), OpenError> {
-    if !spec.replica.is_valid() || spec.replica.node != hub.address.node {
-        return Err(OpenError::Invalid("a replica belongs to its hub's node, and nodes count from 1"));
+pub(super) async fn recover(
+    manager: &GroupManager,
+    spec: &GroupSpec,
+    machine: &dyn Machine,
+) -> Result<(Log, Recovered), OpenError> {
+    if !spec.replica.is_valid() || spec.replica.node != manager.address.node {
+        return Err(OpenError::Invalid("a replica belongs to the node that opens it, and nodes count from 1"));
     }
     if founders(spec).is_some_and(|founders| !founders.is_valid()) {
         return Err(OpenError::Invalid("a group needs at least one first voter, and nodes count from 1"));
     }
     let options = Options {
         segment_bytes: spec.segment_bytes,
-        reserve_bytes: if spec.compact { 0 } else { hub.settings.reserve_bytes },
-        hoped_free_bytes: if spec.compact { hub.settings.reserve_bytes / 64 } else { 0 },
-        seed: hub.runtime.random(),
-        pool: hub.pool.clone(),
+        reserve_bytes: if spec.compact { 0 } else { manager.settings.reserve_bytes },
+        hoped_free_bytes: if spec.compact { manager.settings.reserve_bytes / 64 } else { 0 },
+        seed: manager.runtime.random(),
+        pool: manager.pool.clone(),
     };
     let (log, recovery) = Log::open(spec.disk.clone(), &spec.directory, options).await?;
 
-    let mut summary = Summary { tip: Default::default(), timestamp_ms: 0, members: Members::default() };
+    let mut summary = Summary { position: Default::default(), timestamp_ms: 0, members: Members::default() };
     let mut lost_checkpoint = None;
     match recovery.checkpoint {
         Ok(Some(stored)) => {
             let checkpoint = Checkpoint::decode(stored.state).map_err(OpenError::Checkpoint)?;
-            machine.restore(checkpoint.summary.tip.index, checkpoint.machine).map_err(OpenError::Checkpoint)?;
+            machine.restore(checkpoint.summary.position.index, checkpoint.machine).map_err(OpenError::Checkpoint)?;
             summary = checkpoint.summary;
         }
         Ok(None) => {}
@@ -62,10 +66,10 @@ pub(super) async fn recover(hub: &Hub, spec: &GroupSpec, machine: &dyn Machine) 
     }
     // While the log still starts at its first entry, a replay stands in for a lost checkpoint.
     let missing = || format!("{} has no checkpoint for the start of its log", spec.directory.display());
-    let lost_checkpoint = (summary.tip.index < log.base().index).then(|| lost_checkpoint.unwrap_or_else(missing));
+    let lost_checkpoint = (summary.position.index < log.base().index).then(|| lost_checkpoint.unwrap_or_else(missing));
 
     give_up_missing_entries(spec, &log, &summary).await?;
-    recover_commit_index(&log, summary.tip.index, hub.settings.message_bytes).await?;
+    recover_commit_index(&log, summary.position.index, manager.settings.message_bytes).await?;
     Ok((log, Recovered { summary, lost_checkpoint }))
 }
 
@@ -76,7 +80,7 @@ fn founders(spec: &GroupSpec) -> Option<Members> {
 /// A replica does not lead while its log ends before its checkpoint, and waits for a leader to send the rest. A sole
 /// voter is left so only by an offline repair, and would wait for ever.
 async fn give_up_missing_entries(spec: &GroupSpec, log: &Log, summary: &Summary) -> Result<(), OpenError> {
-    let (last, end) = (log.tip(), summary.tip);
+    let (last, end) = (log.end(), summary.position);
     let is_short = last.index < end.index && last.term <= end.term && last.offset <= end.offset;
     if is_short && summary.members.voters == [spec.replica].into() {
         tracing::warn!(
@@ -112,8 +116,8 @@ async fn recover_commit_index(log: &Log, checkpoint_index: u64, read_bytes: usiz
 
 pub(super) fn assemble(context: Context, Recovered { summary, lost_checkpoint }: Recovered) -> Replica {
     let context = Rc::new(context);
-    let applier = Applier::new(context.clone(), summary.tip);
-    let storage = Storage::new(context.hub.cache.clone(), context.group, context.log.clone());
+    let applier = Applier::new(context.clone(), summary.position);
+    let storage = Storage::new(context.manager.cache.clone(), context.group, context.log.clone());
     Replica {
         raft: RaftNode::new(context.id, context.settings(), storage, &summary.members, applier.applied().index),
         applier,

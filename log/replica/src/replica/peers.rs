@@ -107,6 +107,6 @@ impl Peers {
             Some(peer) => Whereabouts::Earlier(peer.core),
             None => Whereabouts::Unknown,
         };
-        self.context.hub.outbox.send(whereabouts, message);
+        self.context.manager.outbox.send(whereabouts, message);
     }
 }

@@ -3,13 +3,13 @@
 
 use raft::StateRole;
 use weirline_record::CoreId;
-use weirline_store::Tip;
+use weirline_store::LogPosition;
 
 use super::peers::Health;
 use super::snapshot::Offer;
 use super::{Replica, follow, torn_tail};
 use crate::checkpoint::Checkpoint;
-use crate::ids::Position;
+use crate::ids::EntryId;
 use crate::message::{Body, Message};
 
 /// Takes a well-formed message, and tells whether it was for this replica.
@@ -36,8 +36,8 @@ pub(crate) fn receive(replica: &mut Replica, core: CoreId, message: Message) -> 
             }
         }
         Body::Heartbeat { .. } => receive_heartbeat(replica, core, message),
-        Body::Snapshot { term, start: Position { term: start_term, index }, offset } => {
-            receive_snapshot(replica, Offer { from, term, start: Tip { index, term: start_term, offset } });
+        Body::Snapshot { term, start: EntryId { term: start_term, index }, offset } => {
+            receive_snapshot(replica, Offer { from, term, start: LogPosition { index, term: start_term, offset } });
         }
         Body::Appended { .. } | Body::Refused { .. } | Body::HeartbeatReply { .. } => {
             receive_from_follower(replica, core, &message);
@@ -119,7 +119,7 @@ fn receive_from_follower(replica: &mut Replica, core: CoreId, message: &Message)
     replica.read_for_lagging_followers(false);
 }
 
-fn receive_vote_request(replica: &mut Replica, term: u64, last: Position, message: &Message) {
+fn receive_vote_request(replica: &mut Replica, term: u64, last: EntryId, message: &Message) {
     if term > replica.raft.term() {
         replica.election.note_leader_gone(message.from, replica.raft.term(), &mut replica.raft);
         replica.handle_ready();
@@ -137,7 +137,7 @@ fn receive_snapshot(replica: &mut Replica, offer @ Offer { from, term, start }: 
     let holds_start =
         start.index <= replica.raft.commit_index() || replica.context.log.term(start.index) == Some(start.term);
     if holds_start || term != replica.raft.term() {
-        let probe = Body::Append { term, previous: Position { term: start.term, index: start.index }, commit: 0 };
+        let probe = Body::Append { term, previous: EntryId { term: start.term, index: start.index }, commit: 0 };
         replica.step(&Message { from, ..replica.context.message(replica.context.id, probe) });
     } else if replica.raft.leader() == Some(from) {
         replica.wake();
@@ -161,7 +161,7 @@ fn accept_snapshot(replica: &mut Replica, offer: Offer, checkpoint: Option<Check
 }
 
 fn use_checkpoint(replica: &mut Replica, checkpoint: Checkpoint) {
-    let index = checkpoint.summary.tip.index;
+    let index = checkpoint.summary.position.index;
     if let Some(offer) = replica.snapshots.take_offer(&replica.raft) {
         if index >= offer.start.index {
             accept_snapshot(replica, offer, Some(checkpoint));

@@ -238,7 +238,7 @@ impl Repair {
             match shared.log.repair(&entries).await {
                 Ok(_) => {
                     tracing::info!(group = %shared.id, entries = entries.len(), "repaired entries from a peer");
-                    shared.hub.counts.borrow_mut().entries_repaired += entries.len() as u64;
+                    shared.manager.counts.borrow_mut().entries_repaired += entries.len() as u64;
                 }
                 Err(error) => tracing::warn!(group = %shared.id, %error, "a repair failed and will be tried again"),
             }

@@ -10,8 +10,8 @@ use weirline_store::Entry;
 use super::context::Context;
 use super::peers::Peers;
 use super::repair::Repair;
-use crate::hub::Hub;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
+use crate::manager::GroupManager;
 use crate::message::{Body, Message};
 use crate::raft_node::RaftNode;
 
@@ -48,10 +48,10 @@ pub(super) struct DiskRead {
 struct Permit(Rc<Cell<usize>>);
 
 impl Permit {
-    fn take(hub: &Hub) -> Option<Permit> {
-        (hub.catch_up.get() < hub.settings.catch_up_messages).then(|| {
-            hub.catch_up.update(|taken| taken + 1);
-            Permit(hub.catch_up.clone())
+    fn take(manager: &GroupManager) -> Option<Permit> {
+        (manager.catch_up.get() < manager.settings.catch_up_messages).then(|| {
+            manager.catch_up.update(|taken| taken + 1);
+            Permit(manager.catch_up.clone())
         })
     }
 }
@@ -104,19 +104,19 @@ impl Replication {
 
     /// Groups take turns: unless `has_turn`, this one goes behind those that already wait.
     pub fn read_for_lagging(&mut self, mut has_turn: bool, raft: &RaftNode, peers: &Peers, repair: &Repair) {
-        let Context { group, hub, log, .. } = &*self.context;
+        let Context { group, manager, log, .. } = &*self.context;
         let stored = log.first_index()..=log.last_index();
         let is_on_disk_only = |next: &u64| {
-            stored.contains(next) && hub.cache.borrow().get(*group, *next).is_none() && !repair.covers(*next)
+            stored.contains(next) && manager.cache.borrow().get(*group, *next).is_none() && !repair.covers(*next)
         };
         for to in peers.present() {
             let Some(next_index) = next_for(to, raft, peers).filter(is_on_disk_only) else { continue };
             if self.lagging.get(&to).is_some_and(|it| it.reading || it.sent.len() >= CATCH_UP_MESSAGES) {
                 continue;
             }
-            let mut queue = hub.catch_up_queue.borrow_mut();
+            let mut queue = manager.catch_up_queue.borrow_mut();
             let may_go = std::mem::take(&mut has_turn) || queue.is_empty();
-            let Some(permit) = may_go.then(|| Permit::take(hub)).flatten() else {
+            let Some(permit) = may_go.then(|| Permit::take(manager)).flatten() else {
                 if !queue.contains(group) {
                     queue.push(*group);
                 }
@@ -148,7 +148,7 @@ impl Replication {
     pub fn snapshot_offer(&self, to: ReplicaId, raft: &RaftNode, peers: &Peers) -> Option<Message> {
         let base = self.context.log.base();
         next_for(to, raft, peers).filter(|next_index| *next_index <= base.index)?;
-        let start = Position { term: base.term, index: base.index };
+        let start = EntryId { term: base.term, index: base.index };
         Some(self.context.message(to, Body::Snapshot { term: raft.term(), start, offset: base.offset }))
     }
 

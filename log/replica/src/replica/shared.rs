@@ -16,8 +16,8 @@ use super::context::Context;
 use super::{Replica, open};
 use crate::error::OpenError;
 use crate::group::{GroupSpec, Machine};
-use crate::hub::Hub;
 use crate::ids::GroupId;
+use crate::manager::GroupManager;
 use crate::signal::Signal;
 use crate::tasks;
 
@@ -44,7 +44,7 @@ pub(crate) enum Ending {
 
 pub(crate) struct Shared {
     pub id: GroupId,
-    pub hub: Rc<Hub>,
+    pub manager: Rc<GroupManager>,
     pub log: Log,
     pub signals: Rc<Signals>,
     pub compact: bool,
@@ -59,15 +59,19 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    pub async fn open(hub: Rc<Hub>, spec: GroupSpec, machine: Rc<dyn Machine>) -> Result<Rc<Shared>, OpenError> {
-        let (log, recovered) = open::recover(&hub, &spec, &*machine).await?;
+    pub async fn open(
+        manager: Rc<GroupManager>,
+        spec: GroupSpec,
+        machine: Rc<dyn Machine>,
+    ) -> Result<Rc<Shared>, OpenError> {
+        let (log, recovered) = open::recover(&manager, &spec, &*machine).await?;
         let (token, tasks_ended) = mpsc::unbounded();
         let signals = Rc::new(Signals::default());
         let shared = Rc::new_cyclic(|shared| {
             let context = Context {
                 group: spec.id,
                 id: spec.replica,
-                hub: hub.clone(),
+                manager: manager.clone(),
                 log: log.clone(),
                 signals: signals.clone(),
                 compact: spec.compact,
@@ -75,7 +79,7 @@ impl Shared {
             };
             Shared {
                 id: spec.id,
-                hub,
+                manager,
                 log,
                 signals,
                 compact: spec.compact,
@@ -102,7 +106,7 @@ impl Shared {
         self.replica.borrow()
     }
 
-    /// Every change to the replica goes through here, so that the hub always knows whether it needs ticks.
+    /// Every change to the replica goes through here, so that the group manager always knows whether it needs ticks.
     pub fn with<R>(&self, change: impl FnOnce(&mut Replica) -> R) -> R {
         let mut replica = self.replica.borrow_mut();
         let result = change(&mut replica);
@@ -114,7 +118,7 @@ impl Shared {
     pub fn spawn<F: Future<Output = ()> + 'static>(self: &Rc<Self>, job: impl FnOnce(Rc<Shared>) -> F) {
         let Some(token) = self.task_token.borrow().clone() else { return };
         let job = job(self.clone());
-        self.hub.runtime.spawn(async move {
+        self.manager.runtime.spawn(async move {
             job.await;
             drop(token);
         });
@@ -137,7 +141,7 @@ impl Shared {
         });
         self.task_token.take();
         let (shared, (sender, receiver)) = (self.clone(), oneshot::channel::<()>());
-        self.hub.runtime.spawn(async move {
+        self.manager.runtime.spawn(async move {
             shared.end_log(ending).await;
             drop(sender);
         });
@@ -160,7 +164,7 @@ impl Shared {
             tracing::warn!(group = %self.id, %error, "the log did not close cleanly");
         }
         if was_open {
-            self.hub.forget(self.id);
+            self.manager.forget(self.id);
         }
     }
 
@@ -178,8 +182,8 @@ impl Shared {
 
     /// The first entries of `range`, up to one message's worth.
     pub async fn read_entries(&self, range: Range<u64>) -> Result<Vec<Entry>, ReadError> {
-        self.hub.counts.borrow_mut().disk_reads += 1;
-        self.watch_for_damage(self.log.read(range, self.hub.settings.message_bytes).await)
+        self.manager.counts.borrow_mut().disk_reads += 1;
+        self.watch_for_damage(self.log.read(range, self.manager.settings.message_bytes).await)
     }
 
     pub fn watch_for_damage<T>(&self, outcome: Result<T, ReadError>) -> Result<T, ReadError> {
@@ -227,6 +231,6 @@ impl Shared {
     }
 
     pub async fn pause(&self) {
-        self.hub.runtime.sleep(self.hub.settings.tick).await;
+        self.manager.runtime.sleep(self.manager.settings.tick).await;
     }
 }

@@ -1,8 +1,8 @@
 //! Idle groups sleep: no ticks and no messages.
 //!
 //! A leader with nothing to do says so in its heartbeats. A follower that holds everything sleeps and says so, and
-//! the leader sleeps when all that are present have. Each such pair is entered in the hub's links at both ends,
-//! which wake it if the other core fails or disagrees.
+//! the leader sleeps when all that are present have. Each such pair is entered in the group manager's links at
+//! both ends, which wake it if the other core fails or disagrees.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -42,13 +42,13 @@ impl Sleep {
 
     /// There is work: wakes up, and starts counting idle time anew.
     pub fn wake(&mut self, raft: &mut RaftNode) {
-        let Context { group, hub, .. } = &*self.context;
+        let Context { group, manager, .. } = &*self.context;
         (self.idle_ticks, self.offered) = (0, false);
         while let Some((_, (address, sleepers))) = self.partners.pop_first() {
-            hub.links.borrow_mut().remove(address, sleepers);
+            manager.links.borrow_mut().remove(address, sleepers);
         }
         if std::mem::take(&mut self.asleep) {
-            hub.calling.borrow_mut().remove(group);
+            manager.calling.borrow_mut().remove(group);
             if raft.is_leader() {
                 raft.bypass().restart_quorum_check();
             }
@@ -56,15 +56,15 @@ impl Sleep {
     }
 
     pub fn enrol_for_ticks(&mut self, needs_ticks: bool) {
-        let Context { group, hub, .. } = &*self.context;
+        let Context { group, manager, .. } = &*self.context;
         if std::mem::replace(&mut self.gets_ticks, needs_ticks) != needs_ticks {
-            let (mut awake, mut dozing) = (hub.awake.borrow_mut(), hub.dozing.borrow_mut());
+            let (mut awake, mut dozing) = (manager.awake.borrow_mut(), manager.dozing.borrow_mut());
             if needs_ticks {
                 awake.insert(*group);
                 dozing.remove(group);
             } else {
                 awake.remove(group);
-                dozing.insert(*group, hub.runtime.now());
+                dozing.insert(*group, manager.runtime.now());
             }
         }
     }
@@ -72,7 +72,7 @@ impl Sleep {
     fn pair_with(&mut self, partner: ReplicaId, core: CoreId, term: u64, follower: ReplicaId) {
         let address = Address { node: partner.node, core };
         let sleepers = Sleepers { group: self.context.group, term, follower };
-        let mut links = self.context.hub.links.borrow_mut();
+        let mut links = self.context.manager.links.borrow_mut();
         match self.partners.insert(partner, (address, sleepers)) {
             Some(earlier) if earlier == (address, sleepers) => return,
             Some((address, sleepers)) => links.remove(address, sleepers),
@@ -112,7 +112,7 @@ impl Sleep {
         if present().all(sleeps) && members.current.has_majority(sleeps) {
             self.asleep = true;
             if members.others().any(|id| !peers.is_present(id)) {
-                self.context.hub.calling.borrow_mut().insert(self.context.group);
+                self.context.manager.calling.borrow_mut().insert(self.context.group);
             }
         }
     }

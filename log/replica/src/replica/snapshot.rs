@@ -3,11 +3,11 @@
 //! A snapshot is the place where the leader's log starts, and a checkpoint from there or later. The follower then
 //! gets every retained entry as usual, and its machine skips those that the checkpoint includes.
 
-use weirline_store::Tip;
+use weirline_store::LogPosition;
 
 use super::membership::Membership;
 use crate::checkpoint::Checkpoint;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::raft_node::RaftNode;
 
 #[derive(Default)]
@@ -21,14 +21,14 @@ pub(crate) struct SnapshotReceiver {
 pub(super) struct Offer {
     pub from: ReplicaId,
     pub term: u64,
-    pub start: Tip,
+    pub start: LogPosition,
 }
 
 /// Work for the writer, during which Raft is left alone.
 #[derive(Clone)]
 pub(crate) struct Install {
     /// Where the log starts anew; `None` keeps the log.
-    pub start: Option<Tip>,
+    pub start: Option<LogPosition>,
     /// `None` keeps the machine's own state, which is new enough.
     pub checkpoint: Option<Checkpoint>,
 }
@@ -56,7 +56,7 @@ impl SnapshotReceiver {
         members: &mut Membership,
     ) -> bool {
         let next = checkpoint.as_ref().map_or(&members.current, |checkpoint| &checkpoint.summary.members).clone();
-        if !raft.step_snapshot(from, term, Position { term: start.term, index: start.index }, &next) {
+        if !raft.step_snapshot(from, term, EntryId { term: start.term, index: start.index }, &next) {
             return false;
         }
         members.current = next;

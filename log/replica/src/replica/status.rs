@@ -14,7 +14,7 @@ pub(crate) fn status(replica: &Replica) -> Status {
         voters: members.current.voters.iter().copied().collect(),
         learners: members.current.learners.iter().copied().collect(),
         members_are_new: members.is_new,
-        in_step: members.current.all().filter(|&id| is_in_sync(id)).collect(),
+        in_sync: members.current.all().filter(|&id| is_in_sync(id)).collect(),
         stored_bytes: context.log.stored_bytes(),
         last_index: context.log.last_index(),
         commit_index: raft.commit_index(),

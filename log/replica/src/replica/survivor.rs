@@ -9,7 +9,7 @@
 
 use super::{Replica, Shared};
 use crate::entry;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::members::Members;
 
 /// True if this replica has stopped counting on a majority that includes `lost`.
@@ -52,7 +52,7 @@ pub(crate) async fn outlive(shared: &Shared, lost: ReplicaId) -> bool {
     })
 }
 
-fn is_left_alone_by(replica: &Replica, lost: ReplicaId, last: Position) -> bool {
+fn is_left_alone_by(replica: &Replica, lost: ReplicaId, last: EntryId) -> bool {
     let id = replica.context.id;
     lost != id
         && replica.members.current.voters == [id, lost].into()

@@ -14,7 +14,7 @@ use weirline_record::CoreId;
 use super::context::Context;
 use super::membership::Membership;
 use super::peers::Peers;
-use crate::ids::{Position, ReplicaId};
+use crate::ids::{EntryId, ReplicaId};
 use crate::message::{Body, Message};
 use crate::outbox::Whereabouts;
 
@@ -31,19 +31,19 @@ struct Unsettled {
     /// Tells answers to this run of the process from those to an earlier one.
     nonce: u64,
     /// Where the log would end with the cut write, if that is known.
-    uncut: Option<Position>,
-    lasts: BTreeMap<ReplicaId, Position>,
+    uncut: Option<EntryId>,
+    lasts: BTreeMap<ReplicaId, EntryId>,
     rounds: u32,
     /// The leader's term and last index when it forgot this replica's acknowledgements.
-    target: Option<Position>,
-    acknowledged: Position,
+    target: Option<EntryId>,
+    acknowledged: EntryId,
 }
 
 impl TornTail {
     pub fn new(context: Rc<Context>) -> TornTail {
         let unsettled = context.log.torn_tail().map(|cut| Unsettled {
-            nonce: context.hub.runtime.random(),
-            uncut: cut.last.map(|last| Position { term: last.term, index: last.index }),
+            nonce: context.manager.runtime.random(),
+            uncut: cut.last.map(|last| EntryId { term: last.term, index: last.index }),
             ..Default::default()
         });
         TornTail { context, unsettled }
@@ -54,7 +54,7 @@ impl TornTail {
     }
 
     /// Whether a log that ends at `last` may have this replica's vote, as far as its own tail is concerned.
-    pub fn allows(&self, last: Position, members: &Membership) -> bool {
+    pub fn allows(&self, last: EntryId, members: &Membership) -> bool {
         let Some(tail) = &self.unsettled else { return true };
         let is_as_good = |id| tail.lasts.get(&id).is_some_and(|&theirs| last >= theirs);
         tail.uncut.is_some_and(|uncut| last >= uncut)
@@ -83,7 +83,7 @@ impl TornTail {
         members.other_voters().filter(|id| !tail.lasts.contains_key(id)).collect()
     }
 
-    pub fn receive_last(&mut self, from: ReplicaId, nonce: u64, last: Position, members: &Membership) {
+    pub fn receive_last(&mut self, from: ReplicaId, nonce: u64, last: EntryId, members: &Membership) {
         if let Some(tail) = self.unsettled.as_mut().filter(|tail| tail.nonce == nonce && members.contains(from)) {
             tail.lasts.insert(from, last);
         }
@@ -106,7 +106,7 @@ impl TornTail {
     pub fn receive_rewound(&mut self, term: u64, nonce: u64, index: u64) {
         let Some(tail) = self.unsettled.as_mut().filter(|tail| tail.nonce == nonce) else { return };
         if tail.target.is_none_or(|target| target.term < term) {
-            tail.target = Some(Position { term, index });
+            tail.target = Some(EntryId { term, index });
         }
         self.settle_if_caught_up();
     }
@@ -114,7 +114,7 @@ impl TornTail {
     /// `message` is leaving, and what it promises is durable.
     pub fn note_sent(&mut self, message: &Message) {
         if let (Some(tail), Body::Appended { term, index, .. }) = (&mut self.unsettled, message.body) {
-            tail.acknowledged = tail.acknowledged.max(Position { term, index });
+            tail.acknowledged = tail.acknowledged.max(EntryId { term, index });
             self.settle_if_caught_up();
         }
     }
@@ -155,9 +155,9 @@ impl TornTail {
 }
 
 /// Where this replica's log ends, for a peer with a torn tail. What a fenced replica had queued will never be written.
-pub(super) fn last_for_peer(context: &Context, is_fenced: bool) -> Position {
+pub(super) fn last_for_peer(context: &Context, is_fenced: bool) -> EntryId {
     let index = context.log.synced_index();
-    context.log.term(index).filter(|_| is_fenced).map_or(context.last(), |term| Position { term, index })
+    context.log.term(index).filter(|_| is_fenced).map_or(context.last(), |term| EntryId { term, index })
 }
 
 /// A wiped replica never answers again. Its successor says that it holds nothing, or a peer with a torn tail would
@@ -167,7 +167,7 @@ pub(super) fn answer_for_predecessor(context: &Context, core: CoreId, message: &
         && message.to.node == context.id.node
         && message.to.incarnation < context.id.incarnation
     {
-        let answer = context.message(message.from, Body::Last { nonce, last: Position::default() });
-        context.hub.outbox.send(Whereabouts::Current(core), Message { from: message.to, ..answer });
+        let answer = context.message(message.from, Body::Last { nonce, last: EntryId::default() });
+        context.manager.outbox.send(Whereabouts::Current(core), Message { from: message.to, ..answer });
     }
 }

@@ -1,4 +1,4 @@
-//! Nodes with one hub each, and the steps that scenarios are written in.
+//! Nodes with one group manager each, and the steps that scenarios are written in.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use weirline_record::{Address, CoreId, NodeId, Offset, PartitionId, TopicId};
-use weirline_replica::{Entry, Group, GroupId, GroupSpec, Hub, HubSettings, HubStats, OpenError, Proposal, ReplicaId};
+use weirline_replica::{
+    Entry, Group, GroupId, GroupManager, GroupSpec, OpenError, Proposal, RaftSettings, RaftStats, ReplicaId,
+};
 use weirline_store::sim::SimDisk;
 
 use crate::executor::{Executor, Process, WORLD};
@@ -38,7 +40,7 @@ pub struct Node {
     pub disk: SimDisk,
     pub disk_delay: Rc<Cell<Duration>>,
     pub wall_offset_ms: Rc<Cell<u64>>,
-    pub hub: Option<Rc<Hub>>,
+    pub manager: Option<Rc<GroupManager>>,
     pub groups: BTreeMap<GroupId, (Group, Rc<Ledger>)>,
 }
 
@@ -47,7 +49,7 @@ pub struct Cluster {
     pub network: Rc<Network>,
     pub nodes: BTreeMap<u32, Node>,
     pub history: History,
-    pub settings: HubSettings,
+    pub settings: RaftSettings,
     pub compact: bool,
     pub checkpoint_padding_bytes: usize,
     /// The payloads that [`Cluster::publish`] saw committed.
@@ -69,7 +71,7 @@ impl Cluster {
             executor,
             nodes: BTreeMap::new(),
             history: History::default(),
-            settings: HubSettings { reserve_bytes: 256 << 10, ..Default::default() },
+            settings: RaftSettings { reserve_bytes: 256 << 10, ..Default::default() },
             compact: false,
             checkpoint_padding_bytes: 0,
             published: Vec::new(),
@@ -99,10 +101,10 @@ impl Cluster {
         let (executor, delay) = (Rc::downgrade(&self.executor), disk_delay.clone());
         disk.set_latency(move |_| executor.upgrade().unwrap().sleep(delay.get()));
         let wall_offset_ms = Rc::new(Cell::new(1_700_000_000_000));
-        Node { id, core: CoreId(0), disk, disk_delay, wall_offset_ms, hub: None, groups: BTreeMap::new() }
+        Node { id, core: CoreId(0), disk, disk_delay, wall_offset_ms, manager: None, groups: BTreeMap::new() }
     }
 
-    /// Starts a node's hub, with no group open.
+    /// Starts a node's group manager, with no group open.
     pub fn boot(&mut self, number: u32) {
         if !self.nodes.contains_key(&number) {
             self.nodes.insert(number, self.new_node(ReplicaId { node: NodeId(number), incarnation: 1 }));
@@ -113,9 +115,9 @@ impl Cluster {
         let process =
             Process { executor: self.executor.clone(), id: number, wall_offset_ms: node.wall_offset_ms.clone() };
         let port = Port { network: self.network.clone(), address };
-        let hub = Hub::new(Rc::new(process), address, self.settings.clone(), Rc::new(port));
-        self.network.hubs.borrow_mut().insert(number, (node.core, Rc::downgrade(&hub)));
-        node.hub = Some(hub);
+        let manager = GroupManager::new(Rc::new(process), address, self.settings.clone(), Rc::new(port));
+        self.network.managers.borrow_mut().insert(number, (node.core, Rc::downgrade(&manager)));
+        node.manager = Some(manager);
     }
 
     pub fn open(&mut self, number: u32, id: GroupId, bootstrap: Option<Vec<ReplicaId>>) -> Result<(), OpenError> {
@@ -139,8 +141,8 @@ impl Cluster {
             bootstrap,
             compact: self.compact,
         };
-        let (hub, machine) = (node.hub.clone().unwrap(), ledger.clone());
-        let group = self.block_on(async move { hub.open(spec, machine).await })?;
+        let (manager, machine) = (node.manager.clone().unwrap(), ledger.clone());
+        let group = self.block_on(async move { manager.open(spec, machine).await })?;
         self.nodes.get_mut(&number).unwrap().groups.insert(id, (group, ledger));
         Ok(())
     }
@@ -155,10 +157,10 @@ impl Cluster {
     pub fn crash(&mut self, number: u32) {
         let node = self.nodes.get_mut(&number).unwrap();
         self.executor.kill(number);
-        self.network.hubs.borrow_mut().remove(&number);
+        self.network.managers.borrow_mut().remove(&number);
         node.disk.crash();
         node.groups.clear();
-        node.hub = None;
+        node.manager = None;
     }
 
     /// Closes [`GROUP`] in good order, then ends the process.
@@ -199,8 +201,8 @@ impl Cluster {
         self.nodes[&node].groups[&GROUP].1.clone()
     }
 
-    pub fn stats(&self, node: u32) -> HubStats {
-        self.nodes[&node].hub.as_ref().unwrap().stats()
+    pub fn stats(&self, node: u32) -> RaftStats {
+        self.nodes[&node].manager.as_ref().unwrap().stats()
     }
 
     pub fn running(&self) -> Vec<u32> {

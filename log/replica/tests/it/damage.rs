@@ -262,7 +262,7 @@ fn cut_below_checkpoint(cluster: &mut Cluster, node: u32) -> offline::Plan {
         offline::repair(disk, &plan).await.unwrap();
         plan
     });
-    assert!(plan.report.checkpoint_index > Some(plan.report.tip.index));
+    assert!(plan.report.checkpoint_index > Some(plan.report.end.index));
     plan
 }
 
@@ -272,7 +272,7 @@ fn sole_voter_leads_again_after_a_repair_has_cut_its_log_below_the_checkpoint() 
     let plan = cut_below_checkpoint(&mut cluster, 1);
     cluster.history.borrow_mut().clear();
     cluster.start(1);
-    let lost = plan.report.tip.offset.0..cluster.ledger(1).state.get().events;
+    let lost = plan.report.end.offset.0..cluster.ledger(1).state.get().events;
     cluster.publish(1, 100);
     cluster.crash(1);
     cluster.start(1);

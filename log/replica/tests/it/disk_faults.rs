@@ -105,7 +105,7 @@ fn one_full_follower_stops_nothing_and_catches_up_when_there_is_room() {
     let mut cluster = Cluster::of(3);
     fill_disk(&cluster, 3);
     cluster.publish(100, 10_000);
-    cluster.run_until("it is out of sync", |it| it.group(1).status().in_step == it.ids(&[1, 2]));
+    cluster.run_until("it is out of sync", |it| it.group(1).status().in_sync == it.ids(&[1, 2]));
     assert!(cluster.group(3).status().disk_full);
     cluster.nodes[&3].disk.set_capacity(None);
     cluster.assert_whole(&[3]);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use weirline_record::Offset;
-use weirline_replica::HubSettings;
+use weirline_replica::RaftSettings;
 use weirline_store::sim::Faults;
 
 use crate::cluster::{Cluster, GROUP, ms, payload};
@@ -114,7 +114,7 @@ impl Run {
         let Some(leader) = self.cluster.leader_of(GROUP).map(|leader| self.cluster.group(leader)) else { return };
         let status = leader.status();
         let is_settled = status.voters == self.cluster.ids(&self.voters) && status.last_index == status.commit_index;
-        if self.rotting.is_none() && is_settled && status.voters.len() >= 3 && status.in_step == status.voters {
+        if self.rotting.is_none() && is_settled && status.voters.len() >= 3 && status.in_sync == status.voters {
             self.cluster.wipe(node);
             self.cluster.start(node);
         }
@@ -134,7 +134,7 @@ impl Run {
 }
 
 /// The final state, and how many entries were acknowledged.
-fn run(seed: u64, adjust: impl FnOnce(&mut HubSettings)) -> (State, usize) {
+fn run(seed: u64, adjust: impl FnOnce(&mut RaftSettings)) -> (State, usize) {
     let mut cluster = Cluster::empty(seed);
     cluster.settings.tail_cache_bytes = [0, 40_000, 1 << 20][seed as usize % 3];
     cluster.settings.message_bytes = 20_000;

@@ -23,7 +23,7 @@ fn traffic() -> (Cluster, Vec<(u32, u32, Vec<u8>)>) {
 
 fn deliver(cluster: &Cluster, from: u32, to: u32, bytes: Vec<u8>) {
     if let Ok(packet) = Packet::decode(bytes.into()) {
-        cluster.nodes[&to].hub.as_ref().unwrap().receive(Address { node: NodeId(from), core: CoreId(0) }, packet);
+        cluster.nodes[&to].manager.as_ref().unwrap().receive(Address { node: NodeId(from), core: CoreId(0) }, packet);
     }
 }
 

@@ -5,8 +5,8 @@ use weirline_store::sim::Faults;
 use crate::cluster::{Cluster, GROUP, ms, partition};
 
 fn all_asleep(cluster: &Cluster) -> bool {
-    let hubs = cluster.nodes.values().filter_map(|node| node.hub.as_ref());
-    hubs.map(|hub| hub.stats()).all(|stats| stats.sleeping_groups == stats.groups)
+    let managers = cluster.nodes.values().filter_map(|node| node.manager.as_ref());
+    managers.map(|manager| manager.stats()).all(|stats| stats.sleeping_groups == stats.groups)
 }
 
 fn asleep(voters: u32) -> Cluster {
@@ -93,26 +93,26 @@ fn leader_that_closes_unheard_on_a_live_core_is_noticed() {
 fn group_sleeps_without_a_dead_follower_and_feeds_it_when_it_returns() {
     let mut cluster = asleep(3);
     cluster.crash(3);
-    cluster.run_until("the leader has noticed", |it| it.group(1).status().in_step == it.ids(&[1, 2]));
+    cluster.run_until("the leader has noticed", |it| it.group(1).status().in_sync == it.ids(&[1, 2]));
     cluster.publish(3, 10);
     cluster.run_until("the others sleep", all_asleep);
     cluster.start(3);
     cluster.assert_whole(&[3]);
     cluster.run_until("all sleep", all_asleep);
-    assert_eq!(cluster.group(1).status().in_step, cluster.ids(&[1, 2, 3]));
+    assert_eq!(cluster.group(1).status().in_sync, cluster.ids(&[1, 2, 3]));
 }
 
 #[test]
 fn leader_that_closed_in_its_sleep_no_longer_calls_for_a_dead_follower() {
     let mut cluster = asleep(5);
     cluster.crash(5);
-    cluster.run_until("the leader has noticed", |it| it.group(1).status().in_step.len() == 4);
+    cluster.run_until("the leader has noticed", |it| it.group(1).status().in_sync.len() == 4);
     cluster.run_until("the others sleep", all_asleep);
     let group = cluster.group(1);
     cluster.block_on(async move { group.close().await });
     cluster.open(1, GROUP, None).unwrap();
     let leader = cluster.group(cluster.await_leader());
-    cluster.run_until("node 2 is in sync", |it| leader.status().in_step.contains(&it.id(2)));
+    cluster.run_until("node 2 is in sync", |it| leader.status().in_sync.contains(&it.id(2)));
     leader.transfer_leader(cluster.id(2));
     cluster.run_until("all follow node 2", |it| (1..=4).all(|node| it.group(node).leader() == Some(it.id(2))));
     // A call is a heartbeat, so whoever got one would take its sender for the leader.
@@ -125,7 +125,7 @@ fn leader_that_is_fenced_in_its_sleep_holds_up_no_election() {
     for late_ms in (0..700).step_by(100) {
         let mut cluster = asleep(5);
         cluster.crash(5);
-        cluster.run_until("the leader has noticed", |it| it.group(1).status().in_step.len() == 4);
+        cluster.run_until("the leader has noticed", |it| it.group(1).status().in_sync.len() == 4);
         cluster.run_until("the others sleep", all_asleep);
         cluster.run_for(ms(late_ms));
         cluster.nodes[&1].disk.set_faults(Faults { failed_write: 1.0, ..Default::default() });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use weirline_record::{Address, CoreId, NodeId};
-use weirline_replica::{Entry, GroupId, Hub, Machine, Packet, Router};
+use weirline_replica::{Entry, GroupId, GroupManager, Machine, Packet, Router};
 
 use crate::executor::Executor;
 
@@ -16,7 +16,7 @@ pub type Sent = (u32, u32, Vec<Bytes>);
 
 pub struct Network {
     pub executor: Rc<Executor>,
-    pub hubs: RefCell<BTreeMap<u32, (CoreId, Weak<Hub>)>>,
+    pub managers: RefCell<BTreeMap<u32, (CoreId, Weak<GroupManager>)>>,
     /// What routers answer; a test may let it go stale.
     pub routes: RefCell<BTreeMap<u32, CoreId>>,
     /// Pairs of sender and receiver.
@@ -32,7 +32,7 @@ impl Network {
     pub fn new(executor: Rc<Executor>) -> Rc<Network> {
         Rc::new(Network {
             executor,
-            hubs: RefCell::default(),
+            managers: RefCell::default(),
             routes: RefCell::default(),
             cut: RefCell::default(),
             loss_percent: Cell::default(),
@@ -72,9 +72,10 @@ impl Router for Port {
         // As a task of the receiver, it waits while that is paused and dies with it.
         executor.spawn(to.node.0, async move {
             flight.await;
-            let hub = network.hubs.borrow().get(&to.node.0).filter(|it| it.0 == to.core).and_then(|it| it.1.upgrade());
-            if let Some(hub) = hub {
-                hub.receive(from, Packet::decode(parts.concat().into()).unwrap());
+            let manager =
+                network.managers.borrow().get(&to.node.0).filter(|it| it.0 == to.core).and_then(|it| it.1.upgrade());
+            if let Some(manager) = manager {
+                manager.receive(from, Packet::decode(parts.concat().into()).unwrap());
             }
         });
     }

@@ -54,7 +54,7 @@ impl Checkpoints {
     /// A checkpoint waits for its entries: after a crash it must not describe a log that is not there.
     pub fn is_next_due(&self) -> bool {
         let queue = self.queue.borrow();
-        self.next.borrow().as_ref().is_some_and(|next| next.index.min(queue.tip().index) <= queue.synced_index())
+        self.next.borrow().as_ref().is_some_and(|next| next.index.min(queue.end().index) <= queue.synced_index())
     }
 
     /// Needs the `keeping` lock.

@@ -10,7 +10,7 @@ use crate::catalog::Extent;
 use crate::format::BLOCK;
 use crate::index::{self, SPACING_BYTES};
 use crate::scan::{Found, SWEEP_BYTES, Scanner, Window};
-use crate::{Damage, DiskFile, Entry, Tip};
+use crate::{Damage, DiskFile, Entry, LogPosition};
 
 /// The next entry that a read wants.
 #[derive(Clone, Copy)]
@@ -21,10 +21,10 @@ pub(super) enum Cursor {
 
 impl Cursor {
     /// Whether what it wants comes after this place.
-    pub fn is_after(self, tip: Tip) -> bool {
+    pub fn is_after(self, end: LogPosition) -> bool {
         match self {
-            Cursor::Index(index) => index > tip.index,
-            Cursor::Offset(offset) => offset >= tip.offset,
+            Cursor::Index(index) => index > end.index,
+            Cursor::Offset(offset) => offset >= end.offset,
         }
     }
 
@@ -35,9 +35,9 @@ impl Cursor {
         }
     }
 
-    /// Where the entry that starts at `offset` and ends at `tip` lies, seen from what is wanted.
-    fn compare(self, offset: Offset, tip: Tip) -> Ordering {
-        match (self.is_after(tip), self.is_at_or_after(tip.index, offset)) {
+    /// Where the entry that starts at `offset` and ends at `end` lies, seen from what is wanted.
+    fn compare(self, offset: Offset, end: LogPosition) -> Ordering {
+        match (self.is_after(end), self.is_at_or_after(end.index, offset)) {
             (true, _) => Ordering::Less,
             (false, true) => Ordering::Equal,
             (false, false) => Ordering::Greater,
@@ -85,7 +85,7 @@ impl Gather {
     /// Takes what it can from entries in memory.
     pub fn take_from<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) {
         for entry in entries {
-            if !self.cursor.is_after(entry.tip()) && self.takes(entry.index, entry.data.len()) {
+            if !self.cursor.is_after(entry.end()) && self.takes(entry.index, entry.data.len()) {
                 self.push(entry.clone());
             }
             if self.done {
@@ -118,7 +118,7 @@ impl Gather {
             if !extent.holds(&record) {
                 continue;
             }
-            match self.cursor.compare(record.offset, record.tip()) {
+            match self.cursor.compare(record.offset, record.end()) {
                 Ordering::Less => self.done = record.index >= self.through,
                 Ordering::Greater => return Ok(false),
                 Ordering::Equal if self.takes(record.index, record.data_bytes as usize) => {

@@ -45,7 +45,7 @@ use crate::catalog::{Catalog, Phase};
 use crate::inspect::{self, Inspection};
 use crate::names::Name;
 use crate::{
-    Checkpoint, Damage, Disk, Entry, HardState, OpenError, Pool, ReadError, Tip, TornTail, WriteError, manifest,
+    Checkpoint, Damage, Disk, Entry, HardState, LogPosition, OpenError, Pool, ReadError, TornTail, WriteError, manifest,
 };
 
 /// How a log is run. None of it is stored, so all of it may change between openings.
@@ -221,13 +221,13 @@ impl Log {
     }
 
     /// The place just before the first entry.
-    pub fn base(&self) -> Tip {
+    pub fn base(&self) -> LogPosition {
         self.0.catalog.get().base()
     }
 
     /// The place just after the last entry, synced or not.
-    pub fn tip(&self) -> Tip {
-        self.queue().tip()
+    pub fn end(&self) -> LogPosition {
+        self.queue().end()
     }
 
     pub fn first_index(&self) -> u64 {
@@ -235,7 +235,7 @@ impl Log {
     }
 
     pub fn last_index(&self) -> u64 {
-        self.tip().index
+        self.end().index
     }
 
     /// Every entry up to this one is durable.
@@ -252,7 +252,7 @@ impl Log {
         self.queue().synced_mark()
     }
 
-    /// The term of any entry from the base to the tip, even a damaged one.
+    /// The term of any entry from the base to the end, even a damaged one.
     pub fn term(&self, index: u64) -> Option<u64> {
         if index < self.base().index { None } else { self.queue().term(index) }
     }
@@ -355,7 +355,7 @@ impl Log {
     }
 
     /// The entries with these indexes, synced or not, up to `max_bytes` of data but at least one. It ends early at the
-    /// log's tip or at damage; damage is an error only when it is the first entry.
+    /// log's end or at damage; damage is an error only when it is the first entry.
     pub async fn read(&self, indexes: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>, ReadError> {
         if indexes.is_empty() {
             return Ok(Vec::new());
@@ -434,7 +434,7 @@ impl Log {
 
     /// Seals the open segment if it holds synced entries, so that retention can drop them. It takes no space.
     pub async fn roll(&self) -> Result<(), WriteError> {
-        self.0.writer.roll_if(|catalog| catalog.history.tip().index > catalog.open().start.index).await
+        self.0.writer.roll_if(|catalog| catalog.history.end().index > catalog.open().start.index).await
     }
 
     /// Flushes, leaves the mark of a clean close, and gives back the descriptors and the space allocated ahead. The log
@@ -444,13 +444,13 @@ impl Log {
     }
 
     /// Replaces the whole log with a snapshot taken at `start`. See [`Log::reset_with`].
-    pub async fn reset(&self, start: Tip, state: Bytes) -> Result<(), WriteError> {
+    pub async fn reset(&self, start: LogPosition, state: Bytes) -> Result<(), WriteError> {
         self.reset_with(start, Checkpoint { index: start.index, state }).await
     }
 
     /// Drops every entry, starts the log after `start`, and stores the checkpoint and the current hard state, all at
     /// once. The checkpoint may be ahead of `start`. Entries that are appended before it ends are dropped too.
-    pub async fn reset_with(&self, start: Tip, checkpoint: Checkpoint) -> Result<(), WriteError> {
+    pub async fn reset_with(&self, start: LogPosition, checkpoint: Checkpoint) -> Result<(), WriteError> {
         let Parts { directory, catalog, queue, allocator, checkpoints, writer, .. } = &*self.0;
         let _writing = writer.writing.lock().await;
         writer.check()?;

@@ -12,7 +12,7 @@ use crate::error::{is_shortage, optional};
 use crate::inspect::Inspection;
 use crate::names::{Name, SegmentId};
 use crate::scan::read_what_is_left;
-use crate::{Buffer, Disk, Tip, files, manifest};
+use crate::{Buffer, Disk, LogPosition, files, manifest};
 
 /// How many files of cut bytes a log keeps. Older ones are deleted.
 const KEPT_CUTS: usize = 8;
@@ -44,7 +44,7 @@ pub(crate) async fn recover(disk: &dyn Disk, directory: &Path, inspection: Inspe
 /// A second cut before the first is settled: the record then covers both.
 fn merge(earlier: StoredTornTail, later: StoredTornTail) -> StoredTornTail {
     let both = earlier.last.zip(later.last);
-    let last = both.map(|(one, other)| std::cmp::max_by_key(one, other, |tip| (tip.term, tip.index)));
+    let last = both.map(|(one, other)| std::cmp::max_by_key(one, other, |end| (end.term, end.index)));
     StoredTornTail { after_index: earlier.after_index.min(later.after_index), last, ..later }
 }
 
@@ -52,7 +52,7 @@ pub(super) async fn create(disk: &dyn Disk, directory: &Path, seed: u64) -> io::
     remove::clear(disk, directory).await?;
     disk.create_directory(directory).await?;
     let first = Spare { id: SegmentId { number: 1, revision: 0 }, salt: fastrand::Rng::with_seed(!seed).u64(..) };
-    let catalog = Catalog::new(Tip::default(), first);
+    let catalog = Catalog::new(LogPosition::default(), first);
     manifest::write(disk, directory, manifest::encode(&catalog), 0).await?;
     Ok(catalog)
 }

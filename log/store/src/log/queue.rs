@@ -9,7 +9,7 @@ use crate::catalog::Catalog;
 use crate::format::BLOCK;
 use crate::history::History;
 use crate::pending::{FinishedWrite, MAX_WRITE_BYTES, PendingWrite};
-use crate::{Entry, HardState, MAX_ENTRY_BYTES, Pool, Tip};
+use crate::{Entry, HardState, LogPosition, MAX_ENTRY_BYTES, Pool};
 
 pub(super) struct WriteQueue {
     pool: Pool,
@@ -43,8 +43,8 @@ impl WriteQueue {
         }
     }
 
-    pub fn tip(&self) -> Tip {
-        self.history.tip()
+    pub fn end(&self) -> LogPosition {
+        self.history.end()
     }
 
     /// `index` must not be below the log's start.
@@ -65,12 +65,12 @@ impl WriteQueue {
     }
 
     pub fn synced_index(&self) -> u64 {
-        self.unsynced.front().map_or(self.history.tip().index, |(_, first)| first.index - 1)
+        self.unsynced.front().map_or(self.history.end().index, |(_, first)| first.index - 1)
     }
 
-    pub fn synced_tip(&self) -> Tip {
+    pub fn synced_end(&self) -> LogPosition {
         let first = self.unsynced.front().and_then(|(_, first)| self.history.before(first.index, first.offset));
-        first.unwrap_or(self.history.tip())
+        first.unwrap_or(self.history.end())
     }
 
     pub fn unsynced(&self) -> impl Iterator<Item = &Entry> {
@@ -96,13 +96,13 @@ impl WriteQueue {
     }
 
     /// Adds `entry` to a log that starts after `base`, or says why it does not fit.
-    pub fn append(&mut self, entry: &Entry, base: Tip) -> Result<(), String> {
+    pub fn append(&mut self, entry: &Entry, base: LogPosition) -> Result<(), String> {
         let before = self.place_for(entry, base)?;
-        if before.index < self.history.tip().index {
+        if before.index < self.history.end().index {
             self.history.truncate(before);
             self.unsynced.truncate(self.unsynced.partition_point(|(_, kept)| kept.index < entry.index));
         }
-        self.history.extend(entry.tip());
+        self.history.extend(entry.end());
         self.queued_mark += 1;
         self.unsynced.push_back((self.queued_mark, entry.clone()));
         if !self.pending.back().is_some_and(|(_, write)| write.takes(entry, self.write_bytes)) {
@@ -115,8 +115,8 @@ impl WriteQueue {
     }
 
     /// The place that `entry` follows, if it may.
-    fn place_for(&self, entry: &Entry, base: Tip) -> Result<Tip, String> {
-        let (tip, Entry { index, term, offset, .. }) = (self.history.tip(), entry);
+    fn place_for(&self, entry: &Entry, base: LogPosition) -> Result<LogPosition, String> {
+        let (end, Entry { index, term, offset, .. }) = (self.history.end(), entry);
         if entry.data.len() > MAX_ENTRY_BYTES {
             return Err(format!("entry {index} has {} bytes, and the limit is {MAX_ENTRY_BYTES}", entry.data.len()));
         }
@@ -124,16 +124,19 @@ impl WriteQueue {
             return Err(format!(
                 "entry {index} is outside the log, which takes {} to {}",
                 base.index + 1,
-                tip.index + 1
+                end.index + 1
             ));
         };
         if *term < before.term {
             return Err(format!("entry {index} has term {term}, after one of term {}", before.term));
         }
         // Offsets are in memory only for the end of each term, which is where a real truncation almost always cuts.
-        let end = self.history.end_of_term(before.index).unwrap_or(tip);
-        let fits =
-            if end.index == before.index { *offset == end.offset } else { (base.offset..=end.offset).contains(offset) };
+        let term_end = self.history.end_of_term(before.index).unwrap_or(end);
+        let fits = if term_end.index == before.index {
+            *offset == term_end.offset
+        } else {
+            (base.offset..=term_end.offset).contains(offset)
+        };
         if !fits {
             return Err(format!("entry {index} has offset {offset}, which does not follow the entry before it"));
         }
@@ -158,7 +161,7 @@ impl WriteQueue {
 
     /// The hard state, unless it may depend on a write that has not started.
     pub fn written_hard_state(&self) -> Option<HardState> {
-        self.pending.is_empty().then(|| self.hard_state_through(self.history.tip().index))
+        self.pending.is_empty().then(|| self.hard_state_through(self.history.end().index))
     }
 
     /// Seals the next write for the end of the open segment, and returns it with its last mark.
@@ -187,7 +190,7 @@ impl WriteQueue {
     }
 
     /// Drops everything: the log now starts after `start`, and `stored` is durable.
-    pub fn reset(&mut self, start: Tip, stored: HardState) {
+    pub fn reset(&mut self, start: LogPosition, stored: HardState) {
         self.history = History::starting_at(start);
         self.unsynced.clear();
         self.pending.clear();

@@ -47,7 +47,7 @@ impl EntryReader {
     /// A segment without the entries that an unsynced truncation has replaced.
     fn readable(&self, at: usize) -> Extent {
         let extent = self.catalog.get().extent(at);
-        Extent { end: std::cmp::min_by_key(extent.end, self.queue.borrow().synced_tip(), |tip| tip.index), ..extent }
+        Extent { end: std::cmp::min_by_key(extent.end, self.queue.borrow().synced_end(), |end| end.index), ..extent }
     }
 
     /// The segment that holds what the read wants next, or `None` once it has been served from memory.
@@ -56,8 +56,8 @@ impl EntryReader {
         if !cursor.is_after(catalog.base()) {
             return Err(ReadError::BelowStart(catalog.base()));
         }
-        if cursor.is_after(queue.synced_tip()) {
-            gather.take_from(queue.unsynced_from(|entry| cursor.is_after(entry.tip())));
+        if cursor.is_after(queue.synced_end()) {
+            gather.take_from(queue.unsynced_from(|entry| cursor.is_after(entry.end())));
             return Ok(None);
         }
         let at = catalog.segments.partition_point(|segment| cursor.is_after(segment.start)) - 1;
@@ -144,7 +144,7 @@ impl EntryReader {
         let mut from = Offset(0);
         loop {
             let candidate = {
-                let (catalog, synced) = (self.catalog.get(), self.queue.borrow().synced_tip());
+                let (catalog, synced) = (self.catalog.get(), self.queue.borrow().synced_end());
                 from = from.max(catalog.base().offset);
                 let may_hold = |at: &usize| {
                     catalog.segments[*at].newest_ms >= time_ms && catalog.end_of(*at).offset.min(synced.offset) > from
@@ -167,6 +167,6 @@ impl EntryReader {
         }
         let queue = self.queue.borrow();
         let found = queue.unsynced().find(|entry| entry.events > 0 && entry.timestamp_ms >= time_ms);
-        Ok(found.map_or(queue.tip().offset, |entry| entry.offset))
+        Ok(found.map_or(queue.end().offset, |entry| entry.offset))
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::catalog::{Catalog, Phase, Spare};
 use crate::error::optional;
 use crate::names::{MANIFESTS, Name, SegmentId};
-use crate::{Disk, OpenError, Tip, files, manifest};
+use crate::{Disk, LogPosition, OpenError, files, manifest};
 
 pub(super) async fn remove(disk: &dyn Disk, directory: &Path) -> io::Result<()> {
     if !clear(disk, directory).await? {
@@ -26,7 +26,7 @@ pub(super) async fn clear(disk: &dyn Disk, directory: &Path) -> io::Result<bool>
     match manifest::read(disk, directory).await {
         Ok(Some(stored)) => {
             let mut tombstone =
-                Catalog::new(Tip::default(), Spare { id: SegmentId { number: 0, revision: 0 }, salt: 0 });
+                Catalog::new(LogPosition::default(), Spare { id: SegmentId { number: 0, revision: 0 }, salt: 0 });
             (tombstone.generation, tombstone.phase) = (stored.catalog.generation + 1, Phase::Destroyed);
             manifest::write(disk, directory, manifest::encode(&tombstone), stored.behind.unwrap_or(0)).await?;
         }

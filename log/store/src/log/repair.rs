@@ -20,7 +20,7 @@ use crate::names::{Name, SegmentId};
 use crate::pending::{FinishedWrite, PendingWrite};
 use crate::scan::SWEEP_BYTES;
 use crate::survey::Survey;
-use crate::{Damage, DiskFile, Entry, MAX_ENTRY_BYTES, Tip, WriteError};
+use crate::{Damage, DiskFile, Entry, LogPosition, MAX_ENTRY_BYTES, WriteError};
 
 pub(super) struct Repairer {
     pub directory: Rc<LogDirectory>,
@@ -126,7 +126,7 @@ struct Rewriter<'a> {
     /// The log as it would be if it ended with what has been written.
     catalog: Catalog,
     write: Option<PendingWrite>,
-    tip: Tip,
+    end: LogPosition,
     entries: u64,
 }
 
@@ -142,7 +142,7 @@ impl<'a> Rewriter<'a> {
         let mut catalog = Catalog::new(old.start, Spare { id, salt });
         catalog.hard_state = current.get().hard_state;
         catalog.hard_state.commit = catalog.hard_state.commit.min(old.start.index);
-        let mut writer = Rewriter { directory, old, file, catalog, write: None, tip: old.start, entries: 0 };
+        let mut writer = Rewriter { directory, old, file, catalog, write: None, end: old.start, entries: 0 };
         writer.make_room(BLOCK).await?;
         directory.synced(writer.file.write(0, vec![format::first_block(id, salt)]).await.1)?;
         writer.catalog.open_mut().bytes = BLOCK;
@@ -150,9 +150,9 @@ impl<'a> Rewriter<'a> {
         Ok(writer)
     }
 
-    fn skip_to(&mut self, tip: Tip) {
+    fn skip_to(&mut self, end: LogPosition) {
         self.catalog.history = self.old.history.clone();
-        self.catalog.history.truncate(tip);
+        self.catalog.history.truncate(end);
     }
 
     async fn make_room(&self, bytes: u64) -> Result<(), WriteError> {
@@ -163,10 +163,10 @@ impl<'a> Rewriter<'a> {
     }
 
     async fn push(&mut self, entry: &Entry) -> Result<(), WriteError> {
-        let follows = entry.index == self.tip.index + 1;
-        let starts_right = if follows { entry.offset == self.tip.offset } else { entry.offset >= self.tip.offset };
+        let follows = entry.index == self.end.index + 1;
+        let starts_right = if follows { entry.offset == self.end.offset } else { entry.offset >= self.end.offset };
         let end = self.old.end;
-        let ends_right = if entry.index == end.index { entry.tip() == end } else { entry.end_offset() <= end.offset };
+        let ends_right = if entry.index == end.index { entry.end() == end } else { entry.end_offset() <= end.offset };
         let Some(before) = self.old.history.before(entry.index, entry.offset).filter(|_| starts_right && ends_right)
         else {
             return Err(refusal(
@@ -181,7 +181,7 @@ impl<'a> Rewriter<'a> {
         }
         let pool = &self.directory.options.pool;
         self.write.get_or_insert_with(|| PendingWrite::new(pool)).push(pool, entry);
-        (self.tip, self.entries) = (entry.tip(), self.entries + 1);
+        (self.end, self.entries) = (entry.end(), self.entries + 1);
         Ok(())
     }
 

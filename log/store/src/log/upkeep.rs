@@ -9,7 +9,7 @@ use super::directory::LogDirectory;
 use super::queue::WriteQueue;
 use super::space::Allocator;
 use crate::names::Name;
-use crate::{Tip, WriteError, files};
+use crate::{LogPosition, WriteError, files};
 
 pub(super) struct Upkeep {
     pub directory: Rc<LogDirectory>,
@@ -66,7 +66,7 @@ impl Upkeep {
     }
 
     /// Deletes the first sealed segments whose ends are wanted, as far as the checkpoint covers them.
-    pub async fn drop_while(&self, is_wanted: impl Fn(Tip) -> bool) -> Result<(), WriteError> {
+    pub async fn drop_while(&self, is_wanted: impl Fn(LogPosition) -> bool) -> Result<(), WriteError> {
         let _keeping = self.catalog.keeping.lock().await;
         self.drop_covered(&is_wanted).await?;
         // The checkpoint comes second because on a full disk it needs the space that the first round freed.
@@ -77,7 +77,7 @@ impl Upkeep {
         Ok(())
     }
 
-    async fn drop_covered(&self, is_wanted: impl Fn(Tip) -> bool) -> Result<(), WriteError> {
+    async fn drop_covered(&self, is_wanted: impl Fn(LogPosition) -> bool) -> Result<(), WriteError> {
         self.directory.check()?;
         let names: Vec<Name> = {
             let (covered, catalog) = (self.checkpoints.covered_index(), self.catalog.get());

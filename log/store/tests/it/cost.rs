@@ -1,7 +1,7 @@
 //! What a log costs, counted in operations, bytes and descriptors.
 
 use weirline_store::sim::SimDisk;
-use weirline_store::{Log, Options, Pool, Tip};
+use weirline_store::{Log, LogPosition, Options, Pool};
 
 use crate::support::*;
 
@@ -60,7 +60,7 @@ fn idle_logs_hold_no_buffer_and_at_rest_no_descriptor_or_space() {
     let logs = Vec::from_iter((0..50).map(|number| {
         let options = Options { pool: pool.clone(), ..Options::default() };
         let (log, _) = block_on(Log::open(disk.handle(), &directory().join(number.to_string()), options)).unwrap();
-        log.append(&entry_after(Tip::default(), 1, 100)).unwrap();
+        log.append(&entry_after(LogPosition::default(), 1, 100)).unwrap();
         block_on(log.flush()).unwrap();
         log
     }));

@@ -42,7 +42,7 @@ fn second_crash_during_recovery_changes_nothing() {
     for cut in 0.. {
         let Some((disk, _)) = crashed_at(4, cut, 1, &options) else { break };
         let (log, _) = open(&disk, &options).unwrap();
-        let undisturbed = (log.tip(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index));
+        let undisturbed = (log.end(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index));
         // A recovery with nothing to cut takes the same few steps each time, so a sample of those is enough.
         if undisturbed.2.is_none() && cut % 8 != 0 {
             continue;
@@ -57,7 +57,7 @@ fn second_crash_during_recovery_changes_nothing() {
             let (log, recovery) = open(&disk, &options).unwrap();
             model.recovered(&log, &recovery);
             assert_eq!(
-                (log.tip(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index)),
+                (log.end(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index)),
                 undisturbed
             );
             assert!(log.torn_tail().is_none_or(|torn_tail| disk.content(&torn_tail.kept_in.unwrap()).is_some()));

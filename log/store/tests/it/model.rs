@@ -6,21 +6,21 @@ use bytes::Bytes;
 use futures_util::future::join4;
 use weirline_record::Offset;
 use weirline_store::sim::{Faults, SimDisk};
-use weirline_store::{Checkpoint, Entry, HardState, Log, Options, ReadError, Recovery, Tip, WriteError};
+use weirline_store::{Checkpoint, Entry, HardState, Log, LogPosition, Options, ReadError, Recovery, WriteError};
 
 use crate::support::*;
 
 /// The log at one moment. Entries that retention has dropped stay in the list.
 #[derive(Clone, Default)]
 struct Moment {
-    start: Tip,
+    start: LogPosition,
     entries: Vec<Entry>,
     hard_state: HardState,
 }
 
 impl Moment {
-    fn tip(&self) -> Tip {
-        self.entries.last().map_or(self.start, Entry::tip)
+    fn end(&self) -> LogPosition {
+        self.entries.last().map_or(self.start, Entry::end)
     }
 
     fn after(&self, index: u64) -> &[Entry] {
@@ -76,27 +76,27 @@ impl Model {
 
     /// A change in memory: an append, a new leader's truncation, or a commit.
     pub fn edit(&mut self, log: &Log) -> Result<(), WriteError> {
-        let (mut tip, commit) = (self.now().tip(), self.now().hard_state.commit.max(log.checkpoint_index()));
+        let (mut end, commit) = (self.now().end(), self.now().hard_state.commit.max(log.checkpoint_index()));
         let choice = self.random.u8(..10);
         if choice == 0 || self.now().hard_state.term < self.highest_term.max(1) {
             self.elect(log);
-            let kept = self.random.u64(commit..=tip.index);
+            let kept = self.random.u64(commit..=end.index);
             if let Some(first_lost) = self.now().after(kept).first() {
-                tip = Tip { index: kept, term: 0, offset: first_lost.offset };
+                end = LogPosition { index: kept, term: 0, offset: first_lost.offset };
             }
         } else if choice < 3 {
-            let hard_state = HardState { commit: self.random.u64(commit..=tip.index), ..self.now().hard_state };
+            let hard_state = HardState { commit: self.random.u64(commit..=end.index), ..self.now().hard_state };
             self.change(|moment| moment.hard_state = hard_state);
             log.set_hard_state(hard_state);
             return Ok(());
         }
         let bytes =
             [0, 40, 900, 3700, 4096, 9000][self.random.usize(..6)] + self.random.usize(..2) * self.random.usize(..99);
-        let (events, timestamp_ms) = (self.random.u32(..4), 10 * tip.index + self.random.u64(1..50));
-        let entry = Entry { events, timestamp_ms, ..entry_after(tip, self.highest_term, bytes) };
+        let (events, timestamp_ms) = (self.random.u32(..4), 10 * end.index + self.random.u64(1..50));
+        let entry = Entry { events, timestamp_ms, ..entry_after(end, self.highest_term, bytes) };
         log.append(&entry)?;
         self.change(|moment| {
-            moment.entries.truncate((tip.index - moment.start.index) as usize);
+            moment.entries.truncate((end.index - moment.start.index) as usize);
             moment.entries.push(entry);
         });
         Ok(())
@@ -118,8 +118,8 @@ impl Model {
             38 => log.rest().await.map(|()| self.acknowledge(self.moments.len()))?,
             _ if self.random.bool() => {
                 self.elect(log);
-                let tip = self.now().tip();
-                let start = Tip { index: tip.index + 9, term: self.highest_term, offset: tip.offset + 30 };
+                let end = self.now().end();
+                let start = LogPosition { index: end.index + 9, term: self.highest_term, offset: end.offset + 30 };
                 let hard_state = HardState { commit: start.index, ..self.now().hard_state };
                 self.change(|moment| *moment = Moment { start, entries: Vec::new(), hard_state });
                 log.set_hard_state(hard_state);
@@ -139,14 +139,14 @@ impl Model {
             .moments
             .iter()
             .rev()
-            .find(|moment| moment.tip() == log.tip() && moment.start.index <= log.base().index);
-        let mut moment = found.unwrap_or_else(|| panic!("the log ends at {:?}, which it never did", log.tip())).clone();
+            .find(|moment| moment.end() == log.end() && moment.start.index <= log.base().index);
+        let mut moment = found.unwrap_or_else(|| panic!("the log ends at {:?}, which it never did", log.end())).clone();
         assert!(log.base().index <= self.may_drop_through.max(moment.start.index), "too much was dropped");
         let hard_state = log.hard_state();
         let same_vote =
             |moment: &Moment| (moment.hard_state.term, moment.hard_state.vote) == (hard_state.term, hard_state.vote);
         assert!(self.moments.iter().any(same_vote), "{hard_state:?} is not acknowledged or later");
-        assert!(hard_state.term >= log.tip().term && hard_state.commit <= log.last_index());
+        assert!(hard_state.term >= log.end().term && hard_state.commit <= log.last_index());
         let checkpoint = recovery.checkpoint.clone().unwrap();
         let index = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.index);
         assert!(index >= self.durable_checkpoint.max(log.base().index) && index <= log.last_index());
@@ -162,21 +162,21 @@ impl Model {
 
     /// Checks every way of reading against the list.
     pub fn compare(&mut self, log: &Log) {
-        let (base, tip) = (log.base(), self.now().tip());
+        let (base, end) = (log.base(), self.now().end());
         let entries = self.now().after(base.index).to_vec();
-        assert_eq!(log.tip(), tip);
+        assert_eq!(log.end(), end);
         assert!(read_all(log) == entries, "the entries differ");
         assert!(entries.iter().all(|entry| log.term(entry.index) == Some(entry.term)));
-        assert_eq!((log.term(base.index), log.term(tip.index + 1)), (Some(base.term), None));
+        assert_eq!((log.term(base.index), log.term(end.index + 1)), (Some(base.term), None));
         for _ in 0..3 {
-            let from = Offset(self.random.u64(base.offset.0..=tip.offset.0));
-            let through = self.random.u64(base.index..=tip.index + 1);
+            let from = Offset(self.random.u64(base.offset.0..=end.offset.0));
+            let through = self.random.u64(base.index..=end.index + 1);
             let is_wanted = |entry: &&Entry| entry.events > 0 && entry.end_offset() > from && entry.index <= through;
             let found = block_on(log.read_from(from, through, usize::MAX)).unwrap();
             assert!(found.iter().eq(entries.iter().filter(is_wanted)), "reading from {from} through {through} differs");
-            let time_ms = self.random.u64(10 * base.index..10 * tip.index + 60);
+            let time_ms = self.random.u64(10 * base.index..10 * end.index + 60);
             let first = entries.iter().find(|entry| entry.events > 0 && entry.timestamp_ms >= time_ms);
-            assert_eq!(block_on(log.offset_at_time(time_ms)).unwrap(), first.map_or(tip.offset, |entry| entry.offset));
+            assert_eq!(block_on(log.offset_at_time(time_ms)).unwrap(), first.map_or(end.offset, |entry| entry.offset));
         }
     }
 }
@@ -213,12 +213,12 @@ fn log_follows_the_model_through_crashes_failures_and_a_full_disk() {
                     Ok(()) => {}
                     Err(WriteError::Failed(_)) => break,
                     // A reset that found no room did not happen, so the model has to start again from the disk.
-                    Err(WriteError::Full) if log.tip() != model.now().tip() => break,
+                    Err(WriteError::Full) if log.end() != model.now().end() => break,
                     Err(WriteError::Full) => disk.set_capacity(Some(disk.used_bytes() + random.u64(..80_000))),
                     Err(error) => panic!("{error}"),
                 }
             }
-            if log.fault().is_none() && log.tip() == model.now().tip() {
+            if log.fault().is_none() && log.end() == model.now().end() {
                 model.compare(&log);
             }
             disk.set_faults(Faults::default());
@@ -298,7 +298,7 @@ fn flipped_bits_are_found_and_repaired_wherever_they_fall() {
         disk.crash();
         let flipped = disk.flip_random_bit(|_| true).unwrap();
         let (log, recovery) = open(&disk, &options).unwrap_or_else(|error| panic!("{flipped:?}: {error}"));
-        assert_eq!((log.tip(), log.hard_state().term), (model.now().tip(), model.highest_term), "{flipped:?}");
+        assert_eq!((log.end(), log.hard_state().term), (model.now().end(), model.highest_term), "{flipped:?}");
         assert!(recovery.checkpoint.is_ok());
         scrub_all(&log);
         let lost: Vec<u64> = log.damage().into_iter().flat_map(|damage| damage.entries).collect();

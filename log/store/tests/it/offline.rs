@@ -74,7 +74,7 @@ fn repair_gives_up_only_what_its_plan_says_and_keeps_offsets() {
         lost.iter().all(|entry| entry.data.is_empty() && entry.term == fixture.entries[entry.index as usize - 1].term)
     );
     assert_eq!((lost.len(), lost.iter().map(|entry| entry.events).sum::<u32>()), (15, 30));
-    assert_eq!(fixture.log.tip().offset, Offset(104));
+    assert_eq!(fixture.log.end().offset, Offset(104));
 }
 
 #[test]

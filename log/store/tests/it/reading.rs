@@ -48,7 +48,7 @@ fn retention_drops_whole_segments_and_never_passes_the_checkpoint() {
     assert_eq!([27, 55, 1000].map(drop_before), [Ok(0), Ok(28), Ok(56)]);
     assert_eq!((fixture.files(".index").len(), fixture.log.term(27), fixture.log.term(28)), (1, None, Some(1)));
     let below = block_on(fixture.log.read_from(Offset(55), u64::MAX, 1));
-    assert!(matches!(below, Err(ReadError::BelowStart(base)) if base == fixture.entries[27].tip()));
+    assert!(matches!(below, Err(ReadError::BelowStart(base)) if base == fixture.entries[27].end()));
     assert!(matches!(block_on(fixture.log.read(28..30, 1)), Err(ReadError::BelowStart(_))));
     assert_eq!(block_on(fixture.log.offset_at_time(0)).unwrap(), Offset(56));
     fixture.assert_sound();
@@ -61,7 +61,7 @@ fn offsets_go_on_when_everything_has_expired() {
     fixture.log.checkpoint(52, Bytes::new());
     block_on(fixture.log.drop_before(Offset(104))).unwrap();
     fixture.restart();
-    assert_eq!((fixture.log.base(), fixture.log.tip()), (fixture.entries[51].tip(), fixture.entries[51].tip()));
+    assert_eq!((fixture.log.base(), fixture.log.end()), (fixture.entries[51].end(), fixture.entries[51].end()));
     fixture.commit(1, 10);
     assert_eq!(read_all(&fixture.log)[0].offset, Offset(104));
 }
@@ -80,7 +80,7 @@ fn segments_give_their_offsets_and_newest_time() {
 fn seek_by_time_ignores_entries_that_an_unsynced_truncation_replaced() {
     let mut fixture = Fixture::new(1 << 20);
     fixture.commit(6, 70_000);
-    let late = Entry { timestamp_ms: 5000, ..entry_after(fixture.entries[1].tip(), 2, 10) };
+    let late = Entry { timestamp_ms: 5000, ..entry_after(fixture.entries[1].end(), 2, 10) };
     fixture.log.append(&late).unwrap();
     assert_eq!(block_on(fixture.log.offset_at_time(1055)).unwrap(), late.offset);
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 pub use futures_lite::future::block_on;
 use weirline_store::sim::SimDisk;
-use weirline_store::{Damage, Entry, Log, OpenError, Options, ReadError, Recovery, Tip};
+use weirline_store::{Damage, Entry, Log, LogPosition, OpenError, Options, ReadError, Recovery};
 
 pub const BLOCK: u64 = 4096;
 
@@ -22,12 +22,12 @@ pub fn open(disk: &SimDisk, options: &Options) -> Result<(Log, Recovery), OpenEr
     block_on(Log::open(disk.handle(), directory(), options.clone()))
 }
 
-/// The entry after `tip`, with two events, and data that no other entry has.
-pub fn entry_after(tip: Tip, term: u64, data_bytes: usize) -> Entry {
-    let index = tip.index + 1;
+/// The entry after `end`, with two events, and data that no other entry has.
+pub fn entry_after(end: LogPosition, term: u64, data_bytes: usize) -> Entry {
+    let index = end.index + 1;
     let mut data = format!("<entry {index} of term {term}>").repeat(data_bytes / 19 + 1).into_bytes();
     data.truncate(data_bytes);
-    Entry { index, term, kind: 1, offset: tip.offset, events: 2, timestamp_ms: 1000 + 10 * index, data: data.into() }
+    Entry { index, term, kind: 1, offset: end.offset, events: 2, timestamp_ms: 1000 + 10 * index, data: data.into() }
 }
 
 pub fn read_all(log: &Log) -> Vec<Entry> {
@@ -82,7 +82,7 @@ impl Fixture {
 
     pub fn append(&mut self, count: usize, data_bytes: usize) {
         for _ in 0..count {
-            let entry = entry_after(self.entries.last().map(Entry::tip).unwrap_or_default(), self.term, data_bytes);
+            let entry = entry_after(self.entries.last().map(Entry::end).unwrap_or_default(), self.term, data_bytes);
             self.log.append(&entry).unwrap();
             self.entries.push(entry);
         }

@@ -30,7 +30,7 @@ fn bad_last_write_is_cut_kept_aside_and_reported_until_settled() {
     fixture.restart();
     let torn_tail = fixture.log.torn_tail().unwrap();
     assert_eq!((&torn_tail.file, torn_tail.position, torn_tail.after_index), (&path, start, 10));
-    assert_eq!(torn_tail.last, Some(fixture.entries[11].tip()));
+    assert_eq!(torn_tail.last, Some(fixture.entries[11].end()));
     assert_eq!(fixture.disk.content(torn_tail.kept_in.as_ref().unwrap()).unwrap(), cut_bytes);
     fixture.entries.truncate(10);
     fixture.commit(1, 10);

@@ -5,7 +5,7 @@ use std::pin::pin;
 use bytes::Bytes;
 use weirline_record::Offset;
 use weirline_store::sim::Faults;
-use weirline_store::{Checkpoint, Entry, HardState, MAX_ENTRY_BYTES, Tip, WriteError};
+use weirline_store::{Checkpoint, Entry, HardState, LogPosition, MAX_ENTRY_BYTES, WriteError};
 
 use crate::support::*;
 
@@ -72,7 +72,7 @@ fn entry_that_does_not_follow_on_is_refused_and_changes_nothing() {
     let mut fixture = Fixture::new(1 << 20);
     fixture.term = 3;
     fixture.commit(3, 10);
-    let next = entry_after(fixture.log.tip(), 3, 10);
+    let next = entry_after(fixture.log.end(), 3, 10);
     for (wrong, cause) in [
         (Entry { index: 5, ..next.clone() }, "outside the log"),
         (Entry { index: 0, ..next.clone() }, "outside the log"),
@@ -187,11 +187,11 @@ fn reset_replaces_everything_but_the_hard_state() {
     let mut fixture = Fixture::filled();
     fixture.append(3, 10);
     fixture.log.set_hard_state(HardState { term: 9, vote: 2, commit: 90 });
-    let start = Tip { index: 90, term: 8, offset: Offset(500) };
+    let start = LogPosition { index: 90, term: 8, offset: Offset(500) };
     let checkpoint = Checkpoint { index: 95, state: Bytes::from_static(b"snapshot") };
     block_on(fixture.log.reset_with(start, checkpoint.clone())).unwrap();
     assert!(fixture.files(".log").is_empty() && !fixture.log.needs_flush());
     assert_eq!(fixture.restart().checkpoint, Ok(Some(checkpoint)));
-    assert_eq!((fixture.log.base(), fixture.log.tip()), (start, start));
+    assert_eq!((fixture.log.base(), fixture.log.end()), (start, start));
     assert_eq!(fixture.log.hard_state(), HardState { term: 9, vote: 2, commit: 90 });
 }

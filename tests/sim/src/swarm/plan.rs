@@ -251,10 +251,10 @@ impl Plan {
         settings.storage.dedup_events = self.dedup_events;
         settings.storage.dedup_memory_bytes = self.dedup_memory_bytes;
         settings.storage.producers = self.producers;
-        settings.hub.tail_cache_bytes = self.tail_cache_bytes;
-        settings.hub.message_bytes = self.message_bytes;
-        settings.hub.idle_ticks = self.idle_ticks;
-        settings.hub.reserve_bytes = RESERVE_BYTES;
+        settings.raft.tail_cache_bytes = self.tail_cache_bytes;
+        settings.raft.message_bytes = self.message_bytes;
+        settings.raft.idle_ticks = self.idle_ticks;
+        settings.raft.reserve_bytes = RESERVE_BYTES;
         settings.delivery.pull_linger_ms = self.pull_linger_ms;
         (self.tune)(settings);
     }

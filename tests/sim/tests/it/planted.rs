@@ -48,7 +48,7 @@ fn is_caught(breach: Breach, plans: impl Fn(u64) -> Plan, with_bug: impl Fn(&Pla
 #[test]
 fn acknowledging_before_the_sync_loses_an_event() {
     let plans = |seed| plan(seed, 1, &[Fault::CrashInWrite]);
-    let with_bug = |plan: &Plan| run(&Plan { tune: |s| s.hub.planted.acknowledge_before_sync = true, ..plan.clone() });
+    let with_bug = |plan: &Plan| run(&Plan { tune: |s| s.raft.planted.acknowledge_before_sync = true, ..plan.clone() });
     is_caught(Breach::AcknowledgedEventLost, plans, with_bug);
 }
 

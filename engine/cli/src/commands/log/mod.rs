@@ -116,7 +116,7 @@ fn report_as_json(report: &Report) -> Value {
     };
     json!({
         "log": report.directory.to_string_lossy(), "sound": report.damage.is_empty(),
-        "start_offset": report.base.offset, "end_offset": report.tip.offset,
+        "start_offset": report.base.offset, "end_offset": report.end.offset,
         "segments": report.segments, "bytes": report.bytes,
         "damage": report.damage.iter().map(damage).collect::<Vec<_>>(),
         "torn_write": report.torn_tail.as_ref().map(ToString::to_string),

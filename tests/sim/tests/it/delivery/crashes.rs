@@ -128,7 +128,7 @@ fn a_cursor_that_starts_with_a_dead_letter_still_hears_of_new_events() {
 
 #[test]
 fn a_failed_dead_letter_write_leaves_the_delivery_open() {
-    let world = World::builder(6).settings(|settings| settings.hub.reserve_bytes = 64 << 20).start();
+    let world = World::builder(6).settings(|settings| settings.raft.reserve_bytes = 64 << 20).start();
     let client = one_partition(&world, json!({"max_attempts": 1}));
     let data = vec![7; 900_000];
     client.publish(vec![

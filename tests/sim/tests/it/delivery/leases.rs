@@ -56,7 +56,7 @@ fn a_lone_consumer_on_any_node_gets_every_partition_at_once() {
 
 #[test]
 fn a_holder_whose_disk_is_full_delivers_from_the_leaders_log() {
-    let world = World::builder(1).nodes(3).settings(|settings| settings.hub.reserve_bytes = 64 << 20).start();
+    let world = World::builder(1).nodes(3).settings(|settings| settings.raft.reserve_bytes = 64 << 20).start();
     let client = Client::new(&world, json!({"partitions": 1}), json!({}));
     let leader = leaders(client)[0].unwrap();
     let follower = leader % 3 + 1;

@@ -18,7 +18,7 @@ const HOUR_MS: u64 = 3_600_000;
 fn world(nodes: u32, more: Value) -> World {
     let tiny = World::builder(1).nodes(nodes).settings(|settings| {
         (settings.storage.segment_bytes, settings.storage.dedup_events) = (32 << 10, 8);
-        settings.hub.reserve_bytes = 8 << 20;
+        settings.raft.reserve_bytes = 8 << 20;
     });
     let (world, mut topic) = (tiny.start(), json!({"partitions": 1, "dedup_window_ms": HOUR_MS}));
     topic.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap());

@@ -69,7 +69,7 @@ fn entry_damaged_on_a_while_b_lags_and_c_is_down_is_waited_for_and_not_truncated
 
 #[test]
 fn full_disk_refuses_publishes_keeps_the_metadata_going_and_resumes() {
-    let world = World::builder(2).settings(|settings| settings.hub.reserve_bytes = 8 << 20).start();
+    let world = World::builder(2).settings(|settings| settings.raft.reserve_bytes = 8 << 20).start();
     put_topic(&world, 1, json!({"partitions": 1})).unwrap();
     publish(&world, 1, vec![event("before")]).unwrap();
     let disk = world.node(1).disk();

@@ -145,7 +145,7 @@ fn spent_storage_quota_is_in_the_health() {
 
 #[test]
 fn full_disk_is_in_the_health_before_any_publish_meets_it() {
-    let world = World::builder(6).cores(2).settings(|settings| settings.hub.reserve_bytes = 8 << 20).start();
+    let world = World::builder(6).cores(2).settings(|settings| settings.raft.reserve_bytes = 8 << 20).start();
     put_topic(&world, 1, json!({"partitions": 1})).unwrap();
     let disk = world.node(1).disk();
     disk.set_capacity(Some(disk.used_bytes() + (4 << 20)));

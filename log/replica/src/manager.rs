@@ -18,12 +18,12 @@ use crate::links::Links;
 use crate::outbox::Outbox;
 use crate::packet::Packet;
 use crate::replica::{self, Shared};
-use crate::settings::HubSettings;
+use crate::settings::RaftSettings;
 
 /// Coming to rest takes a few syncs, so groups that fell asleep together take turns.
 const RESTS_AT_ONCE: usize = 32;
 
-/// The way to other cores. It is never called from inside a method of the hub or of a group.
+/// The way to other cores. It is never called from inside a method of the manager or of a group.
 pub trait Router {
     /// The core of `node` that hosts `group`. It may be out of date, or unknown, for a while.
     fn core_of(&self, group: GroupId, node: NodeId) -> Option<CoreId>;
@@ -31,9 +31,9 @@ pub trait Router {
     fn send(&self, to: Address, packet: Packet);
 }
 
-/// Counts since the hub was made, and four levels.
+/// Counts since the manager was made, and four levels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct HubStats {
+pub struct RaftStats {
     pub groups: usize,
     /// Groups that get no ticks.
     pub sleeping_groups: usize,
@@ -57,15 +57,15 @@ pub struct HubStats {
 }
 
 /// The host of one core's replicas.
-pub struct Hub {
+pub struct GroupManager {
     pub(crate) runtime: Rc<dyn Runtime>,
     pub(crate) address: Address,
-    pub(crate) settings: HubSettings,
+    pub(crate) settings: RaftSettings,
     pub(crate) pool: Pool,
     pub(crate) outbox: Outbox,
     pub(crate) cache: Rc<RefCell<TailCache>>,
     pub(crate) links: RefCell<Links>,
-    pub(crate) counts: RefCell<HubStats>,
+    pub(crate) counts: RefCell<RaftStats>,
     pub(crate) catch_up: Rc<Cell<usize>>,
     /// Groups that wait for their turn to read for a lagging follower, longest first.
     pub(crate) catch_up_queue: RefCell<Vec<GroupId>>,
@@ -79,11 +79,16 @@ pub struct Hub {
     groups: RefCell<BTreeMap<GroupId, Weak<Shared>>>,
 }
 
-impl Hub {
-    /// Starts the hub's tasks, which run for as long as the core does.
-    pub fn new(runtime: Rc<dyn Runtime>, address: Address, settings: HubSettings, router: Rc<dyn Router>) -> Rc<Hub> {
+impl GroupManager {
+    /// Starts the manager's tasks, which run for as long as the core does.
+    pub fn new(
+        runtime: Rc<dyn Runtime>,
+        address: Address,
+        settings: RaftSettings,
+        router: Rc<dyn Router>,
+    ) -> Rc<GroupManager> {
         let settings = settings.normalised();
-        let hub = Rc::new(Hub {
+        let manager = Rc::new(GroupManager {
             runtime,
             address,
             pool: Pool::default(),
@@ -99,10 +104,10 @@ impl Hub {
             dozing: RefCell::default(),
             groups: RefCell::default(),
         });
-        hub.runtime.spawn_in(Queue::Consensus, Box::pin(hub.clone().run_ticks()));
-        let sender = hub.clone();
-        hub.runtime.spawn_in(Queue::Consensus, Box::pin(async move { sender.outbox.run(&*router).await }));
-        hub
+        manager.runtime.spawn_in(Queue::Consensus, Box::pin(manager.clone().run_ticks()));
+        let sender = manager.clone();
+        manager.runtime.spawn_in(Queue::Consensus, Box::pin(async move { sender.outbox.run(&*router).await }));
+        manager
     }
 
     /// Opens a replica. Of the machine's methods, only `restore` may be called before this returns.
@@ -111,7 +116,7 @@ impl Hub {
             return Err(OpenError::AlreadyOpen(spec.id));
         }
         self.groups.borrow_mut().insert(spec.id, Weak::new());
-        let claim = Claim { hub: self, id: spec.id };
+        let claim = Claim { manager: self, id: spec.id };
         let shared = Shared::open(self.clone(), spec, machine).await?;
         self.groups.borrow_mut().insert(claim.id, Rc::downgrade(&shared));
         Ok(Group(shared))
@@ -133,9 +138,9 @@ impl Hub {
         self.serve_catch_up_queue();
     }
 
-    pub fn stats(&self) -> HubStats {
+    pub fn stats(&self) -> RaftStats {
         let groups = self.groups.borrow().values().filter(|group| group.strong_count() > 0).count();
-        HubStats {
+        RaftStats {
             groups,
             sleeping_groups: groups.saturating_sub(self.awake.borrow().len()),
             cache_bytes: self.cache.borrow().synced_bytes(),
@@ -209,14 +214,14 @@ impl Hub {
 
 /// Frees a group's name if its opening fails or is given up.
 struct Claim<'a> {
-    hub: &'a Hub,
+    manager: &'a GroupManager,
     id: GroupId,
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        if self.hub.group(self.id).is_none() {
-            self.hub.forget(self.id);
+        if self.manager.group(self.id).is_none() {
+            self.manager.forget(self.id);
         }
     }
 }
