@@ -141,16 +141,22 @@ impl Replica {
         for (to, body, entries) in output.messages() {
             self.send_for_raft(Message { entries, ..self.context.message(to, body) });
         }
-        for (round, index) in output.reads() {
-            if self.leader.as_mut().is_some_and(|leader| leader.readers.finish_round(round, index)) {
-                self.context.signals.driver.raise();
-            }
+        if let Some(leader) = &mut self.leader {
+            output.reads().for_each(|(round, index)| leader.readers.finish_round(round, index));
         }
         if output.has_moved {
             self.wake();
             self.context.signals.driver.raise();
         }
+        self.start_read_round();
         self.pretend_synced();
+    }
+
+    /// Not left to the driver, which waits behind the core's data: nodes renew their leases through reads.
+    fn start_read_round(&mut self) {
+        if self.leader.as_mut().is_some_and(|leader| leader.readers.start_round(&mut self.raft)) {
+            self.handle_ready();
+        }
     }
 
     /// False if the log refused, and the replica is fenced.
@@ -286,9 +292,6 @@ impl Replica {
             self.election.campaign(&mut self.raft);
             self.handle_ready();
         }
-        if self.leader.as_mut().is_some_and(|leader| leader.readers.start_round(&mut self.raft)) {
-            self.handle_ready();
-        }
         self.replicate();
     }
 
@@ -419,7 +422,7 @@ impl Replica {
         if let Some(leader) = &mut self.leader {
             leader.readers.add(sender);
             self.wake();
-            self.context.signals.driver.raise();
+            self.start_read_round();
         }
         receiver
     }

@@ -55,14 +55,11 @@ impl Readers {
         true
     }
 
-    /// Tells whether `round` was the one in flight.
-    pub fn finish_round(&mut self, round: u64, index: u64) -> bool {
-        if round != self.round {
-            return false;
+    pub fn finish_round(&mut self, round: u64, index: u64) {
+        if round == self.round {
+            for reader in self.current.drain(..) {
+                reader.send(index).ok();
+            }
         }
-        for reader in self.current.drain(..) {
-            reader.send(index).ok();
-        }
-        true
     }
 }
