@@ -117,7 +117,7 @@ fn letters(client: Client<'_>) -> Value {
 fn drain(mut client: Client<'_>) -> Value {
     let mut found = Map::new();
     loop {
-        match client.try_pull(100, 1_500) {
+        match client.try_pull(100, 200) {
             Ok(deliveries) if deliveries.runs.is_empty() => return found.into(),
             Ok(deliveries) => {
                 for run in &deliveries.runs {

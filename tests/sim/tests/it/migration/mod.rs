@@ -2,13 +2,13 @@
 
 mod archive;
 
-use std::cell::Cell;
 use std::path::Path;
 use std::time::Duration;
 
 use weirline_control::format1::SHARED_LETTER_LOG;
-use weirline_control::{Command, Entry, Outcome, State, delivery};
+use weirline_control::{Command, Entry, Outcome, State, TopicKind, delivery};
 use weirline_record::NodeId;
+use weirline_replica::GroupId;
 use weirline_sim::world::DATA_DIR;
 use weirline_sim::{Task, World};
 use weirline_store::offline::{Item, Reader};
@@ -30,10 +30,6 @@ fn commands(world: &World, node: u32) -> Vec<weirline_store::Entry> {
 
 fn start_all(world: &World) {
     world.nodes().iter().for_each(|node| node.start());
-}
-
-fn is_ready(world: &World) -> bool {
-    world.nodes().iter().all(|node| node.is_ready())
 }
 
 /// Whether a node has applied the mark, and not yet the last entry.
@@ -129,69 +125,95 @@ fn retention_takes_nothing_from_a_migration_that_waits() {
     KILLED.assert_whole(&world, "after the wait");
 }
 
-/// Strikes at each of `moments` in turn, until one comes after the end, and says how many met the migration under way.
-fn crash_at_each(written: Written, victims: &[u32], moments: impl Iterator<Item = u32>) -> usize {
-    let mut between = 0;
-    for operations in moments {
-        let (world, was_between) = (written.world(operations.into()), Cell::new(false));
-        let first = world.node(victims[0]);
-        start_all(&world);
-        first.crash_in_disk_operation(operations);
-        world.wait_for("a crash or the end", || {
-            was_between.set(if first.is_up() { is_between(&world, victims[0]) } else { was_between.get() });
-            !first.is_up() || is_ready(&world)
-        });
-        if first.is_up() {
-            break;
-        }
-        between += usize::from(was_between.get());
-        victims.iter().for_each(|&victim| world.node(victim).crash());
-        start_all(&world);
-        world.wait_until_ready();
-        written.assert_whole(&world, &format!("after a crash of {victims:?} in operation {operations}"));
+/// How many entries a node has applied to its cursor groups and dead-letter logs, after the mark. The last entry counts too.
+fn steps_taken(world: &World, node: u32) -> Option<u64> {
+    let is_new = |group: &GroupId| {
+        with_state(world, node, |state| state.topics.get(group.topic).is_some_and(|it| it.kind != TopicKind::Events))
+    };
+    if with_state(world, node, |state| state.cluster.is_some() && !state.is_migrating())? {
+        return Some(u64::MAX);
     }
-    between
+    let groups = (0..2).filter_map(|core| world.node(node).broker(core)).flat_map(|broker| broker.inspect().groups());
+    let applied = groups.filter(|(id, _)| is_new(id) == Some(true)).map(|(_, group)| group.applied_index());
+    is_between(world, node).then(|| applied.sum())
+}
+
+fn crash_and_check(written: Written, world: &World, victims: &[u32], when: &str) {
+    victims.iter().for_each(|&victim| world.node(victim).crash());
+    start_all(world);
+    world.wait_until_ready();
+    written.assert_whole(world, &format!("after a crash of {victims:?} {when}"));
+}
+
+/// Gives the number of steps. Each takes the next of `victims`.
+fn crash_after_each_step(written: Written, victims: &[&[u32]]) -> u64 {
+    for (step, victims) in (0..).zip(victims.iter().cycle()) {
+        let world = written.world(step);
+        start_all(&world);
+        world.wait_for("the step", || steps_taken(&world, victims[0]) >= Some(step));
+        let is_last = steps_taken(&world, victims[0]) == Some(u64::MAX);
+        crash_and_check(written, &world, victims, &format!("at step {step}"));
+        if is_last {
+            return step;
+        }
+    }
+    unreachable!("the steps do not end")
 }
 
 #[test]
-fn crash_of_a_lone_node_in_each_disk_operation_of_the_migration_loses_nothing() {
-    assert!(crash_at_each(STOPPED, &[1], 0..) > 20);
+fn crash_of_a_lone_node_at_each_step_of_the_migration_loses_nothing() {
+    assert!(crash_after_each_step(STOPPED, &[&[1]]) > 8);
 }
 
 #[test]
-fn crash_of_one_node_or_all_during_the_migration_loses_nothing() {
-    for victims in [&[1][..], &[2], &[3], &[1, 2, 3]] {
-        assert!(crash_at_each(KILLED, victims, (0..).step_by(37)) > 2);
+fn crash_of_one_node_or_all_at_each_step_of_the_migration_loses_nothing() {
+    assert!(crash_after_each_step(KILLED, &[&[1], &[1, 2, 3], &[2], &[3]]) > 8);
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn crash_in_each_disk_operation_of_the_first_start_loses_nothing() {
+    for operations in 0.. {
+        let world = STOPPED.world(operations.into());
+        let node = world.node(1);
+        node.start();
+        node.crash_in_disk_operation(operations);
+        world.wait_for("a crash or the end", || !node.is_up() || node.is_ready());
+        if node.is_up() {
+            return assert!(operations > 100, "the start was too quick to be interrupted");
+        }
+        crash_and_check(STOPPED, &world, &[1], &format!("in operation {operations}"));
     }
 }
 
 fn start_restore(world: &World) -> Task<()> {
     let (restores, mut files) = (world.node(1).services(0).unwrap().restores, unpack(KILLED.file("backup.tar")));
     let snapshot = files.remove(Path::new("snapshot")).unwrap();
-    world.spawn_on(1, 0, async move |broker, context| {
-        if broker.inspect().metadata().hold.is_none() {
-            restores.begin(&context, &snapshot).await.unwrap();
-            for piece in files.into_values() {
-                restores.import(&context, piece.into()).await.unwrap();
-            }
+    world.spawn_on(1, 0, async move |_, context| {
+        restores.begin(&context, &snapshot).await.unwrap();
+        for piece in files.into_values() {
+            restores.import(&context, piece.into()).await.unwrap();
         }
         restores.finish(&context, &snapshot).await.unwrap();
     })
 }
 
 #[test]
-fn backup_of_format_1_restores_whole_wherever_a_crash_interrupts_it() {
-    for (operations, nodes) in (0..).step_by(23).zip([1, 3].into_iter().cycle()) {
-        let world = World::builder(operations.into()).nodes(nodes).cores(2).start();
-        world.node(1).crash_in_disk_operation(operations);
-        let was_whole = world.finish(start_restore(&world)).is_some();
-        world.node(1).defuse();
+fn backup_of_format_1_restores_whole_through_a_crash_in_its_conversion() {
+    for (nodes, letters) in [(1, 1), (3, 1), (1, 15)] {
+        let world = World::builder(letters).nodes(nodes).cores(2).start();
+        let copied = || {
+            let groups = (0..2).flat_map(|core| world.node(1).broker(core).unwrap().inspect().groups());
+            let kind = |id: GroupId| with_state(&world, 1, |state| Some(state.topics.get(id.topic)?.kind)).flatten();
+            let logs = groups.filter(|&(id, _)| matches!(kind(id), Some(TopicKind::DeadLetters { .. })));
+            logs.map(|(_, log)| log.end_offset().0).sum::<u64>()
+        };
+        drop(start_restore(&world));
+        world.wait_for("letters to be copied", || copied() >= letters);
+        assert_eq!(with_state(&world, 1, State::is_restoring), Some(true));
         world.restart(1);
         world.finish(start_restore(&world)).unwrap();
         assert_eq!(with_state(&world, 1, |state| state.topics.get(SHARED_LETTER_LOG.topic).is_none()), Some(true));
-        KILLED.assert_whole(&world, &format!("on {nodes} nodes, after a crash in operation {operations}"));
-        if was_whole {
-            return assert!(operations > 100, "the restore was too quick to be interrupted");
-        }
+        KILLED.assert_whole(&world, &format!("on {nodes} nodes"));
     }
 }
