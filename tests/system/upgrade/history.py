@@ -2,6 +2,7 @@
 
 import http.server
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from cluster import wait_for
 
@@ -43,7 +44,9 @@ def sort_out(cluster, path, count, subscriber=None, acked=(), failed=()):
     taken = take(cluster, path, count, subscriber)
     settle(cluster, path, "ack", [taken[str(number)] for number in acked])
     for number in failed:
-        settle(cluster, path, "nack", [taken[str(number)]], reason=f"{subscriber or 'one'} failed on {number}", delay_ms=0)
+        settle(
+            cluster, path, "nack", [taken[str(number)]], reason=f"{subscriber or 'one'} failed on {number}", delay_ms=0
+        )
 
 
 def await_letters(cluster, path, count):
@@ -154,20 +157,24 @@ def drain(cluster, subscription, subscriber):
     return found
 
 
+def drain_all(cluster, readers):
+    with ThreadPoolExecutor(len(readers)) as pool:
+        drained = pool.map(lambda reader: drain(cluster, *reader), readers)
+        return dict(zip((f"{name}/{subscriber or ''}" for name, subscriber in readers), drained, strict=True))
+
+
 def findings(cluster):
     """Reads the dead letters, consumes what is left, and then replays and consumes the letters."""
     fields = ("subscriber", "partition", "offset", "attempts", "reason", "time", "event")
-    found = {"letters": {}, "left": {}, "replayed": {}, "expired": cluster.call("GET", path_of("holes"))["expired"]}
+    found = {"letters": {}, "expired": cluster.call("GET", path_of("holes"))["expired"]}
     for name in ("letters", "fan"):
         letters = cluster.call("GET", f"{path_of(name)}/dead-letters")["dead_letters"]
         kept = [{field: letter.get(field) for field in fields} for letter in letters]
         found["letters"][name] = sorted(kept, key=lambda it: (it["subscriber"], it["partition"], it["offset"]))
-    for subscription, subscriber in READERS:
-        found["left"][f"{subscription}/{subscriber or ''}"] = drain(cluster, subscription, subscriber)
+    found["left"] = drain_all(cluster, READERS)
     for name in found["letters"]:
         cluster.call("POST", f"{path_of(name)}/dead-letters/replay", {})
-    for subscription, subscriber in [reader for reader in READERS if reader[0] in found["letters"]]:
-        found["replayed"][f"{subscription}/{subscriber or ''}"] = drain(cluster, subscription, subscriber)
+    found["replayed"] = drain_all(cluster, [reader for reader in READERS if reader[0] in found["letters"]])
     assert cluster.publish("t", [event(1)])[0]["duplicate"]
     assert cluster.call("GET", path_of("hook"))["sink"]["suspended"]
     return found

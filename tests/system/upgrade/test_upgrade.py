@@ -46,7 +46,7 @@ class Upgrade(unittest.TestCase):
         with self.cluster(3, "killed") as cluster:
             cluster.start(RELEASE, [1, 3])
             cluster.spawn(NEW, 2)
-            wait_for("the refusal", lambda: "peer protocol version 1 is not spoken" in cluster.log(2))
+            wait_for("the refusal", lambda: "is not spoken by the receiving node" in cluster.log(2))
             cluster.end(signal.SIGTERM, [2])
             cluster.start(RELEASE, [2])
             cluster.end(signal.SIGKILL)

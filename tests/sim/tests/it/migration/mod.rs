@@ -150,8 +150,9 @@ fn crash_after_each_step(written: Written, victims: &[&[u32]]) -> u64 {
     for (step, victims) in (0..).zip(victims.iter().cycle()) {
         let world = written.world(step);
         start_all(&world);
-        world.wait_for("the step", || steps_taken(&world, victims[0]) >= Some(step));
-        let is_last = steps_taken(&world, victims[0]) == Some(u64::MAX);
+        let taken = || (1..=written.nodes).filter_map(|node| steps_taken(&world, node)).max();
+        world.wait_for("the step", || taken() >= Some(step));
+        let is_last = taken() == Some(u64::MAX);
         crash_and_check(written, &world, victims, &format!("at step {step}"));
         if is_last {
             return step;
