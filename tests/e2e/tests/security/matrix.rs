@@ -70,7 +70,7 @@ impl Operation {
         let argument = |segment: &str| match segment {
             "{topic}" => format!("orders{suffix}"),
             "{subscription}" => format!("billing{suffix}"),
-            "{partition}" => "0".to_owned(),
+            "{partition}" | "{event_offset}" => "0".to_owned(),
             "{node}" => "1".to_owned(),
             "{script}" => "main.js".to_owned(),
             _ if segment.starts_with('{') => format!("victim{suffix}"),

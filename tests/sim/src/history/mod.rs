@@ -6,7 +6,7 @@
 //!
 //! Each subscriber is taken to start at offset 0, and no dead letter to be purged.
 
-mod backup;
+pub mod backup;
 mod blame;
 mod cursors;
 mod deliveries;

@@ -40,7 +40,7 @@ impl Backup {
             let number = (0..history.topics.len()).find(|&number| topic_name(number) == topic.name);
             ends.extend(number.map(|number| ((number, group.partition.0), copy.end.0)));
         }
-        history.as_of_backup(self.taken.clone(), &ends)
+        crate::history::backup::as_of_backup(history, self.taken.clone(), &ends)
     }
 }
 

@@ -187,7 +187,7 @@ fn sink_gets_every_event_and_its_outage_costs_no_attempt() {
 
 /// What the checker finds in a cluster that is restored from a backup of 15 s, when only the first event was acked.
 fn breaches_after_a_restore(stored: usize, delivered: &[u64]) -> Vec<Breach> {
-    let mut history = sound().as_of_backup(at(15)..at(16), &[((0, 0), stored as u64)].into());
+    let mut history = backup::as_of_backup(&sound(), at(15)..at(16), &[((0, 0), stored as u64)].into());
     for (&offset, when) in delivered.iter().zip((100..).step_by(5)) {
         let delivery = delivery(offset, 9, 1, when);
         history.acks.push(Ack { id: delivery.id, began: at(when), outcome: Outcome::Done(at(when + 1), ()) });

@@ -14,7 +14,7 @@ fn path_for(pattern: &str) -> String {
         [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
     let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
     let pattern = pattern.replace("{correlationid}", "flow").replace("{script}", "main.js");
-    let pattern = pattern.replace("{agent}", "a").replace("{task}", "t");
+    let pattern = pattern.replace("{event_offset}", "0").replace("{agent}", "a").replace("{task}", "t");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
@@ -50,7 +50,7 @@ fn every_route_answers_as_the_document_says() {
     let dead_letters = format!("{SUBSCRIPTION}/dead-letters");
     assert_eq!(ids(api.get(&dead_letters)["dead_letters"].as_array().unwrap()), ["a2"]);
     let letter = api.get(&dead_letters)["dead_letters"][0].take();
-    assert_eq!(api.get(&format!("{dead_letters}/{}/{}", letter["partition"], letter["offset"])), letter);
+    assert_eq!(api.get(&format!("{dead_letters}/{}/{}?subscriber=a", letter["partition"], letter["offset"])), letter);
     let mut traced = weirline_e2e::event("b", "k");
     traced["correlationid"] = json!("flow");
     api.try_publish(&[traced]).expect(200);
