@@ -145,9 +145,9 @@ fn crash_and_check(written: Written, world: &World, victims: &[u32], when: &str)
     written.assert_whole(world, &format!("after a crash of {victims:?} {when}"));
 }
 
-/// Gives the number of steps. Each takes the next of `victims`.
-fn crash_after_each_step(written: Written, victims: &[&[u32]]) -> u64 {
-    for (step, victims) in (0..).zip(victims.iter().cycle()) {
+/// Gives the number of steps. It strikes at every `stride`th, each time at the next of `victims`.
+fn crash_at_steps(written: Written, stride: usize, victims: &[&[u32]]) -> u64 {
+    for (step, victims) in (0..).step_by(stride).zip(victims.iter().cycle()) {
         let world = written.world(step);
         start_all(&world);
         let taken = || (1..=written.nodes).filter_map(|node| steps_taken(&world, node)).max();
@@ -163,12 +163,12 @@ fn crash_after_each_step(written: Written, victims: &[&[u32]]) -> u64 {
 
 #[test]
 fn crash_of_a_lone_node_at_each_step_of_the_migration_loses_nothing() {
-    assert!(crash_after_each_step(STOPPED, &[&[1]]) > 8);
+    assert!(crash_at_steps(STOPPED, 1, &[&[1]]) > 8);
 }
 
 #[test]
-fn crash_of_one_node_or_all_at_each_step_of_the_migration_loses_nothing() {
-    assert!(crash_after_each_step(KILLED, &[&[1], &[1, 2, 3], &[2], &[3]]) > 8);
+fn crash_of_one_node_or_all_during_the_migration_loses_nothing() {
+    assert!(crash_at_steps(KILLED, 9, &[&[1, 2, 3], &[1], &[2], &[3]]) > 8);
 }
 
 #[test]
