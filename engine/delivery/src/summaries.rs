@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use weirline_core::Problem;
 use weirline_cursor_groups::{Query, Reading};
 use weirline_cursors::{Cursor, Tally};
-use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{Epoch, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
 use crate::parts::Parts;
 
@@ -52,8 +52,15 @@ impl Figures {
 pub(crate) struct Summary {
     pub total: Figures,
     pub tally: Tally,
-    /// With the ack floor of each.
-    pub cursors: BTreeMap<(SubscriberId, PartitionId), (Offset, Figures)>,
+    pub cursors: BTreeMap<(SubscriberId, PartitionId), Listed>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    pub floor: Offset,
+    /// The latest that its group has taken up.
+    pub epoch: Epoch,
+    pub figures: Figures,
 }
 
 pub(crate) type Summaries = BTreeMap<SubscriptionId, Summary>;
@@ -96,7 +103,8 @@ impl Query for Summarize {
                     let figures = Figures::of(&cursor, stored.clone());
                     summary.total.add(figures);
                     if at < scope.listed {
-                        summary.cursors.insert((subscriber, *partition), (cursor.floor(), figures));
+                        let listed = Listed { floor: cursor.floor(), epoch: cursor.tenure.epoch, figures };
+                        summary.cursors.insert((subscriber, *partition), listed);
                     }
                 }
             }

@@ -103,7 +103,7 @@ async fn remove_dormant(parts: &Parts) -> Result<(), Problem> {
             let scope = Scope { subscription: Some(subscription), subscriber: None, listed: usize::MAX };
             let summaries = summarize(parts, (topic, scope), |_| 0..0, None).await?;
             let cursors = summaries.values().flat_map(|summary| &summary.cursors);
-            let lettered = cursors.filter(|(_, (_, figures))| figures.dead_letters + figures.replays > 0);
+            let lettered = cursors.filter(|(_, it)| it.figures.dead_letters + it.figures.replays > 0);
             let spared: BTreeSet<_> = lettered.map(|(&(subscriber, _), _)| subscriber).collect();
             ids.retain(|id| !spared.contains(id));
         }

@@ -8,7 +8,7 @@ use weirline_control::Topic;
 use weirline_control::delivery::{Start, Subscriber, Subscription};
 use weirline_core::Problem;
 use weirline_record::time::format_rfc3339;
-use weirline_record::{Offset, PartitionId, SubscriptionId};
+use weirline_record::{Epoch, Offset, PartitionId, SubscriptionId};
 
 use crate::parts::Parts;
 use crate::summaries::{Scope, Summaries, Summary, summarize};
@@ -110,9 +110,12 @@ impl Extents {
             partitions.map(move |((assignment, &bounds), partition)| {
                 // One that the groups did not list was made since they were asked.
                 let found = listed.get(&(subscriber.id, partition));
-                let offset = found.map_or(assignment.tenure.origin.offset, |&(floor, _)| floor);
+                let offset = found.map_or(assignment.tenure.origin.offset, |it| it.floor);
+                // A node that has been away can hear of a later holder's progress before it hears of that holder.
+                let epoch = assignment.tenure.epoch.max(found.map_or(Epoch(0), |it| it.epoch));
+                let holder = assignment.holder().filter(|_| self.in_touch && epoch == assignment.tenure.epoch);
                 let lag = |(start, end): (Offset, Offset)| {
-                    found.map_or(end.0.saturating_sub(start.max(offset).0), |(_, figures)| figures.lag)
+                    found.map_or(end.0.saturating_sub(start.max(offset).0), |it| it.figures.lag)
                 };
                 CursorView {
                     subscriber: subscriber.name.clone(),
@@ -120,8 +123,8 @@ impl Extents {
                     offset,
                     end_offset: bounds.map(|(_, end)| end.max(offset)),
                     lag: bounds.map(lag),
-                    epoch: assignment.tenure.epoch,
-                    holder: assignment.holder().filter(|_| self.in_touch).map(|holder| holder.node),
+                    epoch,
+                    holder: holder.map(|holder| holder.node),
                 }
             })
         });

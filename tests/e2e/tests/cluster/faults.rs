@@ -28,7 +28,7 @@ macro_rules! in_each_topology {
 }
 
 in_each_topology!(
-    metadata_outage_stops_delivery_and_acks_but_not_publishing,
+    metadata_outage_stops_delivery_but_not_publishing,
     split_moves_the_cursors_to_the_majority_and_heals,
     crashed_owner_is_replaced_and_returns,
     owner_paused_past_its_lease_retires_nothing,
@@ -44,7 +44,7 @@ fn nodes_where(health: &Value, wanted: impl Fn(&Value) -> bool) -> Vec<u32> {
 }
 
 /// Of four nodes three vote on the metadata. Each voter gets a side of its own, and the fourth node joins one of them.
-fn metadata_outage_stops_delivery_and_acks_but_not_publishing(topology: &str) {
+fn metadata_outage_stops_delivery_but_not_publishing(topology: &str) {
     let stage = Stage::start(topology, 4);
     let health = await_healthy(&stage.cluster[1]);
     let [voters, learners] = [true, false].map(|votes| nodes_where(&health, |node| node["metadata_voter"] == votes));
@@ -63,7 +63,11 @@ fn metadata_outage_stops_delivery_and_acks_but_not_publishing(topology: &str) {
     let (record, holder) = (&stage.clients.record, stage.at(owner.node));
     let mark = record.mark();
     std::thread::scope(|scope| {
-        scope.spawn(|| assert_eq!(holder.ack(Via::Http, std::slice::from_ref(&owner.open)), Err(Some(503))));
+        scope.spawn(|| {
+            // Only the pair can have a majority of the cursor's group.
+            let ack = holder.ack(Via::Http, std::slice::from_ref(&owner.open));
+            assert!(ack == Err(Some(503)) || (pair.contains(&owner.node) && ack == Ok(vec![json!("ok")])), "{ack:?}");
+        });
         scope.spawn(|| assert_eq!(holder.pull(Via::Http, 1).err(), Some(Some(503))));
         stage.cluster[pair[0]].put("/v1/topics/another", json!({})).expect(503);
     });
