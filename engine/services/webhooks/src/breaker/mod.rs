@@ -65,6 +65,8 @@ struct Suspect {
     failures: u32,
     /// Those with another event accepted since the one before.
     witnessed: u32,
+    /// Whether any of its requests got as far as the receiver.
+    has_arrived: bool,
 }
 
 struct Pause {
@@ -201,11 +203,13 @@ impl<E: Copy + Ord> Breaker<E> {
             recovered,
             failures: 1,
             witnessed: 0,
+            has_arrived: trouble != Trouble::Unreached,
         };
         let mut counts = false;
         if let Some(before) = self.suspects.remove(&event) {
             record.failures = before.failures.saturating_add(1);
-            if trouble != Trouble::Unreached {
+            record.has_arrived |= before.has_arrived;
+            if trouble != Trouble::Unreached && before.has_arrived {
                 record.witnessed = before.witnessed + u32::from(self.latest_accepted > before.last_failed);
                 counts = record.witnessed >= CONCLUSIVE_FAILURES && record.witnessed > before.witnessed;
                 if before.first_failed > self.outage_ended {

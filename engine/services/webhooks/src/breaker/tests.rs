@@ -231,3 +231,26 @@ fn memory_is_bounded_however_many_events_fail() {
     }
     assert_eq!((breaker.suspects.len(), breaker.unexplained_events.len()), (MOST_SUSPECTS, OUTAGE_EVENTS));
 }
+
+#[test]
+fn event_that_never_reached_the_receiver_has_not_failed_before() {
+    let mut breaker = Breaker::new(LIMIT, false);
+    let mut send = |event: u32, answer: Answer| {
+        let ticket = breaker.start(event, Duration::ZERO);
+        match answer {
+            Ok(()) => {
+                breaker.accepted(ticket, Duration::ZERO);
+                false
+            }
+            Err(trouble) => matches!(breaker.unavailable(ticket, trouble, Duration::ZERO), Ruling::Count),
+        }
+    };
+    let answers = [
+        (0, Err(Trouble::Unreached)),
+        (1, Ok(())),
+        (0, Err(Trouble::Unserved)),
+        (2, Ok(())),
+        (0, Err(Trouble::Unserved)),
+    ];
+    assert_eq!(answers.map(|(event, answer)| send(event, answer)), [false, false, false, false, true]);
+}
