@@ -43,7 +43,7 @@ fn check_not_acked(track: &Track<'_>, delivery: &Delivery, findings: &mut Findin
     }
 }
 
-fn listings<'a>(track: &Track<'a>) -> impl DoubleEndedIterator<Item = &'a Listing> + use<'a> {
+fn listings<'a>(track: &Track<'a>) -> impl Iterator<Item = &'a Listing> + use<'a> {
     let subscriber = track.cursor.subscriber;
     track.history.listings.iter().filter(move |listing| listing.subscriber == subscriber)
 }
@@ -112,7 +112,9 @@ pub(super) fn check_completeness(history: &History, tracks: &[Track<'_>], findin
         let from = doubtful.chain(last).map(|seek| seek.to).max().unwrap_or(0);
         let before = track.seen.iter().filter(|seen| last.is_some_and(|seek| seen.at < seek.began));
         let old_epoch = before.map(|seen| seen.epoch).max();
-        let letters = listings(track).next_back().into_iter().flat_map(|listing| &listing.letters);
+        // One that waited for a log can end after a later one.
+        let letters =
+            listings(track).max_by_key(|listing| listing.began).into_iter().flat_map(|listing| &listing.letters);
         let dead: BTreeSet<u64> = letters.filter(|l| l.partition == cursor.partition).map(|l| l.offset).collect();
 
         for offset in (from..track.stored.end).filter(|offset| track.wants(*offset) && !dead.contains(offset)) {

@@ -189,6 +189,7 @@ pub struct Seek {
 #[derive(Clone, Debug, Hash, Serialize, Deserialize)]
 pub struct Listing {
     pub subscriber: usize,
+    pub began: Duration,
     pub ended: Duration,
     pub letters: Vec<Letter>,
 }

@@ -145,8 +145,9 @@ pub(super) async fn list_dead_letters(
     subscriber: usize,
 ) -> Result<(), Problem> {
     let Audience { topic, subscription, name, .. } = &stage.audiences[subscriber];
+    let began = stage.now();
     let letters = all_letters(broker, context, *topic, subscription, name.clone()).await?;
-    stage.history.borrow_mut().listings.push(Listing { subscriber, ended: stage.now(), letters });
+    stage.history.borrow_mut().listings.push(Listing { subscriber, began, ended: stage.now(), letters });
     Ok(())
 }
 

@@ -49,7 +49,7 @@ fn sound() -> History {
         scans: vec![Scan { began: at(90), start: place(0), events: (0..3).map(found).collect() }],
         acks: deliveries[..2].iter().map(ack).collect(),
         deliveries,
-        listings: vec![Listing { subscriber: 0, ended: at(40), letters }],
+        listings: vec![Listing { subscriber: 0, began: at(40), ended: at(40), letters }],
         cursors: vec![seen(9, 1, 0), seen(12, 1, 1), seen(22, 1, 2), seen(35, 1, 3)],
         drained: true,
         ..History::default()
@@ -194,7 +194,7 @@ fn breaches_after_a_restore(stored: usize, delivered: &[u64]) -> Vec<Breach> {
         history.deliveries.push(delivery);
     }
     history.scans.push(Scan { began: at(200), start: place(0), events: (0..stored).map(found).collect() });
-    history.listings.push(Listing { subscriber: 0, ended: at(200), letters: Vec::new() });
+    history.listings.push(Listing { subscriber: 0, began: at(200), ended: at(200), letters: Vec::new() });
     history.drained = true;
     history.check().iter().map(|violation| violation.breach).collect()
 }
