@@ -6,6 +6,7 @@ mod support;
 use std::path::Path;
 use std::time::Instant;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use weirline_store::{Buffer, DiskFile};
 
@@ -24,12 +25,11 @@ const CASES: [Case; 5] = [
     Case { files: 256, write_bytes: 128 << 10, separate_sync: true },
 ];
 
-async fn fill(file: &dyn DiskFile, mut buffers: Vec<Buffer>, case: Case, file_bytes: u64) {
+async fn fill(file: &dyn DiskFile, data: Bytes, case: Case, file_bytes: u64) {
     for position in (0..file_bytes).step_by(case.write_bytes) {
-        let result;
-        (buffers, result) = match case.separate_sync {
-            true => file.write(position, buffers).await,
-            false => file.write_synced(position, buffers).await,
+        let result = match case.separate_sync {
+            true => file.write(position, vec![data.clone()]).await,
+            false => file.write_synced(position, vec![data.clone()]).await,
         };
         result.expect("the write succeeds");
         if case.separate_sync {
@@ -48,10 +48,10 @@ async fn measure(directory: &Path, case: Case, total_bytes: u64) -> (f64, f64) {
         let file = disk.create(&directory.join(number.to_string())).await.expect("a new file");
         file.allocate(file_bytes).await.expect("free space");
         file.sync().await.expect("the sync succeeds");
-        files.push((file, Buffer::padded(&data)));
+        files.push((file, Buffer::padded(&data).freeze()));
     }
     let (start, cpu_start) = (Instant::now(), support::cpu_time());
-    join_all(files.into_iter().map(async |(file, buffer)| fill(&*file, vec![buffer], case, file_bytes).await)).await;
+    join_all(files.into_iter().map(async |(file, buffer)| fill(&*file, buffer, case, file_bytes).await)).await;
     let (seconds, cpu_seconds) = (start.elapsed().as_secs_f64(), (support::cpu_time() - cpu_start).as_secs_f64());
     (total_bytes as f64 / 1e6 / seconds, cpu_seconds / (total_bytes as f64 / 1e9))
 }

@@ -56,7 +56,8 @@ pub async fn open(disk: Rc<dyn Disk>, directory: &Path) -> Log {
 pub fn append(log: &Log, batch: &Batch) {
     let end = log.end();
     let (index, events, data) = (end.index + 1, batch.count(), batch.bytes().clone());
-    let entry = Entry { index, term: 1, kind: 0, offset: end.offset, events, timestamp_ms: index, data };
+    let entry =
+        Entry { index, term: 1, kind: 0, offset: end.offset, events, timestamp_ms: index, data, checksum: None };
     log.append(&entry).expect("the entry follows on");
 }
 

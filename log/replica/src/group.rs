@@ -136,12 +136,17 @@ impl Group {
 
     /// Appends an entry that holds `events` events. Call order is log order.
     pub fn propose(&self, data: Bytes, events: u32) -> Result<Proposal, ProposeError> {
-        self.0.with(|replica| replica.propose(data, events, None))
+        self.0.with(|replica| replica.propose(data, events, None, None))
+    }
+
+    /// As [`Group::propose`], for a caller that knows the CRC-32 of `data`.
+    pub fn propose_summed(&self, data: Bytes, events: u32, checksum: u32) -> Result<Proposal, ProposeError> {
+        self.0.with(|replica| replica.propose(data, events, Some(checksum), None))
     }
 
     /// As [`Group::propose`], for an entry from a backup, which keeps the time that it was first stored at.
     pub fn propose_dated(&self, data: Bytes, events: u32, timestamp_ms: u64) -> Result<Proposal, ProposeError> {
-        self.0.with(|replica| replica.propose(data, events, Some(timestamp_ms)))
+        self.0.with(|replica| replica.propose(data, events, None, Some(timestamp_ms)))
     }
 
     /// The offset that the next proposal would get.

@@ -75,9 +75,10 @@ impl Packet {
         };
         let mut messages = Vec::with_capacity(self.messages.len());
         for &Message { group, from, to, body, ref entries, ref data } in &self.messages {
-            let entries = entries.iter().map(|&Entry { index, term, kind, offset, events, timestamp_ms, ref data }| {
-                EntryHeader { index, term, kind, offset, events, timestamp_ms, data_bytes: share(data) }
-            });
+            let entries =
+                entries.iter().map(|&Entry { index, term, kind, offset, events, timestamp_ms, ref data, .. }| {
+                    EntryHeader { index, term, kind, offset, events, timestamp_ms, data_bytes: share(data) }
+                });
             let entries = entries.collect();
             messages.push(MessageHeader { group, from, to, body, entries, data_bytes: share(data) });
         }
@@ -108,7 +109,16 @@ impl Packet {
         for MessageHeader { group, from, to, body, entries: headers, data_bytes } in header.messages {
             let mut entries = Vec::with_capacity(headers.len());
             for EntryHeader { index, term, kind, offset, events, timestamp_ms, data_bytes } in headers {
-                entries.push(Entry { index, term, kind, offset, events, timestamp_ms, data: take(data_bytes)? });
+                entries.push(Entry {
+                    index,
+                    term,
+                    kind,
+                    offset,
+                    events,
+                    timestamp_ms,
+                    data: take(data_bytes)?,
+                    checksum: None,
+                });
             }
             messages.push(Message { group, from, to, body, entries, data: take(data_bytes)? });
         }

@@ -45,6 +45,10 @@ fn pattern(length: usize, seed: u64) -> Vec<u8> {
     bytes
 }
 
+fn blocks(bytes: &[u8]) -> Bytes {
+    Buffer::padded(bytes).freeze()
+}
+
 fn is_not_found<T>(result: std::io::Result<T>) -> bool {
     result.is_err_and(|error| error.kind() == ErrorKind::NotFound)
 }
@@ -52,11 +56,11 @@ fn is_not_found<T>(result: std::io::Result<T>) -> bool {
 async fn round_trip(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
     let (path, bytes) = (place.join("file"), pattern(5 * BLOCK_BYTES, 1));
     let file = disk.create(&path).await?;
-    let parts = vec![Buffer::padded(&bytes[..BLOCK_BYTES]), Buffer::padded(&bytes[BLOCK_BYTES..3 * BLOCK_BYTES])];
-    let (parts, result) = file.write_synced(0, parts).await;
-    result?;
-    require!(parts.len() == 2 && parts[1].len() == 2 * BLOCK_BYTES, "a write hands its buffers back");
-    file.write(3 * BLOCK, vec![Buffer::padded(&bytes[3 * BLOCK_BYTES..])]).await.1?;
+    let parts = vec![blocks(&bytes[..BLOCK_BYTES]), blocks(&bytes[BLOCK_BYTES..3 * BLOCK_BYTES])];
+    file.write_synced(0, parts).await?;
+    let unaligned = blocks(&bytes).slice(1..=BLOCK_BYTES);
+    require!(file.write(0, vec![unaligned]).await.is_err(), "a write from unaligned memory is refused");
+    file.write(3 * BLOCK, vec![blocks(&bytes[3 * BLOCK_BYTES..])]).await?;
     file.sync().await?;
     let file = disk.open(&path).await?;
     for (position, length) in [(0, bytes.len()), (1, 1), (4095, 2), (4096, 4096), (777, 9999), (100, 0)] {
@@ -76,11 +80,11 @@ async fn round_trip(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
 async fn many_writes(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
     let file = disk.create(&place.join("file")).await?;
     let bytes = pattern(MAX_WRITE_BUFFERS * BLOCK_BYTES, 2);
-    file.write_synced(0, bytes.chunks(BLOCK_BYTES).map(Buffer::padded).collect()).await.1?;
+    file.write_synced(0, bytes.chunks(BLOCK_BYTES).map(blocks).collect()).await?;
     require!(file.read(0, bytes.len()).await? == bytes, "a write takes the most buffers allowed");
     let bytes = pattern(16 * BLOCK_BYTES, 3);
-    let write = |(number, block): (usize, &[u8])| file.write_synced(number as u64 * BLOCK, vec![Buffer::padded(block)]);
-    for (_, result) in join_all(bytes.chunks(BLOCK_BYTES).enumerate().map(write)).await {
+    let write = |(number, block): (usize, &[u8])| file.write_synced(number as u64 * BLOCK, vec![blocks(block)]);
+    for result in join_all(bytes.chunks(BLOCK_BYTES).enumerate().map(write)).await {
         result?;
     }
     require!(file.read(0, bytes.len()).await? == bytes, "several writes may be in progress at once");
@@ -90,7 +94,7 @@ async fn many_writes(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
 async fn sizes(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
     let (path, bytes) = (place.join("file"), pattern(2 * BLOCK_BYTES, 4));
     let file = disk.create(&path).await?;
-    file.write_synced(0, vec![Buffer::padded(&bytes)]).await.1?;
+    file.write_synced(0, vec![blocks(&bytes)]).await?;
     file.allocate(8 * BLOCK).await?;
     file.allocate(4 * BLOCK).await?;
     require!(file.size().await? == 8 * BLOCK, "allocating grows a file and never shrinks it");
@@ -165,7 +169,9 @@ async fn log_life(disk: &Rc<dyn Disk>, place: &Path) -> Outcome {
         offset: Offset(2 * (index - 1)),
         events: 2,
         timestamp_ms: 10 * index,
-        data: pattern(20_000 + index as usize, index).into(),
+        // Some are small, and the others are written from where they are.
+        data: blocks(&pattern(50_000, index)).slice(..10_000 + 999 * index as usize),
+        checksum: None,
     };
     let entries: Vec<Entry> = (1..=40).map(entry).collect();
     let hard_state = HardState { term: 1, vote: 7, commit: 0 };

@@ -11,20 +11,23 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
-use crate::Buffer;
-
 /// The unit of writing: every write starts and ends on a multiple of it.
 pub const BLOCK_BYTES: usize = 4096;
 
-/// The most buffers that one write is given.
+/// The most parts that one write is given.
 pub const MAX_WRITE_BUFFERS: usize = 1024;
 
 /// An operation in progress. It need not start before it is first polled.
 pub type DiskFuture<'a, T> = LocalBoxFuture<'a, io::Result<T>>;
 
-/// A write in progress. It hands its buffers back, whatever the outcome. If the future is dropped early, the back end
-/// keeps the buffers alive for as long as the device may read them.
-pub type WriteFuture<'a> = LocalBoxFuture<'a, (Vec<Buffer>, io::Result<()>)>;
+/// Refuses a write unless its position, and each part's address and length, are multiples of [`BLOCK_BYTES`].
+pub fn check_whole_blocks(position: u64, parts: &[Bytes]) -> io::Result<()> {
+    let is_whole = |part: &Bytes| part.is_empty() || (part.as_ptr().addr() | part.len()).is_multiple_of(BLOCK_BYTES);
+    if position.is_multiple_of(BLOCK_BYTES as u64) && parts.len() <= MAX_WRITE_BUFFERS && parts.iter().all(is_whole) {
+        return Ok(());
+    }
+    Err(io::Error::new(io::ErrorKind::InvalidInput, "a direct write must be in whole blocks"))
+}
 
 /// What a back end can do. The conformance kit checks what it can observe of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,11 +107,11 @@ pub trait DiskFile {
     fn size(&self) -> DiskFuture<'_, u64>;
     /// Reads at any position and length; the back end aligns. The result is short only at the end of the file.
     fn read(&self, position: u64, length: usize) -> DiskFuture<'_, Bytes>;
-    /// Writes all of `buffers`, one after another, as one vectored write, growing the file if need be. `position` and
-    /// each buffer's length are multiples of [`BLOCK_BYTES`].
-    fn write(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_>;
+    /// Writes all of `parts`, one after another, as one vectored write, growing the file if need be. They must pass
+    /// [`check_whole_blocks`]. If the future is dropped, they are kept for as long as the device may read them.
+    fn write(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()>;
     /// As [`DiskFile::write`], and these bytes are durable when it ends. Other writes may still not be.
-    fn write_synced(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_>;
+    fn write_synced(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()>;
     /// Makes the file's size, and every write that has ended, durable.
     fn sync(&self) -> DiskFuture<'_, ()>;
     /// Grows the file to at least `size` bytes and takes the space. New bytes read as zeros.

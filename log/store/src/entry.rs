@@ -7,8 +7,12 @@ use weirline_record::Offset;
 /// The most bytes of data in one entry.
 pub const MAX_ENTRY_BYTES: usize = 48 << 20;
 
-/// One Raft entry.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// From this size an entry's data starts on a block in its segment. If it does in memory too, as that of a
+/// [`crate::Buffer`] does, it is written without a copy.
+pub const ALIGNED_ENTRY_BYTES: usize = 32 << 10;
+
+/// One Raft entry. Two are equal whether or not their checksums are known.
+#[derive(Clone, Debug, Default, Eq)]
 pub struct Entry {
     /// From 1, without holes.
     pub index: u64,
@@ -20,6 +24,15 @@ pub struct Entry {
     pub events: u32,
     pub timestamp_ms: u64,
     pub data: Bytes,
+    /// The CRC-32 of `data`, if it is known. The log stores it unchecked, so a wrong one reads back as damage.
+    pub checksum: Option<u32>,
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Entry) -> bool {
+        let fields = |it: &Entry| (it.index, it.term, it.kind, it.offset, it.events, it.timestamp_ms);
+        fields(self) == fields(other) && self.data == other.data
+    }
 }
 
 impl Entry {

@@ -70,7 +70,7 @@ pub(crate) async fn read_whole(disk: &dyn Disk, path: &Path) -> io::Result<Optio
 }
 
 /// Replaces the file at `path` with `parts`. Each is a write of its own, so that one stray write spoils only one.
-pub(crate) async fn replace(disk: &dyn Disk, path: &Path, parts: Vec<Buffer>) -> io::Result<()> {
+pub(crate) async fn replace(disk: &dyn Disk, path: &Path, parts: Vec<Bytes>) -> io::Result<()> {
     let mut temporary = path.as_os_str().to_owned();
     temporary.push(TEMPORARY_SUFFIX);
     let temporary = PathBuf::from(temporary);
@@ -80,7 +80,7 @@ pub(crate) async fn replace(disk: &dyn Disk, path: &Path, parts: Vec<Buffer>) ->
         let mut position = 0;
         for part in parts {
             let length = part.len() as u64;
-            file.write(position, vec![part]).await.1?;
+            file.write(position, vec![part]).await?;
             position += length;
         }
         file.sync().await
@@ -99,7 +99,7 @@ pub(crate) fn parent(path: &Path) -> &Path {
 }
 
 /// `parts`, joined, behind a header, in whole blocks.
-pub(crate) fn frame(version: u32, parts: &[&[u8]]) -> Buffer {
+pub(crate) fn frame(version: u32, parts: &[&[u8]]) -> Bytes {
     let length: usize = parts.iter().map(|part| part.len()).sum();
     let mut header = [0; FRAME_HEADER_BYTES];
     let mut fields = &mut header[..];
@@ -113,7 +113,7 @@ pub(crate) fn frame(version: u32, parts: &[&[u8]]) -> Buffer {
     let checksum = crc32fast::hash(&buffer[12..]);
     buffer[8..12].copy_from_slice(&checksum.to_le_bytes());
     buffer.pad();
-    buffer
+    buffer.freeze()
 }
 
 /// The version and content of the frame that `bytes` starts with.

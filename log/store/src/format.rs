@@ -9,9 +9,11 @@ use bytes::{Buf, BufMut, Bytes};
 use weirline_record::Offset;
 
 use crate::names::SegmentId;
-use crate::{BLOCK_BYTES, Buffer, Entry, HardState, LogPosition, files};
+use crate::{BLOCK_BYTES, Entry, HardState, LogPosition, files};
 
 pub(crate) const VERSION: u32 = 1;
+/// Of a record with a gap before its data. Whatever version 1 can hold is written as that.
+const GAP_VERSION: u32 = 2;
 pub(crate) const BLOCK: u64 = BLOCK_BYTES as u64;
 pub(crate) const WRITE_HEADER_BYTES: usize = 112 + (TERMS_IN_HEADER + 1) * 24;
 pub(crate) const RECORD_HEADER_BYTES: usize = 56;
@@ -57,10 +59,10 @@ impl Place {
         hasher.finalize()
     }
 
-    fn seal<const N: usize>(self, mark: [u8; 3], fill: impl FnOnce(&mut &mut [u8])) -> [u8; N] {
+    fn seal<const N: usize>(self, mark: [u8; 3], version: u32, fill: impl FnOnce(&mut &mut [u8])) -> [u8; N] {
         let mut header = [0; N];
         header[..3].copy_from_slice(&mark);
-        header[3] = VERSION as u8;
+        header[3] = version as u8;
         fill(&mut &mut header[8..]);
         let checksum = self.checksum(&header);
         header[4..8].copy_from_slice(&checksum.to_le_bytes());
@@ -71,7 +73,7 @@ impl Place {
     fn open(self, mark: [u8; 3], length: usize, bytes: &[u8]) -> io::Result<Option<&[u8]>> {
         match bytes.get(..length) {
             Some(header) if header[..3] == mark && header[4..8] == self.checksum(header).to_le_bytes() => {
-                refuse_newer(header[3].into())?;
+                refuse_newer(header[3].into(), if mark == RECORD_MARK { GAP_VERSION } else { VERSION })?;
                 Ok(Some(&header[8..]))
             }
             _ => Ok(None),
@@ -79,8 +81,8 @@ impl Place {
     }
 }
 
-fn refuse_newer(version: u32) -> io::Result<()> {
-    if version <= VERSION {
+fn refuse_newer(version: u32, newest: u32) -> io::Result<()> {
+    if version <= newest {
         return Ok(());
     }
     let text = format!("a segment has format version {version}, which needs a newer Weirline");
@@ -88,14 +90,14 @@ fn refuse_newer(version: u32) -> io::Result<()> {
 }
 
 /// A segment's first block.
-pub(crate) fn first_block(id: SegmentId, salt: u64) -> Buffer {
+pub(crate) fn first_block(id: SegmentId, salt: u64) -> Bytes {
     files::frame(VERSION, &[&id.number.to_le_bytes(), &id.revision.to_le_bytes(), &salt.to_le_bytes()])
 }
 
 /// The salt in the first block of the segment `id`, if the block is wholly as it was written.
 pub(crate) fn salt_of(id: SegmentId, block: &Bytes) -> io::Result<Option<u64>> {
     let Some((version, content)) = files::unframe(block) else { return Ok(None) };
-    refuse_newer(version)?;
+    refuse_newer(version, VERSION)?;
     let salt = content.get(12..20).map(|mut salt| salt.get_u64_le());
     Ok(salt.filter(|salt| first_block(id, *salt)[..] == block[..]))
 }
@@ -128,7 +130,7 @@ fn get_position(fields: &mut &[u8]) -> LogPosition {
 
 impl WriteHeader {
     pub fn encode(&self, place: Place) -> [u8; WRITE_HEADER_BYTES] {
-        place.seal(WRITE_MARK, |fields| {
+        place.seal(WRITE_MARK, VERSION, |fields| {
             fields.put_u32_le(self.content_bytes as u32);
             fields.put_u32_le(self.before.len() as u32);
             let HardState { term, vote, commit } = self.hard_state;
@@ -178,18 +180,32 @@ pub(crate) struct Record {
     pub data_checksum: u32,
     pub kind: u8,
     pub ends_write: bool,
+    /// The zeros between this header and the data.
+    pub gap_bytes: u16,
 }
 
 impl Record {
-    pub fn of(entry: &Entry, data_checksum: u32) -> Record {
+    pub fn of(entry: &Entry) -> Record {
         let Entry { index, term, kind, offset, events, timestamp_ms, .. } = *entry;
         let data_bytes = entry.data.len() as u32;
-        Record { index, term, offset, timestamp_ms, events, data_bytes, data_checksum, kind, ends_write: false }
+        let data_checksum = entry.checksum.unwrap_or_else(|| crc32fast::hash(&entry.data));
+        let (ends_write, gap_bytes) = (false, 0);
+        Record { index, term, offset, timestamp_ms, events, data_bytes, data_checksum, kind, ends_write, gap_bytes }
+    }
+
+    /// From the start of the header to the data.
+    pub fn data_distance(&self) -> u64 {
+        RECORD_HEADER_BYTES as u64 + u64::from(self.gap_bytes)
+    }
+
+    /// From the start of the header to the end of the data.
+    pub fn bytes(&self) -> u64 {
+        self.data_distance() + u64::from(self.data_bytes)
     }
 
     pub fn with_data(self, data: Bytes) -> Entry {
         let Record { index, term, kind, offset, events, timestamp_ms, .. } = self;
-        Entry { index, term, kind, offset, events, timestamp_ms, data }
+        Entry { index, term, kind, offset, events, timestamp_ms, data, checksum: Some(self.data_checksum) }
     }
 
     pub fn end(&self) -> LogPosition {
@@ -202,7 +218,7 @@ impl Record {
     }
 
     pub fn encode(&self, place: Place) -> [u8; RECORD_HEADER_BYTES] {
-        place.seal(RECORD_MARK, |fields| {
+        place.seal(RECORD_MARK, if self.gap_bytes > 0 { GAP_VERSION } else { VERSION }, |fields| {
             for field in [self.index, self.term, self.offset.0, self.timestamp_ms] {
                 fields.put_u64_le(field);
             }
@@ -211,6 +227,7 @@ impl Record {
             }
             fields.put_u8(self.kind);
             fields.put_u8(self.ends_write.into());
+            fields.put_u16_le(self.gap_bytes);
         })
     }
 
@@ -225,6 +242,7 @@ impl Record {
             data_checksum: fields.get_u32_le(),
             kind: fields.get_u8(),
             ends_write: fields.get_u8() != 0,
+            gap_bytes: fields.get_u16_le(),
         }))
     }
 }
@@ -239,7 +257,7 @@ pub(crate) struct Trailer {
 
 impl Trailer {
     pub fn encode(&self, place: Place) -> [u8; TRAILER_BYTES] {
-        place.seal(TRAILER_MARK, |fields| {
+        place.seal(TRAILER_MARK, VERSION, |fields| {
             [self.synced_bytes, self.term, self.vote].into_iter().for_each(|field| fields.put_u64_le(field));
         })
     }

@@ -5,8 +5,8 @@
 use bytes::{Buf, BufMut, Bytes};
 use weirline_record::Offset;
 
+use crate::files;
 use crate::format::{Record, VERSION};
-use crate::{Buffer, files};
 
 /// The bytes of segment between two points, and so the most that a read passes over.
 pub(crate) const SPACING_BYTES: u64 = 64 << 10;
@@ -67,7 +67,7 @@ impl Points {
     }
 
     /// The index file of the segment with this salt and size.
-    pub fn to_file(&self, salt: u64, segment_bytes: u64) -> Buffer {
+    pub fn to_file(&self, salt: u64, segment_bytes: u64) -> Bytes {
         files::frame(VERSION, &[&salt.to_le_bytes(), &segment_bytes.to_le_bytes(), &self.encoded])
     }
 }

@@ -6,11 +6,13 @@
 use std::io;
 use std::path::Path;
 
+use bytes::Bytes;
+
 use crate::catalog::Catalog;
 use crate::error::optional;
 use crate::format::VERSION;
 use crate::names::MANIFESTS;
-use crate::{Buffer, Disk, OpenError, files};
+use crate::{Disk, OpenError, files};
 
 pub(crate) struct Stored {
     pub catalog: Catalog,
@@ -38,12 +40,12 @@ pub(crate) async fn read(disk: &dyn Disk, directory: &Path) -> Result<Option<Sto
     Ok(copies[newer].take().map(|catalog| Stored { catalog, behind, is_bad }))
 }
 
-pub(crate) fn encode(catalog: &Catalog) -> Buffer {
+pub(crate) fn encode(catalog: &Catalog) -> Bytes {
     files::frame(VERSION, &[&postcard::to_stdvec(catalog).expect("a catalog is plain numbers")])
 }
 
 /// Writes both copies, starting with `first`: the only good one must be the last to be overwritten.
-pub(crate) async fn write(disk: &dyn Disk, directory: &Path, encoded: Buffer, first: usize) -> io::Result<()> {
+pub(crate) async fn write(disk: &dyn Disk, directory: &Path, encoded: Bytes, first: usize) -> io::Result<()> {
     let mut copies = Vec::new();
     let mut grew = false;
     for name in [MANIFESTS[first], MANIFESTS[1 - first]] {
@@ -61,12 +63,9 @@ pub(crate) async fn write(disk: &dyn Disk, directory: &Path, encoded: Buffer, fi
     if grew {
         disk.sync_directory(directory).await?;
     }
-    let mut buffers = vec![encoded];
     for file in copies {
-        let result;
-        (buffers, result) = file.write_synced(0, buffers).await;
         // Whatever its kind, an error here may have left half a manifest: it must not pass for a mere shortage.
-        result.map_err(io::Error::other)?;
+        file.write_synced(0, vec![encoded.clone()]).await.map_err(io::Error::other)?;
     }
     Ok(())
 }

@@ -1,35 +1,38 @@
-//! A write while it fills. A payload is copied once, into its buffers, and checksummed while that copy is in the cache.
+//! A write while it fills, and its bytes once its place is known.
 //!
-//! The headers depend on where the write will lie, so they are left blank until [`PendingWrite::finish`].
+//! Small entries are copied next to their headers. A large entry's data starts on a block in the file, so if it does in
+//! memory too, the device reads it from where it is, and only its last, partial block is copied.
+
+use bytes::Bytes;
 
 use crate::catalog::Catalog;
 use crate::format::{
     Place, RECORD_HEADER_BYTES, Record, TRAILER_BYTES, Trailer, WRITE_HEADER_BYTES, WriteHeader, padded_bytes,
 };
-use crate::pool::CHUNK_BYTES;
-use crate::{Buffer, Entry, HardState, Pool};
+use crate::{ALIGNED_ENTRY_BYTES, BLOCK_BYTES, Buffer, Entry, HardState};
 
 /// A write takes no further entry past this size.
 pub(crate) const MAX_WRITE_BYTES: u64 = 8 << 20;
 
 pub(crate) struct PendingWrite {
-    /// All but the last are full.
-    buffers: Vec<Buffer>,
+    /// See [`crate::Options::aligns_large_entries`].
+    aligns: bool,
+    /// The header and the records.
     length: usize,
+    /// Each with its distance from the write's start.
     records: Vec<(u64, Record)>,
+    data: Vec<Bytes>,
 }
 
 pub(crate) struct FinishedWrite {
-    pub buffers: Vec<Buffer>,
+    pub parts: Vec<Bytes>,
     pub header: WriteHeader,
     pub records: Vec<(u64, Record)>,
 }
 
 impl PendingWrite {
-    pub fn new(pool: &Pool) -> PendingWrite {
-        let mut write = PendingWrite { buffers: Vec::new(), length: 0, records: Vec::new() };
-        write.skip(pool, WRITE_HEADER_BYTES);
-        write
+    pub fn new(aligns: bool) -> PendingWrite {
+        PendingWrite { aligns, length: WRITE_HEADER_BYTES, records: Vec::new(), data: Vec::new() }
     }
 
     /// The size that the write would have on disk.
@@ -38,69 +41,85 @@ impl PendingWrite {
     }
 
     pub fn takes(&self, entry: &Entry, limit_bytes: u64) -> bool {
-        let length = self.length + RECORD_HEADER_BYTES + entry.data.len();
+        let length = self.length + RECORD_HEADER_BYTES + self.gap_before(entry) + entry.data.len();
         self.records.is_empty() || padded_bytes(length as u64) <= limit_bytes
     }
 
-    pub fn push(&mut self, pool: &Pool, entry: &Entry) {
-        let distance = self.length as u64;
-        self.skip(pool, RECORD_HEADER_BYTES);
-        let mut hasher = crc32fast::Hasher::new();
-        let mut rest = &entry.data[..];
-        while !rest.is_empty() {
-            let buffer = self.last_with_room(pool);
-            let piece;
-            (piece, rest) = rest.split_at(rest.len().min(buffer.room()));
-            buffer.extend_from_slice(piece);
-            hasher.update(piece);
-        }
-        self.length += entry.data.len();
-        self.records.push((distance, Record::of(entry, hasher.finalize())));
+    fn gap_before(&self, entry: &Entry) -> usize {
+        let start = self.length + RECORD_HEADER_BYTES;
+        let is_aligned = self.aligns && entry.data.len() >= ALIGNED_ENTRY_BYTES;
+        if is_aligned { start.next_multiple_of(BLOCK_BYTES) - start } else { 0 }
+    }
+
+    pub fn push(&mut self, entry: &Entry) {
+        let record = Record { gap_bytes: self.gap_before(entry) as u16, ..Record::of(entry) };
+        self.records.push((self.length as u64, record));
+        self.data.push(entry.data.clone());
+        self.length += record.bytes() as usize;
     }
 
     /// Makes the write fit the end of the catalog's open segment.
-    pub fn finish(mut self, pool: &Pool, catalog: &Catalog, hard_state: HardState) -> FinishedWrite {
-        let mut records = std::mem::take(&mut self.records);
+    pub fn finish(self, catalog: &Catalog, hard_state: HardState) -> FinishedWrite {
+        let (total_bytes, PendingWrite { length, mut records, data, .. }) = (self.bytes() as usize, self);
         if let Some((_, last)) = records.last_mut() {
             last.ends_write = true;
         }
-        let header = catalog.header(&records, self.length as u64, hard_state);
-        self.skip(pool, self.bytes() as usize - self.length);
+        let header = catalog.header(&records, length as u64, hard_state);
         let salt = catalog.open().salt;
         let place = |distance: u64| Place { salt, position: header.synced_bytes + distance };
-        self.fill(0, &header.encode(place(0)));
-        for (distance, record) in &records {
-            self.fill(*distance as usize, &record.encode(place(*distance)));
+
+        let entries = || records.iter().zip(&data);
+        let shared_bytes: usize = entries().map(|(placed, data)| uncopied_bytes(placed, data)).sum();
+        let (mut copied, mut shared) = (Buffer::with_capacity(total_bytes - shared_bytes), Vec::new());
+        copied.extend_from_slice(&header.encode(place(0)));
+        for (placed @ (distance, record), data) in entries() {
+            copied.extend_from_slice(&record.encode(place(*distance)));
+            copied.extend_with_zeros(record.gap_bytes.into());
+            let uncopied = uncopied_bytes(placed, data);
+            if uncopied > 0 {
+                shared.push((copied.len(), data.slice(..uncopied)));
+            }
+            copied.extend_from_slice(&data[uncopied..]);
         }
+        copied.extend_with_zeros(total_bytes - length - TRAILER_BYTES);
         let trailer = Trailer { synced_bytes: header.synced_bytes, term: hard_state.term, vote: hard_state.vote };
-        let distance = self.length - TRAILER_BYTES;
-        self.fill(distance, &trailer.encode(place(distance as u64)));
-        FinishedWrite { buffers: self.buffers, header, records }
+        copied.extend_from_slice(&trailer.encode(place((total_bytes - TRAILER_BYTES) as u64)));
+        FinishedWrite { parts: interleave(copied.freeze(), shared), header, records }
     }
+}
 
-    fn last_with_room(&mut self, pool: &Pool) -> &mut Buffer {
-        if self.buffers.last().is_none_or(|last| last.room() == 0) {
-            self.buffers.push(pool.take());
-        }
-        self.buffers.last_mut().expect("one was just added")
+/// How much of a record's data the device can read from where it is.
+fn uncopied_bytes((distance, record): &(u64, Record), data: &Bytes) -> usize {
+    let starts = [(distance + record.data_distance()) as usize, data.as_ptr().addr()];
+    let is_aligned = data.len() >= ALIGNED_ENTRY_BYTES && starts.iter().all(|start| start.is_multiple_of(BLOCK_BYTES));
+    if is_aligned { data.len() / BLOCK_BYTES * BLOCK_BYTES } else { 0 }
+}
+
+/// `copied`, with each of `shared` put in at its position in that.
+fn interleave(copied: Bytes, shared: Vec<(usize, Bytes)>) -> Vec<Bytes> {
+    let (mut parts, mut start) = (Vec::with_capacity(2 * shared.len() + 1), 0);
+    for (position, data) in shared {
+        parts.extend([copied.slice(start..position), data]);
+        start = position;
     }
+    parts.push(copied.slice(start..));
+    parts
+}
 
-    fn skip(&mut self, pool: &Pool, mut count: usize) {
-        self.length += count;
-        while count > 0 {
-            let buffer = self.last_with_room(pool);
-            let piece = count.min(buffer.room());
-            buffer.extend_with_zeros(piece);
-            count -= piece;
-        }
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::Spare;
+    use crate::names::SegmentId;
 
-    fn fill(&mut self, distance: usize, header: &[u8]) {
-        let (buffer, start) = (distance / CHUNK_BYTES, distance % CHUNK_BYTES);
-        let (first, second) = header.split_at(header.len().min(CHUNK_BYTES - start));
-        self.buffers[buffer][start..start + first.len()].copy_from_slice(first);
-        if !second.is_empty() {
-            self.buffers[buffer + 1][..second.len()].copy_from_slice(second);
-        }
+    #[test]
+    fn large_aligned_data_is_written_from_where_it_is() {
+        let data = Buffer::padded(&[7; 50_000]).freeze().slice(..50_000);
+        let catalog = Catalog::new(Default::default(), Spare { id: SegmentId { number: 1, revision: 0 }, salt: 1 });
+        let mut write = PendingWrite::new(true);
+        (1..=2).for_each(|index| write.push(&Entry { index, data: data.clone(), ..Entry::default() }));
+        let parts = write.finish(&catalog, HardState::default()).parts;
+        let found = Vec::from_iter(parts.iter().map(|part| (part.as_ptr() == data.as_ptr(), part.len() / BLOCK_BYTES)));
+        assert_eq!(found, [(false, 1), (true, 12), (false, 1), (true, 12), (false, 1)]);
     }
 }

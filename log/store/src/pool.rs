@@ -1,5 +1,5 @@
-//! What the logs of one core share, so that an idle log holds none of it: write buffers, and the handles and mapped
-//! indexes of the segments that were read last.
+//! What the logs of one core share, so that an idle log holds none of it: the handles and mapped indexes of the
+//! segments that were read last.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -7,18 +7,14 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use crate::DiskFile;
 use crate::names::SegmentId;
-use crate::{Buffer, DiskFile};
 
-pub(crate) const CHUNK_BYTES: usize = 64 << 10;
-
-/// One core's shared buffers and handles. Clones share them.
+/// One core's shared handles. Clones share them.
 #[derive(Clone)]
 pub struct Pool(Rc<RefCell<Shared>>);
 
 struct Shared {
-    idle: Vec<Buffer>,
-    max_idle: usize,
     /// The least recently used comes first.
     readers: VecDeque<((u64, SegmentId), Reader)>,
     max_readers: usize,
@@ -33,39 +29,14 @@ pub(crate) struct Reader {
 
 impl Default for Pool {
     fn default() -> Pool {
-        Pool::new(32 << 20, 256)
+        Pool::new(256)
     }
 }
 
 impl Pool {
-    /// A pool that keeps at most `idle_bytes` of unused buffers, and at most `readers` segments open for reading.
-    pub fn new(idle_bytes: usize, readers: usize) -> Pool {
-        let (max_idle, max_readers) = (idle_bytes / CHUNK_BYTES, readers.max(1));
-        Pool(Rc::new(RefCell::new(Shared {
-            idle: Vec::new(),
-            max_idle,
-            readers: VecDeque::new(),
-            max_readers,
-            logs: 0,
-        })))
-    }
-
-    /// The bytes of buffers that wait to be used again.
-    pub fn idle_bytes(&self) -> usize {
-        self.0.borrow().idle.len() * CHUNK_BYTES
-    }
-
-    pub(crate) fn take(&self) -> Buffer {
-        self.0.borrow_mut().idle.pop().unwrap_or_else(|| Buffer::with_capacity(CHUNK_BYTES))
-    }
-
-    pub(crate) fn give(&self, buffers: Vec<Buffer>) {
-        let mut shared = self.0.borrow_mut();
-        let room = shared.max_idle.saturating_sub(shared.idle.len());
-        for mut buffer in buffers.into_iter().rev().take(room) {
-            buffer.clear();
-            shared.idle.push(buffer);
-        }
+    /// A pool that keeps at most `readers` segments open for reading.
+    pub fn new(readers: usize) -> Pool {
+        Pool(Rc::new(RefCell::new(Shared { readers: VecDeque::new(), max_readers: readers.max(1), logs: 0 })))
     }
 
     pub(crate) fn next_log(&self) -> u64 {

@@ -85,8 +85,11 @@ impl Window {
 
     /// The data of the record at `position`, if it passes its checksum.
     pub async fn data(&mut self, position: u64, record: &Record) -> io::Result<Option<Bytes>> {
-        let data = self.take(position + RECORD_HEADER_BYTES as u64, record.data_bytes as usize).await?;
-        Ok((data.len() == record.data_bytes as usize && crc32fast::hash(&data) == record.data_checksum).then_some(data))
+        let gap_bytes = usize::from(record.gap_bytes);
+        let length = gap_bytes + record.data_bytes as usize;
+        let mut data = self.take(position + RECORD_HEADER_BYTES as u64, length).await?;
+        let is_whole = data.len() == length && format::is_zero(&data.split_to(gap_bytes));
+        Ok((is_whole && crc32fast::hash(&data) == record.data_checksum).then_some(data))
     }
 }
 
@@ -133,7 +136,7 @@ impl Scanner {
         let place = Place { salt, position };
         let bytes = window.at_least(position, WRITE_HEADER_BYTES).await?;
         if let Some(record) = Record::decode(place, bytes)? {
-            self.position += RECORD_HEADER_BYTES as u64 + u64::from(record.data_bytes);
+            self.position += record.bytes();
             self.at_padding = record.ends_write;
             return Ok(Some((position, Found::Record(record))));
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use weirline_store::{Buffer, Capabilities, DirectoryEntry, Disk, DiskFile, DiskFuture, WriteFuture};
+use weirline_store::{Capabilities, DirectoryEntry, Disk, DiskFile, DiskFuture};
 
 #[derive(Default)]
 pub(crate) struct Plug {
@@ -116,12 +116,12 @@ struct PluggedFile {
 }
 
 impl PluggedFile {
-    fn pass_write(&self, position: u64, buffers: Vec<Buffer>, synced: bool) -> WriteFuture<'_> {
+    fn pass_write(&self, position: u64, parts: Vec<Bytes>, synced: bool) -> DiskFuture<'_, ()> {
         Box::pin(async move {
             match self.plug.enter(&self.path) {
-                Ok(_in_flight) if synced => self.file.write_synced(position, buffers).await,
-                Ok(_in_flight) => self.file.write(position, buffers).await,
-                Err(error) => (buffers, Err(error)),
+                Ok(_in_flight) if synced => self.file.write_synced(position, parts).await,
+                Ok(_in_flight) => self.file.write(position, parts).await,
+                Err(error) => Err(error),
             }
         })
     }
@@ -136,12 +136,12 @@ impl DiskFile for PluggedFile {
         self.plug.pass(&self.path, move || self.file.read(position, length))
     }
 
-    fn write(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
-        self.pass_write(position, buffers, false)
+    fn write(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
+        self.pass_write(position, parts, false)
     }
 
-    fn write_synced(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
-        self.pass_write(position, buffers, true)
+    fn write_synced(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
+        self.pass_write(position, parts, true)
     }
 
     fn sync(&self) -> DiskFuture<'_, ()> {

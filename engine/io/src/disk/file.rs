@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use io_uring::{opcode, types};
-use weirline_store::{BLOCK_BYTES, Buffer, DiskFile, DiskFuture, MAX_WRITE_BUFFERS, WriteFuture};
+use weirline_store::{BLOCK_BYTES, Buffer, DiskFile, DiskFuture, check_whole_blocks};
 
 use super::quota_is_full;
 use super::ring::Ring;
@@ -56,28 +56,24 @@ impl RealFile {
         Box::pin(async move { FILES.run(move || call(descriptor.file()).map_err(quota_is_full)).await })
     }
 
-    async fn write_all(&self, position: u64, mut buffers: Vec<Buffer>, flags: i32) -> (Vec<Buffer>, io::Result<()>) {
-        let aligned = |bytes: u64| bytes.is_multiple_of(BLOCK_BYTES as u64);
-        if !aligned(position) || !buffers.iter().all(|buffer| aligned(buffer.len() as u64)) {
-            return (buffers, Err(io::Error::new(io::ErrorKind::InvalidInput, "a write must cover whole blocks")));
-        }
-        let total_bytes: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+    async fn write_all(&self, position: u64, mut parts: Vec<Bytes>, flags: i32) -> io::Result<()> {
+        check_whole_blocks(position, &parts)?;
+        let total_bytes: usize = parts.iter().map(Bytes::len).sum();
         let mut written_bytes = 0;
         while written_bytes < total_bytes {
-            let vectors = vectors_after(&buffers, written_bytes);
+            let vectors = vectors_after(&parts, written_bytes);
             let write = opcode::Writev::new(self.descriptor.target(), vectors.as_ptr(), vectors.len() as u32);
             let entry = write.offset(position + written_bytes as u64).rw_flags(flags).build();
-            // SAFETY: the tuple owns the descriptor, the vectors and the buffers, all of which live on the heap.
-            let (result, owned) = unsafe { self.ring.run(entry, (self.descriptor.clone(), vectors, buffers)) }.await;
-            buffers = owned.2;
+            // SAFETY: the tuple owns the descriptor, the vectors and the parts, all of which live on the heap.
+            let (result, owned) = unsafe { self.ring.run(entry, (self.descriptor.clone(), vectors, parts)) }.await;
+            parts = owned.2;
             // A short write is carried on, which brings out its cause. A failed one is never tried again.
-            match result {
-                Ok(0) => return (buffers, Err(io::ErrorKind::WriteZero.into())),
-                Ok(bytes) => written_bytes += bytes,
-                Err(error) => return (buffers, Err(quota_is_full(error))),
+            match result.map_err(quota_is_full)? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                bytes => written_bytes += bytes,
             }
         }
-        (buffers, Ok(()))
+        Ok(())
     }
 
     async fn read_range(&self, position: u64, length: usize) -> io::Result<Bytes> {
@@ -89,33 +85,31 @@ impl RealFile {
         let mut buffer = Buffer::with_capacity(lead_bytes + length);
         while buffer.room() > 0 {
             let (filled, wanted) = (buffer.len(), buffer.room().min(MAX_READ_BYTES));
-            let read =
-                opcode::Read::new(self.descriptor.target(), buffer.as_mut_ptr().wrapping_add(filled), wanted as u32);
+            let read = opcode::Read::new(self.descriptor.target(), buffer.spare_mut().as_mut_ptr(), wanted as u32);
             let entry = read.offset(start + filled as u64).build();
             // SAFETY: the tuple owns the descriptor and the buffer, whose heap memory has room for `wanted` bytes.
             let (result, owned) = unsafe { self.ring.run(entry, (self.descriptor.clone(), buffer)) }.await;
             buffer = owned.1;
             let bytes = result?;
-            // SAFETY: the kernel has filled that many more bytes.
-            unsafe { buffer.set_len(filled + bytes) };
+            buffer.advance(bytes);
             if bytes == 0 || !bytes.is_multiple_of(BLOCK_BYTES) {
                 break;
             }
         }
         let range = lead_bytes.min(buffer.len())..(lead_bytes + length).min(buffer.len());
-        Ok(Bytes::from_owner(buffer).slice(range))
+        Ok(buffer.freeze().slice(range))
     }
 }
 
 /// The parts of `buffers` that come after their first `skip_bytes`.
-fn vectors_after(buffers: &[Buffer], mut skip_bytes: usize) -> Vec<libc::iovec> {
+fn vectors_after(buffers: &[Bytes], mut skip_bytes: usize) -> Vec<libc::iovec> {
     let rests = buffers.iter().map(|buffer| {
         let skipped = skip_bytes.min(buffer.len());
         skip_bytes -= skipped;
         &buffer[skipped..]
     });
     let vector = |rest: &[u8]| libc::iovec { iov_base: rest.as_ptr().cast_mut().cast(), iov_len: rest.len() };
-    rests.filter(|rest| !rest.is_empty()).take(MAX_WRITE_BUFFERS).map(vector).collect()
+    rests.filter(|rest| !rest.is_empty()).map(vector).collect()
 }
 
 impl DiskFile for RealFile {
@@ -127,12 +121,12 @@ impl DiskFile for RealFile {
         Box::pin(self.read_range(position, length))
     }
 
-    fn write(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
-        Box::pin(self.write_all(position, buffers, 0))
+    fn write(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
+        Box::pin(self.write_all(position, parts, 0))
     }
 
-    fn write_synced(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
-        Box::pin(self.write_all(position, buffers, libc::RWF_DSYNC))
+    fn write_synced(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
+        Box::pin(self.write_all(position, parts, libc::RWF_DSYNC))
     }
 
     fn sync(&self) -> DiskFuture<'_, ()> {
@@ -171,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_short_write_resumes_in_the_middle_of_a_buffer() {
-        let buffers = [1, 3, 2].map(|blocks| Buffer::padded(&vec![0; blocks * BLOCK_BYTES]));
+        let buffers = [1, 3, 2].map(|blocks| Buffer::padded(&vec![0; blocks * BLOCK_BYTES]).freeze());
         let rest = vectors_after(&buffers, 2 * BLOCK_BYTES);
         let rest: Vec<_> = rest.iter().map(|vector| (vector.iov_base.cast_const().cast(), vector.iov_len)).collect();
         assert_eq!(

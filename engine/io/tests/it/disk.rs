@@ -25,15 +25,16 @@ fn files_bypass_the_page_cache_and_allocation_takes_space() {
 }
 
 #[test]
-fn a_write_hands_back_the_very_buffers_that_it_was_given() {
+fn reads_use_the_same_memory_again() {
     let directory = tempfile::tempdir().unwrap();
     on_core(async {
         let file = RealDisk::new(None).unwrap().create(&directory.path().join("file")).await.unwrap();
-        let buffers = vec![Buffer::padded(b"first"), Buffer::padded(b"second")];
-        let starts: Vec<_> = buffers.iter().map(|buffer| buffer.as_ptr()).collect();
-        let (buffers, result) = file.write_synced(0, buffers).await;
-        result.unwrap();
-        assert_eq!(buffers.iter().map(|buffer| buffer.as_ptr()).collect::<Vec<_>>(), starts);
+        file.write_synced(0, vec![Buffer::padded(b"first").freeze(), Buffer::padded(b"second").freeze()])
+            .await
+            .unwrap();
+        let start = file.read(0, 100_000).await.unwrap().as_ptr();
+        let _other = vec![0u8; 100_000];
+        assert_eq!(file.read(0, 100_000).await.unwrap().as_ptr(), start);
         assert_eq!(file.read(BLOCK_BYTES as u64 + 1, 5).await.unwrap(), "econd");
     });
 }

@@ -136,7 +136,7 @@ impl IndexFile {
         let file = disk.create(&written.path).await?;
         let outcome = async {
             file.allocate(written.bytes).await?;
-            file.write(0, vec![buffer]).await.1?;
+            file.write(0, vec![buffer.freeze()]).await?;
             file.sync().await
         };
         if let Err(error) = outcome.await {

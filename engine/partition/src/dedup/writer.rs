@@ -65,7 +65,7 @@ impl Pages<'_> {
         }
         let buffer = Buffer::padded(&self.unwritten);
         self.unwritten.clear();
-        self.file.write(self.next * BLOCK_BYTES as u64 - buffer.len() as u64, vec![buffer]).await.1
+        self.file.write(self.next * BLOCK_BYTES as u64 - buffer.len() as u64, vec![buffer.freeze()]).await
     }
 }
 

@@ -279,7 +279,7 @@ impl RaftNode {
         let mut entries = ready.take_entries();
         if entries.last().is_some_and(|last| last.context.is_empty()) {
             let (offset, timestamp_ms) = next();
-            let stamp = translate::stamp(entry::ELECTED, offset, 0, timestamp_ms);
+            let stamp = translate::stamp(entry::ELECTED, offset, 0, timestamp_ms, None);
             let sent = output.messages.iter_mut().flat_map(|message| message.entries.iter_mut());
             entries.iter_mut().chain(sent).filter(|it| it.context.is_empty()).for_each(|it| it.context = stamp.clone());
         }

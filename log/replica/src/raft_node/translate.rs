@@ -13,16 +13,18 @@ use crate::ids::{EntryId, ReplicaId};
 use crate::members::Members;
 use crate::message::{Ballot, Body, Message};
 
-const STAMP_BYTES: usize = 21;
+const STAMP_BYTES: usize = 26;
 
 /// The fields that Raft has no place for. They ride in its `context`.
-pub(super) fn stamp(kind: u8, offset: Offset, events: u32, timestamp_ms: u64) -> Bytes {
+pub(super) fn stamp(kind: u8, offset: Offset, events: u32, timestamp_ms: u64, checksum: Option<u32>) -> Bytes {
     let mut stamp = [0; STAMP_BYTES];
     let mut rest = &mut stamp[..];
     rest.put_u8(kind);
     rest.put_u64_le(offset.0);
     rest.put_u32_le(events);
     rest.put_u64_le(timestamp_ms);
+    rest.put_u8(checksum.is_some().into());
+    rest.put_u32_le(checksum.unwrap_or(0));
     // One allocation, where a `Vec` would take a second when Raft clones the entry.
     Bytes::from_owner(stamp)
 }
@@ -33,7 +35,7 @@ pub(super) fn entry_to_raft(entry: &Entry) -> eraftpb::Entry {
         index: entry.index,
         term: entry.term,
         data: entry.data.clone(),
-        context: stamp(entry.kind, entry.offset, entry.events, entry.timestamp_ms),
+        context: stamp(entry.kind, entry.offset, entry.events, entry.timestamp_ms, entry.checksum),
         ..Default::default()
     }
 }
@@ -43,7 +45,17 @@ pub(super) fn entry_from_raft(entry: &eraftpb::Entry) -> Entry {
     assert_eq!(stamp.len(), STAMP_BYTES, "an entry is stamped before it leaves Raft");
     let (kind, offset, events, timestamp_ms) =
         (stamp.get_u8(), Offset(stamp.get_u64_le()), stamp.get_u32_le(), stamp.get_u64_le());
-    Entry { index: entry.index, term: entry.term, kind, offset, events, timestamp_ms, data: entry.data.clone() }
+    let checksum = (stamp.get_u8() != 0).then(|| stamp.get_u32_le());
+    Entry {
+        index: entry.index,
+        term: entry.term,
+        kind,
+        offset,
+        events,
+        timestamp_ms,
+        data: entry.data.clone(),
+        checksum,
+    }
 }
 
 pub(super) fn conf_state(members: &Members) -> ConfState {

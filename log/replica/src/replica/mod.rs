@@ -342,7 +342,9 @@ impl Replica {
         self.read_for_lagging_followers(false);
         let Some(leader) = &mut self.leader else { return };
         match leader.next_step(self.applier.applied().term, &self.raft, &self.members, &self.peers) {
-            Some(Step::Change(next)) => drop(self.append(entry::MEMBERS, next.encode(), 0, None)),
+            Some(Step::Change(next)) => {
+                self.append(Entry { kind: entry::MEMBERS, data: next.encode(), ..Entry::default() }, None);
+            }
             Some(Step::HandOver(to)) => self.hand_over(to),
             None if leader.is_planning() => self.wake(),
             None => {}
@@ -367,7 +369,13 @@ impl Replica {
         self.sleep.link_failed(address, &mut self.raft, &mut self.peers);
     }
 
-    pub fn propose(&mut self, data: Bytes, events: u32, dated_ms: Option<u64>) -> Result<Proposal, ProposeError> {
+    pub fn propose(
+        &mut self,
+        data: Bytes,
+        events: u32,
+        checksum: Option<u32>,
+        dated_ms: Option<u64>,
+    ) -> Result<Proposal, ProposeError> {
         if let Some(fault) = self.fault() {
             return Err(ProposeError::Fenced(fault.to_owned()));
         }
@@ -382,16 +390,18 @@ impl Replica {
             self.wake();
             return Err(ProposeError::DiskFull);
         }
-        let proposal = self.append(entry::PROPOSED, data, events, dated_ms);
+        let proposal =
+            self.append(Entry { kind: entry::PROPOSED, data, events, checksum, ..Entry::default() }, dated_ms);
         self.fence.clone().map_or(Ok(proposal), |cause| Err(ProposeError::Fenced(cause)))
     }
 
-    fn append(&mut self, kind: u8, data: Bytes, events: u32, dated_ms: Option<u64>) -> Proposal {
+    /// Gives `entry` its place and its time.
+    fn append(&mut self, entry: Entry, dated_ms: Option<u64>) -> Proposal {
         let (end, term) = (self.context.log.end(), self.raft.term());
         let timestamp_ms = dated_ms.unwrap_or_else(|| self.context.timestamp_after(self.newest_ms));
         let (index, offset) = (end.index + 1, end.offset);
-        self.raft.propose(kind == entry::MEMBERS);
-        if self.queue_for_disk(std::iter::once(Entry { index, term, kind, offset, events, timestamp_ms, data })) {
+        self.raft.propose(entry.kind == entry::MEMBERS);
+        if self.queue_for_disk(std::iter::once(Entry { index, term, offset, timestamp_ms, ..entry })) {
             self.pretend_synced();
         }
         self.context.signals.driver.raise();

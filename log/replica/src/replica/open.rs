@@ -21,6 +21,7 @@ use crate::checkpoint::{Checkpoint, Summary};
 use crate::entry;
 use crate::error::OpenError;
 use crate::group::{GroupSpec, Machine};
+use crate::ids::GroupId;
 use crate::manager::GroupManager;
 use crate::members::Members;
 use crate::raft_node::{RaftNode, Storage};
@@ -49,6 +50,8 @@ pub(super) async fn recover(
         reserve_bytes: if spec.compact { 0 } else { manager.settings.reserve_bytes },
         hoped_free_bytes: if spec.compact { manager.settings.reserve_bytes / 64 } else { 0 },
         seed: manager.runtime.random(),
+        // The release before must be able to open the control log until the migration is marked in it.
+        aligns_large_entries: spec.id != GroupId::METADATA,
         pool: manager.pool.clone(),
     };
     let (log, recovery) = Log::open(spec.disk.clone(), &spec.directory, options).await?;

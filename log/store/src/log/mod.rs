@@ -60,12 +60,21 @@ pub struct Options {
     pub hoped_free_bytes: u64,
     /// Random bits for the salts of new segments.
     pub seed: u64,
+    /// Whether large entries start on a block: see [`crate::ALIGNED_ENTRY_BYTES`]. Format 1 cannot read those.
+    pub aligns_large_entries: bool,
     pub pool: Pool,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { segment_bytes: 128 << 20, reserve_bytes: 0, hoped_free_bytes: 0, seed: 0, pool: Pool::default() }
+        Options {
+            segment_bytes: 128 << 20,
+            reserve_bytes: 0,
+            hoped_free_bytes: 0,
+            seed: 0,
+            aligns_large_entries: true,
+            pool: Pool::default(),
+        }
     }
 }
 

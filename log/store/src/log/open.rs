@@ -68,7 +68,9 @@ async fn keep_aside(
     let mut parts = Vec::new();
     for (id, bytes) in torn {
         let file = disk.open(&Name::Segment(*id).within(directory)).await?;
-        parts.push(Buffer::padded(&read_what_is_left(&*file, bytes.start, (bytes.end - bytes.start) as usize).await?));
+        parts.push(
+            Buffer::padded(&read_what_is_left(&*file, bytes.start, (bytes.end - bytes.start) as usize).await?).freeze(),
+        );
     }
     match files::replace(disk, &Name::Cut(generation).within(directory), parts).await {
         Ok(()) => Ok(true),

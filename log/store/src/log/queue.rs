@@ -9,10 +9,10 @@ use crate::catalog::Catalog;
 use crate::format::BLOCK;
 use crate::history::History;
 use crate::pending::{FinishedWrite, MAX_WRITE_BYTES, PendingWrite};
-use crate::{Entry, HardState, LogPosition, MAX_ENTRY_BYTES, Pool};
+use crate::{Entry, HardState, LogPosition, MAX_ENTRY_BYTES};
 
 pub(super) struct WriteQueue {
-    pool: Pool,
+    aligns: bool,
     /// A write takes no further entry that would bring it over this size.
     write_bytes: u64,
     /// The terms and the hard state, with what is not yet synced.
@@ -31,7 +31,7 @@ pub(super) struct WriteQueue {
 impl WriteQueue {
     pub fn over(catalog: &Catalog, options: &Options) -> WriteQueue {
         WriteQueue {
-            pool: options.pool.clone(),
+            aligns: options.aligns_large_entries,
             write_bytes: MAX_WRITE_BYTES.min(options.segment_bytes / 2).max(BLOCK),
             history: catalog.history.clone(),
             hard_state: catalog.hard_state,
@@ -106,11 +106,11 @@ impl WriteQueue {
         self.queued_mark += 1;
         self.unsynced.push_back((self.queued_mark, entry.clone()));
         if !self.pending.back().is_some_and(|(_, write)| write.takes(entry, self.write_bytes)) {
-            self.pending.push_back((0, PendingWrite::new(&self.pool)));
+            self.pending.push_back((0, PendingWrite::new(self.aligns)));
         }
         let (mark, write) = self.pending.back_mut().expect("one was just added");
         *mark = self.queued_mark;
-        write.push(&self.pool, entry);
+        write.push(entry);
         Ok(())
     }
 
@@ -149,7 +149,7 @@ impl WriteQueue {
             self.queued_mark += 1;
             match self.pending.back_mut() {
                 Some((mark, _)) => *mark = self.queued_mark,
-                None => self.pending.push_back((self.queued_mark, PendingWrite::new(&self.pool))),
+                None => self.pending.push_back((self.queued_mark, PendingWrite::new(self.aligns))),
             }
         }
     }
@@ -171,7 +171,7 @@ impl WriteQueue {
         let hard_state =
             self.written_hard_state().unwrap_or(HardState { commit: catalog.hard_state.commit, ..self.hard_state });
         self.in_flight_bytes = Some(write.bytes());
-        (mark, write.finish(&self.pool, catalog, hard_state))
+        (mark, write.finish(catalog, hard_state))
     }
 
     /// The write that ends with `mark` is synced. Returns its size.
@@ -180,7 +180,7 @@ impl WriteQueue {
         if !changed_vote {
             self.synced_mark = mark;
         } else if self.pending.is_empty() {
-            self.pending.push_back((mark, PendingWrite::new(&self.pool)));
+            self.pending.push_back((mark, PendingWrite::new(self.aligns)));
         }
         self.unsynced.drain(..self.unsynced.partition_point(|(entry_mark, _)| *entry_mark <= mark));
         if self.unsynced.is_empty() {

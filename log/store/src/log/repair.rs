@@ -144,7 +144,7 @@ impl<'a> Rewriter<'a> {
         catalog.hard_state.commit = catalog.hard_state.commit.min(old.start.index);
         let mut writer = Rewriter { directory, old, file, catalog, write: None, end: old.start, entries: 0 };
         writer.make_room(BLOCK).await?;
-        directory.synced(writer.file.write(0, vec![format::first_block(id, salt)]).await.1)?;
+        directory.synced(writer.file.write(0, vec![format::first_block(id, salt)]).await)?;
         writer.catalog.open_mut().bytes = BLOCK;
         writer.skip_to(old.start);
         Ok(writer)
@@ -179,8 +179,7 @@ impl<'a> Rewriter<'a> {
             self.write_out().await?;
             self.skip_to(before);
         }
-        let pool = &self.directory.options.pool;
-        self.write.get_or_insert_with(|| PendingWrite::new(pool)).push(pool, entry);
+        self.write.get_or_insert_with(|| PendingWrite::new(false)).push(entry);
         (self.end, self.entries) = (entry.end(), self.entries + 1);
         Ok(())
     }
@@ -188,10 +187,8 @@ impl<'a> Rewriter<'a> {
     async fn write_out(&mut self) -> Result<(), WriteError> {
         let Some(write) = self.write.take() else { return Ok(()) };
         self.make_room(write.bytes()).await?;
-        let pool = &self.directory.options.pool;
-        let FinishedWrite { buffers, header, records } = write.finish(pool, &self.catalog, self.catalog.hard_state);
-        let (buffers, result) = self.file.write(header.synced_bytes, buffers).await;
-        pool.give(buffers);
+        let FinishedWrite { parts, header, records } = write.finish(&self.catalog, self.catalog.hard_state);
+        let result = self.file.write(header.synced_bytes, parts).await;
         self.catalog.apply(&header, &records);
         self.directory.synced(result)
     }

@@ -13,7 +13,7 @@ use crate::catalog::{Phase, Spare};
 use crate::error::optional;
 use crate::format::{self, BLOCK, RECORD_HEADER_BYTES, WRITE_HEADER_BYTES, padded_bytes};
 use crate::names::Name;
-use crate::{DiskFile, WriteError};
+use crate::{ALIGNED_ENTRY_BYTES, BLOCK_BYTES, DiskFile, WriteError};
 
 const MIN_STEP_BYTES: u64 = 64 << 10;
 const MAX_STEP_BYTES: u64 = 32 << 20;
@@ -214,7 +214,7 @@ impl Allocator {
             .directory
             .acquired(self.directory.disk.create(&self.directory.path_of(Name::Segment(segment.id))).await)?;
         let allocated_bytes = self.grow(&*file, 0, 3 * BLOCK, floor_bytes).await?;
-        self.directory.synced(file.write_synced(0, vec![format::first_block(segment.id, segment.salt)]).await.1)?;
+        self.directory.synced(file.write_synced(0, vec![format::first_block(segment.id, segment.salt)]).await)?;
         self.directory.acquired(self.directory.disk.sync_directory(&self.directory.path).await)?;
         Ok(SegmentFile { file, allocated_bytes })
     }
@@ -270,5 +270,7 @@ impl Allocator {
 
 /// The most that an entry adds to a segment: a write of its own.
 fn entry_bytes(data_bytes: usize) -> u64 {
-    padded_bytes((WRITE_HEADER_BYTES + RECORD_HEADER_BYTES + data_bytes) as u64)
+    let lead_bytes =
+        if data_bytes < ALIGNED_ENTRY_BYTES { WRITE_HEADER_BYTES + RECORD_HEADER_BYTES } else { BLOCK_BYTES };
+    padded_bytes((lead_bytes + data_bytes) as u64)
 }

@@ -57,11 +57,8 @@ impl Writer {
     }
 
     async fn write_next(&self, file: Rc<dyn DiskFile>) -> Result<(), WriteError> {
-        let (mark, FinishedWrite { buffers, header, records }) =
-            self.queue.borrow_mut().start_write(&self.catalog.get());
-        let (buffers, result) = file.write_synced(header.synced_bytes, buffers).await;
-        self.directory.options.pool.give(buffers);
-        self.directory.synced(result)?;
+        let (mark, FinishedWrite { parts, header, records }) = self.queue.borrow_mut().start_write(&self.catalog.get());
+        self.directory.synced(file.write_synced(header.synced_bytes, parts).await)?;
         let HardState { term, vote, .. } = self.catalog.get().hard_state;
         self.catalog.get_mut().apply(&header, &records);
         let changed_vote = (term, vote) != (header.hard_state.term, header.hard_state.vote);

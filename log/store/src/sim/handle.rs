@@ -11,9 +11,7 @@ use super::tree::{self, not_found};
 use super::{Device, Operation, SimDisk};
 use crate::format::BLOCK;
 use crate::scan::EIO;
-use crate::{
-    BLOCK_BYTES, Buffer, Capabilities, DirectoryEntry, Disk, DiskFile, DiskFuture, MAX_WRITE_BUFFERS, WriteFuture,
-};
+use crate::{Capabilities, DirectoryEntry, Disk, DiskFile, DiskFuture, check_whole_blocks};
 
 #[derive(Clone)]
 pub(super) struct Handle {
@@ -150,13 +148,9 @@ impl SimFile {
     }
 
     /// Makes an unsynced write, and says where it landed.
-    async fn start_write(&self, position: u64, buffers: &[Buffer]) -> io::Result<u64> {
-        let is_aligned =
-            position.is_multiple_of(BLOCK) && buffers.iter().all(|buffer| buffer.len().is_multiple_of(BLOCK_BYTES));
-        if !is_aligned || buffers.len() > MAX_WRITE_BUFFERS {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a direct write must be in whole blocks"));
-        }
-        let bytes: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+    async fn start_write(&self, position: u64, parts: &[Bytes]) -> io::Result<u64> {
+        check_whole_blocks(position, parts)?;
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
         let device = &mut *self.handle.change(Operation::Write { bytes }).await?;
         device.counts.writes += 1;
         self.check_room(device, position + bytes as u64)?;
@@ -164,7 +158,7 @@ impl SimFile {
         let places = content.size().saturating_sub(bytes as u64) / BLOCK;
         let strays = places > 0 && device.strikes(device.faults.misdirected_write);
         let position = if strays { device.random.u64(..=places) * BLOCK } else { position };
-        content.write(position, buffers.iter().map(|buffer| &buffer[..]), false);
+        content.write(position, parts.iter().map(|part| &part[..]), false);
         if device.strikes(device.faults.failed_write) {
             content.lose_unsynced(&mut device.random);
             return Err(io::Error::from_raw_os_error(EIO));
@@ -201,23 +195,16 @@ impl DiskFile for SimFile {
         })
     }
 
-    fn write(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
-        Box::pin(async move {
-            let result = self.start_write(position, &buffers).await.map(drop);
-            (buffers, result)
-        })
+    fn write(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
+        Box::pin(async move { self.start_write(position, &parts).await.map(drop) })
     }
 
-    fn write_synced(&self, position: u64, buffers: Vec<Buffer>) -> WriteFuture<'_> {
+    fn write_synced(&self, position: u64, parts: Vec<Bytes>) -> DiskFuture<'_, ()> {
         Box::pin(async move {
-            let result = async {
-                let position = self.start_write(position, &buffers).await?;
-                self.start_sync().await?;
-                self.content.borrow_mut().write(position, buffers.iter().map(|buffer| &buffer[..]), true);
-                Ok(())
-            };
-            let result = result.await;
-            (buffers, result)
+            let position = self.start_write(position, &parts).await?;
+            self.start_sync().await?;
+            self.content.borrow_mut().write(position, parts.iter().map(|part| &part[..]), true);
+            Ok(())
         })
     }
 

@@ -55,7 +55,7 @@ fn space_is_allocated_in_growing_steps() {
 }
 
 #[test]
-fn idle_logs_hold_no_buffer_and_at_rest_no_descriptor_or_space() {
+fn idle_logs_at_rest_hold_no_descriptor_or_space() {
     let (disk, pool) = (SimDisk::new(1), Pool::default());
     let logs = Vec::from_iter((0..50).map(|number| {
         let options = Options { pool: pool.clone(), ..Options::default() };
@@ -64,18 +64,18 @@ fn idle_logs_hold_no_buffer_and_at_rest_no_descriptor_or_space() {
         block_on(log.flush()).unwrap();
         log
     }));
-    assert_eq!((pool.idle_bytes(), disk.counts().open_files), (64 << 10, 50));
+    assert_eq!(disk.counts().open_files, 50);
     assert!(disk.used_bytes() < 50 * (96 << 10));
     logs.iter().for_each(|log| block_on(log.rest()).unwrap());
     assert_eq!((disk.counts().open_files, disk.used_bytes()), (0, 50 * 4 * BLOCK));
 }
 
 #[test]
-fn pool_bounds_its_buffers_and_readers() {
-    let pool = Pool::new(128 << 10, 2);
-    let mut fixture = Fixture::with(SimDisk::new(1), Options { pool: pool.clone(), ..options(64 << 10) });
+fn pool_bounds_its_readers() {
+    let pool = Pool::new(2);
+    let mut fixture = Fixture::with(SimDisk::new(1), Options { pool, ..options(64 << 10) });
     fixture.commit_many(6, 1, 300_000);
     block_on(fixture.log.rest()).unwrap();
     read_all(&fixture.log);
-    assert_eq!((pool.idle_bytes(), fixture.disk.counts().open_files), (128 << 10, 2));
+    assert_eq!(fixture.disk.counts().open_files, 2);
 }

@@ -17,8 +17,8 @@ fn sectors_after(seed: u64, harm: impl Fn(&SimDisk, &dyn weirline_store::DiskFil
     block_on(file.allocate(2 * BLOCK)).unwrap();
     block_on(file.sync()).unwrap();
     block_on(disk.sync_directory(Path::new("/"))).unwrap();
-    block_on(file.write(BLOCK, vec![Buffer::padded(&[1; 4096])])).1.unwrap();
-    block_on(file.write_synced(0, vec![Buffer::padded(&[1; 4096])])).1.unwrap();
+    block_on(file.write(BLOCK, vec![Buffer::padded(&[1; 4096]).freeze()])).unwrap();
+    block_on(file.write_synced(0, vec![Buffer::padded(&[1; 4096]).freeze()])).unwrap();
     harm(&device, &*file);
     device.content(path).unwrap().chunks(SECTOR_BYTES).map(|sector| sector == [1; SECTOR_BYTES]).collect()
 }
@@ -87,10 +87,10 @@ fn handles_and_operations_from_before_a_crash_are_dead() {
     let disk = device.handle();
     let file = block_on(disk.create(Path::new("/file"))).unwrap();
     add_latency(&device, 1);
-    let mut write = file.write_synced(0, vec![Buffer::padded(&[1])]);
+    let mut write = file.write_synced(0, vec![Buffer::padded(&[1]).freeze()]);
     assert!(poll_once(&mut write).is_none());
     device.crash();
-    assert!(block_on(write).1.is_err() && block_on(file.read(0, 1)).is_err());
+    assert!(block_on(write).is_err() && block_on(file.read(0, 1)).is_err());
     assert!(block_on(disk.create(Path::new("/other"))).is_err());
     assert_eq!(device.used_bytes(), 0);
 }
@@ -101,7 +101,8 @@ fn capacity_stops_growth_but_not_writes_into_allocated_space() {
     device.set_capacity(Some(BLOCK));
     let file = block_on(device.handle().create(Path::new("/file"))).unwrap();
     block_on(file.allocate(BLOCK)).unwrap();
-    let write = |position| block_on(file.write(position, vec![Buffer::padded(&[1])])).1.map_err(|error| error.kind());
+    let write =
+        |position| block_on(file.write(position, vec![Buffer::padded(&[1]).freeze()])).map_err(|error| error.kind());
     assert_eq!([0, BLOCK, 1].map(write), [Ok(()), Err(ErrorKind::StorageFull), Err(ErrorKind::InvalidInput)]);
     assert_eq!(block_on(file.allocate(2 * BLOCK)).unwrap_err().kind(), ErrorKind::StorageFull);
 }

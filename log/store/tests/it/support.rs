@@ -27,7 +27,16 @@ pub fn entry_after(end: LogPosition, term: u64, data_bytes: usize) -> Entry {
     let index = end.index + 1;
     let mut data = format!("<entry {index} of term {term}>").repeat(data_bytes / 19 + 1).into_bytes();
     data.truncate(data_bytes);
-    Entry { index, term, kind: 1, offset: end.offset, events: 2, timestamp_ms: 1000 + 10 * index, data: data.into() }
+    Entry {
+        index,
+        term,
+        kind: 1,
+        offset: end.offset,
+        events: 2,
+        timestamp_ms: 1000 + 10 * index,
+        data: data.into(),
+        checksum: None,
+    }
 }
 
 pub fn read_all(log: &Log) -> Vec<Entry> {
@@ -148,7 +157,7 @@ impl Fixture {
 
     pub fn overwrite(&self, path: &Path, position: u64, bytes: &[u8]) {
         let file = block_on(self.disk.handle().open(path)).unwrap();
-        block_on(file.write_synced(position, vec![weirline_store::Buffer::padded(bytes)])).1.unwrap();
+        block_on(file.write_synced(position, vec![weirline_store::Buffer::padded(bytes).freeze()])).unwrap();
     }
 
     pub fn cut_file(&self, path: &Path, size: u64) {

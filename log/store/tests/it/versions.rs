@@ -39,13 +39,13 @@ fn newer_record_is_refused_and_not_cut() {
     fixture.commit(1, 100);
     let (path, data) = fixture.find(1);
     let (mut bytes, start) = (fixture.disk.content(&path).unwrap(), data as usize - 56);
-    bytes[start + 3] = 2;
+    bytes[start + 3] = 3;
     let covered =
         [&bytes[36..44], &(start as u64).to_le_bytes(), &bytes[start..start + 4], &bytes[start + 8..start + 56]];
     let checksum = crc32fast::hash(&covered.concat());
     bytes[start + 4..start + 8].copy_from_slice(&checksum.to_le_bytes());
     fixture.overwrite(&path, 0, &bytes);
-    assert!(matches!(fixture.try_restart(), Err(OpenError::Io(error)) if error.to_string().contains("version 2")));
+    assert!(matches!(fixture.try_restart(), Err(OpenError::Io(error)) if error.to_string().contains("version 3")));
 }
 
 #[test]

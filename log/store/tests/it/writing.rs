@@ -195,3 +195,32 @@ fn reset_replaces_everything_but_the_hard_state() {
     assert_eq!((fixture.log.base(), fixture.log.end()), (start, start));
     assert_eq!(fixture.log.hard_state(), HardState { term: 9, vote: 2, commit: 90 });
 }
+
+#[test]
+fn entries_of_any_size_and_alignment_share_a_write_and_read_back() {
+    let mut fixture = Fixture::new(1 << 20);
+    for (bytes, shift) in
+        [(100, 0), (40_000, 0), (65_536, 0), (32_768, 0), (40_000, 1), (32_767, 0), (36_808, 0), (32_768, 0)]
+    {
+        let entry = entry_after(fixture.log.end(), 1, bytes + shift);
+        let entry =
+            Entry { data: weirline_store::Buffer::padded(&entry.data).freeze().slice(shift..bytes + shift), ..entry };
+        fixture.log.append(&entry).unwrap();
+        fixture.entries.push(entry);
+    }
+    block_on(fixture.log.flush()).unwrap();
+    fixture.restart();
+    fixture.assert_sound();
+    assert_eq!(fixture.find(2).1 % BLOCK, 0);
+}
+
+#[test]
+fn given_checksum_is_stored_as_it_is_and_a_wrong_one_reads_as_damage() {
+    let mut fixture = Fixture::new(1 << 20);
+    fixture.commit(1, 100);
+    let checksum = crc32fast::hash(&fixture.entries[0].data);
+    assert_eq!(read_all(&fixture.log)[0].checksum, Some(checksum));
+    fixture.log.append(&Entry { checksum: Some(checksum), ..entry_after(fixture.log.end(), 1, 100) }).unwrap();
+    block_on(fixture.log.flush()).unwrap();
+    assert_eq!(fixture.damage_at(2).entries, 2..3);
+}

@@ -68,7 +68,7 @@ impl Written {
                     };
                     disk.create_directory(path.parent().unwrap()).await.unwrap();
                     let file = disk.create(&path).await.unwrap();
-                    assert!(file.write_synced(0, vec![Buffer::padded(content)]).await.1.is_ok());
+                    assert!(file.write_synced(0, vec![Buffer::padded(content).freeze()]).await.is_ok());
                     disk.sync_directory(path.parent().unwrap()).await.unwrap();
                 }
             }));
