@@ -59,6 +59,8 @@ pub struct StorageSettings {
     pub publish_memory_bytes: usize,
     /// The ids that a partition's dedup window gathers in memory before it writes them to a file.
     pub dedup_events: usize,
+    /// The most ids in the dedup window of a partition of an internal topic. Those windows are long, and in no quota.
+    pub internal_dedup_events: usize,
     /// Each core's memory for dedup windows. Past it, more look-ups read the disk.
     pub dedup_memory_bytes: usize,
     /// The most producers whose sequence a partition remembers. Past it the longest silent is forgotten.
@@ -76,6 +78,7 @@ impl Default for StorageSettings {
             segment_bytes: 128 << 20,
             publish_memory_bytes: 64 << 20,
             dedup_events: 100_000,
+            internal_dedup_events: 1_000_000,
             dedup_memory_bytes: 256 << 20,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
@@ -151,6 +154,7 @@ impl Settings {
             (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
             (self.storage.producers > 0, "storage.producers must be at least 1"),
             (self.storage.dedup_events > 0, "storage.dedup_events must be at least 1"),
+            (self.storage.internal_dedup_events >= 4_096, "storage.internal_dedup_events must be at least 4096"),
             (self.observability.trace_file_entries > 0, "observability.trace_file_entries must be at least 1"),
             (
                 self.observability.trace_memory_bytes >= 1 << 16,
@@ -177,12 +181,20 @@ impl Settings {
     }
 
     pub(crate) fn partitions(&self) -> weirline_partition::Settings {
-        let StorageSettings { producers, dedup_events, dedup_memory_bytes, scrub_bytes_per_s, .. } = self.storage;
+        let StorageSettings {
+            producers,
+            dedup_events,
+            internal_dedup_events,
+            dedup_memory_bytes,
+            scrub_bytes_per_s,
+            ..
+        } = self.storage;
         let Observability { detailed_metrics, trace_index, trace_memory_bytes, trace_file_entries } =
             self.observability;
         weirline_partition::Settings {
             producers,
             dedup_events,
+            internal_dedup_events,
             dedup_memory_bytes,
             scrub_bytes_per_s,
             detailed_metrics,

@@ -102,7 +102,9 @@ impl Liveness {
                 let deadline = deadlines.entry(session).or_insert(Some(Duration::ZERO));
                 deadline.as_mut().map(|deadline| *deadline = self.full_deadline()).is_some()
             });
-        core.control_log.latest_index().await?;
+        // Entries are applied in the data queue, which load may hold up. None that waits there matters here: a session
+        // begins with an answer that this leader gives after applying it, and its expiry is marked in the watch first.
+        core.control_log.confirm_leadership().await?;
         match (live, is_current()) {
             (true, true) if core.control_log.led()?.term() == term => Ok(Renewal::Granted),
             (_, false) => Ok(Renewal::Ended),

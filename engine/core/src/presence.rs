@@ -24,6 +24,8 @@ pub struct Presence {
     runtime: Rc<dyn Runtime>,
     view: Rc<View>,
     phase: Cell<Phase>,
+    /// A node that is stopped while it starts passes over [`Phase::Serving`].
+    has_started: Cell<bool>,
     cluster_id: Cell<Option<u64>>,
     /// The session, and the moment up to which it is surely valid.
     lease: Cell<Option<(u64, Duration)>>,
@@ -38,6 +40,7 @@ impl Presence {
             runtime: runtime.clone(),
             view: view.clone(),
             phase: Cell::new(Phase::Booting),
+            has_started: Cell::default(),
             cluster_id: Cell::default(),
             lease: Cell::default(),
             changed: Signal::default(),
@@ -68,7 +71,7 @@ impl Presence {
 
     /// Whether this core has applied all that was committed before this boot.
     pub fn has_started(&self) -> bool {
-        self.phase() >= Phase::Serving
+        self.has_started.get()
     }
 
     /// Whether the node is shutting down.
@@ -91,15 +94,21 @@ impl Presence {
         self.changed.until(|| self.phase() >= phase).await;
     }
 
-    /// Holds a request back while the node starts, for as long as the request timeout.
+    /// Holds a request back while the node starts, for as long as the request timeout. None gets through before
+    /// that: the control state is still an earlier boot's, with leases on cores that this one may not have.
     pub async fn serving(&self) -> Result<(), Problem> {
         let started = self.runtime.timeout(self.settings.timing.request_timeout(), self.reached(Phase::Serving));
-        started.await.ok_or_else(|| Problem::unavailable("the node is still starting"))
+        match started.await {
+            Some(()) if self.has_started() => Ok(()),
+            Some(()) => Err(Problem::unavailable("the node is stopping")),
+            None => Err(Problem::unavailable("the node is still starting")),
+        }
     }
 
     /// The phase never goes back.
     pub fn advance(&self, phase: Phase) {
         self.phase.update(|now| now.max(phase));
+        self.has_started.update(|has| has || phase == Phase::Serving);
         self.changed.notify();
     }
 

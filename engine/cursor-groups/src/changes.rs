@@ -4,11 +4,12 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use weirline_core::{Problem, Request};
-use weirline_cursors::{Command, Cursor, CursorId, CursorWrite, Outcome, Refusal, SubscriberKey, Tenure};
-use weirline_record::{Epoch, SubscriptionId};
+use weirline_cursors::{Command, Cursor, CursorId, Outcome, SubscriberKey, Tenure};
+use weirline_record::SubscriptionId;
 use weirline_replica::GroupId;
 
-use crate::Host;
+use crate::Replica;
+use crate::replicas::Replicas;
 
 /// The most cursors in one entry that starts their epochs.
 const ADVANCED_AT_ONCE: usize = 1 << 16;
@@ -49,42 +50,44 @@ impl Request for Align {
     type Response = ();
 }
 
-pub(crate) fn serve(host: &Rc<Host>) {
-    host.core.peers.handle(host, commit);
-    host.core.peers.handle(host, open);
-    host.core.peers.handle(host, align);
+pub(crate) fn serve(replicas: &Rc<Replicas>) {
+    replicas.core.peers.handle(replicas, commit);
+    replicas.core.peers.handle(replicas, open);
+    replicas.core.peers.handle(replicas, align);
 }
 
-/// Whether the control group is known to have ended an epoch that the cursor group may not have left yet.
-fn is_over(host: &Host, cursor: CursorId, epoch: Epoch) -> bool {
-    #[cfg(feature = "planted-faults")]
-    if weirline_cursors::planted::SKIP_EPOCH_CHECK.get() {
-        return false;
+/// Those of these cursors that the control group has given a later tenure than their group has taken up.
+fn overdue(replicas: &Replicas, replica: &Replica, ids: impl Iterator<Item = CursorId>) -> Vec<(CursorId, Tenure)> {
+    let (control, state) = (replicas.core.view.state(), replica.state());
+    let later = |id| {
+        let tenure = control.delivery.assignment(id)?.tenure;
+        (tenure.epoch > state.cursor(id)?.tenure.epoch).then_some((id, tenure))
+    };
+    ids.filter_map(later).collect()
+}
+
+async fn advance(replica: &Replica, tenures: Vec<(CursorId, Tenure)>) -> Result<(), Problem> {
+    for tenures in tenures.chunks(ADVANCED_AT_ONCE) {
+        replica.commit(&Command::Advance(tenures.to_vec())).await?;
     }
-    host.core.view.state().delivery.assignment(cursor).is_some_and(|assignment| assignment.tenure.epoch > epoch)
+    Ok(())
 }
 
-async fn commit(host: Rc<Host>, Commit { group, command }: Commit) -> Result<Outcome, Problem> {
-    let replica = host.replica(group)?;
-    match command {
-        Command::DeadLetter(it) if is_over(&host, it.cursor, it.epoch) => Ok(Outcome::Refused(Refusal::OldEpoch)),
-        Command::Write(writes) if writes.iter().any(|write| is_over(&host, write.cursor, write.epoch)) => {
-            let are_current: Vec<bool> =
-                writes.iter().map(|write| !is_over(&host, write.cursor, write.epoch)).collect();
-            let current: Vec<CursorWrite> =
-                writes.into_iter().zip(&are_current).filter_map(|(write, is)| is.then_some(write)).collect();
-            let Outcome::Written(records) = replica.commit(&Command::Write(current)).await? else {
-                unreachable!("writes are answered with their records");
-            };
-            let mut records = records.into_iter();
-            Ok(Outcome::Written(are_current.into_iter().map(|is| is.then(|| records.next()?)?).collect()))
-        }
-        command => replica.commit(&command).await,
-    }
+/// An epoch that this core knows to be over is first ended in the group, and only the group refuses a write. So a refusal
+/// is final: a later leader may know less of the control group, and the holder may send it the same acks again.
+async fn commit(replicas: Rc<Replicas>, Commit { group, command }: Commit) -> Result<Outcome, Problem> {
+    let replica = replicas.get(group)?;
+    let tenures = match &command {
+        Command::Write(writes) => overdue(&replicas, &replica, writes.iter().map(|write| write.cursor)),
+        Command::DeadLetter(lettering) => overdue(&replicas, &replica, [lettering.cursor].into_iter()),
+        _ => Vec::new(),
+    };
+    advance(&replica, tenures).await?;
+    replica.commit(&command).await
 }
 
-async fn open(host: Rc<Host>, Open { group, tenures }: Open) -> Result<Vec<Option<Cursor>>, Problem> {
-    let replica = host.replica(group)?;
+async fn open(replicas: Rc<Replicas>, Open { group, tenures }: Open) -> Result<Vec<Option<Cursor>>, Problem> {
+    let replica = replicas.get(group)?;
     let is_ahead = |&(id, tenure): &(CursorId, Tenure)| {
         replica.state().cursor(id).is_none_or(|cursor| cursor.tenure.epoch < tenure.epoch)
     };
@@ -100,21 +103,15 @@ async fn open(host: Rc<Host>, Open { group, tenures }: Open) -> Result<Vec<Optio
     Ok(tenures.into_iter().map(held).collect())
 }
 
-async fn align(host: Rc<Host>, Align { group, subscription, index }: Align) -> Result<(), Problem> {
-    let replica = host.replica(group)?;
+async fn align(replicas: Rc<Replicas>, Align { group, subscription, index }: Align) -> Result<(), Problem> {
+    let replica = replicas.get(group)?;
     replica.confirm().await?;
-    host.reach(index).await?;
-    let ahead: Vec<(CursorId, Tenure)> = {
-        let (control, state) = (host.core.view.state(), replica.state());
-        let cursors = state.subscriptions.get(&subscription).into_iter().flat_map(|found| &found.cursors);
-        let ahead = cursors.filter_map(|(&(subscriber, partition), cursor)| {
-            let id = CursorId { key: SubscriberKey { subscription, subscriber }, partition };
-            Some((id, control.delivery.assignment(id)?.tenure)).filter(|(_, it)| it.epoch > cursor.tenure.epoch)
-        });
-        ahead.collect()
+    replicas.reach(index).await?;
+    let tenures = {
+        let state = replica.state();
+        let places = state.subscriptions.get(&subscription).into_iter().flat_map(|found| found.cursors.keys());
+        let id = |&(subscriber, partition)| CursorId { key: SubscriberKey { subscription, subscriber }, partition };
+        overdue(&replicas, &replica, places.map(id))
     };
-    for tenures in ahead.chunks(ADVANCED_AT_ONCE) {
-        replica.commit(&Command::Advance(tenures.to_vec())).await?;
-    }
-    Ok(())
+    advance(&replica, tenures).await
 }

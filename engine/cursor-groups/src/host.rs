@@ -1,15 +1,15 @@
 //! The replicas of cursor groups that one core has. The partitions' host opens and closes them.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
-use weirline_core::{Core, Problem};
+use weirline_core::Core;
 use weirline_cursors::{Command, State, SubscriberKey};
 use weirline_replica::GroupId;
 use weirline_runtime::Signal;
 
+use crate::replicas::Replicas;
 use crate::{Query, Replica, changes, needs, query};
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
@@ -17,54 +17,41 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 const FORGOTTEN_AT_ONCE: usize = 1 << 16;
 
 pub struct Host {
-    pub(crate) core: Rc<Core>,
-    replicas: RefCell<BTreeMap<GroupId, Weak<Replica>>>,
+    replicas: Rc<Replicas>,
     /// After each command or snapshot that any of them has applied.
     pub applied: Signal,
 }
 
 impl Host {
     pub fn new(core: &Rc<Core>) -> Rc<Host> {
-        let host = Rc::new(Host { core: core.clone(), replicas: RefCell::default(), applied: Signal::default() });
-        changes::serve(&host);
-        needs::serve(&host);
+        let host = Rc::new(Host { replicas: Replicas::new(core), applied: Signal::default() });
+        changes::serve(&host.replicas);
+        needs::serve(&host.replicas);
         host.answer::<crate::copy::Export>();
         core.runtime.spawn(tidy(host.clone()));
         host
     }
 
     /// Has this core answer a kind of query. Every core must do the same.
-    pub fn answer<Q: Query>(self: &Rc<Self>) {
-        self.core.peers.handle(self, query::answer::<Q>);
+    pub fn answer<Q: Query>(&self) {
+        query::serve::<Q>(&self.replicas);
     }
 
     /// The machine for a replica of `group` that is about to open. It takes the place of any earlier one.
     pub fn machine(&self, group: GroupId) -> Rc<Replica> {
-        let (replica, mut replicas) =
-            (Rc::new(Replica::new(self.core.clone(), group, self.applied.clone())), self.replicas.borrow_mut());
-        replicas.retain(|_, known| known.strong_count() > 0);
-        replicas.insert(group, Rc::downgrade(&replica));
+        let replica = Rc::new(Replica::new(self.replicas.core.clone(), group, self.applied.clone()));
+        self.replicas.insert(&replica);
         replica
     }
 
     pub fn replicas(&self) -> Vec<Rc<Replica>> {
-        self.replicas.borrow().values().filter_map(Weak::upgrade).collect()
-    }
-
-    pub(crate) fn replica(&self, group: GroupId) -> Result<Rc<Replica>, Problem> {
-        self.replicas.borrow().get(&group).and_then(Weak::upgrade).ok_or_else(|| self.core.leaders.not_leader(group))
-    }
-
-    /// Ends once this core's view of the control group is as new as a caller's.
-    pub(crate) async fn reach(&self, index: u64) -> Result<(), Problem> {
-        let reached = self.core.runtime.timeout(self.core.settings.timing.lease(), self.core.view.reached(index));
-        reached.await.ok_or_else(|| Problem::unavailable("the cursors' leader is behind the metadata log"))
+        self.replicas.all()
     }
 }
 
 /// Has the groups that this core leads forget the subscribers that have been deleted.
 async fn tidy(host: Rc<Host>) {
-    let (core, mut tidied) = (&host.core, BTreeMap::new());
+    let (core, mut tidied) = (&host.replicas.core, BTreeMap::new());
     while !core.presence.is_leaving() {
         core.runtime.sleep(TIDY_INTERVAL).await;
         for replica in host.replicas() {

@@ -10,6 +10,7 @@ mod host;
 mod needs;
 mod query;
 mod replica;
+mod replicas;
 
 pub use client::CursorGroups;
 pub use copy::{export, seed};

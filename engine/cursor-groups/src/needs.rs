@@ -11,7 +11,8 @@ use weirline_cursors::{Command, Outcome, SubscriberKey};
 use weirline_record::{Offset, SubscriptionId};
 use weirline_replica::GroupId;
 
-use crate::{CursorGroups, Host, Query, Reading};
+use crate::replicas::Replicas;
+use crate::{CursorGroups, Query, Reading, query};
 
 const LISTED_HOLDERS: usize = 256;
 
@@ -66,9 +67,9 @@ impl Query for LetterNeeds {
     }
 }
 
-pub(crate) fn serve(host: &Rc<Host>) {
-    host.answer::<EventNeeds>();
-    host.answer::<LetterNeeds>();
+pub(crate) fn serve(replicas: &Rc<Replicas>) {
+    query::serve::<EventNeeds>(replicas);
+    query::serve::<LetterNeeds>(replicas);
 }
 
 /// The groups that may point into a subscription's dead-letter log.

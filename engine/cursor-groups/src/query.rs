@@ -11,7 +11,7 @@ use weirline_cursors::{Cursor, CursorId, State, SubscriberKey};
 use weirline_record::PartitionId;
 use weirline_replica::GroupId;
 
-use crate::Host;
+use crate::replicas::Replicas;
 
 pub trait Query: Clone + Serialize + DeserializeOwned + Send + 'static {
     /// Names it on the wire.
@@ -70,14 +70,18 @@ impl<Q: Query> Request for Ask<Q> {
     type Response = Q::Answer;
 }
 
-pub(crate) async fn answer<Q: Query>(host: Rc<Host>, ask: Ask<Q>) -> Result<Q::Answer, Problem> {
-    let replica = host.replica(ask.group)?;
+pub(crate) fn serve<Q: Query>(replicas: &Rc<Replicas>) {
+    replicas.core.peers.handle(replicas, answer::<Q>);
+}
+
+async fn answer<Q: Query>(replicas: Rc<Replicas>, ask: Ask<Q>) -> Result<Q::Answer, Problem> {
+    let replica = replicas.get(ask.group)?;
     if ask.freshness != Freshness::AnyReplica {
         replica.led()?;
-        host.reach(ask.index).await?;
+        replicas.reach(ask.index).await?;
     }
     if ask.freshness == Freshness::Confirmed {
         replica.confirm().await?;
     }
-    Ok(ask.query.answer(Reading { control: &host.core.view.state(), cursors: &replica.state() }))
+    Ok(ask.query.answer(Reading { control: &replicas.core.view.state(), cursors: &replica.state() }))
 }

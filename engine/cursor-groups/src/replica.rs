@@ -1,21 +1,13 @@
 //! One replica of a cursor group: its state, and what it does as the leader.
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
-use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
-use weirline_core::{Core, Problem};
+use weirline_core::{Core, Problem, Proposals};
 use weirline_cursors::{Command, Outcome, State};
-use weirline_replica::{Entry, Group, GroupId, Machine, ProposeError};
+use weirline_replica::{Entry, Group, GroupId, Machine};
 use weirline_runtime::Signal;
-
-/// How long a proposal that finds the disk full waits for the reserve to be handed over.
-const RESERVE_PATIENCE: Duration = Duration::from_millis(1500);
-const ROOM_PAUSE: Duration = Duration::from_millis(25);
-/// Raft's own entries reach no machine, so no signal tells of them.
-const APPLY_POLL: Duration = Duration::from_millis(5);
 
 pub struct Replica {
     pub id: GroupId,
@@ -23,25 +15,15 @@ pub struct Replica {
     group: OnceCell<Group>,
     state: RefCell<State>,
     index: Cell<u64>,
-    /// By log index, for the proposals that somebody waits for.
-    outcomes: RefCell<BTreeMap<u64, Option<Outcome>>>,
+    proposals: Proposals<Outcome>,
     /// The host's, for all its replicas.
     applied: Signal,
 }
 
-/// A place for the outcome of the entry at an index.
-struct Awaited<'a>(&'a Replica, u64);
-
-impl Drop for Awaited<'_> {
-    fn drop(&mut self) {
-        self.0.outcomes.borrow_mut().remove(&self.1);
-    }
-}
-
 impl Replica {
     pub(crate) fn new(core: Rc<Core>, id: GroupId, applied: Signal) -> Replica {
-        let (group, state, index, outcomes) = Default::default();
-        Replica { id, core, group, state, index, outcomes, applied }
+        let ((group, state, index), proposals) = (Default::default(), Proposals::new(id, &core.runtime, &core.leaders));
+        Replica { id, core, group, state, index, proposals, applied }
     }
 
     /// Gives it the Raft group that it is the machine of, once that has opened.
@@ -72,31 +54,12 @@ impl Replica {
     }
 
     pub(crate) async fn commit(&self, command: &Command) -> Result<Outcome, Problem> {
-        let (runtime, entry) = (&self.core.runtime, command.encode());
-        let deadline = runtime.now() + RESERVE_PATIENCE;
-        let (group, proposal) = loop {
-            let group = self.led()?;
-            match group.propose(entry.clone(), 0) {
-                Err(ProposeError::DiskFull) if runtime.now() < deadline => runtime.sleep(ROOM_PAUSE).await,
-                other => break (group, other.map_err(|error| self.core.leaders.refusal(self.id, error))?),
-            }
-        };
-        let awaited = Awaited(self, proposal.index);
-        self.outcomes.borrow_mut().insert(awaited.1, None);
-        let committed = group.committed(proposal.index, proposal.term).await;
-        let outcome = self.outcomes.borrow_mut().remove(&awaited.1).flatten().filter(|_| committed.is_ok());
-        outcome.ok_or_else(|| self.core.leaders.deposed(self.id))
+        self.proposals.commit(|| self.led(), command.encode()).await.map(|(_, outcome)| outcome)
     }
 
     /// Ends once the state has every command that was answered before the call.
     pub(crate) async fn confirm(&self) -> Result<(), Problem> {
-        let group = self.led()?;
-        let index = group.read_index().await.map_err(|_| self.core.leaders.not_leader(self.id))?;
-        while group.applied_index() < index {
-            self.led()?;
-            self.core.runtime.timeout(APPLY_POLL, self.applied.listen()).await;
-        }
-        Ok(())
+        self.proposals.confirm_state(|| self.led(), &self.applied).await
     }
 }
 
@@ -104,9 +67,7 @@ impl Machine for Replica {
     fn apply(&self, entry: &Entry) -> Result<(), String> {
         let command = Command::decode(&entry.data).map_err(|error| error.to_string())?;
         let outcome = self.state.borrow_mut().apply(command);
-        if let Some(place) = self.outcomes.borrow_mut().get_mut(&entry.index) {
-            *place = Some(outcome);
-        }
+        self.proposals.applied(entry.index, outcome);
         self.index.set(entry.index);
         self.applied.notify();
         Ok(())

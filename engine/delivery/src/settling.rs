@@ -7,7 +7,7 @@ use std::rc::Rc;
 use futures_util::future::{Either, join_all, try_join_all};
 use serde::{Deserialize, Serialize};
 use weirline_control::State;
-use weirline_core::{Code, FIRST_CORE, Problem};
+use weirline_core::{Code, Problem};
 use weirline_cursor_groups::{Query, Reading};
 use weirline_cursors::{Cursor, SubscriberKey};
 use weirline_record::{Address, CoreId, NodeId, SubscriptionId};
@@ -40,8 +40,6 @@ fn settle_shares(
 ) -> impl Future<Output = Statuses> + use<> {
     let start = |(&(core, key), places): (&(CoreId, SubscriberKey), &Vec<usize>)| {
         let (ranges, settlement) = (places.iter().map(|&at| ranges[at]).collect(), settlement.clone());
-        // A lease from before a restart can name a core that this node no longer has.
-        let core = if core.0 < sessions.parts.core.settings.cores { core } else { FIRST_CORE };
         sessions.siblings.on(core, move |sessions| sessions.settle(key, ranges, settlement))
     };
     let settled = join_all(shares.iter().map(start).collect::<Vec<_>>());

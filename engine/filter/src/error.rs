@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::sql::ErrorKind;
-
 /// A refused filter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FilterError {
@@ -45,6 +43,21 @@ impl fmt::Display for FilterError {
 }
 
 impl std::error::Error for FilterError {}
+
+/// Each is displayed as the end of a sentence about a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ErrorKind {
+    #[error("leads to an overflow or a division by zero")]
+    Math,
+    #[error("is not a 32-bit integer")]
+    CastToInteger,
+    #[error("is not a boolean")]
+    CastToBoolean,
+    #[error("is absent")]
+    MissingAttribute,
+    #[error("is out of a function's range")]
+    FunctionEvaluation,
+}
 
 /// The error that kept an event from matching. Making or cloning one allocates nothing, and it holds no event's values.
 #[derive(Clone, Debug, PartialEq, Eq)]

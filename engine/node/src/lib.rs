@@ -15,6 +15,7 @@ mod sockets;
 mod systemd;
 mod telemetry;
 mod tls;
+mod watched;
 
 use std::io;
 use std::path::PathBuf;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use weirline_core::{Code, Core, Problem, Report, Request};
-use weirline_record::{Batch, BatchBuilder, Offset};
+use weirline_record::{Batch, BatchBuilder, Offset, suggest_start};
 use weirline_replica::{GroupId, Latencies};
 
 use crate::dedup::{Dedup, Key, Lookup, Window};
@@ -206,7 +206,7 @@ pub(crate) fn accept(
         observed,
     };
 
-    let earlier = earlier_attempt(&machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
+    let earlier = earlier_attempt(core, &machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
     if let Some((placed, index)) = earlier {
         let known = Known { pending: &machine.pending.borrow(), window: &machine.window, lookup };
         let appended = answer_retry(&known, &batch, placed, dedup);
@@ -243,6 +243,7 @@ pub(crate) fn accept(
 
 /// Where this batch went before, with its log index if it has not committed yet. `None` if it is its producer's next.
 fn earlier_attempt(
+    core: &Core,
     committed: &Committed,
     pending: &Pending,
     batch: &Batch,
@@ -256,11 +257,13 @@ fn earlier_attempt(
         committed.producers.batches(producer).map(|placed| (placed, None)).chain(proposed).rev().peekable();
     let next = newest_first.peek().map(|(placed, _)| placed.sequence + 1);
     let problem = match next {
-        _ if sequence == next.unwrap_or(0) => return Ok(None),
-        None => Problem::new(
-            Code::UnknownProducer,
-            format!("the producer is not known, so its batch {sequence} cannot be placed"),
-        ),
+        _ if Some(sequence) == next => return Ok(None),
+        None if committed.forgotten.admits(sequence, core.runtime.wall_ms()) => return Ok(None),
+        None => {
+            let cause = format!("the producer is not known, so its batch {sequence} cannot be placed");
+            let start = committed.forgotten.good_start(core.runtime.wall_ms());
+            Problem::new(Code::UnknownProducer, suggest_start(start, &cause))
+        }
         Some(next) => match newest_first.find(|(placed, _)| placed.sequence == sequence) {
             Some(earlier) => return Ok(Some(earlier)),
             None => Problem::new(Code::OutOfSequence, format!("the producer's next batch is {next}, not {sequence}")),

@@ -55,6 +55,7 @@ pub use self::writer::Writer;
 pub struct Settings {
     pub producers: usize,
     pub dedup_events: usize,
+    pub internal_dedup_events: usize,
     pub dedup_memory_bytes: usize,
     pub scrub_bytes_per_s: usize,
     pub detailed_metrics: bool,

@@ -18,13 +18,11 @@ use weirline_store::Entry;
 use crate::Settings;
 use crate::correlation::Index;
 use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
-use crate::producers::{Placed, Producers};
+use crate::producers::{Forgotten, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
 
-const CHECKPOINT_VERSION: u8 = 3;
-/// The internal topics have very long windows and count against no tenant, so a partition of theirs keeps no more ids.
-const INTERNAL_IDS: usize = 1_000_000;
+const CHECKPOINT_VERSION: u8 = 4;
 /// A batch that is not idempotent.
 pub(crate) const NO_PRODUCER: ProducerId = ProducerId(0);
 
@@ -46,6 +44,7 @@ pub(crate) struct PartitionMachine {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Committed {
     pub(crate) producers: Producers,
+    pub(crate) forgotten: Forgotten,
 }
 
 #[derive(Default)]
@@ -86,7 +85,9 @@ impl Machine for PartitionMachine {
         let producer = batch.producer();
         if producer != NO_PRODUCER {
             let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
-            committed.producers.record(producer, placed, entry.index, entry.timestamp_ms, self.settings.producers);
+            let Committed { producers, forgotten } = &mut *committed;
+            producers.record(producer, placed, entry.index, entry.timestamp_ms);
+            producers.trim(entry.timestamp_ms, self.settings.producers, forgotten);
             if let Some(batches) = pending.batches.get_mut(&producer) {
                 batches.pop_front_if(|(_, index)| *index <= entry.index);
                 if batches.is_empty() {
@@ -102,7 +103,7 @@ impl Machine for PartitionMachine {
             let keys = Key::all_of(&batch, Dedup::Content);
             self.window.record(&keys, entry.offset, entry.timestamp_ms, window_ms);
             if topic.tenant == weirline_control::SYSTEM_TENANT {
-                self.window.keep_last(INTERNAL_IDS.max(self.settings.dedup_events));
+                self.window.keep_last(self.settings.internal_dedup_events);
             }
             for key in &keys {
                 pending.identities.remove(key);
@@ -132,7 +133,7 @@ impl Machine for PartitionMachine {
             Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
             Some((1, body)) => {
                 let (producers, seen) = postcard::from_bytes(body).map_err(|error| error.to_string())?;
-                (Committed { producers }, Recent::of_identities(seen))
+                (Committed { producers, ..Committed::default() }, Recent::of_identities(seen))
             }
             Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
         };

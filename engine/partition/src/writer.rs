@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use weirline_control::Topic;
 use weirline_core::{Code, Core, Problem, Retry};
-use weirline_record::{Batch, PartitionId, ProducerId};
+use weirline_record::{Batch, PartitionId, ProducerId, first_sequence, suggested_start};
 use weirline_replica::GroupId;
 
 use crate::append::AppendBatch;
@@ -53,10 +53,11 @@ impl Writer {
         dedup: Dedup,
         build: impl FnOnce(ProducerId, u64) -> Batch,
     ) -> Result<Appended, Problem> {
-        let fresh = || (ProducerId(self.core.runtime.random().max(1)), 0);
+        let fresh = |start| (ProducerId(self.core.runtime.random().max(1)), start);
         let idle = self.idle.borrow_mut().get_mut(&group).and_then(Vec::pop);
-        let (mut producer, mut sequence) = idle.unwrap_or_else(fresh);
+        let (mut producer, mut sequence) = idle.unwrap_or_else(|| fresh(first_sequence(self.core.runtime.wall_ms())));
         let mut batch = build(producer, sequence);
+        let give_up_at = self.core.runtime.now() + self.core.settings.timing.request_timeout();
         loop {
             let request = AppendBatch { group, dedup, batch: vec![batch.bytes().clone()] };
             match self.core.leaders.call(group, request, Retry::Always).await {
@@ -71,7 +72,10 @@ impl Writer {
                 Err(problem) if problem.outcome_unknown() => {
                     return Err(Problem::unavailable("the write was interrupted").with_unknown_outcome());
                 }
-                Err(_) => (producer, sequence) = fresh(),
+                Err(_) if self.core.runtime.now() >= give_up_at => {
+                    return Err(Problem::unavailable("the partition has more new producers than it can remember"));
+                }
+                Err(problem) => (producer, sequence) = fresh(suggested_start(&problem.detail)),
             }
             batch = batch.with_sequence(producer, sequence);
         }

@@ -18,6 +18,7 @@ pub mod json;
 mod layout;
 mod limits;
 mod media;
+mod sequence;
 pub mod time;
 
 pub use batch::{Batch, BatchBuilder};
@@ -28,3 +29,4 @@ pub use events::{EventRefs, Events, OwnedEvents};
 pub use hash::{KeyHash, identity_hash, partition_for_identity, partition_for_key};
 pub use ids::*;
 pub use limits::Limits;
+pub use sequence::{first_sequence, sequence_ms, suggest_start, suggested_start};

@@ -24,7 +24,7 @@ use crate::topics::await_leaders;
 /// The attribute that names the topic of an event's replies.
 pub const REPLY_TO: &str = "replyto";
 const TOPIC: &str = "_requests";
-/// Each remembers its last million events, which is half as many claims.
+/// Each remembers its last `storage.internal_dedup_events`, which is half as many claims.
 const PARTITIONS: u32 = 4;
 const REPLICAS: u32 = 3;
 /// As long as a topic keeps a request by default, and so as long as a late reply may come.

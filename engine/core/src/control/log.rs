@@ -1,26 +1,21 @@
 //! The node's replica of the control log, on the first core, and what it does as the leader.
 
-use std::cell::{OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::OnceCell;
 use std::path::PathBuf;
 use std::rc::{Rc, Weak};
-use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_control::audit::{IdleSubscribers, Removal};
 use weirline_control::{Entry, Outcome};
-use weirline_replica::{Group, GroupId, GroupManager, GroupSpec, Machine, OpenError, ProposeError, ReplicaId};
+use weirline_replica::{Group, GroupId, GroupManager, GroupSpec, Machine, OpenError, ReplicaId};
 use weirline_runtime::{Runtime, Signal};
 use weirline_store::Disk;
 
 use super::damage;
-use crate::{Leaders, Peers, Presence, Problem, Request, Settings, StartError, View};
+use crate::{Leaders, Peers, Presence, Problem, Proposals, Request, Settings, StartError, View};
 
 const SEGMENT_BYTES: u64 = 8 << 20;
-/// How long a proposal that finds the disk full waits for the reserve to be handed over.
-const RESERVE_PATIENCE: Duration = Duration::from_millis(1500);
-const ROOM_PAUSE: Duration = Duration::from_millis(25);
 const NAMES_PER_LINE: usize = 100;
 
 /// To the leader: commit this encoded command. The answer has its index.
@@ -44,26 +39,15 @@ impl Request for LatestIndex {
 /// Every core has one, but only the first core opens it.
 pub struct ControlLog {
     settings: Rc<Settings>,
-    runtime: Rc<dyn Runtime>,
     disk: Rc<dyn Disk>,
     group_manager: Rc<GroupManager>,
     view: Rc<View>,
     presence: Rc<Presence>,
     leaders: Rc<Leaders>,
     group: OnceCell<Group>,
-    /// By log index, for the proposals that somebody waits for.
-    outcomes: RefCell<BTreeMap<u64, Option<Outcome>>>,
+    proposals: Proposals<Outcome>,
     /// The group's leader, term or members changed.
     pub changed: Signal,
-}
-
-/// A place for the outcome of the entry at an index.
-struct Awaited<'a>(&'a ControlLog, u64);
-
-impl Drop for Awaited<'_> {
-    fn drop(&mut self) {
-        self.0.outcomes.borrow_mut().remove(&self.1);
-    }
 }
 
 fn log_removal(Removal { tenant, subscription, subscribers }: Removal) {
@@ -85,9 +69,7 @@ impl Machine for ControlMachine {
         let idle = log.presence.has_started().then(|| IdleSubscribers::before(&entry.command, &log.view.state()));
         let outcome = log.view.apply_on_all_cores(index, entry);
         idle.flatten().into_iter().flat_map(|idle| idle.removed_from(&log.view.state())).for_each(log_removal);
-        if let Some(place) = log.outcomes.borrow_mut().get_mut(&index) {
-            *place = Some(outcome);
-        }
+        log.proposals.applied(index, outcome);
         Ok(())
     }
 
@@ -119,14 +101,14 @@ impl ControlLog {
     ) -> Rc<ControlLog> {
         let log = Rc::new(ControlLog {
             settings: settings.clone(),
-            runtime: runtime.clone(),
+
             disk: disk.clone(),
             group_manager: peers.group_manager().clone(),
             view: view.clone(),
             presence: presence.clone(),
             leaders: leaders.clone(),
             group: OnceCell::new(),
-            outcomes: RefCell::default(),
+            proposals: Proposals::new(GroupId::METADATA, runtime, leaders),
             changed: Signal::default(),
         });
         peers.handle(&log, |log, Propose(command)| async move { log.commit(command).await });
@@ -187,30 +169,17 @@ impl ControlLog {
         self.led()?;
         // An entry that cannot be applied would stop every replica.
         Entry::decode(&command).map_err(|error| Problem::invalid(error.to_string()))?;
-        let deadline = self.runtime.now() + RESERVE_PATIENCE;
-        let (group, proposal) = loop {
-            let group = self.led()?;
-            match group.propose(command.clone(), 0) {
-                Err(ProposeError::DiskFull) if self.runtime.now() < deadline => self.runtime.sleep(ROOM_PAUSE).await,
-                other => break (group, other.map_err(|error| self.leaders.refusal(GroupId::METADATA, error))?),
-            }
-        };
-        let awaited = Awaited(self, proposal.index);
-        awaited.0.outcomes.borrow_mut().insert(proposal.index, None);
-        let committed = group.committed(proposal.index, proposal.term).await;
-        let outcome = awaited.0.outcomes.borrow_mut().remove(&proposal.index).flatten().filter(|_| committed.is_ok());
-        Ok((proposal.index, outcome.ok_or_else(|| self.leaders.deposed(GroupId::METADATA))?))
+        self.proposals.commit(|| self.led(), command).await
+    }
+
+    /// Ends once a majority has said that this core still leads. It waits for no entry to be applied.
+    pub async fn confirm_leadership(&self) -> Result<(), Problem> {
+        self.proposals.confirm_leadership(self.led()?).await.map(drop)
     }
 
     /// The index of the last command, once a majority has confirmed that this core still leads.
-    pub async fn latest_index(&self) -> Result<u64, Problem> {
-        let group = self.led()?;
-        let index = group.read_index().await.map_err(|_| self.leaders.not_leader(GroupId::METADATA))?;
-        while group.applied_index() < index {
-            self.led()?;
-            // Raft's own entries reach no machine, so no signal tells of them.
-            self.runtime.timeout(Duration::from_millis(5), self.view.applied.listen()).await;
-        }
+    async fn latest_index(&self) -> Result<u64, Problem> {
+        self.proposals.confirm_state(|| self.led(), &self.view.applied).await?;
         Ok(self.view.state().applied_index)
     }
 }

@@ -1,27 +1,14 @@
-//! The three types, the casts between them, and evaluation errors.
+//! The three types, the casts between them, and what a failed evaluation gives.
 
 use std::borrow::Cow;
+
+pub use crate::error::ErrorKind;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value<'a> {
     String(Cow<'a, str>),
     Integer(i32),
     Boolean(bool),
-}
-
-/// Each is displayed as the end of a sentence about a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ErrorKind {
-    #[error("leads to an overflow or a division by zero")]
-    Math,
-    #[error("is not a 32-bit integer")]
-    CastToInteger,
-    #[error("is not a boolean")]
-    CastToBoolean,
-    #[error("is absent")]
-    MissingAttribute,
-    #[error("is out of a function's range")]
-    FunctionEvaluation,
 }
 
 /// An evaluation error. The language is total, so a failed expression still has a value.

@@ -27,7 +27,7 @@ pub(crate) struct File {
     pub limits: LimitsTable,
     pub storage: StorageSettings,
     pub observability: weirline_broker::Observability,
-    pub otlp: Option<crate::telemetry::OtlpTable>,
+    pub otlp: Option<OtlpTable>,
     pub timing: Timing,
     pub replication: ReplicationTable,
     pub delivery: DeliveryTable,
@@ -113,6 +113,17 @@ pub(crate) struct TlsTable {
     pub key_file: PathBuf,
     pub peer_ca_file: Option<PathBuf>,
     pub client_ca_file: Option<PathBuf>,
+}
+
+/// The table `[otlp]`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct OtlpTable {
+    pub endpoint: String,
+    pub sample_ratio: Option<f64>,
+    #[serde(default)]
+    pub headers: BTreeMap<String, String>,
+    pub ca_file: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]

@@ -15,7 +15,7 @@ use weirline_record::NodeId;
 
 pub use self::file::Listen;
 use self::file::{ClusterTable, Cores, Directories, LimitsTable, NetworkTable, ReplicationTable};
-pub(crate) use self::file::{File, TlsTable, read_text};
+pub(crate) use self::file::{File, OtlpTable, TlsTable, read_text};
 use crate::peer::split_host_port;
 use crate::{LogFormat, NodeError};
 
@@ -62,7 +62,7 @@ pub(crate) struct Config {
     pub insecure: bool,
     /// The file, as it was written.
     pub written: toml::Table,
-    pub otlp: Option<crate::telemetry::OtlpTable>,
+    pub otlp: Option<OtlpTable>,
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,

@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 
 use weirline_broker::{JwtKeys, JwtSettings, KeyFetch};
 
+use super::Event;
 use super::discovery::Discovery;
-use super::{Event, Watched};
 use crate::NodeError;
 use crate::config::read_text;
+use crate::watched::Watched;
 
 const PAUSE: Duration = Duration::from_secs(2);
 const RETRY_WAIT: Duration = Duration::from_secs(10);

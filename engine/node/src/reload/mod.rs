@@ -6,7 +6,6 @@
 mod discovery;
 mod issuer;
 mod restart;
-mod watched;
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,7 +16,6 @@ use weirline_io::{Mailbox, mailbox, spawn};
 
 use self::issuer::{Fetched, Issuer};
 use self::restart::Written;
-pub(crate) use self::watched::Watched;
 use crate::config::Config;
 use crate::peer::split_host_port;
 use crate::tls::Credentials;

@@ -1,19 +1,17 @@
 //! Sends spans to a collector over OTLP/HTTP, from a thread of its own. A core only offers a span to a bounded queue,
 //! so a slow or dead collector costs spans and nothing else.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use weirline_broker::{Broker, Report, Span};
 use weirline_record::NodeId;
 
 use super::otlp;
 use crate::NodeError;
+use crate::config::OtlpTable;
 use crate::tls::outbound;
 
 const QUEUE_SPANS: usize = 8_192;
@@ -29,17 +27,6 @@ const PATH: &str = "/v1/traces";
 
 static EXPORTED: AtomicU64 = AtomicU64::new(0);
 static DROPPED: AtomicU64 = AtomicU64::new(0);
-
-/// The table `[otlp]`.
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct OtlpTable {
-    endpoint: String,
-    sample_ratio: Option<f64>,
-    #[serde(default)]
-    headers: BTreeMap<String, String>,
-    ca_file: Option<PathBuf>,
-}
 
 enum Item {
     Span(Box<Span>),

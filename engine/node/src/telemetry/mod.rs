@@ -11,7 +11,7 @@ use weirline_broker::{Broker, Histogram};
 use weirline_io::{sleep, spawn};
 use weirline_record::CoreId;
 
-pub(crate) use self::exporter::{Exporter, OtlpTable};
+pub(crate) use self::exporter::Exporter;
 use crate::logging;
 
 const PROBE_EVERY: Duration = Duration::from_millis(50);

@@ -7,7 +7,7 @@ use super::live::Live;
 use super::material::{Material, Sources};
 use crate::NodeError;
 use crate::config::TlsTable;
-use crate::reload::Watched;
+use crate::watched::Watched;
 
 pub(crate) struct Certificates {
     table: TlsTable,

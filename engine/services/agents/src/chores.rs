@@ -18,8 +18,7 @@ use weirline_record::{BatchBuilder, Data, Event, EventBuilder, Limits, Offset, P
 
 use super::content::{Excerpt, events_at};
 use super::events::{ABANDON, Envelope, MESSAGE_PREFIX, Report, SOURCE, task_event};
-use super::follower::{ROUND, follows};
-use super::store::Store;
+use super::store::{ROUND, Store};
 use super::{Message, TaskState, Update};
 
 /// Each round looks at every task with a push subscription, so rounds are kept apart.
@@ -32,7 +31,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const NOTIFICATION: &str = "a2a.notification";
 
 pub(super) async fn run(store: &Store, group: GroupId) {
-    while follows(store, group) {
+    while store.is_followed_here(group) {
         let changed = store.changed.listen();
         let done = join4(abandon(store, group), notify(store, group), close(store, group), expire(store, group)).await;
         for problem in <[_; 4]>::from(done).into_iter().filter_map(Result::err) {

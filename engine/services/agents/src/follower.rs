@@ -15,22 +15,15 @@ use weirline_broker::service::{Chunk, GroupId};
 use weirline_control::agents::Command;
 use weirline_record::Offset;
 
-use super::store::Store;
+use super::store::{ROUND, Store};
 use super::{chores, events};
 
 const READ_BYTES: usize = 256 << 10;
 const EVENTS_PER_ENTRY: usize = 1024;
-/// How long a follower waits before it looks again whether it still leads.
-pub(super) const ROUND: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub(super) fn start(store: &Rc<Store>) {
     store.broker.runtime().spawn(supervise(store.clone()));
-}
-
-/// Whether this core should follow a partition of an agent.
-pub(super) fn follows(store: &Store, group: GroupId) -> bool {
-    !store.broker.control().is_leaving() && store.broker.logs().is_led_here(group)
 }
 
 async fn supervise(store: Rc<Store>) {
@@ -44,7 +37,7 @@ async fn supervise(store: Rc<Store>) {
         }
         for group in due.take() {
             let is_agents = store.state().agents.get(group.topic).is_some();
-            if is_agents && follows(&store, group) && running.borrow_mut().insert(group) {
+            if is_agents && store.is_followed_here(group) && running.borrow_mut().insert(group) {
                 let (store, running) = (store.clone(), running.clone());
                 store.broker.runtime().clone().spawn(async move {
                     select(pin!(follow(&store, group)), pin!(chores::run(&store, group))).await;
@@ -62,7 +55,7 @@ fn partitions_of_agents(store: &Store) -> Vec<GroupId> {
 }
 
 async fn follow(store: &Store, group: GroupId) {
-    while let Some(from) = store.followed(group).filter(|_| follows(store, group)) {
+    while let Some(from) = store.followed(group).filter(|_| store.is_followed_here(group)) {
         if let Some(chunk) = store.broker.logs().follow(group, from).next(READ_BYTES, ROUND).await
             && let Err(problem) = advance(store, group, from, chunk).await
         {

@@ -24,11 +24,6 @@ pub(super) fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Defaul
     Option::deserialize(json).map(Option::unwrap_or_default)
 }
 
-/// For a field in which `null` is a value.
-pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(json: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(json).map(Some)
-}
-
 /// An `int32` that is not negative.
 fn natural(value: &Value) -> Option<usize> {
     let number: f64 = match value {

@@ -2,6 +2,7 @@
 
 use std::cell::Ref;
 use std::rc::Rc;
+use std::time::Duration;
 
 use weirline_broker::service::{GroupId, Retry, unexpected};
 use weirline_broker::{Action, Broker, Code, Context, Problem};
@@ -12,6 +13,9 @@ use weirline_record::{NodeId, Offset, TopicId, partition_for_key};
 use weirline_runtime::Signal;
 
 use super::access::{self, sight};
+
+/// How long a follower waits before it looks again whether it still leads.
+pub(super) const ROUND: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TaskError {
@@ -125,6 +129,11 @@ impl Store {
         reached.ok_or_else(|| {
             Problem::unavailable(format!("the task store is behind {}", self.broker.logs().name_of(group)))
         })
+    }
+
+    /// Whether this core should follow a partition of an agent.
+    pub fn is_followed_here(&self, group: GroupId) -> bool {
+        !self.broker.control().is_leaving() && self.broker.logs().is_led_here(group)
     }
 
     /// `None` if the agent is gone.

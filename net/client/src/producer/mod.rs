@@ -127,7 +127,9 @@ impl Producer {
         options.linger = options.linger.min(A_YEAR);
         let wakeup = Arc::<Wakeup>::default();
         let random = Box::new(system_random);
-        let machine = Mutex::new(Machine::new(topic, &route, options, random, wakeup.clone().into(), Instant::now()));
+        let wall_ms = Box::new(|| std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64));
+        let machine =
+            Mutex::new(Machine::new(topic, &route, options, random, wall_ms, wakeup.clone().into(), Instant::now()));
         let shared = Arc::new(Shared { cluster, topic: topic.to_owned(), machine, room: Notify::new() });
         supervisor::spawn(shared.clone(), wakeup);
         Ok(Producer { handle: Arc::new(Handle(shared)), limits })

@@ -37,11 +37,16 @@ fn planted_scattered_type_is_found() {
     assert_eq!(scattered_types(package.path()), ["Wide: a.rs, b/c.rs"]);
 }
 
-/// A part is a package, or a top-level module of one of these two, which each hold several.
+/// The engine's packages that are one part each, and whose modules still use each other. Nothing is added here.
+const TANGLED: &[&str] = &["engine/delivery", "engine/io", "engine/partition"];
+
+/// A part is a top-level module of one of the engine's packages.
 #[test]
 fn no_module_cycle_crosses_the_border_of_a_part() {
-    for package in ["engine/core", "engine/broker"] {
-        assert_eq!(module_cycles(&repository().join(package)), [""; 0], "{package}");
+    let root = repository();
+    for package in packages(&root).iter().filter(|package| package.starts_with(root.join("engine"))) {
+        let (name, cycles) = (package.strip_prefix(&root).unwrap().to_string_lossy(), module_cycles(package));
+        assert_eq!(!cycles.is_empty(), TANGLED.contains(&&*name), "{name}: {cycles:#?}");
     }
 }
 

@@ -296,16 +296,8 @@ impl Nemesis {
             }
             _ => {
                 // The only copy of a last write cannot be told from a torn one, unless the log was closed after it.
-                if stage.plan.is_beyond_repair() {
-                    node.begin_stop();
-                    while node.is_up() && stage.is_stormy() {
-                        stage.cluster.sleep(SUPERVISOR_INTERVAL / 4).await;
-                    }
-                    if !matches!(node.exit(), Some(Exit::Stopped))
-                        || self.troubled.borrow().contains(&(node.id(), node.boots()))
-                    {
-                        return;
-                    }
+                if stage.plan.is_beyond_repair() && !self.close_logs(&node).await {
+                    return;
                 }
                 for _ in 0..random.u32(1..=3) {
                     let logs_only = random.bool();
@@ -318,6 +310,26 @@ impl Nemesis {
                 }
             }
         }
+    }
+
+    /// Stops a node, and says whether that closed all its logs. One that is stopped before it is ready may not have
+    /// opened them, and leaves them as the last crash did.
+    async fn close_logs(&self, node: &Node) -> bool {
+        let wait_for = async |condition: &dyn Fn() -> bool| {
+            while !condition() && self.stage.is_stormy() {
+                self.stage.cluster.sleep(SUPERVISOR_INTERVAL / 4).await;
+            }
+            condition()
+        };
+        if !wait_for(&|| node.is_ready()).await {
+            return false;
+        }
+        let process = (node.id(), node.boots());
+        node.begin_stop();
+        wait_for(&|| !node.is_up()).await
+            && matches!(node.exit(), Some(Exit::Stopped))
+            && node.boots() == process.1
+            && !self.troubled.borrow().contains(&process)
     }
 
     async fn trouble_disk(&self, fault: Fault, node: &Node, spell: Duration, random: &mut Rng) {

@@ -12,8 +12,6 @@ use super::stage::{Draft, Stage, found, topic_name};
 use crate::history::{Outcome, Place, Publish};
 
 pub(super) const KEYS: u32 = 6;
-/// How often a node's own retries may store an event again, where partitions forget producers within moments.
-const FORGOTTEN_RETRIES: usize = 8;
 
 /// The `nth` of the keys that belong to `partition`.
 pub(super) fn key_in(stage: &Stage, topic: usize, partition: u32, nth: usize) -> String {
@@ -34,9 +32,6 @@ pub(super) fn begin(stage: &Stage, events: impl Iterator<Item = usize>) -> usize
 pub(super) async fn publish(stage: &Rc<Stage>, random: &mut Rng, topic: usize, events: Vec<Event>) -> bool {
     let request = stage.call(stage.core_near(random, None), async move |stage, broker, context| {
         let (count, first) = (events.len(), begin(&stage, events.iter().map(|event| found(event.view()).event)));
-        for _ in (0..FORGOTTEN_RETRIES).filter(|_| stage.plan.forgets_producers()) {
-            begin(&stage, events.iter().map(|event| found(event.view()).event));
-        }
         let answer = broker.publisher().publish(&context, &topic_name(topic), events).await;
         let done = |Stored { partition, offset, duplicate }| {
             if duplicate {

@@ -22,14 +22,16 @@ use weirline_wire::{ClientFrame, Failure, Header, Outbox, Placement, Route, Wind
 
 use super::plan::{one_in, pick};
 use super::producers::{KEYS, begin};
-use super::stage::{Draft, Stage, found, topic_name};
+use super::stage::{Draft, Stage, topic_name};
 use crate::history::{Outcome, Place};
-use crate::world::Task;
+use crate::world::{FIRST_WALL_MS, Task};
 
 /// The longest that a frame takes to reach a node.
 const LATENCY: Duration = Duration::from_micros(600);
 /// How long a node gets to give a route before the next is asked.
 const HEAD_START: Duration = Duration::from_millis(100);
+
+const DAY_MS: u64 = 86_400_000;
 
 type Answer = (u64, Result<Placement, Failure>);
 
@@ -41,15 +43,8 @@ struct Producer {
     origin: Instant,
     /// The event that was last stored in each partition.
     latest: RefCell<BTreeMap<u32, usize>>,
-    arrived: RefCell<Arrived>,
-}
-
-/// The batches that have reached a node.
-#[derive(Default)]
-struct Arrived {
-    batches: BTreeSet<(ProducerId, u64)>,
-    /// Those whose very first batch has come again.
-    restarted: BTreeSet<ProducerId>,
+    /// The batches that have reached a node.
+    arrived: RefCell<BTreeSet<(ProducerId, u64)>>,
 }
 
 /// Runs one producer after another until the storm is over. It ends once all their events have a result.
@@ -111,7 +106,10 @@ impl Producer {
         };
         let (origin, mut ids) = (Instant::now(), random.fork());
         let (ids, now) = (Box::new(move || ids.u64(..)), origin + stage.now());
-        let machine = RefCell::new(Machine::new(&topic_name(topic), route, options, ids, ticker, now));
+        // It stands still, and is sometimes a day off, which may cost refusals and nothing else.
+        let wall_ms = FIRST_WALL_MS + stage.now().as_millis() as u64 + pick(random, &[0, 1, 1, 1, 2]) * DAY_MS - DAY_MS;
+        let machine = Machine::new(&topic_name(topic), route, options, ids, Box::new(move || wall_ms), ticker, now);
+        let machine = RefCell::new(machine);
         Rc::new(Producer { stage, topic, machine, origin, latest: RefCell::default(), arrived: RefCell::default() })
     }
 
@@ -273,17 +271,10 @@ impl Producer {
         }
     }
 
-    /// A partition that has forgotten a producer takes its first batch anew, and then those behind it.
     fn note_arrival(&self, batch: &Bytes) {
         let batch = Batch::trusted(batch.clone()).expect("the SDK sends sound batches");
-        let (mut arrived, producer) = (self.arrived.borrow_mut(), batch.producer());
-        if arrived.batches.insert((producer, batch.sequence())) {
-            return;
-        }
-        self.stage.count("SDK batches sent again");
-        arrived.restarted.extend((batch.sequence() == 0).then_some(producer));
-        if self.stage.plan.forgets_producers() && arrived.restarted.contains(&producer) {
-            begin(&self.stage, batch.iter().map(|event| found(event).event));
+        if !self.arrived.borrow_mut().insert((batch.producer(), batch.sequence())) {
+            self.stage.count("SDK batches sent again");
         }
     }
 }

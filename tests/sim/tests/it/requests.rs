@@ -44,6 +44,35 @@ fn repeat_renews_its_id_and_an_id_that_has_expired_is_free() {
 }
 
 #[test]
+fn oldest_ids_are_given_up_at_the_limit_and_their_index_stops_growing() {
+    const LIMIT_IDS: u64 = 8_192;
+    let builder = World::builder(1);
+    let world =
+        builder.settings(|it| (it.storage.internal_dedup_events, it.storage.dedup_events) = (4_096, 512)).start();
+    create_topic(&world, "t");
+    ask(&world, "/ann").unwrap();
+    let claim = |ids: std::ops::Range<u64>| {
+        for first in ids.step_by(512) {
+            let asking = |id: u64| {
+                let id = format!("other-{id}");
+                EventBuilder::new(&id, "/cy", "asked").attribute("replyto", "r").build(&Limits::default()).unwrap()
+            };
+            let events = (first..first + 512).map(asking).collect();
+            world.call(1, 0, async |broker, context| broker.publisher().publish(&context, "t", events).await).unwrap();
+            world.run_for(std::time::Duration::from_millis(100));
+        }
+    };
+    claim(0..LIMIT_IDS * 3 / 4);
+    assert_eq!(ask(&world, "/bob"), Err(Code::Conflict));
+    claim(LIMIT_IDS..LIMIT_IDS * 5);
+    assert_eq!(ask(&world, "/dee"), Ok(()));
+    let files = world.node(1).disk().files();
+    let index = files.iter().filter(|(path, _)| path.extension() == Some("dedup".as_ref()));
+    let bytes: u64 = index.map(|(_, bytes)| bytes).sum();
+    assert!((1..2 * 110 * LIMIT_IDS).contains(&bytes), "{bytes}");
+}
+
+#[test]
 fn id_stays_its_callers_after_retention_has_dropped_the_claim() {
     let world = world_where_ann_has_asked();
     // Passing a request on takes its stored claim, so this tells when that has gone.

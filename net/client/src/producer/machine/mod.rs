@@ -34,6 +34,9 @@ const LOOKUP_PAUSE: Duration = Duration::from_millis(25);
 /// The source of producer ids and of jitter.
 pub type Random = Box<dyn FnMut() -> u64 + Send>;
 
+/// Milliseconds since 1970, which sequences start from.
+pub type WallClock = Box<dyn Fn() -> u64 + Send>;
+
 /// When there is something to do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Due {
@@ -88,10 +91,11 @@ impl Machine {
         route: &Route,
         options: ProducerOptions,
         random: Random,
+        wall_ms: WallClock,
         ticker: Waker,
         now: Instant,
     ) -> Machine {
-        let mut common = Common { buffered_bytes: 0, first_failure: None, route_stale: false, random };
+        let mut common = Common { buffered_bytes: 0, first_failure: None, route_stale: false, random, wall_ms };
         let count = route.leaders.len() as u32;
         let assignment = |id| Assignment {
             partition: Partition::new(PartitionId(id), &mut common),

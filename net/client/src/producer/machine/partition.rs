@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId};
+use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId, first_sequence, suggested_start};
 use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
 
 use super::receipt::{Outcome, Receipt, Verdict};
-use super::{Due, Random};
+use super::{Due, Random, WallClock};
 use crate::{Error, PublishError};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(10);
@@ -28,6 +28,7 @@ pub(super) struct Common {
     /// An answer suggested that the partition has moved.
     pub route_stale: bool,
     pub random: Random,
+    pub wall_ms: WallClock,
 }
 
 impl Common {
@@ -87,6 +88,8 @@ pub(super) struct Partition {
     id: PartitionId,
     producer: ProducerId,
     next_sequence: u64,
+    /// The sequence starts with the first event, since a start that has grown old is refused.
+    has_begun: bool,
     open: Option<Open>,
     sealed: VecDeque<Sealed>,
     /// How many of `sealed`, from the front, were sent in the current round.
@@ -106,6 +109,7 @@ impl Partition {
             id,
             producer: common.fresh_producer(),
             next_sequence: 0,
+            has_begun: false,
             open: None,
             sealed: VecDeque::new(),
             sent: 0,
@@ -128,6 +132,9 @@ impl Partition {
 
     /// Adds an event. `now` is called only when this opens a batch.
     pub fn push(&mut self, event: EventRef<'_>, now: impl FnOnce() -> Instant, common: &mut Common) -> Receipt {
+        if !self.has_begun {
+            (self.next_sequence, self.has_begun) = (first_sequence((common.wall_ms)()), true);
+        }
         let open = self.open.get_or_insert_with(|| Open {
             builder: BatchBuilder::with_capacity(self.capacity_hint),
             event_bytes: 0,
@@ -243,12 +250,13 @@ impl Partition {
                 return;
             }
             self.fail_front(Error::Server(failure), common);
-            return self.renumber_if_safe(common);
+            return self.renumber_if_safe(None, common);
         } else {
             common.route_stale |= failure.code != Code::QuotaExceeded;
         }
         if out_of_sequence {
-            self.renumber_if_safe(common);
+            let start = (failure.code == Code::UnknownProducer).then(|| suggested_start(&failure.detail));
+            self.renumber_if_safe(start, common);
         }
         let asked = if failure.code == Code::QuotaExceeded { failure.retry_after_ms } else { 0 };
         self.not_before = Some(now + self.backoff.max(Duration::from_millis(asked.into())));
@@ -277,7 +285,7 @@ impl Partition {
         }
         if self.sealed.len() < before {
             self.advance(now, common);
-            self.renumber_if_safe(common);
+            self.renumber_if_safe(None, common);
         }
     }
 
@@ -286,7 +294,7 @@ impl Partition {
         while !self.sealed.is_empty() {
             self.fail_front(cause.clone(), common);
         }
-        self.renumber_if_safe(common);
+        self.renumber_if_safe(None, common);
     }
 
     fn fail_front(&mut self, cause: Error, common: &mut Common) {
@@ -306,13 +314,14 @@ impl Partition {
     }
 
     /// A failed batch leaves a hole in the sequence, so the rest start again under a new id, unless one of them
-    /// might be stored under the old.
-    fn renumber_if_safe(&mut self, common: &mut Common) {
+    /// might be stored under the old. `start` is the first sequence, if the leader has named one.
+    fn renumber_if_safe(&mut self, start: Option<u64>, common: &mut Common) {
         if self.sent > 0 || self.sealed.iter().any(|sealed| sealed.maybe_stored) {
             return;
         }
         self.producer = common.fresh_producer();
-        self.next_sequence = 0;
+        self.has_begun = !self.is_empty();
+        self.next_sequence = start.unwrap_or_else(|| first_sequence((common.wall_ms)()));
         for sealed in &mut self.sealed {
             sealed.batch = sealed.batch.with_sequence(self.producer, self.next_sequence);
             self.next_sequence += 1;

@@ -40,7 +40,7 @@ impl Rig {
         let options = ProducerOptions { batch_bytes, linger, ..ProducerOptions::default() };
         let (now, mut random) = (Instant::now(), fastrand::Rng::with_seed(1));
         let random = Box::new(move || random.u64(..));
-        Rig { machine: Machine::new("orders", route, options, random, Waker::noop().clone(), now), now }
+        Rig { machine: Machine::new("orders", route, options, random, Box::new(|| 0), Waker::noop().clone(), now), now }
     }
 
     fn single() -> Rig {
@@ -175,6 +175,16 @@ fn after_a_rejection_the_rest_go_on_under_a_fresh_id() {
     let again = rig.send();
     assert_ne!(again[0].batch.producer(), sent[1].batch.producer());
     assert_eq!((again[0].batch.sequence(), again[0].batch.events()), (0, sent[1].batch.events()));
+}
+
+#[test]
+fn a_producer_that_is_not_known_starts_again_where_the_leader_says() {
+    let mut rig = Rig::single();
+    rig.push(0);
+    let (sent, start) = (rig.send(), first_sequence(77));
+    rig.answer(&sent[0], Err(Failure::new(Code::UnknownProducer, suggest_start(start, "it is not known"))));
+    rig.now += Duration::from_secs(1);
+    assert_eq!(rig.send()[0].batch.sequence(), start);
 }
 
 #[test]

@@ -8,9 +8,10 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use serde_json::json;
 use weirline_broker::Code;
-use weirline_broker::delivery::{AttachRequest, Reach, SettleStatus, Settlement};
+use weirline_broker::delivery::{AttachRequest, DeliveryRange, Reach, SettleStatus, Settlement};
 use weirline_control::DEFAULT_TENANT;
-use weirline_record::Address;
+use weirline_record::{Address, NodeId};
+use weirline_runtime::Queue;
 use weirline_sim::{Task, World};
 
 use super::client::{Client, NACK, events, numbers, parse, ranges};
@@ -261,4 +262,71 @@ fn a_cursor_group_forgets_deleted_subscribers_and_subscriptions() {
     assert_eq!(stored(), (1, 2));
     client.call(async |broker, context| broker.subscriptions().delete(&context, "t", "s").await).unwrap();
     assert_eq!(stored(), (0, 0));
+}
+
+/// Takes `count` events at one core, which so comes to hold every cursor, and leaves without settling them.
+fn take_at(client: Client, count: usize) -> Vec<DeliveryRange> {
+    client.call(async move |broker, context| {
+        let request = AttachRequest { reach: Reach::EveryCore, prefetch: Some(1_000), subscriber: None };
+        let (consumer, mut got) = (broker.consumers().attach(&context, "t", "s", request).await.unwrap(), Vec::new());
+        while got.len() < count {
+            got.extend(ranges(&consumer.next(count as _, usize::MAX).await.unwrap()));
+        }
+        got
+    })
+}
+
+#[test]
+fn ack_that_was_called_stale_is_not_taken_by_a_later_leader_that_has_not_heard_of_the_new_epoch() {
+    let world = World::builder(1).nodes(3).cores(2).start();
+    let client = Client::new(&world, json!({"partitions": 6}), json!({}));
+    client.publish(events(0..60, "e"));
+    let holder = Client { node: 3, core: 1, ..client };
+    let got = take_at(holder, 60);
+    // The holder's core runs on, and hears no more of the control group.
+    world.node(3).stall(0, Queue::Consensus, Duration::from_secs(10));
+    world.run_for(Duration::from_secs(4));
+
+    let broker = world.node(3).broker(1).unwrap();
+    let (range, id, replica, member) = {
+        let (state, replicas) = (broker.inspect().metadata(), broker.inspect().groups());
+        let topic = state.topics.named(DEFAULT_TENANT, "t").unwrap();
+        let followed = got.iter().find_map(|range| {
+            let id = state.topics.cursor_group_of(topic.group(range.cursor.partition))?;
+            let (_, replica) = replicas.iter().find(|(own, replica)| *own == id && !replica.is_ready_leader())?;
+            Some((*range, id, replica.clone(), state.topics.partition(id)?.replica_on(NodeId(3))?.id))
+        });
+        followed.unwrap()
+    };
+    assert_eq!(holder.settle(&[range], Settlement::Ack).unwrap(), [SettleStatus::Stale]);
+    let leader = world.node(replica.leader().unwrap().node.0);
+    let groups = (0..2).flat_map(|core| leader.broker(core).unwrap().inspect().groups());
+    groups.filter(|(own, _)| *own == id).for_each(|(_, group)| group.transfer_leader(member));
+    world.wait_for("the holder's core to lead the cursor's group", || replica.is_ready_leader());
+    world.run_for(Duration::from_secs(10));
+    assert_eq!(client.view().lag, Some(60));
+}
+
+#[test]
+fn ack_that_finds_its_lease_on_a_core_that_the_node_no_longer_has_retires_nothing() {
+    let world = World::builder(1).cores(CORES).start();
+    let client = Client::new(&world, json!({"partitions": 1}), json!({}));
+    client.publish(events(0..1, "e"));
+    let got = take_at(Client { core: CORES - 1, ..client }, 1);
+    let node = world.node(1);
+    node.crash();
+    node.configure(|settings| settings.cores = 1);
+    node.start();
+    let names_lost_core = || {
+        let broker = node.broker(0).unwrap();
+        let state = broker.inspect().metadata();
+        state.delivery.assignments().any(|it| it.holder().is_some_and(|holder| holder.core.0 == CORES - 1))
+    };
+    world.wait_for("the old lease to be read from the log", names_lost_core);
+    // The ack waits for the start, and the stop ends that wait.
+    let ack = client.start_settle(&got, Settlement::Ack);
+    world.stop(1);
+    assert_eq!(world.finish(ack).unwrap().unwrap_err().code, Code::Unavailable);
+    world.restart(1);
+    assert_eq!(client.consume(), [0]);
 }

@@ -73,8 +73,16 @@ fn delivery_resumes_within_two_seconds_also_when_the_holder_led_the_control_grou
 fn node_whose_data_queue_is_backed_up_keeps_its_session_and_costs_no_other_node_theirs() {
     let world = three_nodes(1);
     let before = sessions(&world, 1);
-    let leader = control_leader(&world, 1);
-    for node in (1..=3).filter(|&node| Some(node) != leader) {
+    let leader = control_leader(&world, 1).unwrap();
+    let log = world.node(leader).broker(0).unwrap().inspect().groups().pop().unwrap().1;
+    for node in 1..=3 {
+        // The stall begins with an entry that the leader has committed, and has yet to apply.
+        let commit_index = log.status().commit_index;
+        world.spawn_on(leader, 0, async move |broker, context| {
+            broker.topics().put(&context, &format!("t{node}"), Default::default()).await
+        });
+        world.wait_for("an entry to commit", || log.status().commit_index > commit_index);
+        assert!(log.applied_index() < log.status().commit_index);
         world.node(node).stall(0, Queue::Data, 2 * TARGET);
         let lapsed = world.run_until(3 * TARGET, || world.nodes().iter().any(|node| !node.is_ready()));
         assert!(!lapsed, "a lease ran out while node {node} was loaded");

@@ -68,6 +68,34 @@ fn entry_damaged_on_a_while_b_lags_and_c_is_down_is_waited_for_and_not_truncated
 }
 
 #[test]
+fn only_copy_of_the_last_write_before_a_crash_is_cut_for_damage_until_a_start_has_opened_its_log() {
+    for has_opened in [false, true] {
+        let world = World::builder(1).start();
+        put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+        ["first", MARKED].into_iter().for_each(|id| drop(publish(&world, 1, vec![event(id)]).unwrap()));
+        let node = world.node(1);
+        node.crash();
+        node.start();
+        world.wait_for("the start", || if has_opened { node.is_ready() } else { is_replaying(&world) });
+        world.stop(1);
+        let (path, byte) = marked_place(&world, 1).unwrap();
+        assert!(node.disk().flip_bit(&path, byte, 0));
+
+        world.restart(1);
+        assert_eq!(bytes_in(&world, 1, ".cut") == 0, has_opened);
+        if has_opened {
+            assert_eq!(publish(&world, 1, vec![event("next")]).unwrap_err().problem.code, Code::Fenced);
+        } else {
+            assert_eq!(stored_ids(&world, 1), ["first"]);
+        }
+    }
+}
+
+fn is_replaying(world: &World) -> bool {
+    world.node(1).broker(0).unwrap().inspect().metadata().applied_index > 0
+}
+
+#[test]
 fn full_disk_refuses_publishes_keeps_the_metadata_going_and_resumes() {
     let world = World::builder(2).settings(|settings| settings.raft.reserve_bytes = 8 << 20).start();
     put_topic(&world, 1, json!({"partitions": 1})).unwrap();

@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_broker::{Action, Broker, Code, PublishOutcome};
-use weirline_record::{BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId, partition_for_key};
+use weirline_record::{
+    BatchBuilder, EventBuilder, Limits, Offset, PartitionId, ProducerId, first_sequence, partition_for_key,
+    suggested_start,
+};
 use weirline_sim::World;
+use weirline_sim::world::FIRST_WALL_MS;
 
 use super::calls::*;
 
@@ -43,6 +47,56 @@ fn retry_from_before_what_is_remembered_is_not_called_rejected() {
     let world = world(1, json!({"partitions": 1}));
     (0..33).for_each(|sequence| drop(send(&world, 1, sequence, &["a"]).unwrap()));
     assert!(send(&world, 1, 0, &["a"]).unwrap_err().outcome_unknown());
+}
+
+fn world_that_remembers_one_producer(nodes: u32) -> World {
+    let builder = World::builder(1).nodes(nodes);
+    let world = builder.settings(|it| (it.storage.producers, it.storage.segment_bytes) = (1, 32 << 10)).start();
+    put_topic(&world, 1, json!({"partitions": 1})).unwrap();
+    world
+}
+
+#[test]
+fn first_batch_of_a_forgotten_producer_is_not_stored_again_also_after_seals_and_a_crash() {
+    let (world, start) = (world_that_remembers_one_producer(1), first_sequence(FIRST_WALL_MS));
+    send(&world, 1, start, &["a"]).unwrap();
+    (0..20).for_each(|n| drop(publish(&world, 1, vec![sized_event(&n.to_string(), 8000)]).unwrap()));
+    assert_eq!(send(&world, 1, start, &["a"]).unwrap_err().code, Code::UnknownProducer);
+    world.restart(1);
+    assert_eq!(leader(&world, 1), 1);
+    let refusal = send(&world, 1, start, &["a"]).unwrap_err();
+    assert_eq!(refusal.code, Code::UnknownProducer);
+    assert_eq!(send(&world, 1, suggested_start(&refusal.detail), &["b"]).unwrap().offset, Offset(21));
+}
+
+#[test]
+fn request_whose_answer_is_lost_while_its_producer_is_forgotten_is_stored_once_and_called_unknown() {
+    let world = world_that_remembers_one_producer(3);
+    let leader = leader(&world, 1);
+    let other = leader % 3 + 1;
+    world.cut(leader, other);
+    let request = world
+        .spawn_on(other, 0, async |broker, context| broker.publisher().publish(&context, "t", vec![event("a")]).await);
+    world.run_for(Duration::from_millis(50));
+    publish(&world, leader, vec![event("b")]).unwrap();
+    world.heal();
+    let answer = world.finish(request).unwrap();
+    assert_eq!(stored_ids(&world, leader), ["a", "b"]);
+    assert_eq!(answer.unwrap_err().outcome, PublishOutcome::Unknown);
+}
+
+#[test]
+fn node_whose_clock_is_far_from_the_leaders_publishes_all_the_same() {
+    for by_ms in [-86_400_000, 86_400_000] {
+        let world = world_that_remembers_one_producer(3);
+        let leader = leader(&world, 1);
+        let (second, third) = (leader % 3 + 1, (leader + 1) % 3 + 1);
+        world.node(third).step_wall_clock(by_ms);
+        for node in [leader, second, third, leader, third] {
+            publish(&world, node, vec![event("a")]).unwrap();
+        }
+        assert_eq!(stored_ids(&world, leader).len(), 5);
+    }
 }
 
 #[test]

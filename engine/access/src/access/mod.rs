@@ -1,5 +1,8 @@
 //! One core's entrance: it admits callers, checks each operation of theirs, and ends their streams when they must end.
 
+mod tenants;
+mod tokens;
+
 use std::cell::{Cell, OnceCell, RefCell};
 use std::future::{pending, ready};
 use std::pin::pin;
@@ -17,12 +20,14 @@ use weirline_partition::Partitions;
 use weirline_record::{Address, TenantId, TopicId};
 use weirline_runtime::{Siblings, Signal};
 
+pub use self::tenants::{TenantRequest, TenantView, Tenants};
+pub use self::tokens::{TokenRequest, TokenView, Tokens};
 use crate::context::{Caller, Origin};
 use crate::identity::{Freshness, Identities, Rejection};
 use crate::rules::{forbid, shown};
 use crate::{
-    AUDIT_TOPIC, Action, Audit, Context, Credentials, EventCheck, Principal, Quotas, Rule, Scope, Settings, Tenants,
-    Tokens, Trust, check_name,
+    AUDIT_TOPIC, Action, Audit, Context, Credentials, EventCheck, Principal, Quotas, Rule, Scope, Settings, Trust,
+    check_name,
 };
 
 /// How long a change waits for a live node to apply it.
