@@ -52,8 +52,8 @@ async fn measure(url: String, batches: usize) -> anyhow::Result<bool> {
     let producer = client.producer("counted", ProducerOptions::default()).await?;
     let publish = async |batches| {
         for _ in 0..batches {
-            for event in batch.iter() {
-                producer.send_raw(event).await?;
+            for block in batch.blocks() {
+                producer.send_all(block.open().expect("a plain block").iter()).await?;
             }
         }
         producer.flush().await

@@ -28,7 +28,8 @@ const CURSOR: CursorId = CursorId { key: KEY, partition: PartitionId(0) };
 pub fn measure(acked: u64) -> Cost {
     let (mut batch, event) = (BatchBuilder::new(), crate::event());
     (0..BATCH_EVENTS).for_each(|_| batch.push(event.view()));
-    let events = batch.finish(ProducerId(0), 0).events();
+    let events =
+        batch.finish(ProducerId(0), 0).to_version_1().ok().and_then(|batch| batch.blocks().next()).expect("one run");
     let (before, started, now) = (heap::live_bytes(), Instant::now(), Now::default());
 
     let mut state = State::default();

@@ -3,7 +3,7 @@
 
 use weirline_control::{Grant, Permission, Topic};
 use weirline_core::{Code, Problem};
-use weirline_record::EventRef;
+use weirline_record::Attributes;
 
 use crate::{AUDIT_TOPIC, Action, Audit, Context, Principal, Scope};
 
@@ -127,7 +127,7 @@ impl<'a> EventCheck<'a> {
     }
 
     #[inline]
-    pub fn check(&self, event: EventRef<'_>) -> Result<(), Problem> {
+    pub fn check(&self, event: Attributes<'_>) -> Result<(), Problem> {
         let EventCheck { audit, context, limits } = self;
         if matches!(context.principal(), Principal::Anonymous) {
             return Ok(());

@@ -24,7 +24,7 @@ pub use metrics::{ClusterStats, Metrics};
 pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
 pub use settings::{Advertised, Observability, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
-pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics};
+pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics, Unreadable};
 pub use weirline_access::{
     AUDIT_TOPIC, Access, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView,
     Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use weirline_core::{Core, Histogram, tenant_name};
 use weirline_delivery::Run;
 use weirline_partition::{Appender, Commit};
-use weirline_record::{SubscriptionId, TopicId};
+use weirline_record::{Block, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::spans::{Occasion, Span, Spans, Step};
@@ -49,7 +49,7 @@ impl Observer {
 }
 
 impl weirline_delivery::Observer for Observer {
-    fn delivered(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run]) {
+    fn delivered(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run<Block>]) {
         if runs.is_empty() || !(self.is_detailed || self.spans.are_wanted()) {
             return;
         }

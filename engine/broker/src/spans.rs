@@ -5,7 +5,7 @@
 use std::cell::OnceCell;
 use std::time::Duration;
 
-use weirline_record::{EventRef, Offset, PartitionId};
+use weirline_record::{Attributes, Offset, PartitionId};
 
 /// An attribute is cut to this many characters, so that a queue of spans has a known size.
 const ATTRIBUTE_CHARACTERS: usize = 256;
@@ -101,7 +101,7 @@ impl Spans {
     /// Makes a span for each sampled one of `events`, which have consecutive offsets from `first`.
     pub(crate) fn emit<'a>(
         &self,
-        events: impl Iterator<Item = EventRef<'a>>,
+        events: impl Iterator<Item = Attributes<'a>>,
         first: Offset,
         describe: impl Fn() -> Option<Occasion>,
     ) {

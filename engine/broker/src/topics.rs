@@ -23,6 +23,8 @@ const DESCRIBE_LIMIT: Duration = Duration::from_secs(1);
 const LEADERS_LIMIT: Duration = Duration::from_secs(10);
 const DESCRIBED_AT_ONCE: usize = 512;
 const BROWSE_MAX_EVENTS: usize = 10_000;
+/// What an event that cannot be read counts as, so that a page of those ends too.
+const UNREADABLE_BYTES: usize = 16 << 10;
 const BROWSE_MAX_BYTES: usize = 4 << 20;
 
 /// The body of a PUT. An omitted field keeps its value or takes its default; a `null` limit is no limit.
@@ -78,6 +80,25 @@ pub struct PartitionState {
 pub struct Page {
     pub events: Vec<(Offset, Event)>,
     pub next_offset: Offset,
+    /// The events that it passes over.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// The events from `from` up to, but not including, `to`, whose block cannot be opened.
+#[derive(Clone, Debug, Serialize)]
+pub struct Unreadable {
+    pub from: Offset,
+    pub to: Offset,
+    pub reason: String,
+}
+
+impl Page {
+    fn pass_over(&mut self, offset: Offset, reason: String) {
+        match self.unreadable.last_mut().filter(|last| last.to == offset && last.reason == reason) {
+            Some(last) => last.to = offset + 1,
+            None => self.unreadable.push(Unreadable { from: offset, to: offset + 1, reason }),
+        }
+    }
 }
 
 impl TopicView {
@@ -206,18 +227,26 @@ impl Topics {
             return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
         }
         let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
-        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset }, 0);
+        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset, unreadable: Vec::new() }, 0);
         while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
             let chunk = self.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
             page.next_offset = page.next_offset.max(chunk.start_offset);
-            for stored in &chunk.batches {
-                for (event, offset) in stored.batch.events().into_iter().zip((0..).map(|at| stored.offset + at)) {
-                    if offset >= page.next_offset && page.events.len() < max && bytes < BROWSE_MAX_BYTES {
-                        bytes += event.bytes().len();
-                        page.events.push((offset, event));
-                        page.next_offset = offset + 1;
+            let mut events = chunk.events_from(page.next_offset);
+            while page.events.len() < max
+                && bytes < BROWSE_MAX_BYTES
+                && let Some((offset, event)) = events.next()
+            {
+                match event {
+                    Ok(event) => {
+                        bytes += event.view().size();
+                        page.events.push((offset, event.view().to_event()));
+                    }
+                    Err(cause) => {
+                        bytes += UNREADABLE_BYTES;
+                        page.pass_over(offset, cause.to_string());
                     }
                 }
+                page.next_offset = offset + 1;
             }
             // An empty page says that the log ends here, which a deposed leader would say too soon.
             if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_control::{Exceeded, Refusal, State, TenantRefusal, delivery};
-use weirline_record::{BatchError, EventError, NodeId};
+use weirline_record::{BatchError, BlockError, EventError, NodeId};
 
 use crate::base_url;
 
@@ -149,6 +149,12 @@ impl From<BatchError> for Problem {
     fn from(error: BatchError) -> Problem {
         let code = if error.is_too_large() { Code::TooLarge } else { Code::InvalidEvent };
         Problem { event_index: error.index(), ..Problem::new(code, error.to_string()) }
+    }
+}
+
+impl From<BlockError> for Problem {
+    fn from(error: BlockError) -> Problem {
+        Problem::new(Code::InvalidEvent, format!("an event is unreadable: {error}"))
     }
 }
 

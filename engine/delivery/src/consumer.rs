@@ -8,11 +8,14 @@ use futures_util::FutureExt;
 use futures_util::future::{Either, LocalBoxFuture};
 use weirline_access::Watch;
 use weirline_core::Problem;
+use weirline_record::Block;
 
 use crate::checks::checked_settlement;
 use crate::handle::Handle;
 use crate::session::Fetch;
 use crate::{Deliveries, DeliveryRange, Mode, Reach, SettleStatus, Settlement, settling};
+
+type Asked = LocalBoxFuture<'static, Result<Deliveries<Block>, Problem>>;
 
 /// An attached consumer. Dropping it hands its open deliveries on at once, as suspects unless it was dismissed.
 pub struct Consumer {
@@ -20,7 +23,7 @@ pub struct Consumer {
     mode: Mode,
     reach: Reach,
     credential: Watch,
-    asked: RefCell<Option<LocalBoxFuture<'static, Result<Deliveries, Problem>>>>,
+    asked: RefCell<Option<Asked>>,
 }
 
 impl Consumer {
@@ -36,9 +39,18 @@ impl Consumer {
     ///
     /// Dropping the future loses nothing: the next call goes on with the same request, and its limits.
     pub async fn next(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries, Problem> {
+        Ok(self.fetch(max_events, max_bytes, false).await?.open()?)
+    }
+
+    /// As [`Consumer::next`], for a consumer that opens blocks itself. A run that is not a whole block is opened already.
+    pub async fn next_blocks(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries<Block>, Problem> {
+        self.fetch(max_events, max_bytes, true).await
+    }
+
+    async fn fetch(&self, max_events: u32, max_bytes: usize, takes_blocks: bool) -> Result<Deliveries<Block>, Problem> {
         poll_fn(|context| {
             self.credential.check(context).inspect_err(|_| self.dismiss())?;
-            let fetch = Fetch::Next { reach: self.reach, max_events, max_bytes };
+            let fetch = Fetch::Next { reach: self.reach, max_events, max_bytes, takes_blocks };
             let mut asked = self.asked.borrow_mut();
             let polled = asked.get_or_insert_with(|| self.handle.ask(fetch).boxed_local()).poll_unpin(context);
             if let Poll::Ready(result) = &polled {

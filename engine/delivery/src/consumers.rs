@@ -40,7 +40,7 @@ pub(crate) async fn seat(sessions: &Rc<Sessions>, key: SubscriberKey, fetch: Fet
         let handle = Handle::new(sessions, key, home);
         match handle.ask(fetch).await {
             Err(problem) if problem.code == Code::NotLeader => core.runtime.sleep(MOVE_PAUSE).await,
-            answer => return Ok(Pulled { deliveries: answer?, handle }),
+            answer => return Ok(Pulled { deliveries: answer?.open()?, handle }),
         }
     }
     Err(Problem::unavailable("the cursors are moving between the cores of this node"))

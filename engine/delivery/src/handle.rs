@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use weirline_core::Problem;
 use weirline_cursors::SubscriberKey;
-use weirline_record::CoreId;
+use weirline_record::{Block, CoreId};
 
 use crate::Deliveries;
 use crate::dispatcher::ConsumerId;
@@ -30,7 +30,7 @@ impl Handle {
         Handle { sessions, key, core, id, keep_open: false, dismissed: Cell::new(true) }
     }
 
-    pub fn ask(&self, fetch: Fetch) -> impl Future<Output = Result<Deliveries, Problem>> + use<> {
+    pub fn ask(&self, fetch: Fetch) -> impl Future<Output = Result<Deliveries<Block>, Problem>> + use<> {
         let Handle { key, id, .. } = *self;
         self.sessions.siblings.on(self.core, move |sessions| sessions.ask(key, id, fetch))
     }

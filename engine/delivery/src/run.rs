@@ -8,7 +8,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
 use weirline_cursors::{CursorId, Lane, SubscriberKey};
-use weirline_record::{Epoch, EventRef, Events, Offset, PartitionId, SubscriberId, SubscriptionId};
+use weirline_record::{Block, BlockError, Epoch, EventRef, Events, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 const ID_VERSION: u8 = 1;
 /// More than the longest encoding of a version, a range and a checksum.
@@ -107,9 +107,10 @@ impl DeliveryRange {
 
 /// Consecutive events of one partition, sharing the log's bytes. `range.count` is `events.count()`.
 #[derive(Clone, Debug)]
-pub struct Run {
+pub struct Run<E = Events> {
     pub range: DeliveryRange,
-    pub events: Events,
+    /// As a [`Block`], they may still be compressed.
+    pub events: E,
     /// When they were appended. A replay has no such time.
     pub stored_ms: Option<u64>,
 }
@@ -131,12 +132,28 @@ pub struct Gap {
 
 /// What a consumer is handed at once.
 #[derive(Clone, Debug, Default)]
-pub struct Deliveries {
-    pub runs: Vec<Run>,
+pub struct Deliveries<E = Events> {
+    pub runs: Vec<Run<E>>,
     pub gaps: Vec<Gap>,
 }
 
-impl Deliveries {
+impl Deliveries<Block> {
+    /// For an order that takes no blocks, the dispatcher has done the work, and has met any failure.
+    pub fn open(self) -> Result<Deliveries, BlockError> {
+        self.try_map(|_, block| block.open())
+    }
+}
+
+impl<E> Deliveries<E> {
+    /// The same with each run's events in another form.
+    pub fn try_map<T, Failure>(
+        self,
+        change: impl Fn(DeliveryRange, E) -> Result<T, Failure>,
+    ) -> Result<Deliveries<T>, Failure> {
+        let change = |Run { range, events, stored_ms }| Ok(Run { range, events: change(range, events)?, stored_ms });
+        Ok(Deliveries { runs: self.runs.into_iter().map(change).collect::<Result<_, _>>()?, gaps: self.gaps })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty() && self.gaps.is_empty()
     }

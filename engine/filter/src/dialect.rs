@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
-use weirline_record::{EventRef, Value};
+use weirline_record::{Attributes, Value};
 
 use crate::error::quoted;
 use crate::sql::{Evaluator, Expression};
@@ -33,7 +33,7 @@ pub(crate) enum Comparison {
 }
 
 impl Node {
-    pub(crate) fn evaluate<'a>(&'a self, event: EventRef<'a>, evaluator: &mut Evaluator<'a>) -> Verdict {
+    pub(crate) fn evaluate<'a>(&'a self, event: Attributes<'a>, evaluator: &mut Evaluator<'a>) -> Verdict {
         match self {
             Self::Compare { comparison, attribute, text } => {
                 let mut digits = [0; 11];
@@ -62,7 +62,7 @@ impl Node {
 pub(crate) fn until<'a>(
     deciding: bool,
     nodes: &'a [Node],
-    event: EventRef<'a>,
+    event: Attributes<'a>,
     evaluator: &mut Evaluator<'a>,
 ) -> Verdict {
     let mut verdict = Ok(!deciding);

@@ -8,7 +8,7 @@ mod dialect;
 mod error;
 pub mod sql;
 
-use weirline_record::EventRef;
+use weirline_record::Attributes;
 
 use dialect::Node;
 pub use error::{Cause, EvaluationError, FilterError};
@@ -49,11 +49,12 @@ impl Filter {
     }
 
     /// Whether the event matches. `Err` is no match either, and means that an error alone stood in the way.
-    pub fn evaluate(&self, event: EventRef<'_>) -> Result<bool, EvaluationError> {
+    pub fn evaluate<'a>(&self, event: impl Into<Attributes<'a>>) -> Result<bool, EvaluationError> {
+        let event = event.into();
         dialect::until(false, &self.entries, event, &mut sql::Evaluator::new(event))
     }
 
-    pub fn matches(&self, event: EventRef<'_>) -> bool {
+    pub fn matches<'a>(&self, event: impl Into<Attributes<'a>>) -> bool {
         self.evaluate(event) == Ok(true)
     }
 

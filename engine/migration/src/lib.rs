@@ -110,9 +110,9 @@ impl SharedLog<'_> {
                 return Err(Problem::unavailable("the old dead-letter log was read from a leader that is deposed"));
             }
             self.at_hand.clear();
-            for stored in chunk.batches {
-                let events = stored.batch.events().into_iter().zip(0..);
-                self.at_hand.extend(events.map(|(event, at)| (stored.offset + at, (event, stored.stored_ms))));
+            for (first, stored_ms, block) in chunk.blocks_from(offset) {
+                let events = block.open()?.into_iter().zip(0..);
+                self.at_hand.extend(events.map(|(event, at)| (first + at, (event, stored_ms))));
             }
         }
         Ok(self.at_hand.get(&offset).cloned())

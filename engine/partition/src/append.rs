@@ -17,7 +17,7 @@ use crate::machine::{Committed, NO_PRODUCER, Pending};
 use crate::producers::Placed;
 use crate::replicas::{Replica, Replicas};
 use crate::tally::{Appending, Tally};
-use crate::{Commit, queue, repair, room};
+use crate::{Commit, Notes, queue, repair, room};
 
 /// Where a batch's events are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -155,21 +155,32 @@ impl Appender {
 
     /// Gives `batch` its place in the partition's order, inside this call.
     pub fn append(self: &Rc<Self>, group: GroupId, batch: Batch, dedup: Dedup) -> Result<Append, Problem> {
+        self.append_noted(group, batch, dedup, Notes::default())
+    }
+
+    /// The same, for a batch that has just been walked.
+    pub fn append_noted(
+        self: &Rc<Self>,
+        group: GroupId,
+        batch: Batch,
+        dedup: Dedup,
+        mut notes: Notes,
+    ) -> Result<Append, Problem> {
         refuse_in_restore(&self.core)?;
         let replica = self.replicas.led(group)?;
         let (machine, since_ms, lookup) = (&replica.machine, replica.dedup_since_ms(&self.core), Lookup::default());
         machine.window.end_at(replica.group.next_offset());
         let keys =
-            if since_ms == u64::MAX || !machine.queue.is_idle() { Vec::new() } else { Key::all_of(&batch, dedup) };
+            if since_ms == u64::MAX || !machine.queue.is_idle() { Vec::new() } else { notes.keys(&batch, dedup) };
         let is_ready =
             || machine.obstacle(replica.group.term(), since_ms).is_none() && machine.window.is_answered(&keys, &lookup);
         if machine.queue.is_idle()
             && (since_ms == u64::MAX || is_ready())
             && !queue::must_ask_cursors(&self.core, &replica)
         {
-            return accept(self, &replica, batch, dedup, &keys, &lookup).map(Append::Accepted);
+            return accept(self, &replica, batch, dedup, notes, &keys, &lookup).map(Append::Accepted);
         }
-        queue::join(self, &replica, batch, dedup).map(Append::Queued)
+        queue::join(self, &replica, batch, dedup, notes).map(Append::Queued)
     }
 }
 
@@ -187,6 +198,7 @@ pub(crate) fn accept(
     replica: &Rc<Replica>,
     batch: Batch,
     dedup: Dedup,
+    notes: Notes,
     keys: &[Key],
     lookup: &Lookup,
 ) -> Result<Accepted, Problem> {
@@ -219,16 +231,18 @@ pub(crate) fn accept(
         0 => Sifted { batch, identities: Vec::new(), places: None },
         window_ms => {
             let since_ms = core.runtime.wall_ms().saturating_sub(window_ms);
-            sift(&Known { pending: &machine.pending.borrow(), window: &machine.window, lookup }, batch, keys, since_ms)
+            sift(&Known { pending: &machine.pending.borrow(), window: &machine.window, lookup }, batch, keys, since_ms)?
         }
     };
     // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
     // waits for the originals, which may not have committed yet.
     let (producer, sequence, events) = (batch.producer(), batch.sequence(), batch.count());
-    let proposal =
-        replica.group.propose(batch.bytes().clone(), events).map_err(|error| core.leaders.refusal(group, error))?;
+    let proposal = replica
+        .group
+        .propose_summed(batch.bytes().clone(), events, batch.checksum())
+        .map_err(|error| core.leaders.refusal(group, error))?;
     let offset = proposal.offset;
-    machine.index.proposed(&batch, &proposal);
+    machine.index.proposed(&batch, notes.flows, &proposal);
     let observed = appender.tally.appended(core, group.topic, batch, offset, sent - events);
 
     let mut pending = machine.pending.borrow_mut();
@@ -276,18 +290,19 @@ fn earlier_attempt(
 /// The answer that the first attempt had.
 fn answer_retry(known: &Known<'_>, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
     let mut next = placed.offset;
-    let position = |event| {
-        let known = known.find(Key::of(event, dedup), 0);
+    let position = |key| {
+        let known = known.find(key, 0);
         let fresh = known == Some(next) && next < placed.offset + placed.events.into();
         next = next + u64::from(fresh);
         // The window may have forgotten it since. It is stored all the same, at or before this batch.
         (known.unwrap_or(placed.offset), !fresh)
     };
-    let positions = (placed.events != batch.count()).then(|| batch.iter().map(position).collect());
+    let positions =
+        (placed.events != batch.count()).then(|| Key::all_of(batch, dedup).into_iter().map(position).collect());
     Appended { offset: placed.offset, positions }
 }
 
-fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Sifted {
+fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Result<Sifted, Problem> {
     let mut kept: FxHashMap<Key, u64> = FxHashMap::default();
     let mut identities = Vec::with_capacity(batch.count() as usize);
     let place = |&identity: &Key| {
@@ -303,9 +318,8 @@ fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Sifted 
     };
     let places: Vec<(Result<Offset, u64>, bool)> = keys.iter().map(place).collect();
     if identities.len() == places.len() {
-        return Sifted { batch, identities, places: None };
+        return Ok(Sifted { batch, identities, places: None });
     }
-    let mut builder = BatchBuilder::new();
-    batch.iter().zip(&places).filter(|(_, (_, duplicate))| !duplicate).for_each(|(event, _)| builder.push(event));
-    Sifted { batch: builder.finish(batch.producer(), batch.sequence()), identities, places: Some(places) }
+    let batch = BatchBuilder::retain(&batch, |index| !places[index as usize].1)?;
+    Ok(Sifted { batch, identities, places: Some(places) })
 }

@@ -16,7 +16,7 @@ use weirline_replica::ProposeError;
 use crate::append::{Accepted, Appender, accept};
 use crate::dedup::{Dedup, Key, Lookup, Obstacle};
 use crate::replicas::Replica;
-use crate::room;
+use crate::{Notes, room};
 
 const MOST_BATCHES: usize = 4096;
 /// Batches are looked up together, up to about this many events.
@@ -29,6 +29,7 @@ pub(crate) type Turn = oneshot::Receiver<Result<Accepted, Problem>>;
 struct Waiting {
     batch: Batch,
     dedup: Dedup,
+    notes: Notes,
     /// It is refused if the window is not ready by then, while its caller still listens.
     deadline: Duration,
     answer: oneshot::Sender<Result<Accepted, Problem>>,
@@ -51,6 +52,7 @@ pub(crate) fn join(
     replica: &Rc<Replica>,
     batch: Batch,
     dedup: Dedup,
+    notes: Notes,
 ) -> Result<Turn, Problem> {
     let (core, queue) = (&*appender.core, &replica.machine.queue);
     if queue.waiting.borrow().len() >= MOST_BATCHES {
@@ -58,7 +60,7 @@ pub(crate) fn join(
     }
     let (answer, turn) = oneshot::channel();
     let deadline = core.runtime.now() + core.settings.timing.request_timeout() / 3;
-    queue.waiting.borrow_mut().push_back(Waiting { batch, dedup, deadline, answer });
+    queue.waiting.borrow_mut().push_back(Waiting { batch, dedup, notes, deadline, answer });
     if !queue.is_served.replace(true) {
         core.runtime.spawn(serve(appender.clone(), replica.clone()));
     }
@@ -79,8 +81,8 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
     loop {
         let Some(deadline) = queue.waiting.borrow().front().map(|first| first.deadline) else { break };
         let (mut keys, mut ends) = (Vec::new(), Vec::new());
-        for waiting in queue.waiting.borrow().iter() {
-            keys.extend(Key::all_of(&waiting.batch, waiting.dedup));
+        for waiting in queue.waiting.borrow_mut().iter_mut() {
+            keys.extend(waiting.notes.keys(&waiting.batch, waiting.dedup));
             ends.push(keys.len());
             if keys.len() >= KEYS_AT_ONCE {
                 break;
@@ -93,10 +95,12 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
         };
         let (lookup, mut start) = (asked_and_looked_up.await, 0);
         for end in ends {
-            let Some(Waiting { batch, dedup, answer, .. }) = queue.waiting.borrow_mut().pop_front() else { break };
+            let Some(Waiting { batch, dedup, notes, answer, .. }) = queue.waiting.borrow_mut().pop_front() else {
+                break;
+            };
             let accepted = lookup.as_ref().map_err(Problem::clone);
             let accepted =
-                accepted.and_then(|lookup| accept(&appender, &replica, batch, dedup, &keys[start..end], lookup));
+                accepted.and_then(|lookup| accept(&appender, &replica, batch, dedup, notes, &keys[start..end], lookup));
             let _ = answer.send(accepted);
             start = end;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use weirline_core::{Core, Problem, Retry};
-use weirline_record::{Address, Batch, EventRef, NodeId, Offset};
+use weirline_record::{Address, Batch, Block, BlockError, NodeId, Offset, SharedEvent};
 use weirline_replica::GroupId;
 
 use crate::Follower;
@@ -13,6 +13,9 @@ use crate::serve::{ConfirmedEnd, Describe, OffsetAtTime, RawChunk, Read, WaitFor
 
 /// The wait before a replica that did not answer is asked again.
 const PAUSE: Duration = Duration::from_millis(100);
+
+/// A read gives no further batch once its events, opened, have this many times the bytes that were asked for.
+const MOST_OPENED: usize = 32;
 
 pub struct StoredBatch {
     pub offset: Offset,
@@ -30,10 +33,29 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// The events at `from` and beyond, with their offsets.
-    pub fn events_from(&self, from: Offset) -> impl Iterator<Item = (Offset, EventRef<'_>)> {
-        let events = self.batches.iter().flat_map(|stored| (0..).map(|at| stored.offset + at).zip(stored.batch.iter()));
-        events.skip_while(move |(offset, _)| *offset < from)
+    /// The events at `from` and beyond, in blocks. Each has its first offset and the time when it was stored.
+    pub fn blocks_from(&self, from: Offset) -> impl Iterator<Item = (Offset, u64, Block)> {
+        self.batches.iter().flat_map(move |stored| {
+            let mut end = stored.offset;
+            stored.batch.blocks().filter_map(move |mut block| {
+                let first = end;
+                end = end + block.count().into();
+                if first < from {
+                    block.split_to(u32::try_from(from.0 - first.0).unwrap_or(u32::MAX));
+                }
+                (!block.is_empty()).then(|| (first.max(from), stored.stored_ms, block))
+            })
+        })
+    }
+
+    /// The same one by one. A block is opened when its first event is reached.
+    pub fn events_from(&self, from: Offset) -> impl Iterator<Item = (Offset, Result<SharedEvent, BlockError>)> {
+        self.blocks_from(from).flat_map(|(first, _, block)| {
+            let mut opened = block.open().map(|events| events.into_shared());
+            (0..block.count().into()).map_while(move |at| {
+                Some((first + at, opened.as_mut().map(Iterator::next).map_err(|it| *it).transpose()?))
+            })
+        })
     }
 }
 
@@ -49,10 +71,17 @@ pub struct LogState {
     pub full: bool,
 }
 
-fn chunk_of(RawChunk { offsets, batches, start_offset, end_offset }: RawChunk) -> Result<Chunk, Problem> {
-    let stored = |((offset, stored_ms), bytes)| Ok(StoredBatch { offset, stored_ms, batch: Batch::trusted(bytes)? });
-    let batches = offsets.into_iter().zip(batches).map(stored).collect::<Result<_, Problem>>()?;
-    Ok(Chunk { batches, start_offset, end_offset })
+fn chunk_of(raw: RawChunk, max_bytes: usize) -> Result<Chunk, Problem> {
+    let (mut batches, mut size) = (Vec::with_capacity(raw.batches.len()), 0);
+    for ((offset, stored_ms), bytes) in raw.offsets.into_iter().zip(raw.batches) {
+        let batch = Batch::trusted(bytes)?;
+        size += batch.size();
+        batches.push(StoredBatch { offset, stored_ms, batch });
+        if size / MOST_OPENED > max_bytes {
+            break;
+        }
+    }
+    Ok(Chunk { batches, start_offset: raw.start_offset, end_offset: raw.end_offset })
 }
 
 pub struct Reader {
@@ -79,8 +108,8 @@ impl Reader {
     /// Reads this node's replica, which may be a little behind the leader; failing that, the leader's.
     pub async fn read(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
         if let Some(own) = self.own_replica(group)
-            && let Ok(chunk) =
-                self.core.peers.call(own, Read { group, from, max_bytes, leader_only: false }).await.and_then(chunk_of)
+            && let Ok(chunk) = self.core.peers.call(own, Read { group, from, max_bytes, leader_only: false }).await
+            && let Ok(chunk) = chunk_of(chunk, max_bytes)
         {
             return Ok(chunk);
         }
@@ -91,6 +120,7 @@ impl Reader {
     pub async fn read_latest(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
         chunk_of(
             self.core.leaders.call(group, Read { group, from, max_bytes, leader_only: true }, Retry::Always).await?,
+            max_bytes,
         )
     }
 

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use crate::attributes::as_text;
 use crate::error::excerpt;
-use crate::event::as_text;
 use crate::layout::{self, Header};
-use crate::{Data, Event, EventError, EventRef, Limits, Value, check};
+use crate::{Attributes, Data, Event, EventError, EventRef, Limits, Value, check};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Attribute<'a> {
@@ -142,7 +142,13 @@ impl<'a> EventBuilder<'a> {
 
 impl<'a> From<EventRef<'a>> for EventBuilder<'a> {
     fn from(event: EventRef<'a>) -> EventBuilder<'a> {
-        let mut builder = EventBuilder::blank().data(event.data());
+        EventBuilder::from(event.head()).data(event.data())
+    }
+}
+
+impl<'a> From<Attributes<'a>> for EventBuilder<'a> {
+    fn from(event: Attributes<'a>) -> EventBuilder<'a> {
+        let mut builder = EventBuilder::blank();
         for field in event.fields() {
             builder.add(as_text(field.name).into(), field.kind, as_text(field.value).into());
         }

@@ -4,8 +4,10 @@
 
 use crate::error::excerpt;
 use crate::layout::{self, Field, Header, Parts};
-use crate::{EventError, Limits, time};
+use crate::shape::{Shape, UNNAMED, take_counted, take_varint};
+use crate::{Attributes, EventError, Limits, time};
 
+const REQUIRED: [&str; 3] = ["id", "source", "type"];
 const CUT_SHORT: &str = "the event is cut short, or its length is wrong";
 const BAD_LENGTHS: &str = "the attribute lengths do not add up to the start of the data";
 pub(crate) const NOT_A_STRING: &str = "must be a string";
@@ -26,23 +28,71 @@ pub(crate) fn first_event(run: &[u8], limits: &Limits) -> Result<usize, EventErr
     event_size(length, limits)?;
     attribute_count(usize::from(header.optional_count) + layout::REQUIRED_ATTRIBUTES, limits)?;
     let mut parts = Parts::of(&run[..length]).ok_or_else(|| EventError::malformed(BAD_LENGTHS))?;
-    match parts.data_kind {
-        layout::DATA_ABSENT if parts.data.is_empty() => {}
-        layout::DATA_ABSENT => return Err(EventError::malformed("the event has data but its data kind is 0 (absent)")),
-        layout::DATA_BYTES | layout::DATA_JSON | layout::DATA_BINARY => {}
-        _ => return Err(EventError::malformed("the data kind is not 0, 1, 2 or 3")),
-    }
-
+    data_kind(parts.data_kind, parts.data_bytes)?;
     // Nearly all events are short printable ASCII throughout, and then no value needs a look of its own.
-    let plain = parts.text.len() <= limits.attribute_value_bytes && is_printable_ascii(parts.text);
-    for (name, value) in [("id", parts.id), ("source", parts.source), ("type", parts.event_type)] {
-        not_empty(name.as_bytes(), value)?;
-        if !plain {
-            value_text(name.as_bytes(), value, limits)?;
+    let text = &run[header.text_start()..header.data_start as usize];
+    let plain = text.len() <= limits.attribute_value_bytes && is_printable_ascii(text);
+    attributes([parts.id, parts.source, parts.event_type], &mut parts.optional, plain, limits)?;
+    if !parts.optional.is_spent() {
+        return Err(EventError::malformed(BAD_LENGTHS));
+    }
+    Ok(length)
+}
+
+/// Checks an event of a block, whose lengths are known to fit. It has `own` values besides its `id`.
+#[inline(always)]
+pub(crate) fn row(event: Attributes<'_>, is_first_of_shape: bool, own: u32, limits: &Limits) -> Result<(), EventError> {
+    event_size(event.size(), limits)?;
+    if is_first_of_shape {
+        return first_row(event, limits);
+    }
+    let mut row = event.row;
+    let data = take_varint(&mut row).unwrap_or_default();
+    data_kind(data as u8 & 3, (data >> 2) as usize)?;
+    required(b"id", take_counted(&mut row).unwrap_or_default(), limits)?;
+    let Some(shape) = Shape::of(event.shape).filter(|_| own > 0) else { return Ok(()) };
+    for (index, entry) in shape.entries().enumerate().filter(|(_, entry)| entry.is_own) {
+        let value = take_counted(&mut row).unwrap_or_default();
+        if index < UNNAMED {
+            required(REQUIRED[1 + index].as_bytes(), value, limits)?;
+        } else {
+            value_text(entry.name, value, limits)?;
+            optional_attribute(Field { name: entry.name, kind: entry.kind, value })?;
         }
     }
+    Ok(())
+}
+
+fn first_row(event: Attributes<'_>, limits: &Limits) -> Result<(), EventError> {
+    let Parts { id, source, event_type, optional, data_kind: kind, data_bytes } = event.parts();
+    attribute_count(optional.table.len() / layout::TABLE_ENTRY_BYTES + layout::REQUIRED_ATTRIBUTES, limits)?;
+    data_kind(kind, data_bytes)?;
+    attributes([id, source, event_type], optional, false, limits)
+}
+
+#[inline(always)]
+fn data_kind(kind: u8, data_bytes: usize) -> Result<(), EventError> {
+    match kind {
+        layout::DATA_ABSENT if data_bytes == 0 => Ok(()),
+        layout::DATA_ABSENT => Err(EventError::malformed("the event has data but its data kind is 0 (absent)")),
+        layout::DATA_BYTES | layout::DATA_JSON | layout::DATA_BINARY => Ok(()),
+        _ => Err(EventError::malformed("the data kind is not 0, 1, 2 or 3")),
+    }
+}
+
+/// `plain` says that every value is known to be short, printable ASCII.
+#[inline(always)]
+pub(crate) fn attributes<'a>(
+    values: [&[u8]; 3],
+    optional: impl Iterator<Item = Field<'a>>,
+    plain: bool,
+    limits: &Limits,
+) -> Result<(), EventError> {
+    for (name, value) in REQUIRED.into_iter().zip(values) {
+        if plain { not_empty(name.as_bytes(), value) } else { required(name.as_bytes(), value, limits) }?;
+    }
     let mut previous: &[u8] = &[];
-    for field in &mut parts.optional {
+    for field in optional {
         if !plain {
             value_text(field.name, field.value, limits)?;
         }
@@ -53,10 +103,13 @@ pub(crate) fn first_event(run: &[u8], limits: &Limits) -> Result<usize, EventErr
         }
         previous = field.name;
     }
-    if !parts.optional.is_spent() {
-        return Err(EventError::malformed(BAD_LENGTHS));
-    }
-    Ok(length)
+    Ok(())
+}
+
+#[inline(always)]
+fn required(name: &[u8], value: &[u8], limits: &Limits) -> Result<(), EventError> {
+    not_empty(name, value)?;
+    value_text(name, value, limits)
 }
 
 #[cold]
@@ -95,11 +148,14 @@ pub(crate) fn value_size(name: &[u8], bytes: usize, limits: &Limits) -> Result<(
 }
 
 /// The CloudEvents `String` type: Unicode without control characters and noncharacters.
+#[inline(always)]
 fn value_text(name: &[u8], value: &[u8], limits: &Limits) -> Result<(), EventError> {
+    let is_short = value.len() <= limits.attribute_value_bytes.min(Limits::FORMAT.attribute_value_bytes);
+    if is_short && is_printable_ascii(value) { Ok(()) } else { unusual_text(name, value, limits) }
+}
+
+fn unusual_text(name: &[u8], value: &[u8], limits: &Limits) -> Result<(), EventError> {
     value_size(name, value.len(), limits)?;
-    if is_printable_ascii(value) {
-        return Ok(());
-    }
     let text = str::from_utf8(value).map_err(|_| EventError::attribute(name, NOT_UTF8))?;
     let is_noncharacter = |c: char| matches!(c, '\u{FDD0}'..='\u{FDEF}') || u32::from(c) & 0xFFFE == 0xFFFE;
     if text.chars().any(|c| c.is_control() || is_noncharacter(c)) {
@@ -141,7 +197,8 @@ fn not_empty(name: &[u8], value: &[u8]) -> Result<(), EventError> {
 
 #[inline]
 fn is_folded_name(name: &[u8]) -> bool {
-    !name.is_empty() && name.iter().fold(true, |valid, b| valid & (b.is_ascii_lowercase() | b.is_ascii_digit()))
+    (1..=usize::from(u8::MAX)).contains(&name.len())
+        && name.iter().fold(true, |valid, b| valid & (b.is_ascii_lowercase() | b.is_ascii_digit()))
 }
 
 /// `left < right`. Names mostly differ in the first byte, which is cheaper to see than a call to `memcmp`.

@@ -2,6 +2,8 @@
 
 use thiserror::Error;
 
+use crate::Compression;
+
 /// Why one event is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
 pub enum EventError {
@@ -43,7 +45,7 @@ impl EventError {
 /// Why a batch, or a run of events, is refused.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
 pub enum BatchError {
-    #[error("batch format version {0} is not supported; this build reads version 1")]
+    #[error("batch format version {0} is not supported; this build reads versions 1 and 2")]
     Version(u8),
     #[error("the batch is {size} bytes, over the limit of {limit} (limits.batch_bytes)")]
     TooLarge { size: usize, limit: usize },
@@ -72,6 +74,15 @@ impl BatchError {
             _ => None,
         }
     }
+}
+
+/// Why the data of a block's events cannot be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Error)]
+pub enum BlockError {
+    #[error("its block cannot be opened: the bytes do not have their producer's checksum")]
+    Checksum,
+    #[error("its block cannot be opened: the data is not {bytes} bytes compressed with {compression}")]
+    Data { compression: Compression, bytes: u32 },
 }
 
 /// The start of a producer's text, so that an error stays short whatever was sent.

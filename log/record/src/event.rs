@@ -1,15 +1,13 @@
-//! One encoded event, owned or borrowed, and how to read it.
-//!
-//! Reading decodes only what is asked for. It never panics: on bytes that were trusted wrongly, parts read as empty.
+//! One event with its data, owned or borrowed.
 
 use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
 
-use crate::layout::{self, Field, Parts};
+use crate::layout::{self, Field, Header};
 use crate::media::Media;
-use crate::{EventError, Limits, check, time};
+use crate::{Attributes, EventError, KafkaFields, Limits, check};
 
 /// An attribute's value. URIs, times and binary values are strings, as in the JSON format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +49,7 @@ impl<'a> Data<'a> {
     }
 }
 
-/// A valid event that owns, or shares, its bytes.
+/// A valid event that owns, or shares, its bytes. They are in version 1, which needs no batch.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Event(pub(crate) Bytes);
 
@@ -66,7 +64,8 @@ impl Event {
 
     #[inline]
     pub fn view(&self) -> EventRef<'_> {
-        EventRef(&self.0)
+        let data = Header::read(&self.0).and_then(|header| self.0.get(header.data_start as usize..));
+        EventRef { head: Attributes::flat(&self.0), data: data.unwrap_or_default() }
     }
 
     pub fn bytes(&self) -> &Bytes {
@@ -79,60 +78,82 @@ impl Event {
 }
 
 /// A valid event in someone else's bytes.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct EventRef<'a>(pub(crate) &'a [u8]);
+#[derive(Clone, Copy)]
+pub struct EventRef<'a> {
+    pub(crate) head: Attributes<'a>,
+    pub(crate) data: &'a [u8],
+}
 
 impl<'a> EventRef<'a> {
+    /// All but the data.
+    #[inline]
+    pub fn head(self) -> Attributes<'a> {
+        self.head
+    }
+
     #[inline]
     pub fn id(self) -> &'a str {
-        as_text(self.parts().id)
+        self.head.id()
     }
 
     #[inline]
     pub fn source(self) -> &'a str {
-        as_text(self.parts().source)
+        self.head.source()
     }
 
     #[inline]
     pub fn event_type(self) -> &'a str {
-        as_text(self.parts().event_type)
+        self.head.event_type()
     }
 
     /// Any attribute, the required ones included, by its lower-case name.
+    #[inline]
     pub fn attribute(self, name: &str) -> Option<Value<'a>> {
-        self.field(name).map(as_value)
+        self.head.attribute(name)
     }
 
     /// An attribute of any type as text: `42` and `true` as JSON writes them.
     #[inline]
     pub fn text(self, name: &str) -> Option<&'a str> {
-        self.field(name).map(|field| as_text(field.value))
+        self.head.text(name)
     }
 
     /// Every attribute: `specversion`, `id`, `source`, `type`, then the others by name.
+    #[inline]
     pub fn attributes(self) -> impl Iterator<Item = (&'a str, Value<'a>)> {
-        self.fields().map(|field| (as_text(field.name), as_value(field)))
+        self.head.attributes()
     }
 
     #[inline]
     pub fn partition_key(self) -> Option<&'a str> {
-        self.text("partitionkey")
+        self.head.partition_key()
     }
 
     /// `expirytime` in milliseconds since 1970.
     #[inline]
     pub fn expiry_ms(self) -> Option<u64> {
-        self.text("expirytime").and_then(time::parse_rfc3339_ms)
+        self.head.expiry_ms()
+    }
+
+    /// The bytes that limits, quotas and credit count.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.head.size()
+    }
+
+    /// What the event has besides, if it came as a Kafka record.
+    #[inline]
+    pub fn kafka(self) -> Option<KafkaFields<'a>> {
+        self.head.kafka()
     }
 
     #[inline]
     pub fn data(self) -> Data<'a> {
-        let parts = self.parts();
-        match parts.data_kind {
+        match self.head.parts().data_kind {
             layout::DATA_ABSENT => Data::Absent,
-            layout::DATA_BYTES => Data::Bytes(parts.data),
-            layout::DATA_JSON => Data::Json(parts.data),
-            _ => Data::Binary(parts.data),
+            layout::DATA_BYTES => Data::Bytes(self.data),
+            layout::DATA_JSON => Data::Json(self.data),
+            _ => Data::Binary(self.data),
         }
     }
 
@@ -147,56 +168,77 @@ impl<'a> EventRef<'a> {
         }
     }
 
+    /// The same event with other data, if that is as long as its own.
     #[inline]
-    pub fn encoded(self) -> &'a [u8] {
-        self.0
+    pub fn with_data(self, data: &'a [u8]) -> Option<EventRef<'a>> {
+        (data.len() == self.data.len()).then_some(EventRef { data, ..self })
+    }
+
+    /// The event in version 1. One of a block is copied.
+    pub fn encoded(self) -> Cow<'a, [u8]> {
+        if self.head.row.is_empty() && self.head.shape.as_ptr_range().end == self.data.as_ptr_range().end {
+            return self.head.shape.into();
+        }
+        let mut out = Vec::with_capacity(self.size());
+        self.encode(&mut out);
+        out.into()
+    }
+
+    /// Appends the event in version 1.
+    pub fn encode(self, out: &mut Vec<u8>) {
+        if self.head.row.is_empty() {
+            out.extend_from_slice(&self.head.shape[..self.head.shape.len() - self.data.len()]);
+            return out.extend_from_slice(self.data);
+        }
+        let (parts, length) = (self.head.parts(), self.head.encoded_bytes());
+        let header = Header {
+            length: length as u32,
+            version: layout::VERSION,
+            data_kind: parts.data_kind,
+            optional_count: (parts.optional.table.len() / layout::TABLE_ENTRY_BYTES) as u16,
+            data_start: length.saturating_sub(self.data.len()) as u32,
+            id_length: parts.id.len() as u16,
+            source_length: parts.source.len() as u16,
+            type_length: parts.event_type.len() as u16,
+            reserved: 0,
+        };
+        header.write(out);
+        for Field { name, kind, value } in parts.optional {
+            let [low, high] = (value.len() as u16).to_le_bytes();
+            out.extend_from_slice(&[name.len() as u8, kind, low, high]);
+        }
+        [parts.id, parts.source, parts.event_type].iter().for_each(|text| out.extend_from_slice(text));
+        for Field { name, value, .. } in parts.optional {
+            out.extend_from_slice(name);
+            out.extend_from_slice(value);
+        }
+        out.extend_from_slice(self.data);
     }
 
     /// A copy that keeps no batch alive.
     pub fn to_event(self) -> Event {
-        Event(Bytes::copy_from_slice(self.0))
+        Event(self.encoded().into_owned().into())
     }
 
     pub(crate) fn fields(self) -> impl Iterator<Item = Field<'a>> {
-        let parts = self.parts();
-        let required = [
-            ("specversion", layout::SPEC_VERSION.as_bytes()),
-            ("id", parts.id),
-            ("source", parts.source),
-            ("type", parts.event_type),
-        ];
-        let as_field = |(name, value): (&'a str, _)| Field { name: name.as_bytes(), kind: layout::STRING, value };
-        required.into_iter().map(as_field).chain(parts.optional)
-    }
-
-    #[inline]
-    fn field(self, name: &str) -> Option<Field<'a>> {
-        let is_wanted = |field: &Field<'a>| field.name == name.as_bytes();
-        match name {
-            "specversion" | "id" | "source" | "type" => self.fields().find(is_wanted),
-            _ => self.parts().optional.find(is_wanted),
-        }
-    }
-
-    #[inline]
-    fn parts(self) -> Parts<'a> {
-        Parts::of(self.0).unwrap_or_default()
+        self.head.fields()
     }
 }
 
-#[inline]
-pub(crate) fn as_text(bytes: &[u8]) -> &str {
-    str::from_utf8(bytes).unwrap_or_default()
-}
-
-fn as_value(field: Field<'_>) -> Value<'_> {
-    let text = as_text(field.value);
-    match field.kind {
-        layout::INTEGER => text.parse().map_or(Value::String(text), Value::Integer),
-        layout::BOOLEAN => Value::Boolean(text == "true"),
-        _ => Value::String(text),
+impl<'a> From<EventRef<'a>> for Attributes<'a> {
+    fn from(event: EventRef<'a>) -> Attributes<'a> {
+        event.head
     }
 }
+
+/// By the attributes and the data, however they are encoded.
+impl PartialEq for EventRef<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.fields().eq(other.fields()) && self.data() == other.data()
+    }
+}
+
+impl Eq for EventRef<'_> {}
 
 impl<'a> From<&'a str> for Value<'a> {
     fn from(text: &'a str) -> Value<'a> {
@@ -236,7 +278,7 @@ impl fmt::Display for Value<'_> {
 /// Shows the size of the data but not its content, which must stay out of logs.
 impl fmt::Debug for EventRef<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.attributes()).entry(&"data_bytes", &self.data().bytes().len()).finish()
+        self.head.fmt(f)
     }
 }
 

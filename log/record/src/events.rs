@@ -1,47 +1,67 @@
-//! A run of encoded events, back to back. Cutting a run shares its bytes and copies nothing.
+//! A run of events whose data can be read. Cutting a run shares its bytes and copies nothing.
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::layout::first_event_length;
-use crate::{BatchError, Event, EventRef, Limits, check};
+use crate::shape::Cursor;
+use crate::{Attributes, BatchError, Block, Event, EventRef, Limits, check};
 
-/// Valid events that lie one after another.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Events {
-    bytes: Bytes,
-    count: u32,
-}
+/// Valid events that follow one another: an opened [`Block`], or events of version 1, back to back.
+#[derive(Clone, Default)]
+pub struct Events(pub(crate) Block);
 
 impl Events {
-    /// Checks that `bytes` is exactly `count` valid events.
+    /// Checks that `bytes` is exactly `count` valid events of version 1.
     pub fn validate(bytes: Bytes, count: u32, limits: &Limits) -> Result<Events, BatchError> {
-        check_run(&bytes, count, limits)?;
-        Ok(Events { bytes, count })
+        check_run(&bytes, count, limits, |_, _| Ok::<(), BatchError>(()))?;
+        Ok(Events::trusted(bytes, count))
     }
 
-    /// Takes events that were validated before and have been under a checksum since.
+    /// Takes events of version 1 that were validated before and have been under a checksum since.
     pub fn trusted(bytes: Bytes, count: u32) -> Events {
-        Events { bytes, count }
+        Events(Block::flat(bytes, count))
     }
 
     pub fn count(&self) -> u32 {
-        self.count
+        self.0.count
     }
 
     pub fn is_empty(&self) -> bool {
-        self.count == 0
+        self.0.is_empty()
     }
 
-    pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+    /// The sum of their [sizes](Attributes::size).
+    pub fn size(&self) -> usize {
+        self.0.size
+    }
+
+    /// The memory that opening their block has taken.
+    pub fn opened_bytes(&self) -> usize {
+        self.0.plain.as_ref().map_or(0, Bytes::len)
+    }
+
+    /// The events in version 1, back to back. Those of a block are copied.
+    pub fn encoded(&self) -> Bytes {
+        let Block { bytes, start, size, .. } = &self.0;
+        if !start.has_shapes {
+            return bytes.slice(start.row_at..start.row_at + size);
+        }
+        let mut out = Vec::with_capacity(*size);
+        self.iter().for_each(|event| event.encode(&mut out));
+        out.into()
+    }
+
+    /// The same in version 1, which keeps no block alive.
+    pub fn flattened(&self) -> Events {
+        Events::trusted(self.encoded(), self.count())
     }
 
     #[inline]
     pub fn iter(&self) -> EventRefs<'_> {
-        EventRefs(&self.bytes)
+        EventRefs { events: self, cursor: self.0.start, left: self.0.count }
     }
 
     /// The events at these positions. A range that reaches past the end stops there.
@@ -53,63 +73,125 @@ impl Events {
 
     /// Removes and returns the first `count` events, or all if there are fewer.
     pub fn split_to(&mut self, count: u32) -> Events {
-        if count >= self.count {
-            return std::mem::take(self);
-        }
-        let length = self.iter().take(count as usize).map(|event| event.encoded().len()).sum();
-        self.count -= count;
-        Events { bytes: self.bytes.split_to(length), count }
+        Events(self.0.split_to(count))
+    }
+
+    /// Yields each event as a share of the run, and copies none.
+    pub fn into_shared(self) -> SharedEvents {
+        SharedEvents { cursor: self.0.start, left: self.0.count, events: Arc::new(self) }
+    }
+
+    #[inline(always)]
+    fn step(&self, cursor: &mut Cursor) -> EventRef<'_> {
+        let (head, data) = cursor.next(&self.0.bytes).unwrap_or_default();
+        EventRef { head, data: self.0.plain.as_ref().unwrap_or(&self.0.bytes).get(data).unwrap_or_default() }
     }
 }
 
-pub(crate) fn check_run(mut run: &[u8], count: u32, limits: &Limits) -> Result<(), BatchError> {
+#[inline]
+pub(crate) fn check_run<'a, E: From<BatchError>>(
+    mut run: &'a [u8],
+    count: u32,
+    limits: &Limits,
+    mut visit: impl FnMut(Attributes<'a>, u32) -> Result<(), E>,
+) -> Result<(), E> {
     for index in 0..count {
         let length = check::first_event(run, limits).map_err(|cause| BatchError::Event { index, cause })?;
+        visit(Attributes::flat(&run[..length]), index)?;
         run = &run[length..];
     }
     if !run.is_empty() {
-        return Err(BatchError::Malformed(format!("{} bytes follow the last of its {count} events", run.len())));
+        return Err(BatchError::Malformed(format!("{} bytes follow the last of its {count} events", run.len())).into());
     }
     Ok(())
 }
 
 impl From<Event> for Events {
     fn from(event: Event) -> Events {
-        Events { bytes: event.0, count: 1 }
+        Events::trusted(event.0, 1)
     }
 }
 
+impl PartialEq for Events {
+    fn eq(&self, other: &Events) -> bool {
+        self.iter().eq(other)
+    }
+}
+
+impl Eq for Events {}
+
 impl fmt::Debug for Events {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Events").field("count", &self.count).field("bytes", &self.bytes.len()).finish()
+        f.debug_struct("Events").field("count", &self.count()).field("size", &self.size()).finish()
     }
 }
 
 /// Borrows each event of a run.
 #[derive(Clone)]
-pub struct EventRefs<'a>(pub(crate) &'a [u8]);
+pub struct EventRefs<'a> {
+    events: &'a Events,
+    cursor: Cursor,
+    left: u32,
+}
 
 impl<'a> Iterator for EventRefs<'a> {
     type Item = EventRef<'a>;
 
     #[inline]
     fn next(&mut self) -> Option<EventRef<'a>> {
-        let (event, rest) = self.0.split_at(first_event_length(self.0)?);
-        self.0 = rest;
-        Some(EventRef(event))
+        self.left = self.left.checked_sub(1)?;
+        Some(self.events.step(&mut self.cursor))
     }
 }
 
-/// Yields each event of a run as a share of the run's bytes.
+/// One event, which keeps its run alive.
+#[derive(Clone)]
+pub struct SharedEvent {
+    events: Arc<Events>,
+    cursor: Cursor,
+}
+
+impl SharedEvent {
+    #[inline]
+    pub fn view(&self) -> EventRef<'_> {
+        self.events.step(&mut { self.cursor })
+    }
+}
+
+impl fmt::Debug for SharedEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().fmt(f)
+    }
+}
+
+#[derive(Clone)]
+pub struct SharedEvents {
+    events: Arc<Events>,
+    cursor: Cursor,
+    left: u32,
+}
+
+impl Iterator for SharedEvents {
+    type Item = SharedEvent;
+
+    #[inline]
+    fn next(&mut self) -> Option<SharedEvent> {
+        self.left = self.left.checked_sub(1)?;
+        let event = SharedEvent { events: self.events.clone(), cursor: self.cursor };
+        self.cursor.next(&self.events.0.bytes);
+        Some(event)
+    }
+}
+
+/// Yields each event of a run by itself. One of version 1 shares the run's bytes, and any other is a copy.
 #[derive(Clone, Default)]
-pub struct OwnedEvents(Bytes);
+pub struct OwnedEvents(Events);
 
 impl Iterator for OwnedEvents {
     type Item = Event;
 
     fn next(&mut self) -> Option<Event> {
-        let length = first_event_length(&self.0)?;
-        Some(Event(self.0.split_to(length)))
+        (!self.0.is_empty()).then(|| Event(self.0.split_to(1).encoded()))
     }
 }
 
@@ -118,7 +200,7 @@ impl IntoIterator for Events {
     type IntoIter = OwnedEvents;
 
     fn into_iter(self) -> OwnedEvents {
-        OwnedEvents(self.bytes)
+        OwnedEvents(self)
     }
 }
 

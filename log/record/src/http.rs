@@ -6,8 +6,8 @@ use bytes::Bytes;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 use thiserror::Error;
 
+use crate::attributes::as_text;
 use crate::error::excerpt;
-use crate::event::as_text;
 use crate::{BatchError, Data, Event, EventBuilder, EventError, EventRef, Limits, check, json, layout, media};
 
 /// The media type of one event in the JSON format.

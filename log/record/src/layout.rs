@@ -1,6 +1,8 @@
-//! Where the parts of an encoded event lie: a fixed header, a table of lengths, all attribute text, then the data.
+//! Where the parts of an event of version 1 lie: a fixed header, a table of lengths, all attribute text, then the data.
 //!
 //! The text is contiguous so that one vectorised pass checks all of it. Nothing here panics on arbitrary bytes.
+
+use crate::shape::take_counted;
 
 pub(crate) const HEADER_BYTES: usize = 20;
 pub(crate) const TABLE_ENTRY_BYTES: usize = 4;
@@ -18,6 +20,8 @@ pub(crate) const DATA_BINARY: u8 = 3;
 pub(crate) const STRING: u8 = 0;
 pub(crate) const INTEGER: u8 = 1;
 pub(crate) const BOOLEAN: u8 = 2;
+/// Added to a type in a shape's table: the value is in each event's row.
+pub(crate) const OWN: u8 = 0x80;
 
 /// The fixed start of an event.
 #[derive(Clone, Copy, Default)]
@@ -69,14 +73,12 @@ impl Header {
 /// An event cut into its parts.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Parts<'a> {
-    /// All attribute text, which the fields below divide.
-    pub text: &'a [u8],
     pub id: &'a [u8],
     pub source: &'a [u8],
     pub event_type: &'a [u8],
     pub optional: Fields<'a>,
     pub data_kind: u8,
-    pub data: &'a [u8],
+    pub data_bytes: usize,
 }
 
 impl<'a> Parts<'a> {
@@ -89,13 +91,13 @@ impl<'a> Parts<'a> {
         let (id, rest) = text.split_at_checked(header.id_length.into())?;
         let (source, rest) = rest.split_at_checked(header.source_length.into())?;
         let (event_type, rest) = rest.split_at_checked(header.type_length.into())?;
-        let optional = Fields { table: front.get(HEADER_BYTES..)?, text: rest };
-        Some(Parts { text, id, source, event_type, optional, data_kind: header.data_kind, data })
+        let optional = Fields { table: front.get(HEADER_BYTES..)?, text: rest, own: &[] };
+        Some(Parts { id, source, event_type, optional, data_kind: header.data_kind, data_bytes: data.len() })
     }
 }
 
 /// One attribute, unchecked.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Field<'a> {
     pub name: &'a [u8],
     pub kind: u8,
@@ -105,8 +107,10 @@ pub(crate) struct Field<'a> {
 /// The optional attributes that are still to be read.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Fields<'a> {
-    table: &'a [u8],
-    text: &'a [u8],
+    pub table: &'a [u8],
+    pub text: &'a [u8],
+    /// The rest of a row. An event of version 1 has none.
+    pub own: &'a [u8],
 }
 
 impl Fields<'_> {
@@ -120,13 +124,14 @@ impl Fields<'_> {
 impl<'a> Iterator for Fields<'a> {
     type Item = Field<'a>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Field<'a>> {
         let (&[name_length, kind, low, high], table) = self.table.split_first_chunk::<TABLE_ENTRY_BYTES>()?;
         let (name, text) = self.text.split_at_checked(name_length.into())?;
         let (value, text) = text.split_at_checked(u16::from_le_bytes([low, high]).into())?;
-        *self = Fields { table, text };
-        Some(Field { name, kind, value })
+        let value = if kind & OWN == 0 { value } else { take_counted(&mut self.own)? };
+        (self.table, self.text) = (table, text);
+        Some(Field { name, kind: kind & !OWN, value })
     }
 }
 

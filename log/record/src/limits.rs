@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
-    /// One encoded event: its attributes and its data.
+    /// One event: its attributes and its data, uncompressed.
     pub event_bytes: usize,
-    /// One encoded batch, or the body of one request.
+    /// One batch, both as it is sent and uncompressed, or the body of one request.
     pub batch_bytes: usize,
     /// Attributes of one event, the four required ones included.
     pub attributes: usize,

@@ -26,6 +26,7 @@ mod transport;
 pub use cloudevents;
 /// The raw path: encoded events and batches, whose bytes are kept as they are.
 pub use weirline_record as record;
+pub use weirline_record::Compression;
 pub use weirline_wire::{Code, Failure, Gap, Status};
 
 pub use self::client::{Client, ClientOptions};
@@ -35,7 +36,7 @@ pub use self::error::{Error, PublishError};
 pub use self::identity::Identity;
 #[doc(hidden)]
 pub use self::producer::machine as producer_machine;
-pub use self::producer::{Position, Producer, ProducerOptions, Receipt};
+pub use self::producer::{Position, Producer, ProducerOptions, Receipt, Receipts};
 pub use self::request::RequestError;
 #[doc(hidden)]
 pub use self::socket::bind_endpoint;

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::select;
 use quinn::{RecvStream, SendStream};
-use weirline_broker::delivery::{AttachRequest, Consumer, Mode, Reach};
+use weirline_broker::Problem;
+use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries, Mode, Reach, Run};
 use weirline_io::{timeout, yield_if_needed};
-use weirline_wire::{ClientFrame, Code, Failure, Gap, ServerFrame, Settlement, Window};
+use weirline_record::Events;
+use weirline_wire::{ClientFrame, Code, Failure, Gap, Reads, ServerFrame, Settlement, Window};
 
 use crate::connection::Peer;
 use crate::incoming::{Frames, out_of_place};
@@ -30,6 +32,7 @@ const SETTLE_GRACE: Duration = Duration::from_secs(1);
 struct Stream<'a> {
     peer: &'a Peer,
     consumer: Consumer,
+    reads: Reads,
     replies: &'a Rc<Replies>,
     credit_events: Cell<u64>,
     /// Below zero after an event that was larger than the rest of the credit.
@@ -45,10 +48,11 @@ pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
     let work = async {
         let mut frames = Frames::new(receive, &peer.server.settings);
         let attached = peer.server.shutdown.until(attach(peer, &mut frames)).await;
-        let consumer = attached.ok_or_else(shutting_down)??;
+        let (consumer, reads) = attached.ok_or_else(shutting_down)??;
         replies.send(&ServerFrame::Attached { shared: consumer.mode() == Mode::LoadBalance });
         let (credit_events, credit_bytes, open_events, has_left) = Default::default();
-        let stream = Stream { peer, consumer, replies: &replies, credit_events, credit_bytes, open_events, has_left };
+        let stream =
+            Stream { peer, consumer, reads, replies: &replies, credit_events, credit_bytes, open_events, has_left };
         select(pin!(stream.read(&mut frames)), pin!(stream.deliver_then_drain())).await.factor_first().0
     };
     if let Err(failure) = replies.deliver(send, work).await {
@@ -56,7 +60,7 @@ pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
     }
 }
 
-async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
+async fn attach(peer: &Peer, frames: &mut Frames) -> Result<(Consumer, Reads), Failure> {
     let rule = "a consumer's stream must start with an attach";
     let first = async {
         let header = frames.header().await?.ok_or_else(|| Failure::new(Code::BadFrame, rule))?;
@@ -76,7 +80,7 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<Consumer, Failure> {
     let request = AttachRequest { subscriber: attach.subscriber, reach, prefetch: None };
     let attached =
         peer.server.broker.consumers().attach(&peer.context, &attach.topic, &attach.subscription, request).await;
-    attached.map_err(translate::failure)
+    Ok((attached.map_err(translate::failure)?, attach.reads))
 }
 
 impl Drop for Stream<'_> {
@@ -132,28 +136,49 @@ impl Stream<'_> {
     async fn deliver(&self) -> Failure {
         let mut share = self.peer.server.send_memory.share();
         loop {
-            let has_credit = || !self.has_left.get() && self.credit_events.get() > 0 && self.credit_bytes.get() > 0;
+            let least = u64::from(self.reads.least_credit.max(1));
+            let has_credit =
+                || !self.has_left.get() && self.credit_events.get() >= least && self.credit_bytes.get() > 0;
             self.replies.until(|| has_credit() && self.replies.is_flowing()).await;
             let max_events = self.credit_events.get().min(FETCH_EVENTS) as u32;
             let max_bytes = self.credit_bytes.get().min(FETCH_BYTES.min(share.bytes()) as i64) as usize;
-            let deliveries = match self.consumer.next(max_events, max_bytes).await {
+            let deliveries = match self.fetch(max_events, max_bytes).await {
                 Ok(deliveries) => deliveries,
                 Err(problem) => return translate::failure(problem),
             };
-            if share.note(deliveries.runs.iter().map(|run| run.events.bytes().len()).sum(), Instant::now()) {
+            if share.note(deliveries.runs.iter().map(|run| run.events.1).sum(), Instant::now()) {
                 self.peer.connection.set_send_window(share.bytes() as u64);
             }
             for gap in deliveries.gaps {
                 self.replies.send(&ServerFrame::Gap(Gap { partition: gap.partition, from: gap.from, to: gap.to }));
             }
-            for run in deliveries.runs {
-                let count = u64::from(run.range.count);
+            for Run { range, events: (frame, bytes), .. } in deliveries.runs {
+                let count = u64::from(range.count);
                 self.credit_events.update(|credit| credit.saturating_sub(count));
-                self.credit_bytes.update(|credit| credit - run.events.bytes().len() as i64);
+                self.credit_bytes.update(|credit| credit - bytes as i64);
                 self.open_events.update(|open| open + count);
-                self.replies.send(&ServerFrame::Run { range: translate::range_out(run.range), events: run.events });
+                self.replies.send(&frame);
             }
             yield_if_needed().await;
         }
+    }
+
+    /// Each run as its frame, with the bytes of credit that it takes.
+    async fn fetch(&self, max_events: u32, max_bytes: usize) -> Result<Deliveries<(ServerFrame, usize)>, Problem> {
+        let plain = |range, events: Events| {
+            let events = events.flattened();
+            let bytes = events.size();
+            (ServerFrame::Run { range: translate::range_out(range), events }, bytes)
+        };
+        if self.reads.batch_version < 2 {
+            let deliveries = self.consumer.next(max_events, max_bytes).await?;
+            return deliveries.try_map(|range, events| Ok(plain(range, events)));
+        }
+        self.consumer.next_blocks(max_events, max_bytes).await?.try_map(|range, events| match events.whole() {
+            Some(block) => {
+                Ok((ServerFrame::Block { range: translate::range_out(range), block: block.clone() }, events.size()))
+            }
+            None => Ok(plain(range, events.open()?)),
+        })
     }
 }

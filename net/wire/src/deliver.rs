@@ -14,6 +14,22 @@ pub struct Attach {
     pub subscription: String,
     pub subscriber: Option<String>,
     pub reach: Reach,
+    pub reads: Reads,
+}
+
+/// What a consumer can read. The default is a client of version 1, whose attach ends before this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reads {
+    /// The newest version of the batch. From 2 on, it is sent whole blocks.
+    pub batch_version: u8,
+    /// The server lets a smaller credit in events lie until more comes, so that it need not cut a block for it.
+    pub least_credit: u32,
+}
+
+impl Default for Reads {
+    fn default() -> Reads {
+        Reads { batch_version: 1, least_credit: 1 }
+    }
 }
 
 /// Where else a client attaches for the same consumer.
@@ -33,6 +49,10 @@ impl Attach {
         out.put_text(&self.subscription);
         out.put_text(self.subscriber.as_deref().unwrap_or_default());
         out.put_u8(self.reach as u8);
+        if self.reads != Reads::default() {
+            out.put_u8(self.reads.batch_version);
+            out.put_u32_le(self.reads.least_credit);
+        }
     }
 
     pub(crate) fn read(fields: &mut Fields) -> Result<Attach, WireError> {
@@ -45,6 +65,10 @@ impl Attach {
                 1 => Reach::EveryNode,
                 2 => Reach::EveryCore,
                 other => return Err(malformed(format!("a reach is {other}, not 0, 1 or 2"))),
+            },
+            reads: match fields.0.is_empty() {
+                true => Reads::default(),
+                false => Reads { batch_version: fields.u8()?, least_credit: fields.u32()? },
             },
         })
     }

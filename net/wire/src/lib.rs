@@ -21,7 +21,7 @@ mod train;
 pub use client_frame::ClientFrame;
 #[cfg(feature = "crypto")]
 pub use crypto::crypto_provider;
-pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Settlement, Status};
+pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, Status};
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};
 pub use mtu::Mtu;

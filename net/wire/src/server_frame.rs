@@ -13,6 +13,7 @@ const ATTACHED: u8 = 132;
 const RUN: u8 = 133;
 const SETTLED: u8 = 134;
 const GAP: u8 = 135;
+const BLOCK: u8 = 136;
 const FAILED: u8 = 255;
 
 /// Answers may come in any order.
@@ -37,6 +38,11 @@ pub enum ServerFrame {
         range: DeliveryRange,
         events: Events,
     },
+    /// A whole block, as its producer made it, for a consumer that reads those. It has `range.count` events.
+    Block {
+        range: DeliveryRange,
+        block: Bytes,
+    },
     /// One status for each range, in order, once they are durable.
     Settled {
         request: u64,
@@ -58,6 +64,7 @@ impl ServerFrame {
             ServerFrame::Published { .. } => PUBLISHED,
             ServerFrame::Attached { .. } => ATTACHED,
             ServerFrame::Run { .. } => RUN,
+            ServerFrame::Block { .. } => BLOCK,
             ServerFrame::Settled { .. } => SETTLED,
             ServerFrame::Gap(_) => GAP,
             ServerFrame::Failed { .. } => FAILED,
@@ -65,9 +72,12 @@ impl ServerFrame {
     }
 
     pub fn encode(&self, outbox: &mut Outbox) {
-        let none = Bytes::new();
-        let payload = if let ServerFrame::Run { events, .. } = self { events.bytes() } else { &none };
-        outbox.frame(self.kind(), payload, |out| match self {
+        let payload = match self {
+            ServerFrame::Run { events, .. } => events.encoded(),
+            ServerFrame::Block { block, .. } => block.clone(),
+            _ => Bytes::new(),
+        };
+        outbox.frame(self.kind(), &payload, |out| match self {
             ServerFrame::Welcome(welcome) => welcome.write(out),
             ServerFrame::Route { request, route } => {
                 out.put_u64_le(*request);
@@ -78,7 +88,7 @@ impl ServerFrame {
                 placement.write(out);
             }
             ServerFrame::Attached { shared } => out.put_u8((*shared).into()),
-            ServerFrame::Run { range, .. } => range.write(out),
+            ServerFrame::Run { range, .. } | ServerFrame::Block { range, .. } => range.write(out),
             ServerFrame::Settled { request, statuses } => {
                 out.put_u64_le(*request);
                 out.put_list(statuses, |out, status| out.put_u8(*status as u8));
@@ -95,7 +105,7 @@ impl ServerFrame {
         });
     }
 
-    /// A run's events are validated, in place.
+    /// A run's events are validated, in place. A block is verified by whoever opens it.
     pub fn decode(kind: u8, body: Bytes) -> Result<ServerFrame, WireError> {
         let mut fields = Fields(body);
         let frame = match kind {
@@ -108,6 +118,7 @@ impl ServerFrame {
                 let events = Events::validate(fields.rest(), range.count, &Limits::FORMAT);
                 ServerFrame::Run { range, events: events.map_err(|error| malformed(error.to_string()))? }
             }
+            BLOCK => ServerFrame::Block { range: DeliveryRange::read(&mut fields)?, block: fields.rest() },
             SETTLED => ServerFrame::Settled { request: fields.u64()?, statuses: fields.list(Status::read)? },
             GAP => ServerFrame::Gap(Gap {
                 partition: PartitionId(fields.u32()?),

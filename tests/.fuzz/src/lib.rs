@@ -8,7 +8,7 @@ pub const LIMITS: Limits = Limits { event_bytes: 2048, batch_bytes: 4000, attrib
 /// An event that any parser accepted must come through every other codec with its attributes unchanged.
 pub fn check_event(event: EventRef<'_>) {
     let rebuilt = EventBuilder::from(event).build(&LIMITS).expect("a valid event can be built again");
-    assert_eq!(rebuilt.bytes(), event.encoded());
+    assert_eq!(rebuilt.bytes()[..], event.encoded()[..]);
 
     let mut line = Vec::new();
     json::write_event(event, &mut line);

@@ -15,6 +15,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let bytes = [&[1, 0, 0, 0][..], &crc32fast::hash(&covered).to_le_bytes(), &covered].concat();
     if let Ok(batch) = Batch::validate(bytes.into(), &LIMITS) {
         assert_eq!(batch.iter().count(), usize::from(count));
-        batch.iter().for_each(check_event);
+        batch.blocks().for_each(|block| block.open().expect("version 1 is plain").iter().for_each(check_event));
     }
 });

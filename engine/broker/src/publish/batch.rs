@@ -3,22 +3,33 @@
 use bytes::Bytes;
 use weirline_control::Topic;
 use weirline_core::{Code, Problem};
-use weirline_partition::{Appended, Dedup, Partitions};
-use weirline_record::{Batch, EventRef, Limits, PartitionId, partition_for_key};
+use weirline_partition::{Appended, Dedup, Notes, Partitions};
+use weirline_record::{Attributes, Batch, Limits, PartitionId, partition_for_key};
 
 use super::{Line, Publication};
 
 pub(super) struct ProducerBatch {
     partition: PartitionId,
     batch: Batch,
+    limits: Limits,
+    notes: Notes,
 }
 
 impl ProducerBatch {
-    pub fn validate(topic: &Topic, partition: PartitionId, batch: Bytes, limits: &Limits) -> Result<Self, Problem> {
+    /// Its events are checked when it is placed.
+    pub fn verify(topic: &Topic, partition: PartitionId, batch: Bytes, limits: &Limits) -> Result<Self, Problem> {
         if partition.0 >= topic.partition_count() {
             return Err(Problem::invalid(format!("topic {:?} has no partition {partition}", topic.name)));
         }
-        Ok(ProducerBatch { partition, batch: Batch::validate(batch, limits)? })
+        let batch = Batch::verify(batch, limits)?;
+        // Kafka's consumers are given a record's headers in place of the attributes that were checked.
+        if batch.is_kafka() {
+            return Err(Problem::new(
+                Code::InvalidEvent,
+                "a batch of Kafka records is taken only over Kafka's protocol",
+            ));
+        }
+        Ok(ProducerBatch { partition, batch, limits: *limits, notes: Notes::new(topic) })
     }
 }
 
@@ -27,17 +38,17 @@ impl Publication for ProducerBatch {
     type Stored = Appended;
 
     fn size(&self) -> (usize, usize) {
-        (self.batch.count() as usize, self.batch.bytes().len())
+        (self.batch.count() as usize, self.batch.size().max(self.batch.bytes().len()))
     }
 
     fn place(
         &mut self,
         _: &Partitions,
         topic: &Topic,
-        mut check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
+        mut check: impl FnMut(Attributes<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
         let (partition, count) = (self.partition, topic.partition_count());
-        for (event, index) in self.batch.iter().zip(0..) {
+        self.batch.check_events(&self.limits, |event, index| {
             check(event, index)?;
             // Order within a key rests on every producer using the one hash.
             let home = event.partition_key().map_or(partition, |key| partition_for_key(key, count));
@@ -45,8 +56,9 @@ impl Publication for ProducerBatch {
                 let detail = format!("its partitionkey belongs to partition {home}, not {partition}");
                 return Err(Problem::new(Code::InvalidEvent, detail).at_event(index));
             }
-        }
-        Ok(())
+            self.notes.note(event);
+            Ok(())
+        })
     }
 
     fn line(&self, topic: &Topic) -> Option<Line> {
@@ -58,6 +70,7 @@ impl Publication for ProducerBatch {
         partitions: &Partitions,
         topic: &Topic,
     ) -> Result<impl Future<Output = Result<Appended, Problem>> + 'static + use<>, Problem> {
-        Ok(partitions.appender.append(topic.group(self.partition), self.batch, Dedup::Identity)?.committed())
+        let group = topic.group(self.partition);
+        Ok(partitions.appender.append_noted(group, self.batch, Dedup::Identity, self.notes)?.committed())
     }
 }

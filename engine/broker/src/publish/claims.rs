@@ -16,7 +16,9 @@ use weirline_access::{Action, Context, Scope, check_name};
 use weirline_control::{Command, OnFull, Outcome, SYSTEM_TENANT, Topic, TopicChange, placement};
 use weirline_core::{Code, Core, Problem, unexpected};
 use weirline_partition::{Appended, Dedup, Partitions};
-use weirline_record::{BatchBuilder, Data, EventBuilder, EventRef, Limits, Offset, partition_for_identity};
+use weirline_record::{
+    Attributes, BatchBuilder, Data, EventBuilder, Limits, Offset, SharedEvent, partition_for_identity,
+};
 use weirline_replica::GroupId;
 
 use crate::topics::await_leaders;
@@ -57,7 +59,7 @@ struct Claim {
 }
 
 impl Claim {
-    fn of(context: &Context, event: EventRef<'_>, replies: &str, index: u32) -> Claim {
+    fn of(context: &Context, event: Attributes<'_>, replies: &str, index: u32) -> Claim {
         Claim { key: hash(&(context.tenant(), replies, event.id())), source: hash(&event.source()), index }
     }
 }
@@ -77,7 +79,7 @@ impl Claims {
     }
 
     #[inline]
-    pub(super) fn note(&mut self, context: &Context, topic: &Topic, event: EventRef<'_>, index: u32) {
+    pub(super) fn note(&mut self, context: &Context, topic: &Topic, event: Attributes<'_>, index: u32) {
         // A replier may copy the attributes of its request.
         let is_reply = |replies| replies == topic.name && event.attribute("causationid").is_some();
         let named = || event.text(REPLY_TO).filter(|&name| !is_reply(name) && check_name("topic", name).is_ok());
@@ -197,13 +199,11 @@ impl Register<'_> {
     /// Of the claims in the batch that holds `offset`, unless retention has dropped it.
     async fn askers_around(&self, offset: Offset) -> Result<BTreeMap<Offset, Asker>, Problem> {
         let chunk = self.partitions.reader.read_latest(self.group, offset, 1).await?;
-        let events =
-            chunk.batches.iter().flat_map(|stored| (0..).map(|at| stored.offset + at).zip(stored.batch.iter()));
-        let asker = |event: EventRef<'_>| match event.data() {
+        let asker = |event: SharedEvent| match event.view().data() {
             Data::Bytes(data) => postcard::from_bytes(data).ok(),
             _ => None,
         };
-        Ok(events.filter_map(|(offset, event)| Some((offset, asker(event)?))).collect())
+        Ok(chunk.events_from(Offset(0)).filter_map(|(offset, event)| Some((offset, asker(event.ok()?)?))).collect())
     }
 
     /// Whether an ordinary event is the holder's request, published again by its sender or by one of its consumers.

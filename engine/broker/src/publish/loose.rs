@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use weirline_control::Topic;
 use weirline_core::Problem;
 use weirline_partition::{Dedup, Partitions, Writer};
-use weirline_record::{BatchBuilder, Event, EventRef, partition_for_identity, partition_for_key};
+use weirline_record::{Attributes, BatchBuilder, Event, partition_for_identity, partition_for_key};
 use weirline_replica::GroupId;
 
 use super::{Line, Publication, Stored};
@@ -61,10 +61,10 @@ impl Publication for Loose {
         &mut self,
         partitions: &Partitions,
         topic: &Topic,
-        mut check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
+        mut check: impl FnMut(Attributes<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
         let (count, mut keyless) = (topic.partition_count(), None);
-        for (index, event) in self.events.iter().map(Event::view).enumerate() {
+        for (index, event) in self.events.iter().map(|event| event.view().head()).enumerate() {
             check(event, index as u32)?;
             let partition = match event.partition_key() {
                 Some(key) => partition_for_key(key, count),

@@ -17,7 +17,7 @@ use weirline_access::{Access, Action, Context, EventCheck, Scope};
 use weirline_control::Topic;
 use weirline_core::{Code, Core, Problem, Report, core_endpoint};
 use weirline_partition::{Appended, Dedup, Partitions};
-use weirline_record::{Event, EventRef, Limits, NodeId, Offset, PartitionId, TenantId, TopicId};
+use weirline_record::{Attributes, Event, Limits, NodeId, Offset, PartitionId, TenantId, TopicId};
 use weirline_runtime::{Budget, Reservation};
 
 use self::batch::ProducerBatch;
@@ -85,7 +85,7 @@ trait Publication: 'static {
     const IS_PACED: bool;
     type Stored;
 
-    /// Its events, and their bytes.
+    /// Its events, and their bytes before any compression.
     fn size(&self) -> (usize, usize);
 
     /// Finds each event's partition, in the one walk over them. `check` sees each first.
@@ -93,7 +93,7 @@ trait Publication: 'static {
         &mut self,
         partitions: &Partitions,
         topic: &Topic,
-        check: impl FnMut(EventRef<'_>, u32) -> Result<(), Problem>,
+        check: impl FnMut(Attributes<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem>;
 
     /// Those of one line reach the log in the order of their calls.
@@ -107,7 +107,8 @@ trait Publication: 'static {
     ) -> Result<impl Future<Output = Result<Self::Stored, Problem>> + 'static + use<Self>, Problem>;
 }
 
-fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: EventRef<'_>) -> Result<(), Problem> {
+#[inline]
+fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: Attributes<'_>) -> Result<(), Problem> {
     allowed.check(event)?;
     // `specversion` is implied by the encoding.
     let lacks = |name: &&String| *name != "specversion" && event.attribute(name).is_none();
@@ -196,7 +197,7 @@ impl Publisher {
     ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
         let take = || {
             let topic = self.access.topic_by_id(context, topic, Action::Publish)?;
-            let batch = ProducerBatch::validate(&topic, partition, batch, &self.limits)?;
+            let batch = ProducerBatch::verify(&topic, partition, batch, &self.limits)?;
             self.accept(context, &topic, batch, Claims::default())
         };
         take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirline_cursors::{Cursor, CursorId, DeadLettering, Lane, RangeSet};
-use weirline_record::{Epoch, Event, Offset};
+use weirline_record::{Epoch, Event, Events, Offset};
 
-use super::spans::Phase;
+use super::spans::{Phase, Span};
 use super::track::Track;
 use super::{Now, Page, TrackId};
 
@@ -93,13 +93,22 @@ impl Lettering {
             }
         }
         let (mut letters, mut bytes) = (Vec::new(), 0);
-        let events =
-            page.pieces.iter().flat_map(|it| it.events.clone().into_iter().zip((it.position..).zip(it.offset.0..)));
-        for (event, (position, offset)) in events {
+        let is_exhausted = |(_, span): (_, &Span)| matches!(span.phase, Phase::Exhausted(_));
+        let wanted = page.pieces.iter().filter(|it| track.spans.map().within(it.position..it.end()).any(is_exhausted));
+        let events = wanted.flat_map(|piece| {
+            let mut opened = piece.events.open().map(Events::into_shared);
+            let with_data = move |head| (head, opened.as_mut().map(Iterator::next).map_err(|cause| *cause));
+            piece.events.iter().map(with_data).zip((piece.position..).zip(piece.offset.0..))
+        });
+        for ((head, opened), (position, offset)) in events {
             let Some((_, span)) = track.spans.map().get(position) else { continue };
             let Phase::Exhausted(reason) = &span.phase else { continue };
-            let letter =
-                Letter { offset: Offset(offset), attempts: span.history.failures, reason: reason.clone(), event };
+            let (event, reason) = match opened {
+                Ok(Some(event)) => (event.view().to_event(), reason.clone()),
+                Ok(None) => continue,
+                Err(cause) => (head.without_data(&cause), cause.to_string().into()),
+            };
+            let letter = Letter { offset: Offset(offset), attempts: span.history.failures, reason, event };
             bytes += letter.stored_bytes();
             let fits = if letters.is_empty() { max_bytes > 0 } else { bytes <= max_bytes.min(BATCH_BYTES) };
             if letters.len() == BATCH_EVENTS || !fits {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use weirline_record::Block;
+
 use super::holders::Holder;
 use super::track::Track;
 use super::{ConsumerId, Now, Policy};
@@ -16,7 +18,9 @@ pub struct Puller(pub u64);
 pub struct Order {
     pub consumer: ConsumerId,
     pub puller: Puller,
-    pub deliveries: Deliveries,
+    /// Its consumer opens whole blocks itself. Any other run is opened for it.
+    pub takes_blocks: bool,
+    pub deliveries: Deliveries<Block>,
     /// When it may get more, though nothing else happens.
     pub retry_at: Option<Duration>,
     /// Its consumer's window is full. It gets nothing before `retry_at`, or before [`Dispatcher::take_changed`] names it.
@@ -35,6 +39,7 @@ impl Order {
         Order {
             consumer,
             puller: Puller::default(),
+            takes_blocks: false,
             deliveries,
             retry_at: None,
             is_stalled: false,
@@ -66,6 +71,14 @@ pub(super) struct Turn<'a> {
     pub now: Now,
 }
 
+/// What a turn had room for.
+pub(super) struct Room {
+    slots: u64,
+    events: u64,
+    bytes: usize,
+    has_event: bool,
+}
+
 impl Turn<'_> {
     pub fn room(&self) -> u64 {
         self.slots.min(self.order.events)
@@ -78,10 +91,33 @@ impl Turn<'_> {
         self.room() > 0
     }
 
-    pub fn spend(&mut self, bytes: usize) {
-        self.slots -= 1;
-        self.order.events -= 1;
+    pub fn fits_all(&self, block: &Block) -> bool {
+        u64::from(block.count()) <= self.room() && block.size() <= self.order.bytes
+    }
+
+    pub fn spend(&mut self, events: u32, bytes: usize) {
+        self.slots -= u64::from(events);
+        self.order.events -= u64::from(events);
         self.order.bytes = self.order.bytes.saturating_sub(bytes);
         self.order.has_event = true;
+    }
+
+    /// Ends an order that has something to show, if its next would take a block whole. Says whether it did.
+    pub fn ends_before(&mut self, block: &Block) -> bool {
+        let ends = self.order.takes_blocks && self.order.has_event && block.whole().is_some();
+        if ends {
+            self.order.close();
+        }
+        ends
+    }
+
+    pub fn note_room(&self) -> Room {
+        let Order { events, bytes, has_event, .. } = *self.order;
+        Room { slots: self.slots, events, bytes, has_event }
+    }
+
+    /// Takes back what has been spent since.
+    pub fn restore(&mut self, Room { slots, events, bytes, has_event }: Room) {
+        (self.slots, self.order.events, self.order.bytes, self.order.has_event) = (slots, events, bytes, has_event);
     }
 }

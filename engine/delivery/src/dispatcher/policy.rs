@@ -5,7 +5,7 @@ use std::time::Duration;
 use weirline_control::delivery::Config;
 use weirline_cursors::FilterEditions;
 use weirline_filter::{EvaluationError, Filter};
-use weirline_record::EventRef;
+use weirline_record::Attributes;
 
 /// Both clocks, read together.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,7 +42,11 @@ impl Policy {
         }
     }
 
-    pub(super) fn matches(&self, event: EventRef<'_>) -> Result<bool, EvaluationError> {
+    pub(super) fn has_filters(&self) -> bool {
+        !self.filters.is_empty()
+    }
+
+    pub(super) fn matches(&self, event: Attributes<'_>) -> Result<bool, EvaluationError> {
         let mut verdict = Ok(true);
         for filter in &self.filters {
             match filter.evaluate(event) {

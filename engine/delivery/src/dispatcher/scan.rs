@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use weirline_cursors::{Lane, Mark};
 use weirline_filter::EvaluationError;
-use weirline_record::{EventRef, KeyHash, Offset};
+use weirline_record::{Attributes, BlockError, Compression, KeyHash, Offset};
 
 use super::holders::Handout;
 use super::order::Turn;
@@ -26,13 +26,19 @@ enum Verdict {
     Filtered,
     Parked,
     Expired,
+    Unreadable(BlockError),
 }
 
 /// Consecutive events with one verdict.
 struct Stretch {
     verdict: Verdict,
     count: u32,
-    bytes: usize,
+}
+
+impl Stretch {
+    fn goes_out(&self) -> bool {
+        matches!(self.verdict, Verdict::Deliver { .. })
+    }
 }
 
 /// A track, while it has its turn at an order.
@@ -95,7 +101,7 @@ impl Scan<'_> {
         let (end, history) =
             (if self.turn.policy.ordered { range.end.min(self.track.next) } else { range.end }, span.history);
         if let Some(piece) = self.track.supply[source].window.from(due).filter(|_| !self.track.gone.contains(due)) {
-            return self.judge(piece, end, Some(history));
+            return self.judge(source, piece, end, Some(history));
         }
         let lost = due..end.min(self.track.gone.first_absent(due));
         self.report_gap(lost.clone());
@@ -121,7 +127,11 @@ impl Scan<'_> {
             }
             end
         } else if let Some(piece) = self.track.supply[Source::Fresh].window.from(next) {
-            if recovered.is_some() { self.queue_keys(&piece, until) } else { self.judge(piece, until, None) }
+            if recovered.is_some() {
+                self.queue_keys(&piece, until)
+            } else {
+                self.judge(Source::Fresh, piece, until, None)
+            }
         } else {
             return false;
         };
@@ -152,17 +162,60 @@ impl Scan<'_> {
 
     /// Decides on the events of `piece` below `until`, as far as the order has room, and says where it stopped.
     /// `history` is `None` for events not seen before.
-    fn judge(&mut self, mut piece: Piece, until: u64, history: Option<History>) -> u64 {
+    fn judge(&mut self, source: Source, mut piece: Piece, until: u64, history: Option<History>) -> u64 {
         if history.is_none() && piece.stored_ms.is_some_and(|stored_ms| stored_ms < self.track.not_before_ms) {
             let end = until.min(piece.end());
             self.track.unwritten.marks.mark(piece.position..end, Mark::Skipped);
             self.track.skip(piece.position..end, self.turn.now);
             return end;
         }
+        let room = self.turn.note_room();
+        let is_unconditional = history.is_none() && piece.end() <= until && self.needs_no_look(&piece);
+        let mut stretches = if is_unconditional && self.turn.fits_all(&piece.events) {
+            self.turn.spend(piece.events.count(), piece.events.size());
+            vec![Stretch { verdict: Verdict::Deliver { expiry_ms: None }, count: piece.events.count() }]
+        } else if is_unconditional && self.turn.ends_before(&piece.events) {
+            return piece.position;
+        } else {
+            self.look_at_each(&piece, until, history)
+        };
+        if history.is_none() {
+            let end = piece.position + stretches.iter().map(|stretch| u64::from(stretch.count)).sum::<u64>();
+            self.track.unwritten.marks.mark(piece.position..end, Mark::Judged(self.turn.policy.editions));
+        }
+        // A block that comes again is opened here too: its consumer may have failed to open it.
+        let is_whole = |stretch: &Stretch| stretch.count == piece.events.count() && piece.events.whole().is_some();
+        let stays_closed = |stretch| self.turn.order.takes_blocks && history.is_none() && is_whole(stretch);
+        if stretches.iter().any(|stretch| stretch.goes_out() && !stays_closed(stretch)) {
+            match self.track.supply[source].window.open(&piece.events) {
+                Ok(events) => piece.events = events.into(),
+                Err(cause) => {
+                    self.turn.restore(room);
+                    stretches
+                        .iter_mut()
+                        .filter(|it| it.goes_out())
+                        .for_each(|it| it.verdict = Verdict::Unreadable(cause));
+                }
+            }
+        }
+        for Stretch { verdict, count } in stretches {
+            self.carry_out(verdict, piece.split_to(count), history.unwrap_or_default());
+        }
+        piece.position
+    }
+
+    /// Whether fresh events go out whatever their attributes are.
+    fn needs_no_look(&self, piece: &Piece) -> bool {
+        let policy = self.turn.policy;
+        !(policy.has_filters() || policy.ordered || piece.events.may_have("expirytime"))
+            && self.track.parking.is_empty()
+    }
+
+    fn look_at_each(&mut self, piece: &Piece, until: u64, history: Option<History>) -> Vec<Stretch> {
         let (mut stretches, mut error) = (Vec::<Stretch>::new(), None);
         let positions = piece.position..until.min(piece.position + STRETCH_EVENTS);
         for (event, position) in piece.events.iter().zip(positions) {
-            let bytes = event.encoded().len();
+            let bytes = event.size();
             if !self.turn.fits(bytes) {
                 break;
             }
@@ -172,30 +225,23 @@ impl Scan<'_> {
                 Verdict::Filtered
             });
             if let Verdict::Deliver { .. } = verdict {
-                self.turn.spend(bytes);
+                self.turn.spend(1, bytes);
             }
             match stretches.last_mut().filter(|last| last.verdict == verdict) {
-                Some(last) => (last.count, last.bytes) = (last.count + 1, last.bytes + bytes),
-                None => stretches.push(Stretch { verdict, count: 1, bytes }),
+                Some(last) => last.count += 1,
+                None => stretches.push(Stretch { verdict, count: 1 }),
             }
         }
         if let Some(error) = error {
             self.track.unwritten.filter_errors.last = Some(error.to_string().into());
         }
-        if history.is_none() {
-            let end = piece.position + stretches.iter().map(|stretch| u64::from(stretch.count)).sum::<u64>();
-            self.track.unwritten.marks.mark(piece.position..end, Mark::Judged(self.turn.policy.editions));
-        }
-        for Stretch { verdict, count, bytes } in stretches {
-            self.carry_out(verdict, piece.split_to(count, bytes), history.unwrap_or_default());
-        }
-        piece.position
+        stretches
     }
 
     /// A replay is of an event that matched once and was asked for by name, so it is neither filtered nor expires.
     fn verdict(
         &mut self,
-        event: EventRef<'_>,
+        event: Attributes<'_>,
         position: u64,
         history: Option<History>,
     ) -> Result<Verdict, EvaluationError> {
@@ -246,6 +292,11 @@ impl Scan<'_> {
         match verdict {
             Verdict::Filtered | Verdict::Parked => self.track.skip(range, now),
             Verdict::Expired => self.track.expire(range),
+            Verdict::Unreadable(cause) => {
+                let phase = Phase::Exhausted(cause.to_string().into());
+                self.track.spans.set(range.clone(), Span { history: history.after(true, None), phase, expires: None });
+                self.track.confirm(range);
+            }
             Verdict::Block { expiry_ms } => {
                 // What blocked it may have expired since the verdict, in an earlier stretch of the same piece.
                 for position in range {
@@ -274,7 +325,11 @@ impl Scan<'_> {
                     attempt: history.failures + 1,
                     round: history.round,
                 };
-                self.turn.order.deliveries.runs.push(Run { range, events: piece.events, stored_ms: piece.stored_ms });
+                // A few events must not keep all that their block opened to alive: the order has paid only for them.
+                let is_part = piece.events.compression() != Compression::None && piece.events.whole().is_none();
+                let copy = is_part.then(|| piece.events.open().ok()).flatten().map(|events| events.flattened().into());
+                let events = copy.unwrap_or(piece.events);
+                self.turn.order.deliveries.runs.push(Run { range, events, stored_ms: piece.stored_ms });
             }
         }
     }

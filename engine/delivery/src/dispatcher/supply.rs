@@ -41,7 +41,7 @@ pub(super) struct Supply {
 
 impl Supply {
     pub fn bytes(&self) -> usize {
-        self.readers.iter().map(|reader| reader.window.bytes()).sum()
+        self.readers.iter().map(|reader| reader.window.held_bytes()).sum()
     }
 
     pub fn drop_windows(&mut self) {

@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use weirline_record::{Events, Offset};
+use weirline_record::{Block, BlockError, Events, Offset};
 
-/// Events at consecutive positions of a lane.
+/// Events of one block, at consecutive positions of a lane.
 #[derive(Clone, Debug)]
 pub struct Piece {
     pub position: u64,
     /// Of the first event in its own partition. It differs from `position` only for a replay.
     pub offset: Offset,
-    pub events: Events,
+    pub events: Block,
     /// When they were appended. A replay has no such time.
     pub stored_ms: Option<u64>,
 }
@@ -23,22 +23,15 @@ impl Piece {
 
     /// Drops the events before `position`.
     pub fn skip_to(&mut self, position: u64) {
-        let count = position.saturating_sub(self.position).min(self.events.count().into());
-        let skipped = self.events.split_to(count as u32);
-        self.position += u64::from(skipped.count());
-        self.offset = self.offset + u64::from(skipped.count());
+        if position > self.position {
+            self.split_to((position - self.position).min(self.events.count().into()) as u32);
+        }
     }
 
-    /// Removes and returns the first `count` events, whose length is known to be `bytes`.
-    pub(super) fn split_to(&mut self, count: u32, bytes: usize) -> Piece {
-        let (all, rest) = (self.events.bytes(), self.events.count() - count);
-        let front = Piece { events: Events::trusted(all.slice(..bytes), count), ..*self };
-        *self = Piece {
-            position: front.end(),
-            offset: front.offset + u64::from(count),
-            events: Events::trusted(all.slice(bytes..), rest),
-            stored_ms: front.stored_ms,
-        };
+    /// Removes and returns the first `count` events.
+    pub(super) fn split_to(&mut self, count: u32) -> Piece {
+        let front = Piece { events: self.events.split_to(count), ..*self };
+        (self.position, self.offset) = (front.end(), front.offset + u64::from(count));
         front
     }
 }
@@ -60,11 +53,23 @@ pub struct Page {
 pub(super) struct Window {
     pieces: VecDeque<Piece>,
     bytes: usize,
+    /// The block that was opened last, since it may go out in many parts.
+    opened: Option<Events>,
 }
 
 impl Window {
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// With what has been opened.
+    pub fn held_bytes(&self) -> usize {
+        self.bytes + self.opened.as_ref().map_or(0, Events::opened_bytes)
+    }
+
+    pub fn open(&mut self, block: &Block) -> Result<Events, BlockError> {
+        let events = self.opened.as_ref().map_or_else(|| block.open(), |opened| block.open_beside(opened))?;
+        Ok(self.opened.insert(events).clone())
     }
 
     /// From the first position held to just past the last.
@@ -77,7 +82,7 @@ impl Window {
         for mut piece in pieces {
             piece.skip_to(self.range().map_or(from, |held| held.end.max(from)));
             if !piece.events.is_empty() {
-                self.bytes += piece.events.bytes().len();
+                self.bytes += piece.events.held_bytes();
                 self.pieces.push_back(piece);
             }
         }
@@ -96,11 +101,12 @@ impl Window {
 
     pub fn drop_before(&mut self, position: u64) {
         while let Some(front) = self.pieces.front_mut().filter(|front| front.position < position) {
-            self.bytes -= front.events.bytes().len();
+            self.bytes -= front.events.held_bytes();
             front.skip_to(position);
-            self.bytes += front.events.bytes().len();
+            self.bytes += front.events.held_bytes();
             if front.events.is_empty() {
                 self.pieces.pop_front();
+                self.opened = None;
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use weirline_control::delivery::Refusal;
 use weirline_control::{Command, Outcome};
 use weirline_core::{Problem, Retry, unexpected};
-use weirline_record::{BatchBuilder, Event, Offset, PartitionId, ProducerId, SubscriptionId};
+use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId, SharedEvent, SubscriptionId};
 use weirline_replica::GroupId;
 
 use super::LetterRecord;
@@ -48,7 +48,7 @@ pub(crate) async fn read_letters(
     places: impl IntoIterator<Item = Offset>,
     max_bytes: usize,
 ) -> Result<Vec<Option<LetterRecord>>, Problem> {
-    let (mut records, mut bytes, mut at_hand) = (Vec::new(), 0, BTreeMap::<u64, Event>::new());
+    let (mut records, mut bytes, mut at_hand) = (Vec::new(), 0, BTreeMap::<u64, SharedEvent>::new());
     for Offset(place) in places {
         if !at_hand.contains_key(&place) {
             if log_of(parts, subscription).is_none() {
@@ -56,10 +56,13 @@ pub(crate) async fn read_letters(
             }
             let log = log_of(parts, subscription).ok_or(Refusal::NoSuchSubscription)?;
             let page = read_existing(parts, log, place, READ_BYTES).await?;
-            at_hand = page.pieces.into_iter().flat_map(|piece| (piece.position..).zip(piece.events)).collect();
+            at_hand.clear();
+            for piece in page.pieces {
+                at_hand.extend((piece.position..).zip(piece.events.open()?.into_shared()));
+            }
         }
         let stored = at_hand.get(&place);
-        bytes += stored.map_or(0, |stored| stored.bytes().len());
+        bytes += stored.map_or(0, |stored| stored.view().size());
         records.push(stored.map(|stored| LetterRecord::decode(stored.view())).transpose()?);
         if bytes >= max_bytes {
             break;

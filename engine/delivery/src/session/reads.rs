@@ -12,8 +12,8 @@ use futures_util::FutureExt;
 use futures_util::future::Shared;
 use weirline_core::Problem;
 use weirline_cursors::{CursorId, Lane, Letters, SubscriberKey};
-use weirline_partition::{Chunk, StoredBatch};
-use weirline_record::Offset;
+
+use weirline_record::{Events, Offset};
 use weirline_replica::GroupId;
 
 use super::{Sessions, SharedSession, Stage, shutting_down};
@@ -108,7 +108,12 @@ async fn read_replays(
     let mut page = Page { end: letters.next_generation(), searched: letters.next_generation(), ..Page::default() };
     for ((position, _), record) in replays.into_iter().zip(records) {
         page.searched = position + 1;
-        let piece = record.map(|it| Piece { position, offset: it.offset, events: it.event.into(), stored_ms: None });
+        let piece = record.map(|it| Piece {
+            position,
+            offset: it.offset,
+            events: Events::from(it.event).into(),
+            stored_ms: None,
+        });
         page.pieces.extend(piece);
     }
     Ok(page)
@@ -149,21 +154,20 @@ pub(crate) async fn read_existing(parts: &Parts, log: GroupId, from: u64, max_by
 }
 
 async fn read(parts: &Parts, log: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
-    let Chunk { batches, start_offset, end_offset } =
-        parts.partitions.reader.read(log, Offset(from), max_bytes).await?;
-    let piece = |StoredBatch { offset, stored_ms, batch }| Piece {
+    let chunk = parts.partitions.reader.read(log, Offset(from), max_bytes).await?;
+    let piece = |(offset, stored_ms, events): (Offset, _, _)| Piece {
         position: offset.0,
         offset,
-        events: batch.events(),
+        events,
         stored_ms: Some(stored_ms),
     };
     // A chunk's start may be the end of a stretch that a repair gave up, with events still kept below it.
     let floor = parts.core.view.state().topics.partition(log).map_or(Offset(0), |partition| partition.floor);
     Ok(Page {
-        pieces: batches.into_iter().map(piece).collect(),
+        pieces: chunk.blocks_from(Offset(from)).map(piece).collect(),
         start: floor.0,
-        end: end_offset.0,
-        searched: start_offset.0,
+        end: chunk.end_offset.0,
+        searched: chunk.start_offset.0,
     })
 }
 

@@ -8,7 +8,7 @@ use futures_channel::oneshot;
 use futures_util::future::{join, join_all};
 use weirline_core::{Code, Problem};
 use weirline_cursors::SubscriberKey;
-use weirline_record::{Address, TopicId};
+use weirline_record::{Address, Block, TopicId};
 use weirline_replica::GroupId;
 
 use super::waitlist::Waitlist;
@@ -43,6 +43,7 @@ pub(crate) enum Fetch {
         reach: Reach,
         max_events: u32,
         max_bytes: usize,
+        takes_blocks: bool,
     },
     Pull {
         max_events: u32,
@@ -61,7 +62,7 @@ impl Fetch {
     }
 }
 
-type Answer = oneshot::Sender<Result<Deliveries, Problem>>;
+type Answer = oneshot::Sender<Result<Deliveries<Block>, Problem>>;
 
 struct Waiter {
     fetch: Fetch,
@@ -231,6 +232,7 @@ impl Waiters {
                 Order::new(consumer, max_events.max(1), max_bytes)
             }
         };
+        order.takes_blocks = matches!(fetch, Fetch::Next { takes_blocks: true, .. });
         if let Fetch::Pull { puller, .. } = fetch {
             order.puller = puller;
         }

@@ -172,6 +172,6 @@ fn folded<'a>(function: Function, arguments: &[Estimate<'_>]) -> Option<Estimate
         return None;
     }
     let (term, unread) = (Term::Call(function, terms), EventBuilder::new("a", "a", "a").build(&Limits::FORMAT).ok()?);
-    let outcome = Evaluator::new(unread.view()).evaluate(&term).map(Estimate::from);
+    let outcome = Evaluator::new(unread.view().head()).evaluate(&term).map(Estimate::from);
     Some(outcome.map_err(|failure| format!("a function's constant argument {}", failure.kind).into()))
 }

@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use weirline_record::EventRef;
+use weirline_record::Attributes;
 
 use super::Expression;
 use super::tree::{Operator, Step, Term};
@@ -16,14 +16,14 @@ use crate::EvaluationError;
 pub const BUILT_TEXT_LIMIT_BYTES: usize = 1024 * 1024;
 
 pub(crate) struct Evaluator<'a> {
-    event: EventRef<'a>,
+    event: Attributes<'a>,
     built_bytes: usize,
     /// The attribute nearest to the error that is being raised.
     culprit: Option<&'a Arc<str>>,
 }
 
 impl<'a> Evaluator<'a> {
-    pub(crate) fn new(event: EventRef<'a>) -> Self {
+    pub(crate) fn new(event: Attributes<'a>) -> Self {
         Self { event, built_bytes: 0, culprit: None }
     }
 

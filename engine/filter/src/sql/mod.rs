@@ -11,7 +11,7 @@ mod parser;
 pub(crate) mod tree;
 mod value;
 
-use weirline_record::EventRef;
+use weirline_record::Attributes;
 
 pub use evaluate::BUILT_TEXT_LIMIT_BYTES;
 pub(crate) use evaluate::Evaluator;
@@ -53,7 +53,7 @@ impl Expression {
         parser::parse(text, depth, depth_limit).map(|root| Self { root })
     }
 
-    pub fn evaluate<'a>(&'a self, event: EventRef<'a>) -> Result<Value<'a>, Failure<'a>> {
-        Evaluator::new(event).evaluate(&self.root)
+    pub fn evaluate<'a>(&'a self, event: impl Into<Attributes<'a>>) -> Result<Value<'a>, Failure<'a>> {
+        Evaluator::new(event.into()).evaluate(&self.root)
     }
 }

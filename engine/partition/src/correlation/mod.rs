@@ -17,7 +17,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use weirline_core::Counter;
-use weirline_record::Batch;
+use weirline_record::{Attributes, Batch};
 use weirline_replica::{Group, Proposal};
 use weirline_runtime::Signal;
 use weirline_store::{Disk, Entry};
@@ -115,15 +115,18 @@ fn hash_of(correlation_id: &str) -> u32 {
     xxhash_rust::xxh3::xxh3_64(correlation_id.as_bytes()) as u32
 }
 
+/// Adds the hash of an event's `correlationid`, unless it is the last one again.
+#[inline]
+pub(crate) fn note_flow(hashes: &mut Vec<u32>, event: Attributes<'_>) {
+    if let Some(hash) = event.text(ATTRIBUTE).map(hash_of).filter(|hash| hashes.last() != Some(hash)) {
+        hashes.push(hash);
+    }
+}
+
 fn hashes_of(batch: &Batch) -> Vec<u32> {
     let mut hashes = Vec::new();
-    for hash in batch.iter().filter_map(|event| event.text(ATTRIBUTE)).map(hash_of) {
-        if hashes.is_empty() {
-            hashes.reserve_exact(batch.count() as usize);
-        }
-        if hashes.last() != Some(&hash) {
-            hashes.push(hash);
-        }
+    if batch.may_have(ATTRIBUTE) {
+        batch.iter().for_each(|event| note_flow(&mut hashes, event));
     }
     hashes
 }
@@ -158,13 +161,13 @@ impl Index {
         self.directory.replace(Some(directory.to_owned()));
     }
 
-    /// Hashes a batch at its leader, now, while the checks have left it in the processor's cache.
-    pub(super) fn proposed(&self, batch: &Batch, proposal: &Proposal) {
+    /// Keeps the hashes of a batch at its leader. Its checks have mostly `noted` them.
+    pub(super) fn proposed(&self, batch: &Batch, noted: Option<Vec<u32>>, proposal: &Proposal) {
         if self.directory.borrow().is_some() {
             let mut proposed = self.proposed.borrow_mut();
             // Those were replaced by another leader's entries.
             while proposed.pop_back_if(|(index, ..)| *index >= proposal.index).is_some() {}
-            proposed.push_back((proposal.index, proposal.term, hashes_of(batch)));
+            proposed.push_back((proposal.index, proposal.term, noted.unwrap_or_else(|| hashes_of(batch))));
         }
     }
 

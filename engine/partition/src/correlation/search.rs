@@ -1,5 +1,6 @@
 //! Finding a flow's events in one partition, at its leader. The index only names batches; the events in them decide.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use weirline_core::{Core, Problem, Request, Retry};
-use weirline_record::{Batch, Data, EventBuilder, EventRef, Limits, Offset};
+use weirline_record::{Attributes, Batch, Event, EventBuilder, EventRef, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
 
 use super::file::{IndexFile, Opened};
@@ -51,14 +52,21 @@ impl Found {
     /// The most bytes of events in one trace.
     pub const MOST_BYTES: usize = 8 << 20;
 
-    /// Gives the bytes that it added.
-    fn push(&mut self, event: EventRef<'_>, offset: Offset, stored_ms: u64) -> usize {
-        let data_bytes = event.data().bytes().len();
-        let bare =
-            (data_bytes > DATA_BYTES).then(|| EventBuilder::from(event).data(Data::Absent).build(&Limits::FORMAT));
-        let bare = bare.and_then(Result::ok);
-        self.places.push(Place { offset, stored_ms, omitted_bytes: bare.is_some().then_some(data_bytes as u32) });
-        self.events.push(bare.unwrap_or_else(|| event.to_event()).into_bytes());
+    /// Gives the bytes that it added. `whole` is called only if the data is small enough to be shown.
+    fn push(
+        &mut self,
+        head: Attributes<'_>,
+        whole: impl Fn() -> Option<Event>,
+        offset: Offset,
+        stored_ms: u64,
+    ) -> usize {
+        let data_bytes = head.data_bytes();
+        let omitted_bytes = (data_bytes > DATA_BYTES).then_some(data_bytes as u32);
+        let event =
+            if omitted_bytes.is_some() { EventBuilder::from(head).build(&Limits::FORMAT).ok() } else { whole() };
+        let Some(event) = event else { return 0 };
+        self.places.push(Place { offset, stored_ms, omitted_bytes });
+        self.events.push(event.into_bytes());
         self.events[self.events.len() - 1].len()
     }
 }
@@ -186,11 +194,20 @@ impl Flows {
             let Some((entry, Ok(batch))) = entries.first().map(|it| (it, Batch::trusted(it.data.clone()))) else {
                 continue;
             };
-            for (event, at) in batch.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id)) {
-                if found.places.len() == most || bytes >= Found::MOST_BYTES {
-                    return Ok(Found { truncated: true, ..found });
+            let mut end = entry.offset;
+            for block in batch.blocks() {
+                let (first, opened) = (end, LazyCell::new(|| block.open()));
+                end = end + block.count().into();
+                for (head, at) in block.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id)) {
+                    if found.places.len() == most || bytes >= Found::MOST_BYTES {
+                        return Ok(Found { truncated: true, ..found });
+                    }
+                    let whole = || match &*opened {
+                        Ok(events) => events.iter().nth(at).map(EventRef::to_event),
+                        Err(cause) => Some(head.without_data(cause)),
+                    };
+                    bytes += found.push(head, whole, first + at as u64, entry.timestamp_ms);
                 }
-                bytes += found.push(event, entry.offset + at, entry.timestamp_ms);
             }
             if self.core.runtime.now() > started + PATIENCE && reads.size_hint().0 > 0 {
                 found.problem = Some("reading its events took too long".to_owned());

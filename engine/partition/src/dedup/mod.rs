@@ -24,7 +24,7 @@ use std::rc::{Rc, Weak};
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use weirline_core::Counter;
-use weirline_record::{Batch, EventRef, Offset, identity_hash};
+use weirline_record::{Attributes, Batch, Offset, identity_hash};
 use weirline_runtime::Signal;
 use weirline_store::Disk;
 use xxhash_rust::xxh3::xxh3_64;
@@ -59,13 +59,24 @@ pub(super) struct Key {
 }
 
 impl Key {
-    pub(super) fn of(event: EventRef<'_>, dedup: Dedup) -> Key {
-        let content = (dedup == Dedup::Content).then(|| xxh3_64(event.encoded()));
-        Key { identity: identity_hash(event.source(), event.id()), content }
+    pub(super) fn identity_of(event: Attributes<'_>) -> Key {
+        Key { identity: identity_hash(event.source(), event.id()), content: None }
     }
 
+    /// A content needs the data. The events of a block that cannot be opened have none, and still their identities.
     pub(super) fn all_of(batch: &Batch, dedup: Dedup) -> Vec<Key> {
-        batch.iter().map(|event| Key::of(event, dedup)).collect()
+        let (mut keys, mut encoded) = (Vec::with_capacity(batch.count() as usize), Vec::new());
+        for block in batch.blocks() {
+            match (dedup == Dedup::Content).then(|| block.open()) {
+                Some(Ok(events)) => keys.extend(events.iter().map(|event| {
+                    encoded.clear();
+                    event.encode(&mut encoded);
+                    Key { content: Some(xxh3_64(&encoded)), ..Key::identity_of(event.head()) }
+                })),
+                _ => keys.extend(block.iter().map(Key::identity_of)),
+            }
+        }
+        keys
     }
 
     pub(super) fn without_content(self) -> Key {

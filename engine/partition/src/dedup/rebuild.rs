@@ -178,8 +178,9 @@ async fn read_log(core: &Core, replica: &Replica, hole: Range<u64>) -> bool {
         for entry in entries.iter().take_while(|entry| entry.offset.0 < hole.end) {
             // An entry that a repair gave up is no batch.
             if let Ok(batch) = Batch::trusted(entry.data.clone()) {
-                let stored = |(event, at)| Key::of(event, Dedup::Content).stored(entry.offset + at, entry.timestamp_ms);
-                ids.extend(batch.iter().zip(0..).map(stored));
+                let stored = |(key, at): (Key, u64)| key.stored(entry.offset + at, entry.timestamp_ms);
+                ids.extend(Key::all_of(&batch, Dedup::Content).into_iter().zip(0..).map(stored));
+                bytes += batch.size().saturating_sub(entry.data.len());
             }
             bytes += entry.data.len();
         }

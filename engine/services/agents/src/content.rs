@@ -51,7 +51,7 @@ pub(super) async fn events_at(
         }
         // Copies, since a task's events lie scattered and each would keep a whole read alive.
         let events = chunk.events_from(first).filter(|(offset, _)| reached.binary_search(offset).is_ok());
-        found.extend(events.map(|(offset, event)| (offset, event.to_event())));
+        found.extend(events.filter_map(|(offset, event)| Some((offset, event.ok()?.view().to_event()))));
         wanted = rest;
         broker.runtime().yield_now().await;
     }

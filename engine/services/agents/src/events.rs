@@ -111,7 +111,7 @@ pub(super) fn step(offset: Offset, event: EventRef<'_>) -> Option<Step> {
             Change::Report { turn: id("causationid")?.into(), run, mark }
         }
     };
-    Some(Step { offset, bytes: event.encoded().len().try_into().unwrap_or(u32::MAX), task, change })
+    Some(Step { offset, bytes: event.size().try_into().unwrap_or(u32::MAX), task, change })
 }
 
 /// The attributes that tie an event to its task.

@@ -68,7 +68,7 @@ async fn follow(store: &Store, group: GroupId) {
 async fn advance(store: &Store, group: GroupId, from: Offset, chunk: Chunk) -> Result<(), Problem> {
     let (mut to, mut steps) = (from.max(chunk.start_offset), Vec::new());
     for (offset, event) in chunk.events_from(to).take(EVENTS_PER_ENTRY) {
-        steps.extend(events::step(offset, event));
+        steps.extend(event.ok().and_then(|event| events::step(offset, event.view())));
         to = offset + 1;
     }
     let command =

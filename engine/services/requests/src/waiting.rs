@@ -77,7 +77,8 @@ impl Waiting {
         while self.has_any_at(group.topic) {
             let from = follower.position();
             if let Some(chunk) = follower.next(READ_BYTES, QUIET_PERIOD).await {
-                chunk.events_from(from).for_each(|(offset, event)| self.offer(group, offset, event));
+                let readable = chunk.events_from(from).filter_map(|(offset, event)| Some((offset, event.ok()?)));
+                readable.for_each(|(offset, event)| self.offer(group, offset, event.view()));
             }
         }
         self.followed.borrow_mut().remove(&group);

@@ -5,7 +5,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::de::IgnoredAny;
 
-use crate::event::as_text;
+use crate::attributes::as_text;
 use crate::media::Media;
 use crate::{Data, EventRef, layout};
 
@@ -24,7 +24,7 @@ pub fn write_event_verbatim(event: EventRef<'_>, out: &mut Vec<u8>) {
 }
 
 fn write(event: EventRef<'_>, out: &mut Vec<u8>, embed: impl FnOnce(&[u8], &mut Vec<u8>)) {
-    out.reserve(event.encoded().len() + 128);
+    out.reserve(event.size() + 128);
     for (position, field) in event.fields().enumerate() {
         out.push(if position == 0 { b'{' } else { b',' });
         write_string(as_text(field.name), out);

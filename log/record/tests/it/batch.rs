@@ -1,4 +1,4 @@
-//! The binary format: what is built is read back, and what is damaged is refused.
+//! Version 1 of the batch, and what the versions share: what is built is read back, and what is damaged is refused.
 
 use bytes::Bytes;
 use proptest::collection::vec;
@@ -8,9 +8,11 @@ use weirline_record::*;
 use crate::support::*;
 
 fn batch_of(events: &[Event]) -> Batch {
-    let mut builder = BatchBuilder::new();
-    events.iter().for_each(|event| builder.push(event.view()));
-    builder.finish(ProducerId(7), 3)
+    in_blocks(events, Compression::None).to_version_1().unwrap()
+}
+
+fn events_of(batch: &Batch) -> Events {
+    batch.blocks().next().unwrap_or_default().open().unwrap()
 }
 
 /// As a faulty producer would send it: wrong content under a right checksum.
@@ -26,12 +28,16 @@ fn example() -> Event {
 }
 
 #[test]
-fn the_documented_example_has_the_documented_bytes() {
+fn the_documented_examples_have_the_documented_bytes() {
     let page = include_str!("../../../../docs/batch-format.md");
-    let dump = page.split("```text\n").nth(1).unwrap().split("```").next().unwrap();
-    let digits = dump.lines().flat_map(|row| row.split("  ").next().unwrap().split(' '));
-    let documented: Vec<u8> = digits.map(|pair| u8::from_str_radix(pair, 16).unwrap()).collect();
-    assert_eq!(batch_of(&[example()]).bytes()[..], documented);
+    let documented = |place| -> Vec<u8> {
+        let dump = page.split("```text\n").nth(place).unwrap().split("```").next().unwrap();
+        let digits = dump.lines().flat_map(|row| row.split("  ").next().unwrap().split(' '));
+        digits.map(|pair| u8::from_str_radix(pair, 16).unwrap()).collect()
+    };
+    let second = EventBuilder::from(example().view()).attribute("id", "2").build(&Limits::default()).unwrap();
+    assert_eq!(in_blocks(&[example(), second], Compression::None).bytes()[..], documented(1));
+    assert_eq!(batch_of(&[example()]).bytes()[..], documented(2));
 }
 
 #[test]
@@ -55,7 +61,7 @@ fn every_flipped_bit_and_every_cut_is_refused() {
 
 #[test]
 fn a_newer_batch_version_is_named_whatever_its_length() {
-    assert_eq!(Batch::trusted(Bytes::from_static(&[2, 0])), Err(BatchError::Version(2)));
+    assert_eq!(Batch::trusted(Bytes::from_static(&[3, 0])), Err(BatchError::Version(3)));
 }
 
 #[test]
@@ -106,7 +112,7 @@ fn an_event_with_bytes_after_it_is_refused() {
 #[test]
 fn events_share_the_bytes_of_their_batch() {
     let batch = batch_of(&[example(), example()]);
-    let second = batch.events().slice(1..2).into_iter().next().unwrap();
+    let second = events_of(&batch).slice(1..2).into_iter().next().unwrap();
     assert_eq!(second.bytes().as_ptr_range().end, batch.bytes().as_ptr_range().end);
 }
 
@@ -117,17 +123,17 @@ proptest! {
     fn a_built_batch_validates_and_gives_back_its_events(events in vec(event(), 0..5)) {
         let batch = Batch::validate(batch_of(&events).into_bytes(), &Limits::default()).unwrap();
         prop_assert_eq!((batch.producer(), batch.sequence(), batch.count()), (ProducerId(7), 3, events.len() as u32));
-        prop_assert_eq!(batch.events().into_iter().collect::<Vec<_>>(), events);
+        prop_assert_eq!(events_of(&batch).into_iter().collect::<Vec<_>>(), events);
 
         let again = Batch::validate(batch.with_sequence(ProducerId(9), 4).into_bytes(), &Limits::default()).unwrap();
-        prop_assert_eq!((again.producer(), again.sequence(), again.events()), (ProducerId(9), 4, batch.events()));
+        prop_assert_eq!((again.producer(), again.sequence(), events_of(&again)), (ProducerId(9), 4, events_of(&batch)));
     }
 
     #[test]
     fn a_slice_holds_the_events_of_its_range(events in vec(event(), 0..5), start in 0..7u32, end in 0..7u32) {
-        let slice = batch_of(&events).events().slice(start..end);
+        let slice = events_of(&batch_of(&events)).slice(start..end);
         let expected: Vec<_> = events.into_iter().take(end as usize).skip(start as usize).collect();
-        let slice = Events::validate(slice.bytes().clone(), slice.count(), &Limits::default()).unwrap();
+        let slice = Events::validate(slice.encoded(), slice.count(), &Limits::default()).unwrap();
         prop_assert_eq!(slice.into_iter().collect::<Vec<_>>(), expected);
     }
 

@@ -3,7 +3,10 @@
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use weirline_record::{Data, Event, EventBuilder, EventError, Limits, Value, json};
+use weirline_record::{
+    Batch, BatchBuilder, Compression, Compressor, Data, Event, EventBuilder, EventError, Limits, ProducerId, Value,
+    json,
+};
 
 pub const REQUIRED: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
@@ -34,6 +37,12 @@ pub fn verbatim(event: &Event) -> String {
 
 pub fn minimal() -> EventBuilder<'static> {
     EventBuilder::new("1", "/s", "t")
+}
+
+pub fn in_blocks(events: &[Event], compression: Compression) -> Batch {
+    let mut builder = BatchBuilder::new().compressed(&Compressor::new(compression));
+    events.iter().for_each(|event| builder.push(event.view()));
+    builder.finish(ProducerId(7), 3)
 }
 
 /// Attribute text, rich in what the codecs must escape.

@@ -1,6 +1,6 @@
 //! One delivery, as the application sees it.
 
-use weirline_record::{Epoch, Event, EventRef, NodeId, Offset, PartitionId};
+use weirline_record::{Epoch, Event, EventRef, NodeId, Offset, PartitionId, SharedEvent};
 use weirline_wire::DeliveryRange;
 
 use crate::{Error, convert};
@@ -25,7 +25,7 @@ pub struct DeliveryId {
 #[derive(Clone, Debug)]
 pub struct Delivery {
     pub(super) id: DeliveryId,
-    pub(super) event: Event,
+    pub(super) event: SharedEvent,
 }
 
 impl Delivery {
@@ -66,7 +66,8 @@ impl Delivery {
         self.event.view()
     }
 
+    /// A copy, which keeps no run alive.
     pub fn into_raw(self) -> Event {
-        self.event
+        self.raw().to_event()
     }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use quinn::Connection;
 use tokio::sync::Notify;
 
+use weirline_record::Block;
 use weirline_wire::{ClientFrame, ServerFrame, Target};
 
 use super::Shared;
@@ -87,6 +88,11 @@ async fn read(shared: &Shared, id: LinkId, receiver: &mut Receiver, wake: &Notif
         let mut state = lock(&shared.state);
         let (request, answer) = match frame {
             ServerFrame::Run { range, events } => {
+                state.receive(Run { link: id, range, events: events.into() })?;
+                continue;
+            }
+            ServerFrame::Block { range, block } => {
+                let events = Block::trusted(block).map_err(|error| Error::Protocol(error.to_string()))?;
                 state.receive(Run { link: id, range, events })?;
                 continue;
             }

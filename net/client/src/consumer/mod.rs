@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::Stream;
 use tokio::sync::Notify;
-use weirline_record::OwnedEvents;
-use weirline_wire::{Attach, DeliveryRange, Gap, Reach, Settlement};
+use weirline_record::{BLOCK_EVENTS, Batch, SharedEvents};
+use weirline_wire::{Attach, DeliveryRange, Gap, Reach, Reads, Settlement};
 
 use self::delivery::LinkId;
 pub use self::delivery::{Delivery, DeliveryId};
@@ -71,6 +71,12 @@ impl ConsumerOptions {
             None if self.read_ahead && is_roomy => Reach::EveryCore,
             None => Reach::EveryNode,
         }
+    }
+
+    /// Credit is topped up once half of it is used, so a roomy consumer never leaves a node with a small rest for long.
+    fn reads(&self) -> Reads {
+        let least_credit = if self.reach() == Reach::EveryCore { BLOCK_EVENTS } else { 1 };
+        Reads { batch_version: Batch::VERSION, least_credit }
     }
 }
 
@@ -168,7 +174,7 @@ fn milliseconds(delay: Duration) -> u64 {
 pub struct Consumer {
     acker: Acker,
     /// The rest of the run being read, and its range.
-    current: Option<(DeliveryId, OwnedEvents)>,
+    current: Option<(DeliveryId, SharedEvents)>,
     finished: bool,
 }
 
@@ -187,6 +193,7 @@ impl Consumer {
             subscription: subscription.to_owned(),
             subscriber: options.subscriber.clone(),
             reach: options.reach(),
+            reads: options.reads(),
         };
         let shared = Arc::new(Shared {
             cluster,
@@ -295,7 +302,11 @@ impl Stream for Consumer {
                 return Poll::Pending;
             };
             let id = DeliveryId { link: run.link, range: run.range };
-            this.current = Some((id, run.events.into_iter()));
+            drop(state);
+            match run.events.open() {
+                Ok(events) => this.current = Some((id, events.into_shared())),
+                Err(cause) => lock(&this.acker.0.state).refuse(id, cause),
+            }
             if credit_due {
                 // The application may share its thread with the task that sends the credit and the acks.
                 context.waker().wake_by_ref();

@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use weirline_record::Events;
+use weirline_record::{Block, BlockError};
 use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox, Settlement};
 
 use super::delivery::LinkId;
@@ -25,7 +25,8 @@ const VOUCH_PERIOD: Duration = Duration::from_millis(500);
 pub(super) struct Run {
     pub link: LinkId,
     pub range: DeliveryRange,
-    pub events: Events,
+    /// Opened only when the application gets to them.
+    pub events: Block,
 }
 
 /// The books of one connection.
@@ -167,6 +168,9 @@ impl State {
     }
 
     pub fn receive(&mut self, run: Run) -> Result<(), Error> {
+        if run.events.count() != run.range.count {
+            return Err(Error::Protocol("a block has not as many events as its range".to_owned()));
+        }
         let Some(link) = self.links.get_mut(&run.link) else { return Ok(()) };
         let unused = link.unused_events.checked_sub(run.range.count.into());
         link.unused_events = unused.ok_or_else(|| Error::Protocol("deliveries exceed their credit".to_owned()))?;
@@ -199,13 +203,22 @@ impl State {
         link.lent_events -= u64::from(run.range.count);
         link.held_events += u64::from(run.range.count);
         link.was_fed = true;
-        link.lent_bytes -= run.events.bytes().len() as i64;
+        link.lent_bytes -= run.events.size() as i64;
         let link = &self.links[&run.link];
         let due = self.credit_due(link).is_some();
         if due {
             link.wake.notify_one();
         }
         Some((run, due))
+    }
+
+    /// Hands back a run that was taken and cannot be opened. The node then opens it itself, and if that fails too, its
+    /// events become dead letters.
+    pub fn refuse(&mut self, id: DeliveryId, cause: BlockError) {
+        tracing::warn!(partition = %id.range.cursor.partition, offset = %id.range.offset, "a delivery is refused: {cause}");
+        self.remaining += u64::from(id.range.count);
+        drop(self.settle(id, Settlement::Nack { delay_ms: Some(0), reason: Some(cause.to_string()) }));
+        self.wake_links();
     }
 
     /// The node has handed on this connection's deliveries, so those that still wait here would only be duplicates.

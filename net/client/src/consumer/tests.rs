@@ -34,7 +34,11 @@ fn run(count: u32) -> Run {
     let event = EventBuilder::new("1", "/s", "t").data(Data::Bytes(&[0; 76])).build(&Limits::default()).unwrap();
     assert_eq!(event.bytes().len(), 100);
     (0..count).for_each(|_| batch.push(event.view()));
-    Run { link: NODE, range: range(0, count), events: batch.finish(ProducerId(0), 0).events() }
+    Run {
+        link: NODE,
+        range: range(0, count),
+        events: batch.finish(ProducerId(0), 0).to_version_1().unwrap().blocks().next().unwrap(),
+    }
 }
 
 fn frames(state: &mut State, node: LinkId) -> Vec<ClientFrame> {

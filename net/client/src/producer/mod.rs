@@ -11,10 +11,10 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
-use weirline_record::{Batch, EventRef, Limits};
+use weirline_record::{Batch, Compression, EventRef, Limits};
 
 use self::machine::Machine;
-pub use self::machine::{Position, Receipt};
+pub use self::machine::{Position, Receipt, Receipts};
 use crate::cluster::Cluster;
 use crate::{Error, PublishError, convert, lock};
 
@@ -25,7 +25,7 @@ const BYTES_A_YIELD: usize = 64 * 1024;
 /// How a [`Producer`] batches and how long it tries.
 #[derive(Clone, Debug)]
 pub struct ProducerOptions {
-    /// A batch is sealed at this size. A larger event travels alone.
+    /// A batch is sealed at this size, before compression. A larger event travels alone.
     pub batch_bytes: usize,
     /// How long a batch may wait for more events while an earlier one of its partition is unanswered. With nothing in
     /// flight it goes at once.
@@ -34,6 +34,8 @@ pub struct ProducerOptions {
     pub buffer_bytes: usize,
     /// How long a batch is retried, from its first event.
     pub deadline: Duration,
+    /// For the events' data. What does not shrink is sent as it is, and is then tried only now and again.
+    pub compression: Compression,
 }
 
 impl Default for ProducerOptions {
@@ -43,6 +45,7 @@ impl Default for ProducerOptions {
             linger: Duration::from_millis(5),
             buffer_bytes: 32 * 1024 * 1024,
             deadline: Duration::from_secs(30),
+            compression: Compression::default(),
         }
     }
 }
@@ -128,8 +131,9 @@ impl Producer {
         let wakeup = Arc::<Wakeup>::default();
         let random = Box::new(system_random);
         let wall_ms = Box::new(|| std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64));
-        let machine =
-            Mutex::new(Machine::new(topic, &route, options, random, wall_ms, wakeup.clone().into(), Instant::now()));
+        let mut machine = Machine::new(topic, &route, options, random, wall_ms, wakeup.clone().into(), Instant::now());
+        machine.limit_batches(limits.batch_bytes);
+        let machine = Mutex::new(machine);
         let shared = Arc::new(Shared { cluster, topic: topic.to_owned(), machine, room: Notify::new() });
         supervisor::spawn(shared.clone(), wakeup);
         Ok(Producer { handle: Arc::new(Handle(shared)), limits })
@@ -170,22 +174,56 @@ impl Producer {
 
     /// As [`Producer::send`], for an encoded event, whose bytes are stored as they are.
     pub async fn send_raw(&self, event: EventRef<'_>) -> Result<Receipt, PublishError> {
-        let shared = &*self.handle.0;
-        let bytes = event.encoded().len();
-        if bytes > self.limits.event_bytes {
-            let detail = format!("it has {bytes} bytes, and the event limit is {} bytes", self.limits.event_bytes);
-            return Err(PublishError::Rejected(Error::InvalidEvent(detail)));
+        let mut receipt = None;
+        self.accept([event], |machine, event| machine.offer(event, Instant::now).map(|it| receipt = Some(it))).await?;
+        Ok(receipt.expect("the event was accepted"))
+    }
+
+    /// Sends each event as [`Producer::send_raw`] does, at less cost for each. If one is refused, or the call is
+    /// cancelled, those before it are still sent. Other senders wait while `events` yields, so it should be quick.
+    pub async fn send_all<'a>(&self, events: impl IntoIterator<Item = EventRef<'a>>) -> Result<Receipts, PublishError> {
+        let mut receipts = Receipts::default();
+        self.accept(events, |machine, event| machine.offer_among(event, Instant::now, &mut receipts)).await?;
+        Ok(receipts)
+    }
+
+    /// As [`Producer::send_all`], for the events of `batch`.
+    pub async fn send_batch(&self, batch: &Batch) -> Result<Vec<Receipt>, PublishError> {
+        let mut receipts = Vec::with_capacity(batch.count() as usize);
+        for block in batch.blocks() {
+            let events =
+                block.open().map_err(|cause| PublishError::Rejected(Error::InvalidEvent(cause.to_string())))?;
+            receipts.extend(self.send_all(events.iter()).await?);
         }
+        Ok(receipts)
+    }
+
+    /// Offers events under one lock, until a batch is sealed or the buffer is full.
+    async fn accept<'a>(
+        &self,
+        events: impl IntoIterator<Item = EventRef<'a>>,
+        mut offer: impl FnMut(&mut Machine, EventRef<'a>) -> Result<(), usize>,
+    ) -> Result<(), PublishError> {
+        let (shared, mut events) = (&*self.handle.0, events.into_iter());
+        let mut next = events.next();
         loop {
             let (room, sealed_bytes) = {
                 let mut machine = lock(&shared.machine);
-                if let Some(cause) = machine.closed() {
-                    return Err(PublishError::Rejected(cause.clone()));
-                }
-                match machine.has_room(bytes).then(|| machine.offer(event, Instant::now)) {
-                    Some(Ok(receipt)) => return Ok(receipt),
-                    Some(Err(sealed_bytes)) => (None, sealed_bytes),
-                    None => (Some(shared.room.notified()), 0),
+                loop {
+                    let Some(event) = next else { return Ok(()) };
+                    if event.size() > self.limits.event_bytes {
+                        let (bytes, limit) = (event.size(), self.limits.event_bytes);
+                        let detail = format!("it has {bytes} bytes, and the event limit is {limit} bytes");
+                        return Err(PublishError::Rejected(Error::InvalidEvent(detail)));
+                    }
+                    if let Some(cause) = machine.closed() {
+                        return Err(PublishError::Rejected(cause.clone()));
+                    }
+                    match machine.has_room(event.size()).then(|| offer(&mut machine, event)) {
+                        Some(Ok(())) => next = events.next(),
+                        Some(Err(sealed_bytes)) => break (None, sealed_bytes),
+                        None => break (Some(shared.room.notified()), 0),
+                    }
                 }
             };
             if let Some(room) = room {
@@ -195,16 +233,6 @@ impl Producer {
                 tokio::task::yield_now().await;
             }
         }
-    }
-
-    /// Sends each event of `batch` as [`Producer::send_raw`] does, and gives their receipts in order. If one is
-    /// refused, those before it are still sent.
-    pub async fn send_batch(&self, batch: &Batch) -> Result<Vec<Receipt>, PublishError> {
-        let mut receipts = Vec::with_capacity(batch.count() as usize);
-        for event in batch.events().iter() {
-            receipts.push(self.send_raw(event).await?);
-        }
-        Ok(receipts)
     }
 
     /// Waits until every event accepted so far has its result. Fails with the first failure since the last flush,

@@ -32,5 +32,9 @@ fn write_page(page: &Page, json: &mut Vec<u8>) {
     }
     json.extend_from_slice(br#"],"next_offset":"#);
     write_json(&page.next_offset, json);
+    if !page.unreadable.is_empty() {
+        json.extend_from_slice(br#","unreadable":"#);
+        write_json(&page.unreadable, json);
+    }
     json.extend_from_slice(b"}\n");
 }

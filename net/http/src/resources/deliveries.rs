@@ -61,8 +61,7 @@ fn write_answer(deliveries: &Deliveries, json: &mut Vec<u8>) {
 }
 
 pub(super) fn likely_bytes(deliveries: &Deliveries) -> usize {
-    deliveries.runs.iter().map(|run| run.events.bytes().len()).sum::<usize>()
-        + (deliveries.count() + 1) * OVERHEAD_BYTES
+    deliveries.runs.iter().map(|run| run.events.size()).sum::<usize>() + (deliveries.count() + 1) * OVERHEAD_BYTES
 }
 
 /// Written by hand, so that the event's bytes are copied and never parsed.

@@ -101,7 +101,7 @@ fn a_large_run_is_shared_and_not_copied() {
     let mut outbox = Outbox::default();
     ServerFrame::Run { range: range(0, 2), events: events.clone() }.encode(&mut outbox);
     let chunks: Vec<Bytes> = outbox.take();
-    assert_eq!(chunks[1].as_ptr(), events.bytes().as_ptr());
+    assert_eq!(chunks[1].as_ptr(), events.encoded().as_ptr());
 }
 
 #[test]

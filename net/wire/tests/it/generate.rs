@@ -51,10 +51,12 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
             text(),
             text(),
             option::of(text()),
-            prop_oneof![Just(Reach::OneNode), Just(Reach::EveryNode), Just(Reach::EveryCore)]
+            prop_oneof![Just(Reach::OneNode), Just(Reach::EveryNode), Just(Reach::EveryCore)],
+            option::of(any::<(u8, u32)>()),
         )
-            .prop_map(|(topic, subscription, subscriber, reach)| {
-                ClientFrame::Attach(Attach { topic, subscription, subscriber, reach })
+            .prop_map(|(topic, subscription, subscriber, reach, reads)| {
+                let reads = reads.map(|(batch_version, least_credit)| Reads { batch_version, least_credit });
+                ClientFrame::Attach(Attach { topic, subscription, subscriber, reach, reads: reads.unwrap_or_default() })
             }),
         Just(ClientFrame::Leave),
         any::<(u32, u32)>().prop_map(|(events, bytes)| ClientFrame::Credit { events, bytes }),
@@ -72,7 +74,7 @@ pub fn events(data_sizes: &[usize]) -> Events {
         let data = vec![7; size];
         batch.push(EventBuilder::new("1", "/s", "t").data(Data::Bytes(&data)).build(&Limits::FORMAT).unwrap().view());
     }
-    batch.finish(ProducerId(0), 0).events()
+    batch.finish(ProducerId(0), 0).to_version_1().unwrap().blocks().next().unwrap().open().unwrap()
 }
 
 pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
@@ -107,6 +109,8 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
         (range(), vec(0..2000usize, 1..4)).prop_map(|(range, sizes)| {
             ServerFrame::Run { range: DeliveryRange { count: sizes.len() as u32, ..range }, events: events(&sizes) }
         }),
+        (range(), vec(any::<u8>(), 0..3000))
+            .prop_map(|(range, block)| ServerFrame::Block { range, block: block.into() }),
         (any::<u64>(), vec(status, 0..4)).prop_map(|(request, statuses)| ServerFrame::Settled { request, statuses }),
         any::<(u32, u64, u64)>().prop_map(|(partition, from, to)| {
             ServerFrame::Gap(Gap { partition: PartitionId(partition), from: Offset(from), to: Offset(to) })

@@ -110,8 +110,13 @@ impl Stage {
     async fn attach(&self, holder: &Holder, subscriber: &str) -> [quic::Raw; 2] {
         let first = greeted(&self.node, &holder.token).await;
         let (topic, subscription, subscriber) = ("orders".into(), "fan".into(), Some(subscriber.into()));
-        let attach =
-            ClientFrame::Attach(Attach { topic, subscription, subscriber, reach: weirline_wire::Reach::OneNode });
+        let attach = ClientFrame::Attach(Attach {
+            topic,
+            subscription,
+            subscriber,
+            reach: weirline_wire::Reach::OneNode,
+            reads: Default::default(),
+        });
         let credit = ClientFrame::Credit { events: 100, bytes: 1 << 30 };
         let mut stream = quic::Raw::open(&first.connection).await;
         let answer = stream.ask(&[quic::encode(&attach), quic::encode(&credit)].concat()).await;

@@ -131,6 +131,7 @@ fn attach() -> Vec<u8> {
         subscription,
         subscriber: None,
         reach: weirline_wire::Reach::OneNode,
+        reads: Default::default(),
     }))
 }
 

@@ -161,11 +161,15 @@ impl Client {
             prefetch,
         };
         let consumer = broker.consumers().attach(&context, &topic, subscription, request).await?;
+        let takes_blocks = random.bool();
         let stay = async {
             loop {
                 let asked = self.stage.now();
-                let next = consumer.next(pick(random, &[1, 5, 100]), pick(random, &[1, 1 << 20]));
-                let deliveries = self.ask(next).await?;
+                let (max_events, max_bytes) = (pick(random, &[1, 5, 100]), pick(random, &[1, 1 << 20]));
+                let deliveries = match takes_blocks {
+                    true => self.ask(consumer.next_blocks(max_events, max_bytes)).await?.open()?,
+                    false => self.ask(consumer.next(max_events, max_bytes)).await?,
+                };
                 let Some(mut verdicts) = self.receive(random, at, asked, deliveries) else { return Ok(()) };
                 self.settle_later(random, at, LONGEST_DAWDLE, std::mem::take(&mut verdicts.late_acks), Settlement::Ack);
                 for (ranges, settlement) in self.settlements(random, verdicts) {

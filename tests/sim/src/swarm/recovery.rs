@@ -260,8 +260,12 @@ async fn read_replicas(stage: &Stage, broker: &Broker, node: NodeId, core: u16) 
                     continue;
                 }
                 let batch = Batch::trusted(entry.data).map_err(|error| format!("{id}: {error}"))?;
-                let places = (entry.offset.0..).map(|offset| Place { topic, partition, offset });
-                stage.history.borrow_mut().reads.extend(places.zip(batch.iter().map(found)));
+                let mut places = (entry.offset.0..).map(|offset| Place { topic, partition, offset });
+                for block in batch.blocks() {
+                    let events = block.open().map_err(|error| format!("{id}: {error}"))?;
+                    let reads = events.iter().zip(&mut places).map(|(event, place)| (place, found(event)));
+                    stage.history.borrow_mut().reads.extend(reads);
+                }
             }
         }
     }

@@ -17,7 +17,7 @@ use weirline_broker::{Action, Broker, Context};
 use weirline_client::producer_machine::{Due, LinkId, Machine, Receipt, Tick};
 use weirline_client::{Error, ProducerOptions, PublishError};
 use weirline_quic::translate;
-use weirline_record::{Address, Batch, NodeId, ProducerId};
+use weirline_record::{Address, Batch, Compression, NodeId, ProducerId};
 use weirline_wire::{ClientFrame, Failure, Header, Outbox, Placement, Route, Window};
 
 use super::plan::{one_in, pick};
@@ -103,6 +103,7 @@ impl Producer {
             linger: Duration::from_millis(pick(random, &[0, 5])),
             buffer_bytes: pick(random, &[16 << 10, 128 << 10]),
             deadline: Duration::from_millis(pick(random, &[300, 2_000, 30_000, 30_000])),
+            compression: pick(random, &Compression::ALL),
         };
         let (origin, mut ids) = (Instant::now(), random.fork());
         let (ids, now) = (Box::new(move || ids.u64(..)), origin + stage.now());
@@ -273,6 +274,9 @@ impl Producer {
 
     fn note_arrival(&self, batch: &Bytes) {
         let batch = Batch::trusted(batch.clone()).expect("the SDK sends sound batches");
+        for block in batch.blocks() {
+            self.stage.count(format!("SDK blocks: {}", block.compression()));
+        }
         if !self.arrived.borrow_mut().insert((batch.producer(), batch.sequence())) {
             self.stage.count("SDK batches sent again");
         }

@@ -62,7 +62,7 @@ pub(super) fn topic_name(topic: usize) -> String {
 }
 
 pub(super) fn found(event: EventRef<'_>) -> Found {
-    Found { event: event.id().parse().unwrap_or(usize::MAX), digest: xxh3_64(event.encoded()) }
+    Found { event: event.id().parse().unwrap_or(usize::MAX), digest: xxh3_64(&event.encoded()) }
 }
 
 impl Stage {

@@ -7,10 +7,12 @@ mod report;
 mod scenario;
 mod workload;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
+use weirline_client::Compression;
 
 use self::scenario::{Bench, Scenario};
 use crate::admin::{Admin, Problem};
@@ -40,7 +42,16 @@ pub struct Arguments {
     #[arg(long, value_name = "BYTES", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(..=1 << 25))]
     size: u32,
 
+    /// Send this file's events over and over, each with a new id [default: random data, which does not compress]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["size", "keyed"])]
+    events: Option<PathBuf>,
+
+    /// How producers compress the data where that pays: none, lz4 or zstd
+    #[arg(long, value_name = "CODEC", default_value_t)]
+    compression: Compression,
+
     /// How long to publish
+
     #[arg(long, value_name = "N", default_value = "10", value_parser = positive_seconds)]
     seconds: Duration,
 
@@ -89,7 +100,13 @@ fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above zero")
 }
 
-pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+pub fn run(mut arguments: Arguments) -> anyhow::Result<()> {
+    let read = |path: &PathBuf| workload::read_events(path).with_context(|| format!("--events {}", path.display()));
+    let events = arguments.events.as_ref().map(read).transpose()?;
+    if let Some(events) = &events {
+        let data_bytes: usize = events.iter().map(|event| event.view().data().bytes().len()).sum();
+        arguments.size = (data_bytes / events.len()) as u32;
+    }
     let admin = Admin::new(&arguments.connection)?;
     let topic = prepare_topic(&admin, &arguments)?;
     let partitions = topic["partitions"].as_u64().context("the topic has no number of partitions")? as u32;
@@ -102,7 +119,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let measured = runtime.block_on(async {
         let mut interrupt = Interrupt::watch()?;
         tokio::select! {
-            measured = bench.run() => measured,
+            measured = bench.run(events) => measured,
             () = interrupt.wait() => Err(anyhow!("interrupted")),
         }
     });
@@ -129,7 +146,7 @@ fn prepare_topic(admin: &Admin, arguments: &Arguments) -> anyhow::Result<Value> 
         ensure!(count.is_none_or(|count| *has == json!(count)), "topic {name} has {has} {field}; name another --topic");
     }
     ensure!(
-        topic["dedup_window_ms"].as_u64().unwrap_or(0) == 0,
+        arguments.events.is_some() || topic["dedup_window_ms"].as_u64().unwrap_or(0) == 0,
         "topic {name} has a dedup window, which would drop the benchmark's repeated events; name another --topic"
     );
     Ok(topic)

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
-use weirline_client::{Producer, Receipt};
+use weirline_client::{Producer, Receipts};
 
 use super::pace::Pace;
 use super::report::Measure;
-use super::workload::{Workload, stamp};
+use super::workload::{Scratch, Workload};
+
+/// Flat out, events are handed to the producer about this much at a time.
+const SENT_TOGETHER_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -30,6 +33,7 @@ pub async fn run(producers: &[Producer], workload: &Arc<Workload>, load: Load) -
             pace: pace.clone(),
             in_flight: load.in_flight.map_or(usize::MAX, |limit| limit as usize),
             waiting: VecDeque::new(),
+            unanswered: 0,
             measure: Measure::new(),
         };
         tasks.spawn(sender.run(index as u64, producers.len() as u64, start + load.duration));
@@ -48,60 +52,58 @@ struct Sender {
     pace: Option<Arc<Pace>>,
     in_flight: usize,
     /// Receipts are read oldest first, so one that overtakes another is timed a little late, never early.
-    waiting: VecDeque<(Instant, Receipt)>,
+    waiting: VecDeque<(Instant, Receipts)>,
+    unanswered: usize,
     measure: Measure,
 }
 
 impl Sender {
     /// Sends the events numbered `first`, `first + step` and so on.
     async fn run(mut self, first: u64, step: u64, end: Instant) -> anyhow::Result<Measure> {
-        let mut sent = 0;
+        let (mut sent, mut scratch) = (0, Scratch::default());
+        let together = if self.pace.is_some() { 1 } else { SENT_TOGETHER_BYTES.div_ceil(self.workload.event_bytes()) };
         loop {
             let (now, number) = (Instant::now(), first + sent * step);
-            self.collect(now)?;
+            self.collect(now).await?;
             let intended = self.pace.as_ref().map_or(now, |pace| pace.time_of(number));
             if now.max(intended) >= end {
                 break;
-            } else if self.waiting.len() >= self.in_flight {
-                oldest(&mut self.waiting).await;
+            } else if self.unanswered >= self.in_flight {
+                oldest(&self.waiting).await;
             } else if let Some(pace) = self.pace.as_ref().filter(|_| intended > now) {
                 tokio::select! {
                     () = pace.alarm(number).notified() => {}
-                    () = oldest(&mut self.waiting) => {}
+                    () = oldest(&self.waiting) => {}
                 }
             } else {
-                let event = self.workload.event(first + sent);
-                let receipt = match self.workload.origin {
-                    Some(origin) => self.producer.send_raw(stamp(event, intended - origin)?.view()).await,
-                    None => self.producer.send_raw(event.view()).await,
-                };
-                self.waiting.push_back((intended, receipt?));
-                sent += 1;
+                let count = together.min(self.in_flight - self.unanswered);
+                let events = self.workload.events(first + sent..first + sent + count as u64, intended, &mut scratch)?;
+                self.waiting.push_back((intended, self.producer.send_all(events).await?));
+                (self.unanswered, sent) = (self.unanswered + count, sent + count as u64);
             }
         }
         while !self.waiting.is_empty() {
-            oldest(&mut self.waiting).await;
-            self.collect(Instant::now())?;
+            oldest(&self.waiting).await;
+            self.collect(Instant::now()).await?;
         }
         Ok(self.measure)
     }
 
-    fn collect(&mut self, now: Instant) -> anyhow::Result<()> {
-        while let Some((intended, receipt)) = self.waiting.front() {
-            let Some(result) = receipt.try_result() else { break };
-            result?;
-            self.measure.events += 1;
-            self.measure.record(now.saturating_duration_since(*intended));
-            self.waiting.pop_front();
+    async fn collect(&mut self, now: Instant) -> anyhow::Result<()> {
+        while let Some((intended, receipts)) = self.waiting.pop_front_if(|(_, receipts)| receipts.is_done()) {
+            receipts.wait().await?;
+            self.unanswered -= receipts.len();
+            self.measure.events += receipts.len() as u64;
+            self.measure.record_times(now.saturating_duration_since(intended), receipts.len() as u64);
         }
         Ok(())
     }
 }
 
-/// Ends when the oldest receipt has its result; never, if there is none.
-async fn oldest(waiting: &mut VecDeque<(Instant, Receipt)>) {
-    match waiting.front_mut() {
-        Some((_, receipt)) => drop(receipt.await),
+/// Ends when the oldest receipts have their results; never, if there are none.
+async fn oldest(waiting: &VecDeque<(Instant, Receipts)>) {
+    match waiting.front() {
+        Some((_, receipts)) => drop(receipts.wait().await),
         None => std::future::pending().await,
     }
 }

@@ -26,7 +26,11 @@ impl Measure {
     }
 
     pub fn record(&mut self, latency: Duration) {
-        self.latency_us.saturating_record(latency.as_micros() as u64);
+        self.record_times(latency, 1);
+    }
+
+    pub fn record_times(&mut self, latency: Duration, times: u64) {
+        self.latency_us.saturating_record_n(latency.as_micros() as u64, times);
     }
 
     pub fn add(&mut self, other: &Measure) {
@@ -95,6 +99,7 @@ impl Report {
             ("consumers", json!(arguments.consumer_count())),
             ("in_flight", json!(arguments.in_flight)),
             ("keyed", json!(arguments.keyed)),
+            ("compression", json!(arguments.compression.name())),
             ("threads", json!(arguments.threads)),
         ];
         report.extend(rest.map(|(name, value)| (name.to_owned(), value)));

@@ -7,6 +7,7 @@ use std::time::Instant;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_client::{Client, ConsumerOptions, Producer, ProducerOptions};
+use weirline_record::Event;
 
 use super::Arguments;
 use super::consume::Reading;
@@ -62,12 +63,15 @@ impl<'a> Bench<'a> {
         Bench { arguments, admin, partitions, subscription, subscribed: Cell::new(false) }
     }
 
-    pub async fn run(&self) -> anyhow::Result<Report> {
+    pub async fn run(&self, events: Option<Vec<Event>>) -> anyhow::Result<Report> {
         let Arguments { scenario, size, keyed, seconds, rate, in_flight, warmup, .. } = *self.arguments;
         let client = self.arguments.connection.connect().await?;
         let producers = self.producers(&client).await?;
         let stamped = matches!(scenario, Scenario::EndToEnd | Scenario::FanOut);
-        let workload = Workload::new(size, keyed.then_some(self.partitions), stamped, &producers[0].limits())?;
+        let workload = match events {
+            Some(events) => Workload::of_events(events, stamped),
+            None => Workload::new(size, keyed.then_some(self.partitions), stamped, &producers[0].limits())?,
+        };
         let workload = Arc::new(if self.arguments.correlated { workload.correlated()? } else { workload });
         let load = Load { duration: seconds, rate, in_flight };
         let publish = async |what: &str, load: Load| {
@@ -113,8 +117,8 @@ impl<'a> Bench<'a> {
         let count = self.arguments.producers as usize;
         let buffer_bytes = (BUFFER_BYTES / count).max(SMALLEST_BUFFER_BYTES);
         let producer = async |_| {
-            let options =
-                ProducerOptions { buffer_bytes, batch_bytes: self.arguments.batch_bytes, ..ProducerOptions::default() };
+            let Arguments { batch_bytes, compression, .. } = *self.arguments;
+            let options = ProducerOptions { buffer_bytes, batch_bytes, compression, ..ProducerOptions::default() };
             let producer = client.producer(&self.arguments.topic, options).await?;
             producer.warm_up().await;
             anyhow::Ok(producer)

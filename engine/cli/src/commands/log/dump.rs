@@ -80,12 +80,21 @@ impl Dump {
         if entry.data.is_empty() {
             return;
         }
-        match Batch::validate(entry.data, &Limits::FORMAT) {
-            Ok(batch) => batch.iter().for_each(|event| {
-                json::write_event(event, &mut self.lines);
-                self.lines.push(b'\n');
-            }),
-            Err(error) => self.fault(log, format!("entry {}: {error}", entry.index)),
+        let batch = match Batch::validate(entry.data, &Limits::FORMAT) {
+            Ok(batch) => batch,
+            Err(error) => return self.fault(log, format!("entry {}: {error}", entry.index)),
+        };
+        for block in batch.blocks() {
+            match block.open() {
+                Ok(events) => events.iter().for_each(|event| {
+                    json::write_event(event, &mut self.lines);
+                    self.lines.push(b'\n');
+                }),
+                Err(cause) => {
+                    let events = counted(block.count().into(), "event");
+                    self.fault(log, format!("entry {}: {events} left out: {cause}", entry.index));
+                }
+            }
         }
     }
 

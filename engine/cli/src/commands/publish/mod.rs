@@ -32,6 +32,9 @@ pub struct Arguments {
     /// How long to keep trying while the server is away
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration_ms)]
     timeout: u64,
+    /// How to compress the data where that pays: none, lz4 or zstd
+    #[arg(long, value_name = "CODEC", default_value_t)]
+    compression: weirline_client::Compression,
     #[command(flatten)]
     connection: Connection,
 }
@@ -42,7 +45,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 async fn publish(arguments: &Arguments, input: Input) -> anyhow::Result<()> {
-    let options = ProducerOptions { deadline: Duration::from_millis(arguments.timeout), ..ProducerOptions::default() };
+    let (deadline, compression) = (Duration::from_millis(arguments.timeout), arguments.compression);
+    let options = ProducerOptions { deadline, compression, ..ProducerOptions::default() };
     let producer = arguments.connection.connect().await?.producer(&arguments.topic, options).await?;
     let required = required_attributes(arguments);
     let mut interrupt = Interrupt::watch()?;

@@ -28,7 +28,7 @@ fn a_batch_goes_out_as_one_run_that_shares_the_logs_bytes() {
     rig.publish_run(0, events.clone());
     let runs = rig.pull_as(FIRST, 5_000, usize::MAX).runs;
     assert_eq!(runs.iter().map(|run| (run.range.count, run.range.attempt)).collect::<Vec<_>>(), [(1_000, 1)]);
-    assert_eq!(runs[0].events.bytes().as_ptr(), events.bytes().as_ptr());
+    assert_eq!(runs[0].events.encoded().as_ptr(), events.encoded().as_ptr());
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn backoff_follows_the_list_for_nacks_and_timeouts_alike() {
 #[test]
 fn events_that_fail_together_come_back_at_different_times() {
     let mut rig = rig(|config| config.backoff_ms = Some(vec![10_000]));
-    rig.publish(0, &plain(1_000));
+    rig.publish_run(0, run_of(&plain(1_000)));
     let run = rig.pull_as(FIRST, 1_000, usize::MAX).runs.remove(0);
     rig.settle(&[run.range], NACK);
     rig.advance(9_999);
@@ -380,7 +380,7 @@ fn a_replay_needs_no_source_and_can_become_a_dead_letter_again() {
         rig.replay();
         let run = rig.pull_as(FIRST, 10, usize::MAX).runs.remove(0);
         assert_eq!((run.range.replay, run.range.offset, run.range.attempt), (generation, Offset(1), 1));
-        assert_eq!(run.events.bytes(), poison.bytes());
+        assert_eq!(&run.events.encoded(), poison.bytes());
         failing = run.range;
     }
     rig.settle(&[failing], Settlement::Ack);

@@ -196,8 +196,9 @@ impl Model {
         let mut order = Order::new(consumer, max, usize::MAX);
         self.rig.dispatcher.attach(consumer, if consumer.0 == 0 { Pace::Adaptive } else { Pace::Fixed(12) });
         self.rig.dispatcher.fill(&mut order, self.rig.now);
-        assert!(order.deliveries.count() <= max as usize && order.deliveries.gaps.is_empty());
-        for (range, event) in order.deliveries.runs.iter().flat_map(|run| run.iter()) {
+        let deliveries = order.deliveries.open().unwrap();
+        assert!(deliveries.count() <= max as usize && deliveries.gaps.is_empty());
+        for (range, event) in deliveries.runs.iter().flat_map(|run| run.iter()) {
             let (place, now_ms) = (place_of(&range), self.rig.now.wall_ms);
             let earlier = self.records.range((place.0, place.1, 0)..place).map(|(_, record)| record);
             for earlier in earlier.filter(|earlier| earlier.is_wanted() && !earlier.retired) {
@@ -216,7 +217,7 @@ impl Model {
                 assert!(!is_out || record.event.view().partition_key() != event.partition_key(), "{other:?} is out");
             }
             let record = self.records.get_mut(&place).unwrap();
-            assert_eq!((event.encoded(), range.offset.0), (&record.event.bytes()[..], record.offset));
+            assert_eq!((&*event.encoded(), range.offset.0), (&record.event.bytes()[..], record.offset));
             assert!(
                 record.is_wanted() && !record.retired && record.open.is_none(),
                 "{range:?} was not to be delivered"
@@ -232,8 +233,8 @@ impl Model {
             record.open = Some(Open { range, consumer: Some(consumer), deadline_ms, number, is_passed: false });
             self.recent.push(range);
         }
-        assert!(order.deliveries.is_empty() || self.open() <= self.max_in_flight);
-        order.deliveries
+        assert!(deliveries.is_empty() || self.open() <= self.max_in_flight);
+        deliveries
     }
 
     fn open(&self) -> usize {

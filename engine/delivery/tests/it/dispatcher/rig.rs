@@ -12,8 +12,8 @@ use weirline_delivery::dispatcher::{
 use weirline_delivery::{Deliveries, DeliveryRange, SettleStatus, Settlement};
 use weirline_filter::{Filter, FilterLimits};
 use weirline_record::{
-    Address, BatchBuilder, CoreId, Event, EventBuilder, Events, Limits, NodeId, Offset, PartitionId, ProducerId,
-    SubscriptionId, TopicId,
+    Address, Batch, BatchBuilder, Block, Compression, Compressor, CoreId, Event, EventBuilder, Events, Limits, NodeId,
+    Offset, PartitionId, ProducerId, SubscriptionId, TopicId,
 };
 
 pub const KEY: SubscriberKey = SubscriberKey { subscription: SubscriptionId(1), subscriber: SHARED };
@@ -36,10 +36,15 @@ pub fn keyed(keys: &[&str]) -> Vec<Event> {
     keys.iter().map(|key| event("id", "keyed", &[("partitionkey", key)])).collect()
 }
 
+/// As a batch of version 1 holds them.
 pub fn run_of(events: &[Event]) -> Events {
-    let mut batch = BatchBuilder::new();
+    Events::trusted(events.iter().flat_map(|event| event.bytes().iter().copied()).collect(), events.len() as u32)
+}
+
+pub fn batch_of(events: &[Event]) -> Batch {
+    let mut batch = BatchBuilder::new().compressed(&Compressor::new(Compression::Lz4));
     events.iter().for_each(|event| batch.push(event.view()));
-    batch.finish(ProducerId(0), 0).events()
+    batch.finish(ProducerId(0), 0)
 }
 
 pub fn singles(deliveries: &Deliveries) -> Vec<DeliveryRange> {
@@ -179,11 +184,11 @@ impl Rig {
     }
 
     pub fn publish(&mut self, partition: u32, events: &[Event]) {
-        self.publish_run(partition, run_of(events));
+        batch_of(events).blocks().for_each(|block| self.publish_run(partition, block));
     }
 
-    pub fn publish_run(&mut self, partition: u32, events: Events) {
-        let position = self.end(partition);
+    pub fn publish_run(&mut self, partition: u32, events: impl Into<Block>) {
+        let (position, events) = (self.end(partition), events.into());
         self.logs[partition as usize].push(Piece { position, offset: Offset(position), events, stored_ms: None });
         self.dispatcher.grown(PartitionId(partition), Offset(self.end(partition)));
     }
@@ -200,7 +205,12 @@ impl Rig {
             let places = letters.replays(from..u64::MAX).flat_map(|(run, first)| run.zip(first.stored_at.0..));
             let pieces = places.map(|(position, place)| {
                 let letter = &self.letters[place as usize];
-                Piece { position, offset: letter.offset, events: letter.event.clone().into(), stored_ms: None }
+                Piece {
+                    position,
+                    offset: letter.offset,
+                    events: Events::from(letter.event.clone()).into(),
+                    stored_ms: None,
+                }
             });
             let end = letters.next_generation();
             return Page { pieces: pieces.collect(), start: 0, end, searched: end };
@@ -212,7 +222,7 @@ impl Rig {
             if bytes >= max_bytes {
                 break;
             }
-            bytes += piece.events.bytes().len();
+            bytes += piece.events.held_bytes();
             page.pieces.push(piece.clone());
         }
         self.bytes_read += bytes;
@@ -221,7 +231,10 @@ impl Rig {
 
     /// Answers every read at once, until the order is full or nothing more can go out.
     pub fn pull_as(&mut self, consumer: ConsumerId, max_events: u32, max_bytes: usize) -> Deliveries {
-        let mut order = Order::new(consumer, max_events, max_bytes);
+        self.fill(Order::new(consumer, max_events, max_bytes)).open().unwrap()
+    }
+
+    pub fn fill(&mut self, mut order: Order) -> Deliveries<Block> {
         order.puller = self.puller;
         loop {
             self.dispatcher.fill(&mut order, self.now);

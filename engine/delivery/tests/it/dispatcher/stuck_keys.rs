@@ -128,7 +128,7 @@ fn other_keys_flow_past_a_thousand_stuck_keys() {
 #[test]
 fn a_partition_at_its_limit_of_stuck_keys_goes_on_when_they_move_also_after_a_restart() {
     let (mut rig, names) = (ordered(1_024), (0..300).map(|key| key.to_string()).collect::<Vec<_>>());
-    rig.publish(0, &keyed(&names.iter().flat_map(|key| [key.as_str(); 12]).collect::<Vec<_>>()));
+    rig.publish_run(0, run_of(&keyed(&names.iter().flat_map(|key| [key.as_str(); 12]).collect::<Vec<_>>())));
     assert_eq!(rig.pull(u32::MAX).len(), 300, "one stretch is judged whole");
     rig.advance(50);
     rig.flush();

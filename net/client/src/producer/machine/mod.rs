@@ -12,16 +12,18 @@ mod tests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use weirline_record::{EventRef, NodeId, PartitionId, TopicId, partition_for_identity, partition_for_key};
+use weirline_record::{Compressor, EventRef, NodeId, PartitionId, TopicId, partition_for_identity, partition_for_key};
 use weirline_wire::{ClientFrame, Code, Failure, Outbox, Placement, Route, Target, Window};
 
 use self::link::Link;
 pub use self::link::LinkId;
 use self::partition::{Common, Partition};
-pub use self::receipt::{Position, Receipt};
+use self::receipt::Outcome;
+pub use self::receipt::{Position, Receipt, Receipts};
 use super::ProducerOptions;
 use crate::{Error, PublishError};
 
@@ -95,7 +97,9 @@ impl Machine {
         ticker: Waker,
         now: Instant,
     ) -> Machine {
-        let mut common = Common { buffered_bytes: 0, first_failure: None, route_stale: false, random, wall_ms };
+        let compressor = Compressor::new(options.compression);
+        let mut common =
+            Common { buffered_bytes: 0, first_failure: None, route_stale: false, random, wall_ms, compressor };
         let count = route.leaders.len() as u32;
         let assignment = |id| Assignment {
             partition: Partition::new(PartitionId(id), &mut common),
@@ -122,6 +126,12 @@ impl Machine {
         machine
     }
 
+    /// Takes note of the most bytes that the server allows a batch.
+    pub fn limit_batches(&mut self, bytes: usize) {
+        self.assignments.iter_mut().for_each(|assigned| assigned.partition.limit_bytes = bytes);
+    }
+
+    #[inline]
     pub fn has_room(&self, bytes: usize) -> bool {
         self.common.buffered_bytes == 0 || self.common.buffered_bytes + bytes <= self.options.buffer_bytes
     }
@@ -152,6 +162,27 @@ impl Machine {
     /// The caller then yields, and offers the event again. A batch that was opened first would leave during that
     /// pause, with one event in it. Most events do not read the clock.
     pub fn offer(&mut self, event: EventRef<'_>, now: impl Fn() -> Instant) -> Result<Receipt, usize> {
+        self.place(event, now, Receipt::new)
+    }
+
+    /// As [`Machine::offer`], with the receipt added to `receipts`.
+    #[inline]
+    pub fn offer_among(
+        &mut self,
+        event: EventRef<'_>,
+        now: impl Fn() -> Instant,
+        receipts: &mut Receipts,
+    ) -> Result<(), usize> {
+        self.place(event, now, |outcome, partition, index| receipts.push(outcome, partition, index))
+    }
+
+    #[inline]
+    fn place<R>(
+        &mut self,
+        event: EventRef<'_>,
+        now: impl Fn() -> Instant,
+        receipt: impl FnOnce(&Arc<Outcome>, PartitionId, u32) -> R,
+    ) -> Result<R, usize> {
         let count = self.assignments.len() as u32;
         let keyed = match event.partition_key() {
             Some(key) => Some(partition_for_key(key, count)),
@@ -160,11 +191,12 @@ impl Machine {
         };
         let index = keyed.map_or(self.keyless, |partition| partition.0 as usize);
         let open_bytes = self.assignments[index].partition.open_bytes();
-        if open_bytes > 0 && open_bytes + event.encoded().len() > self.options.batch_bytes {
+        if open_bytes > 0 && open_bytes + event.size() > self.options.batch_bytes {
             self.seal(index, now());
             return Err(open_bytes);
         }
-        let receipt = self.assignments[index].partition.push(event, &now, &mut self.common);
+        let (outcome, place) = self.assignments[index].partition.push(event, &now, &mut self.common);
+        let receipt = receipt(outcome, PartitionId(index as u32), place);
         if open_bytes == 0 {
             self.schedule(index, now());
         }

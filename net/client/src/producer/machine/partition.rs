@@ -7,7 +7,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weirline_record::{Batch, BatchBuilder, EventRef, PartitionId, ProducerId, first_sequence, suggested_start};
+use weirline_record::{
+    Batch, BatchBuilder, Compressor, EventRef, PartitionId, ProducerId, first_sequence, suggested_start,
+};
 use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
 
 use super::receipt::{Outcome, Receipt, Verdict};
@@ -29,6 +31,7 @@ pub(super) struct Common {
     pub route_stale: bool,
     pub random: Random,
     pub wall_ms: WallClock,
+    pub compressor: Compressor,
 }
 
 impl Common {
@@ -64,19 +67,23 @@ impl Sealed {
 
     /// Takes out the one event that `failure` is about, so that its neighbours do not share its fate. The batch keeps
     /// its sequence, which a refusal does not use up. Says whether it did.
-    fn take_out(&mut self, failure: &Failure, common: &mut Common) -> bool {
+    fn take_out(&mut self, failure: &Failure, limit_bytes: usize, common: &mut Common) -> bool {
         let can_spare = !self.maybe_stored && self.batch.count() > 1 && self.taken_out.len() < MOST_TAKEN_OUT;
         let Some(index) = refused_event(failure).filter(|&index| can_spare && index < self.batch.count()) else {
             return false;
         };
-        let mut others = BatchBuilder::with_capacity(self.batch.bytes().len());
-        (0..).zip(self.batch.iter()).filter(|(at, _)| *at != index).for_each(|(_, event)| others.push(event));
-        self.batch = others.finish(self.batch.producer(), self.batch.sequence());
+        let Ok(others) = BatchBuilder::retain(&self.batch, |at| at != index) else { return false };
+        self.batch = within(others, limit_bytes);
         let error = PublishError::Rejected(Error::Server(failure.clone()));
         common.first_failure.get_or_insert_with(|| error.clone());
         self.taken_out.push((index, error));
         true
     }
+}
+
+/// Events that share nothing take a few bytes more in a block than by themselves, which a limit may not have.
+fn within(batch: Batch, limit_bytes: usize) -> Batch {
+    if batch.bytes().len() > limit_bytes { batch.to_version_1().unwrap_or(batch) } else { batch }
 }
 
 /// The index of the event that a refusal names.
@@ -98,6 +105,8 @@ pub(super) struct Partition {
     refused: usize,
     /// The size of the last batch, as the best guess for the next.
     capacity_hint: usize,
+    /// The server's, for a batch.
+    pub limit_bytes: usize,
     backoff: Duration,
     not_before: Option<Instant>,
     last_refusal: Option<Failure>,
@@ -115,6 +124,7 @@ impl Partition {
             sent: 0,
             refused: 0,
             capacity_hint: 0,
+            limit_bytes: usize::MAX,
             backoff: FIRST_BACKOFF,
             not_before: None,
             last_refusal: None,
@@ -130,28 +140,33 @@ impl Partition {
         self.open.as_ref().map_or(0, |open| open.event_bytes)
     }
 
-    /// Adds an event. `now` is called only when this opens a batch.
-    pub fn push(&mut self, event: EventRef<'_>, now: impl FnOnce() -> Instant, common: &mut Common) -> Receipt {
+    /// Adds an event, and gives its batch's outcome and its index there. `now` is called only when this opens a batch.
+    #[inline]
+    pub fn push(
+        &mut self,
+        event: EventRef<'_>,
+        now: impl FnOnce() -> Instant,
+        common: &mut Common,
+    ) -> (&Arc<Outcome>, u32) {
         if !self.has_begun {
             (self.next_sequence, self.has_begun) = (first_sequence((common.wall_ms)()), true);
         }
         let open = self.open.get_or_insert_with(|| Open {
-            builder: BatchBuilder::with_capacity(self.capacity_hint),
+            builder: BatchBuilder::with_capacity(self.capacity_hint.max(event.size())).compressed(&common.compressor),
             event_bytes: 0,
             outcome: Arc::default(),
             since: now(),
         });
-        let receipt = Receipt::new(&open.outcome, self.id, open.builder.count());
         open.builder.push(event);
-        open.event_bytes += event.encoded().len();
-        common.buffered_bytes += event.encoded().len();
-        receipt
+        open.event_bytes += event.size();
+        common.buffered_bytes += event.size();
+        (&open.outcome, open.builder.count() - 1)
     }
 
     pub fn seal(&mut self) {
         let Some(Open { builder, event_bytes, outcome, since }) = self.open.take() else { return };
         self.capacity_hint = builder.len() + builder.len() / 8;
-        let batch = builder.finish(self.producer, self.next_sequence);
+        let batch = within(builder.finish(self.producer, self.next_sequence), self.limit_bytes);
         self.next_sequence += 1;
         self.sealed.push_back(Sealed {
             batch,
@@ -187,7 +202,7 @@ impl Partition {
         if at <= now { Due::Now } else { Due::At(at) }
     }
 
-    /// The size of the batch that [`Partition::send`] would give.
+    /// About the size of the batch that [`Partition::send`] would give.
     pub fn next_bytes(&self) -> usize {
         match self.sealed.get(self.sent) {
             Some(sealed) => sealed.batch.bytes().len(),
@@ -244,7 +259,7 @@ impl Partition {
                 self.fail_front(Error::Server(failure.clone()), common);
             }
         } else if !failure.code.is_transient() {
-            if self.sealed[0].take_out(&failure, common) {
+            if self.sealed[0].take_out(&failure, self.limit_bytes, common) {
                 // It goes again at once, and alone.
                 self.last_refusal = Some(failure);
                 return;

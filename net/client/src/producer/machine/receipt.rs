@@ -1,5 +1,6 @@
 //! Receipts. The events of a batch share one outcome, so a receipt is a reference count and an index.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -46,11 +47,12 @@ impl Receipt {
     /// The result, if it has arrived.
     #[inline]
     pub fn try_result(&self) -> Option<Result<Position, PublishError>> {
-        self.outcome.get().map(|result| self.own_part(result))
+        self.outcome.get().map(|result| self.part(result, 0))
     }
 
-    fn own_part(&self, verdict: &Verdict) -> Result<Position, PublishError> {
-        let mut index = self.index;
+    /// Of the event that comes so much `later` in the batch.
+    fn part(&self, verdict: &Verdict, later: u32) -> Result<Position, PublishError> {
+        let mut index = self.index + later;
         for (taken_out, error) in &verdict.refused {
             if index == *taken_out {
                 return Err(error.clone());
@@ -67,6 +69,65 @@ impl Future for Receipt {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        this.outcome.poll(context, &mut this.waiter).map(|result| this.own_part(result))
+        this.outcome.poll(context, &mut this.waiter).map(|result| this.part(result, 0))
+    }
+}
+
+/// The receipts of events that were sent together, in their order. It holds one for each stretch that shares a batch.
+#[derive(Debug, Default)]
+pub struct Receipts {
+    /// The first of each stretch, and how many it has.
+    stretches: VecDeque<(Receipt, u32)>,
+}
+
+impl Receipts {
+    /// The number of events.
+    pub fn len(&self) -> usize {
+        self.stretches.iter().map(|(_, count)| *count as usize).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.stretches.is_empty()
+    }
+
+    /// Whether every event has its result.
+    pub fn is_done(&self) -> bool {
+        self.stretches.iter().all(|(first, _)| first.outcome.get().is_some())
+    }
+
+    /// Waits until every event has its result, and gives the first failure among them.
+    pub async fn wait(&self) -> Result<(), PublishError> {
+        let mut result = Ok(());
+        for (first, count) in &self.stretches {
+            let verdict = first.outcome.wait().await;
+            if result.is_ok() && (verdict.rest.is_err() || !verdict.refused.is_empty()) {
+                result = (0..*count).try_for_each(|later| first.part(verdict, later).map(drop));
+            }
+        }
+        result
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, outcome: &Arc<Outcome>, partition: PartitionId, index: u32) {
+        let follows =
+            |(first, count): &&mut (Receipt, u32)| Arc::ptr_eq(&first.outcome, outcome) && first.index + count == index;
+        match self.stretches.back_mut().filter(follows) {
+            Some((_, count)) => *count += 1,
+            None => self.stretches.push_back((Receipt::new(outcome, partition, index), 1)),
+        }
+    }
+}
+
+/// Takes out each event's own receipt.
+impl Iterator for Receipts {
+    type Item = Receipt;
+
+    fn next(&mut self) -> Option<Receipt> {
+        let (first, count) = self.stretches.front_mut()?;
+        if *count == 1 {
+            return self.stretches.pop_front().map(|(first, _)| first);
+        }
+        (first.index, *count) = (first.index + 1, *count - 1);
+        Some(Receipt::new(&first.outcome, first.partition, first.index - 1))
     }
 }

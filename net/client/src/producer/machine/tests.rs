@@ -174,7 +174,7 @@ fn after_a_rejection_the_rest_go_on_under_a_fresh_id() {
     assert!(matches!(receipts[0].try_result(), Some(Err(PublishError::Rejected(_)))));
     let again = rig.send();
     assert_ne!(again[0].batch.producer(), sent[1].batch.producer());
-    assert_eq!((again[0].batch.sequence(), again[0].batch.events()), (0, sent[1].batch.events()));
+    assert_eq!(&again[0].batch, &sent[1].batch.with_sequence(again[0].batch.producer(), 0));
 }
 
 #[test]

@@ -54,11 +54,12 @@ fn a_bad_batch_or_consumer_stream_fails_alone() {
         let (mut raw, topic) = Raw::greeted(&node).await;
         let good = batch(&[numbered(0, 10)], 9, 0);
         let damaged = [&good[..good.len() - 1], &[255]].concat();
-        let invalid = weirline_record::Events::trusted([20, 0, 0, 0].repeat(5).into(), 1).into_iter();
+        let without_id = [&[20, 0, 0, 0, 1, 0, 0, 0, 20][..], &[0; 11]].concat();
+        let invalid = weirline_record::Events::trusted(without_id.into(), 1).into_iter();
         let invalid = Vec::from_iter([numbered(0, 1)].into_iter().chain(invalid));
         for (partition, batch, code, cause) in [
             (0, damaged, Code::InvalidEvent, "checksum"),
-            (0, [&[2], &good[1..]].concat(), Code::InvalidEvent, "version 2"),
+            (0, [&[3], &good[1..]].concat(), Code::InvalidEvent, "version 3"),
             (0, batch(&invalid, 0, 0), Code::InvalidEvent, "event 1"),
             (0, batch(&[numbered(0, 2000)], 0, 0), Code::TooLarge, "limits.event_bytes"),
             (0, batch(&[numbered(0, 1)], 9, 5), Code::UnknownProducer, "producer"),
@@ -73,6 +74,7 @@ fn a_bad_batch_or_consumer_stream_fails_alone() {
             subscription: "s".into(),
             subscriber: None,
             reach: weirline_wire::Reach::OneNode,
+            reads: Default::default(),
         };
         assert_eq!(consumer.ask(&encode(&ClientFrame::Attach(attach))).await, ServerFrame::Attached { shared: true });
         consumer.refused(&header(ClientFrame::PUBLISH, 1 << 20), Code::TooLarge, "131072").await;

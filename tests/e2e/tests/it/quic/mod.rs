@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod bench;
+mod compression;
 mod consumer;
 mod failover;
 mod kills;

@@ -1,0 +1,36 @@
+//! What a leader needs of each event of a batch. It is gathered in the walk that checks them, so there is no second.
+
+use weirline_control::Topic;
+use weirline_record::{Attributes, Batch};
+
+use crate::correlation::note_flow;
+use crate::dedup::{Dedup, Key};
+
+/// The default has noted nothing, and leaves it to the leader to walk the batch.
+#[derive(Default)]
+pub struct Notes {
+    identities: Option<Vec<Key>>,
+    pub(crate) flows: Option<Vec<u32>>,
+}
+
+impl Notes {
+    /// For a batch whose events are each [noted](Notes::note), in order.
+    pub fn new(topic: &Topic) -> Notes {
+        Notes { identities: (topic.settings.dedup_window_ms > 0).then(Vec::new), flows: Some(Vec::new()) }
+    }
+
+    #[inline]
+    pub fn note(&mut self, event: Attributes<'_>) {
+        if let Some(identities) = &mut self.identities {
+            identities.push(Key::identity_of(event));
+        }
+        if let Some(flows) = &mut self.flows {
+            note_flow(flows, event);
+        }
+    }
+
+    /// What the dedup window is asked for.
+    pub(crate) fn keys(&mut self, batch: &Batch, dedup: Dedup) -> Vec<Key> {
+        self.identities.take().filter(|_| dedup == Dedup::Identity).unwrap_or_else(|| Key::all_of(batch, dedup))
+    }
+}
