@@ -88,13 +88,16 @@ impl Lifecycle {
     }
 
     async fn start_serving(&self) -> Result<(), StartError> {
+        let old_journals = self.partitions.host.old_journals().await?;
+        let has_old_journals = !old_journals.is_empty();
         // With a session, a core has applied this boot's registration, and so all that came before it.
-        let started = self.siblings.on_all(|there| async move {
+        let started = self.siblings.on_all(move |there| async move {
             there.core.presence.changed.until(|| there.core.presence.session().is_some()).await;
             there.core.view.applied.until(|| there.core.view.state().is_formed()).await;
-            there.partitions.start().await
+            there.partitions.start(has_old_journals).await
         });
         started.await.into_iter().collect::<Result<(), StartError>>()?;
+        self.partitions.host.remove_replayed(old_journals).await?;
         weirline_migration::complete(&self.core, &self.partitions).await;
         if self.core.view.state().is_migrating() {
             return Ok(());

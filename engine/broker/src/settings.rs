@@ -67,6 +67,8 @@ pub struct StorageSettings {
     pub producers: usize,
     /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
     pub scrub_bytes_per_s: usize,
+    /// The size of each core's journal in each data directory. With 0, every commit is a write of its own.
+    pub journal_bytes: u64,
     /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning. The node's wiring
     /// decides if the file does not.
     pub require_durable: Option<bool>,
@@ -82,6 +84,7 @@ impl Default for StorageSettings {
             dedup_memory_bytes: 256 << 20,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
+            journal_bytes: 32 << 20,
             require_durable: None,
         }
     }
@@ -197,6 +200,7 @@ impl Settings {
             internal_dedup_events,
             dedup_memory_bytes,
             scrub_bytes_per_s,
+            journal_bytes: self.storage.journal_bytes,
             detailed_metrics,
             trace_index,
             trace_memory_bytes,

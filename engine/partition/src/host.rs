@@ -14,10 +14,11 @@ use weirline_core::{Core, FIRST_CORE, StartError};
 use weirline_record::{PartitionId, TopicId};
 use weirline_replica::{GroupId, GroupSpec, Machine, OpenError, ReplicaId};
 use weirline_runtime::Signal;
-use weirline_store::Log;
+use weirline_store::{Log, OldJournals};
 
 use crate::correlation::{self, Index, Indexes};
 use crate::dedup::{self, Window, Windows};
+use crate::journals::Journals;
 use crate::machine::{CursorMachine, PartitionMachine};
 use crate::needs::KnownNeeds;
 use crate::repair::{self, Repairs};
@@ -50,6 +51,7 @@ pub struct Host {
     reader: Rc<Reader>,
     windows: Rc<Windows>,
     indexes: Rc<Indexes>,
+    pub(crate) journals: Journals,
     /// The partitions whose placement has changed since the replicas were last brought in line with it.
     placed: RefCell<BTreeSet<GroupId>>,
     cursors: Rc<weirline_cursor_groups::Host>,
@@ -73,6 +75,7 @@ impl Host {
             reader: reader.clone(),
             windows: windows.clone(),
             indexes: indexes.clone(),
+            journals: Journals::new(core, settings.journal_bytes),
             cursors: cursors.clone(),
             placed: RefCell::default(),
             busy: Cell::default(),
@@ -96,6 +99,23 @@ impl Host {
 
     pub async fn any_stored(&self) -> Result<bool, StartError> {
         Ok(!self.stored().await?.is_empty())
+    }
+
+    /// The journals that a crash has left. It must be asked before any core starts.
+    pub async fn old_journals(&self) -> Result<OldJournals, StartError> {
+        let data_dirs = &self.core.settings.data_dirs;
+        OldJournals::list(&*self.core.disk, data_dirs).await.map_err(|error| StartError::storage(&data_dirs[0], error))
+    }
+
+    /// Deletes those that every replica has replayed, once all cores have started. The next start looks at the others.
+    pub async fn remove_replayed(&self, journals: OldJournals) -> Result<(), StartError> {
+        if !journals.is_empty() {
+            let logs = Vec::from_iter(self.stored().await?.into_iter().map(|(.., directory)| directory));
+            if let Err(error) = journals.remove_unneeded(&*self.core.disk, &logs).await {
+                tracing::warn!("cannot delete the old journals, until the next start: {error}");
+            }
+        }
+        Ok(())
     }
 
     /// Deletes the stored replicas that have retired, and gives the directories of the others.
@@ -130,10 +150,12 @@ impl Host {
     }
 
     /// Opens this core's replicas, and from then on follows the control state.
-    pub(crate) async fn start(self: &Rc<Self>, found: BTreeSet<PathBuf>) {
+    pub(crate) async fn start(self: &Rc<Self>, found: BTreeSet<PathBuf>, has_old_journals: bool) {
         self.placed.replace(self.core.view.state().topics.all().flat_map(|topic| topic.groups()).collect());
         self.core.view.on_change(self, |host, change| host.placed.borrow_mut().extend(change.placed));
-        self.busy_with(self.reconcile(Some(&found))).await;
+        let own = |group: &GroupId| self.plan(*group, Some(&found)).map(|(spec, _)| spec.directory);
+        let crashed = Vec::from_iter(self.placed.borrow().iter().filter(|_| has_old_journals).filter_map(own));
+        self.busy_with(self.journals.start(&crashed, self.reconcile(Some(&found)))).await;
         self.core.runtime.spawn(self.clone().follow_placement());
     }
 
@@ -171,6 +193,7 @@ impl Host {
         stream::iter(replicas)
             .for_each_concurrent(OPENED_AT_ONCE, |replica| async move { replica.group.close().await })
             .await;
+        self.journals.close().await;
     }
 
     /// Deletes and opens the replicas of the partitions in `placed`.
@@ -279,11 +302,13 @@ impl Host {
             TopicKind::Events => (self.core.settings.segment_bytes, false),
             kind => (self.core.settings.segment_bytes.min(INTERNAL_SEGMENT_BYTES), kind == TopicKind::Cursors),
         };
+        let place = existing.unwrap_or(spread % places.len());
         let spec = GroupSpec {
             id: group,
             replica: replica.id,
             disk: self.core.disk.clone(),
-            directory: places.swap_remove(existing.unwrap_or(spread % places.len())),
+            directory: places.swap_remove(place),
+            journal: Some(self.journals.of_directory(place)),
             segment_bytes: topic
                 .partition_bytes()
                 .map_or(segment_bytes, |limit| segment_bytes.min((limit / 4).max(1 << 20))),

@@ -11,6 +11,7 @@ mod correlation;
 mod dedup;
 mod follower;
 mod host;
+mod journals;
 mod leadership;
 mod letter_retention;
 mod machine;
@@ -60,6 +61,7 @@ pub struct Settings {
     pub internal_dedup_events: usize,
     pub dedup_memory_bytes: usize,
     pub scrub_bytes_per_s: usize,
+    pub journal_bytes: u64,
     pub detailed_metrics: bool,
     pub trace_index: bool,
     pub trace_memory_bytes: usize,
@@ -112,11 +114,11 @@ impl Partitions {
     }
 
     /// Opens this core's replicas, and from then on follows the control state. The core must have caught up with it.
-    pub async fn start(&self) -> Result<(), StartError> {
+    pub async fn start(&self, has_old_journals: bool) -> Result<(), StartError> {
         let (core, replicas) = (&self.core, &self.replicas);
         let found = self.host.take_stock().await?;
         leadership::start(core, replicas);
-        self.host.start(found).await;
+        self.host.start(found, has_old_journals).await;
         retention::start(core, replicas);
         self.index_keeper.start();
         dedup::start(core, replicas, &self.windows);
@@ -139,6 +141,7 @@ impl Partitions {
 
     pub fn report(&self, out: &mut Report) {
         self.appender.report(out);
+        self.host.journals.report(out);
         metrics::report(&self.core, &self.replicas, out);
 
         self.index_keeper.report(out);

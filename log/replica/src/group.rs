@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use weirline_record::Offset;
-use weirline_store::{Disk, Entry, SegmentInfo};
+use weirline_store::{Disk, Entry, Journal, SegmentInfo};
 
 use crate::cache::within;
 use crate::error::{LeadershipLost, ProposeError, ReadError};
@@ -34,10 +34,12 @@ pub struct GroupSpec {
     pub disk: Rc<dyn Disk>,
     pub directory: PathBuf,
     pub segment_bytes: u64,
+    /// The journal of this core on the directory's device, for small commits.
+    pub journal: Option<Journal>,
     /// The first voters, the same on each of them; used only if the directory holds no entries. The first of them
     /// campaigns at once. `None` opens an empty replica that waits for a leader.
     pub bootstrap: Option<Vec<ReplicaId>>,
-    /// Drops entries once a checkpoint covers them, and may use the disk's reserve.
+    /// Drops entries once a checkpoint covers them, may use the disk's reserve, and lets its commits wait for others'.
     pub compact: bool,
 }
 

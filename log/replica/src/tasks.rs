@@ -103,9 +103,10 @@ pub(crate) async fn write(shared: Rc<Shared>, machine: Rc<dyn Machine>) {
             continue;
         }
         let Some(flush) = shared.with(Replica::start_flush) else { continue };
-        let started = shared.manager.runtime.now();
+        // The last flush may have taken along what was queued while it waited for the journal.
+        let (started, has_work) = (shared.manager.runtime.now(), shared.log.needs_flush());
         let outcome = shared.log.flush().await;
-        if outcome.is_ok() {
+        if outcome.is_ok() && has_work {
             let mut counts = shared.manager.counts.borrow_mut();
             counts.syncs += 1;
             let took = shared.manager.runtime.now().saturating_sub(started);

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::format::{BLOCK, Record, WriteHeader, padded_bytes};
 use crate::history::History;
 use crate::index::Points;
+use crate::journal::{self, Link};
 use crate::names::{Name, SegmentId};
 use crate::{Damage, HardState, LogPosition, TornTail};
 
@@ -65,12 +66,40 @@ pub(crate) struct StoredTornTail {
     pub after_index: u64,
     pub last: Option<LogPosition>,
     pub kept_generation: Option<u64>,
+    /// Set if the bad bytes were in a journal, which `position` then refers to.
+    #[serde(skip)]
+    pub journal: Option<JournalCut>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct JournalCut {
+    pub file: u64,
+    pub is_damage: bool,
 }
 
 impl StoredTornTail {
+    pub fn is_damage(&self) -> bool {
+        self.journal.is_some_and(|cut| cut.is_damage)
+    }
+
+    /// A second cut before the first is settled: the record then covers both.
+    pub fn merged_with(self, earlier: Option<StoredTornTail>) -> StoredTornTail {
+        let Some(earlier) = earlier else { return self };
+        let both = earlier.last.zip(self.last);
+        StoredTornTail {
+            after_index: earlier.after_index.min(self.after_index),
+            last: both.map(|(one, other)| std::cmp::max_by_key(one, other, |end| (end.term, end.index))),
+            ..if earlier.is_damage() { earlier } else { self }
+        }
+    }
+
     pub fn describe(&self, directory: &Path) -> TornTail {
         TornTail {
-            file: Name::Segment(self.segment).within(directory),
+            file: match self.journal {
+                Some(cut) => journal::path_beside(directory, cut.file),
+                None => Name::Segment(self.segment).within(directory),
+            },
+            is_damage: self.is_damage(),
             position: self.position,
             after_index: self.after_index,
             last: self.last,
@@ -87,6 +116,8 @@ pub(crate) enum Phase {
     Writing,
     /// The log is being deleted.
     Destroyed,
+    /// Recovery is writing the entries of a journal to the open segment, so what lies beyond its end means nothing.
+    Replaying,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,6 +133,9 @@ pub(crate) struct Catalog {
     pub next_number: u64,
     pub checkpoint: Option<StoredCheckpoint>,
     pub torn_tail: Option<StoredTornTail>,
+    /// The journal that may have entries beyond the segments.
+    #[serde(skip)]
+    pub journal: Option<Link>,
     /// Counts truncations, so that a slow reader can tell that its view is out of date.
     #[serde(skip)]
     pub truncations: u64,
@@ -142,6 +176,7 @@ impl Catalog {
             next_number: 0,
             checkpoint: None,
             torn_tail: None,
+            journal: None,
             truncations: 0,
         };
         catalog.roll(first, 0);
@@ -188,6 +223,8 @@ impl Catalog {
 
     fn truncate(&mut self, to: LogPosition) {
         self.truncations += 1;
+        // All that was journaled came before this write, and a replay of it could bring back what is cut here.
+        self.journal = None;
         self.history.truncate(to);
         for segment in self.segments.iter_mut().rev() {
             let holds_the_cut = segment.start.index <= to.index;

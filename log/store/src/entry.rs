@@ -40,6 +40,11 @@ impl Entry {
     /// surviving events keep their offsets.
     pub const LOST: u8 = u8::MAX;
 
+    /// The CRC-32 of the data, which is summed only if it is not known.
+    pub(crate) fn checksum(&self) -> u32 {
+        self.checksum.unwrap_or_else(|| crc32fast::hash(&self.data))
+    }
+
     /// The offset after this entry's events.
     pub fn end_offset(&self) -> Offset {
         self.offset + u64::from(self.events)

@@ -73,6 +73,8 @@ pub enum Cause {
     Truncated,
     /// The end of the log is damaged, so what it held is unknown.
     Tail,
+    /// A journal has lost commits that it had synced, and some may have been this log's last.
+    Journal,
     Manifest,
     Checkpoint,
     /// One of a file's two copies is bad. The other serves.
@@ -93,6 +95,7 @@ impl fmt::Display for Damage {
             Cause::Missing => "the file is missing",
             Cause::Truncated => "the file is cut short",
             Cause::Tail => "the end of the log is lost, and what it held is unknown",
+            Cause::Journal => "synced writes are lost, which may have held the last entries of this log",
             Cause::Manifest => "no good copy of the manifest is left",
             Cause::Checkpoint => "no good copy of the checkpoint is left",
             Cause::Copy => "one of two copies is bad",
@@ -122,6 +125,14 @@ pub struct TornTail {
     pub last: Option<LogPosition>,
     /// Where the cut bytes are. `None` if the disk had no room for them, or the log was only examined.
     pub kept_in: Option<PathBuf>,
+    /// It was no torn write: a journal has lost what it had synced. Only peers, or an offline repair, may settle that.
+    pub is_damage: bool,
+}
+
+impl TornTail {
+    pub fn damage(&self) -> Option<Damage> {
+        self.is_damage.then(|| Damage::at(self.file.clone(), self.position, Cause::Journal))
+    }
 }
 
 impl fmt::Display for TornTail {

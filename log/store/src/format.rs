@@ -48,7 +48,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    fn checksum(self, header: &[u8]) -> u32 {
+    pub fn checksum(self, header: &[u8]) -> u32 {
         let mut seed = [0; 20];
         seed[..8].copy_from_slice(&self.salt.to_le_bytes());
         seed[8..16].copy_from_slice(&self.position.to_le_bytes());
@@ -188,7 +188,7 @@ impl Record {
     pub fn of(entry: &Entry) -> Record {
         let Entry { index, term, kind, offset, events, timestamp_ms, .. } = *entry;
         let data_bytes = entry.data.len() as u32;
-        let data_checksum = entry.checksum.unwrap_or_else(|| crc32fast::hash(&entry.data));
+        let data_checksum = entry.checksum();
         let (ends_write, gap_bytes) = (false, 0);
         Record { index, term, offset, timestamp_ms, events, data_bytes, data_checksum, kind, ends_write, gap_bytes }
     }

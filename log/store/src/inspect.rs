@@ -9,15 +9,18 @@ use std::rc::Rc;
 
 use bytes::Buf;
 
-use crate::catalog::{Catalog, Phase, Spare, StoredCheckpoint, StoredTornTail};
+use crate::catalog::{Catalog, JournalCut, Phase, Spare, StoredCheckpoint, StoredTornTail};
 use crate::error::optional;
 use crate::files::{self, FileError};
 use crate::format::{self, BLOCK, Place, VERSION, WriteHeader};
+use crate::journal::Replay;
 use crate::names::{MANIFESTS, Name};
 use crate::scan::{SWEEP_BYTES, Window};
 use crate::survey::Survey;
 use crate::tail::{self, Tail};
-use crate::{BLOCK_BYTES, Cause, Checkpoint, Damage, Disk, OpenError, manifest};
+use crate::{
+    BLOCK_BYTES, Cause, Checkpoint, Damage, Disk, Entry, HardState, LogPosition, OpenError, Replays, manifest,
+};
 
 /// The log's own files in a directory, with their sizes.
 pub(crate) type Listing = BTreeMap<Name, u64>;
@@ -32,15 +35,42 @@ pub(crate) struct Inspection {
     pub bad_copy: Option<Damage>,
     /// Damage that hides the log's state. The catalog is then the best that can be made of what is left.
     pub lost: Option<Damage>,
+    /// Empty until [`Inspection::read_journal`].
+    pub replay: Replay,
 }
 
 impl Inspection {
-    /// The record that cutting the torn write would leave.
+    /// Looks in the journal that the manifest names for what follows the segments.
+    pub async fn read_journal(&mut self, disk: &dyn Disk, directory: &Path, replays: &Replays) -> io::Result<()> {
+        if let Some(link) = self.catalog.journal.filter(|_| self.lost.is_none()) {
+            self.replay = replays.replay(disk, directory, link, self.catalog.history.end()).await?;
+        }
+        Ok(())
+    }
+
+    pub fn end(&self) -> LogPosition {
+        self.replay.entries.last().map_or(self.catalog.history.end(), Entry::end)
+    }
+
+    pub fn hard_state(&self) -> HardState {
+        HardState { commit: self.catalog.hard_state.commit.max(self.replay.commit_index), ..self.catalog.hard_state }
+    }
+
+    /// The record that cutting the torn writes, of the segment and of the journal, would leave.
     pub fn new_torn_tail(&self) -> Option<StoredTornTail> {
-        let (segment, bytes) = self.tail.torn.first()?;
-        let after_index = self.catalog.history.end().index;
-        let (segment, position, last) = (*segment, bytes.start, self.tail.torn_end());
-        Some(StoredTornTail { segment, position, after_index, last, kept_generation: None })
+        let after_index = self.end().index;
+        let cut = |segment, position, last, journal| StoredTornTail {
+            segment,
+            position,
+            after_index,
+            last,
+            kept_generation: None,
+            journal,
+        };
+        let in_segment = self.tail.torn.first().map(|(id, bytes)| cut(*id, bytes.start, self.tail.torn_end(), None));
+        let Some((link, doubt)) = self.catalog.journal.zip(self.replay.doubt.as_ref()) else { return in_segment };
+        let journal = Some(JournalCut { file: link.file, is_damage: doubt.is_damage });
+        Some(cut(self.catalog.open().id, doubt.byte, doubt.last, journal).merged_with(in_segment))
     }
 }
 
@@ -74,7 +104,10 @@ pub(crate) async fn inspect(disk: &dyn Disk, directory: &Path, salvage: bool) ->
         }
     }
     let spare = catalog.spare;
-    let mut tail = tail::replay(disk, directory, &mut catalog, spare.as_slice()).await?;
+    let mut tail = match catalog.phase {
+        Phase::Replaying => Tail::default(),
+        _ => tail::replay(disk, directory, &mut catalog, spare.as_slice()).await?,
+    };
     if catalog.phase == Phase::Resting && !tail.advanced {
         tail = Tail::default();
     }
@@ -86,9 +119,9 @@ pub(crate) async fn inspect(disk: &dyn Disk, directory: &Path, salvage: bool) ->
             survey(disk, directory, &mut catalog, at).await?;
         }
     }
-    let changed = behind.is_some() || catalog.phase == Phase::Writing || tail.advanced;
+    let changed = behind.is_some() || catalog.phase != Phase::Resting || tail.advanced;
     let bad_copy = behind.filter(|_| is_bad).map(|copy| Damage::at(directory.join(MANIFESTS[copy]), 0, Cause::Copy));
-    Ok(Some(Inspection { catalog, lost: tail.lost.take(), tail, changed, behind, bad_copy }))
+    Ok(Some(Inspection { catalog, lost: tail.lost.take(), tail, changed, behind, bad_copy, replay: Replay::default() }))
 }
 
 async fn survey(disk: &dyn Disk, directory: &Path, catalog: &mut Catalog, at: usize) -> io::Result<()> {
@@ -175,7 +208,15 @@ async fn rebuild(
     if catalog.checkpoint.is_none() && listing.keys().any(|name| matches!(name, Name::Checkpoint(_))) {
         return Err(OpenError::Damaged(damage));
     }
-    Ok(Inspection { catalog, tail, changed: true, behind: None, bad_copy: None, lost: Some(damage) })
+    Ok(Inspection {
+        catalog,
+        tail,
+        changed: true,
+        behind: None,
+        bad_copy: None,
+        lost: Some(damage),
+        replay: Replay::default(),
+    })
 }
 
 /// A stored checkpoint and, if one of its copies is bad, that damage; or the damage that makes it unreadable.

@@ -14,11 +14,14 @@ mod format;
 mod history;
 mod index;
 mod inspect;
+mod journal;
 mod log;
 mod manifest;
 mod names;
 pub mod offline;
 mod pending;
+#[cfg(feature = "planted-faults")]
+pub mod planted;
 mod pool;
 mod scan;
 #[cfg(feature = "simulated-disk")]
@@ -30,5 +33,6 @@ pub use buffer::Buffer;
 pub use disk::*;
 pub use entry::*;
 pub use error::*;
+pub use journal::{Journal, JournalCounts, JournalOptions, OldJournals, Replays};
 pub use log::{Log, Options, Recovery, Scrubbed, SegmentInfo};
 pub use pool::Pool;

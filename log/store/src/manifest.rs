@@ -8,11 +8,15 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, JournalCut};
 use crate::error::optional;
 use crate::format::VERSION;
+use crate::journal::Link;
 use crate::names::MANIFESTS;
 use crate::{Disk, OpenError, files};
+
+/// Of a manifest that speaks of a journal, after the catalog. Any other is written as version 1.
+const JOURNAL_VERSION: u32 = 2;
 
 pub(crate) struct Stored {
     pub catalog: Catalog,
@@ -21,18 +25,39 @@ pub(crate) struct Stored {
     pub is_bad: bool,
 }
 
-/// The newer of the good copies.
-pub(crate) async fn read(disk: &dyn Disk, directory: &Path) -> Result<Option<Stored>, OpenError> {
+async fn read_copies(disk: &dyn Disk, directory: &Path) -> Result<[Option<Catalog>; 2], OpenError> {
     let mut copies = [None, None];
     for (name, copy) in MANIFESTS.iter().zip(&mut copies) {
         let file = directory.join(name);
         let Some(bytes) = files::read_whole(disk, &file).await? else { continue };
         let Some((version, content)) = files::unframe(&bytes) else { continue };
-        if version > VERSION {
+        if version > JOURNAL_VERSION {
             return Err(OpenError::Newer { file, version });
         }
-        *copy = postcard::from_bytes::<Catalog>(&content).ok().filter(|catalog| !catalog.segments.is_empty());
+        *copy = decode(version, &content).filter(|catalog| !catalog.segments.is_empty());
     }
+    Ok(copies)
+}
+
+fn decode(version: u32, content: &[u8]) -> Option<Catalog> {
+    let (mut catalog, rest) = postcard::take_from_bytes::<Catalog>(content).ok()?;
+    if version == JOURNAL_VERSION {
+        let cut: Option<JournalCut>;
+        (catalog.journal, cut) = postcard::from_bytes(rest).ok()?;
+        catalog.torn_tail.iter_mut().for_each(|torn_tail| torn_tail.journal = cut);
+    }
+    Some(catalog)
+}
+
+/// The journals that either copy names: one that is being written may be newer than what a crash would leave.
+pub(crate) async fn links(disk: &dyn Disk, directory: &Path) -> io::Result<Vec<Link>> {
+    let copies = read_copies(disk, directory).await.map_err(io::Error::other)?;
+    Ok(copies.iter().flatten().filter_map(|catalog| catalog.journal).collect())
+}
+
+/// The newer of the good copies.
+pub(crate) async fn read(disk: &dyn Disk, directory: &Path) -> Result<Option<Stored>, OpenError> {
+    let mut copies = read_copies(disk, directory).await?;
     let is_bad = copies.iter().any(Option::is_none);
     let [first, second] = copies.each_ref().map(|copy| copy.as_ref().map(|catalog| catalog.generation));
     let newer = usize::from(second > first);
@@ -41,7 +66,11 @@ pub(crate) async fn read(disk: &dyn Disk, directory: &Path) -> Result<Option<Sto
 }
 
 pub(crate) fn encode(catalog: &Catalog) -> Bytes {
-    files::frame(VERSION, &[&postcard::to_stdvec(catalog).expect("a catalog is plain numbers")])
+    let (version, content) = match (catalog.journal, catalog.torn_tail.and_then(|torn_tail| torn_tail.journal)) {
+        (None, None) => (VERSION, postcard::to_stdvec(catalog)),
+        journal => (JOURNAL_VERSION, postcard::to_stdvec(&(catalog, journal))),
+    };
+    files::frame(version, &[&content.expect("a catalog is plain numbers")])
 }
 
 /// Writes both copies, starting with `first`: the only good one must be the last to be overwritten.

@@ -14,8 +14,8 @@ use crate::names::{MANIFESTS, Name};
 use crate::scan::SWEEP_BYTES;
 use crate::survey::Survey;
 use crate::{
-    Cause, Damage, Disk, Entry, HardState, Log, LogPosition, OpenError, Options, ReadError, TornTail, WriteError,
-    files, index,
+    Cause, Damage, Disk, Entry, HardState, Log, LogPosition, OpenError, Options, ReadError, Replays, TornTail,
+    WriteError, files, index,
 };
 
 /// How many directories deep [`find_logs`] looks.
@@ -68,6 +68,28 @@ pub async fn find_logs(disk: &dyn Disk, directory: &Path) -> io::Result<Vec<Path
     Ok(logs)
 }
 
+/// The disk that logs are on, and what has been read of their journals.
+#[derive(Clone)]
+pub struct Source {
+    disk: Rc<dyn Disk>,
+    replays: Replays,
+}
+
+impl Source {
+    /// Reads each journal once, where a bare disk would have it read for each of `logs`.
+    pub async fn of(disk: Rc<dyn Disk>, logs: &[PathBuf]) -> Source {
+        let source = Source::from(disk);
+        source.replays.read_ahead(&*source.disk, logs).await;
+        source
+    }
+}
+
+impl From<Rc<dyn Disk>> for Source {
+    fn from(disk: Rc<dyn Disk>) -> Source {
+        Source { disk, replays: Replays::default() }
+    }
+}
+
 /// What [`verify`] found in one log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -99,13 +121,22 @@ impl fmt::Display for Report {
     }
 }
 
-async fn inspect(disk: &dyn Disk, directory: &Path) -> Result<Inspection, Error> {
-    inspect::inspect(disk, directory, true).await?.ok_or_else(|| Error::NoLog(directory.to_owned()))
+async fn inspect(Source { disk, replays }: &Source, directory: &Path) -> Result<Inspection, Error> {
+    let inspection = inspect::inspect(&**disk, directory, true).await?;
+    let mut inspection = inspection.ok_or_else(|| Error::NoLog(directory.to_owned()))?;
+    inspection.read_journal(&**disk, directory, replays).await?;
+    Ok(inspection)
+}
+
+/// The torn tail that the log would have once it is opened.
+fn torn_tail(inspection: &Inspection, directory: &Path) -> Option<TornTail> {
+    let stored = inspection.catalog.torn_tail;
+    inspection.new_torn_tail().map(|new| new.merged_with(stored)).or(stored).map(|it| it.describe(directory))
 }
 
 /// Checks every checksum of one log.
-pub async fn verify(disk: Rc<dyn Disk>, directory: &Path) -> Result<Report, Error> {
-    match examine(&*disk, directory).await {
+pub async fn verify(source: impl Into<Source>, directory: &Path) -> Result<Report, Error> {
+    match examine(&source.into(), directory).await {
         Ok((report, _)) => Ok(report),
         Err(Error::Open(OpenError::Damaged(damage))) => {
             Ok(Report { directory: directory.to_owned(), damage: vec![damage], ..Report::default() })
@@ -115,11 +146,11 @@ pub async fn verify(disk: Rc<dyn Disk>, directory: &Path) -> Result<Report, Erro
 }
 
 /// The report, and the inspection with every segment's damage in it.
-async fn examine(disk: &dyn Disk, directory: &Path) -> Result<(Report, Inspection), Error> {
-    let mut inspection = inspect(disk, directory).await?;
-    let torn_tail =
-        inspection.new_torn_tail().or(inspection.catalog.torn_tail).map(|torn_tail| torn_tail.describe(directory));
+async fn examine(source: &Source, directory: &Path) -> Result<(Report, Inspection), Error> {
+    let (disk, mut inspection) = (&*source.disk, inspect(source, directory).await?);
+    let (torn_tail, end, hard_state) = (torn_tail(&inspection, directory), inspection.end(), inspection.hard_state());
     let mut damage: Vec<Damage> = inspection.lost.iter().chain(&inspection.bad_copy).cloned().collect();
+    damage.extend(torn_tail.as_ref().and_then(TornTail::damage));
     let catalog = &mut inspection.catalog;
     for at in 0..catalog.segments.len() {
         let extent = catalog.extent(at);
@@ -142,13 +173,13 @@ async fn examine(disk: &dyn Disk, directory: &Path) -> Result<(Report, Inspectio
     let report = Report {
         directory: directory.to_owned(),
         base: catalog.base(),
-        end: catalog.history.end(),
-        hard_state: catalog.hard_state,
+        end,
+        hard_state,
         checkpoint_index: catalog.checkpoint.map(|stored| stored.index),
         segments: catalog.segments.len(),
         bytes: catalog.segments.iter().map(|segment| segment.bytes).sum(),
         damage,
-        torn_tail,
+        torn_tail: torn_tail.filter(|torn_tail| !torn_tail.is_damage),
     };
     Ok((report, inspection))
 }
@@ -170,9 +201,16 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub async fn open(disk: Rc<dyn Disk>, directory: &Path) -> Result<Reader, Error> {
-        let Inspection { catalog, lost, .. } = inspect(&*disk, directory).await?;
-        let log = Log::over(disk, directory, Options::default(), catalog);
+    pub async fn open(source: impl Into<Source>, directory: &Path) -> Result<Reader, Error> {
+        let source = source.into();
+        let inspection = inspect(&source, directory).await?;
+        let (hard_state, in_journal) =
+            (inspection.hard_state(), torn_tail(&inspection, directory).and_then(|it| it.damage()));
+        let Inspection { catalog, lost, replay, .. } = inspection;
+        let (log, lost) = (Log::over(source.disk, directory, Options::default(), catalog), lost.or(in_journal));
+        // In memory only: nothing flushes this log.
+        replay.entries.iter().try_for_each(|entry| log.append(entry))?;
+        log.set_hard_state(hard_state);
         Ok(Reader { next_index: log.first_index(), log, ready: VecDeque::new(), lost })
     }
 
@@ -212,8 +250,9 @@ impl Plan {
 
     /// Whether the repair gives anything up, or may.
     pub fn loses_data(&self) -> bool {
-        let loses =
-            |damage: &Damage| !damage.entries.is_empty() || matches!(damage.cause, Cause::Tail | Cause::Manifest);
+        let loses = |damage: &Damage| {
+            !damage.entries.is_empty() || matches!(damage.cause, Cause::Tail | Cause::Journal | Cause::Manifest)
+        };
         self.report.damage.iter().any(loses)
     }
 
@@ -245,7 +284,7 @@ impl fmt::Display for Plan {
             let (entries, events) =
                 (damage.entries.end - damage.entries.start, damage.offsets.end.0 - damage.offsets.start.0);
             match damage.cause {
-                Cause::Tail => write!(f, "GIVES UP whatever followed: {ending}"),
+                Cause::Tail | Cause::Journal => write!(f, "GIVES UP whatever followed: {ending}"),
                 Cause::Manifest => write!(
                     f,
                     "rebuilds it from the segments, and GIVES UP any that are missing at either end: {ending}"
@@ -260,8 +299,8 @@ impl fmt::Display for Plan {
     }
 }
 
-async fn plan(disk: &dyn Disk, directory: &Path) -> Result<(Plan, Inspection), Error> {
-    let (report, inspection) = match examine(disk, directory).await {
+async fn plan(source: &Source, directory: &Path) -> Result<(Plan, Inspection), Error> {
+    let (report, inspection) = match examine(source, directory).await {
         Err(Error::Open(OpenError::Damaged(damage))) => return Err(Error::BeyondRepair(damage)),
         other => other?,
     };
@@ -272,14 +311,14 @@ async fn plan(disk: &dyn Disk, directory: &Path) -> Result<(Plan, Inspection), E
 }
 
 /// Says what a repair would give up, and changes nothing.
-pub async fn plan_repair(disk: Rc<dyn Disk>, directory: &Path) -> Result<Plan, Error> {
-    Ok(plan(&*disk, directory).await?.0)
+pub async fn plan_repair(source: impl Into<Source>, directory: &Path) -> Result<Plan, Error> {
+    Ok(plan(&source.into(), directory).await?.0)
 }
 
 /// Carries out a plan, unless the log has changed since. Entries that cannot be read become [`Entry::LOST`].
-pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
-    let directory = &agreed.report.directory;
-    let (current, inspection) = plan(&*disk, directory).await?;
+pub async fn repair(source: impl Into<Source>, agreed: &Plan) -> Result<(), Error> {
+    let (source, directory) = (source.into(), &agreed.report.directory);
+    let ((current, mut inspection), disk) = (plan(&source, directory).await?, source.disk);
     if current != *agreed {
         return Err(Error::Changed(directory.clone()));
     }
@@ -287,8 +326,15 @@ pub async fn repair(disk: Rc<dyn Disk>, agreed: &Plan) -> Result<(), Error> {
         return Ok(());
     }
     // First, so that no crash leaves the events gone and this unsaid.
-    for damage in current.report.damage.iter().filter(|it| !matches!(it.cause, Cause::Tail | Cause::Manifest)) {
+    for damage in
+        current.report.damage.iter().filter(|it| !matches!(it.cause, Cause::Tail | Cause::Journal | Cause::Manifest))
+    {
         note_lost(&*disk, directory, &damage.offsets).await?;
+    }
+    // What a journal has lost is now given up, and stays on record as a torn tail.
+    inspection.replay.doubt.iter_mut().for_each(|doubt| doubt.is_damage = false);
+    if let Some(cut) = inspection.catalog.torn_tail.as_mut().and_then(|torn_tail| torn_tail.journal.as_mut()) {
+        (cut.is_damage, inspection.changed) = (false, true);
     }
     let catalog = crate::log::recover(&*disk, directory, inspection).await?;
     let (history, seed) = (catalog.history.clone(), catalog.open().salt);

@@ -14,14 +14,14 @@ use crate::{ALIGNED_ENTRY_BYTES, BLOCK_BYTES, Buffer, Entry, HardState};
 /// A write takes no further entry past this size.
 pub(crate) const MAX_WRITE_BYTES: u64 = 8 << 20;
 
+#[derive(Clone)]
 pub(crate) struct PendingWrite {
     /// See [`crate::Options::aligns_large_entries`].
     aligns: bool,
     /// The header and the records.
     length: usize,
-    /// Each with its distance from the write's start.
-    records: Vec<(u64, Record)>,
-    data: Vec<Bytes>,
+    /// Each has its checksum.
+    entries: Vec<Entry>,
 }
 
 pub(crate) struct FinishedWrite {
@@ -32,7 +32,16 @@ pub(crate) struct FinishedWrite {
 
 impl PendingWrite {
     pub fn new(aligns: bool) -> PendingWrite {
-        PendingWrite { aligns, length: WRITE_HEADER_BYTES, records: Vec::new(), data: Vec::new() }
+        PendingWrite { aligns, length: WRITE_HEADER_BYTES, entries: Vec::new() }
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// The header and the records.
+    pub fn content_bytes(&self) -> usize {
+        self.length
     }
 
     /// The size that the write would have on disk.
@@ -41,26 +50,34 @@ impl PendingWrite {
     }
 
     pub fn takes(&self, entry: &Entry, limit_bytes: u64) -> bool {
-        let length = self.length + RECORD_HEADER_BYTES + self.gap_before(entry) + entry.data.len();
-        self.records.is_empty() || padded_bytes(length as u64) <= limit_bytes
+        let length = self.length_with(entry);
+        self.entries.is_empty() || padded_bytes(length as u64) <= limit_bytes
     }
 
-    fn gap_before(&self, entry: &Entry) -> usize {
-        let start = self.length + RECORD_HEADER_BYTES;
+    fn length_with(&self, entry: &Entry) -> usize {
+        self.length + RECORD_HEADER_BYTES + self.gap_before(self.length, entry) + entry.data.len()
+    }
+
+    fn gap_before(&self, distance: usize, entry: &Entry) -> usize {
+        let start = distance + RECORD_HEADER_BYTES;
         let is_aligned = self.aligns && entry.data.len() >= ALIGNED_ENTRY_BYTES;
         if is_aligned { start.next_multiple_of(BLOCK_BYTES) - start } else { 0 }
     }
 
-    pub fn push(&mut self, entry: &Entry) {
-        let record = Record { gap_bytes: self.gap_before(entry) as u16, ..Record::of(entry) };
-        self.records.push((self.length as u64, record));
-        self.data.push(entry.data.clone());
-        self.length += record.bytes() as usize;
+    pub fn push(&mut self, entry: Entry) {
+        self.length = self.length_with(&entry);
+        self.entries.push(Entry { checksum: Some(entry.checksum()), ..entry });
     }
 
     /// Makes the write fit the end of the catalog's open segment.
-    pub fn finish(self, catalog: &Catalog, hard_state: HardState) -> FinishedWrite {
-        let (total_bytes, PendingWrite { length, mut records, data, .. }) = (self.bytes() as usize, self);
+    pub fn finish(&self, catalog: &Catalog, hard_state: HardState) -> FinishedWrite {
+        let (total_bytes, mut length) = (self.bytes() as usize, WRITE_HEADER_BYTES);
+        let mut records = Vec::with_capacity(self.entries.len());
+        for entry in &self.entries {
+            let record = Record { gap_bytes: self.gap_before(length, entry) as u16, ..Record::of(entry) };
+            records.push((length as u64, record));
+            length += record.bytes() as usize;
+        }
         if let Some((_, last)) = records.last_mut() {
             last.ends_write = true;
         }
@@ -68,7 +85,7 @@ impl PendingWrite {
         let salt = catalog.open().salt;
         let place = |distance: u64| Place { salt, position: header.synced_bytes + distance };
 
-        let entries = || records.iter().zip(&data);
+        let entries = || records.iter().zip(self.entries.iter().map(|entry| &entry.data));
         let shared_bytes: usize = entries().map(|(placed, data)| uncopied_bytes(placed, data)).sum();
         let (mut copied, mut shared) = (Buffer::with_capacity(total_bytes - shared_bytes), Vec::new());
         copied.extend_from_slice(&header.encode(place(0)));
@@ -117,7 +134,7 @@ mod tests {
         let data = Buffer::padded(&[7; 50_000]).freeze().slice(..50_000);
         let catalog = Catalog::new(Default::default(), Spare { id: SegmentId { number: 1, revision: 0 }, salt: 1 });
         let mut write = PendingWrite::new(true);
-        (1..=2).for_each(|index| write.push(&Entry { index, data: data.clone(), ..Entry::default() }));
+        (1..=2).for_each(|index| write.push(Entry { index, data: data.clone(), ..Entry::default() }));
         let parts = write.finish(&catalog, HardState::default()).parts;
         let found = Vec::from_iter(parts.iter().map(|part| (part.as_ptr() == data.as_ptr(), part.len() / BLOCK_BYTES)));
         assert_eq!(found, [(false, 1), (true, 12), (false, 1), (true, 12), (false, 1)]);

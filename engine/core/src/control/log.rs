@@ -142,6 +142,8 @@ impl ControlLog {
             disk: self.disk.clone(),
             directory: self.directory(),
             segment_bytes: SEGMENT_BYTES.min(self.settings.segment_bytes),
+            // It changes seldom, and so shares no other log's fate.
+            journal: None,
             bootstrap: founder.then(|| vec![replica]),
             compact: true,
         };

@@ -285,8 +285,10 @@ impl Replica {
         if self.is_idle() {
             return;
         }
-        if self.applier.applied().index == self.raft.commit_index() {
-            self.torn_tail.settle_if_alone(&self.members);
+        if self.applier.applied().index == self.raft.commit_index()
+            && let Err(damage) = self.torn_tail.settle_if_alone(&self.members)
+        {
+            return self.fence(format!("{damage}, from offset {} on", self.context.log.end().offset));
         }
         if self.election.is_due_at_once(&self.raft, &self.members) && self.may_campaign() {
             self.election.campaign(&mut self.raft);

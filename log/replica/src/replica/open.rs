@@ -53,6 +53,8 @@ pub(super) async fn recover(
         // The release before must be able to open the control log until the migration is marked in it.
         aligns_large_entries: spec.id != GroupId::METADATA,
         pool: manager.pool.clone(),
+        journal: spec.journal.clone(),
+        is_patient: spec.compact,
     };
     let (log, recovery) = Log::open(spec.disk.clone(), &spec.directory, options).await?;
 

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use weirline_record::CoreId;
+use weirline_store::Damage;
 
 use super::context::Context;
 use super::membership::Membership;
@@ -34,6 +35,8 @@ struct Unsettled {
     uncut: Option<EntryId>,
     lasts: BTreeMap<ReplicaId, EntryId>,
     rounds: u32,
+    /// What is missing is known to have been synced, so a sole voter may not go on without it.
+    is_damage: bool,
     /// The leader's term and last index when it forgot this replica's acknowledgements.
     target: Option<EntryId>,
     acknowledged: EntryId,
@@ -44,6 +47,7 @@ impl TornTail {
         let unsettled = context.log.torn_tail().map(|cut| Unsettled {
             nonce: context.manager.runtime.random(),
             uncut: cut.last.map(|last| EntryId { term: last.term, index: last.index }),
+            is_damage: cut.is_damage,
             ..Default::default()
         });
         TornTail { context, unsettled }
@@ -57,8 +61,8 @@ impl TornTail {
     pub fn allows(&self, last: EntryId, members: &Membership) -> bool {
         let Some(tail) = &self.unsettled else { return true };
         let is_as_good = |id| tail.lasts.get(&id).is_some_and(|&theirs| last >= theirs);
-        tail.uncut.is_some_and(|uncut| last >= uncut)
-            || (!members.current.voters.is_empty() && members.other_voters().all(is_as_good))
+        let can_ask = !members.current.voters.is_empty() && !(tail.is_damage && members.is_sole_voter());
+        tail.uncut.is_some_and(|uncut| last >= uncut) || (can_ask && members.other_voters().all(is_as_good))
     }
 
     /// One round of asking, for a replica without a leader.
@@ -129,17 +133,19 @@ impl TornTail {
     }
 
     /// A sole voter has nobody to ask. The members must be those of the last committed entry.
-    pub fn settle_if_alone(&mut self, members: &Membership) {
+    pub fn settle_if_alone(&mut self, members: &Membership) -> Result<(), Damage> {
         if self.is_unsettled()
             && members.is_sole_voter()
             && let Some(cut) = self.context.log.torn_tail()
         {
+            cut.damage().map_or(Ok(()), Err)?;
             tracing::warn!(
                 group = %self.context.group, %cut,
                 "the last write was torn or damaged and there is no other replica; it was cut"
             );
             self.settle();
         }
+        Ok(())
     }
 
     pub fn settle(&mut self) {

@@ -138,6 +138,7 @@ impl Cluster {
             disk: node.disk.handle(),
             directory: PathBuf::from(format!("/data/{}", id.partition)),
             segment_bytes: SEGMENT_BYTES,
+            journal: None,
             bootstrap,
             compact: self.compact,
         };

@@ -45,7 +45,8 @@ use crate::catalog::{Catalog, Phase};
 use crate::inspect::{self, Inspection};
 use crate::names::Name;
 use crate::{
-    Checkpoint, Damage, Disk, Entry, HardState, LogPosition, OpenError, Pool, ReadError, TornTail, WriteError, manifest,
+    Checkpoint, Damage, Disk, Entry, HardState, Journal, LogPosition, OpenError, Pool, ReadError, TornTail, WriteError,
+    manifest,
 };
 
 /// How a log is run. None of it is stored, so all of it may change between openings.
@@ -63,6 +64,10 @@ pub struct Options {
     /// Whether large entries start on a block: see [`crate::ALIGNED_ENTRY_BYTES`]. Format 1 cannot read those.
     pub aligns_large_entries: bool,
     pub pool: Pool,
+    /// Takes the small commits. It must be on the log's device.
+    pub journal: Option<Journal>,
+    /// Whether a commit may wait a moment in the journal for another log's, to share its sync.
+    pub is_patient: bool,
 }
 
 impl Default for Options {
@@ -74,6 +79,8 @@ impl Default for Options {
             seed: 0,
             aligns_large_entries: true,
             pool: Pool::default(),
+            journal: None,
+            is_patient: false,
         }
     }
 }
@@ -135,6 +142,7 @@ impl Parts {
             queue: queue.clone(),
             allocator: allocator.clone(),
             writing: Mutex::new(()),
+            membership: RefCell::new(None),
         });
         let reader = EntryReader {
             directory: directory.clone(),
@@ -204,7 +212,14 @@ impl Log {
     pub async fn open(disk: Rc<dyn Disk>, directory: &Path, options: Options) -> Result<(Log, Recovery), OpenError> {
         let (catalog, created) = match inspect::inspect(&*disk, directory, false).await? {
             Some(Inspection { lost: Some(damage), .. }) => return Err(OpenError::Damaged(damage)),
-            Some(inspection) => (open::recover(&*disk, directory, inspection).await?, false),
+            Some(mut inspection) => {
+                if let Some((journal, link)) = options.journal.as_ref().zip(inspection.catalog.journal) {
+                    journal.stop_writing_to(link).await;
+                }
+                let replays = options.journal.as_ref().map(Journal::replays).cloned().unwrap_or_default();
+                inspection.read_journal(&*disk, directory, &replays).await?;
+                (open::recover(&*disk, directory, inspection).await?, false)
+            }
             None => (open::create(&*disk, directory, options.seed).await?, true),
         };
         let log = Log::over(disk, directory, options, catalog);
@@ -273,16 +288,16 @@ impl Log {
     /// No retained event is newer than this.
     pub fn newest_ms(&self) -> u64 {
         let (catalog, queue) = (self.0.catalog.get(), self.queue());
-        let unsynced = queue.unsynced().map(|entry| entry.timestamp_ms);
-        catalog.segments.iter().map(|segment| segment.newest_ms).chain(unsynced).max().unwrap_or(0)
+        let unwritten = queue.unwritten_from(|_| false).map(|entry| entry.timestamp_ms);
+        catalog.segments.iter().map(|segment| segment.newest_ms).chain(unwritten).max().unwrap_or(0)
     }
 
-    /// The bytes written to the retained segments.
+    /// The bytes of the retained segments, with what only the journal has so far.
     pub fn stored_bytes(&self) -> u64 {
-        self.0.catalog.get().segments.iter().map(|segment| segment.bytes).sum()
+        self.0.catalog.get().segments.iter().map(|segment| segment.bytes).sum::<u64>() + self.queue().backlog_bytes()
     }
 
-    /// The segments, oldest first. The last is the open one.
+    /// The segments, oldest first. The last is the open one, and includes what only the journal has so far.
     pub fn segments(&self) -> Vec<SegmentInfo> {
         let catalog = self.0.catalog.get();
         let describe = |(at, segment): (usize, &crate::catalog::Segment)| SegmentInfo {
@@ -293,7 +308,14 @@ impl Log {
             newest_ms: segment.newest_ms,
             sealed: at < catalog.sealed().len(),
         };
-        catalog.segments.iter().enumerate().map(describe).collect()
+        let mut segments: Vec<SegmentInfo> = catalog.segments.iter().enumerate().map(describe).collect();
+        let queue = self.queue();
+        if let Some((open, last)) = segments.last_mut().zip(queue.backlog().last()) {
+            (open.end_offset, open.last_index) = (last.end_offset(), last.index);
+            open.bytes += queue.backlog_bytes();
+            open.newest_ms = open.newest_ms.max(queue.backlog_newest_ms());
+        }
+        segments
     }
 
     /// Why the log takes no more writes, if a write or a sync has failed.
@@ -477,6 +499,7 @@ impl Log {
                 *catalog = Catalog { generation, torn_tail, truncations, hard_state, ..Catalog::new(start, first) };
             })
             .await?;
+        writer.leave_unnamed_journal();
         allocator.let_files_go();
         checkpoints.set_next(None);
         queue.borrow_mut().reset(start, hard_state);
@@ -506,7 +529,10 @@ impl Log {
         let _writing = writer.writing.lock().await;
         let _keeping = catalog.keeping.lock().await;
         allocator.let_files_go();
-        Log::remove(&*directory.disk, &directory.path).await
+        Log::remove(&*directory.disk, &directory.path).await?;
+        catalog.get_mut().journal = None;
+        writer.leave_unnamed_journal();
+        Ok(())
     }
 
     /// Deletes a log that is not open, and its directory. A crash leaves either the whole log or none.

@@ -1,7 +1,8 @@
 //! Opening: making what inspection found durable. A log opens at rest, so a clean one is not written to at all.
 //!
 //! The one step that counts is the manifest. Before it nothing has changed that recovery reads, and after it the cut
-//! and the torn tail are on record together, so a second crash finds either the same torn write or its record.
+//! and the torn tail are on record together, so a second crash finds either the same torn write or its record. A journal's
+//! entries overwrite the torn bytes, so they are written between two manifests.
 
 use std::io;
 use std::path::Path;
@@ -11,16 +12,17 @@ use crate::catalog::{Catalog, Phase, Spare, StoredTornTail};
 use crate::error::{is_shortage, optional};
 use crate::inspect::Inspection;
 use crate::names::{Name, SegmentId};
+use crate::pending::{FinishedWrite, PendingWrite};
 use crate::scan::read_what_is_left;
-use crate::{Buffer, Disk, LogPosition, files, manifest};
+use crate::{Buffer, Disk, Entry, HardState, LogPosition, files, manifest};
 
 /// How many files of cut bytes a log keeps. Older ones are deleted.
 const KEPT_CUTS: usize = 8;
 
 /// Cuts the torn write, brings the manifest up to date, and deletes what an interrupted step left behind.
 pub(crate) async fn recover(disk: &dyn Disk, directory: &Path, inspection: Inspection) -> io::Result<Catalog> {
-    let torn_tail = inspection.new_torn_tail();
-    let Inspection { mut catalog, tail, changed, behind, .. } = inspection;
+    let (torn_tail, hard_state) = (inspection.new_torn_tail(), inspection.hard_state());
+    let Inspection { mut catalog, tail, changed, behind, replay, .. } = inspection;
     if changed {
         // A process that died may have left writes that can be read but are not yet durable.
         for segment in catalog.segments.iter().filter(|segment| segment.points.is_some()) {
@@ -30,22 +32,45 @@ pub(crate) async fn recover(disk: &dyn Disk, directory: &Path, inspection: Inspe
         }
         catalog.generation += 1;
         if let Some(torn_tail) = torn_tail {
-            let kept = keep_aside(disk, directory, &tail.torn, catalog.generation).await?;
+            let kept = !tail.torn.is_empty() && keep_aside(disk, directory, &tail.torn, catalog.generation).await?;
             let torn_tail = StoredTornTail { kept_generation: kept.then_some(catalog.generation), ..torn_tail };
-            catalog.torn_tail = Some(catalog.torn_tail.map_or(torn_tail, |earlier| merge(earlier, torn_tail)));
+            catalog.torn_tail = Some(torn_tail.merged_with(catalog.torn_tail));
         }
-        (catalog.phase, catalog.spare) = (Phase::Resting, None);
+        catalog.spare = None;
+        if !replay.entries.is_empty() {
+            catalog.phase = Phase::Replaying;
+            manifest::write(disk, directory, manifest::encode(&catalog), behind.unwrap_or(0)).await?;
+            write_replayed(disk, directory, &mut catalog, replay.entries, hard_state).await?;
+            catalog.generation += 1;
+        }
+        (catalog.phase, catalog.journal) = (Phase::Resting, None);
         manifest::write(disk, directory, manifest::encode(&catalog), behind.unwrap_or(0)).await?;
     }
     tidy(disk, directory, &catalog).await?;
     Ok(catalog)
 }
 
-/// A second cut before the first is settled: the record then covers both.
-fn merge(earlier: StoredTornTail, later: StoredTornTail) -> StoredTornTail {
-    let both = earlier.last.zip(later.last);
-    let last = both.map(|(one, other)| std::cmp::max_by_key(one, other, |end| (end.term, end.index)));
-    StoredTornTail { after_index: earlier.after_index.min(later.after_index), last, ..later }
+/// Adds a journal's entries to the open segment, in the space that was allocated for them before they were journaled.
+async fn write_replayed(
+    disk: &dyn Disk,
+    directory: &Path,
+    catalog: &mut Catalog,
+    entries: Vec<Entry>,
+    hard_state: HardState,
+) -> io::Result<()> {
+    let mut write = PendingWrite::new(false);
+    entries.into_iter().for_each(|entry| write.push(entry));
+    let FinishedWrite { parts, header, records } = write.finish(catalog, hard_state);
+    let path = Name::Segment(catalog.open().id).within(directory);
+    // If the file has gone since, its earlier entries stay on record as damaged.
+    let file = match optional(disk.open(&path).await)? {
+        Some(file) => file,
+        None => disk.create(&path).await?,
+    };
+    file.write_synced(header.synced_bytes, parts).await?;
+    disk.sync_directory(directory).await?;
+    catalog.apply(&header, &records);
+    Ok(())
 }
 
 pub(super) async fn create(disk: &dyn Disk, directory: &Path, seed: u64) -> io::Result<Catalog> {

@@ -56,8 +56,8 @@ impl EntryReader {
         if !cursor.is_after(catalog.base()) {
             return Err(ReadError::BelowStart(catalog.base()));
         }
-        if cursor.is_after(queue.synced_end()) {
-            gather.take_from(queue.unsynced_from(|entry| cursor.is_after(entry.end())));
+        if cursor.is_after(queue.written_end(&catalog)) {
+            gather.take_from(queue.unwritten_from(|entry| cursor.is_after(entry.end())));
             return Ok(None);
         }
         let at = catalog.segments.partition_point(|segment| cursor.is_after(segment.start)) - 1;
@@ -166,7 +166,7 @@ impl EntryReader {
             }
         }
         let queue = self.queue.borrow();
-        let found = queue.unsynced().find(|entry| entry.events > 0 && entry.timestamp_ms >= time_ms);
+        let found = queue.unwritten_from(|_| false).find(|entry| entry.events > 0 && entry.timestamp_ms >= time_ms);
         Ok(found.map_or(queue.end().offset, |entry| entry.offset))
     }
 }

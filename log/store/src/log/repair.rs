@@ -179,7 +179,7 @@ impl<'a> Rewriter<'a> {
             self.write_out().await?;
             self.skip_to(before);
         }
-        self.write.get_or_insert_with(|| PendingWrite::new(false)).push(entry);
+        self.write.get_or_insert_with(|| PendingWrite::new(false)).push(entry.clone());
         (self.end, self.entries) = (entry.end(), self.entries + 1);
         Ok(())
     }

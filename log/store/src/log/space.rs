@@ -183,7 +183,16 @@ impl Allocator {
         Ok(())
     }
 
-    /// The open segment's file, once the first pending write fits in it. Needs the `writing` lock.
+    /// The open segment's file, if it has room for the backlog and the first pending write as it is.
+    pub fn file_with_room(&self) -> Option<Rc<dyn DiskFile>> {
+        let (queue, catalog) = (self.queue.borrow(), self.catalog.get());
+        let bytes = queue.backlog_bytes() + queue.next_write_bytes();
+        let fits = !catalog.is_full_for(bytes, self.directory.options.segment_bytes)
+            && catalog.open().bytes + bytes + BLOCK <= self.allocated_bytes();
+        self.open_file().filter(|_| fits)
+    }
+
+    /// The open segment's file, once the first pending write fits in it. Needs the `writing` lock, and no backlog.
     pub async fn make_room_for_next_write(&self) -> Result<Rc<dyn DiskFile>, WriteError> {
         let options = &self.directory.options;
         // The write may grow during each wait, so it is measured again until nothing was waited for.

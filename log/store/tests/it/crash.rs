@@ -20,7 +20,13 @@ fn crashed_at(workload: u64, cut: u64, tear: u64, options: &Options) -> Option<(
 #[test]
 fn recovery_keeps_everything_acknowledged_at_every_cut_point() {
     let (mut cuts, mut torn_tails) = (0, 0);
-    for (workload, options) in [(1, options(16 << 10)), (2, options(40 << 10)), (3, options(24 << 10))] {
+    for (workload, options) in [
+        (1, options(16 << 10)),
+        (2, options(40 << 10)),
+        (3, options(24 << 10)),
+        (5, journaled(options(60 << 10))),
+        (6, journaled(options(1 << 20))),
+    ] {
         for (disk, mut model) in (0..).map_while(|cut| crashed_at(workload, cut, 0, &options)) {
             let (log, recovery) = open(&disk, &options).unwrap();
             model.recovered(&log, &recovery);
@@ -37,7 +43,15 @@ fn recovery_keeps_everything_acknowledged_at_every_cut_point() {
 
 #[test]
 fn second_crash_during_recovery_changes_nothing() {
-    let options = options(24 << 10);
+    crash_twice(options(24 << 10));
+}
+
+#[test]
+fn second_crash_during_a_replay_changes_nothing() {
+    crash_twice(journaled(options(100 << 10)));
+}
+
+fn crash_twice(options: Options) {
     let mut second_cuts = 0;
     for cut in 0.. {
         let Some((disk, _)) = crashed_at(4, cut, 1, &options) else { break };
@@ -60,7 +74,8 @@ fn second_crash_during_recovery_changes_nothing() {
                 (log.end(), log.hard_state(), log.torn_tail().map(|torn_tail| torn_tail.after_index)),
                 undisturbed
             );
-            assert!(log.torn_tail().is_none_or(|torn_tail| disk.content(&torn_tail.kept_in.unwrap()).is_some()));
+            let in_segment = log.torn_tail().filter(|torn_tail| torn_tail.file.starts_with(directory()));
+            assert!(in_segment.is_none_or(|torn_tail| disk.content(&torn_tail.kept_in.unwrap()).is_some()));
         }
     }
     assert!(second_cuts > 200, "only {second_cuts} recoveries were cut");

@@ -4,6 +4,7 @@ mod cost;
 mod crash;
 mod damage;
 mod disk;
+mod journal;
 mod model;
 mod offline;
 mod reading;

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use futures_util::future::join4;
 use weirline_record::Offset;
 use weirline_store::sim::{Faults, SimDisk};
-use weirline_store::{Checkpoint, Entry, HardState, Log, LogPosition, Options, ReadError, Recovery, WriteError};
+use weirline_store::{
+    ALIGNED_ENTRY_BYTES, Checkpoint, Entry, HardState, Log, LogPosition, Options, ReadError, Recovery, WriteError,
+};
 
 use crate::support::*;
 
@@ -92,6 +94,7 @@ impl Model {
         }
         let bytes =
             [0, 40, 900, 3700, 4096, 9000][self.random.usize(..6)] + self.random.usize(..2) * self.random.usize(..99);
+        let bytes = if self.random.u8(..40) == 0 { bytes + ALIGNED_ENTRY_BYTES } else { bytes };
         let (events, timestamp_ms) = (self.random.u32(..4), 10 * end.index + self.random.u64(1..50));
         let entry = Entry { events, timestamp_ms, ..entry_after(end, self.highest_term, bytes) };
         log.append(&entry)?;
@@ -134,7 +137,7 @@ impl Model {
 
     /// Checks that a reopened log is one of the moments that a crash may leave, and goes on from it.
     pub fn recovered(&mut self, log: &Log, recovery: &Recovery) {
-        assert_eq!(log.damage(), []);
+        assert_eq!((log.damage(), log.torn_tail().and_then(|cut| cut.damage())), (vec![], None));
         let found = self
             .moments
             .iter()
@@ -193,13 +196,14 @@ pub fn for_seeds(count: u64, body: impl Fn(u64)) {
 fn start(seed: u64) -> (SimDisk, Options, Log, Model) {
     let (disk, options) =
         (SimDisk::new(seed), Options { seed, ..options([16 << 10, 48 << 10, 300 << 10][seed as usize % 3]) });
+    let options = if seed % 2 == 1 { journaled(options) } else { options };
     let (log, _) = open(&disk, &options).unwrap();
     (disk, options, log, Model::new(seed))
 }
 
 #[test]
 fn log_follows_the_model_through_crashes_failures_and_a_full_disk() {
-    for_seeds(90, |seed| {
+    for_seeds(150, |seed| {
         let (disk, options, mut log, mut model) = start(seed);
         let mut random = fastrand::Rng::with_seed(!seed);
         for _ in 0..6 {
@@ -233,7 +237,7 @@ fn log_follows_the_model_through_crashes_failures_and_a_full_disk() {
 
 #[test]
 fn appends_reads_upkeep_and_scrubbing_run_beside_a_flush() {
-    for_seeds(45, |seed| {
+    for_seeds(72, |seed| {
         let (disk, options, log, model) = start(seed);
         add_latency(&disk, seed);
         disk.crash_after(100 + seed * 7 % 400);

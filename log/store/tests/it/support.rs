@@ -1,12 +1,15 @@
 //! A log on a simulated disk, with the entries that it should hold.
 
-use std::future::Future;
+use std::cell::RefCell;
+use std::future::{Future, poll_fn};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-pub use futures_lite::future::block_on;
+use futures_util::future::LocalBoxFuture;
 use weirline_store::sim::SimDisk;
-use weirline_store::{Damage, Entry, Log, LogPosition, OpenError, Options, ReadError, Recovery};
+use weirline_store::{
+    Damage, Entry, Journal, JournalOptions, Log, LogPosition, OpenError, Options, ReadError, Recovery,
+};
 
 pub const BLOCK: u64 = 4096;
 
@@ -18,8 +21,41 @@ pub fn options(segment_bytes: u64) -> Options {
     Options { segment_bytes, ..Options::default() }
 }
 
+thread_local! {
+    /// The work of the journal that was started last.
+    static JOURNAL: RefCell<Option<LocalBoxFuture<'static, ()>>> = const { RefCell::new(None) };
+}
+
+/// Runs `future`, and the journal beside it.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let mut future = std::pin::pin!(future);
+    futures_lite::future::block_on(poll_fn(|context| {
+        JOURNAL.with_borrow_mut(|journal| journal.take_if(|work| work.as_mut().poll(context).is_ready()));
+        future.as_mut().poll(context)
+    }))
+}
+
+/// A journal of the smallest size, for this boot.
+pub fn start_journal(disk: &SimDisk) -> Journal {
+    let options = JournalOptions { bytes: 1, seed: disk.counts().operations, ..JournalOptions::default() };
+    let journal = Journal::new(disk.handle(), Path::new("/"), options);
+    let running = journal.clone();
+    JOURNAL.set(Some(Box::pin(async move {
+        running.run(|time| Box::pin(pause(1 + time.as_millis().min(30) as u32))).await
+    })));
+    block_on(pause(1));
+    journal
+}
+
+/// Options with which each [`open`] starts a journal.
+pub fn journaled(options: Options) -> Options {
+    let stand_in = Journal::new(SimDisk::new(0).handle(), Path::new("/"), JournalOptions::default());
+    Options { journal: Some(stand_in), ..options }
+}
+
 pub fn open(disk: &SimDisk, options: &Options) -> Result<(Log, Recovery), OpenError> {
-    block_on(Log::open(disk.handle(), directory(), options.clone()))
+    let (handle, journal) = (disk.handle(), options.journal.as_ref().map(|_| start_journal(disk)));
+    block_on(Log::open(handle, directory(), Options { journal, ..options.clone() }))
 }
 
 /// The entry after `end`, with two events, and data that no other entry has.
@@ -49,7 +85,7 @@ pub fn scrub_all(log: &Log) {
 
 /// Makes every operation of the disk wait for a few polls, so that the tasks of a join interleave.
 pub fn add_latency(disk: &SimDisk, seed: u64) {
-    let random = std::cell::RefCell::new(fastrand::Rng::with_seed(seed));
+    let random = RefCell::new(fastrand::Rng::with_seed(seed));
     disk.set_latency(move |_| Box::pin(pause(random.borrow_mut().u32(1..5))));
 }
 

@@ -9,11 +9,11 @@ use weirline_store::{HardState, OpenError};
 
 use crate::support::*;
 
-/// Gives the frame at the start of a file version 2, with a checksum to match.
+/// Gives the frame at the start of a file version 3, with a checksum to match.
 fn make_newer(fixture: &Fixture, path: &Path) {
     let mut bytes = fixture.disk.content(path).unwrap();
     let length = u64::from_le_bytes(bytes[16..24].try_into().unwrap()) as usize;
-    bytes[12] = 2;
+    bytes[12] = 3;
     let checksum = crc32fast::hash(&bytes[12..24 + length]);
     bytes[8..12].copy_from_slice(&checksum.to_le_bytes());
     fixture.overwrite(path, 0, &bytes);
@@ -28,7 +28,7 @@ fn newer_manifest_checkpoint_or_segment_is_refused_and_left_alone() {
         make_newer(&fixture, &fixture.files(suffix).pop().unwrap());
         let before = fixture.disk.counts().operations;
         let error = fixture.try_restart().unwrap_err();
-        assert!(error.to_string().contains("format version 2, which needs a newer Weirline"), "{error}");
+        assert!(error.to_string().contains("format version 3, which needs a newer Weirline"), "{error}");
         assert_eq!(fixture.disk.counts().operations, before);
     }
 }

@@ -170,7 +170,7 @@ fn repair_leaves_no_hole_in_the_metadata() {
 
 #[test]
 fn events_after_a_lost_last_write_do_not_take_offsets_that_a_cursor_has_passed() {
-    let mut node = Node::start();
+    let mut node = Node::builder().settings(SMALL_SEGMENTS).start();
     fill(&node);
     node.consume("t", "s", EVENTS as usize);
     node.kill();
@@ -179,4 +179,23 @@ fn events_after_a_lost_last_write_do_not_take_offsets_that_a_cursor_has_passed()
     node.process().wait_for_log("incomplete last write");
     assert_eq!(node.publish("t", &[sized(77, 1)])[0]["offset"], EVENTS);
     assert_eq!(ids(&node.consume("t", "s", 1)), [77]);
+}
+
+#[test]
+fn damaged_journal_of_a_killed_node_is_named_and_fences_until_its_loss_is_accepted() {
+    let mut node = Node::start();
+    node.put(TOPIC, json!({"partitions": 1})).expect(201);
+    publish_each(&node, "t", 0..EVENTS, 100);
+    node.kill();
+    let journal = files(&node.data_dir(), ".journal").into_iter().find_map(|path| find_text_in(path, "marker-15-"));
+    let place = journal.expect("a small event is in a journal");
+    flip(&place);
+    let verified = log_command("verify", &node.data_dir());
+    assert!(verified.status.code() == Some(1) && verified.stdout.contains(&*place.0.to_string_lossy()));
+    node.restart();
+    wait_until("the fence", || first_partition(&node)["problem"].as_str().is_some_and(|it| it.contains(".journal")));
+    node.stop();
+    log_command("repair --yes", &node.data_dir()).success();
+    node.restart();
+    assert_eq!(ids(&stored(&node, "t", 0)), Vec::from_iter(0..15));
 }

@@ -10,7 +10,8 @@ use weirline_e2e::{Finished, Http, Node, event, run, wait_for, weirline};
 
 pub const TOPIC: &str = "/v1/topics/t";
 pub const SUBSCRIPTION: &str = "/v1/topics/t/subscriptions/s";
-pub const SMALL_SEGMENTS: &str = "[storage]\nsegment_bytes = 65536";
+/// Without a journal, each event is in its segment at once, in a block of its own.
+pub const SMALL_SEGMENTS: &str = "[storage]\nsegment_bytes = 65536\njournal_bytes = 0";
 
 /// Event `id`, with a key that is easy to find in a file, and `bytes` of data.
 pub fn sized(id: u64, bytes: usize) -> Value {
@@ -116,11 +117,13 @@ pub fn find(node: &Node, id: u64) -> Option<(PathBuf, u64)> {
 }
 
 pub fn find_text(directory: &Path, text: &str) -> Option<(PathBuf, u64)> {
-    files(directory, ".log").into_iter().find_map(|path| {
-        // Text keeps its length when every other byte becomes a space, and searching text is fast in any build.
-        let content: Vec<u8> = fs::read(&path).ok()?.into_iter().map(|it| if it < 128 { it } else { b' ' }).collect();
-        Some((path, String::from_utf8(content).unwrap().find(text)? as u64))
-    })
+    files(directory, ".log").into_iter().find_map(|path| find_text_in(path, text))
+}
+
+pub fn find_text_in(path: PathBuf, text: &str) -> Option<(PathBuf, u64)> {
+    // Text keeps its length when every other byte becomes a space, and searching text is fast in any build.
+    let content: Vec<u8> = fs::read(&path).ok()?.into_iter().map(|it| if it < 128 { it } else { b' ' }).collect();
+    Some((path, String::from_utf8(content).unwrap().find(text)? as u64))
 }
 
 pub fn flip((path, at): &(PathBuf, u64)) {

@@ -300,9 +300,10 @@ impl Nemesis {
                     return;
                 }
                 for _ in 0..random.u32(1..=3) {
-                    let logs_only = random.bool();
-                    let flipped =
-                        node.disk().flip_random_bit(|path| !logs_only || path.extension() == Some("log".as_ref()));
+                    let only = pick(random, &[None, None, Some("log"), Some("log"), Some("journal")]);
+                    let flipped = node
+                        .disk()
+                        .flip_random_bit(|path| only.is_none_or(|only| path.extension() == Some(only.as_ref())));
                     tracing::info!("flipped a bit of node {}: {flipped:?}", node.id());
                 }
                 if random.bool() {

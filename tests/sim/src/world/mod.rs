@@ -169,6 +169,7 @@ impl Cluster {
         let seeds = (1..=self.0.founders).map(NodeId).map(|seed| (seed, endpoint(seed, PEER_PORT))).collect();
         settings.cluster = Some(ClusterSettings { name: "simulated".into(), seeds, topology: Topology::Both });
         settings.storage.segment_bytes = 256 << 10;
+        settings.storage.journal_bytes = 256 << 10;
         self.0.tunes.iter().for_each(|tune| tune(&mut settings));
         let node = Node::new(&self.0.executor, &self.0.wires, settings);
         self.0.nodes.borrow_mut().push(node.clone());

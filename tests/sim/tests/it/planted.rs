@@ -10,6 +10,7 @@ use weirline_cursors::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKI
 use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
 use weirline_sim::{Weather, World};
+use weirline_store::planted::FORGET_JOURNALED_COMMITS;
 
 use crate::delivery::client::{Client, events, ranges};
 use crate::seeds::passes;
@@ -50,6 +51,12 @@ fn acknowledging_before_the_sync_loses_an_event() {
     let plans = |seed| plan(seed, 1, &[Fault::CrashInWrite]);
     let with_bug = |plan: &Plan| run(&Plan { tune: |s| s.raft.planted.acknowledge_before_sync = true, ..plan.clone() });
     is_caught(Breach::AcknowledgedEventLost, plans, with_bug);
+}
+
+#[test]
+fn reusing_the_journal_before_the_segments_have_its_commits_loses_an_event() {
+    let plans = |seed| plan(seed, 1, &[Fault::Crash]);
+    is_caught(Breach::AcknowledgedEventLost, plans, |plan| with_switch(&FORGET_JOURNALED_COMMITS, || run(plan)));
 }
 
 /// What the checker finds when an ack is held up on the wire until another node has its cursor and delivers again.

@@ -1,11 +1,10 @@
 //! `weirline log dump`: prints all that can be read, names the rest on stderr, and then fails if there was any.
 
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use anyhow::ensure;
 use weirline_record::{Batch, Limits, json, time};
-use weirline_store::offline::{Item, Reader};
+use weirline_store::offline::{Item, Reader, Source};
 use weirline_store::{Disk, Entry};
 
 use crate::output::{self, counted};
@@ -20,10 +19,10 @@ struct Dump {
     reader_left: bool,
 }
 
-pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], events: bool) -> anyhow::Result<()> {
+pub async fn run(source: Source, logs: &[PathBuf], events: bool) -> anyhow::Result<()> {
     let mut dump = Dump { events, ..Dump::default() };
     for log in logs {
-        match Reader::open(disk.clone(), log).await {
+        match Reader::open(source.clone(), log).await {
             Ok(reader) => dump.log(log, reader).await?,
             Err(error) => dump.fault(log, error),
         }

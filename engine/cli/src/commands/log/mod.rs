@@ -10,7 +10,7 @@ use std::rc::Rc;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use weirline_io::RealDisk;
-use weirline_store::offline::{self, Report};
+use weirline_store::offline::{self, Report, Source};
 use weirline_store::{Damage, Disk};
 
 use crate::output::{self, counted};
@@ -64,10 +64,13 @@ pub fn run(Arguments { action, json }: Arguments) -> anyhow::Result<()> {
         let logs = find_logs(&*disk, &directory.path).await?;
         let writes = matches!(action, Action::Repair { dry_run: false, .. });
         let _locks = lock::data_directories(&logs, writes)?;
+        let source = Source::of(disk, &logs).await;
         match action {
-            Action::Verify(_) => verify(disk, &logs, json).await,
-            Action::Dump { events, .. } => dump::run(disk, &logs, events).await,
-            Action::Repair { yes, dry_run, .. } => repair::run(disk, &logs, repair::Flags { yes, dry_run, json }).await,
+            Action::Verify(_) => verify(source, &logs, json).await,
+            Action::Dump { events, .. } => dump::run(source, &logs, events).await,
+            Action::Repair { yes, dry_run, .. } => {
+                repair::run(source, &logs, repair::Flags { yes, dry_run, json }).await
+            }
         }
     })
 }
@@ -80,10 +83,10 @@ async fn find_logs(disk: &dyn Disk, directory: &Path) -> anyhow::Result<Vec<Path
     Ok(logs)
 }
 
-async fn verify(disk: Rc<dyn Disk>, logs: &[PathBuf], json: bool) -> anyhow::Result<()> {
+async fn verify(source: Source, logs: &[PathBuf], json: bool) -> anyhow::Result<()> {
     let (mut reports, mut unsound) = (Vec::new(), 0);
     for log in logs {
-        let (text, value) = match offline::verify(disk.clone(), log).await {
+        let (text, value) = match offline::verify(source.clone(), log).await {
             Ok(report) => (report.to_string(), report_as_json(&report)),
             Err(error) => (
                 format!("{}: UNREADABLE; {error}", log.display()),

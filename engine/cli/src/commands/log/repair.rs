@@ -2,11 +2,9 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::rc::Rc;
 
 use anyhow::{Context, bail, ensure};
-use weirline_store::Disk;
-use weirline_store::offline::{self, Plan};
+use weirline_store::offline::{self, Plan, Source};
 
 use crate::output::{self, counted};
 
@@ -19,7 +17,7 @@ pub struct Flags {
     pub json: bool,
 }
 
-pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], flags: Flags) -> anyhow::Result<()> {
+pub async fn run(source: Source, logs: &[PathBuf], flags: Flags) -> anyhow::Result<()> {
     // Under --json the plan is still told before the repair, beside the one JSON value at the end.
     let say = |text: &str| {
         if !flags.json {
@@ -30,7 +28,7 @@ pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], flags: Flags) -> anyhow::
     };
     let (mut plans, mut beyond_repair) = (Vec::new(), Vec::new());
     for log in logs {
-        match offline::plan_repair(disk.clone(), log).await {
+        match offline::plan_repair(source.clone(), log).await {
             Ok(plan) if plan.is_empty() => {}
             Ok(plan) if breaks_metadata(&plan) => {
                 say(&format!("{}\n  {METADATA_ADVICE}", plan.report))?;
@@ -55,7 +53,7 @@ pub async fn run(disk: Rc<dyn Disk>, logs: &[PathBuf], flags: Flags) -> anyhow::
         }
         for plan in &plans {
             let failed = || format!("cannot repair {}", plan.report.directory.display());
-            offline::repair(disk.clone(), plan).await.with_context(failed)?;
+            offline::repair(source.clone(), plan).await.with_context(failed)?;
         }
         say(&format!(
             "Repaired {}, giving up {}",

@@ -35,7 +35,7 @@ fn replica(world: &World, node: u32) -> Option<Group> {
 fn entry_damaged_on_a_while_b_lags_and_c_is_down_is_waited_for_and_not_truncated() {
     // With nothing after it, the damaged entry looks like a torn write.
     for later in [&["later", "latest"][..], &[]] {
-        let world = World::builder(1).nodes(3).start();
+        let world = World::builder(1).nodes(3).settings(|settings| settings.storage.journal_bytes = 0).start();
         put_topic(&world, 1, json!({"partitions": 1})).unwrap();
         publish(&world, 1, vec![event("first")]).unwrap();
         let a = leader(&world, 1);

@@ -6,6 +6,7 @@ mod descriptors;
 mod disks;
 mod health;
 mod interruptions;
+mod journal;
 mod membership;
 mod publishing;
 mod retention;
