@@ -10,6 +10,7 @@ import socket
 import ssl
 import tomllib
 from pathlib import Path
+from typing import Any
 
 from ansible.module_utils.basic import AnsibleModule
 
@@ -24,6 +25,7 @@ options:
   commands: {description: Programs to look for., type: list, elements: str, default: []}
   host: {description: "The node's own address, to see which certificate it serves.", type: str}
   formats: {description: Whether to ask the binaries for their format versions., type: bool, default: false}
+  knock: {description: "TCP ports to try, each a C(host) and a C(port).", type: list, elements: dict, default: []}
   port: {description: Its HTTPS port., type: int, default: 7680}
 """
 
@@ -37,6 +39,8 @@ RETURN = """
 systemd: {description: Whether systemd runs the host., type: bool, returned: success}
 container: {description: Whether the host shares another's kernel., type: bool, returned: success}
 cpus: {description: The number of CPUs., type: int, returned: success}
+cores: {description: "The node's number of cores, by its settings or else by the CPUs.", type: int, returned: success}
+unreached: {description: Those of O(knock) that neither accept nor refuse., type: list, returned: success}
 missing_commands: {description: Those of O(commands) that are not installed., type: list, returned: success}
 networks: {description: What O(resolve) stands for., type: list, returned: success}
 running: {description: Whether the node has started and has not stopped., type: bool, returned: success}
@@ -98,14 +102,23 @@ def running_formats(module: AnsibleModule) -> dict[str, int] | None:
     return formats_of(module, binary) if is_node else None
 
 
-def used_data_dirs(module: AnsibleModule) -> list[str]:
+def node_settings(module: AnsibleModule) -> dict[str, Any]:
     try:
-        named = tomllib.loads(SETTINGS.read_text(encoding="utf-8-sig")).get("node", {}).get("data_dir", [])
+        return dict(tomllib.loads(SETTINGS.read_text(encoding="utf-8-sig")).get("node", {}))
     except FileNotFoundError:
-        return []
+        return {}
     except ValueError as error:
         module.fail_json(msg=f"cannot tell where the node's data is, because {SETTINGS} is not TOML: {error}")
         raise
+
+
+def cores(node: dict[str, Any]) -> int:
+    named = node.get("cores") or os.cpu_count() or 1
+    return len(named) if isinstance(named, list) else int(named)
+
+
+def used_data_dirs(node: dict[str, Any]) -> list[str]:
+    named = node.get("data_dir", [])
     directories = [named] if isinstance(named, str) else named
     used = any(Path(first, name).exists() for first in directories[:1] for name in ("identity", "metadata"))
     return directories if used else []
@@ -131,6 +144,15 @@ def serves_certificate(host: str, port: int) -> bool:
     return "".join(served.split()) in "".join(Path("/etc/weirline/node.pem").read_text(encoding="utf-8").split())
 
 
+def is_reached(host: str, port: int) -> bool:
+    """A refusal will do: it comes from the host itself, where nothing listens yet."""
+    try:
+        socket.create_connection((host, port), timeout=5).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
+
+
 def main() -> None:
     module = AnsibleModule(
         argument_spec={
@@ -138,17 +160,20 @@ def main() -> None:
             "commands": {"type": "list", "elements": "str", "default": []},
             "formats": {"type": "bool", "default": False},
             "host": {"type": "str"},
+            "knock": {"type": "list", "elements": "dict", "default": []},
             "port": {"type": "int", "default": 7680},
         },
         supports_check_mode=True,
     )
     systemd = Path("/run/systemd/system").is_dir()
-    host, formats = module.params["host"], module.params["formats"]
+    host, formats, node = module.params["host"], module.params["formats"], node_settings(module)
     module.exit_json(
         changed=False,
         systemd=systemd,
         container=systemd and module.run_command(["systemd-detect-virt", "--container"])[0] == 0,
         cpus=os.cpu_count(),
+        cores=cores(node),
+        unreached=[f"{it['host']} port {it['port']}" for it in module.params["knock"] if not is_reached(**it)],
         missing_commands=[name for name in module.params["commands"] if not module.get_bin_path(name)],
         networks=sorted({network for name in module.params["resolve"] for network in networks_of(module, name)}),
         running=systemd and module.run_command(["systemctl", "is-active", "weirline"])[0] == 0,
@@ -156,7 +181,7 @@ def main() -> None:
         installed_formats=formats_of(module, BINARY) if formats else None,
         running_formats=running_formats(module) if formats else None,
         has_credentials=Path("/etc/weirline/ca.pem").exists(),
-        used_data_dirs=used_data_dirs(module),
+        used_data_dirs=used_data_dirs(node),
         serves_certificate=host and serves_certificate(host, module.params["port"]),
     )
 

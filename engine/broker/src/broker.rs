@@ -3,10 +3,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use weirline_access::Access;
 use weirline_cluster::Cluster;
-use weirline_core::{Core, Network, StartError};
+use weirline_core::{Core, Network, Pieces, StartError};
 use weirline_cursor_groups::CursorGroups;
 use weirline_delivery::{Consumers, DeadLetters, Delivery, Fates, Subscriptions, Webhooks};
 use weirline_partition::Partitions;
@@ -117,7 +116,7 @@ impl Broker {
     }
 
     /// Takes a frame that another node sent to this core.
-    pub fn receive_frame(&self, frame: Bytes) {
+    pub fn receive_frame(&self, frame: Pieces) {
         self.0.core.peers.receive(frame);
     }
 

@@ -40,9 +40,10 @@ pub enum PreflightError {
     #[error("cannot listen on {protocol} {address}: {error}; {advice}")]
     Bind { protocol: &'static str, address: SocketAddr, error: io::Error, advice: &'static str },
     #[error(
-        "{count} cores need {count} consecutive UDP ports from {first}, and there is no such run; choose a lower port"
+        "{count} cores need {count} consecutive {protocol} ports from {first}, and there is no such run; choose a \
+         lower port"
     )]
-    PortRange { first: SocketAddr, count: usize },
+    PortRange { protocol: &'static str, first: SocketAddr, count: usize },
     #[error(
         "io_uring is not available: {0}. Weirline needs it, on Linux 5.8 or later. On a host, run \
          `sysctl -w kernel.io_uring_disabled=0`. In a container or a systemd unit, let the seccomp filter allow \

@@ -72,12 +72,12 @@ impl Shared {
     }
 
     fn peer_settings(&self, core: CoreId) -> PeerSettings {
-        let idle_timeout = Duration::from_millis(self.config.network.peer_timeout_ms.into());
         PeerSettings {
-            quic: QuicSettings { idle_timeout, ..self.quic("peers", core) },
+            timeout: Duration::from_millis(self.config.network.peer_timeout_ms.into()),
             queue_bytes: self.config.network.peer_queue_bytes,
-            server: self.credentials.peer_server(),
-            client: self.credentials.peer_client(),
+            identity: self.credentials.secret(&format!("peers {} {core}", self.settings.node)),
+            server: self.credentials.peer_server().into(),
+            client: self.credentials.peer_client().into(),
         }
     }
 }

@@ -3,23 +3,24 @@
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 
 use weirline_broker::Advertised;
-use weirline_io::{bind_tcp, bind_udp_range};
+use weirline_io::{bind_tcp, bind_tcp_range, bind_udp_range};
 
 use crate::NodeError;
 use crate::config::Config;
+use crate::peer::signpost;
 
 /// One core's share.
 pub(crate) struct Sockets {
     pub http: TcpListener,
     pub quic: UdpSocket,
-    pub peer: Option<UdpSocket>,
+    pub peer: Option<TcpListener>,
 }
 
 /// The sockets of each core, and what others are told about them.
 pub(crate) fn bind(config: &Config, certificate_sha256: String) -> Result<(Vec<Sockets>, Advertised), NodeError> {
     let cores = config.cpus.len();
     let (http, quic) = (bind_tcp(config.http_address, cores)?, bind_udp_range(config.quic_address, cores)?);
-    let peer = config.peer_address.map(|first| bind_udp_range(first, cores)).transpose()?.unwrap_or_default();
+    let peer = config.peer_address.map(|first| bind_tcp_range(first, cores)).transpose()?.unwrap_or_default();
     let told = |bound: std::io::Result<SocketAddr>| {
         bound.map(|address| config.advertised(address)).map_err(NodeError::system("learn a socket's address"))
     };
@@ -30,6 +31,7 @@ pub(crate) fn bind(config: &Config, certificate_sha256: String) -> Result<(Vec<S
         peer: peer.first().map(|socket| told(socket.local_addr())).transpose()?.unwrap_or_default(),
         certificate_sha256,
     };
+    peer.first().and_then(|socket| socket.local_addr().ok()).into_iter().for_each(signpost::start);
     let mut peer = peer.into_iter();
     let sockets = http.into_iter().zip(quic).map(|(http, quic)| Sockets { http, quic, peer: peer.next() });
     Ok((sockets.collect(), advertised))

@@ -6,6 +6,7 @@
 
 mod cache;
 mod checkpoint;
+mod credit;
 mod entry;
 mod error;
 mod group;

@@ -10,6 +10,7 @@ use weirline_runtime::{Queue, Runtime};
 use weirline_store::Pool;
 
 use crate::cache::TailCache;
+use crate::credit::Credits;
 use crate::error::OpenError;
 use crate::group::{Group, GroupSpec, Machine};
 use crate::ids::GroupId;
@@ -31,7 +32,7 @@ pub trait Router {
     fn send(&self, to: Address, packet: Packet);
 }
 
-/// Counts since the manager was made, and four levels.
+/// Counts since the manager was made, and five levels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RaftStats {
     pub groups: usize,
@@ -41,6 +42,8 @@ pub struct RaftStats {
     pub cache_bytes: usize,
     /// Messages read from disk for lagging followers and not yet acknowledged.
     pub catch_up_messages: usize,
+    /// Entries that were sent to followers and are not yet acknowledged.
+    pub flying_bytes: usize,
     /// Reads of events that the tail cache served.
     pub cache_reads: u64,
     /// Reads of entries from segments, for readers, followers, repairs and replay.
@@ -64,6 +67,7 @@ pub struct GroupManager {
     pub(crate) pool: Pool,
     pub(crate) outbox: Outbox,
     pub(crate) cache: Rc<RefCell<TailCache>>,
+    pub(crate) credits: Credits,
     pub(crate) links: RefCell<Links>,
     pub(crate) counts: RefCell<RaftStats>,
     pub(crate) catch_up: Rc<Cell<usize>>,
@@ -94,6 +98,7 @@ impl GroupManager {
             pool: Pool::default(),
             outbox: Outbox::default(),
             cache: Rc::new(RefCell::new(TailCache::new(settings.tail_cache_bytes))),
+            credits: Credits::new(settings.window_bytes),
             settings,
             links: RefCell::default(),
             counts: RefCell::default(),
@@ -135,6 +140,7 @@ impl GroupManager {
                     .is_some_and(|group| group.with(|it| replica::receive(it, from.core, message)));
             self.counts.borrow_mut().messages_dropped += u64::from(!taken);
         }
+        self.give_turns(from);
         self.serve_catch_up_queue();
     }
 
@@ -145,6 +151,7 @@ impl GroupManager {
             sleeping_groups: groups.saturating_sub(self.awake.borrow().len()),
             cache_bytes: self.cache.borrow().synced_bytes(),
             catch_up_messages: self.catch_up.get(),
+            flying_bytes: self.credits.flying_bytes(),
             ..*self.counts.borrow()
         }
     }
@@ -157,6 +164,15 @@ impl GroupManager {
 
     fn group(&self, id: GroupId) -> Option<Rc<Shared>> {
         self.groups.borrow().get(&id)?.upgrade()
+    }
+
+    /// Lets the groups that wait for credit send to `to`, while there is some.
+    fn give_turns(&self, to: Address) {
+        while let Some(id) = self.credits.next_turn(to) {
+            if let Some(group) = self.group(id) {
+                group.with(|replica| replica::take_credit(replica, to.node));
+            }
+        }
     }
 
     fn serve_catch_up_queue(&self) {
@@ -194,6 +210,7 @@ impl GroupManager {
                 }
                 self.put_logs_to_rest();
             }
+            self.credits.tick(2 * settings.election_ticks).into_iter().for_each(|to| self.give_turns(to));
             self.serve_catch_up_queue();
         }
     }

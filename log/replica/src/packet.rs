@@ -55,6 +55,7 @@ struct EntryHeader {
     offset: Offset,
     events: u32,
     timestamp_ms: u64,
+    checksum: Option<u32>,
     data_bytes: usize,
 }
 
@@ -76,8 +77,8 @@ impl Packet {
         let mut messages = Vec::with_capacity(self.messages.len());
         for &Message { group, from, to, body, ref entries, ref data } in &self.messages {
             let entries =
-                entries.iter().map(|&Entry { index, term, kind, offset, events, timestamp_ms, ref data, .. }| {
-                    EntryHeader { index, term, kind, offset, events, timestamp_ms, data_bytes: share(data) }
+                entries.iter().map(|&Entry { index, term, kind, offset, events, timestamp_ms, ref data, checksum }| {
+                    EntryHeader { index, term, kind, offset, events, timestamp_ms, checksum, data_bytes: share(data) }
                 });
             let entries = entries.collect();
             messages.push(MessageHeader { group, from, to, body, entries, data_bytes: share(data) });
@@ -92,7 +93,7 @@ impl Packet {
         parts
     }
 
-    pub fn decode(mut bytes: Bytes) -> Result<Packet, PacketError> {
+    pub fn decode(mut bytes: impl Buf) -> Result<Packet, PacketError> {
         match bytes.try_get_u8() {
             Ok(VERSION) => {}
             Ok(version) => return Err(PacketError::Version(version)),
@@ -101,27 +102,19 @@ impl Packet {
         let header_bytes = bytes.try_get_u32_le().map_err(|_| PacketError::Malformed)?;
         let mut take = |length: usize| match length {
             0 => Ok(Bytes::new()),
-            _ if length <= bytes.len() => Ok(bytes.split_to(length)),
+            _ if length <= bytes.chunk().len() || length <= bytes.remaining() => Ok(bytes.copy_to_bytes(length)),
             _ => Err(PacketError::Malformed),
         };
         let header: Header = postcard::from_bytes(&take(header_bytes as usize)?).map_err(|_| PacketError::Malformed)?;
         let mut messages = Vec::with_capacity(header.messages.len());
         for MessageHeader { group, from, to, body, entries: headers, data_bytes } in header.messages {
             let mut entries = Vec::with_capacity(headers.len());
-            for EntryHeader { index, term, kind, offset, events, timestamp_ms, data_bytes } in headers {
-                entries.push(Entry {
-                    index,
-                    term,
-                    kind,
-                    offset,
-                    events,
-                    timestamp_ms,
-                    data: take(data_bytes)?,
-                    checksum: None,
-                });
+            for EntryHeader { index, term, kind, offset, events, timestamp_ms, checksum, data_bytes } in headers {
+                let data = take(data_bytes)?;
+                entries.push(Entry { index, term, kind, offset, events, timestamp_ms, data, checksum });
             }
             messages.push(Message { group, from, to, body, entries, data: take(data_bytes)? });
         }
-        if bytes.is_empty() { Ok(Packet { ping: header.ping, messages }) } else { Err(PacketError::Malformed) }
+        if !bytes.has_remaining() { Ok(Packet { ping: header.ping, messages }) } else { Err(PacketError::Malformed) }
     }
 }

@@ -17,14 +17,15 @@ pub struct RaftSettings {
     /// Sleep after which a log gives back its descriptors and the space it allocated ahead. Its next write then
     /// takes a few more syncs.
     pub rest_after: Duration,
-    /// Synced entries kept in memory for readers and followers, over all groups.
+    /// Synced entries kept in memory for readers and followers, over all groups. Those whose proposers still wait are
+    /// in the proposers' budget, and are kept beside these, up to twice as much.
     pub tail_cache_bytes: usize,
     /// The most that one message carries, unless a single entry is larger.
     pub message_bytes: usize,
     /// Messages read from disk for lagging followers and not yet acknowledged, over all groups.
     pub catch_up_messages: usize,
-    /// A follower ignores further entries while this much of its own waits for the disk.
-    pub unsynced_bytes: usize,
+    /// Entries sent to one core of another node and not yet acknowledged, over all groups. One group may have half.
+    pub window_bytes: usize,
     /// Free space that partitions leave alone, so that the metadata log can go on when the disk fills.
     pub reserve_bytes: u64,
     /// Deliberate bugs, for proving that a checker finds them.
@@ -51,7 +52,7 @@ impl Default for RaftSettings {
             tail_cache_bytes: 32 << 20,
             message_bytes: 1 << 20,
             catch_up_messages: 8,
-            unsynced_bytes: 32 << 20,
+            window_bytes: 16 << 20,
             reserve_bytes: 64 << 20,
             #[cfg(feature = "planted-faults")]
             planted: Planted::default(),
@@ -60,12 +61,18 @@ impl Default for RaftSettings {
 }
 
 impl RaftSettings {
+    /// Makes the window half of the transport's queue. The rest is for reads from disk, the metadata and requests.
+    pub fn fit_to_queue(&mut self, queue_bytes: usize) {
+        self.window_bytes = queue_bytes / 2;
+    }
+
     /// The nearest settings that can work.
     pub(crate) fn normalised(mut self) -> RaftSettings {
         self.tick = self.tick.max(Duration::from_millis(1));
         self.heartbeat_ticks = self.heartbeat_ticks.max(1);
         self.election_ticks = self.election_ticks.max(self.heartbeat_ticks * 4);
-        self.message_bytes = self.message_bytes.max(1);
+        self.window_bytes = self.window_bytes.max(4);
+        self.message_bytes = self.message_bytes.clamp(1, self.window_bytes / 4);
         self.catch_up_messages = self.catch_up_messages.max(1);
         self
     }

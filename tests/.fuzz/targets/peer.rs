@@ -4,12 +4,13 @@
 #![no_main]
 
 #[allow(dead_code, reason = "the node uses the rest")]
-#[path = "../../../engine/node/src/peer/frame.rs"]
-mod stream;
+#[path = "../../../engine/node/src/peer/hello.rs"]
+mod hello;
 
 use bytes::Bytes;
-use weirline_broker::{Inspector, Lane};
+use weirline_broker::Inspector;
 use weirline_control::{Entry, State};
+use weirline_core::{FrameDecoder, Pieces};
 
 fn check_stable(input: &[u8], recode: impl Fn(&Bytes) -> Option<Bytes>) {
     if let Some(once) = recode(&Bytes::copy_from_slice(input)) {
@@ -18,8 +19,8 @@ fn check_stable(input: &[u8], recode: impl Fn(&Bytes) -> Option<Bytes>) {
 }
 
 /// The frames up to the first fault.
-fn frames(input: &[u8], step: usize) -> Vec<Bytes> {
-    let (mut decoder, mut frames) = (stream::Decoder::default(), Vec::new());
+fn frames(input: &[u8], step: usize) -> Vec<Pieces> {
+    let (mut decoder, mut frames) = (FrameDecoder::default(), Vec::new());
     for mut chunk in input.chunks(step) {
         while let Some(frame) = decoder.next(&mut chunk).transpose() {
             let Ok(frame) = frame else { return frames };
@@ -35,7 +36,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         b'f' => check_stable(input, Inspector::recode_frame),
         b'c' => check_stable(input, |bytes| Some(Entry::decode(bytes).ok()?.encode())),
         b's' => check_stable(input, |bytes| Some(State::decode(bytes).ok()?.encode())),
-        b'h' => drop(input.first_chunk().map(|&hello| stream::read_hello(hello))),
+        b'h' => drop(input.first_chunk().map(|&start| hello::Hello::read_start(start))),
         0..8 => assert_eq!(frames(input, usize::from(choice) + 1), frames(input, usize::MAX)),
         _ => {}
     }

@@ -74,6 +74,7 @@ one_playbook_installs_a_secured_cluster() {
 
     bash -c "echo >/dev/udp/$(address_of 1)/7900"
     wait_until on_host 1 'nft list chain inet weirline nodes | grep "counter packets 1 "'
+    refused timeout 1 bash -c "echo >/dev/tcp/$(address_of 1)/7900"
 }
 
 a_second_run_changes_nothing() {

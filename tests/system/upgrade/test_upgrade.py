@@ -46,12 +46,20 @@ class Upgrade(unittest.TestCase):
         with self.cluster(3, "killed") as cluster:
             cluster.start(RELEASE, [1, 3])
             cluster.spawn(NEW, 2)
-            wait_for("the refusal", lambda: "is not spoken by the receiving node" in cluster.log(2))
+            wait_for("its cause", lambda: "0.1.0, which used UDP and must be upgraded" in cluster.log(2))
             cluster.end(signal.SIGTERM, [2])
             cluster.start(RELEASE, [2])
             cluster.end(signal.SIGKILL)
             cluster.start(NEW)
             self.assert_whole(cluster, "killed")
+
+    def test_a_node_of_the_release_that_is_pointed_at_a_new_cluster_is_refused_by_name(self):
+        with self.cluster(3) as cluster:
+            cluster.spawn(RELEASE, 3)
+            cluster.spawn(NEW, 1)
+            cluster.spawn(NEW, 2)
+            wait_for("the refusal", lambda: "version 1 is not spoken by the receiving node" in cluster.log(3))
+            wait_for("the warning", lambda: "refused a node of 0.1.0" in cluster.log(1))
 
     def test_a_backup_of_the_release_restores_whole(self):
         with self.cluster(1) as cluster:

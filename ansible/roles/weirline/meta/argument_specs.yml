@@ -36,7 +36,7 @@ argument_specs:
         type: int
         default: 7700
       weirline_peer_port:
-        description: The first UDP port for other nodes. Each core has one.
+        description: The first TCP port for other nodes. Each core has one.
         type: int
         default: 7900
       weirline_cpus:

@@ -17,6 +17,8 @@
         fault: Each host of the group needs a weirline_node_id of its own, from 1.
       - holds: "{{ (weirline_peer_port | int - weirline_quic_port | int) | abs >= weirline_ports_each | int }}"
         fault: Each core has a QUIC port and a peer port, and the two ranges overlap.
+      - holds: "{{ (weirline_http_port | int - weirline_peer_port | int) not in range(weirline_ports_each | int) }}"
+        fault: Each core has a peer port, and weirline_http_port is one of them.
       - holds: "{{ weirline_host.used_data_dirs[:1] in [[], weirline_data_dirs[:1]] }}"
         fault: >-
           The node's data is in {{ weirline_host.used_data_dirs | join(', ') }}, and it would start empty in

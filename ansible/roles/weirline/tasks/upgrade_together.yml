@@ -40,6 +40,29 @@
     - name: Bring every host's files up to date
       ansible.builtin.import_tasks: converge.yml
 
+    # The running nodes may talk over UDP, and would hide a firewall that passes nothing else.
+    - name: Try TCP to the first and the last peer port of every other host
+      weirline.appliance.node_info:
+        knock: >-
+          {%- set ports = [] -%}
+          {%- for member in weirline_members if member.name != inventory_hostname -%}
+          {%- set first = member.peer.rsplit(':', 1)[1] | int -%}
+          {%- set cores = hostvars[member.name].weirline_versions.cores | default(1) -%}
+          {%- for port in [first, first + cores - 1] | unique if member.name in ansible_play_hosts_all -%}
+          {%- set _ = ports.append({'host': member.address, 'port': port}) -%}
+          {%- endfor -%}
+          {%- endfor -%}
+          {{ ports }}
+      register: weirline_paths
+
+    - name: Refuse to stop nodes that could not find each other again
+      ansible.builtin.assert:
+        that: weirline_paths.unreached | length == 0
+        fail_msg: >-
+          Nodes talk to each other over TCP, and this host cannot reach {{ weirline_paths.unreached | join(', ') }}.
+          No node was stopped. Open the peer ports for TCP in every firewall between the hosts, and run upgrade again.
+        quiet: true
+
     - name: Stop every node
       ansible.builtin.systemd_service:
         name: weirline

@@ -15,6 +15,8 @@ pub(super) fn replication(core: &Core, out: &mut Report) {
     out.counter("dropped_peer_frames", "Peer frames that were malformed or from a stranger")
         .add(core.peers.dropped_frames());
     out.gauge("tail_cache_bytes", "Memory held by the newest entries of the logs").add(stats.cache_bytes as u64);
+    out.gauge("replication_unacknowledged_bytes", "Events sent to followers and not yet acknowledged")
+        .add(stats.flying_bytes as u64);
     let reads = out.counter("log_reads", "Reads of the logs, by where they were served from");
     reads.with(&[("from", "cache")], stats.cache_reads);
     reads.with(&[("from", "disk")], stats.disk_reads);

@@ -3,16 +3,17 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 
-use bytes::Bytes;
 use futures_channel::oneshot;
 use rustc_hash::FxHashSet;
+
+use crate::Pieces;
 
 const REMEMBERED_CALLS: usize = 4_096;
 
 pub(super) struct Calls {
     /// Starts at random, so that an answer meant for an earlier boot matches no call.
     last: Cell<u64>,
-    open: RefCell<BTreeMap<u64, oneshot::Sender<Bytes>>>,
+    open: RefCell<BTreeMap<u64, oneshot::Sender<Pieces>>>,
     /// The latest calls from other nodes, as a set and in order. Were a repeated frame served, its caller could be told
     /// of a refusal while the copy takes effect.
     served: RefCell<(FxHashSet<u64>, VecDeque<u64>)>,
@@ -22,7 +23,7 @@ pub(super) struct Calls {
 pub(super) struct OpenCall<'a> {
     calls: &'a Calls,
     pub(super) number: u64,
-    answer: oneshot::Receiver<Bytes>,
+    answer: oneshot::Receiver<Pieces>,
 }
 
 impl Calls {
@@ -37,7 +38,7 @@ impl Calls {
         OpenCall { calls: self, number, answer }
     }
 
-    pub(super) fn answer(&self, call: u64, message: Bytes) {
+    pub(super) fn answer(&self, call: u64, message: Pieces) {
         let sender = self.open.borrow_mut().remove(&call);
         if let Some(sender) = sender {
             let _ = sender.send(message);
@@ -60,7 +61,7 @@ impl Calls {
 }
 
 impl OpenCall<'_> {
-    pub(super) async fn answer(&mut self) -> Bytes {
+    pub(super) async fn answer(&mut self) -> Pieces {
         (&mut self.answer).await.expect("a call's sender is kept until it is answered")
     }
 }

@@ -1,12 +1,12 @@
 //! The bytes between two nodes: a version, a postcard head, a postcard message, then payloads that are never copied.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Address, NodeId};
 use weirline_replica::Packet;
 
-use crate::{Lane, Problem, Request};
+use crate::{Lane, Pieces, Problem, Request};
 
 const VERSION: u8 = weirline_control::FORMAT_VERSION;
 /// Enough for most heads with their messages, so that the buffer need not grow.
@@ -43,13 +43,13 @@ pub(super) struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
-    /// The head of a frame, and the rest.
-    pub(super) fn decode(frame: &'a Bytes) -> Result<(Head<'a>, Bytes), String> {
+    /// The head of a frame, from its first piece, and the head's length.
+    pub(super) fn decode(frame: &'a [u8]) -> Result<(Head<'a>, usize), String> {
         let Some((&VERSION, rest)) = frame.split_first() else {
             return Err(format!("its version is {:?}, and this build speaks {VERSION}", frame.first()));
         };
         let (head, rest) = postcard::take_from_bytes(rest).map_err(|error| error.to_string())?;
-        Ok((head, frame.slice_ref(rest)))
+        Ok((head, frame.len() - rest.len()))
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -92,23 +92,24 @@ fn answer_payload<R: Request>(answer: &mut Answer<R>) -> Option<&mut Vec<Bytes>>
     answer.as_mut().ok().and_then(R::response_payload)
 }
 
-pub(super) fn decode_request<R: Request>(bytes: &Bytes) -> Result<R, String> {
+pub(super) fn decode_request<R: Request>(bytes: Pieces) -> Result<R, String> {
     decode_message(bytes, R::payload)
 }
 
-pub(super) fn decode_answer<R: Request>(bytes: &Bytes) -> Result<Answer<R>, String> {
+pub(super) fn decode_answer<R: Request>(bytes: Pieces) -> Result<Answer<R>, String> {
     decode_message(bytes, answer_payload::<R>)
 }
 
-fn decode_message<T: DeserializeOwned>(bytes: &Bytes, payload: Payload<T>) -> Result<T, String> {
+fn decode_message<T: DeserializeOwned>(mut bytes: Pieces, payload: Payload<T>) -> Result<T, String> {
     let ((mut message, lengths), rest): ((T, Vec<u32>), _) =
-        postcard::take_from_bytes(bytes).map_err(|error| error.to_string())?;
-    if lengths.iter().map(|&length| u64::from(length)).sum::<u64>() != rest.len() as u64 {
+        postcard::take_from_bytes(bytes.chunk()).map_err(|error| error.to_string())?;
+    let message_bytes = bytes.chunk().len() - rest.len();
+    bytes.advance(message_bytes);
+    if lengths.iter().map(|&length| u64::from(length)).sum::<u64>() != bytes.remaining() as u64 {
         return Err("its payloads do not fill it".to_owned());
     }
     if let Some(payload) = payload(&mut message) {
-        let mut rest = bytes.slice_ref(rest);
-        payload.extend(lengths.into_iter().map(|length| rest.split_to(length as usize)));
+        payload.extend(lengths.into_iter().map(|length| bytes.copy_to_bytes(length as usize)));
     }
     Ok(message)
 }
@@ -118,11 +119,12 @@ pub fn recode_frame(bytes: &Bytes) -> Option<Bytes> {
     #[derive(Serialize, Deserialize)]
     struct Parts(#[serde(skip)] Vec<Bytes>, Option<Problem>);
 
-    let (head, rest) = Head::decode(bytes).ok()?;
+    let (head, head_bytes) = Head::decode(bytes).ok()?;
+    let rest = Pieces::from(bytes.slice(head_bytes..));
     let payload: Payload<Parts> = |parts| Some(&mut parts.0);
     let (_, parts) = match head.kind {
         Kind::Raft => head.with_packet(Packet::decode(rest).ok()?),
-        _ => head.with_message(decode_message(&rest, payload).ok()?, payload),
+        _ => head.with_message(decode_message(rest, payload).ok()?, payload),
     };
     Some(parts.concat().into())
 }
@@ -153,7 +155,7 @@ mod tests {
     }
 
     fn decode(frame: &Bytes) -> Result<Store, String> {
-        decode_request(&Head::decode(frame)?.1)
+        decode_request(frame.slice(Head::decode(frame)?.1..).into())
     }
 
     #[test]
@@ -180,6 +182,7 @@ mod tests {
     #[test]
     fn refusal_reads_as_the_answer_to_any_request() {
         let frame = Bytes::from(head().with_refusal(Problem::invalid("no")).1.concat());
-        assert_eq!(decode_answer::<Store>(&Head::decode(&frame).unwrap().1), Ok(Err(Problem::invalid("no"))));
+        let rest = frame.slice(Head::decode(&frame).unwrap().1..);
+        assert_eq!(decode_answer::<Store>(rest.into()), Ok(Err(Problem::invalid("no"))));
     }
 }

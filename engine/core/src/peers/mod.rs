@@ -11,7 +11,7 @@ use std::future::{Future, ready};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::Buf;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use rustc_hash::FxHashMap;
@@ -24,7 +24,7 @@ pub use self::frame::recode_frame;
 use self::frame::{Answer, Frame, Head, Kind, Sender};
 pub use self::request::{Probe, Probed, Request};
 use crate::network::core_endpoint;
-use crate::{Counter, FIRST_CORE, Network, Presence, Problem, Settings, View};
+use crate::{Counter, FIRST_CORE, Network, Pieces, Presence, Problem, Settings, View};
 
 struct Handler<R: Request>(Box<dyn Fn(R) -> LocalBoxFuture<'static, Answer<R>>>);
 
@@ -33,7 +33,7 @@ struct Method {
     open_to_strangers: bool,
     /// The [`Handler`] of that type.
     handler: Rc<dyn Any>,
-    serve_peer: fn(&Peers, Caller, &Bytes),
+    serve_peer: fn(&Peers, Caller, Pieces),
 }
 
 /// Where an answer goes.
@@ -159,7 +159,7 @@ impl Peers {
     async fn call_peer<R: Request>(&self, endpoint: &str, node: NodeId, request: R) -> Answer<R> {
         let mut call = self.calls.open();
         self.send(endpoint, self.head(node, Kind::Request { call: call.number, name: R::NAME }).with_request(request));
-        frame::decode_answer::<R>(&call.answer().await).unwrap_or_else(|cause| {
+        frame::decode_answer::<R>(call.answer().await).unwrap_or_else(|cause| {
             self.drop_frame(&cause);
             Err(Problem::unavailable(format!("node {node} gave an answer that cannot be read")).with_unknown_outcome())
         })
@@ -173,7 +173,7 @@ impl Peers {
         }
     }
 
-    fn serve_peer<R: Request>(&self, caller: Caller, message: &Bytes) {
+    fn serve_peer<R: Request>(&self, caller: Caller, message: Pieces) {
         let request = match frame::decode_request::<R>(message) {
             Ok(request) => request,
             Err(cause) => return self.drop_frame(&cause),
@@ -228,11 +228,14 @@ impl Peers {
     }
 
     /// Takes a frame that another node sent to this core.
-    pub fn receive(&self, frame: Bytes) {
-        let (Head { from, to, kind }, rest) = match Head::decode(&frame) {
+    pub fn receive(&self, frame: impl Into<Pieces>) {
+        let mut rest: Pieces = frame.into();
+        let first = rest.first().clone();
+        let (Head { from, to, kind }, head_bytes) = match Head::decode(&first) {
             Ok(decoded) => decoded,
             Err(cause) => return self.drop_frame(&cause),
         };
+        rest.advance(head_bytes);
         if to != self.address.node {
             return self.drop_frame(&format!("it is for node {to}"));
         }
@@ -261,7 +264,7 @@ impl Peers {
                 };
                 let (node, serve_peer) = (from.address.node, self.methods.borrow().get(name).map(|it| it.serve_peer));
                 match serve_peer {
-                    Some(serve_peer) => serve_peer(self, Caller { endpoint, node, call }, &rest),
+                    Some(serve_peer) => serve_peer(self, Caller { endpoint, node, call }, rest),
                     None => {
                         self.send(&endpoint, self.head(node, Kind::Answer { call }).with_refusal(self.unknown(name)))
                     }

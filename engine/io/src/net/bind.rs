@@ -46,22 +46,38 @@ pub fn bind_udp(address: SocketAddr) -> Result<UdpSocket, PreflightError> {
 
 /// `count` UDP sockets on consecutive ports from `first`. Port 0 picks a free run.
 pub fn bind_udp_range(first: SocketAddr, count: usize) -> Result<Vec<UdpSocket>, PreflightError> {
-    let nth = |base: u16, index: usize| match u16::try_from(usize::from(base) + index) {
-        Ok(port) => Ok(SocketAddr::new(first.ip(), port)),
-        Err(_) => Err(PreflightError::PortRange { first, count }),
+    bind_range("UDP", first, count, udp, UdpSocket::local_addr)
+}
+
+/// `count` listeners on consecutive ports from `first`. Port 0 picks a free run.
+pub fn bind_tcp_range(first: SocketAddr, count: usize) -> Result<Vec<TcpListener>, PreflightError> {
+    bind_range("TCP", first, count, |address| Ok(listen(address, false)?.into()), TcpListener::local_addr)
+}
+
+fn bind_range<S>(
+    protocol: &'static str,
+    first: SocketAddr,
+    count: usize,
+    bind: fn(SocketAddr) -> io::Result<S>,
+    address_of: fn(&S) -> io::Result<SocketAddr>,
+) -> Result<Vec<S>, PreflightError> {
+    let no_run = || PreflightError::PortRange { protocol, first, count };
+    let nth = |base: u16, index: usize| Some(SocketAddr::new(first.ip(), (usize::from(base) + index).try_into().ok()?));
+    let insist = |address| {
+        retry_while_busy(io::ErrorKind::AddrInUse, || bind(address)).map_err(|it| bind_error(protocol, address, it))
     };
     if first.port() != 0 {
-        return (0..count).map(|index| bind_udp(nth(first.port(), index)?)).collect();
+        return (0..count).map(|index| insist(nth(first.port(), index).ok_or_else(no_run)?)).collect();
     }
     for _ in 0..RANGE_ATTEMPTS {
-        let mut sockets = vec![bind_udp(first)?];
-        let base = sockets[0].local_addr().map_err(|error| bind_error("UDP", first, error))?.port();
-        sockets.extend((1..count).map_while(|index| udp(nth(base, index).ok()?).ok()));
+        let mut sockets = vec![insist(first)?];
+        let base = address_of(&sockets[0]).map_err(|error| bind_error(protocol, first, error))?.port();
+        sockets.extend((1..count).map_while(|index| bind(nth(base, index)?).ok()));
         if sockets.len() >= count {
             return Ok(sockets);
         }
     }
-    Err(PreflightError::PortRange { first, count })
+    Err(no_run())
 }
 
 fn udp(address: SocketAddr) -> io::Result<UdpSocket> {

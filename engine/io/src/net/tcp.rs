@@ -78,7 +78,21 @@ impl TcpStream {
 
     /// Connects to `address`. The caller sets the deadline.
     pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::new(Socket::new(Domain::for_address(address), Type::STREAM, None)?.into())?;
+        TcpStream::connect_socket(Socket::new(Domain::for_address(address), Type::STREAM, None)?, address).await
+    }
+
+    /// Connects from `local`, unless that is unspecified. What has not left when the connection is dropped never will.
+    pub async fn connect_from(local: IpAddr, address: SocketAddr) -> io::Result<TcpStream> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_linger(Some(Duration::ZERO))?;
+        if !local.is_unspecified() {
+            socket.bind(&SocketAddr::new(local, 0).into())?;
+        }
+        TcpStream::connect_socket(socket, address).await
+    }
+
+    async fn connect_socket(socket: Socket, address: SocketAddr) -> io::Result<TcpStream> {
+        let mut stream = TcpStream::new(socket.into())?;
         match SockRef::from(&stream.socket).connect(&address.into()) {
             Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => {
                 poll_fn(|context| stream.writable.poll_ready(context)).await?;
@@ -90,6 +104,11 @@ impl TcpStream {
 
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         self.socket.peer_addr()
+    }
+
+    /// The waits for reading and for writing, and the socket, which must outlive them.
+    pub(super) fn into_parts(self) -> (Readiness, Readiness, std::net::TcpStream) {
+        (self.readable, self.writable, self.socket)
     }
 
     /// Reads into memory that need not be initialised, and says how many of its first bytes now are.

@@ -6,6 +6,7 @@ mod executor;
 mod preflight;
 mod quic;
 mod tcp;
+mod tls;
 
 use std::future::Future;
 use std::net::SocketAddr;
@@ -27,9 +28,13 @@ fn any_port() -> SocketAddr {
 
 /// A server for `localhost`, and a client that trusts it.
 fn tls_pair() -> (rustls::ServerConfig, rustls::ClientConfig) {
+    tls_pair_with(weirline_io::crypto_provider())
+}
+
+fn tls_pair_with(provider: Arc<rustls::crypto::CryptoProvider>) -> (rustls::ServerConfig, rustls::ClientConfig) {
     let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    let server = rustls::ServerConfig::builder_with_provider(weirline_io::crypto_provider())
+    let server = rustls::ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()
@@ -37,7 +42,7 @@ fn tls_pair() -> (rustls::ServerConfig, rustls::ClientConfig) {
         .unwrap();
     let mut roots = rustls::RootCertStore::empty();
     roots.add(made.cert.der().clone()).unwrap();
-    let client = rustls::ClientConfig::builder_with_provider(weirline_io::crypto_provider())
+    let client = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(Arc::new(roots))

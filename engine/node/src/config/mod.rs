@@ -111,6 +111,7 @@ impl Config {
         broker.observability = file.observability;
         apply_limits(&file.limits, &mut broker);
         apply_replication(&file.replication, &mut broker);
+        broker.raft.fit_to_queue(network.peer_queue_bytes);
         set(&mut broker.delivery.pull_linger_ms, delivery.pull_linger_ms);
         set(&mut broker.delivery.read_ahead_bytes, delivery.read_ahead_bytes);
         let mut config = Config {
@@ -158,6 +159,12 @@ impl Config {
     fn check_values(&self) -> Result<(), String> {
         let Settings { raft, limits, data_dirs, max_partitions, .. } = &self.broker;
         let distinct: BTreeSet<_> = data_dirs.iter().collect();
+        let http = self.http_address;
+        let meets_http = |peer: SocketAddr| {
+            let shares_ip = peer.ip() == http.ip() || peer.ip().is_unspecified() || http.ip().is_unspecified();
+            let core = http.port().checked_sub(peer.port()).filter(|_| shares_ip && peer.port() != 0);
+            core.is_some_and(|core| usize::from(core) < self.cpus.len())
+        };
         let rules = [
             (data_dirs.iter().all(|path| !path.as_os_str().is_empty()), "node.data_dir must not be empty"),
             (distinct.len() == data_dirs.len(), "node.data_dir names a directory twice"),
@@ -177,6 +184,10 @@ impl Config {
             ),
             (raft.election_ticks <= 100_000, "replication.election_ticks must be at most 100000"),
             (QuicSettings::MTU_RANGE.contains(&self.network.mtu), "network.mtu must be from 1200 to 65000"),
+            (
+                !self.peer_address.is_some_and(meets_http),
+                "node.http is among the peer ports, which are TCP too: core k uses node.peer's port + k",
+            ),
             (self.network.peer_timeout_ms >= 100, "network.peer_timeout_ms must be at least 100"),
             (self.network.peer_queue_bytes >= 1 << 20, "network.peer_queue_bytes must be at least 1048576"),
         ];

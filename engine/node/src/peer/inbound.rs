@@ -1,132 +1,142 @@
 //! The receiving side: connections from other nodes' cores.
 //!
-//! Invariant: once a sender's newer connection has spoken, its older ones deliver nothing more. That keeps a lane in
-//! order across a reconnection.
+//! Invariant: once a sender's newer connection has said hello, its older ones deliver nothing more. That keeps a lane
+//! in order across a reconnection.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::io;
+use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use quinn::{Connection, Endpoint, Incoming, RecvStream};
-use weirline_io::{Queue, spawn_in, timeout, yield_if_needed};
+use futures_util::future::select;
+use weirline_core::{FrameDecoder, Pieces};
+use weirline_io::{
+    Queue, Shutdown, TcpListener, TcpStream, TlsReader, TlsWriter, accept_tls, sleep, spawn_in, timeout,
+};
+use weirline_runtime::Signal;
 
-use super::Lane;
-use super::frame::{Decoder, FrameError, HELLO_BYTES, read_hello};
+use super::hello::{Hello, REFUSAL};
+use super::{Lane, PeerSettings};
 
-/// In and out, on one core. Further ones are refused.
+/// Senders and lanes on one core. Further ones are refused.
 const MAX_CONNECTIONS: usize = 16_384;
-/// Handshakes under way on one core. Further ones are refused.
-pub(super) const MAX_HANDSHAKES: usize = 1024;
-/// Beyond this many a sender must prove its address, so that forged ones cannot take the remaining places.
-pub(super) const UNPROVEN_HANDSHAKES: usize = 64;
-const CHUNKS_PER_READ: usize = 32;
-const CLOSE_PROTOCOL_ERROR: u32 = 1;
+/// Handshakes under way on one core. For a further one the oldest makes way, so that strangers keep no peer out.
+pub(super) const MAX_HANDSHAKES: usize = 256;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 struct Inbound {
-    deliver: Box<dyn Fn(Bytes)>,
-    handshakes: Cell<usize>,
-    handshake_limit: Duration,
-    /// For each sender, the number of its newest connection that has spoken.
-    newest: RefCell<HashMap<SocketAddr, u64>>,
+    deliver: Box<dyn Fn(Pieces)>,
+    tls: Arc<rustls::ServerConfig>,
+    /// Connections are numbered in order of arrival. Each has a way to end it.
+    handshakes: RefCell<BTreeMap<u64, Shutdown>>,
+    /// For each sender and lane, the newest connection that has said hello.
+    newest: RefCell<HashMap<(u64, Lane), (u64, Shutdown)>>,
 }
 
-/// One connection, numbered in order of arrival.
-struct Source {
-    inbound: Rc<Inbound>,
-    connection: Connection,
-    address: SocketAddr,
-    number: u64,
-}
-
-/// Hands every arriving frame to `deliver`, until the endpoint is closed.
-pub(super) async fn accept(endpoint: Endpoint, handshake_limit: Duration, deliver: Box<dyn Fn(Bytes)>) {
-    let inbound = Rc::new(Inbound { deliver, handshakes: Cell::new(0), handshake_limit, newest: RefCell::default() });
+/// Hands every arriving frame to `deliver`. The connections last until `closed` is triggered.
+pub(super) async fn accept(
+    listener: &TcpListener,
+    settings: &PeerSettings,
+    closed: &Shutdown,
+    deliver: Box<dyn Fn(Pieces)>,
+) {
+    let tls = settings.server.clone();
+    let inbound = Rc::new(Inbound { deliver, tls, handshakes: RefCell::default(), newest: RefCell::default() });
     for number in 0.. {
-        match endpoint.accept().await {
-            None => return,
-            Some(incoming) if endpoint.open_connections() >= MAX_CONNECTIONS => incoming.refuse(),
-            Some(incoming) if inbound.handshakes.get() >= MAX_HANDSHAKES => incoming.refuse(),
-            Some(incoming)
-                if inbound.handshakes.get() >= UNPROVEN_HANDSHAKES && !incoming.remote_address_validated() =>
-            {
-                incoming.retry().unwrap_or_else(|error| error.into_incoming().refuse());
-            }
-            Some(incoming) => {
-                inbound.handshakes.update(|count| count + 1);
-                spawn_in(Queue::Consensus, serve(inbound.clone(), incoming, number));
-            }
+        let ((socket, address), ending) = (listener.accept().await, Shutdown::new());
+        let mut handshakes = inbound.handshakes.borrow_mut();
+        if handshakes.len() == MAX_HANDSHAKES {
+            handshakes.pop_first().inspect(|(_, oldest)| oldest.trigger());
         }
-        yield_if_needed().await;
-    }
-}
-
-async fn serve(inbound: Rc<Inbound>, incoming: Incoming, number: u64) {
-    let address = incoming.remote_address();
-    let handshake = timeout(inbound.handshake_limit, incoming.into_future()).await;
-    inbound.handshakes.update(|count| count - 1);
-    let connection = match handshake.unwrap_or(Err(quinn::ConnectionError::TimedOut)) {
-        Ok(connection) => connection,
-        Err(error) => return tracing::debug!(%address, ?error, "a peer's handshake failed"),
-    };
-    let source = Rc::new(Source { inbound, connection, address, number });
-    while let Ok(mut stream) = source.connection.accept_uni().await {
-        let source = source.clone();
+        handshakes.insert(number, ending.clone());
+        let (inbound, closed) = (inbound.clone(), closed.clone());
         spawn_in(Queue::Consensus, async move {
-            let mut hello = [0; HELLO_BYTES];
-            if stream.read_exact(&mut hello).await.is_err() {
-                return;
-            }
-            match read_hello(hello) {
-                Ok(Lane::Control) => source.read(stream).await,
-                Ok(Lane::Bulk) => spawn_in(Queue::Data, source.read(stream)),
-                Err(error) => source.refuse(&error),
+            if let Some(Err(error)) = closed.until(inbound.serve(socket, number, ending)).await {
+                tracing::debug!(%address, %error, "a peer's connection ended");
             }
         });
     }
 }
 
-impl Source {
-    async fn read(self: Rc<Self>, mut stream: RecvStream) {
-        let (mut decoder, mut chunks) = (Decoder::default(), [const { Bytes::new() }; CHUNKS_PER_READ]);
-        while let Ok(Some(count)) = stream.read_chunks(&mut chunks).await {
-            if !self.is_newest() {
-                return self.connection.close(0u32.into(), b"replaced by a newer connection");
-            }
-            for chunk in chunks[..count].iter_mut().map(std::mem::take) {
-                let mut input = &chunk[..];
-                while let Some(frame) = decoder.next(&mut input).transpose() {
-                    match frame {
-                        Ok(frame) => (self.inbound.deliver)(frame),
-                        Err(error) => return self.refuse(&error),
-                    }
-                }
-            }
-            yield_if_needed().await;
+impl Inbound {
+    async fn serve(&self, socket: TcpStream, number: u64, ending: Shutdown) -> io::Result<()> {
+        let greeted = ending.until(timeout(HANDSHAKE_LIMIT, self.greet(socket))).await;
+        self.handshakes.borrow_mut().remove(&number);
+        let (hello, mut reader, mut writer) = greeted.flatten().ok_or(io::ErrorKind::TimedOut)??;
+        let sender = (hello.sender, hello.lane);
+        if let Err(cause) = self.take_place(sender, number, &ending) {
+            return Err(refuse(&mut writer, cause).await);
+        }
+        let (read_bytes, has_read) = (Cell::new(0), Signal::default());
+        let frames = pin!(self.read(&mut reader, &read_bytes, &has_read));
+        let receipts = pin!(send_receipts(&mut writer, hello.receipt_every, &read_bytes, &has_read));
+        let ended = ending.until(select(frames, receipts)).await;
+        let mut newest = self.newest.borrow_mut();
+        if newest.get(&sender).is_some_and(|(newest, _)| *newest == number) {
+            newest.remove(&sender);
+        }
+        ended.map_or(Ok(()), |ended| ended.factor_first().0.map(|never| match never {}))
+    }
+
+    async fn greet(&self, socket: TcpStream) -> io::Result<(Hello, TlsReader, TlsWriter)> {
+        let (mut reader, mut writer) = accept_tls(socket, self.tls.clone()).await?;
+        match Hello::read_start(reader.read_array().await?) {
+            Ok(lane) => Ok((Hello::read_rest(lane, reader.read_array().await?), reader, writer)),
+            Err(error) => Err(refuse(&mut writer, &error.to_string()).await),
         }
     }
 
-    fn is_newest(&self) -> bool {
-        let mut all = self.inbound.newest.borrow_mut();
-        let newest = all.entry(self.address).or_default();
-        *newest = self.number.max(*newest);
-        *newest == self.number
+    fn take_place(&self, sender: (u64, Lane), number: u64, ending: &Shutdown) -> Result<(), &'static str> {
+        let mut newest = self.newest.borrow_mut();
+        match newest.get(&sender) {
+            Some((newer, _)) if *newer > number => return Err("a newer connection has taken its place"),
+            Some((_, older)) => older.trigger(),
+            None if newest.len() >= MAX_CONNECTIONS => return Err("the receiving core has too many connections"),
+            None => {}
+        }
+        newest.insert(sender, (number, ending.clone()));
+        Ok(())
     }
 
-    /// The sender logs the reason.
-    fn refuse(&self, error: &FrameError) {
-        tracing::debug!(address = %self.address, %error, "refused a peer's stream");
-        self.connection.close(CLOSE_PROTOCOL_ERROR.into(), error.to_string().as_bytes());
+    async fn read(&self, reader: &mut TlsReader, read_bytes: &Cell<u64>, has_read: &Signal) -> io::Result<Infallible> {
+        let mut decoder = FrameDecoder::default();
+        loop {
+            let mut input = reader.peek().await?;
+            let length = input.len();
+            while let Some(frame) = decoder.next(&mut input).map_err(io::Error::other)? {
+                (self.deliver)(frame);
+            }
+            reader.consume(length);
+            read_bytes.update(|bytes| bytes + length as u64);
+            has_read.notify();
+        }
     }
 }
 
-impl Drop for Source {
-    fn drop(&mut self) {
-        let mut all = self.inbound.newest.borrow_mut();
-        if all.get(&self.address) == Some(&self.number) {
-            all.remove(&self.address);
-        }
+/// The first answers the hello. An idle connection carries none, and the first bytes after a pause get one at once.
+async fn send_receipts(
+    writer: &mut TlsWriter,
+    every: Duration,
+    read_bytes: &Cell<u64>,
+    has_read: &Signal,
+) -> io::Result<Infallible> {
+    loop {
+        let told = read_bytes.get();
+        writer.write(&told.to_le_bytes()).await?;
+        writer.flush().await?;
+        sleep(every).await;
+        has_read.until(|| read_bytes.get() != told).await;
     }
+}
+
+/// The sender logs the reason.
+async fn refuse(writer: &mut TlsWriter, cause: &str) -> io::Error {
+    if writer.write(&[&REFUSAL.to_le_bytes(), cause.as_bytes()].concat()).await.is_ok() {
+        let _ = writer.flush().await;
+    }
+    io::Error::other(cause.to_owned())
 }

@@ -1,206 +1,158 @@
-//! The sending side: a connection to one core of another node, made when there is something to send.
+//! The sending side of one lane to one core of another node. It connects when there is something to send.
 //!
 //! Invariant: a frame is written at most once, so a lost connection loses frames but never repeats one.
 
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
+use std::convert::Infallible;
+use std::io;
 use std::pin::pin;
-use std::rc::Rc;
-use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-use quinn::{Connection, Endpoint};
-use weirline_core::Outbox;
-use weirline_io::{resolve, sleep, timeout, yield_if_needed};
+use weirline_core::{Outbox, cut_into_pieces};
+use weirline_io::{TlsReader, TlsWriter, sleep, timeout, yield_if_needed};
+use weirline_runtime::Signal;
 
-use super::frame::{Encoder, hello};
-use super::{Lane, PeerSettings};
+use super::PeerSettings;
+use super::dial::{Connection, Dialler};
+use super::hello::REFUSAL;
 
-/// QUIC doubles its wait after each unanswered packet. Starting another attempt this often, while the earlier ones
-/// go on, finds a returning peer quickly and still gives a slow one all the time it needs.
-const ATTEMPT_EVERY: Duration = Duration::from_millis(500);
-const MAX_ATTEMPTS: usize = 16;
-/// A write that has had no acknowledgement for this many of those intervals starts the search for a new connection.
+/// Bytes that have had no receipt for this many rounds start the search for a new connection.
 const SILENT_ROUNDS: u32 = 2;
 /// Keeps a peer that accepts and then closes from being dialled in a tight loop.
 const MIN_CONNECTION_LIFE: Duration = Duration::from_millis(250);
-/// A connection that has lasted this long ends the trouble before it.
-const SETTLED_AFTER: Duration = Duration::from_secs(1);
 /// A link that has no connection and nothing to send is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
-/// About how much is handed to a stream at once.
-const WRITE_BYTES: usize = 1 << 20;
+const SILENT: &str = "it was out of reach";
 
 pub(super) struct Link {
-    peer: String,
+    dialler: Dialler,
     outbox: RefCell<Outbox>,
+    filled: Signal,
     /// Where the outbox's time starts.
     opened: Instant,
-    /// The task that waits for a frame, for each lane.
-    writers: [Cell<Option<Waker>>; 2],
     patience: Duration,
-    /// How often frames have been handed to a connection.
-    writes: Cell<u64>,
-    /// The last trouble that was logged, so that a peer that stays down is one line.
-    trouble: RefCell<Option<String>>,
+}
+
+/// The bytes of frames on one connection. The kernel's acknowledgements would not do: those also come from a process
+/// that is stuck, and from a proxy.
+#[derive(Default)]
+struct Progress {
+    written: Cell<u64>,
+    received: Cell<u64>,
+    wrote: Signal,
 }
 
 impl Link {
-    pub(super) fn new(peer: &str, settings: &PeerSettings) -> Rc<Link> {
-        Rc::new(Link {
-            peer: peer.into(),
-            outbox: RefCell::new(Outbox::new(settings.queue_bytes)),
-            opened: Instant::now(),
-            writers: Default::default(),
-            patience: settings.quic.idle_timeout,
-            writes: Cell::new(0),
-            trouble: RefCell::default(),
-        })
+    pub(super) fn new(dialler: Dialler, settings: &PeerSettings) -> Link {
+        let outbox = RefCell::new(Outbox::new(dialler.hello.lane, settings.queue_bytes));
+        Link { dialler, outbox, filled: Signal::default(), opened: Instant::now(), patience: settings.timeout }
     }
 
     /// Queues a frame, and says whether there was room.
-    pub(super) fn push(&self, lane: Lane, frame: Vec<Bytes>) -> bool {
-        let taken = self.outbox.borrow_mut().push(lane, frame, self.opened.elapsed());
-        self.writers[lane as usize].take().into_iter().for_each(Waker::wake);
-        taken
+    pub(super) fn push(&self, frame: Vec<Bytes>) -> bool {
+        self.filled.notify();
+        self.outbox.borrow_mut().push(frame, self.opened.elapsed())
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        [Lane::Control, Lane::Bulk].into_iter().all(|lane| !self.outbox.borrow().has_frames(lane))
-    }
-
-    /// Ends once a frame waits in the lane. For one task at a time.
-    async fn filled(&self, lane: Lane) {
-        poll_fn(|context| {
-            if self.outbox.borrow().has_frames(lane) {
-                return Poll::Ready(());
-            }
-            self.writers[lane as usize].set(Some(context.waker().clone()));
-            Poll::Pending
-        })
-        .await
+        self.outbox.borrow().is_empty()
     }
 
     /// Carries frames until the link has been unused for a while. It ends only when it is empty.
-    pub(super) async fn run(&self, endpoint: &Endpoint) {
-        loop {
-            let (control, bulk) = (pin!(self.filled(Lane::Control)), pin!(self.filled(Lane::Bulk)));
-            if timeout(FORGET_AFTER, select(control, bulk)).await.is_none() {
-                return;
-            }
-            let mut next = self.connect(endpoint, || !self.is_empty()).await;
+    pub(super) async fn run(&self) {
+        while timeout(FORGET_AFTER, self.filled.until(|| !self.is_empty())).await.is_some() {
+            let mut next = self.connect(|| !self.is_empty()).await;
             while let Some(connection) = next {
                 let connected = Instant::now();
-                next = self.carry(endpoint, connection).await;
+                next = self.carry(connection).await.map_err(|error| self.dialler.report(error.to_string())).ok();
                 sleep(MIN_CONNECTION_LIFE.saturating_sub(connected.elapsed())).await;
             }
         }
     }
 
-    /// Uses `connection` until it fails, or until another has been made in its place.
-    async fn carry(&self, endpoint: &Endpoint, connection: Connection) -> Option<Connection> {
-        let (control, bulk) = (self.write(&connection, Lane::Control), self.write(&connection, Lane::Bulk));
-        let watch = async {
-            if timeout(SETTLED_AFTER, connection.closed()).await.is_none() && self.trouble.take().is_some() {
-                tracing::info!(peer = self.peer, "connected to a peer again");
-            }
-            connection.closed().await
+    /// Meanwhile the frames that have waited too long are dropped.
+    async fn connect(&self, is_wanted: impl Fn() -> bool) -> Option<Connection> {
+        let drop_stale = || self.outbox.borrow_mut().drop_older_than(self.patience, self.opened.elapsed());
+        let is_wanted = || {
+            drop_stale();
+            is_wanted()
         };
-        let (control, bulk, watch) = (pin!(control), pin!(bulk), pin!(watch));
-        let replacement = Box::pin(self.replace_when_silent(endpoint, &connection));
-        if let Either::Right((fresh, _)) = select(select(select(control, bulk), watch), replacement).await {
-            self.report("it was out of reach".into());
-            return Some(fresh);
-        }
-        self.report(connection.close_reason().map_or("it stopped reading".into(), |reason| reason.to_string()));
-        None
+        self.dialler.connect(is_wanted).await
     }
 
-    /// After a split, a connection may wait as long again before its next probe, while a new one gets through at once.
-    /// A peer that was merely slow answers on the old one first, which then stays.
-    async fn replace_when_silent(&self, endpoint: &Endpoint, connection: &Connection) -> Connection {
-        let acknowledgements = || connection.stats().frame_rx.acks;
+    /// Uses a connection until it fails, or until another has been made in its place.
+    async fn carry(&self, (mut reader, mut writer): Connection) -> io::Result<Connection> {
+        writer.write(&self.dialler.hello.encode()).await?;
+        writer.flush().await?;
+        // Once the hello is answered, no earlier connection delivers anything more.
+        timeout(self.patience, read_receipt(&mut reader)).await.ok_or_else(|| io::Error::other(SILENT))??;
+        self.dialler.report_recovery();
+        let progress = Progress::default();
+        let receipts = async {
+            loop {
+                progress.received.set(read_receipt(&mut reader).await?);
+            }
+        };
+        let (receipts, frames) = (pin!(receipts), pin!(self.write(&mut writer, &progress)));
+        match select(select(receipts, frames), Box::pin(self.replace_when_silent(&progress))).await {
+            Either::Left((ended, _)) => ended.factor_first().0.map(|never| match never {}),
+            Either::Right((fresh, _)) => fresh.inspect(|_| self.dialler.report(SILENT.into())),
+        }
+    }
+
+    /// All that waits shares its records and its system calls.
+    async fn write(&self, writer: &mut TlsWriter, progress: &Progress) -> io::Result<Infallible> {
+        let next = || self.outbox.borrow_mut().pop();
         loop {
-            let (heard, writes) = (acknowledgements(), self.writes.get());
-            let is_silent = || acknowledgements() == heard;
-            let mut rounds = 0;
-            while is_silent() && rounds <= SILENT_ROUNDS {
-                sleep(ATTEMPT_EVERY).await;
-                rounds += u32::from(self.writes.get() != writes);
-            }
-            if let Some(fresh) = self.connect(endpoint, is_silent).await.filter(|_| is_silent()) {
-                return fresh;
-            }
-        }
-    }
-
-    fn report(&self, cause: String) {
-        if self.trouble.replace(Some(cause.clone())).as_ref() != Some(&cause) {
-            tracing::info!(peer = self.peer, ?cause, "no connection to a peer");
-        }
-    }
-
-    /// Dials for as long as that `is_wanted`. Frames that have waited too long are dropped.
-    async fn connect(&self, endpoint: &Endpoint, is_wanted: impl Fn() -> bool) -> Option<Connection> {
-        let mut attempts = FuturesUnordered::new();
-        for round in 0.. {
-            self.outbox.borrow_mut().drop_older_than(self.patience, self.opened.elapsed());
-            if !is_wanted() {
-                break;
-            }
-            if attempts.len() < MAX_ATTEMPTS {
-                attempts.push(dial(endpoint, &self.peer, round).boxed_local());
-            }
-            let mut next_round = sleep(ATTEMPT_EVERY);
-            while let Either::Left((Some(result), _)) = select(attempts.next(), &mut next_round).await {
-                match result {
-                    Ok(connection) => return Some(connection),
-                    Err(cause) => self.report(cause),
+            self.filled.until(|| !self.is_empty()).await;
+            while let Some(frame) = next() {
+                for (length, parts) in cut_into_pieces(&frame) {
+                    for bytes in std::iter::once(&length[..]).chain(parts.iter().map(|part| &part[..])) {
+                        progress.written.update(|written| written + bytes.len() as u64);
+                        progress.wrote.notify();
+                        writer.write(bytes).await?;
+                    }
                 }
             }
-            next_round.await;
-        }
-        None
-    }
-
-    /// Writes one lane until the connection fails.
-    async fn write(&self, connection: &Connection, lane: Lane) -> Option<()> {
-        let mut stream = connection.open_uni().await.ok()?;
-        stream.set_priority(i32::from(matches!(lane, Lane::Control))).ok()?;
-        stream.write_all(&hello(lane)).await.ok()?;
-        let mut encoder = Encoder::default();
-        loop {
-            self.filled(lane).await;
-            self.outbox.borrow_mut().take(lane, WRITE_BYTES).for_each(|frame| encoder.push(frame));
-            stream.write_all_chunks(&mut encoder.take()).await.ok()?;
-            self.writes.update(|writes| writes + 1);
+            writer.flush().await?;
             yield_if_needed().await;
         }
     }
+
+    /// After a split, a connection may wait as long again before its next packet, while a new one gets through at once.
+    /// A peer that was merely slow answers on the old one first, which then stays.
+    ///
+    /// Time is counted in rounds that really ran, so that a stall of this core is not held against the peer.
+    async fn replace_when_silent(&self, progress: &Progress) -> io::Result<Connection> {
+        let round = self.dialler.hello.receipt_every * 2;
+        loop {
+            progress.wrote.until(|| progress.written.get() > progress.received.get()).await;
+            let received = progress.received.get();
+            let is_silent = || progress.received.get() == received;
+            let stays_silent = async |rounds: u32| {
+                for _ in (0..rounds).take_while(|_| is_silent()) {
+                    sleep(round).await;
+                }
+                is_silent()
+            };
+            if !stays_silent(SILENT_ROUNDS).await {
+                continue;
+            }
+            let last_rounds = stays_silent(self.patience.div_duration_f64(round) as u32 - SILENT_ROUNDS);
+            match select(pin!(self.connect(is_silent)), pin!(last_rounds)).await {
+                Either::Left((Some(fresh), _)) if is_silent() => return Ok(fresh),
+                Either::Right((true, _)) => return Err(io::Error::other(SILENT)),
+                _ => {}
+            }
+        }
+    }
 }
 
-/// One attempt. The name is looked up each time, and successive rounds go through its addresses.
-async fn dial(endpoint: &Endpoint, peer: &str, round: usize) -> Result<Connection, String> {
-    let (host, port) = split_host_port(peer).ok_or("its address is not host:port")?;
-    let local = endpoint.local_addr().map_err(|error| error.to_string())?;
-    let mut addresses = resolve(host, port).await.map_err(|error| error.to_string())?;
-    addresses
-        .retain(|address| address.is_ipv4() == local.is_ipv4() || (local.is_ipv6() && local.ip().is_unspecified()));
-    let index =
-        round.checked_rem(addresses.len()).ok_or_else(|| format!("it has no address that {local} can reach"))?;
-    let connecting = endpoint.connect(addresses[index], host).map_err(|error| error.to_string())?;
-    connecting.await.map_err(|error| error.to_string())
-}
-
-/// The two halves of `host:port`, without the brackets of an IPv6 address.
-pub(crate) fn split_host_port(address: &str) -> Option<(&str, u16)> {
-    let (host, port) = address.rsplit_once(':')?;
-    let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
-    let host = bracketed.or(Some(host).filter(|host| !host.contains(':')))?;
-    rustls::pki_types::ServerName::try_from(host).ok()?;
-    Some((host, port.parse().ok()?))
+async fn read_receipt(reader: &mut TlsReader) -> io::Result<u64> {
+    match u64::from_le_bytes(reader.read_array().await?) {
+        REFUSAL => Err(io::Error::other(String::from_utf8_lossy(reader.peek().await?))),
+        bytes => Ok(bytes),
+    }
 }

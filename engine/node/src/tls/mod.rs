@@ -76,18 +76,21 @@ impl Credentials {
 
     /// For other nodes. With `tls.peer_ca_file`, each must show a certificate from that authority.
     pub(crate) fn peer_server(&self) -> ServerConfig {
-        self.server_for(Caller::Peer, peer::ALPN)
+        let mut config = self.server_for(Caller::Peer, peer::ALPN);
+        (config.enable_secret_extraction, config.send_tls13_tickets) = (true, 0);
+        config
     }
 
     /// For dialling other nodes. Without `tls.peer_ca_file` the traffic is encrypted, but nobody is identified.
     pub(crate) fn peer_client(&self) -> ClientConfig {
         let mut config = ClientConfig::builder_with_provider(crypto_provider())
-            .with_safe_default_protocol_versions()
-            .expect("the provider has the default versions")
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .expect("the provider has TLS 1.3")
             .dangerous()
             .with_custom_certificate_verifier(Verifier::new(&self.live, Caller::Peer))
             .with_client_cert_resolver(self.live.clone());
         config.alpn_protocols = vec![peer::ALPN.into()];
+        config.enable_secret_extraction = true;
         config
     }
 

@@ -4,7 +4,7 @@
 //! before moving to another version.
 
 use raft::eraftpb::Message;
-use raft::{INVALID_ID, Raft, ReadState};
+use raft::{INVALID_ID, ProgressState, Raft, ReadState};
 use weirline_store::Entry;
 
 use super::storage::Storage;
@@ -31,8 +31,18 @@ impl Bypass<'_> {
     ///
     /// It follows proposals, once for many of them. It also follows a read from disk: `on_entries_fetched`
     /// needs a context that does not tell which follower it is for, and followers take turns at the disk.
-    pub fn send_append(self, to: ReplicaId) {
+    pub(super) fn send_append(self, to: ReplicaId) {
         self.0.send_append(to.raft_id());
+    }
+
+    /// Lets entries flow to a follower that has said that it holds all before its next one.
+    ///
+    /// Raft waits for an answer that tells of more than it knew, which a message without entries cannot bring.
+    pub fn end_probe(self, follower: ReplicaId, its_index: u64) {
+        let progress = self.0.mut_prs().get_mut(follower.raft_id());
+        if let Some(progress) = progress.filter(|it| it.state == ProgressState::Probe && it.next_idx == its_index + 1) {
+            progress.become_replicate();
+        }
     }
 
     /// Starts an empty log with an entry that is committed from the start.

@@ -98,7 +98,8 @@ impl RaftNode {
             election_tick: settings.election_ticks as usize,
             heartbeat_tick: settings.heartbeat_ticks as usize,
             applied: applied_index,
-            max_size_per_msg: settings.message_bytes as u64,
+            // The replica chooses what a message carries.
+            max_size_per_msg: raft::NO_LIMIT,
             max_inflight_msgs: MESSAGES_IN_FLIGHT,
             check_quorum: true,
             pre_vote: true,
@@ -232,7 +233,7 @@ impl RaftNode {
         self.node_mut().transfer_leader(to.raft_id());
     }
 
-    /// A leader sends `id` one more message of entries at most, until it answers.
+    /// A leader sends `id` no more entries until it answers.
     pub fn report_unreachable(&mut self, id: ReplicaId) {
         self.node_mut().report_unreachable(id.raft_id());
     }
@@ -247,11 +248,11 @@ impl RaftNode {
         self.node_mut().advance_apply_to(index);
     }
 
-    /// Lets Raft send `entries`, which memory no longer holds, for as long as `send` runs.
-    pub fn with_entries_from_disk(&mut self, entries: Vec<Entry>, send: impl FnOnce(&mut RaftNode)) {
-        self.node.mut_store().staged = entries;
-        send(self);
-        self.node.mut_store().staged = Vec::new();
+    /// Sends a follower `entries`, which start with its next one, and the commit index. Tells whether they went.
+    pub fn send_append<'a>(&mut self, to: ReplicaId, entries: impl Iterator<Item = &'a Entry>) -> bool {
+        self.node_mut().store().staged.set(entries.map(translate::entry_to_raft).collect());
+        self.bypass().send_append(to);
+        self.node.store().staged.take().is_empty()
     }
 
     /// Raft makes a new leader's first entry itself, without the offset and the time that `next` gives.

@@ -1,15 +1,14 @@
 //! The log as Raft sees it. Raft asks without waiting, so only memory answers; it never gets an error that it
 //! would turn into a panic.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use raft::eraftpb::{self, EntryType, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
-use weirline_store::{Entry, Log};
+use weirline_store::Log;
 
-use super::translate::entry_to_raft;
-use crate::cache::{TailCache, within};
+use crate::cache::TailCache;
 use crate::entry;
 use crate::ids::GroupId;
 
@@ -18,13 +17,14 @@ pub(crate) struct Storage {
     group: GroupId,
     pub(super) log: Log,
     pub(super) initial: RaftState,
-    /// Entries just read from disk for a lagging follower. They are here only while Raft sends them.
-    pub(super) staged: Vec<Entry>,
+    /// What the next message to a follower carries. Raft cannot say whom it asks for, and so whose credit it would
+    /// spend: what it sends of its own accord is empty, and only finds out what the follower holds.
+    pub(super) staged: Cell<Vec<eraftpb::Entry>>,
 }
 
 impl Storage {
     pub fn new(cache: Rc<RefCell<TailCache>>, group: GroupId, log: Log) -> Storage {
-        Storage { cache, group, log, initial: RaftState::default(), staged: Vec::new() }
+        Storage { cache, group, log, initial: RaftState::default(), staged: Cell::default() }
     }
 }
 
@@ -40,30 +40,23 @@ impl raft::Storage for Storage {
         max_size: impl Into<Option<u64>>,
         context: GetEntriesContext,
     ) -> raft::Result<Vec<eraftpb::Entry>> {
-        let max_size = max_size.into();
-        if !context.can_async() && max_size.is_some() {
+        if context.can_async() {
+            let staged = self.staged.take();
+            assert!(staged.first().is_none_or(|first| first.index == low), "a follower is sent what it needs next");
+            return Ok(staged);
+        }
+        if max_size.into().is_some() {
             // Raft wants the committed entries for a ready, and cannot wait for those on disk. The driver reads them
             // itself and needs only the last index, so one empty entry stands for all.
             return Ok(vec![eraftpb::Entry { index: high - 1, ..Default::default() }]);
         }
+        // Raft is looking for a change of members that should hold back a campaign. Unless memory rules one out, it is
+        // shown one: that only delays the campaign until these entries are applied.
         let cache = self.cache.borrow();
-        let wanted = |entry: &&Entry| entry.index < high;
-        let mut cached = cache.starting_at(self.group, low).take_while(wanted).peekable();
-        if !context.can_async() {
-            // Raft is looking for a change of members that should hold back a campaign. Unless memory rules one
-            // out, it is shown one: that only delays the campaign until these entries are applied.
-            let may_change = cached.peek().is_none() || cached.any(|entry| entry.kind == entry::MEMBERS);
-            let change = eraftpb::Entry { entry_type: EntryType::EntryConfChangeV2, ..Default::default() };
-            return Ok(may_change.then_some(change).into_iter().collect());
-        }
-        let max_bytes = max_size.map_or(usize::MAX, |bytes| bytes as usize);
-        if cached.peek().is_some() {
-            Ok(within(cached, max_bytes).map(entry_to_raft).collect())
-        } else if self.staged.first().is_some_and(|first| first.index == low) {
-            Ok(self.staged.iter().take_while(wanted).map(entry_to_raft).collect())
-        } else {
-            Err(StorageError::LogTemporarilyUnavailable.into())
-        }
+        let mut cached = cache.starting_at(self.group, low).take_while(|entry| entry.index < high).peekable();
+        let may_change = cached.peek().is_none() || cached.any(|entry| entry.kind == entry::MEMBERS);
+        let change = eraftpb::Entry { entry_type: EntryType::EntryConfChangeV2, ..Default::default() };
+        Ok(may_change.then_some(change).into_iter().collect())
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {

@@ -20,9 +20,9 @@ pub(super) fn can_take(context: &Context, disk: &mut DiskHealth, previous: Entry
     let (end, cache) = (log.end(), manager.cache.borrow());
     let replaced = cache.get(*group, first.index).map(|entry| entry.offset);
     let expected_offset = if first.index > end.index { Some(end.offset) } else { replaced };
-    if expected_offset.is_some_and(|offset| offset != first.offset)
-        || cache.unsynced_bytes(*group) > manager.settings.unsynced_bytes
-    {
+    // Only a leader with a far larger window than ours, or a succession of leaders, can send this much.
+    let is_flooded = cache.unsynced_bytes(*group) > 2 * manager.settings.window_bytes;
+    if expected_offset.is_some_and(|offset| offset != first.offset) || is_flooded {
         return false;
     }
     // Raft's own entries are tiny and may use the reserve, so that a full disk stops no election.

@@ -2,10 +2,13 @@
 
 use std::rc::Rc;
 
+use weirline_store::LogPosition;
+
 use super::context::Context;
 use super::membership::Membership;
 use super::peers::{Health, Peers};
 use super::waiters::{Proposers, Readers};
+use crate::cache::Needs;
 use crate::ids::ReplicaId;
 use crate::members::{Members, Step};
 use crate::raft_node::RaftNode;
@@ -58,6 +61,13 @@ impl LeaderState {
         let Health { disk_full, recovering } = peers.health(id);
         let is_caught_up = progress.matched >= self.marks[0].max(1);
         id == self.context.id || (is_caught_up && peers.is_present(id) && !disk_full && !recovering)
+    }
+
+    /// A follower that has fallen out of sync is fed from disk, so that it holds no memory.
+    pub fn needs(&self, applied: LogPosition, raft: &RaftNode, members: &Membership, peers: &Peers) -> Needs {
+        let in_sync = members.others().filter(|&id| self.is_in_sync(id, raft, peers));
+        let to_send = in_sync.filter_map(|id| raft.progress(id)).map(|progress| progress.next_idx).min();
+        Needs { to_apply: applied.index + 1, to_send: to_send.unwrap_or(u64::MAX) }
     }
 
     /// To whom a leader with a bad disk should hand over at this tick, if the others can go on without it.

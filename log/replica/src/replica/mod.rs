@@ -37,7 +37,7 @@ pub(crate) use self::apply::Next;
 use self::checkpoint_transfer::{CheckpointFetcher, CheckpointServer};
 use self::durability::{Durability, Flush};
 use self::peers::Peers;
-pub(crate) use self::receive::receive;
+pub(crate) use self::receive::{receive, take_credit};
 use self::repair::{Repair, Surroundings};
 pub(crate) use self::shared::{Ending, Shared};
 pub(crate) use self::snapshot::Install;
@@ -245,6 +245,7 @@ impl Replica {
             self.peers.post(message);
         });
         self.handle_ready();
+        self.release_cached();
         self.context.signals.driver.raise();
     }
 
@@ -259,6 +260,7 @@ impl Replica {
         }
         self.raft.bypass().become_follower();
         self.follow_role();
+        self.release_cached();
         self.context.signals.driver.raise();
     }
 
@@ -295,6 +297,7 @@ impl Replica {
             self.handle_ready();
         }
         self.replicate();
+        self.release_cached();
     }
 
     pub fn tick(&mut self, manager_tick: u64) {
@@ -310,7 +313,8 @@ impl Replica {
             return;
         }
         self.peers.tick(&mut self.raft, &self.members);
-        self.replication.tick();
+        self.replication.tick(&self.raft);
+        self.release_cached();
         if self.leader.is_some() {
             return self.tick_leader(beat);
         }
@@ -457,10 +461,17 @@ impl Replica {
     /// Tells the followers of new entries and of a new commit index.
     fn replicate(&mut self) {
         if self.leader.as_mut().is_some_and(|leader| leader.take_news(&self.raft)) {
-            self.members.others().for_each(|id| self.replication.feed(id, &mut self.raft));
+            self.members.others().for_each(|id| self.replication.announce(id, &mut self.raft, &self.peers));
             self.handle_ready();
             self.read_for_lagging_followers(false);
         }
+    }
+
+    /// Tells the tail cache which of its entries this replica no longer needs.
+    fn release_cached(&self) {
+        let needs =
+            |leader: &lead::LeaderState| leader.needs(self.applier.applied(), &self.raft, &self.members, &self.peers);
+        self.context.manager.cache.borrow_mut().release(self.context.group, self.leader.as_ref().map(needs));
     }
 
     pub fn read_for_lagging_followers(&mut self, has_turn: bool) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use weirline_record::CoreId;
+use weirline_record::{Address, CoreId};
 
 use super::context::Context;
 use super::membership::Membership;
@@ -50,6 +50,11 @@ impl Peers {
 
     pub fn is_known(&self, id: ReplicaId) -> bool {
         self.known.contains_key(&id)
+    }
+
+    /// Where its last message came from.
+    pub fn address(&self, id: ReplicaId) -> Option<Address> {
+        self.known.get(&id).map(|peer| Address { node: id.node, core: peer.core })
     }
 
     pub fn has_spoken_within(&self, id: ReplicaId, ticks: u32) -> bool {

@@ -2,7 +2,7 @@
 //! answer with a panic or a broken promise. This has no state of its own, and nothing in the replica calls it.
 
 use raft::StateRole;
-use weirline_record::CoreId;
+use weirline_record::{CoreId, NodeId};
 use weirline_store::LogPosition;
 
 use super::peers::Health;
@@ -77,6 +77,15 @@ pub(crate) fn receive(replica: &mut Replica, core: CoreId, message: Message) -> 
     true
 }
 
+/// The followers on `node` have given back credit, and it is this group's turn for it.
+pub(crate) fn take_credit(replica: &mut Replica, node: NodeId) {
+    for id in replica.members.others().filter(|id| id.node == node) {
+        replica.replication.feed(id, true, &mut replica.raft, &replica.peers);
+    }
+    replica.handle_ready();
+    replica.read_for_lagging_followers(false);
+}
+
 fn receive_heartbeat(replica: &mut Replica, core: CoreId, mut message: Message) {
     let Body::Heartbeat { term, commit, sleep, .. } = &mut message.body else { return };
     let (term, last_index) = (*term, replica.context.log.last_index());
@@ -112,7 +121,9 @@ fn receive_from_follower(replica: &mut Replica, core: CoreId, message: &Message)
         _ => {}
     }
     replica.step(message);
-    replica.replication.note_answer(from, was_refused, &replica.raft);
+    replica.replication.note_answer(from, message.body, &mut replica.raft, &replica.peers);
+    replica.handle_ready();
+    replica.release_cached();
     if was_refused {
         replica.offer_snapshot(from);
     }

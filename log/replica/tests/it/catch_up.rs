@@ -41,7 +41,7 @@ fn stopped_follower_stalls_nothing_and_catches_up_from_segments() {
 #[test]
 fn follower_with_a_slow_disk_takes_no_more_than_its_backlog_allows() {
     let mut cluster = Cluster::empty(1);
-    cluster.settings.unsynced_bytes = 50_000;
+    cluster.settings.window_bytes = 100_000;
     let mut cluster = cluster.founded(3);
     cluster.run_for(ms(200));
     cluster.nodes[&3].disk_delay.set(ms(3000));

@@ -138,6 +138,7 @@ fn run(seed: u64, adjust: impl FnOnce(&mut RaftSettings)) -> (State, usize) {
     let mut cluster = Cluster::empty(seed);
     cluster.settings.tail_cache_bytes = [0, 40_000, 1 << 20][seed as usize % 3];
     cluster.settings.message_bytes = 20_000;
+    cluster.settings.window_bytes = [16 << 20, 30_000][seed as usize / 3 % 2];
     cluster.settings.idle_ticks = 4;
     cluster.compact = seed.is_multiple_of(5);
     adjust(&mut cluster.settings);

@@ -5,6 +5,7 @@ mod executor;
 mod world;
 
 mod catch_up;
+mod credit;
 mod damage;
 mod disk_faults;
 mod elections;

@@ -22,7 +22,7 @@ fn traffic() -> (Cluster, Vec<(u32, u32, Vec<u8>)>) {
 }
 
 fn deliver(cluster: &Cluster, from: u32, to: u32, bytes: Vec<u8>) {
-    if let Ok(packet) = Packet::decode(bytes.into()) {
+    if let Ok(packet) = Packet::decode(&bytes[..]) {
         cluster.nodes[&to].manager.as_ref().unwrap().receive(Address { node: NodeId(from), core: CoreId(0) }, packet);
     }
 }
@@ -30,7 +30,7 @@ fn deliver(cluster: &Cluster, from: u32, to: u32, bytes: Vec<u8>) {
 #[test]
 fn packets_survive_encoding_and_no_prefix_or_extension_of_one_decodes() {
     for (_, _, bytes) in traffic().1 {
-        assert_eq!(Packet::decode(bytes.clone().into()).unwrap().encode().concat(), bytes);
+        assert_eq!(Packet::decode(&bytes[..]).unwrap().encode().concat(), bytes);
         let longer = Bytes::from([&bytes[..], &[0]].concat());
         for length in (0..bytes.len()).chain([longer.len()]) {
             assert_eq!(Packet::decode(longer.slice(..length)).unwrap_err(), PacketError::Malformed);
@@ -71,7 +71,7 @@ fn garbled_packets_never_cause_a_panic() {
                 let position = random.usize(5..bytes.len());
                 bytes[position] = if random.bool() { random.u8(..12) } else { random.u8(..) };
             }
-            decoded += usize::from(Packet::decode(bytes.clone().into()).is_ok());
+            decoded += usize::from(Packet::decode(&bytes[..]).is_ok());
             deliver(&cluster, from, to, bytes);
             cluster.run_for(ms(random.u64(..10)));
         }
@@ -92,11 +92,11 @@ fn forge(cluster: &Cluster, from: u32, to: u32, body: &[u64], entries: &[[u64; 4
     let mut numbers = vec![no_ping, messages, GROUP.topic.0, GROUP.partition.0.into(), from.into(), 1, to.into(), 1];
     numbers.extend(body);
     numbers.push(entries.len() as u64);
-    entries.iter().for_each(|entry| numbers.extend(entry.iter().chain(&[1, 0, 0])));
+    entries.iter().for_each(|entry| numbers.extend(entry.iter().chain(&[1, 0, 0, 0])));
     numbers.push(0);
     let header = numbers.iter().fold(Vec::new(), |header, number| postcard::to_extend(number, header).unwrap());
     let bytes = [&[1][..], &(header.len() as u32).to_le_bytes(), &header].concat();
-    let decodes = Packet::decode(bytes.clone().into()).is_ok();
+    let decodes = Packet::decode(&bytes[..]).is_ok();
     deliver(cluster, from, to, bytes);
     decodes
 }

@@ -75,7 +75,7 @@ impl Router for Port {
             let manager =
                 network.managers.borrow().get(&to.node.0).filter(|it| it.0 == to.core).and_then(|it| it.1.upgrade());
             if let Some(manager) = manager {
-                manager.receive(from, Packet::decode(parts.concat().into()).unwrap());
+                manager.receive(from, Packet::decode(Bytes::from(parts.concat())).unwrap());
             }
         });
     }

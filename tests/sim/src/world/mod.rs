@@ -170,6 +170,7 @@ impl Cluster {
         settings.cluster = Some(ClusterSettings { name: "simulated".into(), seeds, topology: Topology::Both });
         settings.storage.segment_bytes = 256 << 10;
         settings.storage.journal_bytes = 256 << 10;
+        settings.raft.fit_to_queue(self.0.wires.queue_bytes);
         self.0.tunes.iter().for_each(|tune| tune(&mut settings));
         let node = Node::new(&self.0.executor, &self.0.wires, settings);
         self.0.nodes.borrow_mut().push(node.clone());
@@ -186,7 +187,7 @@ impl Cluster {
         self.0.wires.weather.set(weather);
     }
 
-    /// Limits what each core sends to each core of another node. At first there is no limit.
+    /// Limits what each core sends to each core of another node, in each lane. At first there is no limit.
     pub fn set_bandwidth(&self, bytes_per_s: Option<u64>) {
         tracing::info!("the links carry {bytes_per_s:?} bytes a second");
         self.0.wires.bandwidth.set(bytes_per_s);

@@ -8,9 +8,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_channel::mpsc::UnboundedSender;
 use weirline_broker::{Job, Lane, Network};
+use weirline_core::Pieces;
 use weirline_record::{Address, CoreId, NodeId};
 
 use super::executor::{Domain, Executor};
@@ -18,7 +19,7 @@ use super::link::Link;
 
 pub(super) const PEER_PORT: u16 = 7900;
 pub(super) const QUIC_PORT: u16 = 7700;
-/// The most frames that the transport holds for one cut link. More wait in the outboxes.
+/// The most frames that the transport holds for one cut connection. More wait in the outboxes.
 const HELD_FRAMES: usize = 256;
 
 /// What happens to the frames between nodes. Each chance is for one frame, from 0 to 1.
@@ -60,10 +61,10 @@ pub struct Traffic {
 
 pub(super) enum Mail {
     Job(Job),
-    Frame(Bytes),
+    Frame(Pieces),
 }
 
-type Channel = (Address, Address, Lane);
+pub(super) type Channel = (Address, Address, Lane);
 type Pair = (NodeId, NodeId);
 
 pub(super) struct Wires {
@@ -71,13 +72,13 @@ pub(super) struct Wires {
     random: RefCell<fastrand::Rng>,
     pub(super) weather: Cell<Weather>,
     pub(super) inboxes: RefCell<BTreeMap<Address, UnboundedSender<Mail>>>,
-    /// Of each link, in bytes a second. `None` for no limit.
+    /// Of each connection, in bytes a second. `None` for no limit.
     pub(super) bandwidth: Cell<Option<u64>>,
-    queue_bytes: usize,
+    pub(super) queue_bytes: usize,
     /// The links that wait for a cut to heal.
     pub(super) blocked: RefCell<Vec<Rc<Link>>>,
     cuts: RefCell<BTreeSet<Pair>>,
-    held: RefCell<BTreeMap<Pair, Vec<(Channel, Bytes)>>>,
+    held: RefCell<BTreeMap<Channel, Vec<Pieces>>>,
     /// When each channel's latest mail arrives.
     arrivals: RefCell<BTreeMap<Channel, Duration>>,
     pub(super) traffic: RefCell<BTreeMap<Address, Traffic>>,
@@ -120,12 +121,14 @@ impl Wires {
 
     pub(super) fn heal(self: &Rc<Self>) {
         self.cuts.take();
-        self.held.take().into_values().flatten().for_each(|(channel, frame)| self.carry(channel, frame));
+        for (channel, frames) in self.held.take() {
+            frames.into_iter().for_each(|frame| self.carry(channel, frame));
+        }
         self.blocked.take().iter().for_each(|link| link.unblock(self));
     }
 
-    pub(super) fn is_backed_up(&self, from: NodeId, to: NodeId) -> bool {
-        self.held.borrow().get(&(from, to)).is_some_and(|held| held.len() >= HELD_FRAMES)
+    pub(super) fn is_backed_up(&self, channel: Channel) -> bool {
+        self.held.borrow().get(&channel).is_some_and(|held| held.len() >= HELD_FRAMES)
     }
 
     fn chance(&self, chance: f64) -> bool {
@@ -144,12 +147,12 @@ impl Wires {
         *arrival - now
     }
 
-    pub(super) fn carry(self: &Rc<Self>, channel: Channel, frame: Bytes) {
+    pub(super) fn carry(self: &Rc<Self>, channel: Channel, frame: Pieces) {
         let (weather, link) = (self.weather.get(), (channel.0.node, channel.1.node));
         if self.cuts.borrow().contains(&link) {
             let mut held = self.held.borrow_mut();
-            let held = held.entry(link).or_default();
-            return held.extend(weather.cuts_hold_frames.then_some((channel, frame)));
+            let held = held.entry(channel).or_default();
+            return held.extend(weather.cuts_hold_frames.then_some(frame));
         }
         if self.chance(weather.loss) {
             return;
@@ -168,9 +171,9 @@ impl Wires {
         traffic.bytes += bytes as u64;
     }
 
-    fn deliver(&self, to: Address, frame: Bytes) {
+    fn deliver(&self, to: Address, frame: Pieces) {
         let Some(inbox) = self.inboxes.borrow().get(&to).cloned() else { return };
-        self.count(to, frame.len());
+        self.count(to, frame.remaining());
         let _ = inbox.unbounded_send(Mail::Frame(frame.clone()));
         let weather = self.weather.get();
         if self.chance(weather.duplication) {
@@ -189,7 +192,7 @@ pub(super) struct Port {
     pub(super) cores: Vec<UnboundedSender<Mail>>,
     /// What a killed task's destructor sends goes nowhere.
     pub(super) domain: Rc<Domain>,
-    pub(super) links: RefCell<BTreeMap<Address, Rc<Link>>>,
+    pub(super) links: RefCell<BTreeMap<Channel, Rc<Link>>>,
 }
 
 impl Network for Port {
@@ -202,18 +205,18 @@ impl Network for Port {
         wires.executor.call_after(delay, move || drop(inbox.unbounded_send(Mail::Job(job))));
     }
 
-    fn send_remote(&self, peer: &str, lane: Lane, mut parts: Vec<Bytes>) {
+    fn send_remote(&self, peer: &str, lane: Lane, parts: Vec<Bytes>) {
         if self.domain.is_dead() {
             return;
         }
         // Data that real nodes wrote names their addresses, where nobody is now.
         let Some(to) = parse_endpoint(peer, PEER_PORT) else { return };
-        let frame = if parts.len() == 1 { parts.remove(0) } else { parts.concat().into() };
         self.wires.frames.update(|frames| frames + 1);
-        self.wires.executor.add_to_trace(xxhash_rust::xxh3::xxh3_64(&frame));
-        let open = || Link::new(self.address, to, &self.domain, self.wires.queue_bytes);
-        let link = self.links.borrow_mut().entry(to).or_insert_with(open).clone();
-        if !link.send(&self.wires, lane, frame) {
+        parts.iter().for_each(|part| self.wires.executor.add_to_trace(xxhash_rust::xxh3::xxh3_64(part)));
+        let channel = (self.address, to, lane);
+        let open = || Link::new(channel, &self.domain, self.wires.queue_bytes);
+        let link = self.links.borrow_mut().entry(channel).or_insert_with(open).clone();
+        if !link.send(&self.wires, parts) {
             self.wires.overflows.update(|overflows| overflows + 1);
         }
     }

@@ -68,10 +68,11 @@ fn loss_of_every_frame_ends_the_sessions() {
     assert!(world.nodes().iter().all(|node| !node.is_ready()));
 }
 
-#[test]
-fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat() {
+/// Publishes at ten times what the links carry, and gives the number of frames that found no room.
+fn overflows_on_narrow_links(window_bytes: usize) -> u64 {
     const BYTES_PER_S: u32 = 100_000;
-    let world = World::builder(7).nodes(3).peer_queue_bytes(16 << 10).start();
+    let builder = World::builder(7).nodes(3).peer_queue_bytes(16 << 10);
+    let world = builder.settings(move |settings| settings.raft.window_bytes = window_bytes).start();
     create_topic(&world, "orders");
     world.set_bandwidth(Some(BYTES_PER_S.into()));
     let began = world.now();
@@ -87,8 +88,19 @@ fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat(
         world.finish(task).unwrap().unwrap();
         assert!(world.nodes().iter().all(|node| node.is_ready()));
     }
-    assert!(world.now() - began >= SECOND && world.overflows() > 0);
+    assert!(world.now() - began >= SECOND);
     assert_eq!(stored_ids(&world, 2, "orders").len(), 10);
+    world.overflows()
+}
+
+#[test]
+fn narrow_links_overflow_their_queues_and_still_carry_every_event_and_heartbeat() {
+    assert!(overflows_on_narrow_links(1 << 20) > 0);
+}
+
+#[test]
+fn leader_whose_window_fits_the_queue_loses_no_frame_on_narrow_links() {
+    assert_eq!(overflows_on_narrow_links(8 << 10), 0);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
@@ -16,6 +16,7 @@ use crate::connection::{Connection, DEFAULT_SERVER};
 use crate::output::{cell, counted, items};
 
 const REQUEST_LIMIT: Duration = Duration::from_secs(10);
+const CONNECT_LIMIT: Duration = Duration::from_secs(3);
 const DATAGRAM_WAIT: Duration = Duration::from_secs(1);
 const DATAGRAM_ATTEMPTS: usize = 3;
 /// A `Date` header counts whole seconds, and may be one behind.
@@ -101,11 +102,15 @@ impl Cluster {
 }
 
 fn seed(id: u32, address: &str) -> Verdict {
-    match knock(address) {
-        Ok(()) => Verdict::ok(format!("seed {id} answers on its peer port, {address}")),
+    match first_address(address).and_then(|target| TcpStream::connect_timeout(&target, CONNECT_LIMIT)) {
+        Ok(_) => Verdict::ok(format!("seed {id} answers on its peer port, {address}")),
+        Err(error) if knock(address).is_ok() => Verdict::failure(
+            format!("seed {id} answers at {address} over UDP, but not over TCP, which nodes now use: {error}"),
+            "open its peer ports for TCP in each firewall, or upgrade it if it runs 0.1.0",
+        ),
         Err(error) => Verdict::warning(
             format!("seed {id} does not answer on its peer port, {address}: {error}"),
-            "start it, open its UDP peer ports in each firewall, or correct cluster.seeds",
+            "start it, open its TCP peer ports in each firewall, or correct cluster.seeds",
         ),
     }
 }
@@ -139,10 +144,14 @@ fn distance(time: SystemTime, first: SystemTime, last: SystemTime) -> Duration {
     first.duration_since(time).or_else(|_| time.duration_since(last)).unwrap_or_default()
 }
 
+fn first_address(address: &str) -> io::Result<SocketAddr> {
+    Ok(address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?)
+}
+
 /// Sends a QUIC packet of a reserved version, to which a server answers with the versions that it has (RFC 9000,
 /// section 6). That needs no certificate, and leaves no state in the server.
 fn knock(address: &str) -> io::Result<()> {
-    let target = address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?;
+    let target = first_address(address)?;
     let socket = if target.is_ipv4() {
         UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?
     } else {
@@ -172,6 +181,16 @@ mod tests {
     fn a_slow_answer_is_not_taken_for_a_wrong_clock() {
         let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
         assert_eq!([90, 105, 130].map(|date| distance(at(date), at(100), at(110)).as_secs()), [10, 0, 20]);
+    }
+
+    #[test]
+    fn a_seed_that_answers_only_over_udp_is_told_from_one_that_is_down() {
+        let socket = UdpSocket::bind("127.0.0.9:0").unwrap();
+        let address = socket.local_addr().unwrap().to_string();
+        let answering = std::thread::spawn(move || socket.send_to(b"?", socket.recv_from(&mut [0; 1]).unwrap().1));
+        assert!(format!("{:?}", seed(2, &address)).contains("over UDP, but not over TCP"));
+        answering.join().unwrap().unwrap();
+        assert!(format!("{:?}", seed(2, &address)).contains("seed 2 does not answer"));
     }
 
     #[test]
