@@ -7,7 +7,7 @@ use weirline_store::BLOCK_BYTES;
 
 use super::results::Figures;
 use super::rig::Rig;
-use super::{EVENT_BYTES, PARTITIONS};
+use super::{EVENT_BYTES, MTU, PARTITIONS};
 use crate::disk;
 use crate::sink::Sink;
 
@@ -17,14 +17,18 @@ fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
+fn settings() -> QuicSettings {
+    QuicSettings { mtu: MTU, ..QuicSettings::default() }
+}
+
 pub(super) fn sink(rig: &Rig) -> anyhow::Result<Figures> {
-    let transfer = Sink::start(rig.server_cpu, QuicSettings::default())?.send(rig.client_cpu, rig.duration)?;
+    let transfer = Sink::start(rig.server_cpu, settings())?.send(rig.client_cpu, rig.duration)?;
     let cpu_ms_per_mb = milliseconds(transfer.sink_cpu) * 1e6 / transfer.bytes as f64;
     Ok(vec![("mb_per_s", transfer.mb_per_s()), ("cpu_ms_per_mb", cpu_ms_per_mb)])
 }
 
 pub(super) fn round_trip(rig: &Rig) -> anyhow::Result<Figures> {
-    let sink = Sink::start(rig.server_cpu, QuicSettings::default())?;
+    let sink = Sink::start(rig.server_cpu, settings())?;
     Ok(vec![("p50_ms", milliseconds(sink.round_trip(rig.client_cpu, EVENT_BYTES as usize, rig.duration / 3)?))])
 }
 

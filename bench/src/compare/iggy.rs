@@ -17,17 +17,18 @@ use super::rig::{Rig, certificate, free_address};
 use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
 
 /// Its generator runs for a volume and not for a time. These rates turn the one into the other.
-const EXPECTED_BYTES_PER_S: f64 = 300e6;
+const EXPECTED_BYTES_PER_S: f64 = 400e6;
 const EXPECTED_SINGLES_PER_S: f64 = 2_000.0;
 const BATCH_BYTES: u32 = 1_024_000;
 /// For latency: the time of a batch's first event stands for all of them.
 const PACED_BATCH_EVENTS: u32 = 250;
 
-const SETTINGS: [(&str, &str); 17] = [
+const SETTINGS: [(&str, &str); 18] = [
     ("IGGY_SYSTEM_PARTITION_ENFORCE_FSYNC", "true"),
     ("IGGY_SYSTEM_PARTITION_MESSAGES_REQUIRED_TO_SAVE", "1"),
     ("IGGY_SYSTEM_SEGMENT_CACHE_INDEXES", "all"),
     ("IGGY_SYSTEM_LOGGING_FILE_ENABLED", "false"),
+    ("IGGY_SYSTEM_LOGGING_LEVEL", "warn"),
     ("IGGY_HTTP_ENABLED", "false"),
     ("IGGY_WEBSOCKET_ENABLED", "false"),
     ("IGGY_TCP_SOCKET_OVERRIDE_DEFAULTS", "true"),
@@ -137,10 +138,15 @@ impl<'a> Server<'a> {
     }
 
     fn publish(&self, size: u32) -> anyhow::Result<Side> {
-        let batches =
-            (EXPECTED_BYTES_PER_S * self.rig.duration.as_secs_f64() / f64::from(BATCH_BYTES * PARTITIONS)).ceil();
-        let events = batches * f64::from(BATCH_BYTES / size * PARTITIONS);
-        self.bench(size, BATCH_BYTES / size, events, &format!("pinned-producer -p {PARTITIONS}"), "producers")
+        // As for Weirline, so that it has touched its memory and opened its files.
+        let words = format!("-w {}ms pinned-producer -p {PARTITIONS}", self.rig.duration.as_millis() / 4);
+        self.bench(size, BATCH_BYTES / size, self.volume(size), &words, "producers")
+    }
+
+    /// Events for about the time of a trial, in whole batches for every producer.
+    fn volume(&self, size: u32) -> f64 {
+        let bytes = EXPECTED_BYTES_PER_S * self.rig.duration.as_secs_f64();
+        (bytes / f64::from(BATCH_BYTES * PARTITIONS)).ceil() * f64::from(BATCH_BYTES / size * PARTITIONS)
     }
 }
 
@@ -167,14 +173,21 @@ pub(super) fn singles(rig: &Rig, transport: Transport, producers: u32) -> anyhow
     Ok([vec![("events_per_s", side.events / side.actor_seconds * f64::from(producers))], side.latencies()?].concat())
 }
 
+/// Publishes while a consumer for each partition polls by offset, which stores no ack.
+pub(super) fn flat_out(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
+    let server = Server::start(rig, transport)?;
+    let words = format!("pinned-producer-and-consumer -p {PARTITIONS} -c {PARTITIONS}");
+    let events = server.volume(EVENT_BYTES);
+    let side = server.bench(EVENT_BYTES, BATCH_BYTES / EVENT_BYTES, events, &words, "consumers")?;
+    Ok([side.rates(EVENT_BYTES), side.latencies()?].concat())
+}
+
 /// From a batch's actual send time to its delivery.
-pub(super) fn end_to_end(rig: &Rig, transport: Transport, events_per_s: f64) -> anyhow::Result<Figures> {
+pub(super) fn paced(rig: &Rig, transport: Transport, events_per_s: f64) -> anyhow::Result<Figures> {
     // It divides the limit among producers and consumers alike.
     let bytes_per_s = 2.0 * events_per_s * f64::from(EVENT_BYTES);
     let words = format!("-r {bytes_per_s:.0}B pinned-producer-and-consumer -p {PARTITIONS} -c {PARTITIONS} -R 4");
     let events = events_per_s * rig.duration.as_secs_f64();
     let side = Server::start(rig, transport)?.bench(EVENT_BYTES, PACED_BATCH_EVENTS, events, &words, "consumers")?;
-    let events_per_s = side.events_per_s;
-    let rates = vec![("mb_per_s", events_per_s * f64::from(EVENT_BYTES) / 1e6), ("events_per_s", events_per_s)];
-    Ok([rates, side.latencies()?].concat())
+    Ok([side.rates(EVENT_BYTES), side.latencies()?, vec![("rate", events_per_s)]].concat())
 }

@@ -9,6 +9,7 @@ use anyhow::Context;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use super::PARTITIONS;
 use super::process::Process;
 use super::rig::{Rig, certificate, free_address};
 
@@ -21,13 +22,19 @@ pub(super) struct Node<'a> {
     /// Given if HTTP has TLS too. QUIC always has.
     pub certificate: Option<PathBuf>,
     pub scratch: TempDir,
-    rig: &'a Rig,
+    pub rig: &'a Rig,
+    cpus: Vec<usize>,
 }
 
 impl<'a> Node<'a> {
     /// A lone node that is ready, with [`TOPIC`].
     pub fn start(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
         Node::launch(rig, 1, "", false)?.prepare(partitions, 1)
+    }
+
+    /// With further tables in its settings.
+    pub fn start_with(rig: &'a Rig, tables: &str) -> anyhow::Result<Node<'a>> {
+        Node::launch(rig, 1, tables, false)?.prepare(PARTITIONS, 1)
     }
 
     pub fn start_with_https(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
@@ -61,10 +68,18 @@ impl<'a> Node<'a> {
             file += &format!("[tls]\ncertificate_file = {certificate:?}\nkey_file = {key:?}\n");
         }
         std::fs::write(scratch.path().join("node.toml"), file)?;
-        let mut command = Command::new(&rig.weirline);
-        command.current_dir(scratch.path()).args(["serve", "--config", "node.toml"]);
-        let process = Process::start_on(&mut command, [rig.server_cpu, rig.client_cpu][..cores].to_vec())?;
-        Ok(Node { process, http, certificate: files.map(|(certificate, _)| certificate), scratch, rig })
+        let cpus = [rig.server_cpu, rig.client_cpu][..cores].to_vec();
+        let process = serve(rig, &scratch, &cpus)?;
+        Ok(Node { process, http, certificate: files.map(|(certificate, _)| certificate), scratch, rig, cpus })
+    }
+
+    /// After a clean stop.
+    pub fn restart(self) -> anyhow::Result<Node<'a>> {
+        self.process.stop()?;
+        let mut node = Node { process: serve(self.rig, &self.scratch, &self.cpus)?, ..self };
+        node.wait_ready()?;
+        node.run("cluster wait")?;
+        Ok(node)
     }
 
     fn wait_ready(&mut self) -> anyhow::Result<()> {
@@ -82,7 +97,8 @@ impl<'a> Node<'a> {
         let scheme = if self.certificate.is_some() { "https" } else { "http" };
         let mut command = Command::new(&self.rig.weirline);
         command.args(words.split_whitespace()).args(["--json", "--server", &format!("{scheme}://{}", self.http)]);
-        command.env_remove("WEIRLINE_TOKEN");
+        command.env_remove("WEIRLINE_TOKEN").current_dir(self.scratch.path());
+        command.args(self.rig.mtu.map(|mtu| format!("--mtu={mtu}")));
         if let Some(certificate) = &self.certificate {
             command.arg("--ca").arg(certificate);
         }
@@ -113,6 +129,11 @@ impl<'a> Node<'a> {
         let states = topic["partition_states"].as_array().context("the topic has no partition states")?;
         states.iter().map(|state| number(state, field)).sum()
     }
+}
+
+fn serve(rig: &Rig, scratch: &TempDir, cpus: &[usize]) -> anyhow::Result<Process> {
+    let mut command = Command::new(&rig.weirline);
+    Process::start_on(command.current_dir(scratch.path()).args(["serve", "--config", "node.toml"]), cpus.to_vec())
 }
 
 pub(super) fn number(object: &Value, name: &str) -> anyhow::Result<f64> {

@@ -12,7 +12,16 @@ const BAR_HEIGHT: u32 = 32;
 /// A file's name, its title, and a label and a figure for each bar.
 type Chart = (&'static str, &'static str, &'static [(&'static str, &'static str)]);
 
-const CHARTS: [Chart; 3] = [
+const CHARTS: [Chart; 4] = [
+    (
+        "end-to-end.svg",
+        "Published and delivered, MB/s",
+        &[
+            ("Weirline, one node", "both.mb_per_s"),
+            ("Weirline, 3 replicas", "replicated-both.mb_per_s"),
+            ("Iggy, TLS, no acks", "iggy-tls-both.mb_per_s"),
+        ],
+    ),
     (
         "ingest.svg",
         "Ingest, MB/s",
@@ -41,11 +50,7 @@ const CHARTS: [Chart; 3] = [
     (
         "latency.svg",
         "End to end at one rate, p99 in ms",
-        &[
-            ("Weirline", "paced-as-iggy.p99_ms"),
-            ("Iggy, TLS", "iggy-tls-paced.p99_ms"),
-            ("Iggy, QUIC", "iggy-quic-paced.p99_ms"),
-        ],
+        &[("Weirline", "paced-as-iggy.p99_ms"), ("Iggy, TLS", "iggy-tls-paced.p99_ms")],
     ),
 ];
 

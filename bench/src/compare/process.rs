@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 
 /// How long any one wait may last.
 const DEADLINE: Duration = Duration::from_secs(90);
-const POLL: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(5);
 const QUOTED_LINES: usize = 6;
 
 pub(super) struct Process {
@@ -76,6 +76,13 @@ impl Process {
             ensure!(started.elapsed() < DEADLINE, "{} did not end: {}", self.name, self.last_words());
             std::thread::sleep(POLL);
         }
+    }
+
+    /// Asks it to end, and waits until it has.
+    pub fn stop(self) -> anyhow::Result<()> {
+        // SAFETY: the call takes no pointer, and the id is that of a child that has not been waited for.
+        unsafe { libc::kill(self.child.id() as libc::pid_t, libc::SIGTERM) };
+        self.finish().map(drop)
     }
 
     pub fn has_said(&self, words: &str) -> bool {

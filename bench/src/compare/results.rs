@@ -12,7 +12,8 @@ pub(super) type Figures = Vec<(&'static str, f64)>;
 pub(super) fn throughput(events: f64, events_per_s: f64, size: u32, cpu: Duration) -> Figures {
     let size = f64::from(size);
     let cpu_ms_per_mb = cpu.as_secs_f64() * 1e9 / (events * size);
-    vec![("mb_per_s", events_per_s * size / 1e6), ("events_per_s", events_per_s), ("cpu_ms_per_mb", cpu_ms_per_mb)]
+    let rates = [("mb_per_s", events_per_s * size / 1e6), ("events_per_s", events_per_s)];
+    [rates, [("cpu_ms_per_mb", cpu_ms_per_mb), ("cpu_us", cpu.as_secs_f64() * 1e6 / events)]].concat()
 }
 
 #[derive(Default, Serialize)]
@@ -38,10 +39,7 @@ pub(super) struct Results {
 impl Results {
     /// Over the rounds in which `of` has a value.
     pub fn spread(&self, of: impl Fn(&Round) -> Option<f64>) -> Option<Spread> {
-        let mut values: Vec<_> = self.rounds.iter().filter_map(of).filter(|value| value.is_finite()).collect();
-        values.sort_by(f64::total_cmp);
-        let (least, most) = (*values.first()?, *values.last()?);
-        Some(Spread { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), least, most })
+        Spread::of(self.rounds.iter().filter_map(of))
     }
 
     pub fn figure(&self, name: &str) -> Option<Spread> {
@@ -58,6 +56,15 @@ pub(super) struct Spread {
     pub median: f64,
     pub least: f64,
     pub most: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl Iterator<Item = f64>) -> Option<Spread> {
+        let mut values: Vec<_> = values.filter(|value| value.is_finite()).collect();
+        values.sort_by(f64::total_cmp);
+        let (least, most) = (*values.first()?, *values.last()?);
+        Some(Spread { median: values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]), least, most })
+    }
 }
 
 impl std::fmt::Display for Spread {

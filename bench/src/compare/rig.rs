@@ -4,19 +4,28 @@ use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
-use super::Arguments;
+use super::{Arguments, MTU};
 
+#[derive(Clone)]
 pub(super) struct Rig {
     pub server_cpu: usize,
     pub client_cpu: usize,
+    /// For the two followers of a replicated partition.
+    pub follower_cpus: [usize; 2],
     pub duration: Duration,
     pub backlog_mb: u32,
     pub weirline: PathBuf,
+    /// What its `bench` and `plan` say of their flags.
+    help: String,
+    /// `None` leaves the client its default.
+    pub mtu: Option<u16>,
+    pub events: Option<PathBuf>,
     pub iggy: Option<PathBuf>,
     pub nats: Option<PathBuf>,
     pub directory: PathBuf,
@@ -32,16 +41,45 @@ impl Rig {
             program(&directory.join("iggy-server")).and(program(&directory.join("iggy-bench")))?;
             anyhow::Ok(directory.canonicalize()?)
         });
-        Ok(Rig {
+        let events = arguments.events.as_deref().map(|file| {
+            ensure!(file.is_file(), "there is no file of events at {}", file.display());
+            Ok(file.canonicalize()?)
+        });
+        let rig = Rig {
             server_cpu: cpus[0],
             client_cpu: cpus[cpus.len() - 1],
+            follower_cpus: [1, 2].map(|place| cpus[place.min(cpus.len() - 1)]),
             duration: Duration::from_secs(arguments.seconds.into()),
             backlog_mb: arguments.backlog_mb,
-            weirline: program(arguments.weirline.as_ref().unwrap_or(&beside))?,
+            weirline: PathBuf::new(),
+            help: String::new(),
+            mtu: Some(MTU),
+            events: events.transpose()?,
             iggy: iggy.transpose()?,
             nats: arguments.nats.as_deref().map(program).transpose()?,
             directory: directory.canonicalize()?,
-        })
+        };
+        rig.with_build(arguments.weirline.as_ref().unwrap_or(&beside))
+    }
+
+    /// The same for another `weirline`, which is both the server and the client.
+    pub fn with_build(&self, path: &Path) -> anyhow::Result<Rig> {
+        let (weirline, mut help) = (program(path)?, String::new());
+        for command in ["bench", "plan"] {
+            let output = Command::new(&weirline).args([command, "--help"]).output();
+            let output = output.with_context(|| format!("cannot start {}", weirline.display()))?;
+            ensure!(output.status.success(), "{} has no command {command}", weirline.display());
+            help += &String::from_utf8_lossy(&output.stdout);
+        }
+        Ok(Rig { weirline, help, ..self.clone() })
+    }
+
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.help.split_whitespace().any(|word| word == flag)
+    }
+
+    pub fn at_default_mtu(&self) -> Rig {
+        Rig { mtu: None, ..self.clone() }
     }
 
     pub fn scratch(&self) -> anyhow::Result<TempDir> {

@@ -1,8 +1,8 @@
 //! The targets: which figure is divided by which, and what the ratio should be.
 
-use self::Base::{Largest, Number, Smallest, Sum};
-use self::Target::{AtLeast, AtMost, Shown};
-use super::results::Round;
+use self::Base::{Baseline, Largest, Number, Smallest, Sum};
+use self::Target::{AtLeast, AtMost, Shown, Within};
+use super::results::{Results, Round, Spread};
 
 pub(super) struct Row {
     /// What `--rows` calls it. Several rows may share a name.
@@ -19,12 +19,16 @@ enum Base {
     Smallest(&'static [&'static str]),
     Sum(&'static [&'static str]),
     Number(f64),
+    /// The same figure of the build that is compared with.
+    Baseline,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Target {
     AtLeast(f64),
     AtMost(f64),
+    /// No further than this from 1.
+    Within(f64),
     /// It explains another row, and has no target of its own.
     Shown,
 }
@@ -34,6 +38,7 @@ impl Target {
         match self {
             AtLeast(least) => Some(ratio >= least),
             AtMost(most) => Some(ratio <= most),
+            Within(error) => Some((ratio - 1.0).abs() <= error),
             Shown => None,
         }
     }
@@ -44,6 +49,7 @@ impl std::fmt::Display for Target {
         match self {
             AtLeast(least) => write!(f, "≥ {least}"),
             AtMost(most) => write!(f, "≤ {most}"),
+            Within(error) => write!(f, "1 ± {error}"),
             Shown => Ok(()),
         }
     }
@@ -53,30 +59,31 @@ impl Row {
     fn bases(&self) -> &'static [&'static str] {
         match self.base {
             Largest(names) | Smallest(names) | Sum(names) => names,
-            Number(_) => &[],
+            Number(_) | Baseline => &[],
         }
     }
 
     /// `None` unless the round has every figure, so that a peer's failed trial cannot flatter the ratio.
-    pub fn ratio(&self, round: &Round) -> Option<f64> {
+    fn ratio(&self, round: &Round, baseline: Option<&Round>) -> Option<f64> {
         let values = self.bases().iter().map(|name| round.get(name)).collect::<Option<Vec<_>>>()?.into_iter();
         let base = match self.base {
             Largest(_) => values.reduce(f64::max)?,
             Smallest(_) => values.reduce(f64::min)?,
             Sum(_) => values.sum(),
             Number(number) => number,
+            Baseline => baseline?.get(self.figure)?,
         };
         Some(round.get(self.figure)? / base)
     }
 
+    pub fn measured(&self, results: &Results, baseline: Option<&Results>) -> Option<Spread> {
+        let ratio = |(number, round)| self.ratio(round, baseline.and_then(|baseline| baseline.rounds.get(number)));
+        Spread::of(results.rounds.iter().enumerate().filter_map(ratio))
+    }
+
     pub fn needs(&self, trial: &str) -> bool {
-        let inputs: &[&str] = match self.name {
-            "end-to-end" => &["ingest", "iggy-quic", "iggy-tls"],
-            "plan" => &["disk", "ingest", "consume", "small", "consume-small"],
-            _ => &[],
-        };
         let is_of_trial = |figure: &&str| figure.split_once('.').is_some_and(|(owner, _)| owner == trial);
-        inputs.contains(&trial) || self.bases().iter().chain([&self.figure]).any(is_of_trial)
+        self.bases().iter().chain([&self.figure]).any(is_of_trial)
     }
 }
 
@@ -96,54 +103,91 @@ const fn row(name: &'static str, title: &'static str, figure: &'static str, base
 }
 
 const INGEST: Base = Largest(&["ingest.mb_per_s"]);
+const IGGY_INGEST: Base = Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s"]);
+const IGGY_CONSUME: Base = Largest(&["iggy-tls.consume_mb_per_s"]);
+const IGGY_BOTH: Base = Largest(&["iggy-tls-both.mb_per_s"]);
+const LONE_CPU: Base = Largest(&["one-partition.cpu_ms_per_mb"]);
+const PERCENT: Base = Number(0.01);
+const AS_PLANNED: Target = Within(0.15);
 
 #[rustfmt::skip]
 const ROWS: &[Row] = &[
-    row("ingest", "Ingest / the bare sink", "ingest.mb_per_s", Largest(&["sink.mb_per_s"]), AtLeast(0.8)),
-    row("ingest", "Ingest / the bare disk", "ingest.mb_per_s", Largest(&["disk.mb_per_s"]), Shown),
+    row("headline", "End to end, one node / Iggy over TLS", "both.mb_per_s", IGGY_BOTH, Shown),
+    row("headline", "End to end, 3 replicas / Iggy's one copy", "replicated-both.mb_per_s", IGGY_BOTH, Shown),
+    row("headline", "The same, CPU a byte of all three nodes / Iggy's", "replicated-both.cluster_cpu_ms_per_mb",
+        Largest(&["iggy-tls-both.cpu_ms_per_mb"]), Shown),
     row("ingest", "Ingest for each CPU second / the bare sink's", "sink.cpu_ms_per_mb",
-        Largest(&["ingest.cpu_ms_per_mb"]), Shown),
-    row("ingest", "Ingest / Iggy's better encrypted transport", "ingest.mb_per_s",
-        Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s"]), AtLeast(2.5)),
+        Largest(&["ingest.cpu_ms_per_mb"]), AtLeast(0.85)),
+    row("ingest", "Ingest / the bare sink", "ingest.mb_per_s", Largest(&["sink.mb_per_s"]), Shown),
+    row("ingest", "Ingest / the bare disk", "ingest.mb_per_s", Largest(&["disk.mb_per_s"]), Shown),
+    row("ingest", "Ingest / Iggy's better encrypted transport", "ingest.mb_per_s", IGGY_INGEST, AtLeast(3.0)),
+    row("ingest", "The same at the default MTU", "ingest-default-mtu.mb_per_s", IGGY_INGEST, Shown),
     row("ingest", "Ingest / Iggy without encryption", "ingest.mb_per_s", Largest(&["iggy-plain.mb_per_s"]), Shown),
     row("ingest", "CPU a byte / Iggy's better encrypted transport", "ingest.cpu_ms_per_mb",
         Smallest(&["iggy-quic.cpu_ms_per_mb", "iggy-tls.cpu_ms_per_mb"]), Shown),
     row("small", "Ingest, 128 B / Iggy", "small.events_per_s",
-        Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s"]), AtLeast(3.0)),
+        Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s"]), AtLeast(5.0)),
+    row("consume", "Consume / Iggy over TLS", "consume.mb_per_s", IGGY_CONSUME, AtLeast(1.25)),
+    row("consume", "The same at the default MTU", "consume-default-mtu.mb_per_s", IGGY_CONSUME, Shown),
     row("consume", "Consume / Iggy over QUIC", "consume.mb_per_s", Largest(&["iggy-quic.consume_mb_per_s"]), AtLeast(2.0)),
-    row("consume", "Consume / Iggy over TLS", "consume.mb_per_s", Largest(&["iggy-tls.consume_mb_per_s"]), Shown),
     row("consume", "Consume / NATS", "consume.mb_per_s", Largest(&["nats.consume_mb_per_s"]), AtLeast(5.0)),
     row("consume", "Consume / NATS with cumulative acks", "consume.mb_per_s",
         Largest(&["nats.cumulative_consume_mb_per_s"]), Shown),
-    row("cores", "One subscription on two cores, the lesser core's share of the CPU", "two-cores.lesser_share", Number(1.0),
-        AtLeast(0.4)),
+    row("replicas", "3 replicas, the leader's CPU a byte / a lone node's", "replicated.cpu_ms_per_mb", LONE_CPU, AtMost(2.3)),
+    row("replicas", "3 replicas, the cluster's CPU a byte / a lone node's", "replicated.cluster_cpu_ms_per_mb", LONE_CPU,
+        AtMost(4.5)),
+    row("flat-out", "Flat out with one consumer: delivered / stored, while it runs", "both.delivered_share", Number(1.0),
+        AtLeast(0.95)),
+    row("latency", "End-to-end p99 at 70% of that peak / at 10%", "paced-70.p99_ms", Largest(&["paced-10.p99_ms"]),
+        AtMost(5.0)),
+    row("end-to-end", "End-to-end p99 / Iggy's at the same rate", "paced-as-iggy.p99_ms",
+        Largest(&["iggy-tls-paced.p99_ms"]), AtMost(0.5)),
+    row("light", "1,000 events a second, end to end: % of a core", "light-1k.cores", PERCENT, AtMost(20.0)),
+    row("light", "Their median latency, ms", "light-1k.p50_ms", Number(1.0), Shown),
+    row("light", "The same / the baseline's", "light-1k.p50_ms", Baseline, AtMost(1.0)),
+    row("light", "10,000 events a second, end to end: % of a core", "light-10k.cores", PERCENT, AtMost(40.0)),
+    row("light", "Their median latency, ms", "light-10k.p50_ms", Number(1.0), Shown),
+    row("light", "The same / the baseline's", "light-10k.p50_ms", Baseline, AtMost(1.0)),
+    row("lone-events", "Disk kept for an event of 128 B that comes alone, B", "lone-events.stored_bytes", Number(1.0),
+        AtMost(400.0)),
+    row("single", "One in flight, p50 / (a sync + a round trip)", "single.p50_ms",
+        Sum(&["sync.p50_ms", "round-trip.p50_ms"]), AtMost(1.3)),
     row("singles", "64 producers, one in flight each / Iggy", "singles.events_per_s",
         Largest(&["iggy-quic-singles.events_per_s", "iggy-tls-singles.events_per_s"]), AtLeast(5.0)),
-    row("single", "One in flight, p50 / (a sync + a round trip)", "single.p50_ms",
-        Sum(&["sync.p50_ms", "round-trip.p50_ms"]), AtMost(1.5)),
-    row("end-to-end", "End to end, p99 / Iggy's at the same rate", "paced-as-iggy.p99_ms",
-        Smallest(&["iggy-quic-paced.p99_ms", "iggy-tls-paced.p99_ms"]), AtMost(0.5)),
-    row("end-to-end", "End to end at half of own peak, p99 in ms", "paced.p99_ms", Number(1.0), Shown),
-    row("partitions", "256 partitions, keyed / ingest", "partitions.mb_per_s", INGEST, AtLeast(0.5)),
-    row("connections", "1,000 connections / ingest", "connections.mb_per_s", INGEST, AtLeast(0.5)),
+    row("partitions", "256 partitions, keyed / ingest", "partitions.mb_per_s", INGEST, AtLeast(0.85)),
+    row("many-partitions", "4,096 partitions, keyed / ingest", "many-partitions.mb_per_s", INGEST, AtLeast(0.5)),
+    row("connections", "1,000 connections / ingest", "connections.mb_per_s", INGEST, AtLeast(0.7)),
+    row("many-connections", "Peak memory with 10,000 connections, MiB", "many-connections.memory_mib", Number(1.0),
+        AtMost(256.0)),
+    row("events", "The file's events for each CPU second, lz4 / uncompressed", "events.cpu_us",
+        Largest(&["events-lz4.cpu_us"]), AtLeast(3.0)),
+    row("events", "The same with zstd", "events.cpu_us", Largest(&["events-zstd.cpu_us"]), AtLeast(3.0)),
+    row("events", "Their disk, lz4 / uncompressed", "events-lz4.stored_bytes", Largest(&["events.stored_bytes"]), AtMost(0.25)),
+    row("events", "The same with zstd", "events-zstd.stored_bytes", Largest(&["events.stored_bytes"]), AtMost(0.25)),
+    row("cores", "One subscription on two cores, the lesser core's share of the CPU", "two-cores.lesser_share", Number(1.0),
+        AtLeast(0.4)),
     row("catch-up", "Beside a cold reader / ingest", "catch-up.mb_per_s", INGEST, AtLeast(0.5)),
     row("catch-up", "Beside a cold reader, p99 / ingest's", "catch-up.p99_ms", Largest(&["ingest.p99_ms"]), AtMost(3.0)),
-    row("replicas", "3 replicas, the leader's CPU a byte / a lone node's", "replicated.cpu_ms_per_mb",
-        Largest(&["one-partition.cpu_ms_per_mb"]), AtMost(3.0)),
     row("http", "HTTPS batches / ingest", "http.mb_per_s", INGEST, AtLeast(0.3)),
     row("memory", "Peak memory behind a stalled consumer, MiB", "memory.memory_mib", Number(1.0), AtMost(256.0)),
     row("memory", "The same / at a tenth of the backlog", "memory.memory_mib",
         Largest(&["memory.early_memory_mib"]), AtMost(1.2)),
     row("plan", "Plan: peak rate, predicted / real", "planned.predicted_events_per_s",
-        Largest(&["planned.events_per_s"]), Shown),
-    row("plan", "Plan: CPU an event, predicted / real", "planned.predicted_cpu_us", Largest(&["planned.cpu_us"]), Shown),
+        Largest(&["planned.events_per_s"]), AS_PLANNED),
+    row("plan", "Plan: CPU an event, predicted / real", "planned.predicted_cpu_us", Largest(&["planned.cpu_us"]), AS_PLANNED),
     row("plan", "Plan: stored bytes, predicted / real", "planned.predicted_stored_bytes",
-        Largest(&["planned.stored_bytes"]), Shown),
+        Largest(&["planned.stored_bytes"]), AS_PLANNED),
+    row("plan", "Plan: CPU under light load, predicted / real", "planned-light.predicted_cores",
+        Largest(&["planned-light.cores"]), AS_PLANNED),
+    row("plan", "Plan: CPU with 3 replicas, predicted / real", "planned-replicated.predicted_cpu_us",
+        Largest(&["planned-replicated.cluster_cpu_us"]), AS_PLANNED),
+    row("plan", "Plan: CPU for the file's events with lz4, predicted / real", "planned-events.predicted_cpu_us",
+        Largest(&["events-lz4.cpu_us"]), AS_PLANNED),
 ];
 
 #[cfg(test)]
 mod tests {
-    use super::super::trials::TRIALS;
+    use super::super::trials::{TRIALS, needed};
     use super::*;
 
     #[test]
@@ -151,9 +195,7 @@ mod tests {
         for figure in ROWS.iter().flat_map(|row| row.bases().iter().chain([&row.figure])) {
             assert!(TRIALS.iter().any(|trial| figure.starts_with(&format!("{}.", trial.name))), "{figure}");
         }
-        for trial in TRIALS {
-            assert!(ROWS.iter().any(|row| row.needs(trial.name)), "{}", trial.name);
-        }
+        assert_eq!(needed(|trial| ROWS.iter().any(|row| row.needs(trial))).len(), TRIALS.len());
     }
 
     #[test]
@@ -161,9 +203,9 @@ mod tests {
         let (row, mut round) = (chosen(&["small".to_owned()])[0], Round::default());
         round.record("small", &vec![("events_per_s", 12.0)]);
         round.record("iggy-quic-small", &vec![("events_per_s", 2.0)]);
-        assert_eq!(row.ratio(&round), None);
+        assert_eq!(row.ratio(&round, None), None);
         round.record("iggy-tls-small", &vec![("events_per_s", 6.0)]);
-        assert_eq!(row.ratio(&round), Some(2.0));
+        assert_eq!(row.ratio(&round, None), Some(2.0));
         assert_eq!(row.target.is_met(2.0), Some(false));
     }
 }

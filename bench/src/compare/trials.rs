@@ -5,80 +5,173 @@ use anyhow::Context;
 use super::iggy::Transport::{Plain, Quic, Tls};
 use super::results::{Figures, Round};
 use super::rig::Rig;
-use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, http, iggy, nats, weirline};
+use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, cluster, http, iggy, nats, plan, weirline};
 
 const SINGLE_PRODUCERS: u32 = 64;
 
 pub(super) struct Trial {
     pub name: &'static str,
     pub title: &'static str,
+    pub subject: Subject,
     /// It is long and steady, so only the first round runs it.
     pub once: bool,
+    /// The trials whose figures it reads.
+    pub after: &'static [&'static str],
     /// It is given what the round has measured so far.
     pub run: Run,
 }
 
 type Run = fn(&Rig, &Round) -> anyhow::Result<Figures>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Subject {
+    Machine,
+    Iggy,
+    Nats,
+    /// Each build of Weirline whose `bench` or `plan` has these flags.
+    Weirline(&'static [&'static str]),
+}
+
 impl Trial {
     pub fn can_run(&self, rig: &Rig) -> bool {
-        (!self.name.contains("iggy") || rig.iggy.is_some()) && (self.name != "nats" || rig.nats.is_some())
+        let mut earlier = TRIALS.iter().filter(|trial| self.after.contains(&trial.name));
+        earlier.all(|trial| trial.can_run(rig))
+            && match self.subject {
+                Subject::Machine => true,
+                Subject::Iggy => rig.iggy.is_some(),
+                Subject::Nats => rig.nats.is_some(),
+                Subject::Weirline(flags) => {
+                    flags.iter().all(|&flag| rig.has_flag(flag) && (flag != EVENTS || rig.events.is_some()))
+                }
+            }
+    }
+
+    const fn once(self) -> Trial {
+        Trial { once: true, ..self }
+    }
+
+    const fn after(self, after: &'static [&'static str]) -> Trial {
+        Trial { after, ..self }
+    }
+
+    const fn with(self, flags: &'static [&'static str]) -> Trial {
+        Trial { subject: Subject::Weirline(flags), ..self }
     }
 }
 
-const fn trial(name: &'static str, title: &'static str, run: Run) -> Trial {
-    Trial { name, title, once: false, run }
+const EVENTS: &str = "--events";
+/// It came with the costs that `plan` is given here.
+const RATIO: &str = "--compression-ratio";
+
+const fn ours(name: &'static str, title: &'static str, run: Run) -> Trial {
+    Trial { name, title, subject: Subject::Weirline(&[]), once: false, after: &[], run }
 }
 
-fn half_of(round: &Round, trials: &[&str]) -> anyhow::Result<f64> {
-    let peaks = trials.iter().filter_map(|trial| round.get(&format!("{trial}.events_per_s")));
-    Ok(peaks.reduce(f64::max).context("the trial that gives its rate failed")? / 2.0)
+const fn bare(name: &'static str, title: &'static str, run: Run) -> Trial {
+    Trial { subject: Subject::Machine, ..ours(name, title, run) }
+}
+
+const fn of_iggy(name: &'static str, title: &'static str, run: Run) -> Trial {
+    Trial { subject: Subject::Iggy, ..ours(name, title, run) }
+}
+
+/// The trials that fill these rows, with those that they read.
+pub(super) fn needed(is_wanted: impl Fn(&str) -> bool) -> Vec<&'static Trial> {
+    let mut needed: Vec<&Trial> = Vec::new();
+    for trial in TRIALS.iter().rev() {
+        if is_wanted(trial.name) || needed.iter().any(|later| later.after.contains(&trial.name)) {
+            needed.insert(0, trial);
+        }
+    }
+    needed
+}
+
+fn peak(round: &Round, trial: &str) -> anyhow::Result<f64> {
+    round.get(&format!("{trial}.events_per_s")).context("the trial that gives its rate failed")
 }
 
 /// A rate that both can hold.
 fn shared_rate(round: &Round) -> anyhow::Result<f64> {
-    Ok(half_of(round, &["iggy-quic", "iggy-tls"])?.min(half_of(round, &["ingest"])?))
+    Ok(peak(round, "iggy-tls-both")?.min(peak(round, "both")?) / 2.0)
 }
 
+#[rustfmt::skip]
 pub(super) const TRIALS: &[Trial] = &[
-    trial("sink", "Bare QUIC sink", |rig, _| ceilings::sink(rig)),
-    trial("disk", "Bare disk, synced writes", |rig, _| ceilings::disk(rig)),
-    trial("ingest", "Ingest", |rig, _| weirline::publish(rig, PARTITIONS, "")),
-    trial("iggy-quic", "Iggy ingest, QUIC", |rig, _| iggy::publish_and_consume(rig, Quic)),
-    trial("iggy-tls", "Iggy ingest, TCP with TLS", |rig, _| iggy::publish_and_consume(rig, Tls)),
-    trial("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain)),
-    trial("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
-    trial("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)),
-    trial("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)),
-    trial("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),
-    trial("connections", "Ingest, 1,000 connections", |rig, _| {
-        // Each connection needs a few round trips under load to learn its delay and its window.
-        weirline::publish(rig, PARTITIONS, &format!("--producers 1000 --warmup {}", rig.duration.as_secs_f64()))
-    }),
-    trial("catch-up", "Ingest beside a cold reader", |rig, _| weirline::catch_up(rig)),
-    trial("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)),
-    trial("small", "Ingest, 128 B", |rig, _| {
-        weirline::publish(rig, PARTITIONS, &format!("--size {SMALL_EVENT_BYTES}"))
-    }),
-    trial("iggy-quic-small", "Iggy ingest, 128 B, QUIC", |rig, _| iggy::small(rig, Quic)),
-    trial("iggy-tls-small", "Iggy ingest, 128 B, TLS", |rig, _| iggy::small(rig, Tls)),
-    trial("consume-small", "Consume, 128 B", |rig, _| weirline::consume(rig, SMALL_EVENT_BYTES)),
-    trial("singles", "64 producers, one in flight each", |rig, _| {
+    bare("sink", "Bare QUIC sink", |rig, _| ceilings::sink(rig)),
+    bare("disk", "Bare disk, synced writes", |rig, _| ceilings::disk(rig)),
+    ours("ingest", "Ingest", |rig, _| weirline::publish(rig, PARTITIONS, "")),
+    ours("ingest-default-mtu", "Ingest, default MTU", |rig, _| weirline::publish(&rig.at_default_mtu(), PARTITIONS, "")),
+    of_iggy("iggy-quic", "Iggy ingest, QUIC", |rig, _| iggy::publish_and_consume(rig, Quic)),
+    of_iggy("iggy-tls", "Iggy ingest, TCP with TLS", |rig, _| iggy::publish_and_consume(rig, Tls)),
+    of_iggy("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain)),
+    ours("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
+    ours("consume-default-mtu", "Consume, default MTU", |rig, _| weirline::consume(&rig.at_default_mtu(), EVENT_BYTES)),
+    ours("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)).once(),
+    Trial { subject: Subject::Nats, ..ours("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)).once() },
+    ours("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),
+    ours("many-partitions", "Ingest, 4,096 partitions, keyed", |rig, _| weirline::publish(rig, 4096, "--keyed")),
+    ours("connections", "Ingest, 1,000 connections", |rig, _| weirline::connections(rig, 1_000)),
+    ours("catch-up", "Ingest beside a cold reader", |rig, _| weirline::catch_up(rig)).once(),
+    ours("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)).once(),
+    ours("small", "Ingest, 128 B", |rig, _| weirline::publish(rig, PARTITIONS, &format!("--size {SMALL_EVENT_BYTES}"))),
+    of_iggy("iggy-quic-small", "Iggy ingest, 128 B, QUIC", |rig, _| iggy::small(rig, Quic)),
+    of_iggy("iggy-tls-small", "Iggy ingest, 128 B, TLS", |rig, _| iggy::small(rig, Tls)),
+    ours("consume-small", "Consume, 128 B", |rig, _| weirline::consume(rig, SMALL_EVENT_BYTES)),
+    ours("events", "The file's events, uncompressed", |rig, _| weirline::events(rig, "none")).with(&[EVENTS]),
+    ours("events-lz4", "The file's events, lz4", |rig, _| weirline::events(rig, "lz4")).with(&[EVENTS]),
+    ours("events-zstd", "The file's events, zstd", |rig, _| weirline::events(rig, "zstd")).with(&[EVENTS]),
+    ours("singles", "64 producers, one in flight each", |rig, _| {
         weirline::publish(rig, PARTITIONS, &format!("--producers {SINGLE_PRODUCERS} --in-flight 1"))
     }),
-    trial("iggy-quic-singles", "Iggy, 64 producers, QUIC", |rig, _| iggy::singles(rig, Quic, SINGLE_PRODUCERS)),
-    trial("iggy-tls-singles", "Iggy, 64 producers, TLS", |rig, _| iggy::singles(rig, Tls, SINGLE_PRODUCERS)),
-    trial("round-trip", "Bare QUIC round trip", |rig, _| ceilings::round_trip(rig)),
-    trial("sync", "Bare synced write, 4 KiB", |rig, _| ceilings::sync(rig)),
-    trial("single", "One event in flight", |rig, _| weirline::publish(rig, PARTITIONS, "--in-flight 1")),
-    trial("paced", "End to end, half of own peak", |rig, round| {
-        weirline::end_to_end(rig, half_of(round, &["ingest"])?)
+    of_iggy("iggy-quic-singles", "Iggy, 64 producers, QUIC", |rig, _| iggy::singles(rig, Quic, SINGLE_PRODUCERS)).once(),
+    of_iggy("iggy-tls-singles", "Iggy, 64 producers, TLS", |rig, _| iggy::singles(rig, Tls, SINGLE_PRODUCERS)).once(),
+    bare("round-trip", "Bare QUIC round trip", |rig, _| ceilings::round_trip(rig)),
+    bare("sync", "Bare synced write, 4 KiB", |rig, _| ceilings::sync(rig)),
+    ours("single", "One event in flight", |rig, _| weirline::publish(rig, PARTITIONS, "--in-flight 1")),
+    ours("light-1k", "End to end, 1,000 a second, 128 B", |rig, _| weirline::paced(rig, SMALL_EVENT_BYTES, 1e3)),
+    ours("light-10k", "End to end, 10,000 a second, 128 B", |rig, _| weirline::paced(rig, SMALL_EVENT_BYTES, 1e4)),
+    ours("replicated-light", "End to end, 1,000 a second, 128 B, 3 replicas", |rig, _| {
+        cluster::measure(rig, &format!("--scenario end-to-end --size {SMALL_EVENT_BYTES} --rate 1000"))
     }),
-    trial("paced-as-iggy", "End to end, at Iggy's rate", |rig, round| weirline::end_to_end(rig, shared_rate(round)?)),
-    trial("iggy-quic-paced", "Iggy end to end, QUIC", |rig, round| iggy::end_to_end(rig, Quic, shared_rate(round)?)),
-    trial("iggy-tls-paced", "Iggy end to end, TLS", |rig, round| iggy::end_to_end(rig, Tls, shared_rate(round)?)),
-    trial("one-partition", "Ingest, 1 partition", |rig, _| weirline::publish(rig, 1, "")),
-    trial("replicated", "Ingest, 1 partition, 3 replicas", |rig, _| weirline::replicated(rig)),
-    trial("planned", "The planned workload", weirline::planned),
-    Trial { once: true, ..trial("memory", "Stalled consumer", |rig, _| weirline::memory(rig)) },
+    ours("both", "End to end, flat out", |rig, _| weirline::end_to_end(rig, "")),
+    ours("replicated-both", "End to end, flat out, 1 partition, 3 replicas", |rig, _| {
+        cluster::measure(rig, "--scenario end-to-end")
+    }),
+    of_iggy("iggy-tls-both", "Iggy end to end, flat out, TLS", |rig, _| iggy::flat_out(rig, Tls)),
+    ours("paced-10", "End to end, 10% of that peak", |rig, round| {
+        weirline::paced(rig, EVENT_BYTES, 0.1 * peak(round, "both")?)
+    }).after(&["both"]),
+    ours("paced-70", "End to end, 70% of that peak", |rig, round| {
+        weirline::paced(rig, EVENT_BYTES, 0.7 * peak(round, "both")?)
+    }).after(&["both"]),
+    of_iggy("iggy-tls-paced", "Iggy end to end, half of the lower peak, TLS", |rig, round| {
+        iggy::paced(rig, Tls, shared_rate(round)?)
+    }).after(&["both", "iggy-tls-both"]),
+    ours("paced-as-iggy", "End to end, at that rate", |rig, round| {
+        weirline::paced(rig, EVENT_BYTES, round.get("iggy-tls-paced.rate").context("Iggy's trial failed")?)
+    }).after(&["iggy-tls-paced"]),
+    ours("one-partition", "Ingest, 1 partition", |rig, _| weirline::publish(rig, 1, "")),
+    ours("replicated", "Ingest, 1 partition, 3 replicas", |rig, _| cluster::measure(rig, "")),
+    ours("planned", "The planned workload", plan::flat_out).with(&[RATIO]).after(plan::INPUTS),
+    ours("planned-light", "The planned workload, 3,000 a second", plan::light).with(&[RATIO]).after(plan::INPUTS),
+    ours("planned-replicated", "The planned workload, 3 replicas", plan::replicated).with(&[RATIO]).after(plan::INPUTS),
+    ours("planned-events", "The plan for the file's events", plan::events).with(&[RATIO, EVENTS])
+        .after(&["planned", "events", "events-lz4"]),
+    ours("lone-events", "Events of 128 B, one at a time", |rig, _| weirline::lone_events(rig)).once(),
+    ours("many-connections", "Ingest, 10,000 connections", |rig, _| weirline::connections(rig, 10_000)).once(),
+    ours("memory", "Stalled consumer", |rig, _| weirline::memory(rig)).once(),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trial_brings_those_that_it_reads_which_run_before_it() {
+        for (place, trial) in TRIALS.iter().enumerate() {
+            assert!(trial.after.iter().all(|name| TRIALS[..place].iter().any(|it| it.name == *name && !it.once)));
+        }
+        let names = Vec::from_iter(needed(|name| name == "paced-as-iggy").iter().map(|trial| trial.name));
+        assert_eq!(names, ["both", "iggy-tls-both", "iggy-tls-paced", "paced-as-iggy"]);
+    }
+}

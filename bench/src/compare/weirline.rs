@@ -1,54 +1,94 @@
 //! Weirline's trials. The load is `weirline bench`, so each figure is one that a user can get.
 
-use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Context;
-use serde_json::{Value, json};
+use anyhow::{Context, ensure};
+use serde_json::Value;
 
 use super::node::{Node, TOPIC, number};
 use super::process::Process;
-use super::results::{Figures, Round, throughput};
+use super::results::{Figures, throughput};
 use super::rig::Rig;
 use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
 
-/// The workload that `weirline plan` is checked on. No other trial has this size or this fan-out.
-const PLANNED_BYTES: u32 = 400;
-const PLANNED_FAN_OUT: u32 = 2;
+/// What `weirline bench` said, and each node's processor time meanwhile.
+pub(super) struct Run {
+    report: Value,
+    pub cpu: Vec<Duration>,
+}
+
+/// Loads the first node, and counts from when `bench` says `cue`. So making connections is not counted.
+pub(super) fn run_measured(nodes: &[Node], flags: &str, cue: &str) -> anyhow::Result<Run> {
+    let times = || nodes.iter().map(|node| node.process.cpu_time()).collect::<anyhow::Result<Vec<_>>>();
+    let mut bench = nodes[0].start_bench(flags, nodes[0].rig.duration)?;
+    bench.wait_until(&format!("it was {cue}"), |bench| bench.has_said(cue))?;
+    let before = times()?;
+    let report = serde_json::from_str(&bench.finish()?)?;
+    Ok(Run { report, cpu: times()?.into_iter().zip(before).map(|(after, before)| after - before).collect() })
+}
 
 fn latencies(report: &Value) -> anyhow::Result<Figures> {
     ["p50_ms", "p99_ms", "p9999_ms"].into_iter().map(|name| Ok((name, number(report, name)?))).collect()
 }
 
-fn rates(report: &Value, cpu: Duration) -> anyhow::Result<Figures> {
-    Ok(throughput(number(report, "events")?, number(report, "events_per_s")?, number(report, "size")? as u32, cpu))
+/// With consumers, the time runs until the last ack is durable. An event counts once, however many get it.
+pub(super) fn figures_of(Run { report, cpu }: &Run) -> anyhow::Result<Figures> {
+    let (events, seconds, size) =
+        (number(&report["publish"], "events")?, number(report, "seconds")?, number(report, "size")?);
+    let mut figures = [throughput(events, events / seconds, size as u32, cpu[0]), latencies(report)?].concat();
+    figures.extend([("cores", cpu[0].as_secs_f64() / seconds), ("size", size)]);
+    figures.extend(report["delivered_share"].as_f64().map(|share| ("delivered_share", share)));
+    Ok(figures)
+}
+
+fn measure(node: Node, flags: &str) -> anyhow::Result<Figures> {
+    let nodes = [node];
+    let mut figures = figures_of(&run_measured(&nodes, flags, "publishing")?)?;
+    let stored_bytes = nodes[0].total("stored_bytes")? / nodes[0].total("end_offset")?;
+    let is_compressed = figures.iter().any(|&(name, size)| name == "size" && stored_bytes < size / 2.0);
+    ensure!(!is_compressed || flags.contains("--events"), "{stored_bytes:.0} B are stored for an event of random data");
+    figures.extend([("memory_mib", nodes[0].process.peak_memory_mib()?), ("stored_bytes", stored_bytes)]);
+    Ok(figures)
 }
 
 /// Publishes with these flags of `weirline bench`.
 pub(super) fn publish(rig: &Rig, partitions: u32, flags: &str) -> anyhow::Result<Figures> {
     let node = Node::start(rig, partitions)?;
-    if !flags.contains("--warmup") {
-        node.warm_up(flags)?;
-    }
-    let mut bench = node.start_bench(flags, rig.duration)?;
-    // Making connections is not counted.
-    bench.wait_until("it published", |bench| bench.has_said("publishing"))?;
-    let before = node.process.cpu_time()?;
-    let report = serde_json::from_str(&bench.finish()?)?;
-    let mut figures = [rates(&report, node.process.cpu_time()? - before)?, latencies(&report)?].concat();
-    figures.push(("memory_mib", node.process.peak_memory_mib()?));
-    figures.push(("stored_bytes", node.total("stored_bytes")? / node.total("end_offset")?));
-    Ok(figures)
+    node.warm_up(flags)?;
+    measure(node, flags)
+}
+
+pub(super) fn connections(rig: &Rig, count: u32) -> anyhow::Result<Figures> {
+    // The default limit is just the larger count, and the client asks for routes on a connection of its own.
+    let node = Node::start_with(rig, &format!("[quic]\nconnections = {}", 10_000.max(count + 100)))?;
+    // Each connection needs a few round trips under load to learn its delay and its window.
+    measure(node, &format!("--producers {count} --warmup {}", rig.duration.as_secs_f64()))
+}
+
+/// Publishes the events of the given file.
+pub(super) fn events(rig: &Rig, compression: &str) -> anyhow::Result<Figures> {
+    let node = Node::start(rig, PARTITIONS)?;
+    std::os::unix::fs::symlink(
+        rig.events.as_ref().context("no file was given")?,
+        node.scratch.path().join("events.jsonl"),
+    )?;
+    let flags = format!("--events events.jsonl --compression {compression}");
+    node.warm_up(&flags)?;
+    measure(node, &flags)
+}
+
+/// What stays on the disk, once a clean stop has emptied the journal, of events that each had a commit to themselves.
+pub(super) fn lone_events(rig: &Rig) -> anyhow::Result<Figures> {
+    let node = Node::start(rig, PARTITIONS)?;
+    node.bench(&format!("--size {SMALL_EVENT_BYTES} --rate 1000 --in-flight 1"), rig.duration * 2)?;
+    let node = node.restart()?;
+    Ok(vec![("stored_bytes", node.total("stored_bytes")? / node.total("end_offset")?)])
 }
 
 /// Reads a backlog from the disk, with every event acked.
 pub(super) fn consume(rig: &Rig, size: u32) -> anyhow::Result<Figures> {
-    let node = Node::start(rig, PARTITIONS)?;
-    let mut bench = node.start_bench(&format!("--scenario consume --size {size}"), rig.duration)?;
-    bench.wait_until("it consumed", |bench| bench.has_said("consuming"))?;
-    let before = node.process.cpu_time()?;
-    let report = serde_json::from_str(&bench.finish()?)?;
-    rates(&report, node.process.cpu_time()? - before)
+    let flags = format!("--scenario consume --size {size}");
+    figures_of(&run_measured(&[Node::start(rig, PARTITIONS)?], &flags, "consuming")?)
 }
 
 /// How the work of delivering one subscription's backlog is shared between two cores.
@@ -62,17 +102,24 @@ pub(super) fn two_cores(rig: &Rig) -> anyhow::Result<Figures> {
     let after = times()?;
     let [first, second] = [0, 1].map(|core| after[core] - before[core]);
     let share = first.min(second).div_duration_f64(first + second);
-    Ok([rates(&report, first + second)?, vec![("lesser_share", share)]].concat())
+    Ok([figures_of(&Run { report, cpu: vec![first + second] })?, vec![("lesser_share", share)]].concat())
 }
 
-/// From the intended send time to the delivery.
-pub(super) fn end_to_end(rig: &Rig, events_per_s: f64) -> anyhow::Result<Figures> {
+/// Publishes to a consumer that acks every event, unless the flags name another scenario.
+pub(super) fn end_to_end(rig: &Rig, flags: &str) -> anyhow::Result<Figures> {
+    publish(
+        rig,
+        PARTITIONS,
+        &if flags.contains("--scenario") { flags.into() } else { format!("--scenario e2e {flags}") },
+    )
+}
+
+/// Latency runs from the intended send time to the delivery.
+pub(super) fn paced(rig: &Rig, size: u32, events_per_s: f64) -> anyhow::Result<Figures> {
     let node = Node::start(rig, PARTITIONS)?;
-    node.warm_up("")?;
-    let report = node.bench(&format!("--scenario end-to-end --rate {:.0}", events_per_s.max(1.0)), rig.duration)?;
-    let events_per_s = number(&report, "events_per_s")?;
-    let rates = vec![("mb_per_s", events_per_s * f64::from(EVENT_BYTES) / 1e6), ("events_per_s", events_per_s)];
-    Ok([rates, latencies(&report)?].concat())
+    let flags = format!("--scenario e2e --size {size} --rate {:.0}", events_per_s.max(1.0));
+    node.warm_up(&flags)?;
+    figures_of(&run_measured(&[node], &flags, "publishing")?)
 }
 
 pub(super) fn catch_up(rig: &Rig) -> anyhow::Result<Figures> {
@@ -80,25 +127,6 @@ pub(super) fn catch_up(rig: &Rig) -> anyhow::Result<Figures> {
     let rates =
         vec![("mb_per_s", number(&report, "mb_per_s")?), ("reader_mb_per_s", number(&report["consume"], "mb_per_s")?)];
     Ok([rates, latencies(&report)?].concat())
-}
-
-/// One partition on three nodes. The leader has the server's CPU; its followers share the client's.
-pub(super) fn replicated(rig: &Rig) -> anyhow::Result<Figures> {
-    let nodes = Node::start_three(rig)?;
-    nodes[0].warm_up("")?;
-    let place = nodes[0].total("leader")? as usize - 1;
-    let (leader, follower) = (&nodes[place], &nodes[(place + 1) % nodes.len()]);
-    for (index, node) in nodes.iter().enumerate() {
-        node.process.move_to(if index == place { rig.server_cpu } else { rig.client_cpu })?;
-    }
-    let before = [leader.process.cpu_time()?, follower.process.cpu_time()?];
-    let report = leader.bench("", rig.duration)?;
-    let mut figures = rates(&report, leader.process.cpu_time()? - before[0])?;
-    let follower_ms = (follower.process.cpu_time()? - before[1]).as_secs_f64() * 1e3;
-    let megabytes = number(&report, "events")? * f64::from(EVENT_BYTES) / 1e6;
-    figures.push(("follower_cpu_ms_per_mb", follower_ms / megabytes));
-    anyhow::ensure!(nodes[0].total("leader")? as usize - 1 == place, "the leader changed");
-    Ok(figures)
 }
 
 /// The peak memory behind a consumer that has stopped reading, at a tenth of the backlog and at all of it.
@@ -120,51 +148,5 @@ pub(super) fn memory(rig: &Rig) -> anyhow::Result<Figures> {
         ("early_memory_mib", early.1),
         ("backlog_mb", late.0),
         ("memory_mib", late.1),
-    ])
-}
-
-/// What `weirline plan --measured` reads, if the trials behind it have run.
-pub(super) fn costs(figure: &dyn Fn(&str) -> Option<f64>) -> Option<Value> {
-    let point = |trial: &str, size: u32| {
-        let cpu_us = figure(&format!("{trial}.cpu_ms_per_mb"))? * f64::from(size) / 1e3;
-        Some(json!({ "size": size, "cpu_us": cpu_us }))
-    };
-    let single = figure("one-partition.cpu_ms_per_mb");
-    let factor = |name| Some(figure(name)? / single?);
-    Some(json!({
-        "version": 1,
-        "publish": [point("small", SMALL_EVENT_BYTES)?, point("ingest", EVENT_BYTES)?],
-        "consume": [point("consume-small", SMALL_EVENT_BYTES)?, point("consume", EVENT_BYTES)?],
-        "leader_factor": factor("replicated.cpu_ms_per_mb"),
-        "follower_factor": factor("replicated.follower_cpu_ms_per_mb"),
-        "disk_mb_per_s": figure("disk.mb_per_s")?,
-        "overhead_bytes": figure("ingest.stored_bytes")? - f64::from(EVENT_BYTES),
-    }))
-}
-
-/// What `weirline plan` predicts for one core from this round's figures, and what a real run then reaches.
-pub(super) fn planned(rig: &Rig, round: &Round) -> anyhow::Result<Figures> {
-    let node = Node::start(rig, PARTITIONS)?;
-    let path = node.scratch.path().join("costs.json");
-    std::fs::write(&path, costs(&|name| round.get(name)).context("a trial before it failed")?.to_string())?;
-    let workload =
-        format!("--rate 1000 --size {PLANNED_BYTES} --fan-out {PLANNED_FAN_OUT} --replicas 1 --retention 1s");
-    let mut command = Command::new(&rig.weirline);
-    command.args(["plan", "--json", "--node-cores", "1", "--node-disks", "1", "--node-gbit", "1000", "--measured"]);
-    let plan = Process::start(command.arg(path).args(workload.split(' ')), rig.client_cpu)?.finish()?;
-    let plan: Value = serde_json::from_str(&plan)?;
-
-    let flags = format!("--scenario fan-out --consumers {PLANNED_FAN_OUT} --size {PLANNED_BYTES}");
-    node.warm_up(&format!("--size {PLANNED_BYTES}"))?;
-    let before = node.process.cpu_time()?;
-    let report = node.bench(&flags, rig.duration)?;
-    let (cpu, fan_out) = (node.process.cpu_time()? - before, f64::from(PLANNED_FAN_OUT));
-    Ok(vec![
-        ("events_per_s", number(&report, "events_per_s")? / fan_out),
-        ("predicted_events_per_s", number(&plan, "peak_rate")?),
-        ("cpu_us", cpu.as_secs_f64() * 1e6 / (number(&report, "events")? / fan_out)),
-        ("predicted_cpu_us", number(&plan, "cpu_us_per_event")?),
-        ("stored_bytes", node.total("stored_bytes")? / node.total("end_offset")?),
-        ("predicted_stored_bytes", number(&plan, "stored_bytes_per_event")?),
     ])
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 const VERSION: u64 = 1;
 const FILE_BYTES: u64 = 1 << 20;
-/// The `costs.json` of the run that `docs/performance.md` shows.
+/// The only default costs: a copy of the `costs.json` of the run that `docs/performance.md` shows.
 const REFERENCE: &str = include_str!("reference.json");
 
 /// A core's time for one event of this size.
@@ -20,11 +20,22 @@ pub struct Point {
     pub cpu_us: f64,
 }
 
+/// How much of a core a lone node takes to store and deliver events of this size at this rate, below its peak.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Paced {
+    pub rate: f64,
+    pub size: u32,
+    pub cores: f64,
+}
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Costs {
     pub publish: Vec<Point>,
     pub consume: Vec<Point>,
+    pub paced: Vec<Paced>,
+    /// With three replicas, the whole cluster's CPU for a commit as a multiple of a lone node's.
+    pub commit_factor: Option<f64>,
     /// With three replicas, the leader's and each follower's CPU as multiples of a lone node's.
     pub leader_factor: Option<f64>,
     pub follower_factor: Option<f64>,
@@ -37,6 +48,8 @@ pub struct Costs {
 pub struct Complete {
     pub publish: Vec<Point>,
     pub consume: Vec<Point>,
+    pub paced: Vec<Paced>,
+    pub commit_factor: f64,
     pub leader_factor: f64,
     pub follower_factor: f64,
     pub disk_mb_per_s: f64,
@@ -78,6 +91,10 @@ impl Costs {
             is_plain && report["rate"].is_null() && report["in_flight"].is_null() && report["replicas"] == 1,
             "a plan needs the publish or consume scenario with --replicas 1, and without --rate or --in-flight"
         );
+        ensure!(
+            report["events_file"].is_null(),
+            "a plan needs a run without --events: give it --compression-ratio instead"
+        );
         let size = u32::deserialize(&report["size"]).context("it has no size")?;
         let point =
             |side: &str| Some(Point { size, cpu_us: f64::from(cores) * 1e6 / report[side]["events_per_s"].as_f64()? });
@@ -87,11 +104,20 @@ impl Costs {
 
     fn add(&mut self, other: Costs) -> anyhow::Result<()> {
         let times = other.publish.iter().chain(&other.consume).map(|point| point.cpu_us);
-        let factors = [other.leader_factor, other.follower_factor, other.disk_mb_per_s, other.overhead_bytes];
+        let times = times.chain(other.paced.iter().flat_map(|point| [point.rate, point.cores]));
+        let factors = [
+            other.commit_factor,
+            other.leader_factor,
+            other.follower_factor,
+            other.disk_mb_per_s,
+            other.overhead_bytes,
+        ];
         let is_sound = |figure: f64| figure > 0.0 && figure < 1e9;
         ensure!(times.chain(factors.into_iter().flatten()).all(is_sound), "each of its figures must be above zero");
         self.publish.extend(other.publish);
         self.consume.extend(other.consume);
+        self.paced.extend(other.paced);
+        self.commit_factor = other.commit_factor.or(self.commit_factor);
         self.leader_factor = other.leader_factor.or(self.leader_factor);
         self.follower_factor = other.follower_factor.or(self.follower_factor);
         self.disk_mb_per_s = other.disk_mb_per_s.or(self.disk_mb_per_s);
@@ -103,11 +129,12 @@ impl Costs {
     pub fn completed(self) -> (Complete, Vec<&'static str>) {
         let reference: Costs = serde_json::from_str(REFERENCE).expect("the reference is valid");
         let mut assumed = Vec::new();
-        let points = |points: Vec<Point>| Some(points).filter(|points| !points.is_empty());
         let list = &mut assumed;
         let complete = Complete {
             publish: or(points(self.publish), points(reference.publish), "publishing", list),
             consume: or(points(self.consume), points(reference.consume), "consuming", list),
+            paced: or(points(self.paced), points(reference.paced), "light load", list),
+            commit_factor: or(self.commit_factor, reference.commit_factor, "a replicated commit", list),
             leader_factor: or(self.leader_factor, reference.leader_factor, "leading", list),
             follower_factor: or(self.follower_factor, reference.follower_factor, "following", list),
             disk_mb_per_s: or(self.disk_mb_per_s, reference.disk_mb_per_s, "the disk's speed", list),
@@ -115,6 +142,10 @@ impl Costs {
         };
         (complete, assumed)
     }
+}
+
+fn points<T>(points: Vec<T>) -> Option<Vec<T>> {
+    Some(points).filter(|points| !points.is_empty())
 }
 
 fn or<T>(measured: Option<T>, reference: Option<T>, name: &'static str, assumed: &mut Vec<&'static str>) -> T {
@@ -150,7 +181,10 @@ mod tests {
         costs.add_text(&format!("\u{FEFF}{BENCH}\r\n\r\n{}", BENCH.replace("100,", "300,")), 2).unwrap();
         let (costs, assumed) = costs.completed();
         assert_eq!((cpu_us_at(&costs.publish, 200), cpu_us_at(&costs.consume, 200)), (4.0, 2.0));
-        assert_eq!(assumed, ["leading", "following", "the disk's speed", "the size of attributes"]);
+        assert_eq!(
+            assumed,
+            ["light load", "a replicated commit", "leading", "following", "the disk's speed", "the size of attributes"]
+        );
     }
 
     #[test]
@@ -167,6 +201,7 @@ mod tests {
             ("[1]".to_owned(), "neither"),
             (r#"{"version":2}"#.to_owned(), "version 2"),
             (r#"{"version":1,"publish":[{"size":1,"cpu_us":-1}]}"#.to_owned(), "above zero"),
+            (r#"{"version":1,"publish":[],"paced":[{"rate":0,"size":1,"cores":1}]}"#.to_owned(), "above zero"),
             (BENCH.replace("500000", "0"), "above zero"),
             (BENCH.replace("null", "1000"), "without --rate"),
             (BENCH.replace(r#""replicas":1"#, r#""replicas":3"#), "--replicas 1"),

@@ -1,5 +1,6 @@
 //! `weirline plan`: the cores, disks, network and nodes that a workload needs, from measured costs. It needs no server.
 
+mod commits;
 mod costs;
 mod model;
 
@@ -20,6 +21,14 @@ pub struct Arguments {
     /// The data of one event
     #[arg(long, value_name = "BYTES", default_value_t = 1024, value_parser = value_parser!(u32).range(..=1 << 25))]
     size: u32,
+
+    /// How many times smaller the producers' compression makes the data
+    #[arg(long, value_name = "N", default_value_t = 1.0, value_parser = compression_ratio)]
+    compression_ratio: f64,
+
+    /// The partitions that the events are spread over [default: enough for every core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    partitions: Option<u32>,
 
     /// How many subscribers get each event
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(..=1_000_000))]
@@ -76,8 +85,12 @@ fn disk_size(text: &str) -> Result<u64, &'static str> {
     bytes.filter(|bytes| *bytes >= 1_000_000).ok_or("give a size of at least 1MB, such as 960GB or 8TB")
 }
 
+fn compression_ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|ratio| (1.0..=1000.0).contains(ratio)).ok_or("give a number from 1, for none, to 1000")
+}
+
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { rate, size, fan_out, replicas, retention, .. } = arguments;
+    let Arguments { rate, size, compression_ratio, partitions, fan_out, replicas, retention, .. } = arguments;
     let mut measured = Costs::default();
     for path in &arguments.measured {
         measured.read(path, arguments.measured_cores)?;
@@ -91,8 +104,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         gbit_per_s: arguments.node_gbit.into(),
         utilisation: f64::from(arguments.utilisation) / 100.0,
     };
-    let plan =
-        Plan::new(&Workload { rate, size, fan_out, replicas, retention_ms: retention }, &hardware, &costs, assumed);
+    let workload = Workload { rate, size, compression_ratio, partitions, fan_out, replicas, retention_ms: retention };
+    let plan = Plan::new(&workload, &hardware, &costs, assumed);
     output::print(&if arguments.json { serde_json::to_string(&plan)? } else { describe(&plan, &arguments) })
 }
 
@@ -106,8 +119,9 @@ fn describe(plan: &Plan, arguments: &Arguments) -> String {
         .map(|(count, noun)| output::counted(count, noun));
     let mut text = format!(
         "{table}\n\n{nodes}. At {}% use, the workload takes {cores}, {disks} and {:.1} Gbit/s in all.\n\
-         The first limit is {}, at {:.0} events a second.",
-        arguments.utilisation, plan.gbit_per_s, plan.limit, plan.peak_rate
+         The first limit is {}, at {:.0} events a second.\n\
+         With its commits and wake-ups, which shrink as the load grows, {:.2} cores will be busy.",
+        arguments.utilisation, plan.gbit_per_s, plan.limit, plan.peak_rate, plan.busy_cores
     );
     if !plan.assumed.is_empty() {
         text += &format!("\nNot measured, and taken from the reference machine: {}.", plan.assumed.join(", "));

@@ -1,7 +1,9 @@
 //! The arithmetic of a plan. Every need grows in proportion to the rate, and partitions spread it evenly over nodes.
+//! What [commits](super::commits) cost is no need, since a busy core makes fewer of them.
 
 use serde::Serialize;
 
+use super::commits::Commits;
 use super::costs::{Complete, cpu_us_at};
 
 /// An Ethernet frame, with its gap, over the stream bytes that a QUIC packet of 1,452 bytes carries.
@@ -10,6 +12,9 @@ const WIRE_FACTOR: f64 = 1518.0 / 1420.0;
 pub struct Workload {
     pub rate: u64,
     pub size: u32,
+    pub compression_ratio: f64,
+    /// `None` for enough.
+    pub partitions: Option<u32>,
     pub fan_out: u32,
     pub replicas: u32,
     pub retention_ms: u64,
@@ -48,7 +53,12 @@ pub struct Plan {
     pub limit: &'static str,
     pub peak_rate: f64,
     pub needs: Vec<Need>,
+    /// In full batches.
     pub cpu_us_per_event: f64,
+    /// What an event that comes alone costs beyond that: its commit, that of its ack, and the wake-ups.
+    pub cpu_us_per_commit: f64,
+    /// What the planned nodes will show as used, with their commits.
+    pub busy_cores: f64,
     pub stored_bytes_per_event: f64,
     /// What was taken from the reference machine.
     pub assumed: Vec<&'static str>,
@@ -60,9 +70,12 @@ impl Plan {
         let (replicas, followers) = (f64::from(workload.replicas), f64::from(workload.replicas - 1));
         // The leader's factor was measured with two followers.
         let for_each_follower = (costs.leader_factor - 1.0).max(0.0) / 2.0 + costs.follower_factor;
-        let cpu_us_per_event = cpu_us_at(&costs.publish, workload.size) * (1.0 + followers * for_each_follower)
-            + cpu_us_at(&costs.consume, workload.size) * fan_out;
-        let stored_bytes_per_event = f64::from(workload.size) + costs.overhead_bytes;
+        // A node stores and delivers compressed data as it is.
+        let data_bytes = f64::from(workload.size) / workload.compression_ratio;
+        let [publish_us, consume_us] =
+            [&costs.publish, &costs.consume].map(|it| cpu_us_at(it, data_bytes.round() as u32));
+        let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out;
+        let stored_bytes_per_event = data_bytes + costs.overhead_bytes;
         let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
         let kept_bytes = written_bytes_per_s * workload.retention_ms as f64 / 1e3;
         let gbit_per_s = |copies: f64| rate * stored_bytes_per_event * copies * WIRE_FACTOR * 8.0 / 1e9;
@@ -86,15 +99,29 @@ impl Plan {
         let tightest =
             needs.iter().max_by(|left, right| left.used.total_cmp(&right.used)).expect("there are resources");
         let disks = (written_bytes_per_s / 1e6 / costs.disk_mb_per_s).max(kept_bytes / node.disk_bytes);
+        let (commits, all_cores) = (Commits::new(costs, workload.replicas), nodes as f64 * node.cores);
+        let leading_cores = workload.partitions.map_or(all_cores, |count| all_cores.min(count.into()));
+        let working_cores = all_cores.min(leading_cores * replicas);
+        let commit_share = (commits.share(rate / leading_cores) * leading_cores / working_cores).min(1.0);
+        // A partition is led by one core, however many there are.
+        let leader_us =
+            publish_us * (1.0 + followers * (costs.leader_factor - 1.0).max(0.0) / 2.0) + consume_us * fan_out;
+        let partition_peak = leading_cores * 1e6 / leader_us;
+        let (limit, peak_rate) = match rate / tightest.used {
+            peak_rate if peak_rate > partition_peak && leading_cores < all_cores => ("partitions", partition_peak),
+            peak_rate => (tightest.resource, peak_rate),
+        };
         Plan {
             nodes,
             cores: at_least_one_a_replica(with_headroom(cores)),
             disks: at_least_one_a_replica(with_headroom(disks)),
             gbit_per_s: inward.max(outward) / node.utilisation,
-            limit: tightest.resource,
-            peak_rate: rate / tightest.used,
+            limit,
+            peak_rate,
             needs,
             cpu_us_per_event,
+            cpu_us_per_commit: commits.share(1.0) * 1e6,
+            busy_cores: cores + (working_cores - cores).max(0.0) * commit_share,
             stored_bytes_per_event,
             assumed,
         }
@@ -103,15 +130,25 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
-    use super::super::costs::Point;
+    use super::super::costs::{Paced, Point};
     use super::*;
 
-    const BASE: Workload = Workload { rate: 1_000_000, size: 900, fan_out: 1, replicas: 3, retention_ms: 1000 };
+    const BASE: Workload = Workload {
+        rate: 1_000_000,
+        size: 900,
+        compression_ratio: 1.0,
+        partitions: None,
+        fan_out: 1,
+        replicas: 3,
+        retention_ms: 1000,
+    };
 
     fn plan(workload: Workload) -> Plan {
         let costs = Complete {
             publish: vec![Point { size: 900, cpu_us: 2.0 }],
             consume: vec![Point { size: 900, cpu_us: 1.0 }],
+            paced: vec![Paced { rate: 1000.0, size: 900, cores: 0.2024 }],
+            commit_factor: 2.0,
             leader_factor: 2.0,
             follower_factor: 1.0,
             disk_mb_per_s: 1000.0,
@@ -135,6 +172,31 @@ mod tests {
         assert_eq!(plan(Workload { retention_ms: 86_400_000, ..BASE }).limit, "disk space");
         assert_eq!(plan(Workload { fan_out: 100, ..BASE }).limit, "network out");
         assert_eq!(plan(Workload { size: 0, ..BASE }).limit, "CPU");
+    }
+
+    #[test]
+    fn compressed_events_cost_what_events_of_their_compressed_size_do() {
+        let [compressed, small] = [(7200, 4.0), (1800, 1.0)].map(|(size, compression_ratio)| {
+            let plan = plan(Workload { size, compression_ratio, ..BASE });
+            (plan.cpu_us_per_event, plan.stored_bytes_per_event, plan.gbit_per_s)
+        });
+        assert_eq!((compressed, small.0), (small, 18.0));
+    }
+
+    #[test]
+    fn light_load_is_mostly_commits_which_call_for_no_more_nodes() {
+        let light = |replicas| plan(Workload { rate: 100, replicas, partitions: Some(1), ..BASE });
+        let [lone, three] = [light(1), light(3)];
+        assert_eq!([lone.cpu_us_per_commit, three.cpu_us_per_commit].map(f64::round), [200.0, 400.0]);
+        assert_eq!([lone.busy_cores, three.busy_cores].map(|cores| (cores * 1e4).round()), [203.0, 409.0]);
+        assert_eq!((lone.nodes, three.nodes), (1, 3));
+        assert!((9.0..=20.0).contains(&plan(BASE).busy_cores));
+    }
+
+    #[test]
+    fn few_partitions_limit_the_peak() {
+        let plan = plan(Workload { partitions: Some(2), ..BASE });
+        assert_eq!((plan.limit, plan.peak_rate), ("partitions", 400_000.0));
     }
 
     #[test]
