@@ -8,10 +8,11 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use quinn::{Connection, Incoming, RecvStream, SendStream};
+use bytes::{Buf, Bytes};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use weirline_io::{Mailbox, Queue, QuicSettings, bind_udp, crypto_provider, mailbox, spawn, spawn_core};
+use weirline_io::{Mailbox, QuicSettings, bind_udp, crypto_provider, mailbox, spawn, spawn_core};
+use weirline_transport::{Admission, Connection, Mtu, RecvStream, SendStream, StreamError};
+use weirline_wire::Source;
 
 const HOST: &str = "localhost";
 const CHUNKS_PER_READ: usize = 64;
@@ -62,10 +63,10 @@ impl Sink {
             (settings.server_config(tls)?, bind_udp((Ipv4Addr::LOCALHOST, 0).into()).map_err(io::Error::other)?);
         let (address, transport, (stop, mut stopped)) = (socket.local_addr()?, settings.clone(), mailbox());
         let core = spawn_core("sink".into(), cpu, move || async move {
-            let endpoint = transport.endpoint(socket, Some(server), Queue::Data)?;
+            let endpoint = transport.endpoint(socket, Some(server))?;
             spawn(async move {
-                while let Some(incoming) = endpoint.accept().await {
-                    spawn(async { _ = serve(incoming).await });
+                loop {
+                    endpoint.accept(|| Admission::Accept).await.into_iter().for_each(|client| spawn(serve(client)));
                 }
             });
             stopped.receive().await;
@@ -82,13 +83,12 @@ impl Sink {
     /// The median time from sending `bytes` to having them back, one exchange after another for `duration`.
     pub fn round_trip(&self, cpu: usize, bytes: usize, duration: Duration) -> io::Result<Duration> {
         on_cpu(cpu, async || {
-            let (mut send, mut receive) = self.connect().await?.open_bi().await?;
-            send.write_all(&[ECHO]).await?;
-            let (mut message, mut times, started) = (vec![0; bytes], Vec::new(), Instant::now());
+            let (mut send, mut receive) = self.connect().await?.open_stream().await?;
+            let (message, mut times, started) = (Bytes::from(vec![ECHO; bytes]), Vec::new(), Instant::now());
             while times.is_empty() || started.elapsed() < duration {
                 let sent = Instant::now();
-                send.write_all(&message).await?;
-                receive.read_exact(&mut message).await.map_err(io::Error::other)?;
+                send.write(&mut [message.clone()]).await.map_err(io::Error::other)?;
+                read(&mut receive, bytes).await?;
                 times.push(sent.elapsed());
             }
             times.sort();
@@ -101,26 +101,25 @@ impl Sink {
         roots.add(self.certificate.clone()).map_err(io::Error::other)?;
         let tls = rustls::ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
         let tls = tls.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
-        let endpoint = weirline_client::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into(), self.settings.mtu)?;
-        let connecting = endpoint.connect_with(self.settings.client_config(tls)?, self.address, HOST);
-        Ok(connecting.map_err(io::Error::other)?.await?)
+        let endpoint = weirline_client::bind_endpoint(self.address, Mtu(self.settings.mtu))?;
+        let connection = endpoint.connect(self.settings.client_config(tls)?, self.address, HOST)?;
+        connection.established().await?;
+        Ok(connection)
     }
 
     async fn send_here(&self, duration: Duration) -> io::Result<Transfer> {
         let connection = self.connect().await?;
-        let (mut send, mut receive) = connection.open_bi().await?;
-        send.write_all(&[DISCARD]).await?;
-        let (chunk, started) = (Bytes::from(vec![0x5a; WRITE_BYTES]), Instant::now());
+        let (mut send, mut receive) = connection.open_stream().await?;
+        let (chunk, started) = (Bytes::from(vec![DISCARD; WRITE_BYTES]), Instant::now());
         let mut sent_bytes = 0;
         while sent_bytes == 0 || started.elapsed() < duration {
-            send.write_chunk(chunk.clone()).await?;
+            send.write(&mut [chunk.clone()]).await.map_err(io::Error::other)?;
             sent_bytes += WRITE_BYTES as u64;
         }
-        send.finish()?;
-        let mut answer = [[0; 8]; 2];
-        receive.read_exact(answer.as_flattened_mut()).await.map_err(io::Error::other)?;
-        let ([bytes, cpu_ns], elapsed, path) =
-            (answer.map(u64::from_le_bytes), started.elapsed(), connection.stats().path);
+        send.finish();
+        let mut answer = &read(&mut receive, 16).await?[..];
+        let (bytes, cpu_ns) = (answer.get_u64_le(), answer.get_u64_le());
+        let (elapsed, path) = (started.elapsed(), connection.stats().path);
         if bytes != sent_bytes {
             return Err(io::Error::other(format!("sent {sent_bytes} bytes, but the sink counted {bytes}")));
         }
@@ -149,36 +148,35 @@ fn on_cpu<T: Send>(cpu: usize, work: impl AsyncFnOnce() -> io::Result<T> + Send)
     std::thread::scope(|scope| scope.spawn(pinned).join().expect("the sender does not panic"))
 }
 
-async fn serve(incoming: Incoming) -> io::Result<()> {
-    let connection = incoming.await?;
-    loop {
-        let (send, receive) = connection.accept_bi().await?;
+/// At least `length` bytes.
+async fn read(stream: &mut RecvStream, length: usize) -> io::Result<Vec<u8>> {
+    let (mut chunk, mut whole) = ([Bytes::new()], Vec::new());
+    while whole.len() < length {
+        stream.read(&mut chunk).await.map_err(io::Error::other)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        whole.extend_from_slice(&chunk[0]);
+    }
+    Ok(whole)
+}
+
+async fn serve(connection: Connection) {
+    while let Ok((send, receive)) = connection.accept_stream().await {
         spawn(async { _ = answer(send, receive).await });
     }
 }
 
-async fn answer(mut send: SendStream, mut receive: RecvStream) -> io::Result<()> {
-    let mut kind = [0];
-    receive.read_exact(&mut kind).await.map_err(io::Error::other)?;
-    if kind != [ECHO] {
-        return discard(send, receive).await;
-    }
-    while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
-        send.write_chunk(chunk.bytes).await?;
-    }
-    Ok(())
-}
-
-/// Reads a stream to its end, and answers with its length and the processor time used.
-async fn discard(mut send: SendStream, mut receive: RecvStream) -> io::Result<()> {
-    let (mut chunks, mut total_bytes) = ([const { Bytes::new() }; CHUNKS_PER_READ], 0);
-    while let Some(count) = receive.read_chunks(&mut chunks).await? {
-        total_bytes += chunks[..count].iter_mut().map(|chunk| std::mem::take(chunk).len() as u64).sum::<u64>();
+/// At the stream's end, it answers with the length and the processor time used.
+async fn answer(mut send: SendStream, mut receive: RecvStream) -> Result<(), StreamError> {
+    let (mut chunks, mut total_bytes, mut kind) = ([const { Bytes::new() }; CHUNKS_PER_READ], 0, None);
+    while let Some(count) = receive.read(&mut chunks).await? {
+        total_bytes += chunks[..count].iter().map(|chunk| chunk.len() as u64).sum::<u64>();
+        if *kind.get_or_insert(chunks[0][0]) == ECHO {
+            send.write(&mut chunks[..count]).await?;
+        }
+        chunks[..count].fill(Bytes::new());
         weirline_io::yield_if_needed().await;
     }
-    send.write_all([total_bytes, crate::thread_cpu_time().as_nanos() as u64].map(u64::to_le_bytes).as_flattened())
-        .await?;
-    Ok(send.finish()?)
+    let figures = [total_bytes, crate::thread_cpu_time().as_nanos() as u64].map(u64::to_le_bytes);
+    send.write(&mut [Bytes::copy_from_slice(figures.as_flattened())]).await
 }
 
 #[cfg(test)]

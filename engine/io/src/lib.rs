@@ -29,3 +29,4 @@ pub use preflight::{DirectoryLock, PreflightError, check_process};
 pub use shutdown::Shutdown;
 pub use timer::{Sleep, sleep, timeout};
 pub use weirline_runtime::Queue;
+pub use weirline_store::{ALIGNED_ENTRY_BYTES, Buffer};

@@ -182,7 +182,7 @@ fn start_adapters(
 
     let transport = shared.quic("clients", id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;
-    let endpoint = transport.endpoint(udp, Some(server), Queue::Data)?;
+    let endpoint = transport.endpoint(udp, Some(server))?;
     let quic = weirline_quic::serve(broker.clone(), endpoint, shutdown.clone(), config.quic);
 
     let client = Box::new(weirline_http::WebhookClient::new(config.webhook_authorities.clone()));

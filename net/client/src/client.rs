@@ -46,7 +46,7 @@ impl ClientOptions {
             identity: None,
             ca_file: None,
             connect_timeout: Duration::from_secs(15),
-            mtu: weirline_wire::Mtu::DEFAULT,
+            mtu: weirline_transport::Mtu::DEFAULT,
         }
     }
 }

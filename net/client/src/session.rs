@@ -1,8 +1,7 @@
 //! One QUIC connection to one core, past its hello, and the two halves of a stream of frames on it.
 
-use bytes::Bytes;
-use quinn::{Connection, ConnectionError, RecvStream, SendStream};
-use weirline_wire::{ClientFrame, Code, Failure, FrameReader, Outbox, ReadError, ServerFrame, Source, Welcome};
+use weirline_transport::{Connection, ConnectionError, RecvStream, SendStream};
+use weirline_wire::{ClientFrame, Code, Failure, FrameReader, Outbox, ReadError, ServerFrame, Welcome};
 
 use crate::Error;
 
@@ -40,9 +39,9 @@ impl Session {
 }
 
 pub(crate) async fn open_stream(connection: &Connection, batch_bytes: usize) -> Result<(Sender, Receiver), Error> {
-    let (send, receive) = connection.open_bi().await.map_err(|error| lapsed(lost(connection, error)))?;
+    let (send, receive) = connection.open_stream().await.map_err(|error| lapsed(lost(connection, error)))?;
     let sender = Sender { stream: send, outbox: Outbox::default(), connection: connection.clone() };
-    let reader = FrameReader::new(Chunks(receive));
+    let reader = FrameReader::new(receive);
     Ok((sender, Receiver { reader, frame_limit: batch_bytes + FRAME_ALLOWANCE_BYTES, connection: connection.clone() }))
 }
 
@@ -56,7 +55,7 @@ impl Sender {
     /// Writes the outbox. If cancelled, the stream must not be used again.
     pub async fn flush(&mut self) -> Result<(), Error> {
         let mut chunks = self.outbox.take();
-        self.stream.write_all_chunks(&mut chunks).await.map_err(|error| lapsed(lost(&self.connection, error)))
+        self.stream.write(&mut chunks).await.map_err(|error| lapsed(lost(&self.connection, error)))
     }
 
     pub async fn send(&mut self, frame: &ClientFrame) -> Result<(), Error> {
@@ -65,22 +64,12 @@ impl Sender {
     }
 
     pub fn finish(&mut self) {
-        let _ = self.stream.finish();
-    }
-}
-
-struct Chunks(RecvStream);
-
-impl Source for Chunks {
-    type Error = quinn::ReadError;
-
-    fn read(&mut self, chunks: &mut [Bytes]) -> impl Future<Output = Result<Option<usize>, Self::Error>> {
-        self.0.read_chunks(chunks)
+        self.stream.finish();
     }
 }
 
 pub(crate) struct Receiver {
-    reader: FrameReader<Chunks>,
+    reader: FrameReader<RecvStream>,
     frame_limit: usize,
     connection: Connection,
 }

@@ -1,105 +1,112 @@
-//! The client's UDP socket: quinn's own, with large buffers, and with its bursts joined into larger sends.
+//! The client's UDP sockets, on tokio.
 
-use std::future::poll_fn;
-use std::io::{self, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
-use quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
-use quinn::{AsyncUdpSocket, Endpoint, EndpointConfig, Runtime, TokioRuntime, UdpPoller};
-use socket2::{Domain, Type};
-use weirline_wire::{Datagrams, Mtu, Train};
+use socket2::{Domain, SockRef, Type};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+use tokio::time::Sleep;
+use weirline_transport::{Endpoint, Host, Mtu};
 
-use crate::lock;
+use crate::session::Purpose;
 
 const BUFFER_BYTES: usize = 4 * 1024 * 1024;
 
-type Route = (SocketAddr, Option<EcnCodepoint>, Option<IpAddr>);
+/// The most sockets of one kind.
+const SOCKETS: usize = 16;
 
-struct Socket {
-    inner: Arc<dyn AsyncUdpSocket>,
-    train: Mutex<Train<Route>>,
-    mtu: Mtu,
+/// One task drives a socket, so connections are spread over as many as the runtime has threads. Consumers have sockets
+/// of their own, so that no producer's answer waits behind deliveries.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    made: BTreeMap<(Kind, usize), Endpoint>,
+    connections: usize,
 }
 
-/// An endpoint as the SDK's connections use it. It is public so that the bare sink's sender can have the same.
-pub fn bind_endpoint(address: SocketAddr, mtu: u16) -> io::Result<Endpoint> {
-    let (mtu, mut config) = (Mtu(mtu), EndpointConfig::default());
-    config.max_udp_payload_size(mtu.accepted_bytes()).map_err(io::Error::other)?;
-    let socket = socket2::Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    is_ipv6: bool,
+    is_for_consumers: bool,
+    mtu: u16,
+}
+
+impl Endpoints {
+    /// The endpoint for one more connection.
+    pub fn next(&mut self, remote: SocketAddr, mtu: Mtu, purpose: Purpose) -> io::Result<&Endpoint> {
+        let kind = Kind { is_ipv6: remote.is_ipv6(), is_for_consumers: purpose == Purpose::Consume, mtu: mtu.0 };
+        let threads = tokio::runtime::Handle::current().metrics().num_workers();
+        self.connections += 1;
+        Ok(match self.made.entry((kind, self.connections % threads.min(SOCKETS))) {
+            Entry::Occupied(made) => made.into_mut(),
+            Entry::Vacant(place) => place.insert(bind_endpoint(remote, mtu)?),
+        })
+    }
+}
+
+/// An endpoint from which to reach `remote`. It is public so that the bare sink's sender can have the same.
+pub fn bind_endpoint(remote: SocketAddr, mtu: Mtu) -> io::Result<Endpoint> {
+    let any: SocketAddr =
+        if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
+    let socket = socket2::Socket::new(Domain::for_address(any), Type::DGRAM, None)?;
     // The system may grant less, which costs speed and nothing else.
     let _ = socket.set_recv_buffer_size(BUFFER_BYTES);
     let _ = socket.set_send_buffer_size(BUFFER_BYTES);
-    socket.bind(&address.into())?;
-    let socket = Arc::new(Socket { inner: TokioRuntime.wrap_udp_socket(socket.into())?, train: Mutex::default(), mtu });
-    tokio::spawn(send_what_is_left(Arc::downgrade(&socket)));
-    Endpoint::new_with_abstract_socket(config, None, socket, Arc::new(TokioRuntime))
-}
-
-async fn send_what_is_left(socket: Weak<Socket>) {
-    let left = |context: &mut Context<'_>| {
-        let Some(socket) = socket.upgrade() else { return Poll::Ready(None) };
-        let left = lock(&socket.train).poll_left(context);
-        left.map(|()| Some(socket))
+    socket.set_nonblocking(true)?;
+    socket.bind(&any.into())?;
+    let host = TokioHost {
+        socket: UdpSocket::from_std(socket.into())?,
+        timer: Box::pin(tokio::time::sleep(Default::default())),
     };
-    while let Some(socket) = poll_fn(left).await {
-        if lock(&socket.train).flush(|datagrams| socket.send(datagrams)).is_err() {
-            let mut poller = socket.inner.clone().create_io_poller();
-            if poll_fn(|context| poller.as_mut().poll_writable(context)).await.is_err() {
-                return;
-            }
-        }
-    }
+    let (endpoint, driver) = Endpoint::new(host, mtu.endpoint_config(), None)?;
+    tokio::spawn(driver.run());
+    Ok(endpoint)
 }
 
-impl Socket {
-    fn send(&self, Datagrams { route, segment_bytes, contents }: Datagrams<'_, Route>) -> io::Result<()> {
-        let (destination, ecn, src_ip) = route;
-        self.inner.try_send(&Transmit { destination, ecn, contents, segment_size: segment_bytes, src_ip })
-    }
+struct TokioHost {
+    socket: UdpSocket,
+    timer: Pin<Box<Sleep>>,
 }
 
-impl AsyncUdpSocket for Socket {
-    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
-        self.inner.clone().create_io_poller()
+impl Host for TokioHost {
+    fn socket(&self) -> SockRef<'_> {
+        SockRef::from(&self.socket)
     }
 
-    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let &Transmit { destination, ecn, contents, segment_size, src_ip } = transmit;
-        let datagrams = Datagrams { route: (destination, ecn, src_ip), segment_bytes: segment_size, contents };
-        lock(&self.train).offer(datagrams, self.inner.max_transmit_segments(), |datagrams| self.send(datagrams))
-    }
-
-    fn poll_recv(
-        &self,
+    fn poll_read(
+        &mut self,
         context: &mut Context<'_>,
-        buffers: &mut [IoSliceMut<'_>],
-        meta: &mut [RecvMeta],
-    ) -> Poll<io::Result<usize>> {
-        self.inner.poll_recv(context, buffers, meta)
+        mut attempt: impl FnMut(SockRef<'_>) -> io::Result<()>,
+    ) -> Poll<()> {
+        while ready!(self.socket.poll_recv_ready(context)).is_ok()
+            && self.socket.try_io(Interest::READABLE, || attempt(self.socket())).is_err()
+        {}
+        Poll::Ready(())
     }
 
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.inner.local_addr()
+    fn poll_write(
+        &mut self,
+        context: &mut Context<'_>,
+        mut attempt: impl FnMut(SockRef<'_>) -> io::Result<()>,
+    ) -> Poll<()> {
+        while ready!(self.socket.poll_send_ready(context)).is_ok()
+            && self.socket.try_io(Interest::WRITABLE, || attempt(self.socket())).is_err()
+        {}
+        Poll::Ready(())
     }
 
-    fn max_transmit_segments(&self) -> usize {
-        self.mtu.send_segments(self.inner.max_transmit_segments())
+    fn poll_timer(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        if self.timer.deadline() != deadline.into() {
+            self.timer.as_mut().reset(deadline.into());
+        }
+        self.timer.as_mut().poll(context)
     }
 
-    fn max_receive_segments(&self) -> usize {
-        self.mtu.receive_segments(self.inner.max_receive_segments())
-    }
-
-    fn may_fragment(&self) -> bool {
-        self.inner.may_fragment()
-    }
-}
-
-impl std::fmt::Debug for Socket {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.inner.fmt(f)
+    fn yield_now() -> impl Future<Output = ()> + Send {
+        tokio::task::yield_now()
     }
 }

@@ -1,20 +1,18 @@
-//! The client's UDP sockets and QUIC settings, and how it decides to trust a server: by a CA, or else by a pin.
+//! The client's QUIC settings, and how it decides to trust a server: by a CA, or else by a pin.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use quinn::crypto::rustls::QuicClientConfig;
-use quinn::{Connection, Endpoint, MtuDiscoveryConfig, TransportConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
-use weirline_wire::Mtu;
+use weirline_transport::{ClientConfig, Connection, Mtu, QuicClientConfig, TransportConfig, VarInt};
 
 use crate::session::Purpose;
+use crate::socket::Endpoints;
 use crate::{Error, Identity, lock};
 
 const STREAM_WINDOW_BYTES: u32 = 8 * 1024 * 1024;
@@ -25,8 +23,7 @@ pub(crate) struct Transport {
     roots: Option<Arc<RootCertStore>>,
     identity: Option<Identity>,
     mtu: u16,
-    /// For IPv4 and IPv6, each made when first needed.
-    endpoints: Mutex<[Option<Endpoint>; 2]>,
+    endpoints: Mutex<Endpoints>,
 }
 
 impl Transport {
@@ -70,20 +67,24 @@ impl Transport {
     pub async fn connect(&self, address: &str, pin: Option<&str>, purpose: Purpose) -> Result<Connection, Error> {
         let failed = |cause: String| Error::Unreachable(format!("cannot connect to {address} over QUIC: {cause}"));
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
-        let config = self.config(address, pin, purpose)?;
+        let crypto = self.crypto(address, pin)?;
         let found = tokio::net::lookup_host(address).await.map_err(|error| failed(error.to_string()))?;
-        let attempts = found.map(|socket| {
-            let config = config.clone();
+        let attempts = found.map(|remote| {
+            let mut config = ClientConfig::new(crypto.clone());
             async move {
-                let endpoint = self.endpoint(socket).map_err(|error| failed(error.to_string()))?;
-                let connecting = endpoint.connect_with(config, socket, host).map_err(|error| failed(error.to_string()));
-                connecting?.await.map_err(|error| failed(error.to_string()))
+                let mtu = Mtu(self.mtu).towards(remote);
+                config.transport_config(Arc::new(transport_config(purpose, mtu)));
+                let started =
+                    lock(&self.endpoints).next(remote, mtu, purpose).and_then(|own| own.connect(config, remote, host));
+                let connection = started.map_err(|error| failed(error.to_string()))?;
+                connection.established().await.map_err(|error| failed(error.to_string()))?;
+                Ok(connection)
             }
         });
         crate::hedge::first_success(attempts.collect()).await
     }
 
-    fn config(&self, address: &str, pin: Option<&str>, purpose: Purpose) -> Result<quinn::ClientConfig, Error> {
+    fn crypto(&self, address: &str, pin: Option<&str>) -> Result<Arc<QuicClientConfig>, Error> {
         let builder = rustls::ClientConfig::builder_with_provider(self.provider.clone())
             .with_protocol_versions(&[&rustls::version::TLS13])
             .expect("the provider has TLS 1.3");
@@ -102,40 +103,18 @@ impl Transport {
             None => builder.with_no_client_auth(),
         };
         tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
-        let crypto = QuicClientConfig::try_from(tls).expect("the provider has QUIC's initial cipher suite");
-        let mut config = quinn::ClientConfig::new(Arc::new(crypto));
-        config.transport_config(Arc::new(transport_config(purpose, self.mtu)));
-        Ok(config)
-    }
-
-    fn endpoint(&self, remote: SocketAddr) -> std::io::Result<Endpoint> {
-        let mut endpoints = lock(&self.endpoints);
-        let place = &mut endpoints[usize::from(remote.is_ipv6())];
-        if let Some(endpoint) = place {
-            return Ok(endpoint.clone());
-        }
-        let any: SocketAddr =
-            if remote.is_ipv6() { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-        Ok(place.insert(crate::bind_endpoint(any, self.mtu)?).clone())
+        Ok(Arc::new(QuicClientConfig::try_from(tls).expect("the provider has QUIC's initial cipher suite")))
     }
 }
 
-fn transport_config(purpose: Purpose, mtu: u16) -> TransportConfig {
+fn transport_config(purpose: Purpose, mtu: Mtu) -> TransportConfig {
     // A consumer's death must be noticed soon, by both sides, because it holds deliveries.
     let (keep_alive_ms, idle_ms) = if purpose == Purpose::Consume { (500, 5_000) } else { (3_000, 10_000) };
-    let mut discovery = MtuDiscoveryConfig::default();
-    // A burst of loss under load looks like a path that has shrunk, so look again soon.
-    discovery.upper_bound(mtu).minimum_change(4).black_hole_cooldown(Duration::from_secs(1));
-    let mut config = TransportConfig::default();
+    let mut config = mtu.transport_config();
     config
-        .mtu_discovery_config(Some(discovery))
         .keep_alive_interval(Some(Duration::from_millis(keep_alive_ms)))
-        .max_idle_timeout(Some(quinn::VarInt::from_u32(idle_ms).into()))
-        // With the default, a first packet that meets a restarting server is repeated only after a second.
-        .initial_rtt(Duration::from_millis(20))
+        .max_idle_timeout(Some(VarInt::from_u32(idle_ms).into()))
         .max_concurrent_bidi_streams(0u8.into())
-        .max_concurrent_uni_streams(0u8.into())
-        .datagram_receive_buffer_size(None)
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(STREAM_WINDOW_BYTES.into());
     config
@@ -185,52 +164,5 @@ impl ServerCertVerifier for Pinned {
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.provider.signature_verification_algorithms.supported_schemes()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rustls::pki_types::PrivatePkcs8KeyDer;
-
-    use super::*;
-
-    /// A server that takes jumbo datagrams, and its pin.
-    fn server() -> (Endpoint, String) {
-        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-        let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-        let tls = rustls::ServerConfig::builder_with_provider(weirline_wire::crypto_provider());
-        let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
-        let mut tls = tls.with_single_cert(vec![made.cert.der().clone()], key.into()).unwrap();
-        tls.alpn_protocols = vec![weirline_wire::ALPN.to_vec()];
-        let crypto = quinn::crypto::rustls::QuicServerConfig::try_from(tls).unwrap();
-        let endpoint = crate::bind_endpoint((Ipv4Addr::LOCALHOST, 0).into(), 8952).unwrap();
-        endpoint.set_server_config(Some(quinn::ServerConfig::with_crypto(Arc::new(crypto))));
-        (endpoint, hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, made.cert.der())))
-    }
-
-    #[tokio::test]
-    async fn datagrams_grow_to_the_mtu_and_arrive() {
-        for mtu in [Mtu::DEFAULT, 8952] {
-            let (server, pin) = server();
-            let (transport, address) = (Transport::new(None, None, mtu).unwrap(), server.local_addr().unwrap());
-            let address = address.to_string();
-            let accepted = async { server.accept().await.unwrap().await.unwrap() };
-            let (near, far) = tokio::join!(transport.connect(&address, Some(&pin), Purpose::Publish), accepted);
-            let near = near.unwrap();
-            let send = async || {
-                let mut stream = near.open_uni().await.unwrap();
-                stream.write_all(&vec![7; 1 << 20]).await.unwrap();
-                stream.finish().unwrap();
-                assert_eq!(far.accept_uni().await.unwrap().read_to_end(1 << 20).await.unwrap().len(), 1 << 20);
-            };
-            let grow = async {
-                while near.stats().path.current_mtu < mtu - 4 {
-                    send().await;
-                }
-                send().await;
-            };
-            tokio::time::timeout(Duration::from_secs(60), grow).await.expect("the datagrams stay small");
-            assert!(near.stats().path.current_mtu <= mtu);
-        }
     }
 }

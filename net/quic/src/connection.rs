@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 use futures_util::future::{Either, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use quinn::{Connecting, Connection};
-use rustls::pki_types::CertificateDer;
 use weirline_broker::{ClientCertificate, Connected, Context, Credentials};
 use weirline_io::timeout;
+use weirline_transport::Connection;
 use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, ServerFrame, Welcome, Window};
 
 use crate::incoming::{Frames, out_of_place};
@@ -30,12 +29,12 @@ pub(crate) struct Peer {
     pub context: Context,
 }
 
-pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: Counted) {
+pub(crate) async fn run(server: Rc<Server>, connection: Connection, handshake: Counted) {
     let deadline = Instant::now() + Duration::from_millis(server.settings.hello_timeout_ms);
     let left = || deadline.saturating_duration_since(Instant::now());
-    let Some(Ok(connection)) = timeout(left(), connecting).await else { return };
+    let Some(Ok(())) = timeout(left(), connection.established()).await else { return };
     let late = || Failure::new(Code::TooSlow, "the hello did not arrive in time (quic.hello_timeout_ms)");
-    let (send, receive) = match timeout(left(), connection.accept_bi()).await {
+    let (send, receive) = match timeout(left(), connection.accept_stream()).await {
         Some(Ok(stream)) => stream,
         Some(Err(_)) => return,
         None => return close(&connection, &late()),
@@ -54,7 +53,7 @@ pub(crate) async fn run(server: Rc<Server>, connecting: Connecting, handshake: C
     drop(handshake);
 
     let settings = &server.settings;
-    connection.set_max_concurrent_bi_streams((settings.consumers_per_connection + 1).into());
+    connection.set_stream_limit(settings.consumers_per_connection + 1);
     let window = Window { batches: settings.window_batches, bytes: settings.window_bytes };
     replies.send(&ServerFrame::Welcome(Welcome { limits: *server.broker.limits(), window }));
     let peer = Peer { server: server.clone(), connection, context };
@@ -88,9 +87,8 @@ async fn hello(
     let ClientFrame::Hello { token, tenant } = frames.frame(header.within(HELLO_BYTES, "a hello")?).await? else {
         return Err(out_of_place(header.kind, rule));
     };
-    let chain =
-        connection.peer_identity().and_then(|identity| identity.downcast::<Vec<CertificateDer<'static>>>().ok());
-    let certificate = chain.and_then(|chain| ClientCertificate::verified_by_tls(chain.first()?));
+    let certificate =
+        connection.peer_certificates().and_then(|chain| ClientCertificate::verified_by_tls(chain.first()?));
     let credentials = Credentials {
         token: token.as_deref(),
         certificate: certificate.as_ref(),
@@ -114,7 +112,7 @@ async fn hello(
 /// Serves every later stream, until the connection ends or, at a shutdown, until they have drained.
 async fn consumers(peer: &Peer) {
     let mut streams = FuturesUnordered::new();
-    let mut accept = pin!(peer.server.shutdown.until(peer.connection.accept_bi()));
+    let mut accept = pin!(peer.server.shutdown.until(peer.connection.accept_stream()));
     loop {
         let any_ended = async {
             if streams.next().await.is_none() {
@@ -127,7 +125,7 @@ async fn consumers(peer: &Peer) {
         };
         let Some(Ok((send, receive))) = accepted else { break };
         streams.push(consume::serve(peer, send, receive));
-        accept.set(peer.server.shutdown.until(peer.connection.accept_bi()));
+        accept.set(peer.server.shutdown.until(peer.connection.accept_stream()));
     }
     while streams.next().await.is_some() {}
 }

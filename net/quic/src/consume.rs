@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::select;
-use quinn::{RecvStream, SendStream};
 use weirline_broker::Problem;
 use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries, Mode, Reach, Run};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::Events;
+use weirline_transport::{RecvStream, SendStream};
 use weirline_wire::{ClientFrame, Code, Failure, Gap, Reads, ServerFrame, Settlement, Window};
 
 use crate::connection::Peer;
@@ -134,7 +134,7 @@ impl Stream<'_> {
     }
 
     async fn deliver(&self) -> Failure {
-        let mut share = self.peer.server.send_memory.share();
+        let mut share = self.peer.server.send_memory.share(self.peer.connection.least_round_trip());
         loop {
             let least = u64::from(self.reads.least_credit.max(1));
             let has_credit =
@@ -147,7 +147,7 @@ impl Stream<'_> {
                 Err(problem) => return translate::failure(problem),
             };
             if share.note(deliveries.runs.iter().map(|run| run.events.1).sum(), Instant::now()) {
-                self.peer.connection.set_send_window(share.bytes() as u64);
+                self.peer.connection.set_send_window(share.bytes() as u32);
             }
             for gap in deliveries.gaps {
                 self.replies.send(&ServerFrame::Gap(Gap { partition: gap.partition, from: gap.from, to: gap.to }));

@@ -1,38 +1,25 @@
 //! The frames that arrive on one stream. A frame that has begun must keep coming, because memory is held for it.
 
+use std::cell::Cell;
 use std::time::Duration;
 
-use bytes::Bytes;
-use quinn::RecvStream;
-use weirline_io::timeout;
-use weirline_wire::{CONTROL_BYTES, ClientFrame, Code, Failure, FrameReader, Header, ReadError, Source};
+use weirline_io::{ALIGNED_ENTRY_BYTES, Buffer, timeout};
+use weirline_transport::{RecvStream, StreamError};
+use weirline_wire::{CONTROL_BYTES, ClientFrame, Code, Failure, FrameReader, Header, ReadError};
 
 use crate::Settings;
 
 /// What a frame must grow by in each `body_timeout_ms`.
 const PROGRESS_BYTES: usize = 128 * 1024;
 
-struct Chunks(RecvStream);
-
-impl Source for Chunks {
-    type Error = quinn::ReadError;
-
-    fn read(&mut self, chunks: &mut [Bytes]) -> impl Future<Output = Result<Option<usize>, Self::Error>> {
-        self.0.read_chunks(chunks)
-    }
-}
-
 pub(crate) struct Frames {
-    reader: FrameReader<Chunks>,
+    reader: FrameReader<RecvStream>,
     body_timeout: Duration,
 }
 
 impl Frames {
     pub fn new(stream: RecvStream, settings: &Settings) -> Frames {
-        Frames {
-            reader: FrameReader::new(Chunks(stream)),
-            body_timeout: Duration::from_millis(settings.body_timeout_ms),
-        }
+        Frames { reader: FrameReader::new(stream), body_timeout: Duration::from_millis(settings.body_timeout_ms) }
     }
 
     /// The next frame's header; `None` once the client has finished the stream.
@@ -46,19 +33,39 @@ impl Frames {
         Ok(ClientFrame::decode(header.kind, self.reader.body(header).await.map_err(failure)?)?)
     }
 
+    /// The same for a publish. A large batch is read into the buffer that the disk, the readers and the peers share.
+    pub async fn publish(&mut self, header: Header) -> Result<ClientFrame, Failure> {
+        const FIELDS_BYTES: usize = ClientFrame::PUBLISH_FIELDS_BYTES;
+        if header.length < FIELDS_BYTES + ALIGNED_ENTRY_BYTES {
+            return self.frame(header).await;
+        }
+        let start = Header { length: self.reader.body_progress().max(FIELDS_BYTES), ..header };
+        let mut frame = self.frame(start).await?;
+        if let ClientFrame::Publish { batch, .. } = &mut frame {
+            let mut buffer = Buffer::with_capacity(header.length - FIELDS_BYTES);
+            buffer.extend_from_slice(batch);
+            let (left, mut arrived) = (Cell::new(header.length - start.length), start.length);
+            let mut put = |bytes: &[u8]| buffer.extend_from_slice(bytes);
+            while timeout(self.body_timeout, self.reader.pass(&left, &mut put))
+                .await
+                .transpose()
+                .map_err(failure)?
+                .is_none()
+            {
+                check_progress(&mut arrived, header.length - left.get(), header)?;
+            }
+            *batch = buffer.freeze();
+        }
+        Ok(frame)
+    }
+
     /// Reads the first `bytes` of that frame.
     pub async fn fill(&mut self, header: Header, bytes: usize) -> Result<(), Failure> {
         let mut arrived = self.reader.body_progress();
-        loop {
-            if let Some(filled) = timeout(self.body_timeout, self.reader.fill(bytes)).await {
-                return filled.map_err(failure);
-            }
-            let before = std::mem::replace(&mut arrived, self.reader.body_progress());
-            if arrived - before < PROGRESS_BYTES {
-                let detail = format!("a frame stalled at {arrived} of {} bytes (quic.body_timeout_ms)", header.length);
-                return Err(Failure::new(Code::TooSlow, detail));
-            }
+        while timeout(self.body_timeout, self.reader.fill(bytes)).await.transpose().map_err(failure)?.is_none() {
+            check_progress(&mut arrived, self.reader.body_progress(), header)?;
         }
+        Ok(())
     }
 
     /// As [`Frames::frame`], for any kind but a publish, with the length checked here.
@@ -67,7 +74,15 @@ impl Frames {
     }
 }
 
-fn failure(error: ReadError<quinn::ReadError>) -> Failure {
+fn check_progress(before: &mut usize, arrived: usize, header: Header) -> Result<(), Failure> {
+    if arrived - std::mem::replace(before, arrived) < PROGRESS_BYTES {
+        let detail = format!("a frame stalled at {arrived} of {} bytes (quic.body_timeout_ms)", header.length);
+        return Err(Failure::new(Code::TooSlow, detail));
+    }
+    Ok(())
+}
+
+fn failure(error: ReadError<StreamError>) -> Failure {
     match error {
         ReadError::Wire(error) => error.into(),
         ReadError::Source(error) => Failure::new(Code::Unavailable, format!("the stream broke: {error}")),

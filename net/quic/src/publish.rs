@@ -26,7 +26,7 @@ pub(crate) async fn serve(
     replies: &Rc<Replies>,
     window: Window,
 ) -> Result<(), Failure> {
-    let mut read_ahead = peer.server.receive_memory.share();
+    let mut read_ahead = peer.server.receive_memory.share(peer.connection.least_round_trip());
     while let Some(header) = frames.header().await? {
         if header.kind == ClientFrame::PUBLISH {
             let batch_bytes = header.length.saturating_sub(ClientFrame::PUBLISH_FIELDS_BYTES);
@@ -67,13 +67,13 @@ async fn publish(
     let (mut reservation, size) = (broker.publisher().memory(peer.context.payer()), BodySize::Exactly(header.length));
     let mut covered = reservation.cover(1, size).await;
     if read_ahead.note(header.length, Instant::now()) {
-        peer.connection.set_receive_window((read_ahead.bytes() as u32).into());
+        peer.connection.set_receive_window(read_ahead.bytes() as u32);
     }
     while covered < header.length {
         frames.fill(header, covered).await?;
         covered = reservation.cover(covered + 1, size).await;
     }
-    let ClientFrame::Publish { request, topic, partition, batch } = frames.frame(header).await? else {
+    let ClientFrame::Publish { request, topic, partition, batch } = frames.publish(header).await? else {
         return Err(out_of_place(header.kind, RULE));
     };
     reservation.shrink_to(header.length);

@@ -11,8 +11,8 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use quinn::SendStream;
 use weirline_io::{spawn, timeout};
+use weirline_transport::SendStream;
 use weirline_wire::{Failure, Outbox, ServerFrame, Window};
 
 /// With this much not yet taken by QUIC, no more requests are read and no more deliveries fetched.
@@ -113,9 +113,8 @@ impl Replies {
             self.until(|| !self.outbox.borrow().is_empty() || self.ending.get()).await;
             let bytes = self.outbox.borrow().len();
             if bytes == 0 {
-                let _ = stream.finish();
-                let _ = stream.stopped().await;
-                return;
+                stream.finish();
+                return stream.arrived().await;
             }
             let mut chunks = self.outbox.borrow_mut().take();
             self.writing_bytes.set(bytes);
@@ -123,7 +122,7 @@ impl Replies {
                 // The outbox is no longer clogged, even if this write takes long.
                 self.changed();
             }
-            if stream.write_all_chunks(&mut chunks).await.is_err() {
+            if stream.write(&mut chunks).await.is_err() {
                 return;
             }
             self.writing_bytes.set(0);

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use quinn::{Endpoint, Incoming};
 use weirline_broker::Broker;
 use weirline_io::{Shutdown, sleep, spawn, timeout, yield_if_needed};
+use weirline_transport::{Admission, Endpoint};
 use weirline_wire::{Code, Failure};
 
 use crate::share::Pool;
@@ -66,11 +66,13 @@ pub async fn serve(broker: Broker, endpoint: Endpoint, shutdown: Shutdown, setti
         receive_memory: Pool::new(settings.receive_memory_bytes),
         send_memory: Pool::new(settings.send_memory_bytes),
     });
-    while let Some(Some(incoming)) = server.shutdown.until(endpoint.accept()).await {
-        admit(&server, incoming);
+    while let Some(accepted) = server.shutdown.until(endpoint.accept(|| admit(&server))).await {
+        if let Some(connection) = accepted {
+            spawn(connection::run(server.clone(), connection, server.handshakes.enter()));
+        }
         yield_if_needed().await;
     }
-    endpoint.set_server_config(None);
+    endpoint.stop_listening();
     let drained = async {
         while server.connections.get() > 0 {
             sleep(Duration::from_millis(5)).await;
@@ -80,20 +82,14 @@ pub async fn serve(broker: Broker, endpoint: Endpoint, shutdown: Shutdown, setti
         tracing::warn!(connections = server.connections.get(), "closing QUIC connections that did not drain in time");
     }
     let why = shutting_down();
-    endpoint.close(why.code.number().into(), why.detail.as_bytes());
-    timeout(GOODBYE, endpoint.wait_idle()).await;
+    timeout(GOODBYE, endpoint.close(why.code.number().into(), why.detail.as_bytes())).await;
 }
 
-fn admit(server: &Rc<Server>, incoming: Incoming) {
-    let (open, limit) = (server.handshakes.get(), server.settings.handshakes);
-    if open >= limit {
-        incoming.refuse();
-    } else if open > limit / 4 && !incoming.remote_address_validated() {
+fn admit(server: &Server) -> Admission {
+    match (server.handshakes.get(), server.settings.handshakes) {
+        (open, limit) if open >= limit => Admission::Refuse,
         // Forged addresses must not be able to take the remaining places.
-        if let Err(error) = incoming.retry() {
-            error.into_incoming().refuse();
-        }
-    } else if let Ok(connecting) = incoming.accept() {
-        spawn(connection::run(server.clone(), connecting, server.handshakes.enter()));
+        (open, limit) if open > limit / 4 => Admission::Validate,
+        _ => Admission::Accept,
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirline_io::QuicSettings;
+use weirline_transport::ServerConfig;
 
 use crate::share::SMALLEST_SHARE_BYTES;
 
@@ -77,14 +78,11 @@ impl Settings {
 
     /// The configuration for the endpoint that [`serve`](crate::serve) is given: the shared transport settings, cut
     /// down to what a connection may use before its hello, with this protocol's name and without 0-RTT.
-    pub fn server_config(&self, quic: &QuicSettings, mut tls: rustls::ServerConfig) -> io::Result<quinn::ServerConfig> {
+    pub fn server_config(&self, quic: &QuicSettings, mut tls: rustls::ServerConfig) -> io::Result<ServerConfig> {
         tls.alpn_protocols = vec![crate::ALPN.to_vec()];
         tls.max_early_data_size = 0;
         let mut transport = quic.transport();
-        transport
-            .max_concurrent_bidi_streams(1u8.into())
-            .max_concurrent_uni_streams(0u8.into())
-            .receive_window((SMALLEST_SHARE_BYTES as u32).into());
+        transport.max_concurrent_bidi_streams(1u8.into()).receive_window((SMALLEST_SHARE_BYTES as u32).into());
         let mut config = quic.server_config(tls)?;
         config
             .transport_config(Arc::new(transport))

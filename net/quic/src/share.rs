@@ -4,12 +4,16 @@
 //! no more than an even share. Quiet connections do not count, so that many of them cannot slow a busy one.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Enough for a connection to keep moving, however many there are. It is also all that a stranger can make us hold.
 pub(crate) const SMALLEST_SHARE_BYTES: usize = 32 * 1024;
 /// More than this does not make one connection faster.
 const LARGEST_SHARE_BYTES: usize = 8 << 20;
+/// The same for a neighbour. What it sends beyond that waits in the socket, ahead of other connections' packets.
+const NEAR_SHARE_BYTES: usize = 2 << 20;
+/// What each microsecond of the round trip adds to that.
+const BYTES_A_MICROSECOND: usize = 2000;
 /// A connection that moves this much in a second is busy.
 const BUSY_BYTES: usize = 128 * 1024;
 
@@ -46,14 +50,18 @@ impl Pool {
         Pool { total_bytes, origin: Instant::now(), busy: Cell::default() }
     }
 
-    pub fn share(&self) -> Share<'_> {
-        Share { pool: self, moved: Recent::default(), counted_in: None, bytes: SMALLEST_SHARE_BYTES }
+    pub fn share(&self, round_trip: Duration) -> Share<'_> {
+        let on_the_way =
+            usize::try_from(round_trip.as_micros()).unwrap_or(usize::MAX).saturating_mul(BYTES_A_MICROSECOND);
+        let largest_bytes = on_the_way.saturating_add(NEAR_SHARE_BYTES).min(LARGEST_SHARE_BYTES);
+        Share { pool: self, largest_bytes, moved: Recent::default(), counted_in: None, bytes: SMALLEST_SHARE_BYTES }
     }
 }
 
 /// One connection's part of a pool.
 pub(crate) struct Share<'a> {
     pool: &'a Pool,
+    largest_bytes: usize,
     moved: Recent,
     counted_in: Option<u64>,
     bytes: usize,
@@ -74,22 +82,30 @@ impl Share<'_> {
         busy.add(second, joins.into());
         self.pool.busy.set(busy);
         let even = self.pool.total_bytes / busy.most().max(1);
-        let bytes = 1 << even.min(self.moved.most()).clamp(SMALLEST_SHARE_BYTES, LARGEST_SHARE_BYTES).ilog2();
+        let bytes = 1 << even.min(self.moved.most()).clamp(SMALLEST_SHARE_BYTES, self.largest_bytes).ilog2();
         std::mem::replace(&mut self.bytes, bytes) != bytes
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
+
+    const FAR: Duration = Duration::from_millis(50);
+
+    #[test]
+    fn a_neighbour_gets_a_smaller_window() {
+        let pool = Pool::new(32 << 20);
+        let mut near = pool.share(Duration::from_micros(200));
+        near.note(100 << 20, pool.origin);
+        assert_eq!(near.bytes(), NEAR_SHARE_BYTES);
+    }
 
     #[test]
     fn busy_connections_divide_the_memory_and_quiet_ones_take_none() {
         let pool = Pool::new(32 << 20);
         let at = |seconds| pool.origin + Duration::from_secs(seconds);
-        let (mut first, mut others) = (pool.share(), Vec::from_iter((0..99).map(|_| pool.share())));
+        let (mut first, mut others) = (pool.share(FAR), Vec::from_iter((0..99).map(|_| pool.share(FAR))));
         assert!(others.iter_mut().all(|quiet| !quiet.note(1000, at(0))));
         assert!(first.note(100 << 20, at(0)));
         assert_eq!(first.bytes(), LARGEST_SHARE_BYTES);

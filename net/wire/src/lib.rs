@@ -11,12 +11,10 @@ mod deliver;
 mod failure;
 mod fields;
 mod header;
-mod mtu;
 mod outbox;
 mod publish;
 mod reader;
 mod server_frame;
-mod train;
 
 pub use client_frame::ClientFrame;
 #[cfg(feature = "crypto")]
@@ -24,12 +22,10 @@ pub use crypto::crypto_provider;
 pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, Status};
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};
-pub use mtu::Mtu;
 pub use outbox::Outbox;
 pub use publish::{Placement, Route, Target, Welcome, Window};
 pub use reader::{FrameReader, ReadError, Source};
 pub use server_frame::ServerFrame;
-pub use train::{Datagrams, MAX_SEND_BYTES, Train};
 
 /// The protocol's name in the TLS handshake.
 pub const ALPN: &[u8] = b"weirline";

@@ -3,6 +3,7 @@
 //! The header comes first and alone, so that the caller can check a frame's size and find memory for it. The body is
 //! then copied once, into a buffer of exactly its size. Every call can be cancelled and made again without loss.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use bytes::{Buf, Bytes};
@@ -32,22 +33,22 @@ pub enum ReadError<E> {
 
 pub struct FrameReader<S> {
     source: S,
-    chunks: Box<[Bytes]>,
-    unread: Range<usize>,
+    chunks: Chunks,
     head: Vec<u8>,
     body: Vec<u8>,
 }
 
 impl<S: Source> FrameReader<S> {
     pub fn new(source: S) -> FrameReader<S> {
-        let chunks = vec![Bytes::new(); CHUNKS_A_READ].into();
-        FrameReader { source, chunks, unread: 0..0, head: Vec::with_capacity(Header::BYTES), body: Vec::new() }
+        let chunks = Chunks { places: vec![Bytes::new(); CHUNKS_A_READ].into(), unread: 0..0 };
+        FrameReader { source, chunks, head: Vec::with_capacity(Header::BYTES), body: Vec::new() }
     }
 
     /// The header of the frame that is next, or `None` if the stream ended between frames.
     pub async fn header(&mut self) -> Result<Option<Header>, ReadError<S::Error>> {
         loop {
-            take(&mut self.chunks, &mut self.unread, &mut self.head, Header::BYTES);
+            let wanted = Header::BYTES - self.head.len();
+            self.chunks.take(wanted, |bytes| self.head.extend_from_slice(bytes));
             if let Some(&bytes) = self.head.first_chunk() {
                 return Ok(Some(Header::decode(bytes)?));
             }
@@ -68,8 +69,23 @@ impl<S: Source> FrameReader<S> {
     pub async fn fill(&mut self, bytes: usize) -> Result<(), ReadError<S::Error>> {
         self.body.reserve_exact(bytes.saturating_sub(self.body.len()));
         loop {
-            take(&mut self.chunks, &mut self.unread, &mut self.body, bytes);
+            let wanted = bytes.saturating_sub(self.body.len());
+            self.chunks.take(wanted, |bytes| self.body.extend_from_slice(bytes));
             if self.body.len() >= bytes {
+                return Ok(());
+            }
+            if !self.refill().await? {
+                return Err(ended_early());
+            }
+        }
+    }
+
+    /// Hands the next `left` bytes of the stream to `put`, and counts them down. This is for a caller who has taken only
+    /// the start of a body, and has its own buffer for the rest.
+    pub async fn pass(&mut self, left: &Cell<usize>, mut put: impl FnMut(&[u8])) -> Result<(), ReadError<S::Error>> {
+        loop {
+            left.set(self.chunks.take(left.get(), &mut put));
+            if left.get() == 0 {
                 return Ok(());
             }
             if !self.refill().await? {
@@ -84,8 +100,8 @@ impl<S: Source> FrameReader<S> {
     }
 
     async fn refill(&mut self) -> Result<bool, ReadError<S::Error>> {
-        let count = self.source.read(&mut self.chunks).await.map_err(ReadError::Source)?;
-        self.unread = 0..count.unwrap_or(0);
+        let count = self.source.read(&mut self.chunks.places).await.map_err(ReadError::Source)?;
+        self.chunks.unread = 0..count.unwrap_or(0);
         Ok(count.is_some())
     }
 }
@@ -94,17 +110,25 @@ fn ended_early<E>() -> ReadError<E> {
     malformed("the stream ends inside it").into()
 }
 
-/// Moves bytes from the unread chunks until `into` has `length` of them.
-fn take(chunks: &mut [Bytes], unread: &mut Range<usize>, into: &mut Vec<u8>, length: usize) {
-    while into.len() < length && unread.start < unread.end {
-        let chunk = &mut chunks[unread.start];
-        let wanted = length - into.len();
-        if chunk.len() > wanted {
-            into.extend_from_slice(&chunk[..wanted]);
-            chunk.advance(wanted);
-        } else {
-            into.extend_from_slice(&std::mem::take(chunk));
-            unread.start += 1;
+struct Chunks {
+    places: Box<[Bytes]>,
+    unread: Range<usize>,
+}
+
+impl Chunks {
+    /// Hands up to `wanted` bytes to `put`, and tells how many are still wanted.
+    fn take(&mut self, mut wanted: usize, mut put: impl FnMut(&[u8])) -> usize {
+        let first = self.unread.start;
+        while wanted > 0 && !self.unread.is_empty() {
+            let chunk = &mut self.places[self.unread.start];
+            let length = chunk.len().min(wanted);
+            put(&chunk[..length]);
+            chunk.advance(length);
+            wanted -= length;
+            self.unread.start += usize::from(chunk.is_empty());
         }
+        // After all the copies: releasing a share is an atomic step, which waits for every store before it.
+        self.places[first..self.unread.start].fill(Bytes::new());
+        wanted
     }
 }

@@ -24,6 +24,7 @@ const ROWS: &[&[&str]] = &[
     SERVICES,
     &["services"],
     &["wire"],
+    &["transport"],
     &["client"],
     &["io"],
     ADAPTERS,
@@ -54,13 +55,16 @@ fn may_name(package: &str, other: &str) -> bool {
     match package {
         "record" => false,
         "wire" | "filter" | "relay" => other == "record",
-        "client" => ["record", "wire"].contains(&other),
+        "transport" => other == "wire",
+        "client" => ["record", "wire", "transport"].contains(&other),
         // Of the engine's parts, only the broker. The others have types and functions, and no part of a running node.
         _ if is_service(package) => {
             is_service(other) || ["broker", "runtime", "record", "control", "filter"].contains(&other)
         }
         "a2a" => is_service(other) || ["broker", "record"].contains(&other),
-        _ if ADAPTERS.contains(&package) => is_service(other) || ["broker", "record", "wire", "io"].contains(&other),
+        _ if ADAPTERS.contains(&package) => {
+            is_service(other) || ["broker", "record", "wire", "transport", "io"].contains(&other)
+        }
         _ => true,
     }
 }

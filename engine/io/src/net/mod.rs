@@ -1,11 +1,10 @@
-//! Sockets on a core: TCP with optional TLS for hyper, TLS between nodes, and UDP for quinn.
+//! Sockets on a core: TCP with optional TLS for hyper, TLS between nodes, and UDP for QUIC.
 
 mod bind;
 mod quic;
 mod stream;
 mod tcp;
 mod tls;
-mod udp;
 
 pub(crate) use bind::UDP_BUFFER_BYTES;
 pub use bind::{bind_tcp, bind_tcp_range, bind_udp, bind_udp_range};

@@ -1,32 +1,30 @@
-//! quinn on a core, and the transport settings that clients' ports, peers' ports and the bare sink all share.
+//! A QUIC endpoint on a core, with the transport settings that clients' ports and the bare sink share.
 
-use std::future::Future;
 use std::io;
 use std::net::UdpSocket;
+use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{AsyncTimer, AsyncUdpSocket, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig, VarInt};
-use weirline_runtime::Queue;
-use weirline_wire::Mtu;
+use socket2::SockRef;
+use weirline_transport::{
+    ClientConfig, Endpoint, HashedConnectionIdGenerator, Host, Mtu, QuicClientConfig, QuicServerConfig, ServerConfig,
+    TransportConfig, VarInt,
+};
 
-use super::udp::CoreUdpSocket;
-use crate::{Sleep, spawn_in};
+use crate::readiness::{Interest, Readiness};
+use crate::{Sleep, spawn};
 
-/// What shapes a QUIC connection's speed and memory.
+/// The most that a connection may have on its way in each direction.
+const WINDOW_BYTES: u32 = 8 << 20;
+
+/// What shapes an endpoint's connections.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuicSettings {
     /// The largest UDP payload to send, within [`QuicSettings::MTU_RANGE`]. Path discovery works up to it.
     pub mtu: u16,
-    /// What the other side may send on one stream before we have read it.
-    pub stream_window_bytes: u32,
-    /// The same over all of a connection's streams, and also what we keep unacknowledged.
-    pub connection_window_bytes: u32,
-    /// How many streams of each kind the other side may have open.
-    pub streams: u32,
     /// The silence after which a connection is given up.
     pub idle_timeout: Duration,
     /// Where a stateless reset's key comes from. If it is kept across restarts, the other side learns from its
@@ -36,14 +34,7 @@ pub struct QuicSettings {
 
 impl Default for QuicSettings {
     fn default() -> QuicSettings {
-        QuicSettings {
-            mtu: Mtu::DEFAULT,
-            stream_window_bytes: 8 << 20,
-            connection_window_bytes: 16 << 20,
-            streams: 1024,
-            idle_timeout: Duration::from_secs(10),
-            reset_secret: None,
-        }
+        QuicSettings { mtu: Mtu::DEFAULT, idle_timeout: Duration::from_secs(10), reset_secret: None }
     }
 }
 
@@ -51,59 +42,48 @@ impl QuicSettings {
     pub const MTU_RANGE: std::ops::RangeInclusive<u16> = Mtu::RANGE;
 
     pub fn transport(&self) -> TransportConfig {
-        let mut discovery = MtuDiscoveryConfig::default();
-        // A burst of loss under load looks like a path that has shrunk, so look again soon.
-        discovery.upper_bound(self.mtu).minimum_change(4).black_hole_cooldown(Duration::from_secs(1));
-        let mut transport = TransportConfig::default();
+        let mut transport = Mtu(self.mtu).transport_config();
         transport
-            .mtu_discovery_config(Some(discovery))
-            .initial_rtt(Duration::from_millis(20))
-            .stream_receive_window(self.stream_window_bytes.into())
-            .receive_window(self.connection_window_bytes.into())
-            .send_window(self.connection_window_bytes.into())
-            .max_concurrent_bidi_streams(self.streams.into())
-            .max_concurrent_uni_streams(self.streams.into())
+            .stream_receive_window(WINDOW_BYTES.into())
+            .receive_window(WINDOW_BYTES.into())
+            .send_window(WINDOW_BYTES.into())
             .max_idle_timeout(Some(VarInt::from_u32(self.idle_timeout.as_millis() as u32).into()))
-            .keep_alive_interval(Some(self.idle_timeout / 4))
-            .datagram_receive_buffer_size(None);
+            .keep_alive_interval(Some(self.idle_timeout / 4));
         transport
     }
 
     /// These settings around `tls`, which must allow TLS 1.3.
-    pub fn server_config(&self, tls: rustls::ServerConfig) -> io::Result<quinn::ServerConfig> {
+    pub fn server_config(&self, tls: rustls::ServerConfig) -> io::Result<ServerConfig> {
         let crypto = QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
-        let mut config = quinn::ServerConfig::with_crypto(Arc::new(crypto));
+        let mut config = ServerConfig::with_crypto(Arc::new(crypto));
         config.transport_config(Arc::new(self.transport()));
         Ok(config)
     }
 
     /// These settings around `tls`, which must allow TLS 1.3.
-    pub fn client_config(&self, tls: rustls::ClientConfig) -> io::Result<quinn::ClientConfig> {
+    pub fn client_config(&self, tls: rustls::ClientConfig) -> io::Result<ClientConfig> {
         let crypto = QuicClientConfig::try_from(tls).map_err(io::Error::other)?;
-        let mut config = quinn::ClientConfig::new(Arc::new(crypto));
+        let mut config = ClientConfig::new(Arc::new(crypto));
         config.transport_config(Arc::new(self.transport()));
         Ok(config)
     }
 
-    /// An endpoint on this core, over a socket from [`crate::bind_udp`]. Its drivers run in `queue`.
-    pub fn endpoint(
-        &self,
-        socket: UdpSocket,
-        server: Option<quinn::ServerConfig>,
-        queue: Queue,
-    ) -> io::Result<Endpoint> {
-        let mtu = Mtu(self.mtu);
-        let mut config = EndpointConfig::default();
-        config.max_udp_payload_size(mtu.accepted_bytes()).map_err(io::Error::other)?;
+    /// An endpoint on this core, over a socket from [`crate::bind_udp`].
+    pub fn endpoint(&self, socket: UdpSocket, server: Option<ServerConfig>) -> io::Result<Endpoint> {
+        let mut config = Mtu(self.mtu).endpoint_config();
         if let Some(secret) = self.reset_secret {
             // The endpoint answers only connection ids that it could have issued, so that key must last too.
             let key = |purpose: &[u8]| aws_lc_rs::hmac::sign(&hmac_key(&secret), purpose);
             let id_key =
                 u64::from_le_bytes(*key(b"connection ids").as_ref().first_chunk().expect("a tag has 32 bytes"));
             config.reset_key(Arc::new(hmac_key(key(b"resets").as_ref())));
-            config.cid_generator(move || Box::new(quinn_proto::HashedConnectionIdGenerator::from_key(id_key)));
+            config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
         }
-        Endpoint::new(config, server, socket, Arc::new(QuinnRuntime { queue, mtu }))
+        let readable = Readiness::new(socket.as_raw_fd(), Interest::Read)?;
+        let writable = Readiness::new(socket.as_raw_fd(), Interest::Write)?;
+        let (endpoint, driver) = Endpoint::new(CoreHost { readable, writable, timer: None, socket }, config, server)?;
+        spawn(driver.run());
+        Ok(endpoint)
     }
 }
 
@@ -111,32 +91,43 @@ fn hmac_key(bytes: &[u8]) -> aws_lc_rs::hmac::Key {
     aws_lc_rs::hmac::Key::new(aws_lc_rs::hmac::HMAC_SHA256, bytes)
 }
 
-#[derive(Debug)]
-struct QuinnRuntime {
-    queue: Queue,
-    mtu: Mtu,
+/// The waits are dropped before their socket.
+struct CoreHost {
+    readable: Readiness,
+    writable: Readiness,
+    timer: Option<(Instant, Sleep)>,
+    socket: UdpSocket,
 }
 
-impl quinn::Runtime for QuinnRuntime {
-    fn new_timer(&self, deadline: Instant) -> Pin<Box<dyn AsyncTimer>> {
-        Box::pin(Sleep::until(deadline))
+impl Host for CoreHost {
+    fn socket(&self) -> SockRef<'_> {
+        SockRef::from(&self.socket)
     }
 
-    fn spawn(&self, future: Pin<Box<dyn Future<Output = ()> + Send>>) {
-        spawn_in(self.queue, future);
+    fn poll_read(
+        &mut self,
+        context: &mut Context<'_>,
+        mut attempt: impl FnMut(SockRef<'_>) -> io::Result<()>,
+    ) -> Poll<()> {
+        // Under a flood this is the core's inner loop, and a finished write should not wait for it to end.
+        crate::disk::collect_completions();
+        self.readable.poll_io(context, || attempt(SockRef::from(&self.socket))).map(drop)
     }
 
-    fn wrap_udp_socket(&self, socket: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-        Ok(CoreUdpSocket::new(socket, self.mtu, self.queue)?)
-    }
-}
-
-impl AsyncTimer for Sleep {
-    fn reset(self: Pin<&mut Self>, deadline: Instant) {
-        Sleep::reset(self.get_mut(), deadline);
+    fn poll_write(
+        &mut self,
+        context: &mut Context<'_>,
+        mut attempt: impl FnMut(SockRef<'_>) -> io::Result<()>,
+    ) -> Poll<()> {
+        self.writable.poll_io(context, || attempt(SockRef::from(&self.socket))).map(drop)
     }
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
-        Future::poll(self, context)
+    fn poll_timer(&mut self, context: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        self.timer.take_if(|(set, _)| *set != deadline);
+        Pin::new(&mut self.timer.get_or_insert_with(|| (deadline, Sleep::until(deadline))).1).poll(context)
+    }
+
+    fn yield_now() -> impl Future<Output = ()> + Send {
+        futures_lite::future::yield_now()
     }
 }

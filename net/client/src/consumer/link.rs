@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use quinn::Connection;
 use tokio::sync::Notify;
 
 use weirline_record::Block;
+use weirline_transport::Connection;
 use weirline_wire::{ClientFrame, ServerFrame, Target};
 
 use super::Shared;
