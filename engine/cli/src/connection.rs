@@ -40,7 +40,7 @@ pub struct Connection {
     #[arg(long, global = true, value_name = "FILE", requires = "client_cert")]
     pub client_key: Option<PathBuf>,
 
-    /// The largest UDP payload over QUIC; give the node's network.mtu to use jumbo frames
+    /// The largest UDP payload over QUIC, if the path carries it
     #[arg(long, global = true, value_name = "BYTES", default_value_t = ClientOptions::default().mtu)]
     pub mtu: u16,
 
