@@ -179,6 +179,11 @@ impl Context {
         }
     }
 
+    /// When the caller's credential expires.
+    pub fn expires_ms(&self) -> Option<u64> {
+        self.caller.expires_ms
+    }
+
     /// The request's W3C `traceparent`.
     pub fn trace(&self) -> Option<&str> {
         self.trace.as_deref()

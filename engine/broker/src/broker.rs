@@ -14,6 +14,7 @@ use weirline_runtime::{Job, Runtime};
 use weirline_store::Disk;
 
 use crate::cluster::ClusterAdmin;
+use crate::directory::Directory;
 use crate::inspect::Inspector;
 use crate::lifecycle::Lifecycle;
 use crate::metrics::Metrics;
@@ -131,6 +132,10 @@ impl Broker {
 
     pub fn topics(&self) -> &Topics {
         &self.0.topics
+    }
+
+    pub fn directory(&self) -> Directory<'_> {
+        Directory { core: &self.0.core, access: &self.0.access, partitions: &self.0.partitions }
     }
 
     pub fn publisher(&self) -> &Publisher {

@@ -5,6 +5,7 @@
 mod broker;
 mod cluster;
 mod contract;
+mod directory;
 
 mod inspect;
 mod lifecycle;
@@ -19,6 +20,7 @@ mod topics;
 
 pub use broker::Broker;
 pub use cluster::ClusterAdmin;
+pub use directory::{Directory, Leader, PartitionLog, TopicInfo, TopicKey};
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Metrics};
 pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
@@ -28,11 +30,11 @@ pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics, Unreadab
 pub use weirline_access::{
     AUDIT_TOPIC, Access, Action, AdminToken, AuditSettings, ClientCertificate, Connected, Context, ContextView,
     Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView,
-    TokenRequest, TokenView, Trust,
+    TokenRequest, TokenView, Trust, Watch,
 };
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
-pub use weirline_control::{OnFull, Topology, Versions};
+pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
-pub use weirline_partition::{Appended, Dedup};
+pub use weirline_partition::{Appended, Chunk, Dedup, StoredBatch};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

@@ -39,13 +39,14 @@ pub struct Settings {
     pub raft: RaftSettings,
 }
 
-/// How others reach this node. Each address is `host:port`; core k's QUIC and peer ports are port + k.
+/// How others reach this node. Each address is `host:port`; core k's QUIC, peer and Kafka ports are port + k.
 #[derive(Clone, Debug, Default)]
 pub struct Advertised {
     pub http: String,
     pub https: bool,
     pub quic: String,
     pub peer: String,
+    pub kafka: Option<String>,
     pub certificate_sha256: String,
 }
 
@@ -230,9 +231,9 @@ impl Settings {
     }
 
     fn profile(&self) -> Profile {
-        let Advertised { http, https, quic, peer, certificate_sha256 } = self.advertised.clone();
+        let Advertised { http, https, quic, peer, kafka, certificate_sha256 } = self.advertised.clone();
         let (version, format_versions) = (env!("CARGO_PKG_VERSION").into(), self.format_versions);
         let Settings { cores, descriptors, .. } = *self;
-        Profile { http, https, quic, peer, cores, certificate_sha256, version, format_versions, descriptors }
+        Profile { http, https, quic, peer, cores, certificate_sha256, version, format_versions, descriptors, kafka }
     }
 }

@@ -8,12 +8,13 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use weirline_access::{Access, Action, Context, Rule};
 use weirline_control::agents::name_of;
-use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Outcome, Topic, TopicChange, placement};
+use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Order, Outcome, Topic, TopicChange, placement};
 use weirline_core::{Code, Core, Problem, unexpected};
 use weirline_delivery::given;
 use weirline_partition::{Partitions, Reader};
-use weirline_record::{Event, NodeId, Offset, PartitionId, TopicId};
+use weirline_record::{Event, KeyHasher, NodeId, Offset, PartitionId, TopicId};
 
+use crate::TopicInfo;
 use crate::settings::Settings;
 
 const DEFAULT_PARTITIONS: u32 = 8;
@@ -40,6 +41,8 @@ pub struct TopicRequest {
     pub on_full: Option<OnFull>,
     pub dedup_window_ms: Option<u64>,
     pub required_attributes: Option<Vec<String>>,
+    /// How a key chooses its partition. `xxh3` by default. A change ends the order by key.
+    pub key_hash: Option<KeyHasher>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,6 +55,8 @@ pub struct TopicView {
     pub on_full: OnFull,
     pub dedup_window_ms: u64,
     pub required_attributes: Vec<String>,
+    pub key_hash: KeyHasher,
+    pub order: Order,
     /// Left out of a list of topics.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partition_states: Vec<PartitionState>,
@@ -102,7 +107,7 @@ impl Page {
 }
 
 impl TopicView {
-    fn of(topic: &Topic) -> TopicView {
+    pub(crate) fn of(topic: &Topic) -> TopicView {
         let settings = topic.settings.clone();
         TopicView {
             name: topic.name.clone(),
@@ -113,6 +118,8 @@ impl TopicView {
             on_full: settings.on_full,
             dedup_window_ms: settings.dedup_window_ms,
             required_attributes: settings.required_attributes,
+            key_hash: settings.key_hash,
+            order: settings.order,
             partition_states: Vec::new(),
         }
     }
@@ -157,16 +164,53 @@ impl Topics {
         name: &str,
         request: TopicRequest,
     ) -> Result<(TopicView, bool), Problem> {
+        self.store(context, name, request, false).await
+    }
+
+    /// Creates a topic, or gives `None` and changes nothing if it exists.
+    pub async fn create(
+        &self,
+        context: &Context,
+        name: &str,
+        request: TopicRequest,
+    ) -> Result<Option<TopicView>, Problem> {
+        let exists = || self.core.view.state().topics.named(context.tenant(), name).is_some();
+        match self.store(context, name, request, true).await {
+            Err(problem)
+                if problem.code == Code::Conflict && self.core.control.catch_up().await.is_ok() && exists() =>
+            {
+                Ok(None)
+            }
+            stored => stored.map(|(view, _)| Some(view)),
+        }
+    }
+
+    /// Refuses the values that [`Topics::put`] would, for a new topic or for `existing`.
+    pub fn validate(&self, request: &TopicRequest, existing: Option<&TopicInfo>) -> Result<(), Problem> {
+        self.check(request.clone(), existing.map(|info| &*info.topic)).map(drop)
+    }
+
+    pub fn default_partitions(&self) -> u32 {
+        DEFAULT_PARTITIONS.min(self.settings.max_partitions)
+    }
+
+    async fn store(
+        &self,
+        context: &Context,
+        name: &str,
+        request: TopicRequest,
+        must_be_new: bool,
+    ) -> Result<(TopicView, bool), Problem> {
         self.access.check_unprotected(context, name)?;
         let existing = match self.access.topic_for(context, name, Action::Manage).await {
             Ok(topic) => Some(topic),
             Err(problem) if problem.code == Code::NotFound => None,
             Err(problem) => return Err(problem),
         };
-        let mut change = self.check(request, existing.as_deref())?;
+        let mut change = TopicChange { must_be_new, ..self.check(request, existing.as_deref())? };
         // Placed even if the topic seems to exist: it may have been deleted since this core last heard.
         let replicas = change.replicas.unwrap_or(DEFAULT_REPLICAS);
-        let partitions = change.partitions.unwrap_or(DEFAULT_PARTITIONS.min(self.settings.max_partitions));
+        let partitions = change.partitions.unwrap_or(self.default_partitions());
         let placement = placement::for_new_topic(&self.core.view.state(), partitions, replicas);
         if existing.is_none() {
             // A node that is being removed takes no replica, but the one that replaces it will.
@@ -296,7 +340,8 @@ impl Topics {
             on_full,
             dedup_window_ms,
             required_attributes,
-            awaits_nodes: false,
+            key_hash: request.key_hash,
+            ..TopicChange::default()
         })
     }
 

@@ -12,6 +12,7 @@ pub(crate) fn log_start(settings: &Settings, cpus: Option<&[usize]>) {
         node = settings.node.0,
         http = told.http,
         quic = told.quic,
+        kafka = told.kafka,
         peer = settings.cluster.as_ref().map(|_| told.peer.as_str()),
         cores = settings.cores,
         cpus = cpus.map(tracing::field::debug),
@@ -32,6 +33,9 @@ pub(crate) fn print_ready(settings: &Settings, token_file: Option<&Path>) {
     let url = format!("{}://{}", if told.https { "https" } else { "http" }, told.http);
     let ports = if settings.cores > 1 { format!(" (the first of {} ports)", settings.cores) } else { String::new() };
     let mut text = format!("Weirline node {} is ready.\n  HTTP  {url}\n  QUIC  {}{ports}\n", settings.node, told.quic);
+    if let Some(kafka) = &told.kafka {
+        text += &format!("  Kafka {kafka}{ports}\n");
+    }
     if settings.cluster.is_some() {
         text += &format!("  Peer  {}{ports}\n", told.peer);
     }

@@ -1,4 +1,4 @@
-//! What runs on each core: its engine, both adapters and its end of the peer transport.
+//! What runs on each core: its engine, its adapters and its end of the peer transport.
 //!
 //! A core takes each step towards stopping only on the supervisor's [`Order`], and reports when it has. It serves
 //! other cores' jobs until the last order, since they may need it to finish their own requests.
@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use futures_util::future::join;
+use futures_util::future::{OptionFuture, join4};
 use weirline_broker::{Broker, Job, Settings};
 use weirline_io::{
     DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
@@ -114,7 +114,7 @@ impl Core {
         crate::telemetry::start(&broker, id, shared.exporter.as_ref());
         start_broker(&shared, &broker, jobs);
         let shutdown = Shutdown::new();
-        start_adapters(&shared, id, &broker, (sockets.http, sockets.quic), &shutdown)?;
+        start_adapters(&shared, id, &broker, (sockets.http, sockets.quic, sockets.kafka), &shutdown)?;
 
         loop {
             match orders.receive().await {
@@ -166,7 +166,7 @@ fn start_adapters(
     shared: &Arc<Shared>,
     id: CoreId,
     broker: &Broker,
-    (tcp, udp): (std::net::TcpListener, std::net::UdpSocket),
+    (tcp, udp, kafka): (std::net::TcpListener, std::net::UdpSocket, Option<std::net::TcpListener>),
     shutdown: &Shutdown,
 ) -> io::Result<()> {
     let Shared { config, credentials, .. } = &**shared;
@@ -176,6 +176,15 @@ fn start_adapters(
         Arc::new(tls)
     });
     let services = Services::start(broker);
+    let kafka = OptionFuture::from(kafka.map(TcpListener::new).transpose()?.map(|listener| {
+        // Kafka has no name in ALPN.
+        let tls = config.tls.as_ref().map(|_| {
+            let mut tls = credentials.server(b"");
+            tls.alpn_protocols.clear();
+            Arc::new(tls)
+        });
+        weirline_kafka::serve(broker.clone(), services.clone(), listener, tls, shutdown.clone(), config.kafka.clone())
+    }));
     let (listener, agents) = (TcpListener::new(tcp)?, agents_mount(broker, &services, config, shutdown));
     let http =
         weirline_http::serve(broker.clone(), services, listener, tls, shutdown.clone(), config.http.clone(), agents);
@@ -190,7 +199,7 @@ fn start_adapters(
 
     let reporter = shared.clone();
     spawn(async move {
-        join(join(http, quic), webhooks).await;
+        join4(http, quic, kafka, webhooks).await;
         reporter.report(Report::Drained);
     });
     Ok(())

@@ -24,6 +24,7 @@ enum Event {
 struct Member {
     file: PathBuf,
     url: String,
+    kafka: Option<String>,
     /// `None` once it has ended.
     process: Option<Child>,
 }
@@ -48,9 +49,10 @@ pub fn serve_local_cluster(flags: &Flags, size: u8) -> Result<(), NodeError> {
     let mut members = Vec::new();
     for (index, (table, http)) in files.into_iter().enumerate() {
         let url = format!("{}://{http}", if table.contains_key("tls") { "https" } else { "http" });
+        let kafka = table["node"].get("kafka").and_then(Value::as_str).map(str::to_owned);
         let file = write_node_file(&directory, index, table)?;
         let process = launch(&file, flags.log_format, index, &sender).map_err(NodeError::system("start a node"))?;
-        members.push(Member { file, url, process: Some(process) });
+        members.push(Member { file, url, kafka, process: Some(process) });
     }
     let rewrite = || {
         let mut files = plan()?.0.into_iter().enumerate();
@@ -113,6 +115,9 @@ fn node_file(flags: &Flags, shared: &Table, id: u8, size: u8) -> Result<(Table, 
         topology = "both"
         seeds = seeds
     };
+    if let (Some(first), Some(node)) = (flags.kafka, table["node"].as_table_mut()) {
+        node.insert("kafka".into(), address(None, first.0, id as u8)?.to_string().into());
+    }
     table.extend(shared.clone());
     Ok((table, http))
 }
@@ -207,7 +212,8 @@ fn print_ready(members: &[Member], token_file: Option<&Path>) {
     let mut text = format!("A local cluster of {} is ready. Ctrl-C stops it.\n", members.len());
     for (index, member) in members.iter().enumerate() {
         let process = member.process.as_ref().map_or(0, Child::id);
-        text += &format!("  node {}  {}  process {process}\n", index + 1, member.url);
+        let kafka = member.kafka.as_ref().map(|address| format!("  Kafka {address}")).unwrap_or_default();
+        text += &format!("  node {}  {}{kafka}  process {process}\n", index + 1, member.url);
     }
     banner::print(&(text + &banner::example(&members[0].url, token_file)));
 }

@@ -55,7 +55,8 @@ pub fn serve(flags: &Flags) -> Result<(), NodeError> {
     }
     systemd::stopping();
     tracing::info!("draining; a second signal stops the node at once");
-    let limit = STEP_LIMIT + Duration::from_millis(shared.config.http.drain_ms.min(u32::MAX.into()));
+    let limit = STEP_LIMIT
+        + Duration::from_millis(shared.config.http.drain_ms.max(shared.config.kafka.drain_ms).min(u32::MAX.into()));
     for order in [Order::Drain, Order::Stop, Order::Exit] {
         orders.iter().for_each(|core| core.send(order));
         await_cores(&reports, orders.len(), limit)?;

@@ -13,6 +13,7 @@ use crate::peer::signpost;
 pub(crate) struct Sockets {
     pub http: TcpListener,
     pub quic: UdpSocket,
+    pub kafka: Option<TcpListener>,
     pub peer: Option<TcpListener>,
 }
 
@@ -21,6 +22,7 @@ pub(crate) fn bind(config: &Config, certificate_sha256: String) -> Result<(Vec<S
     let cores = config.cpus.len();
     let (http, quic) = (bind_tcp(config.http_address, cores)?, bind_udp_range(config.quic_address, cores)?);
     let peer = config.peer_address.map(|first| bind_tcp_range(first, cores)).transpose()?.unwrap_or_default();
+    let kafka = config.kafka_address.map(|first| bind_tcp_range(first, cores)).transpose()?.unwrap_or_default();
     let told = |bound: std::io::Result<SocketAddr>| {
         bound.map(|address| config.advertised(address)).map_err(NodeError::system("learn a socket's address"))
     };
@@ -29,10 +31,12 @@ pub(crate) fn bind(config: &Config, certificate_sha256: String) -> Result<(Vec<S
         https: config.tls.is_some(),
         quic: told(quic[0].local_addr())?,
         peer: peer.first().map(|socket| told(socket.local_addr())).transpose()?.unwrap_or_default(),
+        kafka: kafka.first().map(|socket| told(socket.local_addr())).transpose()?,
         certificate_sha256,
     };
     peer.first().and_then(|socket| socket.local_addr().ok()).into_iter().for_each(signpost::start);
-    let mut peer = peer.into_iter();
-    let sockets = http.into_iter().zip(quic).map(|(http, quic)| Sockets { http, quic, peer: peer.next() });
+    let (mut kafka, mut peer) = (kafka.into_iter(), peer.into_iter());
+    let sockets =
+        http.into_iter().zip(quic).map(|(http, quic)| Sockets { http, quic, kafka: kafka.next(), peer: peer.next() });
     Ok((sockets.collect(), advertised))
 }

@@ -21,6 +21,7 @@ use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
 use crate::producers::{Forgotten, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
+use crate::times::Times;
 
 const CHECKPOINT_VERSION: u8 = 4;
 /// A batch that is not idempotent.
@@ -45,6 +46,7 @@ pub(crate) struct PartitionMachine {
 pub(crate) struct Committed {
     pub(crate) producers: Producers,
     pub(crate) forgotten: Forgotten,
+    pub(crate) times: Times,
 }
 
 #[derive(Default)]
@@ -98,6 +100,8 @@ impl Machine for PartitionMachine {
 
         let state = replicas.core.view.state();
         let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
+        let floor = state.topics.partition(self.group).map(|partition| partition.floor).unwrap_or_default();
+        committed.times.record(entry, None, floor);
         let window_ms = topic.settings.dedup_window_ms;
         if window_ms > 0 {
             let keys = Key::all_of(&batch, Dedup::Content);

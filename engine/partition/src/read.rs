@@ -71,7 +71,7 @@ pub struct LogState {
     pub full: bool,
 }
 
-fn chunk_of(raw: RawChunk, max_bytes: usize) -> Result<Chunk, Problem> {
+pub(crate) fn chunk_of(raw: RawChunk, max_bytes: usize) -> Result<Chunk, Problem> {
     let (mut batches, mut size) = (Vec::with_capacity(raw.batches.len()), 0);
     for ((offset, stored_ms), bytes) in raw.offsets.into_iter().zip(raw.batches) {
         let batch = Batch::trusted(bytes)?;

@@ -105,7 +105,10 @@ fn sound_replica(replicas: &Replicas, group: GroupId, from: Offset) -> Result<Rc
     replica.group.fault().map_or(Ok(replica), |cause| Err(replicas.core.leaders.fenced(group, &cause)))
 }
 
-async fn read(replicas: &Replicas, Read { group, from, max_bytes, leader_only }: Read) -> Result<RawChunk, Problem> {
+pub(crate) async fn read(
+    replicas: &Replicas,
+    Read { group, from, max_bytes, leader_only }: Read,
+) -> Result<RawChunk, Problem> {
     let replica = if leader_only { replicas.led(group)? } else { sound_replica(replicas, group, from)? };
     let mut start_offset = replica.start_offset(&replicas.core);
     let entries = loop {
@@ -155,14 +158,14 @@ fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, Problem> {
     })
 }
 
-async fn offset_at_time(replicas: &Replicas, group: GroupId, time_ms: u64) -> Result<Offset, Problem> {
+pub(crate) async fn offset_at_time(replicas: &Replicas, group: GroupId, time_ms: u64) -> Result<Offset, Problem> {
     let replica = replicas.led(group)?;
     let offset =
         replica.group.offset_at_time(time_ms).await.map_err(|error| replica.unreadable(&replicas.core, &error))?;
     Ok(offset.max(replica.start_offset(&replicas.core)))
 }
 
-async fn confirmed_end(replicas: &Replicas, group: GroupId) -> Result<Offset, Problem> {
+pub(crate) async fn confirmed_end(replicas: &Replicas, group: GroupId) -> Result<Offset, Problem> {
     let replica = replicas.led_and_current(group)?;
     let index = replica.group.read_index().await.map_err(|_| replicas.core.leaders.not_leader(group))?;
     while replica.group.applied_index() < index {

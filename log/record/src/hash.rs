@@ -16,10 +16,53 @@ impl KeyHash {
     }
 }
 
-/// The [`KeyHash`], modulo the number of partitions.
+/// How a topic's keys choose their partitions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyHasher {
+    /// Weirline's own.
+    #[default]
+    Xxh3,
+    /// That of Kafka's Java client, and of most others.
+    Murmur2,
+    /// That of librdkafka.
+    Crc32,
+}
+
+impl KeyHasher {
+    /// The wire protocol names each by its place here.
+    pub const ALL: [KeyHasher; 3] = [KeyHasher::Xxh3, KeyHasher::Murmur2, KeyHasher::Crc32];
+
+    #[inline]
+    pub fn partition(self, key: &[u8], partitions: u32) -> PartitionId {
+        let hash = match self {
+            KeyHasher::Xxh3 => xxh3_64(key),
+            KeyHasher::Murmur2 => (murmur2(key) & 0x7fff_ffff).into(),
+            KeyHasher::Crc32 => crc32fast::hash(key).into(),
+        };
+        reduce(hash, partitions)
+    }
+}
+
+/// MurmurHash2 with Kafka's seed.
+fn murmur2(key: &[u8]) -> u32 {
+    const FACTOR: u32 = 0x5bd1_e995;
+    let (words, tail) = key.as_chunks();
+    let mut hash = words.iter().fold(0x9747_b28c ^ key.len() as u32, |hash: u32, &word| {
+        let word = u32::from_le_bytes(word).wrapping_mul(FACTOR);
+        hash.wrapping_mul(FACTOR) ^ (word ^ word >> 24).wrapping_mul(FACTOR)
+    });
+    if !tail.is_empty() {
+        hash = (hash ^ tail.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte))).wrapping_mul(FACTOR);
+    }
+    hash = (hash ^ hash >> 13).wrapping_mul(FACTOR);
+    hash ^ hash >> 15
+}
+
+/// The partition of a key in a topic with the default hash.
 #[inline]
 pub fn partition_for_key(key: &str, partitions: u32) -> PartitionId {
-    reduce(KeyHash::of(key).0, partitions)
+    KeyHasher::Xxh3.partition(key.as_bytes(), partitions)
 }
 
 /// The low 64 bits of [`identity_hash`], modulo the number of partitions.

@@ -127,6 +127,8 @@ pub enum Command {
     },
     /// Makes a subscription's dead-letter log, unless it has one.
     OpenLetterLog(SubscriptionId),
+    /// A key is about to be written outside the partition of its hash.
+    EndOrderByKey(TopicId),
     Format1(format1::Command),
     /// The cursor groups and dead-letter logs have all that format 1 held.
     FinishMigration,
@@ -193,6 +195,8 @@ pub enum Refusal {
     AuditBehind,
     #[error(transparent)]
     Descriptors(crate::DescriptorShortage),
+    #[error("the topic exists already")]
+    TopicExists,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

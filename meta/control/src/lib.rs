@@ -38,6 +38,7 @@ pub use restore::{Hold, Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Proof, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
 pub use topics::{
-    DEFAULT_REPLICAS, DEFAULT_TENANT, OnFull, SYSTEM_TENANT, Topic, TopicChange, TopicKind, TopicSettings, Topics,
+    DEFAULT_REPLICAS, DEFAULT_RETENTION_MS, DEFAULT_TENANT, OnFull, Order, SYSTEM_TENANT, Topic, TopicChange,
+    TopicKind, TopicSettings, Topics,
 };
 pub use versions::Versions;

@@ -75,6 +75,9 @@ pub struct Profile {
     /// How many files and sockets its process may have open, if there is a limit.
     #[serde(with = "crate::codec::since_2")]
     pub descriptors: Option<u64>,
+    /// `host:port` of core 0 for Kafka's clients, if it serves them; core k is at port + k.
+    #[serde(with = "crate::codec::since_2")]
+    pub kafka: Option<String>,
 }
 
 /// What the operator wants of a node.

@@ -112,6 +112,7 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::EndOrderByKey(topic) => return topics::end_order_by_key(self, topic).into(),
             Command::Format1(command) => format1::apply(self, command),
             Command::FinishMigration => format1::finish(self),
             Command::AuditOnly => {}

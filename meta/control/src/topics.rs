@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, PartitionId, SubscriptionId, TenantId, TopicId};
+use weirline_record::{KeyHasher, NodeId, PartitionId, SubscriptionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::census::{Books, Census, Changes};
@@ -15,6 +15,7 @@ use crate::{Outcome, Partition, Refusal, State, cursor_groups, descriptors, quot
 pub const SYSTEM_TENANT: TenantId = TenantId(0);
 pub const DEFAULT_TENANT: TenantId = TenantId(1);
 pub const DEFAULT_REPLICAS: u32 = 3;
+pub const DEFAULT_RETENTION_MS: u64 = 7 * 24 * 60 * 60 * 1000;
 
 /// What a topic does at `retention_bytes` when its oldest events are not settled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +24,17 @@ pub enum OnFull {
     #[default]
     Reject,
     DropOldest,
+}
+
+/// Which of a topic's events are in order in its log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// All with one key, since they are in one partition.
+    #[default]
+    Key,
+    /// Those of one partition. A key may be in several: a Kafka producer chose another, or `key_hash` was changed.
+    Partition,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,18 +51,25 @@ pub struct TopicSettings {
     /// Nobody chose `replicas`, and it is below the default only for want of nodes.
     #[serde(with = "crate::codec::since_2")]
     pub awaits_nodes: bool,
+    #[serde(with = "crate::codec::since_2")]
+    pub key_hash: KeyHasher,
+    /// Nobody sets it, and it never goes back.
+    #[serde(with = "crate::codec::since_2")]
+    pub order: Order,
 }
 
 impl Default for TopicSettings {
     fn default() -> TopicSettings {
         TopicSettings {
             replicas: DEFAULT_REPLICAS,
-            retention_ms: Some(7 * 24 * 60 * 60 * 1000),
+            retention_ms: Some(DEFAULT_RETENTION_MS),
             retention_bytes: None,
             on_full: OnFull::Reject,
             dedup_window_ms: 0,
             required_attributes: Vec::new(),
             awaits_nodes: false,
+            key_hash: KeyHasher::default(),
+            order: Order::Key,
         }
     }
 }
@@ -67,6 +86,11 @@ pub struct TopicChange {
     pub required_attributes: Option<Vec<String>>,
     #[serde(with = "crate::codec::since_2")]
     pub awaits_nodes: bool,
+    #[serde(with = "crate::codec::since_2")]
+    pub key_hash: Option<KeyHasher>,
+    /// A topic that exists is not changed, and the command is refused.
+    #[serde(with = "crate::codec::since_2")]
+    pub must_be_new: bool,
 }
 
 impl TopicSettings {
@@ -79,6 +103,8 @@ impl TopicSettings {
             dedup_window_ms: change.dedup_window_ms.unwrap_or(self.dedup_window_ms),
             required_attributes: change.required_attributes.unwrap_or_else(|| self.required_attributes.clone()),
             awaits_nodes: change.awaits_nodes || (self.awaits_nodes && change.replicas.is_none()),
+            key_hash: change.key_hash.unwrap_or(self.key_hash),
+            order: self.order,
         }
     }
 }
@@ -125,6 +151,11 @@ impl Topic {
     pub fn groups(&self) -> impl Iterator<Item = GroupId> + use<> {
         let topic = self.id;
         (0..self.partition_count()).map(move |partition| GroupId { topic, partition: PartitionId(partition) })
+    }
+
+    /// The one partition that has all events with this key. `None` if any may have some.
+    pub fn partition_of_key(&self, key: &[u8]) -> Option<PartitionId> {
+        (self.settings.order == Order::Key).then(|| self.settings.key_hash.partition(key, self.partition_count()))
     }
 
     /// One partition's share of `retention_bytes`.
@@ -308,6 +339,9 @@ pub(crate) fn put(
         return Err(Refusal::Restoring);
     }
     if let Some(id) = state.topics.named(tenant, &name).map(|topic| topic.id) {
+        if change.must_be_new {
+            return Err(Refusal::TopicExists);
+        }
         if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
             descriptors::check_for_more(state, &state.topics.by_id[&id], replicas)?;
         }
@@ -316,6 +350,9 @@ pub(crate) fn put(
             return Err(Refusal::PartitionsFixed(topic.partition_count()));
         }
         let settings = state.topics.settings_mut(id);
+        if change.key_hash.is_some_and(|hash| hash != settings.key_hash) {
+            settings.order = Order::Partition;
+        }
         *settings = settings.changed(change);
         return Ok(Outcome::Topic { topic: id, created: false });
     }
@@ -335,6 +372,12 @@ pub(crate) fn put(
     let id = state.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
     cursor_groups::assign(state, id);
     Ok(Outcome::Topic { topic: id, created: true })
+}
+
+pub(crate) fn end_order_by_key(state: &mut State, id: TopicId) -> Result<Outcome, Refusal> {
+    state.topics.get(id).ok_or(Refusal::NoSuchTopic)?;
+    state.topics.settings_mut(id).order = Order::Partition;
+    Ok(Outcome::Done)
 }
 
 pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal> {

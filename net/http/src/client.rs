@@ -1,11 +1,9 @@
 //! Who is at the other end of a connection, and how each of their requests is admitted.
 //!
-//! A connection is a stranger's until a request on it has been admitted. At the connection limit the oldest stranger
-//! makes way for a newcomer, so that those without a credential cannot keep out those with one.
+//! A connection is a [`Stranger`]'s until a request on it has been admitted.
 
 use std::borrow::Cow;
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
@@ -14,42 +12,9 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use http::request::Parts;
 use weirline_broker::{Broker, ClientCertificate, Code, Connected, Context, Credentials, Problem};
-use weirline_io::{Shutdown, Stream};
+use weirline_io::{Stranger, Stream};
 
 pub(crate) const TENANT_HEADER: &str = "Weirline-Tenant";
-
-type Line = Rc<RefCell<BTreeMap<u64, Shutdown>>>;
-
-/// One core's strangers, the oldest first.
-#[derive(Default)]
-pub(crate) struct Strangers {
-    line: Line,
-    last: Cell<u64>,
-}
-
-/// A place among the strangers, until this is dropped.
-pub(crate) struct Stranger(Line, u64);
-
-impl Strangers {
-    /// `evicted` is triggered if the connection must make way.
-    pub(crate) fn enter(&self, evicted: Shutdown) -> Stranger {
-        self.last.update(|last| last + 1);
-        self.line.borrow_mut().insert(self.last.get(), evicted);
-        Stranger(self.line.clone(), self.last.get())
-    }
-
-    /// Says whether there was one.
-    pub(crate) fn evict_oldest(&self) -> bool {
-        let oldest = self.line.borrow_mut().pop_first();
-        oldest.inspect(|(_, evicted)| evicted.trigger()).is_some()
-    }
-}
-
-impl Drop for Stranger {
-    fn drop(&mut self) {
-        self.0.borrow_mut().remove(&self.1);
-    }
-}
 
 pub(crate) struct Client {
     address: SocketAddr,

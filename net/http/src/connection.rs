@@ -15,11 +15,11 @@ use http::header::CONNECTION;
 use http_body_util::Either;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use weirline_io::{Sleep, Stream, TcpStream, timeout};
+use weirline_io::{Sleep, Stranger, Stream, TcpStream, timeout};
 
 use crate::answer::Answer;
 use crate::application::{Application, Work};
-use crate::client::{Client, Stranger};
+use crate::client::Client;
 use crate::fault::{Fault, Kind};
 use crate::http2;
 use crate::settings::{Settings, duration};

@@ -3,10 +3,9 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use weirline_io::{Shutdown, TcpListener, spawn, timeout};
+use weirline_io::{Shutdown, Strangers, TcpListener, spawn, timeout};
 
 use crate::application::Application;
-use crate::client::Strangers;
 use crate::connection;
 use crate::settings::duration;
 

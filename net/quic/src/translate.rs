@@ -39,7 +39,12 @@ pub fn placement(appended: Appended) -> Placement {
 pub fn route(route: TopicRoute) -> Route {
     let leaders =
         route.partitions.into_iter().map(|leader| leader.map(|it| Target { node: it.node, address: it.quic }));
-    Route { topic: route.id, by_identity: route.route_by_identity, leaders: leaders.collect() }
+    Route {
+        topic: route.id,
+        by_identity: route.route_by_identity,
+        key_hash: route.key_hash,
+        leaders: leaders.collect(),
+    }
 }
 
 /// The wire's range has no field for the round. Its halves ride above these bits of the two ids, which a client echoes

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytes::{BufMut, BytesMut};
-use weirline_record::{Limits, NodeId, Offset, TopicId};
+use weirline_record::{KeyHasher, Limits, NodeId, Offset, TopicId};
 
 use crate::WireError;
 use crate::fields::{Fields, PutFields, malformed};
@@ -81,6 +81,7 @@ pub struct Route {
     pub topic: TopicId,
     /// Keyless events go by the hash of their `source` and `id`, because the topic has a dedup window.
     pub by_identity: bool,
+    pub key_hash: KeyHasher,
     /// One for each partition, and at least one. `None` while the answering node knows no leader.
     pub leaders: Vec<Option<Target>>,
 }
@@ -88,13 +89,15 @@ pub struct Route {
 impl Route {
     pub(crate) fn write(&self, out: &mut BytesMut) {
         out.put_u64_le(self.topic.0);
-        out.put_u8(self.by_identity.into());
+        out.put_u8((self.key_hash as u8) << 1 | u8::from(self.by_identity));
         out.put_list(&self.leaders, |out, leader| Target::write(leader.as_ref(), out));
     }
 
     pub(crate) fn read(fields: &mut Fields) -> Result<Route, WireError> {
-        let route =
-            Route { topic: TopicId(fields.u64()?), by_identity: fields.flag()?, leaders: fields.list(Target::read)? };
+        let (topic, routing) = (TopicId(fields.u64()?), fields.u8()?);
+        let unknown = || malformed(format!("the topic's key hash {} is not known to this client", routing >> 1));
+        let key_hash = *KeyHasher::ALL.get(usize::from(routing >> 1)).ok_or_else(unknown)?;
+        let route = Route { topic, by_identity: routing & 1 == 1, key_hash, leaders: fields.list(Target::read)? };
         if route.leaders.is_empty() { Err(malformed("a route has no partitions")) } else { Ok(route) }
     }
 }

@@ -36,7 +36,7 @@ const ROWS: &[&[&str]] = &[
 ];
 
 const SERVICES: &[&str] = &["webhooks", "relay", "requests", "agents", "trace", "backup"];
-const ADAPTERS: &[&str] = &["quic", "http", "a2a"];
+const ADAPTERS: &[&str] = &["quic", "http", "a2a", "kafka"];
 
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
 const RUNTIMES: &[&str] =

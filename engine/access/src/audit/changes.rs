@@ -68,6 +68,7 @@ fn push_events(record: &Record, effect: &Effect, batch: &mut BatchBuilder) {
                 "on_full": settings.on_full,
                 "dedup_window_ms": settings.dedup_window_ms,
                 "required_attributes": settings.required_attributes,
+                "key_hash": settings.key_hash,
             });
         }
         Effect::Removed(names) => subjects = names.iter().map(|name| format!("{subject}/{name}")).collect(),

@@ -1,10 +1,10 @@
 //! A batch that its producer has built for one partition, and sent to the core that leads it. It is never copied.
 
 use bytes::Bytes;
-use weirline_control::Topic;
+use weirline_control::{Order, Topic};
 use weirline_core::{Code, Problem};
 use weirline_partition::{Appended, Dedup, Notes, Partitions};
-use weirline_record::{Attributes, Batch, Limits, PartitionId, partition_for_key};
+use weirline_record::{Attributes, Batch, KeyHasher, Limits, PartitionId};
 
 use super::{Line, Publication};
 
@@ -51,8 +51,12 @@ impl Publication for ProducerBatch {
         self.batch.check_events(&self.limits, |event, index| {
             check(event, index)?;
             // Order within a key rests on every producer using the one hash.
-            let home = event.partition_key().map_or(partition, |key| partition_for_key(key, count));
-            if home != partition {
+            let key = event.partition_key().map(str::as_bytes);
+            let place = |hash: KeyHasher| key.map_or(partition, |key| hash.partition(key, count));
+            let home = place(topic.settings.key_hash);
+            // A producer that began before the hash was changed goes on with the one that it has.
+            let is_of_other_hash = || KeyHasher::ALL.map(place).contains(&partition);
+            if home != partition && !(topic.settings.order == Order::Partition && is_of_other_hash()) {
                 let detail = format!("its partitionkey belongs to partition {home}, not {partition}");
                 return Err(Problem::new(Code::InvalidEvent, detail).at_event(index));
             }

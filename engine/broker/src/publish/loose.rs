@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use weirline_control::Topic;
 use weirline_core::Problem;
 use weirline_partition::{Dedup, Partitions, Writer};
-use weirline_record::{Attributes, BatchBuilder, Event, partition_for_identity, partition_for_key};
+use weirline_record::{Attributes, BatchBuilder, Event, partition_for_identity};
 use weirline_replica::GroupId;
 
 use super::{Line, Publication, Stored};
@@ -67,7 +67,7 @@ impl Publication for Loose {
         for (index, event) in self.events.iter().map(|event| event.view().head()).enumerate() {
             check(event, index as u32)?;
             let partition = match event.partition_key() {
-                Some(key) => partition_for_key(key, count),
+                Some(key) => topic.settings.key_hash.partition(key.as_bytes(), count),
                 None if topic.settings.dedup_window_ms > 0 => partition_for_identity(event.source(), event.id(), count),
                 None => *keyless.get_or_insert_with(|| partitions.writer.keyless_partition(topic)),
             };

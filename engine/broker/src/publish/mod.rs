@@ -17,7 +17,7 @@ use weirline_access::{Access, Action, Context, EventCheck, Scope};
 use weirline_control::Topic;
 use weirline_core::{Code, Core, Problem, Report, core_endpoint};
 use weirline_partition::{Appended, Dedup, Partitions};
-use weirline_record::{Attributes, Event, Limits, NodeId, Offset, PartitionId, TenantId, TopicId};
+use weirline_record::{Attributes, Batch, Event, KeyHasher, Limits, NodeId, Offset, PartitionId, ProducerId, TenantId, TopicId};
 use weirline_runtime::{Budget, Reservation};
 
 use self::batch::ProducerBatch;
@@ -70,6 +70,7 @@ pub struct TopicRoute {
     pub partitions: Vec<Option<PartitionRoute>>,
     /// The topic has a dedup window, so a keyless event goes by the hash of its `source` and `id`.
     pub route_by_identity: bool,
+    pub key_hash: KeyHasher,
 }
 
 #[derive(Clone, Debug)]
@@ -183,7 +184,9 @@ impl Publisher {
             Some(PartitionRoute { node, quic })
         };
         let partitions = topic.groups().map(route).collect();
-        Ok(TopicRoute { id: topic.id, partitions, route_by_identity: topic.settings.dedup_window_ms > 0 })
+        // A consumer has no use for the hash, and one of the first release cannot read a route that names another.
+        let key_hash = if action == Action::Publish { topic.settings.key_hash } else { KeyHasher::default() };
+        Ok(TopicRoute { id: topic.id, partitions, route_by_identity: topic.settings.dedup_window_ms > 0, key_hash })
     }
 
     /// Checks a producer's batch in place and gives it its turn, inside this call: the order of calls is the order in the log.
@@ -201,6 +204,11 @@ impl Publisher {
             self.accept(context, &topic, batch, Claims::default())
         };
         take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
+    }
+
+    /// An id for an idempotent Kafka producer.
+    pub fn new_kafka_producer(&self) -> ProducerId {
+        weirline_partition::new_kafka_producer(self.core.runtime.wall_ms(), self.core.runtime.random())
     }
 
     /// Publishes events that have no producer, from any core of any node.

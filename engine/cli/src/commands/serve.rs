@@ -19,6 +19,9 @@ pub struct Arguments {
     /// The QUIC address of core 0; core k uses port + k [default: 127.0.0.1:7700]
     #[arg(long, value_name = "ADDR")]
     quic: Option<Listen>,
+    /// Serve Kafka clients at this address, such as 127.0.0.1:9092; core k uses port + k [default: off]
+    #[arg(long, value_name = "ADDR")]
+    kafka: Option<Listen>,
     /// In a cluster, the address of core 0 for other nodes [default: 127.0.0.1:7900]
     #[arg(long, value_name = "ADDR")]
     peer: Option<Listen>,
@@ -46,13 +49,13 @@ enum Format {
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let Arguments { config, data_dir, http, quic, peer, advertise, cores, insecure, local_cluster, log_format } =
+    let Arguments { config, data_dir, http, quic, kafka, peer, advertise, cores, insecure, local_cluster, log_format } =
         arguments;
     let log_format = match log_format {
         Format::Text => LogFormat::Text,
         Format::Json => LogFormat::Json,
     };
-    let flags = Flags { config, data_dir, http, quic, peer, advertise, cores, insecure, log_format };
+    let flags = Flags { config, data_dir, http, quic, kafka, peer, advertise, cores, insecure, log_format };
     match local_cluster {
         Some(size) => Ok(weirline_node::serve_local_cluster(&flags, size)?),
         None => Ok(weirline_node::serve(&flags)?),

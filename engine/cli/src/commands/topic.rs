@@ -76,6 +76,9 @@ struct Settings {
     /// Attributes that every event must have, separated by commas; '' for none
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     required_attributes: Option<Vec<String>>,
+    /// How a key chooses its partition: murmur2 as most Kafka clients do, crc32 as librdkafka does [default: xxh3]
+    #[arg(long, value_name = "HASH", value_parser = ["xxh3", "murmur2", "crc32"])]
+    key_hash: Option<String>,
 }
 
 impl Settings {
@@ -88,6 +91,7 @@ impl Settings {
             ("retention_ms", self.retention),
             ("retention_bytes", self.retention_bytes),
             ("on_full", self.on_full.map(Value::from)),
+            ("key_hash", self.key_hash.map(Value::from)),
             ("dedup_window_ms", self.dedup_window.map(Value::from)),
             ("required_attributes", self.required_attributes.map(without_blanks)),
         ])
@@ -128,6 +132,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 fn describe_change(change: &Applied, topic: &Value) -> String {
     let remarks = [
         ("replicas", "Replicas are added or dropped in the background; `weirline cluster wait` waits for that"),
+        ("key_hash", "Keys now go to other partitions, so order holds for each partition and no longer for each key"),
         ("required_attributes", "Events that are stored already are not checked"),
         ("dedup_window_ms", "The window does not learn of events that were stored before, or that it has forgotten"),
     ];
@@ -169,6 +174,8 @@ fn describe(topic: &Value) -> String {
         ("On full", cell(&topic["on_full"])),
         ("Dedup window", show_duration(&topic["dedup_window_ms"])),
         ("Required attributes", cell(&topic["required_attributes"])),
+        ("Key hash", cell(&topic["key_hash"])),
+        ("Order", format!("for each {}", cell(&topic["order"]))),
     ]);
     let columns = ["partition", "leader", "replicas", "start_offset", "end_offset"];
     format!("{settings}\n\n{}", output::table_of(columns, &topic["partition_states"]))

@@ -2,6 +2,8 @@
 
 mod bind;
 mod quic;
+mod read_ahead;
+mod strangers;
 mod stream;
 mod tcp;
 mod tls;
@@ -9,6 +11,7 @@ mod tls;
 pub(crate) use bind::UDP_BUFFER_BYTES;
 pub use bind::{bind_tcp, bind_tcp_range, bind_udp, bind_udp_range};
 pub use quic::QuicSettings;
+pub use strangers::{Stranger, Strangers};
 pub use stream::{HyperTimer, Stream};
 pub use tcp::{TcpListener, TcpStream, resolve};
 pub use tls::{TlsReader, TlsWriter, accept_tls, connect_tls};

@@ -1,6 +1,6 @@
-//! What hyper needs from a core: a connection, with or without TLS, and a timer.
+//! What the adapters over TCP need from a core: a connection, with or without TLS, and for hyper a timer.
 
-use std::io::{self, IoSlice};
+use std::io::{self, BufRead, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,17 +11,18 @@ use futures_util::{AsyncRead, AsyncWrite};
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::TcpStream;
+use super::read_ahead::ReadAhead;
 use crate::{Sleep, sleep};
 
 /// The most that one TLS record holds, and so the most that is worth zeroing before a read.
 const TLS_RECORD_BYTES: usize = 16 << 10;
 
-/// A connection for hyper. Handshakes have no deadline of their own: the caller sets one.
+/// A connection. Handshakes have no deadline of their own: the caller sets one.
 pub struct Stream(Transport);
 
 enum Transport {
     Plain(TcpStream),
-    Tls(Box<TlsStream<TcpStream>>),
+    Tls(Box<TlsStream<ReadAhead>>),
 }
 
 impl Stream {
@@ -32,14 +33,16 @@ impl Stream {
     /// The server's side of a connection, after the TLS handshake if there is a configuration.
     pub async fn accept(tcp: TcpStream, tls: Option<Arc<rustls::ServerConfig>>) -> io::Result<Stream> {
         let Some(config) = tls else { return Ok(Stream::plain(tcp)) };
-        Ok(Stream(Transport::Tls(Box::new(TlsAcceptor::from(config).accept(tcp).await?.into()))))
+        Ok(Stream(Transport::Tls(Box::new(TlsAcceptor::from(config).accept(ReadAhead::new(tcp)).await?.into()))))
     }
 
     /// The client's side of a TLS connection to `host`.
     pub async fn connect_tls(tcp: TcpStream, config: Arc<rustls::ClientConfig>, host: &str) -> io::Result<Stream> {
         let name = ServerName::try_from(host.trim_start_matches('[').trim_end_matches(']').to_owned())
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        Ok(Stream(Transport::Tls(Box::new(TlsConnector::from(config).connect(name, tcp).await?.into()))))
+        Ok(Stream(Transport::Tls(Box::new(
+            TlsConnector::from(config).connect(name, ReadAhead::new(tcp)).await?.into(),
+        ))))
     }
 
     /// The chain that the other side presented, its own certificate first.
@@ -48,6 +51,44 @@ impl Stream {
             Transport::Plain(_) => None,
             Transport::Tls(tls) => tls.get_ref().1.peer_certificates(),
         }
+    }
+
+    /// Appends up to `most` bytes to `buffer`, and says how many: none at the end of the input.
+    pub fn poll_append(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut Vec<u8>,
+        most: usize,
+    ) -> Poll<io::Result<usize>> {
+        let tls = match &mut self.0 {
+            Transport::Plain(tcp) => return tcp.poll_append(context, buffer, most),
+            Transport::Tls(tls) => tls,
+        };
+        // One byte has a record opened. The rest is then taken from where it lies, into memory that was not zeroed.
+        let mut first = [0];
+        tls.get_mut().0.wanted_bytes = most;
+        if ready!(Pin::new(&mut **tls).poll_read(context, &mut first))? == 0 {
+            return Poll::Ready(Ok(0));
+        }
+        buffer.push(first[0]);
+        let mut opened = match &mut **tls {
+            TlsStream::Client(tls) => tls.get_mut().1.reader(),
+            TlsStream::Server(tls) => tls.get_mut().1.reader(),
+        };
+        let rest = opened.fill_buf().unwrap_or_default();
+        let count = rest.len().min(most - 1);
+        buffer.extend_from_slice(&rest[..count]);
+        opened.consume(count);
+        Poll::Ready(Ok(1 + count))
+    }
+
+    pub fn poll_write_parts(&mut self, context: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        Pin::new(self).writer().poll_write_vectored(context, parts)
+    }
+
+    /// Ready once the socket has all that was written.
+    pub fn poll_sent(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(self).writer().poll_flush(context)
     }
 
     fn writer(self: Pin<&mut Self>) -> Pin<&mut (dyn AsyncWrite + Unpin)> {

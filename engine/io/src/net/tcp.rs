@@ -111,6 +111,20 @@ impl TcpStream {
         (self.readable, self.writable, self.socket)
     }
 
+    /// Appends up to `most` bytes to `buffer`, and says how many.
+    pub(super) fn poll_append(
+        &mut self,
+        context: &mut Context<'_>,
+        buffer: &mut Vec<u8>,
+        most: usize,
+    ) -> Poll<io::Result<usize>> {
+        buffer.reserve_exact(most);
+        let count = std::task::ready!(self.poll_read_uninit(context, &mut buffer.spare_capacity_mut()[..most]))?;
+        // SAFETY: the read has initialised that many bytes past the end.
+        unsafe { buffer.set_len(buffer.len() + count) };
+        Poll::Ready(Ok(count))
+    }
+
     /// Reads into memory that need not be initialised, and says how many of its first bytes now are.
     pub(super) fn poll_read_uninit(
         &mut self,

@@ -34,6 +34,7 @@ pub(crate) struct File {
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
+    pub kafka: weirline_kafka::Settings,
     /// All of the above, for telling what has changed.
     #[serde(skip)]
     pub written: toml::Table,
@@ -47,6 +48,7 @@ pub(crate) struct NodeTable {
     pub cores: Option<Cores>,
     pub http: Option<Listen>,
     pub quic: Option<Listen>,
+    pub kafka: Option<Listen>,
     pub peer: Option<Listen>,
     pub advertise: Option<String>,
 }

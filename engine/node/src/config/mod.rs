@@ -36,6 +36,7 @@ pub struct Flags {
     pub data_dir: Option<PathBuf>,
     pub http: Option<Listen>,
     pub quic: Option<Listen>,
+    pub kafka: Option<Listen>,
     pub peer: Option<Listen>,
     pub advertise: Option<String>,
     pub cores: Option<u16>,
@@ -52,6 +53,7 @@ pub(crate) struct Config {
     pub pinned: bool,
     pub http_address: SocketAddr,
     pub quic_address: SocketAddr,
+    pub kafka_address: Option<SocketAddr>,
     /// A node that stands alone has none.
     pub peer_address: Option<SocketAddr>,
     pub advertise: Option<String>,
@@ -66,6 +68,7 @@ pub(crate) struct Config {
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
+    pub kafka: weirline_kafka::Settings,
     pub webhooks: weirline_webhooks::Settings,
     /// Those of `webhooks.ca_file`.
     pub webhook_authorities: weirline_http::Authorities,
@@ -120,6 +123,7 @@ impl Config {
             pinned,
             http_address: flags.http.or(node.http).map_or(DEFAULT_HTTP, |listen| listen.0),
             quic_address: flags.quic.or(node.quic).map_or(DEFAULT_QUIC, |listen| listen.0),
+            kafka_address: flags.kafka.or(node.kafka).map(|listen| listen.0),
             peer_address,
             advertise: flags.advertise.clone().or(node.advertise),
             jwt: file.auth.as_ref().map(|auth| auth.jwt.clone()).unwrap_or_default(),
@@ -131,12 +135,15 @@ impl Config {
             network,
             http,
             quic,
+            kafka: file.kafka,
             webhooks: file.webhooks,
             webhook_authorities: Default::default(),
         };
         config.check_values()?;
         weirline_broker::JwtSettings::check_all(&config.jwt)?;
         config.quic.check()?;
+        config.kafka.check()?;
+        config.kafka_address.map_or(Ok(()), |_| weirline_kafka::check_numbering(id, cores))?;
         config.webhooks.check()?;
         config.check_exposure(flags.insecure)?;
         config.check_advertise()?;
@@ -153,7 +160,8 @@ impl Config {
 
     fn listeners(&self) -> impl Iterator<Item = (&'static str, SocketAddr)> {
         let peer = self.peer_address.map(|address| ("node.peer", address));
-        [("node.http", self.http_address), ("node.quic", self.quic_address)].into_iter().chain(peer)
+        let kafka = self.kafka_address.map(|address| ("node.kafka", address));
+        [("node.http", self.http_address), ("node.quic", self.quic_address)].into_iter().chain(kafka).chain(peer)
     }
 
     fn check_values(&self) -> Result<(), String> {

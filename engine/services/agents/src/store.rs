@@ -9,7 +9,7 @@ use weirline_broker::{Action, Broker, Code, Context, Problem};
 use weirline_control::agents::{self as stored, Agent, Command, Refusal, TASKS_PREFIX, TaskId, WORKERS, name_of};
 use weirline_control::delivery::Presence;
 use weirline_control::{State, Topic};
-use weirline_record::{NodeId, Offset, TopicId, partition_for_key};
+use weirline_record::{NodeId, Offset, TopicId};
 use weirline_runtime::Signal;
 
 use super::access::{self, sight};
@@ -118,8 +118,10 @@ impl Store {
     /// [`Store::check_task`], once this core's store has applied every event of the task that was acknowledged before
     /// the call.
     pub async fn find_task(&self, context: &Context, topic: &Topic, id: &TaskId) -> Result<(), TaskError> {
-        let group = topic.group(partition_for_key(&id.0, topic.partition_count()));
-        self.follow_up_to(group, self.broker.logs().end(group).await?).await?;
+        let home = topic.partition_of_key(id.0.as_bytes());
+        for group in topic.groups().filter(|group| home.is_none_or(|home| home == group.partition)) {
+            self.follow_up_to(group, self.broker.logs().end(group).await?).await?;
+        }
         self.check_task(context, topic, id)
     }
 

@@ -98,7 +98,8 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
         }),
         (any::<(u64, u64, bool)>(), vec(option::of(target), 1..5)).prop_map(
             |((request, topic, by_identity), leaders)| {
-                ServerFrame::Route { request, route: Route { topic: TopicId(topic), by_identity, leaders } }
+                let key_hash = weirline_record::KeyHasher::ALL[topic as usize % 3];
+                ServerFrame::Route { request, route: Route { topic: TopicId(topic), by_identity, key_hash, leaders } }
             }
         ),
         (any::<(u64, u64)>(), vec(any::<(u64, bool)>(), 0..4)).prop_map(|((request, offset), positions)| {

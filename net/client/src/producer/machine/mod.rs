@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use weirline_record::{Compressor, EventRef, NodeId, PartitionId, TopicId, partition_for_identity, partition_for_key};
+use weirline_record::{Compressor, EventRef, KeyHasher, NodeId, PartitionId, TopicId, partition_for_identity};
 use weirline_wire::{ClientFrame, Code, Failure, Outbox, Placement, Route, Target, Window};
 
 use self::link::Link;
@@ -75,6 +75,8 @@ pub struct Machine {
     links: BTreeMap<LinkId, Link>,
     assignments: Vec<Assignment>,
     by_identity: bool,
+    /// That of the first route, so that this producer's events stay in order if the topic's is changed.
+    key_hash: KeyHasher,
     /// The partition that takes keyless events until its batch is sealed.
     keyless: usize,
     next_number: u64,
@@ -114,6 +116,7 @@ impl Machine {
             links: BTreeMap::new(),
             assignments: (0..count).map(assignment).collect(),
             by_identity: route.by_identity,
+            key_hash: route.key_hash,
             keyless: ((common.random)() % u64::from(count)) as usize,
             common,
             next_number: 1,
@@ -185,7 +188,7 @@ impl Machine {
     ) -> Result<R, usize> {
         let count = self.assignments.len() as u32;
         let keyed = match event.partition_key() {
-            Some(key) => Some(partition_for_key(key, count)),
+            Some(key) => Some(self.key_hash.partition(key.as_bytes(), count)),
             None if self.by_identity => Some(partition_for_identity(event.source(), event.id(), count)),
             None => None,
         };

@@ -25,7 +25,12 @@ struct Sent {
 
 fn route(nodes: &[u32]) -> Route {
     let leader = |&node| Some(Target { node: NodeId(node), address: format!("node{node}:7700") });
-    Route { topic: TopicId(1), by_identity: false, leaders: nodes.iter().map(leader).collect() }
+    Route {
+        topic: TopicId(1),
+        by_identity: false,
+        key_hash: KeyHasher::Xxh3,
+        leaders: nodes.iter().map(leader).collect(),
+    }
 }
 
 fn event(id: u32, key: Option<&str>) -> Event {
@@ -233,7 +238,7 @@ fn events_go_by_key_then_by_identity_and_else_a_batch_at_a_time() {
         partitions.sort();
         partitions
     };
-    assert_eq!(partitions_of(true, Some("k")), [partition_for_key("k", 4); 8]);
+    assert_eq!(partitions_of(true, Some("k")), [KeyHasher::Xxh3.partition(b"k", 4); 8]);
     assert_eq!(partitions_of(true, None), [partition_for_identity("/test", "000007", 4); 8]);
     assert_eq!(partitions_of(false, None), [0, 0, 1, 1, 2, 2, 3, 3].map(PartitionId));
 }

@@ -1,0 +1,120 @@
+//! DescribeConfigs, and the two ways to alter them. Topics can be altered; a broker's settings are in its node's file.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_configs_response::{DescribeConfigsResourceResult, DescribeConfigsResult};
+use kafka_protocol::messages::{
+    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, TopicName, alter_configs_response,
+    incremental_alter_configs_response,
+};
+use kafka_protocol::protocol::StrBytes;
+use weirline_broker::{Action, TopicRequest};
+
+use super::refusal;
+use super::settings::{self, Config, RETENTION_BYTES, RETENTION_MS};
+use crate::brokers::Finder;
+use crate::call::Call;
+use crate::errors::Refusal;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+const SET: i8 = 0;
+const DELETE: i8 = 1;
+
+pub(crate) async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRequest) -> DescribeConfigsResponse {
+    // What was changed through another node must show.
+    call.broker.directory().catch_up().await;
+    let (mut finder, mut response) = (Finder::caught_up(call, Action::Describe), DescribeConfigsResponse::default());
+    // A repeat would cost a hundred times what it takes to ask.
+    let mut seen = BTreeSet::new();
+    for asked in request.resources {
+        let name = TopicName(asked.resource_name);
+        if !seen.insert((asked.resource_type, Some(name.clone()).filter(|_| asked.resource_type != BROKER))) {
+            continue;
+        }
+        let configs = match asked.resource_type {
+            TOPIC => finder.named(&name).await.map(|topic| settings::of_topic(call, &topic.view())),
+            BROKER => Ok(settings::of_broker(call)),
+            _ => Err(Refusal::new(ResponseError::InvalidRequest, "only topics and brokers have settings here")),
+        };
+        let keys = asked.configuration_keys.unwrap_or_default();
+        let is_wanted = |config: &Config| keys.is_empty() || keys.iter().any(|key| *key == *config.name);
+        let described = |config: Config| {
+            DescribeConfigsResourceResult::default()
+                .with_config_source(config.source())
+                .with_config_type(config.kind())
+                .with_documentation(None)
+                .with_name(config.name.into())
+                .with_read_only(config.is_fixed)
+                .with_value(Some(config.value.into()))
+        };
+        let (code, message) = Refusal::told(&configs);
+        let result = DescribeConfigsResult::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(name.0)
+            .with_configs(configs.into_iter().flatten().filter(is_wanted).map(described).collect());
+        response.results.push(result.with_error_code(code).with_error_message(message));
+    }
+    response
+}
+
+/// Kafka's settings that the request leaves out go back to their defaults. Weirline's own stay.
+pub(crate) async fn alter_configs(call: &Call<'_>, request: AlterConfigsRequest) -> AlterConfigsResponse {
+    let (mut finder, mut response) = (Finder::new(call, Action::Manage), AlterConfigsResponse::default());
+    for asked in request.resources {
+        let given = asked.configs.iter().map(|config| (SET, &*config.name, config.value.as_deref()));
+        let changes = [(DELETE, RETENTION_MS, None), (DELETE, RETENTION_BYTES, None)].into_iter().chain(given);
+        let resource = (asked.resource_type, &asked.resource_name);
+        let (code, message) = Refusal::told(&alter(call, &mut finder, resource, changes, request.validate_only).await);
+        let result = alter_configs_response::AlterConfigsResourceResponse::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name);
+        response.responses.push(result.with_error_code(code).with_error_message(message));
+    }
+    response
+}
+
+pub(crate) async fn alter_configs_incrementally(
+    call: &Call<'_>,
+    request: IncrementalAlterConfigsRequest,
+) -> IncrementalAlterConfigsResponse {
+    let (mut finder, mut response) = (Finder::new(call, Action::Manage), IncrementalAlterConfigsResponse::default());
+    for asked in request.resources {
+        let changes = asked.configs.iter().map(|it| (it.config_operation, &*it.name, it.value.as_deref()));
+        let resource = (asked.resource_type, &asked.resource_name);
+        let (code, message) = Refusal::told(&alter(call, &mut finder, resource, changes, request.validate_only).await);
+        let result = incremental_alter_configs_response::AlterConfigsResourceResponse::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name);
+        response.responses.push(result.with_error_code(code).with_error_message(message));
+    }
+    response
+}
+
+/// Each change is an operation, a setting's name and its value. All are made, or none.
+async fn alter<'a>(
+    call: &Call<'_>,
+    finder: &mut Finder<'_>,
+    (kind, name): (i8, &StrBytes),
+    changes: impl Iterator<Item = (i8, &'a str, Option<&'a str>)>,
+    validate_only: bool,
+) -> Result<(), Refusal> {
+    if kind != TOPIC {
+        let detail = "only a topic's settings can be altered here; a broker's are in its node's file";
+        return Err(Refusal::new(ResponseError::InvalidRequest, detail));
+    }
+    let (topic, mut request) = (finder.named(&TopicName(name.clone())).await?, TopicRequest::default());
+    for (operation, name, value) in changes {
+        if operation != SET && operation != DELETE {
+            return Err(Refusal::new(ResponseError::InvalidConfig, "no setting is a list here; set or delete it"));
+        }
+        settings::set(&mut request, topic.partitions(), name, value.filter(|_| operation == SET))?;
+    }
+    let outcome = match validate_only {
+        true => call.broker.topics().validate(&request, Some(&topic)),
+        false => call.broker.topics().put(call.context, topic.name(), request).await.map(drop),
+    };
+    outcome.map_err(|problem| refusal(problem, ResponseError::InvalidConfig))
+}

@@ -1,0 +1,33 @@
+//! The numbers within a record: zigzag, then seven bits a byte.
+
+#[inline]
+fn zigzag(number: i64) -> u64 {
+    (number << 1 ^ number >> 63) as u64
+}
+
+#[inline]
+pub(super) fn size(number: i64) -> usize {
+    (zigzag(number) | 1).ilog2() as usize / 7 + 1
+}
+
+#[inline]
+pub(super) fn put(out: &mut Vec<u8>, number: i64) {
+    let mut rest = zigzag(number);
+    while rest >= 0x80 {
+        out.push(rest as u8 | 0x80);
+        rest >>= 7;
+    }
+    out.push(rest as u8);
+}
+
+/// The size of a field of this length with that length before it. Null has the length -1.
+#[inline]
+pub(super) fn field_size(length: Option<usize>) -> usize {
+    length.map_or(1, |length| size(length as i64) + length)
+}
+
+#[inline]
+pub(super) fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
+    put(out, field.map_or(-1, |field| field.len() as i64));
+    out.extend_from_slice(field.unwrap_or_default());
+}
