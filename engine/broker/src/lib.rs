@@ -36,5 +36,5 @@ pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHe
 pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
-pub use weirline_partition::{Appended, Chunk, Dedup, StoredBatch};
+pub use weirline_partition::{Appended, Chunk, Dedup, kafka_sequence};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

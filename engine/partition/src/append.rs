@@ -229,6 +229,8 @@ pub(crate) fn accept(
     let sent = batch.count();
     let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
         0 => Sifted { batch, identities: Vec::new(), places: None },
+        // Kafka's answer is one offset for the whole batch, so none of its records can be dropped.
+        _ if batch.is_kafka() => Sifted { batch, identities: keys.to_vec(), places: None },
         window_ms => {
             let since_ms = core.runtime.wall_ms().saturating_sub(window_ms);
             sift(&Known { pending: &machine.pending.borrow(), window: &machine.window, lookup }, batch, keys, since_ms)?
@@ -267,6 +269,9 @@ fn earlier_attempt(
         return Ok(None);
     }
     let proposed = pending.batches.get(&producer).into_iter().flatten().map(|&(placed, index)| (placed, Some(index)));
+    if batch.is_kafka() {
+        return committed.kafka_producers.earlier_attempt((producer, sequence, batch.count()), proposed);
+    }
     let mut newest_first =
         committed.producers.batches(producer).map(|placed| (placed, None)).chain(proposed).rev().peekable();
     let next = newest_first.peek().map(|(placed, _)| placed.sequence + 1);

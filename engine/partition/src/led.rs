@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use weirline_core::Problem;
-use weirline_record::Offset;
+use weirline_record::{Attributes, Offset};
 use weirline_replica::GroupId;
 use weirline_runtime::Listener;
 
@@ -23,7 +23,7 @@ pub struct LedLog {
 
 /// An event's timestamp is its Kafka record's, or else the time at which it was stored.
 fn timestamps(stored: &StoredBatch) -> impl Iterator<Item = (Offset, i64)> {
-    let timestamp = |_| stored.stored_ms as i64;
+    let timestamp = |event: Attributes<'_>| event.kafka().map_or(stored.stored_ms as i64, |kafka| kafka.timestamp_ms);
     (0..).map(|at| stored.offset + at).zip(stored.batch.iter().map(timestamp))
 }
 
@@ -67,9 +67,8 @@ impl LedLog {
     }
 
     pub async fn read(&self, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
-        chunk_of(
-            serve::read(&self.replicas, Read { group: self.replica.id, from, max_bytes, leader_only: true }).await?,
-        )
+        let read = Read { group: self.replica.id, from, max_bytes, leader_only: true };
+        chunk_of(serve::read(&self.replicas, read).await?, max_bytes)
     }
 
     /// The first event whose timestamp is `time_ms` or later, with that timestamp.

@@ -48,7 +48,7 @@ pub use self::dedup::Dedup;
 use self::dedup::{WindowLimits, Windows};
 pub use self::follower::Follower;
 pub use self::host::Host;
-pub use self::kafka::new_kafka_producer;
+pub use self::kafka::{kafka_sequence, new_kafka_producer};
 pub use self::leadership::successor;
 pub use self::led::LedLog;
 pub use self::notes::Notes;

@@ -18,6 +18,7 @@ use weirline_store::Entry;
 use crate::Settings;
 use crate::correlation::Index;
 use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
+use crate::kafka::KafkaProducers;
 use crate::producers::{Forgotten, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
@@ -46,6 +47,7 @@ pub(crate) struct PartitionMachine {
 pub(crate) struct Committed {
     pub(crate) producers: Producers,
     pub(crate) forgotten: Forgotten,
+    pub(crate) kafka_producers: KafkaProducers,
     pub(crate) times: Times,
 }
 
@@ -87,9 +89,13 @@ impl Machine for PartitionMachine {
         let producer = batch.producer();
         if producer != NO_PRODUCER {
             let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
-            let Committed { producers, forgotten } = &mut *committed;
-            producers.record(producer, placed, entry.index, entry.timestamp_ms);
-            producers.trim(entry.timestamp_ms, self.settings.producers, forgotten);
+            let Committed { producers, forgotten, kafka_producers, .. } = &mut *committed;
+            if batch.is_kafka() {
+                kafka_producers.record(producer, placed, entry.index, entry.timestamp_ms, self.settings.producers);
+            } else {
+                producers.record(producer, placed, entry.index, entry.timestamp_ms);
+                producers.trim(entry.timestamp_ms, self.settings.producers, forgotten);
+            }
             if let Some(batches) = pending.batches.get_mut(&producer) {
                 batches.pop_front_if(|(_, index)| *index <= entry.index);
                 if batches.is_empty() {
@@ -101,7 +107,7 @@ impl Machine for PartitionMachine {
         let state = replicas.core.view.state();
         let Some(topic) = state.topics.get(self.group.topic) else { return Ok(()) };
         let floor = state.topics.partition(self.group).map(|partition| partition.floor).unwrap_or_default();
-        committed.times.record(entry, None, floor);
+        committed.times.record(entry, batch.max_timestamp_ms(), floor);
         let window_ms = topic.settings.dedup_window_ms;
         if window_ms > 0 {
             let keys = Key::all_of(&batch, Dedup::Content);

@@ -25,10 +25,10 @@ pub(crate) struct Placed {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Producer {
+pub(crate) struct Producer {
     batches: VecDeque<Placed>,
     last_index: u64,
-    last_ms: u64,
+    pub(crate) last_ms: u64,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -86,10 +86,15 @@ impl Producers {
 
     /// Forgets the producers that are idle, and the longest silent beyond `limit`.
     pub(crate) fn trim(&mut self, now_ms: u64, limit: usize, forgotten: &mut Forgotten) {
+        self.forget(now_ms, IDLE_LIMIT_MS, limit, |producer| forgotten.note(producer));
+    }
+
+    /// Forgets the producers that have been silent for `idle_ms`, and the longest silent beyond `limit`.
+    pub(crate) fn forget(&mut self, now_ms: u64, idle_ms: u64, limit: usize, mut each: impl FnMut(&Producer)) {
         while let Some(oldest) = self.by_age.first_entry()
-            && (self.by_id.len() > limit || self.by_id[oldest.get()].last_ms + IDLE_LIMIT_MS < now_ms)
+            && (self.by_id.len() > limit || self.by_id[oldest.get()].last_ms + idle_ms < now_ms)
         {
-            self.by_id.remove(&oldest.remove()).inspect(|producer| forgotten.note(producer));
+            self.by_id.remove(&oldest.remove()).inspect(&mut each);
         }
     }
 }

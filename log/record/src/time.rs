@@ -1,6 +1,8 @@
 //! RFC 3339 times. The parser is ours because it runs for each ingested event, and because general parsers accept
 //! much more of ISO 8601 than CloudEvents allows.
 
+use std::fmt::Write;
+
 use jiff::Timestamp;
 use jiff::civil::Date;
 
@@ -15,8 +17,15 @@ pub fn parse_rfc3339_ms(text: &str) -> Option<u64> {
 
 /// The time in UTC with three decimals, such as `2026-01-31T12:00:00.250Z`. Times past the year 9999 are clamped.
 pub fn format_rfc3339(ms: u64) -> String {
+    let mut text = String::new();
+    write_rfc3339(ms, &mut text);
+    text
+}
+
+/// Appends what [`format_rfc3339`] gives.
+pub fn write_rfc3339(ms: u64, out: &mut String) {
     let time = i64::try_from(ms).ok().and_then(|ms| Timestamp::from_millisecond(ms).ok());
-    format!("{:.3}", time.unwrap_or(Timestamp::MAX))
+    write!(out, "{:.3}", time.unwrap_or(Timestamp::MAX)).expect("a string takes all");
 }
 
 #[inline]

@@ -17,6 +17,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use weirline_io::{Sleep, Stranger, Stream, TcpStream, timeout};
 
+use weirline_record::{Address, CoreId};
+
 use crate::answer::Answer;
 use crate::application::{Application, Work};
 use crate::client::Client;
@@ -87,6 +89,10 @@ pub(crate) async fn serve(
         return Box::pin(http2::serve(application, socket.stream, &client)).await;
     }
 
+    if socket.speaks_kafka() {
+        return tell_of_kafka_port(application, address);
+    }
+
     let remains = Rc::new(Remains::default());
     let service = service_fn(|request: http::Request<_>| {
         let (head, body) = request.into_parts();
@@ -117,6 +123,25 @@ pub(crate) async fn serve(
     let stream = connection.into_parts().io.stream;
     let last_words = fault.map(Fault::into_last_words).unwrap_or_default();
     join(socket::close(stream, &last_words, linger), OptionFuture::from(remains.unfinished.take())).await;
+}
+
+/// A Kafka client would read any answer as the start of a huge frame, so only the log can say what is wrong.
+fn tell_of_kafka_port(application: &Application, client: SocketAddr) {
+    thread_local!(static LAST: Cell<Option<Instant>> = const { Cell::new(None) });
+    // It comes again at once.
+    if LAST.get().is_some_and(|last| last.elapsed() < Duration::from_secs(1)) {
+        return;
+    }
+    LAST.set(Some(Instant::now()));
+    let directory = application.broker.directory();
+    match directory.kafka_listener(Address { core: CoreId(0), ..directory.own_address() }) {
+        Some(right) => {
+            tracing::warn!(%client, "a Kafka client came to the HTTP port; set its bootstrap.servers to {right}")
+        }
+        None => {
+            tracing::warn!(%client, "a Kafka client came to the HTTP port; start the node with --kafka 127.0.0.1:9092, and send it there")
+        }
+    }
 }
 
 /// The refusal that is owed for a request that never reached the application.

@@ -111,6 +111,11 @@ impl Socket {
         Poll::Ready(self.opening == PREFACE)
     }
 
+    /// Whether the input began with the length of a small Kafka request, as no HTTP does.
+    pub(crate) fn speaks_kafka(&self) -> bool {
+        matches!(self.opening[..], [0, 0, _, _] | [0, 0, _, _, 0, ..])
+    }
+
     fn poll_stream(&mut self, context: &mut Context<'_>, cursor: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.stream).poll_read(context, cursor))?;
         if let Phase::Idle(_) = self.activity.phase.get() {

@@ -39,12 +39,33 @@ macro_rules! apis {
                 key => unreachable!("the connection answers {key:?} itself"),
             }
         }
+
+        /// Decodes a request as its handler would.
+        #[cfg(any(test, feature = "fuzzing"))]
+        pub(crate) fn decode(request: &mut Request) {
+            use kafka_protocol::messages::{ProduceRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
+
+            fn as_for<'a, R: kafka_protocol::protocol::Decodable, S>(
+                request: &mut Request,
+                _: impl AsyncFnOnce(&Call<'a>, R) -> S,
+            ) {
+                drop(request.decode::<R>());
+            }
+            match request.key {
+                $(ApiKey::$key => as_for(request, $handler),)*
+                ApiKey::Produce => drop(request.decode::<ProduceRequest>()),
+                ApiKey::SaslHandshake => drop(request.decode::<SaslHandshakeRequest>()),
+                ApiKey::SaslAuthenticate => drop(request.decode::<SaslAuthenticateRequest>()),
+                _ => {}
+            }
+        }
     };
 }
 
 apis! {
     // The connection answers these itself.
     [
+        Produce: 0..=13,
         ApiVersions: 0..=4,
         SaslHandshake: 0..=1,
         SaslAuthenticate: 0..=2,

@@ -5,6 +5,7 @@
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -14,16 +15,18 @@ use weirline_broker::Context;
 use weirline_io::{Stranger, Stream, TcpStream, timeout, yield_if_needed};
 
 use crate::answers::Answers;
-use crate::apis;
 use crate::call::{Call, Connection, SMALL_BYTES};
 use crate::errors::Close;
 use crate::login::Login;
 use crate::request::Request;
 use crate::server::Server;
 use crate::socket::{Socket, Start};
+use crate::{apis, produce};
 
 /// The largest request of a client that has yet to say who it is. It leaves room for a long JWT.
 const LOGIN_BYTES: usize = 32 << 10;
+/// What a produce request may have beyond the largest batch, so that one which is a little too large gets its answer.
+const PRODUCE_FIELDS_BYTES: usize = 1 << 20;
 
 struct Session<'a> {
     server: &'a Server,
@@ -94,7 +97,11 @@ impl Session<'_> {
             );
         if !is_login {
             check_protocol(start)?;
-            return self.handle(start, &*login.caller().await?).await;
+            let context = login.caller().await?;
+            return match start.api_key() == ApiKey::Produce as i16 {
+                true => self.produce(start, context).await,
+                false => self.handle(start, &context).await,
+            };
         }
         check_length(start, LOGIN_BYTES, "what a login may have")?;
         answers.down_to(0).await;
@@ -123,6 +130,20 @@ impl Session<'_> {
             Some(_) if is_stranger => Err(Close::Because("it did not log in in time (kafka.login_timeout_ms)".into())),
             _ => Err(Close::Quietly),
         }
+    }
+
+    async fn produce(&self, start: Start, context: Rc<Context>) -> Result<(), Close> {
+        let Session { server, connection, socket, answers, .. } = self;
+        let broker = &server.broker;
+        check_length(start, broker.limits().batch_bytes + PRODUCE_FIELDS_BYTES, "limits.batch_bytes")?;
+        answers.down_to(produce::WINDOW).await;
+        // Before any memory is taken, so that a tenant that waits for its quota keeps no other waiting.
+        server.shutdown.until(broker.access().quotas.pace(&context)).await.ok_or(Close::Quietly)?;
+        let mut memory = broker.publisher().memory(context.payer());
+        let request = Request::parse(socket.frame(start, Some(&mut memory), server.settings.body_timeout()).await?)?;
+        server.count_request(apis::of(&request)?.name);
+        let call = Call::new(server, connection, &context, &request);
+        produce::produce(&call, context.clone(), request, (memory, start.length()), answers).await
     }
 
     async fn handle(&self, start: Start, context: &Context) -> Result<(), Close> {

@@ -67,6 +67,7 @@ pub(crate) fn of_topic(problem: &Problem) -> ResponseError {
         Code::NotLeader | Code::Unavailable | Code::Timeout | Code::Redirect => ResponseError::NotLeaderOrFollower,
         Code::Fenced | Code::DiskFull => ResponseError::KafkaStorageError,
         Code::OutOfSequence => ResponseError::OutOfOrderSequenceNumber,
+        // A partition says so only of a Kafka producer's earlier epoch.
         Code::UnknownProducer => ResponseError::InvalidProducerEpoch,
         _ => ResponseError::PolicyViolation,
     }

@@ -9,7 +9,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::FetchPartition;
 use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, PartitionData};
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
-use weirline_broker::{Action, PartitionLog, Problem, StoredBatch, TopicInfo};
+use weirline_broker::{Action, Chunk, PartitionLog, Problem, TopicInfo};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::Offset;
 
@@ -161,16 +161,9 @@ impl Source {
                 return Ok(true);
             }
             self.next = self.next.max(chunk.start_offset);
-            let epoch = brokers::epoch(log.epoch());
-            for (at, stored) in chunk.batches.iter().enumerate() {
-                // A batch that is cut must be read again, so only one that is larger than the limit is.
-                let is_too_much = !self.records.is_empty() && self.records.len() + stored.batch.bytes().len() > limit;
-                if at == 0 {
-                    self.records.reserve_for(chunk.batches.iter().map(|stored| &stored.batch), limit);
-                }
-                if is_too_much || !self.copy(call, stored, epoch, limit, must_progress) {
-                    return Ok(false);
-                }
+            self.records.reserve_for(chunk.batches.iter().map(|stored| &stored.batch), limit);
+            if !self.copy(call, &chunk, brokers::epoch(log.epoch()), limit, must_progress) {
+                return Ok(false);
             }
             if !self.records.is_empty() {
                 return Ok(self.next >= chunk.end_offset);
@@ -183,18 +176,35 @@ impl Source {
         }
     }
 
-    /// Says whether all of `stored` had room.
-    fn copy(&mut self, call: &Call<'_>, stored: &StoredBatch, epoch: i32, limit: usize, must_progress: bool) -> bool {
-        for (offset, event) in (0..).map(|at| stored.offset + at).zip(stored.batch.iter()) {
-            if offset < self.next {
-                continue;
-            }
-            let _ = call;
-            if self.records.len() + event.encoded().len() > limit && !(must_progress && self.records.is_empty()) {
+    /// Says whether all of `chunk` had room.
+    fn copy(&mut self, call: &Call<'_>, chunk: &Chunk, epoch: i32, limit: usize, must_progress: bool) -> bool {
+        let mut batches = chunk.batches.iter().skip(1).peekable();
+        for (first, stored_ms, block) in chunk.blocks_from(self.next) {
+            // A batch that is cut must be read again, so only one that is larger than the limit is.
+            let begun = batches.next_if(|stored| stored.offset == first);
+            if begun.is_some_and(|stored| !self.records.is_empty() && self.records.len() + stored.batch.size() > limit)
+            {
                 return false;
             }
-            self.records.push(offset, stored.stored_ms, epoch, event);
-            self.next = offset + 1;
+            let events = match block.open() {
+                Ok(events) => events,
+                Err(error) => {
+                    let (count, partition) = (block.count(), self.index);
+                    call.server.skipped_events.update(|skipped| skipped + u64::from(count));
+                    call.server.warn(format_args!(
+                        "a Kafka fetch skips {count} events from offset {first} of partition {partition}: {error}"
+                    ));
+                    self.next = first + count.into();
+                    continue;
+                }
+            };
+            for (event, offset) in events.iter().zip((0..).map(|at| first + at)) {
+                if self.records.len() + event.size() > limit && !(must_progress && self.records.is_empty()) {
+                    return false;
+                }
+                self.records.push(offset, stored_ms, epoch, event);
+                self.next = offset + 1;
+            }
         }
         true
     }

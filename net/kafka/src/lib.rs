@@ -13,9 +13,12 @@ mod call;
 mod connection;
 mod errors;
 mod fetch;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod login;
 mod metadata;
 mod offsets;
+mod produce;
 mod records;
 mod request;
 mod server;

@@ -11,6 +11,7 @@ use weirline_broker::{Broker, Budget, Report};
 use weirline_io::{Shutdown, Strangers, TcpListener, spawn, timeout};
 use weirline_services::Services;
 
+use crate::records::Transcoder;
 use crate::{Settings, connection};
 
 /// A client that is refused tries again at once, so at most one refusal is a warning in this time.
@@ -24,6 +25,7 @@ pub(crate) struct Server {
     pub shutdown: Shutdown,
     pub request_memory: Budget,
     pub fetch_memory: Budget,
+    pub transcoder: RefCell<Transcoder>,
     pub skipped_events: Cell<u64>,
     connections: Cell<usize>,
     requests: RefCell<BTreeMap<&'static str, u64>>,
@@ -75,6 +77,7 @@ pub async fn serve(
         settings,
         tls,
         shutdown,
+        transcoder: RefCell::default(),
         skipped_events: Cell::default(),
         connections: Cell::default(),
         requests: RefCell::default(),

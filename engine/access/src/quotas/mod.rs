@@ -138,6 +138,11 @@ impl Quotas {
         }
     }
 
+    /// How long [`Quotas::pace`] would wait now, for a protocol that can tell its client.
+    pub fn debt(&self, context: &Context) -> Duration {
+        self.overdrawn(context.tenant()).map_or(Duration::ZERO, |(_, wait)| wait)
+    }
+
     fn rates_of(&self, tenant: TenantId) -> Option<[Option<u64>; 2]> {
         let state = self.core.view.state();
         let quotas = &state.tenants.get(tenant)?.quotas;
@@ -230,7 +235,7 @@ impl Quotas {
     }
 
     pub(crate) fn report(&self, out: &mut Report) {
-        let family = out.counter("quota_refusals", "Requests refused, and QUIC batches held back, for a quota");
+        let family = out.counter("quota_refusals", "Requests refused, and batches held back, for a quota");
         for (&(tenant, quota), &count) in &*self.refusals.borrow() {
             if let Some(tenant) = self.core.view.state().tenants.get(tenant) {
                 family.with(&[("tenant", &tenant.name), ("quota", quota.name())], count);

@@ -14,7 +14,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use weirline_access::{Action, Context, Scope, check_name};
 use weirline_control::{Command, OnFull, Outcome, SYSTEM_TENANT, Topic, TopicChange, placement};
-use weirline_core::{Code, Core, Problem, unexpected};
+use weirline_core::{Code, Core, Problem, Retry, unexpected};
 use weirline_partition::{Appended, Dedup, Partitions};
 use weirline_record::{
     Attributes, BatchBuilder, Data, EventBuilder, Limits, Offset, SharedEvent, partition_for_identity,
@@ -70,12 +70,18 @@ pub(crate) struct Claims {
     /// The reply topic of a request. `None` for ordinary events, which each name their own.
     replies: Option<String>,
     claims: Vec<Claim>,
+    /// It has a key outside that key's partition, which the topic must show first.
+    ends_order_by_key: bool,
 }
 
 impl Claims {
     /// For a publish of one request, which is to be answered at `replies`.
     pub(crate) fn of_request(replies: &str) -> Claims {
-        Claims { replies: Some(replies.to_owned()), claims: Vec::new() }
+        Claims { replies: Some(replies.to_owned()), ..Claims::default() }
+    }
+
+    pub(super) fn of_records(has_stray_key: bool) -> Claims {
+        Claims { ends_order_by_key: has_stray_key, ..Claims::default() }
     }
 
     #[inline]
@@ -89,7 +95,7 @@ impl Claims {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.claims.is_empty()
+        self.claims.is_empty() && !self.ends_order_by_key
     }
 
     /// Refuses a request if another caller, `source` or topic, or an ordinary event, has had its `id` answered at the
@@ -101,6 +107,10 @@ impl Claims {
         context: &Context,
         topic: &Topic,
     ) -> Result<(), Problem> {
+        if self.ends_order_by_key {
+            let marked = core.control.propose_with(Command::EndOrderByKey(topic.id), Retry::Always).await;
+            marked.map_err(|problem| Problem::new(problem.code, problem.detail))?;
+        }
         let Some(source) = self.claims.first().map(|first| first.source) else { return Ok(()) };
         let asker = match self.replies {
             Some(_) => Asker::Request { principal: principal_of(context), source, topic: topic.name.clone() },

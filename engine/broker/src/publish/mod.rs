@@ -1,11 +1,12 @@
 //! The one path of a publish, for every adapter and service: [`Publisher::accept`] checks, claims, appends and charges.
 //!
-//! What it stores is a [`Publication`]: a producer's own `batch`, or `loose` events that this core sorts into batches.
+//! What it stores is a [`Publication`]: a producer's own `batch`, Kafka's `records`, or `loose` events that this core sorts into batches.
 
 mod batch;
 mod claims;
 mod held;
 mod loose;
+mod records;
 
 use std::future::{Future, ready};
 use std::rc::Rc;
@@ -17,7 +18,9 @@ use weirline_access::{Access, Action, Context, EventCheck, Scope};
 use weirline_control::Topic;
 use weirline_core::{Code, Core, Problem, Report, core_endpoint};
 use weirline_partition::{Appended, Dedup, Partitions};
-use weirline_record::{Attributes, Batch, Event, KeyHasher, Limits, NodeId, Offset, PartitionId, ProducerId, TenantId, TopicId};
+use weirline_record::{
+    Attributes, Batch, Event, KeyHasher, Limits, NodeId, Offset, PartitionId, ProducerId, TenantId, TopicId,
+};
 use weirline_runtime::{Budget, Reservation};
 
 use self::batch::ProducerBatch;
@@ -25,6 +28,7 @@ pub(crate) use self::claims::Claims;
 pub use self::claims::REPLY_TO;
 use self::held::{Held, Line};
 use self::loose::Loose;
+use self::records::Records;
 use crate::settings::Settings;
 
 /// Where one event is.
@@ -202,6 +206,23 @@ impl Publisher {
             let topic = self.access.topic_by_id(context, topic, Action::Publish)?;
             let batch = ProducerBatch::verify(&topic, partition, batch, &self.limits)?;
             self.accept(context, &topic, batch, Claims::default())
+        };
+        take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
+    }
+
+    /// As [`Publisher::publish_batch`], for a batch of Kafka records, which was checked as it was built. If it
+    /// `has_stray_key`, one that belongs to another partition, the topic says so before the batch is stored.
+    pub fn publish_records(
+        &self,
+        context: &Context,
+        topic: TopicId,
+        partition: PartitionId,
+        batch: Batch,
+        has_stray_key: bool,
+    ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
+        let take = || {
+            let topic = self.access.topic_by_id(context, topic, Action::Publish)?;
+            self.accept(context, &topic, Records::new(&topic, partition, batch), Claims::of_records(has_stray_key))
         };
         take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
     }

@@ -5,6 +5,7 @@ use std::io::Write;
 use bytes::{BufMut, Bytes};
 use weirline_record::{Batch, Data, EventRef, Offset, Value};
 
+use super::remainder::{self, Parts};
 use super::{
     ATTRIBUTE_PREFIX, CHECKSUM, CONTENT_TYPE, DATA_CONTENT_TYPE, HEADER_BYTES, MAGIC, UNCOUNTED_BYTES, checksum, varint,
 };
@@ -30,9 +31,6 @@ struct OpenBatch {
     highest_timestamp: i64,
 }
 
-/// A record's value, in parts that follow one another.
-type Parts<'a> = Option<[&'a [u8]; 3]>;
-
 impl RecordWriter {
     pub fn with_capacity(bytes: usize) -> RecordWriter {
         RecordWriter { out: Vec::with_capacity(bytes), open: None, headers: Vec::new() }
@@ -40,7 +38,7 @@ impl RecordWriter {
 
     /// Makes room for the records of `batches`, up to about `limit`.
     pub fn reserve_for<'a>(&mut self, batches: impl Iterator<Item = &'a Batch>, limit: usize) {
-        let bytes: usize = batches.map(|batch| batch.bytes().len() + batch.count() as usize * BINDING_BYTES).sum();
+        let bytes: usize = batches.map(|batch| batch.size() + batch.count() as usize * BINDING_BYTES).sum();
         self.out.reserve_exact(bytes.min(limit) + 4 * HEADER_BYTES);
     }
 
@@ -54,6 +52,11 @@ impl RecordWriter {
 
     /// A gap in the offsets, or another epoch, starts a new batch.
     pub fn push(&mut self, offset: Offset, stored_ms: u64, epoch: i32, event: EventRef<'_>) {
+        if let Some(kafka) = event.kafka() {
+            let data = Some(event.data()).filter(|data| !matches!(data, Data::Absent)).map(Data::bytes);
+            let (value, headers) = remainder::read(kafka.headers, data);
+            return self.record((offset, epoch), kafka.timestamp_ms, kafka.key, value, headers.0);
+        }
         let mut headers = std::mem::take(&mut self.headers);
         write_binding(&mut headers, event);
         let content = (event.data() != Data::Absent).then(|| event.content());

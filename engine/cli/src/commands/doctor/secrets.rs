@@ -7,7 +7,7 @@ use toml::{Table, Value};
 
 const HIDDEN: &str = "[hidden]";
 const HARMLESS_KEYS: &[&str] =
-    &["data_dir", "http", "quic", "peer", "advertise", "name", "topology", "seeds", "allowed_hosts"];
+    &["data_dir", "http", "quic", "kafka", "peer", "advertise", "name", "topology", "seeds", "allowed_hosts"];
 /// A shorter text would be struck out of unrelated words.
 const SHORTEST_STRUCK_BYTES: usize = 6;
 
