@@ -13,7 +13,6 @@ use crate::{Cluster, Finished, Http, Process, Subnet, run, wait_for, weirline};
 #[derive(Clone)]
 pub struct NodeBuilder {
     cores: u16,
-    kafka: bool,
     topology: String,
     settings: String,
     arguments: Vec<String>,
@@ -24,11 +23,6 @@ impl NodeBuilder {
     /// One by default.
     pub fn cores(self, cores: u16) -> NodeBuilder {
         NodeBuilder { cores, ..self }
-    }
-
-    /// Has it serve Kafka clients.
-    pub fn kafka(self) -> NodeBuilder {
-        NodeBuilder { kafka: true, ..self }
     }
 
     /// `both` by default. Only a cluster states it.
@@ -113,7 +107,6 @@ impl Node {
     pub fn builder() -> NodeBuilder {
         NodeBuilder {
             cores: 1,
-            kafka: false,
             topology: "both".into(),
             settings: String::new(),
             arguments: Vec::new(),
@@ -144,11 +137,6 @@ impl Node {
         self.subnet.quic(self.id)
     }
 
-    /// Of core 0.
-    pub fn kafka_address(&self) -> SocketAddr {
-        self.subnet.kafka(self.id)
-    }
-
     /// The first, if it has several.
     pub fn data_dir(&self) -> PathBuf {
         self.scratch().join(&self.builder.data_dirs[0])
@@ -173,9 +161,6 @@ impl Node {
         };
         let mut file = format!("[node]\nid = {id}\ndata_dir = {data_dir}\ncores = {}\n", builder.cores);
         file += &format!("http = \"{}\"\nquic = \"{}\"\n", subnet.http(*id), subnet.quic(*id));
-        if builder.kafka {
-            file += &format!("kafka = \"{}\"\n", subnet.kafka(*id));
-        }
         if self.seeds > 0 {
             let seeds: Vec<_> = (1..=self.seeds).map(|seed| format!("{seed} = \"{}\"", subnet.peer(seed))).collect();
             file += &format!("peer = \"{}\"\n[cluster]\nname = \"test\"\n", subnet.peer(*id));

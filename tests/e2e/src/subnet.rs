@@ -7,7 +7,6 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 /// Below the range that the kernel hands out, and apart from the defaults, which a developer's node may hold.
 const HTTP_PORT: u16 = 17680;
 const QUIC_PORT: u16 = 17700;
-const KAFKA_PORT: u16 = 17800;
 const PEER_PORT: u16 = 17900;
 const CLAIM_PORT: u16 = 17679;
 
@@ -41,10 +40,6 @@ impl Subnet {
 
     pub fn quic(&self, node: u32) -> SocketAddr {
         (self.ip(node), QUIC_PORT).into()
-    }
-
-    pub fn kafka(&self, node: u32) -> SocketAddr {
-        (self.ip(node), KAFKA_PORT).into()
     }
 
     pub fn peer(&self, node: u32) -> SocketAddr {

@@ -41,6 +41,7 @@ ansible_connection: ssh
 ansible_user: root
 weirline_command: $WEIRLINE_BINARY
 weirline_package_file: $(echo "$lab"/weirline_*-"$1"_*.deb)
+weirline_kafka: true
 weirline_settings: $2
 weirline_disks_devices: [/dev/nvme0n1]
 weirline_cpus: ["{{ ($(python3 -c 'import os; print(sorted(os.sched_getaffinity(0)))') * 4)[weirline_node_id] }}"]

@@ -8,6 +8,8 @@ weirline_listen: "{{ '::' if ':' in weirline_address else '0.0.0.0' }}"
 weirline_http_port: 7680
 weirline_quic_port: 7700
 weirline_peer_port: 7900
+weirline_kafka: false
+weirline_kafka_port: 9092
 weirline_cpus: []
 weirline_data_dirs: >-
   {{ range(weirline_disks_devices | default([]) | length) | map('string')

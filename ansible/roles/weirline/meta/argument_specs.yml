@@ -35,6 +35,14 @@ argument_specs:
         description: The first UDP port for clients. Each core has one.
         type: int
         default: 7700
+      weirline_kafka:
+        description: Whether the nodes serve Kafka clients. Set it for the whole group.
+        type: bool
+        default: false
+      weirline_kafka_port:
+        description: The first TCP port for Kafka clients. Each core has one.
+        type: int
+        default: 9092
       weirline_peer_port:
         description: The first TCP port for other nodes. Each core has one.
         type: int
@@ -95,7 +103,7 @@ argument_specs:
         type: bool
         default: true
       weirline_client_networks:
-        description: The networks that may reach the HTTPS and QUIC ports, beside the nodes.
+        description: The networks that may reach the HTTPS, QUIC and Kafka ports, beside the nodes.
         type: list
         elements: str
         default: [0.0.0.0/0, "::/0"]
