@@ -221,6 +221,13 @@ impl Context {
             && (self.is_operator() || self.tenant() == SYSTEM_TENANT || self.tenant() == DEFAULT_TENANT && named())
     }
 
+    /// Whether the grants allow `action` on a subscription of this name in some topic, which is what a consumer group asks.
+    pub fn may_in_group(&self, action: Action, group: &str) -> bool {
+        let gives =
+            |grant: &Grant| grant.names_subscription(group) && grant.actions.iter().any(|&it| action.is_given_by(it));
+        self.caller.grants.as_ref().is_none_or(|grants| grants.iter().any(gives))
+    }
+
     /// Whether a publish grant on `topic` has no limit to types or sources.
     pub fn may_publish_any_event(&self, topic: &str) -> bool {
         self.caller.grants.is_none() || self.grants_for(Action::Publish, topic).any(|grant| !grant.limits_events())

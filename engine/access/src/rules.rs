@@ -23,6 +23,8 @@ pub enum Rule<'a> {
     Granted(Action, &'a str),
     /// This action on a part of that topic.
     GrantedWithin(Action, &'a str, Scope<'a>),
+    /// This action on the consumer group of this name, in some topic.
+    InGroup(Action, &'a str),
     /// The right to read the nodes' metrics.
     Monitor,
     /// The admin token.
@@ -36,6 +38,9 @@ impl Rule<'_> {
             Rule::Granted(action, topic) if !context.may(action, topic) => lack(context, action, topic, Scope::Topic),
             Rule::GrantedWithin(action, topic, scope) if !context.may_within(action, topic, scope) => {
                 lack(context, action, topic, scope)
+            }
+            Rule::InGroup(action, group) if !context.may_in_group(action, group) => {
+                format!("this needs {} for the group {:?}, which the caller lacks", action.needs(), shown(group))
             }
             Rule::Monitor if !context.is_monitor() => "this needs the admin token, or one made to monitor".to_owned(),
             Rule::Operator if !context.is_operator() => "this needs the admin token".to_owned(),

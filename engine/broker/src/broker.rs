@@ -194,6 +194,11 @@ impl Broker {
         &self.0.cursor_groups
     }
 
+    /// This core's replicas of cursor groups. For [services](crate::service) alone.
+    pub fn cursor_host(&self) -> &Rc<weirline_cursor_groups::Host> {
+        &self.0.partitions.cursors
+    }
+
     /// For checkers alone.
     pub fn inspect(&self) -> Inspector<'_> {
         Inspector { core: &self.0.core, partitions: &self.0.partitions }

@@ -35,6 +35,7 @@ pub struct Settings {
     pub storage: StorageSettings,
     pub observability: Observability,
     pub delivery: weirline_delivery::Settings,
+    pub groups: GroupSettings,
     pub timing: Timing,
     pub raft: RaftSettings,
 }
@@ -116,6 +117,24 @@ impl Default for Observability {
     }
 }
 
+/// The table `[groups]`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GroupSettings {
+    /// How long a consumer group without members keeps its commits. Only time during which the cluster runs counts.
+    pub retention_ms: u64,
+    /// How long the first rebalance of a classic group waits for one more member.
+    pub initial_delay_ms: u32,
+    /// How long a member of a `consumer` or share group may be silent. A classic member chooses for itself.
+    pub session_timeout_ms: u32,
+}
+
+impl Default for GroupSettings {
+    fn default() -> GroupSettings {
+        GroupSettings { retention_ms: 7 * 24 * 60 * 60 * 1000, initial_delay_ms: 1000, session_timeout_ms: 45_000 }
+    }
+}
+
 impl Settings {
     /// A node of one core that stands alone, with every default.
     pub fn new(node: NodeId, data_dir: PathBuf) -> Settings {
@@ -135,6 +154,7 @@ impl Settings {
             storage: StorageSettings::default(),
             observability: Default::default(),
             delivery: Default::default(),
+            groups: GroupSettings::default(),
             timing: Timing::default(),
             raft: RaftSettings::default(),
         }
@@ -164,6 +184,8 @@ impl Settings {
                 self.observability.trace_memory_bytes >= 1 << 16,
                 "observability.trace_memory_bytes must be at least 65536",
             ),
+            (self.groups.retention_ms >= 10_000, "groups.retention_ms must be at least 10000"),
+            (self.groups.session_timeout_ms >= 1_000, "groups.session_timeout_ms must be at least 1000"),
             (heartbeat_ms > 0 && lease_ms / 2 >= heartbeat_ms, "timing.lease_ms must be at least two heartbeats"),
             (expiry_ms > lease_ms, "timing.expiry_ms must exceed timing.lease_ms"),
             (request_timeout_ms > 0, "timing.request_timeout_ms must be at least 1"),

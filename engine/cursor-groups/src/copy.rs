@@ -15,11 +15,11 @@ impl Query for Export {
     type Answer = State;
 
     fn answer(self, reading: Reading<'_>) -> State {
-        reading.cursors.clone()
+        State { subscriptions: reading.cursors.subscriptions.clone(), groups: reading.cursors.groups.for_backup() }
     }
 }
 
-/// The group's state, with every write that was confirmed before the call.
+/// What a backup keeps of the group's state, with every write that was confirmed before the call.
 pub async fn export(groups: &CursorGroups, group: GroupId) -> Result<State, Problem> {
     groups.ask(group, Export).await
 }

@@ -157,6 +157,16 @@ pub struct PullRequest {
     pub wait_ms: Option<u64>,
 }
 
+/// A pull for the partitions that one core leads.
+#[derive(Clone, Copy, Debug)]
+pub struct LedPull {
+    pub max_events: u32,
+    pub max_bytes: usize,
+    pub wait: std::time::Duration,
+    /// Tells the consumers of one host apart.
+    pub consumer: u64,
+}
+
 /// Where else the client of a stream attaches. It matters only for `load_balance`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Reach {

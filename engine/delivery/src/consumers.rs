@@ -16,8 +16,8 @@ use crate::dispatcher::{Pace, Puller};
 use crate::handle::Handle;
 use crate::session::{Fetch, Sessions, home_of};
 use crate::{
-    AttachRequest, Consumer, Deliveries, DeliveryRange, Mode, PullRequest, Pulled, Reach, SettleAnswer, SettleRequest,
-    SettleResult, SettleStatus, Settlement, settling,
+    AttachRequest, Consumer, Deliveries, DeliveryRange, LedPull, Mode, PullRequest, Pulled, Reach, SettleAnswer,
+    SettleRequest, SettleResult, SettleStatus, Settlement, settling,
 };
 
 const DEFAULT_PULL_EVENTS: u32 = 100;
@@ -74,8 +74,28 @@ impl Consumers {
         let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
         let (key, _) = self.subscriber(context, topic, name, request.subscriber).await?;
         let (max_bytes, puller) = (max_bytes.min(PULL_BYTES), Puller(context.client()));
-        let pulled = seat(&self.0, key, Fetch::Pull { max_events, max_bytes, wait, puller });
+        let pulled = seat(&self.0, key, Fetch::Pull { max_events, max_bytes, wait, puller, led_only: false });
         self.0.parts.access.unless_withdrawn(context, pulled).await
+    }
+
+    /// A pull of a `load_balance` subscription by a client that goes to each partition's leader, as Kafka's do. It is
+    /// never redirected. It gets other partitions' events only while other kinds of consumer share this core.
+    pub async fn pull_led(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        request: LedPull,
+    ) -> Result<Pulled, Problem> {
+        let (key, _) = self.subscriber(context, topic, name, None).await?;
+        let fetch = Fetch::Pull {
+            max_events: request.max_events.clamp(1, PULL_EVENTS),
+            max_bytes: request.max_bytes.min(PULL_BYTES),
+            wait: request.wait.min(Duration::from_millis(PULL_WAIT_MS)),
+            puller: Puller(context.client() ^ request.consumer),
+            led_only: true,
+        };
+        self.0.parts.access.unless_withdrawn(context, seat(&self.0, key, fetch)).await
     }
 
     pub async fn attach(

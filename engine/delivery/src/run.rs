@@ -179,4 +179,6 @@ pub enum Settlement {
     Release {
         delay_ms: Option<u64>,
     },
+    /// A failed attempt that is the last: the event becomes a dead letter at once.
+    Reject,
 }

@@ -149,7 +149,7 @@ fn changes_nothing(cursor: &Cursor, range: &DeliveryRange, settlement: &Settleme
             cursor.letters.runs(offsets).next().is_none() && has_seen(u32::MAX, u32::MAX)
         }
         // It counts its attempt even after the round has ended.
-        Settlement::Nack { .. } => has_seen(range.attempt, u32::MAX),
+        Settlement::Nack { .. } | Settlement::Reject => has_seen(range.attempt, u32::MAX),
         Settlement::Extend | Settlement::Release { .. } => has_seen(range.attempt, range.round),
     }
 }

@@ -5,6 +5,7 @@
 use weirline_agents::Agents;
 use weirline_backup::{Backups, Restores};
 use weirline_broker::Broker;
+use weirline_groups::Groups;
 use weirline_requests::Requests;
 use weirline_trace::Tracer;
 
@@ -12,6 +13,7 @@ use weirline_trace::Tracer;
 #[derive(Clone)]
 pub struct Services {
     pub agents: Agents,
+    pub groups: Groups,
     pub requests: Requests,
     pub tracer: Tracer,
     pub backups: Backups,
@@ -23,6 +25,7 @@ impl Services {
     pub fn start(broker: &Broker) -> Services {
         Services {
             agents: Agents::start(broker),
+            groups: Groups::start(broker),
             requests: Requests::new(broker),
             tracer: Tracer::new(broker),
             backups: Backups::new(broker),

@@ -132,6 +132,7 @@ pub enum Command {
     Format1(format1::Command),
     /// The cursor groups and dead-letter logs have all that format 1 held.
     FinishMigration,
+    ConsumerGroup(crate::GroupCommand),
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -197,6 +198,8 @@ pub enum Refusal {
     Descriptors(crate::DescriptorShortage),
     #[error("the topic exists already")]
     TopicExists,
+    #[error("a tenant can have at most {} consumer groups; delete some", crate::GROUPS_PER_TENANT)]
+    TooManyGroups,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

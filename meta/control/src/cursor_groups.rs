@@ -12,7 +12,7 @@ use weirline_replica::GroupId;
 
 use crate::{
     DEFAULT_REPLICAS, Outcome, Partition, Refusal, SYSTEM_TENANT, Standing, State, Topic, TopicKind, TopicSettings,
-    delivery, descriptors,
+    delivery, descriptors, topics,
 };
 
 /// No tenant can name an internal topic.
@@ -39,6 +39,22 @@ pub(crate) fn assign(state: &mut State, topic: TopicId) {
         let chosen = group_beside(state, cursors, &partition);
         state.topics.partition_mut(group).expect("it was just listed").cursor_group = Some(chosen);
     }
+}
+
+/// Sees to it that there is this cursor group. Only the first is ever made for a consumer group, which may come before
+/// any topic.
+pub(crate) fn provide(state: &mut State, group: PartitionId, nodes: &Vec<NodeId>) -> Result<(), Refusal> {
+    let (cursors, count) = state.topics.cursors().map(|it| (it.id, it.partition_count())).ok_or(Refusal::Outdated)?;
+    if group.0 < count {
+        return Ok(());
+    }
+    if group.0 > 0 || !topics::can_hold(state, nodes) {
+        return Err(Refusal::Outdated);
+    }
+    descriptors::check(state, [nodes].into_iter())?;
+    let first = Partition::new(nodes, state.topics.deleted_incarnation, &mut state.members.clone());
+    state.topics.add_partition(cursors, first);
+    Ok(())
 }
 
 /// The nodes of each group that [`assign`] would make for these partitions.

@@ -59,7 +59,10 @@ pub(crate) fn counted(state: &State, tenant: TenantId, quota: Quota) -> Option<u
     match quota {
         Quota::Topics => Some(state.topics.by_name.get(&tenant).map_or(0, |names| names.len() as u64)),
         Quota::Partitions => Some(state.topics.census().partitions.of(tenant) as u64),
-        Quota::Subscriptions => Some(topics.map(|topic| state.delivery.of_topic(topic.id).count() as u64).sum()),
+        Quota::Subscriptions => {
+            let subscriptions: usize = topics.map(|topic| state.delivery.of_topic(topic.id).count()).sum();
+            Some((subscriptions + state.consumer_groups.count_of(tenant)) as u64)
+        }
         Quota::Subscribers => {
             let names = topics.flat_map(|topic| state.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
             Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
@@ -90,6 +93,12 @@ pub(crate) fn check_subscription(state: &State, topic: TopicId, name: &str) -> R
         Some(topic) => check_room(state, topic.tenant, Quota::Subscriptions, 1),
         None => Ok(()),
     }
+}
+
+/// A consumer group counts as one subscription.
+pub(crate) fn check_group(state: &State, tenant: TenantId) -> Result<(), Refusal> {
+    state.tenants.get(tenant).ok_or(Refusal::Tenant(TenantRefusal::NoSuchTenant))?;
+    check_room(state, tenant, Quota::Subscriptions, 1)
 }
 
 /// A sink's own subscriber comes with its subscription, and is not counted.

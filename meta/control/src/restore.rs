@@ -99,6 +99,7 @@ fn begin(
     }
     // Their ids may be those of the backup's topics.
     state.delivery.orphaned_logs.clear();
+    state.consumer_groups = Default::default();
     let incarnation = state.topics.deleted_incarnation;
     for (mut topic, placement) in topics {
         for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {

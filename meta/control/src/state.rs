@@ -33,6 +33,7 @@ pub struct State {
     pub(crate) retired_disks: BTreeSet<u64>,
     pub audit: crate::audit::Backlog,
     pub(crate) format1: Option<format1::Remains>,
+    pub consumer_groups: crate::ConsumerGroups,
 }
 
 impl State {
@@ -115,6 +116,7 @@ impl State {
             Command::EndOrderByKey(topic) => return topics::end_order_by_key(self, topic).into(),
             Command::Format1(command) => format1::apply(self, command),
             Command::FinishMigration => format1::finish(self),
+            Command::ConsumerGroup(command) => return crate::consumer_groups::apply(self, command).into(),
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return restore::apply(self, step).into(),

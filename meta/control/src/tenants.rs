@@ -227,7 +227,10 @@ pub(crate) fn apply(state: &mut State, command: TenantCommand) -> Result<Outcome
     state.tenants.revision += 1;
     match command {
         TenantCommand::Put { name, quotas } => state.tenants.put(name, quotas),
-        TenantCommand::Delete(id) => state.tenants.delete(id, state.topics.of_tenant(id).count()),
+        TenantCommand::Delete(id) => {
+            let deleted = state.tenants.delete(id, state.topics.of_tenant(id).count());
+            deleted.inspect(|_| state.consumer_groups.drop_tenant(id))
+        }
         TenantCommand::Issue(token) if state.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),
         TenantCommand::Issue(token) => state.tenants.issue(token),
         TenantCommand::Revoke(id) => state.tenants.revoke(id).inspect(|_| state.delivery.suspend_sinks_of(id)),

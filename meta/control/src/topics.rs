@@ -391,5 +391,6 @@ pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal>
     }
     state.delivery.drop_topic(id);
     state.agents.drop_topic(id);
+    state.consumer_groups.note_deletion();
     Ok(Outcome::Done)
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 use crate::codec::{self, DecodeError};
-use crate::{CursorId, Failure, Lane, Marks, ParkedChange, Record, State, SubscriberKey, Tenure};
+use crate::{CursorId, Failure, GroupCommand, Lane, Marks, ParkedChange, Record, State, SubscriberKey, Tenure};
 
 /// Positions that have failed alike.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,7 +102,7 @@ pub struct LetterStep {
     pub replay: bool,
 }
 
-/// Each may be repeated, at any later time.
+/// Each may be repeated, at any later time, unless it says otherwise.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Starts each cursor's epoch, unless it is in that one or a later one already.
@@ -120,6 +120,7 @@ pub enum Command {
     },
     /// Adds the cursors that the group lacks, from a backup or an older format.
     Seed(State),
+    Groups(GroupCommand),
 }
 
 impl Command {
@@ -153,4 +154,6 @@ pub enum Refusal {
     TooManyDeadLetters,
     #[error("the dead-letter log no longer keeps those records")]
     Released,
+    #[error("the consumer group has changed since")]
+    OldRevision,
 }

@@ -1,4 +1,4 @@
-//! What names a cursor. The ids in it are never reused.
+//! What names a cursor or a consumer group. The ids are never reused.
 
 use serde::{Deserialize, Serialize};
 use weirline_record::{PartitionId, SubscriberId, SubscriptionId};
@@ -15,3 +15,6 @@ pub struct CursorId {
     pub key: SubscriberKey,
     pub partition: PartitionId,
 }
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ConsumerGroupId(pub u64);

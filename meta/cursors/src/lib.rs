@@ -6,10 +6,12 @@
 
 mod codec;
 mod command;
+mod consumer_groups;
 mod cursor;
 mod ids;
 mod letters;
 mod marks;
+mod membership;
 mod parked;
 #[cfg(feature = "planted-faults")]
 pub mod planted;
@@ -22,10 +24,12 @@ pub use codec::DecodeError;
 pub use command::{
     Attempts, Command, CursorWrite, DeadLettering, FilterErrors, LetterStep, Outcome, Refusal, Selection,
 };
+pub use consumer_groups::{Committed, ConsumerGroup, ConsumerGroups, GroupCommand, GroupWrite};
 pub use cursor::{Cursor, Origin, Record, Tenure};
-pub use ids::{CursorId, SubscriberKey};
+pub use ids::{ConsumerGroupId, CursorId, SubscriberKey};
 pub use letters::{LETTER_RUNS_PER_CURSOR, Letters, Replay};
 pub use marks::{FilterEditions, MARKS_PER_CURSOR, Mark, Marks};
+pub use membership::{AssignedMember, Assignment, ClassicMember, Header, Kind, Member, Membership, Phase, TopicSizes};
 pub use parked::{Parked, ParkedChange, ParkedKey};
 pub use progress::{Failure, Lane, Progress, Suspicion};
 pub use ranges::{RangeMap, RangeSet};

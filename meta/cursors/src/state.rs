@@ -8,14 +8,18 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{PartitionId, SubscriptionId};
 
 use crate::codec::{self, DecodeError};
-use crate::{Command, Cursor, CursorId, CursorWrite, Outcome, Refusal, SubscriberKey, Subscription, Tenure};
+use crate::{
+    Command, ConsumerGroups, Cursor, CursorId, CursorWrite, Outcome, Refusal, SubscriberKey, Subscription, Tenure,
+};
 
 /// No further cursor is added to a part that has this many ranges.
 const PART_RANGES: usize = 1 << 16;
+const PART_GROUP_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     pub subscriptions: BTreeMap<SubscriptionId, Subscription>,
+    pub groups: ConsumerGroups,
 }
 
 impl State {
@@ -48,7 +52,9 @@ impl State {
                 subscriptions.iter().for_each(|id| drop(self.subscriptions.remove(id)));
                 subscribers.into_iter().for_each(|key| self.forget(key));
             }
+            Command::Groups(command) => return self.groups.apply(command),
             Command::Seed(seed) => {
+                self.groups.seed(seed.groups);
                 for (id, subscription) in seed.subscriptions {
                     let cursors = &mut self.subscriptions.entry(id).or_insert_with(|| subscription.head()).cursors;
                     for (place, cursor) in subscription.cursors {
@@ -101,6 +107,8 @@ impl State {
             }
         }
         parts.extend((!part.subscriptions.is_empty()).then_some(part));
+        let groups = self.groups.into_parts(PART_GROUP_BYTES).into_iter();
+        parts.extend(groups.map(|groups| State { groups, ..State::default() }));
         parts
     }
 

@@ -11,8 +11,15 @@ const MOST_LINES: usize = 600;
 /// the compiling of another package's files.
 const BACK_DOORS: &[&str] = &[".inspect()", "Broker::inspect", "Inspector", "#[path", "include!("];
 /// What the broker offers to services alone, since it checks no caller.
-const SERVICE_DOORS: &[&str] =
-    &[".control()", ".logs()", ".cursor_groups()", ".context_for(", ".with_all_grants()", "broker::service"];
+const SERVICE_DOORS: &[&str] = &[
+    ".control()",
+    ".logs()",
+    ".cursor_groups()",
+    ".cursor_host()",
+    ".context_for(",
+    ".with_all_grants()",
+    "broker::service",
+];
 
 pub(crate) fn sources(folder: &Path) -> Vec<(PathBuf, String)> {
     let mut found = Vec::new();

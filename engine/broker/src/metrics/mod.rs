@@ -10,6 +10,7 @@ use std::cell::RefCell;
 use std::future::ready;
 use std::rc::Rc;
 
+use futures_util::future::{LocalBoxFuture, join, join_all};
 use weirline_access::{Access, Context, Rule};
 use weirline_core::{Core, Problem, Report};
 use weirline_delivery::Delivery;
@@ -21,6 +22,7 @@ use self::stats::{Activity, AskActivity};
 use crate::observe::Observer;
 
 type Source = Box<dyn Fn(&mut Report)>;
+type SlowSource = Box<dyn Fn() -> LocalBoxFuture<'static, Report>>;
 
 pub struct Metrics {
     core: Rc<Core>,
@@ -30,6 +32,7 @@ pub struct Metrics {
     observer: Rc<Observer>,
     siblings: Siblings<Metrics>,
     added: RefCell<Vec<Source>>,
+    slow: RefCell<Vec<SlowSource>>,
 }
 
 impl Metrics {
@@ -48,6 +51,7 @@ impl Metrics {
             observer: observer.clone(),
             siblings: core.cores.siblings(me),
             added: RefCell::default(),
+            slow: RefCell::default(),
         });
         core.peers.handle(&metrics, |metrics, AskActivity| async move { Ok(metrics.activity().await) });
         metrics
@@ -56,6 +60,11 @@ impl Metrics {
     /// Has `source` called on this core at each scrape.
     pub fn add(&self, source: impl Fn(&mut Report) + 'static) {
         self.added.borrow_mut().push(Box::new(source));
+    }
+
+    /// The same for a source that must ask other cores. It takes a second at most.
+    pub fn add_slow(&self, source: impl Fn() -> LocalBoxFuture<'static, Report> + 'static) {
+        self.slow.borrow_mut().push(Box::new(source));
     }
 
     /// The whole node's metrics, in the Prometheus text format.
@@ -79,7 +88,9 @@ impl Metrics {
     /// This core's. A figure of the whole node is reported on the first core alone.
     async fn report(&self) -> Report {
         let mut report = Report::default();
-        self.delivery.report(&mut report).await;
+        let slow: Vec<_> = self.slow.borrow().iter().map(|source| source()).collect();
+        let ((), slow) = join(self.delivery.report(&mut report), join_all(slow)).await;
+        slow.into_iter().for_each(|part| report.absorb(part));
         let latency = &self.observer.delivery_latency;
         report.histogram("delivery_seconds", "From an event's append to its first delivery", latency);
         sources::replication(&self.core, &mut report);

@@ -4,12 +4,12 @@ use std::cell::Ref;
 use std::time::Duration;
 
 use weirline_control::delivery::{Mode, Sink};
-use weirline_control::{Command, Entry, Outcome, State, Topology};
+use weirline_control::{Entry, Outcome, State, Topology};
 
 use weirline_core::{Core, FIRST_CORE, Problem, Retry};
 use weirline_delivery::{SinkRequest, check_topology, checked_sink};
 
-use crate::settings::Settings;
+use crate::settings::{GroupSettings, Settings};
 
 #[derive(Clone, Copy)]
 pub struct Control<'a> {
@@ -49,8 +49,8 @@ impl<'a> Control<'a> {
     }
 
     /// With a choice of whether a command that may have been committed is sent again.
-    pub async fn propose_with(self, command: Command, retry: Retry) -> Result<Outcome, Problem> {
-        self.core.control.propose_with(command, retry).await
+    pub async fn propose_with(self, entry: impl Into<Entry>, retry: Retry) -> Result<Outcome, Problem> {
+        self.core.control.propose_with(entry, retry).await
     }
 
     /// Whether the node is in touch with the leader, so that the view is current.
@@ -65,6 +65,14 @@ impl<'a> Control<'a> {
     /// The first core reports what is the same on all.
     pub fn is_first_core(self) -> bool {
         self.core.address.core == FIRST_CORE
+    }
+
+    pub fn address(self) -> weirline_record::Address {
+        self.core.address
+    }
+
+    pub fn group_settings(self) -> GroupSettings {
+        self.settings.groups
     }
 
     pub fn request_timeout(self) -> Duration {

@@ -34,6 +34,11 @@ impl Logs<'_> {
             && self.core.view.state().address_of(group, address.node) == Some(address)
     }
 
+    /// The core that last led `group`. Its node may since have died.
+    pub fn leading_core(self, group: GroupId) -> Option<weirline_record::Address> {
+        self.core.view.state().address_of(group, self.core.leaders.leader_of(group)?)
+    }
+
     /// From now on it is given each partition whose leader or replicas may have changed.
     pub fn watch_leaders(self) -> Rc<GroupWatch> {
         self.core.leaders.watch()
@@ -61,6 +66,11 @@ impl Logs<'_> {
     /// The leader's end offset. For a moment that may be a deposed one's, which is too low.
     pub async fn end(self, group: GroupId) -> Result<Offset, Problem> {
         Ok(self.partitions.reader.bounds(group).await?.1)
+    }
+
+    /// The offsets that the leader keeps, with the same doubt.
+    pub async fn kept(self, group: GroupId) -> Result<Range<Offset>, Problem> {
+        self.partitions.reader.bounds(group).await.map(|(start, end)| start..end)
     }
 
     /// An end that covers every acknowledged event. It costs a round among the replicas.

@@ -15,8 +15,11 @@ pub use crate::publish::REPLY_TO;
 pub use weirline_access::check_name;
 pub use weirline_delivery::event_as_json;
 
-/// The cursor groups, for a service that copies them.
+/// The cursor groups, for a service that copies them or keeps its own state there.
 pub mod cursors {
-    pub use weirline_cursor_groups::{CursorGroups, Reading, export, seed};
-    pub use weirline_cursors::State;
+    pub use weirline_cursor_groups::{CursorGroups, Leadership, Query, Reading, export, seed};
+    pub use weirline_cursors::{
+        AssignedMember, Assignment, ClassicMember, Command, Committed, ConsumerGroup, ConsumerGroupId, GroupCommand,
+        GroupWrite, Header, Kind, Member, Membership, Outcome, Phase, State, TopicSizes,
+    };
 }

@@ -33,7 +33,7 @@ enum Action {
         #[command(flatten)]
         settings: Settings,
     },
-    /// List a topic's subscriptions with their lag
+    /// List a topic's subscriptions and Kafka consumer groups with their lag
     List {
         /// The topic's name
         #[arg(value_parser = values::name)]
@@ -181,20 +181,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             }
             Ok(())
         }
-        Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, |list| {
-            if items(&list["subscriptions"]).iter().all(|it| it["sink"].is_null()) {
-                return output::table_of(
-                    ["name", "mode", "subscribers", "lag", "dead_letters"],
-                    &list["subscriptions"],
-                );
-            }
-            let row = |it: &Value| {
-                [&it["name"], &it["mode"], &it["subscribers"], &it["lag"], &it["dead_letters"], &it["sink"]["state"]]
-                    .map(cell)
-            };
-            let heading = ["name", "mode", "subscribers", "lag", "dead_letters", "sink"];
-            output::table(heading, items(&list["subscriptions"]).iter().map(row))
-        }),
+        Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, describe_list),
         Action::Show(subscription) => admin.print(&admin.get(&subscription.path())?, describe),
         Action::Update { subscription, settings } => {
             let body = settings.body(&admin, &subscription.path(), None, None)?;
@@ -225,6 +212,20 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             admin.print(&admin.delete(&subscription.path())?, |_| format!("Deleted subscription {subscription}"))
         }
     }
+}
+
+fn describe_list(list: &Value) -> String {
+    let group = |it: &Value| {
+        serde_json::json!({"name": it["name"], "mode": "kafka_group", "subscribers": it["members"], "lag": it["lag"]})
+    };
+    let all: Value = items(&list["subscriptions"]).iter().cloned().chain(items(&list["groups"]).iter().map(group)).collect();
+    if items(&all).iter().all(|it| it["sink"].is_null()) {
+        return output::table_of(["name", "mode", "subscribers", "lag", "dead_letters"], &all);
+    }
+    let row = |it: &Value| {
+        [&it["name"], &it["mode"], &it["subscribers"], &it["lag"], &it["dead_letters"], &it["sink"]["state"]].map(cell)
+    };
+    output::table(["name", "mode", "subscribers", "lag", "dead_letters", "sink"], items(&all).iter().map(row))
 }
 
 fn describe_change(change: &Applied, view: &Value) -> String {

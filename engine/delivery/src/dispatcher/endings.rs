@@ -32,7 +32,7 @@ pub(super) fn settle(
         return SettleStatus::Unknown;
     };
     let open = track.open_as(positions.clone(), range);
-    if let Settlement::Ack | Settlement::Nack { .. } = settlement {
+    if let Settlement::Ack | Settlement::Nack { .. } | Settlement::Reject = settlement {
         for (part, span) in &open {
             note_progress(tracks, evidence, part.clone(), span, *settlement == Settlement::Ack, now);
         }
@@ -43,6 +43,10 @@ pub(super) fn settle(
             let retry = delay_ms.map_or(Retry::Backoff(range.attempt), |ms| Retry::After(Duration::from_millis(ms)));
             let reason = Arc::from(reason.as_deref().unwrap_or("the consumer sent a nack"));
             track.nack(positions, range, retry, &reason, &mut Rules { policy, random, now });
+        }
+        Settlement::Reject => {
+            let reason = Arc::from("the consumer rejected it");
+            track.nack(positions, range, Retry::Never, &reason, &mut Rules { policy, random, now });
         }
         Settlement::Extend => {
             let deadline = now.monotonic + policy.ack_timeout;

@@ -32,6 +32,7 @@ pub(super) enum Retry {
     /// The wait that follows this attempt.
     Backoff(u32),
     After(Duration),
+    Never,
 }
 
 /// What a change of state needs besides the track.
@@ -228,6 +229,7 @@ impl Track {
                 self.unwritten.given_up += u32::from(history.suspicion.is_some());
                 self.spans.set(range, failed(Phase::Exhausted(reason.clone())))
             }
+            Retry::Never => self.spans.set(range, failed(Phase::Exhausted(reason.clone()))),
             Retry::After(wait) => self.spans.set(range, failed(Phase::after(wait, now))),
             Retry::Backoff(attempt) => {
                 let step = (range.end - range.start).div_ceil(JITTER_PARTS);

@@ -37,6 +37,8 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 pub(super) struct Need {
     pub is_live: bool,
     pub whole_node: bool,
+    /// They cannot take events of a partition that another core leads, so this one gathers nothing.
+    pub led_only: bool,
 }
 
 #[derive(Default)]
@@ -149,7 +151,8 @@ impl Leases {
             // The core that held it may have suspects, and is about to be attached to again.
             let can_wait =
                 || assignment.holder().is_some_and(|it| it.node == me.node) || leader_of(partition) != Some(me);
-            need.is_live && !self.is_barred && subscriber.is_free_for(assignment, me) && !(is_arriving && can_wait())
+            let is_wanted = need.is_live && (!need.led_only || leader_of(partition) == Some(me));
+            is_wanted && !self.is_barred && subscriber.is_free_for(assignment, me) && !(is_arriving && can_wait())
         });
         self.claims = claimable.map(|(partition, _)| partition).collect();
         let mut heirs = Heirs::new(subscriber, me, (need.is_live, gathers));
@@ -158,9 +161,11 @@ impl Leases {
             let may_hand_off = self.has_peers && (!need.is_live || now >= self.respite_until);
             let heir = may_hand_off.then(|| heirs.of(partition, leader_of(partition))).flatten();
             self.handoffs.extend(heir.zip(dispatcher.epoch(partition)).map(|(heir, epoch)| (partition, (epoch, heir))));
-            dispatcher.pause(partition, heir.is_some() || (is_arriving && leader_of(partition) != Some(me)));
+            let is_foreign = (is_arriving || need.led_only) && leader_of(partition) != Some(me);
+            dispatcher.pause(partition, heir.is_some() || is_foreign);
         }
-        let periodic = (self.has_peers && dispatcher.held_count() > 0).then_some(now + REVIEW_PERIOD);
+        let periodic =
+            (need.led_only || (self.has_peers && dispatcher.held_count() > 0)).then_some(now + REVIEW_PERIOD);
         self.review_at = periodic.into_iter().chain(is_arriving.then_some(self.arriving_until)).min();
     }
 
@@ -181,7 +186,7 @@ impl Leases {
         if is_new {
             (self.respite_until, self.gathering_until) = (Duration::ZERO, None);
         }
-        let gathers = need.is_live && (need.whole_node || has_suspects);
+        let gathers = need.is_live && !need.led_only && (need.whole_node || has_suspects);
         self.gathering_until =
             (gathers && self.shares_node).then(|| self.gathering_until.unwrap_or(now + GATHER_PATIENCE));
         gathers
@@ -204,7 +209,8 @@ impl Leases {
             return None;
         };
         // Suspects are news only to other cores, so a lone one spares the control group their coming and going.
-        let demand = Demand { whole_node: need.whole_node, has_suspects: self.has_peers && dispatcher.has_suspects() };
+        let has_suspects = self.has_peers && !need.led_only && dispatcher.has_suspects();
+        let demand = Demand { whole_node: need.whole_node, has_suspects };
         let presence = match self.presence {
             _ if need.is_live && !self.is_barred => Some(Presence::Live(demand)),
             Some(_) if !dispatcher.is_quiet() => Some(Presence::Finishing),

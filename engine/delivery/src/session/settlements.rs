@@ -118,7 +118,8 @@ pub(super) fn settle(
     settlement: Settlement,
 ) -> impl Future<Output = Result<Vec<SettleStatus>, Problem>> + use<> {
     let ((answer, answered), core) = (oneshot::channel(), &sessions.parts.core);
-    let nacked = if let Settlement::Nack { .. } = settlement { ranges.clone() } else { Vec::new() };
+    let nacked =
+        if let Settlement::Nack { .. } | Settlement::Reject = settlement { ranges.clone() } else { Vec::new() };
     {
         let Session { settlements, dispatcher, layout, opening, leases, .. } = &mut *session.borrow_mut();
         // A write is fenced by its epoch wherever it commits. An extend writes nothing, so it needs a valid lease.

@@ -175,10 +175,9 @@ impl Session {
     }
 
     fn need(&self, now: Duration) -> Need {
-        Need {
-            is_live: self.waiters.is_live(now),
-            whole_node: self.waiters.wants_whole_node(now) || self.config.max_in_flight < LEAST_SPREAD_IN_FLIGHT,
-        }
+        let led_only = self.waiters.wants_led_only(now);
+        let whole_node = self.waiters.wants_whole_node(now) || self.config.max_in_flight < LEAST_SPREAD_IN_FLIGHT;
+        Need { is_live: self.waiters.is_live(now), whole_node: whole_node && !led_only, led_only }
     }
 
     fn answer_waiters(&mut self, sessions: &Rc<Sessions>, this: &SharedSession, now: Duration) -> Option<Duration> {

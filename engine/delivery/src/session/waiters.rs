@@ -29,15 +29,14 @@ const SESSION_PATIENCE: Duration = Duration::from_secs(2);
 /// heard by then of all that was published before it.
 const PROBE_BELOW: Duration = Duration::from_millis(500);
 const PROBE_LIMIT: Duration = Duration::from_secs(1);
+/// How long a client that pulls at each leading core in turn may take to come round again.
+const LED_LINGER: Duration = Duration::from_secs(10);
 
 /// What a consumer asks of a session.
 #[derive(Clone, Copy)]
 pub(crate) enum Fetch {
     /// To be attached, with no events yet.
-    Attach {
-        reach: Reach,
-        pace: Pace,
-    },
+    Attach { reach: Reach, pace: Pace },
     /// An attached consumer's next events.
     Next {
         reach: Reach,
@@ -50,6 +49,8 @@ pub(crate) enum Fetch {
         max_bytes: usize,
         wait: Duration,
         puller: Puller,
+        /// Its client pulls at each core that leads a partition, and only for those partitions.
+        led_only: bool,
     },
 }
 
@@ -57,6 +58,7 @@ impl Fetch {
     pub fn reach(self) -> Reach {
         match self {
             Fetch::Attach { reach, .. } | Fetch::Next { reach, .. } => reach,
+            Fetch::Pull { led_only: true, .. } => Reach::EveryCore,
             Fetch::Pull { .. } => Reach::OneNode,
         }
     }
@@ -180,6 +182,9 @@ pub(super) struct Waiters {
     node_consumers: BTreeSet<ConsumerId>,
     /// The streams of clients that attach to every core.
     core_consumers: BTreeSet<ConsumerId>,
+    /// The pulls under way that want only what this core leads, and until when the last one counts.
+    led_pulls: BTreeSet<ConsumerId>,
+    led_linger_until: Duration,
     list: Waitlist<Waiter>,
     /// As they were when the waiters were last looked at.
     conditions: Conditions,
@@ -195,7 +200,7 @@ impl Waiters {
     }
 
     pub fn has_consumers(&self) -> bool {
-        !self.node_consumers.is_empty() || !self.core_consumers.is_empty()
+        !self.node_consumers.is_empty() || !self.core_consumers.is_empty() || !self.led_pulls.is_empty()
     }
 
     /// Whether any waits that has room for more.
@@ -204,7 +209,12 @@ impl Waiters {
     }
 
     pub fn is_live(&self, now: Duration) -> bool {
-        self.has_consumers() || now < self.linger_until
+        self.has_consumers() || now < self.linger_until.max(self.led_linger_until)
+    }
+
+    /// Whether it is live only for pulls that want what this core leads.
+    pub fn wants_led_only(&self, now: Duration) -> bool {
+        self.is_live(now) && !self.wants_whole_node(now) && self.core_consumers.is_empty()
     }
 
     pub fn wants_whole_node(&self, now: Duration) -> bool {
@@ -213,7 +223,7 @@ impl Waiters {
 
     /// When the session stops being live, or rests, if nothing else happens.
     pub fn next_change(&self, now: Duration) -> Option<Duration> {
-        self.rest_at.into_iter().chain(Some(self.linger_until).filter(|&until| now < until)).min()
+        [self.linger_until, self.led_linger_until].into_iter().filter(|&until| now < until).chain(self.rest_at).min()
     }
 
     pub fn add(
@@ -236,8 +246,11 @@ impl Waiters {
         if let Fetch::Pull { puller, .. } = fetch {
             order.puller = puller;
         }
-        let consumers =
-            if fetch.reach() == Reach::EveryCore { &mut self.core_consumers } else { &mut self.node_consumers };
+        let consumers = match (fetch, fetch.reach()) {
+            (Fetch::Pull { led_only: true, .. }, _) => &mut self.led_pulls,
+            (_, Reach::EveryCore) => &mut self.core_consumers,
+            _ => &mut self.node_consumers,
+        };
         consumers.insert(consumer);
         let probe = self.probes.started + 1;
         let waiter = Waiter { fetch, order, asked_at: now, started_at: None, stranded_at: None, probe, answer };
@@ -247,6 +260,10 @@ impl Waiters {
     pub fn remove(&mut self, consumer: ConsumerId, now: Duration) {
         self.node_consumers.remove(&consumer);
         self.core_consumers.remove(&consumer);
+        // Also one that was called off because another topic had events: its client is about to ask again.
+        if self.led_pulls.remove(&consumer) {
+            self.led_linger_until = now + LED_LINGER;
+        }
         self.list.remove(consumer);
         self.rest_at = Some(now + REST_AFTER);
     }
@@ -327,7 +344,7 @@ impl Waiters {
             if is_pull || result.is_err() {
                 self.remove(consumer, now);
             }
-            if is_pull && result.is_ok() {
+            if is_pull && result.is_ok() && fetch.reach() == Reach::OneNode {
                 self.linger_until = now + Duration::from_millis(sessions.parts.settings.pull_linger_ms);
             }
             sessions.count(|totals| {

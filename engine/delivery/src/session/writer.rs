@@ -134,7 +134,7 @@ fn finish(
         let events = ranges.iter().filter(|range| is_durable(range)).map(|range| u64::from(range.count)).sum::<u64>();
         sessions.count(|totals| match settlement {
             Settlement::Ack => totals.acked += events,
-            Settlement::Nack { .. } => totals.nacked += events,
+            Settlement::Nack { .. } | Settlement::Reject => totals.nacked += events,
             Settlement::Extend | Settlement::Release { .. } => {}
         });
         let durable: Vec<bool> = ranges.iter().map(is_durable).collect();

@@ -31,6 +31,7 @@ pub(crate) struct File {
     pub timing: Timing,
     pub replication: ReplicationTable,
     pub delivery: DeliveryTable,
+    pub groups: weirline_broker::GroupSettings,
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,

@@ -112,6 +112,7 @@ impl Config {
         broker.audit = file.audit;
         set(&mut broker.max_stale_ms, file.auth.as_ref().and_then(|auth| auth.max_stale_ms));
         broker.observability = file.observability;
+        broker.groups = file.groups;
         apply_limits(&file.limits, &mut broker);
         apply_replication(&file.replication, &mut broker);
         broker.raft.fit_to_queue(network.peer_queue_bytes);

@@ -1,3 +1,4 @@
+mod groups;
 mod marks;
 mod ranges;
 mod state;

@@ -1,10 +1,10 @@
 // The topics that the token may read, with their partitions and subscriptions. Several pages draw from it.
 
-/** @import {Subscription, Topic} from "./types.js" */
+/** @import {Group, Subscription, Topic} from "./types.js" */
 
 import { get, getIfAllowed, mapLimited, statusOf, url } from "./api.js";
 
-/** @typedef {{topic: Topic, subscriptions: Subscription[]}} Entry */
+/** @typedef {{topic: Topic, subscriptions: Subscription[], groups: Group[]}} Entry */
 /** @typedef {{entries: Entry[], unlisted: number}} Catalog */
 
 /** Each topic costs requests, so a page looks at no more than this many. */
@@ -12,11 +12,11 @@ const MOST_TOPICS = 100;
 
 /** @param {string} name */
 export async function loadTopic(name) {
-  const [topic, { subscriptions }] = await Promise.all([
+  const [topic, { subscriptions, groups }] = await Promise.all([
     get(url`/v1/topics/${name}`),
     get(url`/v1/topics/${name}/subscriptions`),
   ]);
-  return /** @type {Entry} */ ({ topic, subscriptions });
+  return /** @type {Entry} */ ({ topic, subscriptions, groups });
 }
 
 /**
@@ -30,7 +30,7 @@ export async function loadCatalog(filter = "", most = MOST_TOPICS) {
   const entries = await mapLimited(wanted.slice(0, most), async ({ name }) => {
     try {
       const listed = await getIfAllowed(url`/v1/topics/${name}/subscriptions`);
-      return listed ? [{ topic: await get(url`/v1/topics/${name}`), subscriptions: listed.subscriptions }] : [];
+      return listed ? [{ topic: await get(url`/v1/topics/${name}`), ...listed }] : [];
     } catch (error) {
       // It has just been deleted.
       if (statusOf(error) !== 404) throw error;
@@ -55,3 +55,9 @@ export const storedEvents = ({ partition_states = [] }) =>
 
 /** @param {Topic} topic */
 export const storedBytes = ({ partition_states = [] }) => total(partition_states.map((state) => state.stored_bytes));
+
+/**
+ * A group has no lag before its first commit.
+ * @param {Group[]} groups
+ */
+export const committed = (groups) => groups.filter(({ commits }) => commits.length > 0);

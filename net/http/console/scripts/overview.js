@@ -5,11 +5,23 @@
 
 import { activity } from "./activity.js";
 import { get, getIfAllowed } from "./api.js";
-import { loadCatalog } from "./catalog.js";
+import { committed, loadCatalog } from "./catalog.js";
 import { html } from "./dom.js";
 import { count, counted } from "./format.js";
 import { live } from "./live.js";
-import { badge, card, empty, faint, heading, link, notice, subscriptionTable, table, unlistedNote } from "./parts.js";
+import {
+  badge,
+  card,
+  empty,
+  faint,
+  groupTable,
+  heading,
+  link,
+  notice,
+  subscriptionTable,
+  table,
+  unlistedNote,
+} from "./parts.js";
 
 const LISTED = 10;
 const CAUSES = 3;
@@ -72,13 +84,21 @@ function behind({ entries, unlisted }) {
   const all = entries.flatMap((entry) => entry.subscriptions);
   const late = all.filter(({ lag, dead_letters }) => lag !== 0 || dead_letters > 0);
   late.sort((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE) || b.dead_letters - a.dead_letters);
+  const groups = committed(entries.flatMap((entry) => entry.groups));
+  const lateGroups = groups.filter(({ lag }) => lag !== 0);
+  lateGroups.sort((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE));
   const nobody =
-    all.length > 0
+    all.length + groups.length > 0
       ? empty("Nobody", "Every subscription has settled all its events.")
       : empty("No subscriptions yet", html("code", {}, "weirline subscription create TOPIC NAME"));
-  const content = late.length > 0 ? subscriptionTable(late.slice(0, LISTED), "Topic") : nobody;
-  const more = late.length > LISTED && html("footer", {}, `And ${count(late.length - LISTED)} more.`);
-  return [card("Who is behind", link("#/topics", "All topics"), content, more), unlistedNote(unlisted)];
+  const content = [
+    late.length > 0 && subscriptionTable(late.slice(0, LISTED), "Topic"),
+    lateGroups.length > 0 && groupTable(lateGroups.slice(0, LISTED), "Topic"),
+    late.length + lateGroups.length === 0 && nobody,
+  ];
+  const left = Math.max(0, late.length - LISTED) + Math.max(0, lateGroups.length - LISTED);
+  const more = left > 0 && html("footer", {}, `And ${count(left)} more.`);
+  return [card("Who is behind", link("#/topics", "All topics"), ...content, more), unlistedNote(unlisted)];
 }
 
 /** @param {Visit} visit */

@@ -1,7 +1,7 @@
 // The pieces that pages are made of.
 
 /** @import {Child} from "./dom.js" */
-/** @import {CloudEvent, Subscription} from "./types.js" */
+/** @import {CloudEvent, Group, Subscription} from "./types.js" */
 
 import { url } from "./api.js";
 import { fixed, html } from "./dom.js";
@@ -150,6 +150,24 @@ export function subscriptionTable(subscriptions, second) {
       second === "Topic" ? link(to.topic(it.topic), it.topic) : kindOf(it),
       lagCell(it.lag, largest),
       lettersCell(it.dead_letters),
+    ]),
+  );
+}
+
+/**
+ * @param {Group[]} groups
+ * @param {"Topic" | "Protocol"} second What the second column shows.
+ */
+export function groupTable(groups, second) {
+  const largest = groups.reduce((most, { lag }) => Math.max(most, lag ?? 0), 0);
+  return table(
+    ["Consumer group", second, "State", "#Members", "#Lag"],
+    groups.map((it) => [
+      it.name,
+      second === "Topic" ? link(to.topic(it.topic), it.topic) : it.protocol,
+      badge(it.state === "stable" ? "good" : it.state === "empty" ? "plain" : "warn", words(it.state)),
+      count(it.members),
+      it.commits.length > 0 ? lagCell(it.lag, largest) : faint("no commit"),
     ]),
   );
 }

@@ -3,7 +3,7 @@
 /** @import {Catalog, Entry} from "./catalog.js" */
 /** @import {Partition, Visit} from "./types.js" */
 
-import { loadCatalog, loadTopic, storedBytes, storedEvents, sum, total } from "./catalog.js";
+import { committed, loadCatalog, loadTopic, storedBytes, storedEvents, sum, total } from "./catalog.js";
 import { html } from "./dom.js";
 import { bytes, count, counted, duration } from "./format.js";
 import { live } from "./live.js";
@@ -12,6 +12,7 @@ import {
   card,
   empty,
   faint,
+  groupTable,
   heading,
   lagCell,
   lettersCell,
@@ -47,7 +48,9 @@ function topicList({ entries, unlisted }, filter) {
         "Make one, or sign in with a token that may consume one.",
         html("code", {}, "weirline topic create orders"),
       );
-  const lags = entries.map(({ subscriptions }) => total(subscriptions.map(({ lag }) => lag)));
+  const lags = entries.map(({ subscriptions, groups }) =>
+    total([...subscriptions, ...committed(groups)].map(({ lag }) => lag)),
+  );
   const largest = Math.max(0, ...lags.map((lag) => lag ?? 0));
   const rows = entries.map(({ topic, subscriptions }, at) => [
     link(to.topic(topic.name), topic.name),
@@ -78,7 +81,7 @@ export function topicsPage({ main, left }) {
 }
 
 /** @param {Entry} entry */
-function topicView({ topic, subscriptions }) {
+function topicView({ topic, subscriptions, groups }) {
   const rows = (topic.partition_states ?? []).map((state) => [
     link(to.events(topic.name, state.partition), `Partition ${state.partition}`),
     state.leader === null ? [badge("bad", "none"), " ", faint(state.problem)] : `Node ${state.leader}`,
@@ -101,6 +104,7 @@ function topicView({ topic, subscriptions }) {
       ["Retention", topic.retention_ms === null ? "For ever" : duration(topic.retention_ms)],
     ]),
     card("Subscriptions", null, subscriptions.length > 0 ? subscriptionTable(subscriptions, "Mode") : none),
+    groups.length > 0 && card("Consumer groups", null, groupTable(groups, "Protocol")),
     card(
       "Partitions",
       condition(topic.partition_states),

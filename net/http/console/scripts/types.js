@@ -79,6 +79,15 @@
  * @property {number} dropped
  * @property {Cursor[]} cursors
  *
+ * @typedef {object} Group
+ * @property {string} name
+ * @property {string} topic
+ * @property {string} protocol
+ * @property {string} state
+ * @property {number} members
+ * @property {number | null} lag
+ * @property {unknown[]} commits
+ *
  * @typedef {{events: {offset: number, event: CloudEvent}[], next_offset: number}} EventPage
  *
  * @typedef {object} DeadLetter

@@ -1,6 +1,7 @@
 mod agents;
 mod delivery;
 mod engine;
+mod groups;
 mod history;
 mod migration;
 mod planted;

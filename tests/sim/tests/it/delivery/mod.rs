@@ -1,7 +1,7 @@
 //! Delivery through the whole engine: on one node, through crashes, and among three.
 
 pub mod client;
-mod cores;
+pub mod cores;
 mod crashes;
 mod defaults;
 mod failover;

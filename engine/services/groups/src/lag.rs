@@ -1,0 +1,169 @@
+//! How far consumer groups are behind, for lists and for the metrics. A share group shows as its subscriptions.
+//!
+//! As in Kafka, a partition without a commit has no lag: where its consumer starts is the consumer's own choice.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use futures_util::{FutureExt, StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use weirline_broker::service::cursors::{Leadership, Query, Reading};
+use weirline_broker::service::{GroupId, tenant_name};
+use weirline_broker::{Action, Broker, Context, Problem, Report, Scope};
+use weirline_record::{Offset, PartitionId, TenantId, TopicId};
+
+use crate::coordinator::Coordinator;
+use crate::grants::living;
+use crate::{Kind, Member, Phase};
+
+/// A leader that does not answer in this time leaves its figure unknown.
+const PATIENCE: Duration = Duration::from_secs(1);
+const ASKED_AT_ONCE: usize = 64;
+
+#[derive(Clone)]
+pub struct Lags(pub(crate) Rc<Coordinator>);
+
+/// A consumer group, as far as it consumes one topic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupView {
+    pub name: String,
+    pub topic: String,
+    pub protocol: Kind,
+    pub state: Phase,
+    /// Those that subscribe to the topic.
+    pub members: usize,
+    /// Stored events beyond its commits. `null` before the first commit, and while a partition's end is unknown.
+    pub lag: Option<u64>,
+    pub commits: Vec<CommitView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CommitView {
+    pub partition: PartitionId,
+    pub offset: i64,
+    pub end_offset: Option<Offset>,
+    pub lag: Option<u64>,
+}
+
+/// A tenant's groups that consume a topic, without their lags.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Survey(TenantId, TopicId);
+
+impl Query for Survey {
+    const NAME: &'static str = "groups.survey";
+    type Answer = Vec<GroupView>;
+
+    fn answer(self, Reading { control, cursors }: Reading<'_>) -> Vec<GroupView> {
+        let Some(topic) = control.topics.get(self.1) else { return Vec::new() };
+        let subscribes =
+            |it: &&Member| it.topics.contains(&topic.name) || it.assigned.subscribed.contains_key(&topic.id);
+        let views = control.consumer_groups.of_tenant(self.0).filter_map(|(name, entry)| {
+            let group = living(cursors, entry.id).filter(|group| group.membership.header.kind != Kind::Share)?;
+            let commits = group.commits_in(topic.id);
+            let commits: Vec<_> = commits
+                .map(|(partition, it)| CommitView { partition, offset: it.offset, end_offset: None, lag: None })
+                .collect();
+            let members = group.membership.members.values().filter(subscribes).count();
+            (members > 0 || !commits.is_empty()).then(|| GroupView {
+                name: name.to_owned(),
+                topic: topic.name.clone(),
+                protocol: group.membership.header.kind,
+                state: group.membership.phase(),
+                members,
+                lag: None,
+                commits,
+            })
+        });
+        views.collect()
+    }
+}
+
+fn lag(kept: &Range<Offset>, committed: i64) -> u64 {
+    kept.end.0.saturating_sub(kept.start.0.max(committed.try_into().unwrap_or(0)))
+}
+
+/// The offsets that each of these partitions keeps, as far as its leader says so in time.
+async fn kept(broker: &Broker, logs: BTreeSet<GroupId>) -> BTreeMap<GroupId, Range<Offset>> {
+    let ask = async |log| Some((log, broker.logs().kept(log).await.ok()?));
+    let answers = stream::iter(logs).map(ask).buffer_unordered(ASKED_AT_ONCE);
+    answers.take_until(broker.runtime().sleep(PATIENCE)).filter_map(async |answer| answer).collect().await
+}
+
+impl Lags {
+    /// The groups that have members or commits in a topic, by name.
+    pub async fn of_topic(&self, context: &Context, topic: &str) -> Result<Vec<GroupView>, Problem> {
+        let (broker, tenant) = (&self.0.broker, context.tenant());
+        let topic = broker.access().topic_within(context, topic, Action::Inspect, Scope::AnySubscription).await?;
+        broker.control().try_catch_up().await?;
+        let homes: BTreeSet<_> =
+            broker.control().state().consumer_groups.of_tenant(tenant).map(|it| it.1.home).collect();
+        let homes = homes.into_iter().filter_map(|home| self.0.cursor_group(home));
+        let asked = homes.map(|home| broker.cursor_groups().ask_any(home, Survey(tenant, topic.id), PATIENCE));
+        let mut views: Vec<GroupView> = try_join_all(asked).await?.into_iter().flatten().collect();
+        views.retain(|view| context.may_within(Action::Inspect, &topic.name, Scope::Subscription(&view.name)));
+        views.sort_by(|one, other| one.name.cmp(&other.name));
+        let logs = views.iter().flat_map(|view| &view.commits).map(|commit| topic.group(commit.partition));
+        let kept = kept(broker, logs.collect()).await;
+        for view in views.iter_mut().filter(|view| !view.commits.is_empty()) {
+            for commit in &mut view.commits {
+                let kept = kept.get(&topic.group(commit.partition));
+                (commit.end_offset, commit.lag) = (kept.map(|it| it.end), kept.map(|it| lag(it, commit.offset)));
+            }
+            view.lag = view.commits.iter().map(|commit| commit.lag).sum();
+        }
+        Ok(views)
+    }
+}
+
+pub(crate) fn add_metrics(coordinator: &Rc<Coordinator>) {
+    // Weakly, since the coordinator holds the broker.
+    let reported = Rc::downgrade(coordinator);
+    coordinator.broker.metrics().add_slow(move || {
+        let coordinator = reported.upgrade();
+        async move {
+            match coordinator {
+                Some(coordinator) => report(&coordinator.broker).await,
+                None => Report::default(),
+            }
+        }
+        .boxed_local()
+    });
+}
+
+/// Of the groups that this core coordinates, so the figures add up over the nodes.
+async fn report(broker: &Broker) -> Report {
+    let (mut out, led) = (Report::default(), Leadership::all(broker.cursor_host()));
+    let mut logs = BTreeSet::new();
+    for leadership in &led {
+        let cursors = leadership.state();
+        let places = cursors.groups.all().flat_map(|(_, group)| group.commits.keys());
+        logs.extend(places.map(|&(topic, partition)| GroupId { topic, partition }));
+    }
+    let kept = if logs.is_empty() { BTreeMap::new() } else { kept(broker, logs).await };
+    let (lag_name, lag_help) =
+        ("group_lag_events", "Events beyond the commits of a consumer group that this node coordinates");
+    let (members_name, members_help) =
+        ("group_members", "Members of a consumer or share group that this node coordinates");
+    out.gauge(lag_name, lag_help);
+    out.gauge(members_name, members_help);
+    let state = broker.control().state();
+    for (tenant, name, entry) in state.consumer_groups.all() {
+        let Some(leadership) = led.iter().find(|it| it.group().partition == entry.home) else { continue };
+        let (cursors, tenant) = (leadership.state(), tenant_name(&state, tenant));
+        let Some(group) = living(&cursors, entry.id) else { continue };
+        let members = group.membership.members.len() as u64;
+        out.gauge(members_name, members_help).with(&[("tenant", &tenant), ("group", name)], members);
+        let mut lags = BTreeMap::new();
+        for (&(topic, partition), committed) in &group.commits {
+            let (total, kept) = (lags.entry(topic).or_insert(Some(0)), kept.get(&GroupId { topic, partition }));
+            *total = total.zip(kept).map(|(total, kept)| total + lag(kept, committed.offset));
+        }
+        for (topic, lag) in lags.into_iter().filter_map(|(topic, lag)| state.topics.get(topic).zip(lag)) {
+            out.gauge(lag_name, lag_help).with(&[("tenant", &tenant), ("topic", &topic.name), ("group", name)], lag);
+        }
+    }
+    out
+}

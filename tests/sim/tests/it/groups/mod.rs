@@ -1,0 +1,7 @@
+mod assigned;
+mod classic;
+mod client;
+mod keeping;
+mod shares;
+mod storm;
+mod tenants;
