@@ -13,7 +13,7 @@ use crate::answer::Answer;
 use crate::call::Call;
 use crate::errors::Close;
 use crate::request::Request;
-use crate::{admin, fetch, metadata, offsets, transactions};
+use crate::{admin, fetch, groups, metadata, offsets, transactions};
 
 pub(crate) struct Api {
     pub key: ApiKey,
@@ -82,6 +82,23 @@ apis! {
     DescribeConfigs: 1..=4 => admin::describe_configs,
     AlterConfigs: 0..=2 => admin::alter_configs,
     IncrementalAlterConfigs: 0..=1 => admin::alter_configs_incrementally,
+    FindCoordinator: 0..=6 => groups::find_coordinator,
+    JoinGroup: 0..=9 => groups::join,
+    SyncGroup: 0..=5 => groups::sync,
+    Heartbeat: 0..=4 => groups::heartbeat,
+    LeaveGroup: 0..=5 => groups::leave,
+    OffsetCommit: 2..=9 => groups::commit,
+    OffsetFetch: 1..=9 => groups::fetch_commits,
+    OffsetDelete: 0..=0 => groups::delete_commits,
+    ListGroups: 0..=5 => groups::list,
+    DescribeGroups: 0..=6 => groups::describe,
+    DeleteGroups: 0..=2 => groups::delete,
+    ConsumerGroupHeartbeat: 0..=1 => groups::consumer_heartbeat,
+    ConsumerGroupDescribe: 0..=1 => groups::describe_consumers,
+    ShareGroupHeartbeat: 1..=1 => groups::share_heartbeat,
+    ShareGroupDescribe: 1..=1 => groups::describe_shares,
+    ShareFetch: 1..=2 => groups::share_fetch,
+    ShareAcknowledge: 1..=2 => groups::share_acknowledge,
 }
 
 /// The request's API, if it is served in that version. A client may ask for the versions in any.

@@ -13,6 +13,7 @@ use weirline_services::Services;
 use crate::Settings;
 use crate::answer::Answer;
 use crate::errors::Close;
+use crate::groups::ShareSession;
 use crate::request::Request;
 use crate::server::Server;
 
@@ -28,11 +29,12 @@ pub(crate) struct Connection {
     pub closed: Shutdown,
     /// Counts its fetches, so that each begins with another partition.
     pub fetches: Cell<usize>,
+    pub share_session: Cell<Option<ShareSession>>,
 }
 
 impl Connection {
     pub fn new(address: SocketAddr) -> Connection {
-        Connection { address, closed: Shutdown::new(), fetches: Cell::default() }
+        Connection { address, closed: Shutdown::new(), fetches: Cell::default(), share_session: Cell::default() }
     }
 }
 

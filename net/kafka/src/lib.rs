@@ -15,6 +15,7 @@ mod errors;
 mod fetch;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
+mod groups;
 mod login;
 mod metadata;
 mod offsets;

@@ -215,10 +215,9 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 fn describe_list(list: &Value) -> String {
-    let group = |it: &Value| {
-        serde_json::json!({"name": it["name"], "mode": "kafka_group", "subscribers": it["members"], "lag": it["lag"]})
-    };
-    let all: Value = items(&list["subscriptions"]).iter().cloned().chain(items(&list["groups"]).iter().map(group)).collect();
+    let group = |it: &Value| serde_json::json!({"name": it["name"], "mode": "kafka_group", "subscribers": it["members"], "lag": it["lag"]});
+    let all: Value =
+        items(&list["subscriptions"]).iter().cloned().chain(items(&list["groups"]).iter().map(group)).collect();
     if items(&all).iter().all(|it| it["sink"].is_null()) {
         return output::table_of(["name", "mode", "subscribers", "lag", "dead_letters"], &all);
     }

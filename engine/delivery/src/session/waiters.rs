@@ -38,12 +38,7 @@ pub(crate) enum Fetch {
     /// To be attached, with no events yet.
     Attach { reach: Reach, pace: Pace },
     /// An attached consumer's next events.
-    Next {
-        reach: Reach,
-        max_events: u32,
-        max_bytes: usize,
-        takes_blocks: bool,
-    },
+    Next { reach: Reach, max_events: u32, max_bytes: usize, takes_blocks: bool },
     Pull {
         max_events: u32,
         max_bytes: usize,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use weirline_broker::service::cursors::{AssignedMember, TopicSizes};
 
 use crate::assignors::{self, Assignor};
-use crate::limits::check_member;
+use crate::checks::check_member;
 use crate::roster::{Roster, millis};
 use crate::{Assignment, GroupError, Heartbeat, HeartbeatAnswer, JOINING, Kind, LEAVING, Member, Phase, STEPPING_OUT};
 

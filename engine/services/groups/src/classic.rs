@@ -11,7 +11,8 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 use weirline_broker::service::cursors::ClassicMember;
 
-use crate::limits::{MEMBERS, check_member};
+use crate::checks::check_member;
+use crate::limits::MEMBERS;
 use crate::roster::{Roster, millis};
 use crate::{GroupError, Identity, Join, Joined, Kind, Member, Phase, Sync, Synced};
 

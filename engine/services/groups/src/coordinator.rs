@@ -12,7 +12,7 @@ use weirline_broker::{Action, Broker, Context, Problem, Rule};
 use weirline_control::{Command, DEFAULT_REPLICAS, GroupCommand, GroupEntry, placement};
 use weirline_record::{Address, PartitionId, TenantId};
 
-use crate::limits::check_group_name;
+use crate::checks::check_group_name;
 use crate::loaded::Loaded;
 use crate::{GroupError, Phase};
 

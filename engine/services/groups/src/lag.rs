@@ -93,11 +93,11 @@ async fn kept(broker: &Broker, logs: BTreeSet<GroupId>) -> BTreeMap<GroupId, Ran
 }
 
 impl Lags {
-    /// The groups that have members or commits in a topic, by name.
+    /// The groups that have members or commits in a topic, by name, as far as this core has heard of them.
     pub async fn of_topic(&self, context: &Context, topic: &str) -> Result<Vec<GroupView>, Problem> {
         let (broker, tenant) = (&self.0.broker, context.tenant());
         let topic = broker.access().topic_within(context, topic, Action::Inspect, Scope::AnySubscription).await?;
-        broker.control().try_catch_up().await?;
+
         let homes: BTreeSet<_> =
             broker.control().state().consumer_groups.of_tenant(tenant).map(|it| it.1.home).collect();
         let homes = homes.into_iter().filter_map(|home| self.0.cursor_group(home));

@@ -9,6 +9,7 @@
 mod api;
 mod assigned;
 mod assignors;
+mod checks;
 mod classic;
 mod coordinator;
 mod directory;

@@ -2,11 +2,6 @@
 
 use std::ops::RangeInclusive;
 
-use weirline_broker::Problem;
-use weirline_broker::service::cursors::Member;
-
-use crate::GroupError;
-
 /// Of a group's name, a member's id, an instance, a rack, a protocol and an assignor.
 pub(crate) const NAME_BYTES: usize = 255;
 /// Of a client's id, this much is kept.
@@ -22,22 +17,3 @@ pub(crate) const PATTERN_BYTES: usize = 1024;
 /// Of the members and commits of one tenant in one cursor group. It also keeps each write within an entry of the log.
 pub(crate) const TENANT_BYTES: usize = 32 << 20;
 pub(crate) const SESSION_TIMEOUT_MS: RangeInclusive<u32> = 1_000..=1_800_000;
-
-pub(crate) fn check_group_name(name: &str) -> Result<(), GroupError> {
-    if (1..=NAME_BYTES).contains(&name.len()) { Ok(()) } else { Err(GroupError::InvalidName) }
-}
-
-pub(crate) fn check_names<'a>(names: impl IntoIterator<Item = &'a String>) -> Result<(), GroupError> {
-    if names.into_iter().all(|name| name.len() <= NAME_BYTES) {
-        return Ok(());
-    }
-    let detail = format!("a member id, an instance id, a rack or a protocol's name has at most {NAME_BYTES} bytes");
-    Err(Problem::invalid(detail).into())
-}
-
-pub(crate) fn check_member(member: &Member) -> Result<(), GroupError> {
-    if member.bytes() <= MEMBER_BYTES {
-        return Ok(());
-    }
-    Err(Problem::invalid(format!("a member and its subscription may take {MEMBER_BYTES} bytes")).into())
-}

@@ -14,10 +14,11 @@ use weirline_broker::{Action, Code, Context, Problem};
 use weirline_record::{Address, TopicId};
 
 use crate::assignors::Assignor;
+use crate::checks::check_names;
 use crate::classic::{self, Later};
 use crate::coordinator::{Coordinator, IfMissing};
 use crate::grants::Rights;
-use crate::limits::{CLIENT_ID_BYTES, PROTOCOLS, SESSION_TIMEOUT_MS, check_names};
+use crate::limits::{CLIENT_ID_BYTES, PROTOCOLS, SESSION_TIMEOUT_MS};
 use crate::loaded::Loaded;
 use crate::{
     Client, GroupError, Heartbeat, HeartbeatAnswer, Identity, JOINING, Join, Joined, Kind, Phase, STEPPING_OUT, Sync,

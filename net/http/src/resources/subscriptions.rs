@@ -1,11 +1,25 @@
 //! Subscriptions, and seeking their cursors.
 
+use serde::Serialize;
+use weirline_broker::delivery::SubscriptionView;
+use weirline_groups::GroupView;
+
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
 
+#[derive(Serialize)]
+pub(crate) struct SubscriptionList {
+    subscriptions: Vec<SubscriptionView>,
+    /// Kafka's consumer groups that have members or commits in the topic.
+    groups: Vec<GroupView>,
+}
+
 pub(crate) async fn list(call: &mut Call) -> Outcome {
-    Ok(answer::list("subscriptions", &call.broker().subscriptions().list(call.context(), &call.topic()).await?))
+    let (context, topic) = (call.context(), call.topic());
+    let subscriptions = call.broker().subscriptions().list(context, &topic).await?;
+    let groups = call.services().groups.lags.of_topic(context, &topic).await?;
+    Ok(answer::json(&SubscriptionList { subscriptions, groups }))
 }
 
 pub(crate) async fn put(call: &mut Call) -> Outcome {

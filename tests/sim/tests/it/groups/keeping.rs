@@ -28,8 +28,8 @@ fn group_shows_with_its_lag_in_the_list_and_once_in_the_metrics() {
     let world = builder(1, 3);
     create_topic(&world, "t");
     for id in 0..5 {
- publish(&world, 1, "t", &id.to_string()).unwrap();
-}
+        publish(&world, 1, "t", &id.to_string()).unwrap();
+    }
     let client = Client::new(&world, "a \"g\"");
     let joined = run(&world, client.enter(join(""))).unwrap();
     assert_eq!(Vec::from_iter(views(&world, &client, "t").iter().map(|it| (it.members, it.lag))), [(1, None)]);
