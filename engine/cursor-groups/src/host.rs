@@ -17,7 +17,7 @@ const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 const FORGOTTEN_AT_ONCE: usize = 1 << 16;
 
 pub struct Host {
-    replicas: Rc<Replicas>,
+    pub(crate) replicas: Rc<Replicas>,
     /// After each command or snapshot that any of them has applied.
     pub applied: Signal,
 }

@@ -18,7 +18,7 @@ pub struct Leadership {
 impl Leadership {
     /// `None` unless this core leads `group` and knows all that its predecessors committed.
     pub fn of(host: &Host, group: GroupId) -> Option<Leadership> {
-        host.replica(group).ok().and_then(Leadership::at)
+        host.replicas.get(group).ok().and_then(Leadership::at)
     }
 
     pub fn all(host: &Host) -> Vec<Leadership> {

@@ -169,11 +169,12 @@ impl<'a> Mapper<'a> {
                 is_structured = start.is_some_and(|start| start.eq_ignore_ascii_case(STRUCTURED_TYPE.as_bytes()));
             }
         }
-        // The CloudEvents SDK for Python sends structured events without their content type.
+        // Version 1 of the CloudEvents SDK for Python sends structured events without their content type.
         let looks_structured = |value: &[u8]| value.starts_with(b"{") && self.spec_version.find(value).is_some();
         let is_event = match record.value {
-            Some(value) if is_structured || !is_binary && looks_structured(value) => {
-                self.push_structured(record, value)?
+            Some(value) if is_structured => self.push_structured(record, value)?,
+            Some(value) if !is_binary && looks_structured(value) => {
+                self.push_structured(record, value).unwrap_or(false)
             }
             _ => is_binary && self.push_binary(record)?,
         };
