@@ -22,8 +22,8 @@ pub use disk::RealDisk;
 pub use executor::{EXECUTOR_LOG_FILTER, block_on, runtime, spawn, spawn_core, spawn_in, yield_if_needed};
 pub use mailbox::{Inbox, Mailbox, mailbox};
 pub use net::{
-    HyperTimer, QuicSettings, Stranger, Strangers, Stream, TcpListener, TcpStream, TlsReader, TlsWriter, accept_tls, bind_tcp,
-    bind_tcp_range, bind_udp, bind_udp_range, connect_tls, crypto_provider, resolve,
+    HyperTimer, QuicSettings, Stranger, Strangers, Stream, TcpListener, TcpStream, TlsReader, TlsWriter, accept_tls,
+    bind_tcp, bind_tcp_range, bind_udp, bind_udp_range, connect_tls, crypto_provider, resolve,
 };
 pub use preflight::{DirectoryLock, PreflightError, check_process};
 pub use shutdown::Shutdown;

@@ -140,8 +140,12 @@ fn a_seed_listens_for_peers_where_the_seeds_say() {
 
 #[test]
 fn the_http_port_must_not_be_a_peer_port_and_the_window_follows_the_queue() {
-    assert_refused(&format!("node.id = 1\nnode.http = '127.0.0.1:7903'\n{CLUSTER}"), &["node.http is among the peer ports"]);
-    let config = accepted(&format!("node.id = 1\nnode.http = '127.0.0.1:7904'\nnetwork.peer_queue_bytes = 4000000\n{CLUSTER}"));
+    assert_refused(
+        &format!("node.id = 1\nnode.http = '127.0.0.1:7903'\n{CLUSTER}"),
+        &["node.http is among the peer ports"],
+    );
+    let config =
+        accepted(&format!("node.id = 1\nnode.http = '127.0.0.1:7904'\nnetwork.peer_queue_bytes = 4000000\n{CLUSTER}"));
     assert_eq!(config.broker.raft.window_bytes, 2_000_000);
 }
 
