@@ -15,3 +15,8 @@ const OVERHEAD_BYTES: usize = 128;
 pub(crate) fn cost_bytes(entry: &Entry) -> usize {
     entry.data.len() + OVERHEAD_BYTES
 }
+
+/// Whether the data still has the checksum that its producer gave it, if that is known.
+pub(crate) fn is_intact(entry: &Entry) -> bool {
+    entry.checksum.is_none_or(|checksum| crc32fast::hash(&entry.data) == checksum)
+}

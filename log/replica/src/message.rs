@@ -189,7 +189,7 @@ impl Message {
             pair[1].index == pair[0].index + 1 && pair[1].term >= pair[0].term && pair[1].offset == pair[0].end_offset()
         };
         self.entries.first().is_none_or(|first| first.index == first_index && first.term >= lowest_term.max(1))
-            && self.entries.iter().all(|entry| entry.offset.0 < NUMBER_LIMIT && sound(entry))
+            && self.entries.iter().all(|entry| entry.offset.0 < NUMBER_LIMIT && sound(entry) && entry::is_intact(entry))
             && self.entries.windows(2).all(follows)
     }
 }

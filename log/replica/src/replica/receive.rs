@@ -114,6 +114,11 @@ fn receive_from_follower(replica: &mut Replica, core: CoreId, message: &Message)
         Body::Appended { term, index, .. } if replica.leads_in(term) && index > replica.context.log.last_index() => {
             return;
         }
+        Body::Refused { term, hint, .. } if replica.leads_in(term) => {
+            if let Some(index) = replica.replication.spoilt_after(hint.index) {
+                return replica.fence(format!("entry {index} has changed in memory since its producer summed it"));
+            }
+        }
         Body::HeartbeatReply { term, asleep, disk_full, recovering, .. } if replica.leads_in(term) => {
             replica.peers.set_health(from, Health { disk_full, recovering });
             replica.sleep.note_answer(from, core, asleep, &mut replica.raft);

@@ -15,7 +15,7 @@ use super::peers::Peers;
 use super::repair::Repair;
 use crate::cache::within;
 use crate::credit::Credit;
-use crate::entry::cost_bytes;
+use crate::entry::{cost_bytes, is_intact};
 use crate::ids::{EntryId, ReplicaId};
 use crate::manager::GroupManager;
 use crate::message::{Body, Message};
@@ -157,6 +157,14 @@ impl Replication {
             raft.bypass().end_probe(from, index);
         }
         self.feed(from, false, raft, peers);
+    }
+
+    /// An entry in the message after `index` that has changed in memory. Followers would drop it for ever.
+    pub fn spoilt_after(&self, index: u64) -> Option<u64> {
+        let Context { group, manager, .. } = &*self.context;
+        let cache = manager.cache.borrow();
+        let mut entries = within(cache.starting_at(*group, index + 1), manager.settings.message_bytes);
+        entries.find(|entry| !is_intact(entry)).map(|entry| entry.index)
     }
 
     /// Gives back the credit and the permits of a replica that does not lead.

@@ -34,7 +34,7 @@ fn shapes(deliveries: &Deliveries<Block>) -> Vec<(u32, bool)> {
 }
 
 fn filtered(sql: &str) -> Rig {
-    let filters = Some(format!(r#"[{{"sql":"{sql}"}}]"#).into());
+    let filters = Some(format!(r#"[{{"sql":"{sql}"}}]"#));
     Rig::new(1, ConfigChange { filters, ..ConfigChange::default() })
 }
 
