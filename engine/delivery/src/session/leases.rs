@@ -158,7 +158,7 @@ impl Leases {
         let mut heirs = Heirs::new(subscriber, me, (need.is_live, gathers));
         self.handoffs.clear();
         for partition in dispatcher.held().collect::<Vec<_>>() {
-            let may_hand_off = self.has_peers && (!need.is_live || now >= self.respite_until);
+            let may_hand_off = self.has_peers && (!need.is_live || need.led_only || now >= self.respite_until);
             let heir = may_hand_off.then(|| heirs.of(partition, leader_of(partition))).flatten();
             self.handoffs.extend(heir.zip(dispatcher.epoch(partition)).map(|(heir, epoch)| (partition, (epoch, heir))));
             let is_foreign = (is_arriving || need.led_only) && leader_of(partition) != Some(me);

@@ -17,7 +17,7 @@ use crate::assignors::Assignor;
 use crate::checks::check_names;
 use crate::classic::{self, Later};
 use crate::coordinator::{Coordinator, IfMissing};
-use crate::grants::Rights;
+use crate::grants::{Rights, kept_topics};
 use crate::limits::{CLIENT_ID_BYTES, PROTOCOLS, SESSION_TIMEOUT_MS};
 use crate::loaded::Loaded;
 use crate::{
@@ -75,9 +75,9 @@ impl Members {
         let is_new = join.who.member.is_empty();
         let loaded = self.0.open(context, group, if is_new { IfMissing::Create } else { IfMissing::NoMember }).await?;
         let (rights, new_id) = (self.rights(context, group), self.new_id(join.who.instance.as_ref(), &join.client));
-        let later = loaded.change(|group, _| {
+        let later = loaded.change(|group, stored| {
             if !group.roster.members().contains_key(&join.who.member) {
-                rights.check_reach(group.roster.members().values(), &[])?;
+                rights.check_reach(group.roster.members().values(), &kept_topics(stored))?;
             }
             group.check_kind(Kind::Classic, false)?;
             group.classic.join(&mut group.roster, join, new_id, self.now())
@@ -195,7 +195,9 @@ impl Members {
         let resolve = |names: &BTreeSet<String>, pattern: Option<&str>| resolve(rights, &loaded, names, pattern);
         let answer = loaded.change(|group, stored| {
             if is_joining {
-                rights.check_reach(group.roster.members().values(), &[])?;
+                rights.check_reach(group.roster.members().values(), &kept_topics(stored))?;
+                let topics = &self.0.broker.control().state().topics;
+                group.roster.header.shared_topics.retain(|&id| id > topics.last_id() || topics.get(id).is_some());
                 group.check_kind(kind, !stored.commits.is_empty())?;
             }
             let answer = group.assigned.heartbeat(&mut group.roster, (kind, beat), &resolve, self.now())?;

@@ -10,7 +10,7 @@ use weirline_broker::{Action, Context, Problem};
 use weirline_record::{PartitionId, TopicId};
 
 use crate::coordinator::{Coordinator, IfMissing};
-use crate::grants::{Rights, living};
+use crate::grants::{Rights, kept_topics, living};
 use crate::limits::{METADATA_BYTES, PLACES};
 use crate::{Committed, GroupError, Identity, Kind, Place};
 
@@ -73,6 +73,9 @@ impl Offsets {
         let missing = if generation < 0 { IfMissing::Create } else { IfMissing::NoMember };
         let loaded = self.0.open(context, group, missing).await?;
         let accepted = loaded.change(|group, stored| {
+            if generation < 0 {
+                rights.check_reach(group.roster.members().values(), &kept_topics(stored))?;
+            }
             group.check_commit(who, generation, self.0.broker.runtime().now())?;
             let replaced = |place: &_| stored.commits.get(place).map_or(0, Committed::bytes);
             group.roster.check_growth(valid.values().map(Committed::bytes).sum(), valid.keys().map(replaced).sum())?;

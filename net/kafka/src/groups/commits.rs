@@ -114,7 +114,11 @@ pub(crate) async fn fetch_commits(call: &Call<'_>, request: OffsetFetchRequest) 
     let (mut response, mut bytes) = (OffsetFetchResponse::default(), 0);
     for group in request.groups {
         let wanted = group.topics.map(|all| all.into_iter().map(|it| (it.name, it.partition_indexes)).collect());
-        let member = group.member_id.as_deref().filter(|id| !id.is_empty()).map(|id| (id, group.member_epoch));
+        let member = group
+            .member_id
+            .as_deref()
+            .filter(|id| !id.is_empty() && group.member_epoch >= 0)
+            .map(|id| (id, group.member_epoch));
         let answer = match bytes {
             ..FETCHED_BYTES => fetch_group(call, &group.group_id, member, wanted).await,
             _ => OffsetFetchResponseGroup::default().with_error_code(ResponseError::CoordinatorLoadInProgress.code()),

@@ -6,7 +6,7 @@ use weirline_broker::{Code, Credentials};
 use weirline_groups::{GroupError, Heartbeat, JOINING, Join};
 use weirline_sim::World;
 
-use super::client::{Client, at, beat, join, place, run, world};
+use super::client::{Client, at, beat, join, place, run, who, world};
 
 /// With the tenant `acme`, which has the topics `t` and `u`.
 fn acme(seed: u64, quotas: Value) -> World {
@@ -63,8 +63,10 @@ fn grants_on_another_topic_or_name_do_not_reach_a_group() {
     }
     assert_eq!((listed(&world, &owner), run(&world, neighbour.commits())), (1, Ok(Vec::new())));
     assert_eq!(run(&world, Client::new(&world, "g").describe()), Err(GroupError::NotFound), "it is another tenant's");
-    run(&world, owner.leave(super::client::who(&joined.member))).unwrap();
+    run(&world, owner.leave(who(&joined.member))).unwrap();
     assert_eq!(code(run(&world, neighbour.delete())), Code::Forbidden);
+    assert_eq!(code(run(&world, neighbour.join(join("")))), Code::Forbidden, "its commits still say whose it is");
+    assert_eq!(code(run(&world, neighbour.commit("", -1, place("u", 0), at(1)))), Code::Forbidden);
 
     let elsewhere = consumer_of(&world, "h", "u");
     assert!(matches!(run(&world, elsewhere.heartbeat(beat("a", JOINING))), Err(GroupError::TopicForbidden(_))));
