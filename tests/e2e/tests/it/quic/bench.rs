@@ -45,3 +45,17 @@ fn bench_does_not_wait_for_events_that_retention_has_dropped() {
         events(&report) < events(&report["publish"])
     });
 }
+
+#[test]
+fn bench_sends_a_files_events_with_new_ids() {
+    let node = Node::start();
+    node.put(TOPIC, json!({ "partitions": 1, "dedup_window_ms": 600_000 })).expect(201);
+    let (file, mut line) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+    weirline_record::json::write_event(numbered(0, 3_000).view(), &mut line);
+    std::fs::write(&file, line).unwrap();
+    let report =
+        bench(&node, &format!("--events {} --compression zstd --rate 100 --scenario e2e", file.path().display()));
+    assert!(events(&report) > 1 && events(&report) == stored_events(&node), "{report}");
+    assert_eq!((&report["size"], &report["compression"]), (&json!(3_000), &json!("zstd")));
+    node.cli(&["bench", "--compression", "gzip"], b"").assert_fails(2, &["none, lz4 or zstd"]);
+}

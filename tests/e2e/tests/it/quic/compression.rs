@@ -138,3 +138,18 @@ fn limits_hold_against_compressed_batches_and_leave_room_for_the_largest_event()
         producer.send_raw(largest.view().with_data(&noise).unwrap()).await.unwrap().await.unwrap();
     });
 }
+
+#[test]
+fn events_that_are_sent_together_each_have_their_own_result() {
+    run(async {
+        let node = Node::start();
+        let topic = json!({"partitions": 1, "required_attributes": ["partitionkey"]});
+        let producer = producer(&prepare(&node, topic, json!({})).await).await;
+        let keyless = EventBuilder::new("x", "/tests", "test.happened").build(&Limits::default()).unwrap();
+        let events = [numbered(0, 1_000), keyless, numbered(1, 1_000)];
+        let receipts = producer.send_all(events.iter().map(Event::view)).await.unwrap();
+        assert_eq!(receipts.wait().await.unwrap_err().cause().code(), Some(Code::InvalidEvent));
+        let offsets = receipts.map(|receipt| receipt.try_result().unwrap().ok().map(|position| position.offset.0));
+        assert_eq!(Vec::from_iter(offsets), [Some(0), None, Some(1)]);
+    });
+}
