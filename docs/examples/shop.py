@@ -1,6 +1,6 @@
 """A small system on Weirline. README.md has its picture. Each function below would be a service of its own.
 
-    python shop.py
+    python shop.py [TENANT]
 
 It reads WEIRLINE_SERVER and WEIRLINE_TOKEN, places two orders, and prints what the consumers make of them.
 """
@@ -10,42 +10,56 @@ import hmac
 import json
 import queue
 import secrets
+import sys
 import threading
 import time
 import urllib.request
+import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-import mesh
-from mesh import Event
+import weirline
+from weirline import Event, Job
 
 ORDERS = {"A-1": 4200, "A-2": 1900}
 WEBHOOK_KEY, PROVIDER_KEY = secrets.token_bytes(32), secrets.token_bytes(32)
 reports: queue.Queue[str] = queue.Queue()
 
 
+client = weirline.Client()
+
+
+def consequence(cause: Event, source: str, kind: str, data: Any) -> Event:
+    """Its id follows from the cause's, so if the cause is delivered twice, the dedup window drops the second."""
+    name = uuid.uuid5(uuid.NAMESPACE_URL, f"{cause['id']} {kind}")
+    carried = {"tenantid": cause["tenantid"], "partitionkey": cause["partitionkey"]}
+    return {"id": str(name), "source": source, "type": kind, "data": data} | carried
+
+
 # The orders domain
 
 
 def place_order(tenant: str, order: str, cents: int) -> None:
-    mesh.publish("shop.orders", mesh.fact("/orders", "order.placed", order, {"cents": cents}) | {"tenantid": tenant})
+    placed = {"source": "/orders", "type": "order.placed", "partitionkey": order, "data": {"cents": cents}}
+    client.publish("shop.orders", placed | {"tenantid": tenant, "correlationid": uuid.uuid4()})
 
 
-def confirm_order(captured: Event) -> None:
-    mesh.publish("shop.orders", mesh.consequence(captured, "/orders", "order.confirmed", {}))
+def confirm_order(captured: Job) -> None:
+    client.publish("shop.orders", consequence(captured.event, "/orders", "order.confirmed", {}))
 
 
 # The payments domain, and its integration service
 
 
-def request_payment(placed: Event, integration_url: str) -> None:
-    requested = mesh.consequence(placed, "/payments", "payment.requested", placed["data"])
-    mesh.publish("shop.payments", requested)
+def request_payment(placed: Job, integration_url: str) -> None:
+    requested = consequence(placed.event, "/payments", "payment.requested", placed.data)
+    client.publish("shop.payments", requested)
     # The provider hands this back untouched, which is how the flow goes on after leaving the mesh.
-    metadata = {name: requested[name] for name in ("id", "tenantid", "correlationid", "partitionkey")}
-    charge_at_provider(requested["data"]["cents"], metadata, integration_url)
+    metadata = requested | {"correlationid": placed.event["correlationid"]}
+    charge_at_provider(placed.data["cents"], metadata, integration_url)
 
 
 def translate_provider_webhook(headers: Message, body: bytes) -> int:
@@ -54,8 +68,10 @@ def translate_provider_webhook(headers: Message, body: bytes) -> int:
         return 401
     notice = json.loads(body)
     if notice["state"] == "SETTLED":
-        data = {"cents": notice["amt"]}
-        mesh.publish("shop.payments", mesh.consequence(notice["metadata"], "/payments", "payment.captured", data))
+        requested = notice["metadata"]
+        captured = consequence(requested, "/payments", "payment.captured", {"cents": notice["amt"]})
+        flow = {"correlationid": requested["correlationid"], "causationid": requested["id"]}
+        client.publish("shop.payments", captured | flow)
     return 204
 
 
@@ -80,22 +96,19 @@ def notify(headers: Message, body: bytes) -> int:
     return 204
 
 
-def analyse(captured: Event, takings: dict[str, int]) -> None:
+def analyse(captured: Job, takings: dict[str, int]) -> None:
     # Kept by id, so that an event that comes twice counts once.
-    takings[captured["id"]] = captured["data"]["cents"]
+    takings[captured.event["id"]] = captured.data["cents"]
     reports.put(f"analytics: {sum(takings.values())} cents taken")
 
 
-def audit(event: Event) -> None:
+def audit(job: Job) -> None:
+    event = job.event
     flow, name, cause = (event.get(name, "-")[:8] for name in ("correlationid", "id", "causationid"))
     reports.put(f"audit: {event['type']:17} tenant={event['tenantid']} flow={flow} id={name} cause={cause}")
 
 
 # The wiring
-
-
-def start(work: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
 def listen(handle: Callable[[Message, bytes], int]) -> str:
@@ -108,44 +121,39 @@ def listen(handle: Callable[[Message, bytes], int]) -> str:
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    start(server.serve_forever)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     return f"http://127.0.0.1:{server.server_port}/"
 
 
-def subscribe(topic: str, name: str, types: str, **settings: Any) -> tuple[str, str]:
-    mesh.call("PUT", f"topics/{topic}/subscriptions/{name}", {"filters": [{"prefix": {"type": types}}]} | settings)
-    return topic, name
+def work(topic: str, name: str, types: str, handler: Callable[[Job], None]) -> weirline.Worker:
+    client.create_subscription(topic, name, filters=[{"prefix": {"type": types}}])
+    return client.worker(topic, name, handler, concurrency=1)
 
 
 def main() -> None:
-    topics = ["shop.orders", "shop.payments"]
-    for topic in topics:
-        mesh.call("PUT", f"topics/{topic}", {"dedup_window_ms": 600_000, "required_attributes": ["correlationid"]})
-    try:
-        run()
-    finally:
-        # The consumers end with their subscriptions.
-        threading.excepthook = lambda _: None
-        for topic in topics:
-            mesh.send("DELETE", f"{mesh.SERVER}/v1/topics/{topic}").close()
+    with ExitStack() as stack:
+        for topic in ["shop.orders", "shop.payments"]:
+            client.create_topic(topic, dedup_window_ms=600_000, required_attributes=["correlationid"])
+            stack.callback(client.delete_topic, topic)
+        run(stack, sys.argv[1] if len(sys.argv) > 1 else "default")
 
 
-def run() -> None:
+def run(stack: ExitStack, tenant: str) -> None:
     integration_url = listen(translate_provider_webhook)
     takings: dict[str, int] = {}
     sink = {"url": listen(notify), "mode": "structured", "secret": "whsec_" + base64.b64encode(WEBHOOK_KEY).decode()}
-    subscribe("shop.orders", "notification", "order.confirmed", sink=sink)
-    start(
-        mesh.pull,
-        *subscribe("shop.orders", "payments", "order.placed"),
-        lambda it: request_payment(it, integration_url),
+    client.create_subscription(
+        "shop.orders", "notification", filters=[{"exact": {"type": "order.confirmed"}}], sink=sink
     )
-    start(mesh.pull, *subscribe("shop.payments", "orders", "payment.captured"), confirm_order)
-    start(mesh.pull, *subscribe("shop.payments", "analytics", "payment.captured"), lambda it: analyse(it, takings))
-    start(mesh.stream, *subscribe("shop.orders", "audit", "order."), audit)
-    start(mesh.stream, *subscribe("shop.payments", "audit", "payment."), audit)
+    for worker in [
+        work("shop.orders", "payments", "order.placed", lambda job: request_payment(job, integration_url)),
+        work("shop.payments", "orders", "payment.captured", confirm_order),
+        work("shop.payments", "analytics", "payment.captured", lambda job: analyse(job, takings)),
+        work("shop.orders", "audit", "order.", audit),
+        work("shop.payments", "audit", "payment.", audit),
+    ]:
+        stack.enter_context(worker)
 
-    tenant = mesh.call("GET", "whoami")["tenant"]
     for order, cents in ORDERS.items():
         place_order(tenant, order, cents)
     # Each order makes four facts, a notification and a figure.

@@ -37,3 +37,13 @@ node_environment() {
 rust_suite() {
     "${CARGO:-cargo}" test --workspace --locked --test "$1" -- --ignored "${@:2}"
 }
+
+# Installs the tools that build and lint the TypeScript SDK, in its own folder.
+typescript_environment() (
+    flock 8
+    local home=net/typescript
+    if ! cmp -s "$home/package-lock.json" "$home/node_modules/installed.json"; then
+        npm ci --prefix "$home" --silent --no-audit --no-fund --ignore-scripts
+        cp "$home/package-lock.json" "$home/node_modules/installed.json"
+    fi
+) 8>"$tools/typescript.lock"

@@ -4,6 +4,7 @@
 //! of trials. It is taken within each round, because a machine's speed drifts.
 
 mod ceilings;
+mod clients;
 mod cluster;
 mod http;
 mod iggy;
@@ -79,6 +80,10 @@ pub struct Arguments {
     /// The nats-server binary; without it, NATS is left out
     #[arg(long, value_name = "FILE")]
     nats: Option<PathBuf>,
+
+    /// The directory that bench/clients/install has filled; without it, Python and Node.js are left out
+    #[arg(long, value_name = "DIR")]
+    clients: Option<PathBuf>,
 
     /// Where the servers' data goes while they run, and where the results stay. It must be on the disk to measure
     #[arg(long, default_value = "target/compare", value_name = "DIR")]

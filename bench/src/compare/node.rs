@@ -41,6 +41,11 @@ impl<'a> Node<'a> {
         Node::launch(rig, 1, "", true)?.prepare(partitions, 1)
     }
 
+    /// With TLS, and the Kafka protocol at this address.
+    pub fn start_with_kafka(rig: &'a Rig, kafka: SocketAddr) -> anyhow::Result<Node<'a>> {
+        Node::launch(rig, 1, &format!("kafka = \"{kafka}\""), true)?.prepare(PARTITIONS, 1)
+    }
+
     /// Its second core shares the client's CPU.
     pub fn start_with_two_cores(rig: &'a Rig, partitions: u32) -> anyhow::Result<Node<'a>> {
         Node::launch(rig, 2, "", false)?.prepare(partitions, 1)

@@ -28,6 +28,7 @@ pub(super) struct Rig {
     pub events: Option<PathBuf>,
     pub iggy: Option<PathBuf>,
     pub nats: Option<PathBuf>,
+    pub clients: Option<PathBuf>,
     pub directory: PathBuf,
 }
 
@@ -57,6 +58,7 @@ impl Rig {
             events: events.transpose()?,
             iggy: iggy.transpose()?,
             nats: arguments.nats.as_deref().map(program).transpose()?,
+            clients: arguments.clients.as_deref().map(std::path::absolute).transpose()?,
             directory: directory.canonicalize()?,
         };
         rig.with_build(arguments.weirline.as_ref().unwrap_or(&beside))

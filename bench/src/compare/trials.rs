@@ -5,7 +5,7 @@ use anyhow::Context;
 use super::iggy::Transport::{Plain, Quic, Tls};
 use super::results::{Figures, Round};
 use super::rig::Rig;
-use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, cluster, http, iggy, nats, plan, weirline};
+use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, nats, plan, weirline};
 
 const SINGLE_PRODUCERS: u32 = 64;
 
@@ -28,6 +28,8 @@ pub(super) enum Subject {
     Machine,
     Iggy,
     Nats,
+    /// The SDKs and the Kafka clients, against the first build alone.
+    Clients,
     /// Each build of Weirline whose `bench` or `plan` has these flags.
     Weirline(&'static [&'static str]),
 }
@@ -40,6 +42,7 @@ impl Trial {
                 Subject::Machine => true,
                 Subject::Iggy => rig.iggy.is_some(),
                 Subject::Nats => rig.nats.is_some(),
+                Subject::Clients => rig.clients.is_some(),
                 Subject::Weirline(flags) => {
                     flags.iter().all(|&flag| rig.has_flag(flag) && (flag != EVENTS || rig.events.is_some()))
                 }
@@ -73,6 +76,10 @@ const fn bare(name: &'static str, title: &'static str, run: Run) -> Trial {
 
 const fn of_iggy(name: &'static str, title: &'static str, run: Run) -> Trial {
     Trial { subject: Subject::Iggy, ..ours(name, title, run) }
+}
+
+const fn of_client(name: &'static str, title: &'static str, run: Run) -> Trial {
+    Trial { subject: Subject::Clients, ..ours(name, title, run) }
 }
 
 /// The trials that fill these rows, with those that they read.
@@ -113,6 +120,10 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("connections", "Ingest, 1,000 connections", |rig, _| weirline::connections(rig, 1_000)),
     ours("catch-up", "Ingest beside a cold reader", |rig, _| weirline::catch_up(rig)).once(),
     ours("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)).once(),
+    of_client("python", "Python SDK", |rig, _| clients::python(rig, clients::SDK)),
+    of_client("confluent-kafka", "Python, confluent-kafka", |rig, _| clients::python(rig, "confluent-kafka")),
+    of_client("node", "TypeScript SDK", |rig, _| clients::node_js(rig, clients::SDK)),
+    of_client("kafkajs", "Node.js, kafkajs", |rig, _| clients::node_js(rig, "kafkajs")),
     ours("small", "Ingest, 128 B", |rig, _| weirline::publish(rig, PARTITIONS, &format!("--size {SMALL_EVENT_BYTES}"))),
     of_iggy("iggy-quic-small", "Iggy ingest, 128 B, QUIC", |rig, _| iggy::small(rig, Quic)),
     of_iggy("iggy-tls-small", "Iggy ingest, 128 B, TLS", |rig, _| iggy::small(rig, Tls)),

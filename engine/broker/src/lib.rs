@@ -23,7 +23,7 @@ pub use cluster::ClusterAdmin;
 pub use directory::{Directory, Leader, PartitionLog, TopicInfo, TopicKey};
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Metrics};
-pub use publish::{PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
+pub use publish::{Numbered, PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
 pub use settings::{Advertised, GroupSettings, Observability, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics, Unreadable};

@@ -17,7 +17,7 @@ use crate::machine::{Committed, NO_PRODUCER, Pending};
 use crate::producers::Placed;
 use crate::replicas::{Replica, Replicas};
 use crate::tally::{Appending, Tally};
-use crate::{Commit, Notes, queue, repair, room};
+use crate::{Commit, Notes, queue, repair, room, sparse};
 
 /// Where a batch's events are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -274,7 +274,10 @@ fn earlier_attempt(
     }
     let mut newest_first =
         committed.producers.batches(producer).map(|placed| (placed, None)).chain(proposed).rev().peekable();
-    let next = newest_first.peek().map(|(placed, _)| placed.sequence + 1);
+    if sparse::is_sparse(sequence) {
+        return sparse::earlier_attempt(sequence, committed.forgotten.sparse, newest_first);
+    }
+    let next = newest_first.peek().map(|(placed, _)| placed.sequence.saturating_add(1));
     let problem = match next {
         _ if Some(sequence) == next => return Ok(None),
         None if committed.forgotten.admits(sequence, core.runtime.wall_ms()) => return Ok(None),

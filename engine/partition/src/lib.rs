@@ -31,6 +31,7 @@ mod room;
 mod scrub;
 mod serve;
 mod space;
+mod sparse;
 mod tally;
 mod times;
 mod writer;
@@ -55,6 +56,7 @@ pub use self::notes::Notes;
 pub use self::read::{Chunk, LogState, Reader, StoredBatch};
 pub use self::replicas::Replicas;
 pub use self::room::{Holder, Room, name_holders};
+pub use self::sparse::{HIGHEST_REQUEST_NUMBER, sparse_sequence};
 pub use self::tally::Commit;
 pub use self::writer::Writer;
 

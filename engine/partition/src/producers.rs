@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use weirline_record::{Offset, ProducerId, first_sequence, sequence_ms};
 
+use crate::sparse::{ForgottenUntil, is_sparse};
+
 /// How many of a producer's batches are remembered, and so how many it may have in flight.
 const REMEMBERED_BATCHES: usize = 32;
 /// A producer that has been silent for this long is forgotten.
@@ -40,7 +42,11 @@ pub(crate) struct Producers {
 
 /// The highest sequence that a forgotten producer may have sent. It stands for all of them.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Forgotten(u64);
+pub(crate) struct Forgotten {
+    highest: u64,
+    /// Those whose sequences have gaps choose their own numbers, and must not turn the others away.
+    pub(crate) sparse: ForgottenUntil,
+}
 
 impl Forgotten {
     /// Whether an unknown producer's batch with this sequence is surely its first, and has not been stored before.
@@ -56,13 +62,16 @@ impl Forgotten {
     }
 
     fn least_ms(self) -> u64 {
-        sequence_ms(self.0).max(EARLIEST_MS) + 1
+        sequence_ms(self.highest).max(EARLIEST_MS) + 1
     }
 
     fn note(&mut self, producer: &Producer) {
         // The batches that it had in flight count too: one of them may look like a start.
         let last = producer.batches.back().map_or(0, |placed| placed.sequence);
-        self.0 = self.0.max(last.saturating_add(REMEMBERED_BATCHES as u64));
+        if is_sparse(last) {
+            return self.sparse.note(last, producer.last_ms);
+        }
+        self.highest = self.highest.max(last.saturating_add(REMEMBERED_BATCHES as u64));
     }
 }
 

@@ -81,6 +81,12 @@ impl Writer {
         }
     }
 
+    /// Appends a batch under its own producer id and sequence, through the partition's leader.
+    pub async fn forward(&self, group: GroupId, dedup: Dedup, batch: Batch) -> Result<Appended, Problem> {
+        let request = AppendBatch { group, dedup, batch: vec![batch.into_bytes()] };
+        self.core.leaders.call(group, request, Retry::Always).await
+    }
+
     /// The next partition in turn, passing over those whose leader is known to be down.
     pub fn keyless_partition(&self, topic: &Topic) -> PartitionId {
         let is_up = |partition: &PartitionId| {

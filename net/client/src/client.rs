@@ -5,13 +5,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde_json::Value;
 use weirline_record::{Event, EventRef, Limits};
 
 use crate::agent::{Agent, AgentOptions};
 use crate::cluster::Cluster;
+use crate::pool::ProducerPool;
+use crate::worker::cause;
 use crate::{
-    Consumer, ConsumerOptions, Error, Identity, Member, Producer, ProducerOptions, PublishError, RequestError, convert,
-    request,
+    Consumer, ConsumerOptions, Error, Identity, Member, Position, Producer, ProducerOptions, PublishError,
+    RequestError, Worker, WorkerOptions, admin, convert, reach, request,
 };
 
 /// Where the cluster is, and who is asking.
@@ -75,17 +79,58 @@ impl fmt::Debug for ClientOptions {
 #[derive(Clone)]
 pub struct Client {
     pub(crate) cluster: Arc<Cluster>,
+    producers: Arc<ProducerPool>,
 }
 
 impl Client {
     /// Learns the cluster's members. Fails at once if none of the servers can be reached.
     pub async fn connect(options: ClientOptions) -> Result<Client, Error> {
-        Ok(Client { cluster: Cluster::discover(options).await? })
+        Ok(Client { cluster: Cluster::discover(options).await?, producers: Arc::default() })
     }
 
     /// The members, as last learnt.
     pub fn members(&self) -> Vec<Member> {
         self.cluster.members()
+    }
+
+    /// Fails after about three seconds if the cluster answers over HTTP and not over QUIC, as where UDP is blocked.
+    pub async fn check_quic(&self) -> Result<(), Error> {
+        reach::check_quic(&self.cluster).await
+    }
+
+    /// Makes a topic, or changes the `settings` that are named, as `PUT /v1/topics/{topic}` does. Gives the topic.
+    pub async fn create_topic(&self, topic: &str, settings: &impl Serialize) -> Result<Value, Error> {
+        admin::put(&self.cluster, &admin::topic_path(topic)?, settings).await
+    }
+
+    /// The same for a subscription.
+    pub async fn create_subscription(
+        &self,
+        topic: &str,
+        name: &str,
+        settings: &impl Serialize,
+    ) -> Result<Value, Error> {
+        admin::put(&self.cluster, &admin::subscription_path(topic, name)?, settings).await
+    }
+
+    /// Deletes a topic with its events and subscriptions, if it is there.
+    pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
+        admin::delete(&self.cluster, &admin::topic_path(topic)?).await
+    }
+
+    /// Deletes a subscription with its dead letters, if it is there.
+    pub async fn delete_subscription(&self, topic: &str, name: &str) -> Result<(), Error> {
+        admin::delete(&self.cluster, &admin::subscription_path(topic, name)?).await
+    }
+
+    /// Publishes one event and waits until it is durable. Calls for one topic share a [`Producer`] and its batches.
+    pub async fn publish(&self, topic: &str, event: &cloudevents::Event) -> Result<Position, PublishError> {
+        self.publish_raw(topic, cause::encode(event, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await
+    }
+
+    /// As [`Client::publish`], for an encoded event.
+    pub async fn publish_raw(&self, topic: &str, event: EventRef<'_>) -> Result<Position, PublishError> {
+        self.producers.publish(&self.cluster, topic, event).await
     }
 
     /// A producer for an existing topic, with connections of its own.
@@ -96,6 +141,11 @@ impl Client {
     /// A consumer of an existing subscription, with connections of its own.
     pub async fn consumer(&self, topic: &str, subscription: &str, options: ConsumerOptions) -> Result<Consumer, Error> {
         Consumer::start(self.cluster.clone(), topic, subscription, options).await
+    }
+
+    /// A worker of an existing subscription.
+    pub async fn worker(&self, topic: &str, subscription: &str, options: WorkerOptions) -> Result<Worker, Error> {
+        Worker::start(self.cluster.clone(), topic, subscription, options).await
     }
 
     /// A worker of an existing A2A agent.
@@ -111,7 +161,7 @@ impl Client {
         event: &cloudevents::Event,
         timeout: Duration,
     ) -> Result<cloudevents::Event, RequestError> {
-        let event = convert::to_raw(event, &Limits::FORMAT).map_err(PublishError::Rejected)?;
+        let event = cause::encode(event, &Limits::FORMAT).map_err(PublishError::Rejected)?;
         let reply = self.request_raw(topic, event.view(), timeout).await?;
         convert::from_raw(reply.view()).map_err(RequestError::Unanswered)
     }
@@ -128,7 +178,7 @@ impl Client {
 
     /// Publishes `reply` to the `replyto` topic of `request`, with its `causationid` set, and waits until it is durable.
     pub async fn reply(&self, request: EventRef<'_>, reply: &cloudevents::Event) -> Result<(), PublishError> {
-        self.reply_raw(request, convert::to_raw(reply, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await
+        self.reply_raw(request, cause::encode(reply, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await
     }
 
     /// As [`Client::reply`], for an encoded event.

@@ -1,10 +1,11 @@
 //! The Rust SDK for Weirline, on tokio. `docs/sdk.md` is its manual.
 //!
 //! [`Client::connect`] finds the cluster. A [`Producer`] publishes to a topic and a [`Consumer`] reads a subscription;
-//! both follow leaders through restarts and failovers by themselves.
+//! both follow leaders through restarts and failovers by themselves. A [`Worker`] is a consumer that runs a handler.
 
 #![forbid(unsafe_code)]
 
+mod admin;
 pub mod agent;
 mod client;
 mod cluster;
@@ -15,13 +16,16 @@ mod error;
 mod hedge;
 mod identity;
 mod once;
+mod pool;
 mod producer;
+mod reach;
 mod request;
 mod session;
 mod socket;
 mod support;
 mod token;
 mod transport;
+mod worker;
 
 pub use cloudevents;
 /// The raw path: encoded events and batches, whose bytes are kept as they are.
@@ -42,3 +46,7 @@ pub use self::request::RequestError;
 pub use self::socket::bind_endpoint;
 use self::support::{Backoff, Task, lock};
 pub use self::token::read_token_file;
+pub use self::worker::cause::caused_by;
+#[cfg(unix)]
+pub use self::worker::termination;
+pub use self::worker::{Worker, WorkerOptions};

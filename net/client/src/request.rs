@@ -8,6 +8,7 @@ use weirline_record::http::STRUCTURED_TYPE;
 use weirline_record::{Event, EventBuilder, EventRef, Limits, json};
 use weirline_wire::{Code, Failure};
 
+use crate::admin::topic_path;
 use crate::cluster::Cluster;
 use crate::discovery::{Discovery, on_thread};
 use crate::{Error, PublishError};
@@ -67,16 +68,10 @@ async fn post(
     event: EventRef<'_>,
     limit: Duration,
 ) -> Result<Vec<u8>, RequestError> {
-    // A `replyto` is anybody's text, and must not lead to another route.
-    let in_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if !topic.starts_with(|c: char| c.is_ascii_alphanumeric()) || !topic.chars().all(in_name) {
-        let failure = Failure::new(Code::InvalidRequest, format!("{topic:.200?} is not a valid topic name"));
-        return Err(PublishError::Rejected(Error::Server(failure)).into());
-    }
+    let path = format!("{}/{route}", topic_path(topic).map_err(PublishError::Rejected)?);
     let mut body = Vec::new();
     json::write_event_verbatim(event, &mut body);
-    let (path, servers) = (format!("/v1/topics/{topic}/{route}"), cluster.servers());
-    let http = cluster.discovery.clone();
+    let (http, servers) = (cluster.discovery.clone(), cluster.servers());
     let answer = on_thread(move || {
         let mut answer = Err(PublishError::Rejected(Error::Closed).into());
         for server in servers {
@@ -120,14 +115,21 @@ fn post_once(
     }
 }
 
-fn refusal(status: u16, problem: &Value) -> RequestError {
+/// The error that an HTTP answer with this status and problem document stands for.
+pub(crate) fn cause_of(status: u16, problem: &Value) -> Error {
     let detail = problem["detail"].as_str().map_or_else(|| format!("the server answered {status}"), str::to_owned);
-    let cause = match Code::ALL.iter().find(|code| problem["code"] == code.name()) {
+    match Code::ALL.iter().find(|code| problem["code"] == code.name()) {
         Some(&code) => Error::Server(Failure::new(code, detail)),
         None if status == 504 => Error::Timeout(detail),
         None if status >= 500 => Error::Server(Failure::new(Code::Unavailable, detail)),
+        None if status == 400 => Error::Server(Failure::new(Code::InvalidRequest, detail)),
+        None if status == 409 => Error::Server(Failure::new(Code::Conflict, detail)),
         None => Error::Protocol(detail),
-    };
+    }
+}
+
+fn refusal(status: u16, problem: &Value) -> RequestError {
+    let cause = cause_of(status, problem);
     match problem["outcome"].as_str() {
         Some("stored") => RequestError::Unanswered(cause),
         Some("rejected") => PublishError::Rejected(cause).into(),

@@ -133,7 +133,7 @@ pub static ROUTES: &[Route] = &[
 
     route!(POST "/v1/topics/{topic}/events", "publish",
         Granted(Publish), publish::publish, "Publish events; answers once they are durable")
-        .query(&["dedup"]).takes(Events).gives(Json("PublishAnswer")),
+        .query(&["dedup", "producer", "sequence"]).takes(Events).gives(Json("PublishAnswer")),
     route!(OPTIONS "/v1/topics/{topic}/events", "consentToWebhook",
         Granted(Publish), publish::consent, "Answer the handshake of a CloudEvents webhook sender")
         .gives(Json("Status")),

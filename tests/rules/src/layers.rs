@@ -26,6 +26,7 @@ const ROWS: &[&[&str]] = &[
     &["wire"],
     &["transport"],
     &["client"],
+    &["python"],
     &["io"],
     ADAPTERS,
     &["node"],
@@ -57,6 +58,7 @@ fn may_name(package: &str, other: &str) -> bool {
         "wire" | "filter" | "relay" => other == "record",
         "transport" => other == "wire",
         "client" => ["record", "wire", "transport"].contains(&other),
+        "python" => other == "client",
         // Of the engine's parts, only the broker. The others have types and functions, and no part of a running node.
         _ if is_service(package) => {
             is_service(other) || ["broker", "runtime", "record", "control", "filter"].contains(&other)

@@ -21,3 +21,24 @@ make_orders() {
 forget_orders() {
     curl -s -X DELETE http://127.0.0.1:7680/v1/topics/orders >/dev/null || true
 }
+
+# Each of these two takes a program's text, and becomes that program.
+run_python() {
+    exec "$WEIRLINE_SDKS/python/bin/python" -u -c "$1"
+}
+
+run_ts() {
+    local folder
+    folder=$(mktemp -d -p "$WEIRLINE_SDKS")
+    printf %s "$1" >"$folder/example.mts"
+    (cd "$folder" && "$TSC" --strict --module node20 --target es2023 example.mts)
+    exec node "$folder/example.mjs"
+}
+
+stop_once_it_prints() {
+    weirline publish orders events.jsonl
+    "${@:2}" >printed &
+    until grep -q "$1" printed; do kill -0 $! && sleep 0.1 || return; done
+    kill $!
+    wait $!
+}

@@ -2,6 +2,9 @@
 
 A command that fails, or an HTTP error, fails the page. A comment on the line before a block changes how it is run:
 `<!-- not run: REASON -->` or `<!-- run in the background -->`. A page that starts no node gets that of fixture.sh.
+
+A `python` or `ts` block that imports the SDK is a whole program, and is run too, with the installed package. One that
+does not end by itself has `<!-- stop it once it prints: TEXT -->`, and finds events in `orders`.
 """
 
 import os
@@ -15,13 +18,26 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-BLOCK = re.compile(r"^(?:<!-- (?P<note>.*) -->\n)?```sh\n(?P<commands>(?:.*\n)*?)```$", re.MULTILINE)
+BLOCK = re.compile(
+    r"^(?:<!-- (?P<note>.*) -->\n)?```(?P<language>sh|python|ts)\n(?P<commands>(?:.*\n)*?)```$", re.MULTILINE
+)
+IMPORTS_THE_SDK = re.compile(r'^import (weirline|.* from "weirline";)$', re.MULTILINE)
 STARTS_A_NODE = re.compile(r"(weirline|--) serve")
 PAGE_SECONDS = 180
 
 
+def commands_of(note, language, text):
+    if language == "sh":
+        return text
+    program = f"run_{language} {shlex.quote(text)}"
+    if until := note.partition("stop it once it prints: ")[2]:
+        return f"stop_once_it_prints {shlex.quote(until)} {program}\n"
+    return f"({program})\n"
+
+
 def blocks_of(text):
-    found = [(match["note"] or "", match["commands"]) for match in BLOCK.finditer(text)]
+    matches = [it for it in BLOCK.finditer(text) if it["language"] == "sh" or IMPORTS_THE_SDK.search(it["commands"])]
+    found = [(it["note"] or "", commands_of(it["note"] or "", it["language"], it["commands"])) for it in matches]
     return [(note, commands) for note, commands in found if not note.startswith("not run: ")]
 
 
@@ -69,6 +85,7 @@ def run(script):
 def main():
     for planted in ("weirline topic show nothing", "curl localhost:7680/v1/topics/nothing"):
         assert run(script_of(blocks_of(f"```sh\n{planted}\ntrue\n```\n"))), f"`{planted}` did not fail its page"
+    assert run(script_of(blocks_of("```python\nimport weirline\nweirline.Client().delete_topic('/')\n```\n")))
     pages = [Path(name) for name in sys.argv[1:]] or [Path("README.md"), *sorted(Path("docs").rglob("*.md"))]
     passed = failed = 0
     for page in pages:

@@ -33,7 +33,7 @@ class Examples(Test):
         """With the token of a tenant that is not the default."""
         file = self.folder() / "admin.token"
         file.write_text("a-long-enough-secret-for-the-administrator")
-        settings = "[quic]\nwindow_batches = 2\n[webhooks]\nallow_private_targets = true\n"
+        settings = "[quic]\nwindow_batches = 2\n"
         node = self.node(f'[auth]\nadmin_token_file = "{file}"\n{settings}')
         node.token = file.read_text()
         node.call("PUT", "/v1/tenants/acme", {})
@@ -61,21 +61,6 @@ class Examples(Test):
         self.assertIn("no topic", self.finish([*PRODUCER, "absent", file], 1, env=node.environment()).stderr)
         file.write_text("\n# a comment\n")
         self.assertIn("line 2 is", self.finish([*PRODUCER, "github", file], 1, env=node.environment()).stderr)
-
-    def test_shop_carries_tenant_correlation_and_causation_through_each_flow(self):
-        lines = self.finish([sys.executable, "docs/examples/shop.py"], env=self.secured_node().environment()).stdout
-        for line in ["order A-1 is confirmed", "order A-2 is confirmed", "analytics: 6100 cents taken"]:
-            self.assertIn(line, lines)
-        flows = {}
-        for _, kind, *fields in (line.split() for line in lines.splitlines() if line.startswith("audit:")):
-            fields = dict(field.split("=") for field in fields)
-            flows.setdefault(fields["flow"], {})[kind] = fields
-        self.assertEqual(len(flows), 2)
-        for flow in flows.values():
-            cause = "-"
-            for kind in ["order.placed", "payment.requested", "payment.captured", "order.confirmed"]:
-                self.assertEqual((flow[kind]["tenant"], flow[kind]["cause"]), ("acme", cause))
-                cause = flow[kind]["id"]
 
     def test_javascript_replier_answers_a_request(self):
         node = self.secured_node()

@@ -1,16 +1,16 @@
-//! Events that have no producer, such as HTTP's. This core makes a batch for each partition, and sends it to the leader.
+//! Events that are in no batch, such as HTTP's. This core makes a batch for each partition, and sends it to the leader.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use futures_util::future::join_all;
+use futures_util::future::{Either, join_all};
 use weirline_control::Topic;
 use weirline_core::Problem;
 use weirline_partition::{Dedup, Partitions, Writer};
 use weirline_record::{Attributes, BatchBuilder, Event, partition_for_identity};
 use weirline_replica::GroupId;
 
-use super::{Line, Publication, Stored};
+use super::{Line, Numbered, Publication, Stored};
 
 /// One for each event, in input order.
 type Results = Vec<Result<Stored, Rc<Problem>>>;
@@ -18,22 +18,33 @@ type Results = Vec<Result<Stored, Rc<Problem>>>;
 pub(super) struct Loose {
     events: Vec<Event>,
     dedup: Dedup,
+    /// Without it, each batch goes under a producer id of this core.
+    numbered: Option<Numbered>,
     /// Each partition's events, by their places in the input.
     shares: BTreeMap<GroupId, Vec<usize>>,
 }
 
 impl Loose {
     pub fn new(events: Vec<Event>, dedup: Dedup) -> Loose {
-        Loose { events, dedup, shares: BTreeMap::new() }
+        Loose { events, dedup, numbered: None, shares: BTreeMap::new() }
+    }
+
+    pub fn numbered(self, numbered: Option<Numbered>) -> Loose {
+        Loose { numbered, ..self }
     }
 
     async fn store(self, writer: Rc<Writer>) -> Result<Results, Problem> {
-        let Loose { events, dedup, shares } = self;
+        let Loose { events, dedup, numbered, shares } = self;
         let append = |(&group, indexes): (&GroupId, &Vec<usize>)| {
             let mut builder =
                 BatchBuilder::with_capacity(indexes.iter().map(|&index| events[index].bytes().len()).sum());
             indexes.iter().for_each(|&index| builder.push(events[index].view()));
-            writer.append_with(group, dedup, |producer, sequence| builder.finish(producer, sequence))
+            let Some(numbered) = numbered else {
+                let build = |producer, sequence| builder.finish(producer, sequence);
+                return Either::Left(writer.append_with(group, dedup, build));
+            };
+            let sequence = numbered.sequence(indexes.iter().map(|&index| events[index].view()));
+            Either::Right(writer.forward(group, dedup, builder.finish(numbered.producer, sequence)))
         };
         let appends: Vec<_> = shares.iter().map(append).collect();
         let mut results = vec![None; events.len()];
@@ -63,7 +74,8 @@ impl Publication for Loose {
         topic: &Topic,
         mut check: impl FnMut(Attributes<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        let (count, mut keyless) = (topic.partition_count(), None);
+        let count = topic.partition_count();
+        let mut keyless = self.numbered.map(|numbered| numbered.keyless_partition(count));
         for (index, event) in self.events.iter().map(|event| event.view().head()).enumerate() {
             check(event, index as u32)?;
             let partition = match event.partition_key() {

@@ -6,6 +6,7 @@ mod batch;
 mod claims;
 mod held;
 mod loose;
+mod numbered;
 mod records;
 
 use std::future::{Future, ready};
@@ -28,6 +29,7 @@ pub(crate) use self::claims::Claims;
 pub use self::claims::REPLY_TO;
 use self::held::{Held, Line};
 use self::loose::Loose;
+pub use self::numbered::Numbered;
 use self::records::Records;
 use crate::settings::Settings;
 
@@ -176,7 +178,20 @@ impl Publisher {
         events: Vec<Event>,
         dedup: Dedup,
     ) -> Result<Vec<Stored>, PublishFailure> {
-        self.publish_loose(context, topic, events, dedup, Claims::default()).await
+        self.publish_numbered(context, topic, events, dedup, None).await
+    }
+
+    /// The same. If it is `numbered`, a repeat through any node gets the first positions, and stores only what is missing.
+    pub async fn publish_numbered(
+        &self,
+        context: &Context,
+        topic: &str,
+        events: Vec<Event>,
+        dedup: Dedup,
+        numbered: Option<Numbered>,
+    ) -> Result<Vec<Stored>, PublishFailure> {
+        let topic = self.access.topic_for(context, topic, Action::Publish).await?;
+        conclude(self.accept(context, &topic, Loose::new(events, dedup).numbered(numbered), Claims::default())?.await?)
     }
 
     /// Looks up who leads each partition of a topic, as far as this node knows.
@@ -232,17 +247,16 @@ impl Publisher {
         weirline_partition::new_kafka_producer(self.core.runtime.wall_ms(), self.core.runtime.random())
     }
 
-    /// Publishes events that have no producer, from any core of any node.
-    pub(crate) async fn publish_loose(
+    /// Publishes a request, which makes `claims` of its own.
+    pub(crate) async fn publish_claiming(
         &self,
         context: &Context,
         topic: &str,
-        events: Vec<Event>,
-        dedup: Dedup,
+        request: Event,
         claims: Claims,
     ) -> Result<Vec<Stored>, PublishFailure> {
         let topic = self.access.topic_for(context, topic, Action::Publish).await?;
-        conclude(self.accept(context, &topic, Loose::new(events, dedup), claims)?.await?)
+        conclude(self.accept(context, &topic, Loose::new(vec![request], Dedup::Identity), claims)?.await?)
     }
 
     pub(crate) fn report(&self, out: &mut Report) {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use weirline_access::Context;
 use weirline_control::format1::Migration;
 use weirline_core::{Core, Problem};
-use weirline_partition::{Appended, Dedup, Partitions};
+use weirline_partition::{Appended, Partitions};
 use weirline_record::{Batch, Event, Offset};
 
 use super::{Chunk, Follower, Found, GroupId, GroupWatch};
@@ -111,9 +111,6 @@ impl Logs<'_> {
         request: Event,
         replies: &str,
     ) -> Result<(), PublishFailure> {
-        self.publisher
-            .publish_loose(context, topic, vec![request], Dedup::Identity, Claims::of_request(replies))
-            .await
-            .map(drop)
+        self.publisher.publish_claiming(context, topic, request, Claims::of_request(replies)).await.map(drop)
     }
 }

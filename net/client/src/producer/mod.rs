@@ -16,7 +16,8 @@ use weirline_record::{Batch, Compression, EventRef, Limits};
 use self::machine::Machine;
 pub use self::machine::{Position, Receipt, Receipts};
 use crate::cluster::Cluster;
-use crate::{Error, PublishError, convert, lock};
+use crate::worker::cause;
+use crate::{Error, PublishError, lock};
 
 /// A caller in a tight loop may share its thread with the tasks that send, and they get only so far in one turn. With
 /// too few turns the buffer stays full, so that each batch waits and has left the cache when it is sent.
@@ -168,7 +169,7 @@ impl Producer {
 
     /// Accepts an event, waiting only for room in the buffer. If the call is cancelled, the event was not accepted.
     pub async fn send(&self, event: &cloudevents::Event) -> Result<Receipt, PublishError> {
-        let event = convert::to_raw(event, &self.limits).map_err(PublishError::Rejected)?;
+        let event = cause::encode(event, &self.limits).map_err(PublishError::Rejected)?;
         self.send_raw(event.view()).await
     }
 

@@ -6,7 +6,7 @@ use http::header::ALLOW;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
 use serde_json::json;
-use weirline_broker::{Action, Code, Dedup, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_broker::{Action, Code, Dedup, Numbered, Problem, PublishFailure, PublishOutcome, Stored};
 use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
 
@@ -22,9 +22,14 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
         Some("content") => Dedup::Content,
         Some(_) => return Err(Problem::new(Code::Invalid, "dedup must be id or content").into()),
     };
+    let numbered = match (call.query("producer"), call.query_number("sequence")?) {
+        (Some(producer), Some(sequence)) => Some(Numbered::new(&producer, sequence)?),
+        (None, None) => None,
+        _ => return Err(Problem::invalid("producer and sequence must be given together").into()),
+    };
     let events = read_events(call).await?;
-    let results =
-        call.broker().publisher().publish_with(call.context(), &call.topic(), events, dedup).await.map_err(failed)?;
+    let (publisher, topic) = (call.broker().publisher(), call.topic());
+    let results = publisher.publish_numbered(call.context(), &topic, events, dedup, numbered).await.map_err(failed)?;
     if prefers_reply(&call.head.headers) {
         return Ok(answer::empty(StatusCode::ACCEPTED));
     }

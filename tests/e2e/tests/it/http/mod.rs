@@ -9,6 +9,7 @@ mod errors;
 mod http2;
 mod limits;
 mod openapi;
+mod producers;
 mod publish;
 mod raw;
 mod raw2;

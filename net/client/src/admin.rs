@@ -1,0 +1,67 @@
+//! Making and deleting topics and subscriptions, over HTTP. Each call may be repeated, so it tries every node in turn.
+
+use serde::Serialize;
+use serde_json::Value;
+use weirline_wire::{Code, Failure};
+
+use crate::Error;
+use crate::cluster::Cluster;
+use crate::discovery::{Discovery, on_thread};
+use crate::request::cause_of;
+
+const ANSWER_LIMIT_BYTES: u64 = 32 << 20;
+
+/// A name may be anybody's text, and must not lead to another route.
+fn checked<'a>(kind: &str, name: &'a str) -> Result<&'a str, Error> {
+    let in_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(in_name) {
+        return Ok(name);
+    }
+    Err(Error::Server(Failure::new(Code::InvalidRequest, format!("{name:.200?} is not a valid {kind} name"))))
+}
+
+pub(crate) fn topic_path(topic: &str) -> Result<String, Error> {
+    Ok(format!("/v1/topics/{}", checked("topic", topic)?))
+}
+
+pub(crate) fn subscription_path(topic: &str, name: &str) -> Result<String, Error> {
+    Ok(format!("{}/subscriptions/{}", topic_path(topic)?, checked("subscription", name)?))
+}
+
+pub(crate) async fn put(cluster: &Cluster, path: &str, settings: &impl Serialize) -> Result<Value, Error> {
+    let body = serde_json::to_vec(settings).map_err(|error| Error::Options(format!("unusable settings: {error}")))?;
+    cluster.patiently(|| try_each_node(cluster, path, Some(&body))).await
+}
+
+/// What is not there counts as deleted, since an earlier try may have done it.
+pub(crate) async fn delete(cluster: &Cluster, path: &str) -> Result<(), Error> {
+    match cluster.patiently(|| try_each_node(cluster, path, None)).await {
+        Err(error) if error.code() != Some(Code::NotFound) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+async fn try_each_node(cluster: &Cluster, path: &str, body: Option<&[u8]>) -> Result<Value, Error> {
+    let mut answer = Err(Error::Closed);
+    for server in cluster.servers() {
+        let (http, url, body) = (cluster.discovery.clone(), format!("{server}{path}"), body.map(<[u8]>::to_vec));
+        answer = on_thread(move || exchange(&http, &url, body)).await?;
+        if !answer.as_ref().is_err_and(Error::is_transient) {
+            break;
+        }
+    }
+    answer
+}
+
+/// A PUT of `body`, or without one a DELETE.
+fn exchange(http: &Discovery, url: &str, body: Option<Vec<u8>>) -> Result<Value, Error> {
+    let failed = |error| Error::Unreachable(format!("no answer from {url}: {error}"));
+    let sent = match body {
+        Some(body) => http.authorized(http.agent.put(url)).content_type("application/json").send(body),
+        None => http.authorized(http.agent.delete(url)).call(),
+    };
+    let mut response = sent.map_err(failed)?;
+    let answer = response.body_mut().with_config().limit(ANSWER_LIMIT_BYTES).read_to_vec().map_err(failed)?;
+    let answer = serde_json::from_slice(&answer).unwrap_or_default();
+    if response.status().is_success() { Ok(answer) } else { Err(cause_of(response.status().as_u16(), &answer)) }
+}
