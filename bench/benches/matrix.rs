@@ -1,5 +1,5 @@
 //! Publishing, delivering and acking through real nodes, as one thing at a time departs from a common case: the size
-//! of an event, the size of a batch, the partitions, the filter and the replicas.
+//! of an event, the size of a batch, the partitions, the filter, the compression, the replicas and the load.
 
 use std::time::{Duration, Instant};
 
@@ -7,11 +7,11 @@ use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput, criterion_grou
 use futures_util::TryStreamExt;
 use futures_util::future::try_join;
 use serde_json::json;
-use weirline_client::{Client, ClientOptions, ConsumerOptions, ProducerOptions};
+use weirline_client::{Client, ClientOptions, Compression, ConsumerOptions, ProducerOptions};
 use weirline_e2e::{Cluster, Node};
 use weirline_record::{Data, Event, EventBuilder, Limits};
 
-/// The events of one iteration. The clock runs until all of them are durably acked.
+/// The events of one iteration under full load. The clock runs until all of them are durably acked.
 const EVENTS: usize = 4096;
 /// Bounds the disk that a case takes, however long it runs.
 const RETENTION_BYTES: u64 = 512 << 20;
@@ -24,9 +24,21 @@ struct Case {
     /// A list of filters that every event passes, so that only their cost differs.
     filters: &'static str,
     replicas: u32,
+    /// With one, the data is JSON that compresses about as real events do. Otherwise it is random.
+    compression: Option<Compression>,
+    /// Under light load a few, which then pay for whole commits and wake-ups.
+    events: usize,
 }
 
-const COMMON: Case = Case { data_bytes: 1024, batch_bytes: 256 << 10, partitions: 8, filters: "[]", replicas: 1 };
+const COMMON: Case = Case {
+    data_bytes: 1024,
+    batch_bytes: 256 << 10,
+    partitions: 8,
+    filters: "[]",
+    replicas: 1,
+    compression: None,
+    events: EVENTS,
+};
 
 const FILTERS: [(&str, &str); 4] = [
     ("none", "[]"),
@@ -35,22 +47,28 @@ const FILTERS: [(&str, &str); 4] = [
     ("sql", r#"[{"sql": "type LIKE 'bench.%' AND source IN ('/other', '/bench') AND LENGTH(partitionkey) > 4"}]"#),
 ];
 
-fn events(data_bytes: usize) -> Vec<Event> {
-    let mut data = vec![0; data_bytes];
-    fastrand::fill(&mut data);
+fn data(case: Case) -> Vec<u8> {
+    if case.compression.is_none() {
+        return std::iter::repeat_with(|| fastrand::u8(..)).take(case.data_bytes).collect();
+    }
+    let line = || json!({ "article": fastrand::u16(..), "count": fastrand::u8(1..9), "state": "reserved" }).to_string();
+    std::iter::repeat_with(line).flat_map(String::into_bytes).take(case.data_bytes).collect()
+}
+
+fn events(case: Case) -> Vec<Event> {
     let event = |number| {
         let key = format!("key-{number}");
         let event = EventBuilder::new(&key, "/bench", "bench.event").attribute("partitionkey", &*key);
-        event.data(Data::Binary(&data)).build(&Limits::default()).expect("a valid event")
+        event.data(Data::Binary(&data(case))).build(&Limits::default()).expect("a valid event")
     };
-    (0..EVENTS).map(event).collect()
+    (0..case.events).map(event).collect()
 }
 
 /// It connects anew each time, because the runtime stands still while criterion does its sums.
 async fn flow(node: &Node, case: Case, events: &[Event], iterations: u64) -> anyhow::Result<Duration> {
     let client = Client::connect(ClientOptions::new(node.url())).await?;
-    let producer =
-        client.producer("flow", ProducerOptions { batch_bytes: case.batch_bytes, ..Default::default() }).await?;
+    let (batch_bytes, compression) = (case.batch_bytes, case.compression.unwrap_or_default());
+    let producer = client.producer("flow", ProducerOptions { batch_bytes, compression, ..Default::default() }).await?;
     let options = ConsumerOptions { prefetch_events: EVENTS as u32, ..ConsumerOptions::default() };
     let mut consumer = client.consumer("flow", "reader", options).await?;
     producer.warm_up().await;
@@ -89,12 +107,13 @@ fn start(case: Case) -> Cluster {
 fn vary<T: std::fmt::Display>(criterion: &mut Criterion, name: &str, cases: impl IntoIterator<Item = (T, Case)>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
     let mut group = criterion.benchmark_group(name);
-    group.sampling_mode(SamplingMode::Flat).sample_size(10).throughput(Throughput::Elements(EVENTS as u64));
+    group.sampling_mode(SamplingMode::Flat).sample_size(10);
     for (value, case) in cases {
+        group.throughput(Throughput::Elements(case.events as u64));
         // Started only if criterion's filter chooses the case.
         let mut started = None;
         group.bench_function(BenchmarkId::from_parameter(value), |bencher| {
-            let (cluster, events) = started.get_or_insert_with(|| (start(case), events(case.data_bytes)));
+            let (cluster, events) = started.get_or_insert_with(|| (start(case), events(case)));
             bencher.iter_custom(|iterations| runtime.block_on(flow(&cluster[1], case, events, iterations)).unwrap());
         });
     }
@@ -107,6 +126,14 @@ fn matrix(criterion: &mut Criterion) {
     vary(criterion, "batch_bytes", batches.map(|batch_bytes| (batch_bytes, Case { batch_bytes, ..COMMON })));
     vary(criterion, "partitions", [1, 64, 256].map(|partitions| (partitions, Case { partitions, ..COMMON })));
     vary(criterion, "filters", FILTERS.map(|(name, filters)| (name, Case { filters, ..COMMON })));
+    let codecs = [Compression::None, Compression::Lz4, Compression::Zstd];
+    for (replicas, suffix) in [(1, ""), (3, "_with_3_replicas")] {
+        let common = Case { replicas, ..COMMON };
+        let compressed = codecs.map(|codec| (codec, Case { compression: Some(codec), ..common }));
+        vary(criterion, &format!("compression{suffix}"), compressed);
+        let light = [1, 16, 256].map(|events| (events, Case { events, data_bytes: 128, ..common }));
+        vary(criterion, &format!("events_at_once{suffix}"), light);
+    }
     vary(criterion, "replicas", [1, 3].map(|replicas| (replicas, Case { replicas, ..COMMON })));
 }
 

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use futures_util::{FutureExt, StreamExt};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use weirline_client::{Confirmation, Consumer};
 
-use super::report::Measure;
+use super::measure::Measure;
 use super::workload::read_stamp;
 use crate::output;
 
@@ -48,12 +49,16 @@ impl Reading {
     }
 
     /// With `origin`, latency runs from each event's stamp to its delivery; else from an ack to its confirmation.
-    pub fn add(&mut self, consumer: Consumer, origin: Option<Instant>) {
-        self.tasks.spawn(read(consumer, self.progress.clone(), origin));
+    pub fn add(&mut self, consumer: Consumer, origin: Option<Instant>, thread: &Handle) {
+        self.tasks.spawn_on(read(consumer, self.progress.clone(), origin), thread);
     }
 
     pub fn restart_clock(&mut self) {
         self.start = Instant::now();
+    }
+
+    pub fn delivered(&self) -> u64 {
+        self.progress.delivered.load(Ordering::SeqCst)
     }
 
     /// The consumers stop once they have had this many deliveries between them.
@@ -63,7 +68,7 @@ impl Reading {
     }
 
     pub async fn finish(mut self) -> anyhow::Result<Measure> {
-        let mut total = Measure::new();
+        let mut total = Measure::since(self.start);
         loop {
             let before = self.progress.delivered.load(Ordering::SeqCst);
             match tokio::time::timeout(STALL_LIMIT, self.tasks.join_next()).await {

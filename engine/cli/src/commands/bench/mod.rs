@@ -1,20 +1,26 @@
 //! `weirline bench`: measures a running node or cluster through the SDK, as an application would see it.
 
 mod consume;
+mod measure;
+mod merge;
 mod pace;
 mod publish;
 mod report;
 mod scenario;
+mod workers;
 mod workload;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, json};
 use weirline_client::Compression;
+use weirline_record::time::parse_rfc3339_ms;
 
+use self::report::Report;
 use self::scenario::{Bench, Scenario};
+use self::workers::Threads;
 use crate::admin::{Admin, Problem};
 use crate::connection::Connection;
 use crate::interrupt::Interrupt;
@@ -51,7 +57,6 @@ pub struct Arguments {
     compression: Compression,
 
     /// How long to publish
-
     #[arg(long, value_name = "N", default_value = "10", value_parser = positive_seconds)]
     seconds: Duration,
 
@@ -63,9 +68,9 @@ pub struct Arguments {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     rate: Option<u64>,
 
-    /// Producers, each with connections of its own
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=100_000))]
-    producers: u32,
+    /// Producers, each with connections of its own [default: one for each thread]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    producers: Option<u32>,
 
     /// The most unacknowledged events of one producer [default: as many as its buffer holds]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -83,13 +88,21 @@ pub struct Arguments {
     #[arg(long)]
     correlated: bool,
 
-    /// Consumers, or subscribers in a fan-out [default: 1, or 8 in a fan-out]
+    /// Consumers, or subscribers in a fan-out [default: one for each thread, or 8 in a fan-out]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
     consumers: Option<u32>,
 
-    /// The threads of this client
+    /// The threads of this client, each with a socket and a share of the producers and consumers
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: u16,
+
+    /// When to start measuring, in RFC 3339 or in seconds since 1970, so that several hosts load a cluster together
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    start_at: Option<SystemTime>,
+
+    /// Run nothing, but join what --json printed on those hosts into one report
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["scenario", "seconds", "start_at"])]
+    merge: Vec<PathBuf>,
 
     #[command(flatten)]
     connection: Connection,
@@ -100,7 +113,21 @@ fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above zero")
 }
 
+fn time(text: &str) -> Result<SystemTime, &'static str> {
+    let from_seconds = || text.parse::<u32>().ok().map(|seconds| u64::from(seconds) * 1000);
+    let ms = from_seconds().or_else(|| parse_rfc3339_ms(text));
+    let ms = ms.ok_or("give a time such as 2030-01-31T12:00:00Z, or the seconds since 1970")?;
+    Ok(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))
+}
+
+fn print(report: &Report, arguments: &Arguments) -> anyhow::Result<()> {
+    output::print(&if arguments.connection.json { report.json().to_string() } else { report.text() })
+}
+
 pub fn run(mut arguments: Arguments) -> anyhow::Result<()> {
+    if !arguments.merge.is_empty() {
+        return print(&merge::files(&arguments.merge)?, &arguments);
+    }
     let read = |path: &PathBuf| workload::read_events(path).with_context(|| format!("--events {}", path.display()));
     let events = arguments.events.as_ref().map(read).transpose()?;
     if let Some(events) = &events {
@@ -110,24 +137,20 @@ pub fn run(mut arguments: Arguments) -> anyhow::Result<()> {
     let admin = Admin::new(&arguments.connection)?;
     let topic = prepare_topic(&admin, &arguments)?;
     let partitions = topic["partitions"].as_u64().context("the topic has no number of partitions")? as u32;
-    let mut runtime = match arguments.threads {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    let runtime = runtime.worker_threads(arguments.threads.into()).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let threads = Threads::start(arguments.threads).context("cannot start the threads")?;
     let bench = Bench::new(&arguments, &admin, partitions);
     let measured = runtime.block_on(async {
         let mut interrupt = Interrupt::watch()?;
         tokio::select! {
-            measured = bench.run(events) => measured,
+            measured = bench.run(&threads, events) => measured,
             () = interrupt.wait() => Err(anyhow!("interrupted")),
         }
     });
-    drop(runtime);
+    drop((runtime, threads));
     // A subscription left behind would hold the topic's events back from retention.
     let removed = bench.remove_subscription();
-    let report = measured?;
-    output::print(&if arguments.connection.json { report.json(&arguments, &topic) } else { report.text(&arguments) })?;
+    print(&Report::new(&arguments, &topic, measured?)?, &arguments)?;
     removed
 }
 

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use weirline_client::{Producer, Receipts};
 
+use super::measure::Measure;
 use super::pace::Pace;
-use super::report::Measure;
+use super::workers::Workers;
 use super::workload::{Scratch, Workload};
 
 /// Flat out, events are handed to the producer about this much at a time.
@@ -22,7 +23,12 @@ pub struct Load {
 }
 
 /// Publishes for the load's duration, and waits for every answer.
-pub async fn run(producers: &[Producer], workload: &Arc<Workload>, load: Load) -> anyhow::Result<Measure> {
+pub async fn run(
+    workers: &Workers,
+    producers: &[Producer],
+    workload: &Arc<Workload>,
+    load: Load,
+) -> anyhow::Result<Measure> {
     let start = Instant::now();
     let pace = load.rate.map(|rate| Pace::start(start, rate, producers.len())).transpose()?;
     let mut tasks = JoinSet::new();
@@ -36,9 +42,9 @@ pub async fn run(producers: &[Producer], workload: &Arc<Workload>, load: Load) -
             unanswered: 0,
             measure: Measure::new(),
         };
-        tasks.spawn(sender.run(index as u64, producers.len() as u64, start + load.duration));
+        tasks.spawn_on(sender.run(index as u64, producers.len() as u64, start + load.duration), workers.handle(index));
     }
-    let mut total = Measure::new();
+    let mut total = Measure::since(start);
     while let Some(measure) = tasks.join_next().await {
         total.add(&measure??);
     }

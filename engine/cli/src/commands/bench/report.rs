@@ -1,125 +1,139 @@
 //! A benchmark's figures. Megabytes are 10^6 bytes of event data, without attributes or framing.
 
-use std::time::Duration;
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use hdrhistogram::Histogram;
-use serde_json::{Map, Value, json};
-
+use super::measure::Measure;
 use super::{Arguments, Scenario};
 use crate::output;
 
-const PERCENTILES: [(&str, f64); 6] =
-    [("p50", 0.5), ("p90", 0.9), ("p99", 0.99), ("p999", 0.999), ("p9999", 0.9999), ("max", 1.0)];
-const LONGEST_LATENCY_US: u64 = 3_600_000_000;
+const VERSION: u64 = 1;
 
-/// One side's events, time and latencies.
-pub struct Measure {
-    pub events: u64,
-    pub duration: Duration,
-    latency_us: Histogram<u64>,
+/// What runs must share to be merged.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kind {
+    scenario: Scenario,
+    size: u32,
+    replicas: u32,
+    in_flight: Option<u32>,
+    keyed: bool,
+    compression: String,
+    /// Whether the events were a file's.
+    from_file: bool,
 }
 
-impl Measure {
-    pub fn new() -> Measure {
-        let latency_us = Histogram::new_with_max(LONGEST_LATENCY_US, 2).expect("the bounds are valid");
-        Measure { events: 0, duration: Duration::ZERO, latency_us }
-    }
+/// What a merge adds up.
+#[derive(Serialize, Deserialize)]
+pub struct Setup {
+    /// A random name for each run.
+    pub runs: Vec<String>,
+    /// Of the first run.
+    pub topic: String,
+    pub partitions: u32,
+    pub rate: Option<u64>,
+    /// The events of a fixed-rate run that were due and never sent. No latency counts them.
+    pub unsent: u64,
+    /// The deliveries by the time that publishing ended, if the two ran together.
+    pub delivered_meanwhile: Option<u64>,
+    pub producers: u64,
+    pub consumers: u64,
+    pub threads: u64,
+}
 
-    pub fn record(&mut self, latency: Duration) {
-        self.record_times(latency, 1);
-    }
-
-    pub fn record_times(&mut self, latency: Duration, times: u64) {
-        self.latency_us.saturating_record_n(latency.as_micros() as u64, times);
-    }
-
-    pub fn add(&mut self, other: &Measure) {
-        self.events += other.events;
-        self.latency_us.add(&other.latency_us).expect("all histograms have the same bounds");
-    }
-
-    fn events_per_s(&self) -> f64 {
-        if self.events == 0 { 0.0 } else { self.events as f64 / self.duration.as_secs_f64() }
-    }
-
-    fn mb_per_s(&self, size: u32) -> f64 {
-        self.events_per_s() * f64::from(size) / 1e6
-    }
-
-    fn latency_ms(&self, quantile: f64) -> f64 {
-        self.latency_us.value_at_quantile(quantile) as f64 / 1e3
-    }
-
-    fn json(&self, size: u32) -> Map<String, Value> {
-        let figures = [
-            ("events", json!(self.events)),
-            ("seconds", json!(self.duration.as_secs_f64())),
-            ("events_per_s", json!(self.events_per_s())),
-            ("mb_per_s", json!(self.mb_per_s(size))),
-        ];
-        let latencies = PERCENTILES.map(|(name, quantile)| (format!("{name}_ms"), json!(self.latency_ms(quantile))));
-        figures.into_iter().map(|(name, figure)| (name.to_owned(), figure)).chain(latencies).collect()
-    }
-
-    fn row(&self, side: &str, size: u32) -> [String; 11] {
-        let [p50, p90, p99, p999, p9999, max] = PERCENTILES.map(|(_, at)| format!("{:.3}", self.latency_ms(at)));
-        let (events, seconds) = (self.events.to_string(), format!("{:.2}", self.duration.as_secs_f64()));
-        let (rate, megabytes) = (format!("{:.0}", self.events_per_s()), format!("{:.1}", self.mb_per_s(size)));
-        [side.to_owned(), events, seconds, rate, megabytes, p50, p90, p99, p999, p9999, max]
-    }
+/// What a scenario measured.
+pub struct Outcome {
+    pub publish: Measure,
+    pub consume: Option<Measure>,
+    pub delivered_meanwhile: Option<u64>,
 }
 
 pub struct Report {
+    pub kind: Kind,
+    pub setup: Setup,
     pub publish: Measure,
     pub consume: Option<Measure>,
 }
 
 impl Report {
-    /// The events of a fixed-rate run that were due and never sent. No latency counts them.
-    fn unsent(&self, arguments: &Arguments) -> u64 {
-        let due = u128::from(arguments.rate.unwrap_or(0)) * arguments.seconds.as_nanos() / 1_000_000_000;
-        (due as u64).saturating_sub(self.publish.events)
+    pub fn new(arguments: &Arguments, topic: &Value, outcome: Outcome) -> anyhow::Result<Report> {
+        let Outcome { publish, consume, delivered_meanwhile } = outcome;
+        let Arguments { scenario, size, in_flight, keyed, rate, .. } = *arguments;
+        let (compression, from_file) = (arguments.compression.name().to_owned(), arguments.events.is_some());
+        let replicas = u32::deserialize(&topic["replicas"])?;
+        let due = u128::from(rate.unwrap_or(0)) * arguments.seconds.as_nanos() / 1_000_000_000;
+        let setup = Setup {
+            runs: vec![format!("{:016x}", fastrand::u64(..))],
+            topic: arguments.topic.clone(),
+            partitions: u32::deserialize(&topic["partitions"])?,
+            rate,
+            unsent: (due as u64).saturating_sub(publish.events),
+            delivered_meanwhile,
+            producers: arguments.producer_count().into(),
+            consumers: arguments.consumer_count().into(),
+            threads: arguments.threads.into(),
+        };
+        Ok(Report {
+            kind: Kind { scenario, size, replicas, in_flight, keyed, compression, from_file },
+            setup,
+            publish,
+            consume,
+        })
     }
 
-    /// The scenario's own figures at the top level, then each side's, then the settings.
-    pub fn json(&self, arguments: &Arguments, topic: &Value) -> String {
-        let headline = self.consume.as_ref().filter(|_| arguments.scenario != Scenario::CatchUp);
-        let mut report = headline.unwrap_or(&self.publish).json(arguments.size);
-        let rest = [
-            ("publish", json!(self.publish.json(arguments.size))),
-            ("consume", json!(self.consume.as_ref().map(|consume| consume.json(arguments.size)))),
-            ("scenario", json!(arguments.scenario)),
-            ("topic", json!(arguments.topic)),
-            ("partitions", topic["partitions"].clone()),
-            ("replicas", topic["replicas"].clone()),
-            ("size", json!(arguments.size)),
-            ("rate", json!(arguments.rate)),
-            ("unsent", json!(self.unsent(arguments))),
-            ("producers", json!(arguments.producers)),
-            ("consumers", json!(arguments.consumer_count())),
-            ("in_flight", json!(arguments.in_flight)),
-            ("keyed", json!(arguments.keyed)),
-            ("compression", json!(arguments.compression.name())),
-            ("threads", json!(arguments.threads)),
-        ];
-        report.extend(rest.map(|(name, value)| (name.to_owned(), value)));
-        Value::from(report).to_string()
+    pub fn from_json(report: &Value) -> anyhow::Result<Report> {
+        let version = report["version"].as_u64().filter(|_| report["scenario"].is_string());
+        let version = version.context("it is not what this release's `weirline bench --json` prints")?;
+        ensure!(version == VERSION, "it has version {version}, and this build reads {VERSION}");
+        let consume = Some(&report["consume"]).filter(|side| !side.is_null());
+        Ok(Report {
+            kind: Kind::deserialize(report)?,
+            setup: Setup::deserialize(report)?,
+            publish: Measure::from_json(&report["publish"])?,
+            consume: consume.map(Measure::from_json).transpose()?,
+        })
     }
 
-    pub fn text(&self, arguments: &Arguments) -> String {
+    /// How well the consumers kept up.
+    fn delivered_share(&self) -> Option<f64> {
+        Some(self.setup.delivered_meanwhile? as f64 / self.consume.as_ref()?.events.max(1) as f64)
+    }
+
+    /// The scenario's own figures at the top level, each side's, and the settings.
+    pub fn json(&self) -> Value {
+        let Kind { scenario, size, .. } = self.kind;
+        let headline = self.consume.as_ref().filter(|_| scenario != Scenario::CatchUp);
+        let mut report = headline.unwrap_or(&self.publish).figures(size);
+        let rest = json!({
+            "version": VERSION,
+            "publish": self.publish.json(size),
+            "consume": self.consume.as_ref().map(|consume| consume.json(size)),
+            "delivered_share": self.delivered_share(),
+        });
+        for part in [rest, json!(self.kind), json!(self.setup)] {
+            report.extend(part.as_object().cloned().unwrap_or_default());
+        }
+        report.into()
+    }
+
+    pub fn text(&self) -> String {
+        let Kind { scenario, size, .. } = self.kind;
         let heading = ["", "events", "seconds", "events/s", "MB/s", "p50", "p90", "p99", "p99.9", "p99.99", "max"];
-        let consume = self.consume.as_ref().map(|consume| consume.row("consume", arguments.size));
-        let table = output::table(heading, [self.publish.row("publish", arguments.size)].into_iter().chain(consume));
-        let send = if arguments.rate.is_some() { "intended send" } else { "send" };
-        let consume = match arguments.scenario {
+        let consume = self.consume.as_ref().map(|consume| consume.row("consume", size));
+        let table = output::table(heading, [self.publish.row("publish", size)].into_iter().chain(consume));
+        let send = if self.setup.rate.is_some() { "intended send" } else { "send" };
+        let consume = match scenario {
             Scenario::Publish => String::new(),
             Scenario::Consume | Scenario::CatchUp => "; consume: ack to confirmation".to_owned(),
             Scenario::EndToEnd | Scenario::FanOut => format!("; consume: {send} to delivery"),
         };
-        let behind = match self.unsent(arguments) {
-            0 => String::new(),
-            unsent => format!("\nBehind the rate at the end: {} not sent.", output::counted(unsent, "event")),
-        };
-        format!("{table}\nLatencies in ms. publish: {send} to acknowledgement{consume}.{behind}")
+        let mut text = format!("{table}\nLatencies in ms. publish: {send} to acknowledgement{consume}.");
+        if let Some(share) = self.delivered_share() {
+            text += &format!("\nDelivered by the time that publishing ended: {:.1}%.", share * 100.0);
+        }
+        if self.setup.unsent > 0 {
+            text += &format!("\nBehind the rate at the end: {} not sent.", output::counted(self.setup.unsent, "event"));
+        }
+        text
     }
 }

@@ -2,17 +2,19 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
+use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
-use weirline_client::{Client, ConsumerOptions, Producer, ProducerOptions};
+use serde_json::{Value, json};
+use weirline_client::{ConsumerOptions, Producer, ProducerOptions};
 use weirline_record::Event;
 
 use super::Arguments;
 use super::consume::Reading;
 use super::publish::{self, Load};
-use super::report::Report;
+use super::report::Outcome;
+use super::workers::{Threads, Workers};
 use super::workload::Workload;
 use crate::admin::Admin;
 use crate::output;
@@ -23,7 +25,7 @@ const SMALLEST_BUFFER_BYTES: usize = 64 << 10;
 const PREFETCH_EVENTS: u32 = 16_384;
 const CONNECTING_AT_ONCE: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scenario {
     /// Publish; latency runs to the acknowledgement
@@ -48,11 +50,15 @@ pub struct Bench<'a> {
 }
 
 impl Arguments {
+    pub(super) fn producer_count(&self) -> u32 {
+        self.producers.unwrap_or(self.threads.into())
+    }
+
     pub(super) fn consumer_count(&self) -> u32 {
         match self.scenario {
             Scenario::Publish => 0,
             Scenario::FanOut => self.consumers.unwrap_or(8),
-            _ => self.consumers.unwrap_or(1),
+            _ => self.consumers.unwrap_or(self.threads.into()),
         }
     }
 }
@@ -63,10 +69,10 @@ impl<'a> Bench<'a> {
         Bench { arguments, admin, partitions, subscription, subscribed: Cell::new(false) }
     }
 
-    pub async fn run(&self, events: Option<Vec<Event>>) -> anyhow::Result<Report> {
+    pub async fn run(&self, threads: &Threads, events: Option<Vec<Event>>) -> anyhow::Result<Outcome> {
         let Arguments { scenario, size, keyed, seconds, rate, in_flight, warmup, .. } = *self.arguments;
-        let client = self.arguments.connection.connect().await?;
-        let producers = self.producers(&client).await?;
+        let workers = threads.connect(&self.arguments.connection).await?;
+        let producers = self.producers(&workers).await?;
         let stamped = matches!(scenario, Scenario::EndToEnd | Scenario::FanOut);
         let workload = match events {
             Some(events) => Workload::of_events(events, stamped),
@@ -74,73 +80,108 @@ impl<'a> Bench<'a> {
         };
         let workload = Arc::new(if self.arguments.correlated { workload.correlated()? } else { workload });
         let load = Load { duration: seconds, rate, in_flight };
+        let own_events = Cell::new(0);
         let publish = async |what: &str, load: Load| {
             output::note(&format!("{what} for {:?}", load.duration));
-            publish::run(&producers, &workload, load).await
+            let published = publish::run(&workers, &producers, &workload, load).await?;
+            own_events.update(|events| events + published.events);
+            anyhow::Ok(published)
         };
+        if let Some(start) = self.arguments.start_at {
+            wait_for(start, warmup.unwrap_or_default()).await?;
+        }
         if let Some(duration) = warmup {
             publish("warming up", Load { duration, ..load }).await?;
         }
-        if scenario != Scenario::Publish {
-            self.subscribe()?;
+        if scenario == Scenario::Publish {
+            return Ok(Outcome {
+                publish: publish("publishing", load).await?,
+                consume: None,
+                delivered_meanwhile: None,
+            });
         }
+        self.subscribe()?;
+        let (others_before, mut delivered_meanwhile) =
+            (self.stored_events()?.map(|all| all - own_events.get().min(all)), None);
         let (published, reading) = match scenario {
-            Scenario::Publish => return Ok(Report { publish: publish("publishing", load).await?, consume: None }),
-            Scenario::Consume => {
+            Scenario::Publish | Scenario::Consume => {
                 let backlog = publish("publishing a backlog", load).await?;
                 output::note(&format!("consuming {}", output::counted(backlog.events, "event")));
-                let reading = self.consumers(&client, None).await?;
+                let reading = self.consumers(&workers, None).await?;
                 reading.stop_at(backlog.events);
                 (backlog, reading)
             }
             Scenario::CatchUp => {
                 let backlog = publish("publishing a backlog", Load { rate: None, in_flight: None, ..load }).await?;
-                let reading = self.consumers(&client, None).await?;
+                let reading = self.consumers(&workers, None).await?;
                 reading.stop_at(backlog.events);
                 let published = publish("publishing beside the reader", load).await?;
                 reading.stop_at(0);
                 (published, reading)
             }
             Scenario::EndToEnd | Scenario::FanOut => {
-                let mut reading = self.consumers(&client, workload.origin).await?;
+                let mut reading = self.consumers(&workers, workload.origin).await?;
                 reading.restart_clock();
                 let published = publish("publishing and consuming", load).await?;
+                delivered_meanwhile = Some(reading.delivered());
                 let copies = if scenario == Scenario::FanOut { self.arguments.consumer_count() } else { 1 };
                 reading.stop_at(published.events * u64::from(copies));
                 (published, reading)
             }
         };
-        Ok(Report { publish: published, consume: Some(reading.finish().await?) })
+        let consume = Some(reading.finish().await?);
+        // Their events would be counted as ours, and timed by another clock.
+        ensure!(
+            others_before.zip(self.stored_events()?).is_none_or(|(others, all)| all <= others + own_events.get()),
+            "others published to topic {} meanwhile; a run that consumes needs a --topic of its own",
+            self.arguments.topic
+        );
+        Ok(Outcome { publish: published, consume, delivered_meanwhile })
     }
 
-    async fn producers(&self, client: &Client) -> anyhow::Result<Vec<Producer>> {
-        let count = self.arguments.producers as usize;
-        let buffer_bytes = (BUFFER_BYTES / count).max(SMALLEST_BUFFER_BYTES);
-        let producer = async |_| {
-            let Arguments { batch_bytes, compression, .. } = *self.arguments;
+    /// All that the topic has ever had, unless a partition's leader does not answer.
+    fn stored_events(&self) -> anyhow::Result<Option<u64>> {
+        let topic: Value = self.admin.get(&format!("/v1/topics/{}", self.arguments.topic))?.json()?;
+        Ok(output::items(&topic["partition_states"]).iter().map(|state| state["end_offset"].as_u64()).sum())
+    }
+
+    /// Each thread has the whole budget for its producers, or more threads would have no more in flight.
+    async fn producers(&self, workers: &Workers) -> anyhow::Result<Vec<Producer>> {
+        let Arguments { batch_bytes, compression, threads, .. } = *self.arguments;
+        let count = self.arguments.producer_count() as usize;
+        let buffer_bytes = (BUFFER_BYTES / count.div_ceil(threads.into())).max(SMALLEST_BUFFER_BYTES);
+        let producer = |number| {
             let options = ProducerOptions { buffer_bytes, batch_bytes, compression, ..ProducerOptions::default() };
-            let producer = client.producer(&self.arguments.topic, options).await?;
-            producer.warm_up().await;
-            anyhow::Ok(producer)
+            let topic = self.arguments.topic.clone();
+            workers.make(number, move |client| async move {
+                let producer = client.producer(&topic, options).await?;
+                producer.warm_up().await;
+                Ok(producer)
+            })
         };
         stream::iter(0..count).map(producer).buffered(CONNECTING_AT_ONCE).try_collect().await
     }
 
-    async fn consumers(&self, client: &Client, origin: Option<Instant>) -> anyhow::Result<Reading> {
-        let count = self.arguments.consumer_count();
-        let consumer = |index| {
+    async fn consumers(&self, workers: &Workers, origin: Option<Instant>) -> anyhow::Result<Reading> {
+        let count = self.arguments.consumer_count() as usize;
+        let prefetch_bytes =
+            (BUFFER_BYTES / 4 / count.div_ceil(self.arguments.threads.into())).max(SMALLEST_BUFFER_BYTES);
+        let consumer = |number| {
             let options = ConsumerOptions {
-                subscriber: (self.arguments.scenario == Scenario::FanOut).then(|| format!("subscriber-{index}")),
+                subscriber: (self.arguments.scenario == Scenario::FanOut).then(|| format!("subscriber-{number}")),
                 prefetch_events: PREFETCH_EVENTS,
-                prefetch_bytes: (BUFFER_BYTES / 4 / count as usize).max(SMALLEST_BUFFER_BYTES) as u32,
+                prefetch_bytes: prefetch_bytes as u32,
                 ..ConsumerOptions::default()
             };
-            client.consumer(&self.arguments.topic, &self.subscription, options)
+            let (topic, subscription) = (self.arguments.topic.clone(), self.subscription.clone());
+            workers.make(number, move |client| async move {
+                Ok((number, client.consumer(&topic, &subscription, options).await?))
+            })
         };
         let mut reading = Reading::new();
         let mut attached = stream::iter(0..count).map(consumer).buffer_unordered(CONNECTING_AT_ONCE);
-        while let Some(consumer) = attached.try_next().await? {
-            reading.add(consumer, origin);
+        while let Some((number, consumer)) = attached.try_next().await? {
+            reading.add(consumer, origin, workers.handle(number));
         }
         Ok(reading)
     }
@@ -162,4 +203,13 @@ impl<'a> Bench<'a> {
         }
         Ok(())
     }
+}
+
+/// Until it is time to warm up.
+async fn wait_for(start: SystemTime, warmup: Duration) -> anyhow::Result<()> {
+    let wait = start.duration_since(SystemTime::now()).ok().and_then(|left| left.checked_sub(warmup));
+    let wait = wait.context("--start-at leaves no time to connect and to warm up; give a later one")?;
+    output::note(&format!("waiting {wait:.1?} for the start"));
+    tokio::time::sleep(wait).await;
+    Ok(())
 }

@@ -92,7 +92,7 @@ impl Costs {
             "a plan needs the publish or consume scenario with --replicas 1, and without --rate or --in-flight"
         );
         ensure!(
-            report["events_file"].is_null(),
+            report["from_file"] != true,
             "a plan needs a run without --events: give it --compression-ratio instead"
         );
         let size = u32::deserialize(&report["size"]).context("it has no size")?;

@@ -25,10 +25,13 @@ fn bench_makes_its_topic_and_reports_what_was_stored() {
 #[test]
 fn each_bench_scenario_accounts_for_its_events_and_leaves_no_subscription() {
     let node = Node::start();
-    for (scenario, copies) in [("consume", 1), ("end-to-end --consumers 2", 1), ("fan-out --consumers 3", 3)] {
+    for (scenario, copies) in
+        [("consume", 1), ("end-to-end --consumers 2", 1), ("fan-out --consumers 3 --threads 2", 3)]
+    {
         let report = bench(&node, &format!("--partitions 2 --rate 200 --scenario {scenario}"));
         assert_eq!(events(&report["publish"]) + report["unsent"].as_u64().unwrap(), 60, "{report}");
         assert_eq!(events(&report), events(&report["publish"]) * copies, "{report}");
+        assert_eq!(report["delivered_share"].as_f64().is_some_and(|share| share <= 1.0), scenario != "consume");
     }
     let before = stored_events(&node);
     let report = bench(&node, "--scenario catch-up --rate 200 --size 100000");
@@ -58,4 +61,27 @@ fn bench_sends_a_files_events_with_new_ids() {
     assert!(events(&report) > 1 && events(&report) == stored_events(&node), "{report}");
     assert_eq!((&report["size"], &report["compression"]), (&json!(3_000), &json!("zstd")));
     node.cli(&["bench", "--compression", "gzip"], b"").assert_fails(2, &["none, lz4 or zstd"]);
+}
+
+#[test]
+fn runs_on_several_threads_and_hosts_start_together_and_are_merged() {
+    let node = Node::start();
+    node.put(TOPIC, json!({ "partitions": 2 })).expect(201);
+    let start = std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() + 5;
+    let run = |arguments: &str| {
+        let arguments = format!("bench --json --rate 200 --seconds 2 --threads 2 --start-at {start} {arguments}");
+        node.cli(&Vec::from_iter(arguments.split_whitespace()), b"")
+    };
+    let [first, second, disturbed] = std::thread::scope(|scope| {
+        let runs = ["--topic t", "--topic t", "--topic t --scenario e2e"];
+        runs.map(|arguments| scope.spawn(move || run(arguments))).map(|run| run.join().unwrap())
+    });
+    disturbed.assert_fails(1, &["needs a --topic of its own"]);
+    let reports = [first.success(), second.success()];
+    let merged = node.cli(&["bench", "--json", "--merge", "/dev/stdin"], reports.concat().as_bytes()).success();
+    let [first, second, merged] =
+        [&reports[0], &reports[1], &merged].map(|it| serde_json::from_str::<Value>(it).unwrap());
+    assert_eq!((events(&merged), &merged["producers"]), (events(&first) + events(&second), &json!(4)));
+    assert!(merged["publish"]["started_us"].as_u64().unwrap() >= start * 1_000_000);
+    run("--topic t").assert_fails(1, &["--start-at", "a later one"]);
 }
