@@ -3,4 +3,3 @@
 mod frames;
 mod generate;
 mod specification;
-mod train;
