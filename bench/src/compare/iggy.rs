@@ -19,7 +19,10 @@ use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
 /// Its generator runs for a volume and not for a time. These rates turn the one into the other.
 const EXPECTED_BYTES_PER_S: f64 = 400e6;
 const EXPECTED_SINGLES_PER_S: f64 = 2_000.0;
-const BATCH_BYTES: u32 = 1_024_000;
+/// A shard writes and syncs one batch at a time, so larger ones may be faster. Eight of the large ones are what Weirline's
+/// producer has in flight.
+pub(super) const BATCH_BYTES: u32 = 1_024_000;
+pub(super) const LARGE_BATCH_BYTES: u32 = 4 * BATCH_BYTES;
 /// For latency: the time of a batch's first event stands for all of them.
 const PACED_BATCH_EVENTS: u32 = 250;
 
@@ -137,31 +140,31 @@ impl<'a> Server<'a> {
         Ok(Side { events, events_per_s: events / longest, actor_seconds, summary, cpu })
     }
 
-    fn publish(&self, size: u32) -> anyhow::Result<Side> {
+    fn publish(&self, size: u32, batch_bytes: u32) -> anyhow::Result<Side> {
         // As for Weirline, so that it has touched its memory and opened its files.
         let words = format!("-w {}ms pinned-producer -p {PARTITIONS}", self.rig.duration.as_millis() / 4);
-        self.bench(size, BATCH_BYTES / size, self.volume(size), &words, "producers")
+        self.bench(size, batch_bytes / size, self.volume(size, batch_bytes), &words, "producers")
     }
 
     /// Events for about the time of a trial, in whole batches for every producer.
-    fn volume(&self, size: u32) -> f64 {
+    fn volume(&self, size: u32, batch_bytes: u32) -> f64 {
         let bytes = EXPECTED_BYTES_PER_S * self.rig.duration.as_secs_f64();
-        (bytes / f64::from(BATCH_BYTES * PARTITIONS)).ceil() * f64::from(BATCH_BYTES / size * PARTITIONS)
+        (bytes / f64::from(batch_bytes * PARTITIONS)).ceil() * f64::from(batch_bytes / size * PARTITIONS)
     }
 }
 
 /// Publishes, and reads it back by offset: from the page cache, with no ack at all.
-pub(super) fn publish_and_consume(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
+pub(super) fn publish_and_consume(rig: &Rig, transport: Transport, batch_bytes: u32) -> anyhow::Result<Figures> {
     let server = Server::start(rig, transport)?;
-    let published = server.publish(EVENT_BYTES)?;
+    let published = server.publish(EVENT_BYTES, batch_bytes)?;
     let words = format!("pinned-consumer -c {PARTITIONS}");
-    let read = server.bench(EVENT_BYTES, BATCH_BYTES / EVENT_BYTES, published.events, &words, "consumers")?;
+    let read = server.bench(EVENT_BYTES, batch_bytes / EVENT_BYTES, published.events, &words, "consumers")?;
     let consumed = read.events_per_s * f64::from(EVENT_BYTES) / 1e6;
     Ok([published.rates(EVENT_BYTES), vec![("consume_mb_per_s", consumed)]].concat())
 }
 
-pub(super) fn small(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
-    Ok(Server::start(rig, transport)?.publish(SMALL_EVENT_BYTES)?.rates(SMALL_EVENT_BYTES))
+pub(super) fn small(rig: &Rig, transport: Transport, batch_bytes: u32) -> anyhow::Result<Figures> {
+    Ok(Server::start(rig, transport)?.publish(SMALL_EVENT_BYTES, batch_bytes)?.rates(SMALL_EVENT_BYTES))
 }
 
 /// Producers that each send one event and wait for its answer.
@@ -174,11 +177,11 @@ pub(super) fn singles(rig: &Rig, transport: Transport, producers: u32) -> anyhow
 }
 
 /// Publishes while a consumer for each partition polls by offset, which stores no ack.
-pub(super) fn flat_out(rig: &Rig, transport: Transport) -> anyhow::Result<Figures> {
+pub(super) fn flat_out(rig: &Rig, transport: Transport, batch_bytes: u32) -> anyhow::Result<Figures> {
     let server = Server::start(rig, transport)?;
     let words = format!("pinned-producer-and-consumer -p {PARTITIONS} -c {PARTITIONS}");
-    let events = server.volume(EVENT_BYTES);
-    let side = server.bench(EVENT_BYTES, BATCH_BYTES / EVENT_BYTES, events, &words, "consumers")?;
+    let events = server.volume(EVENT_BYTES, batch_bytes);
+    let side = server.bench(EVENT_BYTES, batch_bytes / EVENT_BYTES, events, &words, "consumers")?;
     Ok([side.rates(EVENT_BYTES), side.latencies()?].concat())
 }
 

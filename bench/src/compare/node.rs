@@ -83,7 +83,7 @@ impl<'a> Node<'a> {
         self.process.stop()?;
         let mut node = Node { process: serve(self.rig, &self.scratch, &self.cpus)?, ..self };
         node.wait_ready()?;
-        node.run("cluster wait")?;
+        Process::start(&mut node.command("cluster wait"), node.rig.client_cpu)?.finish()?;
         Ok(node)
     }
 

@@ -20,6 +20,7 @@ const CHARTS: [Chart; 4] = [
             ("Weirline, one node", "both.mb_per_s"),
             ("Weirline, 3 replicas", "replicated-both.mb_per_s"),
             ("Iggy, TLS, no acks", "iggy-tls-both.mb_per_s"),
+            ("The same, 4 MB batches", "iggy-tls-large-both.mb_per_s"),
         ],
     ),
     (
@@ -31,6 +32,7 @@ const CHARTS: [Chart; 4] = [
             ("Weirline", "ingest.mb_per_s"),
             ("Iggy, plain TCP", "iggy-plain.mb_per_s"),
             ("Iggy, TLS", "iggy-tls.mb_per_s"),
+            ("Iggy, TLS, 4 MB batches", "iggy-tls-large.mb_per_s"),
             ("Iggy, QUIC", "iggy-quic.mb_per_s"),
             ("NATS, not synced", "nats.mb_per_s"),
         ],
@@ -42,6 +44,7 @@ const CHARTS: [Chart; 4] = [
             ("Weirline, durable acks", "consume.mb_per_s"),
             ("Iggy, plain TCP, no acks", "iggy-plain.consume_mb_per_s"),
             ("Iggy, TLS, no acks", "iggy-tls.consume_mb_per_s"),
+            ("The same, 4 MB polls", "iggy-tls-large.consume_mb_per_s"),
             ("Iggy, QUIC, no acks", "iggy-quic.consume_mb_per_s"),
             ("NATS, cumulative acks", "nats.cumulative_consume_mb_per_s"),
             ("NATS, each acked", "nats.consume_mb_per_s"),

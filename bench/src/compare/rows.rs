@@ -103,9 +103,9 @@ const fn row(name: &'static str, title: &'static str, figure: &'static str, base
 }
 
 const INGEST: Base = Largest(&["ingest.mb_per_s"]);
-const IGGY_INGEST: Base = Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s"]);
-const IGGY_CONSUME: Base = Largest(&["iggy-tls.consume_mb_per_s"]);
-const IGGY_BOTH: Base = Largest(&["iggy-tls-both.mb_per_s"]);
+const IGGY_INGEST: Base = Largest(&["iggy-quic.mb_per_s", "iggy-tls.mb_per_s", "iggy-tls-large.mb_per_s"]);
+const IGGY_CONSUME: Base = Largest(&["iggy-tls.consume_mb_per_s", "iggy-tls-large.consume_mb_per_s"]);
+const IGGY_BOTH: Base = Largest(&["iggy-tls-both.mb_per_s", "iggy-tls-large-both.mb_per_s"]);
 const LONE_CPU: Base = Largest(&["one-partition.cpu_ms_per_mb"]);
 const PERCENT: Base = Number(0.01);
 const AS_PLANNED: Target = Within(0.15);
@@ -115,7 +115,7 @@ const ROWS: &[Row] = &[
     row("headline", "End to end, one node / Iggy over TLS", "both.mb_per_s", IGGY_BOTH, Shown),
     row("headline", "End to end, 3 replicas / Iggy's one copy", "replicated-both.mb_per_s", IGGY_BOTH, Shown),
     row("headline", "The same, CPU a byte of all three nodes / Iggy's", "replicated-both.cluster_cpu_ms_per_mb",
-        Largest(&["iggy-tls-both.cpu_ms_per_mb"]), Shown),
+        Smallest(&["iggy-tls-both.cpu_ms_per_mb", "iggy-tls-large-both.cpu_ms_per_mb"]), Shown),
     row("ingest", "Ingest for each CPU second / the bare sink's", "sink.cpu_ms_per_mb",
         Largest(&["ingest.cpu_ms_per_mb"]), AtLeast(0.85)),
     row("ingest", "Ingest / the bare sink", "ingest.mb_per_s", Largest(&["sink.mb_per_s"]), Shown),
@@ -124,9 +124,10 @@ const ROWS: &[Row] = &[
     row("ingest", "The same at the default MTU", "ingest-default-mtu.mb_per_s", IGGY_INGEST, Shown),
     row("ingest", "Ingest / Iggy without encryption", "ingest.mb_per_s", Largest(&["iggy-plain.mb_per_s"]), Shown),
     row("ingest", "CPU a byte / Iggy's better encrypted transport", "ingest.cpu_ms_per_mb",
-        Smallest(&["iggy-quic.cpu_ms_per_mb", "iggy-tls.cpu_ms_per_mb"]), Shown),
+        Smallest(&["iggy-quic.cpu_ms_per_mb", "iggy-tls.cpu_ms_per_mb", "iggy-tls-large.cpu_ms_per_mb"]), Shown),
     row("small", "Ingest, 128 B / Iggy", "small.events_per_s",
-        Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s"]), AtLeast(5.0)),
+        Largest(&["iggy-quic-small.events_per_s", "iggy-tls-small.events_per_s", "iggy-tls-large-small.events_per_s"]),
+        AtLeast(5.0)),
     row("consume", "Consume / Iggy over TLS", "consume.mb_per_s", IGGY_CONSUME, AtLeast(1.25)),
     row("consume", "The same at the default MTU", "consume-default-mtu.mb_per_s", IGGY_CONSUME, Shown),
     row("consume", "Consume / Iggy over QUIC", "consume.mb_per_s", Largest(&["iggy-quic.consume_mb_per_s"]), AtLeast(2.0)),
@@ -210,6 +211,7 @@ mod tests {
         let (row, mut round) = (chosen(&["small".to_owned()])[0], Round::default());
         round.record("small", &vec![("events_per_s", 12.0)]);
         round.record("iggy-quic-small", &vec![("events_per_s", 2.0)]);
+        round.record("iggy-tls-large-small", &vec![("events_per_s", 5.0)]);
         assert_eq!(row.ratio(&round, None), None);
         round.record("iggy-tls-small", &vec![("events_per_s", 6.0)]);
         assert_eq!(row.ratio(&round, None), Some(2.0));

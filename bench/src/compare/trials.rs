@@ -3,6 +3,7 @@
 use anyhow::Context;
 
 use super::iggy::Transport::{Plain, Quic, Tls};
+use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, nats, plan, weirline};
@@ -108,9 +109,12 @@ pub(super) const TRIALS: &[Trial] = &[
     bare("disk", "Bare disk, synced writes", |rig, _| ceilings::disk(rig)),
     ours("ingest", "Ingest", |rig, _| weirline::publish(rig, PARTITIONS, "")),
     ours("ingest-default-mtu", "Ingest, default MTU", |rig, _| weirline::publish(&rig.at_default_mtu(), PARTITIONS, "")),
-    of_iggy("iggy-quic", "Iggy ingest, QUIC", |rig, _| iggy::publish_and_consume(rig, Quic)),
-    of_iggy("iggy-tls", "Iggy ingest, TCP with TLS", |rig, _| iggy::publish_and_consume(rig, Tls)),
-    of_iggy("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain)),
+    of_iggy("iggy-quic", "Iggy ingest, QUIC", |rig, _| iggy::publish_and_consume(rig, Quic, BATCH_BYTES)),
+    of_iggy("iggy-tls", "Iggy ingest, TCP with TLS", |rig, _| iggy::publish_and_consume(rig, Tls, BATCH_BYTES)),
+    of_iggy("iggy-tls-large", "Iggy ingest, TLS, batches of 4 MB", |rig, _| {
+        iggy::publish_and_consume(rig, Tls, LARGE_BATCH_BYTES)
+    }),
+    of_iggy("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain, BATCH_BYTES)),
     ours("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
     ours("consume-default-mtu", "Consume, default MTU", |rig, _| weirline::consume(&rig.at_default_mtu(), EVENT_BYTES)),
     ours("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)).once(),
@@ -125,8 +129,11 @@ pub(super) const TRIALS: &[Trial] = &[
     of_client("node", "TypeScript SDK", |rig, _| clients::node_js(rig, clients::SDK)),
     of_client("kafkajs", "Node.js, kafkajs", |rig, _| clients::node_js(rig, "kafkajs")),
     ours("small", "Ingest, 128 B", |rig, _| weirline::publish(rig, PARTITIONS, &format!("--size {SMALL_EVENT_BYTES}"))),
-    of_iggy("iggy-quic-small", "Iggy ingest, 128 B, QUIC", |rig, _| iggy::small(rig, Quic)),
-    of_iggy("iggy-tls-small", "Iggy ingest, 128 B, TLS", |rig, _| iggy::small(rig, Tls)),
+    of_iggy("iggy-quic-small", "Iggy ingest, 128 B, QUIC", |rig, _| iggy::small(rig, Quic, BATCH_BYTES)),
+    of_iggy("iggy-tls-small", "Iggy ingest, 128 B, TLS", |rig, _| iggy::small(rig, Tls, BATCH_BYTES)),
+    of_iggy("iggy-tls-large-small", "Iggy ingest, 128 B, TLS, batches of 4 MB", |rig, _| {
+        iggy::small(rig, Tls, LARGE_BATCH_BYTES)
+    }),
     ours("consume-small", "Consume, 128 B", |rig, _| weirline::consume(rig, SMALL_EVENT_BYTES)),
     ours("events", "The file's events, uncompressed", |rig, _| weirline::events(rig, "none")).with(&[EVENTS]),
     ours("events-lz4", "The file's events, lz4", |rig, _| weirline::events(rig, "lz4")).with(&[EVENTS]),
@@ -148,7 +155,10 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("replicated-both", "End to end, flat out, 1 partition, 3 replicas", |rig, _| {
         cluster::measure(rig, "--scenario end-to-end")
     }),
-    of_iggy("iggy-tls-both", "Iggy end to end, flat out, TLS", |rig, _| iggy::flat_out(rig, Tls)),
+    of_iggy("iggy-tls-both", "Iggy end to end, flat out, TLS", |rig, _| iggy::flat_out(rig, Tls, BATCH_BYTES)),
+    of_iggy("iggy-tls-large-both", "Iggy end to end, flat out, TLS, batches of 4 MB", |rig, _| {
+        iggy::flat_out(rig, Tls, LARGE_BATCH_BYTES)
+    }),
     ours("paced-10", "End to end, 10% of that peak", |rig, round| {
         weirline::paced(rig, EVENT_BYTES, 0.1 * peak(round, "both")?)
     }).after(&["both"]),
