@@ -29,6 +29,10 @@ impl Strangers {
         Stranger(self.line.clone(), self.last.get())
     }
 
+    pub fn count(&self) -> usize {
+        self.line.borrow().len()
+    }
+
     /// Says whether there was one.
     pub fn evict_oldest(&self) -> bool {
         let oldest = self.line.borrow_mut().pop_first();

@@ -4,7 +4,7 @@
 //! in order across a reconnection.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
 use std::pin::pin;
@@ -15,7 +15,8 @@ use std::time::Duration;
 use futures_util::future::select;
 use weirline_core::{FrameDecoder, Pieces};
 use weirline_io::{
-    Queue, Shutdown, TcpListener, TcpStream, TlsReader, TlsWriter, accept_tls, sleep, spawn_in, timeout,
+    Queue, Shutdown, Stranger, Strangers, TcpListener, TcpStream, TlsReader, TlsWriter, accept_tls, sleep, spawn_in,
+    timeout,
 };
 use weirline_runtime::Signal;
 
@@ -31,9 +32,8 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 struct Inbound {
     deliver: Box<dyn Fn(Pieces)>,
     tls: Arc<rustls::ServerConfig>,
-    /// Connections are numbered in order of arrival. Each has a way to end it.
-    handshakes: RefCell<BTreeMap<u64, Shutdown>>,
-    /// For each sender and lane, the newest connection that has said hello.
+    /// For each sender and lane, the newest connection that has said hello: its number in order of arrival, and the way
+    /// to end it.
     newest: RefCell<HashMap<(u64, Lane), (u64, Shutdown)>>,
 }
 
@@ -44,18 +44,17 @@ pub(super) async fn accept(
     closed: &Shutdown,
     deliver: Box<dyn Fn(Pieces)>,
 ) {
-    let tls = settings.server.clone();
-    let inbound = Rc::new(Inbound { deliver, tls, handshakes: RefCell::default(), newest: RefCell::default() });
+    let (tls, handshakes) = (settings.server.clone(), Strangers::default());
+    let inbound = Rc::new(Inbound { deliver, tls, newest: RefCell::default() });
     for number in 0.. {
         let ((socket, address), ending) = (listener.accept().await, Shutdown::new());
-        let mut handshakes = inbound.handshakes.borrow_mut();
-        if handshakes.len() == MAX_HANDSHAKES {
-            handshakes.pop_first().inspect(|(_, oldest)| oldest.trigger());
+        if handshakes.count() == MAX_HANDSHAKES {
+            handshakes.evict_oldest();
         }
-        handshakes.insert(number, ending.clone());
+        let stranger = handshakes.enter(ending.clone());
         let (inbound, closed) = (inbound.clone(), closed.clone());
         spawn_in(Queue::Consensus, async move {
-            if let Some(Err(error)) = closed.until(inbound.serve(socket, number, ending)).await {
+            if let Some(Err(error)) = closed.until(inbound.serve(socket, number, ending, stranger)).await {
                 tracing::debug!(%address, %error, "a peer's connection ended");
             }
         });
@@ -63,9 +62,9 @@ pub(super) async fn accept(
 }
 
 impl Inbound {
-    async fn serve(&self, socket: TcpStream, number: u64, ending: Shutdown) -> io::Result<()> {
+    async fn serve(&self, socket: TcpStream, number: u64, ending: Shutdown, stranger: Stranger) -> io::Result<()> {
         let greeted = ending.until(timeout(HANDSHAKE_LIMIT, self.greet(socket))).await;
-        self.handshakes.borrow_mut().remove(&number);
+        drop(stranger);
         let (hello, mut reader, mut writer) = greeted.flatten().ok_or(io::ErrorKind::TimedOut)??;
         let sender = (hello.sender, hello.lane);
         if let Err(cause) = self.take_place(sender, number, &ending) {
