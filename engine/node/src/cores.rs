@@ -66,8 +66,8 @@ impl Shared {
         let _ = self.reports.send(report);
     }
 
-    fn quic(&self, purpose: &str, core: CoreId) -> QuicSettings {
-        let secret = self.credentials.secret(&format!("{purpose} {} {core}", self.settings.node));
+    fn quic(&self, core: CoreId) -> QuicSettings {
+        let secret = self.credentials.secret(&format!("clients {} {core}", self.settings.node));
         QuicSettings { mtu: self.config.network.mtu, reset_secret: Some(secret), ..QuicSettings::default() }
     }
 
@@ -189,7 +189,7 @@ fn start_adapters(
     let http =
         weirline_http::serve(broker.clone(), services, listener, tls, shutdown.clone(), config.http.clone(), agents);
 
-    let transport = shared.quic("clients", id);
+    let transport = shared.quic(id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;
     let endpoint = transport.endpoint(udp, Some(server))?;
     let quic = weirline_quic::serve(broker.clone(), endpoint, shutdown.clone(), config.quic);

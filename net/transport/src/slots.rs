@@ -8,6 +8,8 @@ use bytes::BytesMut;
 
 /// The most that the kernel merges into one receive.
 pub(crate) const SLOT_BYTES: usize = 1 << 16;
+/// Less than this is copied out of its buffer. Otherwise a few bytes that wait for their stream could keep it all.
+const SHARED_BYTES: usize = SLOT_BYTES / 4 * 3;
 /// Beyond so many, a buffer that is still shared is left to its sharers.
 const LENT_SLOTS: usize = 32;
 
@@ -39,12 +41,10 @@ impl Slots {
     }
 
     /// What a receive put in the buffers, given the length in each.
-    ///
-    /// Less than half of a buffer is copied out. Otherwise a few bytes that wait for their stream could keep it all.
     pub fn take(&mut self, lengths: impl Iterator<Item = usize>) -> impl Iterator<Item = BytesMut> {
         let mut kept = 0;
         lengths.map(move |length| {
-            if length < SLOT_BYTES / 2 {
+            if length < SHARED_BYTES {
                 kept += 1;
                 return BytesMut::from(&self.free[kept - 1][..length]);
             }
@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_buffer_is_used_again_only_once_nobody_shares_it() {
-        let (mut slots, lengths) = (Slots::default(), [100, SLOT_BYTES, 200, SLOT_BYTES / 2]);
+        let (mut slots, lengths) = (Slots::default(), [100, SLOT_BYTES, 200, SHARED_BYTES]);
         let first = receive(&mut slots, 1, &lengths);
         let second = receive(&mut slots, 5, &lengths);
         for (at, content) in first.iter().chain(&second).enumerate() {
