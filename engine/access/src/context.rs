@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::Serialize;
-use weirline_control::{DEFAULT_TENANT, Grant, Permission, SYSTEM_TENANT, State, TokenId};
+use weirline_control::{DEFAULT_TENANT, Grant, Permission, Precondition, SYSTEM_TENANT, State, TokenId};
 use weirline_record::TenantId;
 use weirline_record::time::format_rfc3339;
 
@@ -133,13 +133,17 @@ pub struct Context {
     pub(crate) caller: Caller,
     pub(crate) origin: Origin,
     pub(crate) trace: Option<Arc<str>>,
+    pub(crate) precondition: Option<Arc<Precondition>>,
 }
 
 /// A context, as its own caller may see it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Caller")]
 pub struct ContextView {
     pub tenant: Arc<str>,
+    /// As the audit trail names the caller.
     pub principal: String,
+    /// May administer the cluster and its tenants.
     pub operator: bool,
     pub monitor: bool,
     pub grants: Arc<[Grant]>,
@@ -150,7 +154,7 @@ impl Context {
     pub(crate) fn internal(state: &State, tenant: TenantId, part: &'static str) -> Context {
         let name = state.tenants.get(tenant).map_or_else(|| "".into(), |tenant| tenant.name.clone());
         let caller = Caller::unlimited(tenant, name, Principal::Internal(part));
-        Context { caller, origin: Origin { address: None, operation: part }, trace: None }
+        Context { caller, origin: Origin { address: None, operation: part }, trace: None, precondition: None }
     }
 
     pub fn tenant(&self) -> TenantId {
@@ -187,6 +191,16 @@ impl Context {
     /// The request's W3C `traceparent`.
     pub fn trace(&self) -> Option<&str> {
         self.trace.as_deref()
+    }
+
+    /// Where the request came from.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.origin.address
+    }
+
+    /// What must hold for the request's change to be made.
+    pub fn precondition(&self) -> Option<&Precondition> {
+        self.precondition.as_deref()
     }
 
     /// Whether the caller administers the cluster.

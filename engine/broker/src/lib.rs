@@ -33,7 +33,7 @@ pub use weirline_access::{
     TokenRequest, TokenView, Trust, Watch,
 };
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
-pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Topology, Versions};
+pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
 pub use weirline_partition::{Appended, Chunk, Dedup, kafka_sequence};

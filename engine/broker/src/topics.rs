@@ -4,15 +4,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use weirline_access::{Access, Action, Context, Rule};
 use weirline_control::agents::name_of;
-use weirline_control::{Command, DEFAULT_REPLICAS, OnFull, Order, Outcome, Topic, TopicChange, placement};
+use weirline_control::{
+    Command, DEFAULT_REPLICAS, OnFull, Order, Outcome, Topic, TopicChange, TopicSettings, placement,
+};
 use weirline_core::{Code, Core, Problem, unexpected};
-use weirline_delivery::given;
+use weirline_delivery::{PurgeAnswer, given};
 use weirline_partition::{Partitions, Reader};
 use weirline_record::{Event, KeyHasher, NodeId, Offset, PartitionId, TopicId};
+use weirline_replica::GroupId;
 
 use crate::TopicInfo;
 use crate::settings::Settings;
@@ -29,23 +32,35 @@ const UNREADABLE_BYTES: usize = 16 << 10;
 const BROWSE_MAX_BYTES: usize = 4 << 20;
 
 /// The body of a PUT. An omitted field keeps its value or takes its default; a `null` limit is no limit.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TopicRequest {
+    /// 8 by default. It cannot change.
+    #[schemars(range(min = 1), extend("x-fixed" = true))]
     pub partitions: Option<u32>,
+    /// 3 by default; never more than there are nodes.
+    #[schemars(range(min = 1))]
     pub replicas: Option<u32>,
+    /// 7 days by default. `null` keeps events for ever.
     #[serde(deserialize_with = "given")]
+    #[schemars(range(min = 1))]
     pub retention_ms: Option<Option<u64>>,
+    /// For the whole topic. `null`, the default, is no limit.
     #[serde(deserialize_with = "given")]
+    #[schemars(range(min = 1))]
     pub retention_bytes: Option<Option<u64>>,
+    /// At `retention_bytes`, with the oldest events not settled. `reject` by default.
     pub on_full: Option<OnFull>,
+    /// How long a `source` and `id` are remembered. 0, the default, is off.
     pub dedup_window_ms: Option<u64>,
+    /// Events that lack one are refused.
     pub required_attributes: Option<Vec<String>>,
     /// How a key chooses its partition. `xxh3` by default. A change ends the order by key.
     pub key_hash: Option<KeyHasher>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Topic")]
 pub struct TopicView {
     pub name: String,
     pub partitions: u32,
@@ -62,15 +77,19 @@ pub struct TopicView {
     pub partition_states: Vec<PartitionState>,
 }
 
-/// Without a leader that answers, `leader` and the offsets are `None` and `problem` says why.
-#[derive(Clone, Debug, Serialize)]
+/// Without a leader that answers, `leader` and the offsets are `null` and `problem` says why.
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct PartitionState {
     pub partition: PartitionId,
+    /// A node id.
     pub leader: Option<NodeId>,
+    /// Node ids.
     pub replicas: Vec<NodeId>,
     /// The replicas that are live and caught up.
     pub in_step: Vec<NodeId>,
+    /// The oldest stored event.
     pub start_offset: Option<Offset>,
+    /// The next offset to be given.
     pub end_offset: Option<Offset>,
     pub stored_bytes: Option<u64>,
     /// It refuses publishes for want of space: in the topic, its tenant's quota or on its disk.
@@ -84,13 +103,15 @@ pub struct PartitionState {
 #[derive(Clone, Debug)]
 pub struct Page {
     pub events: Vec<(Offset, Event)>,
+    /// When the leader appended each.
+    pub stored_ms: Vec<u64>,
     pub next_offset: Offset,
     /// The events that it passes over.
     pub unreadable: Vec<Unreadable>,
 }
 
 /// The events from `from` up to, but not including, `to`, whose block cannot be opened.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct Unreadable {
     pub from: Offset,
     pub to: Offset,
@@ -107,11 +128,19 @@ impl Page {
 }
 
 impl TopicView {
+    /// The settings that a new topic gets where its request is silent.
+    pub fn defaults() -> TopicView {
+        TopicView::with(String::new(), DEFAULT_PARTITIONS, TopicSettings::default())
+    }
+
     pub(crate) fn of(topic: &Topic) -> TopicView {
-        let settings = topic.settings.clone();
+        TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone())
+    }
+
+    fn with(name: String, partitions: u32, settings: TopicSettings) -> TopicView {
         TopicView {
-            name: topic.name.clone(),
-            partitions: topic.partition_count(),
+            name,
+            partitions,
             replicas: settings.replicas,
             retention_ms: settings.retention_ms,
             retention_bytes: settings.retention_bytes,
@@ -220,7 +249,8 @@ impl Topics {
         }
         let command = Command::PutTopic { tenant: context.tenant(), name: name.to_owned(), change, placement };
         let record = self.access.audit.record_of(context, "topic.updated", name, serde_json::json!({}));
-        let Outcome::Topic { topic, created } = self.core.control.propose(command.audited(record)).await? else {
+        let entry = command.audited(record).provided(context.precondition());
+        let Outcome::Topic { topic, created } = self.core.control.propose(entry).await? else {
             return unexpected();
         };
         await_leaders(&self.core, topic).await;
@@ -253,7 +283,40 @@ impl Topics {
         // An agent goes with the topic of its tasks.
         let agent = self.core.view.state().agents.get(topic.id).and_then(|_| record("agent.deleted", name_of(&topic)));
         let records = record("topic.deleted", name).into_iter().chain(agent);
-        self.core.control.propose(Command::DeleteTopic { topic: topic.id }.audited(records)).await.map(drop)
+        let entry = Command::DeleteTopic { topic: topic.id }.audited(records).provided(context.precondition());
+        self.core.control.propose(entry).await.map(drop)
+    }
+
+    /// Deletes every event that was acknowledged before the call, settled or not. Offsets go on from where they were.
+    pub async fn purge(&self, context: &Context, name: &str) -> Result<PurgeAnswer, Problem> {
+        self.core.control.try_catch_up().await?;
+        self.access.check_unprotected(context, name)?;
+        let topic = self.access.topic_for(context, name, Action::Manage).await?;
+        let ends = stream::iter(topic.groups()).map(|group| self.reader.latest_end(group)).buffered(DESCRIBED_AT_ONCE);
+        let ends: Vec<Offset> = ends.try_collect().await?;
+        let purged = topic.partitions.iter().zip(&ends).map(|(kept, end)| end.0.saturating_sub(kept.floor.0)).sum();
+        let record = self.access.audit.record_of(context, "topic.purged", name, serde_json::json!({"events": purged}));
+        self.core.control.propose(Command::PurgeTopic { topic: topic.id, ends }.audited(record)).await?;
+        Ok(PurgeAnswer { purged })
+    }
+
+    /// The first offset of a partition that was stored at or after `time_ms`, or else its end.
+    pub async fn offset_at(
+        &self,
+        context: &Context,
+        topic: &str,
+        partition: PartitionId,
+        time_ms: u64,
+    ) -> Result<Offset, Problem> {
+        self.reader.offset_at_time(self.log_to_read(context, topic, partition).await?, time_ms).await
+    }
+
+    async fn log_to_read(&self, context: &Context, topic: &str, partition: PartitionId) -> Result<GroupId, Problem> {
+        let topic = self.access.topic_for(context, topic, Action::Consume).await?;
+        if partition.0 >= topic.partition_count() {
+            return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
+        }
+        Ok(topic.group(partition))
     }
 
     /// Up to `max` events from `offset` on, or from the start if that is later. It moves no cursor. A page ends early at
@@ -266,12 +329,9 @@ impl Topics {
         offset: Offset,
         max: usize,
     ) -> Result<Page, Problem> {
-        let topic = self.access.topic_for(context, topic, Action::Consume).await?;
-        if partition.0 >= topic.partition_count() {
-            return Err(Problem::new(Code::NotFound, format!("topic {:?} has no partition {partition}", topic.name)));
-        }
-        let (group, max) = (topic.group(partition), max.min(BROWSE_MAX_EVENTS));
-        let (mut page, mut bytes) = (Page { events: Vec::new(), next_offset: offset, unreadable: Vec::new() }, 0);
+        let (group, max) = (self.log_to_read(context, topic, partition).await?, max.min(BROWSE_MAX_EVENTS));
+        let mut page = Page { events: Vec::new(), stored_ms: Vec::new(), next_offset: offset, unreadable: Vec::new() };
+        let mut bytes = 0;
         while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
             let chunk = self.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
             page.next_offset = page.next_offset.max(chunk.start_offset);
@@ -284,6 +344,8 @@ impl Topics {
                     Ok(event) => {
                         bytes += event.view().size();
                         page.events.push((offset, event.view().to_event()));
+                        let batch = chunk.batches.partition_point(|stored| stored.offset <= offset) - 1;
+                        page.stored_ms.push(chunk.batches[batch].stored_ms);
                     }
                     Err(cause) => {
                         bytes += UNREADABLE_BYTES;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -14,6 +14,8 @@ use crate::connection::Connection;
 use crate::output;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// How long one of several servers has to say that it is ready.
+const PROBE_LIMIT: Duration = Duration::from_secs(2);
 const REQUEST_LIMIT: Duration = Duration::from_secs(120);
 /// How long a request that is safe to repeat waits for a node that answers 503, as during an election.
 const UNAVAILABLE_LIMIT: Duration = Duration::from_secs(10);
@@ -29,6 +31,8 @@ type Body<'a> = Option<(&'static str, &'a [u8])>;
 pub struct Admin {
     agent: ureq::Agent,
     connection: Connection,
+    /// The server that is asked, until it fails.
+    chosen: Mutex<Option<String>>,
 }
 
 /// A successful answer.
@@ -68,6 +72,11 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
+/// The status of the server's refusal, if `error` is one.
+pub fn status_of(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<Problem>().map(|problem| problem.status)
+}
+
 impl Admin {
     pub fn new(connection: &Connection) -> anyhow::Result<Admin> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -82,7 +91,34 @@ impl Admin {
             .max_redirects(0)
             // As in the SDK, whose QUIC needs the nodes in direct reach.
             .proxy(None);
-        Ok(Admin { agent: config.build().into(), connection: connection.clone() })
+        Ok(Admin { agent: config.build().into(), connection: connection.clone(), chosen: Mutex::default() })
+    }
+
+    /// The server to ask. Of several it is the first that is ready, or else the first that answers at all. They are
+    /// tried beforehand, so that even a request which must not be repeated goes to one that works.
+    pub fn server(&self) -> anyhow::Result<String> {
+        let mut chosen = self.chosen.lock().expect("no holder panics");
+        if let Some(server) = chosen.as_ref().or(self.connection.servers.first().filter(|_| !self.has_choice())) {
+            return Ok(server.clone());
+        }
+        let (mut answering, mut failures) = (None, Vec::new());
+        for server in &self.connection.servers {
+            let url: Uri = format!("{server}/readyz").parse()?;
+            match read(&url, self.agent.get(&url).config().timeout_global(Some(PROBE_LIMIT)).build().call()) {
+                Ok(response) if response.status() == 200 => return Ok(chosen.insert(server.clone()).clone()),
+                Ok(_) => answering = answering.or(Some(server.clone())),
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        answering.with_context(|| failures.join("\n"))
+    }
+
+    fn has_choice(&self) -> bool {
+        self.connection.servers.len() > 1
+    }
+
+    fn choose_again(&self) {
+        self.chosen.lock().expect("no holder panics").take();
     }
 
     /// For a caller that needs other time limits, or the headers of an answer.
@@ -104,7 +140,7 @@ impl Admin {
 
     /// One try, with a body that goes as it is, and no redirect.
     pub fn post_bytes(&self, path: &str, media_type: &str, body: &[u8], limit: Duration) -> anyhow::Result<Answer> {
-        let url: Uri = format!("{}{path}", self.connection.server).parse()?;
+        let url: Uri = format!("{}{path}", self.server()?).parse()?;
         let mut request = self.agent.post(&url).content_type(media_type);
         for (name, value) in self.connection.headers()? {
             request = request.header(name, value);
@@ -141,7 +177,7 @@ impl Admin {
         Ok(Answer { created: response.status() == 201, text: String::from_utf8_lossy(response.body()).into_owned() })
     }
 
-    /// Repeats the request for `patience` while the answer is 503.
+    /// With `patience` the request is safe to repeat: for that long while the answer is 503, and at another server.
     fn exchange(
         &self,
         method: &Method,
@@ -149,9 +185,17 @@ impl Admin {
         body: Body,
         patience: Duration,
     ) -> anyhow::Result<Response<Vec<u8>>> {
-        let started = Instant::now();
+        let (started, mut others) = (Instant::now(), self.connection.servers.len() - 1);
         loop {
-            let response = self.follow(method, path, body)?;
+            let sent = self.follow(method, format!("{}{path}", self.server()?).parse()?, body);
+            if sent.as_ref().ok().is_none_or(|response| response.status() == 503) {
+                self.choose_again();
+            }
+            if sent.is_err() && others > 0 && !patience.is_zero() {
+                others -= 1;
+                continue;
+            }
+            let response = sent?;
             match response.status().as_u16() {
                 200..300 => return Ok(response),
                 503 if started.elapsed() < patience => std::thread::sleep(RETRY_PAUSE),
@@ -160,8 +204,7 @@ impl Admin {
         }
     }
 
-    fn follow(&self, method: &Method, path: &str, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
-        let mut url: Uri = format!("{}{path}", self.connection.server).parse()?;
+    fn follow(&self, method: &Method, mut url: Uri, body: Body) -> anyhow::Result<Response<Vec<u8>>> {
         for _ in 0..=REDIRECT_LIMIT {
             let response = self.send(method, &url, body)?;
             match response.headers().get("location").filter(|_| response.status() == 307) {

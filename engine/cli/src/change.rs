@@ -60,7 +60,7 @@ impl Applied {
     }
 }
 
-fn shown(name: &str, value: &Value) -> String {
+pub fn shown(name: &str, value: &Value) -> String {
     match value {
         Value::Null => "none".to_owned(),
         Value::Array(items) if items.is_empty() => "none".to_owned(),

@@ -16,10 +16,18 @@ pub struct Consent {
 impl Consent {
     /// On a terminal, asks if `loss` finds something to lose. A script is never asked.
     pub fn obtain(&self, loss: impl FnOnce() -> anyhow::Result<Option<String>>) -> anyhow::Result<()> {
+        self.obtain_for("Delete it?", loss)
+    }
+
+    pub fn obtain_for(
+        &self,
+        question: &str,
+        loss: impl FnOnce() -> anyhow::Result<Option<String>>,
+    ) -> anyhow::Result<()> {
         if self.yes || !io::stdin().is_terminal() {
             return Ok(());
         }
-        loss()?.map_or(Ok(()), |loss| ask(&format!("{loss}. Delete it? Type yes to go on:")))
+        loss()?.map_or(Ok(()), |loss| ask(&format!("{loss}. {question} Type yes to go on:")))
     }
 }
 

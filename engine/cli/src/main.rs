@@ -5,10 +5,14 @@
 mod admin;
 mod change;
 mod commands;
+mod compose;
 mod confirm;
 mod connection;
+mod contexts;
 mod interrupt;
 mod output;
+mod spelling;
+mod text;
 mod values;
 
 use std::process::ExitCode;
@@ -30,14 +34,28 @@ struct Arguments {
 enum Command {
     /// Run a node, or a cluster on this machine
     Serve(commands::serve::Arguments),
-    /// Create, list, show, update and delete topics
+    /// Create, list, show, update, purge and delete topics
     Topic(commands::topic::Arguments),
     /// Create, list, show, update, seek and delete subscriptions
+    #[command(visible_alias = "sub")]
     Subscription(commands::subscription::Arguments),
-    /// Publish the events of a file, over QUIC
+    /// Publish the events of a file, or lines of text as events, over QUIC
+    #[command(visible_aliases = ["pub", "produce"])]
     Publish(commands::publish::Arguments),
     /// Print a subscription's events, one a line, over QUIC
     Consume(commands::consume::Arguments),
+    /// Print a topic's events as they come, or from a time on, without a subscription
+    Tail(commands::tail::Arguments),
+    /// Publish a request, and print its reply
+    #[command(visible_alias = "req")]
+    Request(commands::request::Arguments),
+    /// Print the topics, subscriptions, agents and tenants as YAML, without secrets
+    Export(commands::export::Arguments),
+    /// Make the cluster match a file such as `export` writes
+    Apply(commands::apply::Arguments),
+    /// Keep the servers and credentials of each cluster under a name
+    #[command(visible_alias = "ctx")]
+    Context(commands::context::Arguments),
     /// Publish the rows of a PostgreSQL outbox table
     Relay(commands::relay::Arguments),
     /// Measure throughput and latency, over QUIC
@@ -81,6 +99,11 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Subscription(arguments) => commands::subscription::run(arguments),
         Command::Publish(arguments) => commands::publish::run(arguments),
         Command::Consume(arguments) => commands::consume::run(arguments),
+        Command::Tail(arguments) => commands::tail::run(arguments),
+        Command::Request(arguments) => commands::request::run(arguments),
+        Command::Export(arguments) => commands::export::run(arguments),
+        Command::Apply(arguments) => commands::apply::run(arguments),
+        Command::Context(arguments) => commands::context::run(arguments),
         Command::Relay(arguments) => commands::relay::run(arguments),
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Plan(arguments) => commands::plan::run(arguments),
@@ -102,7 +125,7 @@ fn run(command: Command) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse().command) {
+    match run(Arguments::parse_from(spelling::usual(std::env::args_os().collect())).command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(&format!("error: {error:#}"));

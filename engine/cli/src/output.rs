@@ -1,9 +1,11 @@
 //! What commands print. Text from a server or a file may hold control characters, which must not reach a terminal.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
 use anyhow::Context;
 use serde_json::Value;
+use weirline_record::{EventRef, json};
 
 /// Writes a line to stdout. A reader that has left, as `head` does, is no failure.
 pub fn print(text: &str) -> anyhow::Result<()> {
@@ -31,6 +33,19 @@ pub fn note(text: &str) {
 
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// Appends an event as one line, or with `raw` its data alone and a line end.
+pub fn push_event(event: EventRef<'_>, raw: bool, out: &mut Vec<u8>) {
+    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+    match raw.then(|| event.content()) {
+        None => json::write_event(event, out),
+        Some(data) if *IS_TERMINAL => {
+            out.extend(String::from_utf8_lossy(&data).lines().map(printable).collect::<Vec<_>>().join("\n").bytes());
+        }
+        Some(data) => out.extend_from_slice(&data),
+    }
+    out.push(b'\n');
 }
 
 /// `1 event`, `2 events`.

@@ -1,10 +1,16 @@
-//! The values of flags: names, and durations and sizes with their units.
+//! The values of flags: names, times, and durations and sizes with their units.
+
+use std::time::SystemTime;
 
 use serde_json::{Map, Value};
+use weirline_node::units;
+pub use weirline_node::units::duration_ms;
+use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
 
 type Units = [(&'static str, u64)];
 
-const DURATION_UNITS: &Units = &[("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
+const DURATION_UNITS: &Units =
+    &[("y", 31_557_600_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
 const SIZE_UNITS: &Units = &[
     ("TiB", 1 << 40),
     ("TB", 1_000_000_000_000),
@@ -26,8 +32,20 @@ pub fn name(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.to_owned()).ok_or(rule)
 }
 
-pub fn duration_ms(text: &str) -> Result<u64, &'static str> {
-    quantity(text, DURATION_UNITS).ok_or("give a whole number and a unit, such as 500ms, 30s, 5m, 12h or 7d")
+pub fn now_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+}
+
+/// `earliest`, `latest` or an RFC 3339 time. A duration stands for the time that long ago, by this machine's clock.
+pub fn position(text: &str) -> Result<String, &'static str> {
+    if matches!(text, "earliest" | "latest") || parse_rfc3339_ms(text).is_some() {
+        return Ok(text.to_owned());
+    }
+    // Whoever writes 0 means an offset, and would skip every event.
+    let ago = duration_ms(text.strip_suffix(" ago").unwrap_or(text)).ok().filter(|_| text != "0");
+    let advice =
+        "give earliest, latest, a time such as 2030-01-31T12:00:00Z, or a duration such as 1h for that long ago";
+    ago.map(|ms| format_rfc3339(now_ms().saturating_sub(ms))).ok_or(advice)
 }
 
 /// Milliseconds, or `null` for `none`.
@@ -37,29 +55,24 @@ pub fn duration_ms_or_none(text: &str) -> Result<Value, &'static str> {
 
 /// Bytes, or `null` for `none`.
 pub fn bytes_or_none(text: &str) -> Result<Value, &'static str> {
-    if text == "none" {
-        return Ok(Value::Null);
-    }
-    let bytes = text.parse().ok().or_else(|| quantity(text, SIZE_UNITS));
-    bytes.map(Value::from).ok_or("give a whole number of bytes, one with a unit such as 500MB or 10GiB, or none")
+    if text == "none" { Ok(Value::Null) } else { units::bytes(text).map(Value::from) }
 }
 
 pub fn json(text: &str) -> Result<Value, String> {
     serde_json::from_str(text).map_err(|error| format!("not JSON: {error}"))
 }
 
-fn quantity(text: &str, units: &Units) -> Option<u64> {
-    if text == "0" {
-        return Some(0);
-    }
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-    let (_, factor) = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
-    number.parse::<u64>().ok()?.checked_mul(*factor)
-}
-
 /// In the largest unit that is exact, so that it can be given back to a flag.
 pub fn show_duration(ms: &Value) -> String {
     show(ms, DURATION_UNITS)
+}
+
+/// To the second, or more roughly as it grows.
+pub fn show_age(ms: &Value) -> String {
+    let Some(ms) = ms.as_u64() else { return "-".to_owned() };
+    let pair = DURATION_UNITS[..4].windows(2).find(|pair| ms >= pair[0].1);
+    let Some(&[(unit, factor), (smaller, part)]) = pair else { return format!("{}s", ms / 1000) };
+    format!("{}{unit}{}{smaller}", ms / factor, ms % factor / part)
 }
 
 pub fn show_bytes(bytes: &Value) -> String {
@@ -92,10 +105,17 @@ mod tests {
     }
 
     #[test]
-    fn a_duration_without_a_unit_or_out_of_range_is_refused() {
-        for text in ["", "30", "s", "-1s", "1.5s", "1y", "999999999999999d"] {
-            assert!(duration_ms(text).is_err(), "{text}");
+    fn a_duration_as_a_position_is_that_long_ago() {
+        for text in ["1h30m", "90m ago"] {
+            let (before, time, after) = (now_ms(), parse_rfc3339_ms(&position(text).unwrap()).unwrap(), now_ms());
+            assert!((before..=after).contains(&(time + 5_400_000)));
         }
+        assert!(["0", "17", "yesterday", "2030-01-31"].iter().all(|text| position(text).is_err()));
+    }
+
+    #[test]
+    fn an_age_has_two_units_at_most() {
+        assert_eq!([999, 59_999, 61_000, 93_784_000].map(|ms| show_age(&ms.into())), ["0s", "59s", "1m1s", "1d2h"]);
     }
 
     #[test]

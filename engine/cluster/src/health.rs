@@ -19,7 +19,7 @@ use crate::survey::{Led, NodeState, Survey};
 pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
 const LISTED_CAUSES: usize = 20;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct ClusterHealth {
     /// It is in sync, and nothing else needs the operator, such as publishes that are refused for want of space.
     pub healthy: bool,
@@ -32,8 +32,8 @@ pub struct ClusterHealth {
     pub nodes: Vec<NodeHealth>,
 }
 
-/// What is `None` is not known.
-#[derive(Clone, Debug, Serialize)]
+/// What is `null` is not known.
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct NodeHealth {
     pub id: NodeId,
     pub state: NodeState,

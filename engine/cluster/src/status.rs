@@ -11,7 +11,8 @@ use weirline_replica::GroupId;
 
 use crate::survey::{NodeState, Survey};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Cluster")]
 pub struct ClusterStatus {
     pub name: String,
     pub id: String,
@@ -20,7 +21,7 @@ pub struct ClusterStatus {
     pub format_version: u8,
     /// The node that answered.
     pub node: NodeId,
-    /// `None` unless a majority has just confirmed it.
+    /// Null unless a majority has just confirmed it.
     pub metadata_leader: Option<NodeId>,
     pub nodes: Vec<NodeStatus>,
     /// Partitions whose replicas are on their way to other nodes, or about to be. Not known without a metadata leader.
@@ -31,18 +32,23 @@ pub struct ClusterStatus {
     pub full_partitions: usize,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Node")]
 pub struct NodeStatus {
     pub id: NodeId,
     /// `host:port`.
     pub http: String,
+    /// The base URL of its HTTP API.
     pub url: String,
     /// `host:port` of core 0; core k is at port + k.
     pub quic: String,
     pub cores: u16,
+    /// The pin of its QUIC certificate, in hex.
     pub certificate_sha256: String,
     pub version: String,
+    /// The range of format versions that its build handles.
     pub format_versions: Versions,
+    /// `unknown`: it does not answer, and no majority has declared it down.
     pub state: NodeState,
     /// It has just answered, and no majority has declared it down.
     pub live: bool,

@@ -21,7 +21,7 @@ use weirline_runtime::Siblings;
 /// Clients ask for the members when they connect, so a silent one must not hold them up for long.
 const SHARED_PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeState {
     Up,

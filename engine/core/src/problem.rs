@@ -60,6 +60,8 @@ codes! {
     UnknownProducer = "unknown_producer", 409;
     /// The subscription's mode needs a topology that the deployment has not wired in.
     TopologyOff = "topology_off", 409;
+    /// The settings are not those that the request was made for.
+    PreconditionFailed = "precondition_failed", 412;
 }
 
 /// The node that can serve what this one cannot.
@@ -170,6 +172,7 @@ impl From<Refusal> for Problem {
             Refusal::NoSuchNode(_) | Refusal::NoSuchTopic => Code::NotFound,
             Refusal::Tenant(TenantRefusal::NoSuchTenant | TenantRefusal::NoSuchToken) => Code::NotFound,
             Refusal::Quota(_) => Code::Quota,
+            Refusal::Changed => Code::PreconditionFailed,
             Refusal::Outdated | Refusal::Restoring | Refusal::AuditBehind => Code::Unavailable,
             _ => Code::Conflict,
         };

@@ -5,27 +5,65 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
+use weirline_control::delivery::Config;
 pub use weirline_control::delivery::{Mode, Sink, SinkError, SinkHealth, SinkMode, SinkState};
 use weirline_core::Problem;
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
 
+use crate::checks::{BACKOFF_STEPS, LONGEST_WAIT_MS, MOST_ATTEMPTS, SETTLE_RANGES};
+use crate::filter_schema::FilterSchema;
+
 /// Creates or updates a subscription. An omitted field takes its default, or keeps its value.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SubscriptionRequest {
+    /// `load_balance` by default. It cannot change.
+    #[schemars(extend("x-fixed" = true))]
     pub mode: Option<Mode>,
-    /// `earliest`, `latest` or an RFC 3339 time.
+    /// `earliest`, `latest` or an RFC 3339 time. `earliest` by default.
     pub start: Option<String>,
+    /// Every one must match.
+    #[schemars(with = "Option<Vec<FilterSchema>>")]
     pub filters: Option<Box<RawValue>>,
+    /// While an event is open, later ones with its `partitionkey` wait.
     pub ordered: Option<bool>,
+    /// 30000 by default.
+    #[schemars(range(min = 1, max = LONGEST_WAIT_MS))]
     pub ack_timeout_ms: Option<u64>,
+    /// After these an event is a dead letter. 6 by default.
+    #[schemars(range(min = 1, max = MOST_ATTEMPTS))]
     pub max_attempts: Option<u32>,
+    /// The waits between attempts; the last repeats.
+    #[schemars(length(max = BACKOFF_STEPS), inner(range(max = LONGEST_WAIT_MS)))]
     pub backoff_ms: Option<Vec<u64>>,
+    /// The most open deliveries.
+    #[schemars(range(min = 1))]
     pub max_in_flight: Option<u32>,
+    /// An idle subscriber is removed after this. 7 days by default.
+    #[schemars(range(min = 1))]
     pub subscriber_idle_ms: Option<u64>,
-    /// `null` removes the sink.
+    /// Makes it a webhook. It replaces the sink, and ends its suspension; `null` removes it.
     #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub sink: Option<Option<SinkRequest>>,
+}
+
+impl SubscriptionRequest {
+    /// What a new subscription gets for each field that is omitted.
+    pub fn defaults() -> SubscriptionRequest {
+        let config = Config::default();
+        SubscriptionRequest {
+            mode: Some(config.mode),
+            start: Some(crate::views::start_text(config.start)),
+            filters: RawValue::from_string(config.filters).ok(),
+            ordered: Some(config.ordered),
+            ack_timeout_ms: Some(config.ack_timeout_ms),
+            max_attempts: Some(config.max_attempts),
+            backoff_ms: Some(config.backoff_ms),
+            max_in_flight: Some(config.max_in_flight),
+            subscriber_idle_ms: Some(config.subscriber_idle_ms),
+            sink: Some(None),
+        }
+    }
 }
 
 /// Tells a `null` from an omitted field.
@@ -35,16 +73,32 @@ pub fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(deserializer: D) ->
 
 /// Replaces the sink, and ends its suspension. What cannot be read back is kept if it is omitted: the secret always,
 /// and the headers for the same origin. `null` removes either.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SinkRequest {
     pub url: String,
+    /// Signs each request. It is never shown. If omitted it is kept; `null` removes it.
     #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("writeOnly" = true))]
     pub secret: Option<Option<String>>,
     pub mode: Option<SinkMode>,
+    /// Asks the receiver for its consent, with OPTIONS.
     pub handshake: Option<bool>,
+    /// Sent with each request. Their values are never shown. If omitted they are kept for a URL of the same origin, and
+    /// dropped for another.
     #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
-    pub headers: Option<Option<BTreeMap<String, String>>>,
+    pub headers: Option<Option<SinkHeaders>>,
+    /// As a GET shows it. A sink that comes back unchanged with this is left as it is, so a suspension goes on.
+    pub suspended: Option<bool>,
+}
+
+#[derive(Clone, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum SinkHeaders {
+    Values(BTreeMap<String, String>),
+    /// Those of the sink's present headers to keep, as a GET shows them.
+    Names(Vec<String>),
 }
 
 impl std::fmt::Debug for SinkRequest {
@@ -55,26 +109,31 @@ impl std::fmt::Debug for SinkRequest {
 }
 
 /// A sink as it is shown: without its secret.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Sink")]
 pub struct SinkView {
+    /// Only its origin, for a caller who may not change the subscription.
     pub url: String,
     pub mode: SinkMode,
     pub handshake: bool,
     pub signed: bool,
     /// The names of its further headers.
     pub headers: Vec<String>,
+    /// Give the sink again to resume.
     pub suspended: bool,
     pub suspended_because: Option<Suspension>,
     /// The id of the token that gave it.
     pub owner: Option<String>,
     pub state: SinkState,
+    /// Why a request last failed.
     pub last_error: Option<String>,
+    /// When, in RFC 3339, to within a minute.
     pub last_error_at: Option<String>,
     /// The end of the receiver's `Retry-After`.
     pub retry_at: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Suspension {
     /// The receiver answered 410.
@@ -82,13 +141,15 @@ pub enum Suspension {
     TokenRevoked,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Subscription")]
 pub struct SubscriptionView {
     pub name: String,
     pub topic: String,
     pub mode: Mode,
     pub topology: String,
     pub start: String,
+    #[schemars(with = "Vec<FilterSchema>")]
     pub filters: Box<RawValue>,
     pub ordered: bool,
     pub ack_timeout_ms: u64,
@@ -115,7 +176,8 @@ pub struct SubscriptionView {
     pub cursors: Vec<CursorView>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Cursor")]
 pub struct CursorView {
     pub subscriber: Option<String>,
     pub partition: PartitionId,
@@ -128,15 +190,19 @@ pub struct CursorView {
     pub holder: Option<NodeId>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SubscriberRequest {
+    /// For `multicast` only.
+    #[schemars(with = "Option<Vec<FilterSchema>>")]
     pub filters: Option<Box<RawValue>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Subscriber")]
 pub struct SubscriberView {
     pub id: String,
+    #[schemars(with = "Vec<FilterSchema>")]
     pub filters: Box<RawValue>,
     /// The node that it is attached to now.
     pub node: Option<NodeId>,
@@ -146,14 +212,15 @@ pub struct SubscriberView {
     pub cursors: Vec<CursorView>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PullRequest {
-    /// Needed by `broadcast` and `multicast`; ignored by `load_balance`.
+    /// Needed by `broadcast` and `multicast`. A first pull creates it.
     pub subscriber: Option<String>,
-    /// The most events to return; 100 by default.
+    /// 100 by default. More than 10000 acts as 10000.
+    #[schemars(range(min = 1))]
     pub max: Option<u32>,
-    /// How long to wait for the first one; 0 by default.
+    /// How long to wait for the first event. 0 by default; more than 300000 acts as 300000.
     pub wait_ms: Option<u64>,
 }
 
@@ -189,15 +256,19 @@ pub struct AttachRequest {
 }
 
 /// The body of an ack, a nack, an extend or a release. A nack reads `delay_ms` and `reason`, and a release `delay_ms`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SettleRequest {
+    #[schemars(length(max = SETTLE_RANGES))]
     pub delivery_ids: Vec<String>,
+    /// For a nack: replaces the backoff. For a release: the wait, which is otherwise none.
+    #[schemars(range(max = LONGEST_WAIT_MS))]
     pub delay_ms: Option<u64>,
+    /// For a nack: kept if the event becomes a dead letter.
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SettleStatus {
     /// Of the current epoch, and durable.
@@ -208,29 +279,30 @@ pub enum SettleStatus {
     Unknown,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct SettleResult {
     pub delivery_id: String,
     pub status: SettleStatus,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct SettleAnswer {
     pub results: Vec<SettleResult>,
 }
 
 /// Has either `to` or `offsets`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SeekRequest {
     /// `earliest`, `latest` or an RFC 3339 time.
     pub to: Option<String>,
+    /// An offset for each partition to move.
     pub offsets: Option<BTreeMap<PartitionId, Offset>>,
     /// Moves this subscriber alone.
     pub subscriber: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct SeekAnswer {
     pub cursors: Vec<CursorView>,
 }
@@ -270,7 +342,7 @@ impl FromStr for DeadLetterOrder {
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct DeadLetter {
     pub partition: PartitionId,
     pub offset: Offset,
@@ -278,6 +350,7 @@ pub struct DeadLetter {
     pub reason: String,
     pub subscriber: Option<String>,
     /// When it became a dead letter, in RFC 3339.
+    #[schemars(extend("format" = "date-time"))]
     pub time: String,
     #[serde(serialize_with = "event_as_json")]
     pub event: Event,
@@ -290,7 +363,7 @@ pub fn event_as_json<S: Serializer>(event: &Event, serializer: S) -> Result<S::O
     serde_json::from_slice::<&RawValue>(&json).map_err(S::Error::custom)?.serialize(serializer)
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct DeadLetterPage {
     pub dead_letters: Vec<DeadLetter>,
     /// Present while there are more.
@@ -298,7 +371,7 @@ pub struct DeadLetterPage {
 }
 
 /// Which dead letters to replay or purge: those that match every field given.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DeadLetterSelection {
     pub subscriber: Option<String>,
@@ -306,12 +379,12 @@ pub struct DeadLetterSelection {
     pub offsets: Option<Vec<Offset>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct ReplayAnswer {
     pub replayed: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct PurgeAnswer {
     pub purged: u64,
 }

@@ -11,10 +11,10 @@ use crate::sinks::checked_sink;
 use crate::{Mode, Settings, Settlement, SubscriptionRequest};
 
 /// The longest ack timeout, backoff or delay: 30 days.
-const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
-const MOST_ATTEMPTS: u64 = 1_000_000_000;
-const BACKOFF_STEPS: usize = 100;
-const SETTLE_RANGES: usize = 100_000;
+pub(crate) const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
+pub(crate) const MOST_ATTEMPTS: u64 = 1_000_000_000;
+pub(crate) const BACKOFF_STEPS: usize = 100;
+pub(crate) const SETTLE_RANGES: usize = 100_000;
 /// A longer reason is cut.
 const REASON_BYTES: usize = 1_024;
 

@@ -16,8 +16,8 @@ use crate::dispatcher::{Pace, Puller};
 use crate::handle::Handle;
 use crate::session::{Fetch, Sessions, home_of};
 use crate::{
-    AttachRequest, Consumer, Deliveries, DeliveryRange, LedPull, Mode, PullRequest, Pulled, Reach, SettleAnswer,
-    SettleRequest, SettleResult, SettleStatus, Settlement, settling,
+    AttachRequest, Consumer, ConsumerList, Deliveries, DeliveryRange, LedPull, Mode, PullRequest, Pulled, Reach,
+    SettleAnswer, SettleRequest, SettleResult, SettleStatus, Settlement, attendance, settling,
 };
 
 const DEFAULT_PULL_EVENTS: u32 = 100;
@@ -74,7 +74,11 @@ impl Consumers {
         let wait = Duration::from_millis(request.wait_ms.unwrap_or(0).min(PULL_WAIT_MS));
         let (key, _) = self.subscriber(context, topic, name, request.subscriber).await?;
         let (max_bytes, puller) = (max_bytes.min(PULL_BYTES), Puller(context.client()));
-        let pulled = seat(&self.0, key, Fetch::Pull { max_events, max_bytes, wait, puller, led_only: false });
+        let pulled = seat(
+            &self.0,
+            key,
+            Fetch::Pull { max_events, max_bytes, wait, puller, led_only: false, address: context.address() },
+        );
         self.0.parts.access.unless_withdrawn(context, pulled).await
     }
 
@@ -94,6 +98,7 @@ impl Consumers {
             wait: request.wait.min(Duration::from_millis(PULL_WAIT_MS)),
             puller: Puller(context.client() ^ request.consumer),
             led_only: true,
+            address: context.address(),
         };
         self.0.parts.access.unless_withdrawn(context, seat(&self.0, key, fetch)).await
     }
@@ -110,8 +115,15 @@ impl Consumers {
         let (key, mode) = self.subscriber(context, topic, name, subscriber).await?;
         let reach = if mode.is_sticky() { Reach::OneNode } else { reach };
         let pace = prefetch.map_or(Pace::Adaptive, Pace::Fixed);
-        let Pulled { handle, .. } = seat(&self.0, key, Fetch::Attach { reach, pace }).await?;
+        let Pulled { handle, .. } =
+            seat(&self.0, key, Fetch::Attach { reach, pace, address: context.address() }).await?;
         Ok(Consumer::new(handle, mode, reach, self.0.parts.access.watch(context)))
+    }
+
+    /// Who is attached or pulling, on any node, and the age of the oldest event that is not settled.
+    pub async fn list(&self, context: &Context, topic: &str, name: &str) -> Result<ConsumerList, Problem> {
+        let target = self.0.parts.target(context, topic, name, Action::Inspect).await?;
+        Ok(attendance::gather(&self.0.parts, &target).await)
     }
 
     pub async fn ack(

@@ -3,11 +3,13 @@
 //! The [`dispatcher`] decides, the sessions run it against the logs and the cursor groups, and the rest is the public face.
 
 mod api;
+mod attendance;
 mod checks;
 mod consumer;
 mod consumers;
 pub mod dispatcher;
 mod fates;
+mod filter_schema;
 mod handle;
 mod letters;
 mod metrics;
@@ -26,6 +28,7 @@ mod webhooks;
 use std::rc::Rc;
 
 pub use api::*;
+pub use attendance::{ConsumerKind, ConsumerList, ConsumerView};
 pub use checks::check_topology;
 pub use consumer::{Consumer, Pulled};
 pub use consumers::{Consumers, PULL_BYTES};
@@ -69,6 +72,7 @@ impl Delivery {
         let parts = Rc::new(Parts { core: core.clone(), access, partitions, groups, settings });
         let sessions = Sessions::new(&parts, observer);
         session::answer_queries(host);
+        session::answer_for_consumers(&sessions);
         letters::answer_queries(host);
         fates::answer_queries(host);
         host.answer::<summaries::Summarize>();

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 use weirline_access::{Access, Action, Context, Scope, check_name};
-use weirline_control::Topic;
 use weirline_control::audit::Record;
 use weirline_control::delivery::{Command, Outcome, Start};
+use weirline_control::{Precondition, Topic};
 use weirline_core::{Code, Core, Problem, Retry, unexpected};
 use weirline_cursor_groups::CursorGroups;
 use weirline_partition::Partitions;
@@ -29,6 +29,8 @@ pub(crate) struct Target {
     pub id: SubscriptionId,
     pub mode: Mode,
     pub start: Start,
+    /// What must hold for a subscriber to be made or changed.
+    pub precondition: Option<Precondition>,
 }
 
 /// For an outcome other than the one that its command has when it succeeds.
@@ -50,7 +52,8 @@ impl Parts {
             let topic = self.access.topic_within(context, topic, action, Scope::Subscription(name)).await?;
             let state = self.core.view.state();
             let found = state.delivery.named(topic.id, name).map(|it| (it.id, it.config.mode, it.config.start));
-            Ok::<_, Problem>(found.map(|(id, mode, start)| Target { topic, id, mode, start }))
+            let precondition = context.precondition().cloned();
+            Ok::<_, Problem>(found.map(|(id, mode, start)| Target { topic, id, mode, start, precondition }))
         };
         if let Some(target) = find().await? {
             return Ok(target);
@@ -95,7 +98,8 @@ impl Parts {
         check_name("subscriber", &name)?;
         let (subscription, not_before_ms) = (target.id, target.start.not_before_ms(self.core.runtime.wall_ms()));
         let start = self.offsets_at(&target.topic, target.start).await?;
-        match self.propose(Command::PutSubscriber { subscription, name, filters, start, not_before_ms }, None).await? {
+        let command = Command::PutSubscriber { subscription, name, filters, start, not_before_ms };
+        match self.propose_provided(command, None, target.precondition.as_ref()).await? {
             Outcome::Subscriber { id, created } => Ok((id, created)),
             outcome => refused(outcome),
         }
@@ -113,8 +117,17 @@ impl Parts {
 
     /// Commits a change to the subscriptions, with what the audit trail is to say of it. Their refusals are outcomes.
     pub async fn propose(&self, command: Command, record: Option<Record>) -> Result<Outcome, Problem> {
+        self.propose_provided(command, record, None).await
+    }
+
+    pub async fn propose_provided(
+        &self,
+        command: Command,
+        record: Option<Record>,
+        precondition: Option<&Precondition>,
+    ) -> Result<Outcome, Problem> {
         let retry = if command.can_repeat() { Retry::Always } else { Retry::IfRefused };
-        let entry = weirline_control::Command::Delivery(command).audited(record);
+        let entry = weirline_control::Command::Delivery(command).audited(record).provided(precondition);
         match self.core.control.propose_with(entry, retry).await? {
             weirline_control::Outcome::Delivery(outcome) => Ok(outcome),
             _ => unexpected(),

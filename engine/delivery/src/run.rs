@@ -123,10 +123,11 @@ impl Run {
 }
 
 /// Events from `from` up to, but not including, `to`, which retention dropped before they were settled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Gap {
     pub partition: PartitionId,
     pub from: Offset,
+    /// The first offset after the gap.
     pub to: Offset,
 }
 

@@ -14,7 +14,7 @@ use weirline_core::Problem;
 use weirline_record::time::format_rfc3339;
 
 use crate::checks::within;
-use crate::{Settings, Sink, SinkRequest, SinkState, SinkView, SubscriptionView, Suspension};
+use crate::{Settings, Sink, SinkHeaders, SinkRequest, SinkState, SinkView, SubscriptionView, Suspension};
 
 const TEXT_BYTES: u64 = 2_048;
 const HEADERS: u64 = 16;
@@ -26,44 +26,81 @@ const RESERVED_HEADERS: [&str; 9] =
 const RESERVED_PREFIXES: [&str; 3] = ["ce-", "content-", "webhook-"];
 
 pub fn checked_sink(settings: &Settings, request: SinkRequest) -> Result<Sink, Problem> {
-    let SinkRequest { url, secret, mode, handshake, headers } = request;
-    let (secret, headers) = (secret.flatten(), headers.flatten());
+    let SinkRequest { url, secret, mode, handshake, headers, suspended: _ } = request;
+    let secret = secret.flatten();
     check_url(&url, settings.allow_private_targets)?;
     within("the length of sink.secret", secret.as_ref().map(|secret| secret.len() as u64), 1, TEXT_BYTES)?;
     if secret.as_deref().is_some_and(|secret| signing_keys(secret).is_empty()) {
         return Err(Problem::invalid("sink.secret starts with whsec_, so the rest must be the key in base64"));
     }
     let (mode, handshake) = (mode.unwrap_or_default(), handshake.unwrap_or(false));
-    let headers = checked_headers(headers.unwrap_or_default())?;
+    let headers = match headers.flatten() {
+        Some(SinkHeaders::Values(given)) => checked_headers(given)?,
+        Some(SinkHeaders::Names(_)) | None => BTreeMap::new(),
+    };
     Ok(Sink { url, secret, mode, handshake, headers, ..Sink::default() })
 }
 
 /// What a request's sink leaves to the one before it.
-#[derive(Clone, Copy)]
 pub(crate) struct Omitted {
     secret: bool,
     headers: bool,
+    header_names: Vec<String>,
+    /// What the caller saw, if the sink is one that a GET gave.
+    suspended: Option<bool>,
 }
 
 impl Omitted {
     pub fn by(request: &SinkRequest) -> Omitted {
-        Omitted { secret: request.secret.is_none(), headers: request.headers.is_none() }
+        let header_names = match &request.headers {
+            Some(Some(SinkHeaders::Names(names))) => names.iter().map(|name| name.to_ascii_lowercase()).collect(),
+            _ => Vec::new(),
+        };
+        let (secret, headers) = (request.secret.is_none(), request.headers.is_none());
+        Omitted { secret, headers, header_names, suspended: request.suspended }
     }
 
-    /// Makes `sink` the caller's, and the successor of the sink of `existing`.
-    pub fn complete(self, sink: &mut Sink, context: &Context, existing: Option<&Subscription>) {
+    /// `sink` as the caller's, and as the successor of the sink of `existing`. `None` if that is to stay as it is.
+    pub fn complete(
+        self,
+        mut sink: Sink,
+        context: &Context,
+        existing: Option<&Subscription>,
+    ) -> Result<Option<Sink>, Problem> {
+        let old = existing.and_then(|it| it.config.sink.as_ref());
+        let same_origin = old.filter(|old| sink_origin(&old.url) == sink_origin(&sink.url));
+        if sink.url == concealed(&sink.url) {
+            let cut = || Problem::invalid("sink.url was cut to its origin when it was shown; give the whole URL");
+            sink.url.clone_from(&same_origin.ok_or_else(cut)?.url);
+        }
+        for name in self.header_names {
+            let unknown = || {
+                Problem::invalid(
+                    "a list in sink.headers keeps headers that the sink has, for a URL of the same origin; give others \
+                     as an object of names and values",
+                )
+            };
+            let value = same_origin.and_then(|old| old.headers.get(&name)).ok_or_else(unknown)?;
+            sink.headers.insert(name, value.clone());
+        }
+        if let Some(old) = same_origin.filter(|_| self.headers) {
+            sink.headers.clone_from(&old.headers);
+        }
         sink.owner = context.token();
-        let Some((old, health)) = existing.and_then(|it| Some((it.config.sink.as_ref()?, &it.sink_health))) else {
-            return;
-        };
-        sink.generation = old.generation + u64::from(health.state != SinkState::Active || health.retry_at_ms.is_some());
+        let Some((old, health)) = old.zip(existing.map(|it| &it.sink_health)) else { return Ok(Some(sink)) };
         if self.secret {
             sink.secret.clone_from(&old.secret);
         }
-        if self.headers && sink_origin(&sink.url) == sink_origin(&old.url) {
-            sink.headers.clone_from(&old.headers);
-        }
+        let Sink { owner, suspended, revoked, generation, .. } = *old;
+        let is_unchanged = Sink { owner, suspended, revoked, generation, ..sink.clone() } == *old;
+        sink.generation = generation + u64::from(health.state != SinkState::Active || health.retry_at_ms.is_some());
+        Ok(Some(sink).filter(|_| !is_unchanged || self.suspended != Some(suspended)))
     }
+}
+
+/// A sink's URL, for who may not change it.
+fn concealed(url: &str) -> String {
+    sink_origin(url).unwrap_or_default() + "/..."
 }
 
 /// The scheme, host and port of a sink's URL, in one spelling. A sink's headers never follow it to another.
@@ -96,7 +133,7 @@ impl SinkView {
 pub(crate) fn shown_to(mut view: SubscriptionView, context: &Context) -> SubscriptionView {
     let may_change = context.may_within(Action::Subscribe, &view.topic, Scope::Subscription(&view.name));
     if let Some(sink) = view.sink.as_mut().filter(|_| !may_change) {
-        sink.url = sink_origin(&sink.url).unwrap_or_default() + "/...";
+        sink.url = concealed(&sink.url);
     }
     view
 }

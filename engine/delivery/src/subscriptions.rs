@@ -45,8 +45,8 @@ impl Subscriptions {
         let mut change = checked_change(&parts.settings, request)?;
         core.control.catch_up().await?;
         let topic = access.topic_within(context, topic, Action::Subscribe, Scope::Subscription(name)).await?;
-        if let (Some(omitted), Some(Some(sink))) = (omitted, &mut change.sink) {
-            omitted.complete(sink, context, core.view.state().delivery.named(topic.id, name));
+        if let (Some(omitted), Some(Some(sink))) = (omitted, change.sink.clone()) {
+            change.sink = omitted.complete(sink, context, core.view.state().delivery.named(topic.id, name))?.map(Some);
         }
         let not_before_ms = change.start.unwrap_or_default().not_before_ms(core.runtime.wall_ms());
         let (mut start, ends_epochs) = (Vec::new(), change.ordered.is_some() || change.sink.is_some());
@@ -55,7 +55,7 @@ impl Subscriptions {
             start = parts.offsets_at(&topic, change.start.unwrap_or_default()).await?;
         }
         let command = Command::PutSubscription { topic: topic.id, name: name.to_owned(), change, start, not_before_ms };
-        let (id, created) = match parts.propose(command, record).await? {
+        let (id, created) = match parts.propose_provided(command, record, context.precondition()).await? {
             Outcome::Subscription { id, created } => (id, created),
             outcome => return refused(outcome),
         };
@@ -90,7 +90,7 @@ impl Subscriptions {
         let target = self.0.target(context, topic, name, Action::Subscribe).await?;
         let record =
             self.0.access.audit.record_of(context, "subscription.deleted", &format!("{topic}/{name}"), json!({}));
-        self.carry_out(Command::DeleteSubscription(target.id), record).await
+        self.carry_out(context, Command::DeleteSubscription(target.id), record).await
     }
 
     /// Creates or updates a subscriber, and says whether it was created.
@@ -147,7 +147,7 @@ impl Subscriptions {
             SubscriberKey { subscription: target.id, subscriber: self.0.known_subscriber(&target, subscriber).await? };
         let subject = format!("{topic}/{name}/{subscriber}");
         let record = self.0.access.audit.record_of(context, "subscriber.deleted", &subject, json!({}));
-        self.carry_out(Command::DeleteSubscriber(key), record).await
+        self.carry_out(context, Command::DeleteSubscriber(key), record).await
     }
 
     /// Moves cursors either way. Their open deliveries become stale, and their failed attempts are forgotten.
@@ -172,8 +172,12 @@ impl Subscriptions {
             _ => return Err(Problem::invalid("a seek needs either \"to\" or \"offsets\" with at least one partition")),
         };
         let record = parts.access.audit.record_of(context, "subscription.seek", &format!("{topic}/{name}"), details);
-        self.carry_out(Command::Seek { subscription: target.id, subscriber, offsets, exact, not_before_ms }, record)
-            .await?;
+        self.carry_out(
+            context,
+            Command::Seek { subscription: target.id, subscriber, offsets, exact, not_before_ms },
+            record,
+        )
+        .await?;
         self.align(&target.topic, target.id).await?;
         let shown =
             self.show(&target.topic, target.id, subscriber.map_or(Listed::Some, Listed::One), |extents, found| {
@@ -183,8 +187,8 @@ impl Subscriptions {
         shown.await.map_err(Problem::with_unknown_outcome)
     }
 
-    async fn carry_out(&self, command: Command, record: Option<Record>) -> Result<(), Problem> {
-        match self.0.propose(command, record).await? {
+    async fn carry_out(&self, context: &Context, command: Command, record: Option<Record>) -> Result<(), Problem> {
+        match self.0.propose_provided(command, record, context.precondition()).await? {
             Outcome::Done => Ok(()),
             outcome => refused(outcome),
         }

@@ -53,6 +53,14 @@ pub(crate) struct Summary {
     pub total: Figures,
     pub tally: Tally,
     pub cursors: BTreeMap<(SubscriberId, PartitionId), Listed>,
+    /// Of each partition, that of the cursor which is furthest behind.
+    pub floors: BTreeMap<PartitionId, Offset>,
+}
+
+impl Summary {
+    fn note_floor(&mut self, partition: PartitionId, floor: Offset) {
+        self.floors.entry(partition).and_modify(|least| *least = floor.min(*least)).or_insert(floor);
+    }
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -102,6 +110,7 @@ impl Query for Summarize {
                     };
                     let figures = Figures::of(&cursor, stored.clone());
                     summary.total.add(figures);
+                    summary.note_floor(*partition, cursor.floor());
                     if at < scope.listed {
                         let listed = Listed { floor: cursor.floor(), epoch: cursor.tenure.epoch, figures };
                         summary.cursors.insert((subscriber, *partition), listed);
@@ -143,6 +152,7 @@ pub(crate) async fn summarize(
         summary.total.add(part.total);
         summary.tally.add(part.tally);
         summary.cursors.extend(part.cursors);
+        summary.floors.extend(part.floors);
     }
     Ok(summaries)
 }

@@ -61,11 +61,7 @@ impl Extents {
             topic: topic.name.clone(),
             mode: config.mode,
             topology: config.mode.topology().to_string(),
-            start: match config.start {
-                Start::Earliest => "earliest".to_owned(),
-                Start::Latest => "latest".to_owned(),
-                Start::Time(time_ms) => format_rfc3339(time_ms),
-            },
+            start: start_text(config.start),
             filters: json(&config.filters),
             ordered: config.ordered,
             ack_timeout_ms: config.ack_timeout_ms,
@@ -133,6 +129,14 @@ impl Extents {
 
     fn summary(&self, subscription: SubscriptionId) -> &Summary {
         self.summaries.get(&subscription).unwrap_or(&self.nothing)
+    }
+}
+
+pub(crate) fn start_text(start: Start) -> String {
+    match start {
+        Start::Earliest => "earliest".to_owned(),
+        Start::Latest => "latest".to_owned(),
+        Start::Time(time_ms) => format_rfc3339(time_ms),
     }
 }
 

@@ -114,7 +114,8 @@ impl Webhook {
         let parts = &self.sessions.parts;
         let key = SubscriberKey { subscription: self.id, subscriber: sink_subscriber(parts, self.id).await? };
         let Pulled { handle, .. } =
-            seat(&self.sessions, key, Fetch::Attach { reach: Reach::EveryNode, pace: Pace::Internal }).await?;
+            seat(&self.sessions, key, Fetch::Attach { reach: Reach::EveryNode, pace: Pace::Internal, address: None })
+                .await?;
         Ok(Consumer::new(
             handle,
             self.mode,
@@ -143,7 +144,7 @@ pub(crate) async fn sink_subscriber(parts: &Parts, id: SubscriptionId) -> Result
             None => {}
         }
         let topic = state.topics.get(*topic).cloned().ok_or_else(deleted)?;
-        Target { topic, id, mode: config.mode, start: config.start }
+        Target { topic, id, mode: config.mode, start: config.start, precondition: None }
     };
     Ok(parts.put_subscriber(&target, SINK_SUBSCRIBER.to_owned(), None).await?.0)
 }

@@ -15,6 +15,7 @@ mod sockets;
 mod systemd;
 mod telemetry;
 mod tls;
+pub mod units;
 mod watched;
 
 use std::io;

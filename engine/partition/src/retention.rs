@@ -59,9 +59,10 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
     let floor = topic.partitions.get(replica.id.partition.0 as usize)?.floor;
     let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
     replica.machine.new_bytes.set(0);
-    let wants_seal = |open| match topic.kind {
+    let wants_seal = |open: &SegmentInfo| match topic.kind {
         TopicKind::DeadLetters { .. } => letter_retention::wants_seal(open, floor),
-        _ => should_seal(&replica.limits, open, &topic, now_ms),
+        // Only a purge lets go of events that are in the open segment.
+        _ => (!open.sealed && floor > open.start_offset) || should_seal(&replica.limits, open, &topic, now_ms),
     };
     if segments.last().is_some_and(wants_seal) {
         replica.group.roll();

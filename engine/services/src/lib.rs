@@ -7,6 +7,7 @@ use weirline_backup::{Backups, Restores};
 use weirline_broker::Broker;
 use weirline_groups::Groups;
 use weirline_requests::Requests;
+pub use weirline_trace::Trace;
 use weirline_trace::Tracer;
 
 /// What adapters call.

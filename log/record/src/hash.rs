@@ -18,6 +18,7 @@ impl KeyHash {
 
 /// How a topic's keys choose their partitions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum KeyHasher {
     /// Weirline's own.

@@ -8,8 +8,8 @@ use weirline_replica::{GroupId, ReplicaId};
 use crate::audit::Record;
 use crate::codec::{self, DecodeError};
 use crate::{
-    Cluster, Disk, Exceeded, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions, agents, delivery,
-    format1,
+    Cluster, Disk, Exceeded, Precondition, Profile, Standing, TenantCommand, TenantRefusal, TopicChange, Versions,
+    agents, delivery, format1,
 };
 
 /// One entry of the metadata log.
@@ -18,9 +18,15 @@ pub struct Entry {
     pub command: Command,
     /// What the audit trail is to say if the command is carried out.
     pub records: Vec<Record>,
+    pub precondition: Option<Box<Precondition>>,
 }
 
 impl Entry {
+    /// Has the command refused unless `precondition` holds when its turn comes.
+    pub fn provided(self, precondition: Option<&Precondition>) -> Entry {
+        Entry { precondition: precondition.cloned().map(Box::new), ..self }
+    }
+
     pub fn encode(&self) -> Bytes {
         codec::encode(self)
     }
@@ -133,6 +139,11 @@ pub enum Command {
     /// The cursor groups and dead-letter logs have all that format 1 held.
     FinishMigration,
     ConsumerGroup(crate::GroupCommand),
+    /// Lets each partition's events below its offset go, settled or not.
+    PurgeTopic {
+        topic: TopicId,
+        ends: Vec<Offset>,
+    },
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -200,6 +211,10 @@ pub enum Refusal {
     TopicExists,
     #[error("a tenant can have at most {} consumer groups; delete some", crate::GROUPS_PER_TENANT)]
     TooManyGroups,
+    #[error("its settings changed while the request was under way; read them again")]
+    Changed,
+    #[error("the topic holds an agent's tasks, so it cannot be purged; delete the agent instead")]
+    HoldsTasks,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {
@@ -210,7 +225,7 @@ impl From<Result<Outcome, Refusal>> for Outcome {
 
 impl Command {
     pub fn audited(self, records: impl IntoIterator<Item = Record>) -> Entry {
-        Entry { command: self, records: records.into_iter().collect() }
+        Entry { command: self, records: records.into_iter().collect(), precondition: None }
     }
 
     /// The token behind the sink that it gives, if it gives one.

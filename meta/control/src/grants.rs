@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Permission {
     Publish,
@@ -12,18 +12,23 @@ pub enum Permission {
     Subscribe,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     /// A topic's name, in which each `*` stands for any run of characters.
+    #[schemars(pattern(r"^[A-Za-z0-9._*-]{1,200}$"))]
     pub topics: String,
+    #[schemars(length(min = 1, max = 4))]
     pub actions: Vec<Permission>,
     /// If given, a published event's `type` must start with one of these.
+    #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 200)))]
     pub type_prefixes: Option<Vec<String>>,
     /// If given, a published event's `source` must start with one of these.
+    #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 200)))]
     pub source_prefixes: Option<Vec<String>>,
     /// A pattern like `topics`. If given, the grant consumes and manages these subscriptions, and not the topic itself.
     #[serde(default, with = "crate::codec::since_2")]
+    #[schemars(with = "Option<String>", pattern(r"^[A-Za-z0-9._*-]{1,200}$"))]
     pub subscriptions: Option<String>,
 }
 

@@ -12,7 +12,7 @@ use weirline_replica::ReplicaId;
 use crate::{Outcome, Refusal, State, Versions, versions};
 
 /// Which ways of owning a cursor a deployment has wired in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Topology {
     StickyLocalPull,

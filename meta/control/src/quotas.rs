@@ -6,7 +6,7 @@ use weirline_record::{SubscriptionId, TenantId, TopicId};
 use crate::delivery::{SINK_SUBSCRIBER, Subscription};
 use crate::{Refusal, SYSTEM_TENANT, State, TenantRefusal};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Quota {
     PublishEventsPerS,

@@ -77,6 +77,7 @@ impl State {
                 return topics::put(self, tenant, name, change, &placement).into();
             }
             Command::DeleteTopic { topic } => return topics::delete(self, topic).into(),
+            Command::PurgeTopic { topic, ends } => return topics::purge(self, topic, &ends).into(),
             Command::Reassign(moves) => {
                 moves.into_iter().for_each(|(group, version, nodes)| self.reassign(group, version, &nodes));
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{KeyHasher, NodeId, PartitionId, SubscriptionId, TenantId, TopicId};
+use weirline_record::{KeyHasher, NodeId, Offset, PartitionId, SubscriptionId, TenantId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::census::{Books, Census, Changes};
@@ -18,7 +18,7 @@ pub const DEFAULT_REPLICAS: u32 = 3;
 pub const DEFAULT_RETENTION_MS: u64 = 7 * 24 * 60 * 60 * 1000;
 
 /// What a topic does at `retention_bytes` when its oldest events are not settled.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnFull {
     #[default]
@@ -27,7 +27,7 @@ pub enum OnFull {
 }
 
 /// Which of a topic's events are in order in its log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
     /// All with one key, since they are in one partition.
@@ -377,6 +377,23 @@ pub(crate) fn put(
 pub(crate) fn end_order_by_key(state: &mut State, id: TopicId) -> Result<Outcome, Refusal> {
     state.topics.get(id).ok_or(Refusal::NoSuchTopic)?;
     state.topics.settings_mut(id).order = Order::Partition;
+    Ok(Outcome::Done)
+}
+
+pub(crate) fn purge(state: &mut State, id: TopicId, ends: &[Offset]) -> Result<Outcome, Refusal> {
+    let groups = state.topics.get(id).ok_or(Refusal::NoSuchTopic)?.groups();
+    if state.awaits_cursors() {
+        return Err(if state.is_restoring() { Refusal::Restoring } else { Refusal::Outdated });
+    }
+    if state.agents.get(id).is_some() {
+        return Err(Refusal::HoldsTasks);
+    }
+    for (group, &end) in groups.zip(ends) {
+        let partition = state.topics.partition_mut(group).expect("it was just found");
+        partition.floor = partition.floor.max(end);
+    }
+    // Otherwise what a dispatcher has read ahead would still go out.
+    state.delivery.start_epochs(id);
     Ok(Outcome::Done)
 }
 

@@ -11,7 +11,7 @@ use weirline_record::NodeId;
 use crate::{FORMAT_VERSION, Outcome, Refusal, State};
 
 /// The format versions that a build can read and write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Versions {
     pub oldest: u8,
     pub newest: u8,

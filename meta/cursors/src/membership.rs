@@ -12,8 +12,9 @@ pub type Assignment = BTreeSet<(TopicId, PartitionId)>;
 pub type TopicSizes = BTreeMap<TopicId, u32>;
 
 /// The protocol that a group's members speak.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "GroupProtocol")]
 pub enum Kind {
     /// One of the members assigns the partitions.
     #[default]
@@ -34,8 +35,9 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "GroupState")]
 pub enum Phase {
     #[default]
     Empty,

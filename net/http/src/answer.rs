@@ -79,6 +79,14 @@ pub(crate) fn empty(status: StatusCode) -> Answer {
 }
 
 impl Body {
+    /// Empty for a stream.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match &self.content {
+            Content::Whole(bytes) => bytes,
+            Content::Stream(_) => &[],
+        }
+    }
+
     /// `None` for a stream.
     pub(crate) fn into_whole(self) -> Option<Bytes> {
         match self.content {

@@ -19,7 +19,7 @@ use crate::fault::Fault;
 use crate::route::{self, Access, Content, Effect, Route};
 use crate::unsent::Unsent;
 use crate::upload::{Incoming, Upload};
-use crate::{Settings, origin};
+use crate::{Settings, editing, origin};
 
 /// What the connections of one core share.
 pub(crate) struct Application {
@@ -59,10 +59,10 @@ async fn run(mut call: Call) -> Answer {
     yield_if_needed().await;
     let route: &Route = call.route;
     let mut outcome = match admit(&mut call).await {
-        Ok(()) => (route.handler)(&mut call).await,
+        Ok(()) => editing::serve(&mut call).await,
         Err(fault) => Err(fault),
     };
-    if route.request == Content::Events {
+    if matches!(route.request, Content::Events) {
         outcome = outcome.map_err(Fault::rejected_unless_stated);
     }
     let answer = conclude(outcome, call.head, call.upload).await;

@@ -97,7 +97,11 @@ impl Call {
 
     /// The body as JSON, whatever its `Content-Type` says: `curl -d` calls it a form.
     pub(crate) async fn json<T: DeserializeOwned>(&mut self) -> Result<T, Fault> {
-        json::parse(&self.json_text().await?)
+        let text = self.json_text().await?;
+        // A PUT may hold all that a GET gave.
+        let schema = (self.route.method == "PUT").then(|| crate::openapi::request_schema(self.route));
+        let settings = schema.and_then(|schema| crate::editing::settings_in(json::without_mark(&text), schema));
+        json::parse(settings.as_ref().map_or(&text, |settings| settings.get().as_bytes()))
     }
 
     /// The body's text, within the limit for JSON.

@@ -4,7 +4,7 @@ use http::header::{LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderName, HeaderValue, StatusCode, Uri};
 use serde::Serialize;
 use serde_json::value::RawValue;
-use weirline_broker::{Code, Problem};
+use weirline_broker::{Code, Problem, Stored};
 
 use crate::answer::{self, Answer};
 
@@ -73,19 +73,39 @@ pub(crate) fn codes() -> std::collections::BTreeSet<(&'static str, u16)> {
     Code::ALL.iter().copied().map(code_and_status).chain(Kind::ALL.map(Kind::code_and_status)).collect()
 }
 
-#[derive(Debug, Serialize)]
+/// A failed event has only its code. A detail for each could make the answer larger than the request.
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub(crate) enum EventOutcome {
+    Stored(Stored),
+    Rejected { code: &'static str },
+    Unknown { code: &'static str },
+}
+
+/// An error, by RFC 9457.
+#[derive(Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Problem")]
 pub(crate) struct Document {
+    /// The status in words.
     title: &'static str,
     status: u16,
+    /// Stable: match on this.
     code: &'static str,
+    /// The cause, for a person.
     detail: String,
+    /// The position of the event at fault, from 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<u32>,
+    /// Where to repeat a redirected request.
     #[serde(skip_serializing_if = "Option::is_none")]
     location: Option<String>,
+    /// Of a failed publish. Nothing of a `rejected` one will ever appear. A request that got no reply is `stored`.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = ["rejected", "unknown", "partial", "stored"]))]
     outcome: Option<&'static str>,
+    /// With `unknown` and `partial`: one for each event, in order.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<EventOutcome>>")]
     results: Option<Box<RawValue>>,
 }
 
@@ -139,6 +159,10 @@ impl Fault {
         location.push_str(target.path_and_query().map_or("/", |path| path.as_str()));
         let location = location.clone();
         self.with_header(LOCATION, &location)
+    }
+
+    pub(crate) fn status(&self) -> u16 {
+        self.document.status
     }
 
     pub(crate) fn document(&self) -> &Document {

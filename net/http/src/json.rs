@@ -6,9 +6,13 @@ use crate::fault::{Fault, Kind};
 
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
+pub(crate) fn without_mark(body: &[u8]) -> &[u8] {
+    body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body)
+}
+
 /// An empty body is `{}`.
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Fault> {
-    let body = body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(body);
+    let body = without_mark(body);
     let body = match body.trim_ascii_start().first() {
         None => b"{}",
         Some(b'{') => body,
@@ -37,6 +41,7 @@ fn explain(path: &str, error: &serde_json::Error) -> Fault {
                 _ => format!("{path}: unknown value {name:?}; {}", advice(name, &known)),
             }
         }
+        _ if message.ends_with("there are no fields") => format!("unknown field {path:?}; {}", advice(path, &[])),
         // What was found there may be a credential.
         _ if path.starts_with("sink.secret") || path.starts_with("sink.headers") => {
             format!("{path}: sink.secret must be a string, and sink.headers an object of strings")

@@ -10,6 +10,7 @@ mod application;
 mod call;
 mod client;
 mod connection;
+mod editing;
 mod encoding;
 mod fault;
 mod http2;

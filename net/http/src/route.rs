@@ -2,6 +2,7 @@
 
 use futures_util::future::LocalBoxFuture;
 use http::Method;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use weirline_broker::Action;
 
 use crate::answer::Answer;
@@ -37,18 +38,30 @@ pub enum Effect {
     Consumes,
 }
 
+/// Gives the schema of a type.
+type Shape = fn(&mut SchemaGenerator) -> Schema;
+
 /// The body of a request or of a successful answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub enum Content {
     Nothing,
-    /// JSON, by the name of its schema in the OpenAPI document.
-    Json(&'static str),
+    Json(Shape),
+    /// An object with a list as its member of this name.
+    List(&'static str, Shape),
     /// The CloudEvents HTTP binding.
     Events,
     /// One event in the JSON format.
     Event,
     /// Text of this media type.
     Text(&'static str),
+}
+
+pub(crate) const fn json<T: JsonSchema>() -> Content {
+    Content::Json(SchemaGenerator::subschema_for::<T>)
+}
+
+pub(crate) const fn list<T: JsonSchema>(member: &'static str) -> Content {
+    Content::List(member, SchemaGenerator::subschema_for::<T>)
 }
 
 /// One row of [`ROUTES`].
@@ -107,6 +120,21 @@ impl Route {
 
     pub(crate) const fn consumes(self) -> Route {
         Route { effect: Effect::Consumes, ..self }
+    }
+
+    /// The route of the same path with this method.
+    pub(crate) fn sibling(&self, method: &str) -> Option<&'static Route> {
+        ROUTES.iter().find(|route| route.method == method && route.pattern == self.pattern)
+    }
+
+    /// Whether it is about something that a PUT sets, and that so has an `ETag`.
+    pub(crate) fn has_settings(&self) -> bool {
+        matches!(self.method, "GET" | "PUT" | "DELETE") && self.sibling("PUT").is_some()
+    }
+
+    /// Whether it takes `If-Match` and `If-None-Match`.
+    pub(crate) fn is_conditional(&self) -> bool {
+        self.effect == Effect::Writes && self.has_settings()
     }
 
     /// The names of the path's parameters, in order.

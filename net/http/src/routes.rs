@@ -1,18 +1,31 @@
 //! The route table. Routing, `Allow`, the OpenAPI document and the tests all come from it.
 //!
-//! To add a route, add a row here, a handler under `resources/`, and its schemas under `openapi/`.
+//! To add a route, add a row here, and a handler under `resources/`. The types that it takes and gives derive
+//! `JsonSchema`, and a new parameter gets a row in `openapi/parameters.rs`.
 
+use weirline_agents::{AgentView, TaskRecord};
+use weirline_backup::HoldView;
 use weirline_broker::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
+use weirline_broker::delivery::{
+    ConsumerList, DeadLetter, DeadLetterPage, DeadLetterSelection, PullRequest, PurgeAnswer, ReplayAnswer, SeekAnswer,
+    SeekRequest, SettleAnswer, SettleRequest, SubscriberRequest, SubscriberView, SubscriptionRequest, SubscriptionView,
+};
+use weirline_broker::{
+    ClusterHealth, ClusterStats, ClusterStatus, ContextView, TenantRequest, TenantView, TokenRequest, TokenView,
+    TopicRequest, TopicView,
+};
+use weirline_services::Trace;
 
 use crate::mount;
+use crate::openapi::shapes::{AgentCard, EventPage, JsonRpc, OpenApi, PublishAnswer, PullAnswer, Status, Task};
 use crate::resources::{
     agents, backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
 use crate::resources::{console, observe};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
-use crate::route::Content::{Event, Events, Json, Text};
-use crate::route::Route;
+use crate::route::Content::{Event, Events, Text};
+use crate::route::{Route, json, list};
 
 macro_rules! route {
     ($method:ident $pattern:literal, $operation:literal, $access:expr, $handler:path, $summary:literal) => {
@@ -25,13 +38,13 @@ macro_rules! route {
 pub static ROUTES: &[Route] = &[
     route!(GET "/healthz", "health",
         Public, node::health, "Check that the process answers")
-        .gives(Json("Status")),
+        .gives(json::<Status>()),
     route!(GET "/readyz", "ready",
         Public, node::ready, "Check that the node can serve")
-        .gives(Json("Status")),
+        .gives(json::<Status>()),
     route!(GET "/openapi.json", "openapi",
         Public, node::openapi, "Get this document")
-        .gives(Json("OpenApi")),
+        .gives(json::<OpenApi>()),
     route!(GET "/metrics", "metrics",
         Monitor, node::metrics, "Get the node's metrics")
         .gives(Text(node::METRICS_TYPE)),
@@ -50,50 +63,50 @@ pub static ROUTES: &[Route] = &[
         .gives(Text(console::SCRIPT_TYPE)),
     route!(GET "/v1/trace/{correlationid}", "trace",
         Admitted, observe::trace, "Get a flow's events as a causation tree, from the topics that the caller may consume")
-        .query(&["max"]).gives(Json("Trace")),
+        .query(&["max"]).gives(json::<Trace>()),
     route!(GET "/v1/cluster/stats", "getClusterStats",
         Monitor, observe::stats, "Get every node's running totals and latency counts")
-        .gives(Json("ClusterStats")),
+        .gives(json::<ClusterStats>()),
 
     route!(GET "/v1/cluster", "getCluster",
         Admitted, cluster::show, "Get the cluster's members and addresses")
-        .gives(Json("Cluster")),
+        .gives(json::<ClusterStatus>()),
     route!(GET "/v1/cluster/health", "getClusterHealth",
         Operator, cluster::health, "Ask every node whether its replicas are caught up")
-        .gives(Json("ClusterHealth")),
+        .gives(json::<ClusterHealth>()),
     route!(POST "/v1/cluster/nodes/{node}/drain", "drainNode",
         Operator, cluster::drain, "Start moving replicas off a node")
-        .gives(Json("Cluster")),
+        .gives(json::<ClusterStatus>()),
     route!(POST "/v1/cluster/nodes/{node}/resume", "resumeNode",
         Operator, cluster::resume, "End a drain or a removal")
-        .gives(Json("Cluster")),
+        .gives(json::<ClusterStatus>()),
     route!(DELETE "/v1/cluster/nodes/{node}", "removeNode",
         Operator, cluster::remove, "Start removing a node; it leaves the list once it holds nothing")
-        .gives(Json("Cluster")),
+        .gives(json::<ClusterStatus>()),
 
     route!(GET "/v1/whoami", "whoami",
         Admitted, tenants::whoami, "Get the caller's tenant and grants")
-        .gives(Json("Caller")),
+        .gives(json::<ContextView>()),
     route!(GET "/v1/tenants", "listTenants",
         Operator, tenants::list, "List tenants")
-        .gives(Json("TenantList")),
+        .gives(list::<TenantView>("tenants")),
     route!(PUT "/v1/tenants/{tenant}", "putTenant",
         Operator, tenants::put, "Create a tenant, or change its quotas")
-        .takes(Json("TenantRequest")).gives(Json("Tenant")),
+        .takes(json::<TenantRequest>()).gives(json::<TenantView>()),
     route!(GET "/v1/tenants/{tenant}", "getTenant",
         Operator, tenants::show, "Get a tenant's quotas and usage")
-        .gives(Json("Tenant")),
+        .gives(json::<TenantView>()),
     route!(DELETE "/v1/tenants/{tenant}", "deleteTenant",
         Operator, tenants::delete, "Delete a tenant that has no topics, and revoke its tokens"),
     route!(POST "/v1/tenants/{tenant}/tokens", "createToken",
         Operator, tenants::create_token, "Make a token; its secret is shown this once")
-        .takes(Json("TokenRequest")).gives(Json("Token")),
+        .takes(json::<TokenRequest>()).gives(json::<TokenView>()),
     route!(GET "/v1/tenants/{tenant}/tokens", "listTokens",
         Operator, tenants::list_tokens, "List a tenant's tokens, without their secrets")
-        .gives(Json("TokenList")),
+        .gives(list::<TokenView>("tokens")),
     route!(GET "/v1/tenants/{tenant}/tokens/{token}", "getToken",
         Operator, tenants::show_token, "Get a token, without its secret")
-        .gives(Json("Token")),
+        .gives(json::<TokenView>()),
     route!(DELETE "/v1/tenants/{tenant}/tokens/{token}", "revokeToken",
         Operator, tenants::revoke_token, "Revoke a token, and end its streams"),
 
@@ -114,67 +127,73 @@ pub static ROUTES: &[Route] = &[
         .takes(Text(backup::MEDIA_TYPE)),
     route!(GET "/v1/restore", "getRestoreHold",
         Operator, backup::hold, "List the sinks, retention and tokens that a restore holds")
-        .gives(Json("RestoreHold")),
+        .gives(json::<HoldView>()),
     route!(POST "/v1/restore/resume", "resumeRestore",
         Operator, backup::resume, "Release what a restore holds, and list it")
-        .gives(Json("RestoreHold")),
+        .gives(json::<HoldView>()),
 
     route!(GET "/v1/topics", "listTopics",
         Admitted, topics::list, "List topics")
-        .gives(Json("TopicList")),
+        .gives(list::<TopicView>("topics")),
     route!(PUT "/v1/topics/{topic}", "putTopic",
         Granted(Manage), topics::put, "Create or update a topic")
-        .takes(Json("TopicRequest")).gives(Json("Topic")),
+        .takes(json::<TopicRequest>()).gives(json::<TopicView>()),
     route!(GET "/v1/topics/{topic}", "getTopic",
         Granted(Describe), topics::show, "Get a topic and the state of its partitions")
-        .gives(Json("Topic")),
+        .gives(json::<TopicView>()),
     route!(DELETE "/v1/topics/{topic}", "deleteTopic",
         Granted(Manage), topics::delete, "Delete a topic with its events and subscriptions"),
+    route!(POST "/v1/topics/{topic}/purge", "purgeTopic",
+        Granted(Manage), topics::purge, "Delete a topic's events, settled or not, and keep all else")
+        .takes(json::<topics::PurgeRequest>()).gives(json::<PurgeAnswer>()),
 
     route!(POST "/v1/topics/{topic}/events", "publish",
         Granted(Publish), publish::publish, "Publish events; answers once they are durable")
-        .query(&["dedup", "producer", "sequence"]).takes(Events).gives(Json("PublishAnswer")),
+        .query(&["dedup", "producer", "sequence"]).takes(Events).gives(json::<PublishAnswer>()),
     route!(OPTIONS "/v1/topics/{topic}/events", "consentToWebhook",
         Granted(Publish), publish::consent, "Answer the handshake of a CloudEvents webhook sender")
-        .gives(Json("Status")),
+        .gives(json::<Status>()),
     route!(POST "/v1/topics/{topic}/requests", "request",
         Granted(Publish), requests::request, "Publish one event, and wait for its reply")
         .query(&["timeout_ms"]).takes(Events).gives(Event).consumes(),
 
     route!(GET "/v1/topics/{topic}/partitions/{partition}/events", "browse",
         Granted(Consume), browse::browse, "Read a partition without moving a cursor")
-        .query(&["offset", "max"]).gives(Json("EventPage")),
+        .query(&["offset", "since", "max"]).gives(json::<EventPage>()),
 
     route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
         Granted(Inspect), subscriptions::list, "List a topic's subscriptions")
-        .gives(Json("SubscriptionList")),
+        .gives(json::<subscriptions::SubscriptionList>()),
     route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}", "putSubscription",
         Granted(Subscribe), subscriptions::put, "Create or update a subscription")
-        .takes(Json("SubscriptionRequest")).gives(Json("Subscription")),
+        .takes(json::<SubscriptionRequest>()).gives(json::<SubscriptionView>()),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}", "getSubscription",
         Granted(Inspect), subscriptions::show, "Get a subscription, its cursors and its lag")
-        .gives(Json("Subscription")),
+        .gives(json::<SubscriptionView>()),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}", "deleteSubscription",
         Granted(Subscribe), subscriptions::delete, "Delete a subscription"),
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/consumers", "listConsumers",
+        Granted(Inspect), subscriptions::consumers, "List who is consuming, with the age of the oldest unsettled event")
+        .gives(json::<ConsumerList>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/seek", "seek",
         Granted(Subscribe), subscriptions::seek, "Move cursors, which starts a new epoch")
-        .takes(Json("SeekRequest")).gives(Json("SeekAnswer")),
+        .takes(json::<SeekRequest>()).gives(json::<SeekAnswer>()),
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers", "listSubscribers",
         Granted(Consume), subscribers::list, "List a subscription's subscribers")
-        .gives(Json("SubscriberList")),
+        .gives(list::<SubscriberView>("subscribers")),
     route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "putSubscriber",
         Granted(Consume), subscribers::put, "Create or update a subscriber")
-        .takes(Json("SubscriberRequest")).gives(Json("Subscriber")),
+        .takes(json::<SubscriberRequest>()).gives(json::<SubscriberView>()),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "getSubscriber",
         Granted(Consume), subscribers::show, "Get a subscriber")
-        .gives(Json("Subscriber")),
+        .gives(json::<SubscriberView>()),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "deleteSubscriber",
         Granted(Consume), subscribers::delete, "Delete a subscriber and its cursors"),
 
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/pull", "pull",
         Granted(Consume), deliveries::pull, "Take deliveries, waiting for the first if asked to")
-        .takes(Json("PullRequest")).gives(Json("PullAnswer")).consumes(),
+        .takes(json::<PullRequest>()).gives(json::<PullAnswer>()).consumes(),
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/stream", "stream",
         Granted(Consume), stream::open, "Take deliveries as Server-Sent Events")
@@ -182,58 +201,58 @@ pub static ROUTES: &[Route] = &[
 
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/ack", "ack",
         Granted(Consume), deliveries::ack, "Settle deliveries; answers once that is durable")
-        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/nack", "nack",
         Granted(Consume), deliveries::nack, "Fail deliveries, so that they are retried")
-        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/extend", "extend",
         Granted(Consume), deliveries::extend, "Start the ack timeout of deliveries again")
-        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/release", "release",
         Granted(Consume), deliveries::release, "Hand deliveries back, with no attempt counted")
-        .takes(Json("SettleRequest")).gives(Json("SettleAnswer")),
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",
         Granted(Consume), dead_letters::list, "List dead letters")
-        .query(&["subscriber", "event_id", "order", "after", "max"]).gives(Json("DeadLetterPage")),
+        .query(&["subscriber", "event_id", "order", "after", "max"]).gives(json::<DeadLetterPage>()),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/{partition}/{event_offset}",
         "getDeadLetter", Granted(Consume), dead_letters::get, "Show one dead letter")
-        .query(&["subscriber"]).gives(Json("DeadLetter")),
+        .query(&["subscriber"]).gives(json::<DeadLetter>()),
     route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "deleteDeadLetters",
         Granted(Subscribe), dead_letters::purge, "Purge dead letters; without a body, all of them")
-        .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
+        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/replay", "replayDeadLetters",
         Granted(Subscribe), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
-        .takes(Json("DeadLetterSelection")).gives(Json("ReplayAnswer")),
+        .takes(json::<DeadLetterSelection>()).gives(json::<ReplayAnswer>()),
     route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/purge", "purgeDeadLetters",
         Granted(Subscribe), dead_letters::purge, "Purge dead letters")
-        .takes(Json("DeadLetterSelection")).gives(Json("PurgeAnswer")),
+        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
 
     route!(GET "/v1/agents", "listAgents",
         Admitted, agents::list, "List agents")
-        .gives(Json("AgentList")),
+        .gives(list::<AgentView>("agents")),
     route!(PUT "/v1/agents/{agent}", "putAgent",
         Granted(Manage), agents::put, "Create an agent or change its card")
-        .takes(Json("AgentCard")).gives(Json("Agent")),
+        .takes(json::<AgentCard>()).gives(json::<AgentView>()),
     route!(GET "/v1/agents/{agent}", "getAgent",
         Granted(Describe), agents::show, "Get an agent, and whether it has workers")
-        .gives(Json("Agent")),
+        .gives(json::<AgentView>()),
     route!(DELETE "/v1/agents/{agent}", "deleteAgent",
         Granted(Manage), agents::delete, "Delete an agent with its topics and tasks"),
     route!(GET "/v1/agents/{agent}/tasks/{task}", "getTask",
         Granted(Inspect), agents::task, "Get a task's state, and the message that awaits an answer")
-        .gives(Json("TaskRecord")),
+        .gives(json::<TaskRecord>()),
     route!(GET "/v1/agents/{agent}/tasks/{task}/content", "getTaskContent",
         Granted(Inspect), agents::content, "Get a task with its history and artifacts")
-        .gives(Json("Task")),
+        .gives(json::<Task>()),
 
     route!(GET "/a2a/{agent}/.well-known/agent-card.json", "getAgentCard",
         Granted(Describe), mount::forward, "Get an agent's card")
-        .query(&["A2A-Version"]).gives(Json("AgentCard")),
+        .query(&["A2A-Version"]).gives(json::<AgentCard>()),
     route!(POST "/a2a/{agent}/", "callAgent",
         Granted(Describe), mount::forward, "Call an agent by A2A's JSON-RPC binding")
-        .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
+        .query(&["A2A-Version"]).takes(json::<JsonRpc>()).gives(json::<JsonRpc>()),
     route!(POST "/a2a/{agent}", "callAgentWithoutSlash",
         Granted(Describe), mount::forward, "The same, for clients that drop the slash")
-        .query(&["A2A-Version"]).takes(Json("JsonRpc")).gives(Json("JsonRpc")),
+        .query(&["A2A-Version"]).takes(json::<JsonRpc>()).gives(json::<JsonRpc>()),
 ];

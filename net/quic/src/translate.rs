@@ -11,7 +11,7 @@ pub fn failure(problem: Problem) -> Failure {
         broker::Code::Unauthenticated => Code::Unauthenticated,
         broker::Code::Forbidden => Code::Forbidden,
         broker::Code::NotFound => Code::NotFound,
-        broker::Code::Conflict | broker::Code::TopologyOff => Code::Conflict,
+        broker::Code::Conflict | broker::Code::TopologyOff | broker::Code::PreconditionFailed => Code::Conflict,
         broker::Code::TooLarge => Code::TooLarge,
         broker::Code::Quota => Code::QuotaExceeded,
         broker::Code::Unavailable | broker::Code::Timeout => Code::Unavailable,

@@ -17,9 +17,12 @@ const SHOWN_LINES: usize = 120;
 pub fn weirline(arguments: &[&str]) -> Command {
     let mut command = Command::new(binary());
     command.args(arguments);
-    for name in ["WEIRLINE_SERVER", "WEIRLINE_TOKEN", "WEIRLINE_TOKEN_FILE"] {
-        command.env_remove(name);
+    for name in ["SERVER", "CONTEXT", "TOKEN", "TOKEN_FILE", "TENANT", "CA", "CLIENT_CERT", "CLIENT_KEY", "MTU", "JSON"]
+    {
+        command.env_remove(format!("WEIRLINE_{name}"));
     }
+    // The developer's own contexts must not lead a test to a real cluster.
+    command.env("XDG_CONFIG_HOME", "/dev/null");
     command
 }
 

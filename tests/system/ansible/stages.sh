@@ -191,6 +191,18 @@ the_load_lost_nothing() {
     echo "$sent events published, each stored once and consumed"
 }
 
+a_file_of_topics_is_applied() {
+    local file=$lab/weirline.yaml
+    client export | sed 's/^topics:$/&\n  invoices: {partitions: 1, retention_ms: 30d}/' >"$file"
+    play apply -e "weirline_apply_file=$file" --check
+    expect_in "$(cat "$lab/play.log")" invoices changed=1
+    refused client topic show invoices >/dev/null 2>&1
+    play apply -e "weirline_apply_file=$file"
+    expect_in "$(client topic show invoices)" 30d
+    play apply -e "weirline_apply_file=$file"
+    expect_in "$(cat "$lab/play.log")" changed=0
+}
+
 a_backup_is_made_and_verified() {
     play backup
     expect_in "$(on_host 1 'weirline restore --check /var/backups/weirline/weirline-*.tar')" orders

@@ -37,3 +37,5 @@ weirline_start_seconds: 600
 weirline_wait_seconds: 3600
 weirline_wipe: false
 weirline_backup_dir: /var/backups/weirline
+weirline_apply_file: "{{ inventory_dir }}/weirline.yaml"
+weirline_apply_prune: false

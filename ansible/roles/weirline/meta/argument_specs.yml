@@ -133,6 +133,15 @@ argument_specs:
         description: The directory, on the host that makes it, for a backup.
         type: path
         default: /var/backups/weirline
+      weirline_apply_file:
+        description: >-
+          The file of topics, subscriptions, agents and tenants, on the control machine, as `weirline export` writes it.
+          By default weirline.yaml beside the inventory. It may be encrypted with Ansible Vault.
+        type: str
+      weirline_apply_prune:
+        description: Whether applying the file deletes what it lacks, with its events.
+        type: bool
+        default: false
   upgrade:
     short_description: Apply the package and settings, and restart the node if they have changed
     options: *options
@@ -150,4 +159,7 @@ argument_specs:
     options: *options
   backup:
     short_description: Back the whole cluster up to a file on this host
+    options: *options
+  apply:
+    short_description: Make the cluster match a file of topics, subscriptions, agents and tenants
     options: *options

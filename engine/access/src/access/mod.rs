@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join_all, select};
 use serde::{Deserialize, Serialize};
-use weirline_control::{SYSTEM_TENANT, Topic};
+use weirline_control::{Precondition, Resource, SYSTEM_TENANT, Topic};
 use weirline_core::{Code, Core, FIRST_CORE, Problem, Report, Request};
 use weirline_partition::Partitions;
 use weirline_record::{Address, TenantId, TopicId};
@@ -199,6 +199,14 @@ impl Access {
         Ok(())
     }
 
+    /// `context`, for a change that is made only if the settings of `resource` are then what they are now.
+    pub async fn unless_changed(&self, context: &Context, resource: Resource) -> Result<Context, Problem> {
+        self.core.presence.serving().await?;
+        self.core.control.catch_up().await?;
+        let precondition = Precondition::unchanged(&self.core.view.state(), context.tenant(), resource);
+        Ok(Context { precondition: Some(precondition.into()), ..context.clone() })
+    }
+
     /// The caller's topic of this name. A name that this core does not know is looked up again after catching up.
     pub async fn topic_for(&self, context: &Context, name: &str, action: Action) -> Result<Rc<Topic>, Problem> {
         self.topic_within(context, name, action, Scope::Topic).await
@@ -293,7 +301,7 @@ impl Access {
         let detail = match caller {
             Ok(caller) => {
                 self.freshness.check(&caller)?;
-                return Ok(Context { caller, origin, trace: credentials.trace() });
+                return Ok(Context { caller, origin, trace: credentials.trace(), precondition: None });
             }
             Err(Rejection::Starting) => return Err(Problem::unavailable("the node is still starting")),
             Err(Rejection::UnknownKey(_)) => "the JWT is not valid: no key of its issuer has signed it".into(),

@@ -13,9 +13,10 @@ use crate::quotas::RATES;
 use crate::{Access, Context, Rule, check_name};
 
 /// The body of a PUT. An omitted quota keeps its value, and a `null` one is no limit.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TenantRequest {
+    /// For the whole cluster. An omitted quota keeps its value, and `null` is no limit.
     #[serde(deserialize_with = "by_name")]
     pub quotas: BTreeMap<Quota, Option<u64>>,
 }
@@ -26,11 +27,12 @@ fn by_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Quota,
     named.map(|(name, limit)| Ok((Quota::deserialize(StringDeserializer::<D::Error>::new(name))?, limit))).collect()
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Tenant")]
 pub struct TenantView {
     pub name: String,
     pub quotas: BTreeMap<Quota, Option<u64>>,
-    /// Of each quota but the rates; `None` where it is not known.
+    /// Of each quota but the rates; `null` where it is not known.
     pub usage: BTreeMap<Quota, Option<u64>>,
 }
 
@@ -60,7 +62,7 @@ impl Tenants<'_> {
         self.core.presence.serving().await?;
         let record = self.access.audit.record_of(context, "tenant.updated", name, json!({"quotas": quotas}));
         let command = TenantCommand::Put { name: name.to_owned(), quotas };
-        let Outcome::Tenant { tenant, created } = self.change(command, record).await? else {
+        let Outcome::Tenant { tenant, created } = self.change(context, command, record).await? else {
             return unexpected();
         };
         let tenant = self.core.view.state().tenants.get(tenant).cloned();
@@ -88,7 +90,7 @@ impl Tenants<'_> {
     pub async fn delete(&self, context: &Context, name: &str) -> Result<(), Problem> {
         let tenant = self.find(context, name).await?;
         let record = self.access.audit.record_of(context, "tenant.deleted", name, json!({}));
-        self.change(TenantCommand::Delete(tenant.id), record).await.map(drop)
+        self.change(context, TenantCommand::Delete(tenant.id), record).await.map(drop)
     }
 
     /// The tenant of this name, as of now, for the operator.
@@ -104,8 +106,14 @@ impl Tenants<'_> {
     }
 
     /// Commits `command`, and returns once every live node acts on it.
-    pub(crate) async fn change(&self, command: TenantCommand, record: Option<Record>) -> Result<Outcome, Problem> {
-        let outcome = self.core.control.propose(Command::Tenants(command).audited(record)).await?;
+    pub(crate) async fn change(
+        &self,
+        context: &Context,
+        command: TenantCommand,
+        record: Option<Record>,
+    ) -> Result<Outcome, Problem> {
+        let entry = Command::Tenants(command).audited(record).provided(context.precondition());
+        let outcome = self.core.control.propose(entry).await?;
         self.access.spread().await;
         Ok(outcome)
     }

@@ -14,20 +14,26 @@ use crate::identity::{NAME_BYTES, TOKEN_PREFIX, sha256};
 use crate::rules::{TEXT_BYTES, check_grants};
 use crate::{AUDIT_TOPIC, Access, Context};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TokenRequest {
+    #[schemars(length(max = 64))]
     pub grants: Vec<Grant>,
     /// A note for people.
+    #[schemars(length(min = 1, max = TEXT_BYTES))]
     pub name: Option<String>,
+    /// By default it does not expire.
+    #[schemars(range(min = 1))]
     pub expires_in_ms: Option<u64>,
     /// May read the nodes' metrics, which tell of every tenant.
     pub monitor: bool,
-    /// The token gets no secret, and stands for the client certificates that bear this name.
+    /// The token gets no secret, and stands for client certificates with this URI, DNS or common name.
+    #[schemars(length(min = 1, max = NAME_BYTES))]
     pub certificate: Option<String>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Token")]
 pub struct TokenView {
     pub id: String,
     /// Only in the answer that made it.
@@ -125,7 +131,7 @@ impl Tokens<'_> {
         let token = self.find(context, tenant, id).await?;
         let details = json!({"name": token.name});
         let record = self.access.audit.record_of(context, "token.revoked", &format!("{tenant}/{id}"), details);
-        self.access.tenants().change(TenantCommand::Revoke(token.id), record).await.map(drop)
+        self.access.tenants().change(context, TenantCommand::Revoke(token.id), record).await.map(drop)
     }
 
     async fn find(&self, context: &Context, tenant: &str, id: &str) -> Result<Token, Problem> {

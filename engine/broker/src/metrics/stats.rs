@@ -14,7 +14,7 @@ use crate::observe::Observer;
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct ClusterStats {
     /// The upper bound of each latency bucket but the last, which has none.
     bucket_bounds_ms: Vec<f64>,
@@ -22,7 +22,7 @@ pub struct ClusterStats {
     nodes: Vec<NodeStats>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 struct NodeStats {
     id: NodeId,
     /// The node's own monotonic clock, for the time between two answers.

@@ -34,7 +34,7 @@ use self::records::Records;
 use crate::settings::Settings;
 
 /// Where one event is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 pub struct Stored {
     pub partition: PartitionId,
     pub offset: Offset,

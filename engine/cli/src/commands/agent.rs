@@ -1,10 +1,9 @@
 //! `weirline agent`: create, list, show, update and delete A2A agents.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::{Map, Value};
 
 use crate::admin::Admin;
@@ -12,10 +11,10 @@ use crate::change::Applied;
 use crate::confirm::Consent;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
-use crate::values;
+use crate::{text, values};
 
 /// Far more than the server takes, which then names its own limit.
-const FILE_BYTES: u64 = 1 << 20;
+const FILE_BYTES: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,14 +27,18 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Create an agent with its topics, or apply the given fields to its card if it exists
+    #[command(visible_alias = "add")]
     Create(Change),
     /// List the agents, their tasks, and whether they have workers
+    #[command(visible_alias = "ls")]
     List,
     /// Show an agent
+    #[command(visible_aliases = ["describe", "info"])]
     Show(Agent),
     /// Change the given fields of the card and keep the others
     Update(Change),
     /// Delete an agent with its topics and tasks; on a terminal it asks first if there are tasks
+    #[command(visible_alias = "rm")]
     Delete {
         #[command(flatten)]
         agent: Agent,
@@ -73,14 +76,10 @@ impl Change {
 }
 
 fn read_card(file: &Path) -> anyhow::Result<Map<String, Value>> {
-    let mut bytes = Vec::new();
-    File::open(file)?.take(FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= FILE_BYTES, "it has more than {FILE_BYTES} bytes");
-    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')).context("save it as UTF-8")?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it must be one JSON object")
+    serde_json::from_str(&text::read(File::open(file)?, FILE_BYTES)?).context("it must be one JSON object")
 }
 
-fn path(agent: &str) -> String {
+pub fn path(agent: &str) -> String {
     format!("/v1/agents/{agent}")
 }
 

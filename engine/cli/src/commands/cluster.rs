@@ -27,6 +27,7 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Show the members with their leaders and leases, and each subscription's lag
+    #[command(visible_aliases = ["describe", "info"])]
     Status,
     /// Wait until every node is up and every replica is caught up, so that one node can be stopped
     Wait {
@@ -101,7 +102,7 @@ fn follow(
     let cluster = answer.json()?;
     let other = items(&cluster["nodes"]).iter().find(|other| other["state"] == "up");
     let admin = match other.filter(|_| cluster["node"] == node && entry(&cluster, node)["state"] == "removing") {
-        Some(other) => Admin::new(&Connection { server: cell(&other["url"]), ..connection.clone() })?,
+        Some(other) => Admin::new(&connection.at(cell(&other["url"])))?,
         None => admin,
     };
     await_health(&admin, wait_ms, &format!("node {node} is still {begun}, and the move goes on"), |health| {

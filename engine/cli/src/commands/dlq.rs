@@ -24,8 +24,10 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// List dead letters with their reasons; --json adds the events
+    #[command(visible_alias = "ls")]
     List(Listing),
     /// Show one dead letter with its event
+    #[command(visible_aliases = ["describe", "info"])]
     Show {
         #[command(flatten)]
         subscription: Subscription,

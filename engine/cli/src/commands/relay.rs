@@ -91,13 +91,14 @@ impl Nodes {
                  `weirline topic update {topic} --dedup-window 1h`"
             ));
         }
-        let scheme = connection.server.split("://").next().unwrap_or_default();
-        let mut nodes = VecDeque::from([admin]);
+        let first = admin.server()?;
+        let scheme = first.split("://").next().unwrap_or_default();
+        let mut nodes = VecDeque::from([Admin::new(&connection.at(first.clone()))?]);
         let members = Some(items(&cluster["nodes"])).filter(|members| members.len() > 1).unwrap_or_default();
         for address in members.iter().filter_map(|member| member["http"].as_str()?.rsplit("://").next()) {
             let server = format!("{scheme}://{address}");
-            if server != connection.server {
-                nodes.push_back(Admin::new(&Connection { server, ..connection.clone() })?);
+            if server != first {
+                nodes.push_back(Admin::new(&connection.at(server))?);
             }
         }
         Ok(Nodes { nodes, path, tenant })

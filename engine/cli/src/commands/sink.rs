@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use serde_json::Value;
 use weirline_broker::delivery::sink_origin;
 
-use crate::admin::{Admin, Problem};
+use crate::admin::{Admin, status_of};
 use crate::output::{cell, items};
 use crate::values;
 
@@ -49,7 +49,7 @@ impl Options {
             return Ok(self.no_sink.then_some(Value::Null));
         }
         let old = match admin.get(path) {
-            Err(error) if error.downcast_ref::<Problem>().is_some_and(|it| it.status == 404) => Value::Null,
+            Err(error) if status_of(&error) == Some(404) => Value::Null,
             answer => answer?.json()?["sink"].take(),
         };
         let inherited = self.sink.as_ref().and_then(|_| std::env::var(SECRET_VARIABLE).ok());

@@ -1,14 +1,17 @@
 //! `weirline subscription`: create, list, show, update, seek and delete a topic's subscriptions.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::{sink, topic};
-use crate::admin::Admin;
+use crate::admin::{Admin, Answer};
 use crate::change::Applied;
 use crate::confirm::Consent;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
-use crate::values::{self, show_duration};
+use crate::values::{self, show_age, show_duration};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,25 +24,28 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Create a subscription, or apply the given settings if it exists
+    #[command(visible_alias = "add")]
     Create {
         #[command(flatten)]
         subscription: Subscription,
         /// Who gets each event, which cannot change later [default: load_balance]
         #[arg(long, value_parser = ["load_balance", "broadcast", "multicast"])]
         mode: Option<String>,
-        /// earliest, latest or an RFC 3339 time; it moves no cursor that exists [default: earliest]
-        #[arg(long)]
+        /// earliest, latest, an RFC 3339 time, or 1h for an hour ago; it moves no cursor that exists [default: earliest]
+        #[arg(long, value_name = "POSITION", value_parser = values::position)]
         start: Option<String>,
         #[command(flatten)]
         settings: Settings,
     },
     /// List a topic's subscriptions and Kafka consumer groups with their lag
+    #[command(visible_alias = "ls")]
     List {
         /// The topic's name
         #[arg(value_parser = values::name)]
         topic: String,
     },
-    /// Show a subscription's settings and cursors
+    /// Show a subscription's settings, cursors and consumers
+    #[command(visible_aliases = ["describe", "info"])]
     Show(Subscription),
     /// Change the given settings and keep the others
     Update {
@@ -59,6 +65,7 @@ enum Action {
         subscriber: Option<String>,
     },
     /// Delete a subscription with its cursors and dead letters; on a terminal it asks first if there are dead letters
+    #[command(visible_alias = "rm")]
     Delete {
         #[command(flatten)]
         subscription: Subscription,
@@ -93,14 +100,33 @@ pub fn collection(topic: &str) -> String {
     format!("{}/subscriptions", topic::path(topic))
 }
 
-#[derive(clap::Args)]
-struct Settings {
+#[derive(Default, clap::Args)]
+pub struct Filters {
     /// A JSON filter, such as '{"prefix":{"type":"com.shop."}}', or a list of them; repeatable, and all must match
     #[arg(long, value_name = "JSON", value_parser = values::json)]
     filter: Vec<Value>,
     /// A filter in CloudEvents SQL, such as "type LIKE 'com.shop.%'"; repeatable
     #[arg(long, value_name = "EXPRESSION")]
     sql: Vec<String>,
+}
+
+impl Filters {
+    /// `None` if neither flag was given.
+    pub fn list(self) -> Option<Value> {
+        let has_filters = !self.filter.is_empty() || !self.sql.is_empty();
+        let filters = self.filter.into_iter().flat_map(|filter| match filter {
+            Value::Array(several) => several,
+            one => vec![one],
+        });
+        let filters = filters.chain(self.sql.into_iter().map(|expression| serde_json::json!({ "sql": expression })));
+        has_filters.then(|| filters.collect())
+    }
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    #[command(flatten)]
+    filters: Filters,
     /// Hold a key's later events back while an earlier one is unsettled
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     ordered: Option<bool>,
@@ -122,16 +148,10 @@ struct Settings {
 
 impl Settings {
     fn body(self, admin: &Admin, path: &str, mode: Option<String>, start: Option<String>) -> anyhow::Result<Value> {
-        let has_filters = !self.filter.is_empty() || !self.sql.is_empty();
-        let filters = self.filter.into_iter().flat_map(|filter| match filter {
-            Value::Array(several) => several,
-            one => vec![one],
-        });
-        let filters = filters.chain(self.sql.into_iter().map(|expression| serde_json::json!({ "sql": expression })));
         Ok(values::given([
             ("mode", mode.map(Value::from)),
             ("start", start.map(Value::from)),
-            ("filters", has_filters.then(|| filters.collect())),
+            ("filters", self.filters.list()),
             ("ordered", self.ordered.map(Value::from)),
             ("ack_timeout_ms", self.ack_timeout.map(Value::from)),
             ("max_attempts", self.max_attempts.map(Value::from)),
@@ -145,8 +165,8 @@ impl Settings {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 struct Target {
-    /// earliest, latest or an RFC 3339 time
-    #[arg(long, value_name = "POSITION")]
+    /// earliest, latest, an RFC 3339 time, or 1h for an hour ago
+    #[arg(long, value_name = "POSITION", value_parser = values::position)]
     to: Option<String>,
     /// The next offset of some partitions, such as 0=120,3=0
     #[arg(long, value_name = "PARTITION=OFFSET", value_delimiter = ',', value_parser = partition_offset)]
@@ -182,7 +202,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             Ok(())
         }
         Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, describe_list),
-        Action::Show(subscription) => admin.print(&admin.get(&subscription.path())?, describe),
+        Action::Show(subscription) => show(&admin, &subscription),
         Action::Update { subscription, settings } => {
             let body = settings.body(&admin, &subscription.path(), None, None)?;
             let change = Applied::update(&admin, &subscription.path(), body)?;
@@ -227,6 +247,29 @@ fn describe_list(list: &Value) -> String {
     output::table(["name", "mode", "subscribers", "lag", "dead_letters", "sink"], items(&all).iter().map(row))
 }
 
+fn show(admin: &Admin, subscription: &Subscription) -> anyhow::Result<()> {
+    // As text, since a filter may nest more deeply than a parsed value can.
+    let members = |path: &str| admin.get(path)?.parse::<BTreeMap<String, Box<RawValue>>>();
+    let mut view = members(&subscription.path())?;
+    view.extend(members(&format!("{}/consumers", subscription.path()))?);
+    admin.print(&Answer { created: false, text: serde_json::to_string(&view)? }, describe)
+}
+
+fn describe_consumers(view: &Value) -> String {
+    let row = |it: &Value| {
+        let [subscriber, kind, address, nodes, open] =
+            ["subscriber", "kind", "address", "nodes", "open_deliveries"].map(|member| cell(&it[member]));
+        [address, kind, subscriber, nodes, open, format!("{} ago", show_age(&it["idle_ms"]))]
+    };
+    let heading = ["consumer", "kind", "subscriber", "nodes", "open_deliveries", "last_activity"];
+    let table = match items(&view["consumers"]) {
+        [] => "No consumer is attached".to_owned(),
+        consumers => output::table(heading, consumers.iter().map(row)),
+    };
+    let remark = "\nThe consumers or the oldest event may be incomplete: a node did not answer, or there are too many";
+    table + if view["complete"] == true { "" } else { remark }
+}
+
 fn describe_change(change: &Applied, view: &Value) -> String {
     let remark = "\nEvents that the old filters passed over do not come back without `weirline subscription seek`";
     change.of_settings(view) + if change.altered(view, "filters") { remark } else { "" }
@@ -234,6 +277,8 @@ fn describe_change(change: &Applied, view: &Value) -> String {
 
 fn describe(view: &Value) -> String {
     let backoff: Vec<_> = items(&view["backoff_ms"]).iter().map(show_duration).collect();
+    let age = show_age(&view["oldest_unsettled_age_ms"]);
+    let oldest = view["oldest_unsettled_at"].as_str().map(|time| format!("{age} old (stored at {time})"));
     let rows = [
         ("Name", cell(&view["name"])),
         ("Topic", cell(&view["topic"])),
@@ -246,6 +291,7 @@ fn describe(view: &Value) -> String {
         ("Backoff", backoff.join(",")),
         ("Max in flight", cell(&view["max_in_flight"])),
         ("Lag", cell(&view["lag"])),
+        ("Oldest unsettled", oldest.unwrap_or("-".to_owned())),
         ("Dead letters", cell(&view["dead_letters"])),
         ("Exhausted", cell(&view["exhausted"])),
         ("Suspects", cell(&view["suspects"])),
@@ -255,5 +301,5 @@ fn describe(view: &Value) -> String {
         ("Last filter error", cell(&view["last_filter_error"])),
     ];
     let settings = output::properties(rows.into_iter().chain(sink::describe(&view["sink"])));
-    format!("{settings}\n\n{}", output::table_of(CURSOR_COLUMNS, &view["cursors"]))
+    format!("{settings}\n\n{}\n\n{}", describe_consumers(view), output::table_of(CURSOR_COLUMNS, &view["cursors"]))
 }

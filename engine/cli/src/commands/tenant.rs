@@ -31,14 +31,18 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Create a tenant, or apply the given quotas if it exists
+    #[command(visible_alias = "add")]
     Create(Change),
     /// List the tenants and what they use
+    #[command(visible_alias = "ls")]
     List,
     /// Show a tenant's quotas and usage
+    #[command(visible_aliases = ["describe", "info"])]
     Show(Tenant),
     /// Change the given quotas and keep the others
     Update(Change),
     /// Delete a tenant that has no topics, and revoke its tokens
+    #[command(visible_alias = "rm")]
     Delete(Tenant),
 }
 

@@ -21,6 +21,7 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Make a token, and print it. It cannot be shown again
+    #[command(visible_alias = "add")]
     Create {
         #[command(flatten)]
         tenant: Tenant,
@@ -28,8 +29,10 @@ enum Action {
         request: Request,
     },
     /// List a tenant's tokens, without their secrets
+    #[command(visible_alias = "ls")]
     List(Tenant),
     /// Revoke a token, and end its streams
+    #[command(visible_alias = "rm")]
     Revoke {
         #[command(flatten)]
         tenant: Tenant,

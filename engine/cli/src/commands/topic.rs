@@ -1,4 +1,4 @@
-//! `weirline topic`: create, list, show, update and delete topics.
+//! `weirline topic`: create, list, show, update, purge and delete topics.
 
 use serde_json::Value;
 
@@ -20,6 +20,7 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Create a topic, or apply the given settings if it exists
+    #[command(visible_alias = "add")]
     Create {
         #[command(flatten)]
         topic: Topic,
@@ -30,8 +31,10 @@ enum Action {
         settings: Settings,
     },
     /// List the topics
+    #[command(visible_alias = "ls")]
     List,
     /// Show a topic's settings and partitions
+    #[command(visible_aliases = ["describe", "info"])]
     Show(Topic),
     /// Change the given settings and keep the others
     Update {
@@ -40,7 +43,15 @@ enum Action {
         #[command(flatten)]
         settings: Settings,
     },
+    /// Delete a topic's events, settled or not, and keep all else; on a terminal it asks first
+    Purge {
+        #[command(flatten)]
+        topic: Topic,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Delete a topic with its events and subscriptions; on a terminal it asks first if there are events
+    #[command(visible_alias = "rm")]
     Delete {
         #[command(flatten)]
         topic: Topic,
@@ -121,6 +132,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::Update { topic: Topic { name }, settings } => {
             let change = Applied::update(&admin, &path(&name), settings.body(None))?;
             admin.print(&change.answer, |topic| format!("Topic {name}: {}", describe_change(&change, topic)))
+        }
+        Action::Purge { topic: Topic { name }, consent } => {
+            consent.obtain_for("Purge it?", || Ok(events_in(&admin.get(&path(&name))?.json()?)))?;
+            let answer = admin.post(&format!("{}/purge", path(&name)), &serde_json::json!({}))?;
+            admin.print(&answer, |done| {
+                format!("Purged {} from topic {name}", counted(done["purged"].as_u64().unwrap_or(0), "event"))
+            })
         }
         Action::Delete { topic: Topic { name }, consent } => {
             consent.obtain(|| Ok(events_in(&admin.get(&path(&name))?.json()?)))?;

@@ -106,6 +106,11 @@ impl Holder {
         self.puller
     }
 
+    /// Its open deliveries, and when it last settled one or got one while it had none.
+    pub fn activity(&self) -> (u64, Duration) {
+        (self.open, self.active_at)
+    }
+
     pub fn is_pull(&self) -> bool {
         self.pace.is_none()
     }

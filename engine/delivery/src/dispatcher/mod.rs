@@ -225,6 +225,14 @@ impl Dispatcher {
         self.tracks.changed.insert(consumer);
     }
 
+    /// Each stream, and each pull that has deliveries open: its puller, their number, and when it was last active.
+    pub fn holdings(&self) -> impl Iterator<Item = (ConsumerId, Option<Puller>, u64, Duration)> {
+        self.tracks.holders.iter().map(|(&consumer, holder)| {
+            let (open, active_at) = holder.activity();
+            (consumer, holder.puller(), open, active_at)
+        })
+    }
+
     /// The streams whose windows may have opened since the last call.
     pub fn take_changed(&mut self) -> BTreeSet<ConsumerId> {
         std::mem::take(&mut self.tracks.changed)

@@ -12,6 +12,7 @@ mod memory;
 mod opening;
 mod reads;
 mod registry;
+mod roster;
 mod settlements;
 mod step;
 mod survey;
@@ -31,6 +32,7 @@ pub(crate) use self::reads::read_existing;
 pub(crate) use self::registry::Sessions;
 use self::registry::Stage;
 pub use self::registry::{Observer, Totals};
+pub(crate) use self::roster::{AskConsumers, answer_for_consumers};
 use self::step::Session;
 pub(crate) use self::waiters::Fetch;
 

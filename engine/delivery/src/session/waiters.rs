@@ -1,6 +1,7 @@
 //! The consumers of a session, and their requests. They are served in the order that they asked, so they take turns.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use weirline_cursors::SubscriberKey;
 use weirline_record::{Address, Block, TopicId};
 use weirline_replica::GroupId;
 
+use super::roster::Roster;
 use super::waitlist::Waitlist;
 use super::{Sessions, SharedSession, Stage, out_of_touch, shutting_down};
 use crate::dispatcher::{ConsumerId, Dispatcher, Now, Order, Pace, Puller};
@@ -36,7 +38,7 @@ const LED_LINGER: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 pub(crate) enum Fetch {
     /// To be attached, with no events yet.
-    Attach { reach: Reach, pace: Pace },
+    Attach { reach: Reach, pace: Pace, address: Option<SocketAddr> },
     /// An attached consumer's next events.
     Next { reach: Reach, max_events: u32, max_bytes: usize, takes_blocks: bool },
     Pull {
@@ -46,6 +48,7 @@ pub(crate) enum Fetch {
         puller: Puller,
         /// Its client pulls at each core that leads a partition, and only for those partitions.
         led_only: bool,
+        address: Option<SocketAddr>,
     },
 }
 
@@ -181,6 +184,7 @@ pub(super) struct Waiters {
     led_pulls: BTreeSet<ConsumerId>,
     led_linger_until: Duration,
     list: Waitlist<Waiter>,
+    pub roster: Roster,
     /// As they were when the waiters were last looked at.
     conditions: Conditions,
     probes: Probes,
@@ -247,6 +251,7 @@ impl Waiters {
             _ => &mut self.node_consumers,
         };
         consumers.insert(consumer);
+        self.roster.enter(consumer, fetch, now);
         let probe = self.probes.started + 1;
         let waiter = Waiter { fetch, order, asked_at: now, started_at: None, stranded_at: None, probe, answer };
         self.list.add(consumer, waiter, dispatcher.has_lapsed(consumer));
@@ -260,6 +265,7 @@ impl Waiters {
             self.led_linger_until = now + LED_LINGER;
         }
         self.list.remove(consumer);
+        self.roster.leave(consumer, now);
         self.rest_at = Some(now + REST_AFTER);
     }
 

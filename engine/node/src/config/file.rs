@@ -9,9 +9,10 @@ use std::str::FromStr;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use toml::de::{DeTable, DeValue};
 use weirline_broker::{JwtSettings, StorageSettings, Timing, Topology};
 
-use crate::NodeError;
+use crate::{NodeError, units};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -205,6 +206,7 @@ impl File {
     }
 
     pub(crate) fn parse(text: &str) -> Result<File, String> {
+        let text = &with_plain_numbers(text)?;
         let file = toml::from_str(text).and_then(|file| Ok(File { written: text.parse()?, ..file }));
         file.map_err(|error: toml::de::Error| {
             let explained = error.to_string().trim_end().replace("unknown field", "unknown key");
@@ -214,6 +216,35 @@ impl File {
             }
         })
     }
+}
+
+/// Puts numbers in place of durations and sizes such as `"128MiB"`. Each stays on its line, for later errors to name.
+fn with_plain_numbers(text: &str) -> Result<String, String> {
+    // The second reading reports a syntax error.
+    let Ok(root) = DeTable::parse(text) else { return Ok(text.to_owned()) };
+    let (mut tables, mut numbers) = (vec![root.get_ref()], Vec::new());
+    while let Some(table) = tables.pop() {
+        for (key, value) in table {
+            let (key, span) = (key.get_ref(), value.span());
+            match value.get_ref() {
+                // Their names are the user's own.
+                DeValue::Table(_) if key == "headers" => {}
+                DeValue::Table(inner) => tables.push(inner),
+                DeValue::Array(items) => tables.extend(items.iter().filter_map(|item| item.get_ref().as_table())),
+                DeValue::String(quantity) => {
+                    let line = text[..span.start].matches('\n').count() + 1;
+                    let number = units::of_setting(key, quantity).transpose();
+                    let number = number.map_err(|advice| format!("line {line}: {key} is {quantity:?}; {advice}"))?;
+                    numbers.extend(number.map(|number| (span, number)));
+                }
+                _ => {}
+            }
+        }
+    }
+    numbers.sort_by_key(|(span, _)| span.start);
+    let mut text = text.to_owned();
+    numbers.into_iter().rev().for_each(|(span, number)| text.replace_range(span, &number.to_string()));
+    Ok(text)
 }
 
 /// A small text file, without the byte order mark that some editors put first.

@@ -60,6 +60,17 @@ fn an_unknown_key_or_value_gives_its_line_and_the_nearest_one() {
 }
 
 #[test]
+fn durations_and_sizes_may_have_units() {
+    let text = "limits = { event_bytes = '2MiB' }\n[storage]\nscrub_bytes_per_s = \"1.5 MB\" # slow\n\
+                [timing]\nrequest_timeout_ms = '1m30s'\n";
+    let Settings { limits, storage, timing, .. } = accepted(text).broker;
+    assert_eq!((limits.event_bytes, storage.scrub_bytes_per_s), (2 << 20, 1_500_000));
+    assert_eq!(timing.request_timeout(), Duration::from_secs(90));
+    assert_refused(&format!("{text}lease_ms = '2MiB'"), &["line 6", "lease_ms", "such as 500ms"]);
+    assert_refused(&format!("{text}leas_ms = '2s'"), &["line 6", "did you mean `lease_ms`?"]);
+}
+
+#[test]
 fn a_file_may_have_a_byte_order_mark_and_crlf_but_must_be_utf8() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "\u{feff}[node]\r\nid = 4\r\n").unwrap();

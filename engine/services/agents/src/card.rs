@@ -124,6 +124,17 @@ pub(super) fn command(name: &str, mut card: Card) -> Result<stored::Command, Pro
     Ok(stored::Command::PutAgent { changes, defaults })
 }
 
+/// The card that a new agent gets from `card`.
+pub fn completed_card(name: &str, card: Card) -> Result<Card, Problem> {
+    let stored::Command::PutAgent { changes, defaults } = command(name, card)? else { unreachable!("it is a PUT") };
+    let given = changes.into_iter().filter_map(|(field, text)| Some((field, text?)));
+    Ok(parsed(&defaults.into_iter().chain(given).collect()))
+}
+
 pub(super) fn of(agent: &stored::Agent) -> Card {
-    agent.card.iter().map(|(field, text)| (field.clone(), serde_json::from_str(text).unwrap_or_default())).collect()
+    parsed(&agent.card)
+}
+
+fn parsed(card: &stored::Card) -> Card {
+    card.iter().map(|(field, text)| (field.clone(), serde_json::from_str(text).unwrap_or_default())).collect()
 }

@@ -27,9 +27,9 @@ use weirline_broker::Broker;
 pub use weirline_control::agents::{TaskId, TaskState};
 
 pub use self::access::grant_name;
-pub use self::card::Card;
+pub use self::card::{Card, completed_card};
 pub use self::content::Detail;
-pub use self::manage::{AgentView, Registry};
+pub use self::manage::{AgentView, Registry, agent_topics};
 pub use self::messages::Messages;
 pub use self::model::*;
 pub use self::pushes::{Authentication, PushConfig, Pushes};

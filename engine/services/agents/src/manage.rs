@@ -24,12 +24,14 @@ const DEDUP_WINDOW_MS: u64 = 10 * 60 * 1000;
 /// Notifications that are not settled stay whatever their age.
 const PUSH_RETENTION_MS: u64 = 60 * 60 * 1000;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Agent")]
 pub struct AgentView {
     pub name: String,
     pub card: Card,
     /// What its workers consume from, and publish to.
     pub topic: String,
+    /// The subscription that they share.
     pub subscription: &'static str,
     /// Whether a worker is attached or pulling.
     pub live: bool,
@@ -43,6 +45,11 @@ pub struct AgentView {
 
 pub(super) fn push_topic(name: &str) -> String {
     format!("{PUSH_PREFIX}{name}")
+}
+
+/// The topics that are made and deleted with an agent.
+pub fn agent_topics(name: &str) -> [String; 2] {
+    [format!("{TASKS_PREFIX}{name}"), push_topic(name)]
 }
 
 #[derive(Clone)]
@@ -89,9 +96,8 @@ impl Registry {
 
         let created = store.state().agents.get(topic.id).is_none();
         let record = store.broker.access().audit.record_of(context, "agent.updated", name, json!({}));
-        let Outcome::Agent(Ok(())) =
-            store.broker.control().propose(Command::Agent(topic.id, command).audited(record)).await?
-        else {
+        let entry = Command::Agent(topic.id, command).audited(record).provided(context.precondition());
+        let Outcome::Agent(Ok(())) = store.broker.control().propose(entry).await? else {
             return Err(missing(name));
         };
         Ok((self.view(&topic)?, created))

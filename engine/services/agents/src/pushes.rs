@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use weirline_broker::delivery::SinkRequest;
+use weirline_broker::delivery::{SinkHeaders, SinkRequest};
 use weirline_broker::service::Retry;
 use weirline_broker::{Action, Code, Context, Problem};
 use weirline_control::Topic;
@@ -67,7 +67,7 @@ pub(super) fn checked_push(store: &Store, config: PushConfig) -> Result<CheckedP
         let value = credentials.as_ref().filter(|text| !text.is_empty()).map(|text| format!("{scheme} {text}"));
         headers.extend(value.map(|value| ("authorization".to_owned(), value)));
     }
-    let headers = Some(Some(headers));
+    let headers = Some(Some(SinkHeaders::Values(headers)));
     let request = SinkRequest { url, mode: Some(SinkMode::Data), headers, ..SinkRequest::default() };
     Ok(CheckedPush {
         id,

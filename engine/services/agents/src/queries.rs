@@ -16,12 +16,13 @@ use super::{Detail, Task, TaskError, TaskId, TaskState, TaskWatch};
 const PAGE_BYTES: u64 = 8 << 20;
 
 /// What a worker needs in order to know whether to go on.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct TaskRecord {
     pub id: TaskId,
     pub context_id: String,
+    /// A task state of A2A, such as `TASK_STATE_WORKING`.
     pub state: TaskState,
-    /// The event id of the message that is to be answered, or `None` if no answer is awaited.
+    /// The event id of the message that awaits an answer, if one does.
     pub turn: Option<String>,
 }
 

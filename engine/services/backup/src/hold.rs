@@ -8,15 +8,17 @@ use weirline_broker::service::tenant_name;
 use weirline_control::{SYSTEM_TENANT, State};
 use weirline_record::time::format_rfc3339;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "RestoreHold")]
 pub struct HoldView {
+    /// Whether a restore was waiting to be resumed when the request came.
     pub held: bool,
     pub sinks: Vec<HeldSink>,
     pub retention: Vec<HeldRetention>,
     pub tokens: Vec<HeldToken>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct HeldSink {
     pub tenant: String,
     pub topic: String,
@@ -24,7 +26,7 @@ pub struct HeldSink {
     pub url: String,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct HeldRetention {
     pub tenant: String,
     pub topic: String,
@@ -32,7 +34,7 @@ pub struct HeldRetention {
     pub retention_bytes: Option<u64>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct HeldToken {
     pub tenant: String,
     pub id: String,

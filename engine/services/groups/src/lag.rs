@@ -27,7 +27,8 @@ const ASKED_AT_ONCE: usize = 64;
 pub struct Lags(pub(crate) Rc<Coordinator>);
 
 /// A consumer group, as far as it consumes one topic.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Group")]
 pub struct GroupView {
     pub name: String,
     pub topic: String,
@@ -40,7 +41,8 @@ pub struct GroupView {
     pub commits: Vec<CommitView>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Commit")]
 pub struct CommitView {
     pub partition: PartitionId,
     pub offset: i64,

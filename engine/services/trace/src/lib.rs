@@ -33,7 +33,7 @@ const TRACES_AT_ONCE: usize = 4;
 const PARTITION_LIMIT: Duration = Duration::from_secs(8);
 const TRACE_LIMIT: Duration = Duration::from_secs(20);
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct Trace {
     correlationid: String,
     /// Each event stands after its cause, and before its cause's next effect.
@@ -44,28 +44,36 @@ pub struct Trace {
     truncated: bool,
     /// Every partition was searched to its end.
     complete: bool,
+    /// Up to 100 partitions that were not searched in full.
     gaps: Vec<Gap>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 struct TracedEvent {
     topic: String,
     partition: PartitionId,
     offset: Offset,
+    /// By the clock of the partition's leader.
+    #[schemars(extend("format" = "date-time"))]
     stored_at: String,
+    /// What its `causationid` led to. Unless `found`, the event is a root.
     cause: Cause,
+    /// A position in `events`.
     parent: Option<usize>,
+    /// Positions in `events`.
     children: Vec<usize>,
     depth: usize,
     deliveries: Vec<Delivery>,
     deliveries_omitted: usize,
+    /// The size of data over 8 KiB, which `event` then lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     data_omitted_bytes: Option<u32>,
     #[serde(serialize_with = "event_as_json")]
     event: Event,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "TraceGap")]
 struct Gap {
     topic: String,
     partition: PartitionId,

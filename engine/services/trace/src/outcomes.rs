@@ -20,8 +20,9 @@ const MOST_DELIVERIES: usize = 100_000;
 const DELIVERIES_AN_EVENT: usize = 1_000;
 const ASKED_AT_ONCE: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "TracedState")]
 enum Stage {
     /// It has not gone out, or its first attempt is open.
     Waiting,
@@ -32,8 +33,9 @@ enum Stage {
     Filtered,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "TracedOutcome")]
 enum Outcome {
     Acked,
     Expired,
@@ -42,7 +44,8 @@ enum Outcome {
     Skipped,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "TracedDelivery")]
 pub(super) struct Delivery {
     subscription: String,
     subscriber: Option<String>,
@@ -55,7 +58,9 @@ pub(super) struct Delivery {
     /// It is a dead letter on its way out again.
     replayed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "date-time"))]
     retry_at: Option<String>,
+    /// Why a dead letter's last attempt failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
 }

@@ -1,15 +1,13 @@
 //! Reads JSON events from a file as it was really saved: one a line, pretty-printed one after another, or in arrays;
-//! in UTF-8, UTF-16 or UTF-32; with any line ends.
+//! with any line ends.
 //!
-//! The caller does the reading. Memory is bounded by one event's text, and the result does not depend on how the input
+//! The caller does the reading, and gives UTF-8. Memory is bounded by one event's text, and the result does not depend on how the input
 //! is cut into pieces.
 
-mod encoding;
 mod scan;
 
 use thiserror::Error;
 
-use self::encoding::Decoder;
 use self::scan::{Lines, ObjectScan};
 use crate::error::excerpt;
 use crate::{Event, EventError, Limits, json};
@@ -21,6 +19,10 @@ const RECORD_SEPARATOR: u8 = 0x1E;
 const END_OF_FILE_MARK: u8 = 0x1A;
 /// How much of the text at a syntax error is quoted. A line can be far too long to search by eye.
 const NEAR_BYTES: usize = 24;
+
+/// What to tell someone whose file cannot be decoded.
+pub const NOT_TEXT: &str =
+    "the input is neither UTF-8, nor UTF-16 with a byte order mark; decompress it, or save it as UTF-8";
 
 /// Why reading stopped. Every event before it has been returned.
 #[derive(Clone, Debug, PartialEq, Eq, Error)]
@@ -34,7 +36,6 @@ pub struct FileError {
 /// Takes a file in pieces and gives its events.
 pub struct FileReader {
     limits: Limits,
-    decoder: Decoder,
     text: Vec<u8>,
     /// How much of `text` is done with. `lines` has counted that far.
     used: usize,
@@ -42,32 +43,30 @@ pub struct FileReader {
     object: ObjectScan,
     /// The line of the `[` of the open array.
     array_line: Option<u64>,
-    /// Set once no more text will come: at the end of the input, or at a fault in its encoding.
-    end: Option<Result<(), &'static str>>,
+    has_ended: bool,
 }
 
 impl FileReader {
     pub fn new(limits: Limits) -> FileReader {
         FileReader {
             limits,
-            decoder: Decoder::default(),
             text: Vec::new(),
             used: 0,
             lines: Lines::default(),
             object: ObjectScan::default(),
             array_line: None,
-            end: None,
+            has_ended: false,
         }
     }
 
     /// Adds the next piece. An empty one ends the input, as it does for `Read`.
     pub fn push(&mut self, piece: &[u8]) {
-        if self.end.is_some() {
+        if self.has_ended {
             return;
         }
         self.text.drain(..std::mem::take(&mut self.used));
-        let decoded = self.decoder.decode(piece, piece.is_empty(), &mut self.text);
-        self.end = (piece.is_empty() || decoded.is_err()).then_some(decoded);
+        self.text.extend_from_slice(piece);
+        self.has_ended = piece.is_empty();
     }
 
     /// The next event and the line it starts on, or `None` until more is pushed. An error is final.
@@ -85,7 +84,8 @@ impl FileReader {
                 [b']', ..] if self.array_line.take().is_some() => 1,
                 // Files that were joined have one at each joint.
                 _ if rest.starts_with(BYTE_ORDER_MARK) => BYTE_ORDER_MARK.len(),
-                _ if self.end.is_none() && BYTE_ORDER_MARK.starts_with(rest) => return Ok(None),
+                _ if !self.has_ended && BYTE_ORDER_MARK.starts_with(rest) => return Ok(None),
+                _ if end_of_text(first_line(rest)).is_some() => return Err(self.fault(NOT_TEXT.to_owned())),
                 _ => return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(first_line(rest))))),
             };
             self.skip(skipped);
@@ -102,10 +102,8 @@ impl FileReader {
                     self.fault(format!("the event's text is over the limit of {limit} bytes (limits.batch_bytes)"))
                 );
             }
-            match self.end {
-                None => return Ok(None),
-                Some(Err(cause)) => return Err(self.fault(cause.to_owned())),
-                Some(Ok(())) => {}
+            if !self.has_ended {
+                return Ok(None);
             }
         }
         let text = &rest[..std::mem::take(&mut self.object).length];
@@ -118,11 +116,9 @@ impl FileReader {
     /// Says where in the file, rather than in the event, the JSON goes wrong.
     fn describe(&self, error: EventError, text: &[u8]) -> String {
         let EventError::Json { cause, line, column } = error else { return error.to_string() };
-        let (cause, at) = match str::from_utf8(text) {
-            Err(bad) if bad.error_len().is_some() => {
-                ("the text is not UTF-8; save the file as UTF-8 or UTF-16".to_owned(), bad.valid_up_to())
-            }
-            _ => {
+        let (cause, at) = match end_of_text(text) {
+            Some(at) => (NOT_TEXT.to_owned(), at),
+            None => {
                 let earlier_lines = text.split_inclusive(|&byte| byte == b'\n').take(line.saturating_sub(1));
                 let at = earlier_lines.map(<[u8]>::len).sum::<usize>() + column - 1;
                 let at = at.min(text.trim_ascii_end().len());
@@ -141,9 +137,8 @@ impl FileReader {
     }
 
     fn check_end(&self) -> Result<(), FileError> {
-        match (self.end, self.array_line) {
-            (Some(Err(cause)), _) => Err(self.fault(cause.to_owned())),
-            (Some(Ok(())), Some(line)) => {
+        match self.array_line {
+            Some(line) if self.has_ended => {
                 Err(self.fault(format!("the input ends inside the array that starts on line {line}")))
             }
             _ => Ok(()),
@@ -158,6 +153,12 @@ impl FileReader {
     fn fault(&self, cause: String) -> FileError {
         FileError { line: self.lines.current(), cause }
     }
+}
+
+/// The first byte that no text has, if there is one. A character that is only cut short does not count.
+pub fn end_of_text(bytes: &[u8]) -> Option<usize> {
+    let invalid = str::from_utf8(bytes).err().filter(|bad| bad.error_len().is_some()).map(|bad| bad.valid_up_to());
+    invalid.into_iter().chain(memchr::memchr(0, bytes)).min()
 }
 
 fn first_line(text: &[u8]) -> &[u8] {

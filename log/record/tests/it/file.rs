@@ -2,7 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use weirline_record::file::{FileError, FileReader};
+use weirline_record::file::{FileError, FileReader, NOT_TEXT};
 use weirline_record::{Event, Limits};
 
 use crate::support::*;
@@ -29,16 +29,6 @@ fn read(bytes: impl AsRef<[u8]>) -> (Vec<u64>, String) {
     (events.iter().map(|(_, line)| *line).collect(), error.map(|error| error.to_string()).unwrap_or_default())
 }
 
-fn encodings(text: &str) -> [Vec<u8>; 5] {
-    [
-        text.into(),
-        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        text.chars().flat_map(|c| u32::from(c).to_le_bytes()).collect(),
-        text.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect(),
-    ]
-}
-
 #[test]
 fn each_layout_gives_its_events_with_their_lines() {
     let one = with(r#""data":{"a":["}\"{",{}]}"#);
@@ -56,9 +46,7 @@ fn each_layout_gives_its_events_with_their_lines() {
         (format!("\x1E{one}\n\x1E{one}\n"), &[1, 2]),
     ];
     for (text, lines) in cases {
-        for bytes in encodings(&text) {
-            assert_eq!(read(bytes), (lines.to_vec(), String::new()), "{text}");
-        }
+        assert_eq!(read(&text), (lines.to_vec(), String::new()), "{text}");
     }
 }
 
@@ -88,12 +76,12 @@ fn a_fault_is_reported_with_its_line_after_the_events_before_it() {
 fn text_in_another_encoding_is_refused_rather_than_guessed() {
     let good = with(r#""a":1"#);
     let latin: Vec<u8> = format!("{good}\n{}", with(r#""data":"café""#)).chars().map(|c| c as u8).collect();
-    assert_eq!(read(latin), (vec![1], "line 2: the text is not UTF-8; save the file as UTF-8 or UTF-16".to_owned()));
+    assert_eq!(read(latin), (vec![1], format!("line 2: {NOT_TEXT}")));
 
-    let wide = encodings(&format!("{good}\n"))[1].clone();
-    assert_eq!(read([&wide[..], &[0, 0xDC]].concat()).1, "line 2: the text is not valid UTF-16 or UTF-32");
-    assert_eq!(read([&wide[..], b"{"].concat()).1, "line 2: the input ends in the middle of a character");
-    assert_eq!(read([0x1F, 0x8B, 8, 0]).1, "line 1: the input is compressed; decompress it first");
+    let wide = |bytes: fn(u16) -> [u8; 2]| good.encode_utf16().flat_map(bytes).collect();
+    for bytes in [wide(u16::to_le_bytes), wide(u16::to_be_bytes), vec![0x1F, 0x8B, 8, 0]] {
+        assert_eq!(read(bytes), (vec![], format!("line 1: {NOT_TEXT}")));
+    }
 }
 
 #[test]
@@ -119,18 +107,18 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn events_survive_any_encoding_and_any_size_of_piece(
-        events in vec(event(), 0..3), encoding in 0..5usize, marked: bool, piece_bytes in 1..40usize,
+    fn events_survive_any_size_of_piece(
+        events in vec(event(), 0..3), marked: bool, piece_bytes in 1..40usize,
     ) {
         let lines: String = events.iter().map(|event| line(event) + "\r\n").collect();
-        let bytes = &encodings(&format!("{}{lines}", if marked { "\u{FEFF}" } else { "" }))[encoding];
+        let bytes = &format!("{}{lines}", if marked { "\u{FEFF}" } else { "" }).into_bytes();
         let expected: Vec<_> = events.into_iter().zip(1..).collect();
         prop_assert_eq!(read_in_pieces(bytes, piece_bytes, Limits::default()), (expected, None));
     }
 
     #[test]
-    fn a_damaged_file_reads_the_same_in_pieces_as_whole(event in event(), encoding in 0..5usize, edits in edits()) {
-        let bytes = edited(&encodings(&format!("[{0},\n{0}]", line(&event)))[encoding], &edits);
+    fn a_damaged_file_reads_the_same_in_pieces_as_whole(event in event(), edits in edits()) {
+        let bytes = edited(format!("[{0},\n{0}]", line(&event)).as_bytes(), &edits);
         let [whole, pieces] = [bytes.len(), 3].map(|piece_bytes| {
             let (events, error) = read_in_pieces(&bytes, piece_bytes, Limits::default());
             (events, error.map(|error| error.line))

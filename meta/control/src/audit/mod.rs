@@ -173,7 +173,12 @@ impl IdleSubscribers {
     }
 }
 
-pub(crate) fn apply_entry(state: &mut State, index: u64, Entry { command, records }: Entry) -> Outcome {
+pub(crate) fn apply_entry(state: &mut State, index: u64, entry: Entry) -> Outcome {
+    let Entry { command, records, precondition } = entry;
+    if precondition.is_some_and(|precondition| !precondition.holds(state)) {
+        state.applied_index = index;
+        return Outcome::Refused(Refusal::Changed);
+    }
     if records.is_empty() {
         return state.apply(index, command);
     }

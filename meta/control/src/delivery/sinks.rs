@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::ConfigChange;
 use crate::TokenId;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SinkState {
     #[default]

@@ -173,6 +173,16 @@ impl State {
         }
     }
 
+    /// Starts a new epoch for every cursor of a topic, where it stands.
+    pub(crate) fn start_epochs(&mut self, topic: TopicId) {
+        self.revision += 1;
+        let subscriptions = self.subscriptions.values_mut().filter(|subscription| subscription.topic == topic);
+        for subscriber in subscriptions.flat_map(|subscription| subscription.subscribers.values_mut()) {
+            subscriber.revision += 1;
+            subscriber.assignments.iter_mut().for_each(Assignment::start_epoch);
+        }
+    }
+
     /// Ends the consumer sessions and leases of a node whose session is over.
     pub fn end_session(&mut self, node: NodeId) {
         self.revision += 1;

@@ -111,7 +111,7 @@ impl Usher {
             self.enter(holder)
         });
         admitted.map_err(|fault| {
-            let fault = if route.request == Content::Events { fault.rejected_unless_stated() } else { fault };
+            let fault = if matches!(route.request, Content::Events) { fault.rejected_unless_stated() } else { fault };
             let mut answer = fault.into_answer();
             answer.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
             tally.count(route.operation, answer.status());

@@ -1,36 +1,50 @@
-//! The OpenAPI 3.1 document. Its paths are made from the route table, so the two cannot disagree.
-//!
-//! The JSON files beside this one hold the components: the schemas of each resource, and the parameters.
+//! The OpenAPI 3.1 document. Its paths come from the route table, and its schemas from the types that the routes take
+//! and give, so none can disagree.
+
+mod parameters;
+mod schemas;
+pub(crate) mod shapes;
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use serde_json::{Map, Value, json};
+use weirline_record::Event;
 use weirline_record::http::{BATCH_TYPE, STRUCTURED_TYPE};
 
-use crate::{Access, Content, Effect, ROUTES, Route, fault};
+use self::schemas::Schemas;
+use crate::{Access, Content, Effect, ROUTES, Route, answer, fault};
 
-const SCHEMAS: &[&str] = &[
-    include_str!("common.json"),
-    include_str!("cluster.json"),
-    include_str!("restore.json"),
-    include_str!("observe.json"),
-    include_str!("tenants.json"),
-    include_str!("topics.json"),
-    include_str!("events.json"),
-    include_str!("subscriptions.json"),
-    include_str!("deliveries.json"),
-    include_str!("agents.json"),
-];
-const PARAMETERS: &str = include_str!("parameters.json");
 const EVENT_HEADERS: [&str; 6] = ["ce-specversion", "ce-id", "ce-source", "ce-type", "ce-subject", "ce-partitionkey"];
 
 /// What `/openapi.json` serves.
-pub fn document() -> Value {
-    let mut paths = BTreeMap::<&str, Map<String, Value>>::new();
+pub fn document() -> &'static Value {
+    static DOCUMENT: LazyLock<Value> = LazyLock::new(generate);
+    &DOCUMENT
+}
+
+/// The schema of a route's JSON body.
+pub(crate) fn request_schema(route: &Route) -> &'static Value {
+    &document()["paths"][route.pattern][route.method.to_lowercase()]["requestBody"]["content"][answer::JSON]["schema"]
+}
+
+/// The members of the object that `schema` refers to, with their schemas.
+pub(crate) fn members_of(schema: &Value) -> Option<&'static Map<String, Value>> {
+    document()["components"]["schemas"][schemas::name_in(schema)?]["properties"].as_object()
+}
+
+fn generate() -> Value {
+    let (mut requests, mut answers) = (Schemas::of_requests(), Schemas::of_answers());
+    let (mut paths, mut puts) = (BTreeMap::<&str, Map<String, Value>>::new(), Vec::new());
     for route in ROUTES {
-        paths.entry(route.pattern).or_default().insert(route.method.to_lowercase(), operation(route));
+        let (request, answer) = (content(route.request, &mut requests), content(route.answer, &mut answers));
+        if let ("PUT", Some(request), Some(answer)) = (route.method, &request, &answer) {
+            puts.push((request[answer::JSON]["schema"].clone(), answer[answer::JSON]["schema"].clone()));
+        }
+        paths.entry(route.pattern).or_default().insert(route.method.to_lowercase(), operation(route, request, answer));
     }
-    let mut schemas: Map<String, Value> = SCHEMAS.iter().copied().flat_map(components).collect();
+    answers.0.subschema_for::<fault::Document>();
+    let mut schemas = requests.merged(answers, &puts);
     schemas["Problem"]["properties"]["code"]["enum"] = fault::codes().into_iter().map(|(code, _)| code).collect();
     json!({
         "openapi": "3.1.0",
@@ -44,7 +58,7 @@ pub fn document() -> Value {
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "parameters": components(PARAMETERS),
+            "parameters": parameters::all(),
             "responses": problem_responses(),
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer", "description": "Needed once the node has an [auth] table."},
@@ -53,20 +67,17 @@ pub fn document() -> Value {
     })
 }
 
-fn components(text: &str) -> Map<String, Value> {
-    serde_json::from_str(text).expect("the embedded components are JSON objects")
-}
-
 fn reference(section: &str, name: &str) -> Value {
     json!({"$ref": format!("#/components/{section}/{name}")})
 }
 
-fn operation(route: &Route) -> Value {
-    let headers = EVENT_HEADERS.into_iter().filter(|_| route.request == Content::Events);
+fn operation(route: &Route, request: Option<Value>, answer: Option<Value>) -> Value {
+    let headers = EVENT_HEADERS.into_iter().filter(|_| matches!(route.request, Content::Events));
     let handshake = (route.method == "OPTIONS").then_some("WebHook-Request-Origin");
     let tenant = matches!(route.access, Access::Admitted | Access::Granted(_)).then_some(crate::client::TENANT_HEADER);
-    let parameters =
-        route.parameters().chain(route.query.iter().copied()).chain(headers).chain(handshake).chain(tenant);
+    let conditions = ["If-Match", "If-None-Match"].into_iter().filter(|_| route.is_conditional());
+    let headers = headers.chain(handshake).chain(tenant).chain(conditions);
+    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers);
     let (security, description) = match route.access {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
@@ -86,9 +97,9 @@ fn operation(route: &Route) -> Value {
         "security": security,
         "x-access": rule.to_lowercase(),
         "parameters": parameters.map(|name| reference("parameters", name)).collect::<Value>(),
-        "responses": responses(route),
+        "responses": responses(route, answer),
     });
-    if let Some(content) = content(route.request) {
+    if let Some(content) = request {
         operation["requestBody"] = json!({"content": content});
     }
     operation
@@ -103,11 +114,15 @@ fn tag(route: &Route) -> &'static str {
         .unwrap_or("node")
 }
 
-fn content(content: Content) -> Option<Value> {
-    let event = reference("schemas", "Event");
+fn content(content: Content, schemas: &mut Schemas) -> Option<Value> {
+    let event = schemas.0.subschema_for::<Event>();
     Some(match content {
         Content::Nothing => return None,
-        Content::Json(schema) => json!({"application/json": {"schema": reference("schemas", schema)}}),
+        Content::Json(shape) => json!({(answer::JSON): {"schema": shape(&mut schemas.0)}}),
+        Content::List(member, shape) => {
+            let item = shape(&mut schemas.0).to_value();
+            json!({(answer::JSON): {"schema": schemas.list(member, item)}})
+        }
         Content::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
         Content::Event => json!({STRUCTURED_TYPE: {"schema": event}}),
         Content::Events => json!({
@@ -118,9 +133,9 @@ fn content(content: Content) -> Option<Value> {
     })
 }
 
-fn responses(route: &Route) -> Map<String, Value> {
+fn responses(route: &Route, answer: Option<Value>) -> Map<String, Value> {
     let mut responses = Map::new();
-    match content(route.answer) {
+    match answer {
         None => responses.insert("204".to_owned(), json!({"description": "Done"})),
         Some(content) if route.method == "PUT" => {
             responses.insert("201".to_owned(), json!({"description": "Created", "content": content}));
@@ -128,11 +143,15 @@ fn responses(route: &Route) -> Map<String, Value> {
         }
         Some(content) => responses.insert("200".to_owned(), json!({"description": "Done", "content": content})),
     };
+    if route.has_settings() && route.method != "DELETE" {
+        let tag = json!({"description": "Of the settings, for `If-Match`.", "schema": {"type": "string"}});
+        responses.values_mut().for_each(|response| response["headers"] = json!({"ETag": tag}));
+    }
     if route.operation == "publish" {
         responses
             .insert("202".to_owned(), json!({"description": "Stored; the answer to `Prefer: reply`, with no body"}));
     }
-    let (guarded, has_body) = (route.access != Access::Public, route.request != Content::Nothing);
+    let (guarded, has_body) = (route.access != Access::Public, !matches!(route.request, Content::Nothing));
     let failures = [
         (307, route.pattern.contains("{subscription}") && route.effect != Effect::Reads),
         (400, true),
@@ -141,6 +160,7 @@ fn responses(route: &Route) -> Map<String, Value> {
         (404, guarded || route.parameters().next().is_some()),
         (408, true),
         (409, route.effect != Effect::Reads),
+        (412, route.is_conditional()),
         (413, has_body),
         (415, has_body),
         (429, guarded),
@@ -210,10 +230,17 @@ mod tests {
     }
 
     #[test]
+    fn no_two_types_share_a_name() {
+        for name in document()["components"]["schemas"].as_object().unwrap().keys() {
+            assert!(!name.ends_with(|c: char| c.is_ascii_digit()), "{name} needs #[schemars(rename = \"...\")]");
+        }
+    }
+
+    #[test]
     fn every_reference_resolves_and_every_component_is_used() {
         let document = document();
         let mut referenced = BTreeSet::new();
-        collect_references(&document, &mut referenced);
+        collect_references(document, &mut referenced);
         let names = |section: &'static str| {
             let components = document["components"][section].as_object().unwrap();
             components.keys().map(move |name| format!("#/components/{section}/{name}"))

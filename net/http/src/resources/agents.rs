@@ -1,6 +1,6 @@
 //! Agents, and what their workers ask about tasks.
 
-use weirline_agents::{Detail, TaskId};
+use weirline_agents::{Card, Detail, TaskId};
 use weirline_broker::Problem;
 
 use super::Outcome;
@@ -12,7 +12,11 @@ pub(crate) async fn list(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn put(call: &mut Call) -> Outcome {
-    let card = call.json().await?;
+    let mut card: Card = call.json().await?;
+    // An agent as a GET gives it. No card has such a member.
+    if let Some(serde_json::Value::Object(inner)) = card.remove("card") {
+        card = inner;
+    }
     Ok(answer::stored(call.services().agents.registry.put(call.context(), &call.name("agent"), card).await?))
 }
 

@@ -4,16 +4,15 @@
 
 use http::header::ALLOW;
 use http::{HeaderMap, HeaderValue, StatusCode};
-use serde::Serialize;
 use serde_json::json;
-use weirline_broker::{Action, Code, Dedup, Numbered, Problem, PublishFailure, PublishOutcome, Stored};
+use weirline_broker::{Action, Code, Dedup, Numbered, Problem, PublishFailure, PublishOutcome};
 use weirline_record::Event;
 use weirline_record::http::{DecodeError, decode};
 
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
-use crate::fault::Fault;
+use crate::fault::{EventOutcome, Fault};
 use crate::upload::Limit;
 
 pub(crate) async fn publish(call: &mut Call) -> Outcome {
@@ -73,15 +72,6 @@ fn undecodable(error: DecodeError) -> Problem {
     };
     problem.event_index = index;
     problem
-}
-
-/// A failed event has only its code. A detail for each could make the answer larger than the request.
-#[derive(Serialize)]
-#[serde(tag = "outcome", rename_all = "snake_case")]
-enum EventOutcome {
-    Stored(Stored),
-    Rejected { code: &'static str },
-    Unknown { code: &'static str },
 }
 
 pub(super) fn failed(failure: PublishFailure) -> Fault {

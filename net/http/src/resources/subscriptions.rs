@@ -8,7 +8,7 @@ use super::Outcome;
 use crate::answer;
 use crate::call::Call;
 
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 pub(crate) struct SubscriptionList {
     subscriptions: Vec<SubscriptionView>,
     /// Kafka's consumer groups that have members or commits in the topic.
@@ -35,6 +35,10 @@ pub(crate) async fn show(call: &mut Call) -> Outcome {
 pub(crate) async fn delete(call: &mut Call) -> Outcome {
     call.broker().subscriptions().delete(call.context(), &call.topic(), &call.subscription()).await?;
     Ok(answer::no_content())
+}
+
+pub(crate) async fn consumers(call: &mut Call) -> Outcome {
+    Ok(answer::json(&call.broker().consumers().list(call.context(), &call.topic(), &call.subscription()).await?))
 }
 
 pub(crate) async fn seek(call: &mut Call) -> Outcome {

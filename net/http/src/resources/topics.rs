@@ -21,3 +21,13 @@ pub(crate) async fn delete(call: &mut Call) -> Outcome {
     call.broker().topics().delete(call.context(), &call.topic()).await?;
     Ok(answer::no_content())
 }
+
+/// It has no fields. One that is meant to narrow the purge must not be passed over.
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PurgeRequest {}
+
+pub(crate) async fn purge(call: &mut Call) -> Outcome {
+    let PurgeRequest {} = call.json().await?;
+    Ok(answer::json(&call.broker().topics().purge(call.context(), &call.topic()).await?))
+}

@@ -112,8 +112,8 @@ impl Workload {
 
 /// The events of a file, in any of the forms that `weirline publish` takes.
 pub fn read_events(path: &Path) -> anyhow::Result<Vec<Event>> {
-    ensure!(std::fs::metadata(path)?.len() <= MOST_BYTES, "it must be at most 1 GiB");
-    let (text, mut reader, mut events) = (std::fs::read(path)?, FileReader::new(Limits::FORMAT), Vec::new());
+    let text = crate::text::read_bytes(crate::text::decoded(std::fs::File::open(path)?), MOST_BYTES as usize)?;
+    let (mut reader, mut events) = (FileReader::new(Limits::FORMAT), Vec::new());
     for piece in text.chunks(1 << 20).chain([&[][..]]) {
         reader.push(piece);
         while let Some((event, _)) = reader.next_event()? {

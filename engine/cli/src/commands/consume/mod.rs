@@ -38,7 +38,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", value_parser = values::name)]
     subscriber: Option<String>,
     /// End after this many events, and take no more than that
-    #[arg(long, value_name = "N")]
+    #[arg(long, short = 'n', value_name = "N")]
     max: Option<u64>,
     /// End when no event has come for this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
@@ -52,6 +52,9 @@ pub struct Arguments {
     /// Print {"partition", "offset", "attempt", "event"} in place of the bare event
     #[arg(long)]
     envelope: bool,
+    /// Print only each event's data
+    #[arg(long, conflicts_with = "envelope")]
+    raw: bool,
     #[command(flatten)]
     connection: Connection,
 }
@@ -139,14 +142,13 @@ impl Session<'_> {
     }
 
     fn write_line(&self, delivery: &Delivery, lines: &mut Vec<u8>) {
-        let envelope = self.arguments.envelope;
-        if envelope {
-            let (partition, offset, attempt) = (delivery.partition(), delivery.offset(), delivery.attempt());
-            lines
-                .extend(format!(r#"{{"partition":{partition},"offset":{offset},"attempt":{attempt},"event":"#).bytes());
+        if !self.arguments.envelope {
+            return output::push_event(delivery.raw(), self.arguments.raw, lines);
         }
+        let (partition, offset, attempt) = (delivery.partition(), delivery.offset(), delivery.attempt());
+        lines.extend(format!(r#"{{"partition":{partition},"offset":{offset},"attempt":{attempt},"event":"#).bytes());
         json::write_event(delivery.raw(), lines);
-        lines.extend_from_slice(if envelope { b"}\n" } else { b"\n" });
+        lines.extend_from_slice(b"}\n");
     }
 }
 

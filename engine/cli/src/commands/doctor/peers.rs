@@ -31,8 +31,10 @@ impl Cluster {
     /// Without `--server` the node of the settings is asked. Its token goes to no other address.
     pub fn new(given: &Connection, outline: Option<&Outline>) -> anyhow::Result<Cluster> {
         let mut connection = Connection { token: given.current_token()?, token_file: None, ..given.clone() };
-        if let Some(outline) = outline.filter(|outline| [DEFAULT_SERVER, &outline.url].contains(&&*given.server)) {
-            connection.server = outline.url.clone();
+        if let Some(outline) =
+            outline.filter(|outline| given.servers == [DEFAULT_SERVER] || given.servers == [&*outline.url])
+        {
+            connection.servers = vec![outline.url.clone()];
             connection.token = connection.token.or_else(|| outline.admin_token.clone());
         }
         connection.ca = connection.ca.or_else(|| outline?.ca_file.clone());
@@ -41,7 +43,7 @@ impl Cluster {
 
     /// The body of the node's answer to a GET.
     pub fn get(&self, path: &str) -> anyhow::Result<String> {
-        let response = self.request(&format!("{}{path}", self.connection.server), self.connection.token())?;
+        let response = self.request(&format!("{}{path}", self.admin.server()?), self.connection.token())?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         Ok(response.into_body())
     }
@@ -63,7 +65,7 @@ impl Cluster {
                 verdicts.extend(judge_whole(&status));
             }
             Err(error) => verdicts.push(Verdict::warning(
-                format!("cannot ask {} about its cluster: {error}", self.connection.server),
+                format!("cannot ask {} about its cluster: {error}", self.connection.servers.join(",")),
                 "start the node and read `journalctl -u weirline`, or give --server, --token and --ca",
             )),
         }

@@ -1,8 +1,9 @@
-//! `weirline publish`: streams a file's events to a topic over QUIC.
+//! `weirline publish`: streams a file's events, or its lines as events, to a topic over QUIC.
 //!
 //! It stops reading at the first fault, waits for the answer to everything it has sent, and reports exactly that.
 
 mod input;
+mod lines;
 mod tally;
 
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use self::input::{Input, Pieces};
 use self::tally::Tally;
 use super::topic;
 use crate::admin::Admin;
+use crate::compose::Composer;
 use crate::connection::{self, Connection};
 use crate::interrupt::Interrupt;
 use crate::output::{self, counted};
@@ -26,9 +28,8 @@ pub struct Arguments {
     /// The topic's name
     #[arg(value_parser = values::name)]
     topic: String,
-    /// JSON Lines, a JSON array, or pretty-printed events; - is the standard input
-    #[arg(default_value = "-")]
-    file: PathBuf,
+    /// JSON Lines, a JSON array or pretty-printed events; with --type, lines of data [default: the standard input]
+    file: Option<PathBuf>,
     /// How long to keep trying while the server is away
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration_ms)]
     timeout: u64,
@@ -36,11 +37,24 @@ pub struct Arguments {
     #[arg(long, value_name = "CODEC", default_value_t)]
     compression: weirline_client::Compression,
     #[command(flatten)]
+    composer: Composer,
+    /// Take each line's key from before the first of these, such as : or \t
+    #[arg(long, short = 'K', value_name = "TEXT", value_parser = delimiter, requires = "event_type")]
+    #[arg(conflicts_with_all = ["key", "one_event"])]
+    key_delimiter: Option<String>,
+    /// Publish that data this many times, each with a new id
+    #[arg(long, value_name = "N", requires = "one_event", conflicts_with = "id")]
+    count: Option<u64>,
+    #[command(flatten)]
     connection: Connection,
 }
 
+fn delimiter(text: &str) -> Result<String, &'static str> {
+    if text.is_empty() { Err("give at least one character") } else { Ok(text.replace("\\t", "\t")) }
+}
+
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
-    let input = Input::open(&arguments.file)?;
+    let input = Input::open(&arguments)?;
     connection::block_on(publish(&arguments, input))
 }
 

@@ -1,10 +1,15 @@
 //! The command line, run as users run it.
 
 mod admin;
+mod apply;
 mod consume;
+mod contexts;
 mod log;
+mod plain;
 mod publish;
+mod purge;
 mod round_trip;
+mod tail;
 mod without_node;
 
 use std::process::Child;

@@ -24,11 +24,16 @@ fn files_are_read_as_they_are_really_saved() {
     let files = [
         format!("\u{FEFF}{}", lines(0..2).replace('\n', "\r\n\r\n")).into_bytes(),
         utf16(format!("\u{FEFF}{}", lines(2..4))),
-        utf16(format!("{:#}", json!([event(4, "é"), event(5, "é")]))),
+        utf16(format!("\u{FEFF}{:#}", json!([event(4, "é"), event(5, "é")]))),
         format!("{:#}\n{:#}", event(6, "key"), event(7, "key")).into_bytes(),
     ];
     for file in files {
         assert!(node.cli(&["publish", "t", "-"], &file).success().starts_with("Published 2 events to t"));
+    }
+    for arguments in [&["publish", "t"][..], &["publish", "t", "--type", "x"]] {
+        for file in [utf16(lines(0..1)), b"caf\xe9\n".to_vec(), vec![0x1f, 0x8b, 8, 0]] {
+            node.cli(arguments, &file).assert_fails(1, &["line 1", "save it as UTF-8", "0 events stored"]);
+        }
     }
     assert!(node.cli(&["publish", "t"], b"").success().starts_with("Published 0 events"));
     assert_eq!(ids(&cli(&node, "consume t --subscription s --max 8").success()), Vec::from_iter(0..8));

@@ -15,7 +15,7 @@ fn cli_at(server: &str, line: &str) -> Finished {
 }
 
 /// A server that gives every request one answer. Returns its URL, and the requests as they come.
-fn answering(status_and_headers: &str, body: &str) -> (String, mpsc::Receiver<String>) {
+pub fn answering(status_and_headers: &str, body: &str) -> (String, mpsc::Receiver<String>) {
     let answer =
         format!("HTTP/1.1 {status_and_headers}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -5,6 +5,7 @@ mod attempts;
 mod cluster;
 mod dead_letters;
 mod delivery;
+mod editing;
 mod errors;
 mod http2;
 mod limits;

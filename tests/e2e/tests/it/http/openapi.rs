@@ -63,7 +63,7 @@ impl Document {
         };
         let one_fits = |choices: &Vec<Value>| choices.iter().any(|choice| self.validate(choice, value, path).is_ok());
         let fits = allows("type", &kind.into()) && allows("enum", value) && allows("const", value);
-        if !(fits && schema["oneOf"].as_array().is_none_or(one_fits)) {
+        if !(fits && ["oneOf", "anyOf"].iter().all(|keyword| schema[keyword].as_array().is_none_or(one_fits))) {
             return Err(format!("{path} is {value}, which is not {schema}"));
         }
         for item in value.as_array().into_iter().flatten() {

@@ -42,6 +42,7 @@ fn every_route_answers_as_the_document_says() {
     assert_eq!(api.get(TOPIC)["partition_states"][0]["end_offset"], 2);
     assert_eq!(api.get(&format!("{TOPIC}/partitions/0/events"))["next_offset"], 2);
     let deliveries = api.take("a", 2);
+    assert_eq!(api.get(&format!("{SUBSCRIPTION}/consumers"))["consumers"][0]["open_deliveries"], 2);
     assert_eq!(api.settle("extend", &deliveries, json!({})), ["ok", "ok"]);
     api.ack(&deliveries[..1]);
     assert_eq!(api.settle("release", &deliveries[..1], json!({})), ["ok"]);
@@ -73,6 +74,7 @@ fn every_route_answers_as_the_document_says() {
     request["replyto"] = json!("orders");
     request["causationid"] = json!("asked");
     assert_eq!(ask(&request, 80_000).expect(200), request);
+    assert_eq!(api.bare("POST", &format!("{TOPIC}/purge")).expect(200), json!({"purged": 5}));
     for path in [&subscriber, SUBSCRIPTION, TOPIC] {
         api.bare("DELETE", path).expect(204);
         assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
@@ -122,7 +124,7 @@ fn request_schemas_list_exactly_the_fields_that_the_node_takes() {
         let (_, taken) = problem["detail"].as_str().unwrap().split_once("expected one of: ").unwrap();
         assert_eq!(
             taken.split(", ").collect::<BTreeSet<_>>(),
-            described.keys().map(String::as_str).collect(),
+            described.iter().filter(|(_, field)| field["readOnly"] != true).map(|(name, _)| name.as_str()).collect(),
             "{pattern}"
         );
     }

@@ -1,0 +1,223 @@
+//! The requests that take a cluster from its manifest to a file's. Working them out sends nothing.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::live::Cluster;
+use super::schema::Kind;
+use super::{Contents, Manifest, Settings, Topic, sink};
+use crate::commands::{agent, subscription, tenant, topic};
+use crate::output::cell;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    Create,
+    Update,
+    /// Only a sink's secrets are sent, which cannot be compared.
+    Resend,
+    Delete,
+}
+
+#[derive(Serialize)]
+pub struct Difference {
+    pub from: Value,
+    pub to: Value,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    pub action: Action,
+    pub kind: &'static str,
+    /// `None` in the caller's own.
+    pub tenant: Option<String>,
+    pub name: String,
+    /// Without secrets.
+    pub settings: BTreeMap<String, Difference>,
+    #[serde(skip)]
+    pub path: String,
+    #[serde(skip)]
+    pub body: Value,
+}
+
+impl Step {
+    fn new(action: Action, kind: &'static str, tenant: Option<&str>, name: &str, path: String) -> Step {
+        let (tenant, name) = (tenant.map(str::to_owned), name.to_owned());
+        Step { action, kind, tenant, name, settings: BTreeMap::new(), path, body: json!({}) }
+    }
+
+    pub fn title(&self) -> String {
+        let tenant = self.tenant.as_ref().map(|tenant| format!(" in tenant {tenant}"));
+        format!("{} {}{}", self.kind, self.name, tenant.unwrap_or_default())
+    }
+
+    fn set(&mut self, name: &str, from: &Value, to: &Value) {
+        if self.action == Action::Create || from != to {
+            self.settings.insert(name.to_owned(), Difference { from: from.clone(), to: to.clone() });
+            self.body[name] = to.clone();
+        }
+    }
+
+    /// A setting that `wanted` lacks returns to its default.
+    fn compare(&mut self, kind: &Kind, view: Option<&Settings>, wanted: &Settings) -> anyhow::Result<()> {
+        for (name, setting) in kind.0.iter().filter(|(name, _)| *name != "sink") {
+            match (view.map(|view| view.get(name)), wanted.get(name)) {
+                (None, Some(to)) => self.set(name, &Value::Null, to),
+                (Some(Some(from)), to) => {
+                    let to = to.unwrap_or(&setting.default);
+                    ensure!(
+                        from == to || !setting.is_fixed,
+                        "{name} is {}, and cannot change to {}",
+                        cell(from),
+                        cell(to)
+                    );
+                    self.set(name, from, to);
+                }
+                // It is never shown, so it cannot be compared.
+                (Some(None), Some(to)) => self.set(name, &Value::Null, to),
+                (None | Some(None), None) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_sink(&mut self, view: &Value, wanted: &Value) -> anyhow::Result<()> {
+        let [from, to] = sink::compared(view, wanted)?;
+        if from == to && !sink::gives_secrets(wanted) {
+            return Ok(());
+        }
+        self.body["sink"] = wanted.clone();
+        if from == to {
+            // So that a sink whose secrets turn out to be the same stays as it is, and suspended if it was.
+            self.body["sink"]["suspended"] = view["suspended"].clone();
+            self.action = if self.settings.is_empty() { Action::Resend } else { self.action };
+        }
+        for name in ["url", "mode", "handshake", "signed", "headers"].into_iter().filter(|name| from[name] != to[name])
+        {
+            self.settings.insert(format!("sink.{name}"), Difference { from: from[name].clone(), to: to[name].clone() });
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// Each thing stands after what it belongs to.
+    pub changes: Vec<Step>,
+    /// For what the file lacks. Each thing stands before what it belongs to.
+    pub deletions: Vec<Step>,
+}
+
+fn action_for<T>(existing: Option<&T>) -> Action {
+    if existing.is_some() { Action::Update } else { Action::Create }
+}
+
+impl Plan {
+    pub fn between(live: &Manifest, wanted: &Manifest, cluster: &Cluster) -> anyhow::Result<Plan> {
+        let (mut plan, nothing) = (Plan::default(), Contents::default());
+        let Some((live_tenants, tenants)) = live.tenants.as_ref().zip(wanted.tenants.as_ref()) else {
+            return plan.contents(None, &live.own, &wanted.own, cluster).map(|()| plan);
+        };
+        for (name, tenant) in tenants {
+            let existing = live_tenants.get(name);
+            let mut step = Step::new(action_for(existing), "tenant", None, name, tenant::path(name));
+            step.compare(&cluster.kinds.quotas, existing.map(|it| &it.quotas), &tenant.quotas)?;
+            step.body = json!({"quotas": step.body});
+            plan.add(step);
+            match *name == cluster.tenant {
+                true => plan.contents(None, &live.own, &wanted.own, cluster)?,
+                false => {
+                    plan.contents(Some(name), existing.map_or(&nothing, |it| &it.contents), &tenant.contents, cluster)?
+                }
+            }
+        }
+        for (name, tenant) in live_tenants.iter().filter(|(name, _)| !tenants.contains_key(*name)) {
+            plan.contents(Some(name), &tenant.contents, &nothing, cluster)?;
+            plan.deletions.push(Step::new(Action::Delete, "tenant", None, name, tenant::path(name)));
+        }
+        Ok(plan)
+    }
+
+    fn add(&mut self, step: Step) {
+        self.changes.extend((step.action != Action::Update || !step.settings.is_empty()).then_some(step));
+    }
+
+    fn contents(
+        &mut self,
+        tenant: Option<&str>,
+        live: &Contents,
+        wanted: &Contents,
+        cluster: &Cluster,
+    ) -> anyhow::Result<()> {
+        for (name, topic) in &wanted.topics {
+            self.topic(tenant, name, live.topics.get(name), topic, cluster)?;
+        }
+        for (name, card) in &wanted.agents {
+            let existing = live.agents.get(name);
+            let mut step = Step::new(action_for(existing), "agent", tenant, name, agent::path(name));
+            let (old, new) = (Value::from(existing.cloned().unwrap_or_default()), Value::from(card.clone()));
+            card.keys()
+                .chain(existing.into_iter().flat_map(Settings::keys))
+                .for_each(|it| step.set(it, &old[it], &new[it]));
+            // A signature holds only for a card that is sent whole.
+            card.iter().for_each(|(field, value)| step.body[field] = value.clone());
+            self.add(step);
+        }
+        for name in live.agents.keys().filter(|name| !wanted.agents.contains_key(*name)) {
+            self.deletions.push(Step::new(Action::Delete, "agent", tenant, name, agent::path(name)));
+        }
+        // A first request makes a topic's reply topic, which nobody would think to list.
+        let is_wanted = |name: &str| {
+            [Some(name), name.strip_suffix(".replies")].into_iter().flatten().any(|it| wanted.topics.contains_key(it))
+        };
+        for name in live.topics.keys().filter(|name| !is_wanted(name)) {
+            self.deletions.push(Step::new(Action::Delete, "topic", tenant, name, topic::path(name)));
+        }
+        Ok(())
+    }
+
+    fn topic(
+        &mut self,
+        tenant: Option<&str>,
+        topic: &str,
+        live: Option<&Topic>,
+        wanted: &Topic,
+        cluster: &Cluster,
+    ) -> anyhow::Result<()> {
+        let (view, mut settings) = (live.map(|it| &it.settings), wanted.settings.clone());
+        // Neither has a default that a topic could return to: the first is fixed, and the second may need more nodes.
+        let kept = ["partitions"].into_iter().chain((!cluster.has_room_for_default()).then_some("replicas"));
+        for (name, value) in kept.filter_map(|name| view?.get_key_value(name)) {
+            settings.entry(name).or_insert(value.clone());
+        }
+        let mut step = Step::new(action_for(live), "topic", tenant, topic, topic::path(topic));
+        step.compare(&cluster.kinds.topic, view, &settings).with_context(|| step.title())?;
+        let nodes = cluster.nodes;
+        ensure!(
+            step.body["replicas"].as_u64() <= Some(nodes),
+            "{}: replicas can be at most {nodes}, the number of nodes",
+            step.title()
+        );
+        self.add(step);
+
+        let step_for = |action, name: &str| {
+            let path = format!("{}/{name}", subscription::collection(topic));
+            Step::new(action, "subscription", tenant, &format!("{topic}/{name}"), path)
+        };
+        for (name, settings) in &wanted.subscriptions {
+            let view = live.and_then(|it| it.subscriptions.get(name));
+            let mut step = step_for(action_for(view), name);
+            let [old, new] = [view, Some(settings)].map(|it| it.and_then(|it| it.get("sink")).unwrap_or(&Value::Null));
+            let compared = step.compare(&cluster.kinds.subscription, view, settings);
+            compared.and_then(|()| step.compare_sink(old, new)).with_context(|| step.title())?;
+            self.add(step);
+        }
+        let unlisted = live.into_iter().flat_map(|it| it.subscriptions.keys());
+        let unlisted = unlisted.filter(|name| !wanted.subscriptions.contains_key(*name));
+        self.deletions.extend(unlisted.map(|name| step_for(Action::Delete, name)));
+        Ok(())
+    }
+}
