@@ -19,6 +19,8 @@ const RECORD_SEPARATOR: u8 = 0x1E;
 const END_OF_FILE_MARK: u8 = 0x1A;
 /// How much of the text at a syntax error is quoted. A line can be far too long to search by eye.
 const NEAR_BYTES: usize = 24;
+/// How much of a line that is no event is waited for.
+const STRAY_BYTES: usize = 256;
 
 /// What to tell someone whose file cannot be decoded.
 pub const NOT_TEXT: &str =
@@ -84,7 +86,8 @@ impl FileReader {
                 [b']', ..] if self.array_line.take().is_some() => 1,
                 // Files that were joined have one at each joint.
                 _ if rest.starts_with(BYTE_ORDER_MARK) => BYTE_ORDER_MARK.len(),
-                _ if !self.has_ended && BYTE_ORDER_MARK.starts_with(rest) => return Ok(None),
+                // It may be the start of a mark, and otherwise the error should quote more than a piece of a word.
+                _ if !self.has_ended && rest.len() < STRAY_BYTES && first_line(rest) == rest => return Ok(None),
                 _ if end_of_text(first_line(rest)).is_some() => return Err(self.fault(NOT_TEXT.to_owned())),
                 _ => return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(first_line(rest))))),
             };

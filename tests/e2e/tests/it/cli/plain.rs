@@ -10,7 +10,7 @@ use super::{cli, node_with_subscription, stored};
 #[test]
 fn each_plain_line_becomes_an_event() {
     let node = node_with_subscription();
-    node.cli(&["publish", "t"], b"hello\n").assert_fails(1, &["line 1", "give --type"]);
+    node.cli(&["publish", "t"], b"hello\n").assert_fails(1, &["line 1", "found \"hello\"", "give --type"]);
     let input = "\u{feff}héllo \r\n\r\n{\"n\": 1.50}\n007\r[INFO] up";
     let flags = "pub t --type said --source /me -k k --subject s -a CorrelationId=a=b";
     assert!(node.cli(&Vec::from_iter(flags.split(' ')), input.as_bytes()).success().starts_with("Published 4 events"));
