@@ -22,7 +22,7 @@ pub(super) fn node_js(rig: &Rig, client: &str) -> anyhow::Result<Figures> {
     run(rig, command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/clients/load.js")), client)
 }
 
-fn installed(rig: &Rig) -> anyhow::Result<&std::path::Path> {
+pub(super) fn installed(rig: &Rig) -> anyhow::Result<&std::path::Path> {
     rig.clients.as_deref().context("--clients is not given")
 }
 

@@ -8,6 +8,7 @@ mod clients;
 mod cluster;
 mod http;
 mod iggy;
+mod kafka;
 mod nats;
 mod node;
 mod plan;

@@ -6,7 +6,9 @@ use super::iggy::Transport::{Plain, Quic, Tls};
 use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
-use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, nats, plan, weirline};
+use super::{
+    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, kafka, nats, plan, weirline,
+};
 
 const SINGLE_PRODUCERS: u32 = 64;
 
@@ -124,6 +126,9 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("connections", "Ingest, 1,000 connections", |rig, _| weirline::connections(rig, 1_000)),
     ours("catch-up", "Ingest beside a cold reader", |rig, _| weirline::catch_up(rig)).once(),
     ours("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)).once(),
+    of_client("kafka-produce", "Kafka produce, librdkafka", |rig, _| kafka::run(rig, "produce")),
+    of_client("kafka-fetch", "Kafka fetch, librdkafka", |rig, _| kafka::run(rig, "fetch")),
+    of_client("kafka-connections", "Kafka, 1,000 clients", |rig, _| kafka::run(rig, "connections")).once(),
     of_client("python", "Python SDK", |rig, _| clients::python(rig, clients::SDK)),
     of_client("confluent-kafka", "Python, confluent-kafka", |rig, _| clients::python(rig, "confluent-kafka")),
     of_client("node", "TypeScript SDK", |rig, _| clients::node_js(rig, clients::SDK)),

@@ -49,10 +49,17 @@ class BothWorlds(Test):
     def test_cloudevents_sdk_round_trips_with_http_and_quic(self):
         node = self.node()
         node.topic("t")
-        more = {"time": "2026-01-31T12:00:00Z", "datacontenttype": "application/json", "partitionkey": "k", "note": "é %"}
+        more = {
+            "time": "2026-01-31T12:00:00Z",
+            "datacontenttype": "application/json",
+            "partitionkey": "k",
+            "note": "é %",
+        }
         events = [event(number, **more, data={"total": number}) for number in range(4)]
         headers = {"content-type": b"application/cloudevents+json"}
-        in_sdk = [binding.from_kafka_event(binding.KafkaMessage(headers, None, json.dumps(it).encode())) for it in events]
+        in_sdk = [
+            binding.from_kafka_event(binding.KafkaMessage(headers, None, json.dumps(it).encode())) for it in events
+        ]
         messages = [binding.to_binary_event(in_sdk[0]), binding.to_structured_event(in_sdk[1])]
         self.produce(node.kafka, [{"key": it.key, "value": it.value, "headers": it.headers} for it in messages])
         node.publish("t", events[2:3])
@@ -64,7 +71,9 @@ class BothWorlds(Test):
         self.assertEqual([json.loads(line) for line in over_quic.splitlines()], events)
         messages = [binding.KafkaMessage(dict(it.headers()), it.key(), it.value()) for it in self.fetch(node, 4)]
         for found, expected in zip(map(binding.from_kafka_event, messages), in_sdk, strict=True):
-            self.assertEqual((found.get_attributes(), found.get_data()), (expected.get_attributes(), expected.get_data()))
+            self.assertEqual(
+                (found.get_attributes(), found.get_data()), (expected.get_attributes(), expected.get_data())
+            )
 
     def test_filters_and_trace_work_on_ordinary_records(self):
         node = self.node()
@@ -100,13 +109,22 @@ class BothWorlds(Test):
             return error and error.args[0].code()
 
         self.assertIsNone(create("t", 2, config={"retention.bytes": "1000000", "segment.ms": "1"}))
-        errors = [create("t", 2), create("u", 2, 3), create("_u", 1), create("u", 1, config={"cleanup.policy": "compact"})]
+        errors = [
+            create("t", 2),
+            create("u", 2, 3),
+            create("_u", 1),
+            create("u", 1, config={"cleanup.policy": "compact"}),
+        ]
         codes = ["TOPIC_ALREADY_EXISTS", "INVALID_REPLICATION_FACTOR", "TOPIC_EXCEPTION", "INVALID_CONFIG"]
         self.assertEqual(errors, [getattr(KafkaError, code) for code in codes])
         forever = ConfigEntry("retention.ms", "-1", incremental_operation=AlterConfigOpType.SET)
-        admin.incremental_alter_configs([ConfigResource("topic", "t", incremental_configs=[forever])])[resource].result()
+        admin.incremental_alter_configs([ConfigResource("topic", "t", incremental_configs=[forever])])[
+            resource
+        ].result()
         shown, configs = node.call("GET", "/v1/topics/t"), admin.describe_configs([resource])[resource].result()
-        self.assertEqual([shown[name] for name in ("retention_ms", "retention_bytes", "key_hash")], [None, 2_000_000, "murmur2"])
+        self.assertEqual(
+            [shown[name] for name in ("retention_ms", "retention_bytes", "key_hash")], [None, 2_000_000, "murmur2"]
+        )
         self.assertEqual([configs[name].value for name in ("retention.ms", "retention.bytes")], ["-1", "1000000"])
 
     def test_transactional_producer_is_told_at_once(self):

@@ -60,7 +60,10 @@ class Security(Test):
         node.call("PUT", "/v1/tenants/other", {})
         limited = {"grants": [{"topics": "t", "actions": ["consume"], "subscriptions": "billing"}]}
         tokens = [node.issue("default", {"t": action})[1] for action in ("publish", "consume")]
-        tokens += [node.call("POST", "/v1/tenants/default/tokens", limited)["token"], node.issue("other", EVERYTHING)[1]]
+        tokens += [
+            node.call("POST", "/v1/tenants/default/tokens", limited)["token"],
+            node.issue("other", EVERYTHING)[1],
+        ]
         wires = [self.logged_in(node, token) for token in tokens] + [self.logged_in(node, ADMIN, user="tenant:other")]
         errors = [(wire.produce("t", batch([b"1"]))[0], wire.fetch("t", 0)[0]) for wire in wires]
         denied, unknown = TOPIC_FORBIDDEN, (UNKNOWN_TOPIC, UNKNOWN_TOPIC)
@@ -75,7 +78,9 @@ class Security(Test):
             partitions = range(node.call("GET", "/v1/topics/_audit")["partitions"])
             return [event for partition in partitions for event in node.events("_audit", partition)]
 
-        wait_for("a denial", lambda: any("denied" in it["type"] and it["data"]["operation"] == "kafka" for it in trail()))
+        wait_for(
+            "a denial", lambda: any("denied" in it["type"] and it["data"]["operation"] == "kafka" for it in trail())
+        )
 
     def test_revocation_ends_a_waiting_fetch(self):
         node = self.guarded_node()
