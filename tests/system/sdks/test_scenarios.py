@@ -203,18 +203,18 @@ class Failover(Test):
             self.cluster.call("PUT", f"/v1/topics/{topic}/subscriptions/all", {"mode": "broadcast"})
             self.cluster.call("PUT", f"/v1/topics/{topic}/subscriptions/all/subscribers/me", {})
         whole = {"subscription": "all", "subscriber": "me", "count": len(events)}
-        producers = {sdk: self.drive(sdk, "publish", topic=topic) for sdk, topic in topics.items()}
-        consumers = {sdk: self.drive(sdk, "consume", topic=topic, **whole) for sdk, topic in topics.items()}
-        workers = {sdk: self.drive(sdk, "work", topic=topics[sdk], subscription="s", concurrency=8) for sdk in topics}
+        producers, consumers, workers = {}, {}, {}
+        for sdk, topic in topics.items():
+            producers[sdk] = self.drive(sdk, "publish", topic=topic).feed(events[:100])
+            consumers[sdk] = self.drive(sdk, "consume", topic=topic, **whole)
+            consumers[sdk].wait_lines("event", 20)
+            workers[sdk] = self.drive(sdk, "work", topic=topic, subscription="s", concurrency=8)
+            workers[sdk].wait_lines("end", 20)
 
         def feed(start, end):
             for producer in producers.values():
                 producer.feed(events[start:end])
 
-        feed(0, 100)
-        for sdk in DRIVERS:
-            workers[sdk].wait_lines("end", 20)
-            consumers[sdk].wait_lines("event", 20)
         # With the others paused, node 1 takes batches that it cannot confirm, and its followers find them afterwards.
         self.pause(2, 3)
         feed(100, 300)
