@@ -76,8 +76,12 @@ class PythonPackage(Test):
 
     def test_events_and_acks_are_not_lost_at_an_exit_without_close(self):
         topic = self.topic({})
-        self.python(topic, "producer = weirline.Client().producer(topic)\n[*map(producer.send, [EVENT] * 500)]").wait()
-        self.assertEqual(len(self.cluster.stored(topic)), 500)
+        source = """
+            producer = weirline.Client().producer(topic)
+            for _ in range(500): producer.send(EVENT | {"data": os.urandom(20_000)})
+        """
+        self.python(topic, source).wait()
+        self.assertEqual(self.cluster.subscription(topic)["lag"], 500)
         self.python(topic, 'for it in weirline.Client().consume(topic, "s", max_events=500): it.ack()').wait()
         self.assertEqual(self.cluster.subscription(topic)["lag"], 0)
 
