@@ -19,6 +19,8 @@ use crate::errors::{self, Refusal};
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const HIGHEST_TIMESTAMP: i64 = -3;
+/// The lower numbers ask about tiered storage. All of a log is local.
+const EARLIEST_LOCAL: i64 = -4;
 /// The partitions of a request that are asked together.
 const AT_ONCE: usize = 64;
 
@@ -57,8 +59,10 @@ async fn list_one(
 
 /// With its timestamp, if it was sought by one.
 async fn place(log: &PartitionLog, timestamp: i64) -> Result<Option<(Offset, i64)>, Problem> {
-    if timestamp == EARLIEST {
-        return Ok(Some((log.start(), -1)));
+    match timestamp {
+        EARLIEST | EARLIEST_LOCAL => return Ok(Some((log.start(), -1))),
+        ..EARLIEST_LOCAL => return Ok(None),
+        _ => {}
     }
     // A leader that has been deposed would give an end that is too low.
     let end = log.confirmed_end().await?;

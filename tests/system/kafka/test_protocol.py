@@ -92,7 +92,7 @@ class Protocol(Test):
         wire.produce("t", batch([b""] * 2, timestamps=[future, 1000]))
         stored = wire.fetch("t", 8)[1][0].timestamp
         expected = {0: (500, 0), 501: (900, 2), 901: (stored, 8), stored + 1: (future, 9), -3: (future, 9)}
-        expected |= {future + 1: (-1, -1), -1: (-1, 11)}
+        expected |= {future + 1: (-1, -1), -1: (-1, 11), -4: (-1, 0), -5: (-1, -1)}
         self.assertEqual({at: wire.place("t", at)[1:3] for at in expected}, expected)
 
     def test_leader_epoch_rises_with_each_leader_and_truncates_nothing(self):
