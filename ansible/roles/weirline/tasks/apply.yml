@@ -5,7 +5,7 @@
       {{ [weirline_admin, 'apply', '--file', '-', '--json']
          + (['--prune'] if weirline_apply_prune | bool else [])
          + (['--dry-run'] if ansible_check_mode else []) }}
-    stdin: "{{ lookup('ansible.builtin.file', weirline_apply_file) }}\n"
+    stdin: "{{ lookup('ansible.builtin.file', weirline_apply_file) | string }}"
   register: weirline_applied
   changed_when: weirline_applied.rc == 0 and (weirline_applied.stdout | from_json).changed
   failed_when: false

@@ -182,6 +182,11 @@ impl Tail {
                 self.trouble = Some(anyhow!("partition {}: {}", place.partition, cell(&state["problem"])));
                 continue;
             };
+            if place.next > Some(end) {
+                let partition = place.partition;
+                self.trouble =
+                    Some(anyhow!("partition {partition} ends before what was read; was the topic made again?"));
+            }
             place.end = if self.arguments.exit_at_end { *place.last.get_or_insert(end) } else { end };
             place.next = place.next.or((self.arguments.from == "latest").then_some(end));
             active.extend((place.next.unwrap_or(0) < place.end).then_some(index));

@@ -47,7 +47,8 @@ impl Schemas {
             ("SubscriptionRequest", json!(SubscriptionRequest::defaults())),
         ];
         for (request, defaults) in defaults {
-            for (name, setting) in all[request]["properties"].as_object_mut().into_iter().flatten() {
+            let members = all[request]["properties"].as_object_mut().into_iter().flatten();
+            for (name, setting) in members.filter(|(_, member)| member["readOnly"] != true) {
                 // As `default`, generated clients would send it, and reset what an update means to keep.
                 setting["x-default"] = defaults[name].clone();
             }

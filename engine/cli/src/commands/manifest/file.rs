@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::Value;
-use weirline_agents::{agent_topics, completed_card};
+use weirline_agents::completed_card;
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
 use yaml_rust2::Yaml;
@@ -21,7 +21,10 @@ pub fn read(text: &str, cluster: &Cluster) -> anyhow::Result<Manifest> {
     // As a failed `export > FILE` leaves it. With --prune it would delete everything.
     ensure!(file.keys().any(|key| key != "version"), "the file is empty; to mean no topics, write `topics: {{}}`");
     let version = file.remove("version").unwrap_or(VERSION.into());
-    ensure!(version == VERSION, "the file has version {version}, and this weirline reads version {VERSION}");
+    ensure!(
+        output::cell(&version) == VERSION.to_string(),
+        "the file has version {version}, and this weirline reads version {VERSION}"
+    );
     only(&file, &["version", "topics", "agents", "tenants"])?;
     let mut manifest = Manifest { own: contents(&mut file, kinds)?, tenants: None };
     let Some(tenants) = file.remove("tenants") else { return Ok(manifest) };
@@ -68,8 +71,7 @@ fn named<T>(
 
 fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
     let agents = named("agent", members.remove("agents").unwrap_or_default(), card)?;
-    let topics = named("topic", members.remove("topics").unwrap_or_default(), |name, mut given| {
-        ensure!(!agents.keys().flat_map(|agent| agent_topics(agent)).any(|own| own == name), "it belongs to an agent");
+    let topics = named("topic", members.remove("topics").unwrap_or_default(), |_, mut given| {
         let subscriptions = given.remove("subscriptions").unwrap_or_default();
         let subscriptions = named("subscription", subscriptions, |_, given| subscription(given, kinds))?;
         only(&given, &Vec::from_iter(kinds.topic.0.keys().map(String::as_str).chain(["subscriptions"])))?;

@@ -1,10 +1,11 @@
 //! The requests that take a cluster from its manifest to a file's. Working them out sends nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
+use weirline_agents::agent_topics;
 
 use super::live::Cluster;
 use super::schema::Kind;
@@ -152,7 +153,10 @@ impl Plan {
         wanted: &Contents,
         cluster: &Cluster,
     ) -> anyhow::Result<()> {
+        let agents = live.agents.keys().chain(wanted.agents.keys());
+        let of_agents: BTreeSet<String> = agents.flat_map(|agent| agent_topics(agent)).collect();
         for (name, topic) in &wanted.topics {
+            ensure!(!of_agents.contains(name), "topic {name} belongs to an agent");
             self.topic(tenant, name, live.topics.get(name), topic, cluster)?;
         }
         for (name, card) in &wanted.agents {
@@ -173,7 +177,7 @@ impl Plan {
         let is_wanted = |name: &str| {
             [Some(name), name.strip_suffix(".replies")].into_iter().flatten().any(|it| wanted.topics.contains_key(it))
         };
-        for name in live.topics.keys().filter(|name| !is_wanted(name)) {
+        for name in live.topics.keys().filter(|name| !is_wanted(name) && !of_agents.contains(*name)) {
             self.deletions.push(Step::new(Action::Delete, "topic", tenant, name, topic::path(name)));
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::mpsc;
-use weirline_record::file::FileReader;
+use weirline_record::file::{FileReader, NOT_TEXT};
 use weirline_record::{Event, Limits};
 
 use super::Arguments;
@@ -94,7 +94,11 @@ impl Input {
                         .try_for_each(|found| found.map(|event| piece.push(event)));
                     has_begun |= !piece.is_empty();
                     let advice = "; if the lines are plain data and not CloudEvents, give --type";
-                    parsed.map_err(|fault| anyhow!("{fault}{}", if has_begun { "" } else { advice }))
+                    parsed.map_err(|fault| {
+                        // For broken JSON or another encoding, that flag is no cure.
+                        let is_plain = !has_begun && fault.cause != NOT_TEXT && !fault.cause.contains("not valid JSON");
+                        anyhow!("{fault}{}", if is_plain { advice } else { "" })
+                    })
                 })
             }
             Source::Lines { file, key_delimiter } => {

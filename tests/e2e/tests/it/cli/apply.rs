@@ -133,3 +133,13 @@ fn secrets_are_neither_exported_nor_lost() {
     assert_eq!(sink["headers"], json!(["authorization"]));
     apply(&node, "", &exported.stdout.replace(":9/", ":10/")).assert_fails(1, &["another origin"]);
 }
+
+#[test]
+fn prune_spares_a_topic_that_a_new_agent_takes_over() {
+    let node = Node::start();
+    let [tasks, _] =
+        ["a2a-tasks.a", "other"].map(|name| cli_json(&node, &format!("topic create {name} --partitions 1")));
+    assert!(apply(&node, "--prune", "agents: {a: }").success().ends_with("Created 1, changed 0 and deleted 1\n"));
+    assert_eq!(cli_json(&node, "agent show a")["topic"], tasks["name"]);
+    apply(&node, "--prune", "topics: {a2a-tasks.a: }").assert_fails(1, &["belongs to an agent"]);
+}
