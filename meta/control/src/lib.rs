@@ -31,7 +31,7 @@ mod versions;
 pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Entry, LogStart, Outcome, Refusal};
-pub use consumer_groups::{ConsumerGroups, GROUPS_PER_TENANT, GroupCommand, GroupEntry};
+pub use consumer_groups::{ConsumerGroups, GROUPS_PER_TENANT, GroupCommand, GroupEntry, ShareDefaults, ShareSetting};
 pub use descriptors::DescriptorShortage;
 pub use grants::{Grant, Permission};
 pub use members::{Cluster, Disk, Member, Profile, Standing, Topology};

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from confluent_kafka import AcknowledgeType, Producer, ShareConsumer
+from confluent_kafka import AcknowledgeType, KafkaError, Producer, ShareConsumer
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource
 from support import DEADLINE_S, Test, wait_for
 
 SUBSCRIPTION = "/v1/topics/t/subscriptions/g"
@@ -70,6 +71,28 @@ class Shares(Test):
         node.call("POST", f"{SUBSCRIPTION}/dead-letters/replay", {})
         verdicts = [AcknowledgeType.ACCEPT] * 3
         wait_for("the replays to be accepted", lambda: work() or backlog(node) == (0, 0))
+
+    def test_groups_settings_make_its_subscription_and_change_it(self):
+        node = self.node()
+        node.topic("t")
+        produce(node, [0])
+        admin = AdminClient({"bootstrap.servers": node.kafka, "log_level": 0})
+
+        def alter(name, value):
+            entry = ConfigEntry(f"share.{name}", value, incremental_operation=AlterConfigOpType.SET)
+            resource = ConfigResource("group", "g", incremental_configs=[entry])
+            error = admin.incremental_alter_configs([resource])[resource].exception(DEADLINE_S)
+            return error and error.args[0].code()
+
+        self.assertEqual([alter("auto.offset.reset", "earliest"), alter("delivery.count.limit", "2")], [None, None])
+        self.assertEqual([alter("record.lock.duration.ms", "5"), alter("other", "1")], [KafkaError.INVALID_CONFIG] * 2)
+        member = self.member(node)
+        wait_for("the event from before the group", lambda: member.poll(0.1))
+        self.assertIsNone(alter("record.lock.duration.ms", "15000"))
+        view = node.call("GET", SUBSCRIPTION)
+        self.assertEqual((view["max_attempts"], view["ack_timeout_ms"]), (2, 15000))
+        (described,) = admin.describe_configs([ConfigResource("group", "g")]).values()
+        self.assertEqual(described.result(DEADLINE_S)["share.auto.offset.reset"].value, "earliest")
 
     def test_what_a_member_holds_when_it_closes_goes_to_another_with_no_attempt_counted(self):
         node = self.node()

@@ -3,15 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use serde::{Deserialize, Serialize};
-use weirline_broker::delivery::Mode;
-use weirline_broker::service::cursors::{ConsumerGroupId, Query, Reading};
 use weirline_broker::{Action, Code, Context, Rule};
 use weirline_record::TopicId;
 
 use crate::coordinator::{Coordinator, IfMissing};
+use crate::describe::Describe;
 use crate::grants::{Rights, kept_topics, living};
-use crate::{GroupError, Kind, Membership, Phase, assignors};
+use crate::{GroupError, Kind, Membership, Phase, assignors, shares};
 
 #[derive(Clone)]
 pub struct Directory(pub(crate) Rc<Coordinator>);
@@ -30,18 +28,6 @@ pub struct Description {
     pub membership: Membership,
     /// The names of the topics in the assignments, as far as they still exist.
     pub topics: BTreeMap<TopicId, String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Describe(ConsumerGroupId);
-
-impl Query for Describe {
-    const NAME: &'static str = "groups.describe";
-    type Answer = Option<(Membership, Vec<TopicId>)>;
-
-    fn answer(self, reading: Reading<'_>) -> Self::Answer {
-        living(reading.cursors, self.0).map(|group| (group.membership.clone(), kept_topics(group)))
-    }
 }
 
 impl Directory {
@@ -111,26 +97,16 @@ impl Directory {
             let mut kept = kept_topics(stored).into_iter().filter_map(|id| state.topics.get(id));
             kept.try_for_each(|topic| rights.check_unnamed(&topic.name))?;
             group.roster.header.phase = Phase::Dead;
-            let subscriptions =
-                group.roster.header.shared_topics.iter().filter_map(|&it| state.delivery.named(it, name));
-            let own = subscriptions.filter(|it| it.config.mode == Mode::LoadBalance && it.config.sink.is_none());
-            Ok(own.filter_map(|it| Some(state.topics.get(it.topic)?.name.clone())).collect::<Vec<_>>())
+            Ok(group.roster.header.shared_topics.clone())
         })?;
         self.0.unregister(context, name, &loaded).await?;
-        for topic in shared {
+        for topic in shares::subscribed(broker, name, shared.into_iter()) {
             match broker.subscriptions().delete(context, &topic, name).await {
                 Err(problem) if problem.code != Code::NotFound => return Err(problem.into()),
                 _ => {}
             }
         }
         Ok(())
-    }
-
-    /// Of a share group's subscription in one of the caller's topics, as far as this core knows.
-    pub fn ack_timeout_ms(&self, context: &Context, name: &str, topic: TopicId) -> Option<u64> {
-        let (state, rights) = (self.0.broker.control().state(), self.rights(context, name, Action::Inspect));
-        state.topics.get(topic).filter(|topic| topic.tenant == context.tenant() && rights.cover(&topic.name))?;
-        Some(state.delivery.named(topic, name)?.config.ack_timeout_ms)
     }
 
     fn rights<'a>(&'a self, context: &'a Context, group: &'a str, action: Action) -> Rights<'a> {

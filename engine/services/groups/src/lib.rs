@@ -12,6 +12,7 @@ mod assignors;
 mod checks;
 mod classic;
 mod coordinator;
+mod describe;
 mod directory;
 mod error;
 mod grants;
@@ -23,12 +24,14 @@ mod members;
 mod offsets;
 mod patterns;
 mod roster;
+mod shares;
 mod upkeep;
 
 use std::rc::Rc;
 
 use weirline_broker::Broker;
 pub use weirline_broker::service::cursors::{Assignment, Committed, Header, Kind, Member, Membership, Phase};
+pub use weirline_control::{ShareDefaults, ShareSetting};
 
 pub use self::api::*;
 use self::coordinator::Coordinator;
@@ -37,6 +40,7 @@ pub use self::error::GroupError;
 pub use self::lag::{CommitView, GroupView, Lags};
 pub use self::members::Members;
 pub use self::offsets::Offsets;
+pub use self::shares::Shares;
 
 /// One core's way to every group of the caller's tenant.
 #[derive(Clone)]
@@ -44,6 +48,7 @@ pub struct Groups {
     pub members: Members,
     pub offsets: Offsets,
     pub directory: Directory,
+    pub shares: Shares,
     pub lags: Lags,
 }
 
@@ -53,7 +58,7 @@ impl Groups {
         let coordinator = Rc::new(Coordinator::new(broker));
         let host = broker.cursor_host();
         host.answer::<offsets::ReadCommits>();
-        host.answer::<directory::Describe>();
+        host.answer::<describe::Describe>();
         host.answer::<lag::Survey>();
         lag::add_metrics(&coordinator);
         broker.runtime().spawn(upkeep::run(coordinator.clone()));
@@ -61,6 +66,7 @@ impl Groups {
             members: Members(coordinator.clone()),
             offsets: Offsets(coordinator.clone()),
             directory: Directory(coordinator.clone()),
+            shares: Shares(coordinator.clone()),
             lags: Lags(coordinator),
         }
     }

@@ -17,3 +17,6 @@ pub(crate) const PATTERN_BYTES: usize = 1024;
 /// Of the members and commits of one tenant in one cursor group. It also keeps each write within an entry of the log.
 pub(crate) const TENANT_BYTES: usize = 32 << 20;
 pub(crate) const SESSION_TIMEOUT_MS: RangeInclusive<u32> = 1_000..=1_800_000;
+/// Of a share group's own settings. A subscription that is made by hand has wider ones.
+pub(crate) const ACK_TIMEOUT_MS: RangeInclusive<u64> = 1_000..=3_600_000;
+pub(crate) const ATTEMPTS: RangeInclusive<u32> = 1..=100;

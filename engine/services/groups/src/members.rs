@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
-use weirline_broker::delivery::{Mode, SubscriptionRequest};
 use weirline_broker::service::check_name;
 use weirline_broker::service::cursors::TopicSizes;
-use weirline_broker::{Action, Code, Context, Problem};
+use weirline_broker::{Action, Context, Problem};
 use weirline_record::{Address, TopicId};
 
 use crate::assignors::Assignor;
@@ -22,7 +21,7 @@ use crate::limits::{CLIENT_ID_BYTES, PROTOCOLS, SESSION_TIMEOUT_MS};
 use crate::loaded::Loaded;
 use crate::{
     Client, GroupError, Heartbeat, HeartbeatAnswer, Identity, JOINING, Join, Joined, Kind, Phase, STEPPING_OUT, Sync,
-    Synced, patterns,
+    Synced, patterns, shares,
 };
 
 #[derive(Clone)]
@@ -162,7 +161,7 @@ impl Members {
         check_name("share group", group)?;
         let (answer, topics) = self.beat(context, group, Kind::Share, beat).await?;
         for topic in topics {
-            self.provide_subscription(context, topic, group).await?;
+            shares::provide_subscription(&self.0.broker, context, topic, group).await?;
         }
         Ok(answer)
     }
@@ -205,29 +204,6 @@ impl Members {
             Ok((answer, member.into_iter().flat_map(|it| it.assigned.subscribed.keys().copied()).collect()))
         });
         loaded.durable().await.and(answer)
-    }
-
-    /// As in Kafka, a new share group starts at the end of the log.
-    async fn provide_subscription(&self, context: &Context, topic: TopicId, name: &str) -> Result<(), GroupError> {
-        let (broker, control) = (&self.0.broker, self.0.broker.control());
-        let mode = || control.state().delivery.named(topic, name).map(|found| found.config.mode);
-        if mode().is_none() {
-            control.catch_up().await?;
-        }
-        let Some(topic) = control.state().topics.get(topic).map(|topic| topic.name.clone()) else { return Ok(()) };
-        match mode() {
-            Some(Mode::LoadBalance) => Ok(()),
-            Some(mode) => {
-                let detail = format!("topic {topic:?} has a {} subscription of the share group's name", mode.name());
-                Err(Problem::new(Code::Conflict, detail).into())
-            }
-            None => {
-                let (mode, start) = (Some(Mode::LoadBalance), Some("latest".to_owned()));
-                let request = SubscriptionRequest { mode, start, ..SubscriptionRequest::default() };
-                broker.subscriptions().put(context, &topic, name, request).await?;
-                Ok(())
-            }
-        }
     }
 
     async fn of_member(&self, context: &Context, group: &str) -> Result<Rc<Loaded>, GroupError> {

@@ -1,4 +1,5 @@
-//! DescribeConfigs, and the two ways to alter them. Topics can be altered; a broker's settings are in its node's file.
+//! DescribeConfigs, and the two ways to alter them. Topics and share groups can be altered; a broker's settings are in
+//! its node's file.
 
 use std::collections::BTreeSet;
 
@@ -12,14 +13,15 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use weirline_broker::{Action, TopicRequest};
 
-use super::refusal;
 use super::settings::{self, Config, RETENTION_BYTES, RETENTION_MS};
+use super::{refusal, share_settings};
 use crate::brokers::Finder;
 use crate::call::Call;
 use crate::errors::Refusal;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const GROUP: i8 = 32;
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 
@@ -37,7 +39,8 @@ pub(crate) async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRe
         let configs = match asked.resource_type {
             TOPIC => finder.named(&name).await.map(|topic| settings::of_topic(call, &topic.view())),
             BROKER => Ok(settings::of_broker(call)),
-            _ => Err(Refusal::new(ResponseError::InvalidRequest, "only topics and brokers have settings here")),
+            GROUP => share_settings::describe(call, &name).await,
+            _ => Err(Refusal::new(ResponseError::InvalidRequest, "only topics, groups and brokers have settings here")),
         };
         let keys = asked.configuration_keys.unwrap_or_default();
         let is_wanted = |config: &Config| keys.is_empty() || keys.iter().any(|key| *key == *config.name);
@@ -65,7 +68,9 @@ pub(crate) async fn alter_configs(call: &Call<'_>, request: AlterConfigsRequest)
     let (mut finder, mut response) = (Finder::new(call, Action::Manage), AlterConfigsResponse::default());
     for asked in request.resources {
         let given = asked.configs.iter().map(|config| (SET, &*config.name, config.value.as_deref()));
-        let changes = [(DELETE, RETENTION_MS, None), (DELETE, RETENTION_BYTES, None)].into_iter().chain(given);
+        let left_out: &[&str] =
+            if asked.resource_type == GROUP { &share_settings::NAMES } else { &[RETENTION_MS, RETENTION_BYTES] };
+        let changes = left_out.iter().map(|&name| (DELETE, name, None)).chain(given);
         let resource = (asked.resource_type, &asked.resource_name);
         let (code, message) = Refusal::told(&alter(call, &mut finder, resource, changes, request.validate_only).await);
         let result = alter_configs_response::AlterConfigsResourceResponse::default()
@@ -101,16 +106,21 @@ async fn alter<'a>(
     changes: impl Iterator<Item = (i8, &'a str, Option<&'a str>)>,
     validate_only: bool,
 ) -> Result<(), Refusal> {
+    let change = |(operation, name, value): (i8, &'a str, Option<&'a str>)| match operation {
+        SET | DELETE => Ok((name, value.filter(|_| operation == SET))),
+        _ => Err(Refusal::new(ResponseError::InvalidConfig, "no setting is a list here; set or delete it")),
+    };
+    if kind == GROUP {
+        return share_settings::alter(call, name, changes.map(change).collect::<Result<_, _>>()?, validate_only).await;
+    }
     if kind != TOPIC {
-        let detail = "only a topic's settings can be altered here; a broker's are in its node's file";
+        let detail = "only a topic's or a group's settings can be altered here; a broker's are in its node's file";
         return Err(Refusal::new(ResponseError::InvalidRequest, detail));
     }
     let (topic, mut request) = (finder.named(&TopicName(name.clone())).await?, TopicRequest::default());
-    for (operation, name, value) in changes {
-        if operation != SET && operation != DELETE {
-            return Err(Refusal::new(ResponseError::InvalidConfig, "no setting is a list here; set or delete it"));
-        }
-        settings::set(&mut request, topic.partitions(), name, value.filter(|_| operation == SET))?;
+    for change in changes.map(change) {
+        let (name, value) = change?;
+        settings::set(&mut request, topic.partitions(), name, value)?;
     }
     let outcome = match validate_only {
         true => call.broker.topics().validate(&request, Some(&topic)),

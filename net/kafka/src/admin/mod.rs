@@ -2,6 +2,7 @@
 
 mod configs;
 mod settings;
+mod share_settings;
 mod topics;
 
 pub(crate) use configs::{alter_configs, alter_configs_incrementally, describe_configs};

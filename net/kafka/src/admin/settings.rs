@@ -51,7 +51,7 @@ pub(super) struct Config {
 }
 
 impl Config {
-    fn new<T: PartialEq + Serialize>(name: &'static str, value: T, default: T) -> Config {
+    pub fn new<T: PartialEq + Serialize>(name: &'static str, value: T, default: T) -> Config {
         Config { is_default: value == default, is_fixed: false, ..Config::fixed(name, value) }
     }
 

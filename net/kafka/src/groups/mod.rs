@@ -21,7 +21,7 @@ pub(crate) use self::share::{ShareSession, share_acknowledge, share_fetch};
 use crate::call::Call;
 use crate::errors;
 
-fn error_of(error: &GroupError) -> ResponseError {
+pub(crate) fn error_of(error: &GroupError) -> ResponseError {
     match error {
         GroupError::NotCoordinator => ResponseError::NotCoordinator,
         GroupError::InvalidName => ResponseError::InvalidGroupId,

@@ -32,8 +32,7 @@ const UNKNOWN: i32 = -1;
 fn lock_timeout_ms(call: &Call<'_>, session: &ShareSession, keys: &[Key]) -> i32 {
     let topics =
         keys.chunk_by(|one, next| one.0 == next.0).filter_map(|keys| brokers::topic_id(call.broker, keys[0].0));
-    let timeouts =
-        topics.filter_map(|it| call.services.groups.directory.ack_timeout_ms(call.context, &session.group, it));
+    let timeouts = topics.filter_map(|it| call.services.groups.shares.ack_timeout_ms(call.context, &session.group, it));
     timeouts.min().map_or(0, |ms| ms.try_into().unwrap_or(i32::MAX))
 }
 
