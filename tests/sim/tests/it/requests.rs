@@ -24,7 +24,8 @@ fn ask(world: &World, source: &'static str) -> Result<(), Code> {
 }
 
 fn world_where_ann_has_asked() -> World {
-    let world = World::builder(1).start();
+    // Without a journal each claim takes a block, so that far fewer reach retention's limit.
+    let world = World::builder(1).settings(|settings| settings.storage.journal_bytes = 0).start();
     create_topic(&world, "t");
     ask(&world, "/ann").unwrap();
     world
