@@ -100,7 +100,7 @@ pub async fn failed_event_is_retried_then_buried_and_can_be_replayed(back_end: B
 pub async fn outage_confirms_nothing_and_heals_by_itself(back_end: BackEnd) {
     let node = Node::subscribed(&back_end, 1, json!({})).await;
     node.publish(0..3).await;
-    node.plug.dead.replace(Some(back_end.directory.join("partitions")));
+    node.plug.dead.replace(["partitions", "journals"].map(|name| back_end.directory.join(name)).into());
     node.try_publish(3).await.expect_err("nothing can be written");
     assert_eq!(node.try_publish(3).await.expect_err("it is fenced").problem.code, Code::Fenced);
     node.plug.dead.take();
@@ -108,7 +108,7 @@ pub async fn outage_confirms_nothing_and_heals_by_itself(back_end: BackEnd) {
     assert_eq!((node.stored(0).await, node.consume(2).await), (vec![0, 1, 2, 3], vec![0, 1]));
 
     let ranges = node.take(2).await.into_iter().map(|(_, range)| range).collect();
-    node.plug.dead.replace(Some(back_end.directory.clone()));
+    node.plug.dead.replace(vec![back_end.directory.clone()]);
     node.broker
         .consumers()
         .settle(&node.context, "t", "s", ranges, Settlement::Ack)

@@ -115,7 +115,7 @@ impl Node {
 
     /// Ends it without warning. The next boot may start at once.
     pub async fn crash(&self) {
-        self.plug.dead.replace(Some("/".into()));
+        self.plug.dead.replace(vec!["/".into()]);
         self.until("the disk to be idle", async || (self.plug.in_flight.get() == 0).then_some(())).await;
         self.life.take();
     }

@@ -10,8 +10,8 @@ use weirline_store::{Capabilities, DirectoryEntry, Disk, DiskFile, DiskFuture};
 
 #[derive(Default)]
 pub(crate) struct Plug {
-    /// Every operation below this path fails.
-    pub dead: RefCell<Option<PathBuf>>,
+    /// Every operation below these paths fails.
+    pub dead: RefCell<Vec<PathBuf>>,
     /// Operations that have reached the disk and not yet ended.
     pub in_flight: Cell<usize>,
     pub claims: Cell<Option<Capabilities>>,
@@ -27,7 +27,7 @@ impl Drop for InFlight<'_> {
 
 impl Plug {
     fn enter(&self, path: &Path) -> io::Result<InFlight<'_>> {
-        if self.dead.borrow().as_ref().is_some_and(|dead| path.starts_with(dead)) {
+        if self.dead.borrow().iter().any(|dead| path.starts_with(dead)) {
             return Err(io::Error::other("the device is gone"));
         }
         self.in_flight.update(|count| count + 1);
