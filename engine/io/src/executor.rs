@@ -13,7 +13,7 @@ use futures_util::future::LocalBoxFuture;
 use glommio::{Latency, LocalExecutor, LocalExecutorBuilder, Placement, Shares, TaskQueueHandle};
 use weirline_runtime::{Queue, Runtime};
 
-use crate::{cpus, timer};
+use crate::{cpus, probe, timer};
 
 /// A log filter for what the executor says and nobody can act on: it warns at length when the memlock limit keeps it
 /// from registering buffers that we never use.
@@ -23,6 +23,10 @@ pub const EXECUTOR_LOG_FILTER: &str = "glommio_ng=error";
 const PREEMPT_AFTER: Duration = Duration::from_millis(1);
 /// The least that glommio takes. Its registered buffers count against memlock, and the disk does not use them.
 const REGISTERED_BYTES: usize = 64 << 10;
+/// glommio cancels a timer at each turn, and the kernel looks for it among the polls of all idle connections, in a table
+/// whose size follows the ring's. Rings of this depth make that search 8 times shorter, and lock about 300 KiB.
+const DEEP_RING_ENTRIES: usize = 1024;
+const DEEP_RING_MEMLOCK_BYTES: u64 = 2 << 20;
 const CONSENSUS_SHARES: usize = 1000;
 const DATA_SHARES: usize = 250;
 /// An unoptimised build keeps large futures on the stack.
@@ -80,6 +84,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 fn new_executor() -> io::Result<LocalExecutor> {
     let builder = LocalExecutorBuilder::new(Placement::Unbound).io_memory(REGISTERED_BYTES);
+    let has_room = probe::hard_limits().0 / cpus::usable_cpu_count()?.max(1) as u64 >= DEEP_RING_MEMLOCK_BYTES;
+    let builder = if has_room { builder.ring_depth(DEEP_RING_ENTRIES) } else { builder };
     let executor = builder.preempt_timer(PREEMPT_AFTER).make()?;
     timer::start(&executor)?;
     Ok(executor)
