@@ -11,8 +11,6 @@ use weirline_partition::{Chunk, LedLog, Partitions};
 use weirline_record::{Address, NodeId, Offset, PartitionId, TopicId};
 use weirline_runtime::Listener;
 
-use crate::TopicView;
-
 #[derive(Clone, Copy)]
 pub struct Directory<'a> {
     pub(crate) core: &'a Core,
@@ -53,11 +51,6 @@ impl TopicInfo {
     /// Whether a Kafka record with this key, in this partition, ends the topic's order by key.
     pub fn is_broken_by(&self, key: &[u8], partition: PartitionId) -> bool {
         self.topic.partition_of_key(key).is_some_and(|home| home != partition)
-    }
-
-    /// Without the states of its partitions.
-    pub fn view(&self) -> TopicView {
-        TopicView::of(&self.topic)
     }
 }
 

@@ -127,6 +127,13 @@ impl Page {
     }
 }
 
+/// Without the states of its partitions.
+impl From<&TopicInfo> for TopicView {
+    fn from(info: &TopicInfo) -> TopicView {
+        TopicView::of(&info.topic)
+    }
+}
+
 impl TopicView {
     /// The settings that a new topic gets where its request is silent.
     pub fn defaults() -> TopicView {

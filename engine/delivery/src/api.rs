@@ -10,7 +10,7 @@ pub use weirline_control::delivery::{Mode, Sink, SinkError, SinkHealth, SinkMode
 use weirline_core::Problem;
 use weirline_record::{Epoch, Event, NodeId, Offset, PartitionId};
 
-use crate::checks::{BACKOFF_STEPS, LONGEST_WAIT_MS, MOST_ATTEMPTS, SETTLE_RANGES};
+use crate::bounds::{BACKOFF_STEPS, LONGEST_WAIT_MS, MOST_ATTEMPTS, SETTLE_RANGES};
 use crate::filter_schema::FilterSchema;
 
 /// Creates or updates a subscription. An omitted field takes its default, or keeps its value.
@@ -387,4 +387,15 @@ pub struct ReplayAnswer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct PurgeAnswer {
     pub purged: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ConsumerKind {
+    /// Over QUIC, or Server-Sent Events.
+    Stream,
+    /// All who pull from one host with one credential.
+    Pull,
+    /// The node's own sender to the sink.
+    Webhook,
 }

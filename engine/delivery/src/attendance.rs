@@ -7,11 +7,12 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use weirline_core::FIRST_CORE;
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Address, NodeId};
 
+use crate::ConsumerKind;
 use crate::parts::{Parts, Target};
 use crate::session::AskConsumers;
 use crate::summaries::{Scope, summarize};
@@ -22,17 +23,6 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const SEARCH_LIMIT: Duration = Duration::from_secs(5);
 const READ_AT_ONCE: usize = 8;
 const LISTED: usize = 1_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum ConsumerKind {
-    /// Over QUIC, or Server-Sent Events.
-    Stream,
-    /// All who pull from one host with one credential.
-    Pull,
-    /// The node's own sender to the sink.
-    Webhook,
-}
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 #[schemars(rename = "Consumer")]

@@ -7,14 +7,10 @@ use weirline_core::{Code, Problem};
 use weirline_filter::{Filter, FilterLimits};
 use weirline_record::time::parse_rfc3339_ms;
 
+use crate::bounds::{BACKOFF_STEPS, LONGEST_WAIT_MS, MOST_ATTEMPTS, SETTLE_RANGES, within};
 use crate::sinks::checked_sink;
 use crate::{Mode, Settings, Settlement, SubscriptionRequest};
 
-/// The longest ack timeout, backoff or delay: 30 days.
-pub(crate) const LONGEST_WAIT_MS: u64 = 30 * 24 * 60 * 60 * 1_000;
-pub(crate) const MOST_ATTEMPTS: u64 = 1_000_000_000;
-pub(crate) const BACKOFF_STEPS: usize = 100;
-pub(crate) const SETTLE_RANGES: usize = 100_000;
 /// A longer reason is cut.
 const REASON_BYTES: usize = 1_024;
 
@@ -84,13 +80,5 @@ pub(crate) fn parse_start(field: &str, text: &str) -> Result<Start, Problem> {
                 "{field} must be \"earliest\", \"latest\" or an RFC 3339 time, such as 2030-01-31T12:00:00Z"
             ))
         }),
-    }
-}
-
-pub(crate) fn within(field: &str, value: Option<u64>, least: u64, most: u64) -> Result<(), Problem> {
-    match value {
-        Some(value) if value < least => Err(Problem::invalid(format!("{field} must be at least {least}"))),
-        Some(value) if value > most => Err(Problem::invalid(format!("{field} must be at most {most}"))),
-        _ => Ok(()),
     }
 }

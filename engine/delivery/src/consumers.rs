@@ -11,7 +11,8 @@ use weirline_control::delivery::SHARED;
 use weirline_core::{Code, Problem};
 use weirline_cursors::SubscriberKey;
 
-use crate::checks::{checked_settlement, within};
+use crate::bounds::within;
+use crate::checks::checked_settlement;
 use crate::dispatcher::{Pace, Puller};
 use crate::handle::Handle;
 use crate::session::{Fetch, Sessions, home_of};

@@ -4,6 +4,7 @@
 
 mod api;
 mod attendance;
+mod bounds;
 mod checks;
 mod consumer;
 mod consumers;
@@ -13,6 +14,7 @@ mod filter_schema;
 mod handle;
 mod letters;
 mod metrics;
+mod pages;
 mod parts;
 mod run;
 mod session;
@@ -28,7 +30,7 @@ mod webhooks;
 use std::rc::Rc;
 
 pub use api::*;
-pub use attendance::{ConsumerKind, ConsumerList, ConsumerView};
+pub use attendance::{ConsumerList, ConsumerView};
 pub use checks::check_topology;
 pub use consumer::{Consumer, Pulled};
 pub use consumers::{Consumers, PULL_BYTES};
@@ -80,7 +82,7 @@ impl Delivery {
         Delivery {
             subscriptions: Subscriptions(parts.clone()),
             consumers: Consumers(sessions.clone()),
-            dead_letters: DeadLetters(sessions.clone()),
+            dead_letters: DeadLetters { parts: parts.clone(), forewarning: sessions.forewarning.clone() },
             webhooks: Webhooks(sessions.clone()),
             fates: Fates(parts),
             sessions,

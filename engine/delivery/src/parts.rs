@@ -6,11 +6,11 @@ use futures_util::future::try_join_all;
 use weirline_access::{Access, Action, Context, Scope, check_name};
 use weirline_control::audit::Record;
 use weirline_control::delivery::{Command, Outcome, Start};
-use weirline_control::{Precondition, Topic};
+use weirline_control::{Precondition, State, Topic};
 use weirline_core::{Code, Core, Problem, Retry, unexpected};
 use weirline_cursor_groups::CursorGroups;
 use weirline_partition::Partitions;
-use weirline_record::{Offset, SubscriberId, SubscriptionId};
+use weirline_record::{NodeId, Offset, SubscriberId, SubscriptionId};
 
 use crate::dispatcher::Now;
 use crate::{Mode, Settings};
@@ -133,4 +133,8 @@ impl Parts {
             _ => unexpected(),
         }
     }
+}
+
+pub(crate) fn redirect_to_holder(state: &State, node: NodeId) -> Problem {
+    Problem::redirect(state, node, format!("node {node} holds the lease"))
 }

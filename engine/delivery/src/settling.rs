@@ -14,7 +14,7 @@ use weirline_record::{Address, CoreId, NodeId, SubscriptionId};
 use weirline_replica::GroupId;
 
 use crate::handle::Handle;
-use crate::parts::{Parts, Target};
+use crate::parts::{Parts, Target, redirect_to_holder};
 use crate::session::Sessions;
 use crate::{DeliveryRange, SettleStatus, Settlement};
 
@@ -100,10 +100,6 @@ pub(crate) async fn by_request(
     }
     let statuses = settle_shares(sessions, (&ranges, &settlement), here, statuses).await?;
     holder.map_or(Ok(statuses), |holder| Err(redirect_to_holder(&parts.core.view.state(), holder)))
-}
-
-pub(crate) fn redirect_to_holder(state: &State, node: NodeId) -> Problem {
-    Problem::redirect(state, node, format!("node {node} holds the lease"))
 }
 
 /// A node that has to hear of the settlement, because it would change one of its cursors.

@@ -13,7 +13,7 @@ use weirline_control::delivery::Subscription;
 use weirline_core::Problem;
 use weirline_record::time::format_rfc3339;
 
-use crate::checks::within;
+use crate::bounds::within;
 use crate::{Settings, Sink, SinkHeaders, SinkRequest, SinkState, SinkView, SubscriptionView, Suspension};
 
 const TEXT_BYTES: u64 = 2_048;

@@ -9,8 +9,8 @@ use weirline_record::{BatchBuilder, Offset, PartitionId, ProducerId, SharedEvent
 use weirline_replica::GroupId;
 
 use super::LetterRecord;
+use crate::pages::read_existing;
 use crate::parts::{Parts, refused};
-use crate::session::read_existing;
 
 const READ_BYTES: usize = 64 << 10;
 

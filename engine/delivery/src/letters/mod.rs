@@ -7,6 +7,7 @@ mod quota;
 mod record;
 mod steps;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -22,8 +23,7 @@ pub(crate) use self::log::{append_letters, read_letters};
 pub(crate) use self::quota::Allowance;
 pub use self::record::LetterRecord;
 pub(crate) use self::steps::carry_out_next;
-use crate::parts::refused;
-use crate::session::Sessions;
+use crate::parts::{Parts, refused};
 use crate::{DeadLetter, DeadLetterPage, DeadLetterQuery, DeadLetterSelection, PurgeAnswer, ReplayAnswer};
 
 const SELECTED_OFFSETS: usize = 10_000;
@@ -41,7 +41,11 @@ pub(crate) fn answer_queries(host: &Rc<Host>) {
     host.answer::<pointers::ListLetters>();
 }
 
-pub struct DeadLetters(pub(crate) Rc<Sessions>);
+pub struct DeadLetters {
+    pub(crate) parts: Rc<Parts>,
+    /// Shared with the sessions, which call it.
+    pub(crate) forewarning: Rc<OnceCell<Forewarning>>,
+}
 
 impl DeadLetters {
     /// The dead letter of the event at `place`. Unless the mode is `load_balance`, its subscriber must be named.
@@ -53,7 +57,7 @@ impl DeadLetters {
         subscriber: Option<&str>,
         place: (PartitionId, Offset),
     ) -> Result<DeadLetter, Problem> {
-        listing::one(&self.0.parts, context, (topic, name), subscriber, place).await
+        listing::one(&self.parts, context, (topic, name), subscriber, place).await
     }
 
     /// One page of dead letters.
@@ -64,7 +68,7 @@ impl DeadLetters {
         name: &str,
         query: DeadLetterQuery,
     ) -> Result<DeadLetterPage, Problem> {
-        listing::page(&self.0.parts, context, (topic, name), query).await
+        listing::page(&self.parts, context, (topic, name), query).await
     }
 
     /// Delivers dead letters again, from their first attempt, to the subscriber that failed them and no other.
@@ -91,7 +95,7 @@ impl DeadLetters {
     /// Has the command that `forewarn` gives, if any, committed before this core records dead letters. It may be
     /// committed twice. The first call counts.
     pub fn forewarn(&self, forewarn: impl Fn(&State, Doomed) -> Option<weirline_control::Command> + 'static) {
-        self.0.forewarning.get_or_init(|| Box::new(forewarn));
+        self.forewarning.get_or_init(|| Box::new(forewarn));
     }
 
     async fn take(
@@ -102,7 +106,7 @@ impl DeadLetters {
         DeadLetterSelection { subscriber, partition, offsets }: DeadLetterSelection,
         replay: bool,
     ) -> Result<u64, Problem> {
-        let parts = &self.0.parts;
+        let parts = &self.parts;
         let target = parts.target(context, topic, name, Action::Subscribe).await?;
         if offsets.as_ref().is_some_and(|offsets| offsets.len() > SELECTED_OFFSETS) {
             return Err(Problem::new(

@@ -28,7 +28,6 @@ use weirline_cursor_groups::Host;
 
 pub(crate) use self::home::{hashed_core, home_of};
 pub(crate) use self::keeper::{drain, start};
-pub(crate) use self::reads::read_existing;
 pub(crate) use self::registry::Sessions;
 use self::registry::Stage;
 pub use self::registry::{Observer, Totals};

@@ -19,6 +19,7 @@ use weirline_replica::GroupId;
 use super::{Sessions, SharedSession, Stage, shutting_down};
 use crate::dispatcher::{Page, Piece, Read};
 use crate::letters::read_letters;
+use crate::pages::{read, read_existing};
 use crate::parts::Parts;
 
 /// After this long a read no longer holds up pulls or the reads of other partitions.
@@ -135,40 +136,6 @@ async fn read_together(sessions: &Rc<Sessions>, key: (GroupId, u64, usize, bool)
     };
     let answered = sessions.reads.under_way.borrow_mut().entry(key).or_insert_with(start_read).clone();
     answered.await.unwrap_or_else(|_| Err(shutting_down()))
-}
-
-/// Waits for a replica that has not got as far as `from`.
-pub(crate) async fn read_existing(parts: &Parts, log: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
-    let runtime = &parts.core.runtime;
-    let give_up_at = runtime.now() + parts.core.settings.timing.request_timeout();
-    loop {
-        let page = read(parts, log, from, max_bytes).await?;
-        if page.start > from || page.searched > from || page.pieces.last().is_some_and(|piece| piece.end() > from) {
-            return Ok(page);
-        }
-        if runtime.now() >= give_up_at {
-            return Err(Problem::unavailable(format!("the replica at hand has not reached offset {from}")));
-        }
-        parts.partitions.reader.follow(log, Offset(from.max(page.end))).grown(RETRY_DELAY).await;
-    }
-}
-
-async fn read(parts: &Parts, log: GroupId, from: u64, max_bytes: usize) -> Result<Page, Problem> {
-    let chunk = parts.partitions.reader.read(log, Offset(from), max_bytes).await?;
-    let piece = |(offset, stored_ms, events): (Offset, _, _)| Piece {
-        position: offset.0,
-        offset,
-        events,
-        stored_ms: Some(stored_ms),
-    };
-    // A chunk's start may be the end of a stretch that a repair gave up, with events still kept below it.
-    let floor = parts.core.view.state().topics.partition(log).map_or(Offset(0), |partition| partition.floor);
-    Ok(Page {
-        pieces: chunk.blocks_from(Offset(from)).map(piece).collect(),
-        start: floor.0,
-        end: chunk.end_offset.0,
-        searched: chunk.start_offset.0,
-    })
 }
 
 /// Has a session told whenever the partition grows, and returns the furthest end known now.

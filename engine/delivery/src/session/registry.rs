@@ -54,7 +54,7 @@ pub(crate) struct Sessions {
 
     pub memory: ReadBudget,
     pub totals: Cell<Totals>,
-    pub forewarning: OnceCell<Forewarning>,
+    pub forewarning: Rc<OnceCell<Forewarning>>,
     pub(super) allowance: Allowance,
     pub(super) observer: Rc<dyn Observer>,
     pub(super) open: RefCell<BTreeMap<SubscriberKey, SharedSession>>,

@@ -16,7 +16,7 @@ use super::roster::Roster;
 use super::waitlist::Waitlist;
 use super::{Sessions, SharedSession, Stage, out_of_touch, shutting_down};
 use crate::dispatcher::{ConsumerId, Dispatcher, Now, Order, Pace, Puller};
-use crate::settling::redirect_to_holder;
+use crate::parts::redirect_to_holder;
 use crate::{Deliveries, Reach};
 
 /// How long read events are kept for a consumer that has stopped asking.

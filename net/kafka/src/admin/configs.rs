@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
     incremental_alter_configs_response,
 };
 use kafka_protocol::protocol::StrBytes;
-use weirline_broker::{Action, TopicRequest};
+use weirline_broker::{Action, TopicRequest, TopicView};
 
 use super::settings::{self, Config, RETENTION_BYTES, RETENTION_MS};
 use super::{refusal, share_settings};
@@ -37,7 +37,7 @@ pub(crate) async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRe
             continue;
         }
         let configs = match asked.resource_type {
-            TOPIC => finder.named(&name).await.map(|topic| settings::of_topic(call, &topic.view())),
+            TOPIC => finder.named(&name).await.map(|topic| settings::of_topic(call, &TopicView::from(&topic))),
             BROKER => Ok(settings::of_broker(call)),
             GROUP => share_settings::describe(call, &name).await,
             _ => Err(Refusal::new(ResponseError::InvalidRequest, "only topics, groups and brokers have settings here")),

@@ -12,7 +12,7 @@ use kafka_protocol::messages::{
     CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest, CreateTopicsResponse, DeleteTopicsRequest,
     DeleteTopicsResponse, TopicName,
 };
-use weirline_broker::{Action, TopicInfo, TopicRequest};
+use weirline_broker::{Action, TopicInfo, TopicRequest, TopicView};
 
 use super::{new_topic, refusal, settings};
 use crate::brokers::{self, Finder};
@@ -33,7 +33,7 @@ pub(crate) async fn create_topics(call: &Call<'_>, request: CreateTopicsRequest)
         let mut result = CreatableTopicResult::default().with_name(asked.name.clone()).with_error_code(code);
         result.error_message = message;
         if let Ok(Some(topic)) = outcome {
-            let view = topic.view();
+            let view = TopicView::from(&topic);
             let listed = |config: settings::Config| {
                 let listed = CreatableTopicConfigs::default().with_config_source(config.source());
                 listed

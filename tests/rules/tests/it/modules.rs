@@ -38,7 +38,7 @@ fn planted_scattered_type_is_found() {
 }
 
 /// The engine's packages that are one part each, and whose modules still use each other. Nothing is added here.
-const TANGLED: &[&str] = &["engine/delivery", "engine/io", "engine/partition"];
+const TANGLED: &[&str] = &["engine/io", "engine/partition"];
 
 /// A part is a top-level module of one of the engine's packages.
 #[test]
