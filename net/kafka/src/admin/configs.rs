@@ -46,7 +46,7 @@ pub(crate) async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRe
         let is_wanted = |config: &Config| keys.is_empty() || keys.iter().any(|key| *key == *config.name);
         let described = |config: Config| {
             DescribeConfigsResourceResult::default()
-                .with_config_source(config.source())
+                .with_config_source(config.source)
                 .with_config_type(config.kind())
                 .with_documentation(None)
                 .with_name(config.name.into())

@@ -43,26 +43,27 @@ const IGNORED: [&str; 16] = [
     "segment.ms",
 ];
 
+const FROM_TOPIC: i8 = 1;
+const FROM_NODE_FILE: i8 = 4;
+const FROM_DEFAULT: i8 = 5;
+
 pub(super) struct Config {
     pub name: &'static str,
     pub value: String,
-    pub is_default: bool,
+    /// Kafka's number for where the value comes from.
+    pub source: i8,
     pub is_fixed: bool,
 }
 
 impl Config {
     pub fn new<T: PartialEq + Serialize>(name: &'static str, value: T, default: T) -> Config {
-        Config { is_default: value == default, is_fixed: false, ..Config::fixed(name, value) }
+        let source = if value == default { FROM_DEFAULT } else { FROM_TOPIC };
+        Config { source, is_fixed: false, ..Config::fixed(name, value) }
     }
 
     fn fixed(name: &'static str, value: impl Serialize) -> Config {
         let value = serde_json::to_string(&value).expect("a number or a word serialises").replace('"', "");
-        Config { name, value, is_default: true, is_fixed: true }
-    }
-
-    /// Kafka's number for where the value comes from: the default, or the topic.
-    pub fn source(&self) -> i8 {
-        if self.is_default { 5 } else { 1 }
+        Config { name, value, source: FROM_DEFAULT, is_fixed: true }
     }
 
     /// Kafka's number for its type: a boolean, a long or a string.
@@ -95,7 +96,16 @@ pub(super) fn of_topic(call: &Call<'_>, topic: &TopicView) -> Vec<Config> {
 }
 
 pub(super) fn of_broker(call: &Call<'_>) -> Vec<Config> {
+    let protocol = match (call.broker.access().authenticates(), call.server.tls.is_some()) {
+        (false, false) => "PLAINTEXT",
+        (false, true) => "SSL",
+        (true, false) => "SASL_PLAINTEXT",
+        (true, true) => "SASL_SSL",
+    };
+    let listener =
+        format!("{protocol}://{}", call.broker.directory().kafka_listener(brokers::own(call)).unwrap_or_default());
     vec![
+        Config { source: FROM_NODE_FILE, ..Config::fixed("advertised.listeners", listener) },
         Config::fixed("auto.create.topics.enable", call.settings.auto_create_topics),
         Config::fixed("broker.id", brokers::id_of(brokers::own(call)).0),
         Config::fixed("connections.max.idle.ms", call.settings.idle_timeout_ms),

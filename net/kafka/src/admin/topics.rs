@@ -35,7 +35,7 @@ pub(crate) async fn create_topics(call: &Call<'_>, request: CreateTopicsRequest)
         if let Ok(Some(topic)) = outcome {
             let view = TopicView::from(&topic);
             let listed = |config: settings::Config| {
-                let listed = CreatableTopicConfigs::default().with_config_source(config.source());
+                let listed = CreatableTopicConfigs::default().with_config_source(config.source);
                 listed
                     .with_name(config.name.into())
                     .with_read_only(config.is_fixed)
