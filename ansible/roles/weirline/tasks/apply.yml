@@ -21,4 +21,3 @@
 - name: Say what changed
   ansible.builtin.debug:
     msg: "{{ (weirline_applied.stdout | from_json).changes }}"
-  when: weirline_applied is changed
