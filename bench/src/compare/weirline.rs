@@ -11,6 +11,9 @@ use super::results::{Figures, throughput};
 use super::rig::Rig;
 use super::{EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES};
 
+/// The part of a given rate that a run must reach for its share of a core to count.
+const KEPT_UP: f64 = 0.9;
+
 /// What `weirline bench` said, and each node's processor time meanwhile.
 pub(super) struct Run {
     report: Value,
@@ -36,7 +39,10 @@ pub(super) fn figures_of(Run { report, cpu }: &Run) -> anyhow::Result<Figures> {
     let (events, seconds, size) =
         (number(&report["publish"], "events")?, number(report, "seconds")?, number(report, "size")?);
     let mut figures = [throughput(events, events / seconds, size as u32, cpu[0]), latencies(report)?].concat();
-    figures.extend([("cores", cpu[0].as_secs_f64() / seconds), ("size", size)]);
+    // A node that fell behind the rate has done less work, and in larger batches.
+    let has_kept_up = report["rate"].as_f64().is_none_or(|rate| events / seconds >= KEPT_UP * rate);
+    figures.extend(has_kept_up.then_some(("cores", cpu[0].as_secs_f64() / seconds)));
+    figures.push(("size", size));
     figures.extend(report["delivered_share"].as_f64().map(|share| ("delivered_share", share)));
     Ok(figures)
 }

@@ -61,7 +61,7 @@ fn a_udp_port_in_use_is_named_also_when_it_is_a_later_core_s() {
 #[test]
 fn a_run_of_ports_past_the_last_one_is_refused() {
     let error = bind_udp_range(SocketAddr::from(([127, 0, 77, 1], u16::MAX)), 2).unwrap_err();
-    assert_says(error, &["2 consecutive ports", "lower port"]);
+    assert_says(error, &["2 consecutive UDP ports", "lower port"]);
 }
 
 #[test]

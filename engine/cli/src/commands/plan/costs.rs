@@ -34,6 +34,8 @@ pub struct Costs {
     pub publish: Vec<Point>,
     pub consume: Vec<Point>,
     pub paced: Vec<Paced>,
+    /// What storing a batch costs, however small it is.
+    pub batch_cpu_us: Option<f64>,
     /// With three replicas, the whole cluster's CPU for a commit as a multiple of a lone node's.
     pub commit_factor: Option<f64>,
     /// With three replicas, the leader's and each follower's CPU as multiples of a lone node's.
@@ -49,6 +51,7 @@ pub struct Complete {
     pub publish: Vec<Point>,
     pub consume: Vec<Point>,
     pub paced: Vec<Paced>,
+    pub batch_cpu_us: f64,
     pub commit_factor: f64,
     pub leader_factor: f64,
     pub follower_factor: f64,
@@ -117,6 +120,7 @@ impl Costs {
         self.publish.extend(other.publish);
         self.consume.extend(other.consume);
         self.paced.extend(other.paced);
+        self.batch_cpu_us = other.batch_cpu_us.or(self.batch_cpu_us);
         self.commit_factor = other.commit_factor.or(self.commit_factor);
         self.leader_factor = other.leader_factor.or(self.leader_factor);
         self.follower_factor = other.follower_factor.or(self.follower_factor);
@@ -134,6 +138,7 @@ impl Costs {
             publish: or(points(self.publish), points(reference.publish), "publishing", list),
             consume: or(points(self.consume), points(reference.consume), "consuming", list),
             paced: or(points(self.paced), points(reference.paced), "light load", list),
+            batch_cpu_us: or(self.batch_cpu_us, reference.batch_cpu_us, "a batch", list),
             commit_factor: or(self.commit_factor, reference.commit_factor, "a replicated commit", list),
             leader_factor: or(self.leader_factor, reference.leader_factor, "leading", list),
             follower_factor: or(self.follower_factor, reference.follower_factor, "following", list),
@@ -183,7 +188,15 @@ mod tests {
         assert_eq!((cpu_us_at(&costs.publish, 200), cpu_us_at(&costs.consume, 200)), (4.0, 2.0));
         assert_eq!(
             assumed,
-            ["light load", "a replicated commit", "leading", "following", "the disk's speed", "the size of attributes"]
+            [
+                "light load",
+                "a batch",
+                "a replicated commit",
+                "leading",
+                "following",
+                "the disk's speed",
+                "the size of attributes"
+            ]
         );
     }
 

@@ -2,6 +2,7 @@
 //! What [commits](super::commits) cost is no need, since a busy core makes fewer of them.
 
 use serde::Serialize;
+use weirline_client::ProducerOptions;
 
 use super::commits::Commits;
 use super::costs::{Complete, cpu_us_at};
@@ -74,6 +75,9 @@ impl Plan {
         let data_bytes = f64::from(workload.size) / workload.compression_ratio;
         let [publish_us, consume_us] =
             [&costs.publish, &costs.consume].map(|it| cpu_us_at(it, data_bytes.round() as u32));
+        // A batch is full at its size before compression, so there are more for each byte than were measured.
+        let batches = (f64::from(workload.size) - data_bytes) / ProducerOptions::default().batch_bytes as f64;
+        let publish_us = publish_us + batches.min(1.0) * costs.batch_cpu_us;
         let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out;
         let stored_bytes_per_event = data_bytes + costs.overhead_bytes;
         let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
@@ -148,6 +152,7 @@ mod tests {
             publish: vec![Point { size: 900, cpu_us: 2.0 }],
             consume: vec![Point { size: 900, cpu_us: 1.0 }],
             paced: vec![Paced { rate: 1000.0, size: 900, cores: 0.2024 }],
+            batch_cpu_us: 256.0,
             commit_factor: 2.0,
             leader_factor: 2.0,
             follower_factor: 1.0,
@@ -175,12 +180,12 @@ mod tests {
     }
 
     #[test]
-    fn compressed_events_cost_what_events_of_their_compressed_size_do() {
-        let [compressed, small] = [(7200, 4.0), (1800, 1.0)].map(|(size, compression_ratio)| {
-            let plan = plan(Workload { size, compression_ratio, ..BASE });
-            (plan.cpu_us_per_event, plan.stored_bytes_per_event, plan.gbit_per_s)
-        });
-        assert_eq!((compressed, small.0), (small, 18.0));
+    fn compressed_events_cost_what_events_of_their_compressed_size_do_and_more_batches() {
+        let [compressed, small] = [(8192, 2.0), (4096, 1.0)]
+            .map(|(size, compression_ratio)| plan(Workload { size, compression_ratio, ..BASE }));
+        assert_eq!((compressed.stored_bytes_per_event, compressed.gbit_per_s), (4196.0, small.gbit_per_s));
+        // One more batch for 256 events, at the leader twice and at each follower once.
+        assert_eq!(((compressed.cpu_us_per_event - small.cpu_us_per_event) * 100.0).round(), 400.0);
     }
 
     #[test]
