@@ -109,6 +109,7 @@ impl Costs {
         let times = other.publish.iter().chain(&other.consume).map(|point| point.cpu_us);
         let times = times.chain(other.paced.iter().flat_map(|point| [point.rate, point.cores]));
         let factors = [
+            other.batch_cpu_us,
             other.commit_factor,
             other.leader_factor,
             other.follower_factor,
