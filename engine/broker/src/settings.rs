@@ -173,6 +173,7 @@ impl Settings {
                 "limits.event_bytes must not exceed limits.batch_bytes",
             ),
             (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
+            (self.storage.journal_bytes <= 1 << 30, "storage.journal_bytes must be at most 1 GiB"),
             (self.max_stale_ms >= 1_000, "auth.max_stale_ms must be at least 1000"),
             (self.audit.retention_ms > 0, "audit.retention_ms must be at least 1"),
             (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),

@@ -14,7 +14,16 @@ const ENTRIES: u64 = 9;
 
 fn entry(index: u64) -> Entry {
     let data = vec![index as u8; index as usize * 700].into();
-    Entry { index, term: 1 + index / 4, kind: 0, offset: Offset(index - 1), events: 1, timestamp_ms: index, data, checksum: None }
+    Entry {
+        index,
+        term: 1 + index / 4,
+        kind: 0,
+        offset: Offset(index - 1),
+        events: 1,
+        timestamp_ms: index,
+        data,
+        checksum: None,
+    }
 }
 
 /// Two sealed segments, an open one and a checkpoint, left as a crash leaves them.

@@ -124,7 +124,7 @@ pub async fn outage_confirms_nothing_and_heals_by_itself(back_end: BackEnd) {
 pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEnd) {
     type Tune = fn(&mut Settings);
     let all = Capabilities::ALL;
-    let cases: [(Capabilities, Tune, &str); 5] = [
+    let cases: [(Capabilities, Tune, &str); 6] = [
         (
             Capabilities { durable: false, ..all },
             |it| it.storage.require_durable = Some(true),
@@ -134,6 +134,7 @@ pub async fn setting_that_cannot_be_honoured_is_refused_by_name(back_end: BackEn
         (Capabilities { allocates: false, ..all }, |_| {}, "replication.reserve_bytes"),
         (Capabilities { reports_free_space: false, ..all }, |_| {}, "replication.reserve_bytes"),
         (all, |it| it.storage.segment_bytes = 1, "storage.segment_bytes"),
+        (all, |it| it.storage.journal_bytes = 2 << 30, "storage.journal_bytes"),
     ];
     for (claims, tune, setting) in cases {
         let refusal = Node::start_with(&back_end, Some(claims), tune).await.err();
