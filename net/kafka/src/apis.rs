@@ -111,7 +111,7 @@ pub(crate) fn of(request: &Request) -> Result<&'static Api, Close> {
             versions.start(),
             versions.end()
         ))),
-        None => Err(Close::Because(format!("it sent a {key:?} request, which Weirline does not serve"))),
+        None => Err(Close::Because(format!("it sent {key:?}, a request that Weirline does not serve"))),
     }
 }
 
