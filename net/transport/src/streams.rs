@@ -42,6 +42,10 @@ impl SendStream {
                 match link.quic.send_stream(self.id).write_chunks(&mut chunks[taken..]) {
                     Ok(written) => taken += written.chunks,
                     Err(WriteError::Blocked) => {
+                        // quinn-proto looks at the connection's window first, and a stopped stream gets no more credit.
+                        if let Ok(Some(code)) = link.quic.send_stream(self.id).stopped() {
+                            return Poll::Ready(Err(StreamError::Stopped(code)));
+                        }
                         link.writers.insert(self.id, context.waker().clone());
                         return Poll::Pending;
                     }

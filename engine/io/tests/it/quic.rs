@@ -168,11 +168,11 @@ fn a_writer_that_waits_learns_that_the_reader_has_gone_and_a_dropped_connection_
 }
 
 /// Runs a server on a core that ends without a word to its client, as in a crash. Gives that client's connection.
-async fn outlive_a_server(settings: &QuicSettings) -> (Connection, SocketAddr) {
+async fn outlive_a_server(settings: &QuicSettings, socket: UdpSocket) -> Connection {
     let ((started, server), (crash, crashed)) = (std::sync::mpsc::channel(), futures_channel::oneshot::channel());
     let own = settings.clone();
     let core = spawn_core("server".into(), None, move || async move {
-        let server = Server::start(own);
+        let server = Server::on(socket, own);
         started.send((server.trust.clone(), server.address)).unwrap();
         let far = server.accept(Admission::Accept).await;
         let _stream = far.accept_stream().await;
@@ -188,15 +188,16 @@ async fn outlive_a_server(settings: &QuicSettings) -> (Connection, SocketAddr) {
     send.arrived().await;
     crash.send(()).unwrap();
     core.unwrap().join().unwrap();
-    (near, address)
+    near
 }
 
 #[test]
 fn a_restarted_endpoint_with_the_same_secret_resets_old_connections() {
     on_core(async {
         let settings = QuicSettings { reset_secret: Some([7; 32]), idle_timeout: DEADLINE * 4, ..Default::default() };
-        let (near, address) = outlive_a_server(&settings).await;
-        let _restarted = settings.endpoint(bind_udp(address).unwrap(), None).unwrap();
+        let socket = bind_udp(any_port()).unwrap();
+        let near = outlive_a_server(&settings, socket.try_clone().unwrap()).await;
+        let _restarted = settings.endpoint(socket, None).unwrap();
         let (mut stream, _receive) = near.open_stream().await.unwrap();
         while stream.write(&mut [vec![0; 100].into()]).await.is_ok() {
             sleep(Duration::from_millis(25)).await;

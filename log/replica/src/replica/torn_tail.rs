@@ -61,7 +61,7 @@ impl TornTail {
     pub fn allows(&self, last: EntryId, members: &Membership) -> bool {
         let Some(tail) = &self.unsettled else { return true };
         let is_as_good = |id| tail.lasts.get(&id).is_some_and(|&theirs| last >= theirs);
-        let can_ask = !members.current.voters.is_empty() && !(tail.is_damage && members.is_sole_voter());
+        let can_ask = !(members.current.voters.is_empty() || tail.is_damage && members.is_sole_voter());
         tail.uncut.is_some_and(|uncut| last >= uncut) || (can_ask && members.other_voters().all(is_as_good))
     }
 

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use weirline_record::{Batch, Limits, json, time};
+use weirline_store::Entry;
 use weirline_store::offline::{Item, Reader, Source};
-use weirline_store::{Disk, Entry};
 
 use crate::output::{self, counted};
 
