@@ -70,7 +70,8 @@ fn entry_damaged_on_a_while_b_lags_and_c_is_down_is_waited_for_and_not_truncated
 #[test]
 fn only_copy_of_the_last_write_before_a_crash_is_cut_for_damage_until_a_start_has_opened_its_log() {
     for has_opened in [false, true] {
-        let world = World::builder(1).start();
+        // Without a journal, the last write is in the segment.
+        let world = World::builder(1).settings(|settings| settings.storage.journal_bytes = 0).start();
         put_topic(&world, 1, json!({"partitions": 1})).unwrap();
         ["first", MARKED].into_iter().for_each(|id| drop(publish(&world, 1, vec![event(id)]).unwrap()));
         let node = world.node(1);
