@@ -61,12 +61,13 @@ fn replayed_and_misdelivered_packets_change_nothing() {
 fn no_follower_stores_an_entry_that_has_changed_since_it_was_summed_and_its_leader_gives_way() {
     let mut cluster = Cluster::of(3);
     cluster.publish(1, 10);
+    cluster.assert_whole(&[1, 2, 3]);
     let (leader, data) = (cluster.await_leader(), payload(1, 10));
     let others = Vec::from_iter((1..=3).filter(|&node| node != leader));
     cluster.group(leader).propose_summed(data.clone(), 1, crc32fast::hash(&data) ^ 1).unwrap();
     cluster.run_until("the leader is fenced", |cluster| cluster.group(leader).fault().is_some());
     assert!(cluster.group(leader).fault().unwrap().contains("changed in memory"));
-    assert!(others.iter().all(|&node| cluster.group(node).next_offset() == cluster.group(leader).end_offset()));
+    assert_eq!(Vec::from_iter(others.iter().map(|&node| cluster.group(node).next_offset().0)), [1, 1]);
     cluster.await_leader();
     cluster.publish(1, 10);
     cluster.assert_whole(&others);
