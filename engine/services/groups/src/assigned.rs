@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use weirline_broker::service::cursors::{AssignedMember, TopicSizes};
+use weirline_record::TopicId;
 
 use crate::assignors::{self, Assignor};
 use crate::checks::check_member;
@@ -17,8 +18,12 @@ const INTERVAL_MS: u32 = 2_000;
 /// For a member that waits for partitions which others have yet to give up.
 const WAITING_INTERVAL_MS: u32 = 250;
 
-/// Gives the topics that some names and a pattern stand for.
-pub(crate) type Resolve<'a> = &'a dyn Fn(&BTreeSet<String>, Option<&str>) -> Result<TopicSizes, GroupError>;
+/// The topics, as the member that is heard from may see them.
+pub(crate) trait Catalog {
+    /// What some names and a pattern stand for.
+    fn resolve(&self, names: &BTreeSet<String>, pattern: Option<&str>) -> Result<TopicSizes, GroupError>;
+    fn is_deleted(&self, topic: TopicId) -> bool;
+}
 
 pub(crate) struct Assigned {
     session_timeout_ms: u32,
@@ -82,7 +87,7 @@ impl Assigned {
         &mut self,
         roster: &mut Roster,
         (kind, beat): (Kind, Heartbeat),
-        resolve: Resolve<'_>,
+        catalog: &dyn Catalog,
         now: Duration,
     ) -> Result<HeartbeatAnswer, GroupError> {
         let (former_id, id, epoch) = (former_id(roster, kind, &beat)?, beat.who.member.clone(), beat.epoch);
@@ -94,7 +99,7 @@ impl Assigned {
         // It sends all again after an error, which may have been a lost answer.
         let is_full = epoch == JOINING || beat.topics.is_some() || beat.pattern.is_some();
         let owned = beat.owned.clone();
-        let member = self.updated(former.clone().unwrap_or_default(), beat, resolve)?;
+        let member = self.updated(former.clone().unwrap_or_default(), beat, catalog)?;
         roster.check_room_for(&member, former.as_ref())?;
 
         roster.header.kind = kind;
@@ -105,7 +110,7 @@ impl Assigned {
         let wishes = |member: &Member| (member.assigned.subscribed.clone(), member.assigned.assignor.clone());
         let has_changed = former.as_ref().map(wishes) != Some(wishes(&member));
         if has_changed {
-            spread_topics(roster, &member);
+            spread_topics(roster, &member, catalog);
         }
         if kind == Kind::Share {
             roster.header.shared_topics.extend(member.assigned.subscribed.keys());
@@ -131,7 +136,7 @@ impl Assigned {
         })
     }
 
-    fn updated(&self, mut member: Member, beat: Heartbeat, resolve: Resolve<'_>) -> Result<Member, GroupError> {
+    fn updated(&self, mut member: Member, beat: Heartbeat, catalog: &dyn Catalog) -> Result<Member, GroupError> {
         if beat.epoch == JOINING {
             // Whoever joins has nothing. What it owned is still its own, and it is told so again.
             let AssignedMember { target, owned, .. } = member.assigned;
@@ -147,7 +152,7 @@ impl Assigned {
         assigned.assignor = beat.assignor.or(assigned.assignor.take());
         assigned.pattern = beat.pattern.or(assigned.pattern.take()).filter(|pattern| !pattern.is_empty());
         check_member(&Member { topics: member.topics.clone(), ..Member::default() })?;
-        assigned.subscribed = resolve(&member.topics, assigned.pattern.as_deref())?;
+        assigned.subscribed = catalog.resolve(&member.topics, assigned.pattern.as_deref())?;
         Ok(member)
     }
 
@@ -215,15 +220,22 @@ impl Assigned {
     }
 }
 
-/// Tells those with the same names what `member` has found them to stand for, so that a new topic is assigned once. A
-/// pattern stands for the topics that its own member may consume.
-fn spread_topics(roster: &mut Roster, member: &Member) {
-    let is_behind = |other: &Member| {
-        (&member.assigned.pattern, &other.assigned.pattern) == (&None, &None)
-            && other.topics == member.topics
-            && other.assigned.subscribed != member.assigned.subscribed
-    };
-    for id in Vec::from_iter(roster.members().iter().filter(|(_, other)| is_behind(other)).map(|(id, _)| id.clone())) {
-        roster.edit(&id, |other| other.assigned.subscribed = member.assigned.subscribed.clone());
+/// Tells the others of the topics that `member` has found to be new or deleted, so that each such change is assigned once.
+/// One whose grants do not reach a new topic drops it at its next heartbeat, before it is told of it.
+fn spread_topics(roster: &mut Roster, member: &Member, catalog: &dyn Catalog) {
+    let known: BTreeSet<_> = roster.members().values().flat_map(|it| it.assigned.subscribed.keys().copied()).collect();
+    let deleted: BTreeSet<_> = known.iter().copied().filter(|&topic| catalog.is_deleted(topic)).collect();
+    let mut new = member.assigned.subscribed.clone();
+    new.retain(|topic, _| !known.contains(topic));
+    if new.is_empty() && deleted.is_empty() {
+        return;
+    }
+    for id in Vec::from_iter(roster.members().keys().cloned()) {
+        roster.edit(&id, |other| {
+            other.assigned.subscribed.retain(|topic, _| !deleted.contains(topic));
+            if other.topics == member.topics && other.assigned.pattern == member.assigned.pattern {
+                other.assigned.subscribed.extend(&new);
+            }
+        });
     }
 }

@@ -12,6 +12,7 @@ use weirline_broker::service::cursors::TopicSizes;
 use weirline_broker::{Action, Context, Problem};
 use weirline_record::{Address, TopicId};
 
+use crate::assigned::Catalog;
 use crate::assignors::Assignor;
 use crate::checks::check_names;
 use crate::classic::{self, Later};
@@ -191,7 +192,7 @@ impl Members {
         }
         let loaded =
             self.0.open(context, name, if is_joining { IfMissing::Create } else { IfMissing::NoMember }).await?;
-        let resolve = |names: &BTreeSet<String>, pattern: Option<&str>| resolve(rights, &loaded, names, pattern);
+        let catalog = Granted { rights, loaded: &loaded };
         let answer = loaded.change(|group, stored| {
             if is_joining {
                 rights.check_reach(group.roster.members().values(), &kept_topics(stored))?;
@@ -199,7 +200,7 @@ impl Members {
                 group.roster.header.shared_topics.retain(|&id| id > topics.last_id() || topics.get(id).is_some());
                 group.check_kind(kind, !stored.commits.is_empty())?;
             }
-            let answer = group.assigned.heartbeat(&mut group.roster, (kind, beat), &resolve, self.now())?;
+            let answer = group.assigned.heartbeat(&mut group.roster, (kind, beat), &catalog, self.now())?;
             let member = group.roster.members().get(&answer.member);
             Ok((answer, member.into_iter().flat_map(|it| it.assigned.subscribed.keys().copied()).collect()))
         });
@@ -236,21 +237,28 @@ impl Members {
 }
 
 /// A name must be granted. A pattern passes over the topics that are not.
-fn resolve(
-    rights: Rights<'_>,
-    loaded: &Loaded,
-    names: &BTreeSet<String>,
-    pattern: Option<&str>,
-) -> Result<TopicSizes, GroupError> {
-    let mut topics = TopicSizes::new();
-    for name in names {
-        topics.extend(rights.topic(name)?.map(|topic| (topic.id, topic.partition_count())));
+struct Granted<'a> {
+    rights: Rights<'a>,
+    loaded: &'a Loaded,
+}
+
+impl Catalog for Granted<'_> {
+    fn resolve(&self, names: &BTreeSet<String>, pattern: Option<&str>) -> Result<TopicSizes, GroupError> {
+        let (rights, mut topics) = (self.rights, TopicSizes::new());
+        for name in names {
+            topics.extend(rights.topic(name)?.map(|topic| (topic.id, topic.partition_count())));
+        }
+        if let Some(pattern) = pattern {
+            let (state, mut patterns) = (rights.broker.control().state(), self.loaded.patterns.borrow_mut());
+            let matched = patterns.matches(pattern, &state, rights.context.tenant())?.iter();
+            let granted = matched.filter_map(|&id| state.topics.get(id)).filter(|topic| rights.cover(&topic.name));
+            topics.extend(granted.map(|topic| (topic.id, topic.partition_count())));
+        }
+        Ok(topics)
     }
-    if let Some(pattern) = pattern {
-        let (state, mut patterns) = (rights.broker.control().state(), loaded.patterns.borrow_mut());
-        let matched = patterns.matches(pattern, &state, rights.context.tenant())?.iter();
-        let granted = matched.filter_map(|&id| state.topics.get(id)).filter(|topic| rights.cover(&topic.name));
-        topics.extend(granted.map(|topic| (topic.id, topic.partition_count())));
+
+    fn is_deleted(&self, topic: TopicId) -> bool {
+        let state = self.rights.broker.control().state();
+        topic <= state.topics.last_id() && state.topics.get(topic).is_none()
     }
-    Ok(topics)
 }

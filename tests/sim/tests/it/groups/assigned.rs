@@ -97,6 +97,16 @@ fn pattern_follows_topics_as_they_come_and_go() {
 }
 
 #[test]
+fn new_topic_is_shared_at_once_among_members_with_one_pattern() {
+    let world = world(6, 1);
+    let client = Client::new(&world, "g");
+    let matching = |member, epoch| Heartbeat { topics: None, pattern: Some("u".into()), ..beat(member, epoch) };
+    let epochs = ["a", "b"].map(|member| (member, send(&world, &client, matching(member, JOINING)).0));
+    put_topic(&world, "u");
+    assert_eq!(epochs.map(|(member, epoch)| send(&world, &client, matching(member, epoch)).1.len()), [ALL / 2; 2]);
+}
+
+#[test]
 fn group_changes_its_protocol_only_while_empty_and_keeps_its_commits() {
     let world = world(5, 1);
     let client = Client::new(&world, "g");

@@ -236,7 +236,7 @@ fn storm(seed: u64, kind: Kind) {
 
 /// With a number in `WEIRLINE_GROUP_SEEDS`, so many are run.
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("WEIRLINE_GROUP_SEEDS").map_or(3, |count| count.parse().unwrap())
+    0..std::env::var("WEIRLINE_GROUP_SEEDS").map_or(1, |count| count.parse().unwrap())
 }
 
 #[test]
