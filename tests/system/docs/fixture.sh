@@ -31,7 +31,7 @@ run_ts() {
     local folder
     folder=$(mktemp -d -p "$WEIRLINE_SDKS")
     printf %s "$1" >"$folder/example.mts"
-    (cd "$folder" && "$TSC" --strict --module node20 --target es2023 example.mts)
+    (cd "$folder" && "$TSC" --strict --skipDefaultLibCheck --module node20 --target es2023 example.mts)
     exec node "$folder/example.mjs"
 }
 
