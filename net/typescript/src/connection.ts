@@ -1,5 +1,6 @@
 // One HTTP exchange with one node, with the client's credentials. It follows no redirect and repeats nothing.
 
+import { isAscii } from "node:buffer";
 import { readFileSync } from "node:fs";
 
 import { describe, WeirlineError } from "./errors.js";
@@ -91,6 +92,14 @@ async function fetchWith(connect: { ca?: string; cert?: string; key?: string }):
   return bound as unknown as typeof fetch;
 }
 
+/** `text()` decodes even ASCII, which for a large answer costs as much as parsing it. */
+async function textOf({ body }: Response): Promise<string> {
+  const chunks: Uint8Array[] = [];
+  if (body) for await (const chunk of body as AsyncIterable<Uint8Array>) chunks.push(chunk);
+  const bytes = Buffer.concat(chunks);
+  return bytes.toString(isAscii(bytes) ? "latin1" : "utf8");
+}
+
 function parsed(text: string): unknown {
   try {
     return JSON.parse(text || "{}");
@@ -145,7 +154,7 @@ export class Connection {
       const init = { method: call.method, headers, body: call.body, redirect: "manual", signal: abort.signal } as const;
       const response = await ((await this.#fetch) ?? fetch)(server + call.path, init);
       this.#noteClock(response.headers.get("date"));
-      return this.#read(server, response, await response.text());
+      return this.#read(server, response, await textOf(response));
     } catch (error) {
       if (abort.signal.aborted) {
         return { problem: { status: 0, code: "timeout", detail: `no answer from ${server} in ${timeoutMs} ms` } };
