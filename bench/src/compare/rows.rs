@@ -173,7 +173,7 @@ const ROWS: &[Row] = &[
         Largest(&["ingest.cpu_ms_per_mb"]), AtMost(1.25)),
     row("kafka", "Kafka fetch, CPU a byte / QUIC consume's", "kafka-fetch.cpu_ms_per_mb",
         Largest(&["consume.cpu_ms_per_mb"]), AtMost(1.25)),
-    row("kafka", "Peak memory with 1,000 Kafka clients, MiB", "kafka-connections.memory_mib", Number(1.0), AtMost(256.0)),
+    row("kafka", "Peak memory with 1,000 Kafka connections, MiB", "kafka-connections.memory_mib", Number(1.0), AtMost(256.0)),
     row("clients", "Python, publish / confluent-kafka", "python.events_per_s",
         Largest(&["confluent-kafka.events_per_s"]), AtLeast(1.0)),
     row("clients", "Python, consume / confluent-kafka", "python.consume_events_per_s",

@@ -128,7 +128,7 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("http", "Ingest, HTTPS batches", |rig, _| http::publish(rig)).once(),
     of_client("kafka-produce", "Kafka produce, librdkafka", |rig, _| kafka::run(rig, "produce")),
     of_client("kafka-fetch", "Kafka fetch, librdkafka", |rig, _| kafka::run(rig, "fetch")),
-    of_client("kafka-connections", "Kafka, 1,000 clients", |rig, _| kafka::run(rig, "connections")).once(),
+    of_client("kafka-connections", "Kafka, 1,000 connections", |rig, _| kafka::run(rig, "connections")).once(),
     of_client("python", "Python SDK", |rig, _| clients::python(rig, clients::SDK)),
     of_client("confluent-kafka", "Python, confluent-kafka", |rig, _| clients::python(rig, "confluent-kafka")),
     of_client("node", "TypeScript SDK", |rig, _| clients::node_js(rig, clients::SDK)),

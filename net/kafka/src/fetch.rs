@@ -20,7 +20,9 @@ use crate::records::RecordWriter;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// What a fetch may take however many others there are.
-const LEAST_BYTES: usize = 64 << 10;
+const LEAST_BYTES: usize = 256 << 10;
+/// A read gives whole stored batches, however little is asked for. This is the size of a usual one.
+const READ_BYTES: usize = 1 << 20;
 
 /// One partition of a fetch.
 struct Source {
@@ -154,6 +156,8 @@ impl Source {
     /// Reads up to `limit`, or one record of any size if it `must_progress`. Says whether it reached the end.
     async fn read(&mut self, call: &Call<'_>, limit: usize, must_progress: bool) -> Result<bool, Problem> {
         let Ok(log) = self.log.clone() else { return Ok(true) };
+        let mut reading = call.server.read_memory.open(call.context.payer().map(|tenant| tenant.0));
+        reading.reserve(limit.max(READ_BYTES)).await;
         loop {
             let chunk = log.read(self.next, limit).await?;
             if self.from < log.start() {

@@ -25,6 +25,8 @@ pub(crate) struct Server {
     pub shutdown: Shutdown,
     pub request_memory: Budget,
     pub fetch_memory: Budget,
+    /// For stored batches, while a fetch reads them and copies their records.
+    pub read_memory: Budget,
     pub transcoder: RefCell<Transcoder>,
     pub skipped_events: Cell<u64>,
     connections: Cell<usize>,
@@ -72,6 +74,7 @@ pub async fn serve(
     let server = Rc::new(Server {
         request_memory: Budget::new(settings.request_memory_bytes),
         fetch_memory: Budget::new(settings.fetch_memory_bytes),
+        read_memory: Budget::new(settings.fetch_memory_bytes.div_ceil(4)),
         broker,
         services,
         settings,
