@@ -2,8 +2,8 @@
 
     load.py weirline|confluent-kafka ADDRESS CA_FILE TOPIC SECONDS
 
-Both clients use TLS, wait until each event and each ack is durable, and read each event's data. The data is random. Kafka's
-records have no key and no headers, which spares its client the attributes that Weirline's sends.
+Both clients use TLS, wait until each event and each ack is durable, and read each event's data. The data is random.
+Kafka's records have no key and no headers, which spares its client the attributes that Weirline's sends.
 """
 
 import json

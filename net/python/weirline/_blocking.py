@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack, overload
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from . import _native
 from ._events import CloudEventLike, Event, Publishable, handled, like
@@ -97,6 +98,12 @@ class Consumer:
         self.close()
 
 
+def _note_dropped(closing: deque[_native.Operation[object]], producer: _native.Producer) -> None:
+    # A forked child leaves its parent's alone.
+    with suppress(Error):
+        closing.append(producer.close())
+
+
 class Client:
     """A handle on a cluster. `url` is the HTTP address of any node, or several of them."""
 
@@ -104,6 +111,8 @@ class Client:
         self._native: _native.Client | None = _native.connect(connection(url, options)).wait()
         self._streams: WeakSet[Producer | Consumer] = WeakSet()
         self._workers: WeakSet[Worker] = WeakSet()
+        # A producer that is dropped goes on sending in the background, and `close` waits for the latest of those.
+        self._closing: deque[_native.Operation[object]] = deque(maxlen=256)
 
     def _open(self) -> _native.Client:
         if self._native is None:
@@ -132,7 +141,9 @@ class Client:
 
     def producer(self, topic: str, **options: Unpack[ProducerOptions]) -> Producer:
         """A producer for an existing topic."""
-        producer = Producer(self._open().producer(topic, **options).wait())
+        native = self._open().producer(topic, **options).wait()
+        producer = Producer(native)
+        finalize(producer, _note_dropped, self._closing, native).atexit = False
         self._streams.add(producer)
         return producer
 
@@ -176,11 +187,17 @@ class Client:
         """Closes its workers, and then its producers and consumers."""
         with ExitStack() as stack:
             stack.callback(setattr, self, "_native", None)
+            stack.callback(self._wait_for_dropped)
             for stream in list(self._streams):
                 stack.callback(stream.close)
             for worker in list(self._workers):
                 worker.stop()
                 stack.callback(worker.close)
+
+    def _wait_for_dropped(self) -> None:
+        with ExitStack() as stack:
+            while self._closing:
+                stack.callback(self._closing.pop().wait)
 
     def __enter__(self) -> Self:
         return self

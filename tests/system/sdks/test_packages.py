@@ -85,6 +85,17 @@ class PythonPackage(Test):
         self.python(topic, 'for it in weirline.Client().consume(topic, "s", max_events=500): it.ack()').wait()
         self.assertEqual(self.cluster.subscription(topic)["lag"], 0)
 
+    def test_close_waits_for_a_producer_that_was_dropped(self):
+        topic = self.topic({})
+        source = """
+            def send(producer):
+                for _ in range(200): producer.send(EVENT | {"data": os.urandom(20_000)})
+            with weirline.Client() as client: send(client.producer(topic))
+            os._exit(0)
+        """
+        self.python(topic, source).wait()
+        self.assertEqual(self.cluster.subscription(topic)["lag"], 200)
+
     def test_publish_goes_on_when_its_topic_is_made_again(self):
         source = """
             client = weirline.Client()
@@ -166,6 +177,15 @@ class PythonPackage(Test):
             for kind in ["order.placed", "payment.requested", "payment.captured", "order.confirmed"]:
                 self.assertEqual((flow[kind]["tenant"], flow[kind]["cause"]), ("acme", cause))
                 cause = flow[kind]["id"]
+
+
+class Credentials(Test):
+    def test_token_file_and_tenant_come_from_the_environment(self):
+        topic, file = self.topic(), self.cluster.home / "admin.token"
+        operator = {"WEIRLINE_TOKEN": "", "WEIRLINE_TOKEN_FILE": file, "WEIRLINE_TENANT": "acme"}
+        for offset, sdk in enumerate(["Python", "TypeScript"]):
+            [position] = self.drive(sdk, "publish", operator, topic=topic).feed([event(sdk)]).finish()
+            self.assertEqual(position["offset"], offset)
 
 
 class TypeScriptPackage(Test):
