@@ -36,6 +36,8 @@ proptest! {
 
     #[test]
     fn a_body_that_is_short_or_long_is_refused(frame in server_frame(), cut: Index) {
+        // A block states its own length, which is checked by whoever takes it.
+        prop_assume!(!matches!(frame, ServerFrame::Block { .. }));
         let body = encoded(|outbox| frame.encode(outbox)).slice(Header::BYTES..);
         prop_assert!(ServerFrame::decode(frame.kind(), body.slice(..cut.index(body.len()))).is_err());
         prop_assert!(ServerFrame::decode(frame.kind(), [&body[..], &[0]].concat().into()).is_err());

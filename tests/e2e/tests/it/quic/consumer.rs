@@ -160,7 +160,8 @@ fn events_that_retention_dropped_are_reported_as_a_gap() {
         let node = Node::builder().settings("[storage]\nsegment_bytes = 65536").start();
         let topic = json!({ "partitions": 1, "retention_bytes": 300_000, "on_full": "drop_oldest" });
         let client = prepare(&node, topic, json!({})).await;
-        let producer = producer(&client).await;
+        let options = ProducerOptions { compression: weirline_client::Compression::None, ..Default::default() };
+        let producer = client.producer("t", ProducerOptions { deadline: DEADLINE, ..options }).await.unwrap();
         for number in 0..30 {
             producer.send_raw(numbered(number, 50_000).view()).await.unwrap().await.unwrap();
         }
