@@ -48,7 +48,13 @@ impl Rig {
     fn time(&self, work: impl AsyncFnOnce(&Producer)) -> f64 {
         self.runtime.block_on(async {
             let client = Client::connect(ClientOptions::new(self.node.url())).await.unwrap();
-            let producer = client.producer("bench", ProducerOptions::default()).await.unwrap();
+            let producer = client
+                .producer(
+                    "bench",
+                    ProducerOptions { compression: weirline_client::Compression::None, ..Default::default() },
+                )
+                .await
+                .unwrap();
             producer.warm_up().await;
             let started = Instant::now();
             work(&producer).await;

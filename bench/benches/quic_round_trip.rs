@@ -28,7 +28,12 @@ fn round_trips(criterion: &mut Criterion) {
     let client = runtime.block_on(Client::connect(ClientOptions::new(node.url()))).unwrap();
     let event = EventBuilder::new("1", "/bench", "round.trip").data(Data::Binary(&[7; DATA_BYTES]));
     let event = event.build(&Limits::default()).unwrap();
-    let producer = runtime.block_on(client.producer("trips", ProducerOptions::default())).unwrap();
+    let producer = runtime
+        .block_on(client.producer(
+            "trips",
+            ProducerOptions { compression: weirline_client::Compression::None, ..Default::default() },
+        ))
+        .unwrap();
 
     let mut group = criterion.benchmark_group("quic_round_trip");
     for count in [1, 16, 200] {
