@@ -70,7 +70,7 @@ pub fn show_duration(ms: &Value) -> String {
 /// To the second, or more roughly as it grows.
 pub fn show_age(ms: &Value) -> String {
     let Some(ms) = ms.as_u64() else { return "-".to_owned() };
-    let pair = DURATION_UNITS[..4].windows(2).find(|pair| ms >= pair[0].1);
+    let pair = DURATION_UNITS[..5].windows(2).find(|pair| ms >= pair[0].1);
     let Some(&[(unit, factor), (smaller, part)]) = pair else { return format!("{}s", ms / 1000) };
     format!("{}{unit}{}{smaller}", ms / factor, ms % factor / part)
 }

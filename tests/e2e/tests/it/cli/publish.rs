@@ -31,7 +31,7 @@ fn files_are_read_as_they_are_really_saved() {
         assert!(node.cli(&["publish", "t", "-"], &file).success().starts_with("Published 2 events to t"));
     }
     for arguments in [&["publish", "t"][..], &["publish", "t", "--type", "x"]] {
-        for file in [utf16(lines(0..1)), b"caf\xe9\n".to_vec(), vec![0x1f, 0x8b, 8, 0]] {
+        for file in [utf16(lines(0..1)), b"caf\xe9 noir\n".to_vec(), vec![0x1f, 0x8b, 8, 0]] {
             node.cli(arguments, &file).assert_fails(1, &["line 1", "save it as UTF-8", "0 events stored"]);
         }
     }

@@ -45,8 +45,23 @@ impl Document {
         }
     }
 
+    /// What a reference points to, with the fields that are described beside it.
+    fn joined(&self, schema: &Value) -> Value {
+        let mut joined = self.resolve(schema).clone();
+        if schema["$ref"].is_string() {
+            for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+                joined["properties"][name] = property.clone();
+            }
+            if let Some(required) = schema["required"].as_array() {
+                joined["required"] =
+                    joined["required"].as_array().into_iter().flatten().chain(required).cloned().collect();
+            }
+        }
+        joined
+    }
+
     fn validate(&self, schema: &Value, value: &Value, path: &str) -> Result<(), String> {
-        let schema = self.resolve(schema);
+        let schema = &self.joined(schema);
         let kind = match value {
             Value::Null => "null",
             Value::Bool(_) => "boolean",
