@@ -59,8 +59,12 @@ def request(key: int, version: int, head: bytes, partition: int, rest: bytes) ->
 def crowd(duration: float) -> int:
     """Half of the connections produce at once, and half fetch at once. librdkafka would need thousands of threads."""
     tls, (host, port) = ssl.create_default_context(cafile=authority), servers.split(":")
-    sockets = (socket.create_connection((host, int(port))) for _ in range(CONNECTIONS))
-    streams = [tls.wrap_socket(plain, server_hostname=host).makefile("rwb") for plain in sockets]
+
+    def connect(_: int) -> Any:
+        return tls.wrap_socket(socket.create_connection((host, int(port))), server_hostname=host).makefile("rwb")
+
+    with ThreadPoolExecutor(50) as pool:
+        streams = list(pool.map(connect, range(CONNECTIONS)))
 
     def send(stream: Any, frame: bytes) -> None:
         stream.write(frame)
