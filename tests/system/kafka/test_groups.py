@@ -108,6 +108,7 @@ class Groups(Test):
         commit = TopicPartition("one", 0, 2, "noted é", 1)
         outcome(admin.alter_consumer_group_offsets([ConsumerGroupTopicPartitions("g", [commit])]))
         node.restart()
+        admin = AdminClient({"bootstrap.servers": node.kafka, "log_level": 0})
         (found,) = outcome(admin.list_consumer_group_offsets([ConsumerGroupTopicPartitions("g")])).topic_partitions
         self.assertEqual((found.topic, found.offset, found.metadata, found.leader_epoch), ("one", 2, "noted é", 1))
         table = self.finish([BINARY, "subscription", "list", "one", "--server", node.url])
