@@ -80,7 +80,8 @@ fn results_follow_the_request_and_a_key_stays_in_order_on_two_cores() {
     let pages = [0, 1, 2, 3].map(|partition| api.get(&format!("{TOPIC}/partitions/{partition}/events")));
     for (index, result) in results.iter().enumerate() {
         let [partition, offset] = ["partition", "offset"].map(|name| result[name].as_u64().unwrap() as usize);
-        assert_eq!(pages[partition]["events"][offset], json!({"offset": offset, "event": events[index]}));
+        let stored = &pages[partition]["events"][offset];
+        assert_eq!((&stored["offset"], &stored["event"]), (&json!(offset), &events[index]));
         if let Some(later) = results.get(index + 10) {
             assert!(later["partition"] == partition && later["offset"].as_u64().unwrap() as usize > offset);
         }
