@@ -58,7 +58,7 @@ fn paused_process_counts_a_stall() {
 
 #[test]
 fn every_metric_in_a_rule_a_panel_or_the_manual_exists() {
-    let text = Node::start().get("/metrics").text();
+    let text = Node::builder().argument("--kafka=127.0.0.1:0").start().get("/metrics").text();
     let mut exported = BTreeSet::new();
     for (name, kind) in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')) {
         assert!(name.starts_with("weirline_"), "{name}");
