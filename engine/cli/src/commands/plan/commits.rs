@@ -13,15 +13,17 @@ pub struct Commits {
 }
 
 impl Commits {
-    pub fn new(costs: &Complete, replicas: u32) -> Commits {
+    /// `None` unless they were measured, for replicas too if there are any.
+    pub fn new(costs: &Complete, replicas: u32) -> Option<Commits> {
+        let with_two_followers = if replicas == 1 { 1.0 } else { costs.commit_factor? };
         let share = |&Paced { rate, size, cores }: &Paced| {
             let for_events = rate * (cpu_us_at(&costs.publish, size) + cpu_us_at(&costs.consume, size)) / 1e6;
             (rate, if for_events < 1.0 { ((cores - for_events) / (1.0 - for_events)).clamp(0.0, 1.0) } else { 0.0 })
         };
         let mut shares: Vec<_> = costs.paced.iter().map(share).collect();
         shares.sort_by(|left, right| left.0.total_cmp(&right.0));
-        // The factor was measured with two followers.
-        Commits { shares, factor: 1.0 + (costs.commit_factor - 1.0).max(0.0) * f64::from(replicas - 1) / 2.0 }
+        let factor = 1.0 + (with_two_followers - 1.0).max(0.0) * f64::from(replicas - 1) / 2.0;
+        (!shares.is_empty()).then_some(Commits { shares, factor })
     }
 
     /// For a core that leads `rate` events a second, and its followers. Between the measured rates it goes by their

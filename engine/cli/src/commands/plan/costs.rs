@@ -46,13 +46,13 @@ pub struct Costs {
     pub overhead_bytes: Option<f64>,
 }
 
-/// [`Costs`] with nothing missing.
+/// [`Costs`] with all that a plan needs. What commits and batches cost is left out of a plan unless it was measured.
 pub struct Complete {
     pub publish: Vec<Point>,
     pub consume: Vec<Point>,
     pub paced: Vec<Paced>,
-    pub batch_cpu_us: f64,
-    pub commit_factor: f64,
+    pub batch_cpu_us: Option<f64>,
+    pub commit_factor: Option<f64>,
     pub leader_factor: f64,
     pub follower_factor: f64,
     pub disk_mb_per_s: f64,
@@ -134,13 +134,14 @@ impl Costs {
     pub fn completed(self) -> (Complete, Vec<&'static str>) {
         let reference: Costs = serde_json::from_str(REFERENCE).expect("the reference is valid");
         let mut assumed = Vec::new();
+        assumed.extend((self.paced.is_empty() && !reference.paced.is_empty()).then_some("commits"));
         let list = &mut assumed;
         let complete = Complete {
             publish: or(points(self.publish), points(reference.publish), "publishing", list),
             consume: or(points(self.consume), points(reference.consume), "consuming", list),
-            paced: or(points(self.paced), points(reference.paced), "light load", list),
-            batch_cpu_us: or(self.batch_cpu_us, reference.batch_cpu_us, "a batch", list),
-            commit_factor: or(self.commit_factor, reference.commit_factor, "a replicated commit", list),
+            paced: points(self.paced).unwrap_or(reference.paced),
+            batch_cpu_us: self.batch_cpu_us.or(reference.batch_cpu_us),
+            commit_factor: self.commit_factor.or(reference.commit_factor),
             leader_factor: or(self.leader_factor, reference.leader_factor, "leading", list),
             follower_factor: or(self.follower_factor, reference.follower_factor, "following", list),
             disk_mb_per_s: or(self.disk_mb_per_s, reference.disk_mb_per_s, "the disk's speed", list),
@@ -187,18 +188,7 @@ mod tests {
         costs.add_text(&format!("\u{FEFF}{BENCH}\r\n\r\n{}", BENCH.replace("100,", "300,")), 2).unwrap();
         let (costs, assumed) = costs.completed();
         assert_eq!((cpu_us_at(&costs.publish, 200), cpu_us_at(&costs.consume, 200)), (4.0, 2.0));
-        assert_eq!(
-            assumed,
-            [
-                "light load",
-                "a batch",
-                "a replicated commit",
-                "leading",
-                "following",
-                "the disk's speed",
-                "the size of attributes"
-            ]
-        );
+        assert_eq!(assumed, ["leading", "following", "the disk's speed", "the size of attributes"]);
     }
 
     #[test]

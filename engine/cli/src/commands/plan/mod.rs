@@ -119,12 +119,18 @@ fn describe(plan: &Plan, arguments: &Arguments) -> String {
         .map(|(count, noun)| output::counted(count, noun));
     let mut text = format!(
         "{table}\n\n{nodes}. At {}% use, the workload takes {cores}, {disks} and {:.1} Gbit/s in all.\n\
-         The first limit is {}, at {:.0} events a second.\n\
-         With its commits and wake-ups, which shrink as the load grows, {:.2} cores will be busy.",
-        arguments.utilisation, plan.gbit_per_s, plan.limit, plan.peak_rate, plan.busy_cores
+         The first limit is {}, at {:.0} events a second.",
+        arguments.utilisation, plan.gbit_per_s, plan.limit, plan.peak_rate
     );
+    if let Some(busy) = plan.busy_cores {
+        text +=
+            &format!("\nWith its commits and wake-ups, which shrink as the load grows, {busy:.2} cores will be busy.");
+    }
     if !plan.assumed.is_empty() {
         text += &format!("\nNot measured, and taken from the reference machine: {}.", plan.assumed.join(", "));
+    }
+    if !plan.left_out.is_empty() {
+        text += &format!("\nNot measured, and assumed to cost nothing: {}.", plan.left_out.join(", "));
     }
     text
 }

@@ -57,12 +57,14 @@ pub struct Plan {
     /// In full batches.
     pub cpu_us_per_event: f64,
     /// What an event that comes alone costs beyond that: its commit, that of its ack, and the wake-ups.
-    pub cpu_us_per_commit: f64,
+    pub cpu_us_per_commit: Option<f64>,
     /// What the planned nodes will show as used, with their commits.
-    pub busy_cores: f64,
+    pub busy_cores: Option<f64>,
     pub stored_bytes_per_event: f64,
     /// What was taken from the reference machine.
     pub assumed: Vec<&'static str>,
+    /// What was measured nowhere, and is taken to cost nothing.
+    pub left_out: Vec<&'static str>,
 }
 
 impl Plan {
@@ -77,7 +79,7 @@ impl Plan {
             [&costs.publish, &costs.consume].map(|it| cpu_us_at(it, data_bytes.round() as u32));
         // A batch is full at its size before compression, so there are more for each byte than were measured.
         let batches = (f64::from(workload.size) - data_bytes) / ProducerOptions::default().batch_bytes as f64;
-        let publish_us = publish_us + batches.min(1.0) * costs.batch_cpu_us;
+        let publish_us = publish_us + batches.min(1.0) * costs.batch_cpu_us.unwrap_or(0.0);
         let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out;
         let stored_bytes_per_event = data_bytes + costs.overhead_bytes;
         let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
@@ -106,7 +108,14 @@ impl Plan {
         let (commits, all_cores) = (Commits::new(costs, workload.replicas), nodes as f64 * node.cores);
         let leading_cores = workload.partitions.map_or(all_cores, |count| all_cores.min(count.into()));
         let working_cores = all_cores.min(leading_cores * replicas);
-        let commit_share = (commits.share(rate / leading_cores) * leading_cores / working_cores).min(1.0);
+        let busy_cores = |commits: &Commits| {
+            let share = (commits.share(rate / leading_cores) * leading_cores / working_cores).min(1.0);
+            cores + (working_cores - cores).max(0.0) * share
+        };
+        let left_out = [
+            commits.is_none().then_some("the commits and wake-ups of a light load"),
+            (batches > 0.0 && costs.batch_cpu_us.is_none()).then_some("the further batches of compressed events"),
+        ];
         // A partition is led by one core, however many there are.
         let leader_us =
             publish_us * (1.0 + followers * (costs.leader_factor - 1.0).max(0.0) / 2.0) + consume_us * fan_out;
@@ -124,17 +133,18 @@ impl Plan {
             peak_rate,
             needs,
             cpu_us_per_event,
-            cpu_us_per_commit: commits.share(1.0) * 1e6,
-            busy_cores: cores + (working_cores - cores).max(0.0) * commit_share,
+            cpu_us_per_commit: commits.as_ref().map(|commits| commits.share(1.0) * 1e6),
+            busy_cores: commits.as_ref().map(busy_cores),
             stored_bytes_per_event,
             assumed,
+            left_out: left_out.into_iter().flatten().collect(),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::costs::{Paced, Point};
+    use super::super::costs::{Costs, Paced, Point};
     use super::*;
 
     const BASE: Workload = Workload {
@@ -152,8 +162,8 @@ mod tests {
             publish: vec![Point { size: 900, cpu_us: 2.0 }],
             consume: vec![Point { size: 900, cpu_us: 1.0 }],
             paced: vec![Paced { rate: 1000.0, size: 900, cores: 0.2024 }],
-            batch_cpu_us: 256.0,
-            commit_factor: 2.0,
+            batch_cpu_us: Some(256.0),
+            commit_factor: Some(2.0),
             leader_factor: 2.0,
             follower_factor: 1.0,
             disk_mb_per_s: 1000.0,
@@ -192,10 +202,19 @@ mod tests {
     fn light_load_is_mostly_commits_which_call_for_no_more_nodes() {
         let light = |replicas| plan(Workload { rate: 100, replicas, partitions: Some(1), ..BASE });
         let [lone, three] = [light(1), light(3)];
-        assert_eq!([lone.cpu_us_per_commit, three.cpu_us_per_commit].map(f64::round), [200.0, 400.0]);
-        assert_eq!([lone.busy_cores, three.busy_cores].map(|cores| (cores * 1e4).round()), [203.0, 409.0]);
+        assert_eq!([lone.cpu_us_per_commit, three.cpu_us_per_commit].map(|us| us.unwrap().round()), [200.0, 400.0]);
+        assert_eq!([lone.busy_cores, three.busy_cores].map(|cores| (cores.unwrap() * 1e4).round()), [203.0, 409.0]);
         assert_eq!((lone.nodes, three.nodes), (1, 3));
-        assert!((9.0..=20.0).contains(&plan(BASE).busy_cores));
+        assert!((9.0..=20.0).contains(&plan(BASE).busy_cores.unwrap()));
+    }
+
+    #[test]
+    fn what_was_measured_nowhere_is_named_and_given_no_figure() {
+        let (costs, assumed) = Costs::default().completed();
+        let costs = Complete { paced: Vec::new(), batch_cpu_us: None, ..costs };
+        let node = Hardware { cores: 4.0, disks: 2.0, disk_bytes: 1e12, gbit_per_s: 20.0, utilisation: 0.5 };
+        let plan = Plan::new(&Workload { compression_ratio: 2.0, replicas: 1, ..BASE }, &node, &costs, assumed);
+        assert_eq!((plan.busy_cores, plan.cpu_us_per_commit, plan.left_out.len()), (None, None, 2));
     }
 
     #[test]
