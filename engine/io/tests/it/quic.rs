@@ -152,16 +152,27 @@ fn what_arrived_before_a_close_is_read_and_then_the_reason() {
 }
 
 #[test]
-fn a_writer_that_waits_learns_that_the_reader_has_gone_and_a_dropped_connection_closes() {
+fn a_writer_that_waits_learns_that_the_reader_has_gone() {
     on_core(async {
         let server = Server::start(QuicSettings::default());
         let (near, far) = server.connect().await;
-        let (mut send, receive) = near.open_stream().await.unwrap();
+        let (mut send, _receive) = near.open_stream().await.unwrap();
         let mut chunks = [Bytes::from(vec![0; 20 << 20])];
         let (written, ()) = join(send.write(&mut chunks), async { drop(far.accept_stream().await) }).await;
         assert_eq!(written, Err(StreamError::Stopped(0u8.into())));
+    });
+}
 
-        drop((near, send, receive));
+#[test]
+fn a_connection_closes_with_its_last_handle() {
+    on_core(async {
+        let server = Server::start(QuicSettings::default());
+        let (near, far) = server.connect().await;
+        let stream = near.open_stream().await.unwrap();
+        transfer(&far, &near, 1000).await;
+        drop(near);
+        assert_eq!(far.close_reason(), None);
+        drop(stream);
         assert!(matches!(far.closed().await, ConnectionError::ApplicationClosed(_)));
         server.endpoint.close(0, b"").await;
     });
