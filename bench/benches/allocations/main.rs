@@ -28,8 +28,8 @@ struct Bound {
     copies: f64,
 }
 
-const PUBLISH: [Bound; 2] = [Bound { allocations: 200.0, copies: 4.3 }, Bound { allocations: 200.0, copies: 3.3 }];
-const CONSUME: [Bound; 2] = [Bound { allocations: 400.0, copies: 2.3 }, Bound { allocations: 100.0, copies: 2.3 }];
+const PUBLISH: [Bound; 2] = [Bound { allocations: 120.0, copies: 1.5 }, Bound { allocations: 100.0, copies: 2.3 }];
+const CONSUME: [Bound; 2] = [Bound { allocations: 350.0, copies: 1.5 }, Bound { allocations: 80.0, copies: 1.4 }];
 
 /// Prints what was counted since the last call, and tells whether it is within the bounds.
 fn report(work: &str, batch: &Batch, batches: usize, bounds: [Bound; 2]) -> bool {
