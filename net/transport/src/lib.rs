@@ -3,6 +3,7 @@
 //! One task drives a socket and all of its connections. Against quinn's own layer, that opens packets where the kernel
 //! put them, fills the largest send that the kernel takes, and decides whose turn it is.
 
+mod congestion;
 mod connection;
 mod driver;
 mod endpoint;

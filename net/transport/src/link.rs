@@ -9,7 +9,7 @@ use bytes::Bytes;
 use quinn_proto::{ConnectionError, ConnectionHandle, Event, StreamEvent, StreamId, VarInt};
 use rustc_hash::FxHashMap;
 
-use crate::lock;
+use crate::{congestion, lock};
 
 /// The connections that may have something to send, in turn, and the driver that sends it.
 #[derive(Default)]
@@ -96,6 +96,7 @@ impl Link {
     pub fn close(&mut self, code: VarInt, reason: Bytes) {
         if !self.quic.is_closed() {
             self.quic.close(Instant::now(), code, reason);
+            congestion::open_for_close(&self.quic);
             self.end(ConnectionError::LocallyClosed);
             self.queue();
         }

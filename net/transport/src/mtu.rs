@@ -2,12 +2,21 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
+use quinn_proto::congestion::CubicConfig;
 use quinn_proto::{EndpointConfig, MtuDiscoveryConfig, TransportConfig};
+
+use crate::congestion::Factory;
 
 /// The largest UDP payload of an Ethernet frame over IPv4.
 const ETHERNET_PAYLOAD_BYTES: u16 = 1472;
+
+/// What a new connection may send before its first ack: the usual ten small datagrams, or four of its largest. With less,
+/// one probe for jumbo frames would fill its window.
+const FIRST_WINDOW_BYTES: u64 = 12_000;
+const FIRST_WINDOW_DATAGRAMS: u64 = 4;
 
 /// The largest UDP payload that one end sends, within [`Mtu::RANGE`]. Path discovery works up to it.
 #[derive(Clone, Copy, Debug)]
@@ -39,8 +48,11 @@ impl Mtu {
         let mut discovery = MtuDiscoveryConfig::default();
         // A burst of loss under load looks like a path that has shrunk, so look again soon.
         discovery.upper_bound(self.0).minimum_change(4).black_hole_cooldown(Duration::from_secs(1));
+        let mut cubic = CubicConfig::default();
+        cubic.initial_window(FIRST_WINDOW_BYTES.max(FIRST_WINDOW_DATAGRAMS * u64::from(self.0)));
         let mut config = TransportConfig::default();
         config
+            .congestion_controller_factory(Arc::new(Factory(Arc::new(cubic))))
             .mtu_discovery_config(Some(discovery))
             // With the default, a first packet that meets a restarting server is repeated only after a second.
             .initial_rtt(Duration::from_millis(20))

@@ -164,6 +164,19 @@ fn a_writer_that_waits_learns_that_the_reader_has_gone() {
 }
 
 #[test]
+fn a_close_arrives_from_behind_a_full_congestion_window() {
+    on_core(async {
+        let server = Server::start(QuicSettings::default());
+        let (near, far) = server.connect().await;
+        let (mut send, _receive) = near.open_stream().await.unwrap();
+        send.write(&mut [Bytes::from(vec![0; 4 << 20])]).await.unwrap();
+        let _arriving = far.accept_stream().await.unwrap();
+        near.close(7, b"");
+        assert!(matches!(far.closed().await, ConnectionError::ApplicationClosed(_)));
+    });
+}
+
+#[test]
 fn a_connection_closes_with_its_last_handle() {
     on_core(async {
         let server = Server::start(QuicSettings::default());
