@@ -126,11 +126,16 @@ impl Record {
     /// Waits until each cursor of both subscriptions has been seen to be `wanted`, after this call, through any node.
     #[track_caller]
     pub fn await_cursors(&self, what: &str, wanted: impl Fn(&CursorSeen) -> bool) {
-        let earlier = self.history().cursors.len();
+        let (earlier, started) = (self.history().cursors.len(), Instant::now());
         weirline_e2e::wait_until(what, || {
             let history = self.history();
-            let found = history.cursors[earlier..].iter().filter(|seen| wanted(seen)).map(|seen| seen.cursor);
-            BTreeSet::from_iter(found).len() == Via::BOTH.len() * self.keys.len()
+            let looks = &history.cursors[earlier..];
+            let found = BTreeSet::from_iter(looks.iter().filter(|seen| wanted(seen)).map(|seen| seen.cursor));
+            let is_done = found.len() == Via::BOTH.len() * self.keys.len();
+            if !is_done && started.elapsed() >= weirline_e2e::DEADLINE {
+                eprintln!("as wanted: {found:?}; the last looks: {:#?}", &looks[looks.len().saturating_sub(24)..]);
+            }
+            is_done
         });
     }
 
