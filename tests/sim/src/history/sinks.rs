@@ -35,6 +35,8 @@ pub struct Post {
     pub attempt: u32,
     pub began: Duration,
     pub reply: Reply,
+    /// How many later requests reached the receiver before it answered this one.
+    pub overtaken_by: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -97,7 +99,12 @@ fn check_blame(sink: &Sink, findings: &mut Findings) {
             findings.add(Breach::BystanderBlamed, detail);
         }
     };
-    for post in &sink.posts {
+    let accepted = sink.posts.iter().enumerate().filter(|(_, post)| post.reply == Reply::Accepted);
+    let after_an_acceptance = BTreeSet::from_iter(accepted.map(|(at, post)| at + 1 + post.overtaken_by));
+    for (at, post) in sink.posts.iter().enumerate() {
+        if after_an_acceptance.contains(&at) {
+            stands_out.values_mut().for_each(|stands_out| *stands_out = true);
+        }
         let own = own_failures.entry(post.event).or_default();
         blame(post.event, post.attempt - 1, *own);
         match post.reply {

@@ -170,7 +170,14 @@ fn attempt_that_is_counted_against_an_event_lost_with_others_is_caught() {
 
 /// Adds a drained sink with the default retries. Each post is an event, its attempt and the reply.
 fn add_sink(history: &mut History, posts: &[(usize, u32, Reply)]) {
-    let post = |&(event, attempt, reply)| Post { message: format!("msg_{event}"), event, attempt, began: at(9), reply };
+    let post = |&(event, attempt, reply)| Post {
+        message: format!("msg_{event}"),
+        event,
+        attempt,
+        began: at(9),
+        reply,
+        overtaken_by: 0,
+    };
     let posts = posts.iter().map(post).collect();
     history.sinks.push(Sink { max_attempts: 6, has_default_retries: true, posts, drained: true, ..Sink::default() });
 }
@@ -183,6 +190,18 @@ fn sink_gets_every_event_and_its_outage_costs_no_attempt() {
     assert_eq!(with_posts(&[(0, 1, Unavailable), (1, 1, Accepted), (0, 1, Unavailable), (0, 2, Accepted)]), []);
     assert_eq!(with_posts(&[(0, 1, Unavailable), (0, 1, Unavailable), (0, 2, Accepted)]), [Breach::BystanderBlamed]);
     assert_eq!(with_posts(&[(0, 1, Unavailable)]), [Breach::NeitherSettledNorDead]);
+
+    let with_slow_acceptance = |overtaken_by| {
+        breaches(|h| {
+            add_sink(
+                h,
+                &[(1, 1, Accepted), (0, 1, Unavailable), (0, 1, Unavailable), (0, 2, Accepted), (2, 1, Accepted)],
+            );
+            h.sinks[0].posts[0].overtaken_by = overtaken_by;
+        })
+    };
+    assert_eq!(with_slow_acceptance(0), [Breach::BystanderBlamed]);
+    assert_eq!(with_slow_acceptance(1), []);
 }
 
 /// What the checker finds in a cluster that is restored from a backup of 15 s, when only the first event was acked.

@@ -110,7 +110,9 @@ impl Receiver {
             response = response.header("webhook-allowed-origin", "*");
         }
         if let Some(record) = record {
-            let post = &mut stage.history.borrow_mut().sinks[self.sink].posts[record];
+            let posts = &mut stage.history.borrow_mut().sinks[self.sink].posts;
+            let (overtaken_by, post) = (posts.len() - record - 1, &mut posts[record]);
+            post.overtaken_by = overtaken_by;
             post.reply = match status {
                 204 => Reply::Accepted,
                 429 | 502..=504 => Reply::Unavailable,
@@ -131,6 +133,7 @@ impl Receiver {
             attempt: attempt.expect("the attempt is a number"),
             began: self.stage.now(),
             reply: Reply::Unavailable,
+            overtaken_by: 0,
         };
         if self.stage.sinks.are_held.get() {
             self.stage.fail(format!("a sink that a restore holds got {post:?}"));
