@@ -9,15 +9,15 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use weirline_core::{Code, Core, Problem, Report, Request};
-use weirline_record::{Batch, BatchBuilder, Offset, suggest_start};
+use weirline_record::{Batch, BatchBuilder, Offset};
 use weirline_replica::{GroupId, Latencies};
 
 use crate::dedup::{Dedup, Key, Lookup, Window};
 use crate::machine::{Committed, NO_PRODUCER, Pending};
-use crate::producers::Placed;
+use crate::producers::{Attempt, Placed};
 use crate::replicas::{Replica, Replicas};
 use crate::tally::{Appending, Tally};
-use crate::{Commit, Notes, queue, repair, room, sparse};
+use crate::{Commit, Notes, queue, repair, room};
 
 /// Where a batch's events are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -264,35 +264,11 @@ fn earlier_attempt(
     pending: &Pending,
     batch: &Batch,
 ) -> Result<Option<(Placed, Option<u64>)>, Problem> {
-    let (producer, sequence) = (batch.producer(), batch.sequence());
-    if producer == NO_PRODUCER {
+    if batch.producer() == NO_PRODUCER {
         return Ok(None);
     }
-    let proposed = pending.batches.get(&producer).into_iter().flatten().map(|&(placed, index)| (placed, Some(index)));
-    if batch.is_kafka() {
-        return committed.kafka_producers.earlier_attempt((producer, sequence, batch.count()), proposed);
-    }
-    let mut newest_first =
-        committed.producers.batches(producer).map(|placed| (placed, None)).chain(proposed).rev().peekable();
-    if sparse::is_sparse(sequence) {
-        return sparse::earlier_attempt(sequence, committed.forgotten.sparse, newest_first);
-    }
-    let next = newest_first.peek().map(|(placed, _)| placed.sequence.saturating_add(1));
-    let problem = match next {
-        _ if Some(sequence) == next => return Ok(None),
-        None if committed.forgotten.admits(sequence, core.runtime.wall_ms()) => return Ok(None),
-        None => {
-            let cause = format!("the producer is not known, so its batch {sequence} cannot be placed");
-            let start = committed.forgotten.good_start(core.runtime.wall_ms());
-            Problem::new(Code::UnknownProducer, suggest_start(start, &cause))
-        }
-        Some(next) => match newest_first.find(|(placed, _)| placed.sequence == sequence) {
-            Some(earlier) => return Ok(Some(earlier)),
-            None => Problem::new(Code::OutOfSequence, format!("the producer's next batch is {next}, not {sequence}")),
-        },
-    };
-    // A batch from before what is remembered has been stored, though nobody can say where.
-    Err(if next.is_some_and(|next| sequence < next) { problem.with_unknown_outcome() } else { problem })
+    let proposed = pending.batches.get(&batch.producer()).into_iter().flatten().copied();
+    committed.producers.earlier_attempt(Attempt::of(batch), proposed, core.runtime.wall_ms())
 }
 
 /// The answer that the first attempt had.

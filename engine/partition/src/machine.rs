@@ -18,8 +18,7 @@ use weirline_store::Entry;
 use crate::Settings;
 use crate::correlation::Index;
 use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
-use crate::kafka::KafkaProducers;
-use crate::producers::{Forgotten, Placed, Producers};
+use crate::producers::{Attempt, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
 use crate::times::Times;
@@ -46,8 +45,6 @@ pub(crate) struct PartitionMachine {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Committed {
     pub(crate) producers: Producers,
-    pub(crate) forgotten: Forgotten,
-    pub(crate) kafka_producers: KafkaProducers,
     pub(crate) times: Times,
 }
 
@@ -89,13 +86,8 @@ impl Machine for PartitionMachine {
         let producer = batch.producer();
         if producer != NO_PRODUCER {
             let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
-            let Committed { producers, forgotten, kafka_producers, .. } = &mut *committed;
-            if batch.is_kafka() {
-                kafka_producers.record(producer, placed, entry.index, entry.timestamp_ms, self.settings.producers);
-            } else {
-                producers.record(producer, placed, entry.index, entry.timestamp_ms);
-                producers.trim(entry.timestamp_ms, self.settings.producers, forgotten);
-            }
+            let limit = self.settings.producers;
+            committed.producers.record(Attempt::of(&batch), placed, entry.index, entry.timestamp_ms, limit);
             if let Some(batches) = pending.batches.get_mut(&producer) {
                 batches.pop_front_if(|(_, index)| *index <= entry.index);
                 if batches.is_empty() {
@@ -143,7 +135,10 @@ impl Machine for PartitionMachine {
             Some((&CHECKPOINT_VERSION, body)) => postcard::from_bytes(body).map_err(|error| error.to_string())?,
             Some((1, body)) => {
                 let (producers, seen) = postcard::from_bytes(body).map_err(|error| error.to_string())?;
-                (Committed { producers, ..Committed::default() }, Recent::of_identities(seen))
+                (
+                    Committed { producers: Producers::of_format_1(producers), ..Committed::default() },
+                    Recent::of_identities(seen),
+                )
             }
             Some((version, _)) => return Err(format!("checkpoint version {version} is not known to this build")),
         };

@@ -70,6 +70,17 @@ fn first_batch_of_a_forgotten_producer_is_not_stored_again_also_after_seals_and_
 }
 
 #[test]
+fn first_batch_of_a_displaced_producer_that_counts_from_0_is_answered_also_after_seals_and_a_crash() {
+    let world = world_that_remembers_one_producer(1);
+    send(&world, 1, 0, &["a"]).unwrap();
+    (0..20).for_each(|n| drop(publish(&world, 1, vec![sized_event(&n.to_string(), 8000)]).unwrap()));
+    world.restart(1);
+    assert_eq!(leader(&world, 1), 1);
+    assert_eq!(send(&world, 1, 0, &["a"]).unwrap().offset, Offset(0));
+    assert_eq!(send(&world, 1, 1, &["b"]).unwrap().offset, Offset(21));
+}
+
+#[test]
 fn request_whose_answer_is_lost_while_its_producer_is_forgotten_is_stored_once_and_called_unknown() {
     let world = world_that_remembers_one_producer(3);
     let leader = leader(&world, 1);

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use weirline_core::{Code, Problem};
 
-use crate::producers::Placed;
+use super::table::Placed;
 
 const FLAG: u64 = 1 << 63;
 const FINGERPRINT_BITS: u32 = 20;
@@ -20,12 +20,16 @@ const AHEAD_LIMIT_MS: u64 = 5000;
 
 /// The latest time that a forgotten producer has used for a number. It stands for all of them.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct ForgottenUntil(u64);
+pub(super) struct Forgotten(u64);
 
-impl ForgottenUntil {
-    pub(crate) fn note(&mut self, sequence: u64, stored_ms: u64) {
-        self.0 = self.0.max(number_of(sequence).min(stored_ms + AHEAD_LIMIT_MS));
+impl Forgotten {
+    pub(super) fn note(&mut self, sequence: u64) {
+        self.0 = self.0.max(number_of(sequence));
     }
+}
+
+pub(super) fn is_timed(sequence: u64, sent_ms: u64) -> bool {
+    (EARLIEST_MS..=sent_ms + AHEAD_LIMIT_MS).contains(&number_of(sequence))
 }
 
 /// The sequence of one partition's share of a request.
@@ -33,7 +37,7 @@ pub fn sparse_sequence(number: u64, fingerprint: u64) -> u64 {
     FLAG | (number << FINGERPRINT_BITS) | (fingerprint >> (u64::BITS - FINGERPRINT_BITS))
 }
 
-pub(crate) fn is_sparse(sequence: u64) -> bool {
+pub(super) fn is_sparse(sequence: u64) -> bool {
     sequence & FLAG != 0
 }
 
@@ -42,9 +46,9 @@ fn number_of(sequence: u64) -> u64 {
 }
 
 /// Finds `sequence` among its producer's batches. `None` if it is new.
-pub(crate) fn earlier_attempt<T>(
+pub(super) fn earlier_attempt<T>(
     sequence: u64,
-    forgotten: ForgottenUntil,
+    forgotten: Forgotten,
     newest_first: impl Iterator<Item = (Placed, T)>,
 ) -> Result<Option<(Placed, T)>, Problem> {
     let (number, mut newest_first) = (number_of(sequence), newest_first.peekable());
