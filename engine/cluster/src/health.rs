@@ -183,6 +183,9 @@ pub(crate) fn judge(core: &Core, survey: &Survey, spent_quota: impl Fn(TenantId)
         findings
             .add(|| "the sinks, retention and tokens of a restore are held until `weirline restore --resume`".into());
     }
+    for topic in state.topic_restores.keys().filter_map(|&id| state.topics.get(id)) {
+        findings.add(|| format!("the restore of topic {:?} is unfinished", topic.name));
+    }
     findings.add_shortages(core, survey, spent_quota);
 
     let (wanted, learners) = placement::metadata_members(&state, voters);

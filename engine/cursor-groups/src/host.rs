@@ -74,7 +74,8 @@ async fn tidy(host: Rc<Host>) {
 fn deleted(control: &weirline_control::State, cursors: &State) -> Option<Command> {
     // The cursors of a backup arrive before their subscriptions.
     let known = Some(&control.delivery).filter(|_| !control.is_restoring())?;
-    let ids = cursors.subscriptions.keys().copied();
+    let is_awaited = |id| control.topic_restores.values().any(|it| it.subscriptions.values().any(|&new| new == id));
+    let ids = cursors.subscriptions.keys().copied().filter(|&id| !is_awaited(id));
     let subscriptions: Vec<_> =
         ids.filter(|&id| id.0 <= known.last_id() && known.subscription(id).is_none()).take(FORGOTTEN_AT_ONCE).collect();
     let is_deleted = |key: &SubscriberKey| {

@@ -166,7 +166,7 @@ impl Appender {
         dedup: Dedup,
         mut notes: Notes,
     ) -> Result<Append, Problem> {
-        refuse_in_restore(&self.core)?;
+        refuse_in_restore(&self.core, group)?;
         let replica = self.replicas.led(group)?;
         let (machine, since_ms, lookup) = (&replica.machine, replica.dedup_since_ms(&self.core), Lookup::default());
         machine.window.end_at(replica.group.next_offset());
@@ -185,9 +185,11 @@ impl Appender {
 }
 
 /// Not worth a retry: once the restore ends, a topic's id may be another's.
-fn refuse_in_restore(core: &Core) -> Result<(), Problem> {
-    match core.view.state().is_restoring() {
+fn refuse_in_restore(core: &Core, group: GroupId) -> Result<(), Problem> {
+    let state = core.view.state();
+    match state.is_restoring() {
         true => Err(Problem::new(Code::Conflict, weirline_control::Refusal::Restoring.to_string())),
+        false if state.restores_alone(group.topic) => Err(weirline_control::Refusal::RestoringTopic.into()),
         false => Ok(()),
     }
 }
@@ -203,7 +205,7 @@ pub(crate) fn accept(
     lookup: &Lookup,
 ) -> Result<Accepted, Problem> {
     let (core, group) = (&*appender.core, replica.id);
-    refuse_in_restore(core)?;
+    refuse_in_restore(core, replica.id)?;
     let topic = core.view.state().topics.get(group.topic).cloned().ok_or_else(|| core.leaders.not_leader(group))?;
     let (machine, term) = (replica.machine.clone(), replica.group.term());
     if machine.pending.borrow().term != term {

@@ -135,7 +135,7 @@ impl Copier {
         batch: Bytes,
     ) -> Result<(), Problem> {
         loop {
-            if !self.core.view.state().awaits_cursors() {
+            if !self.core.view.state().is_filling(group.topic) {
                 return Err(Problem::unavailable("this node knows of no restore or migration that is under way"));
             }
             let replica = self.replicas.led_and_current(group)?;

@@ -144,6 +144,8 @@ pub enum Command {
         topic: TopicId,
         ends: Vec<Offset>,
     },
+    Backup(crate::BackupStep),
+    RestoreTopic(crate::TopicRestoreStep),
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -215,6 +217,10 @@ pub enum Refusal {
     Changed,
     #[error("the topic holds an agent's tasks, so it cannot be purged; delete the agent instead")]
     HoldsTasks,
+    #[error("{} backups are running, and no more can; try again later", crate::backups::BACKUPS_AT_ONCE)]
+    TooManyBackups,
+    #[error("the topic is being restored; wait for `weirline restore` to finish, run it again, or delete the topic")]
+    RestoringTopic,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

@@ -6,6 +6,7 @@
 
 pub mod agents;
 pub mod audit;
+mod backups;
 mod census;
 mod codec;
 mod command;
@@ -25,9 +26,11 @@ mod state;
 mod tenants;
 #[cfg(test)]
 mod tests;
+mod topic_restore;
 mod topics;
 mod versions;
 
+pub use backups::{BackupStep, Backups, Uncopied};
 pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Entry, LogStart, Outcome, Refusal};
@@ -41,6 +44,7 @@ pub use quotas::{Exceeded, Quota};
 pub use restore::{Hold, Restore, RestoreStep};
 pub use state::State;
 pub use tenants::{Proof, Tenant, TenantCommand, TenantRefusal, Tenants, Token, TokenId};
+pub use topic_restore::{SavedTopic, TopicOutline, TopicRestore, TopicRestoreStep};
 pub use topics::{
     DEFAULT_REPLICAS, DEFAULT_RETENTION_MS, DEFAULT_TENANT, OnFull, Order, SYSTEM_TENANT, Topic, TopicChange,
     TopicKind, TopicSettings, Topics,

@@ -63,6 +63,17 @@ impl Partition {
         partition
     }
 
+    /// The same, for a restore of this one: it keeps what describes the events, and nothing of where they were.
+    pub(crate) fn placed_anew(
+        &self,
+        nodes: &[NodeId],
+        last_incarnation: u32,
+        members: &mut BTreeMap<NodeId, Member>,
+    ) -> Partition {
+        let Partition { floor, cursor_group, .. } = *self;
+        Partition { floor, cursor_group, ..Partition::new(nodes, last_incarnation, members) }
+    }
+
     /// Every replica that may hold data: wanted or leaving.
     pub fn holders(&self) -> impl Iterator<Item = &Replica> {
         self.replicas.iter().chain(&self.leaving)

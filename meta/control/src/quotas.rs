@@ -71,7 +71,7 @@ pub(crate) fn counted(state: &State, tenant: TenantId, quota: Quota) -> Option<u
     }
 }
 
-fn check_room(state: &State, tenant: TenantId, quota: Quota, more: u64) -> Result<(), Refusal> {
+pub(crate) fn check_room(state: &State, tenant: TenantId, quota: Quota, more: u64) -> Result<(), Refusal> {
     match state.tenants.limit(tenant, quota) {
         Some(limit) if counted(state, tenant, quota).unwrap_or(0) + more > limit => {
             Err(Refusal::Quota(Exceeded { tenant, quota, limit }))

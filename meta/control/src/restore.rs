@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, Offset, TopicId};
 use weirline_replica::GroupId;
 
-use crate::{Outcome, Partition, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics, descriptors, topics};
+use crate::{Outcome, Refusal, SYSTEM_TENANT, State, TokenId, Topic, Topics, descriptors, topics};
 
 /// The latest restore, by the id of its backup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,21 +21,48 @@ pub enum Restore {
 }
 
 /// What a restore holds back until it is resumed. Each held sink is marked in its subscription.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub backup: u64,
     /// These are not admitted.
     pub tokens: BTreeSet<TokenId>,
     /// Retention deletes nothing from the topics up to this one.
     pub(crate) last_topic: TopicId,
+    /// Nor from these, which were restored alone.
+    pub(crate) topics: BTreeSet<TopicId>,
 }
 
-/// Either step may be repeated.
+impl Hold {
+    pub(crate) fn is_of_cluster(&self) -> bool {
+        self.last_topic > TopicId(0)
+    }
+}
+
+/// The first parts of something that is too large for one entry.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Staged(Vec<Bytes>);
+
+impl Staged {
+    pub(crate) fn put(&mut self, at: u32, part: Bytes) -> Result<Outcome, Refusal> {
+        if at as usize == self.0.len() {
+            self.0.push(part);
+        } else {
+            *self.0.get_mut(at as usize).ok_or(Refusal::Outdated)? = part;
+        }
+        Ok(Outcome::Done)
+    }
+
+    pub(crate) fn with(&self, last: &[u8]) -> Vec<u8> {
+        Vec::from_iter(self.0.iter().map(|part| &part[..]).chain([last])).concat()
+    }
+}
+
+/// Each step may be repeated.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RestoreStep {
     /// Replaces the internal topics with all of a backup's, each with new nodes for its partitions.
     Begin { backup: u64, topics: Vec<(Topic, Vec<Vec<NodeId>>)>, last_id: TopicId },
-    /// `state` is the backup's [`State`], and `floors` say where the restored logs start. Cursors go on from `epoch`,
+    /// `state` is the rest of the backup's [`State`], and `floors` say where the restored logs start. Cursors go on from `epoch`,
     /// which must be beyond any that the old cluster reached after the backup.
     Finish {
         backup: u64,
@@ -46,9 +73,11 @@ pub enum RestoreStep {
         #[serde(with = "crate::codec::since_2")]
         hold: bool,
     },
+    /// A part of the backup's [`State`], if that is too large for one entry.
+    Stage { backup: u64, at: u32, part: Bytes },
 }
 
-fn refusal(cause: impl ToString) -> Refusal {
+pub(crate) fn refusal(cause: impl ToString) -> Refusal {
     Refusal::CannotRestore(cause.to_string())
 }
 
@@ -59,7 +88,8 @@ pub(crate) fn resume(state: &mut State, backup: u64) {
 }
 
 pub(crate) fn apply(state: &mut State, step: RestoreStep) -> Result<Outcome, Refusal> {
-    let (RestoreStep::Begin { backup, .. } | RestoreStep::Finish { backup, .. }) = step;
+    let (RestoreStep::Begin { backup, .. } | RestoreStep::Finish { backup, .. } | RestoreStep::Stage { backup, .. }) =
+        step;
     match (step, state.restore) {
         (_, Some(Restore::UnderWay(other))) if other != backup => {
             Err(refusal("the restore of another backup is unfinished; finish that one, or empty the data directories"))
@@ -67,16 +97,18 @@ pub(crate) fn apply(state: &mut State, step: RestoreStep) -> Result<Outcome, Ref
         (RestoreStep::Begin { .. }, Some(Restore::UnderWay(_))) => Ok(Outcome::Done),
         (RestoreStep::Begin { topics, last_id, .. }, _) => begin(state, backup, topics, last_id),
         (RestoreStep::Finish { state: saved, floors, epoch, hold, .. }, Some(Restore::UnderWay(_))) => {
-            finish(state, backup, State::decode(&saved).map_err(refusal)?, &floors, epoch)?;
+            let saved = State::decode(&state.staged.with(&saved)).map_err(refusal)?;
+            finish(state, backup, saved, &floors, epoch)?;
             if hold {
                 let tokens = state.tenants.token_ids().collect();
-                state.hold = Some(Hold { backup, tokens, last_topic: state.topics.last_id });
+                state.hold = Some(Hold { backup, tokens, last_topic: state.topics.last_id, topics: BTreeSet::new() });
                 state.delivery.hold_sinks(true);
             }
             Ok(Outcome::Done)
         }
-        (RestoreStep::Finish { .. }, latest) if latest == Some(Restore::Done(backup)) => Ok(Outcome::Done),
-        (RestoreStep::Finish { .. }, _) => Err(refusal("no restore has begun")),
+        (RestoreStep::Stage { at, part, .. }, Some(Restore::UnderWay(_))) => state.staged.put(at, part),
+        (_, latest) if latest == Some(Restore::Done(backup)) => Ok(Outcome::Done),
+        _ => Err(refusal("no restore has begun")),
     }
 }
 
@@ -103,8 +135,7 @@ fn begin(
     let incarnation = state.topics.deleted_incarnation;
     for (mut topic, placement) in topics {
         for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
-            let Partition { floor, cursor_group, .. } = *partition;
-            *partition = Partition { floor, cursor_group, ..Partition::new(&nodes, incarnation, &mut state.members) };
+            *partition = partition.placed_anew(&nodes, incarnation, &mut state.members);
         }
         state.topics.insert(topic);
     }
@@ -142,6 +173,8 @@ fn finish(
         members: take(&mut state.members),
         topics: Topics { by_name: take(&mut saved.topics.by_name), ..take(&mut state.topics) },
         restore: Some(Restore::Done(backup)),
+        staged: Staged::default(),
+        backups: Default::default(),
         last_incarnation: state.last_incarnation,
         last_session: state.last_session,
         retired_disks: take(&mut state.retired_disks),

@@ -27,6 +27,10 @@ pub struct State {
     pub delivery: delivery::State,
     pub restore: Option<crate::Restore>,
     pub hold: Option<crate::Hold>,
+    pub(crate) staged: restore::Staged,
+    /// By the id of the topic that each has made.
+    pub topic_restores: BTreeMap<TopicId, crate::TopicRestore>,
+    pub backups: crate::Backups,
     pub(crate) last_incarnation: u32,
     pub(crate) last_session: u64,
     /// The metadata identities of removed and replaced nodes, which may not come back.
@@ -121,12 +125,17 @@ impl State {
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return restore::apply(self, step).into(),
+            Command::RestoreTopic(step) => return crate::topic_restore::apply(self, step).into(),
+            Command::Backup(step) => return self.backups.apply(step).into(),
+            Command::Delivery(delivery::Command::PutSubscription { topic, .. }) if self.restores_alone(topic) => {
+                return Outcome::Refused(crate::Refusal::RestoringTopic);
+            }
             Command::ResumeRestore { backup } => restore::resume(self, backup),
             // A cursor that somebody opened before its group was seeded would never get its progress.
             Command::Delivery(_) if self.is_migrating() => return Outcome::Refused(crate::Refusal::Outdated),
             // A subscriber whose token is held cannot help being idle.
             Command::Delivery(delivery::Command::Sweep { .. } | delivery::Command::RemoveIdle { .. })
-                if self.hold.is_some() =>
+                if self.holds_cluster() =>
             {
                 return Outcome::Delivery(delivery::Outcome::Done);
             }
@@ -211,8 +220,28 @@ impl State {
         matches!(self.restore, Some(Restore::UnderWay(_)))
     }
 
+    /// Whether the restore of one topic is still writing this one, which may be an internal one that goes with it.
+    pub fn restores_alone(&self, topic: TopicId) -> bool {
+        self.topic_restores.values().any(|restore| restore.logs.values().any(|&log| log == topic))
+    }
+
+    /// Whether any restore or migration is still writing the logs of this topic.
+    pub fn is_filling(&self, topic: TopicId) -> bool {
+        self.awaits_cursors() || self.restores_alone(topic)
+    }
+
+    /// The first offset of a partition that a running backup has yet to copy.
+    pub fn backup_needs(&self, group: GroupId) -> Option<Offset> {
+        self.backups.needs(group)
+    }
+
+    /// Whether the restore of a whole backup waits to be resumed.
+    pub fn holds_cluster(&self) -> bool {
+        self.hold.as_ref().is_some_and(crate::Hold::is_of_cluster)
+    }
+
     pub fn holds_retention(&self, topic: TopicId) -> bool {
-        self.hold.as_ref().is_some_and(|hold| topic <= hold.last_topic)
+        self.hold.as_ref().is_some_and(|hold| topic <= hold.last_topic || hold.topics.contains(&topic))
     }
 
     pub fn holds_token(&self, token: TokenId) -> bool {
@@ -254,7 +283,7 @@ impl State {
     }
 
     fn raise_log_start(&mut self, LogStart { group, offset, seen }: LogStart) {
-        if self.awaits_cursors() {
+        if self.is_filling(group.topic) {
             return;
         }
         // A leader may have asked just before it saw the hold begin.
@@ -267,7 +296,7 @@ impl State {
             let for_tasks = self.agents.ledger(group).map(agents::Ledger::first_needed);
             self.delivery.needed_since(group.topic, group.partition, seen).into_iter().chain(for_tasks)
         });
-        let floor = needs.fold(offset, Offset::min);
+        let floor = needs.chain(self.backup_needs(group)).fold(offset, Offset::min);
         if let Some(partition) = self.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);
         }

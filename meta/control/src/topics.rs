@@ -342,6 +342,9 @@ pub(crate) fn put(
         if change.must_be_new {
             return Err(Refusal::TopicExists);
         }
+        if state.restores_alone(id) {
+            return Err(Refusal::RestoringTopic);
+        }
         if let Some(replicas) = change.replicas.filter(|_| tenant != SYSTEM_TENANT) {
             descriptors::check_for_more(state, &state.topics.by_id[&id], replicas)?;
         }
@@ -385,6 +388,9 @@ pub(crate) fn purge(state: &mut State, id: TopicId, ends: &[Offset]) -> Result<O
     if state.awaits_cursors() {
         return Err(if state.is_restoring() { Refusal::Restoring } else { Refusal::Outdated });
     }
+    if state.restores_alone(id) {
+        return Err(Refusal::RestoringTopic);
+    }
     if state.agents.get(id).is_some() {
         return Err(Refusal::HoldsTasks);
     }
@@ -408,6 +414,7 @@ pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal>
     }
     state.delivery.drop_topic(id);
     state.agents.drop_topic(id);
+    crate::topic_restore::abandon(state, id);
     state.consumer_groups.note_deletion();
     Ok(Outcome::Done)
 }

@@ -48,7 +48,7 @@ pub(crate) async fn run(coordinator: Rc<Coordinator>) {
             if progress.tidied != Some(deletions) && forget(&coordinator, &leadership).await {
                 progress.tidied = Some(deletions);
             }
-            if progress.ages_at <= runtime.now() && control.state().hold.is_none() {
+            if progress.ages_at <= runtime.now() && !control.state().holds_cluster() {
                 (progress.ages_at, progress.tidied) = (runtime.now() + step, None);
                 if let Err(error) = age(&coordinator, &leadership, step_ms).await {
                     tracing::debug!("empty consumer groups will be looked at again: {error}");

@@ -197,6 +197,29 @@ impl State {
         self.subscribers_mut().for_each(|subscriber| leases::start_anew(subscriber, epoch, revision));
     }
 
+    /// Sets a new id aside for each of a backup's subscriptions, beyond every id up to `last_id`.
+    pub(crate) fn reserve_ids(
+        &mut self,
+        saved: Vec<SubscriptionId>,
+        last_id: u64,
+    ) -> BTreeMap<SubscriptionId, SubscriptionId> {
+        let first = self.last_id.max(last_id) + 1;
+        self.last_id = first - 1 + saved.len() as u64;
+        saved.into_iter().zip((first..).map(SubscriptionId)).collect()
+    }
+
+    /// Adds subscriptions of a backup that were at `revision`, as [`State::start_anew`] leaves them. Their sinks are held.
+    pub(crate) fn adopt(&mut self, saved: Vec<Subscription>, epoch: Epoch, revision: u64) {
+        self.revision = self.revision.max(revision) + 1;
+        for mut subscription in saved {
+            subscription.subscribers.values_mut().for_each(|it| leases::start_anew(it, epoch, self.revision));
+            (subscription.sink_held, subscription.sink_health) =
+                (subscription.config.sink.is_some(), SinkHealth::default());
+            self.names.entry(subscription.topic).or_default().insert(subscription.name.clone(), subscription.id);
+            self.subscriptions.insert(subscription.id, subscription);
+        }
+    }
+
     /// Suspends the sinks that a revoked token gave.
     pub(crate) fn suspend_sinks_of(&mut self, token: TokenId) {
         self.revision += 1;
