@@ -10,7 +10,6 @@ use std::time::Duration;
 use fastrand::Rng;
 use weirline_broker::{Code, StartError};
 use weirline_record::NodeId;
-use weirline_replica::GroupId;
 use weirline_runtime::Queue;
 use weirline_store::sim::Faults;
 
@@ -262,11 +261,12 @@ impl Nemesis {
         }
     }
 
-    /// The runbook's remedy where the metadata's election waits to hear from a node that is dead for good.
+    /// The runbook's remedy where an election waits to hear from a node that is dead for good.
     pub(super) fn start_awaited_leaver_empty(&self) {
         let Some((leaver, true)) = self.leaver.get() else { return };
-        let brokers = self.stage.cluster.nodes().into_iter().filter_map(|node| node.broker(0));
-        let mut logs = brokers.flat_map(|broker| broker.inspect().groups()).filter(|(id, _)| *id == GroupId::METADATA);
+        let nodes = self.stage.cluster.nodes();
+        let brokers = nodes.iter().flat_map(|node| (0..).map_while(|core| node.broker(core)));
+        let mut logs = brokers.flat_map(|broker| broker.inspect().groups());
         if logs.any(|(_, log)| log.status().unheard.iter().any(|id| id.node == leaver)) {
             self.stage.count("dead nodes started empty");
             self.stage.cluster.node(leaver.0).wipe();

@@ -1,10 +1,12 @@
 //! What a cluster must do by itself once the faults have ended, each within a bound of virtual time.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::FutureExt;
+use futures_util::future::select;
 use weirline_broker::{Broker, Context, Problem};
 use weirline_control::{DEFAULT_TENANT, Standing};
 use weirline_record::{Batch, NodeId, Offset};
@@ -80,16 +82,19 @@ pub(super) fn all_ready(stage: &Stage, nemesis: &Nemesis) -> Result<(), String> 
     }
 }
 
-pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, mut clients: Vec<Task<()>>) -> Result<(), String> {
-    let random = &mut stage.cluster.random();
-    let operator_arrives = stage.now() + BOUND / 4;
-    let start = async || {
-        if stage.now() > operator_arrives {
+pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, clients: Vec<Task<()>>) -> Result<(), String> {
+    let operator = async {
+        loop {
+            stage.cluster.sleep(BOUND / 4).await;
             nemesis.start_awaited_leaver_empty();
         }
-        all_ready(stage, nemesis)
     };
-    demand(stage, "every node is ready", start).await?;
+    select(pin!(make_demands(stage, nemesis, clients)), pin!(operator)).await.factor_first().0
+}
+
+async fn make_demands(stage: &Rc<Stage>, nemesis: &Nemesis, mut clients: Vec<Task<()>>) -> Result<(), String> {
+    let random = &mut stage.cluster.random();
+    demand(stage, "every node is ready", async || all_ready(stage, nemesis)).await?;
     for (topic, partition) in partitions(stage) {
         let attempt = async || {
             let draft = Draft { topic, key: Some(key_in(stage, topic, partition, 0)), follows: None, valid: true };
