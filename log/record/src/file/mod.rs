@@ -88,7 +88,10 @@ impl FileReader {
                 _ if rest.starts_with(BYTE_ORDER_MARK) => BYTE_ORDER_MARK.len(),
                 // It may be the start of a mark, and otherwise the error should quote more than a piece of a word.
                 _ if !self.has_ended && rest.len() < STRAY_BYTES && first_line(rest) == rest => return Ok(None),
-                _ if end_of_text(first_line(rest)).is_some() => return Err(self.fault(NOT_TEXT.to_owned())),
+                // With its end, so that a last byte that is no character does not pass for one cut short.
+                _ if end_of_text(&rest[..rest.len().min(first_line(rest).len() + 1)]).is_some() => {
+                    return Err(self.fault(NOT_TEXT.to_owned()));
+                }
                 _ => return Err(self.fault(format!("expected a JSON object, found {:?}", excerpt(first_line(rest))))),
             };
             self.skip(skipped);

@@ -79,7 +79,7 @@ fn text_in_another_encoding_is_refused_rather_than_guessed() {
     assert_eq!(read(latin), (vec![1], format!("line 2: {NOT_TEXT}")));
 
     let wide = |bytes: fn(u16) -> [u8; 2]| good.encode_utf16().flat_map(bytes).collect();
-    for bytes in [wide(u16::to_le_bytes), wide(u16::to_be_bytes), vec![0x1F, 0x8B, 8, 0]] {
+    for bytes in [wide(u16::to_le_bytes), wide(u16::to_be_bytes), vec![0x1F, 0x8B, 8, 0], b"caf\xE9\n".to_vec()] {
         assert_eq!(read(bytes), (vec![], format!("line 1: {NOT_TEXT}")));
     }
 }
