@@ -1,16 +1,14 @@
 //! A handle to a connection. When it, its clones and its streams are all gone, the connection closes with code 0.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use quinn_proto::{ConnectionError, ConnectionStats, Dir, StreamId};
 use rustls::pki_types::CertificateDer;
 
-use crate::link::Link;
+use crate::link::{Link, watch};
 use crate::{RecvStream, SendStream, lock};
 
 #[derive(Clone)]
@@ -106,15 +104,7 @@ impl Connection {
         (SendStream::new(self.clone(), id), RecvStream::new(self.clone(), id))
     }
 
-    async fn until<T>(&self, mut look: impl FnMut(&mut Link) -> Option<T>) -> T {
-        poll_fn(|context| {
-            let mut link = self.link();
-            let found = look(&mut link);
-            if found.is_none() {
-                link.watchers.add(context);
-            }
-            found.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+    async fn until<T>(&self, look: impl FnMut(&mut Link) -> Option<T>) -> T {
+        watch(&self.0.0, |it| &mut it.watchers, look).await
     }
 }

@@ -1,15 +1,14 @@
 //! The owner's handle to an endpoint. Once it is gone, the driver ends with the last connection.
 
-use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::Instant;
 
 use bytes::Bytes;
 use quinn_proto::{ClientConfig, EndpointConfig, Incoming, ServerConfig};
 
+use crate::link::watch;
 use crate::socket::Socket;
 use crate::table::Table;
 use crate::{Connection, Driver, Host, lock};
@@ -70,16 +69,8 @@ impl Endpoint {
         self.until(|table| table.links().next().is_none().then_some(())).await;
     }
 
-    async fn until<T>(&self, mut look: impl FnMut(&mut Table) -> Option<T>) -> T {
-        poll_fn(|context| {
-            let mut table = lock(&self.0);
-            let found = look(&mut table);
-            if found.is_none() {
-                table.watchers.add(context);
-            }
-            found.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+    async fn until<T>(&self, look: impl FnMut(&mut Table) -> Option<T>) -> T {
+        watch(&self.0, |it| &mut it.watchers, look).await
     }
 }
 

@@ -1,8 +1,9 @@
 //! One connection's state, which its handles and the driver share, and who waits for what in it.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -40,6 +41,23 @@ impl Watchers {
     pub fn wake(&mut self) {
         self.0.drain(..).for_each(Waker::wake);
     }
+}
+
+/// Waits until `look` finds something in `state`, looking again whenever its `watchers` are woken.
+pub(crate) async fn watch<S, T>(
+    state: &Mutex<S>,
+    watchers: fn(&mut S) -> &mut Watchers,
+    mut look: impl FnMut(&mut S) -> Option<T>,
+) -> T {
+    poll_fn(|context| {
+        let mut state = lock(state);
+        let found = look(&mut state);
+        if found.is_none() {
+            watchers(&mut state).add(context);
+        }
+        found.map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 pub(crate) struct Link {
