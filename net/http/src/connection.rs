@@ -46,12 +46,17 @@ enum End {
     TimedOut,
 }
 
-async fn handshake(application: &Application, tcp: TcpStream) -> Option<Stream> {
-    let handshake =
-        timeout(duration(application.settings.header_timeout_ms), Stream::accept(tcp, application.tls.clone()));
+async fn handshake(application: &Application, mut tcp: TcpStream) -> Option<Stream> {
+    let accept = async {
+        // The length of a Kafka request begins so, and no TLS record does.
+        if application.tls.is_some() && tcp.peek().await? == Some(0) {
+            tell_of_kafka_port(application, tcp.peer_addr()?);
+        }
+        Stream::accept(tcp, application.tls.clone()).await
+    };
     application
         .shutdown
-        .until(handshake)
+        .until(timeout(duration(application.settings.header_timeout_ms), accept))
         .await??
         .inspect_err(|error| tracing::debug!(%error, "TLS handshake failed"))
         .ok()

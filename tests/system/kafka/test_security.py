@@ -41,6 +41,11 @@ class Security(Test):
         self.assertTrue([message.value() for message in consumer.consume(3, DEADLINE_S)] == values)
         self.assertEqual(node.call("GET", "/v1/topics")["topics"], [], "the topic is the tenant's")
 
+    def test_client_without_tls_at_the_https_port_is_named_in_the_log(self):
+        node = self.secure_node()
+        Wire(self, node.url.removeprefix("https://")).send(METADATA, 1, b"\xff" * 4)
+        node.await_log(f"bootstrap.servers to {node.kafka}")
+
     def test_nothing_is_served_before_a_login(self):
         node = self.guarded_node("[kafka]\nlogin_timeout_ms = 2000")
         silent, asking, wrong = (Wire(self, node.kafka) for _ in range(3))

@@ -106,6 +106,13 @@ impl TcpStream {
         self.socket.peer_addr()
     }
 
+    /// Waits for input and gives its first byte, which stays to be read. `None` at the end of the input.
+    pub async fn peek(&mut self) -> io::Result<Option<u8>> {
+        let mut first = [0];
+        let count = poll_fn(|context| self.readable.poll_io(context, || self.socket.peek(&mut first))).await?;
+        Ok((count > 0).then_some(first[0]))
+    }
+
     /// The waits for reading and for writing, and the socket, which must outlive them.
     pub(super) fn into_parts(self) -> (Readiness, Readiness, std::net::TcpStream) {
         (self.readable, self.writable, self.socket)
