@@ -146,6 +146,17 @@ pub enum Command {
     },
     Backup(crate::BackupStep),
     RestoreTopic(crate::TopicRestoreStep),
+    Grow {
+        topic: TopicId,
+        mark: crate::GrowthMark,
+        step: crate::GrowthStep,
+    },
+    Schema(crate::SchemaChange),
+    /// What a node's data directories have left, above their reserves.
+    SetFreeSpace {
+        node: NodeId,
+        bytes: u64,
+    },
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -193,7 +204,7 @@ pub enum Refusal {
     BuildTooNew { node: NodeId, handled: Versions, agreed: u8 },
     #[error("there is no such topic")]
     NoSuchTopic,
-    #[error("the topic has {0} partitions, and that cannot change")]
+    #[error("the topic has {0} partitions, and as it holds an agent's tasks or is internal, that cannot change")]
     PartitionsFixed(u32),
     #[error("the cluster changed while the request was under way; try again")]
     Outdated,
@@ -221,6 +232,20 @@ pub enum Refusal {
     TooManyBackups,
     #[error("the topic is being restored; wait for `weirline restore` to finish, run it again, or delete the topic")]
     RestoringTopic,
+    #[error("the topic has {0} partitions, and can only be given more")]
+    FewerPartitions(u32),
+    #[error("the topic is growing to {0} partitions; try again in a moment")]
+    Growing(u32),
+    #[error("a topic can be given more partitions {} times, and this one has been", crate::GROWTHS_PER_TOPIC)]
+    TooManyGrowths,
+    #[error("the history of the topic's partitions does not lead up to their number")]
+    UnsoundGrowths,
+    #[error(
+        "a topic can have {} schemas, and a tenant {} MiB of them; delete some",
+        crate::SCHEMAS_PER_TOPIC,
+        crate::SCHEMA_BYTES_PER_TENANT >> 20
+    )]
+    TooManySchemas,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

@@ -21,7 +21,7 @@ pub(crate) const CURSORS_TOPIC: &str = "cursors";
 fn add_internal(state: &mut State, name: String, kind: TopicKind, partitions: Vec<Partition>) -> TopicId {
     // The replicas are a wish: it grows to three as nodes are added.
     let settings = TopicSettings { replicas: DEFAULT_REPLICAS, retention_ms: None, ..TopicSettings::default() };
-    state.topics.add(|id| Topic { id, tenant: SYSTEM_TENANT, name, settings, partitions, kind })
+    state.topics.add(|id| Topic::new(id, (SYSTEM_TENANT, name), settings, partitions, kind))
 }
 
 /// Makes the topic of the cursor groups, with none yet.
@@ -31,12 +31,12 @@ pub(crate) fn open(state: &mut State) {
     }
 }
 
-/// Gives each partition of a topic its cursor group, unless the cluster has none yet.
+/// Gives each partition of a topic that has none its cursor group, unless the cluster has none yet.
 pub(crate) fn assign(state: &mut State, topic: TopicId) {
     let Some(cursors) = state.topics.cursors().map(|cursors| cursors.id) else { return };
     for group in state.topics.get(topic).into_iter().flat_map(|topic| topic.groups()).collect::<Vec<_>>() {
         let partition = state.topics.partition(group).expect("it was just listed").clone();
-        let chosen = group_beside(state, cursors, &partition);
+        let chosen = partition.cursor_group.unwrap_or_else(|| group_beside(state, cursors, &partition));
         state.topics.partition_mut(group).expect("it was just listed").cursor_group = Some(chosen);
     }
 }

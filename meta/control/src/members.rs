@@ -105,6 +105,9 @@ pub struct Member {
     /// The next slots for a replica that it is meant to lead, and for one that it follows. They are counted apart so
     /// that each kind spreads evenly over its cores.
     pub(crate) next_slots: [u32; 2],
+    /// What its data directories had left above their reserves, when it last said so.
+    #[serde(with = "crate::codec::since_2")]
+    pub free_bytes: Option<u64>,
 }
 
 impl Member {
@@ -153,7 +156,8 @@ pub(crate) fn join(
     }
     state.last_incarnation += 1;
     let incarnation = state.last_incarnation;
-    let member = Member { id: node, disk, incarnation, profile, boot, session: None, standing, next_slots };
+    let (session, free_bytes) = (None, None);
+    let member = Member { id: node, disk, incarnation, profile, boot, session, standing, next_slots, free_bytes };
     state.members.insert(node, member);
     if lost_partitions {
         state.topics.replace_replicas_of(node);

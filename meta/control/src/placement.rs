@@ -2,7 +2,9 @@
 //!
 //! These are a proposer's functions: they read the state and give the contents of a command. Repeating [`moves`] and
 //! applying its result ends with no active node holding or leading two partitions more than another could take over.
+//! A node that is short of space gets a replica only where no other could take it, and keeps those that it has.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -22,6 +24,21 @@ struct Load {
     up: bool,
     /// As many as its descriptors are enough for, beside the internal topics.
     most: usize,
+    /// Its free bytes, if it is short of space.
+    scant: Option<u64>,
+}
+
+impl Load {
+    /// Lower for a node that is to be preferred.
+    fn want_of_space(&self) -> Option<Reverse<u64>> {
+        self.scant.map(Reverse)
+    }
+}
+
+/// Whether a node, or a device, is short of space: it has less than a quarter of the mean of `all`, which includes it.
+pub fn is_short_of_space(free_bytes: u64, all: impl Iterator<Item = u64>) -> bool {
+    let (count, sum) = all.fold((0, 0), |(count, sum): (u128, u128), bytes| (count + 1, sum + u128::from(bytes)));
+    u128::from(free_bytes) * 4 * count < sum
 }
 
 /// An internal topic carries little, so it does not stand in for a share of users' partitions.
@@ -45,15 +62,17 @@ impl Loads {
         let load = |member: &Member| {
             let most = usize::try_from(member.profile.most_replicas()).unwrap_or(usize::MAX).saturating_sub(internal);
             let (held, led) = (census.held.of(member.id), census.led.of(member.id));
-            (member.id, Load { held, led, up: member.session.is_some(), most })
+            let all = active.clone().filter_map(|member| member.free_bytes);
+            let scant = member.free_bytes.filter(|&bytes| is_short_of_space(bytes, all));
+            (member.id, Load { held, led, up: member.session.is_some(), most, scant })
         };
-        Loads(active.map(load).collect())
+        Loads(active.clone().map(load).collect())
     }
 
     /// Whether the sums alone show that no partition of a user would be moved.
     fn are_even(&self, census: &Census) -> bool {
         let (all, up) = (self.0.values(), self.0.values().filter(|load| load.up));
-        let with_room = up.clone().filter(|load| load.held < load.most);
+        let with_room = up.clone().filter(|load| load.held < load.most && load.scant.is_none());
         let is_close = |least: Option<usize>, most: Option<usize>| least.zip(most).is_none_or(|(a, b)| b <= a + 1);
         census.held.keys().all(|node| self.0.contains_key(&node))
             && census.surplus == 0
@@ -79,7 +98,7 @@ impl Loads {
 
     /// A node that is up and could take one more replica beside `nodes`.
     fn spare(&self, nodes: &[NodeId]) -> Option<(NodeId, Load)> {
-        self.least(nodes, |load| (load.held >= load.most, load.held))
+        self.least(nodes, |load| (load.held >= load.most, load.want_of_space(), load.held))
             .filter(|(_, load)| load.up && load.held < load.most)
     }
 }
@@ -87,9 +106,16 @@ impl Loads {
 /// The nodes for each partition of a new topic, the preferred leader first.
 pub fn for_new_topic(state: &State, partitions: u32, replicas: u32) -> Vec<Vec<NodeId>> {
     let mut loads = Loads::of(state);
+    // Those that must hold every partition anyway take their turns at leading.
+    let mut by_space: Vec<&mut Load> = loads.0.values_mut().collect();
+    by_space.sort_by_key(|load| (!load.up, load.want_of_space()));
+    by_space.into_iter().take(replicas as usize).for_each(|load| load.scant = None);
     let mut place = || {
-        let mut nodes: Vec<NodeId> = loads.least(&[], |load| (load.led, load.held)).iter().map(|l| l.0).collect();
-        while let Some((node, _)) = loads.least(&nodes, |load| load.held).filter(|_| nodes.len() < replicas as usize) {
+        let first = loads.least(&[], |load| (load.want_of_space(), load.led, load.held));
+        let mut nodes: Vec<NodeId> = first.iter().map(|(node, _)| *node).collect();
+        while nodes.len() < replicas as usize
+            && let Some((node, _)) = loads.least(&nodes, |load| (load.want_of_space(), load.held))
+        {
             nodes.push(node);
         }
         // A copy on a draining node is better than an acknowledgement that rests on fewer than were asked for.
@@ -168,9 +194,8 @@ fn choose_holders(state: &State, loads: &Loads, (topic, partition): (&Topic, &Pa
         nodes.remove(fullest(nodes));
     }
     let at = fullest(nodes);
-    if let Some((spare, _)) =
-        loads.spare(nodes).filter(|(_, load)| is_balanced(topic) && load.held < loads.0[&nodes[at]].held)
-    {
+    let is_better = |load: &Load| load.scant.is_none() && load.held < loads.0[&nodes[at]].held;
+    if let Some((spare, _)) = loads.spare(nodes).filter(|(_, load)| is_balanced(topic) && is_better(load)) {
         nodes[at] = spare;
     }
 }

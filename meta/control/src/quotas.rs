@@ -85,7 +85,11 @@ pub(crate) fn check_new_topic(state: &State, tenant: TenantId, partitions: usize
         return Err(Refusal::Tenant(TenantRefusal::NoSuchTenant));
     }
     check_room(state, tenant, Quota::Topics, 1)?;
-    check_room(state, tenant, Quota::Partitions, partitions as u64)
+    check_more_partitions(state, tenant, partitions)
+}
+
+pub(crate) fn check_more_partitions(state: &State, tenant: TenantId, partitions: usize) -> Result<(), Refusal> {
+    check_room(state, tenant, Quota::Partitions, partitions as u64 + crate::growth::promised(&state.topics, tenant))
 }
 
 pub(crate) fn check_subscription(state: &State, topic: TopicId, name: &str) -> Result<(), Refusal> {

@@ -122,6 +122,11 @@ impl State {
             Command::Format1(command) => format1::apply(self, command),
             Command::FinishMigration => format1::finish(self),
             Command::ConsumerGroup(command) => return crate::consumer_groups::apply(self, command).into(),
+            Command::Grow { topic, mark, step } => return crate::growth::apply(self, topic, mark, step),
+            Command::Schema(change) => return crate::schemas::apply(self, change).into(),
+            Command::SetFreeSpace { node, bytes } => {
+                self.members.entry(node).and_modify(|member| member.free_bytes = Some(bytes));
+            }
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return restore::apply(self, step).into(),

@@ -1,7 +1,8 @@
-//! Topics and their settings. A topic's id is never reused, and its partition count never changes.
+//! Topics and their settings. A topic's id is never reused, and its partition count only rises.
 
 use std::cell::Ref;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,8 @@ use weirline_record::{KeyHasher, NodeId, Offset, PartitionId, SubscriptionId, Te
 use weirline_replica::GroupId;
 
 use crate::census::{Books, Census, Changes};
+use crate::growth::{self, Growing, Growth, Routing};
+use crate::schemas::Schemas;
 use crate::{Outcome, Partition, Refusal, State, cursor_groups, descriptors, quotas};
 
 /// Owns the internal topics. No caller acts in it.
@@ -91,6 +94,15 @@ pub struct TopicChange {
     /// A topic that exists is not changed, and the command is refused.
     #[serde(with = "crate::codec::since_2")]
     pub must_be_new: bool,
+    /// When a user asked for it. Without that, as in format 1, another number of partitions is refused.
+    #[serde(with = "crate::codec::since_2")]
+    pub asked_ms: Option<u64>,
+    /// Those of the topic that this one is a copy of. It then has its `partitions` at once.
+    #[serde(with = "crate::codec::since_2")]
+    pub growths: Option<Vec<Growth>>,
+    /// Likewise.
+    #[serde(with = "crate::codec::since_2")]
+    pub schemas: Option<Schemas>,
 }
 
 impl TopicSettings {
@@ -129,9 +141,28 @@ pub struct Topic {
     pub partitions: Vec<Partition>,
     #[serde(with = "crate::codec::since_2")]
     pub kind: TopicKind,
+    /// The oldest first. The events between two are a *generation*, counted from 0.
+    #[serde(with = "crate::codec::since_2")]
+    pub growths: Vec<Growth>,
+    /// The last few, the oldest first, each with the time when it ended.
+    #[serde(with = "crate::codec::since_2")]
+    pub past_routings: Vec<(Routing, u64)>,
+    #[serde(with = "crate::codec::since_2")]
+    pub schemas: Schemas,
 }
 
 impl Topic {
+    pub(crate) fn new(
+        id: TopicId,
+        (tenant, name): (TenantId, String),
+        settings: TopicSettings,
+        partitions: Vec<Partition>,
+        kind: TopicKind,
+    ) -> Topic {
+        let (growths, past_routings, schemas) = Default::default();
+        Topic { id, tenant, name, settings, partitions, kind, growths, past_routings, schemas }
+    }
+
     /// The tenant whose stored bytes it counts in.
     pub fn payer(&self) -> TenantId {
         match self.kind {
@@ -153,12 +184,50 @@ impl Topic {
         (0..self.partition_count()).map(move |partition| GroupId { topic, partition: PartitionId(partition) })
     }
 
-    /// The one partition that has all events with this key. `None` if any may have some.
+    /// The one partition that takes new events with this key. `None` if any may.
     pub fn partition_of_key(&self, key: &[u8]) -> Option<PartitionId> {
         (self.settings.order == Order::Key).then(|| self.settings.key_hash.partition(key, self.partition_count()))
     }
 
-    /// One partition's share of `retention_bytes`.
+    #[inline]
+    pub fn routing(&self) -> Routing {
+        Routing {
+            number: self.past_routings.last().map_or(0, |(last, _)| last.number + 1),
+            partitions: self.partition_count(),
+            key_hash: self.settings.key_hash,
+            by_identity: self.settings.dedup_window_ms > 0,
+        }
+    }
+
+    /// How many partitions the events of a generation were shared out among.
+    pub fn partitions_in(&self, generation: usize) -> u32 {
+        self.growths.get(generation).map_or(self.partition_count(), Growth::partitions_before)
+    }
+
+    /// Of two events with one key, that of the later generation is the later.
+    pub fn generation_at(&self, partition: PartitionId, offset: Offset) -> usize {
+        self.growths.partition_point(|growth| growth.ends.get(partition.0 as usize).is_none_or(|&end| end <= offset))
+    }
+
+    /// Each stretch of a partition that may have events with this key, the newest first.
+    pub fn homes_of_key(&self, key: &[u8]) -> Vec<(PartitionId, Range<Offset>)> {
+        growth::key_homes(self, key)
+    }
+
+    /// The same for an event without a key, which was stored under a dedup window.
+    pub fn homes_of_identity(&self, source: &str, id: &str) -> Vec<(PartitionId, Range<Offset>)> {
+        growth::homes(self, |count| Some(weirline_record::partition_for_identity(source, id, count)))
+    }
+
+    /// A partition's share of `retention_bytes`. It keeps the one that it had before a growth for as long as it has
+    /// events from then, so that adding partitions deletes nothing.
+    pub fn bytes_for(&self, partition: PartitionId) -> Option<u64> {
+        let bytes = self.settings.retention_bytes?;
+        let floor = self.partitions.get(partition.0 as usize)?.floor;
+        Some(bytes / u64::from(self.partitions_in(self.generation_at(partition, floor))))
+    }
+
+    /// An equal share of `retention_bytes`.
     pub fn partition_bytes(&self) -> Option<u64> {
         self.settings.retention_bytes.map(|bytes| bytes / u64::from(self.partition_count()))
     }
@@ -173,6 +242,8 @@ pub struct Topics {
     pub(crate) last_id: TopicId,
     /// No replica of a deleted topic had a higher incarnation. A restore brings ids back, and starts above it.
     pub(crate) deleted_incarnation: u32,
+    #[serde(with = "crate::codec::since_2")]
+    pub(crate) growing: BTreeMap<TopicId, Growing>,
     #[serde(skip)]
     pub(crate) books: Books,
 }
@@ -209,6 +280,14 @@ impl Topics {
 
     pub fn partition(&self, group: GroupId) -> Option<&Partition> {
         self.get(group.topic)?.partitions.get(group.partition.0 as usize)
+    }
+
+    pub fn growing(&self, id: TopicId) -> Option<&Growing> {
+        self.growing.get(&id)
+    }
+
+    pub fn all_growing(&self) -> impl Iterator<Item = (TopicId, &Growing)> {
+        self.growing.iter().map(|(&id, growing)| (id, growing))
     }
 
     /// The topic whose partitions are the cursor groups.
@@ -296,6 +375,11 @@ impl Topics {
         Rc::make_mut(self.by_id.get_mut(&group.topic)?).partitions.get_mut(group.partition.0 as usize)
     }
 
+    /// For what the books do not count.
+    pub(crate) fn topic_mut(&mut self, id: TopicId) -> &mut Topic {
+        Rc::make_mut(self.by_id.get_mut(&id).expect("the caller found it"))
+    }
+
     fn settings_mut(&mut self, id: TopicId) -> &mut TopicSettings {
         self.touch_all(self.by_id[&id].groups());
         &mut Rc::make_mut(self.by_id.get_mut(&id).expect("it was just found")).settings
@@ -332,12 +416,13 @@ pub(crate) fn put(
     state: &mut State,
     tenant: TenantId,
     name: String,
-    change: TopicChange,
+    mut change: TopicChange,
     placement: &[Vec<NodeId>],
 ) -> Result<Outcome, Refusal> {
     if state.is_restoring() {
         return Err(Refusal::Restoring);
     }
+    let (asked_ms, growths, schemas) = (change.asked_ms, change.growths.take(), change.schemas.take());
     if let Some(id) = state.topics.named(tenant, &name).map(|topic| topic.id) {
         if change.must_be_new {
             return Err(Refusal::TopicExists);
@@ -349,19 +434,37 @@ pub(crate) fn put(
             descriptors::check_for_more(state, &state.topics.by_id[&id], replicas)?;
         }
         let topic = &state.topics.by_id[&id];
-        if change.partitions.is_some_and(|partitions| partitions != topic.partition_count()) {
+        let (count, routing) = (change.partitions.unwrap_or(topic.partition_count()), topic.routing());
+        if count != topic.partition_count() && asked_ms.is_none() && growths.is_none() {
             return Err(Refusal::PartitionsFixed(topic.partition_count()));
         }
+        let added = growth::plan(state, topic, count, placement)?;
+        growths.as_deref().map_or(Ok(()), |growths| growth::check_copied(growths, count))?;
         let settings = state.topics.settings_mut(id);
         if change.key_hash.is_some_and(|hash| hash != settings.key_hash) {
             settings.order = Order::Partition;
         }
         *settings = settings.changed(change);
+        if let Some(now_ms) = asked_ms {
+            growth::note_routing(state.topics.topic_mut(id), routing, now_ms);
+        }
+        if let Some(schemas) = schemas {
+            state.topics.topic_mut(id).schemas = schemas;
+        }
+        match growths {
+            Some(growths) => {
+                growth::add_partitions(state, id, added);
+                state.topics.topic_mut(id).growths = growths;
+            }
+            None => growth::begin(state, id, added),
+        }
         return Ok(Outcome::Topic { topic: id, created: false });
     }
     if placement.is_empty() || !placement.iter().all(|nodes| can_hold(state, nodes)) {
         return Err(Refusal::Outdated);
     }
+    let (growths, schemas) = (growths.unwrap_or_default(), schemas.unwrap_or_default());
+    growth::check_copied(&growths, placement.len() as u32)?;
     quotas::check_new_topic(state, tenant, placement.len())?;
     let mut members = state.members.clone();
     let partitions: Vec<_> = placement.iter().map(|nodes| Partition::new(nodes, 0, &mut members)).collect();
@@ -372,7 +475,8 @@ pub(crate) fn put(
 
     let settings = TopicSettings { replicas: placement[0].len() as u32, ..Default::default() }.changed(change);
 
-    let id = state.topics.add(|id| Topic { id, tenant, name, settings, partitions, kind: TopicKind::Events });
+    let plain = |id| Topic::new(id, (tenant, name), settings, partitions, TopicKind::Events);
+    let id = state.topics.add(|id| Topic { growths, schemas, ..plain(id) });
     cursor_groups::assign(state, id);
     Ok(Outcome::Topic { topic: id, created: true })
 }
@@ -407,6 +511,7 @@ pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal>
     let topic = state.topics.get(id).cloned().ok_or(Refusal::NoSuchTopic)?;
     state.topics.touch_all(topic.groups());
     state.topics.by_id.remove(&id);
+    state.topics.growing.remove(&id);
     let incarnations = topic.partitions.iter().map(|partition| partition.last_incarnation);
     state.topics.deleted_incarnation = incarnations.fold(state.topics.deleted_incarnation, u32::max);
     if let Some(names) = state.topics.by_name.get_mut(&topic.tenant) {

@@ -173,6 +173,20 @@ impl State {
         }
     }
 
+    /// Gives each subscriber of a topic that has grown a cursor at the start of each new partition.
+    pub(crate) fn add_cursors(&mut self, topic: TopicId, partitions: u32) {
+        self.revision += 1;
+        let subscriptions = self.subscriptions.values_mut().filter(|subscription| subscription.topic == topic);
+        for subscriber in subscriptions.flat_map(|subscription| subscription.subscribers.values_mut()) {
+            subscriber.revision += 1;
+            // One that was started at a time yet to come waits for it in every partition.
+            let not_before_ms = subscriber.assignments.iter().map(|it| it.tenure.origin.not_before_ms).min();
+            let (revision, not_before_ms) = (self.revision, not_before_ms.unwrap_or(0));
+            let first = Assignment::new(Origin { revision, offset: Offset(0), not_before_ms });
+            subscriber.assignments.resize(partitions as usize, first);
+        }
+    }
+
     /// Starts a new epoch for every cursor of a topic, where it stands.
     pub(crate) fn start_epochs(&mut self, topic: TopicId) {
         self.revision += 1;
