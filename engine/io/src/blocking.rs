@@ -16,6 +16,8 @@ const IDLE_EXIT: Duration = Duration::from_secs(30);
 /// For the file system. Name resolution has its own pool, so that a dead DNS server cannot stall the log.
 pub(crate) static FILES: Pool = Pool::new("weirline-files", 16);
 pub(crate) static NAMES: Pool = Pool::new("weirline-names", 8);
+/// For long computations, such as compression.
+pub(crate) static WORK: Pool = Pool::new("weirline-work", 16);
 
 /// Runs `read`, which may block on the file system, off the core.
 pub async fn off_core<T: Send + 'static>(read: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {

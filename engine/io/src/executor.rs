@@ -177,4 +177,8 @@ impl Runtime for CoreRuntime {
     fn spawn_in(&self, queue: Queue, task: LocalBoxFuture<'static, ()>) {
         spawn_in(queue, task);
     }
+
+    fn run_aside(&self, job: Box<dyn FnOnce() + Send>) {
+        crate::blocking::WORK.push(job).expect("a thread can be started");
+    }
 }

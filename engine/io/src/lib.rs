@@ -13,6 +13,7 @@ mod preflight;
 pub mod probe;
 mod readiness;
 mod shutdown;
+mod store;
 mod timer;
 mod watchdog;
 
@@ -27,6 +28,7 @@ pub use net::{
 };
 pub use preflight::{DirectoryLock, PreflightError, check_process};
 pub use shutdown::Shutdown;
+pub use store::RealStore;
 pub use timer::{Sleep, sleep, timeout};
 pub use weirline_runtime::Queue;
 pub use weirline_store::{ALIGNED_ENTRY_BYTES, Buffer};

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+pub use weirline_archive::StoredBatch;
 use weirline_core::{Core, Problem, Retry};
 use weirline_record::{Address, Batch, Block, BlockError, NodeId, Offset, SharedEvent};
 use weirline_replica::GroupId;
@@ -16,13 +17,6 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// A read gives no further batch once its events, opened, have this many times the bytes that were asked for.
 const MOST_OPENED: usize = 32;
-
-pub struct StoredBatch {
-    pub offset: Offset,
-    /// When its leader appended it.
-    pub stored_ms: u64,
-    pub batch: Batch,
-}
 
 /// Batches that follow one another. The first may begin before the offset that was asked for.
 pub struct Chunk {

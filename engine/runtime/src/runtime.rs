@@ -31,12 +31,23 @@ pub trait Runtime {
     fn yield_now(&self) -> LocalBoxFuture<'static, ()>;
     /// Runs `task` on this core. The task never starts inside this call.
     fn spawn_in(&self, queue: Queue, task: LocalBoxFuture<'static, ()>);
+    /// Runs `job` on another thread. A runtime that has none runs it inside this call.
+    fn run_aside(&self, job: Box<dyn FnOnce() + Send>) {
+        job();
+    }
 }
 
 impl dyn Runtime {
     /// Runs `task` on this core, in the data queue.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         self.spawn_in(Queue::Data, Box::pin(task));
+    }
+
+    /// The output of `work`, which computes for too long to hold up a core. It runs to its end even if this is dropped.
+    pub async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        let (sender, receiver) = futures_channel::oneshot::channel();
+        self.run_aside(Box::new(move || drop(sender.send(work()))));
+        receiver.await.expect("work on another thread does not panic")
     }
 
     /// The output of `future`, or `None` if `limit` passes first. A future that is ready at once costs no timer.

@@ -10,6 +10,7 @@ const ROWS: &[&[&str]] = &[
     &["record"],
     &["store"],
     &["replica"],
+    &["archive"],
     &["cursors"],
     &["control"],
     &["core"],

@@ -5,6 +5,7 @@ mod disk;
 mod executor;
 mod preflight;
 mod quic;
+mod store;
 mod tcp;
 mod tls;
 
