@@ -235,6 +235,11 @@ impl Context {
             && (self.is_operator() || self.tenant() == SYSTEM_TENANT || self.tenant() == DEFAULT_TENANT && named())
     }
 
+    /// Whether the grants allow `action` on every topic that the tenant has or may come to have.
+    pub fn may_everywhere(&self, action: Action) -> bool {
+        self.caller.grants.is_none() || self.grants_for(action, "*").any(|grant| Scope::Topic.is_within(grant, action))
+    }
+
     /// Whether the grants allow `action` on a subscription of this name in some topic, which is what a consumer group asks.
     pub fn may_in_group(&self, action: Action, group: &str) -> bool {
         let gives =

@@ -140,7 +140,8 @@ impl TopicView {
         TopicView::with(String::new(), DEFAULT_PARTITIONS, TopicSettings::default())
     }
 
-    pub(crate) fn of(topic: &Topic) -> TopicView {
+    /// Without the states of its partitions.
+    pub fn of(topic: &Topic) -> TopicView {
         TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone())
     }
 

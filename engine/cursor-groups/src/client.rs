@@ -72,7 +72,18 @@ impl CursorGroups {
 
     /// As [`CursorGroups::ask`] for as long as `patience`, and then the answer of any replica, which may be behind.
     pub async fn ask_any<Q: Query>(&self, group: GroupId, query: Q, patience: Duration) -> Result<Q::Answer, Problem> {
+        Ok(self.ask_noting_doubt(group, query, patience).await?.0)
+    }
+
+    /// Also tells whether the answer may be behind.
+    pub async fn ask_noting_doubt<Q: Query>(
+        &self,
+        group: GroupId,
+        query: Q,
+        patience: Duration,
+    ) -> Result<(Q::Answer, bool), Problem> {
         let mut answer = self.ask_leader(group, query.clone(), Freshness::Confirmed, patience).await;
+        let may_be_behind = answer.is_err();
         let mut holders = self.core.leaders.holders_of(group);
         holders.retain(|holder| {
             let state = self.core.view.state();
@@ -85,7 +96,7 @@ impl CursorGroups {
                 answer = self.core.peers.call_within(holder, ask, patience / 2).await.or(answer);
             }
         }
-        answer
+        Ok((answer?, may_be_behind))
     }
 
     async fn ask_leader<Q: Query>(

@@ -313,6 +313,10 @@ pub struct DeadLetterQuery {
     pub subscriber: Option<String>,
     /// Only those whose event has this `id`.
     pub event_id: Option<String>,
+    /// Only those with this text in the reason, an attribute or the data, in either case.
+    pub search: Option<String>,
+    /// Only those with this headline of a reason.
+    pub reason: Option<String>,
     #[serde(default)]
     pub order: DeadLetterOrder,
     /// The `next` of the page before.
@@ -328,6 +332,7 @@ pub enum DeadLetterOrder {
     #[default]
     Offset,
     Newest,
+    Oldest,
 }
 
 impl FromStr for DeadLetterOrder {
@@ -337,13 +342,16 @@ impl FromStr for DeadLetterOrder {
         match text {
             "offset" => Ok(DeadLetterOrder::Offset),
             "newest" => Ok(DeadLetterOrder::Newest),
-            _ => Err(Problem::invalid("order must be \"offset\" or \"newest\"")),
+            "oldest" => Ok(DeadLetterOrder::Oldest),
+            _ => Err(Problem::invalid("order must be \"offset\", \"newest\" or \"oldest\"")),
         }
     }
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct DeadLetter {
+    /// Rises with each dead letter of the subscription. An event that fails again after a replay gets a new one.
+    pub sequence: u64,
     pub partition: PartitionId,
     pub offset: Offset,
     pub attempts: u32,
@@ -366,8 +374,32 @@ pub fn event_as_json<S: Serializer>(event: &Event, serializer: S) -> Result<S::O
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct DeadLetterPage {
     pub dead_letters: Vec<DeadLetter>,
-    /// Present while there are more.
+    /// Present while there may be more. A search that has read its share ends the page early, even with none found.
     pub next: Option<String>,
+}
+
+/// The newest dead letters, grouped by the headlines of their reasons.
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+pub struct DeadLetterReasons {
+    /// All dead letters of the subscription, or of the subscriber.
+    pub total: u64,
+    /// The newest so many were read: those from `from_sequence` up to, but not including, `until_sequence`.
+    pub read: u64,
+    pub from_sequence: u64,
+    pub until_sequence: u64,
+    /// Those among them that match the search.
+    pub matched: u64,
+    /// The 50 commonest among those.
+    pub reasons: Vec<ReasonCount>,
+}
+
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+pub struct ReasonCount {
+    /// The headline: the first line of the reason, or the last of a Python traceback.
+    pub reason: String,
+    pub count: u64,
+    #[schemars(extend("format" = "date-time"))]
+    pub last_time: String,
 }
 
 /// Which dead letters to replay or purge: those that match every field given.
@@ -377,6 +409,16 @@ pub struct DeadLetterSelection {
     pub subscriber: Option<String>,
     pub partition: Option<PartitionId>,
     pub offsets: Option<Vec<Offset>>,
+    /// Text in the reason, an attribute or the data, in either case.
+    pub search: Option<String>,
+    /// The headline of the reason.
+    pub reason: Option<String>,
+    /// The least `sequence`.
+    pub from_sequence: Option<u64>,
+    /// Only those with a lower `sequence`, which leaves out any that came after a look.
+    pub until_sequence: Option<u64>,
+    /// If more than so many match, none is taken, and the answer is 409.
+    pub at_most: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]

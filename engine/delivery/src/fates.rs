@@ -1,6 +1,7 @@
 //! What has become of single events, and of whole cursors, for those who do not hold them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use weirline_core::Problem;
 use weirline_cursor_groups::{Host, Query, Reading};
 use weirline_cursors::{Cursor, CursorId, Lane, Mark, SubscriberKey};
-use weirline_record::{KeyHash, Offset, TopicId};
+use weirline_record::{KeyHash, Offset, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
+use crate::backlogs::{self, Backlog};
 use crate::letters::read_letters;
 use crate::parts::Parts;
 
@@ -30,6 +32,8 @@ pub struct Fate {
     /// The failed ones. They are forgotten once it is settled, unless it is a dead letter.
     pub attempts: u32,
     pub retry_at_ms: u64,
+    /// Why the last of them failed, if it is not a dead letter and the cursor has kept that.
+    pub last_failure: Option<Arc<str>>,
     /// Why it is a dead letter, if it is one.
     pub reason: Option<Arc<str>>,
     /// Where its record is in the dead-letter log.
@@ -46,10 +50,21 @@ impl Fate {
             Some(run.start + offset.checked_sub(first.offset.0)?).filter(|generation| run.contains(generation))
         });
         let (lane, position) = replay.map_or((Lane::Log, offset), |generation| (Lane::Replay, generation));
-        let failure = cursor.progress(lane).failures.get(position).map(|(_, it)| (it.attempts, it.retry_at_ms));
-        let (attempts, retry_at_ms) = failure.unwrap_or_default();
+        let progress = cursor.progress(lane);
+        let failure = progress.failures.get(position).map(|(_, failure)| failure.clone()).unwrap_or_default();
+        let (attempts, retry_at_ms) = (failure.attempts, failure.retry_at_ms);
+        let last_failure = failure.reason.or_else(|| progress.reasons.of(position, attempts).cloned());
         let mark = cursor.marks.of(offset, key.map(KeyHash::of));
-        Fate { is_settled, mark, is_replayed: replay.is_some(), attempts, retry_at_ms, reason: None, stored_at }
+        Fate {
+            is_settled,
+            mark,
+            is_replayed: replay.is_some(),
+            attempts,
+            retry_at_ms,
+            last_failure,
+            reason: None,
+            stored_at,
+        }
     }
 }
 
@@ -115,19 +130,20 @@ pub struct Fates(pub(crate) Rc<Parts>);
 
 impl Fates {
     /// The fates of a partition's events at its first `most` cursors, in the order of the subscriptions' names.
-    /// Each event is given with its `partitionkey`.
+    /// Each event is given with its `partitionkey`. Also tells whether they may be out of date, for want of a majority.
     pub async fn of_events(
         &self,
         partition: GroupId,
         events: Vec<(Offset, Option<String>)>,
         most: usize,
-    ) -> Result<BTreeMap<(Offset, SubscriberKey), Fate>, Problem> {
+    ) -> Result<(BTreeMap<(Offset, SubscriberKey), Fate>, bool), Problem> {
         let parts = &*self.0;
         if parts.core.view.state().delivery.of_topic(partition.topic).next().is_none() {
-            return Ok(BTreeMap::new());
+            return Ok((BTreeMap::new(), false));
         }
         let query = AskFates { partition, events, most };
-        let mut fates = parts.groups.ask_any(parts.groups.of(partition)?, query, PATIENCE).await?;
+        let (mut fates, may_be_behind) =
+            parts.groups.ask_noting_doubt(parts.groups.of(partition)?, query, PATIENCE).await?;
         let lettered = fates.iter().filter(|(_, fate)| fate.stored_at.is_some());
         for subscription in lettered.map(|((_, key), _)| key.subscription).collect::<BTreeSet<_>>() {
             let own = fates.iter_mut().filter(|((_, key), _)| key.subscription == subscription);
@@ -137,7 +153,16 @@ impl Fates {
                 }
             }
         }
-        Ok(fates)
+        Ok((fates, may_be_behind))
+    }
+
+    /// Of every subscription to these partitions, each of which comes with the offsets that it keeps.
+    pub async fn backlogs(
+        &self,
+        partitions: Vec<(GroupId, Range<u64>)>,
+        patience: Duration,
+    ) -> BTreeMap<SubscriptionId, Backlog> {
+        backlogs::gather(&self.0, partitions, patience).await
     }
 
     /// These cursors of one topic, with every write that was confirmed before the call. A deleted one is left out.

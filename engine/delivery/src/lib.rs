@@ -4,6 +4,7 @@
 
 mod api;
 mod attendance;
+mod backlogs;
 mod bounds;
 mod checks;
 mod consumer;
@@ -31,11 +32,12 @@ use std::rc::Rc;
 
 pub use api::*;
 pub use attendance::{ConsumerList, ConsumerView};
+pub use backlogs::Backlog;
 pub use checks::check_topology;
 pub use consumer::{Consumer, Pulled};
 pub use consumers::{Consumers, PULL_BYTES};
 pub use fates::{Fate, Fates};
-pub use letters::{DeadLetters, Doomed, LetterRecord};
+pub use letters::{DeadLetters, Doomed, LetterRecord, mentions};
 pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
 pub use session::{Observer, Totals};
 pub use settings::Settings;
@@ -78,6 +80,7 @@ impl Delivery {
         letters::answer_queries(host);
         fates::answer_queries(host);
         host.answer::<summaries::Summarize>();
+        host.answer::<backlogs::SummarizeMany>();
         host.answer::<settling::AskNextHolder>();
         Delivery {
             subscriptions: Subscriptions(parts.clone()),

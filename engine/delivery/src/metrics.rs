@@ -1,20 +1,19 @@
 //! The metrics of delivery. A subscription's lag comes from the partitions' leaders, so it adds up over the nodes.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
 use weirline_control::delivery::SinkState;
 use weirline_core::{FIRST_CORE, Report, tenant_name};
-use weirline_replica::GroupId;
+use weirline_record::SubscriptionId;
 
+use crate::backlogs::{self, Backlog};
 use crate::parts::Parts;
 use crate::session::Sessions;
-use crate::summaries::{Scope, Summaries, Summarize};
 
 /// A figure whose cursor group does not answer in this time is left out.
 const PATIENCE: Duration = Duration::from_secs(1);
-const ASKED_AT_ONCE: usize = 64;
 
 pub(crate) async fn report(sessions: &Sessions, out: &mut Report) {
     let totals = sessions.totals.get();
@@ -32,7 +31,9 @@ pub(crate) async fn report(sessions: &Sessions, out: &mut Report) {
     if sessions.parts.core.address.core == FIRST_CORE {
         report_sinks(&sessions.parts, out);
     }
-    report_backlogs(&sessions.parts, &backlogs(&sessions.parts).await, out);
+    let parts = &sessions.parts;
+    let led = parts.partitions.replicas.led_ranges().into_iter().map(|(group, kept)| (group, kept.start.0..kept.end.0));
+    report_backlogs(parts, &backlogs::gather(parts, led.collect(), PATIENCE).await, out);
 }
 
 /// Every node reports the whole cluster's. Active sinks are left out, so that they cannot crowd out the others.
@@ -50,24 +51,7 @@ fn report_sinks(parts: &Parts, out: &mut Report) {
     }
 }
 
-/// Of the partitions that this core leads.
-async fn backlogs(parts: &Parts) -> Vec<Summaries> {
-    let mut queries = BTreeMap::<(GroupId, _), Summarize>::new();
-    for (partition, stored) in parts.partitions.replicas.led_ranges() {
-        let (topic, state) = (partition.topic, parts.core.view.state());
-        if let Some(group) = state.delivery.of_topic(topic).next().and_then(|_| state.topics.cursor_group_of(partition))
-        {
-            let query = || Summarize { topic, scope: Scope::default(), partitions: Vec::new() };
-            let stored = (partition.partition, stored.start.0..stored.end.0);
-            queries.entry((group, topic)).or_insert_with(query).partitions.push(stored);
-        }
-    }
-    let ask = |((group, _), query)| parts.groups.glance(group, query, PATIENCE);
-    let answers = stream::iter(queries).map(ask).buffer_unordered(ASKED_AT_ONCE);
-    answers.take_until(parts.core.runtime.sleep(PATIENCE)).filter_map(async |answer| answer.ok()).collect().await
-}
-
-fn report_backlogs(parts: &Parts, backlogs: &[Summaries], out: &mut Report) {
+fn report_backlogs(parts: &Parts, backlogs: &BTreeMap<SubscriptionId, Backlog>, out: &mut Report) {
     let state = parts.core.view.state();
     let families = [
         ("subscription_lag_events", "Unsettled events of a subscription, in the partitions that this node leads"),
@@ -75,12 +59,15 @@ fn report_backlogs(parts: &Parts, backlogs: &[Summaries], out: &mut Report) {
     ];
     for (at, (name, help)) in families.into_iter().enumerate() {
         let family = out.gauge(name, help);
-        for (&id, summary) in backlogs.iter().flatten() {
+        // A metric has room for only so many series, and the alerts need the worst.
+        let mut figures = Vec::from_iter(backlogs.iter().map(|(&id, it)| (id, [it.lag, it.dead_letters][at])));
+        figures.sort_by_key(|&(_, figure)| Reverse(figure));
+        for (id, figure) in figures {
             let Some(subscription) = state.delivery.subscription(id) else { continue };
             let Some(topic) = state.topics.get(subscription.topic) else { continue };
             let tenant = tenant_name(&state, topic.tenant);
             let labels = [("tenant", &*tenant), ("topic", &topic.name), ("subscription", &subscription.name)];
-            family.with(&labels, [summary.total.lag, summary.total.dead_letters][at]);
+            family.with(&labels, figure);
         }
     }
 }

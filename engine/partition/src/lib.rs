@@ -11,6 +11,7 @@ mod correlation;
 mod dedup;
 mod follower;
 mod host;
+mod inventory;
 mod journals;
 mod leadership;
 mod led;
@@ -47,6 +48,7 @@ pub use self::dedup::Dedup;
 use self::dedup::{WindowLimits, Windows};
 pub use self::follower::Follower;
 pub use self::host::Host;
+pub use self::inventory::inventory;
 pub use self::leadership::successor;
 pub use self::led::LedLog;
 pub use self::notes::Notes;
@@ -100,6 +102,7 @@ impl Partitions {
         let (replicas, reader, writer) = (Replicas::new(core), Reader::new(core), Writer::new(core));
         let cursors = weirline_cursor_groups::Host::new(core);
         serve::register(core, &replicas);
+        inventory::register(core, &replicas);
         dedup::register(core, &replicas);
         Rc::new(Partitions {
             host: Host::new(core, settings, &replicas, &reader, (&windows, &indexes, &cursors)),

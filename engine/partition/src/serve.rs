@@ -145,7 +145,7 @@ async fn wait_for_events(
     Ok(replica.group.end_offset())
 }
 
-fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, Problem> {
+pub(crate) fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, Problem> {
     let replica = replicas.led(group)?;
     let status = replica.group.status();
     Ok(LogState {

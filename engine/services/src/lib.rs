@@ -6,6 +6,8 @@ use weirline_agents::Agents;
 use weirline_backup::{Backups, Restores};
 use weirline_broker::Broker;
 use weirline_groups::Groups;
+pub use weirline_overview as overview;
+use weirline_overview::Overview;
 use weirline_requests::Requests;
 pub use weirline_trace::Trace;
 use weirline_trace::Tracer;
@@ -15,6 +17,7 @@ use weirline_trace::Tracer;
 pub struct Services {
     pub agents: Agents,
     pub groups: Groups,
+    pub overview: Overview,
     pub requests: Requests,
     pub tracer: Tracer,
     pub backups: Backups,
@@ -24,9 +27,11 @@ pub struct Services {
 impl Services {
     /// Called once on each core.
     pub fn start(broker: &Broker) -> Services {
+        let (agents, groups) = (Agents::start(broker), Groups::start(broker));
         Services {
-            agents: Agents::start(broker),
-            groups: Groups::start(broker),
+            agents,
+            overview: Overview::new(broker, &groups.lags),
+            groups,
             requests: Requests::new(broker),
             tracer: Tracer::new(broker),
             backups: Backups::new(broker),

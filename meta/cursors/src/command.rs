@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, Offset, PartitionId, SubscriberId, SubscriptionId};
 
 use crate::codec::{self, DecodeError};
-use crate::{CursorId, Failure, GroupCommand, Lane, Marks, ParkedChange, Record, State, SubscriberKey, Tenure};
+use crate::{
+    CursorId, Failure, GroupCommand, Lane, Marks, ParkedChange, RangeSet, Reasons, Record, State, SubscriberKey, Tenure,
+};
 
 /// Positions that have failed alike.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +27,7 @@ pub struct CursorWrite {
     pub lane: Lane,
     pub settled: Vec<Range<u64>>,
     pub failed: Vec<Attempts>,
+    pub reasons: Reasons,
     /// How many of the newly settled events had expired, and how many retention had dropped.
     pub expired: u64,
     pub dropped: u64,
@@ -62,6 +65,7 @@ impl CursorWrite {
             filter_errors,
             parked,
             marks: Marks::default(),
+            reasons: Reasons::default(),
         }
     }
 }
@@ -98,6 +102,8 @@ pub struct LetterStep {
     /// Rises with each step of the subscription. The next is sent only when all groups have carried this one out.
     pub number: u64,
     pub selection: Selection,
+    /// Narrows the selection to the letters with these records in the dead-letter log.
+    pub records: Option<RangeSet>,
     /// The letters are delivered again, rather than dropped.
     pub replay: bool,
 }

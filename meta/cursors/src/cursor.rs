@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, Offset};
 
-use crate::{CursorWrite, DeadLettering, Failure, Lane, Letters, Mark, Marks, Progress};
+use crate::{CursorWrite, DeadLettering, Failure, Lane, LetterStep, Letters, Mark, Marks, Progress};
 
 /// Where the control group last put a cursor: at its making, or by a seek.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +138,7 @@ impl Cursor {
             Lane::Replay => &mut self.replay,
         };
         write.failed.iter().for_each(|attempts| progress.fail(attempts.range.clone(), &attempts.failure));
+        progress.explain(&write.reasons);
         self.record.note(write, write.succeeded && fresh > 0);
         fresh
     }
@@ -155,9 +156,10 @@ impl Cursor {
         recorded
     }
 
-    /// Replays or purges the letters at `offsets`, or all, and says how many.
-    pub(crate) fn take_letters(&mut self, offsets: Option<&[Offset]>, replay: bool) -> u64 {
-        let taken = self.letters.take(offsets, replay);
+    /// Replays or purges the letters that `step` names, and says how many.
+    pub(crate) fn take_letters(&mut self, step: &LetterStep) -> u64 {
+        let replay = step.replay;
+        let taken = self.letters.take(step.selection.offsets.as_deref(), step.records.as_ref(), replay);
         // After a seek back, a letter's event may be open again.
         for (purged, ()) in taken.iter().filter(|_| !replay).flat_map(|run| self.log.settled.within(run.clone())) {
             self.marks.mark(purged, Mark::Purged);

@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use weirline_record::Offset;
 
-use crate::{Lane, RangeMap};
+use crate::{Lane, RangeMap, RangeSet};
 
 /// At this many, events that have used up their attempts stay unsettled until some are replayed or purged.
 pub const LETTER_RUNS_PER_CURSOR: usize = 100_000;
@@ -128,8 +128,14 @@ impl Letters {
         self.replays.remove(generations);
     }
 
-    /// Removes the letters at `offsets`, or all, queues them for delivery if `replay`, and gives their offsets.
-    pub(crate) fn take(&mut self, offsets: Option<&[Offset]>, replay: bool) -> Vec<Range<u64>> {
+    /// Removes the letters at `offsets`, or all, queues them for delivery if `replay`, and gives their offsets. With
+    /// `records`, a letter whose record is not among them stays.
+    pub(crate) fn take(
+        &mut self,
+        offsets: Option<&[Offset]>,
+        records: Option<&RangeSet>,
+        replay: bool,
+    ) -> Vec<Range<u64>> {
         let mut taken = RangeMap::default();
         match offsets {
             None => taken = std::mem::take(&mut self.kept),
@@ -140,6 +146,16 @@ impl Letters {
                         self.kept.remove(offset..offset + 1);
                         taken.set(offset..offset + 1, shift);
                     }
+                }
+            }
+        }
+        if let Some(records) = records {
+            for (run, &shift) in taken.clone().iter() {
+                let Offset(first) = shift.of(run.start);
+                for spared in records.missing(first..first + (run.end - run.start)) {
+                    let offsets = run.start + (spared.start - first)..run.start + (spared.end - first);
+                    taken.remove(offsets.clone());
+                    self.kept.set(offsets, shift);
                 }
             }
         }

@@ -17,6 +17,7 @@ mod parked;
 pub mod planted;
 mod progress;
 mod ranges;
+mod reasons;
 mod state;
 mod subscription;
 
@@ -33,5 +34,6 @@ pub use membership::{AssignedMember, Assignment, ClassicMember, Header, Kind, Me
 pub use parked::{Parked, ParkedChange, ParkedKey};
 pub use progress::{Failure, Lane, Progress, Suspicion};
 pub use ranges::{RangeMap, RangeSet};
+pub use reasons::{REASONS_PER_LANE, Reasons};
 pub use state::State;
 pub use subscription::{Subscription, Tally};

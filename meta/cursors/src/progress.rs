@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Parked, RangeMap, RangeSet};
+use crate::{Parked, RangeMap, RangeSet, Reasons};
 
 /// The two sequences of deliveries that a cursor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -62,6 +62,7 @@ pub struct Progress {
     pub failures: RangeMap<Failure>,
     /// The exceptions to `settled`. None of them has been delivered.
     pub parked: Parked,
+    pub reasons: Reasons,
 }
 
 impl Progress {
@@ -92,7 +93,17 @@ impl Progress {
 
     pub(crate) fn settle(&mut self, range: Range<u64>) {
         self.failures.remove(range.clone());
+        self.reasons.forget(range.clone());
         self.settled.insert(range);
+    }
+
+    /// A reason is taken only for the failure that is recorded now, so that a late write undoes nothing.
+    pub(crate) fn explain(&mut self, reasons: &Reasons) {
+        for (positions, attempts, reason) in reasons.iter() {
+            for (part, _) in self.failures.within(positions).filter(|(_, failure)| failure.attempts == attempts) {
+                self.reasons.note(part, attempts, reason);
+            }
+        }
     }
 
     /// Keeps whichever record has more deliveries, so that a late write undoes nothing.

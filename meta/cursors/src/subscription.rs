@@ -66,13 +66,13 @@ impl Subscription {
         }
     }
 
-    pub(crate) fn take_letters(&mut self, LetterStep { number, selection, replay, .. }: &LetterStep) -> u64 {
+    pub(crate) fn take_letters(&mut self, step @ LetterStep { number, selection, .. }: &LetterStep) -> u64 {
         if *number > self.last_step.0 {
             let chosen = self.cursors.iter_mut().filter(|((subscriber, partition), _)| {
                 selection.subscriber.is_none_or(|id| id == *subscriber)
                     && selection.partition.is_none_or(|id| id == *partition)
             });
-            let counts = chosen.map(|(_, cursor)| cursor.take_letters(selection.offsets.as_deref(), *replay));
+            let counts = chosen.map(|(_, cursor)| cursor.take_letters(step));
             self.last_step = (*number, counts.sum());
         }
         self.last_step.1

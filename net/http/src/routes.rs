@@ -7,14 +7,16 @@ use weirline_agents::{AgentView, TaskRecord};
 use weirline_backup::HoldView;
 use weirline_broker::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
 use weirline_broker::delivery::{
-    ConsumerList, DeadLetter, DeadLetterPage, DeadLetterSelection, PullRequest, PurgeAnswer, ReplayAnswer, SeekAnswer,
-    SeekRequest, SettleAnswer, SettleRequest, SubscriberRequest, SubscriberView, SubscriptionRequest, SubscriptionView,
+    ConsumerList, DeadLetter, DeadLetterPage, DeadLetterReasons, DeadLetterSelection, PullRequest, PurgeAnswer,
+    ReplayAnswer, SeekAnswer, SeekRequest, SettleAnswer, SettleRequest, SubscriberRequest, SubscriberView,
+    SubscriptionRequest, SubscriptionView,
 };
 use weirline_broker::{
     ClusterHealth, ClusterStats, ClusterStatus, ContextView, TenantRequest, TenantView, TokenRequest, TokenView,
     TopicRequest, TopicView,
 };
 use weirline_services::Trace;
+use weirline_services::overview::{History, SubscriptionRows, TopicRows};
 
 use crate::mount;
 use crate::openapi::shapes::{AgentCard, EventPage, JsonRpc, OpenApi, PublishAnswer, PullAnswer, Status, Task};
@@ -22,7 +24,7 @@ use crate::resources::{
     agents, backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
-use crate::resources::{console, observe};
+use crate::resources::{console, observe, overview};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Event, Events, Text};
 use crate::route::{Route, json, list};
@@ -55,6 +57,9 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/console", "console",
         Public, console::page, "Get the web console")
         .gives(Text(console::PAGE_TYPE)),
+    route!(GET "/console/", "consoleWithSlash",
+        Public, console::page, "Get the web console")
+        .gives(Text(console::PAGE_TYPE)),
     route!(GET "/console/style.css", "consoleStyle",
         Public, console::style, "Get the console's style sheet")
         .gives(Text(console::STYLE_TYPE)),
@@ -64,6 +69,15 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/v1/trace/{correlationid}", "trace",
         Admitted, observe::trace, "Get a flow's events as a causation tree, from the topics that the caller may consume")
         .query(&["max"]).gives(json::<Trace>()),
+    route!(GET "/v1/overview/topics", "overviewOfTopics",
+        Admitted, overview::topics, "Search and sort topics, each with its state, size, lag and dead letters")
+        .query(&["search", "only", "sort", "skip", "max"]).gives(json::<TopicRows>()),
+    route!(GET "/v1/overview/subscriptions", "overviewOfSubscriptions",
+        Admitted, overview::subscriptions, "Search and sort the subscriptions and Kafka groups of all topics")
+        .query(&["search", "only", "sort", "skip", "max"]).gives(json::<SubscriptionRows>()),
+    route!(GET "/v1/topics/{topic}/history", "history",
+        Granted(Consume), overview::history, "Page through or search the events of all partitions, the newest first")
+        .query(&["in_partition", "search", "before", "after", "max"]).gives(json::<History>()),
     route!(GET "/v1/cluster/stats", "getClusterStats",
         Monitor, observe::stats, "Get every node's running totals and latency counts")
         .gives(json::<ClusterStats>()),
@@ -214,7 +228,11 @@ pub static ROUTES: &[Route] = &[
 
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",
         Granted(Consume), dead_letters::list, "List dead letters")
-        .query(&["subscriber", "event_id", "order", "after", "max"]).gives(json::<DeadLetterPage>()),
+        .query(&["subscriber", "event_id", "search", "reason", "order", "after", "max"])
+        .gives(json::<DeadLetterPage>()),
+    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/reasons", "countDeadLetters",
+        Granted(Consume), dead_letters::reasons, "Count dead letters by reason")
+        .query(&["subscriber", "search"]).gives(json::<DeadLetterReasons>()),
     route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/{partition}/{event_offset}",
         "getDeadLetter", Granted(Consume), dead_letters::get, "Show one dead letter")
         .query(&["subscriber"]).gives(json::<DeadLetter>()),

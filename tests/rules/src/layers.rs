@@ -23,6 +23,7 @@ const ROWS: &[&[&str]] = &[
     &["migration"],
     &["broker"],
     SERVICES,
+    &["overview"],
     &["services"],
     &["wire"],
     &["transport"],
@@ -53,7 +54,7 @@ fn is_logic(package: &str) -> bool {
 
 /// Whether `package` may name `other`, which is in a row above it.
 fn may_name(package: &str, other: &str) -> bool {
-    let is_service = |name| name == "services" || SERVICES.contains(&name);
+    let is_service = |name| ["services", "overview"].contains(&name) || SERVICES.contains(&name);
     match package {
         "record" => false,
         "wire" | "filter" | "relay" => other == "record",

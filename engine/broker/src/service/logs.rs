@@ -1,5 +1,6 @@
 //! Every partition's log, from any core of any node.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,9 +10,9 @@ use weirline_access::Context;
 use weirline_control::format1::Migration;
 use weirline_core::{Core, Problem};
 use weirline_partition::{Appended, Partitions};
-use weirline_record::{Batch, Event, Offset};
+use weirline_record::{Batch, Event, Offset, TenantId};
 
-use super::{Chunk, Follower, Found, GroupId, GroupWatch};
+use super::{Chunk, Follower, Found, GroupId, GroupWatch, LogState};
 use crate::publish::{Claims, PublishFailure, Publisher};
 
 #[derive(Clone, Copy)]
@@ -71,6 +72,11 @@ impl Logs<'_> {
     /// The offsets that the leader keeps, with the same doubt.
     pub async fn kept(self, group: GroupId) -> Result<Range<Offset>, Problem> {
         self.partitions.reader.bounds(group).await.map(|(start, end)| start..end)
+    }
+
+    /// Each of a tenant's partitions whose leader answers within `patience`, for one request a core.
+    pub async fn inventory(self, tenant: TenantId, patience: Duration) -> BTreeMap<GroupId, LogState> {
+        weirline_partition::inventory(self.core, tenant, patience).await
     }
 
     /// An end that covers every acknowledged event. It costs a round among the replicas.

@@ -6,7 +6,7 @@ mod control;
 mod logs;
 
 pub use weirline_core::{GroupWatch, Retry, tenant_name, unexpected};
-pub use weirline_partition::{Chunk, Follower, Found, Place, piece};
+pub use weirline_partition::{Chunk, Follower, Found, LogState, Place, piece};
 pub use weirline_replica::GroupId;
 
 pub use self::control::Control;

@@ -26,6 +26,14 @@ enum Action {
     /// List dead letters with their reasons; --json adds the events
     #[command(visible_alias = "ls")]
     List(Listing),
+    /// Count dead letters by reason
+    Reasons {
+        #[command(flatten)]
+        subscription: Subscription,
+        /// Only this subscriber's
+        #[arg(long, value_name = "NAME", value_parser = values::name)]
+        subscriber: Option<String>,
+    },
     /// Show one dead letter with its event
     #[command(visible_aliases = ["describe", "info"])]
     Show {
@@ -57,6 +65,8 @@ struct Listing {
     /// Only those whose event has this id
     #[arg(long, value_name = "ID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     id: Option<String>,
+    #[command(flatten)]
+    narrowing: Narrowing,
     /// The latest first, instead of by subscriber, partition and offset
     #[arg(long)]
     newest: bool,
@@ -81,6 +91,18 @@ struct Selection {
     /// Only those at these offsets of the partition, separated by commas
     #[arg(long, value_delimiter = ',', requires = "partition")]
     offsets: Option<Vec<u64>>,
+    #[command(flatten)]
+    narrowing: Narrowing,
+}
+
+#[derive(clap::Args)]
+struct Narrowing {
+    /// Only those with this text in the reason, an attribute or the data
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    search: Option<String>,
+    /// Only those with this reason, as `dlq reasons` prints it
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    reason: Option<String>,
 }
 
 /// Letters stay text, so that their events keep their key order and long numbers.
@@ -127,6 +149,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             }
             Ok(())
         }
+        Action::Reasons { subscription, subscriber } => {
+            let query = query([("subscriber", subscriber.as_deref())]);
+            let answer = admin.get(&format!("{}/dead-letters/reasons?{query}", subscription.path()))?;
+            admin.print(&answer, |counts| {
+                if counts["read"] != counts["total"] {
+                    output::note(&format!("These are the newest {} of {}", counts["read"], counts["total"]));
+                }
+                output::table_of(["count", "last_time", "reason"], &counts["reasons"])
+            })
+        }
         Action::Show { subscription, subscriber, partition, offset } => {
             let query = query([("subscriber", subscriber.as_deref())]);
             let answer = admin.get(&format!("{}/dead-letters/{partition}/{offset}?{query}", subscription.path()))?;
@@ -147,7 +179,8 @@ fn query<'a>(parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -
     parameters.into_iter().filter_map(pair).collect::<Vec<_>>().join("&")
 }
 
-fn fetch(admin: &Admin, Listing { subscription, subscriber, id, newest, max, after }: Listing) -> anyhow::Result<Page> {
+fn fetch(admin: &Admin, listing: Listing) -> anyhow::Result<Page> {
+    let Listing { subscription, subscriber, id, narrowing, newest, max, after } = listing;
     let mut all = Page { dead_letters: Vec::new(), next: after };
     loop {
         let wanted = PAGE_LETTERS.min(max - all.dead_letters.len() as u64).to_string();
@@ -155,6 +188,8 @@ fn fetch(admin: &Admin, Listing { subscription, subscriber, id, newest, max, aft
             ("max", Some(wanted.as_str())),
             ("subscriber", subscriber.as_deref()),
             ("event_id", id.as_deref()),
+            ("search", narrowing.search.as_deref()),
+            ("reason", narrowing.reason.as_deref()),
             ("order", newest.then_some("newest")),
             ("after", all.next.as_deref()),
         ]);
@@ -183,6 +218,8 @@ fn settle(admin: &Admin, selection: Selection, route: &str, done: &str) -> anyho
         ("subscriber", selection.subscriber.map(Value::from)),
         ("partition", selection.partition.map(Value::from)),
         ("offsets", selection.offsets.map(Value::from)),
+        ("search", selection.narrowing.search.map(Value::from)),
+        ("reason", selection.narrowing.reason.map(Value::from)),
     ]);
     let answer = admin.post(&format!("{}/dead-letters/{route}", selection.subscription.path()), &body)?;
     admin.print(&answer, |answer| {

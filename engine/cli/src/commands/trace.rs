@@ -30,6 +30,10 @@ struct Trace {
     events: Vec<Traced>,
     truncated: bool,
     gaps: Vec<Gap>,
+    #[serde(default)]
+    gaps_omitted: u64,
+    #[serde(default)]
+    restricted: bool,
 }
 
 #[derive(Deserialize)]
@@ -63,6 +67,7 @@ struct Delivery {
     outcome: Option<String>,
     attempts: u64,
     replayed: bool,
+    retry_at: Option<String>,
     reason: Option<String>,
 }
 
@@ -90,6 +95,12 @@ pub fn run(Arguments { correlation_id, max, connection }: Arguments) -> anyhow::
     }
     for Gap { topic, partition, reason } in &trace.gaps {
         output::note(&format!("Partition {partition} of {topic} was not searched in full: {reason}"));
+    }
+    if trace.gaps_omitted > 0 {
+        output::note(&format!("Nor were {} more", trace.gaps_omitted));
+    }
+    if trace.restricted {
+        output::note("The view is partial: only the topics that your token may consume were searched");
     }
     ensure!(trace.gaps.is_empty(), "the trace is incomplete");
     ensure!(!trace.events.is_empty(), "no stored event that you may consume has the correlationid {correlation_id:?}");
@@ -130,13 +141,15 @@ fn draw(events: &[Traced]) -> String {
     lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }
 
-fn describe(Delivery { subscription, subscriber, state, outcome, attempts, replayed, reason }: &Delivery) -> String {
+fn describe(delivery: &Delivery) -> String {
+    let Delivery { subscription, subscriber, state, outcome, attempts, replayed, retry_at, reason } = delivery;
     let mut text = subscription.clone();
     text.extend(subscriber.iter().map(|subscriber| format!("/{subscriber}")));
     text += &format!(": {}", state.replace('_', "-"));
     text.extend(outcome.iter().map(|outcome| format!(", {outcome}")));
     text.extend((*attempts > 0).then(|| format!(" after {}", counted(*attempts, "attempt"))));
     text.extend(replayed.then_some(", replayed"));
+    text.extend(retry_at.iter().map(|time| format!(", next at {time}")));
     text.extend(reason.iter().map(|reason| format!(": {reason}")));
     text
 }

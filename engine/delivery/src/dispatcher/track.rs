@@ -8,7 +8,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirline_cursors::{Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, Mark, Marks, RangeSet};
+use weirline_cursors::{
+    Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, Mark, Marks, RangeSet, Reasons,
+};
 use weirline_record::{Epoch, KeyHash};
 
 use super::evidence::Witnesses;
@@ -51,6 +53,7 @@ pub(super) struct Unwritten {
     /// Settled here without an ack.
     retired: RangeSet,
     failed: RangeSet,
+    reasons: Reasons,
     pub expired: u64,
     pub dropped: u64,
     pub filter_errors: FilterErrors,
@@ -224,6 +227,10 @@ impl Track {
         let failed = |phase| Span { history, phase, expires: span.expires };
         let now = rules.now.monotonic;
         self.confirm(range.clone());
+        // An event without attempts left has its reason in its phase.
+        if (span.history.failures + 1..rules.policy.max_attempts).contains(&history.failures) {
+            self.unwritten.reasons.note(range.clone(), history.failures, reason);
+        }
         match retry {
             _ if history.failures > span.history.failures && history.failures >= rules.policy.max_attempts => {
                 self.unwritten.given_up += u32::from(history.suspicion.is_some());
@@ -403,7 +410,17 @@ impl Track {
     /// filter that drops every other event does not cost a range for each.
     pub fn take_write(&mut self, now: Now) -> CursorWrite {
         let Unwritten {
-            acked, acked_late, retired, failed, expired, dropped, filter_errors, given_up, mut marks, ..
+            acked,
+            acked_late,
+            retired,
+            failed,
+            reasons,
+            expired,
+            dropped,
+            filter_errors,
+            given_up,
+            mut marks,
+            ..
         } = std::mem::take(&mut self.unwritten);
         marks.forget_below(self.gone.first_absent(0));
         self.writing = true;
@@ -439,6 +456,7 @@ impl Track {
             lane,
             settled: settled.ranges().collect(),
             failed: failed.collect(),
+            reasons,
             expired,
             dropped,
             succeeded: acked.ranges().any(|range| !self.settled.covers(&range)),
@@ -470,6 +488,11 @@ impl Track {
         acked.for_each(|part| self.unwritten.acked.insert(part));
         write.acked_late.iter().for_each(|offsets| self.unwritten.acked_late.insert(offsets.clone()));
         write.failed.iter().for_each(|attempts| self.unwritten.failed.insert(attempts.range.clone()));
+        for (positions, attempts, reason) in
+            std::mem::replace(&mut self.unwritten.reasons, write.reasons.clone()).iter()
+        {
+            self.unwritten.reasons.note(positions, attempts, reason);
+        }
         let later = std::mem::replace(&mut self.unwritten.marks, write.marks.clone());
         self.unwritten.marks.extend(&later);
         self.unwritten.expired += write.expired;

@@ -2,20 +2,22 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use futures_util::future::try_join_all;
 use weirline_access::{Action, Context};
 use weirline_control::delivery::SHARED;
 use weirline_core::{Code, Problem};
-use weirline_cursors::SubscriberKey;
+use weirline_cursors::{Selection, SubscriberKey};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{Offset, PartitionId, SubscriberId};
 
 use super::log::log_of;
 use super::pointers::{Choice, ListLetters, Place, Pointer};
+use super::search::{Search, Wanted};
 use super::{LetterRecord, read_letters};
 use crate::parts::{Parts, Target};
-use crate::{DeadLetter, DeadLetterOrder, DeadLetterPage, DeadLetterQuery};
+use crate::{DeadLetter, DeadLetterOrder, DeadLetterPage, DeadLetterQuery, DeadLetterReasons};
 
 const DEFAULT_PAGE_LETTERS: u32 = 100;
 /// A page that is asked to be longer is cut to these.
@@ -28,6 +30,7 @@ enum Rank {
     Place(Place),
     /// Records are appended as their letters are made.
     Newest(Reverse<Offset>),
+    Oldest(Offset),
 }
 
 impl Rank {
@@ -35,13 +38,14 @@ impl Rank {
         match order {
             DeadLetterOrder::Offset => Rank::Place(pointer.place),
             DeadLetterOrder::Newest => Rank::Newest(Reverse(pointer.record)),
+            DeadLetterOrder::Oldest => Rank::Oldest(pointer.record),
         }
     }
 
     fn text(self) -> String {
         match self {
             Rank::Place((subscriber, partition, offset)) => format!("{subscriber}.{partition}.{offset}"),
-            Rank::Newest(Reverse(record)) => record.to_string(),
+            Rank::Newest(Reverse(record)) | Rank::Oldest(record) => record.to_string(),
         }
     }
 
@@ -52,6 +56,7 @@ impl Rank {
                 Some(Rank::Place((SubscriberId(subscriber), PartitionId(partition.try_into().ok()?), Offset(offset))))
             }
             (DeadLetterOrder::Newest, &[record]) => Some(Rank::Newest(Reverse(Offset(record)))),
+            (DeadLetterOrder::Oldest, &[record]) => Some(Rank::Oldest(Offset(record))),
             _ => None,
         }
     }
@@ -103,18 +108,46 @@ impl<'a> Listing<'a> {
         Ok(())
     }
 
-    /// One for each of the first pointers, as many as fit a page. A letter is missing only if it was purged meanwhile, or
+    /// One for each of the first records, as many as fit a page. A letter is missing only if it was purged meanwhile, or
     /// given up in a repair.
-    async fn read(&self, pointers: &[Pointer]) -> Result<Vec<Option<DeadLetter>>, Problem> {
+    async fn read(&self, places: &[Offset]) -> Result<Vec<Option<DeadLetter>>, Problem> {
         let subscription = self.target.id;
-        let records = read_letters(self.parts, subscription, pointers.iter().map(|it| it.record), PAGE_BYTES).await?;
+        let records = read_letters(self.parts, subscription, places.iter().copied(), PAGE_BYTES).await?;
         let state = self.parts.core.view.state();
-        let letter = |LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event }| {
-            let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
-            let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
-            Some(DeadLetter { partition, offset, attempts, reason, subscriber, time, event })
+        let letter =
+            |Offset(sequence), LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event }| {
+                let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
+                let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
+                Some(DeadLetter { sequence, partition, offset, attempts, reason, subscriber, time, event })
+            };
+        Ok(places.iter().zip(records).map(|(&place, record)| letter(place, record?)).collect())
+    }
+
+    async fn search(&self, sequences: Range<u64>) -> Result<Search<'_>, Problem> {
+        let selection = Selection { subscriber: self.subscriber, ..Selection::default() };
+        Search::of(self.parts, &self.target, selection, sequences).await
+    }
+
+    /// A page of those that match, in the order of their records.
+    async fn matching(
+        &self,
+        wanted: &Wanted,
+        (newest_first, after): (bool, Option<Rank>),
+        max: usize,
+    ) -> Result<DeadLetterPage, Problem> {
+        let sequences = match after {
+            Some(Rank::Newest(Reverse(Offset(before)))) => 0..before,
+            Some(Rank::Oldest(Offset(last))) => last.saturating_add(1)..u64::MAX,
+            Some(Rank::Place(_)) | None => 0..u64::MAX,
         };
-        Ok(records.into_iter().map(|record| record.and_then(letter)).collect())
+        // One more than a page tells whether there is a next.
+        let (found, stopped_at) = self.search(sequences).await?.find(wanted, newest_first, max + 1).await?;
+        let letters = self.read(&found[..max.min(found.len())]).await?;
+        let last = if letters.len() < found.len() { Some(found[letters.len() - 1]) } else { stopped_at };
+        Ok(DeadLetterPage {
+            dead_letters: letters.into_iter().flatten().collect(),
+            next: last.map(|it| it.to_string()),
+        })
     }
 }
 
@@ -122,7 +155,7 @@ pub(super) async fn page(
     parts: &Parts,
     context: &Context,
     subscription: (&str, &str),
-    DeadLetterQuery { subscriber, event_id, order, after, max }: DeadLetterQuery,
+    DeadLetterQuery { subscriber, event_id, search, reason, order, after, max }: DeadLetterQuery,
 ) -> Result<DeadLetterPage, Problem> {
     let max = max.unwrap_or(DEFAULT_PAGE_LETTERS).min(PAGE_LETTERS) as usize;
     if max == 0 {
@@ -131,6 +164,12 @@ pub(super) async fn page(
     let misplaced = || Problem::invalid("after must be the \"next\" of an earlier page in the same order");
     let after = after.map(|text| Rank::parse(&text, order).ok_or_else(misplaced)).transpose()?;
     let listing = Listing::open(parts, context, subscription, subscriber.as_deref()).await?;
+    if let Some(wanted) = Wanted::of(search, reason) {
+        if event_id.is_some() || order == DeadLetterOrder::Offset {
+            return Err(Problem::invalid("search and reason need the order \"newest\" or \"oldest\", and no event_id"));
+        }
+        return listing.matching(&wanted, (order == DeadLetterOrder::Newest, after), max).await;
+    }
 
     // One more than a page tells whether there is a next.
     let (mut pointers, most) = (Vec::<Pointer>::new(), max + 1);
@@ -142,6 +181,8 @@ pub(super) async fn page(
     let choice = match (after, order) {
         (Some(Rank::Place(place)), _) => Choice::First { after: Some(place), most },
         (Some(Rank::Newest(Reverse(before))), _) => Choice::Newest { before, most },
+        (Some(Rank::Oldest(Offset(last))), _) => Choice::Oldest { from: Offset(last.saturating_add(1)), most },
+        (None, DeadLetterOrder::Oldest) => Choice::Oldest { from: Offset(0), most },
         (None, DeadLetterOrder::Offset) => Choice::First { after: None, most },
         (None, DeadLetterOrder::Newest) => Choice::Newest { before: Offset(u64::MAX), most },
     };
@@ -149,9 +190,25 @@ pub(super) async fn page(
         Some(id) => listing.find(&id, keep).await?,
         None => keep(listing.pointers(choice).await?),
     }
-    let letters = listing.read(&pointers[..max.min(pointers.len())]).await?;
+    let letters = listing.read(&records_of(&pointers[..max.min(pointers.len())])).await?;
     let next = (letters.len() < pointers.len()).then(|| Rank::of(&pointers[letters.len() - 1], order).text());
     Ok(DeadLetterPage { dead_letters: letters.into_iter().flatten().collect(), next })
+}
+
+fn records_of(pointers: &[Pointer]) -> Vec<Offset> {
+    pointers.iter().map(|pointer| pointer.record).collect()
+}
+
+pub(super) async fn reasons(
+    parts: &Parts,
+    context: &Context,
+    subscription: (&str, &str),
+    subscriber: Option<&str>,
+    search: Option<String>,
+) -> Result<DeadLetterReasons, Problem> {
+    let listing = Listing::open(parts, context, subscription, subscriber).await?;
+    let letters = listing.search(0..u64::MAX).await?;
+    letters.reasons(Wanted::of(search, None)).await
 }
 
 pub(super) async fn one(
@@ -167,5 +224,5 @@ pub(super) async fn one(
     }
     let pointers = listing.pointers(Choice::At((listing.subscriber.unwrap_or(SHARED), partition, offset))).await?;
     let missing = || format!("there is no dead letter at offset {offset} of partition {partition}");
-    listing.read(&pointers).await?.pop().flatten().ok_or_else(|| Problem::new(Code::NotFound, missing()))
+    listing.read(&records_of(&pointers)).await?.pop().flatten().ok_or_else(|| Problem::new(Code::NotFound, missing()))
 }

@@ -5,28 +5,37 @@ mod log;
 mod pointers;
 mod quota;
 mod record;
+mod search;
 mod steps;
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use serde_json::{Value, json};
 use weirline_access::{Action, Context};
 use weirline_control::State;
 use weirline_control::delivery::{Command, Outcome, Refusal};
 use weirline_core::{Code, Problem};
 use weirline_cursor_groups::Host;
-use weirline_cursors::{CursorId, Selection};
+use weirline_cursors::{CursorId, RangeSet, Selection};
 use weirline_record::{Epoch, Offset, PartitionId};
 
 pub(crate) use self::log::{append_letters, read_letters};
 pub(crate) use self::quota::Allowance;
 pub use self::record::LetterRecord;
+pub use self::search::mentions;
+use self::search::{Search, Wanted};
 pub(crate) use self::steps::carry_out_next;
 use crate::parts::{Parts, refused};
-use crate::{DeadLetter, DeadLetterPage, DeadLetterQuery, DeadLetterSelection, PurgeAnswer, ReplayAnswer};
+use crate::{
+    DeadLetter, DeadLetterPage, DeadLetterQuery, DeadLetterReasons, DeadLetterSelection, PurgeAnswer, ReplayAnswer,
+};
 
 const SELECTED_OFFSETS: usize = 10_000;
+/// The most ranges of records that one step names.
+const STEP_RANGES: usize = 10_000;
 
 /// Events of a partition that are about to become dead letters, unless their epoch ends first.
 pub struct Doomed {
@@ -39,6 +48,7 @@ pub(crate) type Forewarning = Box<dyn Fn(&State, Doomed) -> Option<weirline_cont
 
 pub(crate) fn answer_queries(host: &Rc<Host>) {
     host.answer::<pointers::ListLetters>();
+    host.answer::<pointers::ListRecords>();
 }
 
 pub struct DeadLetters {
@@ -69,6 +79,18 @@ impl DeadLetters {
         query: DeadLetterQuery,
     ) -> Result<DeadLetterPage, Problem> {
         listing::page(&self.parts, context, (topic, name), query).await
+    }
+
+    /// The newest dead letters, or those among them that mention `search`, grouped by reason.
+    pub async fn reasons(
+        &self,
+        context: &Context,
+        topic: &str,
+        name: &str,
+        subscriber: Option<&str>,
+        search: Option<String>,
+    ) -> Result<DeadLetterReasons, Problem> {
+        listing::reasons(&self.parts, context, (topic, name), subscriber, search).await
     }
 
     /// Delivers dead letters again, from their first attempt, to the subscriber that failed them and no other.
@@ -103,9 +125,19 @@ impl DeadLetters {
         context: &Context,
         topic: &str,
         name: &str,
-        DeadLetterSelection { subscriber, partition, offsets }: DeadLetterSelection,
+        request: DeadLetterSelection,
         replay: bool,
     ) -> Result<u64, Problem> {
+        let DeadLetterSelection {
+            subscriber,
+            partition,
+            offsets,
+            search,
+            reason,
+            from_sequence,
+            until_sequence,
+            at_most,
+        } = request;
         let parts = &self.parts;
         let target = parts.target(context, topic, name, Action::Subscribe).await?;
         if offsets.as_ref().is_some_and(|offsets| offsets.len() > SELECTED_OFFSETS) {
@@ -117,16 +149,47 @@ impl DeadLetters {
         if let Some(partition) = partition.filter(|partition| partition.0 >= target.topic.partition_count()) {
             return Err(Refusal::NoSuchPartition(partition).into());
         }
-        let details = serde_json::json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
-        let subscriber = parts.chosen_subscriber(&target, subscriber.as_deref()).await?;
-        let action = if replay { "deadletters.replayed" } else { "deadletters.purged" };
-        let record = parts.access.audit.record_of(context, action, &format!("{topic}/{name}"), details).map(Box::new);
-        let selection = Selection { subscriber, partition, offsets };
-        match parts.propose(Command::BeginStep { subscription: target.id, selection, replay, record }, None).await? {
-            Outcome::Step(number) => {
-                steps::see_through(parts, target.id, number).await.map_err(Problem::with_unknown_outcome)
-            }
-            outcome => refused(outcome),
+        let mut details = json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
+        // The text of a search may be an event's data, which the audit trail never holds.
+        let narrowing = [
+            ("searched", search.as_ref().or(reason.as_ref()).map(|_| json!(true))),
+            ("from_sequence", from_sequence.map(Value::from)),
+            ("until_sequence", until_sequence.map(Value::from)),
+        ];
+        for (name, value) in narrowing.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            details[name] = value;
         }
+        let subscriber = parts.chosen_subscriber(&target, subscriber.as_deref()).await?;
+        let (selection, wanted) = (Selection { subscriber, partition, offsets }, Wanted::of(search, reason));
+        let mut portions = vec![None];
+        if wanted.is_some() || from_sequence.or(until_sequence).or(at_most).is_some() {
+            let sequences = from_sequence.unwrap_or(0)..until_sequence.unwrap_or(u64::MAX);
+            let search = Search::of(parts, &target, selection.clone(), sequences).await?;
+            portions = in_portions(&search.select(wanted, at_most).await?);
+        }
+
+        let (action, mut taken) = (if replay { "deadletters.replayed" } else { "deadletters.purged" }, 0);
+        for (at, records) in portions.into_iter().enumerate() {
+            let record = parts.access.audit.record_of(context, action, &format!("{topic}/{name}"), details.clone());
+            let (selection, record) = (selection.clone(), record.map(Box::new));
+            let begin = Command::BeginStep { subscription: target.id, selection, records, replay, record };
+            let number = parts.propose(begin, None).await.and_then(|outcome| match outcome {
+                Outcome::Step(number) => Ok(number),
+                outcome => refused(outcome),
+            });
+            let number = number.map_err(|problem| if at > 0 { problem.with_unknown_outcome() } else { problem })?;
+            taken += steps::see_through(parts, target.id, number).await.map_err(Problem::with_unknown_outcome)?;
+        }
+        Ok(taken)
     }
+}
+
+/// What each step takes.
+fn in_portions(records: &RangeSet) -> Vec<Option<RangeSet>> {
+    let portion = |ranges: &[Range<u64>]| {
+        let mut portion = RangeSet::default();
+        ranges.iter().for_each(|range| portion.insert(range.clone()));
+        Some(portion)
+    };
+    Vec::from_iter(records.ranges()).chunks(STEP_RANGES).map(portion).collect()
 }

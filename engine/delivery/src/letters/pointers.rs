@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use weirline_cursor_groups::{Query, Reading};
-use weirline_cursors::{Cursor, SubscriberKey};
+use weirline_cursors::{Cursor, RangeSet, Selection, SubscriberKey};
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
 
 /// Whose dead letter it is, and of which event.
@@ -29,6 +29,11 @@ pub(super) enum Choice {
     /// Those with the last records below `before`.
     Newest {
         before: Offset,
+        most: usize,
+    },
+    /// Those with the first records from `from` on.
+    Oldest {
+        from: Offset,
         most: usize,
     },
     At(Place),
@@ -61,25 +66,28 @@ impl Run {
     }
 }
 
-impl ListLetters {
-    /// In the order of their places, from `from` on.
-    fn runs<'a>(&'a self, reading: Reading<'a>, from: Place) -> impl Iterator<Item = Run> + 'a {
-        let ListLetters { subscription, subscriber: only, .. } = *self;
-        let found = reading.cursors.subscriptions.get(&subscription);
-        let cursors = found.into_iter().flat_map(move |found| found.cursors.range((from.0, from.1)..));
-        let is_wanted = move |subscriber| {
-            only.is_none_or(|id| id == subscriber)
-                && reading.control.delivery.subscriber(SubscriberKey { subscription, subscriber }).is_some()
-        };
-        let runs_of = move |(&(subscriber, partition), cursor): (&'a (SubscriberId, PartitionId), &'a Cursor)| {
-            let start = if (subscriber, partition) == (from.0, from.1) { from.2.0 } else { 0 };
-            cursor.letters.runs(start..u64::MAX).map(move |(offsets, record)| Run {
-                first: Pointer { place: (subscriber, partition, Offset(offsets.start)), record },
-                count: offsets.end - offsets.start,
-            })
-        };
-        cursors.filter(move |((subscriber, _), _)| is_wanted(*subscriber)).flat_map(runs_of)
-    }
+const START: Place = (SubscriberId(0), PartitionId(0), Offset(0));
+
+/// In the order of their places, from `from` on.
+fn runs<'a>(
+    reading: Reading<'a>,
+    (subscription, only): (SubscriptionId, Option<SubscriberId>),
+    from: Place,
+) -> impl Iterator<Item = Run> + 'a {
+    let found = reading.cursors.subscriptions.get(&subscription);
+    let cursors = found.into_iter().flat_map(move |found| found.cursors.range((from.0, from.1)..));
+    let is_wanted = move |subscriber| {
+        only.is_none_or(|id| id == subscriber)
+            && reading.control.delivery.subscriber(SubscriberKey { subscription, subscriber }).is_some()
+    };
+    let runs_of = move |(&(subscriber, partition), cursor): (&'a (SubscriberId, PartitionId), &'a Cursor)| {
+        let start = if (subscriber, partition) == (from.0, from.1) { from.2.0 } else { 0 };
+        cursor.letters.runs(start..u64::MAX).map(move |(offsets, record)| Run {
+            first: Pointer { place: (subscriber, partition, Offset(offsets.start)), record },
+            count: offsets.end - offsets.start,
+        })
+    };
+    cursors.filter(move |((subscriber, _), _)| is_wanted(*subscriber)).flat_map(runs_of)
 }
 
 impl Query for ListLetters {
@@ -87,20 +95,28 @@ impl Query for ListLetters {
     type Answer = Vec<Pointer>;
 
     fn answer(self, reading: Reading<'_>) -> Vec<Pointer> {
-        let start = (SubscriberId(0), PartitionId(0), Offset(0));
+        let whose = (self.subscription, self.subscriber);
         match &self.choice {
             &Choice::First { after, most } => {
-                let from = after.map_or(start, |(who, partition, at)| (who, partition, Offset(at.0.saturating_add(1))));
-                self.runs(reading, from).flat_map(Run::pointers).take(most).collect()
+                let from = after.map_or(START, |(who, partition, at)| (who, partition, Offset(at.0.saturating_add(1))));
+                runs(reading, whose, from).flat_map(Run::pointers).take(most).collect()
             }
             &Choice::Newest { before, most } => {
                 let below = |run: Run| Run { count: run.count.min(before.0.saturating_sub(run.first.record.0)), ..run };
-                let mut runs: Vec<Run> = self.runs(reading, start).map(below).filter(|run| run.count > 0).collect();
+                let mut runs: Vec<Run> = runs(reading, whose, START).map(below).filter(|run| run.count > 0).collect();
                 runs.sort_by_key(|run| Reverse(run.first.record));
                 runs.into_iter().flat_map(|run| run.pointers().rev()).take(most).collect()
             }
-            &Choice::At(place) => self
-                .runs(reading, place)
+            &Choice::Oldest { from, most } => {
+                let above = |run: Run| {
+                    let passed = run.count.min(from.0.saturating_sub(run.first.record.0));
+                    Run { first: run.at(passed), count: run.count - passed }
+                };
+                let mut runs: Vec<Run> = runs(reading, whose, START).map(above).filter(|run| run.count > 0).collect();
+                runs.sort_by_key(|run| run.first.record);
+                runs.into_iter().flat_map(Run::pointers).take(most).collect()
+            }
+            &Choice::At(place) => runs(reading, whose, place)
                 .next()
                 .map(|run| run.first)
                 .filter(|it| it.place == place)
@@ -111,8 +127,35 @@ impl Query for ListLetters {
                     let first = run.first.record;
                     records.range(first..first + run.count).map(move |record| run.at(record.0 - first.0))
                 };
-                self.runs(reading, start).flat_map(within).collect()
+                runs(reading, whose, START).flat_map(within).collect()
             }
         }
+    }
+}
+
+/// The records of the dead letters of a selection.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct ListRecords(pub SubscriptionId, pub Selection);
+
+impl Query for ListRecords {
+    const NAME: &'static str = "delivery.letter_records";
+    type Answer = RangeSet;
+
+    fn answer(self, reading: Reading<'_>) -> RangeSet {
+        let ListRecords(subscription, Selection { subscriber, partition, offsets }) = self;
+        let (offsets, mut records) = (offsets.map(BTreeSet::from_iter), RangeSet::default());
+        for Run { first: Pointer { place: (_, own, first), record }, count } in
+            runs(reading, (subscription, subscriber), START)
+        {
+            match &offsets {
+                _ if partition.is_some_and(|wanted| wanted != own) => {}
+                None => records.insert(record.0..record.0 + count),
+                Some(offsets) => {
+                    let chosen = offsets.range(first..first + count).map(|offset| record.0 + (offset.0 - first.0));
+                    chosen.for_each(|record| records.insert(record..record + 1));
+                }
+            }
+        }
+        records
     }
 }

@@ -7,17 +7,18 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use futures_util::{FutureExt, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use weirline_broker::service::cursors::{Leadership, Query, Reading};
 use weirline_broker::service::{GroupId, tenant_name};
-use weirline_broker::{Action, Broker, Context, Problem, Report, Scope};
+use weirline_broker::{AUDIT_TOPIC, Action, Broker, Context, Problem, Report, Scope};
+use weirline_control::SYSTEM_TENANT;
 use weirline_record::{Offset, PartitionId, TenantId, TopicId};
 
 use crate::coordinator::Coordinator;
 use crate::grants::living;
-use crate::{Kind, Member, Phase};
+use crate::{Kind, Phase};
 
 /// A leader that does not answer in this time leaves its figure unknown.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -50,36 +51,60 @@ pub struct CommitView {
     pub lag: Option<u64>,
 }
 
-/// A tenant's groups that consume a topic, without their lags.
+/// A tenant's groups that consume a topic, or any, without their lags.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Survey(TenantId, TopicId);
+pub(crate) struct Survey(TenantId, Option<TopicId>);
 
 impl Query for Survey {
     const NAME: &'static str = "groups.survey";
     type Answer = Vec<GroupView>;
 
     fn answer(self, Reading { control, cursors }: Reading<'_>) -> Vec<GroupView> {
-        let Some(topic) = control.topics.get(self.1) else { return Vec::new() };
-        let subscribes =
-            |it: &&Member| it.topics.contains(&topic.name) || it.assigned.subscribed.contains_key(&topic.id);
-        let views = control.consumer_groups.of_tenant(self.0).filter_map(|(name, entry)| {
-            let group = living(cursors, entry.id).filter(|group| group.membership.header.kind != Kind::Share)?;
-            let commits = group.commits_in(topic.id);
-            let commits: Vec<_> = commits
-                .map(|(partition, it)| CommitView { partition, offset: it.offset, end_offset: None, lag: None })
-                .collect();
-            let members = group.membership.members.values().filter(subscribes).count();
-            (members > 0 || !commits.is_empty()).then(|| GroupView {
-                name: name.to_owned(),
-                topic: topic.name.clone(),
-                protocol: group.membership.header.kind,
-                state: group.membership.phase(),
-                members,
-                lag: None,
-                commits,
-            })
-        });
-        views.collect()
+        let (Survey(tenant, only), mut views) = (self, Vec::new());
+        let owner = |topic: &str| if topic == AUDIT_TOPIC { SYSTEM_TENANT } else { tenant };
+        for (name, entry) in control.consumer_groups.of_tenant(tenant) {
+            let Some(group) = living(cursors, entry.id).filter(|group| group.membership.header.kind != Kind::Share)
+            else {
+                continue;
+            };
+            let mut members = BTreeMap::from_iter(group.commits.keys().map(|&(topic, _)| (topic, 0)));
+            for member in group.membership.members.values() {
+                let named = member.topics.iter().filter_map(|name| Some(control.topics.named(owner(name), name)?.id));
+                for topic in BTreeSet::from_iter(named.chain(member.assigned.subscribed.keys().copied())) {
+                    *members.entry(topic).or_default() += 1;
+                }
+            }
+            for (id, members) in members.into_iter().filter(|&(id, _)| only.is_none_or(|only| only == id)) {
+                let Some(topic) = control.topics.get(id) else { continue };
+                let commits = group.commits_in(id);
+                views.push(GroupView {
+                    name: name.to_owned(),
+                    topic: topic.name.clone(),
+                    protocol: group.membership.header.kind,
+                    state: group.membership.phase(),
+                    members,
+                    lag: None,
+                    commits: commits
+                        .map(|(partition, it)| CommitView { partition, offset: it.offset, end_offset: None, lag: None })
+                        .collect(),
+                });
+            }
+        }
+        views
+    }
+}
+
+impl GroupView {
+    /// Works out the lags, given the offsets that each partition keeps.
+    pub fn measure(&mut self, kept: impl Fn(PartitionId) -> Option<Range<Offset>>) {
+        for commit in &mut self.commits {
+            let kept = kept(commit.partition);
+            (commit.end_offset, commit.lag) =
+                (kept.as_ref().map(|it| it.end), kept.as_ref().map(|it| lag(it, commit.offset)));
+        }
+        if !self.commits.is_empty() {
+            self.lag = self.commits.iter().map(|commit| commit.lag).sum();
+        }
     }
 }
 
@@ -100,23 +125,31 @@ impl Lags {
         let (broker, tenant) = (&self.0.broker, context.tenant());
         let topic = broker.access().topic_within(context, topic, Action::Inspect, Scope::AnySubscription).await?;
 
-        let homes: BTreeSet<_> =
-            broker.control().state().consumer_groups.of_tenant(tenant).map(|it| it.1.home).collect();
-        let homes = homes.into_iter().filter_map(|home| self.0.cursor_group(home));
-        let asked = homes.map(|home| broker.cursor_groups().ask_any(home, Survey(tenant, topic.id), PATIENCE));
+        let ask = |home| broker.cursor_groups().ask_any(home, Survey(tenant, Some(topic.id)), PATIENCE);
+        let asked = self.homes(tenant).into_iter().map(ask);
         let mut views: Vec<GroupView> = try_join_all(asked).await?.into_iter().flatten().collect();
         views.retain(|view| context.may_within(Action::Inspect, &topic.name, Scope::Subscription(&view.name)));
         views.sort_by(|one, other| one.name.cmp(&other.name));
         let logs = views.iter().flat_map(|view| &view.commits).map(|commit| topic.group(commit.partition));
         let kept = kept(broker, logs.collect()).await;
-        for view in views.iter_mut().filter(|view| !view.commits.is_empty()) {
-            for commit in &mut view.commits {
-                let kept = kept.get(&topic.group(commit.partition));
-                (commit.end_offset, commit.lag) = (kept.map(|it| it.end), kept.map(|it| lag(it, commit.offset)));
-            }
-            view.lag = view.commits.iter().map(|commit| commit.lag).sum();
-        }
+        views.iter_mut().for_each(|view| view.measure(|partition| kept.get(&topic.group(partition)).cloned()));
         Ok(views)
+    }
+
+    /// Every group of a tenant in each of its topics, not yet [measured](GroupView::measure), and whether every
+    /// coordinator answered. It checks no grant.
+    pub async fn of_tenant(&self, tenant: TenantId, patience: Duration) -> (Vec<GroupView>, bool) {
+        let ask = |home| self.0.broker.cursor_groups().glance(home, Survey(tenant, None), patience);
+        let answers = join_all(self.homes(tenant).into_iter().map(ask)).await;
+        let is_whole = answers.iter().all(Result::is_ok);
+        (answers.into_iter().flatten().flatten().collect(), is_whole)
+    }
+
+    /// The cursor groups in which a tenant's groups live.
+    fn homes(&self, tenant: TenantId) -> Vec<GroupId> {
+        let homes: BTreeSet<_> =
+            self.0.broker.control().state().consumer_groups.of_tenant(tenant).map(|it| it.1.home).collect();
+        homes.into_iter().filter_map(|home| self.0.cursor_group(home)).collect()
     }
 }
 

@@ -32,6 +32,8 @@ const SEARCHED_AT_ONCE: usize = 16;
 const TRACES_AT_ONCE: usize = 4;
 const PARTITION_LIMIT: Duration = Duration::from_secs(8);
 const TRACE_LIMIT: Duration = Duration::from_secs(20);
+/// The same two at a node that is cut off from the majority, where waiting for elections is of no use.
+const LIMITS_IN_OUTAGE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3));
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
 pub struct Trace {
@@ -46,6 +48,9 @@ pub struct Trace {
     complete: bool,
     /// Up to 100 partitions that were not searched in full.
     gaps: Vec<Gap>,
+    gaps_omitted: usize,
+    /// The caller's grants do not cover every topic, so the flow may have events that it is not shown.
+    restricted: bool,
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -142,11 +147,17 @@ impl Tracer {
         Tracer { broker: broker.clone(), turns: Rc::default() }
     }
 
-    async fn find_flow(&self, group: GroupId, id: &str, most: usize, end: Duration) -> Result<Found, Problem> {
+    async fn find_flow(
+        &self,
+        group: GroupId,
+        id: &str,
+        most: usize,
+        (limit, end): (Duration, Duration),
+    ) -> Result<Found, Problem> {
         if !self.broker.logs().has_live_replica(group) {
             return Err(Problem::unavailable("every node that holds it is down"));
         }
-        let limit = PARTITION_LIMIT.min(end.saturating_sub(self.broker.runtime().now()));
+        let limit = limit.min(end.saturating_sub(self.broker.runtime().now()));
         if limit.is_zero() {
             return Err(Problem::unavailable("the trace ran out of time before its turn"));
         }
@@ -167,16 +178,18 @@ impl Tracer {
         let topics: Vec<Rc<Topic>> =
             broker.control().state().topics.of_tenant(context.tenant()).filter(may_read).cloned().collect();
 
-        let end = broker.runtime().now() + TRACE_LIMIT;
+        let (each, all) =
+            if broker.control().has_session() { (PARTITION_LIMIT, TRACE_LIMIT) } else { LIMITS_IN_OUTAGE };
+        let limits = (each, broker.runtime().now() + all);
         let partitions = topics.iter().flat_map(|topic| topic.groups().map(move |group| (topic.clone(), group)));
         let search = async |(topic, group): (Rc<Topic>, GroupId)| {
-            (topic, group.partition, self.find_flow(group, correlation_id, most, end).await)
+            (topic, group.partition, self.find_flow(group, correlation_id, most, limits).await)
         };
         let mut searches = stream::iter(partitions).map(search).buffer_unordered(SEARCHED_AT_ONCE);
         let (mut earliest, mut gaps) = (Earliest::default(), Vec::new());
         while let Some((topic, partition, found)) = searches.next().await {
             let found = found.unwrap_or_else(|problem| Found { problem: Some(problem.detail), ..Found::default() });
-            if let Some(reason) = found.problem.filter(|_| gaps.len() < LISTED_GAPS) {
+            if let Some(reason) = found.problem {
                 gaps.push(Gap { topic: topic.name.clone(), partition, reason });
             }
             earliest.truncated |= found.truncated;
@@ -188,18 +201,19 @@ impl Tracer {
         }
         let hits: Vec<Hit> = earliest.hits.into_values().collect();
         let outcomes = outcomes::Outcomes::gather(broker, &hits).await;
-        for (group, problem) in outcomes.fates.iter().filter_map(|(group, fates)| Some((group, fates.as_ref().err()?)))
-        {
-            let topic = hits.iter().find(|hit| hit.topic.id == group.topic).filter(|_| gaps.len() < LISTED_GAPS);
-            let reason = format!("its cursors cannot be read: {}", problem.detail);
+        for (group, reason) in outcomes.doubts() {
+            let topic = hits.iter().find(|hit| hit.topic.id == group.topic);
             gaps.extend(topic.map(|hit| Gap { topic: hit.topic.name.clone(), partition: group.partition, reason }));
         }
         gaps.sort_by(|left, right| (&left.topic, left.partition).cmp(&(&right.topic, right.partition)));
 
+        let gaps_omitted = gaps.split_off(gaps.len().min(LISTED_GAPS)).len();
+
         let events = describe(broker, hits, outcomes).await;
         let roots = (0..events.len()).filter(|&at| events[at].parent.is_none()).collect();
         let (truncated, complete) = (earliest.truncated, gaps.is_empty() && !earliest.truncated);
-        Ok(Trace { correlationid: correlation_id.to_owned(), events, roots, truncated, complete, gaps })
+        let (correlationid, restricted) = (correlation_id.to_owned(), !context.may_everywhere(Action::Consume));
+        Ok(Trace { correlationid, events, roots, truncated, complete, gaps, gaps_omitted, restricted })
     }
 }
 

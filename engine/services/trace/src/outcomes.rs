@@ -60,7 +60,7 @@ pub(super) struct Delivery {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("format" = "date-time"))]
     retry_at: Option<String>,
-    /// Why a dead letter's last attempt failed.
+    /// Why its last attempt failed, if it is retrying or a dead letter.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
 }
@@ -70,7 +70,8 @@ type PartitionFates = BTreeMap<(Offset, SubscriberKey), Fate>;
 pub(super) struct Outcomes {
     most_an_event: usize,
     filters: Filters,
-    pub fates: BTreeMap<GroupId, Result<PartitionFates, Problem>>,
+    /// Each with whether they may be out of date.
+    fates: BTreeMap<GroupId, Result<(PartitionFates, bool), Problem>>,
 }
 
 impl Outcomes {
@@ -87,10 +88,21 @@ impl Outcomes {
         Outcomes { most_an_event, filters: Filters::default(), fates }
     }
 
+    /// The partitions whose deliveries are missing or may be out of date, with the reason.
+    pub fn doubts(&self) -> impl Iterator<Item = (GroupId, String)> {
+        self.fates.iter().filter_map(|(&group, fates)| match fates {
+            Ok((_, false)) => None,
+            Ok((_, true)) => {
+                Some((group, "no majority confirms its cursors, so its deliveries may be out of date".into()))
+            }
+            Err(problem) => Some((group, format!("its cursors cannot be read: {}", problem.detail))),
+        })
+    }
+
     /// The event's deliveries, and the number of those left out.
     pub fn of(&mut self, state: &State, hit: &Hit) -> (Vec<Delivery>, usize) {
         let (mut deliveries, mut all, event) = (Vec::new(), 0, hit.event.view());
-        let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| fates.as_ref().ok());
+        let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| Some(&fates.as_ref().ok()?.0));
         for subscription in state.delivery.of_topic(hit.topic.id) {
             let room = self.most_an_event - deliveries.len();
             // Its first subscriber will be given the event.
@@ -169,6 +181,7 @@ impl Delivery {
                 attempts,
                 replayed,
                 retry_at: Some(format_rfc3339(fate.retry_at_ms)),
+                reason: fate.last_failure.as_deref().map(str::to_owned),
                 ..self
             },
             None if replayed => Delivery { state: Stage::Waiting, replayed, ..self },

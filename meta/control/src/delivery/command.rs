@@ -1,6 +1,7 @@
 //! The changes that subscriptions take, and their results.
 
 use serde::{Deserialize, Serialize};
+use weirline_cursors::RangeSet;
 use weirline_record::{Address, Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
 use super::{ConfigChange, Lease, Mode, Presence, Selection, SinkHealth, SubscriberKey};
@@ -57,6 +58,7 @@ pub enum Command {
     BeginStep {
         subscription: SubscriptionId,
         selection: Selection,
+        records: Option<RangeSet>,
         replay: bool,
         record: Option<Box<Record>>,
     },

@@ -78,8 +78,12 @@ impl State {
                 leases::check_session(node, session, cluster)?;
                 self.subscribers_mut().for_each(|subscriber| leases::resume(subscriber, node, session, cores));
             }
-            Command::BeginStep { subscription, selection, replay, record } => {
-                return self.find(subscription)?.steps.begin(subscription, (selection, replay), record.map(|it| *it));
+            Command::BeginStep { subscription, selection, records, replay, record } => {
+                return self.find(subscription)?.steps.begin(
+                    subscription,
+                    (selection, records, replay),
+                    record.map(|it| *it),
+                );
             }
             Command::FinishStep { subscription, number, count } => {
                 let subscription = self.find(subscription)?;

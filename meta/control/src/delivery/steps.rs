@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
-use weirline_cursors::{LetterStep, Selection};
+use weirline_cursors::{LetterStep, RangeSet, Selection};
 use weirline_record::SubscriptionId;
 
 use super::{Outcome, Refusal};
@@ -44,14 +44,15 @@ impl Steps {
     pub(super) fn begin(
         &mut self,
         subscription: SubscriptionId,
-        (selection, replay): (Selection, bool),
+        (selection, records, replay): (Selection, Option<RangeSet>, bool),
         record: Option<Record>,
     ) -> Result<Outcome, Refusal> {
         if self.pending.len() >= STEPS_PER_SUBSCRIPTION {
             return Err(Refusal::TooManySteps);
         }
         let number = self.finished + self.pending.len() as u64 + 1;
-        self.pending.push_back(PendingStep { step: LetterStep { subscription, number, selection, replay }, record });
+        self.pending
+            .push_back(PendingStep { step: LetterStep { subscription, number, selection, records, replay }, record });
         Ok(Outcome::Step(number))
     }
 

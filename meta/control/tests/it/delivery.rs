@@ -239,6 +239,7 @@ fn replays_and_purges_finish_in_order_and_once() {
     let begin = || Command::BeginStep {
         subscription: SUBSCRIPTION,
         selection: Selection::default(),
+        records: None,
         replay: true,
         record: None,
     };

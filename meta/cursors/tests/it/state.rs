@@ -47,7 +47,13 @@ fn letter(
 fn take(state: &mut State, number: u64, offsets: Option<&[u64]>, replay: bool) -> Outcome {
     let selection =
         Selection { offsets: offsets.map(|it| it.iter().copied().map(Offset).collect()), ..Selection::default() };
-    state.apply(Command::TakeLetters(LetterStep { subscription: SUBSCRIPTION, number, selection, replay }))
+    state.apply(Command::TakeLetters(LetterStep {
+        subscription: SUBSCRIPTION,
+        number,
+        selection,
+        records: None,
+        replay,
+    }))
 }
 
 fn cursor(state: &State) -> &Cursor {

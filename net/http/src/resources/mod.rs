@@ -9,6 +9,7 @@ pub(crate) mod dead_letters;
 pub(crate) mod deliveries;
 pub(crate) mod node;
 pub(crate) mod observe;
+pub(crate) mod overview;
 pub(crate) mod publish;
 pub(crate) mod requests;
 pub(crate) mod stream;

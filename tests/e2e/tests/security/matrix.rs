@@ -12,8 +12,10 @@ use super::*;
 
 /// The operations that need no credential, and those that need no grant. Each was judged to show nothing of a tenant
 /// but to its own callers, within their grants.
-const PUBLIC: &[&str] = &["health", "ready", "openapi", "home", "console", "consoleStyle", "consoleScript"];
-const UNGRANTED: &[&str] = &["getCluster", "whoami", "listTopics", "listAgents", "trace"];
+const PUBLIC: &[&str] =
+    &["health", "ready", "openapi", "home", "console", "consoleWithSlash", "consoleStyle", "consoleScript"];
+const UNGRANTED: &[&str] =
+    &["getCluster", "whoami", "listTopics", "listAgents", "trace", "overviewOfTopics", "overviewOfSubscriptions"];
 /// In the victim's events and names alone.
 const MARK: &str = "confidential";
 const ACTIONS: [&str; 4] = ["publish", "consume", "manage", "subscribe"];

@@ -157,6 +157,7 @@ impl Rig {
             subscription: KEY.subscription,
             number: self.steps,
             selection: Default::default(),
+            records: None,
             replay: true,
         };
         self.record(cursors::Command::TakeLetters(step))

@@ -52,12 +52,16 @@ fn every_route_answers_as_the_document_says() {
     assert_eq!(ids(api.get(&dead_letters)["dead_letters"].as_array().unwrap()), ["a2"]);
     let letter = api.get(&dead_letters)["dead_letters"][0].take();
     assert_eq!(api.get(&format!("{dead_letters}/{}/{}?subscriber=a", letter["partition"], letter["offset"])), letter);
+    assert_eq!(api.get(&format!("{dead_letters}/reasons"))["reasons"][0]["count"], 1);
+    assert_eq!(api.get("/v1/overview/topics?only=dead_letters")["topics"][0]["topic"]["name"], "orders");
+    assert_eq!(api.get("/v1/overview/subscriptions?search=BILL")["subscriptions"][0]["dead_letters"], 1);
+    assert_eq!(ids(api.get(&format!("{TOPIC}/history"))["events"].as_array().unwrap()), ["a2", "a1"]);
     let mut traced = weirline_e2e::event("b", "k");
     traced["correlationid"] = json!("flow");
     api.try_publish(&[traced]).expect(200);
     assert_eq!(api.get("/v1/trace/flow")["events"][0]["deliveries"][0]["state"], "filtered");
     assert!(api.get("/v1/cluster/stats")["nodes"][0]["appended_events"].as_u64() >= Some(3));
-    for file in ["/", "/console", "/console/style.css", "/console/scripts/main.js"] {
+    for file in ["/", "/console", "/console/", "/console/style.css", "/console/scripts/main.js"] {
         assert!(api.bare("GET", file).header("content-security-policy").unwrap().starts_with("default-src 'none';"));
     }
     assert_eq!(api.act("dead-letters/replay", json!({"offsets": [0]})), json!({"replayed": 0}));

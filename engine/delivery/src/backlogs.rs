@@ -1,0 +1,82 @@
+//! The lag and the dead letters of many subscriptions at once, for a few requests a cursor group.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use weirline_cursor_groups::{Query, Reading};
+use weirline_record::{SubscriptionId, TopicId};
+use weirline_replica::GroupId;
+
+use crate::parts::Parts;
+use crate::summaries::{Figures, Scope, Summarize};
+
+/// So that one answer holds its core up only briefly.
+const TOPICS_A_REQUEST: usize = 500;
+
+/// Of one subscription in some partitions. What a silent cursor group holds is left out.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub lag: u64,
+    pub dead_letters: u64,
+    /// No cursor group was silent.
+    pub is_whole: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SummarizeMany(Vec<Summarize>);
+
+impl Query for SummarizeMany {
+    const NAME: &'static str = "delivery.summarize_many";
+    type Answer = Vec<(SubscriptionId, Figures)>;
+
+    fn answer(self, reading: Reading<'_>) -> Self::Answer {
+        self.0.into_iter().flat_map(|query| query.answer(reading)).map(|(id, summary)| (id, summary.total)).collect()
+    }
+}
+
+/// Of every subscription to these partitions, each of which comes with the offsets that it keeps.
+pub(crate) async fn gather(
+    parts: &Parts,
+    partitions: Vec<(GroupId, Range<u64>)>,
+    patience: Duration,
+) -> BTreeMap<SubscriptionId, Backlog> {
+    let mut queries = BTreeMap::<GroupId, BTreeMap<TopicId, Summarize>>::new();
+    for (partition, stored) in partitions {
+        let (topic, state) = (partition.topic, parts.core.view.state());
+        if let Some(group) = state.delivery.of_topic(topic).next().and_then(|_| state.topics.cursor_group_of(partition))
+        {
+            let query = || Summarize { topic, scope: Scope::default(), partitions: Vec::new() };
+            queries
+                .entry(group)
+                .or_default()
+                .entry(topic)
+                .or_insert_with(query)
+                .partitions
+                .push((partition.partition, stored));
+        }
+    }
+    let mut requests = Vec::new();
+    for (group, of_topics) in queries {
+        let all = Vec::from_iter(of_topics.into_values());
+        requests.extend(all.chunks(TOPICS_A_REQUEST).map(|some| (group, SummarizeMany(some.to_vec()))));
+    }
+    let asked = requests.iter().map(|(group, query)| parts.groups.glance(*group, query.clone(), patience));
+    let answers = join_all(asked).await;
+
+    let (mut backlogs, state) = (BTreeMap::<SubscriptionId, Backlog>::new(), parts.core.view.state());
+    for (id, figures) in answers.iter().flatten().flatten() {
+        let backlog = backlogs.entry(*id).or_insert(Backlog { is_whole: true, ..Backlog::default() });
+        backlog.lag += figures.lag;
+        backlog.dead_letters += figures.dead_letters;
+    }
+    let unanswered = requests.iter().zip(&answers).filter(|(_, answer)| answer.is_err());
+    for query in unanswered.flat_map(|((_, many), _)| &many.0) {
+        for subscription in state.delivery.of_topic(query.topic) {
+            backlogs.entry(subscription.id).and_modify(|backlog| backlog.is_whole = false);
+        }
+    }
+    backlogs
+}
