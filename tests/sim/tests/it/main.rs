@@ -4,6 +4,7 @@ mod engine;
 mod groups;
 mod history;
 mod migration;
+mod overview;
 mod planted;
 mod requests;
 mod security;

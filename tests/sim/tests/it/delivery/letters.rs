@@ -162,3 +162,64 @@ fn letters_that_share_an_event_id_are_paged_in_either_order() {
         expected.reverse();
     }
 }
+
+/// Every page of a listing.
+fn offsets_of_all(client: Client, mut query: Value) -> Vec<u64> {
+    let mut all = Vec::new();
+    loop {
+        let page = list(client, query.clone());
+        all.extend(offsets(&page));
+        let Some(next) = page.next else { return all };
+        query["after"] = json!(next);
+    }
+}
+
+#[test]
+fn dead_letters_are_searched_grouped_and_paged_both_ways() {
+    let world = World::builder(8).start();
+    let client = failing(&world, 1);
+    for (numbers, kind, reason) in
+        [(0..40, "old", "Timeout\n  at a"), (40..2_000, "t", "declined"), (2_000..2_005, "t", "Timeout\n  at b")]
+    {
+        client.publish(events(numbers, kind));
+        fail_all(client, reason);
+    }
+    let counts =
+        client.call(async |broker, context| broker.dead_letters().reasons(&context, "t", "s", None, None).await);
+    let counts = counts.unwrap();
+    let groups: Vec<_> = counts.reasons.iter().map(|it| (&*it.reason, it.count)).collect();
+    assert_eq!((groups, counts.total, counts.read), (vec![("declined", 1_960), ("Timeout", 45)], 2_005, 2_005));
+
+    let timeouts = Vec::from_iter((0..40).chain(2_000..2_005));
+    assert_eq!(offsets_of_all(client, json!({"reason": "Timeout", "order": "oldest", "max": 7})), timeouts);
+    assert_eq!(
+        offsets_of_all(client, json!({"search": "OLD", "order": "newest", "max": 8})),
+        Vec::from_iter((0..40).rev())
+    );
+    assert_eq!(offsets_of_all(client, json!({"search": "at b", "order": "oldest"})), timeouts[40..]);
+    assert_eq!(offsets_of_all(client, json!({"order": "oldest", "max": 300})), Vec::from_iter(0..2_005));
+}
+
+#[test]
+fn replay_takes_only_the_letters_that_were_looked_at() {
+    let world = World::builder(9).cores(2).start();
+    let client = failing(&world, 3);
+    let mut until = 0;
+    for (numbers, reason) in [(0..78, "a"), (78..100, "b"), (100..300, "a")] {
+        until = list(client, json!({"order": "newest"})).dead_letters.first().map_or(0, |it| it.sequence + 1);
+        client.publish(events(numbers, "t"));
+        fail_all(client, reason);
+    }
+    let selection = parse(json!({"reason": "a", "at_most": 78}));
+    let refused =
+        client.call(async |broker, context| broker.dead_letters().replay(&context, "t", "s", selection).await);
+    assert_eq!((refused.unwrap_err().code, client.view().dead_letters), (weirline_broker::Code::Conflict, 300));
+
+    let looked_at = json!({"reason": "a", "until_sequence": until, "at_most": 78});
+    assert_eq!(client.replay(looked_at.clone()), 78);
+    // They fail again, and are then other letters.
+    assert_eq!(fail_all(client, "a"), 78);
+    assert_eq!(client.replay(looked_at), 0);
+    assert_eq!(client.replay(json!({"until_sequence": until})), 22);
+    assert_eq!(client.consume(), Vec::from_iter(78..100));
+}

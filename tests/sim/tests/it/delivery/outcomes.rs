@@ -118,3 +118,19 @@ fn parked_events_that_a_seek_passes_are_skipped() {
     client.seek(json!({"to": "latest"})).unwrap();
     assert_eq!(outcomes(client), [vec!["skipped"; 300], vec!["acked"]].concat());
 }
+
+#[test]
+fn trace_gives_the_last_reason_of_a_delivery_that_is_retrying_after_a_restart() {
+    let world = World::builder(9).start();
+    let client = Client::new(&world, json!({"partitions": 1}), json!({"backoff_ms": [0, 3_600_000]}));
+    client.publish(vec![step(0, "t", &[])]);
+    for reason in ["first", "second"] {
+        let nack = weirline_broker::delivery::Settlement::Nack { delay_ms: None, reason: Some(reason.into()) };
+        client.settle(&ranges(&client.try_pull(1, 1_000).unwrap()), nack).unwrap();
+    }
+    world.restart(1);
+    let tracer = world.node(1).services(0).unwrap().tracer;
+    let trace = json!(client.call(async move |_, context| tracer.trace(&context, "flow", None).await).unwrap());
+    let delivery = &trace["events"][0]["deliveries"][0];
+    assert_eq!(json!([delivery["state"], delivery["attempts"], delivery["reason"]]), json!(["retrying", 2, "second"]));
+}
