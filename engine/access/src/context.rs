@@ -26,6 +26,8 @@ pub enum Action {
     Describe,
     /// See its subscriptions.
     Inspect,
+    /// Copy it to another cluster, with its sinks' secrets.
+    Mirror,
 }
 
 impl Action {
@@ -35,6 +37,7 @@ impl Action {
             Action::Consume => permission == Permission::Consume,
             Action::Manage => permission == Permission::Manage,
             Action::Subscribe => matches!(permission, Permission::Subscribe | Permission::Manage),
+            Action::Mirror => permission == Permission::Mirror,
             Action::Describe => true,
             Action::Inspect => permission != Permission::Publish,
         }
@@ -47,6 +50,7 @@ impl Action {
             Action::Consume => "the consume grant",
             Action::Manage => "the manage grant",
             Action::Subscribe => "the subscribe or the manage grant",
+            Action::Mirror => "the mirror grant",
             Action::Describe => "a grant",
             Action::Inspect => "the consume, the subscribe or the manage grant",
         }

@@ -97,8 +97,8 @@ pub(crate) fn check_grants(grants: &[Grant]) -> Result<(), String> {
             format!("topics must be {PATTERN}")
         } else if !grant.subscriptions.iter().all(is_pattern) {
             format!("subscriptions must be {PATTERN}")
-        } else if !(1..=4).contains(&grant.actions.len()) {
-            "actions must name one to four of publish, consume, subscribe and manage".to_owned()
+        } else if !(1..=5).contains(&grant.actions.len()) {
+            "actions must name one to five of publish, consume, subscribe, manage and mirror".to_owned()
         } else if grant.subscriptions.is_some() && grant.actions.iter().all(|&action| action == Permission::Publish) {
             "subscriptions limits consume, subscribe and manage, none of which this grant gives".to_owned()
         } else if !grant.type_prefixes.iter().chain(&grant.source_prefixes).all(fits) {

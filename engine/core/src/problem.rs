@@ -171,6 +171,7 @@ impl From<Refusal> for Problem {
         let code = match refusal {
             Refusal::NoSuchNode(_) | Refusal::NoSuchTopic => Code::NotFound,
             Refusal::Tenant(TenantRefusal::NoSuchTenant | TenantRefusal::NoSuchToken) => Code::NotFound,
+            Refusal::Link(weirline_control::links::LinkRefusal::NoSuchLink) => Code::NotFound,
             Refusal::Quota(_) => Code::Quota,
             Refusal::Changed => Code::PreconditionFailed,
             Refusal::Outdated | Refusal::Restoring | Refusal::AuditBehind => Code::Unavailable,

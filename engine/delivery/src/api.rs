@@ -139,6 +139,8 @@ pub enum Suspension {
     /// The receiver answered 410.
     Gone,
     TokenRevoked,
+    /// A link brought it, and the link's token was not told its secret, headers or URL.
+    SecretsMissing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]

@@ -222,6 +222,7 @@ impl Consumers {
     ) -> Result<(SubscriberKey, Mode), Problem> {
         let parts = &self.0.parts;
         let target = parts.target(context, topic, name, Action::Consume).await?;
+        parts.check_own(target.id).await?;
         let subscriber = match subscriber {
             _ if !target.mode.is_sticky() => SHARED,
             None => return Err(Problem::invalid(format!("a {} subscription needs a subscriber", target.mode.name()))),

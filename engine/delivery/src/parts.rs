@@ -63,6 +63,19 @@ impl Parts {
         find().await?.ok_or_else(missing)
     }
 
+    /// Refuses a subscription that a link keeps. The link may just have been promoted through another node.
+    pub async fn check_own(&self, id: SubscriptionId) -> Result<(), Problem> {
+        let check = || {
+            let state = self.core.view.state();
+            state.delivery.subscription(id).map_or(Ok(()), |found| weirline_control::links::check_own(&state, found))
+        };
+        if check().is_err() {
+            self.core.control.try_catch_up().await?;
+            check()?;
+        }
+        Ok(())
+    }
+
     pub fn subscriber_named(&self, subscription: SubscriptionId, name: &str) -> Option<SubscriberId> {
         self.core.view.state().delivery.subscription(subscription)?.subscriber_names.get(name).copied()
     }

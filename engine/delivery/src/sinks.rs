@@ -91,8 +91,8 @@ impl Omitted {
         if self.secret {
             sink.secret.clone_from(&old.secret);
         }
-        let Sink { owner, suspended, revoked, generation, .. } = *old;
-        let is_unchanged = Sink { owner, suspended, revoked, generation, ..sink.clone() } == *old;
+        let Sink { owner, suspended, revoked, generation, lacks_secrets, .. } = *old;
+        let is_unchanged = Sink { owner, suspended, revoked, generation, lacks_secrets, ..sink.clone() } == *old;
         sink.generation = generation + u64::from(health.state != SinkState::Active || health.retry_at_ms.is_some());
         Ok(Some(sink).filter(|_| !is_unchanged || self.suspended != Some(suspended)))
     }
@@ -111,7 +111,11 @@ pub fn sink_origin(url: &str) -> Option<String> {
 impl SinkView {
     pub(crate) fn of(subscription: &Subscription) -> Option<SinkView> {
         let (sink, health) = (subscription.config.sink.as_ref()?, &subscription.sink_health);
-        let suspension = if sink.revoked { Suspension::TokenRevoked } else { Suspension::Gone };
+        let suspension = match sink {
+            Sink { revoked: true, .. } => Suspension::TokenRevoked,
+            Sink { lacks_secrets: true, .. } => Suspension::SecretsMissing,
+            _ => Suspension::Gone,
+        };
         Some(SinkView {
             url: sink.url.clone(),
             mode: sink.mode,

@@ -190,7 +190,7 @@ fn refuse_in_restore(core: &Core, group: GroupId) -> Result<(), Problem> {
     match state.is_restoring() {
         true => Err(Problem::new(Code::Conflict, weirline_control::Refusal::Restoring.to_string())),
         false if state.restores_alone(group.topic) => Err(weirline_control::Refusal::RestoringTopic.into()),
-        false => Ok(()),
+        false => Ok(state.links.check_writable(group.topic)?),
     }
 }
 

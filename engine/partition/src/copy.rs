@@ -5,12 +5,11 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_control::Refusal;
-use weirline_core::{Code, Core, Problem, Request, Retry};
+use weirline_core::{Core, Problem, Request, Retry};
 use weirline_record::{Batch, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
 
-use crate::machine::NO_PRODUCER;
+use crate::Intake;
 use crate::piece::{Piece, Span};
 use crate::replicas::Replicas;
 
@@ -108,65 +107,17 @@ impl Copier {
     async fn import_here(&self, encoded: &[u8]) -> Result<(), Problem> {
         let piece = Piece::decode(encoded)?;
         let (group, end) = (piece.group, piece.end());
-        let hole = (piece.from..piece.from + piece.expired, 0, Bytes::new());
-        let mut parts = vec![hole];
-        for Span { events, stored_ms, batch } in piece.spans {
-            let start = parts[parts.len() - 1].0.end;
-            parts.push((start..start + u64::from(events), stored_ms, batch));
-        }
-        for (turn, (offsets, stored_ms, batch)) in parts.into_iter().enumerate() {
-            self.import_part(group, offsets, stored_ms, batch).await?;
+        let intake = Intake::open(&self.replicas, group).await?;
+        let mut start = piece.from + piece.expired;
+        intake.push(piece.from..start, 0, None).await?;
+        for (turn, Span { events, stored_ms, batch }) in piece.spans.into_iter().enumerate() {
+            let batch = (!batch.is_empty()).then(|| Batch::validate(batch, &Limits::FORMAT)).transpose()?;
+            intake.push(start..start + u64::from(events), stored_ms, batch.as_ref()).await?;
+            start = start + u64::from(events);
             if (turn + 1).is_multiple_of(PROPOSALS_A_TURN) {
                 self.core.runtime.yield_now().await;
             }
         }
-        let replica = self.replicas.led_and_current(group)?;
-        let is_durable = || replica.group.end_offset() >= end;
-        let is_over = replica.machine.grew.until(|| is_durable() || !replica.group.is_ready_leader());
-        self.core.runtime.timeout(self.core.settings.timing.request_timeout(), is_over).await;
-        if is_durable() { Ok(()) } else { Err(replica.unconfirmed(&self.core)) }
+        intake.durable(end).await
     }
-
-    async fn import_part(
-        &self,
-        group: GroupId,
-        offsets: Range<Offset>,
-        stored_ms: u64,
-        batch: Bytes,
-    ) -> Result<(), Problem> {
-        loop {
-            if !self.core.view.state().is_filling(group.topic) {
-                return Err(Problem::unavailable("this node knows of no restore or migration that is under way"));
-            }
-            let replica = self.replicas.led_and_current(group)?;
-            let next = replica.group.next_offset();
-            if next >= offsets.end {
-                return Ok(());
-            }
-            if next < offsets.start || (next > offsets.start && !batch.is_empty()) {
-                let name = self.core.leaders.name_of(group);
-                let detail = format!("{name} goes on at offset {next}, and the piece at {}", offsets.start);
-                return Err(Refusal::CannotRestore(detail).into());
-            }
-            // An entry counts its events in 32 bits, so a long hole takes several.
-            let events = u32::try_from(offsets.end.0 - next.0).unwrap_or(u32::MAX);
-            let data = if batch.is_empty() { Bytes::new() } else { without_producer(&batch, events)? };
-            replica
-                .group
-                .propose_dated(data, events, stored_ms)
-                .map_err(|error| self.core.leaders.refusal(group, error))?;
-            if next + u64::from(events) < offsets.end {
-                self.core.runtime.yield_now().await;
-            }
-        }
-    }
-}
-
-/// A producer that outlives a restore is ahead of the log. If the log does not know it, it starts afresh.
-fn without_producer(batch: &Bytes, events: u32) -> Result<Bytes, Problem> {
-    let batch = Batch::validate(batch.clone(), &Limits::FORMAT)?;
-    if batch.count() != events {
-        return Err(Problem::new(Code::Invalid, format!("a batch of {} events stands for {events}", batch.count())));
-    }
-    Ok(batch.with_sequence(NO_PRODUCER, 0).into_bytes())
 }

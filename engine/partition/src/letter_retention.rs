@@ -46,6 +46,8 @@ pub(crate) async fn log_start(core: &Rc<Core>, replica: &Replica, subscription: 
     replica.needs.refresh(core).await.ok()?;
     // The pointers to the records since the last look may still be on their way.
     let needed = replica.needs.first(&core.view.state()).unwrap_or(end).min(last.end);
+    // On a mirror they are, for every record that the source still has.
+    let needed = core.view.state().links.kept_from(replica.id).map_or(needed, |kept| kept.min(needed));
     let is_same = (stamp, end, needed) == (last.stamp, last.end, last.needed);
     let wait = if is_same { LONGEST_WAIT.min(last.wait * 2) } else { SHORTEST_WAIT };
     replica.letters.0.set(Look { at: now, wait, stamp, end, needed });

@@ -99,7 +99,8 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
             LogStart { group: replica.id, offset, seen: Some(replica.needs.seen()) }
         }
     };
-    Some(start).filter(|start| start.offset > floor)
+    let offset = core.view.state().links.kept_from(replica.id).map_or(start.offset, |kept| kept.min(start.offset));
+    Some(LogStart { offset, ..start }).filter(|start| start.offset > floor)
 }
 
 fn should_seal(watch: &Watch, open: &SegmentInfo, topic: &Topic, now_ms: u64) -> bool {

@@ -157,6 +157,7 @@ pub enum Command {
         node: NodeId,
         bytes: u64,
     },
+    Link(crate::links::LinkCommand),
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -180,6 +181,7 @@ pub enum Outcome {
     Delivery(delivery::Outcome),
     Tenant { tenant: TenantId, created: bool },
     Agent(Result<(), agents::Refusal>),
+    Link { turn: u64, created: bool },
 }
 
 /// Why a command changed nothing.
@@ -246,6 +248,8 @@ pub enum Refusal {
         crate::SCHEMA_BYTES_PER_TENANT >> 20
     )]
     TooManySchemas,
+    #[error(transparent)]
+    Link(crate::links::LinkRefusal),
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

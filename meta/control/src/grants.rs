@@ -10,6 +10,8 @@ pub enum Permission {
     Manage,
     /// The part of `Manage` that is about subscriptions.
     Subscribe,
+    /// For a link of another cluster: the events and subscriptions, with their sinks' secrets.
+    Mirror,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -18,7 +20,7 @@ pub struct Grant {
     /// A topic's name, in which each `*` stands for any run of characters.
     #[schemars(pattern(r"^[A-Za-z0-9._*-]{1,200}$"))]
     pub topics: String,
-    #[schemars(length(min = 1, max = 4))]
+    #[schemars(length(min = 1, max = 5))]
     pub actions: Vec<Permission>,
     /// If given, a published event's `type` must start with one of these.
     #[schemars(length(min = 1, max = 32), inner(length(min = 1, max = 200)))]

@@ -17,6 +17,7 @@ mod descriptors;
 pub mod format1;
 mod grants;
 mod growth;
+pub mod links;
 mod members;
 mod partition;
 pub mod placement;

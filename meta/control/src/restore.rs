@@ -84,6 +84,7 @@ pub(crate) fn refusal(cause: impl ToString) -> Refusal {
 pub(crate) fn resume(state: &mut State, backup: u64) {
     if state.hold.take_if(|hold| hold.backup == backup).is_some() {
         state.delivery.hold_sinks(false);
+        state.links.hold(false);
     }
 }
 
@@ -103,6 +104,7 @@ pub(crate) fn apply(state: &mut State, step: RestoreStep) -> Result<Outcome, Ref
                 let tokens = state.tenants.token_ids().collect();
                 state.hold = Some(Hold { backup, tokens, last_topic: state.topics.last_id, topics: BTreeSet::new() });
                 state.delivery.hold_sinks(true);
+                state.links.hold(true);
             }
             Ok(Outcome::Done)
         }
@@ -131,7 +133,7 @@ fn begin(
     }
     // Their ids may be those of the backup's topics.
     state.delivery.orphaned_logs.clear();
-    state.consumer_groups = Default::default();
+    (state.consumer_groups, state.links) = Default::default();
     let incarnation = state.topics.deleted_incarnation;
     for (mut topic, placement) in topics {
         for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {

@@ -11,8 +11,8 @@ use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
 use crate::{
     Cluster, Command, DescriptorShortage, Entry, LogStart, Member, Outcome, Quota, Restore, SYSTEM_TENANT, Standing,
-    Tenants, TokenId, Topics, audit, cursor_groups, delivery, descriptors, format1, members, quotas, restore, tenants,
-    topics, versions,
+    Tenants, TokenId, Topics, audit, cursor_groups, delivery, descriptors, format1, links, members, quotas, restore,
+    tenants, topics, versions,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -38,6 +38,7 @@ pub struct State {
     pub audit: crate::audit::Backlog,
     pub(crate) format1: Option<format1::Remains>,
     pub consumer_groups: crate::ConsumerGroups,
+    pub links: links::Links,
 }
 
 impl State {
@@ -48,7 +49,8 @@ impl State {
             format1::mark(self);
         }
         let owner = command.sink_owner();
-        let outcome = self.carry_out(command);
+        let outcome = links::check(self, &command).map_or_else(Outcome::Refused, |()| self.carry_out(command));
+        links::note_outcome(self, &outcome);
         // A sink may commit after the revocation of the token that gave it.
         if let Some(owner) = owner.filter(|&owner| self.tenants.token(owner).is_none()) {
             self.delivery.suspend_sinks_of(owner);
@@ -127,6 +129,7 @@ impl State {
             Command::SetFreeSpace { node, bytes } => {
                 self.members.entry(node).and_modify(|member| member.free_bytes = Some(bytes));
             }
+            Command::Link(command) => return links::apply(self, command).into(),
             Command::AuditOnly => {}
             Command::AuditWritten(end) => self.audit.mark_written(end),
             Command::Restore(step) => return restore::apply(self, step).into(),
@@ -233,6 +236,11 @@ impl State {
     /// Whether any restore or migration is still writing the logs of this topic.
     pub fn is_filling(&self, topic: TopicId) -> bool {
         self.awaits_cursors() || self.restores_alone(topic)
+    }
+
+    /// Whether its logs take events with given offsets and times.
+    pub fn takes_copies(&self, topic: TopicId) -> bool {
+        self.is_filling(topic) || self.links.is_mirror(topic)
     }
 
     /// The first offset of a partition that a running backup has yet to copy.

@@ -229,7 +229,10 @@ pub(crate) fn apply(state: &mut State, command: TenantCommand) -> Result<Outcome
         TenantCommand::Put { name, quotas } => state.tenants.put(name, quotas),
         TenantCommand::Delete(id) => {
             let deleted = state.tenants.delete(id, state.topics.of_tenant(id).count());
-            deleted.inspect(|_| state.consumer_groups.drop_tenant(id))
+            deleted.inspect(|_| {
+                state.consumer_groups.drop_tenant(id);
+                state.links.drop_tenant(id);
+            })
         }
         TenantCommand::Issue(token) if state.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),
         TenantCommand::Issue(token) => state.tenants.issue(token),

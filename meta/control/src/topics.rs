@@ -106,7 +106,7 @@ pub struct TopicChange {
 }
 
 impl TopicSettings {
-    fn changed(&self, change: TopicChange) -> TopicSettings {
+    pub(crate) fn changed(&self, change: TopicChange) -> TopicSettings {
         TopicSettings {
             replicas: change.replicas.unwrap_or(self.replicas),
             retention_ms: change.retention_ms.unwrap_or(self.retention_ms),
@@ -380,7 +380,7 @@ impl Topics {
         Rc::make_mut(self.by_id.get_mut(&id).expect("the caller found it"))
     }
 
-    fn settings_mut(&mut self, id: TopicId) -> &mut TopicSettings {
+    pub(crate) fn settings_mut(&mut self, id: TopicId) -> &mut TopicSettings {
         self.touch_all(self.by_id[&id].groups());
         &mut Rc::make_mut(self.by_id.get_mut(&id).expect("it was just found")).settings
     }
@@ -519,6 +519,7 @@ pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal>
     }
     state.delivery.drop_topic(id);
     state.agents.drop_topic(id);
+    state.links.drop_topic(id);
     crate::topic_restore::abandon(state, id);
     state.consumer_groups.note_deletion();
     Ok(Outcome::Done)

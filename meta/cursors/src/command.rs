@@ -127,6 +127,8 @@ pub enum Command {
     /// Adds the cursors that the group lacks, from a backup or an older format.
     Seed(State),
     Groups(GroupCommand),
+    /// Takes a link's copies of another cluster's cursors, but for those that it has in a later epoch.
+    Follow(crate::Copies),
 }
 
 impl Command {

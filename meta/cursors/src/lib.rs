@@ -7,6 +7,7 @@
 mod codec;
 mod command;
 mod consumer_groups;
+mod copy;
 mod cursor;
 mod ids;
 mod letters;
@@ -26,6 +27,7 @@ pub use command::{
     Attempts, Command, CursorWrite, DeadLettering, FilterErrors, LetterStep, Outcome, Refusal, Selection,
 };
 pub use consumer_groups::{Committed, ConsumerGroup, ConsumerGroups, GroupCommand, GroupWrite};
+pub use copy::{Copies, copy_within, reach_of};
 pub use cursor::{Cursor, Origin, Record, Tenure};
 pub use ids::{ConsumerGroupId, CursorId, SubscriberKey};
 pub use letters::{LETTER_RUNS_PER_CURSOR, Letters, Replay};

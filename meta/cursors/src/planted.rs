@@ -9,4 +9,6 @@ thread_local! {
     pub static RETIRE_BEFORE_DEAD_LETTER: Cell<bool> = const { Cell::new(false) };
     /// A timeout or a lost consumer counts an attempt against every delivery that was open.
     pub static BLAME_BYSTANDERS: Cell<bool> = const { Cell::new(false) };
+    /// A mirror's copy of a cursor settles offsets that have not been mirrored.
+    pub static COPY_CURSOR_PAST_END: Cell<bool> = const { Cell::new(false) };
 }

@@ -52,6 +52,11 @@ impl State {
                 subscriptions.iter().for_each(|id| drop(self.subscriptions.remove(id)));
                 subscribers.into_iter().for_each(|key| self.forget(key));
             }
+            Command::Follow(crate::Copies { stamp, cursors }) => {
+                for (id, cursor) in cursors {
+                    self.subscriptions.entry(id.key.subscription).or_default().follow(id, cursor, stamp);
+                }
+            }
             Command::Groups(command) => return self.groups.apply(command),
             Command::Seed(seed) => {
                 self.groups.seed(seed.groups);

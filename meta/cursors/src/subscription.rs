@@ -36,6 +36,8 @@ pub struct Subscription {
     last_step: (u64, u64),
     /// The dead-letter log may have deleted its records below this.
     released: Offset,
+    /// The stamp of the latest [`Copies`](crate::Copies).
+    copied: (u64, u64),
 }
 
 impl Subscription {
@@ -76,6 +78,15 @@ impl Subscription {
             self.last_step = (*number, counts.sum());
         }
         self.last_step.1
+    }
+
+    pub(crate) fn follow(&mut self, id: CursorId, copy: Cursor, stamp: (u64, u64)) {
+        let place = (id.key.subscriber, id.partition);
+        let is_current = self.cursors.get(&place).is_none_or(|own| own.tenure.epoch <= copy.tenure.epoch);
+        if is_current && stamp >= self.copied && copy.letters.records().all(|it| it.start >= self.released) {
+            self.copied = stamp;
+            self.cursors.insert(place, copy);
+        }
     }
 
     pub(crate) fn release_letters(&mut self, below: Offset) -> Offset {

@@ -274,6 +274,7 @@ impl Publisher {
         mut publication: P,
         mut claims: Claims,
     ) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
+        self.core.view.state().links.check_writable(topic.id)?;
         if P::IS_PACED { self.access.quotas.check_stored_bytes(context) } else { self.access.quotas.check(context) }?;
         let allowed = self.access.event_check(context, topic);
         publication.place(&self.partitions, topic, |event, index| {

@@ -1,7 +1,7 @@
 //! Listing and finding a subscription's dead letters: the cursor groups say which, and the log has them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use futures_util::future::try_join_all;
@@ -113,13 +113,20 @@ impl<'a> Listing<'a> {
     async fn read(&self, places: &[Offset]) -> Result<Vec<Option<DeadLetter>>, Problem> {
         let subscription = self.target.id;
         let records = read_letters(self.parts, subscription, places.iter().copied(), PAGE_BYTES).await?;
+        // The subscriber that a record names may be another cluster's, if a link has brought it.
+        let mut owners = BTreeMap::new();
+        let is_shared = !self.target.mode.is_sticky();
+        if !is_shared {
+            let pointers = self.pointers(Choice::Records(places.iter().take(records.len()).copied().collect())).await?;
+            owners.extend(pointers.into_iter().map(|pointer| (pointer.record.0, pointer.place.0)));
+        }
         let state = self.parts.core.view.state();
-        let letter =
-            |Offset(sequence), LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event }| {
-                let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
-                let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
-                Some(DeadLetter { sequence, partition, offset, attempts, reason, subscriber, time, event })
-            };
+        let letter = |Offset(sequence), LetterRecord { partition, offset, attempts, reason, time_ms, event, .. }| {
+            let subscriber = if is_shared { SHARED } else { *owners.get(&sequence)? };
+            let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
+            let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
+            Some(DeadLetter { sequence, partition, offset, attempts, reason, subscriber, time, event })
+        };
         Ok(places.iter().zip(records).map(|(&place, record)| letter(place, record?)).collect())
     }
 

@@ -215,6 +215,7 @@ fn effect_of(state: &State, outcome: &Outcome, agents: u64) -> Option<Effect> {
             Effect::Topic { created, partitions: topic.partition_count(), settings: topic.settings.clone() }
         }
         Outcome::Tenant { created: true, .. }
+        | Outcome::Link { created: true, .. }
         | Outcome::Delivery(Subscription { created: true, .. } | Subscriber { created: true, .. }) => Effect::Created,
         Outcome::Agent(Ok(())) if state.agents.made() != agents => Effect::Created,
         Outcome::Delivery(Count(count)) => Effect::Count(count),

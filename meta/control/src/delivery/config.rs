@@ -92,6 +92,9 @@ pub struct Sink {
     /// Rises when it is given again while it fails, which makes its sender start afresh.
     #[serde(with = "crate::codec::since_2")]
     pub generation: u64,
+    /// It is suspended because a link brought it, and was not told its secrets.
+    #[serde(with = "crate::codec::since_2")]
+    pub lacks_secrets: bool,
 }
 
 impl std::fmt::Debug for Sink {
@@ -151,6 +154,24 @@ pub struct ConfigChange {
     pub max_in_flight: Option<u32>,
     pub subscriber_idle_ms: Option<u64>,
     pub sink: Option<Option<Sink>>,
+}
+
+impl From<Config> for ConfigChange {
+    /// One that gives every setting.
+    fn from(config: Config) -> ConfigChange {
+        ConfigChange {
+            mode: Some(config.mode),
+            start: Some(config.start),
+            filters: Some(config.filters),
+            ordered: Some(config.ordered),
+            ack_timeout_ms: Some(config.ack_timeout_ms),
+            max_attempts: Some(config.max_attempts),
+            backoff_ms: Some(config.backoff_ms),
+            max_in_flight: Some(config.max_in_flight),
+            subscriber_idle_ms: Some(config.subscriber_idle_ms),
+            sink: Some(config.sink),
+        }
+    }
 }
 
 impl Config {

@@ -5,10 +5,14 @@
 
 use weirline_record::SubscriberId;
 
-use super::{NO_FILTERS, SINK_SUBSCRIBER, Subscription};
+use super::{NO_FILTERS, Role, SINK_SUBSCRIBER, Subscription};
 
 /// Adds to the idle time of the unused subscribers, and makes those past their limit dormant.
 pub(super) fn sweep(subscription: &mut Subscription, elapsed_ms: u64, revision: u64) {
+    // Their consumers are at the source, which does this for them.
+    if subscription.role != Role::Own {
+        return;
+    }
     let config = &subscription.config;
     for subscriber in subscription.subscribers.values_mut().filter(|subscriber| subscriber.sessions.is_empty()) {
         // A suspended sink has no consumer, but must keep its place.
@@ -25,7 +29,8 @@ pub(super) fn sweep(subscription: &mut Subscription, elapsed_ms: u64, revision: 
 pub(super) fn remove(subscription: &mut Subscription, id: SubscriberId, seen: u64) {
     let found =
         subscription.subscribers.get(&id).filter(|it| it.dormant && it.woken <= seen && it.filters == NO_FILTERS);
-    if let Some(name) = found.and_then(|subscriber| subscriber.name.as_ref()) {
+    if let Some(name) = found.filter(|_| subscription.role == Role::Own).and_then(|subscriber| subscriber.name.as_ref())
+    {
         subscription.subscriber_names.remove(name);
         subscription.subscribers.remove(&id);
     }

@@ -21,5 +21,5 @@ pub use past_filters::PastFilters;
 pub use sinks::{SinkError, SinkHealth, SinkState};
 pub use state::{Cluster, SUBSCRIBERS_PER_SUBSCRIPTION, SUBSCRIPTIONS_PER_TOPIC, State};
 pub use steps::{PendingStep, STEPS_PER_SUBSCRIPTION, Steps};
-pub use subscription::{Demand, Presence, SHARED, Subscriber, Subscription};
+pub use subscription::{Demand, Presence, Role, SHARED, Subscriber, Subscription};
 pub use weirline_cursors::{CursorId, Selection, SubscriberKey};

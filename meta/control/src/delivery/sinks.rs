@@ -16,7 +16,7 @@ pub enum SinkState {
     Paused,
     /// Until it is given again.
     Suspended,
-    /// Until the restore that brought it is resumed.
+    /// Until the restore that brought it is resumed, or the link of its topic is promoted.
     Held,
 }
 

@@ -229,7 +229,8 @@ impl State {
     /// Adds subscriptions of a backup that were at `revision`, as [`State::start_anew`] leaves them. Their sinks are held.
     pub(crate) fn adopt(&mut self, saved: Vec<Subscription>, epoch: Epoch, revision: u64) {
         self.revision = self.revision.max(revision) + 1;
-        for mut subscription in saved {
+        for mut subscription in saved.into_iter().filter(|it| it.role != super::Role::Hold) {
+            subscription.take_over();
             subscription.subscribers.values_mut().for_each(|it| leases::start_anew(it, epoch, self.revision));
             (subscription.sink_held, subscription.sink_health) =
                 (subscription.config.sink.is_some(), SinkHealth::default());
@@ -254,6 +255,12 @@ impl State {
                 subscription.sink_health = SinkHealth::default();
             }
         }
+    }
+
+    /// For a change that a link makes.
+    pub(crate) fn edit(&mut self, id: SubscriptionId) -> Option<&mut Subscription> {
+        self.revision += 1;
+        self.subscriptions.get_mut(&id)
     }
 
     pub(crate) fn set_letter_log(&mut self, id: SubscriptionId, log: TopicId) {

@@ -31,6 +31,18 @@ pub enum Presence {
     Finishing,
 }
 
+/// Who moves a subscription's cursors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// Its consumers.
+    #[default]
+    Own,
+    /// A link, after those of the source's subscription of this id.
+    Followed(SubscriptionId),
+    /// A link of another cluster, as it copies the events.
+    Hold,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     pub id: SubscriptionId,
@@ -47,6 +59,9 @@ pub struct Subscription {
     /// The internal topic that holds its dead letters, once it has had one.
     pub letter_log: Option<TopicId>,
     pub steps: Steps,
+    pub role: Role,
+    /// Its topic is a mirror, so its sink is held.
+    pub on_mirror: bool,
 }
 
 impl Subscription {
@@ -65,6 +80,8 @@ impl Subscription {
             subscriber_names,
             letter_log,
             steps,
+            role: Role::Own,
+            on_mirror: false,
         }
     }
 
@@ -72,7 +89,7 @@ impl Subscription {
     pub fn sink_state(&self) -> Option<SinkState> {
         Some(match self.config.sink.as_ref()? {
             sink if sink.suspended => SinkState::Suspended,
-            _ if self.sink_held => SinkState::Held,
+            _ if self.sink_held || self.on_mirror => SinkState::Held,
             _ => self.sink_health.state,
         })
     }
@@ -97,6 +114,17 @@ impl Subscription {
         self.past_filters.note_edit(&self.config.filters, &config.filters);
         self.config = config;
         Ok(())
+    }
+
+    /// Makes it this cluster's own, now that its topic is no mirror. No copy of a cursor is taken in the new epoch.
+    pub(crate) fn take_over(&mut self) {
+        self.on_mirror = false;
+        if std::mem::take(&mut self.role) != Role::Own {
+            for subscriber in self.subscribers.values_mut() {
+                subscriber.revision += 1;
+                subscriber.assignments.iter_mut().for_each(Assignment::start_epoch);
+            }
+        }
     }
 
     /// Suspends its sink, if that is the one `meant`.
