@@ -92,7 +92,7 @@ pub fn needs_of(
     let mut needs = Needs { seen: state.delivery.revision(), ..Needs::default() };
     let pointing = match kind {
         TopicKind::DeadLetters { subscription, .. } => Some((subscription, groups_of(&groups, state, subscription))),
-        TopicKind::Events | TopicKind::Cursors => None,
+        TopicKind::Events | TopicKind::Cursors | TopicKind::Scheduled { .. } => None,
     };
     async move {
         if let Some((subscription, pointing)) = pointing {

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use weirline_control::TopicKind;
 use weirline_core::{Code, Core, Problem, Report, Request};
 use weirline_record::{Batch, BatchBuilder, Offset};
 use weirline_replica::{GroupId, Latencies};
@@ -17,7 +18,7 @@ use crate::machine::{Committed, NO_PRODUCER, Pending};
 use crate::producers::{Attempt, Placed};
 use crate::replicas::{Replica, Replicas};
 use crate::tally::{Appending, Tally};
-use crate::{Commit, Notes, queue, repair, room};
+use crate::{Commit, Notes, queue, repair, room, schedule};
 
 /// Where a batch's events are.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,12 +27,18 @@ pub struct Appended {
     pub offset: Offset,
     /// Given when the dedup window dropped some: each event's offset, and whether it was a duplicate.
     pub positions: Option<Vec<(Offset, bool)>>,
+    /// Empty, or for each event whether it waits for its `deliverafter`. Such an event's offset means nothing.
+    pub scheduled: Vec<bool>,
 }
 
 impl Appended {
     /// The offset of the batch's event at `index`, and whether it was a duplicate.
     pub fn position(&self, index: usize) -> (Offset, bool) {
         self.positions.as_ref().map_or((self.offset + index as u64, false), |positions| positions[index])
+    }
+
+    pub fn is_scheduled(&self, index: usize) -> bool {
+        self.scheduled.get(index) == Some(&true)
     }
 }
 
@@ -43,10 +50,12 @@ pub struct Accepted {
     entry: Option<(u64, u64)>,
     appended: Appended,
     observed: Option<Appending>,
+    /// Where its first attempt went, if it is a retry.
+    pub(crate) repeats: Option<Placed>,
 }
 
 impl Accepted {
-    async fn committed(self) -> Result<Appended, Problem> {
+    pub(crate) async fn committed(self) -> Result<Appended, Problem> {
         if let Some((index, term)) = self.entry {
             let committed = self.replica.group.committed(index, term).await;
             let Appender { core, tally, .. } = &*self.appender;
@@ -62,18 +71,31 @@ impl Accepted {
 pub enum Append {
     Accepted(Accepted),
     Queued(queue::Turn),
+    /// Some of its events have `deliverafter`.
+    Apart(schedule::Answer),
 }
 
 impl Append {
     /// Ends once a majority has synced the batch.
     pub async fn committed(self) -> Result<Appended, Problem> {
-        let stopped = |_| Problem::unavailable("the node is stopping").with_unknown_outcome();
-        let accepted = match self {
-            Append::Accepted(accepted) => accepted,
-            Append::Queued(turn) => turn.await.map_err(stopped)??,
-        };
-        accepted.committed().await
+        match self {
+            Append::Apart(answer) => answer.await.map_err(stopped)?,
+            whole => whole.accepted().await?.committed().await,
+        }
     }
+
+    /// Ends once a batch that goes to one log is in the leader's.
+    pub(crate) async fn accepted(self) -> Result<Accepted, Problem> {
+        match self {
+            Append::Accepted(accepted) => Ok(accepted),
+            Append::Queued(turn) => turn.await.map_err(stopped)?,
+            Append::Apart(_) => weirline_core::unexpected(),
+        }
+    }
+}
+
+fn stopped(_: futures_channel::oneshot::Canceled) -> Problem {
+    Problem::unavailable("the node is stopping").with_unknown_outcome()
 }
 
 /// Where the events with some keys are stored, or are about to be.
@@ -164,10 +186,23 @@ impl Appender {
         group: GroupId,
         batch: Batch,
         dedup: Dedup,
-        mut notes: Notes,
+        notes: Notes,
     ) -> Result<Append, Problem> {
         refuse_in_restore(&self.core, group)?;
         let replica = self.replicas.led(group)?;
+        match schedule::may_wait(&self.core, &replica, &batch, &notes) {
+            true => schedule::append_apart(self, &replica, batch, dedup, notes),
+            false => self.append_whole(&replica, batch, dedup, notes),
+        }
+    }
+
+    pub(crate) fn append_whole(
+        self: &Rc<Self>,
+        replica: &Rc<Replica>,
+        batch: Batch,
+        dedup: Dedup,
+        mut notes: Notes,
+    ) -> Result<Append, Problem> {
         let (machine, since_ms, lookup) = (&replica.machine, replica.dedup_since_ms(&self.core), Lookup::default());
         machine.window.end_at(replica.group.next_offset());
         let keys =
@@ -176,11 +211,11 @@ impl Appender {
             || machine.obstacle(replica.group.term(), since_ms).is_none() && machine.window.is_answered(&keys, &lookup);
         if machine.queue.is_idle()
             && (since_ms == u64::MAX || is_ready())
-            && !queue::must_ask_cursors(&self.core, &replica)
+            && !queue::must_ask_cursors(&self.core, replica)
         {
-            return accept(self, &replica, batch, dedup, notes, &keys, &lookup).map(Append::Accepted);
+            return accept(self, replica, batch, dedup, notes, &keys, &lookup).map(Append::Accepted);
         }
-        queue::join(self, &replica, batch, dedup, notes).map(Append::Queued)
+        queue::join(self, replica, batch, dedup, notes).map(Append::Queued)
     }
 }
 
@@ -218,13 +253,15 @@ pub(crate) fn accept(
         entry,
         appended,
         observed,
+        repeats: None,
     };
 
-    let earlier = earlier_attempt(core, &machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
+    schedule::admit(core, replica, &batch, notes.origin)?;
+    let earlier = earlier_attempt(core, topic.kind, &machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
     if let Some((placed, index)) = earlier {
         let known = Known { pending: &machine.pending.borrow(), window: &machine.window, lookup };
         let appended = answer_retry(&known, &batch, placed, dedup);
-        return Ok(accepted(index.map(|index| (index, term)), appended, None));
+        return Ok(Accepted { repeats: Some(placed), ..accepted(index.map(|index| (index, term)), appended, None) });
     }
     room::check(core, &topic, replica)?;
 
@@ -250,26 +287,30 @@ pub(crate) fn accept(
     let observed = appender.tally.appended(core, group.topic, batch, offset, sent - events);
 
     let mut pending = machine.pending.borrow_mut();
-    if producer != NO_PRODUCER {
+    if producer != NO_PRODUCER && !producer.is_scheduler() {
         pending.batches.entry(producer).or_default().push_back((Placed { sequence, offset, events }, proposal.index));
     }
     pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
     let resolve = |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
     let positions = places.map(|places| places.into_iter().map(resolve).collect());
-    Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions }, observed))
+    Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions, scheduled: Vec::new() }, observed))
 }
 
 /// Where this batch went before, with its log index if it has not committed yet. `None` if it is its producer's next.
 fn earlier_attempt(
     core: &Core,
+    kind: TopicKind,
     committed: &Committed,
     pending: &Pending,
     batch: &Batch,
 ) -> Result<Option<(Placed, Option<u64>)>, Problem> {
-    if batch.producer() == NO_PRODUCER {
+    if batch.producer() == NO_PRODUCER || batch.producer().is_scheduler() {
         return Ok(None);
     }
     let proposed = pending.batches.get(&batch.producer()).into_iter().flatten().copied();
+    if let TopicKind::Scheduled { .. } = kind {
+        return Ok(committed.producers.remembered(Attempt::of(batch), proposed));
+    }
     committed.producers.earlier_attempt(Attempt::of(batch), proposed, core.runtime.wall_ms())
 }
 
@@ -285,7 +326,7 @@ fn answer_retry(known: &Known<'_>, batch: &Batch, placed: Placed, dedup: Dedup) 
     };
     let positions =
         (placed.events != batch.count()).then(|| Key::all_of(batch, dedup).into_iter().map(position).collect());
-    Appended { offset: placed.offset, positions }
+    Appended { offset: placed.offset, positions, scheduled: Vec::new() }
 }
 
 fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Result<Sifted, Problem> {

@@ -133,7 +133,7 @@ impl Intake {
 /// A producer that outlives the original is ahead of the copy. If the log does not know it, it starts afresh.
 fn without_producer(batch: &Batch) -> Bytes {
     match batch.producer() {
-        NO_PRODUCER => batch.bytes().clone(),
+        producer if producer == NO_PRODUCER || producer.is_scheduler() => batch.bytes().clone(),
         _ => batch.with_sequence(NO_PRODUCER, 0).into_bytes(),
     }
 }

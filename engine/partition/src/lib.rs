@@ -29,6 +29,7 @@ mod repair;
 mod replicas;
 mod retention;
 mod room;
+pub mod schedule;
 mod scrub;
 mod serve;
 mod space;
@@ -106,9 +107,11 @@ impl Partitions {
         serve::register(core, &replicas);
         inventory::register(core, &replicas);
         dedup::register(core, &replicas);
+        let appender = Appender::new(core, &replicas, settings.detailed_metrics);
+        schedule::register(&appender);
         Rc::new(Partitions {
             host: Host::new(core, settings, &replicas, &reader, (&windows, &indexes, &cursors)),
-            appender: Appender::new(core, &replicas, settings.detailed_metrics),
+            appender,
             copier: Copier::new(core, &replicas),
             flows: Flows::new(core, &replicas, &indexes),
             index_keeper: IndexKeeper::new(core, &replicas, &indexes),

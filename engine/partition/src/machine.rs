@@ -21,6 +21,7 @@ use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
 use crate::producers::{Attempt, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
+use crate::schedule::{Holders, Marks, Outbox};
 use crate::times::Times;
 
 const CHECKPOINT_VERSION: u8 = 4;
@@ -40,12 +41,15 @@ pub(crate) struct PartitionMachine {
     /// More events can be read, or the group changed.
     pub(crate) grew: Signal,
     pub(crate) index: Index,
+    pub(crate) outbox: Outbox,
+    pub(crate) holders: Holders,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Committed {
     pub(crate) producers: Producers,
     pub(crate) times: Times,
+    pub(crate) marks: Marks,
 }
 
 #[derive(Default)]
@@ -65,7 +69,21 @@ impl PartitionMachine {
         index: Index,
     ) -> PartitionMachine {
         let ((committed, pending, queue, new_bytes, grew), replicas) = (Default::default(), Rc::downgrade(replicas));
-        PartitionMachine { replicas, settings, group, committed, pending, window, queue, new_bytes, grew, index }
+        let (outbox, holders) = Default::default();
+        PartitionMachine {
+            outbox,
+            holders,
+            replicas,
+            settings,
+            group,
+            committed,
+            pending,
+            window,
+            queue,
+            new_bytes,
+            grew,
+            index,
+        }
     }
 
     /// What keeps the leader of `term` from judging a batch by the events stored after `since_ms`.
@@ -84,7 +102,9 @@ impl Machine for PartitionMachine {
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
 
         let producer = batch.producer();
-        if producer != NO_PRODUCER {
+        if producer.is_scheduler() {
+            committed.marks.record(&batch, entry.offset);
+        } else if producer != NO_PRODUCER {
             let placed = Placed { sequence: batch.sequence(), offset: entry.offset, events: entry.events };
             let limit = self.settings.producers;
             committed.producers.record(Attempt::of(&batch), placed, entry.index, entry.timestamp_ms, limit);
@@ -104,7 +124,7 @@ impl Machine for PartitionMachine {
         if window_ms > 0 {
             let keys = Key::all_of(&batch, Dedup::Content);
             self.window.record(&keys, entry.offset, entry.timestamp_ms, window_ms);
-            if topic.tenant == weirline_control::SYSTEM_TENANT {
+            if topic.payer() == weirline_control::SYSTEM_TENANT {
                 self.window.keep_last(self.settings.internal_dedup_events);
             }
             for key in &keys {

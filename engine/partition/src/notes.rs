@@ -6,17 +6,49 @@ use weirline_record::{Attributes, Batch};
 use crate::correlation::note_flow;
 use crate::dedup::{Dedup, Key};
 
+/// Where a batch comes from, as far as scheduling goes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Origin {
+    #[default]
+    Publish,
+    /// A producer that cannot be told that an event is scheduled.
+    Immediate,
+    Release {
+        token: u64,
+        is_unfinished: bool,
+    },
+}
+
 /// The default has noted nothing, and leaves it to the leader to walk the batch.
 #[derive(Default)]
 pub struct Notes {
     identities: Option<Vec<Key>>,
     pub(crate) flows: Option<Vec<u32>>,
+    pub(crate) origin: Origin,
 }
 
 impl Notes {
     /// For a batch whose events are each [noted](Notes::note), in order.
     pub fn new(topic: &Topic) -> Notes {
-        Notes { identities: (topic.settings.dedup_window_ms > 0).then(Vec::new), flows: Some(Vec::new()) }
+        Notes {
+            identities: (topic.settings.dedup_window_ms > 0).then(Vec::new),
+            flows: Some(Vec::new()),
+            ..Notes::default()
+        }
+    }
+
+    pub(crate) fn of(origin: Origin) -> Notes {
+        Notes { origin, ..Notes::default() }
+    }
+
+    /// For a batch whose events have been found to be due, and are stored whatever the clock says next.
+    pub fn immediate(self) -> Notes {
+        Notes { origin: Origin::Immediate, ..self }
+    }
+
+    /// For a part of the batch.
+    pub(crate) fn for_other_events(self) -> Notes {
+        Notes { identities: None, flows: None, ..self }
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use weirline_control::Command;
 use weirline_core::{Core, Problem};
+use weirline_record::Offset;
 use weirline_replica::GroupId;
 
 use crate::Reader;
@@ -64,6 +65,11 @@ pub(crate) fn skip_used_offsets(core: &Core, replica: &Replica) -> Result<(), Pr
             .chain(state.agents.ledger(replica.id).map(|it| it.followed))
             .fold(replica.needs.used(), Ord::max)
     };
+    skip_to(core, replica, used)
+}
+
+/// Has the log go on at `used`, if it ends sooner.
+pub(crate) fn skip_to(core: &Core, replica: &Replica, used: Offset) -> Result<(), Problem> {
     while let missing @ 1.. = used.0.saturating_sub(replica.group.next_offset().0) {
         let events = u32::try_from(missing).unwrap_or(u32::MAX);
         replica.group.propose(Bytes::new(), events).map_err(|error| core.leaders.refusal(replica.id, error))?;

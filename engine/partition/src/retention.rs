@@ -60,7 +60,7 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
     let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
     replica.machine.new_bytes.set(0);
     let wants_seal = |open: &SegmentInfo| match topic.kind {
-        TopicKind::DeadLetters { .. } => letter_retention::wants_seal(open, floor),
+        TopicKind::DeadLetters { .. } | TopicKind::Scheduled { .. } => letter_retention::wants_seal(open, floor),
         // Only a purge lets go of events that are in the open segment.
         _ => (!open.sealed && floor > open.start_offset) || should_seal(&replica.limits, open, &topic, now_ms),
     };
@@ -76,6 +76,9 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
     }
     if let TopicKind::DeadLetters { subscription, .. } = topic.kind {
         return Box::pin(letter_retention::log_start(core, replica, subscription)).await;
+    }
+    if let TopicKind::Scheduled { .. } = topic.kind {
+        return crate::schedule::log_start(replica, floor);
     }
     // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
     let (limit_bytes, now_ms) = match core.view.state().holds_retention(topic.id) {

@@ -8,6 +8,9 @@ use crate::layout::{self, Field, Parts};
 use crate::shape::{self, KafkaPart, Shape, name_bit, take_counted, take_varint};
 use crate::{BlockError, Event, EventBuilder, KafkaFields, Limits, Value, time};
 
+/// The attribute with the time before which an event stays out of its topic.
+pub const DELIVER_AFTER: &str = "deliverafter";
+
 /// The attributes of a valid event, in someone else's bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a> {
@@ -65,6 +68,12 @@ impl<'a> Attributes<'a> {
     #[inline]
     pub fn expiry_ms(self) -> Option<u64> {
         self.text("expirytime").and_then(time::parse_rfc3339_ms)
+    }
+
+    /// `deliverafter` in milliseconds since 1970, rounded up. `None` also if it is no time.
+    #[inline]
+    pub fn deliver_after_ms(self) -> Option<u64> {
+        self.text(DELIVER_AFTER).and_then(time::parse_rfc3339_ms_up)
     }
 
     /// The bytes of the event by itself, with its data uncompressed. Limits, quotas and credit count these.

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::block_header::{BlockHeader, SUMMED_FROM};
-use crate::shape::{Cursor, Outline, name_bit};
+use crate::shape::{Cursor, Outline, Shape, name_bit};
 use crate::{Attributes, BatchError, BlockError, Compression, Events};
 
 /// Some or all of a block's events. The events of a batch of version 1 count as one block.
@@ -130,7 +130,12 @@ impl Block {
 pub(crate) fn may_have(header: &BlockHeader, block: &[u8], name: &str) -> bool {
     let mut at = header.shapes_at;
     while at < header.rows_at {
-        match Outline::at(block, at).filter(|shape| shape.names & name_bit(name.as_bytes()) == 0) {
+        // Names can share a bit.
+        let names_it = |shape: Shape<'_>| shape.entries().any(|entry| entry.name == name.as_bytes());
+        let lacks_it = |outline: &Outline| {
+            outline.names & name_bit(name.as_bytes()) == 0 || !Shape::of(&block[at as usize..]).is_some_and(names_it)
+        };
+        match Outline::at(block, at).filter(lacks_it) {
             Some(shape) => at = shape.end,
             None => return true,
         }

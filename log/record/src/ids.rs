@@ -79,3 +79,13 @@ pub struct Address {
     pub node: NodeId,
     pub core: CoreId,
 }
+
+impl ProducerId {
+    /// The ids from this one on are no producer's. They mark the batches of the scheduler.
+    pub const FIRST_SCHEDULER: ProducerId = ProducerId(0xff_ffff << 40);
+
+    /// If so, a copy of the batch must keep its producer id and sequence.
+    pub fn is_scheduler(self) -> bool {
+        self >= ProducerId::FIRST_SCHEDULER
+    }
+}

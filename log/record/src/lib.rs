@@ -28,7 +28,7 @@ mod sequence;
 mod shape;
 pub mod time;
 
-pub use attributes::Attributes;
+pub use attributes::{Attributes, DELIVER_AFTER};
 pub use batch::Batch;
 pub use batch_builder::{BLOCK_EVENTS, BatchBuilder};
 pub use block::{AttributesOf, Block};

@@ -15,6 +15,12 @@ pub fn parse_rfc3339_ms(text: &str) -> Option<u64> {
     Some(u64::try_from(seconds * 1000 + digit(0) * 100 + digit(1) * 10 + digit(2)).unwrap_or(0))
 }
 
+/// As [`parse_rfc3339_ms`], but rounded up.
+pub(crate) fn parse_rfc3339_ms_up(text: &str) -> Option<u64> {
+    let has_more = Time::parse(text.as_bytes())?.fraction.iter().skip(3).any(|&digit| digit != b'0');
+    Some(parse_rfc3339_ms(text)? + u64::from(has_more))
+}
+
 /// The time in UTC with three decimals, such as `2026-01-31T12:00:00.250Z`. Times past the year 9999 are clamped.
 pub fn format_rfc3339(ms: u64) -> String {
     let mut text = String::new();

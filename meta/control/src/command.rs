@@ -158,6 +158,8 @@ pub enum Command {
         bytes: u64,
     },
     Link(crate::links::LinkCommand),
+    /// Makes a partition's schedule log, unless it has one.
+    OpenScheduleLog(GroupId),
 }
 
 /// Lets the events of a partition below `offset` go.

@@ -18,7 +18,7 @@ use crate::{
 /// No tenant can name an internal topic.
 pub(crate) const CURSORS_TOPIC: &str = "cursors";
 
-fn add_internal(state: &mut State, name: String, kind: TopicKind, partitions: Vec<Partition>) -> TopicId {
+pub(crate) fn add_internal(state: &mut State, name: String, kind: TopicKind, partitions: Vec<Partition>) -> TopicId {
     // The replicas are a wish: it grows to three as nodes are added.
     let settings = TopicSettings { replicas: DEFAULT_REPLICAS, retention_ms: None, ..TopicSettings::default() };
     state.topics.add(|id| Topic::new(id, (SYSTEM_TENANT, name), settings, partitions, kind))
@@ -87,7 +87,7 @@ fn group_beside(state: &mut State, cursors: TopicId, partition: &Partition) -> P
 }
 
 /// Three nodes if there are as many: those of `partition`, then others that are active, from the one at `turn` on.
-fn nodes_beside(state: &State, partition: &Partition, turn: usize) -> Vec<NodeId> {
+pub(crate) fn nodes_beside(state: &State, partition: &Partition, turn: usize) -> Vec<NodeId> {
     let mut nodes = partition.nodes();
     let others = state.members.values().filter(|it| it.standing == Standing::Active && !nodes.contains(&it.id));
     let mut others: Vec<_> = others.collect();

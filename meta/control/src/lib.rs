@@ -24,6 +24,7 @@ pub mod placement;
 mod precondition;
 mod quotas;
 mod restore;
+mod schedules;
 mod schemas;
 mod state;
 mod tenants;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, Offset, PartitionId};
+use weirline_record::{NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::ReplicaId;
 
 use crate::Member;
@@ -41,6 +41,9 @@ pub struct Partition {
     /// The partition of the cursors' topic that has all cursors of this one. Only a log of events has it.
     #[serde(with = "crate::codec::since_2")]
     pub cursor_group: Option<PartitionId>,
+    /// The internal topic that holds its scheduled events, once it has had one.
+    #[serde(with = "crate::codec::since_2")]
+    pub schedule_log: Option<TopicId>,
 }
 
 impl Partition {
@@ -56,6 +59,7 @@ impl Partition {
             leader: None,
             last_incarnation,
             cursor_group: None,
+            schedule_log: None,
         };
         partition.reassign(nodes, members);
         partition.settle();
@@ -70,8 +74,8 @@ impl Partition {
         last_incarnation: u32,
         members: &mut BTreeMap<NodeId, Member>,
     ) -> Partition {
-        let Partition { floor, cursor_group, .. } = *self;
-        Partition { floor, cursor_group, ..Partition::new(nodes, last_incarnation, members) }
+        let Partition { floor, cursor_group, schedule_log, .. } = *self;
+        Partition { floor, cursor_group, schedule_log, ..Partition::new(nodes, last_incarnation, members) }
     }
 
     /// Every replica that may hold data: wanted or leaving.

@@ -68,6 +68,7 @@ impl State {
                 return members::join(self, node, disk, profile, None).into();
             }
             Command::Form => cursor_groups::open(self),
+            Command::OpenScheduleLog(group) => return crate::schedules::open_log(self, group).into(),
             Command::OpenLetterLog(subscription) => return cursor_groups::open_letter_log(self, subscription).into(),
             Command::Join { node, disk, profile, seen } => {
                 return members::join(self, node, disk, profile, seen).into();

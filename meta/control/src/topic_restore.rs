@@ -51,7 +51,11 @@ impl SavedTopic {
     /// The topic, and then the internal ones that go with it.
     pub fn logs_of(saved: &State, topic: TopicId) -> impl Iterator<Item = &Topic> {
         let letters = saved.delivery.of_topic(topic).filter_map(|subscription| subscription.letter_log);
-        std::iter::once(topic).chain(letters).filter_map(|id| saved.topics.get(id).map(|topic| &**topic))
+        let schedules = saved.topics.get(topic).into_iter().flat_map(|topic| topic.schedule_logs());
+        std::iter::once(topic)
+            .chain(letters)
+            .chain(schedules)
+            .filter_map(|id| saved.topics.get(id).map(|topic| &**topic))
     }
 
     pub fn encode(saved: &State, topic: TopicId) -> Bytes {
@@ -110,10 +114,14 @@ fn begin(state: &mut State, outline: TopicOutline) -> Result<Outcome, Refusal> {
     descriptors::check(state, placement())?;
 
     let subscriptions = state.delivery.reserve_ids(subscriptions, last_subscriber);
-    let mut logs = BTreeMap::new();
+    let mut logs = BTreeMap::<TopicId, TopicId>::new();
     for (mut topic, placement) in topics {
         for (partition, nodes) in topic.partitions.iter_mut().zip(placement) {
-            *partition = Partition { cursor_group: None, ..partition.placed_anew(&nodes, 0, &mut state.members) };
+            *partition = Partition {
+                cursor_group: None,
+                schedule_log: None,
+                ..partition.placed_anew(&nodes, 0, &mut state.members)
+            };
         }
         match &mut topic.kind {
             TopicKind::DeadLetters { subscription, tenant: payer } => {
@@ -121,9 +129,20 @@ fn begin(state: &mut State, outline: TopicOutline) -> Result<Outcome, Refusal> {
                 let own = topic.name.rsplit('/').nth(2).unwrap_or_default();
                 topic.name = format!("{name}/{own}/dead-letters/{subscription}");
             }
+            TopicKind::Scheduled { topic: owner, partition, tenant: payer } => {
+                (*owner, *payer) = (logs.get(&source).copied().unwrap_or_default(), tenant);
+                topic.name = crate::schedules::log_name(&name, *partition);
+            }
             _ => (topic.tenant, topic.name) = (tenant, name.clone()),
         }
-        logs.insert(topic.id, state.topics.add(|id| Topic { id, ..topic }));
+        let (saved_id, kind) = (topic.id, topic.kind);
+        let id = state.topics.add(|id| Topic { id, ..topic });
+        logs.insert(saved_id, id);
+        if let TopicKind::Scheduled { topic, partition, .. } = kind
+            && let Some(beside) = state.topics.partition_mut(weirline_replica::GroupId { topic, partition })
+        {
+            beside.schedule_log = Some(id);
+        }
     }
     let topic = logs[&source];
     cursor_groups::assign(state, topic);

@@ -130,6 +130,8 @@ pub enum TopicKind {
     Cursors,
     /// One partition, whose bytes count as `tenant`'s.
     DeadLetters { subscription: SubscriptionId, tenant: TenantId },
+    /// One partition, with the events that wait to enter `topic` and were published to its `partition`.
+    Scheduled { topic: TopicId, partition: PartitionId, tenant: TenantId },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,7 +168,7 @@ impl Topic {
     /// The tenant whose stored bytes it counts in.
     pub fn payer(&self) -> TenantId {
         match self.kind {
-            TopicKind::DeadLetters { tenant, .. } => tenant,
+            TopicKind::DeadLetters { tenant, .. } | TopicKind::Scheduled { tenant, .. } => tenant,
             TopicKind::Events | TopicKind::Cursors => self.tenant,
         }
     }
@@ -225,6 +227,11 @@ impl Topic {
         let bytes = self.settings.retention_bytes?;
         let floor = self.partitions.get(partition.0 as usize)?.floor;
         Some(bytes / u64::from(self.partitions_in(self.generation_at(partition, floor))))
+    }
+
+    /// The internal topics that hold its scheduled events.
+    pub fn schedule_logs(&self) -> impl Iterator<Item = TopicId> {
+        self.partitions.iter().filter_map(|partition| partition.schedule_log)
     }
 
     /// An equal share of `retention_bytes`.
@@ -445,6 +452,7 @@ pub(crate) fn put(
             settings.order = Order::Partition;
         }
         *settings = settings.changed(change);
+        crate::schedules::follow_settings(state, id);
         if let Some(now_ms) = asked_ms {
             growth::note_routing(state.topics.topic_mut(id), routing, now_ms);
         }
@@ -519,6 +527,10 @@ pub(crate) fn delete(state: &mut State, id: TopicId) -> Result<Outcome, Refusal>
     }
     state.delivery.drop_topic(id);
     state.agents.drop_topic(id);
+    for log in topic.schedule_logs() {
+        // A restore may have deleted it first.
+        let _ = delete(state, log);
+    }
     state.links.drop_topic(id);
     crate::topic_restore::abandon(state, id);
     state.consumer_groups.note_deletion();

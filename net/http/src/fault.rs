@@ -73,11 +73,32 @@ pub(crate) fn codes() -> std::collections::BTreeSet<(&'static str, u16)> {
     Code::ALL.iter().copied().map(code_and_status).chain(Kind::ALL.map(Kind::code_and_status)).collect()
 }
 
+/// What became of an event that is durable.
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(untagged)]
+pub(crate) enum Published {
+    Stored(Stored),
+    /// It waits for its `deliverafter`.
+    Scheduled {
+        scheduled: bool,
+        /// The dedup window knew it.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        duplicate: bool,
+    },
+}
+
+impl From<Stored> for Published {
+    fn from(stored: Stored) -> Published {
+        let Stored { scheduled, duplicate, .. } = stored;
+        if scheduled { Published::Scheduled { scheduled, duplicate } } else { Published::Stored(stored) }
+    }
+}
+
 /// A failed event has only its code. A detail for each could make the answer larger than the request.
 #[derive(Serialize, schemars::JsonSchema)]
 #[serde(tag = "outcome", rename_all = "snake_case")]
 pub(crate) enum EventOutcome {
-    Stored(Stored),
+    Stored(Published),
     Rejected { code: &'static str },
     Unknown { code: &'static str },
 }

@@ -89,21 +89,26 @@ impl Receipt {
 #[derive(PartialEq, Eq, Hash)]
 pub struct Position {
     partition: u32,
-    offset: u64,
+    /// `None` for an event that is scheduled.
+    offset: Option<u64>,
     /// The topic's dedup window had seen the event, and this is its first position.
     duplicate: bool,
+    /// The event is durable, and waits for its `deliverafter`.
+    scheduled: bool,
 }
 
 #[pymethods]
 impl Position {
     fn __repr__(&self) -> String {
         let duplicate = if self.duplicate { "True" } else { "False" };
-        format!("Position(partition={}, offset={}, duplicate={duplicate})", self.partition, self.offset)
+        let place = self.offset.map_or("scheduled=True".to_owned(), |offset| format!("offset={offset}"));
+        format!("Position(partition={}, {place}, duplicate={duplicate})", self.partition)
     }
 }
 
 impl From<weirline_client::Position> for Position {
     fn from(position: weirline_client::Position) -> Position {
-        Position { partition: position.partition.0, offset: position.offset.0, duplicate: position.duplicate }
+        let weirline_client::Position { partition, offset, duplicate, scheduled } = position;
+        Position { partition: partition.0, offset: (!scheduled).then_some(offset.0), duplicate, scheduled }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) async fn serve(
 ) -> Result<(), Failure> {
     let mut read_ahead = peer.server.receive_memory.share(peer.connection.least_round_trip());
     while let Some(header) = frames.header().await? {
-        if header.kind == ClientFrame::PUBLISH {
+        if matches!(header.kind, ClientFrame::PUBLISH | ClientFrame::SCHEDULE) {
             let batch_bytes = header.length.saturating_sub(ClientFrame::PUBLISH_FIELDS_BYTES);
             Header { length: batch_bytes, ..header }
                 .within(peer.server.broker.limits().batch_bytes, "limits.batch_bytes")?;
@@ -73,12 +73,12 @@ async fn publish(
         frames.fill(header, covered).await?;
         covered = reservation.cover(covered + 1, size).await;
     }
-    let ClientFrame::Publish { request, topic, partition, batch } = frames.publish(header).await? else {
+    let ClientFrame::Publish { request, topic, partition, batch, may_schedule } = frames.publish(header).await? else {
         return Err(out_of_place(header.kind, RULE));
     };
     reservation.shrink_to(header.length);
     let bytes = batch.len();
-    let appended = broker.publisher().publish_batch(&peer.context, topic, partition, batch);
+    let appended = broker.publisher().publish_or_schedule(&peer.context, (topic, partition), batch, may_schedule);
     replies.send_later(bytes, async move {
         let appended = appended.await;
         drop(reservation);

@@ -33,7 +33,8 @@ pub fn failure(problem: Problem) -> Failure {
 }
 
 pub fn placement(appended: Appended) -> Placement {
-    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default() }
+    let scheduled = appended.scheduled.iter().zip(0..).filter(|(waits, _)| **waits).map(|(_, index)| index).collect();
+    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default(), scheduled }
 }
 
 pub fn route(route: TopicRoute) -> Route {

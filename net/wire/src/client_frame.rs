@@ -27,6 +27,8 @@ pub enum ClientFrame {
         topic: TopicId,
         partition: PartitionId,
         batch: Bytes,
+        /// The client can read that an event is scheduled. The frame is then of the kind `SCHEDULE`.
+        may_schedule: bool,
     },
     /// Opens any later stream, which then carries credit and settlements.
     Attach(Attach),
@@ -52,6 +54,7 @@ impl ClientFrame {
     pub const CREDIT: u8 = 5;
     pub const SETTLE: u8 = 6;
     pub const LEAVE: u8 = 7;
+    pub const SCHEDULE: u8 = 8;
 
     /// The bytes of a publish's body that come before its batch.
     pub const PUBLISH_FIELDS_BYTES: usize = 20;
@@ -68,11 +71,13 @@ impl ClientFrame {
                 out.put_text(topic);
                 out.put_u8((*consuming).into());
             }),
-            ClientFrame::Publish { request, topic, partition, batch } => outbox.frame(Self::PUBLISH, batch, |out| {
-                out.put_u64_le(*request);
-                out.put_u64_le(topic.0);
-                out.put_u32_le(partition.0);
-            }),
+            ClientFrame::Publish { request, topic, partition, batch, may_schedule } => {
+                outbox.frame(if *may_schedule { Self::SCHEDULE } else { Self::PUBLISH }, batch, |out| {
+                    out.put_u64_le(*request);
+                    out.put_u64_le(topic.0);
+                    out.put_u32_le(partition.0);
+                })
+            }
             ClientFrame::Attach(attach) => outbox.frame(Self::ATTACH, none, |out| attach.write(out)),
             ClientFrame::Leave => outbox.frame(Self::LEAVE, none, |_| {}),
             ClientFrame::Credit { events, bytes } => outbox.frame(Self::CREDIT, none, |out| {
@@ -97,11 +102,12 @@ impl ClientFrame {
             Self::LOOKUP => {
                 ClientFrame::Lookup { request: request(&mut fields)?, topic: fields.text()?, consuming: fields.flag()? }
             }
-            Self::PUBLISH => ClientFrame::Publish {
+            Self::PUBLISH | Self::SCHEDULE => ClientFrame::Publish {
                 request: request(&mut fields)?,
                 topic: TopicId(fields.u64()?),
                 partition: PartitionId(fields.u32()?),
                 batch: fields.rest(),
+                may_schedule: kind == Self::SCHEDULE,
             },
             Self::ATTACH => ClientFrame::Attach(Attach::read(&mut fields)?),
             Self::LEAVE => ClientFrame::Leave,

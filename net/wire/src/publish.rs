@@ -109,6 +109,8 @@ pub struct Placement {
     pub offset: Offset,
     /// Each event's offset, and whether it was a duplicate. Empty unless one was.
     pub positions: Vec<(Offset, bool)>,
+    /// The indexes in `positions`, in order, of the events that wait for their `deliverafter` and have no offset.
+    pub scheduled: Vec<u32>,
 }
 
 impl Placement {
@@ -123,16 +125,27 @@ impl Placement {
         self.positions.get(index as usize).copied().unwrap_or_else(|| (self.offset + u64::from(index), false))
     }
 
+    pub fn is_scheduled(&self, index: u32) -> bool {
+        self.scheduled.binary_search(&index).is_ok()
+    }
+
     pub(crate) fn write(&self, out: &mut BytesMut) {
         out.put_u64_le(self.offset.0);
-        out.put_list(&self.positions, |out, (offset, duplicate)| {
+        out.put_size(self.positions.len());
+        for (&(offset, duplicate), index) in self.positions.iter().zip(0..) {
             out.put_u64_le(offset.0);
-            out.put_u8((*duplicate).into());
-        });
+            out.put_u8(u8::from(self.is_scheduled(index)) << 1 | u8::from(duplicate));
+        }
     }
 
     pub(crate) fn read(fields: &mut Fields) -> Result<Placement, WireError> {
         let offset = Offset(fields.u64()?);
-        Ok(Placement { offset, positions: fields.list(|fields| Ok((Offset(fields.u64()?), fields.flag()?)))? })
+        let listed = fields.list(|fields| match (Offset(fields.u64()?), fields.u8()?) {
+            (offset, flags @ 0..=3) => Ok((offset, flags)),
+            (_, flags) => Err(malformed(format!("the flags {flags} of a position are not known"))),
+        })?;
+        let positions = listed.iter().map(|&(offset, flags)| (offset, flags & 1 != 0)).collect();
+        let scheduled = listed.iter().zip(0..).filter(|((_, flags), _)| flags & 2 != 0).map(|(_, index)| index);
+        Ok(Placement { offset, positions, scheduled: scheduled.collect() })
     }
 }

@@ -73,7 +73,8 @@ async fn publish(client: &Client, topic: &str) -> Result<(), Failed> {
     }
     for receipt in receipts {
         match async { receipt?.await }.await {
-            Ok(Position { partition, offset, duplicate }) => {
+            Ok(Position { scheduled: true, .. }) => println!("{}", json!({"scheduled": true})),
+            Ok(Position { partition, offset, duplicate, .. }) => {
                 println!("{}", json!({"partition": partition, "offset": offset, "duplicate": duplicate}));
             }
             Err(error) => println!("{}", Failed::from(error).json()),

@@ -4,20 +4,27 @@ use bytes::Bytes;
 use weirline_control::{Order, Topic};
 use weirline_core::{Code, Problem};
 use weirline_partition::{Appended, Dedup, Notes, Partitions};
-use weirline_record::{Attributes, Batch, KeyHasher, Limits, PartitionId};
+use weirline_record::{Attributes, Batch, DELIVER_AFTER, KeyHasher, Limits, PartitionId};
 
-use super::{Line, Publication};
+use super::{Line, Publication, Timing};
 
 pub(super) struct ProducerBatch {
     partition: PartitionId,
     batch: Batch,
     limits: Limits,
     notes: Notes,
+    may_schedule: bool,
 }
 
 impl ProducerBatch {
     /// Its events are checked when it is placed.
-    pub fn verify(topic: &Topic, partition: PartitionId, batch: Bytes, limits: &Limits) -> Result<Self, Problem> {
+    pub fn verify(
+        topic: &Topic,
+        partition: PartitionId,
+        batch: Bytes,
+        limits: &Limits,
+        may_schedule: bool,
+    ) -> Result<Self, Problem> {
         if partition.0 >= topic.partition_count() {
             return Err(Problem::invalid(format!("topic {:?} has no partition {partition}", topic.name)));
         }
@@ -29,7 +36,8 @@ impl ProducerBatch {
                 "a batch of Kafka records is taken only over Kafka's protocol",
             ));
         }
-        Ok(ProducerBatch { partition, batch, limits: *limits, notes: Notes::new(topic) })
+        let notes = if may_schedule { Notes::new(topic) } else { Notes::new(topic).immediate() };
+        Ok(ProducerBatch { partition, batch, limits: *limits, notes, may_schedule })
     }
 }
 
@@ -39,6 +47,14 @@ impl Publication for ProducerBatch {
 
     fn size(&self) -> (usize, usize) {
         (self.batch.count() as usize, self.batch.size().max(self.batch.bytes().len()))
+    }
+
+    fn timing(&self) -> Timing {
+        match self.may_schedule {
+            _ if !self.batch.may_have(DELIVER_AFTER) => Timing::Absent,
+            true => Timing::Schedules,
+            false => Timing::Refuses("the Publish frame of protocol version 1"),
+        }
     }
 
     fn place(

@@ -10,7 +10,7 @@ use weirline_partition::{Dedup, Partitions, Writer};
 use weirline_record::{Attributes, BatchBuilder, Event, partition_for_identity};
 use weirline_replica::GroupId;
 
-use super::{Line, Numbered, Publication, Stored};
+use super::{Line, Numbered, Publication, Stored, Timing};
 
 /// One for each event, in input order.
 type Results = Vec<Result<Stored, Rc<Problem>>>;
@@ -53,7 +53,9 @@ impl Loose {
             let answer = answer.map_err(Rc::new);
             for (at, &index) in indexes.iter().enumerate() {
                 let position = answer.as_ref().map(|appended| appended.position(at)).map_err(Rc::clone);
-                results[index] = Some(position.map(|(offset, duplicate)| Stored { partition, offset, duplicate }));
+                let scheduled = answer.as_ref().is_ok_and(|appended| appended.is_scheduled(at));
+                results[index] =
+                    Some(position.map(|(offset, duplicate)| Stored { partition, offset, duplicate, scheduled }));
             }
         }
         Ok(results.into_iter().flatten().collect())
@@ -66,6 +68,10 @@ impl Publication for Loose {
 
     fn size(&self) -> (usize, usize) {
         (self.events.len(), self.events.iter().map(|event| event.bytes().len()).sum())
+    }
+
+    fn timing(&self) -> Timing {
+        Timing::Schedules
     }
 
     fn place(

@@ -8,6 +8,7 @@ mod held;
 mod loose;
 mod numbered;
 mod records;
+mod timing;
 
 use std::future::{Future, ready};
 use std::rc::Rc;
@@ -31,6 +32,7 @@ use self::held::{Held, Line};
 use self::loose::Loose;
 pub use self::numbered::Numbered;
 use self::records::Records;
+use self::timing::Timing;
 use crate::settings::Settings;
 
 /// Where one event is.
@@ -40,6 +42,9 @@ pub struct Stored {
     pub offset: Offset,
     /// The dedup window knew it, and this is its first position.
     pub duplicate: bool,
+    /// It waits for its `deliverafter`, and `offset` means nothing.
+    #[serde(skip)]
+    pub scheduled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -94,6 +99,8 @@ trait Publication: 'static {
 
     /// Its events, and their bytes before any compression.
     fn size(&self) -> (usize, usize);
+
+    fn timing(&self) -> Timing;
 
     /// Finds each event's partition, in the one walk over them. `check` sees each first.
     fn place(
@@ -217,9 +224,20 @@ impl Publisher {
         partition: PartitionId,
         batch: Bytes,
     ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
+        self.publish_or_schedule(context, (topic, partition), batch, false)
+    }
+
+    /// The same. Unless the producer `may_schedule`, an event whose `deliverafter` is in the future is refused.
+    pub fn publish_or_schedule(
+        &self,
+        context: &Context,
+        (topic, partition): (TopicId, PartitionId),
+        batch: Bytes,
+        may_schedule: bool,
+    ) -> impl Future<Output = Result<Appended, Problem>> + use<> {
         let take = || {
             let topic = self.access.topic_by_id(context, topic, Action::Publish)?;
-            let batch = ProducerBatch::verify(&topic, partition, batch, &self.limits)?;
+            let batch = ProducerBatch::verify(&topic, partition, batch, &self.limits, may_schedule)?;
             self.accept(context, &topic, batch, Claims::default())
         };
         take().map_or_else(|problem| Either::Left(ready(Err(problem))), Either::Right)
@@ -276,9 +294,10 @@ impl Publisher {
     ) -> Result<impl Future<Output = Result<P::Stored, Problem>> + use<P>, Problem> {
         self.core.view.state().links.check_writable(topic.id)?;
         if P::IS_PACED { self.access.quotas.check_stored_bytes(context) } else { self.access.quotas.check(context) }?;
-        let allowed = self.access.event_check(context, topic);
+        let (allowed, timing) = (self.access.event_check(context, topic), publication.timing());
         publication.place(&self.partitions, topic, |event, index| {
             check_event(&allowed, topic, event).map_err(|problem| problem.at_event(index))?;
+            timing.check(event, || self.core.runtime.wall_ms()).map_err(|problem| problem.at_event(index))?;
             claims.note(context, topic, event, index);
             Ok(())
         })?;

@@ -23,7 +23,11 @@ impl Numbered {
         if sequence > HIGHEST_REQUEST_NUMBER {
             return Err(Problem::invalid(format!("sequence must be at most {HIGHEST_REQUEST_NUMBER}")));
         }
-        Ok(Numbered { producer: ProducerId(KeyHash::of(producer).0.max(1)), number: sequence })
+        let hashed = ProducerId(KeyHash::of(producer).0.max(1));
+        Ok(Numbered {
+            producer: if hashed.is_scheduler() { ProducerId(hashed.0 >> 1) } else { hashed },
+            number: sequence,
+        })
     }
 
     pub(super) fn keyless_partition(self, partitions: u32) -> PartitionId {

@@ -3,9 +3,9 @@
 use weirline_control::Topic;
 use weirline_core::Problem;
 use weirline_partition::{Appended, Dedup, Notes, Partitions};
-use weirline_record::{Attributes, Batch, PartitionId};
+use weirline_record::{Attributes, Batch, DELIVER_AFTER, PartitionId};
 
-use super::{Line, Publication};
+use super::{Line, Publication, Timing};
 
 pub(super) struct Records {
     partition: PartitionId,
@@ -25,6 +25,10 @@ impl Publication for Records {
 
     fn size(&self) -> (usize, usize) {
         (self.batch.count() as usize, self.batch.size())
+    }
+
+    fn timing(&self) -> Timing {
+        if self.batch.may_have(DELIVER_AFTER) { Timing::Refuses("Kafka's protocol") } else { Timing::Absent }
     }
 
     fn place(

@@ -18,7 +18,7 @@ pub use self::sparse::{HIGHEST_REQUEST_NUMBER, sparse_sequence};
 pub(crate) use self::table::{Placed, Table};
 
 const MINUTE_MS: u64 = 60_000;
-const ACTIVE_MS: u64 = 60 * MINUTE_MS;
+pub(crate) const ACTIVE_MS: u64 = 60 * MINUTE_MS;
 const SILENT_MS: u64 = 7 * 24 * 60 * MINUTE_MS;
 /// Three times as long as any known client retries by default.
 const RETRY_MS: u64 = 15 * MINUTE_MS;
@@ -121,6 +121,20 @@ impl Producers {
                 kafka::earlier_attempt((producer, sequence, events), self.forgotten.kafka, newest_first)
             }
         }
+    }
+
+    /// As [`Producers::earlier_attempt`], for a log that gets only some of a producer's batches, each just after its
+    /// partition has checked the sequence.
+    pub(crate) fn remembered(
+        &self,
+        attempt: Attempt,
+        proposed: impl Iterator<Item = (Placed, u64)>,
+    ) -> Option<(Placed, Option<u64>)> {
+        let Tables { active, silent } = &self.tables[0];
+        let known = active.get(attempt.producer).or_else(|| silent.get(attempt.producer));
+        let committed = known.into_iter().flat_map(|known| known.batches()).map(|placed| (placed, None));
+        let mut batches = committed.chain(proposed.map(|(placed, index)| (placed, Some(index))));
+        batches.find(|(placed, _)| placed.sequence == attempt.sequence)
     }
 
     /// Notes the batch at `index`, keeping at most `limit` producers active.

@@ -5,8 +5,8 @@
 
 use schemars::JsonSchema;
 use serde_json::{Map, Value};
+use weirline_broker::Unreadable;
 use weirline_broker::delivery::Gap;
-use weirline_broker::{Stored, Unreadable};
 use weirline_record::{Event, Offset, PartitionId};
 
 #[derive(JsonSchema)]
@@ -18,7 +18,7 @@ pub(crate) struct Status {
 #[derive(JsonSchema)]
 pub(crate) struct PublishAnswer {
     /// One for each event, in order.
-    results: Vec<Stored>,
+    results: Vec<crate::fault::Published>,
 }
 
 #[derive(JsonSchema)]

@@ -12,7 +12,7 @@ use weirline_record::http::{DecodeError, decode};
 use super::Outcome;
 use crate::answer;
 use crate::call::Call;
-use crate::fault::{EventOutcome, Fault};
+use crate::fault::{EventOutcome, Fault, Published};
 use crate::upload::Limit;
 
 pub(crate) async fn publish(call: &mut Call) -> Outcome {
@@ -32,7 +32,7 @@ pub(crate) async fn publish(call: &mut Call) -> Outcome {
     if prefers_reply(&call.head.headers) {
         return Ok(answer::empty(StatusCode::ACCEPTED));
     }
-    Ok(answer::list("results", &results))
+    Ok(answer::list("results", &Vec::from_iter(results.into_iter().map(Published::from))))
 }
 
 pub(super) async fn read_events(call: &mut Call) -> Result<Vec<Event>, Fault> {
@@ -82,7 +82,7 @@ pub(super) fn failed(failure: PublishFailure) -> Fault {
         PublishOutcome::Partial => "partial",
     };
     let results = failure.results.into_iter().map(|result| match result {
-        Ok(stored) => EventOutcome::Stored(stored),
+        Ok(stored) => EventOutcome::Stored(stored.into()),
         Err(problem) if problem.outcome_unknown() => EventOutcome::Unknown { code: problem.code.name() },
         Err(problem) => EventOutcome::Rejected { code: problem.code.name() },
     });

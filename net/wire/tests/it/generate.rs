@@ -45,7 +45,13 @@ pub fn client_frame() -> impl Strategy<Value = ClientFrame> {
         }),
         (1u64.., any::<(u64, u32, u8)>(), 0..5000usize).prop_map(|(request, (topic, partition, byte), length)| {
             let batch = Bytes::from_iter((0..length).map(|index| index as u8 ^ byte));
-            ClientFrame::Publish { request, topic: TopicId(topic), partition: PartitionId(partition), batch }
+            ClientFrame::Publish {
+                request,
+                topic: TopicId(topic),
+                partition: PartitionId(partition),
+                batch,
+                may_schedule: byte & 1 == 1,
+            }
         }),
         (
             text(),
@@ -103,8 +109,10 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
             }
         ),
         (any::<(u64, u64)>(), vec(any::<(u64, bool)>(), 0..4)).prop_map(|((request, offset), positions)| {
+            let scheduled =
+                positions.iter().zip(0..).filter(|((offset, _), _)| offset & 1 == 1).map(|(_, at)| at).collect();
             let positions = positions.into_iter().map(|(offset, duplicate)| (Offset(offset), duplicate)).collect();
-            ServerFrame::Published { request, placement: Placement { offset: Offset(offset), positions } }
+            ServerFrame::Published { request, placement: Placement { offset: Offset(offset), positions, scheduled } }
         }),
         any::<bool>().prop_map(|shared| ServerFrame::Attached { shared }),
         (range(), vec(0..2000usize, 1..4)).prop_map(|(range, sizes)| {

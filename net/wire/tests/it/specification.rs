@@ -16,10 +16,17 @@ fn every_error_number_is_documented_under_its_name() {
 
 #[test]
 fn the_examples_are_what_the_codec_writes() {
-    let publish =
-        ClientFrame::Publish { request: 2, topic: TopicId(5), partition: PartitionId(3), batch: vec![0; 100].into() };
-    let published =
-        ServerFrame::Published { request: 2, placement: Placement { offset: Offset(9), positions: vec![] } };
+    let publish = ClientFrame::Publish {
+        request: 2,
+        topic: TopicId(5),
+        partition: PartitionId(3),
+        batch: vec![0; 100].into(),
+        may_schedule: false,
+    };
+    let published = ServerFrame::Published {
+        request: 2,
+        placement: Placement { offset: Offset(9), positions: vec![], scheduled: vec![] },
+    };
     let examples = [
         encoded(|outbox| ClientFrame::Hello { token: None, tenant: None }.encode(outbox)),
         encoded(|outbox| ClientFrame::Lookup { request: 1, topic: "orders".into(), consuming: false }.encode(outbox)),

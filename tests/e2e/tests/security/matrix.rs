@@ -236,13 +236,10 @@ fn every_frame_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
                     (lookup(false), false, &no_publish, [Code::Forbidden, Code::NotFound]),
                     (lookup(true), false, &no_consume, [Code::Forbidden, Code::NotFound]),
                 ],
-                ClientFrame::PUBLISH => {
-                    vec![(
-                        publish_frame(topic, &[event(1, "k")]),
-                        false,
-                        &no_publish,
-                        [Code::Forbidden, Code::NotLeader],
-                    )]
+                ClientFrame::PUBLISH | ClientFrame::SCHEDULE => {
+                    let mut frame = publish_frame(topic, &[event(1, "k")]);
+                    frame[1] = kind;
+                    vec![(frame, false, &no_publish, [Code::Forbidden, Code::NotLeader])]
                 }
                 ClientFrame::ATTACH => vec![(attach(), true, &no_consume, [Code::Forbidden, Code::NotFound])],
                 // These have the rule of the attach that must come before them.

@@ -33,7 +33,7 @@ pub(super) async fn publish(stage: &Rc<Stage>, random: &mut Rng, topic: usize, e
     let request = stage.call(stage.core_near(random, None), async move |stage, broker, context| {
         let (count, first) = (events.len(), begin(&stage, events.iter().map(|event| found(event.view()).event)));
         let answer = broker.publisher().publish(&context, &topic_name(topic), events).await;
-        let done = |Stored { partition, offset, duplicate }| {
+        let done = |Stored { partition, offset, duplicate, .. }| {
             if duplicate {
                 stage.count("duplicates");
             }

@@ -259,12 +259,14 @@ impl Producer {
         mut frames: UnboundedReceiver<ClientFrame>,
         answers: UnboundedSender<Answer>,
     ) {
-        while let Some(ClientFrame::Publish { request, topic, partition, batch }) = frames.next().await {
+        while let Some(ClientFrame::Publish { request, topic, partition, batch, may_schedule }) = frames.next().await {
             let longest = if self.stage.is_stormy() && one_in(random, 50) { LATENCY * 1_000 } else { LATENCY };
             self.stage.rest(random, longest).await;
             self.note_arrival(&batch);
-            let (appended, answers) =
-                (broker.publisher().publish_batch(context, topic, partition, batch), answers.clone());
+            let (appended, answers) = (
+                broker.publisher().publish_or_schedule(context, (topic, partition), batch, may_schedule),
+                answers.clone(),
+            );
             broker.runtime().spawn(async move {
                 let answer = appended.await.map(translate::placement).map_err(translate::failure);
                 let _ = answers.unbounded_send((request, answer));

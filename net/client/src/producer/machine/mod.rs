@@ -279,11 +279,12 @@ impl Machine {
                 let request = self.next_number;
                 self.next_number += 1;
                 let was_open = assigned.partition.open_bytes() > 0;
-                let batch = assigned.partition.send(request).bytes().clone();
+                let batch = assigned.partition.send(request);
+                let (may_schedule, batch) = (batch.may_have(weirline_record::DELIVER_AFTER), batch.into_bytes());
                 link.in_flight.insert(request, (index, batch.len()));
                 link.in_flight_bytes += batch.len();
                 let partition = PartitionId(index as u32);
-                ClientFrame::Publish { request, topic: self.topic, partition, batch }.encode(outbox);
+                ClientFrame::Publish { request, topic: self.topic, partition, batch, may_schedule }.encode(outbox);
                 if index == self.keyless && was_open && assigned.partition.open_bytes() == 0 {
                     self.move_keyless(now);
                 }

@@ -18,6 +18,8 @@ pub struct Position {
     pub offset: Offset,
     /// The topic's dedup window had seen the event; this is its first position.
     pub duplicate: bool,
+    /// The event is durable and waits for its `deliverafter`. It has no offset yet, and `offset` is 0.
+    pub scheduled: bool,
 }
 
 /// What became of a batch's events.
@@ -59,8 +61,9 @@ impl Receipt {
             }
             index -= u32::from(index > *taken_out);
         }
-        let (offset, duplicate) = verdict.rest.as_ref().map_err(Clone::clone)?.of(index);
-        Ok(Position { partition: self.partition, offset, duplicate })
+        let placement = verdict.rest.as_ref().map_err(Clone::clone)?;
+        let (offset, duplicate) = placement.of(index);
+        Ok(Position { partition: self.partition, offset, duplicate, scheduled: placement.is_scheduled(index) })
     }
 }
 

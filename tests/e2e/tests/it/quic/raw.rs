@@ -22,7 +22,13 @@ pub fn hello() -> Vec<u8> {
 }
 
 pub fn publish_frame(topic: TopicId, partition: u32, batch: impl Into<Bytes>) -> Vec<u8> {
-    encode(&ClientFrame::Publish { request: 7, topic, partition: PartitionId(partition), batch: batch.into() })
+    encode(&ClientFrame::Publish {
+        request: 7,
+        topic,
+        partition: PartitionId(partition),
+        batch: batch.into(),
+        may_schedule: false,
+    })
 }
 
 /// One stream.
