@@ -15,6 +15,9 @@ use crate::handle::Handle;
 use crate::session::Fetch;
 use crate::{Deliveries, DeliveryRange, Mode, Reach, SettleStatus, Settlement, settling};
 
+/// The default `max_in_flight`. Whoever lowers it means it to bind.
+const AMPLE_IN_FLIGHT: u32 = 65_536;
+
 type Asked = LocalBoxFuture<'static, Result<Deliveries<Block>, Problem>>;
 
 /// An attached consumer. Dropping it hands its open deliveries on at once, as suspects unless it was dismissed.
@@ -33,6 +36,13 @@ impl Consumer {
 
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Whether a delivery may wait for an ack, however wide the stream's window is.
+    pub fn is_paced_by_acks(&self) -> bool {
+        let state = self.handle.sessions.parts.core.view.state();
+        let config = state.delivery.subscription(self.handle.key.subscription).map(|it| &it.config);
+        config.is_none_or(|it| it.ordered || it.max_in_flight < AMPLE_IN_FLIGHT)
     }
 
     /// Waits for deliveries or gaps. The first event is given even if it is longer than `max_bytes`. An error is final.

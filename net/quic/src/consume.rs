@@ -111,9 +111,13 @@ impl Stream<'_> {
                     }
                     let ranges = ranges.into_iter().map(translate::range_in).collect();
                     let settled = self.consumer.settle(ranges, translate::settlement(settlement));
+                    // A client of version 1 knows no such field.
+                    let may_gather = self.reads.batch_version >= 2 && !self.consumer.is_paced_by_acks();
                     replies.send_later(header.length, async move {
                         match settled.await {
-                            Ok(statuses) => ServerFrame::Settled { request, statuses: translate::statuses(statuses) },
+                            Ok(statuses) => {
+                                ServerFrame::Settled { request, statuses: translate::statuses(statuses), may_gather }
+                            }
                             Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
                         }
                     });

@@ -47,6 +47,8 @@ pub enum ServerFrame {
     Settled {
         request: u64,
         statuses: Vec<Status>,
+        /// No delivery waits for an ack, so the client may send them in groups. Without it, the frame ends after the list.
+        may_gather: bool,
     },
     Gap(Gap),
     /// With request 0, the whole stream has failed, and this is its last frame.
@@ -89,9 +91,12 @@ impl ServerFrame {
             }
             ServerFrame::Attached { shared } => out.put_u8((*shared).into()),
             ServerFrame::Run { range, .. } | ServerFrame::Block { range, .. } => range.write(out),
-            ServerFrame::Settled { request, statuses } => {
+            ServerFrame::Settled { request, statuses, may_gather } => {
                 out.put_u64_le(*request);
                 out.put_list(statuses, |out, status| out.put_u8(*status as u8));
+                if *may_gather {
+                    out.put_u8(1);
+                }
             }
             ServerFrame::Gap(gap) => {
                 out.put_u32_le(gap.partition.0);
@@ -119,7 +124,11 @@ impl ServerFrame {
                 ServerFrame::Run { range, events: events.map_err(|error| malformed(error.to_string()))? }
             }
             BLOCK => ServerFrame::Block { range: DeliveryRange::read(&mut fields)?, block: fields.rest() },
-            SETTLED => ServerFrame::Settled { request: fields.u64()?, statuses: fields.list(Status::read)? },
+            SETTLED => ServerFrame::Settled {
+                request: fields.u64()?,
+                statuses: fields.list(Status::read)?,
+                may_gather: !fields.0.is_empty() && fields.flag()?,
+            },
             GAP => ServerFrame::Gap(Gap {
                 partition: PartitionId(fields.u32()?),
                 from: Offset(fields.u64()?),

@@ -65,16 +65,19 @@ async fn silence(connection: &Connection) {
 /// Never returns: the reader sees the stream's end, and the reason for it.
 async fn write(shared: &Shared, id: LinkId, sender: &mut Sender, wake: &Notify) -> Infallible {
     loop {
-        let done = {
+        let (done, held_until) = {
             let mut state = lock(&shared.state);
-            state.fill(id, Instant::now(), &mut sender.outbox);
-            state.ended.is_some() && state.settlements.is_empty()
+            let held_until = state.fill(id, Instant::now(), &mut sender.outbox);
+            (state.ended.is_some() && state.settlements.is_empty(), held_until)
         };
         if done && sender.outbox.is_empty() {
             sender.finish();
             break;
         } else if sender.outbox.is_empty() {
-            wake.notified().await;
+            match held_until {
+                Some(due) => _ = tokio::time::timeout_at(due.into(), wake.notified()).await,
+                None => wake.notified().await,
+            }
         } else if sender.flush().await.is_err() {
             break;
         }
@@ -100,7 +103,10 @@ async fn read(shared: &Shared, id: LinkId, receiver: &mut Receiver, wake: &Notif
                 state.receive_gap(gap);
                 continue;
             }
-            ServerFrame::Settled { request, statuses } => (request, Ok(statuses)),
+            ServerFrame::Settled { request, statuses, may_gather } => {
+                state.settlements.note_pace(id, request, may_gather, Instant::now());
+                (request, Ok(statuses))
+            }
             ServerFrame::Failed { request, failure } => (request, Err(failure)),
             other => return Err(unexpected(&other)),
         };

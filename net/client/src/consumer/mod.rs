@@ -1,6 +1,7 @@
 //! The consumer: a stream of deliveries, and the calls that settle them.
 
 mod delivery;
+mod gather;
 mod link;
 mod settle;
 mod state;
@@ -153,9 +154,10 @@ impl Acker {
     /// what ended the consumer, so confirmations need not be kept.
     pub async fn flush(&self) -> Result<Flushed, Error> {
         let outcomes = lock(&self.0.state).settlements.outcomes();
+        outcomes.iter().for_each(|outcome| outcome.hurry());
         let mut failure = None;
         for outcome in outcomes {
-            failure = failure.or(outcome.wait().await.as_ref().err().cloned());
+            failure = failure.or(outcome.result.wait().await.as_ref().err().cloned());
         }
         let mut state = lock(&self.0.state);
         let flushed = state.settlements.take_summary()?;

@@ -3,15 +3,18 @@
 //! Calls of one kind for one node are gathered into a group, which is one frame. A group is kept until it is
 //! confirmed, and sent again after a broken connection: a settlement names its attempt, so a repeat is harmless.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use tokio::sync::Notify;
 use weirline_wire::{ClientFrame, DeliveryRange, Failure, Outbox, SETTLE_RANGES, Settlement, Status};
 
 use super::delivery::{DeliveryId, LinkId};
+use super::gather::{LONGEST_WAIT, MOST_EVENTS, Pace};
 use crate::Error;
 use crate::once::Once;
 
@@ -22,7 +25,23 @@ const MOST_GROUPS_IN_FLIGHT: usize = 128;
 const JOIN_SEARCH_GROUPS: usize = 16;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 
-pub(super) type Outcome = Once<Result<Vec<Status>, Error>>;
+/// What the calls of one group share.
+#[derive(Debug, Default)]
+pub(super) struct Outcome {
+    pub result: Once<Result<Vec<Status>, Error>>,
+    is_awaited: AtomicBool,
+    /// Wakes the connection that sends the group.
+    sender: Option<Arc<Notify>>,
+}
+
+impl Outcome {
+    /// Ends the group's wait for company.
+    pub fn hurry(&self) {
+        if !self.is_awaited.swap(true, Ordering::Relaxed) {
+            self.sender.iter().for_each(|sender| sender.notify_one());
+        }
+    }
+}
 
 /// Resolves once the settlement is durable, or has failed. Dropping it does not withdraw the settlement.
 #[derive(Debug)]
@@ -35,7 +54,7 @@ pub struct Confirmation {
 impl Confirmation {
     pub(super) fn failed(error: Error) -> Confirmation {
         let outcome = Arc::<Outcome>::default();
-        outcome.resolve(Err(error));
+        outcome.result.resolve(Err(error));
         Confirmation { outcome, index: 0, waiter: None }
     }
 }
@@ -46,7 +65,8 @@ impl Future for Confirmation {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Confirmation { outcome, index, waiter } = self.get_mut();
         let own_part = |result: &Result<Vec<Status>, Error>| Ok(result.as_ref().map_err(Clone::clone)?[*index]);
-        outcome.poll(context, waiter).map(own_part)
+        outcome.hurry();
+        outcome.result.poll(context, waiter).map(own_part)
     }
 }
 
@@ -77,6 +97,7 @@ struct Group {
     link: LinkId,
     settlement: Settlement,
     ranges: Vec<DeliveryRange>,
+    events: u64,
     outcome: Arc<Outcome>,
     since: Instant,
     stage: Stage,
@@ -87,6 +108,7 @@ pub(super) struct Settlements {
     /// Oldest first.
     groups: VecDeque<Group>,
     last_request: u64,
+    paces: BTreeMap<LinkId, Pace>,
     flushed: Flushed,
     first_failure: Option<Error>,
 }
@@ -97,7 +119,12 @@ impl Settlements {
     }
 
     /// Adds a call, and tells whether it began a group.
-    pub fn push(&mut self, id: DeliveryId, settlement: Settlement) -> (Confirmation, bool) {
+    pub fn push(
+        &mut self,
+        id: DeliveryId,
+        settlement: Settlement,
+        sender: Option<&Arc<Notify>>,
+    ) -> (Confirmation, bool) {
         let takes = |group: &&mut Group| {
             (group.link, &group.settlement, &group.stage) == (id.link, &settlement, &Stage::Open)
                 && group.ranges.len() < SETTLE_RANGES
@@ -106,19 +133,43 @@ impl Settlements {
             if !group.ranges.last_mut().is_some_and(|last| last.absorb(&id.range)) {
                 group.ranges.push(id.range);
             }
+            group.events += u64::from(id.range.count);
+            if group.events == MOST_EVENTS {
+                group.outcome.hurry();
+            }
             let index = group.ranges.len() - 1;
             return (Confirmation { outcome: group.outcome.clone(), index, waiter: None }, false);
         }
-        let outcome = Arc::<Outcome>::default();
+        let outcome = Arc::new(Outcome { sender: sender.cloned(), ..Outcome::default() });
         self.groups.push_back(Group {
             link: id.link,
             settlement,
             ranges: vec![id.range],
+            events: id.range.count.into(),
             outcome: outcome.clone(),
             since: Instant::now(),
             stage: Stage::Open,
         });
         (Confirmation { outcome, index: 0, waiter: None }, true)
+    }
+
+    /// Until when all that `via` has to send can wait: one group of acks that is small, and that nobody awaits.
+    pub fn can_wait(&self, via: LinkId, serves: impl Fn(LinkId) -> bool, now: Instant) -> Option<Instant> {
+        let is_unsent = |group: &&Group| !matches!(group.stage, Stage::Sent { .. }) && serves(group.link);
+        let mut unsent = self.groups.iter().filter(is_unsent);
+        let (group, None) = (unsent.next()?, unsent.next()) else { return None };
+        let may_wait = (group.link, &group.settlement, &group.stage) == (via, &Settlement::Ack, &Stage::Open)
+            && group.events < MOST_EVENTS
+            && !group.outcome.is_awaited.load(Ordering::Relaxed)
+            && self.paces.get(&via).is_some_and(|pace| pace.lets_acks_wait(now));
+        Some(group.since + LONGEST_WAIT).filter(|&until| may_wait && now < until)
+    }
+
+    /// Notes what the node says with its answer to `request`, which must not have been taken yet.
+    pub fn note_pace(&mut self, via: LinkId, request: u64, may_gather: bool, now: Instant) {
+        let group = self.groups.iter().find(|group| group.stage == Stage::Sent { via, request });
+        let acked = group.filter(|group| group.settlement == Settlement::Ack).map_or(0, |group| group.events);
+        self.paces.entry(via).or_default().note(acked, may_gather, now);
     }
 
     /// Writes the groups that the connection to `via` should send: those whose node `serves` picks.
@@ -169,10 +220,11 @@ impl Settlements {
             }
             Err(error) => drop(self.first_failure.get_or_insert_with(|| error.clone())),
         }
-        group.outcome.resolve(result);
+        group.outcome.result.resolve(result);
     }
 
     pub fn link_lost(&mut self, id: LinkId, now: Instant) {
+        self.paces.remove(&id);
         for group in &mut self.groups {
             if matches!(group.stage, Stage::Sent { via, .. } if via == id) {
                 group.stage = Stage::Again { at: now, obstacle: None };

@@ -98,8 +98,8 @@ impl State {
         (due && is_wanted && allowed > 0 && self.ended.is_none()).then_some((events as u32, bytes as u32))
     }
 
-    /// Writes the frames that the connection to `node` should send.
-    pub fn fill(&mut self, id: LinkId, now: Instant, outbox: &mut Outbox) {
+    /// Writes the frames that the connection should send, and tells when those that it holds back are due.
+    pub fn fill(&mut self, id: LinkId, now: Instant, outbox: &mut Outbox) -> Option<Instant> {
         if self.links.get_mut(&id).is_some_and(|link| std::mem::take(&mut link.is_leaving)) {
             ClientFrame::Leave.encode(outbox);
         }
@@ -107,8 +107,13 @@ impl State {
         let is_attached = |node| self.links.keys().any(|link| link.node == node);
         let stands_in =
             |maker: LinkId| !self.links.contains_key(&maker) && (maker.node == id.node || !is_attached(maker.node));
-        self.settlements.fill(id, |maker| maker == id || stands_in(maker), now, outbox);
+        let serves = |maker| maker == id || stands_in(maker);
         let credit = self.links.get(&id).and_then(|link| self.credit_due(link));
+        let is_quiet = credit.is_none() && self.ended.is_none() && self.links.get(&id).is_some_and(|it| !it.is_hungry);
+        let held_until = self.settlements.can_wait(id, serves, now).filter(|_| is_quiet);
+        if held_until.is_none() {
+            self.settlements.fill(id, serves, now, outbox);
+        }
         if let (Some((events, bytes)), Some(link)) = (credit, self.links.get_mut(&id)) {
             link.lent_events += u64::from(events);
             link.unused_events += u64::from(events);
@@ -118,6 +123,7 @@ impl State {
         if self.links.get_mut(&id).is_some_and(|link| std::mem::take(&mut link.is_hungry)) {
             ClientFrame::Credit { events: 0, bytes: 0 }.encode(outbox);
         }
+        held_until
     }
 
     /// Notes that the application waits for a delivery. If it holds others meanwhile, it works in parallel or gathers
@@ -136,7 +142,8 @@ impl State {
         if let Some(link) = self.links.get_mut(&id.link).filter(|_| settlement != Settlement::Extend) {
             link.held_events = link.held_events.saturating_sub(id.range.count.into());
         }
-        let (confirmation, is_new) = self.settlements.push(id, settlement);
+        let sender = self.links.get(&id.link).map(|link| &link.wake);
+        let (confirmation, is_new) = self.settlements.push(id, settlement, sender);
         if is_new {
             self.wake_links();
         }

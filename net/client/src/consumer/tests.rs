@@ -62,7 +62,7 @@ fn settles(state: &mut State, node: LinkId) -> Vec<(u64, Vec<DeliveryRange>)> {
 }
 
 fn ack(state: &mut State, offset: u64) -> Confirmation {
-    state.settlements.push(DeliveryId { link: NODE, range: range(offset, 1) }, Settlement::Ack).0
+    state.settle(DeliveryId { link: NODE, range: range(offset, 1) }, Settlement::Ack)
 }
 
 #[test]
@@ -180,5 +180,50 @@ fn closing_consumer_leaves_only_if_the_application_holds_nothing() {
         drop(state.settle(DeliveryId { link: NODE, range: range(0, acked) }, Settlement::Ack));
         state.release_unread(None);
         assert_eq!(frames(&mut state, NODE).contains(&ClientFrame::Leave), leaves);
+    }
+}
+
+/// A consumer whose first `events` acks have been confirmed together, at the time given.
+fn after_acks(events: u64, may_gather: bool) -> (State, Instant) {
+    let (mut state, now) = (state(ConsumerOptions::default()), Instant::now());
+    (0..events).for_each(|offset| drop(ack(&mut state, offset)));
+    frames(&mut state, NODE);
+    state.settlements.note_pace(NODE, 1, may_gather, now);
+    state.settlements.answer(NODE, 1, Ok(vec![Status::Ok]), now);
+    (state, now)
+}
+
+fn holds_back(state: &mut State, now: Instant) -> bool {
+    let mut outbox = Outbox::default();
+    let held_until = state.fill(NODE, now, &mut outbox);
+    assert_eq!(held_until.is_some(), outbox.is_empty());
+    outbox.is_empty()
+}
+
+#[test]
+fn ack_waits_for_company_only_on_a_busy_stream_whose_node_allows_it() {
+    for (events, may_gather, waits) in [(256, true, true), (255, true, false), (256, false, false)] {
+        let (mut state, now) = after_acks(events, may_gather);
+        drop(ack(&mut state, events));
+        assert_eq!(holds_back(&mut state, now), waits, "{events} {may_gather}");
+    }
+}
+
+#[test]
+fn waiting_ack_goes_in_time_or_when_awaited_crowded_followed_or_closed() {
+    let causes: [fn(&mut State, Confirmation, &mut Instant); 5] = [
+        |_, _, now| *now = Instant::now() + Duration::from_millis(10),
+        |_, confirmation, _| assert!(confirmation.now_or_never().is_none()),
+        |state, _, _| (257..320).for_each(|offset| drop(ack(state, offset))),
+        |state, _, _| drop(state.settle(DeliveryId { link: NODE, range: range(257, 1) }, Settlement::Extend)),
+        |state, _, _| state.end(Error::Closed),
+    ];
+    for (number, cause) in causes.into_iter().enumerate() {
+        let (mut state, mut now) = after_acks(256, true);
+        let (confirmation, wake) = (ack(&mut state, 256), state.links[&NODE].wake.clone());
+        assert!(wake.notified().now_or_never().is_some() && holds_back(&mut state, now));
+        cause(&mut state, confirmation, &mut now);
+        assert_eq!(wake.notified().now_or_never().is_some(), number > 0, "cause {number}");
+        assert!(!holds_back(&mut state, now), "cause {number}");
     }
 }

@@ -38,9 +38,15 @@ proptest! {
     fn a_body_that_is_short_or_long_is_refused(frame in server_frame(), cut: Index) {
         // A block states its own length, which is checked by whoever takes it.
         prop_assume!(!matches!(frame, ServerFrame::Block { .. }));
-        let body = encoded(|outbox| frame.encode(outbox)).slice(Header::BYTES..);
-        prop_assert!(ServerFrame::decode(frame.kind(), body.slice(..cut.index(body.len()))).is_err());
-        prop_assert!(ServerFrame::decode(frame.kind(), [&body[..], &[0]].concat().into()).is_err());
+        let [shortest, longest] = [false, true].map(|with_optional_field| {
+            let mut frame = frame.clone();
+            if let ServerFrame::Settled { may_gather, .. } = &mut frame {
+                *may_gather = with_optional_field;
+            }
+            encoded(|outbox| frame.encode(outbox)).slice(Header::BYTES..)
+        });
+        prop_assert!(ServerFrame::decode(frame.kind(), shortest.slice(..cut.index(shortest.len()))).is_err());
+        prop_assert!(ServerFrame::decode(frame.kind(), [&longest[..], &[0]].concat().into()).is_err());
     }
 
     #[test]

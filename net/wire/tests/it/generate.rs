@@ -120,7 +120,8 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
         }),
         (range(), vec(any::<u8>(), 0..3000))
             .prop_map(|(range, block)| ServerFrame::Block { range, block: block.into() }),
-        (any::<u64>(), vec(status, 0..4)).prop_map(|(request, statuses)| ServerFrame::Settled { request, statuses }),
+        (any::<u64>(), vec(status, 0..4), any::<bool>())
+            .prop_map(|(request, statuses, may_gather)| ServerFrame::Settled { request, statuses, may_gather }),
         any::<(u32, u64, u64)>().prop_map(|(partition, from, to)| {
             ServerFrame::Gap(Gap { partition: PartitionId(partition), from: Offset(from), to: Offset(to) })
         }),

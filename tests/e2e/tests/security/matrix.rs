@@ -272,7 +272,7 @@ fn every_frame_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
         intruder.ask(&attach()).await;
         assert_eq!(
             intruder.ask(&settle(range)).await,
-            ServerFrame::Settled { request: 1, statuses: vec![Status::Unknown] }
+            ServerFrame::Settled { request: 1, statuses: vec![Status::Unknown], may_gather: false }
         );
         let [foreign, absent] = [topic, TopicId(999)].map(|topic| publish_frame(topic, &[event(1, "k")]));
         assert_eq!(first.ask(&foreign).await, first.ask(&absent).await);
