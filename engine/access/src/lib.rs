@@ -20,5 +20,5 @@ pub use self::audit::Audit;
 pub use self::context::{Action, Context, ContextView, Principal, Scope};
 pub use self::identity::{AdminToken, ClientCertificate, Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Trust};
 pub use self::quotas::{Connected, Quotas};
-pub use self::rules::{EventCheck, Rule, check_name};
+pub use self::rules::{EventCheck, Rule, check_name, check_pattern};
 pub use self::settings::{AuditSettings, Settings};

@@ -23,8 +23,10 @@ pub enum Rule<'a> {
     Granted(Action, &'a str),
     /// This action on a part of that topic.
     GrantedWithin(Action, &'a str, Scope<'a>),
-    /// This action on the consumer group of this name, in some topic.
+    /// This action on the consumer group, or the subscription, of this name in some topic.
     InGroup(Action, &'a str),
+    /// This action on the subscription of this name, in every topic that its pattern can ever match.
+    Covering { action: Action, pattern: &'a str, subscription: &'a str },
     /// The right to read the nodes' metrics.
     Monitor,
     /// The admin token.
@@ -40,7 +42,21 @@ impl Rule<'_> {
                 lack(context, action, topic, scope)
             }
             Rule::InGroup(action, group) if !context.may_in_group(action, group) => {
-                format!("this needs {} for the group {:?}, which the caller lacks", action.needs(), shown(group))
+                format!(
+                    "this needs {} for the group or subscription {:?}, which the caller lacks",
+                    action.needs(),
+                    shown(group)
+                )
+            }
+            // Only a `*` of a grant fits a `*` of the pattern, so that grant names whatever the pattern matches.
+            Rule::Covering { action, pattern, subscription }
+                if !context.may_within(action, pattern, Scope::Subscription(subscription)) =>
+            {
+                format!(
+                    "this needs {} on all the topics of the subscription {:?}, which the caller lacks",
+                    action.needs(),
+                    shown(subscription)
+                )
             }
             Rule::Monitor if !context.is_monitor() => "this needs the admin token, or one made to monitor".to_owned(),
             Rule::Operator if !context.is_operator() => "this needs the admin token".to_owned(),
@@ -83,19 +99,30 @@ pub fn check_name(kind: &str, name: &str) -> Result<(), Problem> {
     )))
 }
 
+fn is_pattern(text: &str) -> bool {
+    (1..=TEXT_BYTES).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte))
+}
+
+/// Refuses a pattern that no topic's name could match.
+pub fn check_pattern(field: &str, pattern: &str) -> Result<(), Problem> {
+    if is_pattern(pattern) && !pattern.starts_with(['.', '_', '-']) {
+        return Ok(());
+    }
+    Err(Problem::invalid(format!("{field} must be {PATTERN}, and start with a letter, a digit or '*'")))
+}
+
 /// Refuses grants that are too large, or that could not mean what they say.
 pub(crate) fn check_grants(grants: &[Grant]) -> Result<(), String> {
     if grants.len() > MOST_GRANTS {
         return Err(format!("there can be at most {MOST_GRANTS} grants"));
     }
     let is_short = |text: &String| (1..=TEXT_BYTES).contains(&text.len());
-    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
-    let is_pattern = |text: &String| is_short(text) && text.bytes().all(in_pattern);
     let fits = |prefixes: &Vec<String>| (1..=MOST_PREFIXES).contains(&prefixes.len()) && prefixes.iter().all(is_short);
     for (index, grant) in grants.iter().enumerate() {
         let fault = if !is_pattern(&grant.topics) {
             format!("topics must be {PATTERN}")
-        } else if !grant.subscriptions.iter().all(is_pattern) {
+        } else if !grant.subscriptions.as_deref().is_none_or(is_pattern) {
             format!("subscriptions must be {PATTERN}")
         } else if !(1..=5).contains(&grant.actions.len()) {
             "actions must name one to five of publish, consume, subscribe, manage and mirror".to_owned()

@@ -7,7 +7,7 @@ use weirline_access::Access;
 use weirline_cluster::Cluster;
 use weirline_core::{Core, Network, Pieces, StartError};
 use weirline_cursor_groups::CursorGroups;
-use weirline_delivery::{Consumers, DeadLetters, Delivery, Fates, Subscriptions, Webhooks};
+use weirline_delivery::{Consumers, DeadLetters, Delivery, Fates, Replays, Subscriptions, Webhooks};
 use weirline_partition::Partitions;
 use weirline_record::{CoreId, Limits};
 use weirline_runtime::{Job, Runtime};
@@ -152,6 +152,10 @@ impl Broker {
 
     pub fn dead_letters(&self) -> &DeadLetters {
         &self.0.delivery.dead_letters
+    }
+
+    pub fn replays(&self) -> &Replays {
+        &self.0.delivery.replays
     }
 
     pub fn webhooks(&self) -> &Webhooks {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use weirline_core::{Core, Histogram, tenant_name};
 use weirline_delivery::Run;
 use weirline_partition::{Appender, Commit};
-use weirline_record::{Block, SubscriptionId, TopicId};
+use weirline_record::{Block, SubscriptionId};
 use weirline_replica::GroupId;
 
 use crate::spans::{Occasion, Span, Spans, Step};
@@ -49,7 +49,7 @@ impl Observer {
 }
 
 impl weirline_delivery::Observer for Observer {
-    fn delivered(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run<Block>]) {
+    fn delivered(&self, subscription: SubscriptionId, runs: &[Run<Block>]) {
         if runs.is_empty() || !(self.is_detailed || self.spans.are_wanted()) {
             return;
         }
@@ -60,8 +60,9 @@ impl weirline_delivery::Observer for Observer {
                 self.delivery_latency.observe_times(waited, range.count.into());
             }
             self.spans.emit(events.iter(), range.offset, || {
-                let subscription = self.core.view.state().delivery.subscription(subscription)?.name.clone();
-                let group = GroupId { topic, partition: range.cursor.partition };
+                let state = self.core.view.state();
+                let found = state.delivery.subscription(subscription)?;
+                let (subscription, group) = (found.name.clone(), found.log(range.cursor.partition)?);
                 self.occasion(group, Step::Deliver { subscription, attempt: range.attempt }, waited.unwrap_or_default())
             });
         }

@@ -185,7 +185,8 @@ impl From<delivery::Refusal> for Problem {
     fn from(refusal: delivery::Refusal) -> Problem {
         use delivery::Refusal::*;
         let code = match refusal {
-            NoSuchTopic | NoSuchSubscription | NoSuchSubscriber => Code::NotFound,
+            NoSuchTopic | NoSuchSubscription | NoSuchSubscriber | NoSuchReplay => Code::NotFound,
+            TopicsFixed | TooManyWildcards | TooManyReplays | ReplayTooWide => Code::Conflict,
             NoSuchPartition(_) | BelowFloor { .. } | NoSubscribers | FiltersNeedMulticast => Code::Invalid,
             ModeFixed(_) | TooManySubscriptions | TooManySubscribers => Code::Conflict,
             LiveElsewhere(_) | SessionOver | TooManySteps | NoSuchStep => Code::Unavailable,

@@ -16,7 +16,7 @@ use crate::query::{Ask, Freshness};
 
 #[derive(Clone)]
 pub struct CursorGroups {
-    core: Rc<Core>,
+    pub(crate) core: Rc<Core>,
 }
 
 impl CursorGroups {
@@ -41,6 +41,23 @@ impl CursorGroups {
         groups
     }
 
+    /// The groups that have a subscription's cursors, each with their numbers.
+    pub fn of_subscription(&self, id: SubscriptionId) -> BTreeMap<GroupId, Vec<PartitionId>> {
+        let (state, mut groups) = (self.core.view.state(), BTreeMap::<GroupId, Vec<PartitionId>>::new());
+        for (number, log) in state.delivery.subscription(id).into_iter().flat_map(|found| found.logs(&state.topics)) {
+            if let Some(group) = state.topics.cursor_group_of(log) {
+                groups.entry(group).or_default().push(number);
+            }
+        }
+        groups
+    }
+
+    /// The group that has one cursor. `None` if it has been deleted.
+    pub fn of_cursor(&self, id: CursorId) -> Option<GroupId> {
+        let state = self.core.view.state();
+        state.topics.cursor_group_of(state.delivery.subscription(id.key.subscription)?.log(id.partition)?)
+    }
+
     /// Gives the outcome, and whether the command may have committed before, with an outcome that nobody heard.
     pub async fn commit(&self, group: GroupId, command: Command) -> Result<(Outcome, bool), Problem> {
         let limit = self.core.settings.timing.request_timeout();
@@ -54,10 +71,10 @@ impl CursorGroups {
     }
 
     /// Ends once no group takes a write to the subscription's cursors from an epoch that this core knows to be over.
-    pub async fn align(&self, topic: TopicId, subscription: SubscriptionId) -> Result<(), Problem> {
+    pub async fn align(&self, subscription: SubscriptionId) -> Result<(), Problem> {
         let index = self.core.view.state().applied_index;
         let align = |group| self.core.leaders.call(group, Align { group, subscription, index }, Retry::Always);
-        try_join_all(self.of_topic(topic).into_keys().map(align)).await.map(drop)
+        try_join_all(self.of_subscription(subscription).into_keys().map(align)).await.map(drop)
     }
 
     /// An answer that covers every write confirmed before the call. It costs a round among the replicas.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use weirline_core::Core;
-use weirline_cursors::{Command, State, SubscriberKey};
+use weirline_cursors::{Command, CursorId, State, SubscriberKey};
 use weirline_replica::GroupId;
 use weirline_runtime::Signal;
 
@@ -84,5 +84,13 @@ fn deleted(control: &weirline_control::State, cursors: &State) -> Option<Command
     };
     let subscribers: BTreeSet<_> = cursors.cursors().map(|(id, _)| id.key).filter(is_deleted).collect();
     let subscribers: Vec<_> = subscribers.into_iter().take(FORGOTTEN_AT_ONCE).collect();
-    (!subscriptions.is_empty() || !subscribers.is_empty()).then_some(Command::Forget { subscriptions, subscribers })
+    if !subscriptions.is_empty() || !subscribers.is_empty() {
+        return Some(Command::Forget { subscriptions, subscribers });
+    }
+    let has_left = |id: &CursorId| {
+        let wildcard = known.subscription(id.key.subscription).and_then(|found| found.wildcard.as_ref());
+        wildcard.is_some_and(|wildcard| wildcard.has_left(id.partition))
+    };
+    let left: Vec<_> = cursors.cursors().map(|(id, _)| id).filter(has_left).take(FORGOTTEN_AT_ONCE).collect();
+    (!left.is_empty()).then_some(Command::ForgetCursors(left))
 }

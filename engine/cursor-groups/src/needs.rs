@@ -37,14 +37,16 @@ impl Query for EventNeeds {
 
     fn answer(self, reading: Reading<'_>) -> Needs {
         let mut needs = Needs { seen: reading.control.delivery.revision(), ..Needs::default() };
-        for subscription in reading.control.delivery.of_topic(self.0.topic) {
-            for (subscriber, cursor) in reading.cursors_at(subscription, self.0.partition) {
-                let last =
-                    [cursor.log.settled.ranges().next_back(), cursor.log.failures.iter().next_back().map(|it| it.0)];
-                needs.used = last.into_iter().flatten().map(|range| Offset(range.end)).fold(needs.used, Offset::max);
-                let key = SubscriberKey { subscription: subscription.id, subscriber: subscriber.id };
-                needs.holders.extend((!subscriber.dormant).then(|| (cursor.floor(), key)));
+        for (id, subscriber, cursor) in reading.cursors_in(self.0) {
+            #[cfg(feature = "planted-faults")]
+            if weirline_cursors::planted::RETAIN_FOR_NO_WILDCARD.get()
+                && reading.control.delivery.subscription(id.key.subscription).is_some_and(|it| it.wildcard.is_some())
+            {
+                continue;
             }
+            let last = [cursor.log.settled.ranges().next_back(), cursor.log.failures.iter().next_back().map(|it| it.0)];
+            needs.used = last.into_iter().flatten().map(|range| Offset(range.end)).fold(needs.used, Offset::max);
+            needs.holders.extend((!subscriber.dormant).then(|| (reading.first_needed(id, &cursor), id.key)));
         }
         needs.holders.sort_unstable();
         needs.holders.truncate(LISTED_HOLDERS);
@@ -72,12 +74,6 @@ pub(crate) fn serve(replicas: &Rc<Replicas>) {
     query::serve::<LetterNeeds>(replicas);
 }
 
-/// The groups that may point into a subscription's dead-letter log.
-fn groups_of(groups: &CursorGroups, state: &State, subscription: SubscriptionId) -> Vec<GroupId> {
-    let topic = state.delivery.subscription(subscription).map(|found| found.topic);
-    topic.into_iter().flat_map(|topic| groups.of_topic(topic).into_keys()).collect()
-}
-
 /// What is needed of `log`, by a view of the control group that is at least as new as `state`. It asks no group about a
 /// topic without subscriptions.
 pub fn needs_of(
@@ -87,16 +83,16 @@ pub fn needs_of(
     limit: Duration,
 ) -> impl Future<Output = Result<Needs, Problem>> + use<> {
     let (kind, groups) = (state.topics.get(log.topic).map(|topic| topic.kind).unwrap_or_default(), groups.clone());
-    let has_subscriptions = state.delivery.of_topic(log.topic).next().is_some();
+    let has_subscriptions = state.delivery.reading(log.topic).next().is_some();
 
     let mut needs = Needs { seen: state.delivery.revision(), ..Needs::default() };
     let pointing = match kind {
-        TopicKind::DeadLetters { subscription, .. } => Some((subscription, groups_of(&groups, state, subscription))),
+        TopicKind::DeadLetters { subscription, .. } => Some((subscription, groups.of_subscription(subscription))),
         TopicKind::Events | TopicKind::Cursors | TopicKind::Scheduled { .. } => None,
     };
     async move {
         if let Some((subscription, pointing)) = pointing {
-            let asked = pointing.into_iter().map(|group| groups.glance(group, LetterNeeds(subscription), limit));
+            let asked = pointing.into_keys().map(|group| groups.glance(group, LetterNeeds(subscription), limit));
             for Needs { first, used, .. } in try_join_all(asked).await? {
                 (needs.first, needs.used) = (needs.first.into_iter().chain(first).min(), needs.used.max(used));
             }
@@ -109,18 +105,17 @@ pub fn needs_of(
 
 /// The offset, up to `below`, under which no cursor points into a subscription's dead-letter log or ever will. A record
 /// is written before its pointer, so each group must first promise to refuse a pointer that is still on its way.
-pub fn release_letters(
+pub async fn release_letters(
     groups: &CursorGroups,
-    state: &State,
     subscription: SubscriptionId,
     below: Offset,
-) -> impl Future<Output = Result<Offset, Problem>> + use<> {
-    let (pointing, groups) = (groups_of(groups, state, subscription), groups.clone());
-    async move {
-        let release = async |group| match groups.commit(group, Command::ReleaseLetters(subscription, below)).await? {
-            (Outcome::Released(offset), _) => Ok(offset),
-            _ => unexpected(),
-        };
-        Ok(try_join_all(pointing.into_iter().map(release)).await?.into_iter().fold(below, Offset::min))
-    }
+) -> Result<Offset, Problem> {
+    // A record may be from a partition that this core has yet to hear of, in a group that has no other of its cursors.
+    groups.core.control.catch_up().await?;
+    let pointing = groups.of_subscription(subscription).into_keys();
+    let release = async |group| match groups.commit(group, Command::ReleaseLetters(subscription, below)).await? {
+        (Outcome::Released(offset), _) => Ok(offset),
+        _ => unexpected(),
+    };
+    Ok(try_join_all(pointing.map(release)).await?.into_iter().fold(below, Offset::min))
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_control::delivery::{Subscriber, Subscription};
 use weirline_core::{Problem, Request};
 use weirline_cursors::{Cursor, CursorId, State, SubscriberKey};
-use weirline_record::PartitionId;
+use weirline_record::{Offset, PartitionId};
 use weirline_replica::GroupId;
 
 use crate::replicas::Replicas;
@@ -43,8 +43,31 @@ impl<'a> Reading<'a> {
         subscription.subscribers.values().filter_map(move |subscriber| {
             let id =
                 CursorId { key: SubscriberKey { subscription: subscription.id, subscriber: subscriber.id }, partition };
-            Some((subscriber, self.cursors.cursor_under(id, subscriber.assignments.get(partition.0 as usize)?.tenure)))
+            Some((subscriber, self.cursors.cursor_under(id, subscriber.assignment(partition)?.tenure)))
         })
+    }
+
+    /// Every cursor that reads a partition of this group, those of the subscriptions over many topics included.
+    pub fn cursors_in(self, log: GroupId) -> impl Iterator<Item = (CursorId, &'a Subscriber, Cow<'a, Cursor>)> {
+        let readers = self.control.delivery.reading(log.topic);
+        readers.filter_map(move |found| Some((found, found.number_of(log)?))).flat_map(move |(found, partition)| {
+            self.cursors_at(found, partition).map(move |(subscriber, cursor)| {
+                let key = SubscriberKey { subscription: found.id, subscriber: subscriber.id };
+                (CursorId { key, partition }, subscriber, cursor)
+            })
+        })
+    }
+
+    /// The first offset that a cursor needs: its ack floor, or that of a replay, even one that it has yet to be given.
+    pub fn first_needed(self, id: CursorId, cursor: &Cursor) -> Offset {
+        #[cfg(feature = "planted-faults")]
+        if weirline_cursors::planted::RETAIN_FOR_NO_REPLAY.get() {
+            return cursor.floor();
+        }
+        let coming = self.control.delivery.subscription(id.key.subscription).and_then(|found| {
+            found.replays.first_needed(id.key.subscriber, id.partition, |it| it.id > cursor.letters.last_range())
+        });
+        cursor.letters.ranges(0..u64::MAX).map(|run| run.offset).chain(coming).fold(cursor.floor(), Offset::min)
     }
 }
 

@@ -45,6 +45,10 @@ pub struct SubscriptionRequest {
     /// Makes it a webhook. It replaces the sink, and ends its suspension; `null` removes it.
     #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub sink: Option<Option<SinkRequest>>,
+    /// Only for `/v1/subscriptions`: a topic's name, in which each `*` stands for any run of characters. It cannot change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(pattern(r"^[A-Za-z0-9*][A-Za-z0-9._*-]{0,199}$"), extend("x-fixed" = true))]
+    pub topics: Option<String>,
 }
 
 impl SubscriptionRequest {
@@ -62,6 +66,7 @@ impl SubscriptionRequest {
             max_in_flight: Some(config.max_in_flight),
             subscriber_idle_ms: Some(config.subscriber_idle_ms),
             sink: Some(None),
+            topics: None,
         }
     }
 }
@@ -147,7 +152,14 @@ pub enum Suspension {
 #[schemars(rename = "Subscription")]
 pub struct SubscriptionView {
     pub name: String,
+    /// Its topic, or the pattern of its topics.
     pub topic: String,
+    /// The pattern, if it is over many topics.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topics: Option<String>,
+    /// The topics that the pattern matches now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub matched_topics: Option<Vec<String>>,
     pub mode: Mode,
     pub topology: String,
     pub start: String,
@@ -182,6 +194,10 @@ pub struct SubscriptionView {
 #[schemars(rename = "Cursor")]
 pub struct CursorView {
     pub subscriber: Option<String>,
+    /// In a subscription over many topics.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+
     pub partition: PartitionId,
     /// Every event below it is settled.
     pub offset: Offset,
@@ -302,6 +318,9 @@ pub struct SeekRequest {
     pub offsets: Option<BTreeMap<PartitionId, Offset>>,
     /// Moves this subscriber alone.
     pub subscriber: Option<String>,
+    /// Moves the cursors in this topic alone. With many topics, `offsets` needs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
@@ -354,6 +373,10 @@ impl FromStr for DeadLetterOrder {
 pub struct DeadLetter {
     /// Rises with each dead letter of the subscription. An event that fails again after a replay gets a new one.
     pub sequence: u64,
+    /// In a subscription over many topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+
     pub partition: PartitionId,
     pub offset: Offset,
     pub attempts: u32,
@@ -409,6 +432,9 @@ pub struct ReasonCount {
 #[serde(deny_unknown_fields)]
 pub struct DeadLetterSelection {
     pub subscriber: Option<String>,
+    /// With many topics, `partition` and `offsets` need it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
     pub partition: Option<PartitionId>,
     pub offsets: Option<Vec<Offset>>,
     /// Text in the reason, an attribute or the data, in either case.

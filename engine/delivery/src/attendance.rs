@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use weirline_core::FIRST_CORE;
 use weirline_record::time::format_rfc3339;
-use weirline_record::{Address, NodeId};
+use weirline_record::{Address, NodeId, TopicId};
 
 use crate::ConsumerKind;
 use crate::parts::{Parts, Target};
@@ -99,10 +99,11 @@ async fn consumers(parts: &Parts, target: &Target) -> (Vec<ConsumerView>, bool) 
 /// When it was stored, if there is one. `None` if that cannot be told.
 async fn oldest_unsettled(parts: &Parts, target: &Target) -> Option<Option<u64>> {
     let scope = Scope { subscription: Some(target.id), ..Scope::default() };
-    let mut summaries = summarize(parts, (target.topic.id, scope), |_| 0..0, Some(PATIENCE)).await.ok()?;
+    let mut summaries = summarize(parts, (TopicId::default(), scope), |_| 0..0, Some(PATIENCE)).await.ok()?;
     let floors = summaries.remove(&target.id).unwrap_or_default().floors;
     let read = async |(partition, floor)| {
-        let chunk = parts.partitions.reader.read_latest(target.topic.group(partition), floor, 1).await.ok()?;
+        let log = parts.core.view.state().delivery.subscription(target.id)?.log(partition)?;
+        let chunk = parts.partitions.reader.read_latest(log, floor, 1).await.ok()?;
         Some(chunk.batches.first().map(|stored| stored.stored_ms))
     };
     let times: Vec<_> = stream::iter(floors).map(read).buffer_unordered(READ_AT_ONCE).collect().await;

@@ -43,19 +43,18 @@ pub(crate) async fn gather(
     partitions: Vec<(GroupId, Range<u64>)>,
     patience: Duration,
 ) -> BTreeMap<SubscriptionId, Backlog> {
-    let mut queries = BTreeMap::<GroupId, BTreeMap<TopicId, Summarize>>::new();
+    let mut queries = BTreeMap::<GroupId, BTreeMap<(TopicId, Option<SubscriptionId>), Summarize>>::new();
     for (partition, stored) in partitions {
-        let (topic, state) = (partition.topic, parts.core.view.state());
-        if let Some(group) = state.delivery.of_topic(topic).next().and_then(|_| state.topics.cursor_group_of(partition))
-        {
-            let query = || Summarize { topic, scope: Scope::default(), partitions: Vec::new() };
-            queries
-                .entry(group)
-                .or_default()
-                .entry(topic)
-                .or_insert_with(query)
-                .partitions
-                .push((partition.partition, stored));
+        let state = parts.core.view.state();
+        let Some(group) = state.topics.cursor_group_of(partition) else { continue };
+        // One query serves all of a topic's own subscriptions. Each of the others numbers its cursors in its own way.
+        let own = state.delivery.of_topic(partition.topic).take(1).map(|found| (found, None));
+        let wildcards = state.delivery.wildcards_reading(partition.topic).map(|found| (found, Some(found.id)));
+        for (found, subscription) in own.chain(wildcards) {
+            let (topic, scope) = (found.topic, Scope { subscription, ..Scope::default() });
+            let query = queries.entry(group).or_default().entry((topic, subscription));
+            let query = query.or_insert_with(|| Summarize { topic, scope, partitions: Vec::new() });
+            query.partitions.extend(found.number_of(partition).map(|number| (number, stored.clone())));
         }
     }
     let mut requests = Vec::new();
@@ -74,8 +73,8 @@ pub(crate) async fn gather(
     }
     let unanswered = requests.iter().zip(&answers).filter(|(_, answer)| answer.is_err());
     for query in unanswered.flat_map(|((_, many), _)| &many.0) {
-        for subscription in state.delivery.of_topic(query.topic) {
-            backlogs.entry(subscription.id).and_modify(|backlog| backlog.is_whole = false);
+        for id in state.delivery.of_topic(query.topic).map(|found| found.id).chain(query.scope.subscription) {
+            backlogs.entry(id).and_modify(|backlog| backlog.is_whole = false);
         }
     }
     backlogs

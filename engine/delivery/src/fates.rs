@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use weirline_control::delivery::Refusal;
 use weirline_core::Problem;
 use weirline_cursor_groups::{Host, Query, Reading};
 use weirline_cursors::{Cursor, CursorId, Lane, Mark, SubscriberKey};
@@ -80,11 +81,7 @@ impl Query for AskFates {
     type Answer = BTreeMap<(Offset, SubscriberKey), Fate>;
 
     fn answer(self, reading: Reading<'_>) -> Self::Answer {
-        let cursors = reading.control.delivery.of_topic(self.partition.topic).flat_map(|subscription| {
-            reading.cursors_at(subscription, self.partition.partition).map(|(subscriber, cursor)| {
-                (SubscriberKey { subscription: subscription.id, subscriber: subscriber.id }, cursor)
-            })
-        });
+        let cursors = reading.cursors_in(self.partition).map(|(id, _, cursor)| (id.key, cursor));
         let mut fates = BTreeMap::new();
         for (key, cursor) in cursors.take(self.most) {
             fates.extend(
@@ -112,15 +109,16 @@ pub(crate) fn answer_queries(host: &Rc<Host>) {
     host.answer::<ReadCursors>();
 }
 
-/// These cursors of one topic, with every write that was confirmed before the call. A deleted one is left out.
+/// These cursors, with every write that was confirmed before the call. A deleted one is left out.
 pub(crate) async fn read_cursors(
     parts: &Parts,
-    topic: TopicId,
     ids: impl IntoIterator<Item = CursorId>,
 ) -> Result<BTreeMap<CursorId, Cursor>, Problem> {
     let mut by_group = BTreeMap::<GroupId, Vec<CursorId>>::new();
     for id in ids {
-        by_group.entry(parts.groups.of(GroupId { topic, partition: id.partition })?).or_default().push(id);
+        if let Some(group) = parts.groups.of_cursor(id) {
+            by_group.entry(group).or_default().push(id);
+        }
     }
     let read = by_group.into_iter().map(|(group, ids)| parts.groups.ask(group, ReadCursors(ids)));
     Ok(try_join_all(read).await?.into_iter().flatten().collect())
@@ -138,7 +136,7 @@ impl Fates {
         most: usize,
     ) -> Result<(BTreeMap<(Offset, SubscriberKey), Fate>, bool), Problem> {
         let parts = &*self.0;
-        if parts.core.view.state().delivery.of_topic(partition.topic).next().is_none() {
+        if parts.core.view.state().delivery.reading(partition.topic).next().is_none() {
             return Ok((BTreeMap::new(), false));
         }
         let query = AskFates { partition, events, most };
@@ -167,6 +165,8 @@ impl Fates {
 
     /// These cursors of one topic, with every write that was confirmed before the call. A deleted one is left out.
     pub async fn cursors(&self, topic: TopicId, ids: Vec<CursorId>) -> Result<BTreeMap<CursorId, Cursor>, Problem> {
-        read_cursors(&self.0, topic, ids).await
+        let parts = &*self.0;
+        parts.core.view.state().topics.get(topic).ok_or(Refusal::NoSuchTopic)?;
+        read_cursors(parts, ids).await
     }
 }

@@ -17,6 +17,7 @@ mod letters;
 mod metrics;
 mod pages;
 mod parts;
+mod replays;
 mod run;
 mod session;
 mod settings;
@@ -38,13 +39,15 @@ pub use consumer::{Consumer, Pulled};
 pub use consumers::{Consumers, PULL_BYTES};
 pub use fates::{Fate, Fates};
 pub use letters::{DeadLetters, Doomed, LetterRecord, mentions};
-pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, Run, Settlement};
+pub use replays::{ReplayRequest, ReplayState, ReplayView, Replays};
+pub use run::{CursorRef, Deliveries, DeliveryRange, Gap, GapView, Run, Settlement, Source};
 pub use session::{Observer, Totals};
 pub use settings::Settings;
 pub use sinks::{checked_sink, is_private_address, signing_keys, sink_origin};
 pub use subscriptions::Subscriptions;
 pub use webhooks::{Webhook, Webhooks};
 use weirline_access::Access;
+pub use weirline_control::delivery::{MANY_TOPICS, is_pattern};
 use weirline_core::{Core, Report};
 use weirline_cursor_groups::CursorGroups;
 pub use weirline_cursors::Mark;
@@ -58,6 +61,7 @@ pub struct Delivery {
     pub subscriptions: Subscriptions,
     pub consumers: Consumers,
     pub dead_letters: DeadLetters,
+    pub replays: Replays,
     pub webhooks: Webhooks,
     pub fates: Fates,
     sessions: Rc<Sessions>,
@@ -79,6 +83,7 @@ impl Delivery {
         session::answer_for_consumers(&sessions);
         letters::answer_queries(host);
         fates::answer_queries(host);
+        replays::answer_queries(host);
         host.answer::<summaries::Summarize>();
         host.answer::<backlogs::SummarizeMany>();
         host.answer::<settling::AskNextHolder>();
@@ -86,6 +91,7 @@ impl Delivery {
             subscriptions: Subscriptions(parts.clone()),
             consumers: Consumers(sessions.clone()),
             dead_letters: DeadLetters { parts: parts.clone(), forewarning: sessions.forewarning.clone() },
+            replays: Replays(parts.clone()),
             webhooks: Webhooks(sessions.clone()),
             fates: Fates(parts),
             sessions,

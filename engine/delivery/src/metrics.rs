@@ -30,6 +30,9 @@ pub(crate) async fn report(sessions: &Sessions, out: &mut Report) {
         .add(sessions.memory.held_bytes() as u64);
     if sessions.parts.core.address.core == FIRST_CORE {
         report_sinks(&sessions.parts, out);
+        let state = sessions.parts.core.view.state();
+        let replays = state.delivery.subscriptions().flat_map(|subscription| subscription.replays.wanted());
+        out.gauge("replays_running", "Replays of ranges that are under way in the cluster").add(replays.count() as u64);
     }
     let parts = &sessions.parts;
     let led = parts.partitions.replicas.led_ranges().into_iter().map(|(group, kept)| (group, kept.start.0..kept.end.0));
@@ -42,10 +45,9 @@ fn report_sinks(parts: &Parts, out: &mut Report) {
     let family = out.gauge("sink_state", "1 for each sink of the cluster that is failing, paused, suspended or held");
     for subscription in state.delivery.subscriptions() {
         let trouble = subscription.sink_state().filter(|&state| state != SinkState::Active);
-        if let Some((trouble, topic)) = trouble.zip(state.topics.get(subscription.topic)) {
-            let (tenant, name) = (tenant_name(&state, topic.tenant), &*subscription.name);
-            let labels =
-                [("tenant", &*tenant), ("topic", &topic.name), ("subscription", name), ("state", trouble.name())];
+        if let Some((trouble, (tenant, topic))) = trouble.zip(subscription.scope(&state.topics)) {
+            let (tenant, name) = (tenant_name(&state, tenant), &*subscription.name);
+            let labels = [("tenant", &*tenant), ("topic", topic), ("subscription", name), ("state", trouble.name())];
             family.with(&labels, 1);
         }
     }
@@ -64,9 +66,9 @@ fn report_backlogs(parts: &Parts, backlogs: &BTreeMap<SubscriptionId, Backlog>, 
         figures.sort_by_key(|&(_, figure)| Reverse(figure));
         for (id, figure) in figures {
             let Some(subscription) = state.delivery.subscription(id) else { continue };
-            let Some(topic) = state.topics.get(subscription.topic) else { continue };
-            let tenant = tenant_name(&state, topic.tenant);
-            let labels = [("tenant", &*tenant), ("topic", &topic.name), ("subscription", &subscription.name)];
+            let Some((tenant, topic)) = subscription.scope(&state.topics) else { continue };
+            let tenant = tenant_name(&state, tenant);
+            let labels = [("tenant", &*tenant), ("topic", topic), ("subscription", &subscription.name)];
             family.with(&labels, figure);
         }
     }

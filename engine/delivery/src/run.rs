@@ -2,7 +2,9 @@
 //!
 //! A [`DeliveryRange`] names its cursor, epoch, attempt and round, so no two deliveries ever share a name.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -19,6 +21,7 @@ const ID_BYTES: usize = 96;
 pub struct CursorRef {
     pub subscription: SubscriptionId,
     pub subscriber: SubscriberId,
+    /// In a subscription over many topics it is only a number, which [`Deliveries::place`] explains.
     pub partition: PartitionId,
     pub epoch: Epoch,
 }
@@ -37,7 +40,7 @@ impl CursorRef {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct DeliveryRange {
     pub cursor: CursorRef,
-    /// 0, or the generation of a replayed dead letter, which is always a range of one.
+    /// 0, or the generation of a replayed event, which is always a range of one.
     pub replay: u64,
     pub offset: Offset,
     pub count: u32,
@@ -123,7 +126,7 @@ impl Run {
 }
 
 /// Events from `from` up to, but not including, `to`, which retention dropped before they were settled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gap {
     pub partition: PartitionId,
     pub from: Offset,
@@ -131,11 +134,36 @@ pub struct Gap {
     pub to: Offset,
 }
 
+/// Events from `from` up to, but not including, `to`, which retention dropped before they were settled.
+#[derive(Clone, Copy, Debug, Serialize, schemars::JsonSchema)]
+#[schemars(rename = "Gap")]
+pub struct GapView<'a> {
+    /// In a subscription over many topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<&'a str>,
+    pub partition: PartitionId,
+    pub from: Offset,
+    /// The first offset after the gap.
+    pub to: Offset,
+}
+
+/// The partition that a cursor of a subscription over many topics reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub topic: Arc<str>,
+    pub partition: PartitionId,
+}
+
+/// By the cursors' numbers.
+pub(crate) type Sources = BTreeMap<PartitionId, Source>;
+
 /// What a consumer is handed at once.
 #[derive(Clone, Debug, Default)]
 pub struct Deliveries<E = Events> {
     pub runs: Vec<Run<E>>,
     pub gaps: Vec<Gap>,
+    /// Of every run and gap, in a subscription over many topics.
+    pub(crate) sources: Option<Arc<Sources>>,
 }
 
 impl Deliveries<Block> {
@@ -152,7 +180,32 @@ impl<E> Deliveries<E> {
         change: impl Fn(DeliveryRange, E) -> Result<T, Failure>,
     ) -> Result<Deliveries<T>, Failure> {
         let change = |Run { range, events, stored_ms }| Ok(Run { range, events: change(range, events)?, stored_ms });
-        Ok(Deliveries { runs: self.runs.into_iter().map(change).collect::<Result<_, _>>()?, gaps: self.gaps })
+        let runs = self.runs.into_iter().map(change).collect::<Result<_, _>>()?;
+        Ok(Deliveries { runs, gaps: self.gaps, sources: self.sources })
+    }
+
+    /// What the cursor of this number reads. `None` unless the subscription is over many topics.
+    pub fn source(&self, number: PartitionId) -> Option<&Source> {
+        self.sources.as_ref()?.get(&number)
+    }
+
+    /// The partition of a run's or a gap's cursor, and its topic if the subscription has many.
+    pub fn place(&self, number: PartitionId) -> (Option<&str>, PartitionId) {
+        self.source(number).map_or((None, number), |source| (Some(&*source.topic), source.partition))
+    }
+
+    pub fn gap_views(&self) -> impl Iterator<Item = GapView<'_>> {
+        self.gaps.iter().map(|gap| {
+            let (topic, partition) = self.place(gap.partition);
+            GapView { topic, partition, from: gap.from, to: gap.to }
+        })
+    }
+
+    /// Names the topics, and drops what came from one that has been deleted meanwhile.
+    pub(crate) fn name_sources(&mut self, sources: &Arc<Sources>) {
+        self.runs.retain(|run| sources.contains_key(&run.range.cursor.partition));
+        self.gaps.retain(|gap| sources.contains_key(&gap.partition));
+        self.sources = Some(sources.clone());
     }
 
     pub fn is_empty(&self) -> bool {

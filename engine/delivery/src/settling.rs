@@ -92,7 +92,7 @@ pub(crate) async fn by_request(
             Err(status) => statuses[at] = status,
         }
     }
-    let holder = next_holder(parts, target, &elsewhere, &settlement).await?;
+    let holder = next_holder(parts, &elsewhere, &settlement).await?;
     if settlement == Settlement::Extend && holder.is_some() && !here.is_empty() {
         // An extend leaves no trace for the other node to find, so it would be sent back and forth.
         let detail = "these deliveries are held by several nodes; extend those of each pull in a request of their own";
@@ -105,13 +105,14 @@ pub(crate) async fn by_request(
 /// A node that has to hear of the settlement, because it would change one of its cursors.
 async fn next_holder(
     parts: &Parts,
-    target: &Target,
     elsewhere: &[(DeliveryRange, NodeId)],
     settlement: &Settlement,
 ) -> Result<Option<NodeId>, Problem> {
     let mut by_group = BTreeMap::<GroupId, Vec<_>>::new();
     for &(range, node) in elsewhere {
-        by_group.entry(parts.groups.of(target.topic.group(range.cursor.partition))?).or_default().push((range, node));
+        if let Some(group) = parts.groups.of_cursor(range.cursor.id()) {
+            by_group.entry(group).or_default().push((range, node));
+        }
     }
     let ask = |(group, ranges)| parts.groups.ask(group, AskNextHolder { ranges, settlement: settlement.clone() });
     Ok(try_join_all(by_group.into_iter().map(ask)).await?.into_iter().flatten().last())

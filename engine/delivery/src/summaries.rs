@@ -87,7 +87,7 @@ pub(crate) struct Scope {
 pub(crate) struct Summarize {
     pub topic: TopicId,
     pub scope: Scope,
-    /// With the offsets that each keeps.
+    /// The cursors' numbers, with the offsets that each one's partition keeps.
     pub partitions: Vec<(PartitionId, Range<u64>)>,
 }
 
@@ -131,7 +131,8 @@ pub(crate) fn cursor_id(
     weirline_cursors::CursorId { key: weirline_cursors::SubscriberKey { subscription, subscriber }, partition }
 }
 
-/// `stored` gives the offsets that a partition keeps. With `patience`, a group whose leader does not answer in that time
+/// `topic` counts only if `scope` names no subscription. `stored` gives the offsets that the partition of a cursor keeps.
+/// With `patience`, a group whose leader does not answer in that time
 /// is read at any replica.
 pub(crate) async fn summarize(
     parts: &Parts,
@@ -147,7 +148,8 @@ pub(crate) async fn summarize(
         }
     };
     let mut summaries = Summaries::new();
-    for (id, part) in try_join_all(parts.groups.of_topic(topic).into_iter().map(ask)).await?.into_iter().flatten() {
+    let groups = scope.subscription.map_or_else(|| parts.groups.of_topic(topic), |id| parts.groups.of_subscription(id));
+    for (id, part) in try_join_all(groups.into_iter().map(ask)).await?.into_iter().flatten() {
         let summary = summaries.entry(id).or_default();
         summary.total.add(part.total);
         summary.tally.add(part.tally);

@@ -17,6 +17,7 @@ use weirline_record::SubscriptionId;
 
 use crate::letters::carry_out_next;
 use crate::parts::Parts;
+use crate::replays;
 use crate::summaries::{Scope, summarize};
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -25,6 +26,7 @@ const LONGEST_SWEEP_PERIOD: Duration = Duration::from_secs(600);
 
 pub(crate) async fn run(parts: Rc<Parts>) {
     let (core, mut seen, mut sweeper, mut pending) = (&parts.core, 0, Sweeper::default(), BTreeSet::new());
+    let mut replaying = Vec::new();
     while !core.presence.is_leaving() {
         let is_ours =
             core.view.state().live_nodes().first() == Some(&core.address.node) && core.presence.session().is_some();
@@ -34,10 +36,12 @@ pub(crate) async fn run(parts: Rc<Parts>) {
             let (revision, before) = (core.view.state().delivery.revision(), pending.clone());
             if std::mem::replace(&mut seen, revision) != revision {
                 (sweeper.period, pending) = (sweep_period(&core.view.state()), pending_steps(&core.view.state()));
+                replaying = replays::unfinished(&core.view.state());
             }
             // A step that fails is still there in the next round.
             join_all(pending.intersection(&before).map(|&(subscription, _)| carry_out_next(&parts, subscription)))
                 .await;
+            join_all(replaying.iter().map(|&subscription| replays::tend(&parts, subscription))).await;
             sweeper.sweep(&parts).await;
         }
         core.runtime.sleep(ROUND).await;
@@ -93,13 +97,18 @@ async fn remove_dormant(parts: &Parts) -> Result<(), Problem> {
         let candidates = state.delivery.subscriptions().filter_map(|found| {
             let dormant = found.subscribers.values().filter(|it| it.dormant && it.filters == NO_FILTERS);
             let ids: Vec<_> = dormant.map(|subscriber| subscriber.id).collect();
-            (!ids.is_empty()).then_some((found.id, found.topic, found.letter_log.is_some(), ids))
+            (!ids.is_empty()).then_some((
+                found.id,
+                found.topic,
+                found.letter_log.is_some() || found.replays.wanted().next().is_some(),
+                ids,
+            ))
         });
         (state.delivery.revision(), candidates.collect::<Vec<_>>())
     };
     let mut subscribers = Vec::new();
-    for (subscription, topic, has_had_letters, mut ids) in candidates {
-        if has_had_letters {
+    for (subscription, topic, may_hold_more, mut ids) in candidates {
+        if may_hold_more {
             let scope = Scope { subscription: Some(subscription), subscriber: None, listed: usize::MAX };
             let summaries = summarize(parts, (topic, scope), |_| 0..0, None).await?;
             let cursors = summaries.values().flat_map(|summary| &summary.cursors);

@@ -16,7 +16,7 @@ use crate::consumers::seat;
 use crate::dispatcher::Pace;
 use crate::parts::{Parts, Target};
 use crate::session::{Fetch, Sessions, hashed_core};
-use crate::{Consumer, Mode, Pulled, Reach, Sink, SinkHealth, SinkState};
+use crate::{Consumer, DeliveryRange, Mode, Pulled, Reach, Sink, SinkHealth, SinkState};
 
 /// A subscription's sink, as it was at one moment.
 pub struct Webhook {
@@ -24,6 +24,7 @@ pub struct Webhook {
     tenant: TenantId,
     mode: Mode,
     pub id: SubscriptionId,
+    /// Or the pattern of its topics.
     pub topic: String,
     pub subscription: String,
     pub sink: Sink,
@@ -53,13 +54,13 @@ impl Webhooks {
     pub fn get(&self, id: SubscriptionId) -> Option<Webhook> {
         let state = self.0.parts.core.view.state();
         let subscription = state.delivery.subscription(id)?;
-        let topic = state.topics.get(subscription.topic)?;
+        let (tenant, topic) = subscription.scope(&state.topics)?;
         Some(Webhook {
             sessions: self.0.clone(),
-            tenant: topic.tenant,
+            tenant,
             mode: subscription.config.mode,
             id,
-            topic: topic.name.clone(),
+            topic: topic.to_owned(),
             subscription: subscription.name.clone(),
             sink: subscription.config.sink.clone()?,
         })
@@ -71,6 +72,13 @@ impl Webhook {
     pub fn is_current(&self) -> bool {
         let state = self.sessions.parts.core.view.state();
         state.delivery.subscription(self.id).is_some_and(|found| found.config.sink.as_ref() == Some(&self.sink))
+    }
+
+    /// The topic that a delivery came from, if the subscription has many.
+    pub fn topic_of(&self, delivery: &DeliveryRange) -> Option<String> {
+        let state = self.sessions.parts.core.view.state();
+        let found = state.delivery.subscription(self.id).filter(|found| found.wildcard.is_some())?;
+        Some(state.topics.get(found.log(delivery.cursor.partition)?.topic)?.name.clone())
     }
 
     /// The subscription's ack timeout as it is now; `None` once it is deleted.
@@ -136,15 +144,14 @@ pub(crate) async fn sink_subscriber(parts: &Parts, id: SubscriptionId) -> Result
     let target = {
         let state = parts.core.view.state();
         let deleted = || Problem::new(Code::NotFound, "the subscription has been deleted");
-        let Subscription { topic, config, subscriber_names, .. } =
+        let found @ Subscription { config, subscriber_names, .. } =
             state.delivery.subscription(id).ok_or_else(deleted)?;
         match subscriber_names.get(SINK_SUBSCRIBER) {
             Some(&subscriber) => return Ok(subscriber),
             None if !config.mode.is_sticky() || config.sink.is_none() => return Ok(SHARED),
             None => {}
         }
-        let topic = state.topics.get(*topic).cloned().ok_or_else(deleted)?;
-        Target { topic, id, mode: config.mode, start: config.start, precondition: None }
+        Target::of(found, None)
     };
     Ok(parts.put_subscriber(&target, SINK_SUBSCRIBER.to_owned(), None).await?.0)
 }

@@ -77,7 +77,8 @@ async fn next_span(shared: &mut SharedLog<'_>, letters: &[Letter]) -> Result<Spa
             None if !batch.is_empty() => break,
             Some((event, stored_ms)) => {
                 let Letter { subscriber, partition, offset, attempts, reason, time_ms, .. } = letter.clone();
-                let record = LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event };
+                let record =
+                    LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event, kafka: None };
                 batch.push(record.encode()?.view());
                 span.stored_ms = stored_ms;
             }

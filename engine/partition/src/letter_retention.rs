@@ -54,8 +54,8 @@ pub(crate) async fn log_start(core: &Rc<Core>, replica: &Replica, subscription: 
     if needed <= floor {
         return None;
     }
-    let released = release_letters(&CursorGroups::new(core), &core.view.state(), subscription, needed);
-    Some(LogStart { group: replica.id, offset: released.await.ok()?, seen: None }).filter(|start| start.offset > floor)
+    let offset = release_letters(&CursorGroups::new(core), subscription, needed).await.ok()?;
+    Some(LogStart { group: replica.id, offset, seen: None }).filter(|start| start.offset > floor)
 }
 
 /// Whether a replica should seal its open segment, because the log starts within it or after it.

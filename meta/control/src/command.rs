@@ -269,6 +269,7 @@ impl Command {
     pub(crate) fn sink_owner(&self) -> Option<crate::TokenId> {
         match self {
             Command::Delivery(delivery::Command::PutSubscription { change, .. }) => change.sink_owner(),
+            Command::Delivery(delivery::Command::PutWildcard(put)) => put.change.sink_owner(),
             Command::Agent(_, agents::Command::PutPush(push)) => push.config.sink_owner(),
             _ => None,
         }

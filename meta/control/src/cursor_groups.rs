@@ -106,11 +106,14 @@ pub(crate) fn open_letter_log(state: &mut State, id: SubscriptionId) -> Result<O
     if let Some(topic) = subscription.letter_log {
         return Ok(Outcome::Topic { topic, created: false });
     }
-    let topic: Rc<Topic> = state.topics.get(subscription.topic).ok_or(Refusal::NoSuchTopic)?.clone();
-    let turn = (id.0 % u64::from(topic.partition_count())) as usize;
+    let logs = subscription.logs(&state.topics);
+    let (_, beside) = *logs.get((id.0 % logs.len().max(1) as u64) as usize).ok_or(Refusal::NoSuchTopic)?;
+    let topic: Rc<Topic> = state.topics.get(beside.topic).ok_or(Refusal::NoSuchTopic)?.clone();
+    let (turn, scope) =
+        (beside.partition.0 as usize, subscription.wildcard.as_ref().map_or(&topic.name, |it| &it.pattern));
     let nodes = nodes_beside(state, &topic.partitions[turn], turn);
     descriptors::check(state, [&nodes].into_iter())?;
-    let name = format!("{}/{}/dead-letters/{id}", topic.name, subscription.name);
+    let name = format!("{scope}/{}/dead-letters/{id}", subscription.name);
     let partitions = vec![Partition::new(&nodes, 0, &mut state.members.clone())];
     let log = add_internal(state, name, TopicKind::DeadLetters { subscription: id, tenant: topic.tenant }, partitions);
     let slot = topic.partitions[turn].replicas[0].slot;

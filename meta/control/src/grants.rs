@@ -34,7 +34,7 @@ pub struct Grant {
     pub subscriptions: Option<String>,
 }
 
-fn fits(pattern: &str, name: &str) -> bool {
+pub(crate) fn fits(pattern: &str, name: &str) -> bool {
     let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
     let between = name.strip_prefix(head).and_then(|left| left.strip_suffix(tail));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::TenantId;
 
 use crate::agents::{Card, TASKS_PREFIX};
-use crate::delivery::Config;
+use crate::delivery::{Config, is_pattern};
 use crate::{Quota, State, TopicSettings};
 
 /// Something that has settings, by its names.
@@ -51,7 +51,10 @@ impl Precondition {
 
 fn settings_of(state: &State, tenant: TenantId, resource: &Resource) -> Option<Settings> {
     let topic_named = |name: &str| state.topics.named(tenant, name);
-    let subscription_named = |topic: &str, name: &str| state.delivery.named(topic_named(topic)?.id, name);
+    let subscription_named = |topic: &str, name: &str| match is_pattern(topic) {
+        true => state.delivery.wildcard_named(tenant, name),
+        false => state.delivery.named(topic_named(topic)?.id, name),
+    };
     Some(match resource {
         Resource::Tenant(name) => Settings::Tenant(state.tenants.named(name)?.quotas.clone()),
         Resource::Topic(name) => {

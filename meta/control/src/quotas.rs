@@ -55,16 +55,14 @@ pub struct Exceeded {
 }
 
 pub(crate) fn counted(state: &State, tenant: TenantId, quota: Quota) -> Option<u64> {
-    let topics = state.topics.of_tenant(tenant);
+    let of_topics = state.topics.of_tenant(tenant).flat_map(|topic| state.delivery.of_topic(topic.id));
+    let subscriptions = of_topics.chain(state.delivery.wildcards(tenant));
     match quota {
         Quota::Topics => Some(state.topics.by_name.get(&tenant).map_or(0, |names| names.len() as u64)),
         Quota::Partitions => Some(state.topics.census().partitions.of(tenant) as u64),
-        Quota::Subscriptions => {
-            let subscriptions: usize = topics.map(|topic| state.delivery.of_topic(topic.id).count()).sum();
-            Some((subscriptions + state.consumer_groups.count_of(tenant)) as u64)
-        }
+        Quota::Subscriptions => Some((subscriptions.count() + state.consumer_groups.count_of(tenant)) as u64),
         Quota::Subscribers => {
-            let names = topics.flat_map(|topic| state.delivery.of_topic(topic.id)).map(|it| &it.subscriber_names);
+            let names = subscriptions.map(|it| &it.subscriber_names);
             Some(names.map(|names| names.len() as u64 - u64::from(names.contains_key(SINK_SUBSCRIBER))).sum())
         }
         _ => None,
@@ -99,6 +97,15 @@ pub(crate) fn check_subscription(state: &State, topic: TopicId, name: &str) -> R
     }
 }
 
+/// A subscription over many topics counts as one.
+pub(crate) fn check_wildcard(state: &State, tenant: TenantId, name: &str) -> Result<(), Refusal> {
+    match state.delivery.wildcard_named(tenant, name) {
+        _ if state.is_restoring() => Err(Refusal::Restoring),
+        Some(_) => Ok(()),
+        None => check_group(state, tenant),
+    }
+}
+
 /// A consumer group counts as one subscription.
 pub(crate) fn check_group(state: &State, tenant: TenantId) -> Result<(), Refusal> {
     state.tenants.get(tenant).ok_or(Refusal::Tenant(TenantRefusal::NoSuchTenant))?;
@@ -108,8 +115,8 @@ pub(crate) fn check_group(state: &State, tenant: TenantId) -> Result<(), Refusal
 /// A sink's own subscriber comes with its subscription, and is not counted.
 pub(crate) fn check_subscriber(state: &State, subscription: SubscriptionId, name: &str) -> Result<(), Refusal> {
     let is_new = |found: &&Subscription| name != SINK_SUBSCRIBER && !found.subscriber_names.contains_key(name);
-    match state.delivery.subscription(subscription).filter(is_new).and_then(|found| state.topics.get(found.topic)) {
-        Some(topic) => check_room(state, topic.tenant, Quota::Subscribers, 1),
+    match state.delivery.subscription(subscription).filter(is_new).and_then(|found| found.scope(&state.topics)) {
+        Some((tenant, _)) => check_room(state, tenant, Quota::Subscribers, 1),
         None => Ok(()),
     }
 }

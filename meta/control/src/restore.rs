@@ -131,6 +131,7 @@ fn begin(
     for id in state.topics.all().map(|topic| topic.id).collect::<Vec<_>>() {
         topics::delete(state, id)?;
     }
+    state.delivery.drop_wildcards(|_| true);
     // Their ids may be those of the backup's topics.
     state.delivery.orphaned_logs.clear();
     (state.consumer_groups, state.links) = Default::default();

@@ -1,6 +1,7 @@
 //! The whole replicated state, and the one function that changes it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -11,8 +12,8 @@ use crate::agents::{self, Agents};
 use crate::codec::{self, DecodeError};
 use crate::{
     Cluster, Command, DescriptorShortage, Entry, LogStart, Member, Outcome, Quota, Restore, SYSTEM_TENANT, Standing,
-    Tenants, TokenId, Topics, audit, cursor_groups, delivery, descriptors, format1, links, members, quotas, restore,
-    tenants, topics, versions,
+    Tenants, TokenId, Topic, Topics, audit, cursor_groups, delivery, descriptors, format1, links, members, quotas,
+    restore, tenants, topics, versions,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,6 +52,7 @@ impl State {
         let owner = command.sink_owner();
         let outcome = links::check(self, &command).map_or_else(Outcome::Refused, |()| self.carry_out(command));
         links::note_outcome(self, &outcome);
+        self.join_wildcards(&outcome);
         // A sink may commit after the revocation of the token that gave it.
         if let Some(owner) = owner.filter(|&owner| self.tenants.token(owner).is_none()) {
             self.delivery.suspend_sinks_of(owner);
@@ -154,7 +156,13 @@ impl State {
                 {
                     return Outcome::Refused(refusal);
                 }
-                if let delivery::Command::PutSubscriber { subscription, name, .. } = &command
+                if let delivery::Command::PutWildcard(put) = &command
+                    && let Err(refusal) = quotas::check_wildcard(self, put.tenant, &put.name)
+                {
+                    return Outcome::Refused(refusal);
+                }
+                if let delivery::Command::PutSubscriber { subscription, name, .. }
+                | delivery::Command::PutWildcardSubscriber { subscription, name, .. } = &command
                     && let Err(refusal) = quotas::check_subscriber(self, *subscription, name)
                 {
                     return Outcome::Refused(refusal);
@@ -286,6 +294,21 @@ impl State {
 
     pub fn decode(bytes: &[u8]) -> Result<State, DecodeError> {
         if bytes.first() == Some(&format1::VERSION) { format1::decode_state(bytes) } else { codec::decode(bytes) }
+    }
+
+    /// Gives the subscriptions over many topics a cursor in each partition that the last command has made them match.
+    fn join_wildcards(&mut self, outcome: &Outcome) {
+        if let Outcome::Delivery(delivery::Outcome::Subscription { id, created: true }) = *outcome {
+            delivery::wildcards::complete(&mut self.delivery, id, &self.topics);
+        }
+        for id in std::mem::take(&mut self.topics.widened) {
+            // A whole restore brings the topics without their names, and then its own subscriptions.
+            let is_named =
+                |topic: &&Rc<Topic>| self.topics.named(topic.tenant, &topic.name).is_some_and(|it| it.id == id);
+            if let Some(topic) = self.topics.get(id).filter(is_named) {
+                delivery::wildcards::admit(&mut self.delivery, topic);
+            }
+        }
     }
 
     fn reassign(&mut self, group: GroupId, version: u32, nodes: &[NodeId]) {

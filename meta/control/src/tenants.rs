@@ -232,6 +232,7 @@ pub(crate) fn apply(state: &mut State, command: TenantCommand) -> Result<Outcome
             deleted.inspect(|_| {
                 state.consumer_groups.drop_tenant(id);
                 state.links.drop_tenant(id);
+                state.delivery.drop_wildcards(|tenant| tenant == id);
             })
         }
         TenantCommand::Issue(token) if state.tenants.token(token.id).is_some() => return Err(Refusal::Outdated),

@@ -253,6 +253,9 @@ pub struct Topics {
     pub(crate) growing: BTreeMap<TopicId, Growing>,
     #[serde(skip)]
     pub(crate) books: Books,
+    /// Those that were made or given partitions, until the same entry has told the subscriptions over many topics.
+    #[serde(skip)]
+    pub(crate) widened: Vec<TopicId>,
 }
 
 impl Topics {
@@ -360,6 +363,7 @@ impl Topics {
     /// Puts a topic in under its own id, without a name.
     pub(crate) fn insert(&mut self, topic: Topic) {
         self.touch_all(topic.groups());
+        self.widened.push(topic.id);
         self.by_id.insert(topic.id, Rc::new(topic));
     }
 
@@ -373,6 +377,9 @@ impl Topics {
     }
 
     pub(crate) fn add_partition(&mut self, id: TopicId, partition: Partition) {
+        if self.widened.last() != Some(&id) {
+            self.widened.push(id);
+        }
         self.books.touch(&self.by_id, GroupId { topic: id, partition: PartitionId(self.by_id[&id].partition_count()) });
         Rc::make_mut(self.by_id.get_mut(&id).expect("the caller found it")).partitions.push(partition);
     }

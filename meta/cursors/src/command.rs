@@ -108,6 +108,17 @@ pub struct LetterStep {
     pub replay: bool,
 }
 
+/// The part of a replay of a range that is for some cursors. Each takes it once, and none after a later one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RangeStep {
+    /// Rises with each such replay of the subscription.
+    pub id: u64,
+    /// Each with its offsets. One that the group lacks is made, under this tenure.
+    pub cursors: Vec<(CursorId, Tenure, Range<u64>)>,
+    /// What is left of it is settled.
+    pub is_cancelled: bool,
+}
+
 /// Each may be repeated, at any later time, unless it says otherwise.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -129,6 +140,9 @@ pub enum Command {
     Groups(GroupCommand),
     /// Takes a link's copies of another cluster's cursors, but for those that it has in a later epoch.
     Follow(crate::Copies),
+    ReplayRange(RangeStep),
+    /// Drops the cursors whose topics have left their subscriptions.
+    ForgetCursors(Vec<CursorId>),
 }
 
 impl Command {

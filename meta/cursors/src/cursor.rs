@@ -168,6 +168,14 @@ impl Cursor {
         taken.iter().map(|run| run.end - run.start).sum()
     }
 
+    /// Settles what is left of a replay of a range.
+    pub(crate) fn cancel_range(&mut self, id: u64) {
+        let left = self.letters.ranges(0..u64::MAX).filter(|run| run.id == id).map(|run| run.generations);
+        for generations in left.collect::<Vec<_>>() {
+            self.settle(Lane::Replay, generations);
+        }
+    }
+
     fn settle(&mut self, lane: Lane, range: Range<u64>) {
         match lane {
             Lane::Log => self.log.settle(range),

@@ -13,6 +13,7 @@ pub struct SubscriberKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct CursorId {
     pub key: SubscriberKey,
+    /// In a subscription over many topics, the number that it has given to a partition of one.
     pub partition: PartitionId,
 }
 

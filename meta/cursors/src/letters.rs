@@ -1,4 +1,4 @@
-//! Where a cursor's dead letters are in its subscription's dead-letter log.
+//! Where a cursor's dead letters are in its subscription's dead-letter log, and what it is to deliver again.
 //!
 //! Events that follow one another in both logs are one run, so the size follows the runs and not the letters.
 
@@ -35,6 +35,16 @@ pub struct Replay {
     pub stored_at: Offset,
 }
 
+/// Events of the partition itself that are on their way out again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReplayedRange {
+    /// Of the replay that they are part of.
+    pub id: u64,
+    pub generations: Range<u64>,
+    /// Of the first.
+    pub offset: Offset,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Letters {
     /// By the event's offset in its own partition, so that an event is never here twice.
@@ -42,6 +52,10 @@ pub struct Letters {
     /// The replays that are not settled, by generation: the shifts to their offsets and to their records.
     replays: RangeMap<(Shift, Shift)>,
     last_generation: u64,
+    /// The replays of ranges that are not settled, by generation: the shift to their offsets, and their ids.
+    ranges: RangeMap<(Shift, u64)>,
+    /// The id of the last of those that was queued.
+    last_range: u64,
 }
 
 fn count<V: Clone + PartialEq>(map: &RangeMap<V>) -> u64 {
@@ -59,17 +73,18 @@ impl Letters {
     }
 
     pub fn replay_count(&self) -> u64 {
-        count(&self.replays)
+        count(&self.replays) + count(&self.ranges)
     }
 
     /// Whether there is neither a dead letter nor a replay.
     pub fn is_empty(&self) -> bool {
-        self.kept.is_empty() && self.replays.is_empty()
+        self.kept.is_empty() && self.replays.is_empty() && self.ranges.is_empty()
     }
 
-    /// Whether events of `lane` can become dead letters. A replay keeps its place, as it may become one again.
+    /// Whether events of `lane` can become dead letters. A replayed letter keeps its place, as it may become one again.
     pub fn has_room_for(&self, lane: Lane) -> bool {
-        lane == Lane::Replay || self.kept.len() + self.replays.len() < LETTER_RUNS_PER_CURSOR
+        (lane == Lane::Replay && self.ranges.is_empty())
+            || self.kept.len() + self.replays.len() < LETTER_RUNS_PER_CURSOR
     }
 
     /// The generation that the next replayed event takes. The first is 1.
@@ -79,7 +94,7 @@ impl Letters {
 
     /// A copy without the letters that are kept.
     pub fn only_replays(&self) -> Letters {
-        Letters { kept: RangeMap::default(), replays: self.replays.clone(), last_generation: self.last_generation }
+        Letters { kept: RangeMap::default(), replays: self.replays.clone(), ranges: self.ranges.clone(), ..*self }
     }
 
     /// The runs within `offsets`, each with the place of its first record.
@@ -94,6 +109,29 @@ impl Letters {
         })
     }
 
+    /// The runs of replayed ranges within `generations`.
+    pub fn ranges(&self, generations: Range<u64>) -> impl Iterator<Item = ReplayedRange> {
+        self.ranges.within(generations).map(|(generations, &(shift, id))| ReplayedRange {
+            id,
+            offset: shift.of(generations.start),
+            generations,
+        })
+    }
+
+    /// The id of the last replay of a range that it has been given, or 0.
+    pub fn last_range(&self) -> u64 {
+        self.last_range
+    }
+
+    /// Queues `offsets` of the partition, unless it has been given this replay or a later one.
+    pub(crate) fn queue_range(&mut self, id: u64, offsets: Range<u64>) {
+        if id > self.last_range {
+            let (first, count) = (self.next_generation(), offsets.end.saturating_sub(offsets.start));
+            self.ranges.set(first..first + count, (Shift::between(first, Offset(offsets.start)), id));
+            (self.last_generation, self.last_range) = (self.last_generation + count, id);
+        }
+    }
+
     /// The records that a dead letter or a replay points to.
     pub fn records(&self) -> impl Iterator<Item = Range<Offset>> {
         let replays = self.replays(0..u64::MAX).map(|(run, first)| (run, first.stored_at));
@@ -104,7 +142,10 @@ impl Letters {
     pub fn add(&mut self, lane: Lane, positions: Range<u64>, stored_at: Offset) -> u64 {
         let runs: Vec<(Range<u64>, Offset)> = match lane {
             Lane::Log => vec![(positions.clone(), Offset(positions.start))],
-            Lane::Replay => self.replays(positions.clone()).map(|(run, first)| (run, first.offset)).collect(),
+            Lane::Replay => {
+                let letters = self.replays(positions.clone()).map(|(run, first)| (run, first.offset));
+                letters.chain(self.ranges(positions.clone()).map(|run| (run.generations, run.offset))).collect()
+            }
         };
         for (run, Offset(first)) in &runs {
             let shift = Shift::between(*first, stored_at + (run.start - positions.start));
@@ -125,7 +166,8 @@ impl Letters {
     }
 
     pub(crate) fn end_replays(&mut self, generations: Range<u64>) {
-        self.replays.remove(generations);
+        self.replays.remove(generations.clone());
+        self.ranges.remove(generations);
     }
 
     /// Removes the letters at `offsets`, or all, queues them for delivery if `replay`, and gives their offsets. With

@@ -24,13 +24,13 @@ mod subscription;
 
 pub use codec::DecodeError;
 pub use command::{
-    Attempts, Command, CursorWrite, DeadLettering, FilterErrors, LetterStep, Outcome, Refusal, Selection,
+    Attempts, Command, CursorWrite, DeadLettering, FilterErrors, LetterStep, Outcome, RangeStep, Refusal, Selection,
 };
 pub use consumer_groups::{Committed, ConsumerGroup, ConsumerGroups, GroupCommand, GroupWrite};
 pub use copy::{Copies, copy_within, reach_of};
 pub use cursor::{Cursor, Origin, Record, Tenure};
 pub use ids::{ConsumerGroupId, CursorId, SubscriberKey};
-pub use letters::{LETTER_RUNS_PER_CURSOR, Letters, Replay};
+pub use letters::{LETTER_RUNS_PER_CURSOR, Letters, Replay, ReplayedRange};
 pub use marks::{FilterEditions, MARKS_PER_CURSOR, Mark, Marks};
 pub use membership::{AssignedMember, Assignment, ClassicMember, Header, Kind, Member, Membership, Phase, TopicSizes};
 pub use parked::{Parked, ParkedChange, ParkedKey};

@@ -11,4 +11,8 @@ thread_local! {
     pub static BLAME_BYSTANDERS: Cell<bool> = const { Cell::new(false) };
     /// A mirror's copy of a cursor settles offsets that have not been mirrored.
     pub static COPY_CURSOR_PAST_END: Cell<bool> = const { Cell::new(false) };
+    /// Retention asks only a topic's own subscriptions what they need.
+    pub static RETAIN_FOR_NO_WILDCARD: Cell<bool> = const { Cell::new(false) };
+    /// Retention does not wait for the replay of a range.
+    pub static RETAIN_FOR_NO_REPLAY: Cell<bool> = const { Cell::new(false) };
 }

@@ -12,7 +12,7 @@ use crate::{Parked, RangeMap, RangeSet, Reasons};
 pub enum Lane {
     /// The partition's events. A position is an offset.
     Log,
-    /// Replayed dead letters. A position is a replay generation: each replayed event takes the next, from 1.
+    /// Replayed dead letters and ranges. A position is a replay generation: each replayed event takes the next, from 1.
     Replay,
 }
 

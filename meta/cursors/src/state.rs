@@ -57,6 +57,24 @@ impl State {
                     self.subscriptions.entry(id.key.subscription).or_default().follow(id, cursor, stamp);
                 }
             }
+            Command::ReplayRange(step) => {
+                for (id, tenure, offsets) in step.cursors {
+                    let cursors = &mut self.subscriptions.entry(id.key.subscription).or_default().cursors;
+                    let cursor =
+                        cursors.entry((id.key.subscriber, id.partition)).or_insert_with(|| Cursor::new(tenure));
+                    cursor.letters.queue_range(step.id, offsets);
+                    if step.is_cancelled {
+                        cursor.cancel_range(step.id);
+                    }
+                }
+            }
+            Command::ForgetCursors(ids) => {
+                for CursorId { key, partition } in ids {
+                    if let Some(subscription) = self.subscriptions.get_mut(&key.subscription) {
+                        subscription.cursors.remove(&(key.subscriber, partition));
+                    }
+                }
+            }
             Command::Groups(command) => return self.groups.apply(command),
             Command::Seed(seed) => {
                 self.groups.seed(seed.groups);

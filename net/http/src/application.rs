@@ -87,6 +87,13 @@ async fn admit(call: &mut Call) -> Result<(), Fault> {
                     None => Scope::Topic,
                 };
                 broker.access().permit(&context, Rule::GrantedWithin(action, &call.topic(), scope))?;
+                if weirline_broker::delivery::is_pattern(&call.topic()) {
+                    let detail = "a name with '*' is not a valid topic name; subscriptions over many topics are at /v1/subscriptions";
+                    return Err(weirline_broker::Problem::invalid(detail).into());
+                }
+            }
+            Access::Granted(action) if call.route.parameters().any(|name| name == "subscription") => {
+                broker.access().permit(&context, Rule::InGroup(action, &call.subscription()))?;
             }
             Access::Granted(action) if call.route.parameters().any(|name| name == "agent") => {
                 let name = weirline_agents::grant_name(&call.name("agent"));

@@ -9,6 +9,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use url::form_urlencoded;
+use weirline_broker::delivery::MANY_TOPICS;
 use weirline_broker::{Broker, Context};
 use weirline_services::Services;
 
@@ -53,8 +54,9 @@ impl Call {
         percent_decode_str(found.expect("a handler asks only for its route's parameters").1).decode_utf8_lossy()
     }
 
+    /// The routes of a subscription over many topics name none.
     pub(crate) fn topic(&self) -> Cow<'_, str> {
-        self.name("topic")
+        if self.route.parameters().any(|name| name == "topic") { self.name("topic") } else { MANY_TOPICS.into() }
     }
 
     pub(crate) fn subscription(&self) -> Cow<'_, str> {

@@ -160,6 +160,21 @@ impl Route {
     }
 }
 
+/// The routes of `parts`, which are `N` in all, as one table.
+pub(crate) const fn joined<const N: usize>(parts: &[&[Route]]) -> [Route; N] {
+    let (mut all, mut filled, mut part, mut at) = ([parts[0][0]; N], 0, 0, 0);
+    while filled < N {
+        all[filled] = parts[part][at];
+        filled += 1;
+        at += 1;
+        if at == parts[part].len() {
+            part += 1;
+            at = 0;
+        }
+    }
+    all
+}
+
 fn parameter_name(segment: &str) -> Option<&str> {
     segment.strip_prefix('{')?.strip_suffix('}')
 }

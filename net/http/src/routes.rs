@@ -8,8 +8,8 @@ use weirline_backup::HoldView;
 use weirline_broker::Action::{Consume, Describe, Inspect, Manage, Publish, Subscribe};
 use weirline_broker::delivery::{
     ConsumerList, DeadLetter, DeadLetterPage, DeadLetterReasons, DeadLetterSelection, PullRequest, PurgeAnswer,
-    ReplayAnswer, SeekAnswer, SeekRequest, SettleAnswer, SettleRequest, SubscriberRequest, SubscriberView,
-    SubscriptionRequest, SubscriptionView,
+    ReplayAnswer, ReplayRequest, ReplayView, SeekAnswer, SeekRequest, SettleAnswer, SettleRequest, SubscriberRequest,
+    SubscriberView, SubscriptionRequest, SubscriptionView,
 };
 use weirline_broker::{
     ClusterHealth, ClusterStats, ClusterStatus, ContextView, TenantRequest, TenantView, TokenRequest, TokenView,
@@ -21,23 +21,26 @@ use weirline_services::overview::{History, SubscriptionRows, TopicRows};
 use crate::mount;
 use crate::openapi::shapes::{AgentCard, EventPage, JsonRpc, OpenApi, PublishAnswer, PullAnswer, Status, Task};
 use crate::resources::{
-    agents, backup, browse, cluster, dead_letters, deliveries, node, publish, requests, stream, subscribers,
+    agents, backup, browse, cluster, dead_letters, deliveries, node, publish, replays, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
 use crate::resources::{console, observe, overview};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Event, Events, Text};
-use crate::route::{Route, json, list};
+use crate::route::{Route, joined, json, list};
 
 macro_rules! route {
-    ($method:ident $pattern:literal, $operation:literal, $access:expr, $handler:path, $summary:literal) => {
+    ($method:ident $pattern:expr, $operation:expr, $access:expr, $handler:path, $summary:literal) => {
         Route::new((stringify!($method), $pattern), $operation, $access, |call| Box::pin($handler(call)), $summary)
     };
 }
 
 /// Every route of the HTTP API.
+pub static ROUTES: &[Route] =
+    &joined::<{ OTHERS.len() + 2 * OF_ONE_TOPIC.len() }>(&[OTHERS, OF_ONE_TOPIC, OF_MANY_TOPICS]);
+
 #[rustfmt::skip]
-pub static ROUTES: &[Route] = &[
+const OTHERS: &[Route] = &[
     route!(GET "/healthz", "health",
         Public, node::health, "Check that the process answers")
         .gives(json::<Status>()),
@@ -178,73 +181,9 @@ pub static ROUTES: &[Route] = &[
     route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
         Granted(Inspect), subscriptions::list, "List a topic's subscriptions")
         .gives(json::<subscriptions::SubscriptionList>()),
-    route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}", "putSubscription",
-        Granted(Subscribe), subscriptions::put, "Create or update a subscription")
-        .takes(json::<SubscriptionRequest>()).gives(json::<SubscriptionView>()),
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}", "getSubscription",
-        Granted(Inspect), subscriptions::show, "Get a subscription, its cursors and its lag")
-        .gives(json::<SubscriptionView>()),
-    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}", "deleteSubscription",
-        Granted(Subscribe), subscriptions::delete, "Delete a subscription"),
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/consumers", "listConsumers",
-        Granted(Inspect), subscriptions::consumers, "List who is consuming, with the age of the oldest unsettled event")
-        .gives(json::<ConsumerList>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/seek", "seek",
-        Granted(Subscribe), subscriptions::seek, "Move cursors, which starts a new epoch")
-        .takes(json::<SeekRequest>()).gives(json::<SeekAnswer>()),
-
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers", "listSubscribers",
-        Granted(Consume), subscribers::list, "List a subscription's subscribers")
-        .gives(list::<SubscriberView>("subscribers")),
-    route!(PUT "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "putSubscriber",
-        Granted(Consume), subscribers::put, "Create or update a subscriber")
-        .takes(json::<SubscriberRequest>()).gives(json::<SubscriberView>()),
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "getSubscriber",
-        Granted(Consume), subscribers::show, "Get a subscriber")
-        .gives(json::<SubscriberView>()),
-    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/subscribers/{id}", "deleteSubscriber",
-        Granted(Consume), subscribers::delete, "Delete a subscriber and its cursors"),
-
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/pull", "pull",
-        Granted(Consume), deliveries::pull, "Take deliveries, waiting for the first if asked to")
-        .takes(json::<PullRequest>()).gives(json::<PullAnswer>()).consumes(),
-
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/stream", "stream",
-        Granted(Consume), stream::open, "Take deliveries as Server-Sent Events")
-        .query(&["subscriber", "prefetch"]).gives(Text(stream::MEDIA_TYPE)).consumes(),
-
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/ack", "ack",
-        Granted(Consume), deliveries::ack, "Settle deliveries; answers once that is durable")
-        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/nack", "nack",
-        Granted(Consume), deliveries::nack, "Fail deliveries, so that they are retried")
-        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/extend", "extend",
-        Granted(Consume), deliveries::extend, "Start the ack timeout of deliveries again")
-        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/release", "release",
-        Granted(Consume), deliveries::release, "Hand deliveries back, with no attempt counted")
-        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
-
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "listDeadLetters",
-        Granted(Consume), dead_letters::list, "List dead letters")
-        .query(&["subscriber", "event_id", "search", "reason", "order", "after", "max"])
-        .gives(json::<DeadLetterPage>()),
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/reasons", "countDeadLetters",
-        Granted(Consume), dead_letters::reasons, "Count dead letters by reason")
-        .query(&["subscriber", "search"]).gives(json::<DeadLetterReasons>()),
-    route!(GET "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/{partition}/{event_offset}",
-        "getDeadLetter", Granted(Consume), dead_letters::get, "Show one dead letter")
-        .query(&["subscriber"]).gives(json::<DeadLetter>()),
-    route!(DELETE "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters", "deleteDeadLetters",
-        Granted(Subscribe), dead_letters::purge, "Purge dead letters; without a body, all of them")
-        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/replay", "replayDeadLetters",
-        Granted(Subscribe), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
-        .takes(json::<DeadLetterSelection>()).gives(json::<ReplayAnswer>()),
-    route!(POST "/v1/topics/{topic}/subscriptions/{subscription}/dead-letters/purge", "purgeDeadLetters",
-        Granted(Subscribe), dead_letters::purge, "Purge dead letters")
-        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
+    route!(GET "/v1/subscriptions", "listSubscriptionsOverTopics",
+        Admitted, subscriptions::list_wildcards, "List the subscriptions over many topics")
+        .gives(json::<subscriptions::WildcardList>()),
 
     route!(GET "/v1/agents", "listAgents",
         Admitted, agents::list, "List agents")
@@ -274,3 +213,92 @@ pub static ROUTES: &[Route] = &[
         Granted(Describe), mount::forward, "The same, for clients that drop the slash")
         .query(&["A2A-Version"]).takes(json::<JsonRpc>()).gives(json::<JsonRpc>()),
 ];
+
+/// The routes of a subscription, below `$base`. `$topic` is where a dead letter's path names its topic.
+#[rustfmt::skip]
+macro_rules! subscription_routes { ($base:literal, $topic:literal, $suffix:literal) => { &[
+    route!(PUT $base, concat!("putSubscription", $suffix),
+        Granted(Subscribe), subscriptions::put, "Create or update a subscription")
+        .takes(json::<SubscriptionRequest>()).gives(json::<SubscriptionView>()),
+    route!(GET $base, concat!("getSubscription", $suffix),
+        Granted(Inspect), subscriptions::show, "Get a subscription, its cursors and its lag")
+        .gives(json::<SubscriptionView>()),
+    route!(DELETE $base, concat!("deleteSubscription", $suffix),
+        Granted(Subscribe), subscriptions::delete, "Delete a subscription"),
+    route!(GET concat!($base, "/consumers"), concat!("listConsumers", $suffix),
+        Granted(Inspect), subscriptions::consumers, "List who is consuming, with the age of the oldest unsettled event")
+        .gives(json::<ConsumerList>()),
+    route!(POST concat!($base, "/seek"), concat!("seek", $suffix),
+        Granted(Subscribe), subscriptions::seek, "Move cursors, which starts a new epoch")
+        .takes(json::<SeekRequest>()).gives(json::<SeekAnswer>()),
+
+    route!(GET concat!($base, "/subscribers"), concat!("listSubscribers", $suffix),
+        Granted(Consume), subscribers::list, "List a subscription's subscribers")
+        .gives(list::<SubscriberView>("subscribers")),
+    route!(PUT concat!($base, "/subscribers/{id}"), concat!("putSubscriber", $suffix),
+        Granted(Consume), subscribers::put, "Create or update a subscriber")
+        .takes(json::<SubscriberRequest>()).gives(json::<SubscriberView>()),
+    route!(GET concat!($base, "/subscribers/{id}"), concat!("getSubscriber", $suffix),
+        Granted(Consume), subscribers::show, "Get a subscriber")
+        .gives(json::<SubscriberView>()),
+    route!(DELETE concat!($base, "/subscribers/{id}"), concat!("deleteSubscriber", $suffix),
+        Granted(Consume), subscribers::delete, "Delete a subscriber and its cursors"),
+
+    route!(POST concat!($base, "/pull"), concat!("pull", $suffix),
+        Granted(Consume), deliveries::pull, "Take deliveries, waiting for the first if asked to")
+        .takes(json::<PullRequest>()).gives(json::<PullAnswer>()).consumes(),
+
+    route!(GET concat!($base, "/stream"), concat!("stream", $suffix),
+        Granted(Consume), stream::open, "Take deliveries as Server-Sent Events")
+        .query(&["subscriber", "prefetch"]).gives(Text(stream::MEDIA_TYPE)).consumes(),
+
+    route!(POST concat!($base, "/ack"), concat!("ack", $suffix),
+        Granted(Consume), deliveries::ack, "Settle deliveries; answers once that is durable")
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
+    route!(POST concat!($base, "/nack"), concat!("nack", $suffix),
+        Granted(Consume), deliveries::nack, "Fail deliveries, so that they are retried")
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
+    route!(POST concat!($base, "/extend"), concat!("extend", $suffix),
+        Granted(Consume), deliveries::extend, "Start the ack timeout of deliveries again")
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
+    route!(POST concat!($base, "/release"), concat!("release", $suffix),
+        Granted(Consume), deliveries::release, "Hand deliveries back, with no attempt counted")
+        .takes(json::<SettleRequest>()).gives(json::<SettleAnswer>()),
+
+    route!(GET concat!($base, "/dead-letters"), concat!("listDeadLetters", $suffix),
+        Granted(Consume), dead_letters::list, "List dead letters")
+        .query(&["subscriber", "event_id", "search", "reason", "order", "after", "max"])
+        .gives(json::<DeadLetterPage>()),
+    route!(GET concat!($base, "/dead-letters/reasons"), concat!("countDeadLetters", $suffix),
+        Granted(Consume), dead_letters::reasons, "Count dead letters by reason")
+        .query(&["subscriber", "search"]).gives(json::<DeadLetterReasons>()),
+    route!(GET concat!($base, "/dead-letters", $topic, "/{partition}/{event_offset}"),
+        concat!("getDeadLetter", $suffix), Granted(Consume), dead_letters::get, "Show one dead letter")
+        .query(&["subscriber"]).gives(json::<DeadLetter>()),
+    route!(DELETE concat!($base, "/dead-letters"), concat!("deleteDeadLetters", $suffix),
+        Granted(Subscribe), dead_letters::purge, "Purge dead letters; without a body, all of them")
+        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
+    route!(POST concat!($base, "/dead-letters/replay"), concat!("replayDeadLetters", $suffix),
+        Granted(Subscribe), dead_letters::replay, "Deliver dead letters again, to this subscription alone")
+        .takes(json::<DeadLetterSelection>()).gives(json::<ReplayAnswer>()),
+    route!(POST concat!($base, "/dead-letters/purge"), concat!("purgeDeadLetters", $suffix),
+        Granted(Subscribe), dead_letters::purge, "Purge dead letters")
+        .takes(json::<DeadLetterSelection>()).gives(json::<PurgeAnswer>()),
+
+    route!(POST concat!($base, "/replays"), concat!("startReplay", $suffix),
+        Granted(Subscribe), replays::start, "Deliver a range of time again, without moving a cursor")
+        .takes(json::<ReplayRequest>()).gives(json::<ReplayView>()),
+    route!(GET concat!($base, "/replays"), concat!("listReplays", $suffix),
+        Granted(Inspect), replays::list, "List replays and their progress")
+        .gives(list::<ReplayView>("replays")),
+    route!(GET concat!($base, "/replays/{replay}"), concat!("getReplay", $suffix),
+        Granted(Inspect), replays::show, "Get a replay and its progress")
+        .gives(json::<ReplayView>()),
+    route!(DELETE concat!($base, "/replays/{replay}"), concat!("cancelReplay", $suffix),
+        Granted(Subscribe), replays::cancel, "Cancel what is left of a replay")
+        .gives(json::<ReplayView>()),
+]}}
+
+const OF_ONE_TOPIC: &[Route] = subscription_routes!("/v1/topics/{topic}/subscriptions/{subscription}", "", "");
+const OF_MANY_TOPICS: &[Route] =
+    subscription_routes!("/v1/subscriptions/{subscription}", "/{source_topic}", "OverTopics");

@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use weirline_cursors::{Cursor, CursorId, DeadLettering, Lane, RangeSet};
-use weirline_record::{Epoch, Event, Events, Offset};
+use weirline_record::{Epoch, Event, Events, KafkaFields, Offset};
 
 use super::spans::{Phase, Span};
 use super::track::Track;
@@ -28,12 +29,36 @@ pub struct Letter {
     pub attempts: u32,
     pub reason: Arc<str>,
     pub event: Event,
+    pub kafka: Option<KafkaRecord>,
+}
+
+/// What an event that came as a Kafka record has besides, which an [`Event`] has no place for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KafkaRecord {
+    timestamp_ms: i64,
+    key: Option<Vec<u8>>,
+    headers: Vec<u8>,
+}
+
+impl KafkaRecord {
+    fn of(KafkaFields { timestamp_ms, key, headers }: KafkaFields<'_>) -> KafkaRecord {
+        KafkaRecord { timestamp_ms, key: key.map(<[u8]>::to_vec), headers: headers.to_vec() }
+    }
+
+    pub fn fields(&self) -> KafkaFields<'_> {
+        KafkaFields { timestamp_ms: self.timestamp_ms, key: self.key.as_deref(), headers: &self.headers }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.key.as_ref().map_or(0, Vec::len) + self.headers.len()
+    }
 }
 
 impl Letter {
     /// About the size of its record.
     pub fn stored_bytes(&self) -> u64 {
-        (self.event.bytes().len() + self.event.view().id().len() + self.reason.len() + RECORD_BYTES) as u64
+        let kafka = self.kafka.as_ref().map_or(0, KafkaRecord::bytes);
+        (self.event.bytes().len() + kafka + self.event.view().id().len() + self.reason.len() + RECORD_BYTES) as u64
     }
 }
 
@@ -108,7 +133,8 @@ impl Lettering {
                 Ok(None) => continue,
                 Err(cause) => (head.without_data(&cause), cause.to_string().into()),
             };
-            let letter = Letter { offset: Offset(offset), attempts: span.history.failures, reason, event };
+            let kafka = head.kafka().map(KafkaRecord::of);
+            let letter = Letter { offset: Offset(offset), attempts: span.history.failures, reason, event, kafka };
             bytes += letter.stored_bytes();
             let fits = if letters.is_empty() { max_bytes > 0 } else { bytes <= max_bytes.min(BATCH_BYTES) };
             if letters.len() == BATCH_EVENTS || !fits {

@@ -37,7 +37,7 @@ use std::time::Duration;
 use evidence::Evidence;
 pub use evidence::{Elsewhere, Witnesses};
 use holders::Holder;
-pub use lettering::{Letter, Lettering};
+pub use lettering::{KafkaRecord, Letter, Lettering};
 pub use order::{Order, Puller};
 pub use pace::Pace;
 pub use policy::{Now, Policy};
@@ -114,6 +114,11 @@ impl Dispatcher {
         self.tracks.policy = policy;
     }
 
+    /// Says how many cursors the subscriber has now. They share its limits.
+    pub fn set_partitions(&mut self, partitions: u32) {
+        self.tracks.set_partitions(partitions);
+    }
+
     /// The successes of all the subscriber's cursors, and the suspects given up since, as it was last told.
     pub fn record(&self) -> (u64, u32) {
         (self.evidence.successes, self.evidence.given_up)
@@ -162,6 +167,7 @@ impl Dispatcher {
             self.tracks.update((partition, lane), |track, _| {
                 if lane == Lane::Replay {
                     (track.end, track.paused) = (track.end.max(Some(cursor.letters.next_generation())), paused);
+                    track.follow_ranges(cursor);
                 }
             });
         }

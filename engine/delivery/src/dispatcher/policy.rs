@@ -1,5 +1,6 @@
 //! The rules that one subscriber's deliveries follow, and the time that they are judged at.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use weirline_control::delivery::Config;
@@ -22,6 +23,8 @@ pub struct Policy {
     filters: Vec<Filter>,
     /// Which filters those are, for the cursor to record.
     pub editions: FilterEditions,
+    /// The filters of the replays of ranges that are under way, by their ids.
+    pub replays: BTreeMap<u64, Filter>,
     backoff: Vec<Duration>,
     pub(super) ordered: bool,
     pub(super) ack_timeout: Duration,
@@ -34,6 +37,7 @@ impl Policy {
         Policy {
             filters: filters.into_iter().filter(|filter| !filter.is_empty()).collect(),
             editions: FilterEditions::default(),
+            replays: BTreeMap::new(),
             backoff: config.backoff_ms.iter().copied().map(Duration::from_millis).collect(),
             ordered: config.ordered,
             ack_timeout: Duration::from_millis(config.ack_timeout_ms),
@@ -56,6 +60,11 @@ impl Policy {
             }
         }
         verdict
+    }
+
+    /// A replay that has been cancelled wants no event.
+    pub(super) fn replay_wants(&self, id: u64, event: Attributes<'_>) -> Result<bool, EvaluationError> {
+        self.replays.get(&id).map_or(Ok(false), |filter| filter.evaluate(event))
     }
 
     /// The wait after `failures` failed attempts: never less than the stated one, and up to a fifth more.

@@ -185,7 +185,8 @@ impl Scan<'_> {
         }
         // A block that comes again is opened here too: its consumer may have failed to open it.
         let is_whole = |stretch: &Stretch| stretch.count == piece.events.count() && piece.events.whole().is_some();
-        let stays_closed = |stretch| self.turn.order.takes_blocks && history.is_none() && is_whole(stretch);
+        let takes_block = self.turn.order.takes_blocks && history.is_none() && self.track.lane == Lane::Log;
+        let stays_closed = |stretch| takes_block && is_whole(stretch);
         if stretches.iter().any(|stretch| stretch.goes_out() && !stays_closed(stretch)) {
             match self.track.supply[source].window.open(&piece.events) {
                 Ok(events) => piece.events = events.into(),
@@ -209,6 +210,7 @@ impl Scan<'_> {
         let policy = self.turn.policy;
         !(policy.has_filters() || policy.ordered || piece.events.may_have("expirytime"))
             && self.track.parking.is_empty()
+            && self.track.ranges.is_empty()
     }
 
     fn look_at_each(&mut self, piece: &Piece, until: u64, history: Option<History>) -> Vec<Stretch> {
@@ -238,7 +240,7 @@ impl Scan<'_> {
         stretches
     }
 
-    /// A replay is of an event that matched once and was asked for by name, so it is neither filtered nor expires.
+    /// A replayed dead letter matched once and was asked for by name, so it is neither filtered nor expires.
     fn verdict(
         &mut self,
         event: Attributes<'_>,
@@ -253,10 +255,17 @@ impl Scan<'_> {
             self.track.parking.park(key, position);
             return Ok(Verdict::Parked);
         }
-        if is_fresh && !is_replay && !self.turn.policy.matches(event)? {
+        let range = self.track.ranges.get(position).map(|(_, &id)| id);
+        let is_letter = is_replay && range.is_none();
+        if let Some(id) = range.filter(|_| is_fresh)
+            && !self.turn.policy.replay_wants(id, event)?
+        {
             return Ok(Verdict::Filtered);
         }
-        let expiry_ms = event.expiry_ms().filter(|_| !is_replay);
+        if is_fresh && !is_letter && !self.turn.policy.matches(event)? {
+            return Ok(Verdict::Filtered);
+        }
+        let expiry_ms = event.expiry_ms().filter(|_| !is_letter);
         if expiry_ms.is_some_and(|expiry_ms| expiry_ms <= self.turn.now.wall_ms) {
             return Ok(Verdict::Expired);
         }
@@ -328,8 +337,17 @@ impl Scan<'_> {
                 // A few events must not keep all that their block opened to alive: the order has paid only for them.
                 let is_part = piece.events.compression() != Compression::None && piece.events.whole().is_none();
                 let copy = is_part.then(|| piece.events.open().ok()).flatten().map(|events| events.flattened().into());
-                let events = copy.unwrap_or(piece.events);
-                self.turn.order.deliveries.runs.push(Run { range, events, stored_ms: piece.stored_ms });
+                let mut rest = Run { range, events: copy.unwrap_or(piece.events), stored_ms: piece.stored_ms };
+                // A range names one generation, so each replayed event is a run of its own.
+                while replay > 0 && rest.range.count > 1 {
+                    let first =
+                        Run { range: rest.range.at(0), events: rest.events.split_to(1), stored_ms: rest.stored_ms };
+                    self.turn.order.deliveries.runs.push(first);
+                    let DeliveryRange { replay, offset, count, .. } = rest.range;
+                    rest.range =
+                        DeliveryRange { replay: replay + 1, offset: offset + 1, count: count - 1, ..rest.range };
+                }
+                self.turn.order.deliveries.runs.push(rest);
             }
         }
     }

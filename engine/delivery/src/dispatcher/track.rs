@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use weirline_cursors::{
-    Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, Mark, Marks, RangeSet, Reasons,
+    Attempts, Cursor, CursorId, CursorWrite, Failure, FilterErrors, Lane, Mark, Marks, RangeMap, RangeSet, Reasons,
 };
 use weirline_record::{Epoch, KeyHash};
 
@@ -80,6 +80,8 @@ pub(super) struct Track {
     pub settled: RangeSet,
     /// Positions that the log no longer has.
     pub gone: RangeSet,
+    /// The positions that replay ranges of the log, with the ids of their replays.
+    pub ranges: RangeMap<u64>,
     /// The floor that the spans were last held against.
     trimmed: u64,
     pub spans: Spans,
@@ -120,6 +122,7 @@ impl Track {
             not_before_ms: stored.tenure.origin.not_before_ms,
             settled: progress.settled.clone(),
             gone: RangeSet::default(),
+            ranges: RangeMap::default(),
             trimmed: 0,
             spans,
             keys: Keys::default(),
@@ -130,6 +133,16 @@ impl Track {
             has_failed_lettering: false,
             unwritten: Unwritten::default(),
             writing: false,
+        }
+    }
+
+    /// Takes up the replays of ranges that have been queued, and lets go of those that have been cancelled.
+    pub fn follow_ranges(&mut self, stored: &Cursor) {
+        let known = std::mem::take(&mut self.ranges);
+        stored.letters.ranges(0..u64::MAX).for_each(|run| self.ranges.set(run.generations, run.id));
+        for (generations, _) in known.iter() {
+            stored.replay.settled.within(generations).for_each(|(settled, ())| self.settle(settled));
+            self.move_to(self.next);
         }
     }
 

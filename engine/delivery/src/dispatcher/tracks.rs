@@ -65,6 +65,14 @@ impl Tracks {
         self.get((partition, Lane::Log)).map(|track| track.epoch)
     }
 
+    pub fn set_partitions(&mut self, partitions: u32) {
+        self.partitions = partitions.max(1);
+        // Each one's share of the backlog has changed, and with it what it may do.
+        for id in Vec::from_iter(self.map.keys().copied()) {
+            self.follow(id);
+        }
+    }
+
     pub fn backlog_limit(&self) -> usize {
         (BACKLOG / self.partitions as usize).max(LEAST_BACKLOG)
     }

@@ -16,7 +16,7 @@ use super::log::log_of;
 use super::pointers::{Choice, ListLetters, Place, Pointer};
 use super::search::{Search, Wanted};
 use super::{LetterRecord, read_letters};
-use crate::parts::{Parts, Target};
+use crate::parts::{Parts, Target, number_in};
 use crate::{DeadLetter, DeadLetterOrder, DeadLetterPage, DeadLetterQuery, DeadLetterReasons};
 
 const DEFAULT_PAGE_LETTERS: u32 = 100;
@@ -85,7 +85,7 @@ impl<'a> Listing<'a> {
     /// In no order.
     async fn pointers(&self, choice: Choice) -> Result<Vec<Pointer>, Problem> {
         let query = ListLetters { subscription: self.target.id, subscriber: self.subscriber, choice };
-        let groups = self.parts.groups.of_topic(self.target.topic.id).into_keys();
+        let groups = self.parts.groups.of_subscription(self.target.id).into_keys();
         Ok(try_join_all(groups.map(|group| self.parts.groups.ask(group, query.clone()))).await?.concat())
     }
 
@@ -125,14 +125,26 @@ impl<'a> Listing<'a> {
             let subscriber = if is_shared { SHARED } else { *owners.get(&sequence)? };
             let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
             let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
-            Some(DeadLetter { sequence, partition, offset, attempts, reason, subscriber, time, event })
+            let log = state.delivery.subscription(subscription)?.log(partition)?;
+            let topic = state.topics.get(log.topic).filter(|_| self.target.is_wildcard).map(|topic| topic.name.clone());
+            Some(DeadLetter {
+                sequence,
+                topic,
+                partition: log.partition,
+                offset,
+                attempts,
+                reason,
+                subscriber,
+                time,
+                event,
+            })
         };
         Ok(places.iter().zip(records).map(|(&place, record)| letter(place, record?)).collect())
     }
 
     async fn search(&self, sequences: Range<u64>) -> Result<Search<'_>, Problem> {
         let selection = Selection { subscriber: self.subscriber, ..Selection::default() };
-        Search::of(self.parts, &self.target, selection, sequences).await
+        Search::of(self.parts, &self.target, (selection, None), sequences).await
     }
 
     /// A page of those that match, in the order of their records.
@@ -223,13 +235,15 @@ pub(super) async fn one(
     context: &Context,
     subscription: (&str, &str),
     subscriber: Option<&str>,
-    (partition, offset): (PartitionId, Offset),
+    (topic, partition, offset): (Option<&str>, PartitionId, Offset),
 ) -> Result<DeadLetter, Problem> {
     let listing = Listing::open(parts, context, subscription, subscriber).await?;
     if listing.subscriber.is_none() && listing.target.mode.is_sticky() {
         return Err(Problem::invalid("each subscriber has dead letters of its own; give subscriber"));
     }
-    let pointers = listing.pointers(Choice::At((listing.subscriber.unwrap_or(SHARED), partition, offset))).await?;
     let missing = || format!("there is no dead letter at offset {offset} of partition {partition}");
+    let logs = parts.logs_of_one_topic(&listing.target, topic).await?;
+    let number = number_in(&logs, partition).map_err(|_| Problem::new(Code::NotFound, missing()))?;
+    let pointers = listing.pointers(Choice::At((listing.subscriber.unwrap_or(SHARED), number, offset))).await?;
     listing.read(&records_of(&pointers)).await?.pop().flatten().ok_or_else(|| Problem::new(Code::NotFound, missing()))
 }

@@ -9,6 +9,7 @@ mod search;
 mod steps;
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use weirline_access::{Action, Context};
 use weirline_control::State;
-use weirline_control::delivery::{Command, Outcome, Refusal};
+use weirline_control::delivery::{Command, Outcome};
 use weirline_core::{Code, Problem};
 use weirline_cursor_groups::Host;
 use weirline_cursors::{CursorId, RangeSet, Selection};
@@ -28,7 +29,7 @@ pub use self::record::LetterRecord;
 pub use self::search::mentions;
 use self::search::{Search, Wanted};
 pub(crate) use self::steps::carry_out_next;
-use crate::parts::{Parts, refused};
+use crate::parts::{Parts, number_in, refused};
 use crate::{
     DeadLetter, DeadLetterPage, DeadLetterQuery, DeadLetterReasons, DeadLetterSelection, PurgeAnswer, ReplayAnswer,
 };
@@ -58,14 +59,15 @@ pub struct DeadLetters {
 }
 
 impl DeadLetters {
-    /// The dead letter of the event at `place`. Unless the mode is `load_balance`, its subscriber must be named.
+    /// The dead letter of the event at `place`. Unless the mode is `load_balance`, its subscriber must be named,
+    /// and with many topics so must its topic.
     pub async fn get(
         &self,
         context: &Context,
         topic: &str,
         name: &str,
         subscriber: Option<&str>,
-        place: (PartitionId, Offset),
+        place: (Option<&str>, PartitionId, Offset),
     ) -> Result<DeadLetter, Problem> {
         listing::one(&self.parts, context, (topic, name), subscriber, place).await
     }
@@ -130,6 +132,7 @@ impl DeadLetters {
     ) -> Result<u64, Problem> {
         let DeadLetterSelection {
             subscriber,
+            topic: chosen,
             partition,
             offsets,
             search,
@@ -146,12 +149,14 @@ impl DeadLetters {
                 format!("a selection can have at most {SELECTED_OFFSETS} offsets"),
             ));
         }
-        if let Some(partition) = partition.filter(|partition| partition.0 >= target.topic.partition_count()) {
-            return Err(Refusal::NoSuchPartition(partition).into());
-        }
+        let logs = match partition.is_some() || offsets.is_some() {
+            true => parts.logs_of_one_topic(&target, chosen.as_deref()).await?,
+            false => parts.chosen_logs(&target, chosen.as_deref()).await?,
+        };
         let mut details = json!({"subscriber": subscriber, "partition": partition, "offsets": offsets});
         // The text of a search may be an event's data, which the audit trail never holds.
         let narrowing = [
+            ("topic", chosen.as_deref().map(Value::from)),
             ("searched", search.as_ref().or(reason.as_ref()).map(|_| json!(true))),
             ("from_sequence", from_sequence.map(Value::from)),
             ("until_sequence", until_sequence.map(Value::from)),
@@ -160,17 +165,19 @@ impl DeadLetters {
             details[name] = value;
         }
         let subscriber = parts.chosen_subscriber(&target, subscriber.as_deref()).await?;
+        let partition = partition.map(|partition| number_in(&logs, partition)).transpose()?;
+        let among: Option<BTreeSet<_>> = chosen.map(|_| logs.iter().map(|&(number, _)| number).collect());
         let (selection, wanted) = (Selection { subscriber, partition, offsets }, Wanted::of(search, reason));
         let mut portions = vec![None];
-        if wanted.is_some() || from_sequence.or(until_sequence).or(at_most).is_some() {
+        if wanted.is_some() || among.is_some() || from_sequence.or(until_sequence).or(at_most).is_some() {
             let sequences = from_sequence.unwrap_or(0)..until_sequence.unwrap_or(u64::MAX);
-            let search = Search::of(parts, &target, selection.clone(), sequences).await?;
+            let search = Search::of(parts, &target, (selection.clone(), among), sequences).await?;
             portions = in_portions(&search.select(wanted, at_most).await?);
         }
 
         let (action, mut taken) = (if replay { "deadletters.replayed" } else { "deadletters.purged" }, 0);
         for (at, records) in portions.into_iter().enumerate() {
-            let record = parts.access.audit.record_of(context, action, &format!("{topic}/{name}"), details.clone());
+            let record = parts.access.audit.record_of(context, action, &parts.subject(&target), details.clone());
             let (selection, record) = (selection.clone(), record.map(Box::new));
             let begin = Command::BeginStep { subscription: target.id, selection, records, replay, record };
             let number = parts.propose(begin, None).await.and_then(|outcome| match outcome {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use weirline_cursor_groups::{Query, Reading};
-use weirline_cursors::{Cursor, RangeSet, Selection, SubscriberKey};
+use weirline_cursors::{Cursor, CursorId, RangeSet, Selection, SubscriberKey};
 use weirline_record::{Offset, PartitionId, SubscriberId, SubscriptionId};
 
 /// Whose dead letter it is, and of which event.
@@ -76,9 +76,9 @@ fn runs<'a>(
 ) -> impl Iterator<Item = Run> + 'a {
     let found = reading.cursors.subscriptions.get(&subscription);
     let cursors = found.into_iter().flat_map(move |found| found.cursors.range((from.0, from.1)..));
-    let is_wanted = move |subscriber| {
-        only.is_none_or(|id| id == subscriber)
-            && reading.control.delivery.subscriber(SubscriberKey { subscription, subscriber }).is_some()
+    let is_wanted = move |(subscriber, partition): (SubscriberId, PartitionId)| {
+        let id = CursorId { key: SubscriberKey { subscription, subscriber }, partition };
+        only.is_none_or(|id| id == subscriber) && reading.control.delivery.assignment(id).is_some()
     };
     let runs_of = move |(&(subscriber, partition), cursor): (&'a (SubscriberId, PartitionId), &'a Cursor)| {
         let start = if (subscriber, partition) == (from.0, from.1) { from.2.0 } else { 0 };
@@ -87,7 +87,7 @@ fn runs<'a>(
             count: offsets.end - offsets.start,
         })
     };
-    cursors.filter(move |((subscriber, _), _)| is_wanted(*subscriber)).flat_map(runs_of)
+    cursors.filter(move |(place, _)| is_wanted(**place)).flat_map(runs_of)
 }
 
 impl Query for ListLetters {
@@ -133,22 +133,23 @@ impl Query for ListLetters {
     }
 }
 
-/// The records of the dead letters of a selection.
+/// The records of the dead letters of a selection, perhaps only at the cursors of some numbers.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct ListRecords(pub SubscriptionId, pub Selection);
+pub(super) struct ListRecords(pub SubscriptionId, pub Selection, pub Option<BTreeSet<PartitionId>>);
 
 impl Query for ListRecords {
     const NAME: &'static str = "delivery.letter_records";
     type Answer = RangeSet;
 
     fn answer(self, reading: Reading<'_>) -> RangeSet {
-        let ListRecords(subscription, Selection { subscriber, partition, offsets }) = self;
+        let ListRecords(subscription, Selection { subscriber, partition, offsets }, among) = self;
         let (offsets, mut records) = (offsets.map(BTreeSet::from_iter), RangeSet::default());
         for Run { first: Pointer { place: (_, own, first), record }, count } in
             runs(reading, (subscription, subscriber), START)
         {
             match &offsets {
                 _ if partition.is_some_and(|wanted| wanted != own) => {}
+                _ if among.as_ref().is_some_and(|numbers| !numbers.contains(&own)) => {}
                 None => records.insert(record.0..record.0 + count),
                 Some(offsets) => {
                     let chosen = offsets.range(first..first + count).map(|offset| record.0 + (offset.0 - first.0));

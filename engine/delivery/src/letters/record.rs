@@ -7,7 +7,12 @@
 use std::sync::Arc;
 
 use weirline_core::Problem;
-use weirline_record::{Data, Event, EventBuilder, EventRef, Limits, Offset, PartitionId, SubscriberId};
+use weirline_record::{
+    Block, Data, Event, EventBuilder, EventRef, Events, KafkaBatchBuilder, Limits, Offset, PartitionId, ProducerId,
+    SubscriberId,
+};
+
+use crate::dispatcher::KafkaRecord;
 
 const VERSION: u8 = 2;
 
@@ -21,11 +26,13 @@ pub struct LetterRecord {
     /// When it became a dead letter, in milliseconds since 1970.
     pub time_ms: u64,
     pub event: Event,
+    pub kafka: Option<KafkaRecord>,
 }
 
 impl LetterRecord {
     pub fn encode(&self) -> Result<Event, Problem> {
-        let head = (self.subscriber, self.partition, self.offset, self.attempts, &self.reason, self.time_ms);
+        let head =
+            (self.subscriber, self.partition, self.offset, self.attempts, &self.reason, self.time_ms, &self.kafka);
         let mut data = postcard::to_extend(&head, vec![VERSION]).expect("a Vec takes any length");
         data.extend_from_slice(self.event.bytes());
         let stored = EventBuilder::new("-", "-", "letter").attribute("correlationid", self.event.view().id());
@@ -43,8 +50,18 @@ impl LetterRecord {
                 return Err(unreadable(&format_args!("it has version {version}, and this build reads {VERSION}")));
             }
         };
-        let (subscriber, partition, offset, attempts, reason, time_ms) = head;
+        let (subscriber, partition, offset, attempts, reason, time_ms, kafka) = head;
         let event = Event::validate(event.to_vec().into(), &Limits::FORMAT).map_err(|error| unreadable(&error))?;
-        Ok(LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event })
+        Ok(LetterRecord { subscriber, partition, offset, attempts, reason, time_ms, event, kafka })
+    }
+
+    /// The event as it was stored in its partition.
+    pub(crate) fn into_block(self) -> Result<Block, Problem> {
+        let Some(kafka) = &self.kafka else { return Ok(Events::from(self.event).into()) };
+        let mut batch = KafkaBatchBuilder::with_capacity(self.event.bytes().len() + kafka.bytes(), &Limits::FORMAT);
+        batch.push_event(self.event.view(), kafka.fields())?;
+        let batch = batch.finish(ProducerId(0), 0);
+        let block = batch.blocks().next();
+        Ok(block.expect("a batch of one event has a block"))
     }
 }

@@ -1,6 +1,6 @@
 //! Reading through dead letters, to search them or to group them by reason. No index helps, so each look has a limit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use weirline_core::{Code, Problem};
 use weirline_cursors::{RangeSet, Selection};
 use weirline_record::time::format_rfc3339;
-use weirline_record::{EventRef, Offset};
+use weirline_record::{EventRef, Offset, PartitionId};
 
 use super::pointers::ListRecords;
 use super::{LetterRecord, read_letters};
@@ -75,14 +75,15 @@ pub(super) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// Those of `selection` whose records are within `sequences`.
+    /// Those of `selection`, at the cursors of the numbers `among` if any are given, whose records are within `sequences`.
     pub async fn of(
         parts: &'a Parts,
         target: &'a Target,
-        selection: Selection,
+        (selection, among): (Selection, Option<BTreeSet<PartitionId>>),
         sequences: Range<u64>,
     ) -> Result<Search<'a>, Problem> {
-        let (query, groups) = (ListRecords(target.id, selection), parts.groups.of_topic(target.topic.id).into_keys());
+        let (query, groups) =
+            (ListRecords(target.id, selection, among), parts.groups.of_subscription(target.id).into_keys());
         let mut records = RangeSet::default();
         for found in try_join_all(groups.map(|group| parts.groups.ask(group, query.clone()))).await? {
             let clipped = found.ranges().map(|range| range.start.max(sequences.start)..range.end.min(sequences.end));

@@ -28,14 +28,14 @@ pub(super) async fn see_through(parts: &Parts, id: SubscriptionId, number: u64) 
 pub(crate) async fn carry_out_next(parts: &Parts, subscription: SubscriptionId) -> Result<(), Problem> {
     let next = {
         let state = parts.core.view.state();
-        state.delivery.subscription(subscription).and_then(|found| Some((found.topic, found.steps.next()?.clone())))
+        state.delivery.subscription(subscription).and_then(|found| found.steps.next().cloned())
     };
-    let Some((topic, PendingStep { step, record })) = next else { return Ok(()) };
+    let Some(PendingStep { step, record }) = next else { return Ok(()) };
     let take = async |group| match parts.groups.commit(group, Command::TakeLetters(step.clone())).await? {
         (Outcome::Count(count), _) => Ok(count),
         _ => unexpected(),
     };
-    let count = try_join_all(parts.groups.of_topic(topic).into_keys().map(take)).await?.into_iter().sum();
+    let count = try_join_all(parts.groups.of_subscription(subscription).into_keys().map(take)).await?.into_iter().sum();
     // It is refused if another has finished it meanwhile.
     parts.propose(delivery::Command::FinishStep { subscription, number: step.number, count }, record).await.map(drop)
 }

@@ -36,12 +36,9 @@ pub(super) async fn carry_out(sessions: Rc<Sessions>, session: SharedSession, mu
 async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mut Lettering) -> Result<u64, Problem> {
     let (parts, &Lettering { cursor, lane, epoch, .. }) = (&*sessions.parts, &*lettering);
     let page = fetch(sessions, session, (cursor, lane), lettering.from, READ_BYTES, true).await?;
-    let (topic, group) = {
-        let layout = &session.borrow().layout;
-        (layout.topic, layout.cursor_group(cursor.partition))
-    };
+    let (tenant, group) = (session.borrow().tenant, session.borrow().layout.cursor_group(cursor.partition));
     if lettering.follows_failure
-        && let Some(stored) = read_cursors(parts, topic, [cursor]).await?.remove(&cursor)
+        && let Some(stored) = read_cursors(parts, [cursor]).await?.remove(&cursor)
     {
         session.borrow_mut().dispatcher.adopt_recorded_letters(lettering, &stored);
         // Appending for a cursor that is full would only fill the log with records that nothing points to.
@@ -49,17 +46,12 @@ async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mu
             return Err(refusal(Refusal::TooManyDeadLetters));
         }
     }
-    let tenant = parts
-        .core
-        .view
-        .state()
-        .topics
-        .get(topic)
-        .map(|topic| topic.tenant)
-        .ok_or_else(|| refusal(Refusal::OldEpoch))?;
-    // A replay holds its record and cannot be purged, so at the quota it becomes that letter again.
-    if lane == Lane::Replay && parts.access.quotas.spent_storage_quota(tenant).is_some() {
-        let replays = session.borrow().opening.replays(cursor.partition).ok_or_else(|| refusal(Refusal::OldEpoch))?;
+    // A replayed letter holds its record and cannot be purged, so at the quota it becomes that letter again.
+    let replays = session.borrow().opening.replays(cursor.partition).filter(|_| lane == Lane::Replay);
+    let from = lettering.from;
+    if let Some(replays) = replays.filter(|replays| replays.replays(from..from + 1).next().is_some())
+        && parts.access.quotas.spent_storage_quota(tenant).is_some()
+    {
         session.borrow_mut().dispatcher.letters_in(lettering, page, u64::MAX);
         let kept = with_their_records(lettering, &replays);
         return Ok(try_join_all(kept.into_iter().map(|run| commit(parts, group, run))).await?.into_iter().sum());
@@ -86,6 +78,7 @@ async fn record(sessions: &Rc<Sessions>, session: &SharedSession, lettering: &mu
         reason: letter.reason,
         time_ms,
         event: letter.event,
+        kafka: letter.kafka,
     });
     let stored_at = append_letters(parts, cursor.key.subscription, &records.collect::<Vec<_>>()).await?;
     if let Some(command) = warning {

@@ -16,7 +16,7 @@ use weirline_core::Core;
 use weirline_cursors::SubscriberKey;
 use weirline_record::{Address, Epoch, NodeId, PartitionId};
 
-use super::step::Layout;
+use super::layout::Layout;
 use super::{Sessions, SharedSession};
 use crate::dispatcher::Dispatcher;
 
@@ -147,7 +147,7 @@ impl Leases {
             let log = layout.log(partition);
             state.address_of(log, core.leaders.leader_of(log)?)
         };
-        let claimable = layout.partitions().zip(&subscriber.assignments).filter(|&(partition, assignment)| {
+        let claimable = subscriber.cursors().filter(|&(partition, assignment)| {
             // The core that held it may have suspects, and is about to be attached to again.
             let can_wait =
                 || assignment.holder().is_some_and(|it| it.node == me.node) || leader_of(partition) != Some(me);

@@ -7,11 +7,14 @@
 mod dead_lettering;
 mod home;
 mod keeper;
+mod layout;
 mod leases;
+
 mod memory;
 mod opening;
 mod reads;
 mod registry;
+mod replayed;
 mod roster;
 mod settlements;
 mod step;

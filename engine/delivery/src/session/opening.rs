@@ -14,9 +14,10 @@ use weirline_cursors::{Cursor, CursorId, Letters, SubscriberKey, Tenure};
 use weirline_record::PartitionId;
 use weirline_replica::GroupId;
 
-use super::step::Layout;
+use super::layout::Layout;
 use super::{Session, Sessions, SharedSession};
 use crate::dispatcher::Dispatcher;
+use crate::parts::Parts;
 
 /// After this long a request no longer holds up pulls.
 const LATE_AFTER: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub(super) struct Opening {
     /// The leased cursors that have to be read: not held yet, or held since before the last replay.
     wanted: BTreeMap<PartitionId, Tenure>,
     attempts: BTreeMap<GroupId, Attempt>,
-    /// The subscription's finished replays and purges.
+    /// Rises with each replay, purge or cancellation of the subscription.
     steps: u64,
     /// Of the held cursors that have replays, as they were read.
     replays: BTreeMap<PartitionId, Rc<Letters>>,
@@ -76,7 +77,13 @@ impl Opening {
     /// Lets go of the cursors whose epoch is not `mine` any more, and notes those to read.
     pub fn follow(&mut self, dispatcher: &mut Dispatcher, subscriber: &Subscriber, mine: Option<Lease>, steps: u64) {
         let has_new_step = std::mem::replace(&mut self.steps, steps) != steps;
-        for (assignment, partition) in subscriber.assignments.iter().zip((0..).map(PartitionId)) {
+        let has_left = |partition: &PartitionId| subscriber.assignment(*partition).is_none();
+        for partition in Vec::from_iter(dispatcher.held().filter(has_left)) {
+            dispatcher.release(partition);
+            self.replays.remove(&partition);
+        }
+        self.wanted.retain(|partition, _| !has_left(partition));
+        for (partition, assignment) in subscriber.cursors() {
             let is_mine = mine.is_some() && assignment.lease == mine;
             let is_held = is_mine && dispatcher.epoch(partition) == Some(assignment.tenure.epoch);
             if !is_held {
@@ -123,13 +130,26 @@ impl Opening {
     }
 }
 
+/// A dispatcher takes a replay whose filters it has not been given for a cancelled one. So this core must know of every
+/// replay that the cursors have.
+async fn read_cursors(parts: &Parts, request: &Request) -> Result<Vec<Option<Cursor>>, Problem> {
+    let cursors = parts.groups.open(request.group, request.tenures.clone()).await?;
+    let known = request.tenures.first().and_then(|(id, _)| {
+        parts.core.view.state().delivery.subscription(id.key.subscription).map(|found| found.replays.last_id())
+    });
+    if cursors.iter().flatten().any(|cursor| cursor.letters.last_range() > known.unwrap_or(0)) {
+        parts.core.control.catch_up().await?;
+    }
+    Ok(cursors)
+}
+
 pub(super) async fn open(sessions: Rc<Sessions>, session: SharedSession, request: Request) {
     let (parts, group) = (&sessions.parts, request.group);
     let note = |change: &dyn Fn(&mut Attempt)| {
         session.borrow_mut().opening.note(group, change);
         session.borrow().wake.notify();
     };
-    let mut opening = pin!(parts.groups.open(group, request.tenures.clone()));
+    let mut opening = pin!(read_cursors(parts, &request));
     let answer = match parts.core.runtime.timeout(LATE_AFTER, opening.as_mut()).await {
         Some(answer) => answer,
         None => {

@@ -2,7 +2,7 @@
 //! subscribers at the tail of a partition ask its log once.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,23 +11,21 @@ use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::Shared;
 use weirline_core::Problem;
-use weirline_cursors::{CursorId, Lane, Letters, SubscriberKey};
+use weirline_cursors::{CursorId, Lane, SubscriberKey};
 
-use weirline_record::{Events, Offset};
+use weirline_record::{Offset, PartitionId};
 use weirline_replica::GroupId;
 
+use super::replayed::read_replays;
 use super::{Sessions, SharedSession, Stage, shutting_down};
-use crate::dispatcher::{Page, Piece, Read};
-use crate::letters::read_letters;
+use crate::dispatcher::{Page, Read};
 use crate::pages::{read, read_existing};
-use crate::parts::Parts;
 
 /// After this long a read no longer holds up pulls or the reads of other partitions.
 const LATE_AFTER: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// How long one wait for new events lasts, and so how long a tail outlives its last follower.
 const WATCH_LIMIT: Duration = Duration::from_secs(2);
-const REPLAYS_PER_READ: usize = 1_024;
 
 type SharedRead = Shared<oneshot::Receiver<Result<Page, Problem>>>;
 
@@ -41,7 +39,8 @@ pub(super) struct Reads {
 /// A partition whose end some sessions follow.
 struct Tail {
     end: Offset,
-    followers: BTreeSet<SubscriberKey>,
+    /// Each with the number of its cursor there.
+    followers: BTreeMap<SubscriberKey, PartitionId>,
 }
 
 /// Tries a dispatcher's read until it succeeds or is no longer wanted.
@@ -87,37 +86,14 @@ pub(super) async fn fetch(
     max_bytes: usize,
     exists: bool,
 ) -> Result<Page, Problem> {
+    let log = session.borrow().layout.log(cursor.partition);
     if lane == Lane::Replay {
         let replays = session.borrow().opening.replays(cursor.partition).unwrap_or_default();
-        return read_replays(&sessions.parts, (cursor, &replays), from, max_bytes).await;
+        return read_replays(&sessions.parts, (cursor.key.subscription, log), &replays, from, max_bytes).await;
     }
-    let log = session.borrow().layout.log(cursor.partition);
     let page = read_together(sessions, (log, from, max_bytes, exists)).await?;
     // A track that knows an end reads no further by itself, so whoever learns one must also hear when it moves.
-    Ok(Page { end: follow(sessions, log, cursor.key, Offset(page.end)).0, ..page })
-}
-
-async fn read_replays(
-    parts: &Parts,
-    (cursor, letters): (CursorId, &Letters),
-    from: u64,
-    max_bytes: usize,
-) -> Result<Page, Problem> {
-    let replays = letters.replays(from..u64::MAX).flat_map(|(run, first)| run.zip((first.stored_at.0..).map(Offset)));
-    let replays: Vec<(u64, Offset)> = replays.take(REPLAYS_PER_READ).collect();
-    let records = read_letters(parts, cursor.key.subscription, replays.iter().map(|&(_, at)| at), max_bytes).await?;
-    let mut page = Page { end: letters.next_generation(), searched: letters.next_generation(), ..Page::default() };
-    for ((position, _), record) in replays.into_iter().zip(records) {
-        page.searched = position + 1;
-        let piece = record.map(|it| Piece {
-            position,
-            offset: it.offset,
-            events: Events::from(it.event).into(),
-            stored_ms: None,
-        });
-        page.pieces.extend(piece);
-    }
-    Ok(page)
+    Ok(Page { end: follow(sessions, log, cursor, Offset(page.end)).0, ..page })
 }
 
 async fn read_together(sessions: &Rc<Sessions>, key: (GroupId, u64, usize, bool)) -> Result<Page, Problem> {
@@ -139,13 +115,13 @@ async fn read_together(sessions: &Rc<Sessions>, key: (GroupId, u64, usize, bool)
 }
 
 /// Has a session told whenever the partition grows, and returns the furthest end known now.
-fn follow(sessions: &Rc<Sessions>, log: GroupId, follower: SubscriberKey, end: Offset) -> Offset {
+fn follow(sessions: &Rc<Sessions>, log: GroupId, follower: CursorId, end: Offset) -> Offset {
     let mut tails = sessions.reads.tails.borrow_mut();
     let tail = tails.entry(log).or_insert_with(|| {
         sessions.parts.core.runtime.spawn(watch(sessions.clone(), log));
-        Tail { end, followers: BTreeSet::new() }
+        Tail { end, followers: BTreeMap::new() }
     });
-    tail.followers.insert(follower);
+    tail.followers.insert(follower.key, follower.partition);
     end.max(tail.end)
 }
 
@@ -157,13 +133,13 @@ async fn watch(sessions: Rc<Sessions>, log: GroupId) {
         let (mut tails, open) = (tails.borrow_mut(), sessions.open.borrow());
         let tail = tails.get_mut(&log).expect("only this task removes it");
         tail.end = grown.unwrap_or(known);
-        tail.followers.retain(|key| {
+        tail.followers.retain(|key, &mut number| {
             let Some(mut session) = open.get(key).map(|session| session.borrow_mut()) else { return false };
             if let Some(end) = grown {
-                session.dispatcher.grown(log.partition, end);
+                session.dispatcher.grown(number, end);
                 session.wake.notify();
             }
-            session.dispatcher.epoch(log.partition).is_some()
+            session.dispatcher.epoch(number).is_some()
         });
     }
     tails.borrow_mut().remove(&log);

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use futures_channel::oneshot;
 use weirline_core::Problem;
 use weirline_cursors::SubscriberKey;
-use weirline_record::{Block, SubscriptionId, TopicId};
+use weirline_record::{Block, SubscriptionId};
 use weirline_runtime::Siblings;
 
 use super::memory::ReadBudget;
@@ -22,7 +22,7 @@ use crate::{Deliveries, DeliveryRange, Run, SettleStatus, Settlement};
 
 /// Is told of deliveries as they go out, for metrics and spans.
 pub trait Observer {
-    fn delivered(&self, topic: TopicId, subscription: SubscriptionId, runs: &[Run<Block>]);
+    fn delivered(&self, subscription: SubscriptionId, runs: &[Run<Block>]);
 }
 
 /// What a core has done since it started, in events.

@@ -9,8 +9,8 @@ use futures_channel::oneshot;
 use weirline_core::Problem;
 use weirline_replica::GroupId;
 
+use super::layout::Layout;
 use super::opening::Opening;
-use super::step::Layout;
 use super::{Session, Sessions, SharedSession, out_of_touch, shutting_down};
 use crate::dispatcher::{Dispatcher, Now};
 use crate::{DeliveryRange, SettleStatus, Settlement};

@@ -7,10 +7,10 @@ use weirline_control::delivery::{self as stored, Config};
 use weirline_core::{Code, Problem};
 use weirline_cursors::{FilterEditions, SubscriberKey};
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
-use weirline_record::{PartitionId, TopicId};
-use weirline_replica::GroupId;
+use weirline_record::TenantId;
 use weirline_runtime::Signal;
 
+use super::layout::Layout;
 use super::leases::{self, Leases, Need};
 use super::memory::Memory;
 use super::opening::{self, Opening};
@@ -23,29 +23,9 @@ use crate::dispatcher::{ConsumerId, Dispatcher, Policy};
 /// With a lower `max_in_flight`, a core's share of it could hold deliveries up, so one core has the node's.
 const LEAST_SPREAD_IN_FLIGHT: u32 = 4_096;
 
-/// Where the partitions of a subscriber's topic, and their cursors, are.
-pub(super) struct Layout {
-    pub topic: TopicId,
-    /// By partition.
-    cursor_groups: Vec<GroupId>,
-}
-
-impl Layout {
-    pub fn log(&self, partition: PartitionId) -> GroupId {
-        GroupId { topic: self.topic, partition }
-    }
-
-    pub fn cursor_group(&self, partition: PartitionId) -> GroupId {
-        self.cursor_groups[partition.0 as usize]
-    }
-
-    pub fn partitions(&self) -> impl ExactSizeIterator<Item = PartitionId> + use<> {
-        (0..self.cursor_groups.len() as u32).map(PartitionId)
-    }
-}
-
 pub(super) struct Session {
     pub key: SubscriberKey,
+    pub tenant: TenantId,
     pub layout: Layout,
     pub dispatcher: Dispatcher,
     pub waiters: Waiters,
@@ -64,6 +44,7 @@ pub(super) struct Session {
     /// What the dispatcher's policy was made from.
     config: Config,
     filters: String,
+    replay_changes: u64,
 }
 
 impl Session {
@@ -71,13 +52,13 @@ impl Session {
         let parts = &sessions.parts;
         let state = parts.core.view.state();
         let (subscription, subscriber) = find(&state.delivery, key)?;
-        let (topic, partitions) = (subscription.topic, subscriber.assignments.len() as u32);
-        let logs = (0..partitions).map(|partition| GroupId { topic, partition: PartitionId(partition) });
-        let cursor_groups = logs.map(|log| parts.groups.of(log)).collect::<Result<_, _>>()?;
+        let (tenant, _) = subscription.scope(&state.topics).ok_or_else(|| deleted("topic"))?;
+        let (layout, partitions) = (Layout::of(&state, subscription), subscriber.assignments.len() as u32);
         let policy = policy(subscription, subscriber)?;
         Ok(Session {
             key,
-            layout: Layout { topic, cursor_groups },
+            tenant,
+            layout,
             dispatcher: Dispatcher::new(key, partitions, policy, parts.core.runtime.random()),
             waiters: Waiters::default(),
             leases: Leases::default(),
@@ -88,9 +69,10 @@ impl Session {
             lettered: Signal::default(),
             lettering_failed: false,
             closed: None,
-            memory: Memory::new(&sessions.memory, state.topics.get(topic).ok_or_else(|| deleted("topic"))?.tenant),
+            memory: Memory::new(&sessions.memory, tenant),
             config: subscription.config.clone(),
             filters: subscriber.filters.clone(),
+            replay_changes: subscription.replays.changes(),
         })
     }
 
@@ -190,9 +172,9 @@ impl Session {
             is_unserved: (is_coming || !self.opening.is_idle()) && self.dispatcher.held().next().is_none(),
             has_more_soon: is_coming || is_reading || self.leases.is_gathering(now),
         };
-        let next_at = self.waiters.answer(sessions, (self.layout.topic, self.key), &prospects, now);
+        let next_at = self.waiters.answer(sessions, (&self.layout, self.key), &prospects, now);
         if self.waiters.take_probe() {
-            let logs = self.dispatcher.held().map(|partition| self.layout.log(partition)).collect();
+            let logs = self.dispatcher.held().map(|partition| (partition, self.layout.log(partition))).collect();
             sessions.parts.core.runtime.spawn(waiters::probe(sessions.clone(), this.clone(), logs));
         }
         next_at
@@ -220,13 +202,19 @@ impl Session {
         if self.leases.is_current(subscriber, session) {
             return Ok(());
         }
-        if subscription.config != self.config || subscriber.filters != self.filters {
+        if !self.layout.fits(subscriber) {
+            self.layout = Layout::of(&state, subscription);
+            self.dispatcher.set_partitions(subscriber.assignments.len() as u32);
+        }
+        let changes = subscription.replays.changes();
+        let replays_differ = std::mem::replace(&mut self.replay_changes, changes) != changes;
+        if replays_differ || subscription.config != self.config || subscriber.filters != self.filters {
             self.dispatcher.set_policy(policy(subscription, subscriber)?);
             (self.config, self.filters) = (subscription.config.clone(), subscriber.filters.clone());
         }
         let mine = self.leases.follow(core.address, subscriber, session, self.config.mode);
         self.dispatcher.set_shares_consumers(self.leases.shares_node);
-        self.opening.follow(&mut self.dispatcher, subscriber, mine, subscription.steps.finished());
+        self.opening.follow(&mut self.dispatcher, subscriber, mine, subscription.steps.finished() + changes);
         Ok(())
     }
 }
@@ -248,6 +236,9 @@ fn policy(subscription: &stored::Subscription, subscriber: &stored::Subscriber) 
     };
     let config = &subscription.config;
     let mut policy = Policy::new(config, [compile(&config.filters)?, compile(&subscriber.filters)?]);
+    for replay in subscription.replays.wanted() {
+        policy.replays.insert(replay.id, compile(&replay.plan.filters)?);
+    }
     policy.editions = FilterEditions {
         subscription: subscription.past_filters.edition(),
         subscriber: subscriber.past_filters.edition(),

@@ -11,7 +11,7 @@ use weirline_cursor_groups::{Query, Reading};
 use weirline_cursors::{Cursor, CursorId, Record, SubscriberKey};
 use weirline_record::PartitionId;
 
-use super::step::Layout;
+use super::layout::Layout;
 use super::{Session, Sessions, SharedSession};
 use crate::dispatcher::{Dispatcher, Elsewhere, Now, Witnesses};
 use crate::parts::Parts;
@@ -137,12 +137,12 @@ impl Survey {
 /// A group that does not answer has no suspects that could go out.
 pub(super) async fn take(sessions: Rc<Sessions>, session: SharedSession) {
     let (parts, now_ms) = (&sessions.parts, sessions.parts.core.runtime.wall_ms());
-    let (key, topic, generation) = {
+    let (key, generation) = {
         let session = session.borrow();
-        (session.key, session.layout.topic, session.survey.generation)
+        (session.key, session.survey.generation)
     };
     let ask = |(group, partitions)| parts.groups.glance(group, AskSuspects { key, partitions, now_ms }, PATIENCE);
-    let answers = join_all(parts.groups.of_topic(topic).into_iter().map(ask)).await;
+    let answers = join_all(parts.groups.of_subscription(key.subscription).into_iter().map(ask)).await;
     let Session { survey, dispatcher, wake, .. } = &mut *session.borrow_mut();
     let (mut found, mut first) = (Elsewhere::default(), None);
     for suspects in answers.into_iter().flatten().flatten() {

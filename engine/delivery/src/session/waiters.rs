@@ -9,9 +9,10 @@ use futures_channel::oneshot;
 use futures_util::future::{join, join_all};
 use weirline_core::{Code, Problem};
 use weirline_cursors::SubscriberKey;
-use weirline_record::{Address, Block, TopicId};
+use weirline_record::{Address, Block, PartitionId};
 use weirline_replica::GroupId;
 
+use super::layout::Layout;
 use super::roster::Roster;
 use super::waitlist::Waitlist;
 use super::{Sessions, SharedSession, Stage, out_of_touch, shutting_down};
@@ -313,7 +314,7 @@ impl Waiters {
     pub fn answer(
         &mut self,
         sessions: &Sessions,
-        (topic, key): (TopicId, SubscriberKey),
+        (layout, key): (&Layout, SubscriberKey),
         prospects: &Prospects,
         now: Duration,
     ) -> Option<Duration> {
@@ -339,7 +340,10 @@ impl Waiters {
                     continue;
                 }
             };
-            let Waiter { fetch, order, answer, .. } = self.list.remove(consumer).expect("it was just looked at");
+            let Waiter { fetch, mut order, answer, .. } = self.list.remove(consumer).expect("it was just looked at");
+            if let Some(sources) = &layout.sources {
+                order.deliveries.name_sources(sources);
+            }
             let is_pull = matches!(fetch, Fetch::Pull { .. });
             self.rest_at = Some(now + REST_AFTER);
             if is_pull || result.is_err() {
@@ -354,7 +358,7 @@ impl Waiters {
                     totals.redelivered += if (range.attempt, range.round) > (1, 0) { range.count.into() } else { 0 };
                 }
             });
-            sessions.observer.delivered(topic, key.subscription, &order.deliveries.runs);
+            sessions.observer.delivered(key.subscription, &order.deliveries.runs);
             // A consumer that is no longer listening is about to leave, which hands these deliveries on.
             let _ = answer.send(result.map(|()| order.deliveries));
         }
@@ -363,11 +367,11 @@ impl Waiters {
 }
 
 /// Learns of every publish, seek and replay that has been answered so far, on any node.
-pub(super) async fn probe(sessions: Rc<Sessions>, session: SharedSession, logs: Vec<GroupId>) {
+pub(super) async fn probe(sessions: Rc<Sessions>, session: SharedSession, logs: Vec<(PartitionId, GroupId)>) {
     let parts = &sessions.parts;
-    let ends = logs.into_iter().map(async |log| {
+    let ends = logs.into_iter().map(async |(number, log)| {
         if let Ok((_, end)) = parts.partitions.reader.bounds(log).await {
-            session.borrow_mut().dispatcher.grown(log.partition, end);
+            session.borrow_mut().dispatcher.grown(number, end);
         }
     });
     parts.core.runtime.timeout(PROBE_LIMIT, join(parts.core.control.catch_up(), join_all(ends))).await;

@@ -36,8 +36,8 @@ pub(crate) fn owed_from(control: &State, copies: &Cursors, topic: &Topic, log: G
     // A group that was made after the others were copied has no cursor yet.
     let (group, none) = (control.topics.partition(log)?.cursor_group?, cursors::State::default());
     let reading = cursors::Reading { control, cursors: copies.get(&group).unwrap_or(&none) };
-    let held = control.delivery.of_topic(topic.id).flat_map(|found| reading.cursors_at(found, log.partition));
-    let floors = held.filter(|(subscriber, _)| !subscriber.dormant).map(|(_, cursor)| cursor.floor());
+    let held = reading.cursors_in(log).filter(|(_, subscriber, _)| !subscriber.dormant);
+    let floors = held.map(|(id, _, cursor)| reading.first_needed(id, &cursor));
     let needed = floors.chain(control.agents.ledger(log).map(|ledger| ledger.first_needed())).min();
     needed.filter(|_| topic.settings.on_full == OnFull::Reject)
 }

@@ -46,10 +46,10 @@ impl HoldView {
     pub(crate) fn of(state: &State) -> HoldView {
         let Some(hold) = &state.hold else { return HoldView::default() };
         let sinks = state.delivery.subscriptions().filter(|found| found.sink_held).filter_map(|subscription| {
-            let topic = state.topics.get(subscription.topic)?;
+            let (tenant, topic) = subscription.scope(&state.topics)?;
             Some(HeldSink {
-                tenant: tenant_name(state, topic.tenant),
-                topic: topic.name.clone(),
+                tenant: tenant_name(state, tenant),
+                topic: topic.to_owned(),
                 subscription: subscription.name.clone(),
                 url: subscription.config.sink.as_ref().filter(|sink| !sink.suspended)?.url.clone(),
             })

@@ -48,6 +48,9 @@ enum Outcome {
 #[schemars(rename = "TracedDelivery")]
 pub(super) struct Delivery {
     subscription: String,
+    /// The pattern, if the subscription is over many topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topics: Option<String>,
     subscriber: Option<String>,
     state: Stage,
     /// Of one that is settled, unless its cursor has no record of it.
@@ -103,7 +106,7 @@ impl Outcomes {
     pub fn of(&mut self, state: &State, hit: &Hit) -> (Vec<Delivery>, usize) {
         let (mut deliveries, mut all, event) = (Vec::new(), 0, hit.event.view());
         let fates = self.fates.get(&hit.topic.group(hit.partition)).and_then(|fates| Some(&fates.as_ref().ok()?.0));
-        for subscription in state.delivery.of_topic(hit.topic.id) {
+        for subscription in state.delivery.reading(hit.topic.id) {
             let room = self.most_an_event - deliveries.len();
             // Its first subscriber will be given the event.
             if subscription.subscribers.is_empty() && subscription.config.start == Start::Earliest {
@@ -161,6 +164,7 @@ impl Delivery {
     fn unseen(subscription: &Subscription, subscriber: Option<String>, is_wanted: bool) -> Delivery {
         Delivery {
             subscription: subscription.name.clone(),
+            topics: subscription.wildcard.as_ref().map(|wildcard| wildcard.pattern.clone()),
             subscriber,
             state: if is_wanted { Stage::Waiting } else { Stage::Filtered },
             outcome: None,

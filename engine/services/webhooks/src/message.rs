@@ -42,6 +42,7 @@ impl Messages {
     pub fn delivery(
         &self,
         delivery: DeliveryRange,
+        topic: Option<String>,
         event: EventRef<'_>,
         unix_s: u64,
     ) -> Result<Request<Bytes>, Failure> {
@@ -52,6 +53,9 @@ impl Messages {
         }
         if TRACE_HEADERS.iter().all(|name| !self.sink.headers.contains_key(*name)) {
             request = trace_headers(event).fold(request, |request, (name, value)| request.header(name, value));
+        }
+        if let Some(topic) = topic {
+            request = request.header("webhook-topic", topic);
         }
         let id = message_id(delivery, event);
         if !self.keys.is_empty() {

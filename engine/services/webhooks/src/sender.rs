@@ -237,7 +237,8 @@ impl<'a> Sender<'a> {
             self.start(async move {
                 let send = async {
                     let runtime = shared.broker.runtime();
-                    let request = messages.delivery(delivery, event.view(), runtime.wall_ms() / 1_000)?;
+                    let topic = webhook.topic_of(&delivery);
+                    let request = messages.delivery(delivery, topic, event.view(), runtime.wall_ms() / 1_000)?;
                     let answer = line.exchange(request, limit).await?;
                     verdict::of_delivery(&answer, &webhook.sink, runtime.wall_ms())
                 };

@@ -164,9 +164,9 @@ impl IdleSubscribers {
         let removal = |(id, mut subscribers): (SubscriptionId, Vec<String>)| {
             let subscription = state.delivery.subscription(id)?;
             subscribers.retain(|name| !subscription.subscriber_names.contains_key(name));
-            let topic = state.topics.get(subscription.topic).filter(|_| !subscribers.is_empty())?;
-            let tenant = state.tenants.get(topic.tenant).or_else(|| state.tenants.get(crate::DEFAULT_TENANT))?;
-            let subscription = format!("{}/{}", topic.name, subscription.name);
+            let (tenant, topic) = subscription.scope(&state.topics).filter(|_| !subscribers.is_empty())?;
+            let tenant = state.tenants.get(tenant).or_else(|| state.tenants.get(crate::DEFAULT_TENANT))?;
+            let subscription = format!("{topic}/{}", subscription.name);
             Some(Removal { tenant: tenant.name.to_string(), subscription, subscribers })
         };
         self.0.into_iter().filter_map(removal).collect()

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use weirline_cursors::RangeSet;
 use weirline_record::{Address, Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 
-use super::{ConfigChange, Lease, Mode, Presence, Selection, SinkHealth, SubscriberKey};
+use super::{
+    ConfigChange, Lease, Mode, Presence, PutWildcard, ReplayPlan, ReplayStage, Selection, SinkHealth, SubscriberKey,
+};
 use crate::audit::Record;
 
 /// Where a command has `start`, it gives each partition's first offset for new cursors. One that is missing or below
@@ -91,6 +93,28 @@ pub enum Command {
         url: String,
         health: SinkHealth,
     },
+    PutWildcard(PutWildcard),
+    /// As `PutSubscriber`, with each start beside its cursor's number.
+    PutWildcardSubscriber {
+        subscription: SubscriptionId,
+        name: String,
+        filters: Option<String>,
+        start: Vec<(PartitionId, Offset)>,
+        not_before_ms: u64,
+    },
+    BeginReplay(SubscriptionId, ReplayPlan),
+    /// `unsettled` is what its proposer found to be left of it.
+    CancelReplay {
+        subscription: SubscriptionId,
+        id: u64,
+        unsettled: u64,
+    },
+    /// All cursor groups have done what a replay's `stage` asks of them.
+    AdvanceReplay {
+        subscription: SubscriptionId,
+        id: u64,
+        stage: ReplayStage,
+    },
 }
 
 impl Command {
@@ -105,7 +129,7 @@ impl Command {
         matches!(
             self,
             Attend { .. } | Transfer { .. } | Resume { .. } | FinishStep { .. } | Sweep { .. } | RemoveIdle { .. }
-        )
+        ) || matches!(self, Command::AdvanceReplay { .. })
     }
 }
 
@@ -121,7 +145,7 @@ pub enum Outcome {
         id: SubscriberId,
         created: bool,
     },
-    /// The number that a step was given.
+    /// The number that a step or a replay was given.
     Step(u64),
     /// The number of dead letters replayed or purged.
     Count(u64),
@@ -158,4 +182,17 @@ pub enum Refusal {
     LiveElsewhere(NodeId),
     #[error("the node's session has ended")]
     SessionOver,
+    #[error("the subscription has other topics, and they cannot change; delete it, or choose another name")]
+    TopicsFixed,
+    #[error("a tenant can have at most {} subscriptions over many topics", super::WILDCARDS_PER_TENANT)]
+    TooManyWildcards,
+    #[error("there is no such replay")]
+    NoSuchReplay,
+    #[error(
+        "a subscription can have at most {} replays under way; cancel one, or wait",
+        super::REPLAYS_PER_SUBSCRIPTION
+    )]
+    TooManyReplays,
+    #[error("a replay can go to at most {} cursors; name a subscriber", super::CURSORS_PER_REPLAY)]
+    ReplayTooWide,
 }

@@ -33,9 +33,11 @@ pub(super) fn attend(
     }
     subscriber.note_use(revision);
     subscriber.sessions.insert(lease.holder, presence);
-    for partition in claims.iter().map(|partition| partition.0 as usize) {
-        if subscriber.assignments.get(partition).is_some_and(|it| subscriber.is_free_for(it, lease.holder)) {
-            subscriber.assignments[partition].hand_to(Some(lease));
+    for &number in claims {
+        if let Some(at) = subscriber.place_of(number)
+            && subscriber.is_free_for(&subscriber.assignments[at], lease.holder)
+        {
+            subscriber.assignments[at].hand_to(Some(lease));
         }
     }
     Ok(())
@@ -45,7 +47,7 @@ pub(super) fn transfer(subscriber: &mut Subscriber, cursors: &[(PartitionId, Epo
     for &(partition, epoch, heir) in cursors {
         // If the heir has left meanwhile the cursor is free, and the next live core to look takes it.
         let session = cluster.session(heir.node).filter(|_| subscriber.demand_at(heir).is_some());
-        let assignment = subscriber.assignments.get_mut(partition.0 as usize);
+        let assignment = subscriber.place_of(partition).map(|at| &mut subscriber.assignments[at]);
         if let Some(assignment) = assignment.filter(|it| it.tenure.epoch == epoch && it.lease.is_some()) {
             assignment.hand_to(session.map(|session| Lease { holder: heir, session }));
         }

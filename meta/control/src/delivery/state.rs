@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use weirline_cursors::Origin;
-use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{Epoch, NodeId, Offset, PartitionId, SubscriberId, SubscriptionId, TenantId, TopicId};
+use weirline_replica::GroupId;
 
 use super::{
     Assignment, Command, Config, ConfigChange, CursorId, Mode, NO_FILTERS, Outcome, Refusal, SHARED, SinkHealth,
-    Subscriber, SubscriberKey, Subscription, idle, leases,
+    Subscriber, SubscriberKey, Subscription, idle, leases, replays, wildcards,
 };
 use crate::TokenId;
 
@@ -26,11 +27,12 @@ pub trait Cluster {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
-    subscriptions: BTreeMap<SubscriptionId, Subscription>,
+    pub(super) subscriptions: BTreeMap<SubscriptionId, Subscription>,
     names: BTreeMap<TopicId, BTreeMap<String, SubscriptionId>>,
     last_id: u64,
     sweeps: u64,
-    revision: u64,
+    pub(super) revision: u64,
+    pub(super) index: wildcards::Index,
     /// The dead-letter logs of deleted subscriptions, until the same entry has deleted them.
     #[serde(skip)]
     pub(crate) orphaned_logs: Vec<TopicId>,
@@ -60,7 +62,28 @@ impl State {
             }
             Command::DeleteSubscription(id) => self.delete_subscription(id)?,
             Command::PutSubscriber { subscription, name, filters, start, not_before_ms } => {
-                return self.put_subscriber(subscription, name, filters, (&start, not_before_ms), cluster);
+                let start = (0..).map(PartitionId).zip(start).collect();
+                return self.put_subscriber(subscription, name, filters, (start, not_before_ms), cluster);
+            }
+            Command::PutWildcard(put) => return wildcards::put(self, put, cluster),
+            Command::PutWildcardSubscriber { subscription, name, filters, start, not_before_ms } => {
+                let start = start.into_iter().collect();
+                return self.put_subscriber(subscription, name, filters, (start, not_before_ms), cluster);
+            }
+            Command::BeginReplay(subscription, plan) => {
+                let subscription = self.find(subscription)?;
+                subscription.revise_subscribers();
+                return replays::begin(subscription, plan, revision, cluster);
+            }
+            Command::CancelReplay { subscription, id, unsettled } => {
+                let subscription = self.find(subscription)?;
+                subscription.revise_subscribers();
+                subscription.replays.cancel(id, unsettled)?;
+            }
+            Command::AdvanceReplay { subscription, id, stage } => {
+                let subscription = self.find(subscription)?;
+                subscription.revise_subscribers();
+                subscription.replays.advance(id, stage);
             }
             Command::DeleteSubscriber(key) => return self.delete_subscriber(key),
             Command::Seek { subscription, subscriber, offsets, exact, not_before_ms } => {
@@ -87,7 +110,7 @@ impl State {
             }
             Command::FinishStep { subscription, number, count } => {
                 let subscription = self.find(subscription)?;
-                subscription.subscribers.values_mut().for_each(|subscriber| subscriber.revision += 1);
+                subscription.revise_subscribers();
                 return subscription.steps.finish(number, count);
             }
             Command::Sweep { sweep, .. } if sweep != self.sweeps => {}
@@ -145,6 +168,24 @@ impl State {
         self.names.get(&topic).into_iter().flat_map(BTreeMap::values).map(|id| &self.subscriptions[id])
     }
 
+    /// A tenant's subscriptions over many topics, in the order of their names.
+    pub fn wildcards(&self, tenant: TenantId) -> impl Iterator<Item = &Subscription> {
+        self.index.names.get(&tenant).into_iter().flat_map(BTreeMap::values).map(|id| &self.subscriptions[id])
+    }
+
+    pub fn wildcard_named(&self, tenant: TenantId, name: &str) -> Option<&Subscription> {
+        self.subscription(*self.index.names.get(&tenant)?.get(name)?)
+    }
+
+    /// All that read a topic: its own subscriptions, and then those over many topics.
+    pub fn reading(&self, topic: TopicId) -> impl Iterator<Item = &Subscription> {
+        self.of_topic(topic).chain(self.wildcards_reading(topic))
+    }
+
+    pub fn wildcards_reading(&self, topic: TopicId) -> impl Iterator<Item = &Subscription> {
+        self.index.readers.get(&topic).into_iter().flatten().map(|id| &self.subscriptions[id])
+    }
+
     pub fn subscriber(&self, key: SubscriberKey) -> Option<&Subscriber> {
         self.subscription(key.subscription)?.subscribers.get(&key.subscriber)
     }
@@ -156,22 +197,28 @@ impl State {
     }
 
     pub fn assignment(&self, id: CursorId) -> Option<&Assignment> {
-        self.subscriber(id.key)?.assignments.get(id.partition.0 as usize)
+        self.subscriber(id.key)?.assignment(id.partition)
     }
 
     /// The first event of a partition that a cursor may need, beyond what was known of the cursors at revision `seen`.
     pub fn needed_since(&self, topic: TopicId, partition: PartitionId, seen: u64) -> Option<Offset> {
-        let subscribers = self.of_topic(topic).flat_map(|subscription| subscription.subscribers.values());
-        let needs = subscribers.filter(|subscriber| !subscriber.dormant).filter_map(|subscriber| {
-            let origin = subscriber.assignments.get(partition.0 as usize)?.tenure.origin;
-            (origin.revision > seen || subscriber.woken > seen).then_some(origin.offset)
-        });
-        needs.min()
+        let mut needs = Vec::new();
+        for subscription in self.reading(topic) {
+            let Some(number) = subscription.number_of(GroupId { topic, partition }) else { continue };
+            for subscriber in subscription.subscribers.values().filter(|subscriber| !subscriber.dormant) {
+                let is_new = |revision: u64| revision > seen || subscriber.woken > seen;
+                let origin = subscriber.assignment(number).map(|assignment| assignment.tenure.origin);
+                needs.extend(origin.filter(|origin| is_new(origin.revision)).map(|origin| origin.offset));
+                needs.extend(subscription.replays.first_needed(subscriber.id, number, |it| is_new(it.revision)));
+            }
+        }
+        needs.into_iter().min()
     }
 
     /// Forgets the subscriptions of a deleted topic.
     pub fn drop_topic(&mut self, topic: TopicId) {
         self.revision += 1;
+        wildcards::leave(self, topic);
         for id in self.names.remove(&topic).unwrap_or_default().into_values() {
             self.orphaned_logs.extend(self.subscriptions.remove(&id).and_then(|subscription| subscription.letter_log));
         }
@@ -194,10 +241,24 @@ impl State {
     /// Starts a new epoch for every cursor of a topic, where it stands.
     pub(crate) fn start_epochs(&mut self, topic: TopicId) {
         self.revision += 1;
-        let subscriptions = self.subscriptions.values_mut().filter(|subscription| subscription.topic == topic);
-        for subscriber in subscriptions.flat_map(|subscription| subscription.subscribers.values_mut()) {
-            subscriber.revision += 1;
-            subscriber.assignments.iter_mut().for_each(Assignment::start_epoch);
+        for id in Vec::from_iter(self.reading(topic).map(|subscription| subscription.id)) {
+            let Some(Subscription { wildcard, subscribers, .. }) = self.subscriptions.get_mut(&id) else { continue };
+            let is_in_topic = |number: PartitionId| wildcard.as_ref().is_none_or(|it| it.logs[&number].topic == topic);
+            for subscriber in subscribers.values_mut() {
+                subscriber.revision += 1;
+                let chosen: Vec<bool> = subscriber.cursors().map(|(number, _)| is_in_topic(number)).collect();
+                let assignments = subscriber.assignments.iter_mut().zip(chosen).filter(|(_, is_chosen)| *is_chosen);
+                assignments.for_each(|(assignment, _)| assignment.start_epoch());
+            }
+        }
+    }
+
+    /// Deletes the subscriptions over many topics of the tenants that are `chosen`.
+    pub(crate) fn drop_wildcards(&mut self, chosen: impl Fn(TenantId) -> bool) {
+        let names = self.index.names.iter().filter(|&(&tenant, _)| chosen(tenant));
+        for id in Vec::from_iter(names.flat_map(|(_, names)| names.values().copied())) {
+            self.revision += 1;
+            self.delete_subscription(id).expect("it was just listed");
         }
     }
 
@@ -213,6 +274,7 @@ impl State {
         self.revision = self.revision.max(revision) + 1;
         let revision = self.revision;
         self.subscribers_mut().for_each(|subscriber| leases::start_anew(subscriber, epoch, revision));
+        self.subscriptions.values_mut().for_each(|subscription| subscription.replays.queue_again(revision));
     }
 
     /// Sets a new id aside for each of a backup's subscriptions, beyond every id up to `last_id`.
@@ -267,7 +329,13 @@ impl State {
         self.find(id).into_iter().for_each(|subscription| subscription.letter_log = Some(log));
     }
 
-    fn find(&mut self, id: SubscriptionId) -> Result<&mut Subscription, Refusal> {
+    /// One that no subscription or subscriber has had.
+    pub(super) fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub(super) fn find(&mut self, id: SubscriptionId) -> Result<&mut Subscription, Refusal> {
         self.subscriptions.get_mut(&id).ok_or(Refusal::NoSuchSubscription)
     }
 
@@ -312,7 +380,10 @@ impl State {
 
     fn delete_subscription(&mut self, id: SubscriptionId) -> Result<(), Refusal> {
         let subscription = self.subscriptions.remove(&id).ok_or(Refusal::NoSuchSubscription)?;
-        self.names.entry(subscription.topic).or_default().remove(&subscription.name);
+        match &subscription.wildcard {
+            Some(wildcard) => self.index.remove(&subscription, wildcard),
+            None => drop(self.names.entry(subscription.topic).or_default().remove(&subscription.name)),
+        }
         self.orphaned_logs.extend(subscription.letter_log);
         Ok(())
     }
@@ -322,7 +393,7 @@ impl State {
         subscription: SubscriptionId,
         name: String,
         filters: Option<String>,
-        start: (&[Offset], u64),
+        (start, not_before_ms): (BTreeMap<PartitionId, Offset>, u64),
         cluster: &impl Cluster,
     ) -> Result<Outcome, Refusal> {
         let subscription = self.subscriptions.get_mut(&subscription).ok_or(Refusal::NoSuchSubscription)?;
@@ -346,12 +417,27 @@ impl State {
         if subscription.subscribers.len() >= SUBSCRIBERS_PER_SUBSCRIPTION {
             return Err(Refusal::TooManySubscribers);
         }
-        let cursors = new_cursors(subscription.topic, start, self.revision, cluster)?;
+        let (numbers, cursors) = match &subscription.wildcard {
+            Some(wildcard) => {
+                let cursor = |(&number, log): (&PartitionId, &GroupId)| {
+                    let offset =
+                        cluster.floor(log.topic, log.partition).max(start.get(&number).copied().unwrap_or_default());
+                    (number, Assignment::new(Origin { revision: self.revision, offset, not_before_ms }))
+                };
+                wildcard.logs.iter().map(cursor).unzip()
+            }
+            None => {
+                let start: Vec<Offset> = start.into_values().collect();
+                (Vec::new(), new_cursors(subscription.topic, (&start, not_before_ms), self.revision, cluster)?)
+            }
+        };
         self.last_id += 1;
         let id = SubscriberId(self.last_id);
         let filters = filters.unwrap_or_else(|| NO_FILTERS.to_owned());
         subscription.subscriber_names.insert(name.clone(), id);
-        subscription.subscribers.insert(id, Subscriber::new(id, Some(name), filters, cursors));
+        subscription
+            .subscribers
+            .insert(id, Subscriber { numbers, ..Subscriber::new(id, Some(name), filters, cursors) });
         Ok(Outcome::Subscriber { id, created: true })
     }
 
@@ -375,21 +461,24 @@ impl State {
         if only.is_some_and(|id| !subscription.subscribers.contains_key(&id)) {
             return Err(Refusal::NoSuchSubscriber);
         }
-        let partitions = cluster.partitions(subscription.topic).ok_or(Refusal::NoSuchTopic)?;
-        for (partition, offset) in &mut offsets {
-            if partition.0 >= partitions {
-                return Err(Refusal::NoSuchPartition(*partition));
+        // A topic may have left a subscription over many since the offsets were chosen.
+        offsets.retain(|&(number, _)| subscription.log(number).is_some());
+        for (number, offset) in &mut offsets {
+            let GroupId { topic, partition } = subscription.log(*number).expect("the others were just dropped");
+            if partition.0 >= cluster.partitions(topic).ok_or(Refusal::NoSuchTopic)? {
+                return Err(Refusal::NoSuchPartition(partition));
             }
-            let floor = cluster.floor(subscription.topic, *partition);
+            let floor = cluster.floor(topic, partition);
             if exact && *offset < floor {
-                return Err(Refusal::BelowFloor { partition: *partition, floor });
+                return Err(Refusal::BelowFloor { partition, floor });
             }
             *offset = floor.max(*offset);
         }
         for subscriber in subscription.subscribers.values_mut().filter(|s| only.is_none_or(|id| id == s.id)) {
             subscriber.revision += 1;
             for (partition, offset) in &offsets {
-                let assignment = &mut subscriber.assignments[partition.0 as usize];
+                let Some(at) = subscriber.place_of(*partition) else { continue };
+                let assignment = &mut subscriber.assignments[at];
                 assignment.start_epoch();
                 assignment.tenure.origin = Origin { revision: self.revision, offset: *offset, not_before_ms };
             }

@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{Address, NodeId, SubscriberId, SubscriptionId, TopicId};
+use weirline_record::{Address, NodeId, PartitionId, SubscriberId, SubscriptionId, TenantId, TopicId};
+use weirline_replica::GroupId;
 
 use super::{
-    Assignment, Config, ConfigChange, PastFilters, Refusal, SINK_SUBSCRIBER, Sink, SinkHealth, SinkState, Steps,
+    Assignment, Config, ConfigChange, PastFilters, Refusal, Replays, SINK_SUBSCRIBER, Sink, SinkHealth, SinkState,
+    Steps, Wildcard,
 };
+use crate::Topics;
 
 /// The one subscriber of a `load_balance` subscription, which all its consumers share.
 pub const SHARED: SubscriberId = SubscriberId(0);
@@ -46,6 +49,7 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     pub id: SubscriptionId,
+    /// No topic has this id if there is a `wildcard`.
     pub topic: TopicId,
     pub name: String,
     pub config: Config,
@@ -62,6 +66,9 @@ pub struct Subscription {
     pub role: Role,
     /// Its topic is a mirror, so its sink is held.
     pub on_mirror: bool,
+    pub replays: Replays,
+    /// It is over many topics.
+    pub wildcard: Option<Wildcard>,
 }
 
 impl Subscription {
@@ -82,7 +89,48 @@ impl Subscription {
             steps,
             role: Role::Own,
             on_mirror: false,
+            replays: Replays::default(),
+            wildcard: None,
         }
+    }
+
+    /// The partition that the cursors of this number read. With one topic, the number is the partition's own.
+    pub fn log(&self, number: PartitionId) -> Option<GroupId> {
+        match &self.wildcard {
+            Some(wildcard) => wildcard.logs.get(&number).copied(),
+            None => Some(GroupId { topic: self.topic, partition: number }),
+        }
+    }
+
+    /// The number of the cursors that read `log`.
+    pub fn number_of(&self, log: GroupId) -> Option<PartitionId> {
+        match &self.wildcard {
+            Some(wildcard) => wildcard.numbers.get(&log).copied(),
+            None => (log.topic == self.topic).then_some(log.partition),
+        }
+    }
+
+    /// Every partition that it reads, in the order of their cursors' numbers.
+    pub fn logs(&self, topics: &Topics) -> Vec<(PartitionId, GroupId)> {
+        match &self.wildcard {
+            Some(wildcard) => wildcard.logs.iter().map(|(&number, &log)| (number, log)).collect(),
+            None => {
+                topics.get(self.topic).into_iter().flat_map(|it| it.groups()).map(|log| (log.partition, log)).collect()
+            }
+        }
+    }
+
+    /// Its tenant, and its topic's name or the pattern of its topics.
+    pub fn scope<'a>(&'a self, topics: &'a Topics) -> Option<(TenantId, &'a str)> {
+        match &self.wildcard {
+            Some(wildcard) => Some((wildcard.tenant, wildcard.pattern.as_str())),
+            None => topics.get(self.topic).map(|topic| (topic.tenant, topic.name.as_str())),
+        }
+    }
+
+    /// Has every lease holder look at it again.
+    pub(super) fn revise_subscribers(&mut self) {
+        self.subscribers.values_mut().for_each(|subscriber| subscriber.revision += 1);
     }
 
     /// `None` without a sink.
@@ -146,6 +194,8 @@ pub struct Subscriber {
     pub past_filters: PastFilters,
     /// One for each partition.
     pub assignments: Vec<Assignment>,
+    /// Those of the assignments, rising, in a subscription over many topics. In any other each has its place as its number.
+    pub(super) numbers: Vec<PartitionId>,
     pub sessions: BTreeMap<Address, Presence>,
     /// How long it has been seen without a session. `None` until the first sweep after it was last used.
     pub idle_ms: Option<u64>,
@@ -171,11 +221,30 @@ impl Subscriber {
             filters,
             past_filters,
             assignments,
+            numbers: Vec::new(),
             sessions,
             idle_ms: None,
             revision: 0,
             dormant: false,
             woken: 0,
+        }
+    }
+
+    /// Each assignment, with its cursor's number.
+    pub fn cursors(&self) -> impl Iterator<Item = (PartitionId, &Assignment)> {
+        let number = |at: usize| self.numbers.get(at).copied().unwrap_or(PartitionId(at as u32));
+        self.assignments.iter().enumerate().map(move |(at, assignment)| (number(at), assignment))
+    }
+
+    pub fn assignment(&self, number: PartitionId) -> Option<&Assignment> {
+        self.assignments.get(self.place_of(number)?)
+    }
+
+    /// Where the cursor of this number is among the assignments.
+    pub(super) fn place_of(&self, number: PartitionId) -> Option<usize> {
+        match self.numbers.is_empty() {
+            true => Some(number.0 as usize).filter(|&at| at < self.assignments.len()),
+            false => self.numbers.binary_search(&number).ok(),
         }
     }
 

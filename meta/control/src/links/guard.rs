@@ -34,6 +34,7 @@ fn check_delivery(state: &State, command: &delivery::Command) -> Result<(), Refu
         PutSubscriber { subscription: id, .. } | BeginStep { subscription: id, .. } => {
             (state.delivery.subscription(*id), false)
         }
+        delivery::Command::BeginReplay(id, _) => (state.delivery.subscription(*id), false),
         DeleteSubscriber(key) | Attend { key, .. } => (state.delivery.subscription(key.subscription), false),
         _ => return Ok(()),
     };

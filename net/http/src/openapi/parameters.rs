@@ -40,6 +40,8 @@ const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("node", Path, Number(0, U32), "The node's id."),
     ("correlationid", Path, Text, "The value that a flow's events share, percent-encoded."),
     ("script", Path, Text, "A file's name, such as `main.js`."),
+    ("replay", Path, Number(1, u64::MAX), "The replay's id."),
+    ("source_topic", Path, Name, "The topic that the event is from."),
     ("event_offset", Path, Number(0, u64::MAX), "The event's offset in its partition."),
     ("dedup", Query, OneOf(&["id", "content"]),
         "What the dedup window takes for a repeat: the same `source` and `id`, or the same in every attribute and \

@@ -6,7 +6,7 @@
 use schemars::JsonSchema;
 use serde_json::{Map, Value};
 use weirline_broker::Unreadable;
-use weirline_broker::delivery::Gap;
+use weirline_broker::delivery::GapView;
 use weirline_record::{Event, Offset, PartitionId};
 
 #[derive(JsonSchema)]
@@ -44,7 +44,7 @@ struct StoredEvent {
 pub(crate) struct PullAnswer {
     deliveries: Vec<Delivery>,
     #[schemars(skip_serializing_if = "Vec::is_empty")]
-    gaps: Vec<Gap>,
+    gaps: Vec<GapView<'static>>,
 }
 
 #[derive(JsonSchema)]
@@ -53,6 +53,9 @@ struct Delivery {
     delivery_id: String,
     #[schemars(range(min = 1))]
     attempt: u32,
+    /// In a subscription over many topics.
+    #[schemars(skip_serializing_if = "Option::is_none")]
+    topic: Option<String>,
     partition: PartitionId,
     offset: Offset,
     event: Event,

@@ -30,7 +30,9 @@ pub(crate) async fn reasons(call: &mut Call) -> Outcome {
 }
 
 pub(crate) async fn get(call: &mut Call) -> Outcome {
-    let place = (PartitionId(call.path_number("partition")?), Offset(call.path_number("event_offset")?));
+    let source = call.route.parameters().any(|name| name == "source_topic").then(|| call.name("source_topic"));
+    let place =
+        (source.as_deref(), PartitionId(call.path_number("partition")?), Offset(call.path_number("event_offset")?));
     let room = call.room_for_page().await?;
     let (topic, name, subscriber) = (call.topic(), call.subscription(), call.query("subscriber"));
     let letter = call.broker().dead_letters().get(call.context(), &topic, &name, subscriber.as_deref(), place).await?;

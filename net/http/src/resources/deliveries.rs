@@ -50,12 +50,12 @@ fn write_answer(deliveries: &Deliveries, json: &mut Vec<u8>) {
     json.extend_from_slice(br#"{"deliveries":["#);
     for (index, (delivery, event)) in deliveries.runs.iter().flat_map(|run| run.iter()).enumerate() {
         json.extend_from_slice(if index == 0 { b"" } else { b"," });
-        write_delivery(&delivery.delivery_id(), delivery, event, write_event_verbatim, json);
+        write_delivery(&delivery.delivery_id(), (deliveries, delivery), event, write_event_verbatim, json);
     }
     json.push(b']');
     if !deliveries.gaps.is_empty() {
         json.extend_from_slice(br#","gaps":"#);
-        answer::write_json(&deliveries.gaps, json);
+        answer::write_json(&Vec::from_iter(deliveries.gap_views()), json);
     }
     json.extend_from_slice(b"}\n");
 }
@@ -67,14 +67,19 @@ pub(super) fn likely_bytes(deliveries: &Deliveries) -> usize {
 /// Written by hand, so that the event's bytes are copied and never parsed.
 pub(super) fn write_delivery(
     id: &str,
-    delivery: DeliveryRange,
+    (deliveries, delivery): (&Deliveries, DeliveryRange),
     event: EventRef<'_>,
     write_event: fn(EventRef<'_>, &mut Vec<u8>),
     out: &mut Vec<u8>,
 ) {
-    let (attempt, partition, offset) = (delivery.attempt, delivery.cursor.partition, delivery.offset);
-    write!(out, r#"{{"delivery_id":"{id}","attempt":{attempt},"partition":{partition},"offset":{offset},"event":"#)
-        .expect("a vector takes every write");
+    let (attempt, offset, (topic, partition)) =
+        (delivery.attempt, delivery.offset, deliveries.place(delivery.cursor.partition));
+    write!(out, r#"{{"delivery_id":"{id}","attempt":{attempt},"#).expect("a vector takes every write");
+    if let Some(topic) = topic {
+        // No character of a topic's name needs an escape.
+        write!(out, r#""topic":"{topic}","#).expect("a vector takes every write");
+    }
+    write!(out, r#""partition":{partition},"offset":{offset},"event":"#).expect("a vector takes every write");
     write_event(event, out);
     out.push(b'}');
 }

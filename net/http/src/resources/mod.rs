@@ -11,6 +11,7 @@ pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod overview;
 pub(crate) mod publish;
+pub(crate) mod replays;
 pub(crate) mod requests;
 pub(crate) mod stream;
 pub(crate) mod subscribers;

@@ -103,15 +103,15 @@ impl Source {
 }
 
 fn render(deliveries: &Deliveries, text: &mut Vec<u8>) {
-    for gap in &deliveries.gaps {
-        write_named("gap", gap, text);
+    for gap in deliveries.gap_views() {
+        write_named("gap", &gap, text);
     }
     for (delivery, event) in deliveries.runs.iter().flat_map(|run| run.iter()) {
         let id = delivery.delivery_id();
         text.extend_from_slice(b"id: ");
         text.extend_from_slice(id.as_bytes());
         text.extend_from_slice(b"\ndata: ");
-        write_delivery(&id, delivery, event, write_event, text);
+        write_delivery(&id, (deliveries, delivery), event, write_event, text);
         text.extend_from_slice(b"\n\n");
     }
 }

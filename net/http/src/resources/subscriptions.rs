@@ -22,6 +22,17 @@ pub(crate) async fn list(call: &mut Call) -> Outcome {
     Ok(answer::json(&SubscriptionList { subscriptions, groups }))
 }
 
+#[derive(Serialize, schemars::JsonSchema)]
+pub(crate) struct WildcardList {
+    subscriptions: Vec<SubscriptionView>,
+}
+
+pub(crate) async fn list_wildcards(call: &mut Call) -> Outcome {
+    Ok(answer::json(&WildcardList {
+        subscriptions: call.broker().subscriptions().list_wildcards(call.context()).await?,
+    }))
+}
+
 pub(crate) async fn put(call: &mut Call) -> Outcome {
     let request = call.json().await?;
     let (topic, name) = (call.topic(), call.subscription());

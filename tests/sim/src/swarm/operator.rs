@@ -118,7 +118,7 @@ async fn seek(
     let record = stage.history.borrow().seeks.len();
     stage.history.borrow_mut().seeks.push(Seek { cursor, to, began: stage.now(), outcome: Outcome::Unknown });
     tracing::debug!("seeking {cursor:?} to {to}");
-    let request = SeekRequest { to: None, offsets, subscriber: name.clone() };
+    let request = SeekRequest { to: None, offsets, subscriber: name.clone(), topic: None };
     let answer = broker.subscriptions().seek(context, &topic_name(*topic), subscription, request).await;
     stage.history.borrow_mut().seeks[record].outcome = match &answer {
         Ok(answer) => {
