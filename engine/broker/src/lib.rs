@@ -6,7 +6,7 @@ mod broker;
 mod cluster;
 mod contract;
 mod directory;
-
+mod growth;
 mod inspect;
 mod lifecycle;
 mod metrics;
@@ -21,6 +21,7 @@ mod topics;
 pub use broker::Broker;
 pub use cluster::ClusterAdmin;
 pub use directory::{Directory, Leader, PartitionLog, TopicInfo, TopicKey};
+pub use growth::GrowthView;
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Metrics};
 pub use publish::{Numbered, PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};

@@ -18,6 +18,7 @@ use weirline_record::{Event, KeyHasher, NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::GroupId;
 
 use crate::TopicInfo;
+use crate::growth::{self, GrowthView};
 use crate::settings::Settings;
 
 const DEFAULT_PARTITIONS: u32 = 8;
@@ -35,8 +36,8 @@ const BROWSE_MAX_BYTES: usize = 4 << 20;
 #[derive(Clone, Debug, Default, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct TopicRequest {
-    /// 8 by default. It cannot change.
-    #[schemars(range(min = 1), extend("x-fixed" = true))]
+    /// 8 by default. It can be raised, and never lowered.
+    #[schemars(range(min = 1), extend("x-rising" = true))]
     pub partitions: Option<u32>,
     /// 3 by default; never more than there are nodes.
     #[schemars(range(min = 1))]
@@ -72,6 +73,9 @@ pub struct TopicView {
     pub required_attributes: Vec<String>,
     pub key_hash: KeyHasher,
     pub order: Order,
+    /// Each time that it was given more partitions, the oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub growths: Vec<GrowthView>,
     /// Left out of a list of topics.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partition_states: Vec<PartitionState>,
@@ -142,7 +146,8 @@ impl TopicView {
 
     /// Without the states of its partitions.
     pub fn of(topic: &Topic) -> TopicView {
-        TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone())
+        let growths = topic.growths.iter().map(GrowthView::from).collect();
+        TopicView { growths, ..TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone()) }
     }
 
     fn with(name: String, partitions: u32, settings: TopicSettings) -> TopicView {
@@ -157,6 +162,7 @@ impl TopicView {
             required_attributes: settings.required_attributes,
             key_hash: settings.key_hash,
             order: settings.order,
+            growths: Vec::new(),
             partition_states: Vec::new(),
         }
     }
@@ -244,9 +250,16 @@ impl Topics {
             Err(problem) if problem.code == Code::NotFound => None,
             Err(problem) => return Err(problem),
         };
-        let mut change = TopicChange { must_be_new, ..self.check(request, existing.as_deref())? };
+        let asked_ms = Some(self.core.runtime.wall_ms());
+        let mut change = TopicChange { must_be_new, asked_ms, ..self.check(request, existing.as_deref())? };
+        let asked_partitions = change.partitions;
+        if let Some(topic) =
+            existing.as_ref().filter(|it| !must_be_new && asked_partitions > Some(it.partition_count()))
+        {
+            growth::check_leaders(&self.core, &self.reader, topic.id).await?;
+        }
         // Placed even if the topic seems to exist: it may have been deleted since this core last heard.
-        let replicas = change.replicas.unwrap_or(DEFAULT_REPLICAS);
+        let replicas = change.replicas.or(existing.as_ref().map(|it| it.settings.replicas)).unwrap_or(DEFAULT_REPLICAS);
         let partitions = change.partitions.unwrap_or(self.default_partitions());
         let placement = placement::for_new_topic(&self.core.view.state(), partitions, replicas);
         if existing.is_none() {
@@ -261,6 +274,15 @@ impl Topics {
         let Outcome::Topic { topic, created } = self.core.control.propose(entry).await? else {
             return unexpected();
         };
+        if let Some(partitions) = asked_partitions
+            && let Err(problem) = growth::await_end(&self.core, topic, partitions).await
+        {
+            if !problem.outcome_unknown() {
+                let details = serde_json::json!({"partitions": partitions});
+                let _ = self.access.audit.act(context, "topic.growth_cancelled", name, details).await;
+            }
+            return Err(problem);
+        }
         await_leaders(&self.core, topic).await;
         let topic = self.core.view.state().topics.get(topic).cloned();
         let topic = topic.ok_or_else(|| Problem::new(Code::Conflict, "the topic was deleted meanwhile"))?;

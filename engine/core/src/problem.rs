@@ -62,6 +62,8 @@ codes! {
     TopologyOff = "topology_off", 409;
     /// The settings are not those that the request was made for.
     PreconditionFailed = "precondition_failed", 412;
+    /// A batch was made for fewer partitions than its topic has now. It is not stored, and never will be.
+    Misrouted = "misrouted", 409;
 }
 
 /// The node that can serve what this one cannot.

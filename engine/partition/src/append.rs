@@ -10,10 +10,11 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use weirline_control::TopicKind;
 use weirline_core::{Code, Core, Problem, Report, Request};
-use weirline_record::{Batch, BatchBuilder, Offset};
+use weirline_record::{Batch, BatchBuilder, Offset, PartitionId};
 use weirline_replica::{GroupId, Latencies};
 
 use crate::dedup::{Dedup, Key, Lookup, Window};
+use crate::growth::{self, Elsewhere, Routed};
 use crate::machine::{Committed, NO_PRODUCER, Pending};
 use crate::producers::{Attempt, Placed};
 use crate::replicas::{Replica, Replicas};
@@ -29,6 +30,10 @@ pub struct Appended {
     pub positions: Option<Vec<(Offset, bool)>>,
     /// Empty, or for each event whether it waits for its `deliverafter`. Such an event's offset means nothing.
     pub scheduled: Vec<bool>,
+    /// The duplicates whose first offset is in another partition, from before the topic grew, by rising index.
+    pub elsewhere: Vec<(u32, PartitionId)>,
+    /// The topic's number of partitions, if it has ever grown.
+    pub grown_to: Option<u32>,
 }
 
 impl Appended {
@@ -39,6 +44,12 @@ impl Appended {
 
     pub fn is_scheduled(&self, index: usize) -> bool {
         self.scheduled.get(index) == Some(&true)
+    }
+
+    /// The partition that this offset is in, unless it is the batch's own.
+    pub fn other_partition(&self, index: usize) -> Option<PartitionId> {
+        let at = self.elsewhere.binary_search_by_key(&index, |&(index, _)| index as usize).ok()?;
+        Some(self.elsewhere[at].1)
     }
 }
 
@@ -106,8 +117,21 @@ struct Known<'a> {
 }
 
 impl Known<'_> {
-    fn find(&self, key: Key, since_ms: u64) -> Option<Offset> {
+    fn find_here(&self, key: Key, since_ms: u64) -> Option<Offset> {
         self.pending.identities.get(&key).copied().or_else(|| self.window.find(key, since_ms, self.lookup))
+    }
+
+    fn find(&self, key: Key, since_ms: u64) -> Option<Offset> {
+        self.find_here(key, since_ms).or_else(|| Some(self.lookup.elsewhere.get(key)?.1))
+    }
+
+    /// Those of `keys` that only another partition has.
+    fn elsewhere(&self, keys: &[Key], since_ms: u64) -> Vec<(u32, PartitionId)> {
+        let found = |(&key, index): (&Key, u32)| {
+            let (partition, _) = self.lookup.elsewhere.get(key)?;
+            self.find_here(key, since_ms).is_none().then_some((index, partition))
+        };
+        if self.lookup.elsewhere.is_empty() { Vec::new() } else { keys.iter().zip(0..).filter_map(found).collect() }
     }
 }
 
@@ -126,6 +150,8 @@ struct Sifted {
 pub(crate) struct AppendBatch {
     pub(crate) group: GroupId,
     pub(crate) dedup: Dedup,
+    /// The number of the routing that its events were shared out by, if it must be the topic's present one.
+    pub(crate) routing: Option<u32>,
     #[serde(skip)]
     pub(crate) batch: Vec<Bytes>,
 }
@@ -150,9 +176,15 @@ impl Appender {
     pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>, detailed_metrics: bool) -> Rc<Appender> {
         let appender =
             Rc::new(Appender { core: core.clone(), replicas: replicas.clone(), tally: Tally::new(detailed_metrics) });
-        core.peers.handle(&appender, |appender, AppendBatch { group, dedup, mut batch }| async move {
-            appender.append(group, Batch::trusted(batch.pop().unwrap_or_default())?, dedup)?.committed().await
+        core.peers.handle(&appender, |appender, AppendBatch { group, dedup, routing, mut batch }| async move {
+            let mut notes = Notes::default();
+            notes.routed = routing.map_or(Routed::Trusted, Routed::By);
+            appender
+                .append_noted(group, Batch::trusted(batch.pop().unwrap_or_default())?, dedup, notes)?
+                .committed()
+                .await
         });
+        growth::register(&appender);
         appender
     }
 
@@ -212,6 +244,8 @@ impl Appender {
         if machine.queue.is_idle()
             && (since_ms == u64::MAX || is_ready())
             && !queue::must_ask_cursors(&self.core, replica)
+            && !growth::is_paused(&self.core, replica)
+            && !Elsewhere::is_needed(&self.core, replica, since_ms)
         {
             return accept(self, replica, batch, dedup, notes, &keys, &lookup).map(Append::Accepted);
         }
@@ -256,25 +290,31 @@ pub(crate) fn accept(
         repeats: None,
     };
 
+    let grown_to = (!topic.growths.is_empty()).then(|| topic.partition_count());
     schedule::admit(core, replica, &batch, notes.origin)?;
     let earlier = earlier_attempt(core, topic.kind, &machine.committed.borrow(), &machine.pending.borrow(), &batch)?;
     if let Some((placed, index)) = earlier {
         let known = Known { pending: &machine.pending.borrow(), window: &machine.window, lookup };
-        let appended = answer_retry(&known, &batch, placed, dedup);
+        let appended = Appended { grown_to, ..answer_retry(&known, &batch, placed, dedup) };
         return Ok(Accepted { repeats: Some(placed), ..accepted(index.map(|index| (index, term)), appended, None) });
     }
+    growth::check(core, &topic, replica, &batch, notes.routed)?;
     room::check(core, &topic, replica)?;
 
-    let sent = batch.count();
+    let (sent, mut elsewhere) = (batch.count(), Vec::new());
     let Sifted { batch, identities, places } = match topic.settings.dedup_window_ms {
         0 => Sifted { batch, identities: Vec::new(), places: None },
         // Kafka's answer is one offset for the whole batch, so none of its records can be dropped.
         _ if batch.is_kafka() => Sifted { batch, identities: keys.to_vec(), places: None },
         window_ms => {
             let since_ms = core.runtime.wall_ms().saturating_sub(window_ms);
-            sift(&Known { pending: &machine.pending.borrow(), window: &machine.window, lookup }, batch, keys, since_ms)?
+            lookup.elsewhere.check(core, &topic, group, since_ms)?;
+            let known = Known { pending: &machine.pending.borrow(), window: &machine.window, lookup };
+            elsewhere = known.elsewhere(keys, since_ms);
+            sift(&known, batch, keys, since_ms)?
         }
     };
+    let batch = growth::without_mark(batch);
     // A batch of nothing but duplicates is proposed too. That advances its producer's sequence, and its answer then
     // waits for the originals, which may not have committed yet.
     let (producer, sequence, events) = (batch.producer(), batch.sequence(), batch.count());
@@ -293,7 +333,8 @@ pub(crate) fn accept(
     pending.identities.extend(identities.into_iter().zip((0..).map(|at| offset + at)));
     let resolve = |(place, duplicate): (Result<Offset, u64>, bool)| (place.unwrap_or_else(|at| offset + at), duplicate);
     let positions = places.map(|places| places.into_iter().map(resolve).collect());
-    Ok(accepted(Some((proposal.index, proposal.term)), Appended { offset, positions, scheduled: Vec::new() }, observed))
+    let appended = Appended { offset, positions, scheduled: Vec::new(), elsewhere, grown_to };
+    Ok(accepted(Some((proposal.index, proposal.term)), appended, observed))
 }
 
 /// Where this batch went before, with its log index if it has not committed yet. `None` if it is its producer's next.
@@ -317,16 +358,16 @@ fn earlier_attempt(
 /// The answer that the first attempt had.
 fn answer_retry(known: &Known<'_>, batch: &Batch, placed: Placed, dedup: Dedup) -> Appended {
     let mut next = placed.offset;
-    let position = |key| {
-        let known = known.find(key, 0);
-        let fresh = known == Some(next) && next < placed.offset + placed.events.into();
+    let position = |&key: &Key| {
+        let fresh = known.find_here(key, 0) == Some(next) && next < placed.offset + placed.events.into();
         next = next + u64::from(fresh);
         // The window may have forgotten it since. It is stored all the same, at or before this batch.
-        (known.unwrap_or(placed.offset), !fresh)
+        (known.find(key, 0).unwrap_or(placed.offset), !fresh)
     };
-    let positions =
-        (placed.events != batch.count()).then(|| Key::all_of(batch, dedup).into_iter().map(position).collect());
-    Appended { offset: placed.offset, positions, scheduled: Vec::new() }
+    let keys = (placed.events != batch.count()).then(|| Key::all_of(batch, dedup));
+    let positions = keys.as_ref().map(|keys| keys.iter().map(position).collect());
+    let elsewhere = known.elsewhere(keys.as_deref().unwrap_or_default(), 0);
+    Appended { offset: placed.offset, positions, scheduled: Vec::new(), elsewhere, grown_to: None }
 }
 
 fn sift(known: &Known<'_>, batch: Batch, keys: &[Key], since_ms: u64) -> Result<Sifted, Problem> {

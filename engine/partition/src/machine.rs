@@ -50,6 +50,7 @@ pub(crate) struct Committed {
     pub(crate) producers: Producers,
     pub(crate) times: Times,
     pub(crate) marks: Marks,
+    pub(crate) growth: crate::growth::Marks,
 }
 
 #[derive(Default)]
@@ -101,6 +102,7 @@ impl Machine for PartitionMachine {
         self.index.applied(entry, &batch);
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
 
+        committed.growth.applied(entry, &batch);
         let producer = batch.producer();
         if producer.is_scheduler() {
             committed.marks.record(&batch, entry.offset);
@@ -137,7 +139,7 @@ impl Machine for PartitionMachine {
         }
 
         self.new_bytes.update(|bytes| bytes + entry.data.len() as u64);
-        if topic.partition_bytes().is_some_and(|limit| self.new_bytes.get() > limit / 8) {
+        if topic.bytes_for(self.group.partition).is_some_and(|limit| self.new_bytes.get() > limit / 8) {
             replicas.grown.notify();
         }
         Ok(())

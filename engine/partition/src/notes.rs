@@ -5,6 +5,7 @@ use weirline_record::{Attributes, Batch};
 
 use crate::correlation::note_flow;
 use crate::dedup::{Dedup, Key};
+use crate::growth::Routed;
 
 /// Where a batch comes from, as far as scheduling goes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -25,6 +26,7 @@ pub struct Notes {
     identities: Option<Vec<Key>>,
     pub(crate) flows: Option<Vec<u32>>,
     pub(crate) origin: Origin,
+    pub(crate) routed: Routed,
 }
 
 impl Notes {
@@ -38,7 +40,8 @@ impl Notes {
     }
 
     pub(crate) fn of(origin: Origin) -> Notes {
-        Notes { origin, ..Notes::default() }
+        let is_late = matches!(origin, Origin::Release { is_unfinished: true, .. });
+        Notes { origin, routed: if is_late { Routed::Late } else { Routed::Trusted }, ..Notes::default() }
     }
 
     /// For a batch whose events have been found to be due, and are stored whatever the clock says next.
@@ -49,6 +52,11 @@ impl Notes {
     /// For a part of the batch.
     pub(crate) fn for_other_events(self) -> Notes {
         Notes { identities: None, flows: None, ..self }
+    }
+
+    /// Says whether each event was at home in its partition, going by `topic`. The leader looks again if one was not.
+    pub fn note_routing(&mut self, topic: &Topic, is_at_home: bool) {
+        self.routed = if is_at_home { Routed::Checked(topic.routing().number) } else { Routed::Doubted };
     }
 
     #[inline]

@@ -1,5 +1,5 @@
-//! The batches that wait at a partition's leader for its dedup window, mostly for a read of the disk, or for word
-//! from its cursors.
+//! The batches that wait at a partition's leader for its dedup window, mostly for a read of the disk, for word
+//! from its cursors, or for its topic to grow.
 //!
 //! While one waits, all later ones wait behind it, so the order of calls is still the order in the log.
 
@@ -15,6 +15,7 @@ use weirline_replica::ProposeError;
 
 use crate::append::{Accepted, Appender, accept};
 use crate::dedup::{Dedup, Key, Lookup, Obstacle};
+use crate::growth::{self, Questions};
 use crate::replicas::Replica;
 use crate::{Notes, room};
 
@@ -80,9 +81,12 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
     let queue = &replica.machine.queue;
     loop {
         let Some(deadline) = queue.waiting.borrow().front().map(|first| first.deadline) else { break };
-        let (mut keys, mut ends) = (Vec::new(), Vec::new());
+        growth::wait_out_pause(&appender.core, &replica, deadline).await;
+        let (mut keys, mut ends, mut questions) = (Vec::new(), Vec::new(), Questions::new(&appender.core, &replica));
         for waiting in queue.waiting.borrow_mut().iter_mut() {
-            keys.extend(waiting.notes.keys(&waiting.batch, waiting.dedup));
+            let own = waiting.notes.keys(&waiting.batch, waiting.dedup);
+            questions.add(&waiting.batch, &own);
+            keys.extend(own);
             ends.push(keys.len());
             if keys.len() >= KEYS_AT_ONCE {
                 break;
@@ -91,7 +95,10 @@ async fn serve(appender: Rc<Appender>, replica: Rc<Replica>) {
         // No `await` may come between the look-up's end and the last of its batches.
         let asked_and_looked_up = async {
             ask_cursors(&appender.core, &replica).await?;
-            look_up(&appender, &replica, &keys, deadline).await
+            let elsewhere = questions.ask(&appender.core, deadline).await?;
+            let mut lookup = look_up(&appender, &replica, &keys, deadline).await?;
+            lookup.elsewhere = elsewhere;
+            Ok::<_, Problem>(lookup)
         };
         let (lookup, mut start) = (asked_and_looked_up.await, 0);
         for end in ends {
@@ -135,7 +142,7 @@ async fn ask_cursors(core: &Rc<Core>, replica: &Replica) -> Result<(), Problem> 
 }
 
 /// Ends at a moment when the window is whole and every run of it has been searched for `keys`.
-async fn look_up(
+pub(crate) async fn look_up(
     appender: &Appender,
     replica: &Rc<Replica>,
     keys: &[Key],

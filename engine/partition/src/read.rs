@@ -1,4 +1,5 @@
 //! Reading a partition from any core of any node. Only committed events at or above the retention floor are seen.
+//! Whoever has been given an event has a view with every growth of the topic that came before it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,8 +10,8 @@ use weirline_core::{Core, Problem, Retry};
 use weirline_record::{Address, Batch, Block, BlockError, NodeId, Offset, SharedEvent};
 use weirline_replica::GroupId;
 
-use crate::Follower;
 use crate::serve::{ConfirmedEnd, Describe, OffsetAtTime, RawChunk, Read, WaitForEvents};
+use crate::{Follower, growth};
 
 /// The wait before a replica that did not answer is asked again.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -103,6 +104,7 @@ impl Reader {
     pub async fn read(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
         if let Some(own) = self.own_replica(group)
             && let Ok(chunk) = self.core.peers.call(own, Read { group, from, max_bytes, leader_only: false }).await
+            && growth::await_outcome(&self.core, group, chunk.mark).await.is_ok()
             && let Ok(chunk) = chunk_of(chunk, max_bytes)
         {
             return Ok(chunk);
@@ -112,10 +114,10 @@ impl Reader {
 
     /// Reads the leader's replica, which has every acknowledged event unless it has just been deposed.
     pub async fn read_latest(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
-        chunk_of(
-            self.core.leaders.call(group, Read { group, from, max_bytes, leader_only: true }, Retry::Always).await?,
-            max_bytes,
-        )
+        let request = Read { group, from, max_bytes, leader_only: true };
+        let chunk = self.core.leaders.call(group, request, Retry::Always).await?;
+        growth::await_outcome(&self.core, group, chunk.mark).await?;
+        chunk_of(chunk, max_bytes)
     }
 
     /// The end offset once it is beyond `past`. It gives `past` after `limit`, and sooner if no replica answers.

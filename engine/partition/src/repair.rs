@@ -14,9 +14,9 @@ use weirline_core::{Core, Problem};
 use weirline_record::Offset;
 use weirline_replica::GroupId;
 
-use crate::Reader;
 use crate::host::{Host, OPENED_AT_ONCE};
 use crate::replicas::{Held, Replica, Replicas};
+use crate::{Reader, growth};
 
 pub(crate) const INTERVAL: Duration = Duration::from_secs(1);
 /// The wait stops doubling after this many attempts, at 32 s.
@@ -63,6 +63,7 @@ pub(crate) fn skip_used_offsets(core: &Core, replica: &Replica) -> Result<(), Pr
         floor
             .into_iter()
             .chain(state.agents.ledger(replica.id).map(|it| it.followed))
+            .chain(state.topics.get(replica.id.topic).map(|topic| growth::last_end(topic, replica.id.partition)))
             .fold(replica.needs.used(), Ord::max)
     };
     skip_to(core, replica, used)

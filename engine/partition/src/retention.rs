@@ -82,8 +82,8 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
     }
     // Under a restore's hold nothing ages. Internal topics keep their size, since strangers add to the audit trail.
     let (limit_bytes, now_ms) = match core.view.state().holds_retention(topic.id) {
-        true => (topic.partition_bytes().filter(|_| topic.tenant == SYSTEM_TENANT), 0),
-        false => (topic.partition_bytes(), now_ms),
+        true => (topic.bytes_for(replica.id.partition).filter(|_| topic.tenant == SYSTEM_TENANT), 0),
+        false => (topic.bytes_for(replica.id.partition), now_ms),
     };
     let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
     let by_size = limit_bytes.and_then(|limit_bytes| sealed.beyond_size(limit_bytes));

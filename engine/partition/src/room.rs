@@ -33,7 +33,7 @@ impl Room {
 
 /// The end of the segment that fills the partition's share, counting from the newest, if the topic then refuses events.
 pub(crate) fn filled_below(topic: &Topic, group: &Group) -> Option<Offset> {
-    let limit_bytes = topic.partition_bytes().filter(|_| topic.settings.on_full == OnFull::Reject)?;
+    let limit_bytes = topic.bytes_for(group.id().partition).filter(|_| topic.settings.on_full == OnFull::Reject)?;
     let mut newest_bytes = 0;
     let filling = group.segments().into_iter().rfind(|segment| {
         newest_bytes += segment.bytes;
@@ -56,7 +56,7 @@ pub(crate) fn check(core: &Core, topic: &Topic, replica: &Replica) -> Result<(),
         "{} is full: its {} bytes of retention_bytes are held by {}, from offset {} on; consume those events, seek past \
          them or raise the limit",
         core.leaders.name_of(replica.id),
-        topic.partition_bytes().unwrap_or_default(),
+        topic.bytes_for(replica.id.partition).unwrap_or_default(),
         name_holders(&state, &holders),
         replica.needs.first(&state).unwrap_or_default(),
     );

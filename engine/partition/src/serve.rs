@@ -39,6 +39,8 @@ pub(crate) struct RawChunk {
     pub(crate) batches: Vec<Bytes>,
     pub(crate) start_offset: Offset,
     pub(crate) end_offset: Offset,
+    /// The last attempt to grow the topic that the log has events after.
+    pub(crate) mark: Option<weirline_control::GrowthMark>,
 }
 
 /// To any replica of a partition: give its end once that is beyond `past`, or after `limit`.
@@ -128,7 +130,8 @@ pub(crate) async fn read(
     };
     let whole = entries.into_iter().take_while(|entry| !entry.data.is_empty());
     let (offsets, batches) = whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
-    Ok(RawChunk { offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
+    let mark = replica.machine.committed.borrow().growth.passed;
+    Ok(RawChunk { mark, offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
 }
 
 async fn wait_for_events(

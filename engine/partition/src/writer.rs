@@ -7,9 +7,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use weirline_control::Topic;
+use weirline_control::{Routing, Topic};
 use weirline_core::{Code, Core, Problem, Retry};
-use weirline_record::{Batch, PartitionId, ProducerId, first_sequence, suggested_start};
+use weirline_record::{Batch, PartitionId, ProducerId, TopicId, first_sequence, suggested_start};
 use weirline_replica::GroupId;
 
 use crate::append::AppendBatch;
@@ -17,6 +17,8 @@ use crate::{Appended, Dedup};
 
 /// The most idle producer ids that a core keeps for one partition.
 const IDLE_PRODUCERS: usize = 64;
+/// For so long after a change of routing, a request that may be a repeat is first tried where it would have gone before.
+const ROUTING_KEPT_MS: u64 = 60 * 60 * 1000;
 
 pub struct Writer {
     core: Rc<Core>,
@@ -53,13 +55,24 @@ impl Writer {
         dedup: Dedup,
         build: impl FnOnce(ProducerId, u64) -> Batch,
     ) -> Result<Appended, Problem> {
+        self.append_routed(group, dedup, None, build).await
+    }
+
+    /// The same. With the number of a `routing`, it is refused as [`Code::Misrouted`] if the topic has a later one.
+    pub async fn append_routed(
+        &self,
+        group: GroupId,
+        dedup: Dedup,
+        routing: Option<u32>,
+        build: impl FnOnce(ProducerId, u64) -> Batch,
+    ) -> Result<Appended, Problem> {
         let fresh = |start| (ProducerId(self.core.runtime.random().max(1)), start);
         let idle = self.idle.borrow_mut().get_mut(&group).and_then(Vec::pop);
         let (mut producer, mut sequence) = idle.unwrap_or_else(|| fresh(first_sequence(self.core.runtime.wall_ms())));
         let mut batch = build(producer, sequence);
         let give_up_at = self.core.runtime.now() + self.core.settings.timing.request_timeout();
         loop {
-            let request = AppendBatch { group, dedup, batch: vec![batch.bytes().clone()] };
+            let request = AppendBatch { group, dedup, routing, batch: vec![batch.bytes().clone()] };
             match self.core.leaders.call(group, request, Retry::Always).await {
                 Ok(appended) if !self.exists(group) => return Ok(appended),
                 Ok(appended) => {
@@ -82,9 +95,35 @@ impl Writer {
     }
 
     /// Appends a batch under its own producer id and sequence, through the partition's leader.
-    pub async fn forward(&self, group: GroupId, dedup: Dedup, batch: Batch) -> Result<Appended, Problem> {
-        let request = AppendBatch { group, dedup, batch: vec![batch.into_bytes()] };
+    pub async fn forward(
+        &self,
+        group: GroupId,
+        dedup: Dedup,
+        routing: Option<u32>,
+        batch: Batch,
+    ) -> Result<Appended, Problem> {
+        let request = AppendBatch { group, dedup, routing, batch: vec![batch.into_bytes()] };
         self.core.leaders.call(group, request, Retry::Always).await
+    }
+
+    /// The first routing of a topic under which a producer may still repeat a batch.
+    pub fn first_routing_in_use(&self, topic: &Topic) -> Routing {
+        let is_recent = |until_ms: u64| until_ms.saturating_add(ROUTING_KEPT_MS) > self.core.runtime.wall_ms();
+        topic.past_routings.iter().find(|past| is_recent(past.1)).map_or_else(|| topic.routing(), |past| past.0)
+    }
+
+    /// The routing that follows one that a leader has refused, and the topic as it is now.
+    pub async fn routing_after(&self, topic: TopicId, refused: Routing) -> Result<(Rc<Topic>, Routing), Problem> {
+        let find = || {
+            let topic = self.core.view.state().topics.get(topic)?.clone();
+            let mut known = topic.past_routings.iter().map(|past| past.0).chain([topic.routing()]);
+            let next = known.find(|routing| routing.number > refused.number)?;
+            Some((topic, next))
+        };
+        if find().is_none() {
+            self.core.control.catch_up().await?;
+        }
+        find().ok_or_else(|| Problem::new(Code::NotFound, "the topic has been deleted"))
     }
 
     /// The next partition in turn, passing over those whose leader is known to be down.

@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::PartitionProduceData;
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use weirline_broker::{Action, Context, Reservation, TopicInfo};
+use weirline_broker::{Action, Context, Reservation, Scope, TopicInfo, TopicKey};
 use weirline_io::yield_if_needed;
 use weirline_record::Offset;
 
@@ -141,6 +141,15 @@ impl Appends<'_> {
             self.batch_bytes = 0;
             self.memory.resize(self.frame_bytes + bytes).await;
             transcoded = transcode()?;
+        }
+        if transcoded.has_stray_key {
+            // That ends the topic's order by key for good, and the producer may have heard of new partitions first.
+            broker.directory().catch_up().await;
+            let now = broker.directory().topic(context, TopicKey::Id(topic.id()), Action::Publish, Scope::Topic)?;
+            if now.partitions() != topic.partitions() {
+                let detail = "the topic has just been given more partitions";
+                return Err(Refusal::new(ResponseError::NotLeaderOrFollower, detail));
+            }
         }
         self.batch_bytes += bytes;
         let stored = broker.publisher().publish_records(

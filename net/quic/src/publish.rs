@@ -27,13 +27,14 @@ pub(crate) async fn serve(
     window: Window,
 ) -> Result<(), Failure> {
     let mut read_ahead = peer.server.receive_memory.share(peer.connection.least_round_trip());
+    let mut knows_growth = false;
     while let Some(header) = frames.header().await? {
         if matches!(header.kind, ClientFrame::PUBLISH | ClientFrame::SCHEDULE) {
             let batch_bytes = header.length.saturating_sub(ClientFrame::PUBLISH_FIELDS_BYTES);
             Header { length: batch_bytes, ..header }
                 .within(peer.server.broker.limits().batch_bytes, "limits.batch_bytes")?;
             replies.until(|| replies.is_flowing() && replies.admits(window, batch_bytes)).await;
-            publish(peer, &mut frames, header, &mut read_ahead, replies).await?;
+            publish(peer, &mut frames, header, &mut read_ahead, &mut knows_growth, replies).await?;
         } else {
             replies.until(|| replies.is_flowing()).await;
             let ClientFrame::Lookup { request, topic, consuming } = frames.control(header).await? else {
@@ -55,6 +56,7 @@ async fn publish(
     frames: &mut Frames,
     header: Header,
     read_ahead: &mut Share<'_>,
+    knows_growth: &mut bool,
     replies: &Rc<Replies>,
 ) -> Result<(), Failure> {
     let broker = &peer.server.broker;
@@ -77,13 +79,18 @@ async fn publish(
         return Err(out_of_place(header.kind, RULE));
     };
     reservation.shrink_to(header.length);
-    let bytes = batch.len();
+    // A client that writes version 2 of the batch also reads what a growth adds to an answer.
+    *knows_growth |= batch.first().is_some_and(|&version| version > 1);
+    let (bytes, knows_growth) = (batch.len(), *knows_growth);
     let appended = broker.publisher().publish_or_schedule(&peer.context, (topic, partition), batch, may_schedule);
     replies.send_later(bytes, async move {
         let appended = appended.await;
         drop(reservation);
         match appended {
-            Ok(appended) => ServerFrame::Published { request, placement: translate::placement(appended) },
+            Ok(mut appended) => {
+                appended.grown_to.take_if(|_| !knows_growth);
+                ServerFrame::Published { request, placement: translate::placement(appended) }
+            }
             Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
         }
     });

@@ -2,7 +2,7 @@
 
 use weirline_broker::delivery::{self, CursorRef, SettleStatus};
 use weirline_broker::{self as broker, Appended, Problem, TopicRoute};
-use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Placement, Route, Settlement, Status, Target};
+use weirline_wire::{Code, Cursor, DeliveryRange, Failure, Grown, Placement, Route, Settlement, Status, Target};
 
 pub fn failure(problem: Problem) -> Failure {
     let code = match problem.code {
@@ -22,6 +22,7 @@ pub fn failure(problem: Problem) -> Failure {
         broker::Code::TopicFull => Code::TopicFull,
         broker::Code::OutOfSequence => Code::OutOfSequence,
         broker::Code::UnknownProducer => Code::UnknownProducer,
+        broker::Code::Misrouted => Code::Misrouted,
     };
     Failure {
         code,
@@ -34,7 +35,8 @@ pub fn failure(problem: Problem) -> Failure {
 
 pub fn placement(appended: Appended) -> Placement {
     let scheduled = appended.scheduled.iter().zip(0..).filter(|(waits, _)| **waits).map(|(_, index)| index).collect();
-    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default(), scheduled }
+    let grown = appended.grown_to.map(|partitions| Grown { partitions, elsewhere: appended.elsewhere });
+    Placement { offset: appended.offset, positions: appended.positions.unwrap_or_default(), scheduled, grown }
 }
 
 pub fn route(route: TopicRoute) -> Route {

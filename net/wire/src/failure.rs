@@ -56,6 +56,8 @@ codes! {
     InvalidEvent = 104 "invalid_event",
     OutOfSequence = 105 "out_of_sequence",
     UnknownProducer = 106 "unknown_producer",
+    /// The batch was made for fewer partitions than the topic has now. It is not stored, and never will be.
+    Misrouted = 107 "misrouted",
     Unauthenticated = 200 "unauthenticated",
     Forbidden = 201 "forbidden",
     NotFound = 202 "not_found",

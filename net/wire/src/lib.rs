@@ -23,7 +23,7 @@ pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, 
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};
 pub use outbox::Outbox;
-pub use publish::{Placement, Route, Target, Welcome, Window};
+pub use publish::{Grown, Placement, Route, Target, Welcome, Window};
 pub use reader::{FrameReader, ReadError, Source};
 pub use server_frame::ServerFrame;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytes::{BufMut, BytesMut};
-use weirline_record::{KeyHasher, Limits, NodeId, Offset, TopicId};
+use weirline_record::{KeyHasher, Limits, NodeId, Offset, PartitionId, TopicId};
 
 use crate::WireError;
 use crate::fields::{Fields, PutFields, malformed};
@@ -111,9 +111,33 @@ pub struct Placement {
     pub positions: Vec<(Offset, bool)>,
     /// The indexes in `positions`, in order, of the events that wait for their `deliverafter` and have no offset.
     pub scheduled: Vec<u32>,
+    /// Only for a client that has sent a batch of version 2.
+    pub grown: Option<Grown>,
+}
+
+/// What a placement adds if its topic has ever been given more partitions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grown {
+    /// How many it has now.
+    pub partitions: u32,
+    /// The duplicates whose first offset is in another partition, by their rising indexes in the batch.
+    pub elsewhere: Vec<(u32, PartitionId)>,
+}
+
+impl Grown {
+    fn read(fields: &mut Fields) -> Result<Grown, WireError> {
+        let partitions = fields.u32()?;
+        Ok(Grown { partitions, elsewhere: fields.list(|fields| Ok((fields.u32()?, PartitionId(fields.u32()?))))? })
+    }
 }
 
 impl Placement {
+    /// The partition that the offset of the event at `index` is in, unless it is the batch's own.
+    pub fn other_partition(&self, index: u32) -> Option<PartitionId> {
+        let elsewhere = &self.grown.as_ref()?.elsewhere;
+        Some(elsewhere[elsewhere.binary_search_by_key(&index, |&(index, _)| index).ok()?].1)
+    }
+
     /// Whether this places exactly `count` events.
     pub fn covers(&self, count: u32) -> bool {
         self.positions.len() == count as usize
@@ -136,6 +160,13 @@ impl Placement {
             out.put_u64_le(offset.0);
             out.put_u8(u8::from(self.is_scheduled(index)) << 1 | u8::from(duplicate));
         }
+        if let Some(grown) = &self.grown {
+            out.put_u32_le(grown.partitions);
+            out.put_list(&grown.elsewhere, |out, (index, partition)| {
+                out.put_u32_le(*index);
+                out.put_u32_le(partition.0);
+            });
+        }
     }
 
     pub(crate) fn read(fields: &mut Fields) -> Result<Placement, WireError> {
@@ -146,6 +177,7 @@ impl Placement {
         })?;
         let positions = listed.iter().map(|&(offset, flags)| (offset, flags & 1 != 0)).collect();
         let scheduled = listed.iter().zip(0..).filter(|((_, flags), _)| flags & 2 != 0).map(|(_, index)| index);
-        Ok(Placement { offset, positions, scheduled: scheduled.collect() })
+        let grown = if fields.0.is_empty() { None } else { Some(Grown::read(fields)?) };
+        Ok(Placement { offset, positions, scheduled: scheduled.collect(), grown })
     }
 }

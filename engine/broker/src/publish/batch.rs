@@ -1,10 +1,10 @@
 //! A batch that its producer has built for one partition, and sent to the core that leads it. It is never copied.
 
 use bytes::Bytes;
-use weirline_control::{Order, Topic};
+use weirline_control::Topic;
 use weirline_core::{Code, Problem};
-use weirline_partition::{Appended, Dedup, Notes, Partitions};
-use weirline_record::{Attributes, Batch, DELIVER_AFTER, KeyHasher, Limits, PartitionId};
+use weirline_partition::{Appended, Dedup, Notes, Partitions, other_home};
+use weirline_record::{Attributes, Batch, DELIVER_AFTER, Limits, PartitionId};
 
 use super::{Line, Publication, Timing};
 
@@ -63,22 +63,17 @@ impl Publication for ProducerBatch {
         topic: &Topic,
         mut check: impl FnMut(Attributes<'_>, u32) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        let (partition, count) = (self.partition, topic.partition_count());
+        let mut is_at_home = true;
         self.batch.check_events(&self.limits, |event, index| {
             check(event, index)?;
-            // Order within a key rests on every producer using the one hash.
-            let key = event.partition_key().map(str::as_bytes);
-            let place = |hash: KeyHasher| key.map_or(partition, |key| hash.partition(key, count));
-            let home = place(topic.settings.key_hash);
-            // A producer that began before the hash was changed goes on with the one that it has.
-            let is_of_other_hash = || KeyHasher::ALL.map(place).contains(&partition);
-            if home != partition && !(topic.settings.order == Order::Partition && is_of_other_hash()) {
-                let detail = format!("its partitionkey belongs to partition {home}, not {partition}");
-                return Err(Problem::new(Code::InvalidEvent, detail).at_event(index));
-            }
+            // Order within a key rests on every producer using the one hash. The leader refuses the batch, unless it is
+            // the repeat of one that was stored before the topic grew.
+            is_at_home &= other_home(topic, self.partition, event).is_none();
             self.notes.note(event);
-            Ok(())
-        })
+            Ok::<_, Problem>(())
+        })?;
+        self.notes.note_routing(topic, is_at_home);
+        Ok(())
     }
 
     fn line(&self, topic: &Topic) -> Option<Line> {

@@ -1,6 +1,7 @@
 //! A caller's own producer id and sequence for loose events, so that it may repeat the request through any node.
 //!
 //! All that follows from them depends on the request alone. So a repeat makes the same batches for the same partitions.
+//! Once the topic's routing has changed, the request goes by each recent one in turn, with what the one before refused.
 
 use weirline_core::Problem;
 use weirline_partition::{HIGHEST_REQUEST_NUMBER, sparse_sequence};
@@ -11,7 +12,7 @@ const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Numbered {
-    pub(super) producer: ProducerId,
+    producer: ProducerId,
     number: u64,
 }
 
@@ -28,6 +29,11 @@ impl Numbered {
             producer: if hashed.is_scheduler() { ProducerId(hashed.0 >> 1) } else { hashed },
             number: sequence,
         })
+    }
+
+    /// Each routing has its own, since a partition may get a batch of one request under each.
+    pub(super) fn producer_under(self, routing: u32) -> ProducerId {
+        ProducerId((self.producer.0 ^ u64::from(routing).wrapping_mul(GOLDEN_RATIO)).max(1))
     }
 
     pub(super) fn keyless_partition(self, partitions: u32) -> PartitionId {

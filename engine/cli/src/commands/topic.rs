@@ -24,9 +24,6 @@ enum Action {
     Create {
         #[command(flatten)]
         topic: Topic,
-        /// The number of partitions, which cannot change later [default: 8]
-        #[arg(long, value_name = "N")]
-        partitions: Option<u32>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -69,6 +66,9 @@ struct Topic {
 
 #[derive(clap::Args)]
 struct Settings {
+    /// The number of partitions, which can be raised later and never lowered [default: 8]
+    #[arg(long, value_name = "N")]
+    partitions: Option<u32>,
     /// Copies of each partition [default: 3, or as many as there are nodes]
     #[arg(long, value_name = "N")]
     replicas: Option<u32>,
@@ -93,11 +93,11 @@ struct Settings {
 }
 
 impl Settings {
-    fn body(self, partitions: Option<u32>) -> Value {
+    fn body(self) -> Value {
         let without_blanks =
             |names: Vec<String>| names.iter().map(|name| name.trim()).filter(|name| !name.is_empty()).collect();
         values::given([
-            ("partitions", partitions.map(Value::from)),
+            ("partitions", self.partitions.map(Value::from)),
             ("replicas", self.replicas.map(Value::from)),
             ("retention_ms", self.retention),
             ("retention_bytes", self.retention_bytes),
@@ -116,8 +116,8 @@ pub fn path(topic: &str) -> String {
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let admin = Admin::new(&arguments.connection)?;
     match arguments.action {
-        Action::Create { topic: Topic { name }, partitions, settings } => {
-            let change = Applied::create(&admin, &path(&name), settings.body(partitions))?;
+        Action::Create { topic: Topic { name }, settings } => {
+            let change = Applied::create(&admin, &path(&name), settings.body())?;
             admin.print(&change.answer, |topic| {
                 let partitions = counted(topic["partitions"].as_u64().unwrap_or(0), "partition");
                 if change.answer.created {
@@ -130,7 +130,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         Action::List => admin.print(&admin.get("/v1/topics")?, |list| describe_list(&list["topics"])),
         Action::Show(Topic { name }) => admin.print(&admin.get(&path(&name))?, describe),
         Action::Update { topic: Topic { name }, settings } => {
-            let change = Applied::update(&admin, &path(&name), settings.body(None))?;
+            let change = Applied::update(&admin, &path(&name), settings.body())?;
             admin.print(&change.answer, |topic| format!("Topic {name}: {}", describe_change(&change, topic)))
         }
         Action::Purge { topic: Topic { name }, consent } => {
@@ -149,6 +149,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
 fn describe_change(change: &Applied, topic: &Value) -> String {
     let remarks = [
+        ("partitions", "Producers and consumers follow by themselves. Those of release 0.1.0 must open a new producer"),
         ("replicas", "Replicas are added or dropped in the background; `weirline cluster wait` waits for that"),
         ("key_hash", "Keys now go to other partitions, so order holds for each partition and no longer for each key"),
         ("required_attributes", "Events that are stored already are not checked"),

@@ -52,7 +52,7 @@ pub enum Dedup {
 }
 
 /// What is looked for.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Key {
     identity: u128,
     content: Option<u64>,

@@ -38,6 +38,7 @@ pub(crate) struct Lookup {
     found: FxHashMap<Key, Seen>,
     /// Every run up to this serial has been searched.
     searched: u64,
+    pub(crate) elsewhere: crate::growth::Elsewhere,
 }
 
 /// When the keeper may try again what has failed.

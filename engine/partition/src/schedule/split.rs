@@ -136,6 +136,9 @@ async fn first_step(
     let accepted = append.accepted().await?;
     let (repeated, core) = (accepted.repeats, &appender.core);
     let appended = accepted.committed().await?;
+    let sent = Vec::from_iter((0..).zip(&waits).filter(|(_, waits)| !**waits).map(|(index, _)| index));
+    let elsewhere = appended.elsewhere.iter().filter_map(|&(at, partition)| Some((*sent.get(at as usize)?, partition)));
+    let (elsewhere, grown_to) = (elsewhere.collect(), appended.grown_to);
     let mut others = (0..).map(|index| appended.position(index));
     let mut positions = Vec::from_iter(waits.iter().map(|&waits| (!waits).then(|| others.next()).flatten()));
     if let Some(placed) = repeated {
@@ -159,7 +162,7 @@ async fn first_step(
     #[cfg(feature = "planted-faults")]
     let is_sent = is_sent && !(repeated.is_some() && super::planted::TRUST_FIRST_ATTEMPT.get());
     let records = is_sent.then(|| records_of(core, batch, &waits)).transpose().map_err(unfinished)?;
-    Ok((Appended { offset: appended.offset, positions, scheduled: waits }, records))
+    Ok((Appended { offset: appended.offset, positions, scheduled: waits, elsewhere, grown_to }, records))
 }
 
 fn is_same(one: Attributes<'_>, other: Attributes<'_>) -> bool {

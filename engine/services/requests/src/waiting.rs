@@ -49,15 +49,18 @@ impl Drop for Expected {
 
 impl Waiting {
     pub fn expect(self: &Rc<Self>, broker: &Broker, topic: &Topic, id: &str, from: Vec<Offset>) -> Expected {
-        for (group, &offset) in topic.groups().zip(&from) {
-            if self.followed.borrow_mut().insert(group) {
-                broker.runtime().spawn(self.clone().follow(group, broker.logs().follow(group, offset)));
-            }
-        }
+        self.follow_added(broker, topic.id);
+        topic.groups().zip(&from).for_each(|(group, &offset)| self.start_following(broker, group, offset));
         self.made.update(|made| made + 1);
         let (key, (reply, replied)) = ((topic.id, id.to_owned(), self.made.get()), oneshot::channel());
         self.waiters.borrow_mut().insert(key.clone(), Waiter { from, reply });
         Expected { waiting: self.clone(), key, reply: replied }
+    }
+
+    fn start_following(self: &Rc<Self>, broker: &Broker, group: GroupId, from: Offset) {
+        if self.followed.borrow_mut().insert(group) {
+            broker.runtime().spawn(self.clone().follow(broker.clone(), group, broker.logs().follow(group, from)));
+        }
     }
 
     fn has_any_at(&self, topic: TopicId) -> bool {
@@ -68,13 +71,35 @@ impl Waiting {
         let Some(id) = event.text("causationid") else { return };
         let keys = (group.topic, id.to_owned(), 0)..=(group.topic, id.to_owned(), u64::MAX);
         let mut waiters = self.waiters.borrow_mut();
-        for (_, waiter) in waiters.extract_if(keys, |_, waiter| offset >= waiter.from[group.partition.0 as usize]) {
+        let is_new = |waiter: &Waiter| waiter.from.get(group.partition.0 as usize).is_none_or(|&from| offset >= from);
+        for (_, waiter) in waiters.extract_if(keys, |_, waiter| is_new(waiter)) {
             let _ = waiter.reply.send(event.to_event());
         }
     }
 
-    async fn follow(self: Rc<Self>, group: GroupId, mut follower: Follower) {
+    /// Follows the partitions that a topic has been given since a request that waits there began.
+    fn follow_added(self: &Rc<Self>, broker: &Broker, topic: TopicId) {
+        let Some(topic) = broker.control().state().topics.get(topic).filter(|it| !it.growths.is_empty()).cloned()
+        else {
+            return;
+        };
+        let known = {
+            let waiters = self.waiters.borrow();
+            let here = waiters.range((topic.id, String::new(), 0)..).take_while(|(key, _)| key.0 == topic.id);
+            let is_followed = topic.groups().all(|group| self.followed.borrow().contains(&group));
+            if is_followed { None } else { here.map(|(_, waiter)| waiter.from.len()).min() }
+        };
+        topic
+            .groups()
+            .skip(known.unwrap_or(usize::MAX))
+            .for_each(|group| self.start_following(broker, group, Offset(0)));
+    }
+
+    async fn follow(self: Rc<Self>, broker: Broker, group: GroupId, mut follower: Follower) {
         while self.has_any_at(group.topic) {
+            if group.partition.0 == 0 {
+                self.follow_added(&broker, group.topic);
+            }
             let from = follower.position();
             if let Some(chunk) = follower.next(READ_BYTES, QUIET_PERIOD).await {
                 let readable = chunk.events_from(from).filter_map(|(offset, event)| Some((offset, event.ok()?)));

@@ -84,17 +84,33 @@ async fn create(call: &Call<'_>, asked: &CreatableTopic, validate_only: bool) ->
 }
 
 pub(crate) async fn create_partitions(call: &Call<'_>, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
-    let (mut finder, mut response) = (Finder::new(call, Action::Manage), CreatePartitionsResponse::default());
-    for CreatePartitionsTopic { name, .. } in request.topics {
-        let outcome = finder.named(&name).await.and_then(|topic| {
-            let detail = format!("the topic has {} partitions, and that cannot change", topic.partitions());
-            Err::<(), _>(Refusal::new(ResponseError::InvalidPartitions, detail))
-        });
-        let (code, message) = Refusal::told(&outcome);
-        let result = CreatePartitionsTopicResult::default().with_name(name);
+    let mut response = CreatePartitionsResponse::default();
+    call.broker.directory().catch_up().await;
+    for asked in request.topics {
+        let (code, message) = Refusal::told(&grow(call, &asked, request.validate_only).await);
+        let result = CreatePartitionsTopicResult::default().with_name(asked.name);
         response.results.push(result.with_error_code(code).with_error_message(message));
     }
     response
+}
+
+async fn grow(call: &Call<'_>, asked: &CreatePartitionsTopic, validate_only: bool) -> Result<(), Refusal> {
+    let (topics, topic) = (call.broker.topics(), Finder::caught_up(call, Action::Manage).named(&asked.name).await?);
+    if asked.assignments.as_ref().is_some_and(|assignments| !assignments.is_empty()) {
+        let detail = "Weirline places replicas itself; give only the number of partitions";
+        return Err(Refusal::new(ResponseError::InvalidReplicaAssignment, detail));
+    }
+    let Some(count) = u32::try_from(asked.count).ok().filter(|&count| count > topic.partitions()) else {
+        let detail = format!("the topic has {} partitions, and can only be given more", topic.partitions());
+        return Err(Refusal::new(ResponseError::InvalidPartitions, detail));
+    };
+    let request = TopicRequest { partitions: Some(count), ..TopicRequest::default() };
+    let refuse = |problem| refusal(problem, ResponseError::InvalidPartitions);
+    topics.validate(&request, Some(&topic)).map_err(refuse)?;
+    if !validate_only {
+        topics.put(call.context, topic.name(), request).await.map_err(refuse)?;
+    }
+    Ok(())
 }
 
 pub(crate) async fn delete_topics(call: &Call<'_>, request: DeleteTopicsRequest) -> DeleteTopicsResponse {

@@ -112,7 +112,12 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
             let scheduled =
                 positions.iter().zip(0..).filter(|((offset, _), _)| offset & 1 == 1).map(|(_, at)| at).collect();
             let positions = positions.into_iter().map(|(offset, duplicate)| (Offset(offset), duplicate)).collect();
-            ServerFrame::Published { request, placement: Placement { offset: Offset(offset), positions, scheduled } }
+            let elsewhere = (0..offset as u32 % 3).map(|index| (index, PartitionId(request as u32))).collect();
+            let grown = (request % 2 == 1).then_some(Grown { partitions: offset as u32, elsewhere });
+            ServerFrame::Published {
+                request,
+                placement: Placement { offset: Offset(offset), positions, scheduled, grown },
+            }
         }),
         any::<bool>().prop_map(|shared| ServerFrame::Attached { shared }),
         (range(), vec(0..2000usize, 1..4)).prop_map(|(range, sizes)| {

@@ -25,7 +25,7 @@ fn the_examples_are_what_the_codec_writes() {
     };
     let published = ServerFrame::Published {
         request: 2,
-        placement: Placement { offset: Offset(9), positions: vec![], scheduled: vec![] },
+        placement: Placement { offset: Offset(9), positions: vec![], scheduled: vec![], grown: None },
     };
     let examples = [
         encoded(|outbox| ClientFrame::Hello { token: None, tenant: None }.encode(outbox)),

@@ -75,6 +75,12 @@ impl Step {
                         cell(from),
                         cell(to)
                     );
+                    ensure!(
+                        !setting.is_rising || from.as_u64() <= to.as_u64(),
+                        "{name} is {}, and cannot be lowered to {}",
+                        cell(from),
+                        cell(to)
+                    );
                     self.set(name, from, to);
                 }
                 // It is never shown, so it cannot be compared.
@@ -192,7 +198,7 @@ impl Plan {
         cluster: &Cluster,
     ) -> anyhow::Result<()> {
         let (view, mut settings) = (live.map(|it| &it.settings), wanted.settings.clone());
-        // Neither has a default that a topic could return to: the first is fixed, and the second may need more nodes.
+        // Neither has a default that a topic could return to: the first only rises, and the second may need more nodes.
         let kept = ["partitions"].into_iter().chain((!cluster.has_room_for_default()).then_some("replicas"));
         for (name, value) in kept.filter_map(|name| view?.get_key_value(name)) {
             settings.entry(name).or_insert(value.clone());

@@ -14,6 +14,8 @@ pub struct Setting {
     pub default: Value,
     /// It cannot change once the thing is made.
     pub is_fixed: bool,
+    /// It can be raised, and never lowered.
+    pub is_rising: bool,
     /// `null` is a value of its own, such as no limit.
     takes_null: bool,
     schema: Value,
@@ -41,6 +43,7 @@ impl Kinds {
                 let setting = Setting {
                     default: schema["x-default"].clone(),
                     is_fixed: schema["x-fixed"] == true,
+                    is_rising: schema["x-rising"] == true,
                     takes_null: allows(shown, "null") || shown["anyOf"].is_array(),
                     schema: wanted["$ref"]
                         .as_str()

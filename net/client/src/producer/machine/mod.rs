@@ -3,15 +3,19 @@
 //!
 //! A driver has one task that calls [`Machine::tick`], and one for each link. Each is woken when it has more to do.
 //! A partition has batches in flight on at most one link, and a link stays within the window that its server gave.
+//!
+//! When the topic grows, events go on to their old partitions until none of those has a batch in doubt. Then all that are
+//! not stored are shared out anew. A key's events are in one partition until then, so they keep their order.
 
 mod link;
+mod moved;
 mod partition;
 mod receipt;
 #[cfg(test)]
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -21,6 +25,7 @@ use weirline_wire::{ClientFrame, Code, Failure, Outbox, Placement, Route, Target
 
 use self::link::Link;
 pub use self::link::LinkId;
+use self::moved::{Moved, Moves, Unsent};
 use self::partition::{Common, Partition};
 use self::receipt::Outcome;
 pub use self::receipt::{Position, Receipt, Receipts};
@@ -67,6 +72,12 @@ struct Assignment {
     timer: Option<Instant>,
 }
 
+impl Assignment {
+    fn new(partition: Partition) -> Assignment {
+        Assignment { partition, link: None, queued: false, timer: None }
+    }
+}
+
 pub struct Machine {
     topic: TopicId,
     topic_name: String,
@@ -79,6 +90,11 @@ pub struct Machine {
     key_hash: KeyHasher,
     /// The partition that takes keyless events until its batch is sealed.
     keyless: usize,
+    /// The route to share the events out by, once every partition is wound up.
+    next_route: Option<Route>,
+    moves: Moves,
+    /// A partition has never been seen with a leader, as a new one at first.
+    lacks_leader: bool,
     next_number: u64,
     /// `None` while a lookup is under way.
     next_lookup: Option<Instant>,
@@ -103,12 +119,7 @@ impl Machine {
         let mut common =
             Common { buffered_bytes: 0, first_failure: None, route_stale: false, random, wall_ms, compressor };
         let count = route.leaders.len() as u32;
-        let assignment = |id| Assignment {
-            partition: Partition::new(PartitionId(id), &mut common),
-            link: None,
-            queued: false,
-            timer: None,
-        };
+        let assignment = |id| Assignment::new(Partition::new(PartitionId(id), &mut common));
         let mut machine = Machine {
             topic: route.topic,
             topic_name: topic.to_owned(),
@@ -119,6 +130,9 @@ impl Machine {
             key_hash: route.key_hash,
             keyless: ((common.random)() % u64::from(count)) as usize,
             common,
+            next_route: None,
+            moves: Moves::default(),
+            lacks_leader: false,
             next_number: 1,
             next_lookup: Some(now),
             closed: None,
@@ -235,7 +249,8 @@ impl Machine {
                 self.seal(index, now);
             }
         }
-        self.assignments.iter().filter_map(|assigned| assigned.partition.last_receipt()).collect()
+        let last = self.assignments.iter().filter_map(|assigned| assigned.partition.last_receipt());
+        last.chain(self.moves.last_receipts()).collect()
     }
 
     fn schedule(&mut self, index: usize, now: Instant) {
@@ -305,8 +320,12 @@ impl Machine {
         if !link.ready.is_empty() {
             link.waker.wake_by_ref();
         }
+        let grown = answer.as_ref().ok().and_then(|placement| placement.grown.as_ref());
+        self.common.route_stale |=
+            grown.is_some_and(|it| it.partitions as usize > self.partitions() || self.lacks_leader);
         self.assignments[index].partition.answer(request, answer, now, &mut self.common);
         self.schedule(index, now);
+        self.share_out(now);
         if self.common.route_stale {
             self.ticker.wake_by_ref();
         }
@@ -363,6 +382,7 @@ impl Machine {
                 self.schedule(index, now);
             }
         }
+        self.moves.resolve();
         self.common.route_stale = true;
         self.ticker.wake_by_ref();
     }
@@ -371,7 +391,15 @@ impl Machine {
     pub fn route_found(&mut self, found: Result<Route, Error>, now: Instant) {
         self.next_lookup = Some(now + LOOKUP_PAUSE);
         match found {
-            Ok(route) if route.topic == self.topic => self.follow(&route, now),
+            Ok(route) if route.topic == self.topic => {
+                let is_new = route.leaders.len() > self.assignments.len() || (route.by_identity && !self.by_identity);
+                self.follow(&route, now);
+                if is_new && route.leaders.len() >= self.partitions() {
+                    self.assignments.iter_mut().for_each(|assigned| assigned.partition.is_winding_up = true);
+                    self.next_route = Some(route);
+                    self.share_out(now);
+                }
+            }
             Ok(_) => {
                 let detail = format!("topic {:?} was deleted and made again; it needs a new producer", self.topic_name);
                 let error = Error::Server(Failure::new(Code::NotFound, detail));
@@ -381,6 +409,48 @@ impl Machine {
             Err(error) if error.is_transient() => tracing::debug!(%error, "no node gave a route"),
             Err(error) => self.fail_all(&error),
         }
+    }
+
+    /// The most that the topic is known to have.
+    fn partitions(&self) -> usize {
+        self.next_route.as_ref().map_or(self.assignments.len(), |route| route.leaders.len())
+    }
+
+    /// Goes over to the next route, if there is one and no batch is in doubt.
+    fn share_out(&mut self, now: Instant) {
+        let is_wound_up = |assigned: &Assignment| assigned.partition.is_wound_up();
+        if let Some(route) = self.next_route.take_if(|_| self.assignments.iter().all(is_wound_up)) {
+            let take = |assigned: &mut Assignment| assigned.partition.take_unsent(&mut self.common);
+            let unsent: Vec<Vec<Unsent>> = self.assignments.iter_mut().map(take).collect();
+            let limit_bytes = self.assignments[0].partition.limit_bytes;
+            for id in self.assignments.len()..route.leaders.len() {
+                self.assignments.push(Assignment::new(Partition::new(PartitionId(id as u32), &mut self.common)));
+            }
+            self.limit_batches(limit_bytes);
+            // The old partitions may have moved since that route was found.
+            let mut leaders = route.leaders;
+            leaders[..unsent.len()].fill(None);
+            self.follow(&Route { leaders, ..route }, now);
+            for batches in unsent {
+                let moved = batches.into_iter().map(|unsent| self.offer_again(unsent)).collect();
+                self.moves.add(moved);
+            }
+            (0..self.assignments.len()).for_each(|index| self.schedule(index, now));
+            self.ticker.wake_by_ref();
+        }
+        self.moves.resolve();
+    }
+
+    /// The events keep their deadline.
+    fn offer_again(&mut self, unsent: Unsent) -> Moved {
+        let mut receipts = VecDeque::with_capacity(unsent.batch.count() as usize);
+        for block in unsent.batch.blocks() {
+            for event in block.open().expect("this producer has built it").iter() {
+                let offered = self.offer(event, || unsent.since).or_else(|_| self.offer(event, || unsent.since));
+                receipts.push_back(offered.expect("an empty batch takes any event"));
+            }
+        }
+        Moved::new(unsent, receipts)
     }
 
     /// Moves partitions to their leaders. One without a known leader stays where it is.
@@ -402,6 +472,7 @@ impl Machine {
             assigned.partition.rewind();
             self.schedule(index, now);
         }
+        self.lacks_leader = self.assignments.iter().any(|assigned| assigned.link.is_none());
         self.links.retain(|id, _| self.assignments.iter().any(|assigned| assigned.link == Some(*id)));
     }
 
@@ -418,6 +489,7 @@ impl Machine {
     /// Applies the deadlines, and decides whether the route is in doubt. `nodes` is the size of the cluster.
     pub fn tick(&mut self, now: Instant, nodes: usize) -> Tick {
         self.expire(now);
+        self.share_out(now);
         for link in self.links.values_mut() {
             link.quiet_since = link.has_work().then(|| link.quiet_since.unwrap_or(now));
         }
@@ -453,5 +525,6 @@ impl Machine {
         for assigned in &mut self.assignments {
             assigned.partition.fail_all(cause, &mut self.common);
         }
+        self.moves.resolve();
     }
 }

@@ -12,7 +12,8 @@ use weirline_record::{
 };
 use weirline_wire::{Code, Failure, Placement, REPEAT_WINDOW_BATCHES};
 
-use super::receipt::{Outcome, Receipt, Verdict};
+use super::moved::Unsent;
+use super::receipt::{Outcome, Receipt, Rest, Verdict};
 use super::{Due, Random, WallClock};
 use crate::{Error, PublishError};
 
@@ -62,7 +63,7 @@ struct Sealed {
 
 impl Sealed {
     fn resolve(self, rest: Result<Placement, PublishError>) {
-        self.outcome.resolve(Verdict { refused: self.taken_out, rest });
+        self.outcome.resolve(Verdict { refused: self.taken_out, rest: rest.map_or_else(Rest::Failed, Rest::Stored) });
     }
 
     /// Takes out the one event that `failure` is about, so that its neighbours do not share its fate. The batch keeps
@@ -110,6 +111,8 @@ pub(super) struct Partition {
     backoff: Duration,
     not_before: Option<Instant>,
     last_refusal: Option<Failure>,
+    /// Its events are about to be shared out anew, so it sends only what may be stored already.
+    pub is_winding_up: bool,
 }
 
 impl Partition {
@@ -128,6 +131,7 @@ impl Partition {
             backoff: FIRST_BACKOFF,
             not_before: None,
             last_refusal: None,
+            is_winding_up: false,
         }
     }
 
@@ -189,7 +193,7 @@ impl Partition {
     pub fn due(&self, now: Instant, linger: Duration) -> Due {
         // After a refusal one batch tries first, so that a node in trouble is not sent the whole window each time.
         let most_in_flight = if self.last_refusal.is_some() { 1 } else { REPEAT_WINDOW_BATCHES };
-        if self.refused > 0 || self.sent >= most_in_flight {
+        if self.refused > 0 || self.sent >= most_in_flight || (self.is_winding_up && !self.has_doubt_from(self.sent)) {
             return Due::Never;
         }
         let ready_at = match &self.open {
@@ -200,6 +204,26 @@ impl Partition {
         };
         let at = self.not_before.map_or(ready_at, |pause| pause.max(ready_at));
         if at <= now { Due::Now } else { Due::At(at) }
+    }
+
+    fn has_doubt_from(&self, first: usize) -> bool {
+        self.sealed.iter().skip(first).any(|sealed| sealed.maybe_stored)
+    }
+
+    /// Whether none of its batches is stored or on its way.
+    pub fn is_wound_up(&self) -> bool {
+        self.sent == 0 && !self.has_doubt_from(0)
+    }
+
+    /// Gives up its batches once it is wound up, and begins again under a new id.
+    pub fn take_unsent(&mut self, common: &mut Common) -> Vec<Unsent> {
+        self.seal();
+        let fresh = Partition { limit_bytes: self.limit_bytes, ..Partition::new(self.id, common) };
+        let unsent = |Sealed { batch, event_bytes, outcome, since, taken_out, .. }| {
+            common.buffered_bytes -= event_bytes;
+            Unsent { batch, since, outcome, refused: taken_out }
+        };
+        std::mem::replace(self, fresh).sealed.into_iter().map(unsent).collect()
     }
 
     /// About the size of the batch that [`Partition::send`] would give.
@@ -258,6 +282,10 @@ impl Partition {
             while self.sealed.iter().any(|sealed| sealed.maybe_stored) {
                 self.fail_front(Error::Server(failure.clone()), common);
             }
+        } else if failure.code == Code::Misrouted {
+            // The leader has no attempt of this batch, and so none of those after it.
+            self.sealed.iter_mut().for_each(|sealed| sealed.maybe_stored = false);
+            common.route_stale = true;
         } else if !failure.code.is_transient() {
             if self.sealed[0].take_out(&failure, self.limit_bytes, common) {
                 // It goes again at once, and alone.

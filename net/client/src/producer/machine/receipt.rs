@@ -27,7 +27,15 @@ pub struct Position {
 pub(super) struct Verdict {
     /// Those that were refused singly and taken out, in that order. Each has the index that it had by then.
     pub refused: Vec<(u32, PublishError)>,
-    pub rest: Result<Placement, PublishError>,
+    pub rest: Rest,
+}
+
+#[derive(Debug)]
+pub(super) enum Rest {
+    Stored(Placement),
+    Failed(PublishError),
+    /// The topic grew, and each went on in another batch.
+    Moved(Vec<Result<Position, PublishError>>),
 }
 
 pub(super) type Outcome = Once<Verdict>;
@@ -61,9 +69,19 @@ impl Receipt {
             }
             index -= u32::from(index > *taken_out);
         }
-        let placement = verdict.rest.as_ref().map_err(Clone::clone)?;
-        let (offset, duplicate) = placement.of(index);
-        Ok(Position { partition: self.partition, offset, duplicate, scheduled: placement.is_scheduled(index) })
+        match &verdict.rest {
+            Rest::Stored(placement) => {
+                let (offset, duplicate) = placement.of(index);
+                Ok(Position {
+                    partition: placement.other_partition(index).unwrap_or(self.partition),
+                    offset,
+                    duplicate,
+                    scheduled: placement.is_scheduled(index),
+                })
+            }
+            Rest::Failed(error) => Err(error.clone()),
+            Rest::Moved(results) => results[index as usize].clone(),
+        }
     }
 }
 
@@ -103,7 +121,7 @@ impl Receipts {
         let mut result = Ok(());
         for (first, count) in &self.stretches {
             let verdict = first.outcome.wait().await;
-            if result.is_ok() && (verdict.rest.is_err() || !verdict.refused.is_empty()) {
+            if result.is_ok() && (!matches!(verdict.rest, Rest::Stored(_)) || !verdict.refused.is_empty()) {
                 result = (0..*count).try_for_each(|later| first.part(verdict, later).map(drop));
             }
         }

@@ -90,8 +90,12 @@ impl Rig {
     }
 
     fn answer(&mut self, sent: &Sent, answer: Result<u64, Failure>) {
-        let answer =
-            answer.map(|offset| Placement { offset: Offset(offset), positions: Vec::new(), scheduled: Vec::new() });
+        let answer = answer.map(|offset| Placement {
+            offset: Offset(offset),
+            positions: Vec::new(),
+            scheduled: Vec::new(),
+            grown: None,
+        });
         self.machine.answer(self.link(), sent.request, answer, self.now);
     }
 
