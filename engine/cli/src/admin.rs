@@ -23,7 +23,8 @@ const UNAVAILABLE_LIMIT: Duration = Duration::from_secs(10);
 const TRANSFER_UNAVAILABLE_LIMIT: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const REDIRECT_LIMIT: usize = 5;
-const ANSWER_LIMIT_BYTES: u64 = 256 << 20;
+/// The largest answer is a backup's snapshot.
+const ANSWER_LIMIT_BYTES: u64 = weirline_backup::MAX_SNAPSHOT_BYTES as u64;
 
 /// A request's media type and bytes.
 type Body<'a> = Option<(&'static str, &'a [u8])>;

@@ -76,9 +76,9 @@ enum Command {
     Token(commands::token::Arguments),
     /// Make an authority, and certificates for nodes and clients
     Cert(commands::cert::Arguments),
-    /// Copy a running node or cluster, with its cursors, to one file
+    /// Copy a running node or cluster, with its cursors, to a directory, to S3 or to one file
     Backup(commands::backup::Arguments),
-    /// Check a backup, and load it into a running node or cluster that has no topics
+    /// Check a backup, and load it into a cluster that has no topics, or one topic into any
     Restore(commands::backup::restore::Arguments),
     /// Verify, dump and repair the logs of a stopped node
     Log(commands::log::Arguments),

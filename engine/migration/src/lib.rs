@@ -42,23 +42,28 @@ pub async fn complete(core: &Rc<Core>, partitions: &Partitions) {
 }
 
 async fn finish(core: &Rc<Core>, partitions: &Partitions, migration: Migration) -> Result<(), Problem> {
-    copy(core, partitions, migration).await?;
+    copy(core, partitions, migration, SHARED_LETTER_LOG).await?;
     core.control.propose(Command::FinishMigration).await.map(drop)
 }
 
-/// Makes all of `migration` durable in the dead-letter logs and the cursor groups.
-pub async fn copy(core: &Rc<Core>, partitions: &Partitions, migration: Migration) -> Result<(), Problem> {
+/// Makes all of `migration` durable in the dead-letter logs and the cursor groups. `shared` has format 1's letters.
+pub async fn copy(
+    core: &Rc<Core>,
+    partitions: &Partitions,
+    migration: Migration,
+    shared: GroupId,
+) -> Result<(), Problem> {
     let logs = stream::iter(migration.logs.iter().map(Ok));
-    logs.try_for_each_concurrent(FILLED_AT_ONCE, |(&log, letters)| fill_log(partitions, log, letters)).await?;
+    logs.try_for_each_concurrent(FILLED_AT_ONCE, |(&log, letters)| fill_log(partitions, shared, log, letters)).await?;
     let groups = CursorGroups::new(core);
     let seeds = stream::iter(migration.seeds.into_iter().map(Ok));
     seeds.try_for_each_concurrent(FILLED_AT_ONCE, |(group, state)| seed(&groups, group, state)).await
 }
 
 /// Goes on from the end of the log.
-async fn fill_log(partitions: &Partitions, log: GroupId, letters: &[Letter]) -> Result<(), Problem> {
-    let end = partitions.reader.latest_end(SHARED_LETTER_LOG).await?;
-    let mut shared = SharedLog { partitions, end, at_hand: BTreeMap::new() };
+async fn fill_log(partitions: &Partitions, shared: GroupId, log: GroupId, letters: &[Letter]) -> Result<(), Problem> {
+    let end = partitions.reader.latest_end(shared).await?;
+    let mut shared = SharedLog { partitions, group: shared, end, at_hand: BTreeMap::new() };
     let mut from = partitions.reader.latest_end(log).await?;
     while let Some(rest) = letters.get(from.0 as usize..).filter(|rest| !rest.is_empty()) {
         let piece = Piece { group: log, from, expired: 0, spans: vec![next_span(&mut shared, rest).await?] };
@@ -98,6 +103,7 @@ async fn next_span(shared: &mut SharedLog<'_>, letters: &[Letter]) -> Result<Spa
 /// Reads format 1's one dead-letter log, at rising offsets.
 struct SharedLog<'a> {
     partitions: &'a Partitions,
+    group: GroupId,
     end: Offset,
     at_hand: BTreeMap<Offset, (Event, u64)>,
 }
@@ -106,7 +112,7 @@ impl SharedLog<'_> {
     /// The event and when it was stored. `None` only if it is gone for good.
     async fn event(&mut self, offset: Offset) -> Result<Option<(Event, u64)>, Problem> {
         if offset < self.end && !self.at_hand.contains_key(&offset) {
-            let chunk = self.partitions.reader.read_latest(SHARED_LETTER_LOG, offset, READ_BYTES).await?;
+            let chunk = self.partitions.reader.read_latest(self.group, offset, READ_BYTES).await?;
             if chunk.end_offset <= offset {
                 return Err(Problem::unavailable("the old dead-letter log was read from a leader that is deposed"));
             }

@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_core::{Core, Problem, Request, Retry};
-use weirline_record::{Batch, Limits, Offset};
+use weirline_core::{Code, Core, Problem, Request, Retry};
+use weirline_record::{Batch, BatchBuilder, Limits, Offset};
 use weirline_replica::{GroupId, ReadError};
+use weirline_store::Entry;
 
 use crate::Intake;
-use crate::piece::{Piece, Span};
+use crate::piece::{Piece, Rewrites, Span};
 use crate::replicas::Replicas;
 
 const PIECE_BYTES: usize = 2 << 20;
@@ -21,6 +22,7 @@ const PROPOSALS_A_TURN: usize = 64;
 struct Export {
     group: GroupId,
     wanted: Range<Offset>,
+    rewrites: Option<u64>,
 }
 
 impl Request for Export {
@@ -57,8 +59,8 @@ pub struct Copier {
 impl Copier {
     pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>) -> Rc<Copier> {
         let copier = Rc::new(Copier { core: core.clone(), replicas: replicas.clone() });
-        core.peers.handle(&copier, |copier, Export { group, wanted }| async move {
-            Ok(Encoded(vec![copier.export_here(group, wanted).await?.encode()]))
+        core.peers.handle(&copier, |copier, export: Export| async move {
+            Ok(Encoded(vec![copier.export_checked(export).await?.encode()]))
         });
         core.peers.handle(&copier, |copier, Import(mut piece)| async move {
             copier.import_here(&piece.pop().unwrap_or_default()).await
@@ -67,8 +69,9 @@ impl Copier {
     }
 
     /// An encoded [`Piece`] with the first part of `wanted`, from the partition's leader.
-    pub async fn export(&self, group: GroupId, wanted: Range<Offset>) -> Result<Bytes, Problem> {
-        let Encoded(mut piece) = self.core.leaders.call(group, Export { group, wanted }, Retry::Always).await?;
+    pub async fn export(&self, group: GroupId, wanted: Range<Offset>, rewrites: Option<u64>) -> Result<Bytes, Problem> {
+        let Encoded(mut piece) =
+            self.core.leaders.call(group, Export { group, wanted, rewrites }, Retry::Always).await?;
         Ok(piece.pop().unwrap_or_default())
     }
 
@@ -77,7 +80,7 @@ impl Copier {
         self.core.leaders.call(group, Import(vec![piece]), Retry::Always).await
     }
 
-    /// The first part of `wanted`, which begins and ends between two entries.
+    /// The first part of `wanted`.
     async fn export_here(&self, group: GroupId, wanted: Range<Offset>) -> Result<Piece, Problem> {
         let replica = self.replicas.led(group)?;
         if wanted.end > replica.group.end_offset() {
@@ -91,16 +94,25 @@ impl Copier {
                 other => break other.map_err(|error| replica.unreadable(&self.core, &error))?,
             }
         };
-        let first = entries.first().map_or(wanted.end, |first| first.offset.min(wanted.end));
-        if first < wanted.start {
-            return Err(Problem::invalid(format!("offset {} is within a batch", wanted.start)));
+        let first = entries.first().map_or(wanted.end, |first| first.offset.clamp(wanted.start, wanted.end));
+        let within = entries.into_iter().filter(|entry| entry.events > 0 && entry.offset < wanted.end);
+        let spans = within.map(|entry| cut(entry, &wanted)).collect::<Result<_, _>>()?;
+        Ok(Piece { group, from: wanted.start, expired: first.0 - wanted.start.0, spans })
+    }
+
+    /// The same, if `wanted` has that stamp of [`Rewrites`] before and after the read.
+    async fn export_checked(&self, Export { group, wanted, rewrites }: Export) -> Result<Piece, Problem> {
+        let is_same = || {
+            let stamp = self.core.view.state().topics.partition(group).map(|it| Rewrites::of(it).stamp(&wanted));
+            rewrites.zip(stamp).is_none_or(|(then, now)| then == now)
+        };
+        if !is_same() {
+            self.core.control.catch_up().await?;
         }
-        let spans = entries.into_iter().take_while(|entry| entry.offset < wanted.end).map(|entry| Span {
-            events: entry.events,
-            stored_ms: entry.timestamp_ms,
-            batch: entry.data,
-        });
-        Ok(Piece { group, from: wanted.start, expired: first.0 - wanted.start.0, spans: spans.collect() })
+        let was_same = is_same();
+        let piece = self.export_here(group, wanted.clone()).await?;
+        let changed = || Problem::new(Code::PreconditionFailed, "events were compacted before they were copied");
+        if was_same && is_same() { Ok(piece) } else { Err(changed()) }
     }
 
     /// Appends what the log lacks of a piece, and ends once that is durable. So a piece may be sent again.
@@ -120,4 +132,17 @@ impl Copier {
         }
         intake.durable(end).await
     }
+}
+
+/// The part of an entry that lies within `wanted`.
+fn cut(entry: Entry, wanted: &Range<Offset>) -> Result<Span, Problem> {
+    let index = |offset: Offset| offset.0.saturating_sub(entry.offset.0).min(entry.events.into()) as u32;
+    let (kept, mut batch) = (index(wanted.start)..index(wanted.end), entry.data.clone());
+    if kept != (0..entry.events) && !batch.is_empty() {
+        let whole = Batch::trusted(batch.clone())?;
+        if kept.start > 0 || kept.end < whole.count() {
+            batch = BatchBuilder::retain(&whole, |at| kept.contains(&at))?.into_bytes();
+        }
+    }
+    Ok(Span { events: kept.end - kept.start, stored_ms: entry.timestamp_ms, batch })
 }

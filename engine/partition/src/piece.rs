@@ -2,9 +2,12 @@
 //!
 //! A part is a mark (8 bytes), a CRC-32 of the rest (4, little-endian), a version (1), and a postcard encoding.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use weirline_control::Partition;
 use weirline_core::Problem;
 use weirline_record::Offset;
 use weirline_replica::GroupId;
@@ -12,7 +15,7 @@ use weirline_replica::GroupId;
 /// Far beyond any real log, and short of where sums of offsets could overflow.
 const MAX_OFFSET: u64 = 1 << 52;
 const VERSION: u8 = 1;
-const PIECE_MARK: &[u8; 8] = b"WEIRPIEC";
+pub const PIECE_MARK: &[u8; 8] = b"WEIRPIEC";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
@@ -32,7 +35,7 @@ impl From<FormatError> for Problem {
     }
 }
 
-/// A stretch of one partition. Each piece begins where the one before ends, and the first at offset 0.
+/// A stretch of one partition. Each piece begins where the one before ends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {
     pub group: GroupId,
@@ -61,8 +64,38 @@ impl Piece {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Piece, FormatError> {
-        let piece: Piece = read(unseal(PIECE_MARK, VERSION, bytes)?.1)?;
+        Piece::read(unseal(PIECE_MARK, VERSION, bytes)?.1)
+    }
+
+    /// From what is within the envelope.
+    pub fn read(body: &[u8]) -> Result<Piece, FormatError> {
+        let piece: Piece = read(body)?;
         if piece.from.0.saturating_add(piece.expired) > MAX_OFFSET { Err(FormatError::Malformed) } else { Ok(piece) }
+    }
+}
+
+/// What compaction has made of a partition.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Rewrites {
+    /// It has rewritten all below this.
+    end: Offset,
+    /// In their order, each with its random id.
+    runs: Vec<(Range<Offset>, u64)>,
+}
+
+impl Rewrites {
+    pub fn of(_: &Partition) -> Rewrites {
+        Rewrites::default()
+    }
+
+    /// A number that changes whenever any of `offsets` is rewritten. It is 0 if none has been.
+    pub fn stamp(&self, offsets: &Range<Offset>) -> u64 {
+        if self.end <= offsets.start {
+            return 0;
+        }
+        let runs = &self.runs[self.runs.partition_point(|(run, _)| run.end <= offsets.start)..];
+        let within = (self.end.min(offsets.end), &runs[..runs.partition_point(|(run, _)| run.start < offsets.end)]);
+        xxhash_rust::xxh3::xxh3_64(&postcard::to_stdvec(&within).expect("numbers serialise without failing")).max(1)
     }
 }
 

@@ -34,7 +34,7 @@ impl Services {
             groups,
             requests: Requests::new(broker),
             tracer: Tracer::new(broker),
-            backups: Backups::new(broker),
+            backups: Backups::start(broker),
             restores: Restores::new(broker),
         }
     }

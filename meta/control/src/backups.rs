@@ -23,13 +23,19 @@ struct Running {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Backups(BTreeMap<u64, Running>);
+pub struct Backups {
+    running: BTreeMap<u64, Running>,
+    /// When a backup was last stored whole.
+    pub last_stored_ms: Option<u64>,
+}
 
 /// Each may be repeated.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum BackupStep {
     /// Without `uncopied` it needs everything, and with none left it is over.
     Report { backup: u64, uncopied: Option<Uncopied> },
+    /// It is over, and whole.
+    Stored { backup: u64, time_ms: u64 },
     /// Ends a backup, unless it has reported since.
     Lapse { backup: u64, reports: u64 },
 }
@@ -37,7 +43,7 @@ pub enum BackupStep {
 impl Backups {
     /// Each, with the number of its reports.
     pub fn running(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.0.iter().map(|(&backup, running)| (backup, running.reports))
+        self.running.iter().map(|(&backup, running)| (backup, running.reports))
     }
 
     pub(crate) fn needs(&self, group: GroupId) -> Option<Offset> {
@@ -45,20 +51,26 @@ impl Backups {
             Some(uncopied) => uncopied.get(&group).copied(),
             None => Some(Offset(0)),
         };
-        self.0.values().filter_map(needed).min()
+        self.running.values().filter_map(needed).min()
     }
 
     pub(crate) fn apply(&mut self, step: BackupStep) -> Result<Outcome, Refusal> {
         match step {
-            BackupStep::Report { backup, uncopied: Some(none) } if none.is_empty() => _ = self.0.remove(&backup),
+            BackupStep::Report { backup, uncopied: Some(none) } if none.is_empty() => _ = self.running.remove(&backup),
             BackupStep::Report { backup, uncopied } => {
-                if self.0.len() >= BACKUPS_AT_ONCE && !self.0.contains_key(&backup) {
+                if self.running.len() >= BACKUPS_AT_ONCE && !self.running.contains_key(&backup) {
                     return Err(Refusal::TooManyBackups);
                 }
-                let running = self.0.entry(backup).or_default();
+                let running = self.running.entry(backup).or_default();
                 *running = Running { reports: running.reports + 1, uncopied };
             }
-            BackupStep::Lapse { backup, reports } => self.0.retain(|&id, it| (id, it.reports) != (backup, reports)),
+            BackupStep::Stored { backup, time_ms } => {
+                self.running.remove(&backup);
+                self.last_stored_ms = Some(time_ms);
+            }
+            BackupStep::Lapse { backup, reports } => {
+                self.running.retain(|&id, it| (id, it.reports) != (backup, reports))
+            }
         }
         Ok(Outcome::Done)
     }

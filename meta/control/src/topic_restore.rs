@@ -9,10 +9,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_record::{Epoch, NodeId, SubscriptionId, TenantId, TopicId};
 
-use crate::codec;
-use crate::delivery::Subscription;
+use crate::delivery::{Role, Subscription};
 use crate::restore::{Staged, refusal};
 use crate::{Hold, Outcome, Partition, Refusal, State, Topic, TopicKind, cursor_groups, descriptors, quotas, topics};
+use crate::{codec, format1};
 
 /// One that is under way.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,16 +50,22 @@ pub struct SavedTopic {
 impl SavedTopic {
     /// The topic, and then the internal ones that go with it.
     pub fn logs_of(saved: &State, topic: TopicId) -> impl Iterator<Item = &Topic> {
-        let letters = saved.delivery.of_topic(topic).filter_map(|subscription| subscription.letter_log);
-        let schedules = saved.topics.get(topic).into_iter().flat_map(|topic| topic.schedule_logs());
-        std::iter::once(topic)
-            .chain(letters)
-            .chain(schedules)
-            .filter_map(|id| saved.topics.get(id).map(|topic| &**topic))
+        let mut ids = vec![topic];
+        ids.extend(SavedTopic::subscriptions_of(saved, topic).filter_map(|subscription| subscription.letter_log));
+        // Format 1 has all dead letters in one log, from which theirs are written.
+        if saved.is_migrating() && ids.len() > 1 {
+            ids.push(format1::SHARED_LETTER_LOG.topic);
+        }
+        ids.extend(saved.topics.get(topic).into_iter().flat_map(|topic| topic.schedule_logs()));
+        ids.into_iter().filter_map(|id| saved.topics.get(id).map(|topic| &**topic))
+    }
+
+    pub fn subscriptions_of(saved: &State, topic: TopicId) -> impl Iterator<Item = &Subscription> {
+        saved.delivery.of_topic(topic).filter(|subscription| subscription.role != Role::Hold)
     }
 
     pub fn encode(saved: &State, topic: TopicId) -> Bytes {
-        let subscriptions = saved.delivery.of_topic(topic).cloned().collect();
+        let subscriptions = SavedTopic::subscriptions_of(saved, topic).cloned().collect();
         codec::encode(&SavedTopic { subscriptions, revision: saved.delivery.revision() })
     }
 }
@@ -133,7 +139,8 @@ fn begin(state: &mut State, outline: TopicOutline) -> Result<Outcome, Refusal> {
                 (*owner, *payer) = (logs.get(&source).copied().unwrap_or_default(), tenant);
                 topic.name = crate::schedules::log_name(&name, *partition);
             }
-            _ => (topic.tenant, topic.name) = (tenant, name.clone()),
+            _ if topic.id == source => (topic.tenant, topic.name) = (tenant, name.clone()),
+            _ => topic.name = format!("{name}/{}/{}", topic.name, state.topics.last_id()),
         }
         let (saved_id, kind) = (topic.id, topic.kind);
         let id = state.topics.add(|id| Topic { id, ..topic });
@@ -157,11 +164,17 @@ fn finish(state: &mut State, topic: TopicId, rest: &[u8], epoch: Epoch) -> Resul
         let id = restore.subscriptions.get(&subscription.id);
         subscription.id = *id.ok_or_else(|| refusal("the snapshot is not the one that the restore began with"))?;
         subscription.topic = topic;
+        subscription.take_over();
         subscription.letter_log = subscription.letter_log.and_then(|log| restore.logs.get(&log).copied());
     }
     let hold = state.hold.get_or_insert_with(Hold::default);
     hold.backup = restore.backup;
     hold.topics.insert(topic);
+    // Of the internal logs, only that of format 1's dead letters has plain events.
+    let is_spent =
+        |&&log: &&TopicId| log != topic && state.topics.get(log).is_some_and(|it| it.kind == TopicKind::Events);
+    let spent = Vec::from_iter(restore.logs.values().filter(is_spent).copied());
+    state.delivery.orphaned_logs.extend(spent);
     state.topic_restores.remove(&topic);
     let owners: Vec<_> = subscriptions.iter().filter_map(|it| it.config.sink.as_ref()?.owner).collect();
     state.delivery.adopt(subscriptions, epoch, revision);

@@ -129,10 +129,16 @@ const OTHERS: &[Route] = &[
 
     route!(GET "/v1/backup", "takeSnapshot",
         Operator, backup::snapshot, "Take a backup's snapshot: the metadata, and where each partition ends")
-        .gives(Text(backup::MEDIA_TYPE)),
+        .query(&["backup"]).gives(Text(backup::MEDIA_TYPE)),
     route!(GET "/v1/backup/pieces", "exportPiece",
         Operator, backup::export, "Get the next piece of a partition for a backup")
-        .query(&["log", "offset", "until"]).gives(Text(backup::MEDIA_TYPE)),
+        .query(&["log", "offset", "until", "rewrites"]).gives(Text(backup::MEDIA_TYPE)),
+    route!(POST "/v1/backup/progress", "reportBackup",
+        Operator, backup::report, "Say what a backup has yet to copy, which retention and compaction leave alone")
+        .takes(Text(backup::MEDIA_TYPE)),
+    route!(POST "/v1/restore/topics/{topic}/begin", "beginTopicRestore",
+        Operator, backup::begin_topic, "Make the partitions of one topic of a snapshot, and say where its logs go")
+        .query(&["as"]).takes(Text(backup::MEDIA_TYPE)).gives(Text(backup::MEDIA_TYPE)),
     route!(POST "/v1/restore/begin", "beginRestore",
         Operator, backup::begin, "Make a snapshot's partitions, in a cluster that has no topics")
         .takes(Text(backup::MEDIA_TYPE)),
@@ -141,7 +147,7 @@ const OTHERS: &[Route] = &[
         .takes(Text(backup::MEDIA_TYPE)),
     route!(POST "/v1/restore/finish", "finishRestore",
         Operator, backup::finish, "Put a snapshot's metadata in force, once its partitions are whole")
-        .takes(Text(backup::MEDIA_TYPE)),
+        .query(&["topic_id"]).takes(Text(backup::MEDIA_TYPE)),
     route!(GET "/v1/restore", "getRestoreHold",
         Operator, backup::hold, "List the sinks, retention and tokens that a restore holds")
         .gives(json::<HoldView>()),

@@ -63,7 +63,7 @@ fn may_name(package: &str, other: &str) -> bool {
         "python" => other == "client",
         // Of the engine's parts, only the broker. The others have types and functions, and no part of a running node.
         _ if is_service(package) => {
-            is_service(other) || ["broker", "runtime", "record", "control", "filter"].contains(&other)
+            is_service(other) || ["broker", "runtime", "record", "archive", "control", "filter"].contains(&other)
         }
         "a2a" => is_service(other) || ["broker", "record"].contains(&other),
         _ if ADAPTERS.contains(&package) => {

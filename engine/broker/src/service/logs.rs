@@ -90,8 +90,8 @@ impl Logs<'_> {
     }
 
     /// An encoded [`Piece`](super::piece::Piece) with the first part of `offsets`.
-    pub async fn export(self, group: GroupId, offsets: Range<Offset>) -> Result<Bytes, Problem> {
-        self.partitions.copier.export(group, offsets).await
+    pub async fn export(self, group: GroupId, offsets: Range<Offset>, rewrites: Option<u64>) -> Result<Bytes, Problem> {
+        self.partitions.copier.export(group, offsets, rewrites).await
     }
 
     /// Stores an encoded piece of `group` on a majority, during a restore. It may be sent again.
@@ -100,8 +100,8 @@ impl Logs<'_> {
     }
 
     /// Writes the cursors and dead letters of a backup of format 1, during its restore. It may be repeated.
-    pub async fn migrate(self, migration: Migration) -> Result<(), Problem> {
-        weirline_migration::copy(self.core, self.partitions, migration).await
+    pub async fn migrate(self, migration: Migration, shared: GroupId) -> Result<(), Problem> {
+        weirline_migration::copy(self.core, self.partitions, migration, shared).await
     }
 
     /// Appends a service's own events, once, whatever the retries. Nobody is checked or charged.

@@ -151,9 +151,9 @@ fn bad_backup_file_changes_nothing_and_an_interrupted_restore_goes_on() {
     let ((piece, piece_bytes), (snapshot, snapshot_bytes)) = (member(b"WEIRPIEC"), member(b"WEIRSNAP"));
     let flipped = |at: usize| [&bytes[..at], &[bytes[at] ^ 1], &bytes[at + 1..]].concat();
     let cases = [
-        (flipped(piece + 2000), "checksum"),
+        (flipped(piece + piece_bytes / 2), "checksum"),
         (flipped(snapshot + 20), "checksum"),
-        (bytes[..piece + 2000].to_vec(), "cut short"),
+        (bytes[..piece + piece_bytes / 2].to_vec(), "cut short"),
         (bytes[..snapshot - 512].to_vec(), "cut short"),
         (bytes[snapshot - 512..].to_vec(), "lacks events of partition 0"),
         (Vec::new(), "not a Weirline backup"),

@@ -1,124 +1,126 @@
-//! Taking a backup during the storm, and restoring it into another cluster during a storm of its own.
+//! Taking and pruning backups during the storm, in a store with faults of its own, and restoring the last one into
+//! another cluster during another storm.
 //!
-//! Each step is repeated, at any node, until it succeeds.
+//! Each command is repeated until it succeeds, and some are killed on the way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use fastrand::Rng;
-use weirline_backup::{Backups, Fit, GroupId, Piece, Planner, Restores, Snapshot, Step};
-use weirline_broker::Code;
+use futures_util::future::{Either, select};
+use weirline_archive::sim::{SimStore, StoreFaults};
+use weirline_backup::copier::{self, Error, Keep};
+use weirline_backup::{Outline, Restores};
 
+use super::plan::pick;
 use super::recovery::{ask, demand};
 use super::stage::{Stage, topic_name};
+use crate::copier::{Copier, audit};
 use crate::history::History;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The longest rest between two steps, in which the cluster moves on.
 const STEP_PAUSE: Duration = Duration::from_millis(60);
+const KILLED_WITHIN: Duration = Duration::from_secs(1);
+const FAULT_CHANCES: [f64; 3] = [0.0, 0.005, 0.03];
 
-#[derive(Clone, Default)]
 pub(super) struct Backup {
-    snapshot: Bytes,
-    pieces: Vec<(GroupId, Bytes)>,
+    store: SimStore,
+    outline: Outline,
     /// From the request for the snapshot to its answer.
     taken: Range<Duration>,
 }
 
 impl Backup {
-    fn snapshot(&self) -> Snapshot {
-        Snapshot::decode(&self.snapshot).expect("a node's snapshot can be read")
-    }
-
     /// What of `history` must hold after a restore.
     pub(super) fn past(&self, history: &History) -> History {
-        let (snapshot, mut ends) = (self.snapshot(), BTreeMap::new());
-        for (group, topic, copy) in snapshot.partitions() {
+        let mut ends = BTreeMap::new();
+        for (group, topic, copy) in self.outline.partitions() {
             let number = (0..history.topics.len()).find(|&number| topic_name(number) == topic.name);
-            ends.extend(number.map(|number| ((number, group.partition.0), copy.end.0)));
+            ends.extend(number.map(|number| ((number, group.partition.0), copy.offsets.end.0)));
         }
         crate::history::backup::as_of_backup(history, self.taken.clone(), &ends)
     }
 }
 
-/// Begins at any moment of the storm, and leaves the backup on the stage.
+/// One that rests before each call, and ends the store's faults with the storm.
+fn copier_of(stage: &Rc<Stage>, store: &SimStore) -> Copier {
+    let (own, store, mut random) = (stage.clone(), store.clone(), stage.cluster.random());
+    Copier::new(&stage.cluster).alone().before_call(move |_| {
+        if !own.is_stormy() {
+            store.heal();
+        }
+        Box::pin(own.cluster.sleep(STEP_PAUSE.mul_f64(random.f64())))
+    })
+}
+
+async fn until_done<T>(
+    stage: &Stage,
+    store: &SimStore,
+    random: &mut Rng,
+    what: &str,
+    command: impl AsyncFn() -> Result<T, Error>,
+) -> T {
+    loop {
+        let is_killed = stage.is_stormy() && random.u8(..4) == 0;
+        let life = if is_killed { KILLED_WITHIN.mul_f64(random.f64()) } else { Duration::from_secs(1_000) };
+        match select(pin!(command()), pin!(stage.cluster.sleep(life))).await {
+            Either::Left((Ok(done), _)) => return done,
+            Either::Left((Err(error), _)) => {
+                tracing::info!("a command that {what} has failed: {error}");
+                stage.count(format!("backups: failed while it {what}"));
+            }
+            Either::Right(_) => stage.count(format!("backups: killed while it {what}")),
+        }
+        if !stage.is_stormy() {
+            store.heal();
+        }
+        stage.cluster.sleep(RETRY_PAUSE).await;
+    }
+}
+
+/// Takes up to three, at any moments of the storm, and leaves the last on the stage.
 pub(super) async fn take(stage: Rc<Stage>) {
     let random = &mut stage.cluster.random();
-    stage.rest(random, stage.plan.duration).await;
-    let (mut planner, mut backup) = (Planner::default(), Backup::default());
-    loop {
-        let step = planner.next_step();
-        tracing::debug!("the backup's next step is {step:?}");
-        let done = match step {
-            Step::Snapshot => {
-                let began = stage.now();
-                let answer =
-                    ask(&stage, random, async |_, broker, context| Backups::new(&broker).snapshot(&context).await);
-                answer.await.map(|snapshot| {
-                    stage.count("backups: snapshots");
-                    (backup.snapshot, backup.taken) = (snapshot, began..stage.now());
-                    planner.begin_round(&backup.snapshot());
-                })
-            }
-            Step::Piece(group, offsets) => {
-                let answer = ask(&stage, random, async move |_, broker, context| {
-                    match Backups::new(&broker).export(&context, group, offsets).await {
-                        Err(problem) if problem.code == Code::NotFound => Ok(None),
-                        answer => answer.map(Some),
-                    }
-                });
-                answer.await.map(|encoded| match encoded {
-                    Some(encoded) if Piece::decode(&encoded).is_ok_and(|piece| planner.add(&piece)) => {
-                        backup.pieces.push((group, encoded));
-                    }
-                    Some(_) => stage.fail(format!("a node sent another piece of {group} than was asked for")),
-                    None => planner.note_deletion(),
-                })
-            }
-            Step::End(Fit::Whole) => return drop(stage.backup.replace(Some(backup))),
-            Step::End(fit) => {
-                (planner, backup) = Default::default();
-                Err(format!("it is {fit:?}"))
-            }
-        };
-        if let Err(complaint) = done {
-            tracing::debug!("a step of the backup failed: {complaint}");
-            stage.count("backups: failed steps");
-            stage.cluster.sleep(RETRY_PAUSE).await;
+    let store = SimStore::new(random.u64(..));
+    store.set_faults(StoreFaults::all(pick(random, &FAULT_CHANCES)));
+    let (copier, count) = (copier_of(&stage, &store), random.u32(1..=3));
+    let (repository, keep) = (copier.repository(&store), Keep { newest: random.u64(1..=2), within_ms: 0 });
+    for turn in 1..=count {
+        stage.rest(random, stage.plan.duration / count).await;
+        let is_last = turn == count || !stage.is_stormy();
+        let add = async || repository.add(&copier, false).await;
+        let manifest = until_done(&stage, &store, random, "copies", add).await;
+        stage.count("backups: taken");
+        let backup = Backup { store: store.clone(), outline: manifest.outline, taken: copier.snapshot_taken() };
+        stage.backup.replace(Some(backup));
+        if is_last {
+            break;
         }
-        stage.rest(random, STEP_PAUSE).await;
+        until_done(&stage, &store, random, "prunes", async || repository.prune(keep).await).await;
+    }
+    store.heal();
+    // Pruning spares what it names until the next backup, and the audit counts only what finished ones need.
+    store.set_object("backups/unfinished", None);
+    until_done(&stage, &store, random, "prunes", async || repository.prune(keep).await).await;
+    if let Err(complaint) = audit(&copier, &store).await {
+        stage.fail(complaint);
     }
 }
 
 pub(super) async fn restore(stage: &Rc<Stage>, random: &mut Rng, backup: &Backup) -> Result<(), String> {
     stage.sinks.are_held.set(true);
-    let begin = async || {
-        let snapshot = backup.snapshot.clone();
-        ask(stage, random, async move |_, broker, context| Restores::new(&broker).begin(&context, &snapshot).await)
-            .await
+    backup.store.set_faults(StoreFaults::all(pick(random, &FAULT_CHANCES)));
+    let copier = copier_of(stage, &backup.store);
+    let repository = copier.repository(&backup.store);
+    let restore = async || {
+        let restored = async { copier::restore(&copier, &repository, &repository.open(None).await?).await }.await;
+        restored.map_err(|error| error.to_string())
     };
-    demand(stage, "the restore begins", begin).await?;
-
-    let wanted: BTreeSet<GroupId> = backup.snapshot().partitions().map(|(group, ..)| group).collect();
-    for (_, piece) in backup.pieces.iter().filter(|(group, _)| wanted.contains(group)) {
-        stage.rest(random, STEP_PAUSE).await;
-        let import = async || {
-            let piece = piece.clone();
-            ask(stage, random, async move |_, broker, context| Restores::new(&broker).import(&context, piece).await)
-                .await
-        };
-        demand(stage, "a piece is restored", import).await?;
-    }
-
-    let finish = async || {
-        let snapshot = backup.snapshot.clone();
-        ask(stage, random, async move |_, broker, context| Restores::new(&broker).finish(&context, &snapshot).await)
-            .await
-    };
-    demand(stage, "the restore finishes", finish).await?;
+    demand(stage, "the restore finishes", restore).await?;
 
     stage.rest(random, STEP_PAUSE * 5).await;
     stage.sinks.are_held.set(false);

@@ -1,67 +1,98 @@
-//! `weirline restore`. The whole file is checked before the cluster is touched, and what could act by itself
+//! `weirline restore`. A whole backup is checked before the cluster is touched, and what could act by itself
 //! afterwards is held until `--resume`.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::{Value, json};
+use weirline_backup::copier::{self, Backup, Source};
 
-use super::archive::{self, Contents};
+use super::outside::{self, Api, Place};
+use super::{file, summary};
 use crate::admin::Admin;
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
-use crate::values::{show_bytes, show_duration};
+use crate::values::{self, show_bytes, show_duration};
 
 const HELD: &str = "These are held until `weirline restore --resume`. First change or delete the sinks that this cluster\n\
     must not call, lengthen the retention of what must stay, and revoke the tokens that were revoked after the backup.";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A file that `weirline backup` wrote
+    /// A directory, an s3://bucket/prefix or a file that `weirline backup` wrote to
     #[arg(required_unless_present_any = ["held", "resume"])]
-    file: Option<PathBuf>,
-    /// Only check the file and say what it holds; this needs no server
+    place: Option<PathBuf>,
+    /// Which of the backups in a directory or in S3, as `backup --list` numbers them [default: the newest]
+    #[arg(long, value_name = "N", requires = "place")]
+    backup: Option<u64>,
+    /// Restore only this topic, with its subscriptions, beside the topics that the cluster has
+    #[arg(long, value_name = "NAME", requires = "place", conflicts_with = "check", value_parser = values::name)]
+    topic: Option<String>,
+    /// The name to give that topic [default: its own]
+    #[arg(long = "as", value_name = "NAME", requires = "topic", value_parser = values::name)]
+    name: Option<String>,
+    /// Only check the backup and say what it holds; this needs no server
     #[arg(long)]
     check: bool,
-    /// List the sinks, retention and tokens that a restore holds
-    #[arg(long, conflicts_with_all = ["file", "check", "resume"])]
+    /// List what a restore holds
+    #[arg(long, conflicts_with_all = ["place", "check", "resume"])]
     held: bool,
-    /// Release them: sinks are sent to, retention deletes, and the tokens are admitted
-    #[arg(long, conflicts_with_all = ["file", "check"])]
+    /// Release it: sinks are sent to, links run, retention deletes, and the tokens are admitted
+    #[arg(long, conflicts_with_all = ["place", "check"])]
     resume: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub fn run(Arguments { file, check, held: _, resume, connection }: Arguments) -> anyhow::Result<()> {
-    let Some(file) = file else {
-        let admin = Admin::new(&connection)?;
-        return match resume {
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let Some(place) = &arguments.place else {
+        let admin = Admin::new(&arguments.connection)?;
+        return match arguments.resume {
             true => admin.print(&admin.post("/v1/restore/resume", &json!({}))?, |hold| describe(hold, "Released:")),
             false => admin.print(&admin.get("/v1/restore")?, |hold| describe(hold, HELD)),
         };
     };
-    let Contents { snapshot, encoded_snapshot, progress } = archive::read(&file, |_, _| Ok(()))?;
-    let mut summary = progress.summary(&snapshot, &file);
-    if check {
-        return archive::print_summary("The backup is sound. It has", &summary, connection.json);
+    outside::finish(async {
+        match Place::of(place)? {
+            Place::File(path) => {
+                ensure!(arguments.backup.is_none(), "{} is no directory, so --backup has no use", path.display());
+                let (reader, backup) = file::Reader::open(&path)?;
+                load(&arguments, &reader, &backup, place).await
+            }
+            Place::Repository(repository) => {
+                let backup = repository.open(arguments.backup).await?;
+                // A topic that cannot be restored is simply deleted, and the others need not be read.
+                if arguments.topic.is_none() {
+                    copier::check(&repository, &backup.manifest).await?;
+                }
+                load(&arguments, &repository, &backup, place).await
+            }
+        }
+    })
+}
+
+async fn load(arguments: &Arguments, source: &impl Source, backup: &Backup, place: &Path) -> anyhow::Result<()> {
+    let (manifest, json) = (&backup.manifest, arguments.connection.json);
+    let mut summary = summary::of(manifest, place);
+    if arguments.check {
+        let text = summary::describe("The backup is sound. It has", &summary);
+        return output::print(&if json { summary.to_string() } else { text });
     }
-    let admin = Admin::new(&connection)?;
-    admin.transfer("/v1/restore/begin", Some(&encoded_snapshot))?;
-    output::note("the file is sound; copying its events");
-    // A topic that was deleted during the backup has pieces in the file, and no place in its snapshot.
-    let wanted: BTreeSet<_> = snapshot.partitions().map(|(group, ..)| group).collect();
-    let filled = archive::read(&file, |piece, encoded| match wanted.contains(&piece.group) {
-        true => admin.transfer("/v1/restore/pieces", Some(encoded)).map(drop),
-        false => Ok(()),
-    });
-    let finished = filled.and_then(|_| admin.transfer("/v1/restore/finish", Some(&encoded_snapshot)));
-    finished.context("the restore is unfinished, and goes on if this command is run again")?;
-    let hold = admin.get("/v1/restore").and_then(|answer| answer.json());
+    let api = Api(Admin::new(&arguments.connection)?);
+    if let Some(topic) = &arguments.topic {
+        let name = arguments.name.as_ref().unwrap_or(topic);
+        let places = copier::restore_topic(&api, source, backup, (topic, name)).await?;
+        summary = summary::of_topics(manifest, manifest.outline.topics.iter().filter(|it| it.id == places.source));
+        summary["subscriptions"] = json!(places.subscriptions);
+        summary["topics"].as_array_mut().into_iter().flatten().for_each(|topic| topic["name"] = json!(name));
+    } else {
+        output::note("the backup is sound; copying its events");
+        copier::restore(&api, source, backup).await?;
+    }
+    let hold = api.0.get("/v1/restore").and_then(|answer| answer.json());
     summary["hold"] = hold.context("the backup is restored, and `weirline restore --held` lists what is held")?;
-    archive::print_summary("Restored", &summary, connection.json)?;
-    if connection.json { Ok(()) } else { output::print(&format!("\n{}", describe(&summary["hold"], HELD))) }
+    let text = format!("{}\n\n{}", summary::describe("Restored", &summary), describe(&summary["hold"], HELD));
+    output::print(&if json { summary.to_string() } else { text })
 }
 
 fn describe(hold: &Value, lead: &str) -> String {

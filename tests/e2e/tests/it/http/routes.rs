@@ -111,7 +111,15 @@ fn every_route_answers_as_the_document_says() {
 
     let all = api.document.operations().map(|(.., operation)| operation["operationId"].as_str().unwrap().to_owned());
     let untried: BTreeSet<String> = all.filter(|name| !api.exercised.borrow().contains(name)).collect();
-    let in_backup = ["takeSnapshot", "exportPiece", "beginRestore", "importPiece", "finishRestore"];
+    let in_backup = [
+        "takeSnapshot",
+        "exportPiece",
+        "beginRestore",
+        "importPiece",
+        "finishRestore",
+        "reportBackup",
+        "beginTopicRestore",
+    ];
     let untried: BTreeSet<String> = untried.into_iter().filter(|name| !in_backup.contains(&name.as_str())).collect();
     // These need a stream or a cluster, and have tests of their own.
     assert_eq!(untried, ["drainNode", "removeNode", "resumeNode", "stream"].map(String::from).into());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use weirline_backup::{Backups, Fit, Planner, Restores, Snapshot, Step};
+use weirline_backup::Restores;
 use weirline_groups::{Committed, GroupError, GroupView, Join, Phase};
 use weirline_sim::World;
 
@@ -119,20 +119,16 @@ fn restore_brings_the_commits_and_neither_the_members_nor_the_leader_epochs() {
     let client = Client::new(&old, "g");
     let joined = run(&old, client.enter(join(""))).unwrap();
     run(&old, client.commit(&joined.member, joined.generation, place("t", 3), at(0))).unwrap();
-    let snapshot = old.call(1, 0, async |broker, context| {
-        let (snapshot, mut planner) = (Backups::new(&broker).snapshot(&context).await.unwrap(), Planner::default());
-        planner.begin_round(&Snapshot::decode(&snapshot).unwrap());
-        assert_eq!(planner.next_step(), Step::End(Fit::Whole), "there are no events");
-        snapshot
-    });
+    let backups = old.node(1).services(0).unwrap().backups;
+    let snapshot = old.call(1, 0, async move |_, context| backups.snapshot(&context, None).await.unwrap());
     drop((client, old));
 
     let new = builder(6, 3);
     let early = Client::new(&new, "early");
     run(&new, early.enter(join(""))).unwrap();
     new.call(1, 0, async move |broker, context| {
-        Restores::new(&broker).begin(&context, &snapshot).await.unwrap();
-        Restores::new(&broker).finish(&context, &snapshot).await.unwrap();
+        Restores::new(&broker).begin(&context, snapshot.clone()).await.unwrap();
+        Restores::new(&broker).finish(&context, snapshot).await.unwrap();
     });
     // What a restore holds does not expire either.
     new.run_for(Duration::from_secs(60));

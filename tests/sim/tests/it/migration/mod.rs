@@ -189,13 +189,13 @@ fn crash_in_each_disk_operation_of_the_first_start_loses_nothing() {
 
 fn start_restore(world: &World) -> Task<()> {
     let (restores, mut files) = (world.node(1).services(0).unwrap().restores, unpack(KILLED.file("backup.tar")));
-    let snapshot = files.remove(Path::new("snapshot")).unwrap();
+    let snapshot = bytes::Bytes::from(files.remove(Path::new("snapshot")).unwrap());
     world.spawn_on(1, 0, async move |_, context| {
-        restores.begin(&context, &snapshot).await.unwrap();
+        restores.begin(&context, snapshot.clone()).await.unwrap();
         for piece in files.into_values() {
             restores.import(&context, piece.into()).await.unwrap();
         }
-        restores.finish(&context, &snapshot).await.unwrap();
+        restores.finish(&context, snapshot).await.unwrap();
     })
 }
 
