@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use weirline_access::Access;
+use weirline_archive::ObjectStore;
 use weirline_cluster::Cluster;
 use weirline_core::{Core, Network, Pieces, StartError};
 use weirline_cursor_groups::CursorGroups;
@@ -54,9 +55,10 @@ impl Broker {
         runtime: Rc<dyn Runtime>,
         disk: Rc<dyn Disk>,
         network: Rc<dyn Network>,
+        archive: Option<Rc<dyn ObjectStore>>,
     ) -> Broker {
         let core = Core::new(settings.core(), core, runtime, disk, network);
-        let partitions = Partitions::new(&core, settings.partitions());
+        let partitions = Partitions::new(&core, settings.partitions(), archive);
         let cluster = Cluster::new(&core, &partitions, settings.membership());
         let access = Access::new(&core, &partitions, &settings.access());
         let observer = Observer::new(&core, settings.observability.detailed_metrics);

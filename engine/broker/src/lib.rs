@@ -33,9 +33,12 @@ pub use weirline_access::{
     Credentials, JwtKeys, JwtRule, JwtSettings, KeyFetch, Principal, Rule, Scope, TenantRequest, TenantView,
     TokenRequest, TokenView, Trust, Watch,
 };
+pub use weirline_archive::ObjectStore;
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
 pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
+#[cfg(feature = "planted-faults")]
+pub use weirline_partition::planted_in_tiering;
 pub use weirline_partition::{Appended, Chunk, Dedup, kafka_sequence};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

@@ -33,6 +33,8 @@ pub struct Settings {
     /// The most partitions that a topic may have (`limits.partitions`).
     pub max_partitions: u32,
     pub storage: StorageSettings,
+    /// Each core's memory for what it has read from the archive (`archive.cache_bytes`).
+    pub archive_cache_bytes: usize,
     pub observability: Observability,
     pub delivery: weirline_delivery::Settings,
     pub groups: GroupSettings,
@@ -152,6 +154,7 @@ impl Settings {
             limits: Limits::default(),
             max_partitions: 4096,
             storage: StorageSettings::default(),
+            archive_cache_bytes: 64 << 20,
             observability: Default::default(),
             delivery: Default::default(),
             groups: GroupSettings::default(),
@@ -174,6 +177,7 @@ impl Settings {
             ),
             (self.storage.segment_bytes >= 4096, "storage.segment_bytes must be at least 4096"),
             (self.storage.journal_bytes <= 1 << 30, "storage.journal_bytes must be at most 1 GiB"),
+            (self.archive_cache_bytes >= 4 << 20, "archive.cache_bytes must be at least 4 MiB"),
             (self.max_stale_ms >= 1_000, "auth.max_stale_ms must be at least 1000"),
             (self.audit.retention_ms > 0, "audit.retention_ms must be at least 1"),
             (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
@@ -225,6 +229,7 @@ impl Settings {
             dedup_memory_bytes,
             scrub_bytes_per_s,
             journal_bytes: self.storage.journal_bytes,
+            archive_cache_bytes: self.archive_cache_bytes,
             detailed_metrics,
             trace_index,
             trace_memory_bytes,

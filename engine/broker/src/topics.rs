@@ -50,6 +50,9 @@ pub struct TopicRequest {
     #[serde(deserialize_with = "given")]
     #[schemars(range(min = 1))]
     pub retention_bytes: Option<Option<u64>>,
+    /// How long events stay on the nodes' disks, before they are in the archive alone. `null`, the default, archives none.
+    #[serde(deserialize_with = "given")]
+    pub local_retention_ms: Option<Option<u64>>,
     /// At `retention_bytes`, with the oldest events not settled. `reject` by default.
     pub on_full: Option<OnFull>,
     /// How long a `source` and `id` are remembered. 0, the default, is off.
@@ -68,6 +71,7 @@ pub struct TopicView {
     pub replicas: u32,
     pub retention_ms: Option<u64>,
     pub retention_bytes: Option<u64>,
+    pub local_retention_ms: Option<u64>,
     pub on_full: OnFull,
     pub dedup_window_ms: u64,
     pub required_attributes: Vec<String>,
@@ -96,6 +100,12 @@ pub struct PartitionState {
     /// The next offset to be given.
     pub end_offset: Option<Offset>,
     pub stored_bytes: Option<u64>,
+    /// In a topic that has been tiered: the oldest event on the leader's disk. Older ones are in the archive alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_start_offset: Option<Offset>,
+    /// In a topic that has been tiered: its compressed size in the archive.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archived_bytes: Option<u64>,
     /// It refuses publishes for want of space: in the topic, its tenant's quota or on its disk.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub full: bool,
@@ -157,6 +167,7 @@ impl TopicView {
             replicas: settings.replicas,
             retention_ms: settings.retention_ms,
             retention_bytes: settings.retention_bytes,
+            local_retention_ms: settings.local_retention_ms,
             on_full: settings.on_full,
             dedup_window_ms: settings.dedup_window_ms,
             required_attributes: settings.required_attributes,
@@ -182,6 +193,7 @@ pub struct Topics {
     core: Rc<Core>,
     access: Rc<Access>,
     reader: Rc<Reader>,
+    has_archive: bool,
     settings: Arc<Settings>,
 }
 
@@ -196,6 +208,7 @@ impl Topics {
             core: core.clone(),
             access: access.clone(),
             reader: partitions.reader.clone(),
+            has_archive: partitions.replicas.has_archive(),
             settings: settings.clone(),
         }
     }
@@ -412,6 +425,13 @@ impl Topics {
                 return Err(Problem::invalid(format!("{name} must be at least 1, or null for no limit")));
             }
         }
+        let local_retention_ms = request.local_retention_ms;
+        let is_tiered = existing.is_some_and(|topic| topic.settings.local_retention_ms.is_some());
+        if local_retention_ms.flatten().is_some() && !is_tiered && !self.has_archive {
+            return Err(Problem::invalid(
+                "local_retention_ms needs an archive: set archive.url in every node's settings",
+            ));
+        }
         let mut required_attributes = request.required_attributes;
         if required_attributes.as_ref().is_some_and(|names| names.len() > self.settings.limits.attributes) {
             return Err(Problem::invalid("required_attributes names more than an event may have (limits.attributes)"));
@@ -432,6 +452,7 @@ impl Topics {
             on_full,
             dedup_window_ms,
             required_attributes,
+            local_retention_ms,
             key_hash: request.key_hash,
             ..TopicChange::default()
         })
@@ -441,6 +462,7 @@ impl Topics {
         let over_quota = self.access.quotas.spent_storage_quota(topic.tenant).is_some();
         let describe = |(group, partition): (_, &weirline_control::Partition)| {
             let replicas = partition.nodes();
+            let archived_bytes = topic.settings.was_tiered.then(|| partition.archive.bytes_from(partition.floor));
             async move {
                 let state = self.reader.describe(group, DESCRIBE_LIMIT).await;
                 let known = state.as_ref().ok();
@@ -452,6 +474,8 @@ impl Topics {
                     start_offset: known.map(|state| state.start_offset),
                     end_offset: known.map(|state| state.end_offset),
                     stored_bytes: known.map(|state| state.stored_bytes),
+                    local_start_offset: archived_bytes.and(known).map(|state| state.log_start.max(state.start_offset)),
+                    archived_bytes,
                     full: over_quota || known.is_some_and(|state| state.full),
                     problem: state.err().map(|problem| problem.detail),
                 }

@@ -187,6 +187,12 @@ pub(crate) fn judge(core: &Core, survey: &Survey, spent_quota: impl Fn(TenantId)
         findings.add(|| format!("the restore of topic {:?} is unfinished", topic.name));
     }
     findings.add_shortages(core, survey, spent_quota);
+    for (node, report) in &survey.reports {
+        if let Some((first, count)) = &report.archive_problem {
+            let more = if *count > 1 { format!(" (and {} more)", count - 1) } else { String::new() };
+            findings.add(|| format!("node {node} cannot use the archive: {first}{more}"));
+        }
+    }
 
     let (wanted, learners) = placement::metadata_members(&state, voters);
     let moving = BTreeSet::from_iter(&wanted) != BTreeSet::from_iter(voters);

@@ -237,6 +237,7 @@ impl Leaders {
             match problem.code {
                 _ if unknown && retry == Retry::IfRefused => break problem,
                 Code::Fenced if holders.len() > 1 => fenced = Some(problem),
+                Code::Archive => fenced = Some(problem),
                 Code::NotLeader | Code::Unavailable => {}
                 _ => break problem,
             }

@@ -64,6 +64,8 @@ codes! {
     PreconditionFailed = "precondition_failed", 412;
     /// A batch was made for fewer partitions than its topic has now. It is not stored, and never will be.
     Misrouted = "misrouted", 409;
+    /// The events are in the archive, whose store is slow, down or damaged.
+    Archive = "archive_unavailable", 503;
 }
 
 /// The node that can serve what this one cannot.

@@ -16,8 +16,8 @@ const IDLE_EXIT: Duration = Duration::from_secs(30);
 /// For the file system. Name resolution has its own pool, so that a dead DNS server cannot stall the log.
 pub(crate) static FILES: Pool = Pool::new("weirline-files", 16);
 pub(crate) static NAMES: Pool = Pool::new("weirline-names", 8);
-/// For long computations, such as compression.
-pub(crate) static WORK: Pool = Pool::new("weirline-work", 16);
+/// For long computations, such as compression. They yield to the cores, whose CPUs they share.
+pub(crate) static WORK: Pool = Pool::new("weirline-work", 16).nicer_by(5);
 
 /// Runs `read`, which may block on the file system, off the core.
 pub async fn off_core<T: Send + 'static>(read: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
@@ -29,6 +29,7 @@ type Job = Box<dyn FnOnce() + Send>;
 pub(crate) struct Pool {
     name: &'static str,
     max_threads: usize,
+    niceness: i32,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -42,7 +43,12 @@ struct State {
 impl Pool {
     const fn new(name: &'static str, max_threads: usize) -> Pool {
         let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, idle: 0 });
-        Pool { name, max_threads, state, work: Condvar::new() }
+        Pool { name, max_threads, niceness: 0, state, work: Condvar::new() }
+    }
+
+    const fn nicer_by(mut self, niceness: i32) -> Pool {
+        self.niceness = niceness;
+        self
     }
 
     /// Starts `job` at once. It runs to its end even if the future is dropped.
@@ -76,6 +82,8 @@ impl Pool {
     fn serve(&self) {
         // A new thread inherits the pin of the core that made it, and would compete with that core alone.
         let _ = cpus::allowed_cpus().and_then(|all| cpus::pin_thread(&all));
+        // SAFETY: it takes no pointer, and on Linux changes only this thread.
+        unsafe { libc::nice(self.niceness) };
         let mut state = self.lock();
         loop {
             if let Some(job) = state.jobs.pop_front() {

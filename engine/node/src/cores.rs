@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_util::future::{OptionFuture, join4};
-use weirline_broker::{Broker, Job, Settings};
+use weirline_broker::{Broker, Job, ObjectStore, Settings};
 use weirline_io::{
     DirectoryLock, Inbox, Mailbox, Queue, QuicSettings, RealDisk, Shutdown, TcpListener, runtime, spawn, spawn_in,
 };
@@ -105,7 +105,8 @@ impl Core {
         let peers = sockets.peer.map(|socket| Peers::new(socket, shared.peer_settings(id))).transpose()?;
         let network = Rc::new(RealNetwork { cores: shared.mailboxes.clone(), peers: peers.clone() });
         let disk = Rc::new(RealDisk::new(shared.locks.first())?);
-        let broker = Broker::new(shared.settings.clone(), id, runtime(), disk, network);
+        let archive = shared.config.archive.clone().map(|store| Rc::new(store) as Rc<dyn ObjectStore>);
+        let broker = Broker::new(shared.settings.clone(), id, runtime(), disk, network, archive);
         if let Some(peers) = &peers {
             let broker = broker.clone();
             peers.listen(move |frame| broker.receive_frame(frame));

@@ -7,10 +7,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_core::{Code, Core, Problem, Request, Retry};
 use weirline_record::{Batch, BatchBuilder, Limits, Offset};
-use weirline_replica::{GroupId, ReadError};
+use weirline_replica::GroupId;
 use weirline_store::Entry;
 
 use crate::Intake;
+use crate::history;
 use crate::piece::{Piece, Rewrites, Span};
 use crate::replicas::Replicas;
 
@@ -87,13 +88,8 @@ impl Copier {
             let detail = format!("{} has not reached offset {} here", self.core.leaders.name_of(group), wanted.end);
             return Err(Problem::unavailable(detail));
         }
-        let mut from = wanted.start.max(replica.start_offset(&self.core));
-        let entries = loop {
-            match replica.group.read(from, PIECE_BYTES).await {
-                Err(ReadError::BelowStart(start)) if start > from => from = start,
-                other => break other.map_err(|error| replica.unreadable(&self.core, &error))?,
-            }
-        };
+        let from = wanted.start.max(replica.start_offset(&self.core));
+        let entries = history::read(&self.replicas, &replica, from, PIECE_BYTES).await?;
         let first = entries.first().map_or(wanted.end, |first| first.offset.clamp(wanted.start, wanted.end));
         let within = entries.into_iter().filter(|entry| entry.events > 0 && entry.offset < wanted.end);
         let spans = within.map(|entry| cut(entry, &wanted)).collect::<Result<_, _>>()?;

@@ -277,7 +277,16 @@ impl Host {
         }
         let replica = opened.map(|opened| {
             let ((limits, letters), needs) = (Default::default(), KnownNeeds::new(group, found.is_some()));
-            Rc::new(Replica { id: group, member: id, group: opened, machine, limits, letters, needs })
+            Rc::new(Replica {
+                id: group,
+                member: id,
+                group: opened,
+                machine,
+                tiering: Default::default(),
+                limits,
+                letters,
+                needs,
+            })
         });
         self.replicas.held.borrow_mut().insert(group, Held { id, directory, replica, is_lost });
         self.replicas.note_change(group);

@@ -11,6 +11,7 @@ mod correlation;
 mod dedup;
 mod follower;
 mod growth;
+mod history;
 mod host;
 mod intake;
 mod inventory;
@@ -35,12 +36,14 @@ mod scrub;
 mod serve;
 mod space;
 mod tally;
+mod tiering;
 mod times;
 mod writer;
 
 use std::rc::Rc;
 use std::time::Duration;
 
+use weirline_archive::ObjectStore;
 use weirline_core::{Core, Report, StartError};
 
 pub use self::append::{Accepted, Append, Appended, Appender};
@@ -62,6 +65,10 @@ pub use self::read::{Chunk, LogState, Reader, StoredBatch};
 pub use self::replicas::Replicas;
 pub use self::room::{Holder, Room, name_holders};
 pub use self::tally::Commit;
+use self::tiering::Archive;
+#[cfg(feature = "planted-faults")]
+pub use self::tiering::planted as planted_in_tiering;
+pub use self::tiering::{archive_problems, kept_bytes};
 pub use self::writer::Writer;
 
 /// Each is explained with the setting of that name in the node's file.
@@ -73,6 +80,7 @@ pub struct Settings {
     pub dedup_memory_bytes: usize,
     pub scrub_bytes_per_s: usize,
     pub journal_bytes: u64,
+    pub archive_cache_bytes: usize,
     pub detailed_metrics: bool,
     pub trace_index: bool,
     pub trace_memory_bytes: usize,
@@ -97,14 +105,15 @@ pub struct Partitions {
 }
 
 impl Partitions {
-    pub fn new(core: &Rc<Core>, settings: Settings) -> Rc<Partitions> {
+    pub fn new(core: &Rc<Core>, settings: Settings, store: Option<Rc<dyn ObjectStore>>) -> Rc<Partitions> {
         let limits = WindowLimits {
             recent_ids: settings.dedup_events,
             memory_bytes: settings.dedup_memory_bytes,
             reserve_bytes: core.settings.raft.reserve_bytes,
         };
         let (windows, indexes) = (Windows::new(core.disk.clone(), limits), Indexes::new(&settings));
-        let (replicas, reader, writer) = (Replicas::new(core), Reader::new(core), Writer::new(core));
+        let archive = Archive::new(core, store, settings.archive_cache_bytes);
+        let (replicas, reader, writer) = (Replicas::new(core, archive), Reader::new(core), Writer::new(core));
         let cursors = weirline_cursor_groups::Host::new(core);
         serve::register(core, &replicas);
         inventory::register(core, &replicas);
@@ -135,6 +144,7 @@ impl Partitions {
         self.host.start(found, has_old_journals).await;
         growth::start(core, replicas);
         retention::start(core, replicas);
+        tiering::start(replicas);
         self.index_keeper.start();
         dedup::start(core, replicas, &self.windows);
         scrub::start(core, replicas, self.settings.scrub_bytes_per_s);
@@ -158,6 +168,7 @@ impl Partitions {
         self.appender.report(out);
         self.host.journals.report(out);
         metrics::report(&self.core, &self.replicas, out);
+        tiering::report(&self.replicas, out);
 
         self.index_keeper.report(out);
         dedup::report(&self.core, &self.replicas, &self.windows, out);

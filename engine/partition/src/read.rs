@@ -61,6 +61,8 @@ pub struct LogState {
     pub start_offset: Offset,
     pub end_offset: Offset,
     pub stored_bytes: u64,
+    /// Of its own log. Whatever is kept below that is in runs.
+    pub log_start: Offset,
     /// The replicas that are live and caught up.
     pub in_sync: Vec<NodeId>,
     pub full: bool,

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use weirline_control::TopicKind;
 use weirline_core::{Code, Core, Problem};
 use weirline_record::Offset;
 use weirline_replica::{Group, GroupId, ProposeError, ReadError, ReplicaId};
@@ -13,10 +14,12 @@ use weirline_runtime::Signal;
 
 use crate::machine::PartitionMachine;
 use crate::needs::KnownNeeds;
+use crate::tiering::{self, Archive};
 use crate::{Room, letter_retention, retention, room};
 
 pub struct Replicas {
     pub(crate) core: Rc<Core>,
+    pub(crate) archive: Rc<Archive>,
     pub(crate) held: RefCell<BTreeMap<GroupId, Held>>,
     /// The groups whose leader or members have changed since they were last looked at.
     pub(crate) changed_groups: RefCell<BTreeSet<GroupId>>,
@@ -51,13 +54,18 @@ pub(crate) struct Replica {
     pub(crate) limits: retention::Watch,
     pub(crate) letters: letter_retention::Watch,
     pub(crate) needs: KnownNeeds,
+    pub(crate) tiering: tiering::Watch,
 }
 
 impl Replica {
-    /// The first offset that is stored here and that retention has not passed.
+    /// The first offset that retention has not passed. Below the start of a log of events there may be runs.
     pub(crate) fn start_offset(&self, core: &Core) -> Offset {
-        let floor = core.view.state().topics.partition(self.id).map(|partition| partition.floor);
-        self.group.start_offset().max(floor.unwrap_or_default())
+        let state = core.view.state();
+        let floor = state.topics.partition(self.id).map(|partition| partition.floor).unwrap_or_default();
+        match state.topics.get(self.id.topic).is_some_and(|topic| topic.kind == TopicKind::Events) {
+            true => floor,
+            false => floor.max(self.group.start_offset()),
+        }
     }
 
     pub(crate) fn unreadable(&self, core: &Core, error: &ReadError) -> Problem {
@@ -93,9 +101,9 @@ impl Replica {
 }
 
 impl Replicas {
-    pub(crate) fn new(core: &Rc<Core>) -> Rc<Replicas> {
+    pub(crate) fn new(core: &Rc<Core>, archive: Rc<Archive>) -> Rc<Replicas> {
         let (held, changed_groups, changed, grown, full_directories) = Default::default();
-        Rc::new(Replicas { core: core.clone(), held, changed_groups, changed, grown, full_directories })
+        Rc::new(Replicas { core: core.clone(), archive, held, changed_groups, changed, grown, full_directories })
     }
 
     /// How many times longer a chore that visits every replica rests, so that idle ones cost little however many there are.
@@ -106,6 +114,11 @@ impl Replicas {
     /// The slowdown of a chore that must keep its pace while any replica is new or moving.
     pub fn slowdown_if_settled(&self) -> u32 {
         if self.core.view.state().topics.are_settled() { self.slowdown() } else { 1 }
+    }
+
+    /// Whether this node has been given an object store.
+    pub fn has_archive(&self) -> bool {
+        self.archive.has_store()
     }
 
     pub fn full_directories(&self) -> BTreeSet<PathBuf> {

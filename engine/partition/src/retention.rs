@@ -14,7 +14,7 @@ use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
 use crate::replicas::{Replica, Replicas};
-use crate::{letter_retention, room};
+use crate::{letter_retention, room, tiering};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
@@ -43,6 +43,7 @@ async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
         }
         for replica in open {
             let floor = core.view.state().topics.partition(replica.id).map(|partition| partition.floor);
+            let floor = floor.map(|floor| floor.max(tiering::released(&replicas, &replica)));
             if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
                 let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&core));
                 let needed = replica.machine.window.first_needed(start, since_ms);
@@ -85,6 +86,7 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
         true => (topic.bytes_for(replica.id.partition).filter(|_| topic.tenant == SYSTEM_TENANT), 0),
         false => (topic.bytes_for(replica.id.partition), now_ms),
     };
+    let segments = if topic.settings.was_tiered { tiering::kept_segments(&topic, &replica.group) } else { segments };
     let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
     let by_size = limit_bytes.and_then(|limit_bytes| sealed.beyond_size(limit_bytes));
     let wanted = sealed.beyond_age(topic.settings.retention_ms, now_ms).max(by_size).filter(|&wanted| wanted > floor);
@@ -114,6 +116,7 @@ fn should_seal(watch: &Watch, open: &SegmentInfo, topic: &Topic, now_ms: u64) ->
     let since_ms = seen.map_or(open.newest_ms, |(_, since_ms)| since_ms);
     watch.open_since.set(Some((open.start_offset, since_ms)));
     topic.settings.retention_ms.is_some_and(|limit| now_ms.saturating_sub(since_ms) >= limit / SEGMENTS_A_LIMIT)
+        || tiering::seal_after_ms(topic).is_some_and(|limit| now_ms.saturating_sub(since_ms) >= limit)
         || topic.partition_bytes().is_some_and(|limit| open.bytes >= limit / SEGMENTS_A_LIMIT)
 }
 

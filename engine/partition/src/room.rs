@@ -35,7 +35,7 @@ impl Room {
 pub(crate) fn filled_below(topic: &Topic, group: &Group) -> Option<Offset> {
     let limit_bytes = topic.bytes_for(group.id().partition).filter(|_| topic.settings.on_full == OnFull::Reject)?;
     let mut newest_bytes = 0;
-    let filling = group.segments().into_iter().rfind(|segment| {
+    let filling = crate::tiering::kept_segments(topic, group).into_iter().rfind(|segment| {
         newest_bytes += segment.bytes;
         newest_bytes >= limit_bytes
     })?;

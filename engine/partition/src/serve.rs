@@ -7,10 +7,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use weirline_core::{Core, Problem, Request};
 use weirline_record::Offset;
-use weirline_replica::{GroupId, ReadError};
+use weirline_replica::GroupId;
 
 use crate::replicas::{Replica, Replicas};
-use crate::{LogState, Room};
+use crate::{LogState, Room, history};
 
 /// To any replica of a partition, or to its leader alone.
 #[derive(Clone, Serialize, Deserialize)]
@@ -118,14 +118,12 @@ pub(crate) async fn read(
         if from >= replica.group.end_offset() {
             break Vec::new();
         }
-        match replica.group.read(from, max_bytes).await {
-            // An entry without data stands for events that a repair gave up, or that a backup did not hold.
-            Ok(entries) => match entries.first().filter(|first| first.data.is_empty()) {
-                Some(lost) => start_offset = lost.end_offset(),
-                None => break entries,
-            },
-            Err(ReadError::BelowStart(start)) if start > from => start_offset = start,
-            Err(error) => return Err(replica.unreadable(&replicas.core, &error)),
+        let entries = history::read(replicas, &replica, from, max_bytes).await?;
+        // An entry without data stands for events that have just expired, that a repair gave up, or that a backup did
+        // not hold.
+        match entries.first().filter(|first| first.data.is_empty()) {
+            Some(lost) => start_offset = lost.end_offset(),
+            None => break entries,
         }
     };
     let whole = entries.into_iter().take_while(|entry| !entry.data.is_empty());
@@ -156,6 +154,7 @@ pub(crate) fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, 
         start_offset: replica.start_offset(&replicas.core),
         end_offset: replica.group.end_offset(),
         stored_bytes: status.stored_bytes,
+        log_start: replica.group.start_offset(),
         in_sync: status.in_sync.iter().map(|replica| replica.node).collect(),
         full: replicas.room(&replica.group) != Room::Enough,
     })
@@ -163,8 +162,7 @@ pub(crate) fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, 
 
 pub(crate) async fn offset_at_time(replicas: &Replicas, group: GroupId, time_ms: u64) -> Result<Offset, Problem> {
     let replica = replicas.led(group)?;
-    let offset =
-        replica.group.offset_at_time(time_ms).await.map_err(|error| replica.unreadable(&replicas.core, &error))?;
+    let offset = history::offset_at_time(replicas, &replica, time_ms).await?;
     Ok(offset.max(replica.start_offset(&replicas.core)))
 }
 

@@ -108,6 +108,11 @@ impl RunList {
         &self.entries[self.entries.partition_point(|entry| entry.offsets.end <= offset)..]
     }
 
+    /// The size of the entries [reaching](RunList::reaching) `offset`.
+    pub fn bytes_from(&self, offset: Offset) -> u64 {
+        self.reaching(offset).iter().map(|entry| entry.bytes).sum()
+    }
+
     /// The offset after the last run, or 0.
     pub fn end(&self) -> Offset {
         self.entries.last().map_or(Offset(0), |last| last.offsets.end)

@@ -160,6 +160,12 @@ pub enum Command {
     Link(crate::links::LinkCommand),
     /// Makes a partition's schedule log, unless it has one.
     OpenScheduleLog(GroupId),
+    /// Changes a partition's list of runs. It is refused if the list, or the partition's founder, is another by now.
+    ChangeRuns {
+        group: GroupId,
+        founder: u32,
+        splice: weirline_archive::Splice,
+    },
 }
 
 /// Lets the events of a partition below `offset` go.

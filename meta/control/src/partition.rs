@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use weirline_archive::RunList;
 use weirline_record::{NodeId, Offset, PartitionId, TopicId};
 use weirline_replica::ReplicaId;
 
@@ -41,6 +42,9 @@ pub struct Partition {
     /// The partition of the cursors' topic that has all cursors of this one. Only a log of events has it.
     #[serde(with = "crate::codec::since_2")]
     pub cursor_group: Option<PartitionId>,
+    /// Its runs in the object store. A replica's log may start anywhere below their end.
+    #[serde(with = "crate::codec::since_2")]
+    pub archive: RunList,
     /// The internal topic that holds its scheduled events, once it has had one.
     #[serde(with = "crate::codec::since_2")]
     pub schedule_log: Option<TopicId>,
@@ -59,6 +63,7 @@ impl Partition {
             leader: None,
             last_incarnation,
             cursor_group: None,
+            archive: RunList::default(),
             schedule_log: None,
         };
         partition.reassign(nodes, members);
@@ -76,6 +81,11 @@ impl Partition {
     ) -> Partition {
         let Partition { floor, cursor_group, schedule_log, .. } = *self;
         Partition { floor, cursor_group, schedule_log, ..Partition::new(nodes, last_incarnation, members) }
+    }
+
+    /// The incarnation of its first replica. It tells it from a partition of the same id before a restore.
+    pub fn founder(&self) -> u32 {
+        self.founders.first().map_or(0, |replica| replica.incarnation)
     }
 
     /// Every replica that may hold data: wanted or leaving.

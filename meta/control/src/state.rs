@@ -118,6 +118,12 @@ impl State {
                     }
                 }
             }
+            Command::ChangeRuns { group, founder, splice } => {
+                let partition = self.topics.partition_mut(group).filter(|partition| partition.founder() == founder);
+                if !partition.is_some_and(|partition| partition.archive.apply(splice)) {
+                    return Outcome::Refused(crate::Refusal::Outdated);
+                }
+            }
             Command::RaiseLogStarts(starts) => starts.into_iter().for_each(|start| self.raise_log_start(start)),
             Command::Tenants(command) => return tenants::apply(self, command).into(),
             Command::SetCertificate { node, sha256 } => {

@@ -59,6 +59,12 @@ pub struct TopicSettings {
     /// Nobody sets it, and it never goes back.
     #[serde(with = "crate::codec::since_2")]
     pub order: Order,
+    /// How long events stay on the disks. With it, they are also put in the archive.
+    #[serde(with = "crate::codec::since_2")]
+    pub local_retention_ms: Option<u64>,
+    /// It has had `local_retention_ms`, so it may have events in the archive. It never goes back.
+    #[serde(with = "crate::codec::since_2")]
+    pub was_tiered: bool,
 }
 
 impl Default for TopicSettings {
@@ -73,6 +79,8 @@ impl Default for TopicSettings {
             awaits_nodes: false,
             key_hash: KeyHasher::default(),
             order: Order::Key,
+            local_retention_ms: None,
+            was_tiered: false,
         }
     }
 }
@@ -91,6 +99,8 @@ pub struct TopicChange {
     pub awaits_nodes: bool,
     #[serde(with = "crate::codec::since_2")]
     pub key_hash: Option<KeyHasher>,
+    #[serde(with = "crate::codec::since_2")]
+    pub local_retention_ms: Option<Option<u64>>,
     /// A topic that exists is not changed, and the command is refused.
     #[serde(with = "crate::codec::since_2")]
     pub must_be_new: bool,
@@ -117,6 +127,8 @@ impl TopicSettings {
             awaits_nodes: change.awaits_nodes || (self.awaits_nodes && change.replicas.is_none()),
             key_hash: change.key_hash.unwrap_or(self.key_hash),
             order: self.order,
+            local_retention_ms: change.local_retention_ms.unwrap_or(self.local_retention_ms),
+            was_tiered: self.was_tiered || change.local_retention_ms.flatten().is_some(),
         }
     }
 }

@@ -65,7 +65,7 @@ pub(crate) fn of_topic(problem: &Problem) -> ResponseError {
         // Clients take the next code to mean that nothing was stored.
         Code::Unavailable | Code::Timeout if problem.outcome_unknown() => ResponseError::NotEnoughReplicasAfterAppend,
         Code::NotLeader | Code::Unavailable | Code::Timeout | Code::Redirect => ResponseError::NotLeaderOrFollower,
-        Code::Fenced | Code::DiskFull => ResponseError::KafkaStorageError,
+        Code::Fenced | Code::DiskFull | Code::Archive => ResponseError::KafkaStorageError,
         Code::OutOfSequence => ResponseError::OutOfOrderSequenceNumber,
         // A partition says so only of a Kafka producer's earlier epoch.
         Code::UnknownProducer => ResponseError::InvalidProducerEpoch,

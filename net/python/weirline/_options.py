@@ -38,6 +38,7 @@ class TopicSettings(TypedDict, total=False):
     replicas: int
     retention_ms: int | None
     retention_bytes: int | None
+    local_retention_ms: int | None
     on_full: Literal["reject", "drop_oldest"]
     dedup_window_ms: int
     key_hash: Literal["xxh3", "murmur2", "crc32"]

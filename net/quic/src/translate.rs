@@ -18,6 +18,7 @@ pub fn failure(problem: Problem) -> Failure {
         broker::Code::NotLeader => Code::NotLeader,
         broker::Code::Redirect => Code::Redirect,
         broker::Code::Fenced => Code::Fenced,
+        broker::Code::Archive => Code::Unavailable,
         broker::Code::DiskFull => Code::DiskFull,
         broker::Code::TopicFull => Code::TopicFull,
         broker::Code::OutOfSequence => Code::OutOfSequence,

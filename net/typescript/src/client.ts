@@ -21,6 +21,7 @@ export interface TopicSettings {
   replicas?: number;
   retention_ms?: number | null;
   retention_bytes?: number | null;
+  local_retention_ms?: number | null;
   on_full?: "reject" | "drop_oldest";
   dedup_window_ms?: number;
   key_hash?: "xxh3" | "murmur2" | "crc32";

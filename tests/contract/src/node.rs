@@ -92,7 +92,7 @@ impl Node {
         let disk = Rc::new(Plugged { disk: (back_end.boot)(), plug: plug.clone() });
         let ((life, killed), (jobs, mut inbox)) = (oneshot::channel(), mpsc::unbounded());
         let runtime = Rc::new(Mortal { runtime: back_end.runtime.clone(), killed: killed.shared() });
-        let broker = Broker::new(Arc::new(settings), CoreId(0), runtime, disk, Rc::new(Alone(jobs)));
+        let broker = Broker::new(Arc::new(settings), CoreId(0), runtime, disk, Rc::new(Alone(jobs)), None);
 
         let (worker, runner, (sender, ended)) = (broker.clone(), broker.clone(), oneshot::channel());
         broker.runtime().spawn(async move {

@@ -70,6 +70,9 @@ fn push_events(record: &Record, effect: &Effect, batch: &mut BatchBuilder) {
                 "required_attributes": settings.required_attributes,
                 "key_hash": settings.key_hash,
             });
+            if settings.was_tiered {
+                details["local_retention_ms"] = json!(settings.local_retention_ms);
+            }
         }
         Effect::Removed(names) => subjects = names.iter().map(|name| format!("{subject}/{name}")).collect(),
     }

@@ -285,8 +285,8 @@ impl Quotas {
     fn led_bytes(&self) -> Counts {
         let mut bytes = Counts::new();
         for (id, group) in self.replicas.groups().into_iter().filter(|(_, group)| group.is_ready_leader()) {
-            if let Some(tenant) = self.core.view.state().topics.get(id.topic).map(|topic| topic.payer()) {
-                *bytes.entry(tenant).or_default() += group.status().stored_bytes;
+            if let Some(topic) = self.core.view.state().topics.get(id.topic) {
+                *bytes.entry(topic.payer()).or_default() += weirline_partition::kept_bytes(topic, &group);
             }
         }
         bytes

@@ -78,7 +78,10 @@ struct Settings {
     /// How much the topic may store, such as 10GiB [default: none]
     #[arg(long, value_name = "SIZE", value_parser = values::bytes_or_none)]
     retention_bytes: Option<Value>,
-    /// What happens at that size while old events are unsettled [default: reject]
+    /// How long events stay on the disks before they are in the archive alone, or `none` to archive no more [default: none]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms_or_none)]
+    local_retention: Option<Value>,
+    /// What happens at --retention-bytes while old events are unsettled [default: reject]
     #[arg(long, value_parser = ["reject", "drop_oldest"])]
     on_full: Option<String>,
     /// How long a repeated source and id counts as a duplicate [default: 0, off]
@@ -101,6 +104,7 @@ impl Settings {
             ("replicas", self.replicas.map(Value::from)),
             ("retention_ms", self.retention),
             ("retention_bytes", self.retention_bytes),
+            ("local_retention_ms", self.local_retention),
             ("on_full", self.on_full.map(Value::from)),
             ("key_hash", self.key_hash.map(Value::from)),
             ("dedup_window_ms", self.dedup_window.map(Value::from)),
@@ -190,6 +194,7 @@ fn describe(topic: &Value) -> String {
         ("Replicas", cell(&topic["replicas"])),
         ("Retention", show_duration(&topic["retention_ms"])),
         ("Retention bytes", show_bytes(&topic["retention_bytes"])),
+        ("Local retention", show_duration(&topic["local_retention_ms"])),
         ("On full", cell(&topic["on_full"])),
         ("Dedup window", show_duration(&topic["dedup_window_ms"])),
         ("Required attributes", cell(&topic["required_attributes"])),
@@ -197,5 +202,12 @@ fn describe(topic: &Value) -> String {
         ("Order", format!("for each {}", cell(&topic["order"]))),
     ]);
     let columns = ["partition", "leader", "replicas", "start_offset", "end_offset"];
-    format!("{settings}\n\n{}", output::table_of(columns, &topic["partition_states"]))
+    let states = &topic["partition_states"];
+    let table = if states[0]["archived_bytes"].is_null() {
+        output::table_of(columns, states)
+    } else {
+        let [partition, leader, replicas, start, end] = columns;
+        output::table_of([partition, leader, replicas, start, "local_start_offset", end, "archived_bytes"], states)
+    };
+    format!("{settings}\n\n{table}")
 }

@@ -27,6 +27,7 @@ pub(crate) struct File {
     pub webhooks: weirline_webhooks::Settings,
     pub limits: LimitsTable,
     pub storage: StorageSettings,
+    pub archive: Option<ArchiveTable>,
     pub observability: weirline_broker::Observability,
     pub otlp: Option<OtlpTable>,
     pub timing: Timing,
@@ -117,6 +118,15 @@ pub(crate) struct TlsTable {
     pub key_file: PathBuf,
     pub peer_ca_file: Option<PathBuf>,
     pub client_ca_file: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ArchiveTable {
+    pub url: String,
+    #[serde(default)]
+    pub options: BTreeMap<String, String>,
+    pub cache_bytes: Option<usize>,
 }
 
 /// The table `[otlp]`.

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use weirline_broker::{ClusterSettings, Settings};
-use weirline_io::QuicSettings;
+use weirline_io::{QuicSettings, RealStore};
 use weirline_record::NodeId;
 
 pub use self::file::Listen;
@@ -65,6 +65,7 @@ pub(crate) struct Config {
     /// The file, as it was written.
     pub written: toml::Table,
     pub otlp: Option<OtlpTable>,
+    pub archive: Option<RealStore>,
     pub network: NetworkTable,
     pub http: weirline_http::Settings,
     pub quic: weirline_quic::Settings,
@@ -118,7 +119,10 @@ impl Config {
         broker.raft.fit_to_queue(network.peer_queue_bytes);
         set(&mut broker.delivery.pull_linger_ms, delivery.pull_linger_ms);
         set(&mut broker.delivery.read_ahead_bytes, delivery.read_ahead_bytes);
+        set(&mut broker.archive_cache_bytes, file.archive.as_ref().and_then(|archive| archive.cache_bytes));
+        let archive = file.archive.map(|archive| RealStore::open(&archive.url, &archive.options)).transpose();
         let mut config = Config {
+            archive: archive.map_err(|cause| format!("archive.url cannot be used: {cause}"))?,
             broker,
             cpus,
             pinned,

@@ -13,7 +13,9 @@ use weirline_store::Disk;
 
 use super::file::{IndexFile, MOST_ENTRIES};
 use super::{ENTRY_MEMORY_BYTES, Indexes, MOST_OFFSETS, Tail, hashes_of};
+use crate::history;
 use crate::replicas::{Replica, Replicas};
+use crate::tiering::first_stored;
 
 const IDLE: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -97,9 +99,9 @@ impl IndexKeeper {
         indexes.progress.notify();
     }
 
-    /// Drops what is damaged, what lies below the log's start, and what another file holds too.
+    /// Drops what is damaged, what is no longer stored, and what another file holds too.
     async fn prune(&self, replica: &Replica) {
-        let (index, Offset(start)) = (&replica.machine.index, replica.group.start_offset());
+        let (index, Offset(start)) = (&replica.machine.index, first_stored(&self.core, replica));
         index.tails.borrow_mut().retain(|tail| tail.offsets.end > start);
         let mut reached = start;
         let is_useless = |file: &mut Rc<IndexFile>| {
@@ -235,19 +237,22 @@ impl IndexKeeper {
                 && self.core.runtime.now() >= index.read_at.get()
                 && self.indexes.entries.get() < self.indexes.most_entries
             {
-                let Some(hole) = index.holes(group).into_iter().next() else {
+                // A new replica reads the archive only when a trace asks for it.
+                let start = if index.wanted.get() { first_stored(&self.core, replica) } else { group.start_offset() };
+                let Some(hole) = index.holes(start, group).into_iter().next() else {
                     index.wanted.set(false);
                     break;
                 };
                 reads += 1;
-                let entries = group.read(Offset(hole.start), READ_BYTES).await.unwrap_or_default();
+                let entries =
+                    history::read(&self.replicas, replica, Offset(hole.start), READ_BYTES).await.unwrap_or_default();
                 for entry in entries.iter().take_while(|entry| entry.offset.0 < hole.end) {
                     // An entry that a repair gave up is no batch, and has no events to find.
                     let hashes = Batch::trusted(entry.data.clone()).map(|batch| hashes_of(&batch)).unwrap_or_default();
                     index.add(entry, &hashes);
                     self.indexes.rebuilt_events.add(entry.events.into());
                 }
-                if index.holes(group).first().is_some_and(|still| still.start == hole.start) {
+                if index.holes(start, group).first().is_some_and(|still| still.start == hole.start) {
                     index.read_at.set(self.core.runtime.now() + RETRY_DELAY);
                 }
             }
@@ -259,7 +264,7 @@ impl IndexKeeper {
         let (mut bytes, mut unindexed) = (0, 0);
         for replica in self.indexed() {
             bytes += replica.machine.index.files.borrow().iter().map(|file| file.bytes).sum::<u64>();
-            unindexed += replica.machine.index.unindexed_events(&replica.group);
+            unindexed += replica.machine.index.unindexed_events(replica.group.start_offset(), &replica.group);
         }
         let indexes = &self.indexes;
         out.gauge("trace_index_file_bytes", "The size of the trace index's files").add(bytes);

@@ -17,7 +17,7 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use weirline_core::Counter;
-use weirline_record::{Attributes, Batch};
+use weirline_record::{Attributes, Batch, Offset};
 use weirline_replica::{Group, Proposal};
 use weirline_runtime::Signal;
 use weirline_store::{Disk, Entry};
@@ -233,16 +233,16 @@ impl Index {
             .any(|file| file.offsets.start <= offset)
     }
 
-    /// The stored offsets that nothing covers, in order.
-    fn holes(&self, group: &Group) -> Vec<Range<u64>> {
+    /// The offsets from `start` on that nothing covers, in order.
+    fn holes(&self, start: Offset, group: &Group) -> Vec<Range<u64>> {
         let (files, tails) = (self.files.borrow(), self.tails.borrow());
         let sound = files.iter().filter(|file| !file.damaged.get()).map(|file| file.offsets.clone());
         let covered = sound.chain(tails.iter().map(|tail| tail.offsets.clone())).collect();
-        uncovered(group.start_offset().0..group.end_offset().0, covered)
+        uncovered(start.0..group.end_offset().0, covered)
     }
 
-    fn unindexed_events(&self, group: &Group) -> u64 {
-        self.holes(group).iter().map(|hole| hole.end - hole.start).sum()
+    fn unindexed_events(&self, start: Offset, group: &Group) -> u64 {
+        self.holes(start, group).iter().map(|hole| hole.end - hole.start).sum()
     }
 }
 

@@ -11,11 +11,13 @@ use futures_util::{Stream, StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use weirline_core::{Core, Problem, Request, Retry};
 use weirline_record::{Attributes, Batch, Event, EventBuilder, EventRef, Limits, Offset};
-use weirline_replica::{GroupId, ReadError};
+use weirline_replica::GroupId;
 
 use super::file::{IndexFile, Opened};
 use super::{ATTRIBUTE, Indexes, hash_of, matches};
+use crate::history;
 use crate::replicas::{Replica, Replicas};
+use crate::tiering::first_stored;
 
 /// How long a search waits for holes to be filled, and how long it takes in all, before it gives what it has.
 const INDEX_PATIENCE: Duration = Duration::from_secs(2);
@@ -140,16 +142,13 @@ impl Flows {
     async fn locate_here(&self, replica: &Replica, id: &str, from: Offset) -> Result<Located, String> {
         let (mut batches, mut offsets) = (BTreeSet::new(), Vec::new());
         self.check_indexed(replica)?;
-        // The log's start may lie within a batch, so the search begins at the first that is on disk.
-        let start = from.max(replica.group.start_offset());
+        // The log's start may lie within a batch, so the search begins at the first that is stored.
+        let start = from.max(first_stored(&self.core, replica));
         self.look_up(replica, hash_of(id), (start.0, LOCATED_BATCHES + 1), &mut batches).await?;
         let mut batches = batches.into_iter().map(Offset);
         for first in batches.by_ref().take(LOCATED_BATCHES) {
-            let entry = match replica.group.read(first, 1).await {
-                Ok(entries) => entries.into_iter().next(),
-                Err(ReadError::BelowStart(_)) => None,
-                Err(error) => return Err(error.to_string()),
-            };
+            let entries = history::read(&self.replicas, replica, first, 1).await.map_err(|problem| problem.detail)?;
+            let entry = entries.into_iter().next();
             if let Some((first, Ok(batch))) = entry.map(|entry| (entry.offset, Batch::trusted(entry.data))) {
                 let found = batch.iter().zip(0..).filter(|(event, _)| event.text(ATTRIBUTE) == Some(id));
                 offsets.extend(found.map(|(_, at)| first + at));
@@ -181,16 +180,17 @@ impl Flows {
         found.problem = self.look_up(&replica, hash_of(id), (start.0, most + 1), &mut batches).await.err();
         found.truncated = batches.len() > most;
 
-        let read = |offset| replica.group.read(Offset(offset), 1);
+        let read = |offset| history::read(&self.replicas, &replica, Offset(offset), 1);
         let (mut reads, mut bytes) =
             (stream::iter(batches.into_iter().take(most)).map(read).buffered(READS_AT_ONCE), 0);
         while let Some(read) = reads.next().await {
-            let entries = read.unwrap_or_else(|error| {
-                if !matches!(error, ReadError::BelowStart(_)) {
-                    found.problem = Some(format!("its log cannot be read on node {}: {error}", self.core.address.node));
-                }
+            let entries = read.unwrap_or_else(|problem| {
+                found.problem = Some(problem.detail);
                 Vec::new()
             });
+            if found.problem.is_some() && entries.is_empty() && self.core.runtime.now() > started + INDEX_PATIENCE {
+                break;
+            }
             let Some((entry, Ok(batch))) = entries.first().map(|it| (it, Batch::trusted(it.data.clone()))) else {
                 continue;
             };
@@ -227,7 +227,7 @@ impl Flows {
         batches: &mut BTreeSet<u64>,
     ) -> Result<(), String> {
         let (index, give_up_at) = (&replica.machine.index, self.core.runtime.now() + INDEX_PATIENCE);
-        let unindexed = || index.unindexed_events(&replica.group);
+        let unindexed = || index.unindexed_events(first_stored(&self.core, replica), &replica.group);
         let mut add = |offset| {
             if offset >= start && batches.insert(offset) && batches.len() > most {
                 batches.pop_last();

@@ -12,6 +12,7 @@ use crate::errors::Refusal;
 
 pub(super) const RETENTION_MS: &str = "retention.ms";
 pub(super) const RETENTION_BYTES: &str = "retention.bytes";
+const LOCAL_RETENTION_MS: &str = "local.retention.ms";
 const KEY_HASH: &str = "weirline.key.hash";
 const ON_FULL: &str = "weirline.on.full";
 const DEDUP_WINDOW_MS: &str = "weirline.dedup.window.ms";
@@ -24,7 +25,7 @@ const FIXED: [(&str, &str); 3] = [
 ];
 
 /// These tune Kafka's own storage and replication. They are taken, so that a team's scripts run, and have no effect.
-const IGNORED: [&str; 16] = [
+const IGNORED: [&str; 17] = [
     "compression.type",
     "delete.retention.ms",
     "file.delete.delay.ms",
@@ -37,6 +38,7 @@ const IGNORED: [&str; 16] = [
     "min.compaction.lag.ms",
     "min.insync.replicas",
     "preallocate",
+    "remote.storage.enable",
     "segment.bytes",
     "segment.index.bytes",
     "segment.jitter.ms",
@@ -91,6 +93,7 @@ pub(super) fn of_topic(call: &Call<'_>, topic: &TopicView) -> Vec<Config> {
         Config::fixed("max.message.bytes", call.broker.limits().event_bytes),
         Config::fixed("min.insync.replicas", topic.replicas / 2 + 1),
     ];
+    configs.extend(topic.local_retention_ms.map(|ms| Config::new(LOCAL_RETENTION_MS, limit(Some(ms)), -2)));
     configs.extend(FIXED.map(|(name, value)| Config::fixed(name, value)));
     configs
 }
@@ -128,6 +131,8 @@ pub(super) fn set(request: &mut TopicRequest, partitions: u32, name: &str, value
         RETENTION_BYTES => {
             request.retention_bytes = Some(limit(number(-1)?).map(|bytes| bytes.saturating_mul(partitions.into())));
         }
+        // Kafka's default, -2, stands for `retention.ms`.
+        LOCAL_RETENTION_MS => request.local_retention_ms = Some(u64::try_from(number(-2)?).ok()),
         DEDUP_WINDOW_MS => request.dedup_window_ms = Some(number(0)?.max(0) as u64),
         KEY_HASH => request.key_hash = Some(word(value).ok_or_else(|| invalid("must be xxh3, murmur2 or crc32"))?),
         ON_FULL => request.on_full = Some(word(value).ok_or_else(|| invalid("must be reject or drop_oldest"))?),

@@ -34,7 +34,7 @@ pub(super) async fn set_up(stage: &Stage, broker: &Broker, context: &Context) ->
             on_full: plan.retention_bytes.map(|(_, on_full)| on_full),
             dedup_window_ms: plan.deduplicates.then_some(DEDUP_WINDOW_MS),
             required_attributes: Some(vec![REQUIRED_ATTRIBUTE.into()]),
-            key_hash: None,
+            ..TopicRequest::default()
         };
         broker.topics().put(context, &topic_name(topic), request).await?;
     }

@@ -20,6 +20,7 @@ use std::time::Duration;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use tracing::subscriber::DefaultGuard;
+use weirline_archive::sim::SimStore;
 use weirline_broker::{Advertised, Broker, ClusterSettings, Context, Credentials, Settings, Topology};
 use weirline_record::{Address, NodeId};
 
@@ -41,6 +42,7 @@ pub struct Builder {
     seed: u64,
     nodes: u32,
     peer_queue_bytes: usize,
+    archive: Option<SimStore>,
     tunes: Vec<Tune>,
 }
 
@@ -58,6 +60,11 @@ impl Builder {
         self.settings(move |settings| settings.cluster.iter_mut().for_each(|cluster| cluster.topology = topology))
     }
 
+    /// Gives every node this object store. By default they have none.
+    pub fn archive(self, archive: &SimStore) -> Builder {
+        Builder { archive: Some(archive.clone()), ..self }
+    }
+
     /// As `network.peer_queue_bytes`.
     pub fn peer_queue_bytes(self, peer_queue_bytes: usize) -> Builder {
         Builder { peer_queue_bytes, ..self }
@@ -73,7 +80,15 @@ impl Builder {
     pub fn build(self) -> World {
         let (logging, executor) = (logging::start(), Executor::new(self.seed));
         let (wires, founders, tunes) = (Wires::new(&executor, self.peer_queue_bytes), self.nodes, self.tunes);
-        let shared = Shared { executor, wires, outside: Rc::default(), nodes: RefCell::default(), founders, tunes };
+        let shared = Shared {
+            executor,
+            wires,
+            outside: Rc::default(),
+            nodes: RefCell::default(),
+            archive: self.archive,
+            founders,
+            tunes,
+        };
         let cluster = Cluster(Rc::new(shared));
         (0..founders).for_each(|_| drop(cluster.add_node()));
         World { cluster, _logging: logging }
@@ -94,6 +109,7 @@ struct Shared {
     wires: Rc<Wires>,
     outside: Rc<Domain>,
     nodes: RefCell<Vec<Rc<Node>>>,
+    archive: Option<SimStore>,
     founders: u32,
     tunes: Vec<Tune>,
 }
@@ -173,6 +189,7 @@ impl Cluster {
         settings.raft.fit_to_queue(self.0.wires.queue_bytes);
         self.0.tunes.iter().for_each(|tune| tune(&mut settings));
         let node = Node::new(&self.0.executor, &self.0.wires, settings);
+        node.set_archive(self.0.archive.clone());
         self.0.nodes.borrow_mut().push(node.clone());
         node
     }
@@ -253,7 +270,7 @@ pub struct World {
 
 impl World {
     pub fn builder(seed: u64) -> Builder {
-        Builder { seed, nodes: 1, peer_queue_bytes: 32 << 20, tunes: Vec::new() }
+        Builder { seed, nodes: 1, peer_queue_bytes: 32 << 20, archive: None, tunes: Vec::new() }
     }
 
     pub fn cluster(&self) -> Cluster {

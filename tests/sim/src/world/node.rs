@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_channel::mpsc;
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
+use weirline_archive::sim::SimStore;
 use weirline_broker::{Broker, Settings, StartError};
 use weirline_record::{Address, CoreId, NodeId};
 use weirline_runtime::{Queue, Runtime};
@@ -49,6 +50,7 @@ pub struct Node {
     clock: Rc<Clock>,
     settings: RefCell<Settings>,
     disk: RefCell<SimDisk>,
+    archive: RefCell<Option<SimStore>>,
     disk_latency: Cell<Duration>,
     /// The disk operations left before the one during which the node crashes.
     fuse: Cell<Option<u32>>,
@@ -70,6 +72,7 @@ impl Node {
             clock: Rc::new(Clock::new(executor.now(), Duration::from_millis(random.u64(..1_000_000)))),
             settings: RefCell::new(settings),
             disk: RefCell::new(SimDisk::new(0)),
+            archive: RefCell::default(),
             disk_latency: Cell::new(DISK_LATENCY),
             fuse: Cell::new(None),
             cores: RefCell::default(),
@@ -134,6 +137,11 @@ impl Node {
         change(&mut self.settings.borrow_mut());
     }
 
+    /// Gives its next process another object store than the cluster's, or none.
+    pub fn set_archive(&self, archive: Option<SimStore>) {
+        self.archive.replace(archive);
+    }
+
     /// Starts a process, unless it has one.
     pub fn start(&self) {
         if self.is_up() {
@@ -156,7 +164,9 @@ impl Node {
                 domain: runtime.data.clone(),
                 links: RefCell::default(),
             };
-            let broker = Broker::new(settings.clone(), core, runtime.clone(), self.disk().handle(), Rc::new(port));
+            let archive = self.archive.borrow().as_ref().map(|archive| archive.handle(runtime.clone()));
+            let broker =
+                Broker::new(settings.clone(), core, runtime.clone(), self.disk().handle(), Rc::new(port), archive);
 
             let receiver = broker.clone();
             let receive = async move {
