@@ -64,6 +64,8 @@ enum Command {
     Plan(commands::plan::Arguments),
     /// List, replay and purge dead letters
     Dlq(commands::dlq::Arguments),
+    /// Deliver a range of time again to one subscription, without moving its cursors
+    Replay(commands::replay::Arguments),
     /// Show a flow's events as a tree of causes, and what became of each
     Trace(commands::trace::Arguments),
     /// Create, list, show, update and delete A2A agents
@@ -108,6 +110,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench(arguments) => commands::bench::run(arguments),
         Command::Plan(arguments) => commands::plan::run(arguments),
         Command::Dlq(arguments) => commands::dlq::run(arguments),
+        Command::Replay(arguments) => commands::replay::run(arguments),
         Command::Trace(arguments) => commands::trace::run(arguments),
         Command::Agent(arguments) => commands::agent::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),

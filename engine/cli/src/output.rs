@@ -83,6 +83,15 @@ pub fn table_of<const COLUMNS: usize>(members: [&str; COLUMNS], objects: &Value)
     table(members, items(objects).iter().map(|object| members.map(|member| cell(&object[member]))))
 }
 
+/// `table` with a first column that names each row's topic, if any row has one.
+pub fn with_topics(table: String, topics: impl IntoIterator<Item = Option<String>>) -> String {
+    let topics: Vec<String> = topics.into_iter().flatten().map(|topic| printable(&topic)).collect();
+    let Some(width) = topics.iter().map(String::len).max() else { return table };
+    let width = width.max("TOPIC".len());
+    let cells = std::iter::once("TOPIC").chain(topics.iter().map(String::as_str));
+    cells.zip(table.lines()).map(|(topic, line)| format!("{topic:width$}  {line}")).collect::<Vec<_>>().join("\n")
+}
+
 /// One labelled value a line.
 pub fn properties<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     aligned(rows.into_iter().map(|(label, value)| [format!("{label}:"), value]))

@@ -32,6 +32,11 @@ pub fn name(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.to_owned()).ok_or(rule)
 }
 
+/// A topic's name, or a pattern, which stands for a subscription over many topics.
+pub fn name_or_pattern(text: &str) -> Result<String, &'static str> {
+    name(&text.replace('*', "a")).map(|_| text.to_owned())
+}
+
 pub fn now_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
 }

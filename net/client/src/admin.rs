@@ -1,7 +1,7 @@
 //! Making and deleting topics and subscriptions, over HTTP. Each call may be repeated, so it tries every node in turn.
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use weirline_wire::{Code, Failure};
 
 use crate::Error;
@@ -24,13 +24,32 @@ pub(crate) fn topic_path(topic: &str) -> Result<String, Error> {
     Ok(format!("/v1/topics/{}", checked("topic", topic)?))
 }
 
+/// A pattern in place of the topic names a subscription over many.
 pub(crate) fn subscription_path(topic: &str, name: &str) -> Result<String, Error> {
+    if topic.contains('*') {
+        return Ok(format!("/v1/subscriptions/{}", checked("subscription", name)?));
+    }
     Ok(format!("{}/subscriptions/{}", topic_path(topic)?, checked("subscription", name)?))
 }
 
 pub(crate) async fn put(cluster: &Cluster, path: &str, settings: &impl Serialize) -> Result<Value, Error> {
     let body = serde_json::to_vec(settings).map_err(|error| Error::Options(format!("unusable settings: {error}")))?;
     cluster.patiently(|| try_each_node(cluster, path, Some(&body))).await
+}
+
+pub(crate) async fn put_subscription(
+    cluster: &Cluster,
+    (topic, name): (&str, &str),
+    settings: &impl Serialize,
+) -> Result<Value, Error> {
+    let path = subscription_path(topic, name)?;
+    if !topic.contains('*') {
+        return put(cluster, &path, settings).await;
+    }
+    let members = serde_json::to_value(settings).and_then(serde_json::from_value::<Map<String, Value>>);
+    let mut members = members.map_err(|error| Error::Options(format!("unusable settings: {error}")))?;
+    members.insert("topics".to_owned(), topic.into());
+    put(cluster, &path, &members).await
 }
 
 /// What is not there counts as deleted, since an earlier try may have done it.

@@ -103,14 +103,15 @@ impl Client {
         admin::put(&self.cluster, &admin::topic_path(topic)?, settings).await
     }
 
-    /// The same for a subscription.
+    /// The same for a subscription. A pattern such as `orders.*` in place of `topic` makes it one over many topics, and
+    /// any pattern then finds it by its name, here and in the calls below.
     pub async fn create_subscription(
         &self,
         topic: &str,
         name: &str,
         settings: &impl Serialize,
     ) -> Result<Value, Error> {
-        admin::put(&self.cluster, &admin::subscription_path(topic, name)?, settings).await
+        admin::put_subscription(&self.cluster, (topic, name), settings).await
     }
 
     /// Deletes a topic with its events and subscriptions, if it is there.

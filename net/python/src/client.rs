@@ -179,7 +179,7 @@ impl Client {
         options.prefetch_events = prefetch.unwrap_or(options.prefetch_events);
         Ok(Operation::new(runtime, async move {
             let started = async { this.over_quic().await?.consumer(&topic, &subscription, options).await }.await;
-            Ok(Consumer::new(runtime, started.map_err(error::general)?, subscription))
+            Ok(Consumer::new(runtime, started.map_err(error::general)?, &topic, subscription))
         }))
     }
 
@@ -195,7 +195,7 @@ impl Client {
         let options = WorkerOptions { concurrency, subscriber, grace: seconds("grace", grace)? };
         Ok(Operation::new(runtime, async move {
             let started = async { this.over_quic().await?.worker(&topic, &subscription, options).await }.await;
-            Ok(Worker::start(runtime, started.map_err(error::general)?))
+            Ok(Worker::start(runtime, started.map_err(error::general)?, &topic))
         }))
     }
 }

@@ -21,6 +21,7 @@ struct Shared {
     /// The stream wakes only one reader, so readers take turns.
     turn: tokio::sync::Mutex<()>,
     acker: Acker,
+    topic: Arc<str>,
     is_closed: AtomicBool,
 }
 
@@ -42,9 +43,20 @@ impl Shared {
 }
 
 impl Consumer {
-    pub fn new(runtime: &'static Runtime, consumer: weirline_client::Consumer, subscription: String) -> Consumer {
+    pub fn new(
+        runtime: &'static Runtime,
+        consumer: weirline_client::Consumer,
+        topic: &str,
+        subscription: String,
+    ) -> Consumer {
         let (acker, stream) = (consumer.acker(), Mutex::new(Some(consumer)));
-        let shared = Arc::new(Shared { stream, turn: tokio::sync::Mutex::default(), acker, is_closed: false.into() });
+        let shared = Arc::new(Shared {
+            stream,
+            turn: tokio::sync::Mutex::default(),
+            acker,
+            topic: topic.into(),
+            is_closed: false.into(),
+        });
         let last = shared.clone();
         let lifeline = runtime.close_at_the_end(async move {
             // Whoever has closed it has seen its error.
@@ -62,7 +74,10 @@ impl Consumer {
     fn hand_out(this: &Bound<'_, Consumer>, next: Option<weirline_client::Delivery>) -> PyResult<Option<Py<Delivery>>> {
         let wrap = |delivery: weirline_client::Delivery| {
             let settler = Delivery { consumer: this.clone().unbind(), id: delivery.id() };
-            Py::new(this.py(), PyClassInitializer::from(Job::new(delivery)).add_subclass(settler))
+            Py::new(
+                this.py(),
+                PyClassInitializer::from(Job::new(delivery, this.get().shared()?.topic.clone())).add_subclass(settler),
+            )
         };
         next.map(wrap).transpose()
     }
@@ -90,9 +105,11 @@ impl Consumer {
         Ok(Operation::with(runtime, next, move |py, next| Consumer::hand_out(this.bind(py), next)?.into_py_any(py)))
     }
 
-    fn take_gaps(&self) -> PyResult<Vec<(u32, u64, u64)>> {
-        let gaps = lock(&self.shared()?.stream).as_ref().map(|stream| stream.take_gaps()).unwrap_or_default();
-        Ok(gaps.iter().map(|gap| (gap.partition.0, gap.from.0, gap.to.0)).collect())
+    fn take_gaps(&self) -> PyResult<Vec<(u32, u64, u64, String)>> {
+        let shared = self.shared()?;
+        let gaps = lock(&shared.stream).as_ref().map(|stream| stream.take_gaps_by_topic()).unwrap_or_default();
+        let named = |topic: Option<String>| topic.unwrap_or_else(|| shared.topic.to_string());
+        Ok(gaps.into_iter().map(|(topic, gap)| (gap.partition.0, gap.from.0, gap.to.0, named(topic))).collect())
     }
 
     fn flush(&self) -> PyResult<Operation> {
@@ -110,13 +127,15 @@ impl Consumer {
 #[pyclass(frozen, subclass, module = "weirline")]
 pub struct Job {
     pub delivery: weirline_client::Delivery,
+    /// The one that its consumer named.
+    topic: Arc<str>,
     event: OnceLock<Py<PyDict>>,
     data: OnceLock<Py<PyAny>>,
 }
 
 impl Job {
-    pub fn new(delivery: weirline_client::Delivery) -> Job {
-        Job { delivery, event: OnceLock::new(), data: OnceLock::new() }
+    pub fn new(delivery: weirline_client::Delivery, topic: Arc<str>) -> Job {
+        Job { delivery, topic, event: OnceLock::new(), data: OnceLock::new() }
     }
 }
 
@@ -140,6 +159,11 @@ impl Job {
     #[getter]
     fn data(&self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
         cached(&self.data, || event::data_of(py, self.delivery.raw()))
+    }
+
+    #[getter]
+    fn topic(&self) -> &str {
+        self.delivery.topic().unwrap_or(&self.topic)
     }
 
     #[getter]

@@ -21,6 +21,7 @@ type Answer = oneshot::Sender<Option<String>>;
 pub struct Worker(Owned<Running>);
 
 struct Running {
+    topic: Arc<str>,
     /// The worker's concurrency bounds it.
     jobs: Arc<tokio::sync::Mutex<mpsc::UnboundedReceiver<(Delivery, Answer)>>>,
     stop: Mutex<Option<oneshot::Sender<()>>>,
@@ -29,7 +30,7 @@ struct Running {
 
 impl Worker {
     /// Must be called inside the runtime.
-    pub fn start(runtime: &'static Runtime, worker: weirline_client::Worker) -> Worker {
+    pub fn start(runtime: &'static Runtime, worker: weirline_client::Worker, topic: &str) -> Worker {
         let ((offer, jobs), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         let task = tokio::spawn(worker.run(stopped, move |delivery| {
             let (answer, answered) = oneshot::channel::<Option<String>>();
@@ -39,7 +40,12 @@ impl Worker {
             }
         }));
         let ended = task.map(|ended| ended.unwrap_or(Err(Error::Closed))).boxed().shared();
-        Worker(runtime.own(Running { jobs: Arc::new(jobs.into()), stop: Mutex::new(Some(stop)), ended }))
+        Worker(runtime.own(Running {
+            topic: topic.into(),
+            jobs: Arc::new(jobs.into()),
+            stop: Mutex::new(Some(stop)),
+            ended,
+        }))
     }
 }
 
@@ -47,12 +53,12 @@ impl Worker {
 impl Worker {
     /// The next job with its verdict, or `None` once the worker has ended.
     fn next(&self) -> PyResult<Operation> {
-        let (runtime, jobs) = (self.0.runtime, self.0.get()?.jobs.clone());
+        let (runtime, jobs, topic) = (self.0.runtime, self.0.get()?.jobs.clone(), self.0.get()?.topic.clone());
         Ok(Operation::new(runtime, async move {
             let mut jobs = jobs.lock().await;
             while let Some((delivery, answer)) = jobs.recv().await {
                 if !answer.is_closed() {
-                    return Ok(Some((Job::new(delivery), Verdict(runtime.own(Mutex::new(Some(answer)))))));
+                    return Ok(Some((Job::new(delivery, topic), Verdict(runtime.own(Mutex::new(Some(answer)))))));
                 }
             }
             Ok(None)

@@ -138,7 +138,10 @@ class AsyncClient(_Opening[_native.Client]):
     async def create_subscription(
         self, topic: str, name: str, **settings: Unpack[SubscriptionSettings]
     ) -> dict[str, Any]:
-        """Makes a subscription, or changes the settings that are named. Gives the subscription."""
+        """Makes a subscription, or changes the settings that are named. Gives the subscription.
+
+        A pattern such as `orders.*` in place of `topic` makes it one over many topics.
+        """
         return dict(json.loads(await self._call(lambda it: it.create_subscription(topic, name, json.dumps(settings)))))
 
     async def delete_topic(self, topic: str) -> None:

@@ -124,7 +124,10 @@ class Client:
         return dict(json.loads(self._open().create_topic(topic, json.dumps(settings)).wait()))
 
     def create_subscription(self, topic: str, name: str, **settings: Unpack[SubscriptionSettings]) -> dict[str, Any]:
-        """Makes a subscription, or changes the settings that are named. Gives the subscription."""
+        """Makes a subscription, or changes the settings that are named. Gives the subscription.
+
+        A pattern such as `orders.*` in place of `topic` makes it one over many topics.
+        """
         return dict(json.loads(self._open().create_subscription(topic, name, json.dumps(settings)).wait()))
 
     def delete_topic(self, topic: str) -> None:

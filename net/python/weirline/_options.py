@@ -64,6 +64,7 @@ class Gap(NamedTuple):
     partition: int
     start: int
     end: int
+    topic: str
 
 
 def _variable(name: str) -> str | None:

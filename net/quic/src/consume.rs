@@ -12,9 +12,9 @@ use futures_util::future::select;
 use weirline_broker::Problem;
 use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries, Mode, Reach, Run};
 use weirline_io::{timeout, yield_if_needed};
-use weirline_record::Events;
+use weirline_record::{Events, PartitionId};
 use weirline_transport::{RecvStream, SendStream};
-use weirline_wire::{ClientFrame, Code, Failure, Gap, Reads, ServerFrame, Settlement, Window};
+use weirline_wire::{ClientFrame, Code, Failure, Gap, Reads, ServerFrame, Settlement, TopicPartition, Window};
 
 use crate::connection::Peer;
 use crate::incoming::{Frames, out_of_place};
@@ -138,6 +138,8 @@ impl Stream<'_> {
     }
 
     async fn deliver(&self) -> Failure {
+        // The cursor that the last `Source` frame was for.
+        let mut named = None;
         let mut share = self.peer.server.send_memory.share(self.peer.connection.least_round_trip());
         loop {
             let least = u64::from(self.reads.least_credit.max(1));
@@ -153,15 +155,27 @@ impl Stream<'_> {
             if share.note(deliveries.runs.iter().map(|run| run.events.1).sum(), Instant::now()) {
                 self.peer.connection.set_send_window(share.bytes() as u32);
             }
-            for gap in deliveries.gaps {
-                self.replies.send(&ServerFrame::Gap(Gap { partition: gap.partition, from: gap.from, to: gap.to }));
+            let mut name_source = |number: PartitionId| {
+                if let Some(source) = deliveries.source(number).filter(|_| named.replace(number) != Some(number)) {
+                    let (topic, partition) = (source.topic.to_string(), source.partition);
+                    self.replies.send(&ServerFrame::Source(TopicPartition { topic, partition }));
+                }
+            };
+            for gap in &deliveries.gaps {
+                name_source(gap.partition);
+                self.replies.send(&ServerFrame::Gap(Gap {
+                    partition: deliveries.place(gap.partition).1,
+                    from: gap.from,
+                    to: gap.to,
+                }));
             }
-            for Run { range, events: (frame, bytes), .. } in deliveries.runs {
+            for &Run { range, events: (ref frame, bytes), .. } in &deliveries.runs {
+                name_source(range.cursor.partition);
                 let count = u64::from(range.count);
                 self.credit_events.update(|credit| credit.saturating_sub(count));
                 self.credit_bytes.update(|credit| credit - bytes as i64);
                 self.open_events.update(|open| open + count);
-                self.replies.send(&frame);
+                self.replies.send(frame);
             }
             yield_if_needed().await;
         }

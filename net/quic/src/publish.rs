@@ -41,7 +41,12 @@ pub(crate) async fn serve(
                 return Err(out_of_place(header.kind, RULE));
             };
             let action = if consuming { Action::Consume } else { Action::Publish };
-            replies.send(&match peer.server.broker.publisher().route(&peer.context, &topic, action).await {
+            let publisher = peer.server.broker.publisher();
+            let route = match consuming && weirline_broker::delivery::is_pattern(&topic) {
+                true => publisher.route_of_many(&peer.context, &topic).await,
+                false => publisher.route(&peer.context, &topic, action).await,
+            };
+            replies.send(&match route {
                 Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
                 Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
             });

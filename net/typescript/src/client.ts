@@ -1,6 +1,6 @@
 // The entry point: a handle on one cluster, from which producers, consumers and workers are made.
 
-import { Cluster, pathOf } from "./cluster.js";
+import { Cluster, isPattern, pathOf } from "./cluster.js";
 import type { ClientOptions, Problem } from "./connection.js";
 import { Consumer, type ConsumerOptions } from "./consumer.js";
 import { checkOptions, NoReply, OutcomeUnknown, Rejected, WeirlineError, within } from "./errors.js";
@@ -87,13 +87,17 @@ export class Client {
     return this.#open().expect({ method: "PUT", path: pathOf(topic), body: JSON.stringify(settings) });
   }
 
-  /** Makes a subscription, or changes the settings that are named. Gives the subscription. */
+  /**
+   * Makes a subscription, or changes the settings that are named. Gives the subscription.
+   * A pattern such as `orders.*` in place of `topic` makes it one over many topics.
+   */
   async createSubscription(
     topic: string,
     name: string,
     settings: SubscriptionSettings = {},
   ): Promise<Record<string, unknown>> {
-    return this.#open().expect({ method: "PUT", path: pathOf(topic, name), body: JSON.stringify(settings) });
+    const body = JSON.stringify(isPattern(topic) ? { ...settings, topics: topic } : settings);
+    return this.#open().expect({ method: "PUT", path: pathOf(topic, name), body });
   }
 
   /** Deletes a topic with its events and subscriptions, if it is there. */

@@ -41,13 +41,19 @@ export function failure({ code, detail }: Problem): WeirlineError {
   return new WeirlineError(detail, code);
 }
 
+/** A pattern in place of a topic's name stands for a subscription over many topics. */
+export function isPattern(topic: unknown): boolean {
+  return typeof topic === "string" && topic.includes("*");
+}
+
 /** A name may be anybody's text, and must not lead to another route. */
 export function pathOf(topic: string, ...subscription: [string] | []): string {
-  for (const name of [topic, ...subscription] as unknown[]) {
+  const isOverMany = subscription.length > 0 && isPattern(topic);
+  for (const name of (isOverMany ? subscription : [topic, ...subscription]) as unknown[]) {
     if (typeof name === "string" && /^[A-Za-z0-9][\w.-]{0,199}$/.test(name)) continue;
     throw new WeirlineError(`${JSON.stringify(String(name).slice(0, 200))} is not a valid name`, "invalid_request");
   }
-  return [`/v1/topics/${topic}`, ...subscription].join("/subscriptions/");
+  return [isOverMany ? "/v1" : `/v1/topics/${topic}`, ...subscription].join("/subscriptions/");
 }
 
 /** Off loopback a node has TLS, and a token must not go out in plain text to learn that. */

@@ -34,6 +34,7 @@ function delay(delayMs: number | undefined): number | undefined {
 export class Delivery<Data = unknown> implements Job<Data> {
   readonly event: Event<Data>;
   readonly data: Data;
+  readonly topic: string;
   readonly partition: number;
   readonly offset: number;
   readonly attempt: number;
@@ -44,6 +45,7 @@ export class Delivery<Data = unknown> implements Job<Data> {
   constructor(subscription: Subscription, pulled: Pulled<Data>) {
     this.event = pulled.event;
     this.data = pulled.event.data;
+    this.topic = pulled.topic;
     this.partition = pulled.partition;
     this.offset = pulled.offset;
     this.attempt = pulled.attempt;

@@ -43,6 +43,7 @@ export interface Event<Data = unknown> extends Attributes {
 export interface Job<Data = unknown> {
   readonly event: Event<Data>;
   readonly data: Data;
+  readonly topic: string;
   readonly partition: number;
   readonly offset: number;
   /** From 1. */
@@ -59,6 +60,7 @@ export interface Position {
 
 /** Offsets that retention dropped unsettled, from `from` up to but not including `to`. */
 export interface Gap {
+  topic: string;
   partition: number;
   from: number;
   to: number;

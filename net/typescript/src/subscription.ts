@@ -16,6 +16,7 @@ const MOST_GAPS = 4096;
 export interface Pulled<Data = unknown> {
   delivery_id: string;
   attempt: number;
+  topic: string;
   partition: number;
   offset: number;
   event: Event<Data>;
@@ -47,7 +48,7 @@ export class Subscription {
 
   constructor(
     private readonly cluster: Cluster,
-    topic: string,
+    private readonly topic: string,
     name: string,
     private readonly subscriber: string | undefined,
   ) {
@@ -66,6 +67,8 @@ export class Subscription {
       throw failure(answer.problem);
     }
     const { deliveries, gaps = [] } = answer.body;
+    // The node names a topic only if the subscription has many.
+    for (const named of [...gaps, ...deliveries] as { topic?: string }[]) named.topic ??= this.topic;
     this.gaps.push(...gaps.slice(0, MOST_GAPS - this.gaps.length));
     for (const delivery of deliveries) {
       decoded(delivery.event);

@@ -158,8 +158,8 @@ export class Worker<Data = unknown> {
   }
 
   async #attempt(pulled: Pulled<Data>): Promise<void> {
-    const { event, partition, offset, attempt } = pulled;
-    const job = { event, data: event.data, partition, offset, attempt };
+    const { event, topic, partition, offset, attempt } = pulled;
+    const job = { event, data: event.data, topic, partition, offset, attempt };
     try {
       // A copy, since the handler may change the event and publish it.
       await handled.run({ ...event }, this.#handler, job, this.#abandoning.signal);
@@ -175,8 +175,8 @@ export class Worker<Data = unknown> {
     const due = [...this.#open].filter(([{ server }, isOld]) => isOld && !this.#subscription.isExtending(server));
     for (const [pulled] of due) this.#subscription.settle("extend", pulled);
     for (const pulled of this.#open.keys()) this.#open.set(pulled, true);
-    for (const { partition, from, to } of this.#subscription.gaps.splice(0)) {
-      process.emitWarning(`retention dropped offsets ${from} to ${to - 1} of partition ${partition} unsettled`);
+    for (const { topic, partition, from, to } of this.#subscription.gaps.splice(0)) {
+      process.emitWarning(`retention dropped offsets ${from} to ${to - 1} of ${topic}/${partition} unsettled`);
     }
     // An ack that was lost in an outage only makes its event come again, so it must not fail a shutdown days later.
     const failure = this.#stopping.signal.aborted ? undefined : this.#subscription.takeFailure();

@@ -10,6 +10,7 @@ use crate::fields::{Fields, PutFields, malformed};
 /// The first frame of a consumer's stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attach {
+    /// With a `*` in it, the subscription is one over many topics.
     pub topic: String,
     pub subscription: String,
     pub subscriber: Option<String>,
@@ -79,6 +80,7 @@ impl Attach {
 pub struct Cursor {
     pub subscription: SubscriptionId,
     pub subscriber: SubscriberId,
+    /// With many topics it only tells cursors apart, and the last [`TopicPartition`] gives the partition.
     pub partition: PartitionId,
     pub epoch: Epoch,
 }
@@ -134,6 +136,13 @@ pub struct Gap {
     pub partition: PartitionId,
     pub from: Offset,
     pub to: Offset,
+}
+
+/// Where the events of a subscription over many topics come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TopicPartition {
+    pub topic: String,
+    pub partition: PartitionId,
 }
 
 /// What a consumer says about its deliveries.

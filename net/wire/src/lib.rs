@@ -19,7 +19,7 @@ mod server_frame;
 pub use client_frame::ClientFrame;
 #[cfg(feature = "crypto")]
 pub use crypto::crypto_provider;
-pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, Status};
+pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, Status, TopicPartition};
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};
 pub use outbox::Outbox;

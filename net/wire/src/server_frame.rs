@@ -4,7 +4,7 @@ use bytes::{BufMut, Bytes};
 use weirline_record::{Events, Limits, Offset, PartitionId};
 
 use crate::fields::{Fields, PutFields, malformed};
-use crate::{DeliveryRange, Failure, Gap, Outbox, Placement, Route, Status, Welcome, WireError};
+use crate::{DeliveryRange, Failure, Gap, Outbox, Placement, Route, Status, TopicPartition, Welcome, WireError};
 
 const WELCOME: u8 = 129;
 const ROUTE: u8 = 130;
@@ -14,6 +14,7 @@ const RUN: u8 = 133;
 const SETTLED: u8 = 134;
 const GAP: u8 = 135;
 const BLOCK: u8 = 136;
+const SOURCE: u8 = 137;
 const FAILED: u8 = 255;
 
 /// Answers may come in any order.
@@ -51,6 +52,8 @@ pub enum ServerFrame {
         may_gather: bool,
     },
     Gap(Gap),
+    /// Holds for the runs, blocks and gaps of its stream until the next. Only a subscription over many topics has it.
+    Source(TopicPartition),
     /// With request 0, the whole stream has failed, and this is its last frame.
     Failed {
         request: u64,
@@ -69,6 +72,7 @@ impl ServerFrame {
             ServerFrame::Block { .. } => BLOCK,
             ServerFrame::Settled { .. } => SETTLED,
             ServerFrame::Gap(_) => GAP,
+            ServerFrame::Source(_) => SOURCE,
             ServerFrame::Failed { .. } => FAILED,
         }
     }
@@ -97,6 +101,10 @@ impl ServerFrame {
                 if *may_gather {
                     out.put_u8(1);
                 }
+            }
+            ServerFrame::Source(source) => {
+                out.put_text(&source.topic);
+                out.put_u32_le(source.partition.0);
             }
             ServerFrame::Gap(gap) => {
                 out.put_u32_le(gap.partition.0);
@@ -129,6 +137,9 @@ impl ServerFrame {
                 statuses: fields.list(Status::read)?,
                 may_gather: !fields.0.is_empty() && fields.flag()?,
             },
+            SOURCE => {
+                ServerFrame::Source(TopicPartition { topic: fields.text()?, partition: PartitionId(fields.u32()?) })
+            }
             GAP => ServerFrame::Gap(Gap {
                 partition: PartitionId(fields.u32()?),
                 from: Offset(fields.u64()?),

@@ -10,6 +10,7 @@ mod numbered;
 mod records;
 mod timing;
 
+use std::collections::BTreeMap;
 use std::future::{Future, ready};
 use std::rc::Rc;
 
@@ -23,6 +24,7 @@ use weirline_partition::{Appended, Dedup, Partitions};
 use weirline_record::{
     Attributes, Batch, Event, KeyHasher, Limits, NodeId, Offset, PartitionId, ProducerId, TenantId, TopicId,
 };
+use weirline_replica::GroupId;
 use weirline_runtime::{Budget, Reservation};
 
 use self::batch::ProducerBatch;
@@ -204,15 +206,32 @@ impl Publisher {
     /// Looks up who leads each partition of a topic, as far as this node knows.
     pub async fn route(&self, context: &Context, topic: &str, action: Action) -> Result<TopicRoute, Problem> {
         let topic = self.access.topic_within(context, topic, action, Scope::AnySubscription).await?;
-        let route = |group| {
-            let (state, node) = (self.core.view.state(), self.core.leaders.leader_of(group)?);
-            let quic = core_endpoint(&state.members.get(&node)?.profile.quic, state.address_of(group, node)?.core)?;
-            Some(PartitionRoute { node, quic })
-        };
-        let partitions = topic.groups().map(route).collect();
+        let partitions = topic.groups().map(|group| self.leader_route(group)).collect();
         // A consumer has no use for the hash, and one of the first release cannot read a route that names another.
         let key_hash = if action == Action::Publish { topic.settings.key_hash } else { KeyHasher::default() };
         Ok(TopicRoute { id: topic.id, partitions, route_by_identity: topic.settings.dedup_window_ms > 0, key_hash })
+    }
+
+    /// For a consumer of many topics: each core that leads a partition of those that match, and that it may consume.
+    pub async fn route_of_many(&self, context: &Context, pattern: &str) -> Result<TopicRoute, Problem> {
+        weirline_access::check_pattern("the pattern", pattern)?;
+        self.access.permit(context, weirline_access::Rule::Admitted)?;
+        self.core.presence.serving().await?;
+        let state = self.core.view.state();
+        let topics = weirline_control::delivery::matching(&state.topics, context.tenant(), pattern);
+        let granted = topics.filter(|topic| context.may_within(Action::Consume, &topic.name, Scope::AnySubscription));
+        let leader = |group: GroupId| Some((state.address_of(group, self.core.leaders.leader_of(group)?)?, group));
+        let leaders = BTreeMap::from_iter(granted.flat_map(|topic| topic.groups()).filter_map(leader));
+        let mut partitions: Vec<_> = leaders.into_values().map(|group| self.leader_route(group)).collect();
+        // A route has at least one partition.
+        partitions.resize(partitions.len().max(1), None);
+        Ok(TopicRoute { id: TopicId::default(), partitions, route_by_identity: false, key_hash: KeyHasher::default() })
+    }
+
+    fn leader_route(&self, group: GroupId) -> Option<PartitionRoute> {
+        let (state, node) = (self.core.view.state(), self.core.leaders.leader_of(group)?);
+        let quic = core_endpoint(&state.members.get(&node)?.profile.quic, state.address_of(group, node)?.core)?;
+        Some(PartitionRoute { node, quic })
     }
 
     /// Checks a producer's batch in place and gives it its turn, inside this call: the order of calls is the order in the log.

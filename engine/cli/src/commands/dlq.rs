@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::subscription::Subscription;
+use super::subscription::{Source, Subscription};
 use crate::admin::Admin;
 use crate::connection::Connection;
 use crate::output::{self, cell, counted};
@@ -42,6 +42,8 @@ enum Action {
         /// Whose it is, in broadcast and multicast mode
         #[arg(long, value_name = "NAME", value_parser = values::name)]
         subscriber: Option<String>,
+        #[command(flatten)]
+        source: Source,
         /// The event's partition
         #[arg(long, value_name = "N")]
         partition: u32,
@@ -85,6 +87,8 @@ struct Selection {
     /// Only this subscriber's
     #[arg(long, value_name = "NAME", value_parser = values::name)]
     subscriber: Option<String>,
+    #[command(flatten)]
+    source: Source,
     /// Only this partition's
     #[arg(long, value_name = "N")]
     partition: Option<u32>,
@@ -115,6 +119,7 @@ struct Page {
 /// What the table shows. The event's data is skipped, however deeply it nests.
 #[derive(Deserialize)]
 struct Letter {
+    topic: Option<String>,
     partition: u32,
     offset: u64,
     attempts: u32,
@@ -159,9 +164,15 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
                 output::table_of(["count", "last_time", "reason"], &counts["reasons"])
             })
         }
-        Action::Show { subscription, subscriber, partition, offset } => {
+        Action::Show { subscription, subscriber, source, partition, offset } => {
+            anyhow::ensure!(
+                source.topic.is_some() == subscription.is_over_many(),
+                "--topic is needed for a subscription over many topics, and only there"
+            );
+            let topic = source.topic.map(|topic| topic + "/").unwrap_or_default();
             let query = query([("subscriber", subscriber.as_deref())]);
-            let answer = admin.get(&format!("{}/dead-letters/{partition}/{offset}?{query}", subscription.path()))?;
+            let answer =
+                admin.get(&format!("{}/dead-letters/{topic}{partition}/{offset}?{query}", subscription.path()))?;
             if arguments.connection.json {
                 return output::print(answer.text.trim_end());
             }
@@ -203,19 +214,23 @@ fn fetch(admin: &Admin, listing: Listing) -> anyhow::Result<Page> {
 }
 
 fn describe<'a>(letters: impl IntoIterator<Item = &'a str>) -> anyhow::Result<String> {
-    let mut rows = Vec::new();
+    let (mut rows, mut topics) = (Vec::new(), Vec::new());
     for text in letters {
-        let Letter { partition, offset, attempts, reason, subscriber, time, event } = serde_json::from_str(text)?;
+        let Letter { topic, partition, offset, attempts, reason, subscriber, time, event } =
+            serde_json::from_str(text)?;
         let (partition, offset, attempts) = (partition.to_string(), offset.to_string(), attempts.to_string());
+        topics.push(topic);
         rows.push([partition, offset, cell(&subscriber), attempts, cell(&time), event.r#type, event.id, reason]);
     }
-    Ok(output::table(["partition", "offset", "subscriber", "attempts", "time", "type", "id", "reason"], rows))
+    let table = output::table(["partition", "offset", "subscriber", "attempts", "time", "type", "id", "reason"], rows);
+    Ok(output::with_topics(table, topics))
 }
 
 /// The answer's count is named after `done`, in lower case.
 fn settle(admin: &Admin, selection: Selection, route: &str, done: &str) -> anyhow::Result<()> {
     let body = values::given([
         ("subscriber", selection.subscriber.map(Value::from)),
+        ("topic", selection.source.topic.map(Value::from)),
         ("partition", selection.partition.map(Value::from)),
         ("offsets", selection.offsets.map(Value::from)),
         ("search", selection.narrowing.search.map(Value::from)),

@@ -18,6 +18,7 @@ mod manifest;
 pub mod plan;
 pub mod publish;
 pub mod relay;
+pub mod replay;
 pub mod request;
 pub mod serve;
 mod sink;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use weirline_broker::delivery::is_pattern;
 
 use super::{sink, topic};
 use crate::admin::{Admin, Answer};
@@ -40,8 +41,8 @@ enum Action {
     /// List a topic's subscriptions and Kafka consumer groups with their lag
     #[command(visible_alias = "ls")]
     List {
-        /// The topic's name
-        #[arg(value_parser = values::name)]
+        /// The topic's name, or '*' for the subscriptions over many topics
+        #[arg(value_parser = values::name_or_pattern)]
         topic: String,
     },
     /// Show a subscription's settings, cursors and consumers
@@ -63,6 +64,8 @@ enum Action {
         /// Move this subscriber alone
         #[arg(long, value_name = "NAME", value_parser = values::name)]
         subscriber: Option<String>,
+        #[command(flatten)]
+        source: Source,
     },
     /// Delete a subscription with its cursors and dead letters; on a terminal it asks first if there are dead letters
     #[command(visible_alias = "rm")]
@@ -76,8 +79,8 @@ enum Action {
 
 #[derive(clap::Args)]
 pub struct Subscription {
-    /// The topic's name
-    #[arg(value_parser = values::name)]
+    /// The topic's name, or a pattern such as 'orders.*' for a subscription over many topics
+    #[arg(value_parser = values::name_or_pattern)]
     topic: String,
     /// The subscription's name
     #[arg(value_parser = values::name)]
@@ -85,6 +88,10 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    pub fn is_over_many(&self) -> bool {
+        is_pattern(&self.topic)
+    }
+
     pub fn path(&self) -> String {
         format!("{}/{}", collection(&self.topic), self.name)
     }
@@ -92,12 +99,19 @@ impl Subscription {
 
 impl std::fmt::Display for Subscription {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} on topic {}", self.name, self.topic)
+        write!(f, "{} on {} {}", self.name, if is_pattern(&self.topic) { "topics" } else { "topic" }, self.topic)
     }
 }
 
 pub fn collection(topic: &str) -> String {
-    format!("{}/subscriptions", topic::path(topic))
+    if is_pattern(topic) { "/v1/subscriptions".to_owned() } else { format!("{}/subscriptions", topic::path(topic)) }
+}
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// Only in this topic, of a subscription over many
+    #[arg(long = "topic", id = "source_topic", value_name = "NAME", value_parser = values::name)]
+    pub topic: Option<String>,
 }
 
 #[derive(Default, clap::Args)]
@@ -185,7 +199,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     match arguments.action {
         Action::Create { subscription, mode, start, settings } => {
             let has_start = start.is_some();
-            let body = settings.body(&admin, &subscription.path(), mode, start)?;
+            let mut body = settings.body(&admin, &subscription.path(), mode, start)?;
+            if is_pattern(&subscription.topic) {
+                body["topics"] = subscription.topic.as_str().into();
+            }
             let change = Applied::create(&admin, &subscription.path(), body)?;
             admin.print(&change.answer, |view| match change.answer.created {
                 true => format!("Created {} subscription {subscription}", cell(&view["mode"])),
@@ -210,16 +227,17 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
                 format!("Subscription {subscription}: {}", describe_change(&change, view))
             })
         }
-        Action::Seek { subscription, target, subscriber } => {
+        Action::Seek { subscription, target, subscriber, source } => {
             let as_object =
                 |pairs: Vec<(u32, u64)>| pairs.iter().map(|(key, offset)| (key.to_string(), *offset)).collect();
             let body = values::given([
                 ("to", target.to.map(Value::from)),
                 ("offsets", target.offsets.map(as_object)),
                 ("subscriber", subscriber.map(Value::from)),
+                ("topic", source.topic.map(Value::from)),
             ]);
             let answer = admin.post(&format!("{}/seek", subscription.path()), &body)?;
-            admin.print(&answer, |moved| output::table_of(CURSOR_COLUMNS, &moved["cursors"]))
+            admin.print(&answer, |moved| describe_cursors(&moved["cursors"]))
         }
         Action::Delete { subscription, consent } => {
             consent.obtain(|| {
@@ -234,7 +252,17 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
 }
 
+fn describe_cursors(cursors: &Value) -> String {
+    let topics = items(cursors).iter().map(|cursor| cursor["topic"].as_str().map(str::to_owned));
+    output::with_topics(output::table_of(CURSOR_COLUMNS, cursors), topics)
+}
+
 fn describe_list(list: &Value) -> String {
+    let patterns = items(&list["subscriptions"]).iter().map(|view| view["topics"].as_str().map(str::to_owned));
+    output::with_topics(describe_each(list), patterns)
+}
+
+fn describe_each(list: &Value) -> String {
     let group = |it: &Value| serde_json::json!({"name": it["name"], "mode": "kafka_group", "subscribers": it["members"], "lag": it["lag"]});
     let all: Value =
         items(&list["subscriptions"]).iter().cloned().chain(items(&list["groups"]).iter().map(group)).collect();
@@ -301,5 +329,5 @@ fn describe(view: &Value) -> String {
         ("Last filter error", cell(&view["last_filter_error"])),
     ];
     let settings = output::properties(rows.into_iter().chain(sink::describe(&view["sink"])));
-    format!("{settings}\n\n{}\n\n{}", describe_consumers(view), output::table_of(CURSOR_COLUMNS, &view["cursors"]))
+    format!("{settings}\n\n{}\n\n{}", describe_consumers(view), describe_cursors(&view["cursors"]))
 }

@@ -1,7 +1,9 @@
 //! One delivery, as the application sees it.
 
+use std::sync::Arc;
+
 use weirline_record::{Epoch, Event, EventRef, NodeId, Offset, PartitionId, SharedEvent};
-use weirline_wire::DeliveryRange;
+use weirline_wire::{DeliveryRange, TopicPartition};
 
 use crate::{Error, convert};
 
@@ -26,6 +28,7 @@ pub struct DeliveryId {
 pub struct Delivery {
     pub(super) id: DeliveryId,
     pub(super) event: SharedEvent,
+    pub(super) source: Option<Arc<TopicPartition>>,
 }
 
 impl Delivery {
@@ -33,8 +36,13 @@ impl Delivery {
         self.id
     }
 
+    /// The topic that it came from, if the subscription is over many.
+    pub fn topic(&self) -> Option<&str> {
+        self.source.as_ref().map(|source| source.topic.as_str())
+    }
+
     pub fn partition(&self) -> PartitionId {
-        self.id.range.cursor.partition
+        self.source.as_ref().map_or(self.id.range.cursor.partition, |source| source.partition)
     }
 
     pub fn offset(&self) -> Offset {

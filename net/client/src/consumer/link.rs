@@ -86,21 +86,26 @@ async fn write(shared: &Shared, id: LinkId, sender: &mut Sender, wake: &Notify) 
 }
 
 async fn read(shared: &Shared, id: LinkId, receiver: &mut Receiver, wake: &Notify) -> Result<Infallible, Error> {
+    let mut source = None;
     loop {
         let frame = receiver.next().await?;
         let mut state = lock(&shared.state);
         let (request, answer) = match frame {
             ServerFrame::Run { range, events } => {
-                state.receive(Run { link: id, range, events: events.into() })?;
+                state.receive(Run { link: id, range, events: events.into(), source: source.clone() })?;
                 continue;
             }
             ServerFrame::Block { range, block } => {
                 let events = Block::trusted(block).map_err(|error| Error::Protocol(error.to_string()))?;
-                state.receive(Run { link: id, range, events })?;
+                state.receive(Run { link: id, range, events, source: source.clone() })?;
+                continue;
+            }
+            ServerFrame::Source(next) => {
+                source = Some(Arc::new(next));
                 continue;
             }
             ServerFrame::Gap(gap) => {
-                state.receive_gap(gap);
+                state.receive_gap(source.as_ref().map(|source| source.topic.clone()), gap);
                 continue;
             }
             ServerFrame::Settled { request, statuses, may_gather } => {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use futures_util::Stream;
 use tokio::sync::Notify;
 use weirline_record::{BLOCK_EVENTS, Batch, SharedEvents};
-use weirline_wire::{Attach, DeliveryRange, Gap, Reach, Reads, Settlement};
+use weirline_wire::{Attach, DeliveryRange, Gap, Reach, Reads, Settlement, TopicPartition};
 
 use self::delivery::LinkId;
 pub use self::delivery::{Delivery, DeliveryId};
@@ -177,6 +177,8 @@ pub struct Consumer {
     acker: Acker,
     /// The rest of the run being read, and its range.
     current: Option<(DeliveryId, SharedEvents)>,
+    /// Of that run.
+    source: Option<Arc<TopicPartition>>,
     finished: bool,
 }
 
@@ -206,7 +208,7 @@ impl Consumer {
             stopped: Once::default(),
             obstacle: Mutex::new("no server has answered over QUIC (UDP)".to_owned()),
         });
-        let consumer = Consumer { acker: Acker(shared.clone()), current: None, finished: false };
+        let consumer = Consumer { acker: Acker(shared.clone()), current: None, source: None, finished: false };
         supervisor::spawn(shared.clone());
         match tokio::time::timeout(shared.cluster.patience, shared.ready.wait()).await {
             Ok(ready) => ready.clone().map(|_| consumer),
@@ -237,6 +239,11 @@ impl Consumer {
 
     /// The events that retention has dropped unsettled, since the last call. Only a `drop_oldest` topic has any.
     pub fn take_gaps(&self) -> Vec<Gap> {
+        self.take_gaps_by_topic().into_iter().map(|(_, gap)| gap).collect()
+    }
+
+    /// The same, each with its topic if the subscription is over many.
+    pub fn take_gaps_by_topic(&self) -> Vec<(Option<String>, Gap)> {
         std::mem::take(&mut lock(&self.acker.0.state).gaps)
     }
 
@@ -284,7 +291,7 @@ impl Stream for Consumer {
                     let id = DeliveryId { range: DeliveryRange { count: 1, ..rest.range }, ..*rest };
                     rest.range.offset.0 += 1;
                     rest.range.count = rest.range.count.saturating_sub(1);
-                    return Poll::Ready(Some(Ok(Delivery { id, event })));
+                    return Poll::Ready(Some(Ok(Delivery { id, event, source: this.source.clone() })));
                 }
                 this.current = None;
             }
@@ -305,6 +312,7 @@ impl Stream for Consumer {
             };
             let id = DeliveryId { link: run.link, range: run.range };
             drop(state);
+            this.source = run.source;
             match run.events.open() {
                 Ok(events) => this.current = Some((id, events.into_shared())),
                 Err(cause) => lock(&this.acker.0.state).refuse(id, cause),

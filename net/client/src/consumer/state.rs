@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use weirline_record::{Block, BlockError};
-use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox, Settlement};
+use weirline_wire::{ClientFrame, DeliveryRange, Gap, Outbox, Settlement, TopicPartition};
 
 use super::delivery::LinkId;
 use super::settle::{Confirmation, Settlements};
@@ -27,6 +27,8 @@ pub(super) struct Run {
     pub range: DeliveryRange,
     /// Opened only when the application gets to them.
     pub events: Block,
+    /// In a subscription over many topics.
+    pub source: Option<Arc<TopicPartition>>,
 }
 
 /// The books of one connection.
@@ -54,7 +56,8 @@ pub(super) struct State {
     pub options: ConsumerOptions,
     pub links: BTreeMap<LinkId, Link>,
     pub settlements: Settlements,
-    pub gaps: Vec<Gap>,
+    /// Each with its topic, if the subscription has many.
+    pub gaps: Vec<(Option<String>, Gap)>,
     /// Set once nothing more is taken or settled.
     pub ended: Option<Error>,
     pub reader: Option<Waker>,
@@ -186,14 +189,14 @@ impl State {
         Ok(())
     }
 
-    pub fn receive_gap(&mut self, gap: Gap) {
-        tracing::warn!(partition = %gap.partition, from = %gap.from, to = %gap.to, "retention dropped unsettled events");
+    pub fn receive_gap(&mut self, topic: Option<String>, gap: Gap) {
+        tracing::warn!(topic = topic.as_deref(), partition = %gap.partition, from = %gap.from, to = %gap.to, "retention dropped unsettled events");
         let is_full = self.gaps.len() >= MOST_GAPS;
-        match self.gaps.iter_mut().rev().find(|last| last.partition == gap.partition) {
-            Some(last) if is_full || last.to == gap.from => {
+        match self.gaps.iter_mut().rev().find(|last| (&last.0, last.1.partition) == (&topic, gap.partition)) {
+            Some((_, last)) if is_full || last.to == gap.from => {
                 (last.from, last.to) = (last.from.min(gap.from), last.to.max(gap.to));
             }
-            _ => self.gaps.push(gap),
+            _ => self.gaps.push((topic, gap)),
         }
     }
 

@@ -37,6 +37,7 @@ fn run(count: u32) -> Run {
     Run {
         link: NODE,
         range: range(0, count),
+        source: None,
         events: batch.finish(ProducerId(0), 0).to_version_1().unwrap().blocks().next().unwrap(),
     }
 }
@@ -126,8 +127,9 @@ fn an_unconfirmed_ack_is_sent_again_until_its_deadline() {
 fn gaps_that_touch_are_joined() {
     let mut state = state(ConsumerOptions::default());
     let gap = |from, to| Gap { partition: PartitionId(0), from: Offset(from), to: Offset(to) };
-    [gap(0, 5), gap(5, 9), gap(20, 21)].into_iter().for_each(|gap| state.receive_gap(gap));
-    assert_eq!(state.gaps, [gap(0, 9), gap(20, 21)]);
+    [gap(0, 5), gap(5, 9), gap(20, 21)].into_iter().for_each(|gap| state.receive_gap(None, gap));
+    state.receive_gap(Some("other".into()), gap(21, 22));
+    assert_eq!(state.gaps, [(None, gap(0, 9)), (None, gap(20, 21)), (Some("other".into()), gap(21, 22))]);
 }
 
 fn settlements(state: &mut State, node: LinkId) -> Vec<(Settlement, Vec<DeliveryRange>)> {

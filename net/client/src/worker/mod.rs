@@ -134,7 +134,8 @@ impl Worker {
         match outcome {
             Ok(()) => self.consumer.ack(delivery.id()),
             Err(reason) => {
-                tracing::warn!(partition = %delivery.partition(), offset = %delivery.offset(), ?reason, "a handler failed");
+                let (topic, partition, offset) = (delivery.topic(), delivery.partition(), delivery.offset());
+                tracing::warn!(topic, %partition, %offset, ?reason, "a handler failed");
                 self.consumer.nack(delivery.id(), None, Some(&reason))
             }
         };

@@ -127,6 +127,10 @@ pub fn server_frame() -> impl Strategy<Value = ServerFrame> {
             .prop_map(|(range, block)| ServerFrame::Block { range, block: block.into() }),
         (any::<u64>(), vec(status, 0..4), any::<bool>())
             .prop_map(|(request, statuses, may_gather)| ServerFrame::Settled { request, statuses, may_gather }),
+        ("[a-z.]{0,20}", any::<u32>()).prop_map(|(topic, partition)| ServerFrame::Source(TopicPartition {
+            topic,
+            partition: PartitionId(partition)
+        })),
         any::<(u32, u64, u64)>().prop_map(|(partition, from, to)| {
             ServerFrame::Gap(Gap { partition: PartitionId(partition), from: Offset(from), to: Offset(to) })
         }),

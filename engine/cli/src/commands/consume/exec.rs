@@ -38,7 +38,10 @@ pub async fn run(session: &mut Session<'_>, command: &str) -> anyhow::Result<()>
         } else {
             let reason = format!("the command failed ({status})");
             let (partition, offset, attempt) = (delivery.partition(), delivery.offset(), delivery.attempt());
-            output::note(&format!("warning: partition {partition}, offset {offset}, attempt {attempt}: {reason}"));
+            let topic = delivery.topic().map(|topic| format!("topic {topic}, ")).unwrap_or_default();
+            output::note(&format!(
+                "warning: {topic}partition {partition}, offset {offset}, attempt {attempt}: {reason}"
+            ));
             drop(session.consumer.nack(id, None, Some(&reason)));
         }
     }

@@ -28,8 +28,8 @@ const RECONNECT_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The topic's name
-    #[arg(value_parser = values::name)]
+    /// The topic's name, or a pattern such as 'orders.*' for a subscription over many topics
+    #[arg(value_parser = values::name_or_pattern)]
     topic: String,
     /// The subscription to read
     #[arg(long, value_name = "NAME", value_parser = values::name)]
@@ -49,7 +49,7 @@ pub struct Arguments {
     /// The most events to hold unprinted
     #[arg(long, value_name = "N", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     prefetch: u32,
-    /// Print {"partition", "offset", "attempt", "event"} in place of the bare event
+    /// Print {"partition", "offset", "attempt", "event"} in place of the bare event; with many topics, also "topic"
     #[arg(long)]
     envelope: bool,
     /// Print only each event's data
@@ -146,17 +146,22 @@ impl Session<'_> {
             return output::push_event(delivery.raw(), self.arguments.raw, lines);
         }
         let (partition, offset, attempt) = (delivery.partition(), delivery.offset(), delivery.attempt());
-        lines.extend(format!(r#"{{"partition":{partition},"offset":{offset},"attempt":{attempt},"event":"#).bytes());
+        let topic =
+            delivery.topic().map(|topic| format!(r#""topic":{},"#, serde_json::Value::from(topic))).unwrap_or_default();
+        lines.extend(
+            format!(r#"{{{topic}"partition":{partition},"offset":{offset},"attempt":{attempt},"event":"#).bytes(),
+        );
         json::write_event(delivery.raw(), lines);
         lines.extend_from_slice(b"}\n");
     }
 }
 
 fn report_gaps(consumer: &Consumer) {
-    for Gap { partition, from, to } in consumer.take_gaps() {
+    for (topic, Gap { partition, from, to }) in consumer.take_gaps_by_topic() {
+        let topic = topic.map(|topic| format!(" of topic {topic}")).unwrap_or_default();
         let events = counted(to.0.saturating_sub(from.0), "event");
         output::note(&format!(
-            "warning: partition {partition} no longer holds {events}, from offset {from} up to {to}"
+            "warning: partition {partition}{topic} no longer holds {events}, from offset {from} up to {to}"
         ));
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::Value;
 use weirline_agents::completed_card;
+use weirline_broker::delivery::MANY_TOPICS;
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
 use yaml_rust2::Yaml;
@@ -25,11 +26,11 @@ pub fn read(text: &str, cluster: &Cluster) -> anyhow::Result<Manifest> {
         output::cell(&version) == VERSION.to_string(),
         "the file has version {version}, and this weirline reads version {VERSION}"
     );
-    only(&file, &["version", "topics", "agents", "tenants"])?;
+    only(&file, &["version", "topics", "subscriptions", "agents", "tenants"])?;
     let mut manifest = Manifest { own: contents(&mut file, kinds)?, tenants: None };
     let Some(tenants) = file.remove("tenants") else { return Ok(manifest) };
     let mut tenants = named("tenant", tenants, |_, mut tenant| {
-        only(&tenant, &["quotas", "topics", "agents"])?;
+        only(&tenant, &["quotas", "topics", "subscriptions", "agents"])?;
         let quotas = mapping(tenant.remove("quotas").unwrap_or_default()).and_then(|given| kinds.quotas.checked(given));
         Ok(Tenant { quotas: quotas.context("quotas")?, contents: contents(&mut tenant, kinds)? })
     })?;
@@ -73,7 +74,10 @@ fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
     let agents = named("agent", members.remove("agents").unwrap_or_default(), card)?;
     let topics = named("topic", members.remove("topics").unwrap_or_default(), |_, mut given| {
         let subscriptions = given.remove("subscriptions").unwrap_or_default();
-        let subscriptions = named("subscription", subscriptions, |_, given| subscription(given, kinds))?;
+        let subscriptions = named("subscription", subscriptions, |_, given| {
+            ensure!(!given.contains_key("topics"), "one with topics belongs under the top-level key subscriptions");
+            subscription(given, kinds)
+        })?;
         only(&given, &Vec::from_iter(kinds.topic.0.keys().map(String::as_str).chain(["subscriptions"])))?;
         let mut settings = kinds.topic.checked(given)?;
         for name in settings.get_mut("required_attributes").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -81,7 +85,14 @@ fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
         }
         Ok(Topic { settings, subscriptions })
     })?;
-    Ok(Contents { topics, agents })
+    let subscriptions = named("subscription", members.remove("subscriptions").unwrap_or_default(), |_, given| {
+        let settings = subscription(given, kinds)?;
+        let pattern =
+            settings.get("topics").and_then(Value::as_str).context("it needs topics, a pattern such as 'orders.*'")?;
+        values::name_or_pattern(pattern).map_err(|rule| anyhow!("topics: {rule}"))?;
+        Ok(settings)
+    })?;
+    Ok(Contents { subscriptions, topics, agents })
 }
 
 /// In the spelling of a view, so that what is the same compares as the same.
@@ -139,8 +150,12 @@ fn written_contents(contents: &Contents, cluster: &Cluster) -> Vec<(&'static str
         card.retain(|field, value| defaults.get(field) != Some(value));
         (name.as_str(), yaml::from_json(&card.into()))
     });
-    let both = [("topics", yaml::mapping(topics)), ("agents", yaml::mapping(agents))];
-    both.into_iter().filter(|(_, all)| all.as_hash().is_some_and(|all| !all.is_empty())).collect()
+    let kinds = [
+        ("topics", yaml::mapping(topics)),
+        ("subscriptions", written_subscriptions(MANY_TOPICS, &contents.subscriptions, cluster)),
+        ("agents", yaml::mapping(agents)),
+    ];
+    kinds.into_iter().filter(|(_, all)| all.as_hash().is_some_and(|all| !all.is_empty())).collect()
 }
 
 fn written_topic(topic: &str, Topic { settings: view, subscriptions }: &Topic, cluster: &Cluster) -> Yaml {
@@ -148,6 +163,13 @@ fn written_topic(topic: &str, Topic { settings: view, subscriptions }: &Topic, c
     // The default of the first may differ elsewhere, and cannot be undone. That of the second follows the cluster's size.
     settings.remove("partitions");
     settings.retain(|name, value| name != "replicas" || *value != cluster.nodes || cluster.has_room_for_default());
+    let subscriptions =
+        (!subscriptions.is_empty()).then(|| ("subscriptions", written_subscriptions(topic, subscriptions, cluster)));
+    let settings = view.get_key_value("partitions").into_iter().chain(&settings);
+    yaml::mapping(settings.map(|(name, value)| (name.as_str(), yaml::from_json(value))).chain(subscriptions))
+}
+
+fn written_subscriptions(topic: &str, subscriptions: &BTreeMap<String, Settings>, cluster: &Cluster) -> Yaml {
     let subscriptions = subscriptions.iter().map(|(name, view)| {
         let mut settings = cluster.kinds.subscription.chosen(view);
         if let Some(view) = settings.get_mut("sink") {
@@ -161,7 +183,5 @@ fn written_topic(topic: &str, Topic { settings: view, subscriptions }: &Topic, c
         }
         (name.as_str(), yaml::from_json(&settings.into()))
     });
-    let subscriptions = (subscriptions.len() > 0).then(|| ("subscriptions", yaml::mapping(subscriptions)));
-    let settings = view.get_key_value("partitions").into_iter().chain(&settings);
-    yaml::mapping(settings.map(|(name, value)| (name.as_str(), yaml::from_json(value))).chain(subscriptions))
+    yaml::mapping(subscriptions)
 }

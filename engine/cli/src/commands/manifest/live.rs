@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use serde_json::Value;
 use weirline_agents::agent_topics;
+use weirline_broker::delivery::MANY_TOPICS;
 
 use super::schema::Kinds;
 use super::{Contents, Manifest, Settings, Tenant, Topic};
@@ -90,6 +91,7 @@ impl Cluster {
             };
             contents.topics.insert(name, Topic { settings, subscriptions });
         }
+        contents.subscriptions = listed(admin, &subscription::collection(MANY_TOPICS), "subscriptions")?;
         Ok(contents)
     }
 }

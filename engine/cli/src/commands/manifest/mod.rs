@@ -36,6 +36,8 @@ pub struct Contents {
     pub topics: BTreeMap<String, Topic>,
     /// Each with its whole card. Their topics are not among the others.
     pub agents: BTreeMap<String, Settings>,
+    /// Those over many topics.
+    pub subscriptions: BTreeMap<String, Settings>,
 }
 
 #[derive(Default)]
@@ -46,6 +48,6 @@ pub struct Topic {
 
 impl Contents {
     fn is_empty(&self) -> bool {
-        self.topics.is_empty() && self.agents.is_empty()
+        self.topics.is_empty() && self.agents.is_empty() && self.subscriptions.is_empty()
     }
 }

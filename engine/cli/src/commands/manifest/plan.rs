@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use weirline_agents::agent_topics;
+use weirline_broker::delivery::MANY_TOPICS;
 
 use super::live::Cluster;
 use super::schema::Kind;
@@ -165,6 +166,7 @@ impl Plan {
             ensure!(!of_agents.contains(name), "topic {name} belongs to an agent");
             self.topic(tenant, name, live.topics.get(name), topic, cluster)?;
         }
+        self.subscriptions((tenant, MANY_TOPICS), Some(&live.subscriptions), &wanted.subscriptions, cluster)?;
         for (name, card) in &wanted.agents {
             let existing = live.agents.get(name);
             let mut step = Step::new(action_for(existing), "agent", tenant, name, agent::path(name));
@@ -213,20 +215,30 @@ impl Plan {
         );
         self.add(step);
 
+        self.subscriptions((tenant, topic), live.map(|it| &it.subscriptions), &wanted.subscriptions, cluster)
+    }
+
+    fn subscriptions(
+        &mut self,
+        (tenant, topic): (Option<&str>, &str),
+        live: Option<&BTreeMap<String, Settings>>,
+        wanted: &BTreeMap<String, Settings>,
+        cluster: &Cluster,
+    ) -> anyhow::Result<()> {
         let step_for = |action, name: &str| {
             let path = format!("{}/{name}", subscription::collection(topic));
             Step::new(action, "subscription", tenant, &format!("{topic}/{name}"), path)
         };
-        for (name, settings) in &wanted.subscriptions {
-            let view = live.and_then(|it| it.subscriptions.get(name));
+        for (name, settings) in wanted {
+            let view = live.and_then(|it| it.get(name));
             let mut step = step_for(action_for(view), name);
             let [old, new] = [view, Some(settings)].map(|it| it.and_then(|it| it.get("sink")).unwrap_or(&Value::Null));
             let compared = step.compare(&cluster.kinds.subscription, view, settings);
             compared.and_then(|()| step.compare_sink(old, new)).with_context(|| step.title())?;
             self.add(step);
         }
-        let unlisted = live.into_iter().flat_map(|it| it.subscriptions.keys());
-        let unlisted = unlisted.filter(|name| !wanted.subscriptions.contains_key(*name));
+        let unlisted = live.into_iter().flat_map(BTreeMap::keys);
+        let unlisted = unlisted.filter(|name| !wanted.contains_key(*name));
         self.deletions.extend(unlisted.map(|name| step_for(Action::Delete, name)));
         Ok(())
     }
