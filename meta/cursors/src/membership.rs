@@ -65,6 +65,8 @@ pub struct Header {
     pub leader: Option<String>,
     /// The topics in which a share group has its subscription.
     pub shared_topics: BTreeSet<TopicId>,
+    /// How many partitions each topic had when the group began to consume it. It starts any others at their first event.
+    pub first_sizes: TopicSizes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

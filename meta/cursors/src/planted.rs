@@ -15,4 +15,6 @@ thread_local! {
     pub static RETAIN_FOR_NO_WILDCARD: Cell<bool> = const { Cell::new(false) };
     /// Retention does not wait for the replay of a range.
     pub static RETAIN_FOR_NO_REPLAY: Cell<bool> = const { Cell::new(false) };
+    /// An ordered cursor goes past a growth without waiting for the others.
+    pub static READ_PAST_GROWTH: Cell<bool> = const { Cell::new(false) };
 }

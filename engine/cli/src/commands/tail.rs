@@ -171,11 +171,15 @@ impl Tail {
     }
 
     /// The places that have grown.
-    fn find_ends(&mut self, places: &mut [Place]) -> anyhow::Result<Vec<usize>> {
+    fn find_ends(&mut self, places: &mut Vec<Place>) -> anyhow::Result<Vec<usize>> {
         let Some(view) = self.get::<serde_json::Value>(&topic::path(&self.arguments.topic))? else {
             return Ok(Vec::new());
         };
         let (states, mut active) = (items(&view["partition_states"]), Vec::new());
+        if self.arguments.partition.is_empty() {
+            let added = |partition| Place { partition: partition as u64, next: Some(0), ..Place::default() };
+            places.extend((places.len()..states.len()).map(added));
+        }
         for (index, place) in places.iter_mut().enumerate() {
             let state = states.get(place.partition as usize).context("the topic was deleted, and made again")?;
             let Some(end) = state["end_offset"].as_u64() else {

@@ -49,6 +49,18 @@ pub struct Page {
     pub searched: u64,
 }
 
+impl Page {
+    /// As if the read had stopped at `limit`.
+    pub fn up_to(self, limit: u64) -> Page {
+        let Page { mut pieces, start, end, searched } = self;
+        pieces.retain(|piece| piece.position < limit);
+        if let Some(last) = pieces.last_mut().filter(|last| last.end() > limit) {
+            *last = last.split_to((limit - last.position) as u32);
+        }
+        Page { pieces, start, end, searched: searched.min(limit) }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Window {
     pieces: VecDeque<Piece>,

@@ -5,6 +5,7 @@
 //! looks at the control state first, so nothing goes out in an epoch that this core knows to be over.
 
 mod dead_lettering;
+mod growth;
 mod home;
 mod keeper;
 mod layout;
@@ -42,6 +43,7 @@ type SharedSession = Rc<RefCell<Session>>;
 
 pub(crate) fn answer_queries(host: &Rc<Host>) {
     host.answer::<survey::AskSuspects>();
+    host.answer::<growth::AskFloors>();
     host.answer::<keeper::AskExhausted>();
 }
 

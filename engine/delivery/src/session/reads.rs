@@ -17,7 +17,7 @@ use weirline_record::{Offset, PartitionId};
 use weirline_replica::GroupId;
 
 use super::replayed::read_replays;
-use super::{Sessions, SharedSession, Stage, shutting_down};
+use super::{Sessions, SharedSession, Stage, growth, shutting_down};
 use crate::dispatcher::{Page, Read};
 use crate::pages::{read, read_existing};
 
@@ -63,6 +63,7 @@ pub(super) async fn serve(sessions: Rc<Sessions>, session: SharedSession, read: 
         };
         match fetched {
             Ok(page) => {
+                let Some(page) = growth::admit(&sessions, &session, (&read, log), page, &late).await else { continue };
                 session.borrow_mut().dispatcher.take_page(&read, page);
                 return session.borrow().wake.notify();
             }

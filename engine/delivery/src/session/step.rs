@@ -10,6 +10,7 @@ use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::TenantId;
 use weirline_runtime::Signal;
 
+use super::growth::Gates;
 use super::layout::Layout;
 use super::leases::{self, Leases, Need};
 use super::memory::Memory;
@@ -33,6 +34,7 @@ pub(super) struct Session {
     pub opening: Opening,
     pub settlements: Settlements,
     pub survey: Survey,
+    pub gates: Gates,
     pub wake: Signal,
     /// After each attempt to record dead letters.
     pub lettered: Signal,
@@ -65,6 +67,7 @@ impl Session {
             opening: Opening::default(),
             settlements: Settlements::default(),
             survey: Survey::default(),
+            gates: Gates::default(),
             wake: Signal::default(),
             lettered: Signal::default(),
             lettering_failed: false,

@@ -220,19 +220,22 @@ impl Assigned {
     }
 }
 
-/// Tells the others of the topics that `member` has found to be new or deleted, so that each such change is assigned once.
+/// Tells the others of the topics that `member` has found to be new, grown or deleted, so that each such change is assigned once.
 /// One whose grants do not reach a new topic drops it at its next heartbeat, before it is told of it.
 fn spread_topics(roster: &mut Roster, member: &Member, catalog: &dyn Catalog) {
     let known: BTreeSet<_> = roster.members().values().flat_map(|it| it.assigned.subscribed.keys().copied()).collect();
     let deleted: BTreeSet<_> = known.iter().copied().filter(|&topic| catalog.is_deleted(topic)).collect();
     let mut new = member.assigned.subscribed.clone();
     new.retain(|topic, _| !known.contains(topic));
-    if new.is_empty() && deleted.is_empty() {
+    let size = |topic: &TopicId| member.assigned.subscribed.get(topic).copied().unwrap_or(0);
+    let mut sizes = roster.members().values().flat_map(|it| &it.assigned.subscribed);
+    if new.is_empty() && deleted.is_empty() && sizes.all(|(topic, &known)| known >= size(topic)) {
         return;
     }
     for id in Vec::from_iter(roster.members().keys().cloned()) {
         roster.edit(&id, |other| {
             other.assigned.subscribed.retain(|topic, _| !deleted.contains(topic));
+            other.assigned.subscribed.iter_mut().for_each(|(topic, known)| *known = size(topic).max(*known));
             if other.topics == member.topics && other.assigned.pattern == member.assigned.pattern {
                 other.assigned.subscribed.extend(&new);
             }

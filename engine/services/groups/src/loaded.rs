@@ -111,7 +111,7 @@ impl Loaded {
             let now = runtime.now();
             let due = self.group.borrow_mut().tick(now);
             if !self.is_settled() {
-                if let Err(error) = self.write().await {
+                if let Err(error) = self.write(broker).await {
                     break error;
                 }
             } else if self.look(Group::is_vacant) {
@@ -125,9 +125,14 @@ impl Loaded {
         self.written.notify();
     }
 
-    async fn write(&self) -> Result<(), GroupError> {
+    async fn write(&self, broker: &Broker) -> Result<(), GroupError> {
         let write = {
             let roster = &mut self.group.borrow_mut().roster;
+            roster.note_topics(
+                &broker.control().state().topics,
+                self.tenant,
+                self.leadership.state().groups.get(self.id),
+            );
             self.writing.set(Some(roster.growth()));
             roster.take_changes(self.id, self.tenant, self.revision.get())
         };

@@ -40,8 +40,15 @@ impl Query for ReadCommits {
 
     fn answer(self, reading: Reading<'_>) -> Option<Commits> {
         let group = living(reading.cursors, self.id)?;
+        // Without a commit a client would go by `auto.offset.reset`, and miss what came before it heard of the partition.
+        let if_added = |(topic, partition): (TopicId, PartitionId)| {
+            group.membership.header.first_sizes.get(&topic).filter(|&&size| partition.0 >= size)?;
+            let floor = reading.control.topics.get(topic)?.partitions.get(partition.0 as usize)?.floor;
+            Some(Committed { offset: floor.0 as i64, ..Committed::default() })
+        };
+        let commit_at = |place| Some((place, group.commits.get(&place).cloned().or_else(|| if_added(place))?));
         let found = match self.places {
-            Some(places) => places.into_iter().filter_map(|it| Some((it, group.commits.get(&it)?.clone()))).collect(),
+            Some(places) => places.into_iter().filter_map(commit_at).collect(),
             None => group.commits.clone(),
         };
         let member_epoch = self.member.and_then(|id| Some(group.membership.members.get(&id)?.assigned.epoch));

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 use std::time::Duration;
 
-use weirline_broker::service::cursors::{ConsumerGroupId, GroupWrite};
+use weirline_broker::service::cursors::{ConsumerGroup, ConsumerGroupId, GroupWrite};
+use weirline_control::Topics;
 use weirline_record::{PartitionId, TenantId, TopicId};
 
 use crate::limits::MEMBERS;
@@ -155,6 +156,25 @@ impl Roster {
 
     pub fn has_changes(&self) -> bool {
         !self.changed.is_empty() || !self.commits.is_empty() || self.header != self.written
+    }
+
+    /// Notes the sizes of the topics that the changes bring, and forgets those that the group has done with.
+    pub fn note_topics(&mut self, topics: &Topics, tenant: TenantId, stored: Option<&ConsumerGroup>) {
+        let changed = || self.changed.iter().filter_map(|id| self.members.get(id));
+        let named = changed().flat_map(|it| &it.topics).filter_map(|name| topics.named(tenant, name)).map(|it| it.id);
+        let assigned = changed().flat_map(|it| it.assigned.subscribed.keys().copied());
+        let committed = self.commits.iter().filter(|(_, commit)| commit.is_some()).map(|(place, _)| place.0);
+        let sizes = &mut self.header.first_sizes;
+        for topic in named.chain(assigned).chain(committed).filter_map(|id| topics.get(id)) {
+            sizes.entry(topic.id).or_insert(topic.partition_count());
+        }
+        let has_commit = |topic: TopicId| {
+            let is_kept = |partition| !self.commits.contains_key(&(topic, partition));
+            self.commits.iter().any(|(place, commit)| place.0 == topic && commit.is_some())
+                || stored.is_some_and(|stored| stored.commits_in(topic).any(|(partition, _)| is_kept(partition)))
+        };
+        let is_deleted = |topic: TopicId| topic <= topics.last_id() && topics.get(topic).is_none();
+        sizes.retain(|&topic, _| !is_deleted(topic) && (!self.members.is_empty() || has_commit(topic)));
     }
 
     pub fn take_changes(&mut self, id: ConsumerGroupId, tenant: TenantId, revision: u64) -> GroupWrite {
