@@ -3,6 +3,7 @@
 //! A *trial* starts one server on an empty directory, measures it and removes it. A *row* is a ratio between the figures
 //! of trials. It is taken within each round, because a machine's speed drifts.
 
+mod backup;
 mod ceilings;
 mod clients;
 mod cluster;

@@ -68,6 +68,8 @@ impl Trial {
 const EVENTS: &str = "--events";
 /// It came with the costs that `plan` is given here.
 const RATIO: &str = "--compression-ratio";
+/// It came with backups to a directory.
+const TIERING: &str = "--local-retention";
 
 const fn ours(name: &'static str, title: &'static str, run: Run) -> Trial {
     Trial { name, title, subject: Subject::Weirline(&[]), once: false, after: &[], run }
@@ -183,6 +185,8 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("planned-replicated", "The planned workload, 3 replicas", plan::replicated).with(&[RATIO]).after(plan::INPUTS),
     ours("planned-events", "The plan for the file's events", plan::events).with(&[RATIO, EVENTS])
         .after(&["planned", "events", "events-lz4"]),
+    ours("backup", "A second backup, after N events", |rig, _| super::backup::second(rig, 1)).with(&[TIERING]),
+    ours("backup-large", "A second backup, after 10 N events", |rig, _| super::backup::second(rig, 10)).with(&[TIERING]),
     ours("lone-events", "Events of 128 B, one at a time", |rig, _| weirline::lone_events(rig)).once(),
     ours("many-connections", "Ingest, 10,000 connections", |rig, _| weirline::connections(rig, 10_000)).once(),
     ours("memory", "Stalled consumer", |rig, _| weirline::memory(rig)).once(),

@@ -311,7 +311,7 @@ impl State {
             // A whole restore brings the topics without their names, and then its own subscriptions.
             let is_named =
                 |topic: &&Rc<Topic>| self.topics.named(topic.tenant, &topic.name).is_some_and(|it| it.id == id);
-            if let Some(topic) = self.topics.get(id).filter(is_named) {
+            if let Some(topic) = self.topics.get(id).filter(is_named).filter(|_| !self.restores_alone(id)) {
                 delivery::wildcards::admit(&mut self.delivery, topic);
             }
         }

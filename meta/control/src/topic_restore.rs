@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use weirline_record::{Epoch, NodeId, SubscriptionId, TenantId, TopicId};
+use weirline_record::{Epoch, NodeId, Offset, SubscriptionId, TenantId, TopicId};
 
 use crate::delivery::{Role, Subscription};
 use crate::restore::{Staged, refusal};
 use crate::{Hold, Outcome, Partition, Refusal, State, Topic, TopicKind, cursor_groups, descriptors, quotas, topics};
-use crate::{codec, format1};
+use crate::{codec, delivery, format1};
 
 /// One that is under way.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,6 +85,8 @@ pub enum TopicRestoreStep {
         topic: TopicId,
         saved: Bytes,
         epoch: Epoch,
+        /// Where its partitions end.
+        ends: Vec<Offset>,
     },
 }
 
@@ -97,7 +99,7 @@ pub(crate) fn apply(state: &mut State, step: TopicRestoreStep) -> Result<Outcome
         TopicRestoreStep::Stage { topic, at, part } => {
             state.topic_restores.get_mut(&topic).ok_or(Refusal::Outdated)?.staged.put(at, part)
         }
-        TopicRestoreStep::Finish { topic, saved, epoch } => finish(state, topic, &saved, epoch),
+        TopicRestoreStep::Finish { topic, saved, epoch, ends } => finish(state, topic, &saved, epoch, &ends),
     }
 }
 
@@ -154,10 +156,10 @@ fn begin(state: &mut State, outline: TopicOutline) -> Result<Outcome, Refusal> {
     let topic = logs[&source];
     cursor_groups::assign(state, topic);
     state.topic_restores.insert(topic, TopicRestore { backup, source, logs, subscriptions, staged: Staged::default() });
-    Ok(Outcome::Topic { topic, created: true })
+    Ok(Outcome::Done)
 }
 
-fn finish(state: &mut State, topic: TopicId, rest: &[u8], epoch: Epoch) -> Result<Outcome, Refusal> {
+fn finish(state: &mut State, topic: TopicId, rest: &[u8], epoch: Epoch, ends: &[Offset]) -> Result<Outcome, Refusal> {
     let restore = state.topic_restores.get(&topic).ok_or(Refusal::Outdated)?;
     let SavedTopic { mut subscriptions, revision } = codec::decode(&restore.staged.with(rest)).map_err(refusal)?;
     for subscription in &mut subscriptions {
@@ -178,6 +180,10 @@ fn finish(state: &mut State, topic: TopicId, rest: &[u8], epoch: Epoch) -> Resul
     state.topic_restores.remove(&topic);
     let owners: Vec<_> = subscriptions.iter().filter_map(|it| it.config.sink.as_ref()?.owner).collect();
     state.delivery.adopt(subscriptions, epoch, revision);
+    // Subscriptions over many topics have had these events, or were never meant to.
+    if let Some(topic) = state.topics.get(topic) {
+        delivery::wildcards::admit_from(&mut state.delivery, topic, ends);
+    }
     for owner in owners {
         if state.tenants.token(owner).is_none() {
             state.delivery.suspend_sinks_of(owner);

@@ -294,6 +294,7 @@ impl State {
         for mut subscription in saved.into_iter().filter(|it| it.role != super::Role::Hold) {
             subscription.take_over();
             subscription.subscribers.values_mut().for_each(|it| leases::start_anew(it, epoch, self.revision));
+            subscription.replays.queue_again(self.revision);
             (subscription.sink_held, subscription.sink_health) =
                 (subscription.config.sink.is_some(), SinkHealth::default());
             self.names.entry(subscription.topic).or_default().insert(subscription.name.clone(), subscription.id);

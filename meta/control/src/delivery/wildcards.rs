@@ -138,9 +138,14 @@ fn join(state: &mut State, id: SubscriptionId, log: GroupId, (offset, not_before
 
 /// Has the subscriptions that match `topic` read all its partitions, each new one from its first event.
 pub(crate) fn admit(state: &mut State, topic: &Topic) {
+    admit_from(state, topic, &[]);
+}
+
+/// The same, but from `starts` in the partitions that it has an offset for.
+pub(crate) fn admit_from(state: &mut State, topic: &Topic, starts: &[Offset]) {
     let matched = |found: &&Subscription| found.wildcard.as_ref().is_some_and(|it| matches(&it.pattern, topic));
     for id in Vec::from_iter(state.wildcards(topic.tenant).filter(matched).map(|found| found.id)) {
-        admit_to(state, id, topic);
+        admit_to(state, id, topic, starts);
     }
 }
 
@@ -148,14 +153,15 @@ pub(crate) fn admit(state: &mut State, topic: &Topic) {
 pub(crate) fn complete(state: &mut State, id: SubscriptionId, topics: &Topics) {
     let Some(wildcard) = state.subscription(id).and_then(|found| found.wildcard.as_ref()) else { return };
     let (tenant, pattern) = (wildcard.tenant, wildcard.pattern.clone());
-    matching(topics, tenant, &pattern).for_each(|topic| admit_to(state, id, topic));
+    matching(topics, tenant, &pattern).for_each(|topic| admit_to(state, id, topic, &[]));
 }
 
-fn admit_to(state: &mut State, id: SubscriptionId, topic: &Topic) {
+fn admit_to(state: &mut State, id: SubscriptionId, topic: &Topic, starts: &[Offset]) {
     // A start at a time passes over what was stored before it, in any topic.
     let not_before_ms = state.subscriptions[&id].config.start.not_before_ms(0);
     for (log, partition) in topic.groups().zip(&topic.partitions) {
-        join(state, id, log, (partition.floor, not_before_ms));
+        let start = starts.get(log.partition.0 as usize).map_or(partition.floor, |&start| start.max(partition.floor));
+        join(state, id, log, (start, not_before_ms));
     }
 }
 

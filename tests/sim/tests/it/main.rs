@@ -1,4 +1,5 @@
 mod agents;
+mod backups;
 mod delivery;
 mod engine;
 mod groups;

@@ -7,9 +7,10 @@ mod model;
 use std::path::PathBuf;
 
 use clap::value_parser;
+use serde_json::Value;
 
 use self::costs::Costs;
-use self::model::{Hardware, Plan, Workload};
+use self::model::{Archive, Hardware, Plan, Workload};
 use crate::{output, values};
 
 #[derive(clap::Args)]
@@ -41,6 +42,15 @@ pub struct Arguments {
     /// How long events are kept
     #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = values::duration_ms)]
     retention: u64,
+
+    /// How long events stay on the nodes before they move to the archive, or `none` for no archive
+    /// [default: 7d if the disks would otherwise call for more nodes, else none]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms_or_none)]
+    local_retention: Option<Value>,
+
+    /// How many times smaller than their data the archive keeps the events [default: that of --compression-ratio]
+    #[arg(long, value_name = "N", value_parser = compression_ratio)]
+    archive_compression_ratio: Option<f64>,
 
     /// What `weirline bench --json` printed, or the costs.json of the comparison; may be repeated
     /// [default: the figures of the performance page]
@@ -104,8 +114,21 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         gbit_per_s: arguments.node_gbit.into(),
         utilisation: f64::from(arguments.utilisation) / 100.0,
     };
-    let workload = Workload { rate, size, compression_ratio, partitions, fan_out, replicas, retention_ms: retention };
-    let plan = Plan::new(&workload, &hardware, &costs, assumed);
+    let workload = Workload {
+        rate,
+        size,
+        compression_ratio,
+        partitions,
+        fan_out,
+        replicas,
+        retention_ms: retention,
+        local_retention_ms: arguments.local_retention.as_ref().and_then(Value::as_u64),
+        archive_compression_ratio: arguments.archive_compression_ratio.unwrap_or(compression_ratio),
+    };
+    let plan = match arguments.local_retention {
+        Some(_) => Plan::new(&workload, &hardware, &costs, assumed),
+        None => Plan::smallest(workload, &hardware, &costs, assumed),
+    };
     output::print(&if arguments.json { serde_json::to_string(&plan)? } else { describe(&plan, &arguments) })
 }
 
@@ -122,6 +145,19 @@ fn describe(plan: &Plan, arguments: &Arguments) -> String {
          The first limit is {}, at {:.0} events a second.",
         arguments.utilisation, plan.gbit_per_s, plan.limit, plan.peak_rate
     );
+    if let Some(Archive { local_retention_ms, tb, mb_per_s, nodes_without }) = plan.archive {
+        let ratio = arguments.archive_compression_ratio;
+        text += &format!(
+            "\nEvents stay on the nodes for {}, and then move to an archive, which takes {tb:.2} TB and gets {mb_per_s:.1} MB/s.\n\
+             Without one (--local-retention none) it takes {}.",
+            values::show_duration(&local_retention_ms.into()),
+            output::counted(nodes_without, "node"),
+        );
+        if ratio.is_none() && arguments.compression_ratio == 1.0 {
+            text += "\nThat is for data that does not compress. JSON often takes a fifth or less: give --compression-ratio for what\n\
+                     the producers achieve, and --archive-compression-ratio for the archive.";
+        }
+    }
     if let Some(busy) = plan.busy_cores {
         text +=
             &format!("\nWith its commits and wake-ups, which shrink as the load grows, {busy:.2} cores will be busy.");

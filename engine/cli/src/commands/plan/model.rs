@@ -9,7 +9,16 @@ use super::costs::{Complete, cpu_us_at};
 
 /// An Ethernet frame, with its gap, over the stream bytes that a QUIC packet of 1,452 bytes carries.
 const WIRE_FACTOR: f64 = 1518.0 / 1420.0;
+/// The local retention of a plan that chooses an archive by itself. It is the default retention of a topic.
+const LOCAL_RETENTION_MS: u64 = 7 * 24 * 60 * 60 * 1000;
+/// Whole segments move, and one is sealed at a quarter of the local retention.
+const LOCAL_EXCESS: f64 = 1.25;
+/// The indexes by id and by `correlationid` stay on each replica.
+const INDEX_BYTES_PER_ARCHIVED_EVENT: f64 = 16.0;
+/// What a core takes to pack a MB and to check the result, on the slow side of zstd's first level.
+const ARCHIVE_CPU_US_PER_MB: f64 = 5_000.0;
 
+#[derive(Clone, Copy)]
 pub struct Workload {
     pub rate: u64,
     pub size: u32,
@@ -19,6 +28,19 @@ pub struct Workload {
     pub fan_out: u32,
     pub replicas: u32,
     pub retention_ms: u64,
+    /// `None` for no archive.
+    pub local_retention_ms: Option<u64>,
+    pub archive_compression_ratio: f64,
+}
+
+/// It has one copy of each event, whatever the replicas.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Archive {
+    pub local_retention_ms: u64,
+    pub tb: f64,
+    pub mb_per_s: f64,
+    /// What the same workload takes with all its events on the nodes.
+    pub nodes_without: u64,
 }
 
 /// One node.
@@ -61,6 +83,7 @@ pub struct Plan {
     /// What the planned nodes will show as used, with their commits.
     pub busy_cores: Option<f64>,
     pub stored_bytes_per_event: f64,
+    pub archive: Option<Archive>,
     /// What was taken from the reference machine.
     pub assumed: Vec<&'static str>,
     /// What was measured nowhere, and is taken to cost nothing.
@@ -68,6 +91,13 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// With an archive, if that saves a node.
+    pub fn smallest(workload: Workload, node: &Hardware, costs: &Complete, assumed: Vec<&'static str>) -> Plan {
+        let [without, with] = [None, Some(LOCAL_RETENTION_MS)]
+            .map(|local_retention_ms| Plan::new(&Workload { local_retention_ms, ..workload }, node, costs, assumed.clone()));
+        if with.nodes < without.nodes { with } else { without }
+    }
+
     pub fn new(workload: &Workload, node: &Hardware, costs: &Complete, assumed: Vec<&'static str>) -> Plan {
         let (rate, fan_out) = (workload.rate as f64, f64::from(workload.fan_out));
         let (replicas, followers) = (f64::from(workload.replicas), f64::from(workload.replicas - 1));
@@ -80,13 +110,26 @@ impl Plan {
         // A batch is full at its size before compression, so there are more for each byte than were measured.
         let batches = (f64::from(workload.size) - data_bytes) / ProducerOptions::default().batch_bytes as f64;
         let publish_us = publish_us + batches.min(1.0) * costs.batch_cpu_us.unwrap_or(0.0);
-        let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out;
         let stored_bytes_per_event = data_bytes + costs.overhead_bytes;
+        // The archive packs batches as they are stored, so it keeps them no larger.
+        let archived_bytes = (f64::from(workload.size) / workload.archive_compression_ratio).min(data_bytes);
+        let retention_s = workload.retention_ms as f64 / 1e3;
+        let archive = workload.local_retention_ms.filter(|&ms| ms < workload.retention_ms).map(|local_retention_ms| {
+            let mb_per_s = rate * (archived_bytes + costs.overhead_bytes) / 1e6;
+            let without = Plan::new(&Workload { local_retention_ms: None, ..*workload }, node, costs, Vec::new());
+            Archive { local_retention_ms, tb: mb_per_s * retention_s / 1e6, mb_per_s, nodes_without: without.nodes }
+        });
+        let archive_us = archive.map_or(0.0, |_| stored_bytes_per_event / 1e6 * ARCHIVE_CPU_US_PER_MB);
+        let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out + archive_us;
         let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
-        let kept_bytes = written_bytes_per_s * workload.retention_ms as f64 / 1e3;
+        let local_s = archive.map_or(retention_s, |it| retention_s.min(it.local_retention_ms as f64 / 1e3 * LOCAL_EXCESS));
+        let index_bytes = rate * (retention_s - local_s) * INDEX_BYTES_PER_ARCHIVED_EVENT * replicas;
+        let kept_bytes = written_bytes_per_s * local_s + index_bytes;
+        // What goes to the archive is read back.
+        let archive_copies = archive.map_or(0.0, |it| it.mb_per_s * 1e6 / (rate * stored_bytes_per_event));
         let gbit_per_s = |copies: f64| rate * stored_bytes_per_event * copies * WIRE_FACTOR * 8.0 / 1e9;
         let (cores, inward, outward) =
-            (rate * cpu_us_per_event / 1e6, gbit_per_s(replicas), gbit_per_s(followers + fan_out));
+            (rate * cpu_us_per_event / 1e6, gbit_per_s(replicas + archive_copies), gbit_per_s(followers + fan_out + archive_copies));
         let resources = [
             ("CPU", cores, "cores", node.cores),
             ("disk speed", written_bytes_per_s / 1e6, "MB/s", node.disks * costs.disk_mb_per_s),
@@ -136,6 +179,7 @@ impl Plan {
             cpu_us_per_commit: commits.as_ref().map(|commits| commits.share(1.0) * 1e6),
             busy_cores: commits.as_ref().map(busy_cores),
             stored_bytes_per_event,
+            archive,
             assumed,
             left_out: left_out.into_iter().flatten().collect(),
         }
@@ -155,6 +199,8 @@ mod tests {
         fan_out: 1,
         replicas: 3,
         retention_ms: 1000,
+        local_retention_ms: None,
+        archive_compression_ratio: 1.0,
     };
 
     fn plan(workload: Workload) -> Plan {
@@ -215,6 +261,29 @@ mod tests {
         let node = Hardware { cores: 4.0, disks: 2.0, disk_bytes: 1e12, gbit_per_s: 20.0, utilisation: 0.5 };
         let plan = Plan::new(&Workload { compression_ratio: 2.0, replicas: 1, ..BASE }, &node, &costs, assumed);
         assert_eq!((plan.busy_cores, plan.cpu_us_per_commit, plan.left_out.len()), (None, None, 2));
+    }
+
+    #[test]
+    fn archive_has_one_packed_copy_and_leaves_the_nodes_the_recent_events_and_the_indexes() {
+        let tiered = Workload { retention_ms: 1_000_000, local_retention_ms: Some(80_000), ..BASE };
+        let packed = plan(Workload { archive_compression_ratio: 9.0, ..tiered });
+        let archive = packed.archive.unwrap();
+        assert_eq!((archive.mb_per_s, archive.tb), (200.0, 0.2));
+        // Three copies of 100 s of events, and of 900 s of the indexes.
+        assert_eq!((packed.needs[2].needed * 1e4).round(), 3432.0);
+        assert!(plan(Workload { local_retention_ms: Some(1_000_000), ..tiered }).archive.is_none());
+    }
+
+    #[test]
+    fn year_of_a_light_load_gets_an_archive_and_three_nodes_and_a_week_gets_none() {
+        let (costs, _) = Costs::default().completed();
+        let node = Hardware { cores: 16.0, disks: 4.0, disk_bytes: 7.68e12, gbit_per_s: 25.0, utilisation: 0.6 };
+        let [week, year] = [7, 365].map(|days: u64| {
+            let workload = Workload { rate: 5_000, size: 1024, retention_ms: days * 86_400_000, ..BASE };
+            Plan::smallest(workload, &node, &costs, Vec::new())
+        });
+        assert!(week.archive.is_none());
+        assert_eq!((year.nodes, year.archive.map(|archive| archive.nodes_without > 20)), (3, Some(true)));
     }
 
     #[test]

@@ -28,7 +28,7 @@ impl Chunk {
     pub fn of(piece: &Piece, id: u64, bytes: u64) -> Chunk {
         let (mut at, mut events, mut last) = (piece.from + piece.expired, 0, None);
         for span in &piece.spans {
-            let count = Batch::trusted(span.batch.clone()).map_or(0, |batch| u64::from(batch.count()));
+            let count = Batch::trusted(span.batch.clone()).map_or(0, |batch| u64::from(batch.count().min(span.events)));
             if count > 0 {
                 (events, last) = (events + count, Some((at..at + count, span)));
             }
@@ -71,7 +71,7 @@ impl Manifest {
     /// How many a partition has. The first chunk may begin with some that retention has since deleted.
     pub fn events_in(&self, group: GroupId, copy: &PartitionCopy) -> u64 {
         let kept = |chunk: &Chunk| chunk.events.min(chunk.offsets.end.0.saturating_sub(copy.offsets.start.0));
-        self.chunks_of(group).iter().map(kept).sum()
+        self.chunks_of(group).iter().map(kept).fold(0, u64::saturating_add)
     }
 
     /// Says what is missing, unless the chunks follow one another through all that the snapshot names.

@@ -95,7 +95,7 @@ impl Target for Upload<'_> {
     async fn pass(&mut self, unfinished: &Manifest) -> Result<(), Error> {
         self.lock.keep().await?;
         if self.saves.is_due(&*self.folder.host) {
-            // It may name chunks that never arrive: whoever goes on from it looks for each.
+            self.wait_for_puts(0).await?;
             self.folder.put(UNFINISHED, unfinished.encode()).await?;
         }
         Ok(())

@@ -85,7 +85,9 @@ pub(super) async fn finish(broker: &Broker, context: &Context, snapshot: Bytes, 
     let source = saved.topics.get(restore.source).map(|topic| topic.name.clone());
     let origin = json!({"backup": format!("{:016x}", outline.id), "topic": source, "taken_ms": outline.taken_ms});
     let record = broker.access().audit.record_of(context, "topic.restored", &name, origin);
-    let step = Step::Finish { topic, saved: rest, epoch: saved::new_epoch(broker) };
+    let own = outline.partitions().filter(|(group, ..)| group.topic == restore.source);
+    let ends = own.map(|(.., copy)| copy.offsets.end).collect();
+    let step = Step::Finish { topic, saved: rest, epoch: saved::new_epoch(broker), ends };
     broker.control().propose(Command::RestoreTopic(step).audited(record)).await.map(drop)
 }
 

@@ -5,8 +5,9 @@ mod archive;
 use std::path::Path;
 use std::time::Duration;
 
+use weirline_backup::{Piece, Renumbering, decode_piece};
 use weirline_control::format1::SHARED_LETTER_LOG;
-use weirline_control::{Command, Entry, Outcome, State, TopicKind, delivery};
+use weirline_control::{Command, Entry, Outcome, State, Topic, TopicKind, delivery};
 use weirline_record::NodeId;
 use weirline_replica::GroupId;
 use weirline_sim::world::DATA_DIR;
@@ -217,4 +218,26 @@ fn backup_of_format_1_restores_whole_through_a_crash_in_its_conversion() {
         assert_eq!(with_state(&world, 1, |state| state.topics.get(SHARED_LETTER_LOG.topic).is_none()), Some(true));
         KILLED.assert_whole(&world, &format!("on {nodes} nodes"));
     }
+}
+
+#[test]
+fn one_topic_of_a_backup_of_format_1_restores_whole_beside_others() {
+    let world = World::builder(1).cores(2).start();
+    ["first", "second"].into_iter().for_each(|name| crate::support::create_topic(&world, name));
+    let (restores, mut files) = (world.node(1).services(0).unwrap().restores, unpack(KILLED.file("backup.tar")));
+    let snapshot = bytes::Bytes::from(files.remove(Path::new("snapshot")).unwrap());
+    world.call(1, 0, async move |_, context| {
+        let places = restores.begin_topic(&context, snapshot.clone(), "t", "t").await.unwrap();
+        let places = Renumbering::decode(&places).unwrap();
+        for piece in files.values().map(|bytes| decode_piece(bytes).unwrap()) {
+            if let Some(&topic) = places.logs.get(&piece.group.topic) {
+                let piece = Piece { group: GroupId { topic, ..piece.group }, ..piece };
+                restores.import(&context, piece.encode()).await.unwrap();
+            }
+        }
+        restores.finish_topic(&context, snapshot, places.topic).await.unwrap();
+    });
+    let is_shared_log = |topic: &Topic| topic.kind == TopicKind::Events && topic.name.starts_with("t/");
+    assert_eq!(with_state(&world, 1, |state| state.topics.all().any(|topic| is_shared_log(topic))), Some(false));
+    KILLED.assert_whole(&world, "restored alone");
 }

@@ -1,0 +1,84 @@
+//! The restore of one topic into a running cluster.
+
+use weirline_backup::Renumbering;
+use weirline_broker::Code;
+
+use super::*;
+use crate::delivery::client::{Client, NACK, events, ranges};
+
+fn start_restore(world: &World, copier: Copier, store: &SimStore, names: (&'static str, &'static str)) -> Task<Result<Renumbering, Error>> {
+    let repository = copier.repository(store);
+    world.spawn(async move { copier::restore_topic(&copier, &repository, &repository.open(None).await?, names).await })
+}
+
+fn restore(world: &World, store: &SimStore, names: (&'static str, &'static str)) -> Result<Renumbering, String> {
+    world.finish(start_restore(world, Copier::new(world), store, names)).unwrap().map_err(|error| error.to_string())
+}
+
+#[test]
+fn deleted_topic_comes_back_with_its_cursors_and_dead_letters_through_a_crash() {
+    let (world, store) = (World::builder(1).nodes(3).cores(2).start(), SimStore::new(1));
+    put_topic(&world, "other", json!({"partitions": 1}));
+    let client = Client::new(&world, json!({"partitions": 4}), json!({"max_attempts": 1}));
+    client.publish(events(0..20, "made"));
+    assert_eq!(client.consume().len(), 20);
+    client.publish(events(20..23, "made"));
+    client.settle(&ranges(&client.pull()), NACK).unwrap();
+    while client.view().dead_letters < 3 {
+        world.run_for(SECOND);
+    }
+    client.publish(events(23..30, "made"));
+    let (before, letters) = (stored(&world, "t"), json!(client.dead_letters()));
+    back_up(&world, &store);
+    assert!(restore(&world, &store, ("t", "t")).unwrap_err().contains("--as"));
+    delete_topic(&world, "t");
+
+    let is_finish = |call: &Call| matches!(call, Call::FinishTopic { .. });
+    let restoring = start_restore(&world, resting(&world, SECOND * 20, is_finish), &store, ("t", "t"));
+    world.run_for(SECOND * 5);
+    publish(&world, "other", 0..1, 10);
+    let early = client.call(async |broker, context| broker.publisher().publish(&context, "t", events(0..1, "made")).await);
+    assert!(early.is_err());
+    assert_eq!(client.put(json!({})).map(drop).unwrap_err().code, Code::Conflict);
+    (1..=3).for_each(|node| world.restart(node));
+    world.finish(restoring).unwrap().unwrap();
+
+    assert_eq!((stored(&world, "t"), json!(client.dead_letters())), (before, letters));
+    // Long enough for the cursor groups to forget what they take for deleted.
+    world.run_for(SECOND * 5);
+    assert_eq!(client.consume(), Vec::from_iter(23..30));
+    assert_eq!((client.replay(json!({})), ids(&world, "other")), (3, vec![0]));
+}
+
+#[test]
+fn copy_of_a_topic_keeps_old_events_until_it_is_resumed_and_leaves_the_original_alone() {
+    let (world, store) = source(json!({"retention_ms": 5_000}));
+    back_up(&world, &store);
+    world.run_for(SECOND * 10);
+    publish(&world, "t", 10..11, 10);
+    restore(&world, &store, ("t", "old")).unwrap();
+    assert_eq!(ids(&world, "t"), [10]);
+    world.run_for(SECOND * 10);
+    assert_eq!((ids(&world, "old"), ids(&world, "t")), (Vec::from_iter(0..10), vec![]));
+
+    let restores = world.node(1).services(0).unwrap().restores;
+    let released = world.call(1, 0, async move |_, context| restores.resume(&context).await).unwrap();
+    assert_eq!(Vec::from_iter(released.retention.iter().map(|it| it.topic.as_str())), ["old"]);
+    world.run_for(SECOND * 10);
+    assert!(ids(&world, "old").is_empty());
+}
+
+#[test]
+fn deleting_a_topic_ends_its_restore_and_an_unknown_one_is_named() {
+    let (world, store) = source(json!({}));
+    back_up(&world, &store);
+    assert!(restore(&world, &store, ("typo", "copy")).unwrap_err().contains("no topic \"typo\""));
+    let is_import = |call: &Call| matches!(call, Call::Import(_));
+    let restoring = start_restore(&world, resting(&world, SECOND * 5, is_import), &store, ("t", "copy"));
+    world.run_for(SECOND * 2);
+    delete_topic(&world, "copy");
+    assert!(world.finish(restoring).unwrap().is_err());
+    assert!(world.call(1, 0, async |broker, _| broker.control().state().topic_restores.is_empty()));
+    restore(&world, &store, ("t", "copy")).unwrap();
+    assert_eq!(stored(&world, "copy"), stored(&world, "t"));
+}
