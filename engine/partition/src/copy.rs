@@ -90,10 +90,15 @@ impl Copier {
         }
         let from = wanted.start.max(replica.start_offset(&self.core));
         let entries = history::read(&self.replicas, &replica, from, PIECE_BYTES).await?;
-        let first = entries.first().map_or(wanted.end, |first| first.offset.clamp(wanted.start, wanted.end));
+        // What retention takes during the read must not pass for events that were lost.
+        let first = entries.first().map_or(wanted.end, |first| first.offset).max(replica.start_offset(&self.core));
+        if first > wanted.start {
+            let expired = first.min(wanted.end).0 - wanted.start.0;
+            return Ok(Piece { group, from: wanted.start, expired, spans: Vec::new() });
+        }
         let within = entries.into_iter().filter(|entry| entry.events > 0 && entry.offset < wanted.end);
         let spans = within.map(|entry| cut(entry, &wanted)).collect::<Result<_, _>>()?;
-        Ok(Piece { group, from: wanted.start, expired: first.0 - wanted.start.0, spans })
+        Ok(Piece { group, from: wanted.start, expired: 0, spans })
     }
 
     /// The same, if `wanted` has that stamp of [`Rewrites`] before and after the read.

@@ -205,7 +205,11 @@ a_file_of_topics_is_applied() {
 
 a_backup_is_made_and_verified() {
     play backup
-    expect_in "$(on_host 1 'weirline restore --check /var/backups/weirline/weirline-*.tar')" orders
+    expect_in "$(on_host 1 weirline restore --check /var/backups/weirline/weirline)" orders
+    play backup -e weirline_backup_keep=1
+    expect_in "$(on_host 1 systemctl list-timers)" weirline-backup.timer
+    on_host 1 systemctl start weirline-backup.service
+    expect_in "$(on_host 1 ls /var/backups/weirline/weirline/backups | cut -c-10 | xargs echo kept)" "kept 0000000003"
 }
 
 monitoring_gets_a_token_for_metrics_alone() {

@@ -37,5 +37,10 @@ weirline_start_seconds: 600
 weirline_wait_seconds: 3600
 weirline_wipe: false
 weirline_backup_dir: /var/backups/weirline
+weirline_backup_url: ""
+weirline_backup_environment: {}
+weirline_backup_schedule: daily
+weirline_backup_keep: 7
+weirline_backup_keep_for: ""
 weirline_apply_file: "{{ inventory_dir }}/weirline.yaml"
 weirline_apply_prune: false

@@ -130,9 +130,29 @@ argument_specs:
         type: bool
         default: false
       weirline_backup_dir:
-        description: The directory, on the host that makes it, for a backup.
+        description: The directory, on the host that makes them, for backups. They go in its folder with the cluster's name.
         type: path
         default: /var/backups/weirline
+      weirline_backup_url:
+        description: An s3://bucket/prefix for backups, in place of the directory.
+        type: str
+        default: ""
+      weirline_backup_environment:
+        description: The AWS_ variables for that bucket, such as AWS_ACCESS_KEY_ID.
+        type: dict
+        default: {}
+      weirline_backup_schedule:
+        description: When a backup is taken, as systemd's OnCalendar. An empty one stops the timer.
+        type: str
+        default: daily
+      weirline_backup_keep:
+        description: How many of the newest backups are kept.
+        type: int
+        default: 7
+      weirline_backup_keep_for:
+        description: Backups that are younger than this, such as 30d, are kept too.
+        type: str
+        default: ""
       weirline_apply_file:
         description: >-
           The file of topics, subscriptions, agents and tenants, on the control machine, as `weirline export` writes it.
@@ -158,7 +178,7 @@ argument_specs:
     short_description: Take the node out of its cluster
     options: *options
   backup:
-    short_description: Back the whole cluster up to a file on this host
+    short_description: Back the whole cluster up, now and on a schedule, and prune old backups
     options: *options
   apply:
     short_description: Make the cluster match a file of topics, subscriptions, agents and tenants

@@ -5,20 +5,16 @@
     state: directory
     mode: "0700"
 
-- name: Name the backup
-  ansible.builtin.set_fact:
-    weirline_backup_file: "{{ weirline_backup_dir }}/{{ weirline_cluster_name }}-{{ now(utc=true, fmt='%Y%m%dT%H%M%SZ') }}.tar"
-
-- name: Back the cluster up
-  ansible.builtin.command:
-    argv: ["{{ weirline_admin }}", backup, "{{ weirline_backup_file }}"]
-  changed_when: true
-
-- name: Verify the backup
-  ansible.builtin.command:
-    argv: [weirline, restore, --check, "{{ weirline_backup_file }}"]
+- name: See what the installed version can do
+  ansible.builtin.command: weirline backup --help
+  register: weirline_backup_help
   changed_when: false
+  check_mode: false
 
-- name: Say where it is
-  ansible.builtin.debug:
-    msg: "{{ inventory_hostname }}:{{ weirline_backup_file }}"
+- name: Back up with 0.1.0, which writes only whole files
+  when: "'--keep' not in weirline_backup_help.stdout"
+  ansible.builtin.import_tasks: backup_to_file.yml
+
+- name: Schedule backups, and take one
+  when: "'--keep' in weirline_backup_help.stdout"
+  ansible.builtin.import_tasks: backup_on_schedule.yml

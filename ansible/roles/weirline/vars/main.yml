@@ -1,5 +1,9 @@
 ---
 weirline_admin: /usr/local/sbin/weirline-admin
+weirline_backup_place: "{{ weirline_backup_url or weirline_backup_dir ~ '/' ~ weirline_cluster_name ~ '/' }}"
+weirline_backup_command: >-
+  {{ [weirline_admin, 'backup', weirline_backup_place, '--keep=' ~ weirline_backup_keep]
+     + (['--keep-for=' ~ weirline_backup_keep_for] if weirline_backup_keep_for else []) }}
 weirline_drain_note: /etc/weirline/drained-for-upgrade
 # This host's defaults are not another's, so each member is described from the inventory alone.
 weirline_members: >-

@@ -6,6 +6,7 @@ mod dedup;
 mod directories;
 mod file_systems;
 mod hold;
+mod incremental;
 mod mount;
 mod retention;
 mod support;
