@@ -18,7 +18,10 @@ pub(super) fn second(rig: &Rig, times: u32) -> anyhow::Result<Figures> {
     let publish = |events: u32| {
         let before = node.total("end_offset")?;
         // The rate is one that a slow build keeps up with.
-        node.bench(&format!("--rate {}", 2 * EVENTS), Duration::from_secs_f64(f64::from(events) / f64::from(2 * EVENTS)))?;
+        node.bench(
+            &format!("--rate {}", 2 * EVENTS),
+            Duration::from_secs_f64(f64::from(events) / f64::from(2 * EVENTS)),
+        )?;
         anyhow::Ok(node.total("end_offset")? - before)
     };
     let back_up = || {

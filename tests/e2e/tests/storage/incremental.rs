@@ -90,12 +90,14 @@ fn grown_and_mirrored_topics_schemas_scheduled_events_and_patterns_survive() {
     old.put(TOPIC, json!({"partitions": 1})).expect(201);
     old.put(PATTERN, json!({"topics": "t*"})).expect(201);
     publish_each(&old, "t", 0..2, 10);
-    let first = wait_for("both deliveries", || Some(pull(&old, PATTERN, 2)).filter(|it| list(&it["deliveries"]).len() == 2));
+    let first =
+        wait_for("both deliveries", || Some(pull(&old, PATTERN, 2)).filter(|it| list(&it["deliveries"]).len() == 2));
     assert_eq!(settle(&old, PATTERN, "ack", list(&first["deliveries"])), ["ok", "ok"]);
     old.put(TOPIC, json!({"partitions": 2})).expect(200);
     publish_each(&old, "t", 2..3, 10);
     let mut later = sized(3, 10);
-    later["deliverafter"] = format_rfc3339(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 86_400_000).into();
+    later["deliverafter"] =
+        format_rfc3339(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 86_400_000).into();
     assert_eq!(old.publish("t", &[later])[0]["scheduled"], true);
     assert!(old.put(&format!("{TOPIC}/schemas/test.happened"), json!({"type": "string"})).status < 300);
     wait_until("the mirror", || old.get("/v1/topics/far").status == 200 && stored(&old, "far", 0).len() == 2);

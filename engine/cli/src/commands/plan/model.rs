@@ -93,8 +93,9 @@ pub struct Plan {
 impl Plan {
     /// With an archive, if that saves a node.
     pub fn smallest(workload: Workload, node: &Hardware, costs: &Complete, assumed: Vec<&'static str>) -> Plan {
-        let [without, with] = [None, Some(LOCAL_RETENTION_MS)]
-            .map(|local_retention_ms| Plan::new(&Workload { local_retention_ms, ..workload }, node, costs, assumed.clone()));
+        let [without, with] = [None, Some(LOCAL_RETENTION_MS)].map(|local_retention_ms| {
+            Plan::new(&Workload { local_retention_ms, ..workload }, node, costs, assumed.clone())
+        });
         if with.nodes < without.nodes { with } else { without }
     }
 
@@ -122,14 +123,18 @@ impl Plan {
         let archive_us = archive.map_or(0.0, |_| stored_bytes_per_event / 1e6 * ARCHIVE_CPU_US_PER_MB);
         let cpu_us_per_event = publish_us * (1.0 + followers * for_each_follower) + consume_us * fan_out + archive_us;
         let written_bytes_per_s = rate * stored_bytes_per_event * replicas;
-        let local_s = archive.map_or(retention_s, |it| retention_s.min(it.local_retention_ms as f64 / 1e3 * LOCAL_EXCESS));
+        let local_s =
+            archive.map_or(retention_s, |it| retention_s.min(it.local_retention_ms as f64 / 1e3 * LOCAL_EXCESS));
         let index_bytes = rate * (retention_s - local_s) * INDEX_BYTES_PER_ARCHIVED_EVENT * replicas;
         let kept_bytes = written_bytes_per_s * local_s + index_bytes;
         // What goes to the archive is read back.
         let archive_copies = archive.map_or(0.0, |it| it.mb_per_s * 1e6 / (rate * stored_bytes_per_event));
         let gbit_per_s = |copies: f64| rate * stored_bytes_per_event * copies * WIRE_FACTOR * 8.0 / 1e9;
-        let (cores, inward, outward) =
-            (rate * cpu_us_per_event / 1e6, gbit_per_s(replicas + archive_copies), gbit_per_s(followers + fan_out + archive_copies));
+        let (cores, inward, outward) = (
+            rate * cpu_us_per_event / 1e6,
+            gbit_per_s(replicas + archive_copies),
+            gbit_per_s(followers + fan_out + archive_copies),
+        );
         let resources = [
             ("CPU", cores, "cores", node.cores),
             ("disk speed", written_bytes_per_s / 1e6, "MB/s", node.disks * costs.disk_mb_per_s),

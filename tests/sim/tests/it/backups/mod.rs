@@ -66,7 +66,8 @@ fn stored(world: &World, topic: &'static str) -> Vec<(u64, u64)> {
             while from < end {
                 let chunk = broker.logs().read_latest(group, from, 1 << 20).await.unwrap();
                 let events = chunk.events_from(from.max(chunk.start_offset));
-                let events = Vec::from_iter(events.map(|(at, event)| (at.0, event.unwrap().view().id().parse().unwrap())));
+                let events =
+                    Vec::from_iter(events.map(|(at, event)| (at.0, event.unwrap().view().id().parse().unwrap())));
                 from = events.last().map_or(end, |&(last, _)| Offset(last + 1));
                 found.extend(events);
             }

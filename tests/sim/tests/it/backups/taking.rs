@@ -130,7 +130,8 @@ fn metadata_beyond_the_size_of_an_entry_is_backed_up_and_restored() {
     old.call(1, 0, async |broker, context| {
         let topic = broker.control().state().topics.named(context.tenant(), "t").unwrap().id;
         for number in 0..SUBSCRIPTIONS {
-            let change = delivery::ConfigChange { filters: Some(format!("[{}]", " ".repeat(1 << 20))), ..Default::default() };
+            let change =
+                delivery::ConfigChange { filters: Some(format!("[{}]", " ".repeat(1 << 20))), ..Default::default() };
             let (name, start) = (number.to_string(), Vec::new());
             let put = delivery::Command::PutSubscription { topic, name, change, start, not_before_ms: 0 };
             broker.control().propose(Command::Delivery(put)).await.unwrap();

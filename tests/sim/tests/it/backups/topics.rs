@@ -6,7 +6,12 @@ use weirline_broker::Code;
 use super::*;
 use crate::delivery::client::{Client, NACK, events, ranges};
 
-fn start_restore(world: &World, copier: Copier, store: &SimStore, names: (&'static str, &'static str)) -> Task<Result<Renumbering, Error>> {
+fn start_restore(
+    world: &World,
+    copier: Copier,
+    store: &SimStore,
+    names: (&'static str, &'static str),
+) -> Task<Result<Renumbering, Error>> {
     let repository = copier.repository(store);
     world.spawn(async move { copier::restore_topic(&copier, &repository, &repository.open(None).await?, names).await })
 }
@@ -37,7 +42,8 @@ fn deleted_topic_comes_back_with_its_cursors_and_dead_letters_through_a_crash() 
     let restoring = start_restore(&world, resting(&world, SECOND * 20, is_finish), &store, ("t", "t"));
     world.run_for(SECOND * 5);
     publish(&world, "other", 0..1, 10);
-    let early = client.call(async |broker, context| broker.publisher().publish(&context, "t", events(0..1, "made")).await);
+    let early =
+        client.call(async |broker, context| broker.publisher().publish(&context, "t", events(0..1, "made")).await);
     assert!(early.is_err());
     assert_eq!(client.put(json!({})).map(drop).unwrap_err().code, Code::Conflict);
     (1..=3).for_each(|node| world.restart(node));
