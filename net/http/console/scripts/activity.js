@@ -3,13 +3,12 @@
 /** @import {Latency, NodeStats, Stats, Total} from "./types.js" */
 /** @import {Series} from "./chart.js" */
 
-import { getIfAllowed } from "./api.js";
-import { sum } from "./catalog.js";
+import { get } from "./api.js";
 import { WINDOW_MS, chart } from "./chart.js";
 import { html } from "./dom.js";
-import { bytes, duration, short } from "./format.js";
+import { bytes, counted, duration, short, sum } from "./format.js";
 import { live } from "./live.js";
-import { card, faint, notice } from "./parts.js";
+import { badge, card, faint } from "./parts.js";
 
 /** Each point looks back over this many samples, which steadies the tail of a quiet cluster. */
 const SPAN = 3;
@@ -63,21 +62,19 @@ const series = (name, tone, valueAt) => ({
 });
 
 async function load() {
-  try {
-    const [stats, at] = [await getIfAllowed("/v1/cluster/stats"), performance.now()];
-    if (!stats) return null;
-    samples = [...samples.filter((sample) => at - sample.at < WINDOW_MS), { at, stats }];
-    return at;
-  } catch {
-    // The page already says when the node does not answer.
-    return performance.now();
-  }
+  const [stats, at] = [await get("/v1/cluster/stats"), performance.now()];
+  samples = [...samples.filter((sample) => at - sample.at < WINDOW_MS), { at, stats }];
+  return at;
 }
 
-/** @param {number | null} now */
-function draw(now) {
-  if (now === null)
-    return [notice("plain", "No plots", "Throughput and latency need the admin token, or one made with --monitor.")];
+/**
+ * @param {number} now
+ * @param {boolean} isStale
+ * @param {number} nodes How many the cluster has.
+ */
+function draw(now, isStale, nodes) {
+  const [answered, inflow] = [samples.at(-1)?.stats.nodes.length ?? 0, rate("appended_bytes")(samples.length - 1)];
+  const doubt = isStale ? badge("plain", "out of date") : answered < nodes && badge("warn", `only ${answered} of ${counted(nodes, "node")}`);
   const flow = [
     series("Published", "first", rate("appended_events")),
     series("Delivered", "second", rate("delivered_events")),
@@ -96,16 +93,13 @@ function draw(now) {
     html(
       "div",
       { class: "columns" },
-      card(
-        "Events a second",
-        faint(`${bytes(rate("appended_bytes")(samples.length - 1))}/s in`),
-        ...chart(flow, now, short),
-      ),
-      card("Publish latency", faint("until durable"), ...chart(publish, now, duration)),
-      card("Delivery latency", faint("until first sent"), ...chart(delivery, now, duration)),
+      card("Events a second", doubt || (inflow !== null && faint(`${bytes(inflow)}/s in`)), ...chart(flow, now, short, isStale)),
+      card("Publish latency", doubt || faint("until durable"), ...chart(publish, now, duration, isStale)),
+      card("Delivery latency", doubt || faint("until first sent"), ...chart(delivery, now, duration, isStale)),
     ),
   ];
 }
 
-/** @param {AbortSignal} left */
-export const activity = (left) => live(left, 1000, load, draw).element;
+/** @type {(left: AbortSignal, nodes: () => number) => HTMLElement} */
+export const activity = (left, nodes) =>
+  live(left, { everyMs: 1000, patienceMs: 4000 }, load, (now, staleSince) => draw(now, staleSince !== null, nodes())).element;

@@ -1,7 +1,8 @@
 // Calls the node's public API. The token stays in this tab's session storage, and goes to this origin alone.
 
+import { parseKeeping } from "./json.js";
+
 const TOKEN_KEY = "weirline.token";
-const TENANT_KEY = "weirline.tenant";
 const LIMIT_MS = 30_000;
 /** A browser opens six connections to a host. Two are left for whatever the user does meanwhile. */
 const AT_ONCE = 4;
@@ -10,33 +11,36 @@ export class ApiError extends Error {
   /**
    * @param {number} status 0 if no answer came.
    * @param {string} message
+   * @param {string} [outcome] What the node says has become of a publish.
    */
-  constructor(status, message) {
+  constructor(status, message, outcome) {
     super(message);
     this.status = status;
+    /** Whether a change that was asked for has surely not been made. */
+    this.isRefusal = outcome ? outcome === "rejected" : status >= 400 && status < 500;
   }
 }
 
 /** @param {unknown} error */
 export const statusOf = (error) => (error instanceof ApiError ? error.status : undefined);
 
-/** @param {unknown} error */
-export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
-
-/** Addresses that refused this token. They are not asked again, because each refusal is audited. */
-const refused = new Set();
+/**
+ * As a sentence.
+ * @param {unknown} error
+ */
+export function messageOf(error) {
+  const text = error instanceof Error ? error.message : String(error);
+  return text.charAt(0).toUpperCase() + text.slice(1) + (/[.?!]$/.test(text) ? "" : ".");
+}
 
 export const token = {
   get: () => sessionStorage.getItem(TOKEN_KEY),
-  /** The tenant that the admin token acts in, or "" for the token's own. */
-  tenant: () => (token.get() && sessionStorage.getItem(TENANT_KEY)) || "",
-  set(/** @type {string} */ value, /** @type {string} */ tenant) {
-    refused.clear();
-    sessionStorage.setItem(TOKEN_KEY, value);
-    sessionStorage.setItem(TENANT_KEY, tenant);
-  },
+  set: (/** @type {string} */ value) => sessionStorage.setItem(TOKEN_KEY, value),
   clear: () => sessionStorage.removeItem(TOKEN_KEY),
 };
+
+/** The tenant is part of the address, so that a link means the same to whoever opens it. */
+export const namedTenant = () => new URLSearchParams(location.search).get("tenant") ?? "";
 
 /**
  * A template tag for addresses: each value becomes one segment or query value, whatever it holds.
@@ -47,69 +51,65 @@ export function url(parts, ...values) {
   return String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 }
 
+/** @typedef {Record<string, string | number | null | undefined>} Query */
+
 /**
- * Parses JSON. Where the browser can, a number in an event keeps its digits, though a double cannot hold it.
- * @param {string} text
+ * Leaves out the values that are empty.
+ * @param {string} path
+ * @param {Query} query
  */
-function parse(text) {
-  const { rawJSON } = /** @type {{rawJSON?: (text: string) => unknown}} */ (JSON);
-  /** @type {(key: string, value: unknown, context?: {source?: string}) => unknown} */
-  const keepDigits = (_, value, context) =>
-    rawJSON && typeof value === "number" && context?.source && context.source !== String(value)
-      ? rawJSON(context.source)
-      : value;
-  try {
-    return text.includes('"specversion"') ? JSON.parse(text, keepDigits) : JSON.parse(text);
-  } catch {
-    // Data can nest too deeply for a reviver.
-    return JSON.parse(text);
-  }
+export function withQuery(path, query) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  return given.length > 0 ? `${path}?${given.map(([name, value]) => url`${name}=${value ?? ""}`).join("&")}` : path;
 }
 
 /**
  * @param {string} path
- * @param {RequestInit} options
+ * @param {{method?: string, body?: string, headers?: Record<string, string>, signal?: AbortSignal, keep?: string[]}} options
+ *   The members of the answer that `keep` names stay JSON text.
  * @returns {Promise<any>}
  */
-async function call(path, options) {
-  /** @type {Record<string, string>} */
-  const headers = token.get() ? { authorization: `Bearer ${token.get()}` } : {};
-  if (token.tenant()) headers["weirline-tenant"] = encodeURIComponent(token.tenant());
+export async function call(path, { keep = [], headers = {}, signal, ...options }) {
+  const sent = token.get();
+  if (sent) headers.authorization = `Bearer ${sent}`;
+  if (namedTenant()) headers["weirline-tenant"] = encodeURIComponent(namedTenant());
   let response, text;
   try {
-    response = await fetch(path, { ...options, headers, cache: "no-store", signal: AbortSignal.timeout(LIMIT_MS) });
+    const limit = AbortSignal.any([AbortSignal.timeout(LIMIT_MS), ...(signal ? [signal] : [])]);
+    response = await fetch(path, { ...options, headers, cache: "no-store", signal: limit });
     text = await response.text();
   } catch {
     throw new ApiError(0, `The node at ${location.host} does not answer.`);
   }
-  if (response.ok) return parse(text);
-  if (response.status === 401) dispatchEvent(new Event("unauthenticated"));
-  const isProblem = response.headers.get("content-type")?.includes("problem+json");
-  throw new ApiError(response.status, isProblem ? parse(text).detail : `The node answered ${response.status}.`);
+  if (response.ok) return text && parseKeeping(text, keep);
+  if (response.status === 401 && sent === token.get()) dispatchEvent(new Event("unauthenticated"));
+  const problem = response.headers.get("content-type")?.includes("problem+json") ? JSON.parse(text) : {};
+  throw new ApiError(response.status, problem.detail ?? `The node answered ${response.status}.`, problem.outcome);
 }
 
-/** @param {string} path */
-export const get = (path) => call(path, {});
+let visit = new AbortController();
 
-/**
- * Gives null for what this token may not see.
- * @param {string} path
- */
-export async function getIfAllowed(path) {
-  try {
-    return refused.has(path) ? null : await get(path);
-  } catch (error) {
-    if (statusOf(error) !== 403) throw error;
-    refused.add(path);
-    return null;
-  }
+/** Ends the requests of the page that is being left. What it gives is aborted when the next is left. */
+export function beginVisit() {
+  visit.abort();
+  visit = new AbortController();
+  return visit.signal;
 }
 
+/** @type {(path: string, query?: Query, keep?: string[]) => Promise<any>} */
+export const get = (path, query = {}, keep = []) => call(withQuery(path, query), { keep, signal: visit.signal });
+
+/** @type {(path: string, query?: Query) => Promise<any>} Each `event` of the answer is its JSON text. */
+export const getEvents = (path, query) => get(path, query, ["event"]);
+
 /**
- * @param {string} path
- * @param {object} body
+ * For `catch`: gives null for what does not exist.
+ * @param {unknown} error
  */
-export const post = (path, body) => call(path, { method: "POST", body: JSON.stringify(body) });
+export function absent(error) {
+  if (statusOf(error) === 404) return null;
+  throw error;
+}
 
 /**
  * Like `Promise.all` over `items.map(work)`, a few at a time.

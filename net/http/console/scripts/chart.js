@@ -24,8 +24,9 @@ function ceiling(value) {
  * @param {Series[]} all
  * @param {number} now
  * @param {(value: number) => string} format
+ * @param {boolean} isStale Its last point is not of now.
  */
-export function chart(all, now, format) {
+export function chart(all, now, format, isStale) {
   const top = ceiling(Math.max(1, ...all.flatMap(({ points }) => points.map(({ value }) => value ?? 0))));
   const ageMs = now - (all[0]?.points[0]?.at ?? now);
   const widthMs = [15_000, 30_000, 60_000].find((ms) => ms >= ageMs) ?? WINDOW_MS;
@@ -40,7 +41,7 @@ export function chart(all, now, format) {
   };
   const key = (/** @type {Series} */ { name, tone, points }) => {
     const value = points.at(-1)?.value ?? null;
-    return html("li", { class: tone }, `${name} `, html("strong", {}, value === null ? "–" : format(value)));
+    return html("li", { class: tone }, `${name} `, html("strong", {}, value === null || isStale ? "–" : format(value)));
   };
   const grid = [0, 50, 100].map((y) => svg("line", { x1: 0, x2: 100, y1: y, y2: y }));
   return [
@@ -54,7 +55,7 @@ export function chart(all, now, format) {
         [top, top / 2, 0].map((value) => html("span", {}, format(value))),
       ),
       svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, grid, all.map(line).reverse()),
-      html("div", { class: "times row spread" }, html("span", {}, `${duration(widthMs)} ago`), html("span", {}, "now")),
+      html("div", { class: "times row spread" }, html("span", {}, `${duration(widthMs)} ${isStale ? "before" : "ago"}`), html("span", {}, isStale ? "last answer" : "now")),
     ),
   ];
 }

@@ -1,56 +1,58 @@
 // Who publishes and who consumes. Publishers are known by the `source` of each topic's newest events.
 
-/** @import {Entry} from "./catalog.js" */
 /** @import {Tone} from "./parts.js" */
-/** @import {EventPage, Topic, Visit} from "./types.js" */
+/** @import {History, SubscriptionRow, SubscriptionRows, TopicRow, TopicRows, Visit} from "./types.js" */
 
-import { get, mapLimited, url } from "./api.js";
-import { loadCatalog, storedBytes, storedEvents } from "./catalog.js";
+import { get, getEvents, mapLimited } from "./api.js";
+import { fits, may } from "./caller.js";
 import { html, svg } from "./dom.js";
+import { readEvent } from "./event.js";
 import { count, counted, short } from "./format.js";
+import { missingGroups, withinGrants } from "./lists.js";
 import { live } from "./live.js";
-import { card, empty, faint, heading, kindOf, to, unlistedNote } from "./parts.js";
+import { card, empty, faint, filters, footer, heading, notice, toolbar } from "./parts.js";
+import { api, to } from "./places.js";
+import { gettingStarted } from "./publish.js";
+import { addressOf, kindOf, partitionTrouble } from "./rows.js";
 
-const TOPICS = 30;
-/** How much of a topic is sampled, and how much of it is drawn. */
-const [PARTITIONS, EVENTS, SAMPLE_BYTES, SOURCES, SUBSCRIPTIONS] = [8, 50, 256 << 10, 5, 12];
+/** How much is drawn, and how many of a topic's events are sampled. */
+const [TOPICS, SOURCES, SUBSCRIPTIONS, EVENTS] = [12, 4, 6, 50];
 const [WIDTH, BOX_WIDTH, BOX_HEIGHT, ROW, TOP] = [1160, 290, 48, 60, 30];
 const LEFT = { source: 1, topic: (WIDTH - BOX_WIDTH) / 2, subscription: WIDTH - BOX_WIDTH - 1 };
 
 /**
- * The commonest sources among a topic's newest events, each with a type that it sends.
- * @param {Topic} topic
+ * The sources of a topic's newest events, the commonest first, each with the types that it sends. Null if not known.
+ * @param {TopicRow} row
  */
-async function sourcesOf(topic) {
-  const filled = (topic.partition_states ?? []).filter((state) => state.end_offset !== state.start_offset);
-  const led = { ...topic, partition_states: filled };
-  const most = Math.min(EVENTS, Math.ceil((SAMPLE_BYTES * (storedEvents(led) ?? 0)) / (storedBytes(led) || 1)) || 1);
+async function sourcesOf({ topic: { name }, events, unavailable_partitions }) {
+  if (!may("consume", name) || unavailable_partitions > 0) return null;
+  /** @type {History | null} */
+  const page = events === 0 ? null : await getEvents(`${api.topic(name)}/history`, { max: EVENTS }).catch(() => null);
   /** @type {Map<string, {source: string, types: string[], events: number}>} */
   const seen = new Map();
-  for (const { partition, end_offset } of filled.slice(0, PARTITIONS)) {
-    const offset = Math.max(0, (end_offset ?? 0) - most);
-    /** @type {EventPage} */
-    const page = await get(url`/v1/topics/${topic.name}/partitions/${partition}/events?offset=${offset}&max=${most}`);
-    for (const {
-      event: { source, type },
-    } of page.events) {
-      const { types, events } = seen.get(source) ?? { types: [], events: 0 };
-      seen.set(source, { source, types: [...new Set([...types, type])], events: events + 1 });
-    }
+  for (const { source, type } of page?.events.map(({ event }) => readEvent(event)) ?? []) {
+    const { types, events } = seen.get(source) ?? { types: [], events: 0 };
+    seen.set(source, { source, types: [...new Set([...types, type])], events: events + 1 });
   }
-  return [...seen.values()].sort((a, b) => b.events - a.events).slice(0, SOURCES);
+  return page || events === 0 ? [...seen.values()].sort((a, b) => b.events - a.events) : null;
 }
 
-async function load() {
-  const { entries, unlisted } = await loadCatalog("", TOPICS);
-  return {
-    unlisted,
-    entries: await mapLimited(entries, async (entry) => ({ ...entry, sources: await sourcesOf(entry.topic) })),
-  };
+/** @param {string | null} search */
+async function load(search) {
+  /** @type {[TopicRows, SubscriptionRows]} */
+  const [topics, readers] = await Promise.all([
+    get("/v1/overview/topics", { search, max: TOPICS }),
+    get("/v1/overview/subscriptions", { max: 1000 }),
+  ]);
+  const entries = await mapLimited(topics.topics, async (row) => {
+    const reads = (/** @type {SubscriptionRow} */ it) => fits(it.topic, row.topic.name);
+    return { row, subscriptions: readers.subscriptions.filter(reads), sources: await sourcesOf(row) };
+  });
+  return { topics: { ...topics, topics: [] }, readers: { ...readers, subscriptions: [] }, entries };
 }
 
 /** @type {(text: string, most: number) => string} */
-const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 9)}…${text.slice(-8)}` : text);
 
 /**
  * @param {keyof typeof LEFT} column
@@ -60,7 +62,7 @@ const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}�
 const box = (column, row, { name, note, href, tone }) =>
   svg(
     href ? "a" : "g",
-    { href, class: tone, transform: `translate(${LEFT[column]} ${TOP + row * ROW})` },
+    { href, class: tone, "data-key": `${column} ${href ?? name}`, transform: `translate(${LEFT[column]} ${TOP + row * ROW})` },
     svg("title", {}, `${name}: ${note}`),
     svg("rect", { width: BOX_WIDTH, height: BOX_HEIGHT, rx: 8 }),
     svg("text", { x: 12, y: 20 }, clip(name, 30)),
@@ -74,47 +76,48 @@ function curve([fromColumn, fromRow], [toColumn, toRow], tone) {
   return svg("path", { class: tone, d: `M${x1} ${y1}C${(x1 + x2) / 2} ${y1} ${(x1 + x2) / 2} ${y2} ${x2} ${y2}` });
 }
 
-/** @param {(Entry & {sources: Awaited<ReturnType<typeof sourcesOf>>})[]} entries */
+/** @type {(row: SubscriptionRow) => {name: string, note: string, href: string, tone: Tone}} */
+function readerBox(it) {
+  const sink = it.sink_state !== "active" && it.sink_state;
+  const notes = [sink ? `webhook ${sink}` : kindOf(it), it.lag !== 0 && `lag ${count(it.lag)}`, it.dead_letters && counted(it.dead_letters, "dead letter")];
+  const tone = it.dead_letters ? "bad" : it.lag === 0 && !sink ? "plain" : "warn";
+  return { name: it.name, note: notes.filter(Boolean).join(" · "), href: addressOf(it), tone };
+}
+
+/** @param {Awaited<ReturnType<typeof load>>["entries"]} entries */
 function diagram(entries) {
   /** @type {Map<string, {row: number, types: Set<string>}>} */
   const publishers = new Map();
   /** @type {[Element[], Element[]]} */
   const [curves, boxes] = [[], []];
   let next = 0;
-  for (const { topic, subscriptions, sources } of entries) {
-    const shown = subscriptions.toSorted((a, b) => b.dead_letters - a.dead_letters).slice(0, SUBSCRIPTIONS);
+  for (const { row: topic, subscriptions, sources: all } of entries) {
+    const { name, link } = topic.topic;
+    const [sources, shown] = [all?.slice(0, SOURCES) ?? [], subscriptions.slice(0, SUBSCRIPTIONS).map(readerBox)];
+    const more = Math.max(subscriptions.length, topic.subscriptions) - shown.length;
+    if (more > 0) shown.push({ name: `${count(more)} more`, note: "not drawn", href: to.topic(name), tone: "plain" });
     const fresh = sources.filter(({ source }) => !publishers.has(source));
-    const middle = next + (Math.max(1, shown.length, fresh.length) - 1) / 2;
-    fresh.forEach(({ source }, at) =>
-      publishers.set(source, { row: middle + at - (fresh.length - 1) / 2, types: new Set() }),
-    );
+    const unsaid = all ? all.length > SOURCES && { name: `${count(all.length - SOURCES)} more`, note: "not drawn" } : { name: "Unknown", note: "its events cannot be read" };
+    const senders = fresh.length + Number(Boolean(unsaid));
+    const middle = next + (Math.max(1, shown.length, senders) - 1) / 2;
+    const first = middle - (senders - 1) / 2;
+    fresh.forEach(({ source }, at) => publishers.set(source, { row: first + at, types: new Set() }));
     for (const { source, types } of sources) {
       const publisher = publishers.get(source);
       types.forEach((type) => publisher?.types.add(type));
       curves.push(curve(["source", publisher?.row ?? 0], ["topic", middle], "first"));
     }
-    const stored = storedEvents(topic);
-    const note = `${stored === null ? "size unknown" : `${short(stored)} stored`} · ${counted(subscriptions.length, "subscription")}`;
-    boxes.push(box("topic", middle, { name: topic.name, note, href: to.topic(topic.name), tone: "first" }));
-    shown.forEach((it, at) => {
-      const [row, tone] = [
-        middle + at - (shown.length - 1) / 2,
-        /** @type {Tone} */ (it.dead_letters > 0 ? "bad" : it.lag === 0 ? "plain" : "warn"),
-      ];
-      const facts = [
-        kindOf(it),
-        it.lag !== 0 && `lag ${count(it.lag)}`,
-        it.dead_letters > 0 && counted(it.dead_letters, "dead letter"),
-      ];
-      curves.push(curve(["topic", middle], ["subscription", row], tone));
-      boxes.push(
-        box("subscription", row, {
-          name: it.name,
-          note: facts.filter(Boolean).join(" · "),
-          href: to.subscription(it.topic, it.name),
-          tone,
-        }),
-      );
+    if (unsaid) {
+      curves.push(curve(["source", first + fresh.length], ["topic", middle], "plain"));
+      boxes.push(box("source", first + fresh.length, unsaid));
+    }
+    const trouble = partitionTrouble(topic);
+    const notes = [trouble && trouble.textContent, topic.events === null ? "size unknown" : `${short(topic.events)} stored`, link && `mirror, by link ${link}`];
+    boxes.push(box("topic", middle, { name, note: notes.filter(Boolean).join(" · "), href: to.topic(name), tone: trouble ? "bad" : "first" }));
+    shown.forEach((content, at) => {
+      const row = middle + at - (shown.length - 1) / 2;
+      curves.push(curve(["topic", middle], ["subscription", row], content.tone));
+      boxes.push(box("subscription", row, content));
     });
     next = 2 * middle - next + 1.25;
   }
@@ -132,14 +135,21 @@ function diagram(entries) {
 }
 
 /** @param {Visit} visit */
-export function mapPage({ main, left }) {
-  const view = live(left, 10_000, load, ({ entries, unlisted }) => [
-    card(
-      "Who publishes and who consumes",
-      faint("Publishers are the commonest sources of the newest events"),
-      entries.length > 0 ? diagram(entries) : empty("No topics yet", html("code", {}, "weirline topic create orders")),
-    ),
-    unlistedNote(unlisted),
-  ]);
-  main.append(heading("Map"), view.element);
+export function mapPage(visit) {
+  const { main, query, left } = visit;
+  const view = live(left, { everyMs: 10_000 }, () => load(query.get("search")), ({ topics, readers, entries }) => {
+    if (topics.total === 0) return [gettingStarted()];
+    const unlisted = topics.matched - entries.length;
+    return [
+      unlisted > 0 && notice("first", `${counted(unlisted, "topic")} left out`, `These are the ${TOPICS} worst off. Search by name to draw others.`),
+      missingGroups(readers),
+      card(
+        "Who publishes and who consumes",
+        null,
+        entries.length > 0 ? diagram(entries) : empty("Nothing matches the search"),
+        footer(faint(`Publishers are the sources of each topic's newest ${EVENTS} events.`), withinGrants()),
+      ),
+    ];
+  });
+  main.append(heading("Map", [], toolbar(filters(visit, view.reload, []).field("search", "Search topics by name"))), view.element);
 }

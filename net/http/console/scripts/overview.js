@@ -1,120 +1,119 @@
 // The first page: is it healthy, how busy is it, and who is behind.
 
-/** @import {Catalog} from "./catalog.js" */
-/** @import {Cluster, Visit} from "./types.js" */
+/** @import {Cluster, Link, SubscriptionRows, TopicRows, Visit} from "./types.js" */
 
 import { activity } from "./activity.js";
-import { get, getIfAllowed } from "./api.js";
-import { committed, loadCatalog } from "./catalog.js";
+import { get, messageOf } from "./api.js";
+import { caller, may } from "./caller.js";
 import { html } from "./dom.js";
-import { count, counted } from "./format.js";
+import { count, counted, time } from "./format.js";
+import { isLinkTroubled, loadLinks } from "./links.js";
+import { missingGroups, noSubscriptions, withinGrants } from "./lists.js";
 import { live } from "./live.js";
-import {
-  badge,
-  card,
-  empty,
-  faint,
-  groupTable,
-  heading,
-  link,
-  notice,
-  subscriptionTable,
-  table,
-  unlistedNote,
-} from "./parts.js";
+import { badge, card, code, empty, faint, figure, footer, heading, link, notice, table } from "./parts.js";
+import { gettingStarted } from "./publish.js";
+import { partitionTrouble, subscriptionTable, topicTable } from "./rows.js";
 
-const LISTED = 10;
+const LISTED = 8;
 const CAUSES = 3;
 
-async function loadCluster() {
-  /** @type {[Cluster, {causes: string[]} | null]} Only the admin token may have every node asked about its replicas. */
-  const [cluster, survey] = await Promise.all([
-    get("/v1/cluster"),
-    getIfAllowed("/v1/cluster/health").catch(() => null),
-  ]);
-  return { cluster, causes: survey?.causes ?? [] };
-}
-
-/**
- * @param {Cluster} cluster
- * @param {string[]} causes
- */
-function health(cluster, causes) {
-  const { name, nodes, metadata_leader, full_partitions: full } = cluster;
-  const [lacking, moving] = [cluster.under_replicated_partitions ?? 0, cluster.moving_partitions ?? 0];
-  const away = nodes.filter((node) => !node.live);
-  const faults = [
-    metadata_leader === null && `Node ${cluster.node} cannot reach a metadata leader.`,
-    ...away.map(({ id, state }) => `Node ${id} ${state === "down" ? "is down" : "does not answer"}.`),
-    lacking > 0 && `${counted(lacking, "partition")} ${lacking === 1 ? "lacks" : "lack"} a replica.`,
-  ].filter(Boolean);
-  if (faults.length === 0) {
-    faults.push(...causes.slice(0, CAUSES).map((cause) => `${cause.charAt(0).toUpperCase()}${cause.slice(1)}.`));
-    if (causes.length > CAUSES) faults.push("And more: see weirline cluster status.");
-  }
-  if (full > 0) faults.unshift(`Publishes are refused for want of space in ${counted(full, "partition")}.`);
-  const moves = moving > 0 && ` ${counted(moving, "partition")} on the move.`;
-  if (faults.length === 0) {
-    return notice(
-      "good",
-      "Healthy",
-      `Cluster “${name}” has ${counted(nodes.length, "node")} up, and every partition has all its replicas.`,
-      moves,
-    );
-  }
-  const hasMajority = metadata_leader !== null && away.length * 2 < nodes.length;
-  return notice(hasMajority ? "warn" : "bad", hasMajority ? "Degraded" : "In trouble", faults.join(" "), moves);
-}
-
 /** @param {Cluster} cluster */
-const nodeTable = (cluster) =>
-  table(
-    ["Node", "State", "Address", "#Leads", "#Replicas"],
-    cluster.nodes.map((node) => [
-      [html("strong", {}, node.id), node.id === cluster.metadata_leader && faint(" metadata leader")],
-      badge(node.state === "up" ? "good" : node.live ? "warn" : "bad", node.state),
-      html("code", { title: `Version ${node.version}, ${counted(node.cores, "core")}` }, node.http),
-      count(node.leaders),
-      count(node.replicas),
-    ]),
+function faultsOf({ node, nodes, metadata_leader, full_partitions: full, under_replicated_partitions: lacking }) {
+  const away = nodes.filter(({ live }) => !live);
+  return [
+    metadata_leader === null && `Node ${node} cannot reach a majority of the nodes.`,
+    ...away.map(({ id, state }) => `Node ${id} ${state === "down" ? "is down" : "does not answer"}.`),
+    full > 0 && `Publishes are refused for want of space in ${counted(full, "partition")}.`,
+    lacking && `${counted(lacking, "partition")} ${lacking === 1 ? "lacks" : "lack"} a replica.`,
+  ].flatMap((fault) => fault || []);
+}
+
+async function loadHealth() {
+  /** @type {Cluster} */
+  const cluster = await get("/v1/cluster");
+  const faults = faultsOf(cluster);
+  if (faults.length > 0 || !caller.operator) return { cluster, faults };
+  /** @type {{causes: string[]}} Only the operator may have every node asked about its replicas. */
+  const { causes } = await get("/v1/cluster/health");
+  const more = causes.length > CAUSES ? ["And more: see weirline cluster status."] : [];
+  return { cluster, faults: [...causes.slice(0, CAUSES).map(messageOf), ...more] };
+}
+
+/** @type {(found: {cluster: Cluster, faults: string[]}, staleSince: number | null) => HTMLElement} */
+function health({ cluster: { name, nodes, metadata_leader, moving_partitions }, faults }, staleSince) {
+  if (staleSince) return notice("bad", "Health unknown", `The node at ${location.host} last told it on ${time(staleSince)}.`);
+  const moves = moving_partitions ? ` ${counted(moving_partitions, "partition")} on the move.` : "";
+  if (faults.length === 0) {
+    const replicas = caller.monitor ? ", and every partition has all its replicas" : "";
+    return notice("good", "Healthy", `Cluster “${name}” has ${counted(nodes.length, "node")} up${replicas}.`, moves);
+  }
+  const hasMajority = metadata_leader !== null && nodes.filter(({ live }) => live).length * 2 > nodes.length;
+  return notice(hasMajority ? "warn" : "bad", hasMajority ? "Degraded" : "Outage", faults.join(" "), moves);
+}
+
+/** @type {(cluster: Cluster, isStale: boolean) => HTMLElement} A tenant is not told what the nodes hold. */
+const nodeCard = (cluster, isStale) =>
+  card(
+    "Nodes",
+    faint(isStale ? `as node ${cluster.node} last saw them` : `as node ${cluster.node} sees them`),
+    table(
+      ["Node", "State", "~Address", caller.monitor && "#Leads", caller.monitor && "#Replicas"],
+      cluster.nodes.map((node) => [
+        node.id,
+        [html("strong", {}, node.id), !isStale && node.id === cluster.metadata_leader && faint(" metadata leader")],
+        isStale ? badge("plain", "unknown") : badge(node.state === "up" ? "good" : node.live ? "warn" : "bad", node.state),
+        html("span", { title: `Version ${node.version}, ${counted(node.cores, "core")}` }, code(node.http)),
+        figure(isStale ? null : node.leaders),
+        count(node.replicas),
+      ]),
+    ),
   );
 
-/** @param {Catalog} catalog */
-function behind({ entries, unlisted }) {
-  const all = entries.flatMap((entry) => entry.subscriptions);
-  const late = all.filter(({ lag, dead_letters }) => lag !== 0 || dead_letters > 0);
-  late.sort((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE) || b.dead_letters - a.dead_letters);
-  const groups = committed(entries.flatMap((entry) => entry.groups));
-  const lateGroups = groups.filter(({ lag }) => lag !== 0);
-  lateGroups.sort((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE));
-  const nobody =
-    all.length + groups.length > 0
-      ? empty("Nobody", "Every subscription has settled all its events.")
-      : empty("No subscriptions yet", html("code", {}, "weirline subscription create TOPIC NAME"));
-  const content = [
-    late.length > 0 && subscriptionTable(late.slice(0, LISTED), "Topic"),
-    lateGroups.length > 0 && groupTable(lateGroups.slice(0, LISTED), "Topic"),
-    late.length + lateGroups.length === 0 && nobody,
+/** @returns {Promise<[TopicRows, SubscriptionRows, Link[]]>} */
+const loadTroubles = () =>
+  Promise.all([
+    get("/v1/overview/topics", { only: "troubled", max: LISTED }),
+    get("/v1/overview/subscriptions", { only: "troubled", max: LISTED }),
+    loadLinks(),
+  ]);
+
+/** @param {SubscriptionRows} page */
+function behindCard({ subscriptions, matched, total, complete }) {
+  const whom = may("inspect", "*") ? "Every subscription" : "Every subscription that this token may see";
+  const none = !complete ? empty("Not known") : total > 0 ? empty("Nobody", `${whom} has settled all its events.`) : noSubscriptions();
+  const more = matched > LISTED && link("#/subscriptions?only=troubled", `And ${count(matched - LISTED)} more`);
+  return card(
+    "Who is behind",
+    link("#/subscriptions", "All subscriptions"),
+    subscriptionTable(subscriptions, { kind: false }),
+    matched === 0 && none,
+    footer(more, total > 0 && withinGrants()),
+  );
+}
+
+/** @param {Awaited<ReturnType<typeof loadTroubles>>} loaded */
+function troubles([topics, subscriptions, links]) {
+  const [ailing, broken] = [topics.topics.filter(partitionTrouble), links.filter(isLinkTroubled)];
+  const named = broken.slice(0, CAUSES).map(({ name, state }) => `${name} is ${state}. `);
+  const all = link("#/topics?only=troubled", ailing.length === LISTED ? "All of them" : "Topics");
+  return [
+    broken.length > 0 && notice("warn", `${counted(broken.length, "link")} in trouble`, ...named, link("#/links", "See why")),
+    missingGroups(subscriptions),
+    topics.total === 0 ? gettingStarted() : behindCard(subscriptions),
+    ailing.length > 0 && card("Topics in trouble", all, topicTable(ailing)),
   ];
-  const left = Math.max(0, late.length - LISTED) + Math.max(0, lateGroups.length - LISTED);
-  const more = left > 0 && html("footer", {}, `And ${count(left)} more.`);
-  return [card("Who is behind", link("#/topics", "All topics"), ...content, more), unlistedNote(unlisted)];
 }
 
 /** @param {Visit} visit */
 export function overviewPage({ main, left }) {
-  const nodes = html("div", { class: "stack" });
-  /** @param {{cluster: Cluster, causes: string[]}} found */
-  const draw = ({ cluster, causes }) => {
-    nodes.replaceChildren(card("Nodes", faint(`as node ${cluster.node} sees them`), nodeTable(cluster)));
-    return [health(cluster, causes)];
-  };
-  const state = live(left, 2000, loadCluster, draw, () => nodes.replaceChildren());
-  const lag = live(left, 2000, () => loadCatalog(), behind);
-  main.append(
-    heading("Overview"),
-    state.element,
-    activity(left),
-    html("div", { class: "columns wide" }, lag.element, nodes),
-  );
+  let members = 0;
+  // One part draws both, so that they cannot disagree. The style sheet puts the nodes last.
+  const state = live(left, { everyMs: 2000, patienceMs: 4000 }, loadHealth, (found, staleSince) => {
+    members = found.cluster.nodes.length;
+    return [health(found, staleSince), nodeCard(found.cluster, staleSince !== null)];
+  });
+  state.element.classList.add("health");
+  main.append(heading("Overview"), state.element);
+  if (caller.monitor) main.append(activity(left, () => members));
+  main.append(live(left, { everyMs: 2000 }, loadTroubles, troubles).element);
 }

@@ -1,31 +1,18 @@
 // The pieces that pages are made of.
 
+/** @import {Query} from "./api.js" */
 /** @import {Child} from "./dom.js" */
-/** @import {CloudEvent, Group, Subscription} from "./types.js" */
+/** @import {Visit} from "./types.js" */
 
-import { url } from "./api.js";
-import { fixed, html } from "./dom.js";
-import { count, counted, words } from "./format.js";
+import { withQuery } from "./api.js";
+import { html } from "./dom.js";
+import { count, time } from "./format.js";
 
 /** @typedef {"good" | "warn" | "bad" | "first" | "second" | "plain"} Tone */
 
-/** More of an event's data than this would make the page slow. */
-const SHOWN_CHARACTERS = 100_000;
-
-/** The addresses of the pages. */
-export const to = {
-  topic: (/** @type {string} */ topic) => url`#/topics/${topic}`,
-  trace: (/** @type {string} */ id) => url`#/trace/${id}`,
-  /** @type {(topic: string, name: string) => string} */
-  subscription: (topic, name) => url`#/topics/${topic}/subscriptions/${name}`,
-  /** @type {(topic: string, name: string, letter: {subscriber: string | null, partition: number, offset: number}) => string} */
-  deadLetter: (topic, name, { subscriber, partition, offset }) =>
-    url`#/topics/${topic}/subscriptions/${name}/dead-letters/${partition}/${offset}` +
-    (subscriber === null ? "" : url`?subscriber=${subscriber}`),
-  /** @type {(topic: string, partition: number, offset?: number) => string} */
-  events: (topic, partition, offset) =>
-    url`#/topics/${topic}/events?partition=${partition}` + (offset === undefined ? "" : url`&offset=${offset}`),
-};
+/** Names often differ only at their ends, so a long one is cut in the middle. */
+const [SHORT_NAME, NAME_END] = [16, 8];
+const TYPING_MS = 250;
 
 /** @type {(href: string, ...children: Child[]) => HTMLElement} */
 export const link = (href, ...children) => html("a", { href }, ...children);
@@ -36,13 +23,43 @@ export const badge = (tone, text) => html("span", { class: `badge ${tone}` }, te
 /** @type {(...children: Child[]) => HTMLElement} */
 export const faint = (...children) => html("span", { class: "faint" }, ...children);
 
+/** @type {(text: string) => HTMLElement} */
+export const code = (text) => html("code", {}, text);
+
+/** @type {(moment: string) => HTMLElement} */
+export const when = (moment) => html("time", { datetime: moment, title: moment }, time(moment));
+
+/**
+ * The parts that are given, with dots between them.
+ * @type {(...parts: Child[]) => Child[]}
+ */
+export const dotted = (...parts) => parts.filter(Boolean).flatMap((part, at) => (at > 0 ? [" · ", part] : [part]));
+
+/**
+ * A name on one line, which leaves room for the figures beside it.
+ * @type {(text: string, href?: string | false) => HTMLElement}
+ */
+export const named = (text, href) =>
+  html(
+    href ? "a" : "span",
+    { class: "name", href, title: text, "aria-label": href && text },
+    text.length <= SHORT_NAME
+      ? html("span", {}, text)
+      : [html("span", {}, text.slice(0, -NAME_END)), html("span", {}, text.slice(-NAME_END))],
+  );
+
 /** @type {(tone: Tone, heading: string, ...children: Child[]) => HTMLElement} */
 export const notice = (tone, heading, ...children) =>
-  html("p", { class: `notice ${tone}` }, html("strong", {}, heading), " ", ...children);
+  html("div", { class: `notice ${tone}`, "data-key": heading }, html("strong", {}, heading), " ", ...children);
 
 /** @type {(heading: string, ...children: Child[]) => HTMLElement} */
 export const empty = (heading, ...children) =>
-  html("div", { class: "empty" }, html("strong", {}, heading), ...children.map((child) => html("div", {}, child)));
+  html(
+    "div",
+    { class: "empty" },
+    html("strong", {}, heading),
+    children.map((child) => child && html("div", {}, child)),
+  );
 
 /** @type {(heading: string, aside: Child, ...children: Child[]) => HTMLElement} */
 export const card = (heading, aside, ...children) =>
@@ -53,184 +70,169 @@ export const card = (heading, aside, ...children) =>
     ...children,
   );
 
-/** @param {number} unlisted */
-export const unlistedNote = (unlisted) =>
-  unlisted > 0 &&
-  html(
-    "p",
-    { class: "faint" },
-    `This page leaves out ${counted(unlisted, "more topic")}. `,
-    link("#/topics", "Find them by name"),
-    ".",
-  );
+/** @type {(...children: Child[]) => Child} */
+export const footer = (...children) => children.some(Boolean) && html("footer", { class: "row spread" }, children);
 
 /**
- * A page's heading, under the pages that lead to it. It also names the tab.
+ * A page's heading, under the pages that lead to it. It also names the browser's tab.
  * @param {string} title
  * @param {Child[]} crumbs
  * @param {...Child} actions
  */
 export function heading(title, crumbs = [], ...actions) {
   document.title = `${title} · Weirline`;
-  const trail =
-    crumbs.length > 0 &&
-    html(
-      "p",
-      { class: "crumbs" },
-      crumbs.flatMap((crumb) => [crumb, " / "]),
-    );
-  return html("div", { class: "row spread" }, html("div", {}, trail, html("h1", {}, title)), ...actions);
+  const trail = crumbs.flatMap((crumb) => [crumb, " / "]);
+  const above = crumbs.length > 0 && html("p", { class: "crumbs" }, trail);
+  return html("div", { class: "row spread" }, html("div", {}, above, html("h1", {}, title)), ...actions);
 }
 
-/** @param {[label: string, value: Child, tone?: Tone | false][]} figures */
+/**
+ * @param {string} current
+ * @param {([label: string, href: string] | false)[]} all
+ */
+export const tabs = (current, all) =>
+  html(
+    "nav",
+    { class: "tabs", "aria-label": "Sections" },
+    all.map((tab) => tab && html("a", { href: tab[1], "aria-current": tab[0] === current && "page" }, tab[0])),
+  );
+
+/** @param {([label: string, value: Child, tone?: Tone | false] | false)[]} figures */
 export const tiles = (figures) =>
   html(
     "dl",
     { class: "tiles" },
-    figures.map(([label, value, tone]) =>
-      html("div", { class: "card" }, html("dt", {}, label), html("dd", { class: tone }, value)),
-    ),
+    figures.map((figure) => {
+      if (!figure) return null;
+      const [label, value, tone] = figure;
+      const shown = html("dd", { class: value === "unknown" ? "plain" : tone }, value);
+      return html("div", { class: "card", "data-key": label }, html("dt", {}, label), shown);
+    }),
   );
 
+/** @param {([label: string, ...value: Child[]] | false)[]} all */
+export const facts = (all) =>
+  html(
+    "dl",
+    { class: "facts" },
+    all.flatMap((fact) => (fact ? [html("dt", {}, fact[0]), html("dd", {}, fact.slice(1))] : [])),
+  );
+
+/** @type {Record<string, string>} */
+const COLUMN_MARKS = { "#": "number", "~": "minor", "@": "names" };
+
 /**
- * @param {string[]} columns A name that starts with `#` heads a column of numbers.
- * @param {(Child | Child[])[][]} rows
+ * @param {(string | false)[]} columns Marks before a name say that the column has numbers (`#`), that it has names
+ *   and takes what room is left (`@`), or that a phone leaves it out (`~`). `false` is left out everywhere.
+ * @param {[key: string | number, ...cells: (Child | Child[])[]][]} rows
+ * @param {(column: string) => {href: string, order?: string} | undefined} [sorting] Where a column's head leads.
  */
-export function table(columns, rows) {
-  const kinds = columns.map((name) => name.startsWith("#") && "number");
-  const head = columns.map((name, at) => html("th", { scope: "col", class: kinds[at] }, name.replace("#", "")));
-  const body = rows.map((row) =>
+export function table(columns, rows, sorting) {
+  const kinds = columns.map((it) => [...`${it}`].flatMap((mark) => COLUMN_MARKS[mark] ?? []).join(" ") || false);
+  const head = columns.map((column, at) => {
+    const label = `${column}`.replace(/^[#~@]+/, "");
+    const sort = sorting?.(label);
+    return column && html("th", { scope: "col", class: kinds[at], "aria-sort": sort?.order }, sort ? link(sort.href, label) : label);
+  });
+  const body = rows.map(([key, ...cells]) =>
     html(
       "tr",
-      {},
-      row.map((cell, at) => html("td", { class: kinds[at] }, cell)),
+      { "data-key": key },
+      cells.map((cell, at) => columns[at] && html("td", { class: kinds[at] }, cell)),
     ),
   );
-  return html(
-    "div",
-    { class: "scroll" },
-    html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", {}, body)),
-  );
+  const whole = html("table", {}, html("thead", {}, html("tr", {}, head)), html("tbody", { "data-rows": true }, body));
+  return html("div", { class: "scroll" }, whole);
 }
+
+/** @param {HTMLElement[]} rows Each with a `data-key`. */
+export const items = (rows, kind = "") => html("ol", { class: `items ${kind}`, "data-rows": true }, rows);
 
 /**
- * A lag, with a bar that compares it to the largest in its table.
- * @param {number | null} lag
- * @param {number} largest
+ * Makes cells of lags, each with a bar that compares it to the largest.
+ * @param {{lag: number | null}[]} rows
+ * @returns {(lag: number | null) => Child[]}
  */
-export function lagCell(lag, largest) {
-  if (!lag) return [faint(count(lag))];
-  const bar = html("span");
-  bar.style.width = `${Math.max(4, (100 * lag) / largest)}%`;
-  const figure = html("span", { class: "figure" }, count(lag));
-  figure.style.minWidth = `${count(largest).length}ch`;
-  return [html("span", { class: "meter", "aria-hidden": "true" }, bar), figure];
-}
-
-/** @param {number} letters */
-export const lettersCell = (letters) => (letters > 0 ? badge("bad", count(letters)) : faint("0"));
-
-/** @param {Subscription} subscription */
-export const kindOf = ({ mode, sink, subscribers }) =>
-  sink ? "webhook" : mode === "load_balance" ? words(mode) : `${mode} to ${count(subscribers)}`;
-
-/**
- * @param {Subscription[]} subscriptions
- * @param {"Topic" | "Mode"} second What the second column shows.
- */
-export function subscriptionTable(subscriptions, second) {
-  const largest = subscriptions.reduce((most, { lag }) => Math.max(most, lag ?? 0), 0);
-  return table(
-    ["Subscription", second, "#Lag", "#Dead letters"],
-    subscriptions.map((it) => [
-      [
-        link(to.subscription(it.topic, it.name), it.name),
-        ...(it.sink && it.sink.state !== "active" ? [" ", badge("warn", it.sink.state)] : []),
-      ],
-      second === "Topic" ? link(to.topic(it.topic), it.topic) : kindOf(it),
-      lagCell(it.lag, largest),
-      lettersCell(it.dead_letters),
-    ]),
-  );
-}
-
-/**
- * @param {Group[]} groups
- * @param {"Topic" | "Protocol"} second What the second column shows.
- */
-export function groupTable(groups, second) {
-  const largest = groups.reduce((most, { lag }) => Math.max(most, lag ?? 0), 0);
-  return table(
-    ["Consumer group", second, "State", "#Members", "#Lag"],
-    groups.map((it) => [
-      it.name,
-      second === "Topic" ? link(to.topic(it.topic), it.topic) : it.protocol,
-      badge(it.state === "stable" ? "good" : it.state === "empty" ? "plain" : "warn", words(it.state)),
-      count(it.members),
-      it.commits.length > 0 ? lagCell(it.lag, largest) : faint("no commit"),
-    ]),
-  );
-}
-
-/** @param {CloudEvent} event */
-function dataText({ data, data_base64 }) {
-  if (data === undefined) return data_base64 === undefined ? undefined : `(base64) ${data_base64}`;
-  try {
-    return typeof data === "string" ? data : JSON.stringify(data, null, 2);
-  } catch {
-    return "(This data nests too deeply to show.)";
-  }
-}
-
-/**
- * An event's type and id, which unfold to its attributes and data. All of it is text.
- * @param {CloudEvent} event
- * @param {Child} [inPlaceOfData]
- */
-export function eventDetails(event, inPlaceOfData) {
-  const details = html(
-    "details",
-    {},
-    html(
-      "summary",
-      { class: "clipped" },
-      html("strong", {}, event.type),
-      html("code", {}, event.id),
-      faint("from ", event.source),
-    ),
-  );
-  const unfold = () => {
-    const attributes = Object.entries(event).filter(([name]) => name !== "data" && name !== "data_base64");
-    const text = dataText(event);
-    const rest = (text?.length ?? 0) - SHOWN_CHARACTERS;
-    const shown = text?.slice(0, SHOWN_CHARACTERS) + (rest > 0 ? `\n… and ${counted(rest, "more character")}` : "");
-    details.append(
-      html(
-        "div",
-        { class: "event" },
-        html(
-          "dl",
-          {},
-          attributes.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, String(value))]),
-        ),
-        inPlaceOfData ||
-          (text === undefined ? faint("No data") : html("pre", { tabindex: 0, "aria-label": "Data" }, shown)),
-      ),
-    );
+export function lagCells(rows) {
+  const largest = rows.reduce((most, { lag }) => Math.max(most, lag ?? 0), 0);
+  return (lag) => {
+    if (!lag) return [faint(count(lag))];
+    const [bar, figure] = [html("span"), html("span", { class: "figure" }, count(lag))];
+    bar.style.width = `${Math.max(4, (100 * lag) / largest)}%`;
+    figure.style.minWidth = `${count(largest).length}ch`;
+    return [html("span", { class: "meter", "aria-hidden": "true" }, bar), figure];
   };
-  details.addEventListener("toggle", unfold, { once: true });
-  return details;
 }
 
-/** @param {CloudEvent} event */
-export const traceLink = ({ correlationid }) =>
-  correlationid !== undefined && link(to.trace(String(correlationid)), "Trace");
+/** @type {(value: number | null, format?: (value: number | null) => string) => Child} */
+export const figure = (value, format = count) => (value === null ? faint("unknown") : format(value));
 
-let toastTimer = 0;
+/** @param {[label: string, href: string | false | null][]} steps One that leads nowhere keeps its place. */
+export const pager = (steps) =>
+  html(
+    "nav",
+    { class: "pager", "aria-label": "Paging" },
+    steps.map(([label, href]) => html("a", { href: href || undefined, "data-key": label }, label)),
+  );
 
-/** @param {string} text Shown, and read out, for a few seconds. */
-export function toast(text) {
-  fixed("#toast").textContent = text;
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => fixed("#toast").replaceChildren(), 6000);
+/** @type {(query: URLSearchParams, changes: Query) => string} The address of this page with another query. */
+export const here = (query, changes) =>
+  withQuery(location.hash.split("?")[0] ?? "", { ...Object.fromEntries(query), ...changes });
+
+/**
+ * Makes the controls that narrow a list. Their values are kept in the address, so Back and a link bring them back.
+ * @param {Visit} visit
+ * @param {() => void} reload
+ * @param {string[]} paging The parameters that a change makes void.
+ */
+export function filters({ query, left }, reload, paging) {
+  /** @type {(name: string, value: string) => void} */
+  const change = (name, value) => {
+    if (left.aborted || value === (query.get(name) ?? "")) return;
+    paging.forEach((it) => query.delete(it));
+    query.set(name, value);
+    history.replaceState(history.state, "", here(query, {}));
+    reload();
+  };
+  return {
+    /** @type {(name: string, label: string) => HTMLInputElement} */
+    field(name, label) {
+      let typing = 0;
+      const input = () => {
+        clearTimeout(typing);
+        typing = setTimeout(() => change(name, made.value.trim()), TYPING_MS);
+      };
+      const value = query.get(name) ?? "";
+      const made = html("input", { type: "search", "aria-label": label, placeholder: label, spellcheck: "false", value, input });
+      return made;
+    },
+    /** @type {(name: string, label: string, choices: [value: string, label: string][]) => HTMLSelectElement} */
+    choice(name, label, choices) {
+      const made = html("select", { "aria-label": label, change: () => change(name, made.value) }, options(choices, query.get(name)));
+      return made;
+    },
+  };
+}
+
+/** @type {(choices: [value: string, label: string][], chosen: string | null) => HTMLElement[]} */
+export const options = (choices, chosen) =>
+  choices.map(([value, label]) => html("option", { value, "data-key": value, selected: value === (chosen ?? "") }, label));
+
+/** @type {(...controls: Child[]) => HTMLElement} */
+export const toolbar = (...controls) => html("div", { class: "row toolbar", role: "search" }, controls);
+
+/** @param {() => string} text */
+export function copyButton(text, label = "Copy") {
+  const click = async (/** @type {Event} */ { currentTarget: button }) => {
+    if (!(button instanceof HTMLElement)) return;
+    // Only a secure page has the clipboard.
+    const isCopied = await navigator.clipboard?.writeText(text()).then(
+      () => true,
+      () => false,
+    );
+    if (!isCopied) return void prompt("Copy this:", text());
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = label), 1500);
+  };
+  return html("button", { type: "button", class: "small", click }, label);
 }

@@ -1,138 +1,186 @@
-// One subscription with its dead letters and cursors.
+// One subscription: its state, who consumes it, its cursors and its replays.
 
-/** @import {DeadLetter, Sink, Subscription, Visit} from "./types.js" */
+/** @import {Child} from "./dom.js" */
+/** @import {Named} from "./places.js" */
+/** @import {Consumers, Replay, Sink, Subscription, Visit} from "./types.js" */
 
-import { get, url } from "./api.js";
+import { actionButton } from "./actions.js";
+import { call, get } from "./api.js";
+import { may } from "./caller.js";
+import { command, weirline } from "./commands.js";
 import { html } from "./dom.js";
-import { count, counted, duration, time } from "./format.js";
-import { letterItem, replayLetters } from "./letters.js";
+import { reasonText } from "./event.js";
+import { count, counted, duration } from "./format.js";
 import { live } from "./live.js";
-import { card, empty, faint, heading, kindOf, lagCell, link, notice, table, tiles, to } from "./parts.js";
+import { badge, card, code, dotted, empty, facts, faint, figure, footer, heading, lagCells, link, named, notice, table, tabs, tiles, when } from "./parts.js";
+import { api, to } from "./places.js";
+import { SINK_TONES, kindOf, rowOfSubscription } from "./rows.js";
 
-const LETTERS = 25;
-const CURSORS = 100;
+const [CURSORS, CONSUMERS, TOPICS] = [100, 50, 20];
 
-/** @param {Subscription} subscription */
-function cursorCard({ topic, mode, cursors }) {
-  const shown = cursors.toSorted((a, b) => (b.lag ?? 0) - (a.lag ?? 0)).slice(0, CURSORS);
-  const named = mode !== "load_balance";
-  const rows = shown.map((cursor) => [
-    ...(named ? [cursor.subscriber] : []),
-    `Partition ${cursor.partition}`,
-    cursor.holder === null ? faint(cursor.lag === null ? "Unknown" : "Nobody") : `Node ${cursor.holder}`,
-    cursor.lag ? link(to.events(topic, cursor.partition, cursor.offset), count(cursor.offset)) : count(cursor.offset),
-    count(cursor.end_offset),
-    lagCell(cursor.lag, shown[0]?.lag ?? 0),
-  ]);
-  const columns = [
-    ...(named ? ["Subscriber"] : []),
-    "Partition",
-    "Lease held by",
-    "#First unsettled",
-    "#Next offset",
-    "#Lag",
-  ];
-  const none = empty("No subscribers yet", "A subscriber gets its cursors with its first pull.");
-  const more = cursors.length > CURSORS && html("footer", {}, `These are the ${CURSORS} that are furthest behind.`);
-  return card("Cursors", null, rows.length > 0 ? table(columns, rows) : none, more);
-}
+/**
+ * The subscription that an address names. One over many topics has no topic there, and its pattern is not known yet.
+ * @type {(visit: Visit) => Named}
+ */
+export const subscriptionOf = ({ names: [topic = "", name = ""] }) => ({ topic, name, topics: topic ? null : "*" });
 
-/** @param {Subscription} subscription */
-function terms(subscription) {
-  const { ordered, max_attempts, ack_timeout_ms, filters, filter_errors, last_filter_error } = subscription;
-  const rules = [
-    kindOf(subscription),
-    ordered && "ordered",
-    counted(max_attempts, "attempt"),
-    `${duration(ack_timeout_ms)} to ack`,
-  ];
-  return html(
-    "p",
-    { class: "faint" },
-    rules.filter(Boolean).join(" · "),
-    filters.length > 0 && [" · filters ", html("code", {}, JSON.stringify(filters))],
-    filter_errors > 0 && ` · ${counted(filter_errors, "event")} passed over for a filter error: ${last_filter_error}`,
-  );
-}
+/** @param {Named} subscription */
+export const subscriptionCrumbs = ({ topic, topics }) =>
+  topics ? [link("#/subscriptions", "Subscriptions")] : [link("#/topics", "Topics"), link(to.topic(topic), topic)];
+
+/** @type {(subscription: Named, current: string) => HTMLElement[]} */
+export const subscriptionFrame = (subscription, current) => [
+  heading(subscription.name, subscriptionCrumbs(subscription)),
+  tabs(current, [["Status", to.subscription(subscription)], ["Dead letters", to.letters(subscription)]]),
+];
 
 const SINK_STATES = {
   active: "Events are sent as they come.",
-  failing: "Its latest request failed.",
-  paused: "The receiver is down or overloaded. Events wait, and it is probed until it answers.",
-  held: "It came from a backup. Events wait until the operator runs weirline restore --resume.",
-  suspended: "The receiver answered 410. Events wait until the sink is given again.",
-  revoked: "The token that set it up was revoked. Events wait until someone gives the sink again.",
+  failing: "Its latest request failed. It goes on by itself with the next that succeeds.",
+  paused: "The receiver is down or overloaded. Events wait, and it resumes by itself when a probe is answered. To try at once, give the sink again:",
+  held: "It came from a backup or through a link. Events wait until the link is promoted, or the operator releases the restore:",
+  suspended: "The receiver answered 410 Gone, and events wait. To resume, give the sink again:",
+  revoked: "The token that set it up was revoked, and events wait. To resume, give the sink again with a valid token:",
 };
 
-/** @param {Sink} sink */
-const sinkNotice = ({ url: target, state, suspended_because, last_error, last_error_at }) =>
-  notice(
-    state === "active" ? "good" : state === "suspended" ? "bad" : "warn",
+/** @type {(subscription: Subscription, sink: Sink) => HTMLElement} */
+function sinkNotice({ topic, name }, { url, state, suspended_because, last_error, last_error_at, retry_at }) {
+  const resume = state === "held" ? weirline("restore", "--resume") : weirline("subscription", "update", topic, name, "--sink", url);
+  return notice(
+    SINK_TONES[state],
     `Webhook ${state}`,
-    html("code", {}, target),
-    " ",
     SINK_STATES[suspended_because === "token_revoked" ? "revoked" : state],
-    ...(last_error_at ? [" Last error: ", last_error, faint(` · ${time(last_error_at)}`)] : []),
+    state !== "active" && state !== "failing" && command(resume),
+    facts([
+      ["URL", code(url)],
+      last_error_at !== null && ["Last error", reasonText(last_error ?? ""), faint(when(last_error_at))],
+      retry_at !== null && ["Asked to wait until", when(retry_at)],
+    ]),
   );
+}
+
+/** @param {Consumers} found */
+function consumerCard({ consumers, complete }) {
+  const hasSubscribers = consumers.some((it) => it.subscriber !== null);
+  const rows = table(
+    ["@From", hasSubscribers && "@Subscriber", "Kind", "~At node", "#Open", "~#Idle"],
+    consumers.slice(0, CONSUMERS).map((it) => [
+      [it.subscriber, it.address, it.kind].join(" "),
+      named(it.address ?? "The node itself"),
+      named(it.subscriber ?? ""),
+      it.kind,
+      it.nodes.join(", "),
+      count(it.open_deliveries),
+      it.idle_ms < 1000 ? "active" : duration(Math.round(it.idle_ms / 1000) * 1000),
+    ]),
+  );
+  const none = complete ? empty("Nobody is consuming") : empty("None at the nodes that answered");
+  const more = consumers.length > CONSUMERS && faint(`And ${count(consumers.length - CONSUMERS)} more.`);
+  return card("Consumers", !complete && badge("warn", "partial view"), rows, consumers.length === 0 && none, footer(more));
+}
+
+/** @param {Subscription} subscription */
+function cursorCard({ topic, topics, mode, cursors }) {
+  const shown = cursors.toSorted((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE)).slice(0, CURSORS);
+  const lagCell = lagCells(shown);
+  const rows = table(
+    [mode !== "load_balance" && "@Subscriber", Boolean(topics) && "@Topic", "Partition", "~Lease held by", "#First unsettled", "~#Next offset", "#Lag"],
+    shown.map(({ subscriber, topic: own = topic, partition, holder, offset, end_offset, lag }) => [
+      [subscriber, own, partition].join(" "),
+      named(subscriber ?? ""),
+      named(own, to.topic(own)),
+      `${partition}`,
+      holder === null ? faint(lag === null ? "unknown" : "nobody") : `Node ${holder}`,
+      offset < (end_offset ?? 0) && may("consume", own) ? link(to.event(own, partition, offset), count(offset)) : count(offset),
+      figure(end_offset),
+      lagCell(lag),
+    ]),
+  );
+  const none = topics && mode === "load_balance" ? empty("No topic matches yet") : empty("No subscribers yet", "A subscriber gets its cursors with its first pull.");
+  const more = cursors.length > CURSORS && faint(`The ${CURSORS} furthest behind, of ${count(cursors.length)} that the node listed.`);
+  return card("Cursors", null, rows, shown.length === 0 && none, footer(more));
+}
+
+/** @type {(subscription: Subscription, replays: Replay[]) => HTMLElement} */
+function replayCard(subscription, replays) {
+  /** @param {Replay} replay */
+  const stop = ({ id, remaining }) =>
+    actionButton({
+      key: `${api.subscription(subscription)} replay ${id}`,
+      label: "Stop",
+      name: `Stop replay ${id} of ${subscription.name}`,
+      warning: [`The events that it has not delivered, ${count(remaining)} now, will not be delivered again.`],
+      isFinal: true,
+      perform: async () => (await call(`${api.subscription(subscription)}/replays/${id}`, { method: "DELETE" }), `Stopped replay ${id}.`),
+    }, "small");
+  const moment = (/** @type {string | null} */ it) => (it && !Number.isNaN(Date.parse(it)) ? when(it) : (it ?? "the end"));
+  const mayStop = may("subscribe", subscription.topic, subscription.name);
+  return card(
+    "Replays",
+    faint("Ranges of old events, delivered again"),
+    table(
+      ["Replay", "~From", "~To", "~Only", "~#Events", "#Left", "State"],
+      replays.map((it) => [
+        it.id,
+        `${it.id}`,
+        moment(it.from),
+        moment(it.to),
+        dotted(it.topic, it.subscriber, (it.filters?.length ?? 0) > 0 && html("span", { title: JSON.stringify(it.filters) }, "filtered")),
+        figure(it.events),
+        figure(it.remaining),
+        [badge(it.state === "running" ? "first" : it.state === "done" ? "good" : "plain", it.state), " ", mayStop && it.state === "running" && stop(it)],
+      ]),
+    ),
+  );
+}
+
+/** @param {Subscription} subscription */
+function settingsCard(subscription) {
+  const { topics, matched_topics: matched = [], ordered, max_attempts, backoff_ms, ack_timeout_ms, filters } = subscription;
+  const some = dotted(...matched.slice(0, TOPICS).map((it) => link(to.topic(it), it)), matched.length > TOPICS && `and ${count(matched.length - TOPICS)} more`);
+  return card(
+    "Settings",
+    null,
+    facts([
+      ["Kind", ...dotted(kindOf(rowOfSubscription(subscription)), ordered && "ordered by key")],
+      Boolean(topics) && ["Topics", code(topics ?? ""), matched.length > 0 ? ": " : " matches none yet", ...some],
+      ["Attempts", `${count(max_attempts)}, with waits of ${backoff_ms.map(duration).join(", ") || "0 ms"}`],
+      ["Ack timeout", duration(ack_timeout_ms)],
+      filters.length > 0 && ["Filters", code(JSON.stringify(filters))],
+    ]),
+  );
+}
+
+/** @type {(loaded: [Subscription, Consumers, {replays: Replay[]}]) => Child[]} */
+function draw([subscription, consumers, { replays }]) {
+  const { lag, sink, exhausted, expired, dropped, filter_errors, last_filter_error } = subscription;
+  const { dead_letters } = rowOfSubscription(subscription);
+  const waited = consumers.oldest_unsettled_age_ms;
+  return [
+    lag === null && notice("bad", "Partial view", "A partition's leader does not answer. The lag is not known, and the other figures may be out of date."),
+    sink && sinkNotice(subscription, sink),
+    subscription.link && notice("first", "Linked", "It belongs to the link ", code(subscription.link), ", which moves its cursors."),
+    exhausted > 0 &&
+      notice("warn", "Dead letters wait", `No attempt is left for ${counted(exhausted, "unsettled event")}. If this lasts, see whether the tenant is at its quota of stored bytes.`),
+    filter_errors > 0 && notice("warn", "Filter errors", `${counted(filter_errors, "event")} passed over. The last error: ${last_filter_error}`),
+    tiles([
+      ["Lag", count(lag), Boolean(lag) && "warn"],
+      ["Oldest unsettled", waited !== null ? duration(Math.max(1, Math.round(waited / 1000)) * 1000) : consumers.complete ? "none" : "unknown"],
+      ["Dead letters", dead_letters ? link(to.letters(subscription), count(dead_letters)) : count(dead_letters), Boolean(dead_letters) && "bad"],
+      ["Expired", count(expired)],
+      ["Lost to retention", count(dropped), dropped > 0 && "bad"],
+    ]),
+    consumerCard(consumers),
+    replays.length > 0 && replayCard(subscription, replays),
+    cursorCard(subscription),
+    settingsCard(subscription),
+  ];
+}
 
 /** @param {Visit} visit */
-export function subscriptionPage({ main, names: [topic = "", name = ""], query, left }) {
-  const [path, after, id] = [url`/v1/topics/${topic}/subscriptions/${name}`, query.get("after"), query.get("id") ?? ""];
-  const address = (/** @type {string} */ wanted) => to.subscription(topic, name) + url`?id=${wanted}`;
-
-  async function load() {
-    /** @type {[Subscription, {dead_letters: DeadLetter[], next: string | null}]} */
-    const [subscription, page] = await Promise.all([
-      get(path),
-      get(path + url`/dead-letters?order=newest&event_id=${id}&max=${LETTERS}&after=${after ?? ""}`),
-    ]);
-    return { subscription, letters: page.dead_letters, next: page.next };
-  }
-
-  /** @type {(selection: object) => Promise<void>} */
-  const replay = (selection) => replayLetters(topic, name, selection).then(view.refresh);
-
-  /** @param {Awaited<ReturnType<typeof load>>} loaded */
-  function draw({ subscription, letters, next }) {
-    const { lag, dead_letters, exhausted, expired, dropped } = subscription;
-    const replayAll = () => confirm(`Deliver ${counted(dead_letters, "dead letter")} to ${name} again?`) && replay({});
-    const pages = [after && link(address(id), "Newest"), next && link(address(id) + url`&after=${next}`, "Older")];
-    const items = letters.map((letter) => letterItem(topic, name, letter, replay));
-    const none = id
-      ? empty("None has this event id", link(to.subscription(topic, name), "Show all"))
-      : empty(after ? "No more" : "None", "An event lands here when its last attempt fails.");
-    return [
-      terms(subscription),
-      subscription.sink && sinkNotice(subscription.sink),
-      exhausted > 0 &&
-        notice(
-          "warn",
-          "Dead letters wait",
-          `No attempt is left for ${counted(exhausted, "unsettled event")}. If this lasts, see whether the tenant is at its quota of stored bytes.`,
-        ),
-      tiles([
-        ["Lag", count(lag), lag !== 0 && "warn"],
-        ["Dead letters", count(dead_letters), dead_letters > 0 && "bad"],
-        ["Expired", count(expired)],
-        ["Lost to retention", count(dropped), dropped > 0 && "bad"],
-      ]),
-      card(
-        "Dead letters",
-        dead_letters > 0 && !id && html("button", { class: "primary", click: replayAll }, "Replay all"),
-        items.length > 0 ? html("ol", { class: "items" }, items) : none,
-        pages.some(Boolean) && html("footer", { class: "row" }, pages),
-      ),
-      cursorCard(subscription),
-    ];
-  }
-
-  const view = live(left, 2000, load, draw);
-  const label = "Find a dead letter by event id";
-  const field = html("input", { type: "search", "aria-label": label, placeholder: label, value: id });
-  const submit = (/** @type {Event} */ event) => {
-    event.preventDefault();
-    location.hash = address(field.value);
-  };
-  const form = html("form", { class: "row", submit }, field, html("button", {}, "Find"));
-  main.append(heading(name, [link("#/topics", "Topics"), link(to.topic(topic), topic)], form), view.element);
+export function subscriptionPage(visit) {
+  const subscription = subscriptionOf(visit);
+  const path = api.subscription(subscription);
+  const load = () => Promise.all([get(path), get(`${path}/consumers`), get(`${path}/replays`)]);
+  visit.main.append(...subscriptionFrame(subscription, "Status"), live(visit.left, { everyMs: 2000 }, load, draw).element);
 }

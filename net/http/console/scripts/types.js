@@ -1,7 +1,11 @@
 // The parts of the API's answers that the console reads. /openapi.json describes them in full.
 
 /**
- * @typedef {{id: string, source: string, type: string, [attribute: string]: unknown}} CloudEvent
+ * @typedef {object} Caller
+ * @property {string} tenant
+ * @property {boolean} operator
+ * @property {boolean} monitor
+ * @property {{topics: string, actions: string[], subscriptions?: string | null}[]} grants
  *
  * @typedef {object} ClusterNode
  * @property {number} id
@@ -37,15 +41,30 @@
  * @property {number | null} stored_bytes
  * @property {boolean} [full]
  * @property {string} [problem]
+ * @property {number} [compacted_offset]
+ * @property {number} [archived_offset]
+ * @property {number} [archived_bytes]
  *
  * @typedef {object} Topic
  * @property {string} name
  * @property {number} partitions
  * @property {number} replicas
  * @property {number | null} retention_ms
+ * @property {number | null} retention_bytes
+ * @property {string} on_full
+ * @property {number} dedup_window_ms
+ * @property {string[]} required_attributes
+ * @property {string} order
+ * @property {number | null} [local_retention_ms]
+ * @property {boolean} [compact]
+ * @property {boolean} [expire_keys]
+ * @property {number} [delete_retention_ms]
+ * @property {string} [link]
+ * @property {{partitions: number, at: string}[]} [growths]
  * @property {Partition[]} [partition_states]
  *
  * @typedef {object} Cursor
+ * @property {string} [topic]
  * @property {string | null} subscriber
  * @property {number} partition
  * @property {number} offset
@@ -53,12 +72,15 @@
  * @property {number | null} lag
  * @property {number | null} holder
  *
+ * @typedef {"active" | "failing" | "paused" | "suspended" | "held"} SinkState
+ *
  * @typedef {object} Sink
  * @property {string} url
- * @property {"active" | "failing" | "paused" | "suspended" | "held"} state
+ * @property {SinkState} state
  * @property {"gone" | "token_revoked" | null} suspended_because
  * @property {string | null} last_error
  * @property {string | null} last_error_at
+ * @property {string | null} retry_at
  *
  * @typedef {object} Subscription
  * @property {string} name
@@ -78,6 +100,10 @@
  * @property {number} expired
  * @property {number} dropped
  * @property {Cursor[]} cursors
+ * @property {number[]} backoff_ms
+ * @property {string | null} [topics]
+ * @property {string[]} [matched_topics]
+ * @property {string} [link]
  *
  * @typedef {object} Group
  * @property {string} name
@@ -86,18 +112,96 @@
  * @property {string} state
  * @property {number} members
  * @property {number | null} lag
- * @property {unknown[]} commits
+ * @property {{partition: number, offset: number, end_offset: number | null, lag: number | null}[]} commits
  *
- * @typedef {{events: {offset: number, event: CloudEvent}[], next_offset: number}} EventPage
+ * @typedef {object} TopicRow
+ * @property {Topic} topic
+ * @property {number} unavailable_partitions
+ * @property {number} full_partitions
+ * @property {number} under_replicated_partitions
+ * @property {number | null} events
+ * @property {number | null} stored_bytes
+ * @property {number} subscriptions
+ * @property {number | null} lag
+ * @property {number | null} dead_letters
+ * @property {number} troubled_sinks
+ *
+ * @typedef {object} SubscriptionRow
+ * @property {string} name
+ * @property {string} topic
+ * @property {string | null} [topics]
+ * @property {string} [link]
+ * @property {string | null} mode
+ * @property {SinkState | null} sink_state
+ * @property {string | null} group_state
+ * @property {number} subscribers
+ * @property {number | null} lag
+ * @property {number | null} dead_letters
+ *
+ * @typedef {{topics: TopicRow[], matched: number, total: number}} TopicRows
+ * @typedef {{subscriptions: SubscriptionRow[], matched: number, total: number, complete: boolean}} SubscriptionRows
+ *
+ * @typedef {object} Consumer
+ * @property {string | null} subscriber
+ * @property {string} kind
+ * @property {string | null} address
+ * @property {number[]} nodes
+ * @property {number} open_deliveries
+ * @property {number} idle_ms
+ *
+ * @typedef {{consumers: Consumer[], oldest_unsettled_age_ms: number | null, complete: boolean}} Consumers
+ *
+ * @typedef {object} Replay
+ * @property {number} id
+ * @property {"running" | "done" | "cancelled"} state
+ * @property {string} from
+ * @property {string | null} to
+ * @property {unknown[] | null} filters
+ * @property {string | null} subscriber
+ * @property {string | null} topic
+ * @property {number | null} events
+ * @property {number | null} remaining
+ *
+ * @typedef {{problem: string | null, lag_events: number | null, lag_seconds: number | null}} Copying
+ * @typedef {"connecting" | "running" | "failing" | "diverged" | "held" | "suspended" | "promoted"} LinkState
+ * @typedef {{name: string, server: string, topics: string, tenant?: string | null, state: LinkState}} LinkHead
+ * @typedef {LinkHead & Copying & {mirrors: (Copying & {topic: string})[]}} Link
+ *
+ * @typedef {object} StoredEvent An `event` is always its JSON text.
+ * @property {number} partition
+ * @property {number} offset
+ * @property {string} stored_at
+ * @property {number} [data_omitted_bytes]
+ * @property {string} event
+ *
+ * @typedef {object} History
+ * @property {StoredEvent[]} events
+ * @property {string} older
+ * @property {string} newer
+ * @property {boolean} has_older
+ * @property {boolean} has_newer
+ * @property {{partition: number, reason: string}[]} gaps
+ *
+ * @typedef {{deliver_after: string, event: string}} Scheduled
+ *
+ * @typedef {object} Reasons
+ * @property {number} total
+ * @property {number} read
+ * @property {number} matched
+ * @property {number} from_sequence
+ * @property {number} until_sequence
+ * @property {{reason: string, count: number, last_time: string}[]} reasons
  *
  * @typedef {object} DeadLetter
+ * @property {number} sequence
+ * @property {string} [topic]
  * @property {number} partition
  * @property {number} offset
  * @property {number} attempts
  * @property {string} reason
  * @property {string | null} subscriber
  * @property {string} time
- * @property {CloudEvent} event
+ * @property {string} event
  *
  * @typedef {object} Delivery
  * @property {string} subscription
@@ -107,6 +211,9 @@
  * @property {number} attempts
  * @property {boolean} replayed
  * @property {string} [reason]
+ * @property {string} [retry_at]
+ * @property {number} [sequence]
+ * @property {string} [topics]
  *
  * @typedef {object} TracedEvent
  * @property {string} topic
@@ -120,11 +227,13 @@
  * @property {Delivery[]} deliveries
  * @property {number} deliveries_omitted
  * @property {number} [data_omitted_bytes]
- * @property {CloudEvent} event
+ * @property {string} event
  *
  * @typedef {object} Trace
  * @property {TracedEvent[]} events
  * @property {boolean} truncated
+ * @property {boolean} restricted
+ * @property {number} gaps_omitted
  * @property {{topic: string, partition: number, reason: string}[]} gaps
  *
  * @typedef {object} Visit What a page is given.
