@@ -38,7 +38,7 @@ pub struct Fate {
     /// Why it is a dead letter, if it is one.
     pub reason: Option<Arc<str>>,
     /// Where its record is in the dead-letter log.
-    stored_at: Option<Offset>,
+    pub stored_at: Option<Offset>,
 }
 
 impl Fate {

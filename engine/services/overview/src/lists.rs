@@ -148,7 +148,7 @@ struct TopicRow {
     events: Option<u64>,
     /// Of one replica of each partition.
     stored_bytes: Option<u64>,
-    /// The subscriptions and Kafka groups that the caller may see. The figures below are their sums.
+    /// The subscriptions and Kafka groups that the caller may see. The figures below are their sums in this topic.
     subscriptions: usize,
     lag: Option<u64>,
     dead_letters: Option<u64>,
@@ -170,7 +170,11 @@ pub struct SubscriptionRows {
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 struct SubscriptionRow {
     name: String,
+    /// Its topic, or the pattern of its topics.
     topic: String,
+    /// The pattern, if it is over many topics.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topics: Option<String>,
     /// `null` for a Kafka group.
     mode: Option<Mode>,
     /// `null` unless it is a webhook.
@@ -185,24 +189,23 @@ struct SubscriptionRow {
 }
 
 impl SubscriptionRow {
-    fn of(topic: &Topic, subscription: &Subscription, figures: &Figures, has_all_logs: bool) -> SubscriptionRow {
-        let backlog = figures.backlogs.get(&subscription.id).filter(|backlog| backlog.is_whole);
+    /// `figures` are its lag and its dead letters.
+    fn of(topic: &str, subscription: &Subscription, (lag, dead_letters): (Option<u64>, Option<u64>)) -> SubscriptionRow {
         SubscriptionRow {
             name: subscription.name.clone(),
-            topic: topic.name.clone(),
+            topic: topic.to_owned(),
+            topics: subscription.wildcard.as_ref().map(|wildcard| wildcard.pattern.clone()),
             mode: Some(subscription.config.mode),
             sink_state: subscription.sink_state(),
             group_state: None,
             subscribers: subscription.subscriber_names.len(),
-            lag: backlog.filter(|_| has_all_logs).map(|backlog| backlog.lag),
-            dead_letters: backlog.map(|backlog| backlog.dead_letters),
-        }
+            lag, dead_letters,}
     }
 
     fn of_group(group: &GroupView) -> SubscriptionRow {
         SubscriptionRow {
             name: group.name.clone(),
-            topic: group.topic.clone(),
+            topic: group.topic.clone(), topics: None,
             mode: None,
             sink_state: None,
             group_state: Some(group.state),
@@ -217,24 +220,38 @@ impl SubscriptionRow {
     }
 }
 
-/// Those of one topic that the caller may see.
-fn readers(state: &State, figures: &Figures, context: &Context, topic: &Topic) -> Vec<SubscriptionRow> {
-    let has_all_logs = topic.groups().all(|log| figures.logs.contains_key(&log));
-    let own = state.delivery.of_topic(topic.id).map(|it| SubscriptionRow::of(topic, it, figures, has_all_logs));
-    let groups = figures.groups.get(&topic.name).into_iter().flatten().map(SubscriptionRow::of_group);
-    own.chain(groups)
-        .filter(|row| context.may_within(Action::Inspect, &topic.name, Scope::Subscription(&row.name)))
-        .collect()
+fn is_seen(context: &Context, row: &SubscriptionRow) -> bool {
+    context.may_within(Action::Inspect, &row.topic, Scope::Subscription(&row.name))
 }
 
-pub(crate) fn subscriptions(
-    state: &State,
-    figures: &Figures,
-    context: &Context,
-    query: &ListQuery,
-) -> SubscriptionRows {
-    let topics = state.topics.of_tenant(context.tenant());
-    let mut all: Vec<SubscriptionRow> = topics.flat_map(|topic| readers(state, figures, context, topic)).collect();
+/// Those of one topic that the caller may see. One over many topics has only its figures in this one.
+fn readers(state: &State, figures: &Figures, context: &Context, topic: &Topic) -> Vec<SubscriptionRow> {
+    let has_all_logs = topic.groups().all(|log| figures.logs.contains_key(&log));
+    let row = |it: &Subscription| {
+        let backlog = figures.backlogs.get(&it.id).filter(|backlog| backlog.is_whole);
+        let (lag, dead_letters) = backlog.and_then(|backlog| backlog.by_topic.get(&topic.id).copied()).unzip();
+        let scope = it.wildcard.as_ref().map_or(&topic.name, |wildcard| &wildcard.pattern);
+        SubscriptionRow::of(scope, it, (lag.filter(|_| has_all_logs), dead_letters))
+    };
+    let groups = figures.groups.get(&topic.name).into_iter().flatten().map(SubscriptionRow::of_group);
+    state.delivery.reading(topic.id).map(row).chain(groups).filter(|row| is_seen(context, row)).collect()
+}
+
+/// With its figures in all its topics.
+fn over_many_topics(state: &State, figures: &Figures, subscription: &Subscription) -> Option<SubscriptionRow> {
+    let logs = subscription.logs(&state.topics);
+    let has_all_logs = logs.iter().all(|(_, log)| figures.logs.contains_key(log));
+    let backlog = figures.backlogs.get(&subscription.id).filter(|backlog| backlog.is_whole);
+    let matches_none = logs.is_empty().then_some((0, 0));
+    let (lag, dead_letters) = backlog.map(|it| (it.lag, it.dead_letters)).or(matches_none).unzip();
+    let pattern = &subscription.wildcard.as_ref()?.pattern;
+    Some(SubscriptionRow::of(pattern, subscription, (lag.filter(|_| has_all_logs), dead_letters)))
+}
+
+pub(crate) fn subscriptions(state: &State, figures: &Figures, context: &Context, query: &ListQuery) -> SubscriptionRows {
+    let own = state.topics.of_tenant(context.tenant()).flat_map(|topic| readers(state, figures, context, topic));
+    let others = state.delivery.wildcards(context.tenant()).filter_map(|it| over_many_topics(state, figures, it));
+    let mut all: Vec<SubscriptionRow> = own.filter(|row| row.topics.is_none()).chain(others.filter(|row| is_seen(context, row))).collect();
     all.sort_by(|one, other| one.name.cmp(&other.name));
     let (total, finds) = (all.len(), query.finds());
     let measured = all.into_iter().filter(|row| finds(&row.name) || finds(&row.topic)).map(|row| {

@@ -48,7 +48,9 @@ const isRepeat = (event) => event instanceof MouseEvent && event.detail > 1;
  * @returns {Promise<boolean>}
  */
 function ask({ name, warning = [], isFinal }) {
-  const answer = (/** @type {string} */ value) => (/** @type {Event} */ event) => isRepeat(event) || dialog.close(value);
+  const answer = (/** @type {string} */ value) => (/** @type {Event} */ event) =>
+    isRepeat(event) || dialog.close(value);
+  /** @type {HTMLDialogElement} */
   const dialog = html(
     "dialog",
     { class: "card", "aria-label": name },

@@ -74,7 +74,9 @@ async function load() {
  */
 function draw(now, isStale, nodes) {
   const [answered, inflow] = [samples.at(-1)?.stats.nodes.length ?? 0, rate("appended_bytes")(samples.length - 1)];
-  const doubt = isStale ? badge("plain", "out of date") : answered < nodes && badge("warn", `only ${answered} of ${counted(nodes, "node")}`);
+  const doubt = isStale
+    ? badge("plain", "out of date")
+    : answered < nodes && badge("warn", `only ${answered} of ${counted(nodes, "node")}`);
   const flow = [
     series("Published", "first", rate("appended_events")),
     series("Delivered", "second", rate("delivered_events")),
@@ -93,7 +95,11 @@ function draw(now, isStale, nodes) {
     html(
       "div",
       { class: "columns" },
-      card("Events a second", doubt || (inflow !== null && faint(`${bytes(inflow)}/s in`)), ...chart(flow, now, short, isStale)),
+      card(
+        "Events a second",
+        doubt || (inflow !== null && faint(`${bytes(inflow)}/s in`)),
+        ...chart(flow, now, short, isStale),
+      ),
       card("Publish latency", doubt || faint("until durable"), ...chart(publish, now, duration, isStale)),
       card("Delivery latency", doubt || faint("until first sent"), ...chart(delivery, now, duration, isStale)),
     ),
@@ -102,4 +108,5 @@ function draw(now, isStale, nodes) {
 
 /** @type {(left: AbortSignal, nodes: () => number) => HTMLElement} */
 export const activity = (left, nodes) =>
-  live(left, { everyMs: 1000, patienceMs: 4000 }, load, (now, staleSince) => draw(now, staleSince !== null, nodes())).element;
+  live(left, { everyMs: 1000, patienceMs: 4000 }, load, (now, staleSince) => draw(now, staleSince !== null, nodes()))
+    .element;

@@ -55,7 +55,12 @@ export function chart(all, now, format, isStale) {
         [top, top / 2, 0].map((value) => html("span", {}, format(value))),
       ),
       svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, grid, all.map(line).reverse()),
-      html("div", { class: "times row spread" }, html("span", {}, `${duration(widthMs)} ${isStale ? "before" : "ago"}`), html("span", {}, isStale ? "last answer" : "now")),
+      html(
+        "div",
+        { class: "times row spread" },
+        html("span", {}, `${duration(widthMs)} ${isStale ? "before" : "ago"}`),
+        html("span", {}, isStale ? "last answer" : "now"),
+      ),
     ),
   ];
 }

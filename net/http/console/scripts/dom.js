@@ -19,7 +19,9 @@ function listen(element, own) {
 
 /** @param {(Child | Child[])[]} children */
 const nodesOf = (children) =>
-  children.flat().flatMap((child) => (child instanceof Node ? child : child || child === 0 ? new Text(`${child}`) : []));
+  children
+    .flat()
+    .flatMap((child) => (child instanceof Node ? child : child || child === 0 ? new Text(`${child}`) : []));
 
 /**
  * @template {Element} Made

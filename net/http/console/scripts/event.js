@@ -82,7 +82,12 @@ export function eventBody(text) {
     ];
     redraw(body, [
       facts(attributes.map(([name, it]) => [name, String(it), typeof it !== "string" && faint(` (${typeof it})`)])),
-      html("div", { class: "data" }, html("div", { class: "row spread" }, faint(kind), html("div", { class: "buttons" }, buttons)), data),
+      html(
+        "div",
+        { class: "data" },
+        html("div", { class: "row spread" }, faint(kind), html("div", { class: "buttons" }, buttons)),
+        data,
+      ),
     ]);
   };
   show(false);

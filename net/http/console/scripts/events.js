@@ -9,7 +9,23 @@ import { html, redraw } from "./dom.js";
 import { eventBody, eventDetails, loadEvent, traceLink } from "./event.js";
 import { count, counted } from "./format.js";
 import { live } from "./live.js";
-import { card, dotted, empty, faint, filters, footer, heading, here, items, link, notice, options, pager, toolbar, when } from "./parts.js";
+import {
+  card,
+  dotted,
+  empty,
+  faint,
+  filters,
+  footer,
+  heading,
+  here,
+  items,
+  link,
+  notice,
+  options,
+  pager,
+  toolbar,
+  when,
+} from "./parts.js";
 import { api, to } from "./places.js";
 import { topicFrame } from "./topic.js";
 
@@ -29,7 +45,8 @@ const eventItems = (topic, events) =>
 
 /** @type {(topic: string, query: URLSearchParams, page: History) => Child[]} */
 function historyView(topic, query, { events, older, newer, has_older, has_newer, gaps }) {
-  const at = (/** @type {{before?: string, after?: string}} */ edge) => here(query, { before: null, after: null, ...edge });
+  const at = (/** @type {{before?: string, after?: string}} */ edge) =>
+    here(query, { before: null, after: null, ...edge });
   const isFollowing = !query.has("before") && !query.has("after");
   const steps = () =>
     pager([
@@ -43,7 +60,10 @@ function historyView(topic, query, { events, older, newer, has_older, has_newer,
     if (gaps.length > 0) return empty("None in the partitions that answered");
     if (query.get("search")) return empty(isCutShort ? "None so far" : "Nothing matches the filter");
     if (!isFollowing || query.get("partition")) return empty("No events here");
-    return empty("This topic holds no events", may("publish", topic) && link(`${to.topic(topic)}/publish`, "Publish one"));
+    return empty(
+      "This topic holds no events",
+      may("publish", topic) && link(`${to.topic(topic)}/publish`, "Publish one"),
+    );
   };
   const named = gaps.slice(0, 3).map(({ partition, reason }) => `Partition ${partition}: ${reason}. `);
   const state = isFollowing ? faint("Following. ", link(at({ before: newer }), "Stop")) : faint("Not following");
@@ -54,14 +74,22 @@ function historyView(topic, query, { events, older, newer, has_older, has_newer,
       html("div", { class: "row" }, state, steps()),
       eventItems(topic, events),
       events.length === 0 && none(),
-      footer(isCutShort && faint("The search has not read everything. Turn the page to go on."), events.length > 10 && steps()),
+      footer(
+        isCutShort && faint("The search has not read everything. Turn the page to go on."),
+        events.length > 10 && steps(),
+      ),
     ),
   ];
 }
 
 /** @param {Visit} visit */
 export function eventsPage(visit) {
-  const { main, names: [topic = ""], query, left } = visit;
+  const {
+    main,
+    names: [topic = ""],
+    query,
+    left,
+  } = visit;
   const path = api.topic(topic);
 
   /** @returns {Promise<{page: History} | {title: string, events: StoredEvent[], truncated?: boolean}>} */
@@ -80,7 +108,15 @@ export function eventsPage(visit) {
     if ("page" in found) return historyView(topic, query, found.page);
     const { title, events, truncated } = found;
     const more = truncated && faint(`There are more than these ${counted(events.length, "event")}.`);
-    return [card(title, faint("In all partitions"), eventItems(topic, events), events.length === 0 && empty("None is stored"), footer(more))];
+    return [
+      card(
+        title,
+        faint("In all partitions"),
+        eventItems(topic, events),
+        events.length === 0 && empty("None is stored"),
+        footer(more),
+      ),
+    ];
   });
   const { field, choice } = filters(visit, view.reload, ["before", "after"]);
   const [partitions, key] = [choice("partition", "Partition", [["", "All partitions"]]), field("key", "Find a key")];
@@ -95,7 +131,12 @@ export function eventsPage(visit) {
     // The list says what is wrong.
     () => {},
   );
-  const controls = toolbar(field("search", "Filter by text in attributes or data"), partitions, field("id", "Find an event id"), key);
+  const controls = toolbar(
+    field("search", "Filter by text in attributes or data"),
+    partitions,
+    field("id", "Find an event id"),
+    key,
+  );
   main.append(...topicFrame(topic, "Events"), controls, view.element);
 }
 
@@ -103,7 +144,11 @@ export function eventsPage(visit) {
 export function eventPage({ main, names: [topic = "", partition = "", offset = ""], left }) {
   const load = () => loadEvent({ topic, partition: Number(partition), offset: Number(offset) });
   const view = live(left, { everyMs: 30_000 }, load, ({ stored_at, event }) => [
-    card("Event", faint("Stored ", ...dotted(when(stored_at), traceLink(event))), html("div", { class: "padded" }, eventBody(event))),
+    card(
+      "Event",
+      faint("Stored ", ...dotted(when(stored_at), traceLink(event))),
+      html("div", { class: "padded" }, eventBody(event)),
+    ),
   ]);
   const above = [link("#/topics", "Topics"), link(to.topic(topic), topic), link(to.events(topic), "Events")];
   main.append(heading(`Partition ${partition}, offset ${offset}`, above), view.element);

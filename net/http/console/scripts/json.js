@@ -13,7 +13,8 @@ const nesting = (token) => (token === "{" || token === "[" ? 1 : token === "}" |
  * @param {string[]} names
  */
 function valuesOf(text, names) {
-  const [found, quoted] = [[], names.map((name) => JSON.stringify(name))];
+  const quoted = names.map((name) => JSON.stringify(name));
+  const found = [];
   let [last, name, start, depth] = ["", "", -1, 0];
   for (const { 0: token, index } of text.matchAll(TOKEN)) {
     if (!name) {

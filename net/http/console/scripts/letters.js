@@ -14,7 +14,23 @@ import { html, redraw } from "./dom.js";
 import { eventBody, eventDetails, readEvent, reasonText, traceLink } from "./event.js";
 import { count, counted } from "./format.js";
 import { live } from "./live.js";
-import { card, copyButton, dotted, empty, faint, filters, footer, heading, here, items, link, pager, table, toolbar, when } from "./parts.js";
+import {
+  card,
+  copyButton,
+  dotted,
+  empty,
+  faint,
+  filters,
+  footer,
+  heading,
+  here,
+  items,
+  link,
+  pager,
+  table,
+  toolbar,
+  when,
+} from "./parts.js";
 import { api, to } from "./places.js";
 import { subscriptionCrumbs, subscriptionFrame, subscriptionOf } from "./subscription.js";
 
@@ -50,7 +66,14 @@ export function letterActions(subscription, { sequence, subscriber }, id) {
   });
   return {
     replay: { ...both("replay"), label: "Replay", doneLabel: "Replayed", name: `Replay ${what}` },
-    purge: { ...both("purge"), label: "Purge", doneLabel: "Purged", name: `Purge ${what}`, warning: ["The dead letter is deleted for good."], isFinal: true },
+    purge: {
+      ...both("purge"),
+      label: "Purge",
+      doneLabel: "Purged",
+      name: `Purge ${what}`,
+      warning: ["The dead letter is deleted for good."],
+      isFinal: true,
+    },
   };
 }
 
@@ -117,7 +140,11 @@ function bulkButtons(subscription, query, { total, read, matched, reasons, from_
 function reasonCard(query, { total, read, matched, reasons }) {
   const only = (/** @type {string | null} */ reason) => here(query, { reason, before: null, after: null });
   const chosen = query.get("reason");
-  const shown = chosen ? reasons.filter((it) => it.reason === chosen) : query.has("every") ? reasons : reasons.slice(0, REASONS);
+  const shown = chosen
+    ? reasons.filter((it) => it.reason === chosen)
+    : query.has("every")
+      ? reasons
+      : reasons.slice(0, REASONS);
   if (shown.length === 0 && !chosen) return null;
   const rest = matched - shown.reduce((sofar, it) => sofar + it.count, 0);
   const others = !chosen && rest > 0 && `${count(rest)} with other reasons`;
@@ -128,7 +155,11 @@ function reasonCard(query, { total, read, matched, reasons }) {
       ["@Reason", "~Last", "#Dead letters"],
       shown.map(({ reason, last_time, count: many }) => [
         reason,
-        html("a", { class: "headline", href: reason ? only(reason) : undefined, title: reason }, reason || "(none given)"),
+        html(
+          "a",
+          { class: "headline", href: reason ? only(reason) : undefined, title: reason },
+          reason || "(none given)",
+        ),
         faint(when(last_time)),
         count(many),
       ]),
@@ -144,7 +175,9 @@ function reasonCard(query, { total, read, matched, reasons }) {
 async function loadPage(path, query) {
   const { search, reason, subscriber, before, after } = Object.fromEntries(query);
   // `after` is a sequence number, or `start`.
-  const edge = after ? { order: "oldest", after: after === "start" ? null : after } : { order: "newest", after: before };
+  const edge = after
+    ? { order: "oldest", after: after === "start" ? null : after }
+    : { order: "newest", after: before };
   /** @type {{dead_letters: DeadLetter[], next: string | null}} */
   const { dead_letters: found, next } = await getEvents(path, { search, reason, subscriber, max: PAGE, ...edge });
   const isCutShort = Boolean(search || reason) && next !== null && found.length < PAGE;
@@ -168,53 +201,87 @@ export function lettersPage(visit) {
     const { search, subscriber } = Object.fromEntries(query);
     /** @type {[Subscription, Awaited<ReturnType<typeof loadPage>>]} */
     const [subscription, page] = await Promise.all([get(api.subscription(named)), loadPage(path, query)]);
-    const of = JSON.stringify([search, subscriber, subscription.dead_letters, subscription.lag === 0, page.letters.map((it) => it.sequence)]);
+    const of = JSON.stringify([
+      search,
+      subscriber,
+      subscription.dead_letters,
+      subscription.lag === 0,
+      page.letters.map((it) => it.sequence),
+    ]);
     const counts = of === last?.of ? last.counts : await get(`${path}/reasons`, { search, subscriber });
     last = { of, counts };
-    const names = [...new Set(subscription.cursors.flatMap((it) => it.subscriber ?? []))].slice(0, SUGGESTED_SUBSCRIBERS);
+    const names = [...new Set(subscription.cursors.flatMap((it) => it.subscriber ?? []))].slice(
+      0,
+      SUGGESTED_SUBSCRIBERS,
+    );
     return { subscription: { ...subscription, cursors: [] }, names, page, counts: last.counts };
   }
 
-  const view = live(left, { everyMs: 2000 }, load, ({ subscription, names, page: { letters, newer, older, isCutShort }, counts }) => {
-    who.hidden = subscription.mode === "load_balance";
-    redraw(suggestions, names.map((value) => html("option", { value })));
-    const at = (/** @type {Record<string, unknown>} */ edge) => here(query, { before: null, after: null, ...edge });
-    const steps = pager([
-      ["Newest", newer !== null && at({})],
-      ["Newer", newer !== null && at({ after: String(newer) })],
-      ["Older", older !== null && at({ before: String(older) })],
-      ["Oldest", older !== null && at({ after: "start" })],
-    ]);
-    const isNarrowed = ["search", "reason", "subscriber"].some((name) => query.get(name));
-    const none = () => {
-      if (isCutShort) return empty("None so far");
-      if (newer !== null || older !== null) return empty("No more");
-      return isNarrowed ? empty("None matches", link(to.letters(named), "Show all")) : empty("None", "An event lands here when its last attempt fails.");
-    };
-    return [
-      reasonCard(query, counts),
-      card(
-        "Dead letters",
-        bulkButtons(subscription, query, counts),
-        items(letters.map((letter) => letterItem(subscription, letter))),
-        letters.length === 0 && none(),
-        footer(isCutShort && faint("The search has not read everything. Turn the page to go on."), (newer !== null || older !== null) && steps),
-      ),
-    ];
-  });
+  const view = live(
+    left,
+    { everyMs: 2000 },
+    load,
+    ({ subscription, names, page: { letters, newer, older, isCutShort }, counts }) => {
+      who.hidden = subscription.mode === "load_balance";
+      redraw(
+        suggestions,
+        names.map((value) => html("option", { value })),
+      );
+      const at = (/** @type {Record<string, unknown>} */ edge) => here(query, { before: null, after: null, ...edge });
+      const steps = pager([
+        ["Newest", newer !== null && at({})],
+        ["Newer", newer !== null && at({ after: String(newer) })],
+        ["Older", older !== null && at({ before: String(older) })],
+        ["Oldest", older !== null && at({ after: "start" })],
+      ]);
+      const isNarrowed = ["search", "reason", "subscriber"].some((name) => query.get(name));
+      const none = () => {
+        if (isCutShort) return empty("None so far");
+        if (newer !== null || older !== null) return empty("No more");
+        return isNarrowed
+          ? empty("None matches", link(to.letters(named), "Show all"))
+          : empty("None", "An event lands here when its last attempt fails.");
+      };
+      return [
+        reasonCard(query, counts),
+        card(
+          "Dead letters",
+          bulkButtons(subscription, query, counts),
+          items(letters.map((letter) => letterItem(subscription, letter))),
+          letters.length === 0 && none(),
+          footer(
+            isCutShort && faint("The search has not read everything. Turn the page to go on."),
+            (newer !== null || older !== null) && steps,
+          ),
+        ),
+      ];
+    },
+  );
   const { field } = filters(visit, view.reload, ["before", "after"]);
   const [who, suggestions] = [field("subscriber", "Subscriber"), html("datalist", { id: "subscribers" })];
   who.setAttribute("list", suggestions.id);
   who.hidden = !who.value;
-  main.append(...subscriptionFrame(named, "Dead letters"), toolbar(field("search", "Search ids, reasons, attributes and data"), who, suggestions), view.element);
+  main.append(
+    ...subscriptionFrame(named, "Dead letters"),
+    toolbar(field("search", "Search ids, reasons, attributes and data"), who, suggestions),
+    view.element,
+  );
 }
 
 /** @param {Visit} visit */
 export function letterPage(visit) {
-  const [{ main, names: [, , partition, offset], query, left }, subscription] = [visit, subscriptionOf(visit)];
-  const path = `${api.subscription(subscription)}/dead-letters/${partition}/${offset}`;
+  const [
+    {
+      main,
+      names: [, , topic, partition, offset],
+      query,
+      left,
+    },
+    subscription,
+  ] = [visit, subscriptionOf(visit)];
+  const place = { topic, partition: Number(partition), offset: Number(offset), subscriber: query.get("subscriber") };
   /** @returns {Promise<DeadLetter | null>} */
-  const load = () => getEvents(path, { subscriber: query.get("subscriber"), topic: query.get("topic") }).catch(absent);
+  const load = () => getEvents(api.letter(subscription, place)).catch(absent);
   const view = live(left, { everyMs: 2000 }, load, (letter) => [
     card(
       "Dead letter",
@@ -227,9 +294,24 @@ export function letterPage(visit) {
             html("p", { class: "faint" }, dotted(...aboutLetter(subscription, letter))),
             eventBody(letter.event),
           )
-        : empty("There is no such dead letter now", "It may have been replayed or purged.", link(to.letters(subscription), "See the others")),
+        : empty(
+            "There is no such dead letter now",
+            "It may have been replayed or purged.",
+            link(to.letters(subscription), "See the others"),
+          ),
     ),
   ]);
-  const above = [...subscriptionCrumbs(subscription), link(to.subscription(subscription), subscription.name), link(to.letters(subscription), "Dead letters")];
-  main.append(heading(`Partition ${partition}, offset ${offset}`, above, copyButton(() => location.href, "Copy the link")), view.element);
+  const above = [
+    ...subscriptionCrumbs(subscription),
+    link(to.subscription(subscription), subscription.name),
+    link(to.letters(subscription), "Dead letters"),
+  ];
+  main.append(
+    heading(
+      `Partition ${partition}, offset ${offset}`,
+      above,
+      copyButton(() => location.href, "Copy the link"),
+    ),
+    view.element,
+  );
 }

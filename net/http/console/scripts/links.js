@@ -36,7 +36,9 @@ const delay = (seconds) => (seconds === null ? "unknown" : seconds === 0 ? "0 s"
 /** @param {Link} link */
 function linkCard({ name, server, topics, tenant, state, problem, lag_events, lag_seconds, mirrors }) {
   const [[tone, meaning], isCopying] = [STATES[state], state !== "promoted"];
-  const worst = mirrors.toSorted((a, b) => Number(Boolean(b.problem)) - Number(Boolean(a.problem)) || (b.lag_events ?? 0) - (a.lag_events ?? 0));
+  const worst = mirrors.toSorted(
+    (a, b) => Number(Boolean(b.problem)) - Number(Boolean(a.problem)) || (b.lag_events ?? 0) - (a.lag_events ?? 0),
+  );
   return card(
     name,
     badge(tone, state),
@@ -45,16 +47,21 @@ function linkCard({ name, server, topics, tenant, state, problem, lag_events, la
       ["State", meaning],
       ["From", code(server), tenant && `, tenant ${tenant}`],
       ["Topics", code(topics)],
-      isCopying && ["Behind by", lag_events === null ? "unknown" : `${count(lag_events)} events, ${delay(lag_seconds)}`],
+      isCopying && [
+        "Behind by",
+        lag_events === null ? "unknown" : `${count(lag_events)} events, ${delay(lag_seconds)}`,
+      ],
     ]),
     table(
       ["@Mirror", isCopying && "#Events behind", isCopying && "#Time behind"],
-      worst.slice(0, MIRRORS).map((it) => [
-        it.topic,
-        [named(it.topic, to.topic(it.topic)), it.problem && html("p", { class: "reason" }, it.problem)],
-        figure(it.lag_events),
-        figure(it.lag_seconds, delay),
-      ]),
+      worst
+        .slice(0, MIRRORS)
+        .map((it) => [
+          it.topic,
+          [named(it.topic, to.topic(it.topic)), it.problem && html("p", { class: "reason" }, it.problem)],
+          figure(it.lag_events),
+          figure(it.lag_seconds, delay),
+        ]),
     ),
     footer(mirrors.length > MIRRORS && faint(`The ${MIRRORS} furthest behind, of ${count(mirrors.length)}.`)),
   );
@@ -62,7 +69,12 @@ function linkCard({ name, server, topics, tenant, state, problem, lag_events, la
 
 /** @param {Visit} visit */
 export function linksPage({ main, left }) {
-  const none = () => html("div", { class: "card" }, empty("No links", "A link mirrors topics of another cluster into this one. Make one with weirline link create."));
+  const none = () =>
+    html(
+      "div",
+      { class: "card" },
+      empty("No links", "A link mirrors topics of another cluster into this one. Make one with weirline link create."),
+    );
   const view = live(left, { everyMs: 2000 }, loadLinks, (links) => (links.length > 0 ? links.map(linkCard) : [none()]));
   main.append(heading("Links", [], withinGrants()), view.element);
 }

@@ -17,7 +17,14 @@ import { subscriptionTable, topicTable } from "./rows.js";
 const ROWS = 50;
 
 /** @type {Record<string, string>} */
-const SORTED_BY = { Topic: "name", Subscription: "name", Lag: "lag", "Dead letters": "dead_letters", Events: "events", Size: "bytes" };
+const SORTED_BY = {
+  Topic: "name",
+  Subscription: "name",
+  Lag: "lag",
+  "Dead letters": "dead_letters",
+  Events: "events",
+  Size: "bytes",
+};
 
 export const withinGrants = () => !may("inspect", "*") && faint("Only what this token may see");
 
@@ -41,7 +48,13 @@ function listPage(visit, { title, route, usual, sorts }, draw) {
   const sort = () => query.get("sort") || usual.sort || "worst";
   /** @type {() => Promise<Page>} */
   const load = () =>
-    get(route, { search: query.get("search"), only: query.get("only") || usual.only, sort: sort(), skip: skip(), max: ROWS });
+    get(route, {
+      search: query.get("search"),
+      only: query.get("only") || usual.only,
+      sort: sort(),
+      skip: skip(),
+      max: ROWS,
+    });
   /** @type {Sorting} */
   const sorting = (column) => {
     const by = sorts.includes(column) ? SORTED_BY[column] : undefined;
@@ -56,16 +69,36 @@ function listPage(visit, { title, route, usual, sorts }, draw) {
         ["Previous", first > 1 && here(query, { skip: Math.max(0, Math.min(skip(), matched) - ROWS) || null })],
         ["Next", last < matched && here(query, { skip: last })],
       ]);
-      const range = first <= last && faint(matched > ROWS ? `${count(first)} to ${count(last)} of ${count(matched)}` : `${count(matched)} in all`);
+      const range =
+        first <= last &&
+        faint(matched > ROWS ? `${count(first)} to ${count(last)} of ${count(matched)}` : `${count(matched)} in all`);
       const nothing = matched > 0 ? empty("No more") : query.get("search") ? empty("Nothing matches the search") : none;
-      return card(title, range, table, first > last && nothing, footer(withinGrants(), (matched > ROWS || first > 1) && steps));
+      return card(
+        title,
+        range,
+        table,
+        first > last && nothing,
+        footer(withinGrants(), (matched > ROWS || first > 1) && steps),
+      );
     }),
   );
   const { field, choice } = filters(visit, view.reload, ["skip"]);
   /** @type {[string, string][]} */
-  const orders = sorts.map((column) => [SORTED_BY[column] ?? "", `By ${SORTED_BY[column] === "name" ? "name" : column.toLowerCase()}`]);
-  const shown = !usual.only && choice("only", "Show", [["", "All"], ["troubled", "Behind or in trouble"]]);
-  const controls = toolbar(field("search", "Search by name"), shown, choice("sort", "Sort", [["", "Worst first"], ...orders]));
+  const orders = sorts.map((column) => [
+    SORTED_BY[column] ?? "",
+    `By ${SORTED_BY[column] === "name" ? "name" : column.toLowerCase()}`,
+  ]);
+  const shown =
+    !usual.only &&
+    choice("only", "Show", [
+      ["", "All"],
+      ["troubled", "Behind or in trouble"],
+    ]);
+  const controls = toolbar(
+    field("search", "Search by name"),
+    shown,
+    choice("sort", "Sort", [["", "Worst first"], ...orders]),
+  );
   main.append(heading(title, [], controls), view.element);
 }
 
@@ -75,7 +108,12 @@ const allWell = () => empty("None is behind or in trouble");
 export const topicsPage = (visit) =>
   listPage(
     visit,
-    { title: "Topics", route: "/v1/overview/topics", usual: {}, sorts: ["Topic", "Lag", "Dead letters", "Events", "Size"] },
+    {
+      title: "Topics",
+      route: "/v1/overview/topics",
+      usual: {},
+      sorts: ["Topic", "Lag", "Dead letters", "Events", "Size"],
+    },
     (/** @type {TopicRows} */ page, sorting, frame) =>
       page.total === 0 ? [gettingStarted()] : [frame(topicTable(page.topics, sorting), allWell())],
   );
@@ -89,10 +127,14 @@ const SUBSCRIPTIONS = { route: "/v1/overview/subscriptions", sorts: ["Subscripti
 
 /** @param {Visit} visit */
 export const subscriptionsPage = (visit) =>
-  listPage(visit, { ...SUBSCRIPTIONS, title: "Subscriptions", usual: {} }, (/** @type {SubscriptionRows} */ page, sorting, frame) => [
-    missingGroups(page),
-    frame(subscriptionTable(page.subscriptions, { sorting }), page.total > 0 ? allWell() : noSubscriptions()),
-  ]);
+  listPage(
+    visit,
+    { ...SUBSCRIPTIONS, title: "Subscriptions", usual: {} },
+    (/** @type {SubscriptionRows} */ page, sorting, frame) => [
+      missingGroups(page),
+      frame(subscriptionTable(page.subscriptions, { sorting }), page.total > 0 ? allWell() : noSubscriptions()),
+    ],
+  );
 
 /** @param {Visit} visit */
 export const deadLettersPage = (visit) =>
@@ -102,7 +144,10 @@ export const deadLettersPage = (visit) =>
     (/** @type {SubscriptionRows} */ page, sorting, frame) => [
       frame(
         subscriptionTable(page.subscriptions, { sorting, leadsTo: (row) => to.letters(row) }),
-        empty(may("inspect", "*") ? "None" : "None that this token may see", "An event becomes a dead letter when its last attempt fails."),
+        empty(
+          may("inspect", "*") ? "None" : "None that this token may see",
+          "An event becomes a dead letter when its last attempt fails.",
+        ),
       ),
     ],
   );

@@ -35,7 +35,7 @@ const PAGES = [
   ["/subscriptions", subscriptionsPage],
   [SUBSCRIPTION, subscriptionPage],
   [`${SUBSCRIPTION}/dead-letters`, lettersPage],
-  [`${SUBSCRIPTION}/dead-letters/(\\d+)/(\\d+)`, letterPage],
+  [`${SUBSCRIPTION}/dead-letters(?:/([^/]+))?/(\\d+)/(\\d+)`, letterPage],
   ["/dead-letters", deadLettersPage],
   ["/links", linksPage],
   ["/map", mapPage],
@@ -92,8 +92,17 @@ async function showTenant() {
   const all = caller.operator ? await call("/v1/tenants", {}).catch(() => undefined) : undefined;
   if (!all || all.tenants.length < 2) return;
   // Only the kind of page is kept, since another tenant has other topics.
-  const change = () => location.assign(`${addressIn(choice.value)}#/${/^#\/(?!trace)([\w-]*)/.exec(location.hash)?.[1] ?? ""}`);
-  const choice = html("select", { change }, options(all.tenants.map(({ name }) => [name, name]), caller.tenant));
+  const change = () =>
+    location.assign(`${addressIn(choice.value)}#/${/^#\/(?!trace)([\w-]*)/.exec(location.hash)?.[1] ?? ""}`);
+  /** @type {HTMLSelectElement} */
+  const choice = html(
+    "select",
+    { change },
+    options(
+      all.tenants.map(({ name }) => [name, name]),
+      caller.tenant,
+    ),
+  );
   redraw(fixed("#tenant"), [html("label", {}, "Tenant", choice)]);
 }
 
@@ -113,7 +122,15 @@ async function start() {
     if (status === 401) return;
     leave();
     if (status > 0 && status < 500) {
-      main.append(notice("bad", "Not allowed", messageOf(error), " ", namedTenant() && link(location.pathname, "Go to your own tenant")));
+      main.append(
+        notice(
+          "bad",
+          "Not allowed",
+          messageOf(error),
+          " ",
+          namedTenant() && link(location.pathname, "Go to your own tenant"),
+        ),
+      );
     } else {
       main.append(notice("bad", status > 0 ? "Outage" : "Cannot load", messageOf(error)));
       setTimeout(start, RETRY_MS);
@@ -125,9 +142,9 @@ function askForToken() {
   if (main.querySelector(".sign-in")) return;
   const wasSignedIn = Boolean(token.get());
   token.clear();
- caller.tenant = "";
- redraw(fixed("#tenant"), []);
- leave();
+  caller.tenant = "";
+  redraw(fixed("#tenant"), []);
+  leave();
   const field = html("input", {
     type: "password",
     "aria-label": "Token",
@@ -137,7 +154,8 @@ function askForToken() {
   });
   const tenant = html("input", {
     "aria-label": "Tenant",
-    placeholder: "Tenant (optional)", value: namedTenant(),
+    placeholder: "Tenant (optional)",
+    value: namedTenant(),
     autocomplete: "off",
   });
   const trouble = html(
@@ -148,10 +166,11 @@ function askForToken() {
   const submit = async (/** @type {Event} */ event) => {
     event.preventDefault();
     token.set(field.value.trim());
- history.replaceState(history.state, "", addressIn(tenant.value.trim()) + location.hash);
+    history.replaceState(history.state, "", addressIn(tenant.value.trim()) + location.hash);
     try {
       if (!/^[!-~]+$/.test(field.value.trim())) throw new Error("A token has only printable ASCII characters.");
-      await identify(); enter();
+      await identify();
+      enter();
     } catch (error) {
       token.clear();
       redraw(trouble, [
@@ -197,7 +216,8 @@ addEventListener("hashchange", () => {
 history.scrollRestoration = "manual";
 addEventListener("scroll", () => place.wanted || scrolled.set(place.entry, scrollY));
 addEventListener("drawn", () => place.wanted && scrollTo(0, place.wanted));
-for (const type of ["wheel", "pointerdown", "keydown"]) addEventListener(type, () => (place.wanted = 0), { passive: true });
+for (const type of ["wheel", "pointerdown", "keydown"])
+  addEventListener(type, () => (place.wanted = 0), { passive: true });
 addEventListener("keydown", (event) => {
   const isTyping = event.target instanceof HTMLInputElement || event.target instanceof HTMLTextAreaElement;
   if (event.key === "/" && !event.ctrlKey && !event.metaKey && !isTyping) {
@@ -213,8 +233,8 @@ fixed("#search").addEventListener("submit", (event) => {
 });
 fixed("#sign-out").addEventListener("click", () => {
   token.clear();
- history.replaceState(null, "", location.pathname + location.hash);
- location.reload();
+  history.replaceState(null, "", location.pathname + location.hash);
+  location.reload();
 });
 applyTheme(localStorage.getItem(THEME_KEY));
 start();

@@ -62,7 +62,12 @@ const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 9)}�
 const box = (column, row, { name, note, href, tone }) =>
   svg(
     href ? "a" : "g",
-    { href, class: tone, "data-key": `${column} ${href ?? name}`, transform: `translate(${LEFT[column]} ${TOP + row * ROW})` },
+    {
+      href,
+      class: tone,
+      "data-key": `${column} ${href ?? name}`,
+      transform: `translate(${LEFT[column]} ${TOP + row * ROW})`,
+    },
     svg("title", {}, `${name}: ${note}`),
     svg("rect", { width: BOX_WIDTH, height: BOX_HEIGHT, rx: 8 }),
     svg("text", { x: 12, y: 20 }, clip(name, 30)),
@@ -79,7 +84,11 @@ function curve([fromColumn, fromRow], [toColumn, toRow], tone) {
 /** @type {(row: SubscriptionRow) => {name: string, note: string, href: string, tone: Tone}} */
 function readerBox(it) {
   const sink = it.sink_state !== "active" && it.sink_state;
-  const notes = [sink ? `webhook ${sink}` : kindOf(it), it.lag !== 0 && `lag ${count(it.lag)}`, it.dead_letters && counted(it.dead_letters, "dead letter")];
+  const notes = [
+    sink ? `webhook ${sink}` : kindOf(it),
+    it.lag !== 0 && `lag ${count(it.lag)}`,
+    it.dead_letters && counted(it.dead_letters, "dead letter"),
+  ];
   const tone = it.dead_letters ? "bad" : it.lag === 0 && !sink ? "plain" : "warn";
   return { name: it.name, note: notes.filter(Boolean).join(" · "), href: addressOf(it), tone };
 }
@@ -97,7 +106,9 @@ function diagram(entries) {
     const more = Math.max(subscriptions.length, topic.subscriptions) - shown.length;
     if (more > 0) shown.push({ name: `${count(more)} more`, note: "not drawn", href: to.topic(name), tone: "plain" });
     const fresh = sources.filter(({ source }) => !publishers.has(source));
-    const unsaid = all ? all.length > SOURCES && { name: `${count(all.length - SOURCES)} more`, note: "not drawn" } : { name: "Unknown", note: "its events cannot be read" };
+    const unsaid = all
+      ? all.length > SOURCES && { name: `${count(all.length - SOURCES)} more`, note: "not drawn" }
+      : { name: "Unknown", note: "its events cannot be read" };
     const senders = fresh.length + Number(Boolean(unsaid));
     const middle = next + (Math.max(1, shown.length, senders) - 1) / 2;
     const first = middle - (senders - 1) / 2;
@@ -112,8 +123,19 @@ function diagram(entries) {
       boxes.push(box("source", first + fresh.length, unsaid));
     }
     const trouble = partitionTrouble(topic);
-    const notes = [trouble && trouble.textContent, topic.events === null ? "size unknown" : `${short(topic.events)} stored`, link && `mirror, by link ${link}`];
-    boxes.push(box("topic", middle, { name, note: notes.filter(Boolean).join(" · "), href: to.topic(name), tone: trouble ? "bad" : "first" }));
+    const notes = [
+      trouble && trouble.textContent,
+      topic.events === null ? "size unknown" : `${short(topic.events)} stored`,
+      link && `mirror, by link ${link}`,
+    ];
+    boxes.push(
+      box("topic", middle, {
+        name,
+        note: notes.filter(Boolean).join(" · "),
+        href: to.topic(name),
+        tone: trouble ? "bad" : "first",
+      }),
+    );
     shown.forEach((content, at) => {
       const row = middle + at - (shown.length - 1) / 2;
       curves.push(curve(["topic", middle], ["subscription", row], content.tone));
@@ -137,19 +159,32 @@ function diagram(entries) {
 /** @param {Visit} visit */
 export function mapPage(visit) {
   const { main, query, left } = visit;
-  const view = live(left, { everyMs: 10_000 }, () => load(query.get("search")), ({ topics, readers, entries }) => {
-    if (topics.total === 0) return [gettingStarted()];
-    const unlisted = topics.matched - entries.length;
-    return [
-      unlisted > 0 && notice("first", `${counted(unlisted, "topic")} left out`, `These are the ${TOPICS} worst off. Search by name to draw others.`),
-      missingGroups(readers),
-      card(
-        "Who publishes and who consumes",
-        null,
-        entries.length > 0 ? diagram(entries) : empty("Nothing matches the search"),
-        footer(faint(`Publishers are the sources of each topic's newest ${EVENTS} events.`), withinGrants()),
-      ),
-    ];
-  });
-  main.append(heading("Map", [], toolbar(filters(visit, view.reload, []).field("search", "Search topics by name"))), view.element);
+  const view = live(
+    left,
+    { everyMs: 10_000 },
+    () => load(query.get("search")),
+    ({ topics, readers, entries }) => {
+      if (topics.total === 0) return [gettingStarted()];
+      const unlisted = topics.matched - entries.length;
+      return [
+        unlisted > 0 &&
+          notice(
+            "first",
+            `${counted(unlisted, "topic")} left out`,
+            `These are the ${TOPICS} worst off. Search by name to draw others.`,
+          ),
+        missingGroups(readers),
+        card(
+          "Who publishes and who consumes",
+          null,
+          entries.length > 0 ? diagram(entries) : empty("Nothing matches the search"),
+          footer(faint(`Publishers are the sources of each topic's newest ${EVENTS} events.`), withinGrants()),
+        ),
+      ];
+    },
+  );
+  main.append(
+    heading("Map", [], toolbar(filters(visit, view.reload, []).field("search", "Search topics by name"))),
+    view.element,
+  );
 }

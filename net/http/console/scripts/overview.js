@@ -41,7 +41,8 @@ async function loadHealth() {
 
 /** @type {(found: {cluster: Cluster, faults: string[]}, staleSince: number | null) => HTMLElement} */
 function health({ cluster: { name, nodes, metadata_leader, moving_partitions }, faults }, staleSince) {
-  if (staleSince) return notice("bad", "Health unknown", `The node at ${location.host} last told it on ${time(staleSince)}.`);
+  if (staleSince)
+    return notice("bad", "Health unknown", `The node at ${location.host} last told it on ${time(staleSince)}.`);
   const moves = moving_partitions ? ` ${counted(moving_partitions, "partition")} on the move.` : "";
   if (faults.length === 0) {
     const replicas = caller.monitor ? ", and every partition has all its replicas" : "";
@@ -61,7 +62,9 @@ const nodeCard = (cluster, isStale) =>
       cluster.nodes.map((node) => [
         node.id,
         [html("strong", {}, node.id), !isStale && node.id === cluster.metadata_leader && faint(" metadata leader")],
-        isStale ? badge("plain", "unknown") : badge(node.state === "up" ? "good" : node.live ? "warn" : "bad", node.state),
+        isStale
+          ? badge("plain", "unknown")
+          : badge(node.state === "up" ? "good" : node.live ? "warn" : "bad", node.state),
         html("span", { title: `Version ${node.version}, ${counted(node.cores, "core")}` }, code(node.http)),
         figure(isStale ? null : node.leaders),
         count(node.replicas),
@@ -80,7 +83,11 @@ const loadTroubles = () =>
 /** @param {SubscriptionRows} page */
 function behindCard({ subscriptions, matched, total, complete }) {
   const whom = may("inspect", "*") ? "Every subscription" : "Every subscription that this token may see";
-  const none = !complete ? empty("Not known") : total > 0 ? empty("Nobody", `${whom} has settled all its events.`) : noSubscriptions();
+  const none = !complete
+    ? empty("Not known")
+    : total > 0
+      ? empty("Nobody", `${whom} has settled all its events.`)
+      : noSubscriptions();
   const more = matched > LISTED && link("#/subscriptions?only=troubled", `And ${count(matched - LISTED)} more`);
   return card(
     "Who is behind",
@@ -97,7 +104,8 @@ function troubles([topics, subscriptions, links]) {
   const named = broken.slice(0, CAUSES).map(({ name, state }) => `${name} is ${state}. `);
   const all = link("#/topics?only=troubled", ailing.length === LISTED ? "All of them" : "Topics");
   return [
-    broken.length > 0 && notice("warn", `${counted(broken.length, "link")} in trouble`, ...named, link("#/links", "See why")),
+    broken.length > 0 &&
+      notice("warn", `${counted(broken.length, "link")} in trouble`, ...named, link("#/links", "See why")),
     missingGroups(subscriptions),
     topics.total === 0 ? gettingStarted() : behindCard(subscriptions),
     ailing.length > 0 && card("Topics in trouble", all, topicTable(ailing)),

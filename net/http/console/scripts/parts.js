@@ -132,7 +132,10 @@ export function table(columns, rows, sorting) {
   const head = columns.map((column, at) => {
     const label = `${column}`.replace(/^[#~@]+/, "");
     const sort = sorting?.(label);
-    return column && html("th", { scope: "col", class: kinds[at], "aria-sort": sort?.order }, sort ? link(sort.href, label) : label);
+    return (
+      column &&
+      html("th", { scope: "col", class: kinds[at], "aria-sort": sort?.order }, sort ? link(sort.href, label) : label)
+    );
   });
   const body = rows.map(([key, ...cells]) =>
     html(
@@ -203,12 +206,24 @@ export function filters({ query, left }, reload, paging) {
         typing = setTimeout(() => change(name, made.value.trim()), TYPING_MS);
       };
       const value = query.get(name) ?? "";
-      const made = html("input", { type: "search", "aria-label": label, placeholder: label, spellcheck: "false", value, input });
+      const made = html("input", {
+        type: "search",
+        "aria-label": label,
+        placeholder: label,
+        spellcheck: "false",
+        value,
+        input,
+      });
       return made;
     },
     /** @type {(name: string, label: string, choices: [value: string, label: string][]) => HTMLSelectElement} */
     choice(name, label, choices) {
-      const made = html("select", { "aria-label": label, change: () => change(name, made.value) }, options(choices, query.get(name)));
+      /** @type {HTMLSelectElement} */
+      const made = html(
+        "select",
+        { "aria-label": label, change: () => change(name, made.value) },
+        options(choices, query.get(name)),
+      );
       return made;
     },
   };
@@ -216,7 +231,9 @@ export function filters({ query, left }, reload, paging) {
 
 /** @type {(choices: [value: string, label: string][], chosen: string | null) => HTMLElement[]} */
 export const options = (choices, chosen) =>
-  choices.map(([value, label]) => html("option", { value, "data-key": value, selected: value === (chosen ?? "") }, label));
+  choices.map(([value, label]) =>
+    html("option", { value, "data-key": value, selected: value === (chosen ?? "") }, label),
+  );
 
 /** @type {(...controls: Child[]) => HTMLElement} */
 export const toolbar = (...controls) => html("div", { class: "row toolbar", role: "search" }, controls);

@@ -11,7 +11,14 @@ import { url, withQuery } from "./api.js";
 const pathOf = ({ name, topic, topics }) =>
   topics ? url`/subscriptions/${name}` : url`/topics/${topic}/subscriptions/${name}`;
 
+/** @type {(subscription: Named, letter: LetterPlace) => string} */
+const letterPath = (subscription, { topic, partition, offset }) =>
+  `${pathOf(subscription)}/dead-letters${subscription.topics ? url`/${topic ?? ""}` : ""}/${partition}/${offset}`;
+
 export const api = {
+  /** @type {(subscription: Named, letter: LetterPlace) => string} */
+  letter: (subscription, letter) =>
+    withQuery(`/v1${letterPath(subscription, letter)}`, { subscriber: letter.subscriber }),
   topic: (/** @type {string} */ topic) => url`/v1/topics/${topic}`,
   subscription: (/** @type {Named} */ subscription) => `/v1${pathOf(subscription)}`,
 };
@@ -24,11 +31,8 @@ export const to = {
   /** @type {(subscription: Named, query?: Query) => string} */
   letters: (subscription, query = {}) => withQuery(`#${pathOf(subscription)}/dead-letters`, query),
   /** @type {(subscription: Named, letter: LetterPlace) => string} */
-  letter: (subscription, { subscriber, partition, offset, topic }) =>
-    withQuery(`#${pathOf(subscription)}/dead-letters/${partition}/${offset}`, {
-      subscriber,
-      topic: subscription.topics && topic,
-    }),
+  letter: (subscription, letter) =>
+    withQuery(`#${letterPath(subscription, letter)}`, { subscriber: letter.subscriber }),
   /** @type {(topic: string, query?: Query) => string} */
   events: (topic, query = {}) => withQuery(url`#/topics/${topic}/events`, query),
   /** @type {(topic: string, partition: number, offset: number) => string} */

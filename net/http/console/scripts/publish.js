@@ -24,9 +24,19 @@ function commands(topic, isNew) {
     html("h3", {}, "With the command line"),
     command(...first(weirline("topic", "create", topic)), weirline("publish", topic, "--type", TYPE, "--data", DATA)),
     html("h3", {}, "Or with curl"),
-    command(...first(curl(path, ["-X", "PUT"])), curl(`${path}/events`, ["-H", `content-type: ${STRUCTURED}`], ["-d", event])),
+    command(
+      ...first(curl(path, ["-X", "PUT"])),
+      curl(`${path}/events`, ["-H", `content-type: ${STRUCTURED}`], ["-d", event]),
+    ),
     token.get() && faint("Both read your token from ", code("WEIRLINE_TOKEN"), "."),
-    isSecure && faint("If the certificate is of your own authority, name its file in ", code("WEIRLINE_CA"), " and ", code("CURL_CA_BUNDLE"), "."),
+    isSecure &&
+      faint(
+        "If the certificate is of your own authority, name its file in ",
+        code("WEIRLINE_CA"),
+        " and ",
+        code("CURL_CA_BUNDLE"),
+        ".",
+      ),
   );
 }
 
@@ -40,6 +50,7 @@ const create = (topic) =>
 function testForm(existing) {
   const field = (value = "", required = true) => html("input", { value, required, spellcheck: "false" });
   const [name, type, key, flow] = [field(TOPIC), field(TYPE), field("", false), field("", false)];
+  /** @type {HTMLTextAreaElement} */
   const data = html("textarea", { rows: 4, spellcheck: "false", input: () => data.setCustomValidity("") }, DATA);
   const button = html("button", { class: "primary" }, existing ? "Send" : "Create the topic and send");
   const submit = async (/** @type {Event} */ event) => {
@@ -51,14 +62,25 @@ function testForm(existing) {
       data.setCustomValidity(`The data must be JSON. ${error instanceof Error ? error.message : ""}`);
       return data.reportValidity();
     }
-    const attributes = { specversion: "1.0", id, source: "/console", type: type.value, partitionkey: key.value || undefined, correlationid: flow.value || undefined };
+    const attributes = {
+      specversion: "1.0",
+      id,
+      source: "/console",
+      type: type.value,
+      partitionkey: key.value || undefined,
+      correlationid: flow.value || undefined,
+    };
     // The data goes as it was typed.
     const body = `${JSON.stringify(attributes).slice(0, -1)}${text && `,"data":${text}`}}`;
     const perform = async () => {
       button.ariaBusy = button.ariaDisabled = "true";
       try {
         if (!existing) await create(topic);
-        const { results } = await call(`${api.topic(topic)}/events`, { method: "POST", headers: { "content-type": STRUCTURED }, body });
+        const { results } = await call(`${api.topic(topic)}/events`, {
+          method: "POST",
+          headers: { "content-type": STRUCTURED },
+          body,
+        });
         if (location.hash === from) location.hash = to.events(topic);
         return `Event ${id} is in partition ${results[0].partition} of ${topic}, at offset ${results[0].offset}.`;
       } finally {
@@ -86,7 +108,12 @@ function testForm(existing) {
 
 /** @type {(title: string, topic?: string) => HTMLElement} */
 export function publishCard(title, topic) {
-  const both = html("div", { class: "columns wide padded", "data-own": true }, testForm(topic), commands(topic ?? TOPIC, !topic));
+  const both = html(
+    "div",
+    { class: "columns wide padded", "data-own": true },
+    testForm(topic),
+    commands(topic ?? TOPIC, !topic),
+  );
   return card(title, null, both);
 }
 
@@ -94,4 +121,8 @@ export function publishCard(title, topic) {
 export const gettingStarted = () =>
   may("manage", TOPIC)
     ? publishCard("No topics yet: publish your first event")
-    : html("div", { class: "card" }, empty("No topic that this token may see", "A token sees the topics that it has a grant on."));
+    : html(
+        "div",
+        { class: "card" },
+        empty("No topic that this token may see", "A token sees the topics that it has a grant on."),
+      );

@@ -15,7 +15,8 @@ import { to } from "./places.js";
 export const SINK_TONES = { active: "good", failing: "warn", paused: "warn", suspended: "bad", held: "warn" };
 
 /** @param {Group["state"]} state */
-export const groupBadge = (state) => badge(state === "stable" ? "good" : state === "empty" ? "plain" : "warn", words(state));
+export const groupBadge = (state) =>
+  badge(state === "stable" ? "good" : state === "empty" ? "plain" : "warn", words(state));
 
 /** @type {(subscription: Subscription) => SubscriptionRow} Without a lag, its dead letters may be from an old replica. */
 export const rowOfSubscription = (it) => ({
@@ -90,7 +91,9 @@ export function partitionTrouble({ unavailable_partitions, full_partitions, unde
 
 /** @param {TopicRow["topic"]} topic */
 export const traitsOf = ({ compact, local_retention_ms, link }) =>
-  [compact && "compacted", typeof local_retention_ms === "number" && "archived", link && `mirror, by link ${link}`].filter(Boolean).join(" · ");
+  [compact && "compacted", typeof local_retention_ms === "number" && "archived", link && `mirror, by link ${link}`]
+    .filter(Boolean)
+    .join(" · ");
 
 /**
  * @param {TopicRow[]} rows

@@ -12,7 +12,26 @@ import { html } from "./dom.js";
 import { reasonText } from "./event.js";
 import { count, counted, duration } from "./format.js";
 import { live } from "./live.js";
-import { badge, card, code, dotted, empty, facts, faint, figure, footer, heading, lagCells, link, named, notice, table, tabs, tiles, when } from "./parts.js";
+import {
+  badge,
+  card,
+  code,
+  dotted,
+  empty,
+  facts,
+  faint,
+  figure,
+  footer,
+  heading,
+  lagCells,
+  link,
+  named,
+  notice,
+  table,
+  tabs,
+  tiles,
+  when,
+} from "./parts.js";
 import { api, to } from "./places.js";
 import { SINK_TONES, kindOf, rowOfSubscription } from "./rows.js";
 
@@ -31,25 +50,33 @@ export const subscriptionCrumbs = ({ topic, topics }) =>
 /** @type {(subscription: Named, current: string) => HTMLElement[]} */
 export const subscriptionFrame = (subscription, current) => [
   heading(subscription.name, subscriptionCrumbs(subscription)),
-  tabs(current, [["Status", to.subscription(subscription)], ["Dead letters", to.letters(subscription)]]),
+  tabs(current, [
+    ["Status", to.subscription(subscription)],
+    ["Dead letters", to.letters(subscription)],
+  ]),
 ];
 
 const SINK_STATES = {
   active: "Events are sent as they come.",
   failing: "Its latest request failed. It goes on by itself with the next that succeeds.",
-  paused: "The receiver is down or overloaded. Events wait, and it resumes by itself when a probe is answered. To try at once, give the sink again:",
+  paused:
+    "The receiver is down or overloaded. Events wait, and it resumes by itself when a probe is answered. To try at once, give the sink again:",
   held: "It came from a backup or through a link. Events wait until the link is promoted, or the operator releases the restore:",
   suspended: "The receiver answered 410 Gone, and events wait. To resume, give the sink again:",
-  revoked: "The token that set it up was revoked, and events wait. To resume, give the sink again with a valid token:",
+  secrets_missing:
+    "A link brought it without its secrets, and events wait. To resume, give the sink again with its whole URL, secret and headers:",
+  token_revoked:
+    "The token that set it up was revoked, and events wait. To resume, give the sink again with a valid token:",
 };
 
 /** @type {(subscription: Subscription, sink: Sink) => HTMLElement} */
 function sinkNotice({ topic, name }, { url, state, suspended_because, last_error, last_error_at, retry_at }) {
-  const resume = state === "held" ? weirline("restore", "--resume") : weirline("subscription", "update", topic, name, "--sink", url);
+  const resume =
+    state === "held" ? weirline("restore", "--resume") : weirline("subscription", "update", topic, name, "--sink", url);
   return notice(
     SINK_TONES[state],
     `Webhook ${state}`,
-    SINK_STATES[suspended_because === "token_revoked" ? "revoked" : state],
+    SINK_STATES[state === "suspended" && suspended_because && suspended_because !== "gone" ? suspended_because : state],
     state !== "active" && state !== "failing" && command(resume),
     facts([
       ["URL", code(url)],
@@ -64,19 +91,27 @@ function consumerCard({ consumers, complete }) {
   const hasSubscribers = consumers.some((it) => it.subscriber !== null);
   const rows = table(
     ["@From", hasSubscribers && "@Subscriber", "Kind", "~At node", "#Open", "~#Idle"],
-    consumers.slice(0, CONSUMERS).map((it) => [
-      [it.subscriber, it.address, it.kind].join(" "),
-      named(it.address ?? "The node itself"),
-      named(it.subscriber ?? ""),
-      it.kind,
-      it.nodes.join(", "),
-      count(it.open_deliveries),
-      it.idle_ms < 1000 ? "active" : duration(Math.round(it.idle_ms / 1000) * 1000),
-    ]),
+    consumers
+      .slice(0, CONSUMERS)
+      .map((it) => [
+        [it.subscriber, it.address, it.kind].join(" "),
+        named(it.address ?? "The node itself"),
+        named(it.subscriber ?? ""),
+        it.kind,
+        it.nodes.join(", "),
+        count(it.open_deliveries),
+        it.idle_ms < 1000 ? "active" : duration(Math.round(it.idle_ms / 1000) * 1000),
+      ]),
   );
   const none = complete ? empty("Nobody is consuming") : empty("None at the nodes that answered");
   const more = consumers.length > CONSUMERS && faint(`And ${count(consumers.length - CONSUMERS)} more.`);
-  return card("Consumers", !complete && badge("warn", "partial view"), rows, consumers.length === 0 && none, footer(more));
+  return card(
+    "Consumers",
+    !complete && badge("warn", "partial view"),
+    rows,
+    consumers.length === 0 && none,
+    footer(more),
+  );
 }
 
 /** @param {Subscription} subscription */
@@ -84,20 +119,35 @@ function cursorCard({ topic, topics, mode, cursors }) {
   const shown = cursors.toSorted((a, b) => (b.lag ?? Number.MAX_VALUE) - (a.lag ?? Number.MAX_VALUE)).slice(0, CURSORS);
   const lagCell = lagCells(shown);
   const rows = table(
-    [mode !== "load_balance" && "@Subscriber", Boolean(topics) && "@Topic", "Partition", "~Lease held by", "#First unsettled", "~#Next offset", "#Lag"],
+    [
+      mode !== "load_balance" && "@Subscriber",
+      Boolean(topics) && "@Topic",
+      "Partition",
+      "~Lease held by",
+      "#First unsettled",
+      "~#Next offset",
+      "#Lag",
+    ],
     shown.map(({ subscriber, topic: own = topic, partition, holder, offset, end_offset, lag }) => [
       [subscriber, own, partition].join(" "),
       named(subscriber ?? ""),
       named(own, to.topic(own)),
       `${partition}`,
       holder === null ? faint(lag === null ? "unknown" : "nobody") : `Node ${holder}`,
-      offset < (end_offset ?? 0) && may("consume", own) ? link(to.event(own, partition, offset), count(offset)) : count(offset),
+      offset < (end_offset ?? 0) && may("consume", own)
+        ? link(to.event(own, partition, offset), count(offset))
+        : count(offset),
       figure(end_offset),
       lagCell(lag),
     ]),
   );
-  const none = topics && mode === "load_balance" ? empty("No topic matches yet") : empty("No subscribers yet", "A subscriber gets its cursors with its first pull.");
-  const more = cursors.length > CURSORS && faint(`The ${CURSORS} furthest behind, of ${count(cursors.length)} that the node listed.`);
+  const none =
+    topics && mode === "load_balance"
+      ? empty("No topic matches yet")
+      : empty("No subscribers yet", "A subscriber gets its cursors with its first pull.");
+  const more =
+    cursors.length > CURSORS &&
+    faint(`The ${CURSORS} furthest behind, of ${count(cursors.length)} that the node listed.`);
   return card("Cursors", null, rows, shown.length === 0 && none, footer(more));
 }
 
@@ -105,15 +155,22 @@ function cursorCard({ topic, topics, mode, cursors }) {
 function replayCard(subscription, replays) {
   /** @param {Replay} replay */
   const stop = ({ id, remaining }) =>
-    actionButton({
-      key: `${api.subscription(subscription)} replay ${id}`,
-      label: "Stop",
-      name: `Stop replay ${id} of ${subscription.name}`,
-      warning: [`The events that it has not delivered, ${count(remaining)} now, will not be delivered again.`],
-      isFinal: true,
-      perform: async () => (await call(`${api.subscription(subscription)}/replays/${id}`, { method: "DELETE" }), `Stopped replay ${id}.`),
-    }, "small");
-  const moment = (/** @type {string | null} */ it) => (it && !Number.isNaN(Date.parse(it)) ? when(it) : (it ?? "the end"));
+    actionButton(
+      {
+        key: `${api.subscription(subscription)} replay ${id}`,
+        label: "Stop",
+        name: `Stop replay ${id} of ${subscription.name}`,
+        warning: [`The events that it has not delivered, ${count(remaining)} now, will not be delivered again.`],
+        isFinal: true,
+        perform: async () => (
+          await call(`${api.subscription(subscription)}/replays/${id}`, { method: "DELETE" }),
+          `Stopped replay ${id}.`
+        ),
+      },
+      "small",
+    );
+  const moment = (/** @type {string | null} */ it) =>
+    it && !Number.isNaN(Date.parse(it)) ? when(it) : (it ?? "the end");
   const mayStop = may("subscribe", subscription.topic, subscription.name);
   return card(
     "Replays",
@@ -125,10 +182,18 @@ function replayCard(subscription, replays) {
         `${it.id}`,
         moment(it.from),
         moment(it.to),
-        dotted(it.topic, it.subscriber, (it.filters?.length ?? 0) > 0 && html("span", { title: JSON.stringify(it.filters) }, "filtered")),
+        dotted(
+          it.topic,
+          it.subscriber,
+          (it.filters?.length ?? 0) > 0 && html("span", { title: JSON.stringify(it.filters) }, "filtered"),
+        ),
         figure(it.events),
         figure(it.remaining),
-        [badge(it.state === "running" ? "first" : it.state === "done" ? "good" : "plain", it.state), " ", mayStop && it.state === "running" && stop(it)],
+        [
+          badge(it.state === "running" ? "first" : it.state === "done" ? "good" : "plain", it.state),
+          " ",
+          mayStop && it.state === "running" && stop(it),
+        ],
       ]),
     ),
   );
@@ -136,8 +201,19 @@ function replayCard(subscription, replays) {
 
 /** @param {Subscription} subscription */
 function settingsCard(subscription) {
-  const { topics, matched_topics: matched = [], ordered, max_attempts, backoff_ms, ack_timeout_ms, filters } = subscription;
-  const some = dotted(...matched.slice(0, TOPICS).map((it) => link(to.topic(it), it)), matched.length > TOPICS && `and ${count(matched.length - TOPICS)} more`);
+  const {
+    topics,
+    matched_topics: matched = [],
+    ordered,
+    max_attempts,
+    backoff_ms,
+    ack_timeout_ms,
+    filters,
+  } = subscription;
+  const some = dotted(
+    ...matched.slice(0, TOPICS).map((it) => link(to.topic(it), it)),
+    matched.length > TOPICS && `and ${count(matched.length - TOPICS)} more`,
+  );
   return card(
     "Settings",
     null,
@@ -157,16 +233,42 @@ function draw([subscription, consumers, { replays }]) {
   const { dead_letters } = rowOfSubscription(subscription);
   const waited = consumers.oldest_unsettled_age_ms;
   return [
-    lag === null && notice("bad", "Partial view", "A partition's leader does not answer. The lag is not known, and the other figures may be out of date."),
+    lag === null &&
+      notice(
+        "bad",
+        "Partial view",
+        "A partition's leader does not answer. The lag is not known, and the other figures may be out of date.",
+      ),
     sink && sinkNotice(subscription, sink),
-    subscription.link && notice("first", "Linked", "It belongs to the link ", code(subscription.link), ", which moves its cursors."),
+    subscription.link &&
+      notice("first", "Linked", "It belongs to the link ", code(subscription.link), ", which moves its cursors."),
     exhausted > 0 &&
-      notice("warn", "Dead letters wait", `No attempt is left for ${counted(exhausted, "unsettled event")}. If this lasts, see whether the tenant is at its quota of stored bytes.`),
-    filter_errors > 0 && notice("warn", "Filter errors", `${counted(filter_errors, "event")} passed over. The last error: ${last_filter_error}`),
+      notice(
+        "warn",
+        "Dead letters wait",
+        `No attempt is left for ${counted(exhausted, "unsettled event")}. If this lasts, see whether the tenant is at its quota of stored bytes.`,
+      ),
+    filter_errors > 0 &&
+      notice(
+        "warn",
+        "Filter errors",
+        `${counted(filter_errors, "event")} passed over. The last error: ${last_filter_error}`,
+      ),
     tiles([
       ["Lag", count(lag), Boolean(lag) && "warn"],
-      ["Oldest unsettled", waited !== null ? duration(Math.max(1, Math.round(waited / 1000)) * 1000) : consumers.complete ? "none" : "unknown"],
-      ["Dead letters", dead_letters ? link(to.letters(subscription), count(dead_letters)) : count(dead_letters), Boolean(dead_letters) && "bad"],
+      [
+        "Oldest unsettled",
+        waited !== null
+          ? duration(Math.max(1, Math.round(waited / 1000)) * 1000)
+          : consumers.complete
+            ? "none"
+            : "unknown",
+      ],
+      [
+        "Dead letters",
+        dead_letters ? link(to.letters(subscription), count(dead_letters)) : count(dead_letters),
+        Boolean(dead_letters) && "bad",
+      ],
       ["Expired", count(expired)],
       ["Lost to retention", count(dropped), dropped > 0 && "bad"],
     ]),
@@ -182,5 +284,8 @@ export function subscriptionPage(visit) {
   const subscription = subscriptionOf(visit);
   const path = api.subscription(subscription);
   const load = () => Promise.all([get(path), get(`${path}/consumers`), get(`${path}/replays`)]);
-  visit.main.append(...subscriptionFrame(subscription, "Status"), live(visit.left, { everyMs: 2000 }, load, draw).element);
+  visit.main.append(
+    ...subscriptionFrame(subscription, "Status"),
+    live(visit.left, { everyMs: 2000 }, load, draw).element,
+  );
 }

@@ -1,7 +1,7 @@
 // One topic: its subscriptions, partitions and settings, its scheduled events and schemas, and a Kafka group in it.
 
 /** @import {Child} from "./dom.js" */
-/** @import {Group, Partition, Scheduled, Subscription, SubscriptionRows, Topic, Visit} from "./types.js" */
+/** @import {Group, Partition, Scheduled, Subscription,  Topic, Visit} from "./types.js" */
 
 import { actionButton } from "./actions.js";
 import { ApiError, call, get, getEvents, withQuery } from "./api.js";
@@ -12,7 +12,28 @@ import { eventDetails, jsonBlock, readEvent } from "./event.js";
 import { bytes, count, counted, duration, total, words } from "./format.js";
 import { noSubscriptions } from "./lists.js";
 import { live } from "./live.js";
-import { badge, card, code, dotted, empty, facts, faint, figure, footer, heading, here, items, lagCells, link, notice, pager, table, tabs, tiles, when } from "./parts.js";
+import {
+  badge,
+  card,
+  code,
+  dotted,
+  empty,
+  facts,
+  faint,
+  figure,
+  footer,
+  heading,
+  here,
+  items,
+  lagCells,
+  link,
+  notice,
+  pager,
+  table,
+  tabs,
+  tiles,
+  when,
+} from "./parts.js";
 import { api, to } from "./places.js";
 import { publishCard } from "./publish.js";
 import { groupBadge, partitionTrouble, rowOfGroup, rowOfSubscription, subscriptionTable } from "./rows.js";
@@ -45,22 +66,38 @@ function partitionCard({ name, compact, local_retention_ms }, states) {
   const isArchived = typeof local_retention_ms === "number" || having((it) => it.archived_bytes) > 0;
   /** @type {(state: Partition, node: number) => Child[]} */
   const replica = ({ in_step, leader }, node) => [
-    in_step.includes(node) ? badge("good", `${node}`) : badge(leader === null ? "plain" : "warn", `${node} ${leader === null ? "unknown" : "behind"}`),
+    in_step.includes(node)
+      ? badge("good", `${node}`)
+      : badge(leader === null ? "plain" : "warn", `${node} ${leader === null ? "unknown" : "behind"}`),
     " ",
   ];
   return card(
     "Partitions",
     trouble || badge("good", "healthy"),
     table(
-      ["Partition", "Leader", "Replicas on", "~#First offset", Boolean(compact) && "~#Compacted up to", isArchived && "~#Archived up to", "#Next offset", "~#On disk", isArchived && "~#In the archive"],
+      [
+        "Partition",
+        "Leader",
+        "Replicas on",
+        "~#First offset",
+        Boolean(compact) && "~#Compacted up to",
+        isArchived && "~#On disk from",
+        "#Next offset",
+        "~#On disk",
+        isArchived && "~#In the archive",
+      ],
       states.map((it) => [
         it.partition,
-        may("consume", name) ? link(to.events(name, { partition: it.partition }), `${it.partition}`) : `${it.partition}`,
-        it.leader === null ? html("span", { title: it.problem }, badge("bad", "no answer")) : [`Node ${it.leader} `, it.full && badge("bad", "full")],
+        may("consume", name)
+          ? link(to.events(name, { partition: it.partition }), `${it.partition}`)
+          : `${it.partition}`,
+        it.leader === null
+          ? html("span", { title: it.problem }, badge("bad", "no answer"))
+          : [`Node ${it.leader} `, it.full && badge("bad", "full")],
         it.replicas.flatMap((node) => replica(it, node)),
         figure(it.start_offset),
         count(it.compacted_offset ?? 0),
-        count(it.archived_offset ?? 0),
+        figure(it.local_start_offset ?? it.start_offset),
         figure(it.end_offset),
         figure(it.stored_bytes, bytes),
         bytes(it.archived_bytes ?? 0),
@@ -71,17 +108,38 @@ function partitionCard({ name, compact, local_retention_ms }, states) {
 
 /** @param {Topic} topic */
 function settingsCard(topic) {
-  const { retention_ms, retention_bytes, local_retention_ms, compact, dedup_window_ms, required_attributes, growths = [] } = topic;
+  const {
+    retention_ms,
+    retention_bytes,
+    local_retention_ms,
+    compact,
+    dedup_window_ms,
+    required_attributes,
+    growths = [],
+  } = topic;
   const keeps = retention_ms === null || (compact && !topic.expire_keys) ? "For ever" : duration(retention_ms);
   return card(
     "Settings",
     null,
     facts([
-      ["Partitions", count(topic.partitions), ...growths.flatMap((it) => [` · grown from ${it.partitions} on `, when(it.at)])],
+      [
+        "Partitions",
+        count(topic.partitions),
+        ...growths.flatMap((it) => [` · grown from ${it.partitions} on `, when(it.at)]),
+      ],
       ["Replicas", count(topic.replicas)],
-      ["Retention", ...dotted(keeps, retention_bytes !== null && `at most ${bytes(retention_bytes)}, then ${words(topic.on_full)}`)],
-      typeof local_retention_ms === "number" && ["Archive", `Events move to the archive after ${duration(local_retention_ms)}`],
-      Boolean(compact) && ["Compaction", `Each key's last event is kept, and a deletion for ${duration(topic.delete_retention_ms ?? 0)}`],
+      [
+        "Retention",
+        ...dotted(keeps, retention_bytes !== null && `at most ${bytes(retention_bytes)}, then ${words(topic.on_full)}`),
+      ],
+      typeof local_retention_ms === "number" && [
+        "Archive",
+        `Events move to the archive after ${duration(local_retention_ms)}`,
+      ],
+      Boolean(compact) && [
+        "Compaction",
+        `Each key's last event is kept, and a deletion for ${duration(topic.delete_retention_ms ?? 0)}`,
+      ],
       ["Dedup window", dedup_window_ms > 0 ? duration(dedup_window_ms) : "Off"],
       required_attributes.length > 0 && ["Required attributes", code(required_attributes.join(", "))],
       ["Order", topic.order === "key" ? "By key" : "Within each partition"],
@@ -91,12 +149,26 @@ function settingsCard(topic) {
 
 /** @param {Topic} topic */
 function topicFigures({ compact, link: mirroredBy, local_retention_ms, partitions, partition_states: states = [] }) {
-  const events = total(states.map(({ start_offset: start, end_offset: end }) => (end === null ? null : end - (start ?? 0))));
+  const events = total(
+    states.map(({ start_offset: start, end_offset: end }) => (end === null ? null : end - (start ?? 0))),
+  );
   const archived = total(states.map((it) => it.archived_bytes ?? 0));
   const silent = states.filter(({ leader }) => leader === null);
   return [
-    silent.length > 0 && notice("bad", "Unavailable", `No leader answers for ${count(silent.length)} of its ${counted(partitions, "partition")}: ${silent[0]?.problem}.`),
-    mirroredBy && notice("first", "Mirror", "It follows another cluster through the link ", link("#/links", mirroredBy), ", and takes no publishes until that is promoted."),
+    silent.length > 0 &&
+      notice(
+        "bad",
+        "Unavailable",
+        `No leader answers for ${count(silent.length)} of its ${counted(partitions, "partition")}: ${silent[0]?.problem}.`,
+      ),
+    mirroredBy &&
+      notice(
+        "first",
+        "Mirror",
+        "It follows another cluster through the link ",
+        link("#/links", mirroredBy),
+        ", and takes no publishes until that is promoted.",
+      ),
     tiles([
       [compact ? "Events, at most" : "Events stored", count(events)],
       ["On disk, one copy", bytes(total(states.map((it) => it.stored_bytes)))],
@@ -108,19 +180,27 @@ function topicFigures({ compact, link: mirroredBy, local_retention_ms, partition
 
 /** @param {Visit} visit */
 export function topicPage({ main, names: [name = ""], left }) {
-  /** @returns {Promise<[Topic, false | Awaited<ReturnType<typeof loadReaders>>, false | SubscriptionRows]>} */
+  /** @returns {Promise<[Topic, false | Awaited<ReturnType<typeof loadReaders>>, false | {subscriptions: Subscription[]}]>} */
   const load = () =>
     Promise.all([
       get(api.topic(name)),
       may("inspect", name, null) && loadReaders(name),
-      may("inspect", name, null) && get("/v1/overview/subscriptions", { patterns_of: name }),
+      may("inspect", name, null) && get("/v1/subscriptions"),
     ]);
   const view = live(left, { everyMs: 2000 }, load, ([topic, readers, patterns]) => {
     const own = readers ? [...readers.subscriptions.map(rowOfSubscription), ...readers.groups.map(rowOfGroup)] : [];
-    const rows = [...own, ...(patterns ? patterns.subscriptions : [])];
+    const others = patterns ? patterns.subscriptions.filter((it) => it.matched_topics?.includes(name)) : [];
+    const rows = [...own, ...others.map(rowOfSubscription)];
     return [
       topicFigures(topic),
-      readers && card("Subscriptions", null, subscriptionTable(rows, { topic: false }), rows.length === 0 && noSubscriptions(name)),
+      readers &&
+        card(
+          "Subscriptions",
+          null,
+          subscriptionTable(rows, { topic: false }),
+          rows.length === 0 && noSubscriptions(name),
+          footer(others.length > 0 && faint("A subscription to a pattern has its figures in all its topics.")),
+        ),
       partitionCard(topic, topic.partition_states ?? []),
       settingsCard(topic),
     ];
@@ -142,7 +222,15 @@ function scheduledItem(topic, { event, deliver_after }) {
     return `Cancelled ${counted(cancelled, "scheduled event")}.`;
   };
   const warning = [`No event with this id from ${source} that is scheduled in ${topic} will be delivered.`];
-  const cancel = { key, label: "Cancel", doneLabel: "Cancelled", name: `Unschedule event ${id}`, warning, isFinal: true, perform };
+  const cancel = {
+    key,
+    label: "Cancel",
+    doneLabel: "Cancelled",
+    name: `Unschedule event ${id}`,
+    warning,
+    isFinal: true,
+    perform,
+  };
   return html(
     "li",
     { "data-key": key },
@@ -156,8 +244,17 @@ export function scheduledPage({ main, names: [topic = ""], query, left }) {
   /** @type {() => Promise<{events: Scheduled[], count: number, next: string | null}>} */
   const load = () => getEvents(`${api.topic(topic)}/scheduled`, { max: SCHEDULED, after: query.get("after") });
   const view = live(left, { everyMs: 3000 }, load, ({ events, count: pending, next }) => {
-    const steps = pager([["Earliest", query.has("after") && here(query, { after: null })], ["Later", next && here(query, { after: next })]]);
-    const none = pending > 0 ? empty("No more") : empty("None", html("span", {}, "An event with the attribute ", code("deliverafter"), " waits here until that time."));
+    const steps = pager([
+      ["Earliest", query.has("after") && here(query, { after: null })],
+      ["Later", next && here(query, { after: next })],
+    ]);
+    const none =
+      pending > 0
+        ? empty("No more")
+        : empty(
+            "None",
+            html("span", {}, "An event with the attribute ", code("deliverafter"), " waits here until that time."),
+          );
     return [
       card(
         "Scheduled events",
@@ -175,15 +272,30 @@ export function scheduledPage({ main, names: [topic = ""], query, left }) {
 export function schemasPage({ main, names: [topic = ""], left }) {
   /** @type {() => Promise<{schemas: {type: string, version: number, schema: string}[]}>} */
   const load = () => get(`${api.topic(topic)}/schemas`, {}, ["schema"]);
-  const example = curl(`${api.topic(topic)}/schemas/order.placed`, ["-X", "PUT"], ["-d", '{"type": "object", "required": ["total"]}']);
+  const example = curl(
+    `${api.topic(topic)}/schemas/order.placed`,
+    ["-X", "PUT"],
+    ["-d", '{"type": "object", "required": ["total"]}'],
+  );
   const view = live(left, { everyMs: 5000 }, load, ({ schemas }) => {
     const rows = schemas.map(({ type, version, schema }) => {
       const summary = html("summary", {}, html("strong", {}, type), faint(`version ${version}`));
       const details = html("details", { "data-own": true, "data-key": version }, summary, jsonBlock("Schema", schema));
       return html("li", { "data-key": type }, html("div", { class: "body" }, details));
     });
-    const none = empty("None", "With a JSON Schema for a type, events whose data does not fit it are refused.", may("manage", topic) && command(example));
-    return [card("Schemas", rows.length > 0 && faint("An event whose data does not fit is refused"), items(rows), rows.length === 0 && none)];
+    const none = empty(
+      "None",
+      "With a JSON Schema for a type, events whose data does not fit it are refused.",
+      may("manage", topic) && command(example),
+    );
+    return [
+      card(
+        "Schemas",
+        rows.length > 0 && faint("An event whose data does not fit is refused"),
+        items(rows),
+        rows.length === 0 && none,
+      ),
+    ];
   });
   main.append(...topicFrame(topic, "Schemas"), view.element);
 }
@@ -209,7 +321,13 @@ export function groupPage({ main, names: [topic = "", name = ""], left }) {
         null,
         table(
           ["Partition", "#Committed offset", "~#Next offset", "#Lag"],
-          commits.map((it) => [it.partition, `${it.partition}`, count(it.offset), figure(it.end_offset), lagCell(it.lag)]),
+          commits.map((it) => [
+            it.partition,
+            `${it.partition}`,
+            count(it.offset),
+            figure(it.end_offset),
+            lagCell(it.lag),
+          ]),
         ),
         commits.length === 0 && empty("None yet", "A group has no lag before its first commit."),
       ),

@@ -40,15 +40,26 @@ const fateOf = ({ state, outcome }) => outcome ?? state;
  */
 function deliveryView({ topic, partition, offset, event }, delivery) {
   const { subscription: name, topics, subscriber, state, attempts, replayed, reason, retry_at, sequence } = delivery;
-  const [subscription, place] = [{ name, topic, topics }, { subscriber, partition, offset, topic }];
+  const [subscription, place] = [
+    { name, topic, topics },
+    { subscriber, partition, offset, topic },
+  ];
   const [tone, fate] = FATES[fateOf(delivery)] ?? ["plain", fateOf(delivery)];
   const who = subscriber === null ? name : `${name} / ${subscriber}`;
   const text = `${who}: ${fate}${attempts > 0 ? ` after ${counted(attempts, "attempt")}` : ""}${replayed ? ", replayed" : ""}`;
-  const label = link(state === "dead_lettered" ? to.letter(subscription, place) : to.subscription(subscription), badge(tone, text));
+  const label = link(
+    state === "dead_lettered" ? to.letter(subscription, place) : to.subscription(subscription),
+    badge(tone, text),
+  );
   const key = [topics, name, subscriber].join(" ");
   if (state !== "dead_lettered" && state !== "retrying") return html("div", { "data-key": key }, label);
-  const replay = sequence !== undefined && may("subscribe", topic, name) && letterActions(subscription, { ...place, sequence }, readEvent(event).id).replay;
-  const next = retry_at && (Date.parse(retry_at) > Date.now() ? faint("Next attempt ", when(retry_at)) : faint("The next attempt is due"));
+  const replay =
+    sequence !== undefined &&
+    may("subscribe", topic, name) &&
+    letterActions(subscription, { ...place, sequence }, readEvent(event).id).replay;
+  const next =
+    retry_at &&
+    (Date.parse(retry_at) > Date.now() ? faint("Next attempt ", when(retry_at)) : faint("The next attempt is due"));
   return html(
     "div",
     { class: "failure", "data-key": key },
@@ -94,7 +105,10 @@ const tree = ({ events, gaps }, startMs) =>
         html(
           "p",
           { class: "about" },
-          dotted(link(to.event(topic, partition, offset), `${topic}, partition ${partition}, offset ${count(offset)}`), all.length + hidden === 0 && "no subscription"),
+          dotted(
+            link(to.event(topic, partition, offset), `${topic}, partition ${partition}, offset ${count(offset)}`),
+            all.length + hidden === 0 && "no subscription",
+          ),
           cause === "missing" && [" · Its cause, ", causeId(), ", is not in this trace."],
           cause === "cycle" && [" · A cycle: its cause, ", causeId(), ", follows from it."],
         ),
@@ -113,7 +127,8 @@ const tree = ({ events, gaps }, startMs) =>
 function doubts({ events, truncated, gaps, gaps_omitted, restricted }) {
   const [first, unread] = [gaps[0], gaps.length + gaps_omitted];
   const causes = [
-    first && `${counted(unread, "partition")} could not be read in full, such as partition ${first.partition} of ${first.topic}: ${first.reason}. `,
+    first &&
+      `${counted(unread, "partition")} could not be read in full, such as partition ${first.partition} of ${first.topic}: ${first.reason}. `,
     restricted && "Only the topics that this token may consume were searched. ",
     truncated && `The flow has more events than these first ${count(events.length)}. `,
     events.some((it) => it.deliveries_omitted > 0) && "Some deliveries are left out. ",
@@ -135,8 +150,13 @@ function draw(trace) {
   const [startMs, fates] = [Math.min(...times), events.flatMap(({ deliveries }) => deliveries.map(fateOf))];
   const having = (/** @type {string[]} */ ...wanted) => fates.filter((fate) => wanted.includes(fate)).length;
   // In a partial view, none seen is not none.
-  const seen = (/** @type {number} */ many) => (!partial ? count(many) : many > 0 ? `at least ${count(many)}` : "unknown");
-  const [open, unhandled, dead] = [having("waiting", "retrying"), having("expired", "purged", "skipped"), having("dead_lettered")];
+  const seen = (/** @type {number} */ many) =>
+    !partial ? count(many) : many > 0 ? `at least ${count(many)}` : "unknown";
+  const [open, unhandled, dead] = [
+    having("waiting", "retrying"),
+    having("expired", "purged", "skipped"),
+    having("dead_lettered"),
+  ];
   return [
     partial,
     tiles([
@@ -146,11 +166,18 @@ function draw(trace) {
       ["Ended without an ack", seen(unhandled), unhandled > 0 && "warn"],
       ["Dead letters", seen(dead), dead > 0 && "bad"],
     ]),
-    card("Causes and effects", faint(`From ${time(startMs)}, for ${duration(Math.max(...times) - startMs)}`), items(tree(trace, startMs), "tree")),
+    card(
+      "Causes and effects",
+      faint(`From ${time(startMs)}, for ${duration(Math.max(...times) - startMs)}`),
+      items(tree(trace, startMs), "tree"),
+    ),
   ];
 }
 
 /** @param {Visit} visit */
 export function tracePage({ main, names: [id = ""], left }) {
-  main.append(heading(id, ["Trace"]), live(left, { everyMs: 2000 }, () => getEvents(url`/v1/trace/${id}`), draw).element);
+  main.append(
+    heading(id, ["Trace"]),
+    live(left, { everyMs: 2000 }, () => getEvents(url`/v1/trace/${id}`), draw).element,
+  );
 }

@@ -42,7 +42,7 @@
  * @property {boolean} [full]
  * @property {string} [problem]
  * @property {number} [compacted_offset]
- * @property {number} [archived_offset]
+ * @property {number} [local_start_offset]
  * @property {number} [archived_bytes]
  *
  * @typedef {object} Topic
@@ -77,7 +77,7 @@
  * @typedef {object} Sink
  * @property {string} url
  * @property {SinkState} state
- * @property {"gone" | "token_revoked" | null} suspended_because
+ * @property {"gone" | "token_revoked" | "secrets_missing" | null} suspended_because
  * @property {string | null} last_error
  * @property {string | null} last_error_at
  * @property {string | null} retry_at

@@ -23,8 +23,8 @@ macro_rules! scripts {
 }
 
 const SCRIPTS: &[(&str, &str)] = scripts!(
-    "activity" "api" "catalog" "chart" "dom" "events" "format" "letters" "live" "main" "map" "overview" "parts"
-    "subscription" "topics" "trace"
+    "actions" "activity" "api" "caller" "chart" "commands" "dom" "event" "events" "format" "json" "letters" "links"
+    "lists" "live" "main" "map" "overview" "parts" "places" "publish" "rows" "subscription" "topic" "trace"
 );
 
 fn file(media_type: &'static str, text: &'static str) -> Outcome {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use weirline_broker::{Broker, Context};
 use weirline_record::{Data, Event, EventBuilder, Limits};
 use weirline_services::overview::{HistoryQuery, ListQuery, Only, Sort};
 use weirline_sim::World;
@@ -74,6 +75,21 @@ fn worst_topic_comes_first_wherever_its_name_is_and_pages_cover_the_rest_once() 
         let found = subscriptions(&world, ListQuery { only, ..ListQuery::default() });
         assert_eq!((each(&found["subscriptions"], "/name"), &found["total"]), (vec!["s".to_owned()], &json!(31)));
     }
+}
+
+#[test]
+fn subscription_over_many_topics_has_one_row_and_counts_in_each_topic_for_its_share() {
+    let world = World::builder(4).cores(2).start();
+    add_idle_topics(&world, 0..2);
+    troubled(&world);
+    let put = async |broker: Broker, context: Context| {
+        broker.subscriptions().put(&context, "*", "all", parse(json!({"topics": "*"}))).await
+    };
+    world.call(1, 0, put).unwrap();
+    let found = subscriptions(&world, ListQuery { search: Some("all".into()), ..ListQuery::default() });
+    assert_eq!(json!([found["matched"], found["subscriptions"][0]["topics"], found["subscriptions"][0]["lag"]]), json!([1, "*", 10]));
+    let rows = topics(&world, ListQuery::default())["topics"].take();
+    assert_eq!(json!([rows[0]["lag"], rows[1]["lag"], rows[1]["subscriptions"]]), json!([17, 0, 2]));
 }
 
 #[test]
