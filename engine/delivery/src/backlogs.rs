@@ -23,8 +23,8 @@ pub struct Backlog {
     pub dead_letters: u64,
     /// No cursor group was silent.
     pub is_whole: bool,
- /// The lag and the dead letters in each topic.
- pub by_topic: BTreeMap<TopicId, (u64, u64)>,
+    /// The lag and the dead letters in each topic.
+    pub by_topic: BTreeMap<TopicId, (u64, u64)>,
 }
 
 /// Each with the topic whose partitions it is about.
@@ -36,9 +36,11 @@ impl Query for SummarizeMany {
     type Answer = Vec<(SubscriptionId, TopicId, Figures)>;
 
     fn answer(self, reading: Reading<'_>) -> Self::Answer {
-        let totals = |(topic, query): (TopicId, Summarize)| query.answer(reading).into_iter().map(move |(id, summary)| (id, topic, summary.total));
+        let totals = |(topic, query): (TopicId, Summarize)| {
+            query.answer(reading).into_iter().map(move |(id, summary)| (id, topic, summary.total))
+        };
         self.0.into_iter().flat_map(totals).collect()
-}
+    }
 }
 
 /// Of every subscription to these partitions, each of which comes with the offsets that it keeps.

@@ -190,7 +190,11 @@ struct SubscriptionRow {
 
 impl SubscriptionRow {
     /// `figures` are its lag and its dead letters.
-    fn of(topic: &str, subscription: &Subscription, (lag, dead_letters): (Option<u64>, Option<u64>)) -> SubscriptionRow {
+    fn of(
+        topic: &str,
+        subscription: &Subscription,
+        (lag, dead_letters): (Option<u64>, Option<u64>),
+    ) -> SubscriptionRow {
         SubscriptionRow {
             name: subscription.name.clone(),
             topic: topic.to_owned(),
@@ -199,13 +203,16 @@ impl SubscriptionRow {
             sink_state: subscription.sink_state(),
             group_state: None,
             subscribers: subscription.subscriber_names.len(),
-            lag, dead_letters,}
+            lag,
+            dead_letters,
+        }
     }
 
     fn of_group(group: &GroupView) -> SubscriptionRow {
         SubscriptionRow {
             name: group.name.clone(),
-            topic: group.topic.clone(), topics: None,
+            topic: group.topic.clone(),
+            topics: None,
             mode: None,
             sink_state: None,
             group_state: Some(group.state),
@@ -248,10 +255,16 @@ fn over_many_topics(state: &State, figures: &Figures, subscription: &Subscriptio
     Some(SubscriptionRow::of(pattern, subscription, (lag.filter(|_| has_all_logs), dead_letters)))
 }
 
-pub(crate) fn subscriptions(state: &State, figures: &Figures, context: &Context, query: &ListQuery) -> SubscriptionRows {
+pub(crate) fn subscriptions(
+    state: &State,
+    figures: &Figures,
+    context: &Context,
+    query: &ListQuery,
+) -> SubscriptionRows {
     let own = state.topics.of_tenant(context.tenant()).flat_map(|topic| readers(state, figures, context, topic));
     let others = state.delivery.wildcards(context.tenant()).filter_map(|it| over_many_topics(state, figures, it));
-    let mut all: Vec<SubscriptionRow> = own.filter(|row| row.topics.is_none()).chain(others.filter(|row| is_seen(context, row))).collect();
+    let mut all: Vec<SubscriptionRow> =
+        own.filter(|row| row.topics.is_none()).chain(others.filter(|row| is_seen(context, row))).collect();
     all.sort_by(|one, other| one.name.cmp(&other.name));
     let (total, finds) = (all.len(), query.finds());
     let measured = all.into_iter().filter(|row| finds(&row.name) || finds(&row.topic)).map(|row| {

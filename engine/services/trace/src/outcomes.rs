@@ -66,9 +66,10 @@ pub(super) struct Delivery {
     /// Why its last attempt failed, if it is retrying or a dead letter.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
- /// That of its dead letter.
- #[serde(skip_serializing_if = "Option::is_none")]
- sequence: Option<u64>, }
+    /// That of its dead letter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sequence: Option<u64>,
+}
 
 type PartitionFates = BTreeMap<(Offset, SubscriberKey), Fate>;
 
@@ -172,7 +173,9 @@ impl Delivery {
             outcome: None,
             attempts: 0,
             replayed: false,
-            retry_at: None, reason: None, sequence: None,
+            retry_at: None,
+            reason: None,
+            sequence: None,
         }
     }
 
@@ -180,7 +183,13 @@ impl Delivery {
     fn after(self, fate: &Fate, outcome: Option<Outcome>) -> Delivery {
         let (attempts, replayed) = (fate.attempts, fate.is_replayed);
         match &fate.reason {
-            Some(reason) => Delivery { state: Stage::DeadLettered, attempts, reason: Some(reason.to_string()), sequence: fate.stored_at.map(|record| record.0), ..self },
+            Some(reason) => Delivery {
+                state: Stage::DeadLettered,
+                attempts,
+                reason: Some(reason.to_string()),
+                sequence: fate.stored_at.map(|record| record.0),
+                ..self
+            },
             None if attempts > 0 => Delivery {
                 state: Stage::Retrying,
                 attempts,

@@ -87,7 +87,10 @@ fn subscription_over_many_topics_has_one_row_and_counts_in_each_topic_for_its_sh
     };
     world.call(1, 0, put).unwrap();
     let found = subscriptions(&world, ListQuery { search: Some("all".into()), ..ListQuery::default() });
-    assert_eq!(json!([found["matched"], found["subscriptions"][0]["topics"], found["subscriptions"][0]["lag"]]), json!([1, "*", 10]));
+    assert_eq!(
+        json!([found["matched"], found["subscriptions"][0]["topics"], found["subscriptions"][0]["lag"]]),
+        json!([1, "*", 10])
+    );
     let rows = topics(&world, ListQuery::default())["topics"].take();
     assert_eq!(json!([rows[0]["lag"], rows[1]["lag"], rows[1]["subscriptions"]]), json!([17, 0, 2]));
 }
