@@ -21,6 +21,7 @@ mod rig;
 mod rows;
 mod trials;
 mod weirline;
+mod wildcards;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};

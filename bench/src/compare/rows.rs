@@ -167,6 +167,8 @@ const ROWS: &[Row] = &[
     row("events", "The same with zstd", "events-zstd.stored_bytes", Largest(&["events.stored_bytes"]), AtMost(0.25)),
     row("cores", "One subscription on two cores, the lesser core's share of the CPU", "two-cores.lesser_share", Number(1.0),
         AtLeast(0.4)),
+    row("wildcard", "One subscription over 200 topics, CPU an event / over 20", "many-topics.cpu_us",
+        Largest(&["few-topics.cpu_us"]), AtMost(1.2)),
     row("catch-up", "Beside a cold reader / ingest", "catch-up.mb_per_s", INGEST, AtLeast(0.5)),
     row("catch-up", "Beside a cold reader, p99 / ingest's", "catch-up.p99_ms", Largest(&["ingest.p99_ms"]), AtMost(3.0)),
     row("kafka", "Kafka produce, CPU a byte / QUIC ingest's", "kafka-produce.cpu_ms_per_mb",

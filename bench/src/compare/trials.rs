@@ -8,6 +8,7 @@ use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
     EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, kafka, nats, plan, weirline,
+    wildcards,
 };
 
 const SINGLE_PRODUCERS: u32 = 64;
@@ -121,6 +122,8 @@ pub(super) const TRIALS: &[Trial] = &[
     of_iggy("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain, BATCH_BYTES)),
     ours("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
     ours("consume-default-mtu", "Consume, default MTU", |rig, _| weirline::consume(&rig.at_default_mtu(), EVENT_BYTES)),
+    ours("few-topics", "One subscription over 20 topics", |rig, _| wildcards::consume(rig, 20)),
+    ours("many-topics", "The same backlog in 200 topics", |rig, _| wildcards::consume(rig, 200)),
     ours("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)).once(),
     Trial { subject: Subject::Nats, ..ours("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)).once() },
     ours("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),

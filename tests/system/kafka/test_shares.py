@@ -48,7 +48,7 @@ class Shares(Test):
         self.assertEqual(seen, Counter(range(200)))
 
     def test_release_is_a_retry_and_a_reject_or_the_last_release_a_dead_letter(self):
-        node, seen = self.node(), []
+        node, seen, records = self.node(), [], set()
         node.topic("t")
         node.call("PUT", SUBSCRIPTION, {"max_attempts": 3, "backoff_ms": [10]})
         produce(node, range(3))
@@ -58,6 +58,7 @@ class Shares(Test):
         def work():
             for message in member.poll(0.1):
                 seen.append((message.offset(), message.delivery_count()))
+                records.add((message.offset(), message.key(), tuple(message.headers()), message.timestamp()))
                 member.acknowledge(message, verdicts[message.offset()])
             self.assertEqual([error for error in member.commit_sync().values() if error], [])
             return backlog(node) == (0, 2)
@@ -71,6 +72,7 @@ class Shares(Test):
         node.call("POST", f"{SUBSCRIPTION}/dead-letters/replay", {})
         verdicts = [AcknowledgeType.ACCEPT] * 3
         wait_for("the replays to be accepted", lambda: work() or backlog(node) == (0, 0))
+        self.assertEqual(len(records), 3, "a replay has the key, the headers and the timestamp of its record")
 
     def test_groups_settings_make_its_subscription_and_change_it(self):
         node = self.node()

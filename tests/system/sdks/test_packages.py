@@ -57,6 +57,19 @@ class PythonPackage(Test):
         self.assertEqual(self.python(topic, source).finish(), [["forked"] * 3, 0])
         self.assertEqual(len({made["id"] for made in self.cluster.stored(topic).values()}), 3)
 
+    def test_consumer_and_worker_of_many_topics_are_told_each_topic(self):
+        topic = self.topic({})
+        source = """
+            client, done = weirline.Client(), threading.Event()
+            for name in ("read", "work"): client.create_subscription(topic + ".*", topic + name)
+            client.create_topic(topic + ".later", partitions=1)
+            for name in (topic, topic + ".later"): client.publish(name, EVENT)
+            say(next(client.consume(topic, "s")).topic)
+            say(next(client.consume("*", topic + "read")).topic)
+            with client.worker("*", topic + "work", lambda job: (say(job.topic), done.set())): done.wait()
+        """
+        self.assertEqual(self.python(topic, source).finish(), [topic, f"{topic}.later", f"{topic}.later"])
+
     def test_blocked_udp_is_named_before_the_connect_timeout(self):
         silent = self.enterContext(socket.socket(type=socket.SOCK_DGRAM))
         silent.bind(("127.0.0.1", 0))

@@ -118,3 +118,17 @@ test("mistakes get errors that name them, and never the token", async () => {
   await assert.rejects(new Client().publish("t", event(1, { data: 1n })), { code: "invalid_event" });
   await assert.rejects(new Client().publish("t", { type: "t" }), /"source" is missing/);
 });
+
+test("a consumer and a worker of many topics are told each topic", async () => {
+  const [client, later] = [new Client(), `${topic}.later`];
+  for (const name of ["read", "work"]) await client.createSubscription(`${topic}.*`, topic + name);
+  await client.createTopic(later, { partitions: 1 });
+  await client.createSubscription(later, "own");
+  await client.publish(later, event(1));
+  for (const consumer of [client.consume("*", `${topic}read`), client.consume(later, "own")]) {
+    assert.equal((await consumer.next()).value.topic, later);
+  }
+  const job = await new Promise((handled) => void client.worker("*", `${topic}work`, handled).start());
+  assert.equal(job.topic, later);
+  await client.close();
+});

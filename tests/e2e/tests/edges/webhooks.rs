@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use weirline_e2e::{Node, event, wait_until};
 
 use crate::receiver::{Receiver, Reply, answer, status};
-use crate::{HOOK, TOPIC, dead_letters, publish, subscribe, wait_until_settled};
+use crate::{HOOK, TOPIC, dead_letters, publish, secured, subscribe, wait_until_settled};
 
 #[test]
 fn each_mode_carries_the_event_and_the_sinks_own_headers() {
@@ -192,4 +192,18 @@ fn request_without_an_answer_fails_after_the_ack_timeout() {
     subscribe(&node, json!({"ack_timeout_ms": 3000, "max_attempts": 1, "sink": {"url": silent.url()}}));
     publish(&node, ["a"]);
     assert_eq!(dead_letters(&node, 1)[0]["reason"], "the sink did not answer in 3000 ms (ack_timeout_ms)");
+}
+
+#[test]
+fn sink_over_many_topics_is_told_each_events_topic() {
+    let (receiver, (_node, admin)) = (Receiver::start(|_| status(204)), secured());
+    admin.put("/v1/subscriptions/hook", json!({"topics": "orders.*", "sink": {"url": receiver.url()}})).expect(201);
+    for (count, topic) in [(1, "orders.eu"), (2, "orders.us")] {
+        admin.put(&format!("/v1/topics/{topic}"), json!({"partitions": 2})).expect(201);
+        admin.publish(topic, &[event("same", "k")]);
+        receiver.wait_for(count);
+    }
+    assert_eq!(receiver.seen("webhook-topic"), ["orders.eu", "orders.us"]);
+    assert_ne!(receiver.seen("webhook-id")[0], receiver.seen("webhook-id")[1]);
+    wait_until("both to be settled", || admin.get("/v1/subscriptions/hook").json()["lag"] == 0);
 }

@@ -14,8 +14,16 @@ use super::*;
 /// but to its own callers, within their grants.
 const PUBLIC: &[&str] =
     &["health", "ready", "openapi", "home", "console", "consoleWithSlash", "consoleStyle", "consoleScript"];
-const UNGRANTED: &[&str] =
-    &["getCluster", "whoami", "listTopics", "listAgents", "trace", "overviewOfTopics", "overviewOfSubscriptions"];
+const UNGRANTED: &[&str] = &[
+    "getCluster",
+    "whoami",
+    "listTopics",
+    "listSubscriptionsOverTopics",
+    "listAgents",
+    "trace",
+    "overviewOfTopics",
+    "overviewOfSubscriptions",
+];
 /// In the victim's events and names alone.
 const MARK: &str = "confidential";
 const ACTIONS: [&str; 4] = ["publish", "consume", "manage", "subscribe"];
@@ -73,7 +81,7 @@ impl Operation {
             "{topic}" => format!("orders{suffix}"),
             "{subscription}" => format!("billing{suffix}"),
             "{partition}" | "{event_offset}" => "0".to_owned(),
-            "{node}" => "1".to_owned(),
+            "{node}" | "{replay}" => "1".to_owned(),
             "{script}" => "main.js".to_owned(),
             _ if segment.starts_with('{') => format!("victim{suffix}"),
             _ => segment.to_owned(),
@@ -87,6 +95,8 @@ impl Operation {
         let body = match schema.and_then(|schema| schema.rsplit('/').next()) {
             None => return http.send(&self.method, &path, &[], b""),
             Some("SettleRequest") => json!({"delivery_ids": [delivery]}),
+            Some("ReplayRequest") => json!({"from": "earliest"}),
+            Some("SubscriptionRequest") if !self.pattern.contains("{topic}") => json!({"topics": "orders*"}),
             Some("SeekRequest") => json!({"to": "latest"}),
             Some("TopicRequest") => json!({"partitions": 1, "retention_ms": 1000}),
             Some("AgentCard") => card("intruder"),
@@ -111,6 +121,7 @@ fn victim(admin: &Http) -> (Holder, Value) {
     let victim = tenant(admin, "victim", json!({}));
     subscribe(&victim);
     victim.put(&format!("/v1/topics/{MARK}"), json!({"partitions": 1})).expect(201);
+    victim.put("/v1/subscriptions/billing", json!({"topics": "orders*"})).expect(201);
     victim.put("/v1/agents/victim", card(MARK)).expect(201);
     let mut secret = event(MARK, "k");
     secret["correlationid"] = json!("victim");

@@ -80,3 +80,37 @@ fn command_line_makes_and_shows_a_grant_on_subscriptions_and_a_senseless_one_is_
     create("orders/ship*=publish").assert_fails(1, &["subscriptions limits"]);
     create("orders/=consume").assert_fails(1, &["subscriptions must be"]);
 }
+
+#[test]
+fn subscription_over_many_topics_needs_a_grant_on_all_that_its_pattern_can_match() {
+    const ALL: &str = "/v1/subscriptions/all";
+    let (_node, admin) = start(Node::builder());
+    let (owner, stranger) = (tenant(&admin, "acme", json!({"subscriptions": 1})), tenant(&admin, "other", json!({})));
+    let holder = |topics, actions: &[&str]| issue(&admin, "acme", json!({"grants": [grant(topics, actions)]}));
+    let (narrow, wide) = (holder("orders.eu*", &["manage", "consume"]), holder("orders*", &["subscribe"]));
+    for (http, id) in [(&owner, "own"), (&stranger, "foreign")] {
+        http.put("/v1/topics/orders.eu", json!({"partitions": 1})).expect(201);
+        http.publish("orders.eu", &[weirline_e2e::event(id, "k")]);
+    }
+    // Today the narrow grant names every topic that matches. Tomorrow it would not.
+    assert_refused(&narrow.put(ALL, json!({"topics": "orders.*"})), 403, "orders.*");
+    let sink = json!({"topics": "orders.*", "sink": {"url": "https://example.com/in"}});
+    assert_refused(&wide.put(ALL, sink), 403, "consume");
+    wide.put(ALL, json!({"topics": "orders.*"})).expect(201);
+    assert_refused(&wide.put("/v1/subscriptions/more", json!({"topics": "orders.*"})), 429, "subscriptions");
+
+    narrow.put(ALL, json!({"topics": "orders.eu*", "max_attempts": 1})).expect(409);
+    for refused in [narrow.post(&format!("{ALL}/pull"), json!({})), narrow.put(ALL, json!({})), narrow.delete(ALL)] {
+        assert_refused(&refused, 403, "all the topics");
+    }
+    assert_eq!(narrow.get("/v1/subscriptions").expect(200), json!({"subscriptions": []}));
+    let pulled = holder("orders.*", &["consume"]).post(&format!("{ALL}/pull"), json!({"wait_ms": 60_000})).expect(200);
+    assert_eq!(
+        (pulled["deliveries"][0]["event"]["id"].as_str(), owner.get(ALL).json()["lag"].as_u64()),
+        (Some("own"), Some(1))
+    );
+
+    owner.delete("/v1/topics/orders.eu").expect(204);
+    admin.delete("/v1/tenants/acme").expect(204);
+    tenant(&admin, "acme", json!({})).get(ALL).expect(404);
+}

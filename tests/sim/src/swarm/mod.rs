@@ -11,6 +11,7 @@ mod recovery;
 mod sdk;
 mod sinks;
 mod stage;
+mod wildcards;
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -149,6 +150,9 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
         cluster.spawn(sinks::change_moods(stage.clone(), sink));
     }
     cluster.spawn(operator::meddle(stage.clone()));
+    if stage.plan.wildcards {
+        clients.push(cluster.spawn(wildcards::play(stage.clone())));
+    }
     if stage.plan.has_backup() {
         clients.push(cluster.spawn(backup::take(stage.clone())));
     }

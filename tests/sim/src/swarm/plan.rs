@@ -99,6 +99,8 @@ pub struct Plan {
     pub topics: Vec<TopicPlan>,
     pub seeks: bool,
     pub replays: bool,
+    /// A subscription over topics of its own, with replays of ranges.
+    pub wildcards: bool,
     /// The longest that a client rests between two requests.
     pub pace: Duration,
     pub largest_event_bytes: usize,
@@ -181,6 +183,7 @@ impl Plan {
             topics: (0..pick(random, &[1, 1, 1, 2])).map(|_| TopicPlan::new(random, nodes, topology)).collect(),
             seeks: one_in(random, 3),
             replays: random.bool(),
+            wildcards: false,
             pace: Duration::from_millis(pick(random, &[100, 250, 250, 500, 1_500])),
             largest_event_bytes: pick(random, &[64, 64, 2_000, 12_000]),
             segment_bytes: pick(random, &[32, 64, 128, 1024]) << 10,
@@ -203,6 +206,7 @@ impl Plan {
         if one_in(random, 6) && !plan.is_beyond_repair() {
             plan.restore_cores = (0..pick(random, &[1, 1, 3])).map(|_| random.u16(1..=2)).collect();
         }
+        plan.wildcards = one_in(random, 4) && !plan.is_beyond_repair();
         plan
     }
 
@@ -217,6 +221,7 @@ impl Plan {
             faults,
             respite: Duration::from_millis(500),
             victim: 1,
+            wildcards: false,
             restore_cores: Vec::new(),
             ..self.clone()
         }

@@ -26,6 +26,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan.largest_event_bytes = 64;
     plan.topics.truncate(1);
     plan.restore_cores.clear();
+    plan.wildcards = false;
     let topic = &mut plan.topics[0];
     (topic.replicas, topic.retention_ms, topic.retention_bytes) = (nodes as u32, None, None);
     plan

@@ -98,8 +98,12 @@ impl Stream {
     }
 
     fn request(node: &Node, query: &str, headers: &[&str]) -> Stream {
+        Stream::at(node, &format!("{SUBSCRIPTION}/stream?{query}"), headers)
+    }
+
+    pub fn at(node: &Node, target: &str, headers: &[&str]) -> Stream {
         let mut raw = Raw::connect(node);
-        let response = raw.head("GET", &format!("{SUBSCRIPTION}/stream?{query}"), headers).response();
+        let response = raw.head("GET", target, headers).response();
         assert_eq!((response.status, response.header("content-type")), (200, Some("text/event-stream")));
         Stream { raw, text: Vec::new() }
     }

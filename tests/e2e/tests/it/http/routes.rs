@@ -15,7 +15,50 @@ fn path_for(pattern: &str) -> String {
     let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
     let pattern = pattern.replace("{correlationid}", "flow").replace("{script}", "main.js");
     let pattern = pattern.replace("{event_offset}", "0").replace("{agent}", "a").replace("{task}", "t");
+    let pattern = pattern.replace("{replay}", "1").replace("{source_topic}", "orders");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
+}
+
+/// Makes the subscription at `path`, which reads the topic `many.a`, and deletes both again.
+fn use_every_route_of(api: &Api, path: &str, mut settings: Value) {
+    let topic = settings.get("topics").map(|_| "many.a");
+    let post = |action: &str, body: Value| api.json("POST", &format!("{path}/{action}"), body).expect(200);
+    let pull = || {
+        let next = || post("pull", json!({"subscriber": "a", "wait_ms": 1000}))["deliveries"].get(0).cloned();
+        let delivery = weirline_e2e::wait_for("a delivery", next);
+        assert_eq!(delivery["topic"].as_str(), topic);
+        json!({"delivery_ids": [delivery["delivery_id"]]})
+    };
+    api.json("PUT", "/v1/topics/many.a", json!({"partitions": 1})).expect(201);
+    api.http.publish("many.a", &[weirline_e2e::event("one", "k")]);
+    (settings["mode"], settings["max_attempts"]) = (json!("broadcast"), json!(1));
+    api.json("PUT", path, settings).expect(201);
+    api.json("PUT", path, api.get(path)).expect(200);
+    api.json("PUT", &format!("{path}/subscribers/a"), json!({})).expect(201);
+    assert_eq!(api.get(&format!("{path}/subscribers"))["subscribers"][0], api.get(&format!("{path}/subscribers/a")));
+    let delivery = pull();
+    assert_eq!(api.get(&format!("{path}/consumers"))["consumers"][0]["open_deliveries"], 1);
+    for action in ["extend", "release", "ack"] {
+        assert_eq!(post(action, delivery.clone())["results"][0]["status"], "ok");
+    }
+
+    assert_eq!(post("replays", json!({"from": "earliest"}))["events"], 1);
+    assert_eq!(api.get(&format!("{path}/replays"))["replays"][0], api.get(&format!("{path}/replays/1")));
+    post("nack", pull());
+    weirline_e2e::wait_until("a dead letter", || api.get(path)["dead_letters"] == 1);
+    assert_eq!(api.bare("DELETE", &format!("{path}/replays/1")).expect(200)["state"], "done");
+    assert_problem(&api.bare("GET", &format!("{path}/replays/2")), 404, "not_found", "replay");
+    let (letters, within) = (format!("{path}/dead-letters"), topic.map_or("", |_| "/many.a"));
+    assert_eq!(api.get(&letters)["dead_letters"][0], api.get(&format!("{letters}{within}/0/0?subscriber=a")));
+    assert_eq!(api.get(&format!("{letters}/reasons"))["total"], 1);
+    for action in ["dead-letters/replay", "dead-letters/purge"] {
+        post(action, json!({"topic": "many.a", "offsets": [9]}));
+    }
+    assert_eq!(api.bare("DELETE", &letters).expect(200), json!({"purged": 1}));
+    assert_eq!(post("seek", json!({"to": "earliest"}))["cursors"][0]["topic"].as_str(), topic);
+    for deleted in [&format!("{path}/subscribers/a"), path, "/v1/topics/many.a"] {
+        api.bare("DELETE", deleted).expect(204);
+    }
 }
 
 #[test]
@@ -109,6 +152,10 @@ fn every_route_answers_as_the_document_says() {
     }
     api.bare("DELETE", "/v1/agents/a").expect(204);
 
+    use_every_route_of(&api, "/v1/subscriptions/everything", json!({"topics": "many.*"}));
+    use_every_route_of(&api, "/v1/topics/many.a/subscriptions/own", json!({}));
+    assert_eq!(api.get("/v1/subscriptions"), json!({"subscriptions": []}));
+
     let all = api.document.operations().map(|(.., operation)| operation["operationId"].as_str().unwrap().to_owned());
     let untried: BTreeSet<String> = all.filter(|name| !api.exercised.borrow().contains(name)).collect();
     let in_backup = [
@@ -122,7 +169,10 @@ fn every_route_answers_as_the_document_says() {
     ];
     let untried: BTreeSet<String> = untried.into_iter().filter(|name| !in_backup.contains(&name.as_str())).collect();
     // These need a stream or a cluster, and have tests of their own.
-    assert_eq!(untried, ["drainNode", "removeNode", "resumeNode", "stream"].map(String::from).into());
+    assert_eq!(
+        untried,
+        ["drainNode", "removeNode", "resumeNode", "stream", "streamOverTopics"].map(String::from).into()
+    );
 }
 
 #[test]

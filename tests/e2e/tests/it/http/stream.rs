@@ -66,3 +66,22 @@ fn stream_ends_with_a_problem_when_its_subscription_is_deleted() {
     assert!(message.starts_with("event: problem\ndata: {") && message.contains(r#""code":"not_found""#), "{message}");
     assert_eq!(stream.event(), None);
 }
+
+#[test]
+fn stream_over_many_topics_names_the_topic_of_each_delivery_and_gap() {
+    let node = Node::start();
+    node.put("/v1/subscriptions/all", json!({"topics": "*"})).expect(201);
+    node.put("/v1/topics/old", json!({"partitions": 1})).expect(201);
+    node.publish("old", &[event("purged", "k")]);
+    node.post("/v1/topics/old/purge", json!({})).expect(200);
+    let mut stream = Stream::at(&node, "/v1/subscriptions/all/stream", &[]);
+    let gap = stream.event().unwrap();
+    assert!(gap.contains(r#"{"topic":"old","partition":0,"from":0,"to":1}"#), "{gap}");
+    node.put("/v1/topics/new", json!({"partitions": 1})).expect(201);
+    node.publish("new", &[event("first", "k")]);
+    let delivery = stream.delivery();
+    assert_eq!(
+        [&delivery["topic"], &delivery["partition"], &delivery["offset"]],
+        [&json!("new"), &json!(0), &json!(0)]
+    );
+}

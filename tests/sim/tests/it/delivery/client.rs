@@ -49,6 +49,8 @@ pub struct Client<'a> {
     pub world: &'a World,
     pub node: u32,
     pub core: u16,
+    /// Of the subscription: `t`, or a pattern.
+    pub topic: &'static str,
     pub name: &'static str,
     pub subscriber: Option<&'static str>,
     /// How long its streams hold deliveries before they ack.
@@ -58,8 +60,17 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     /// Makes the topic, and the subscription `s`.
     pub fn new(world: &'a World, topic: Value, subscription: Value) -> Client<'a> {
-        let client = Client { world, node: 1, core: 0, name: "s", subscriber: None, work: Duration::ZERO };
+        let client = Client { world, node: 1, core: 0, topic: "t", name: "s", subscriber: None, work: Duration::ZERO };
         client.call(async move |broker, context| broker.topics().put(&context, "t", parse(topic)).await).unwrap();
+        client.put(subscription).unwrap();
+        client
+    }
+
+    /// Makes the subscription `s` over the topics that match `pattern`.
+    pub fn over(world: &'a World, pattern: &'static str, mut subscription: Value) -> Client<'a> {
+        let client =
+            Client { world, node: 1, core: 0, topic: pattern, name: "s", subscriber: None, work: Duration::ZERO };
+        subscription["topics"] = pattern.into();
         client.put(subscription).unwrap();
         client
     }
@@ -78,20 +89,20 @@ impl<'a> Client<'a> {
     }
 
     pub fn put(self, request: Value) -> Result<(SubscriptionView, bool), Problem> {
-        let name = self.name;
-        self.call(async move |broker, context| broker.subscriptions().put(&context, "t", name, parse(request)).await)
+        let (topic, name) = (self.topic, self.name);
+        self.call(async move |broker, context| broker.subscriptions().put(&context, topic, name, parse(request)).await)
     }
 
     pub fn put_subscriber(self, request: Value) -> Result<bool, Problem> {
-        let (name, id) = (self.name, self.subscriber.unwrap());
+        let (topic, name, id) = (self.topic, self.name, self.subscriber.unwrap());
         self.call(async move |broker, context| {
-            Ok(broker.subscriptions().put_subscriber(&context, "t", name, id, parse(request)).await?.1)
+            Ok(broker.subscriptions().put_subscriber(&context, topic, name, id, parse(request)).await?.1)
         })
     }
 
     pub fn view(self) -> SubscriptionView {
-        let name = self.name;
-        self.call(async move |broker, context| broker.subscriptions().get(&context, "t", name).await).unwrap()
+        let (topic, name) = (self.topic, self.name);
+        self.call(async move |broker, context| broker.subscriptions().get(&context, topic, name).await).unwrap()
     }
 
     pub fn holders(self) -> Vec<Option<u32>> {
@@ -103,9 +114,10 @@ impl<'a> Client<'a> {
     }
 
     pub fn start_pull(self, max: u32, wait_ms: u64) -> Task<Result<Deliveries, Problem>> {
-        let (name, request) = (self.name, json!({"subscriber": self.subscriber, "max": max, "wait_ms": wait_ms}));
+        let (topic, name, request) =
+            (self.topic, self.name, json!({"subscriber": self.subscriber, "max": max, "wait_ms": wait_ms}));
         self.world.spawn_on(self.node, self.core, async move |broker, context| {
-            broker.consumers().pull(&context, "t", name, parse(request)).await
+            broker.consumers().pull(&context, topic, name, parse(request)).await
         })
     }
 
@@ -124,9 +136,9 @@ impl<'a> Client<'a> {
         ranges: &[DeliveryRange],
         settlement: Settlement,
     ) -> Task<Result<Vec<SettleStatus>, Problem>> {
-        let (name, ranges) = (self.name, ranges.to_vec());
+        let (topic, name, ranges) = (self.topic, self.name, ranges.to_vec());
         let settle = async move |broker: Broker, context| {
-            broker.consumers().settle(&context, "t", name, ranges, settlement).await
+            broker.consumers().settle(&context, topic, name, ranges, settlement).await
         };
         self.world.spawn_on(self.node, self.core, settle)
     }
@@ -149,21 +161,21 @@ impl<'a> Client<'a> {
     }
 
     pub fn seek(self, request: Value) -> Result<(), Problem> {
-        let name = self.name;
+        let (topic, name) = (self.topic, self.name);
         self.call(async move |broker, context| {
-            broker.subscriptions().seek(&context, "t", name, parse(request)).await.map(drop)
+            broker.subscriptions().seek(&context, topic, name, parse(request)).await.map(drop)
         })
     }
 
     /// Reads every page.
     pub fn dead_letters(self) -> Vec<DeadLetter> {
-        let name = self.name;
+        let (topic, name) = (self.topic, self.name);
         self.call(async move |broker, context| {
             let (mut letters, mut after) = (Vec::new(), None);
             loop {
                 let page = broker
                     .dead_letters()
-                    .list(&context, "t", name, parse(json!({"max": 2, "after": after})))
+                    .list(&context, topic, name, parse(json!({"max": 2, "after": after})))
                     .await
                     .unwrap();
                 letters.extend(page.dead_letters);
@@ -176,9 +188,9 @@ impl<'a> Client<'a> {
     }
 
     pub fn replay(self, selection: Value) -> u64 {
-        let name = self.name;
+        let (topic, name) = (self.topic, self.name);
         self.call(async move |broker, context| {
-            broker.dead_letters().replay(&context, "t", name, parse(selection)).await
+            broker.dead_letters().replay(&context, topic, name, parse(selection)).await
         })
         .unwrap()
         .replayed
@@ -186,13 +198,14 @@ impl<'a> Client<'a> {
 
     /// Attaches a consumer that acks all it gets, and reports each event's number. It ends at the first error.
     pub fn stream(self, report: impl Fn(u32) + 'static) -> Task<Result<(), Problem>> {
-        let (name, request) = (
+        let (topic, name, request) = (
+            self.topic,
             self.name,
             AttachRequest { subscriber: self.subscriber.map(Into::into), reach: Reach::EveryNode, prefetch: None },
         );
         let work = self.work;
         self.world.spawn_on(self.node, self.core, async move |broker, context| {
-            let consumer = broker.consumers().attach(&context, "t", name, request).await?;
+            let consumer = broker.consumers().attach(&context, topic, name, request).await?;
             loop {
                 let deliveries = consumer.next(5, usize::MAX).await?;
                 numbers(&deliveries).into_iter().for_each(&report);

@@ -79,7 +79,15 @@ impl Written {
     /// Reads the dead letters, consumes what is left, replays and consumes the letters, and finds what the release found.
     #[track_caller]
     pub fn assert_whole(self, world: &World, when: &str) {
-        let client = |name, subscriber| Client { world, node: 1, core: 0, name, subscriber, work: Default::default() };
+        let client = |name, subscriber| Client {
+            world,
+            node: 1,
+            core: 0,
+            topic: "t",
+            name,
+            subscriber,
+            work: Default::default(),
+        };
         let drain = |(name, subscriber): &(&'static str, Option<&'static str>)| {
             (format!("{name}/{}", subscriber.unwrap_or_default()), drain(client(name, *subscriber)))
         };

@@ -1,0 +1,3 @@
+//! Links, schedules, contracts and subscriptions over many topics, on real processes.
+
+mod wildcards;
