@@ -85,8 +85,10 @@ pub(super) async fn unsettled(parts: &Parts, subscription: SubscriptionId) -> Re
     Ok(counts)
 }
 
+type Steps = Vec<(GroupId, RangeStep)>;
+
 /// The next replay that the cursor groups must hear of, with its stage and each group's part.
-fn next_to_tell(state: &State, id: SubscriptionId) -> Option<(u64, ReplayStage, Vec<(GroupId, RangeStep)>)> {
+fn next_to_tell(state: &State, id: SubscriptionId) -> Option<(u64, ReplayStage, Steps)> {
     let subscription = state.delivery.subscription(id)?;
     let replay = subscription.replays.next_to_tell()?;
     let mut by_group = BTreeMap::<GroupId, Vec<_>>::new();
