@@ -21,6 +21,7 @@ use crate::lifecycle::Lifecycle;
 use crate::metrics::Metrics;
 use crate::observe::Observer;
 use crate::publish::Publisher;
+use crate::schemas::{Checker, Schemas};
 use crate::service::{Control, Logs};
 use crate::settings::Settings;
 use crate::spans::Span;
@@ -40,6 +41,7 @@ struct Parts {
     access: Rc<Access>,
     delivery: Rc<Delivery>,
     topics: Topics,
+    schemas: Schemas,
     publisher: Rc<Publisher>,
     cluster: ClusterAdmin,
     observer: Rc<Observer>,
@@ -63,7 +65,8 @@ impl Broker {
         let access = Access::new(&core, &partitions, &settings.access());
         let observer = Observer::new(&core, settings.observability.detailed_metrics);
         let delivery = Rc::new(Delivery::new(&core, &access, &partitions, settings.delivery, observer.clone()));
-        let publisher = Rc::new(Publisher::new(&core, &access, &partitions, &settings));
+        let checker = Checker::new(&core);
+        let publisher = Rc::new(Publisher::new(&core, &access, &partitions, &checker, &settings));
         let metrics = Metrics::new(&core, &access, &partitions, &delivery, &observer);
         let reporting = publisher.clone();
         metrics.add(move |out| reporting.report(out));
@@ -79,6 +82,7 @@ impl Broker {
         Broker(Rc::new(Parts {
             cursor_groups: CursorGroups::new(&core),
             topics: Topics::new(&core, &access, &partitions, &settings),
+            schemas: Schemas::new(&core, &access, &checker),
             cluster: ClusterAdmin::new(&core, &access, &cluster),
             settings,
             core,
@@ -134,6 +138,10 @@ impl Broker {
 
     pub fn topics(&self) -> &Topics {
         &self.0.topics
+    }
+
+    pub fn schemas(&self) -> &Schemas {
+        &self.0.schemas
     }
 
     pub fn directory(&self) -> Directory<'_> {

@@ -13,6 +13,7 @@ mod metrics;
 mod observe;
 
 mod publish;
+mod schemas;
 pub mod service;
 mod settings;
 mod spans;
@@ -25,6 +26,7 @@ pub use growth::GrowthView;
 pub use inspect::Inspector;
 pub use metrics::{ClusterStats, Metrics};
 pub use publish::{Numbered, PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
+pub use schemas::{SchemaOptions, SchemaView, Schemas};
 pub use settings::{Advertised, GroupSettings, Observability, Settings, StorageSettings};
 pub use spans::{Occasion, Span, Step, TraceParent};
 pub use topics::{Page, PartitionState, TopicRequest, TopicView, Topics, Unreadable};
@@ -35,7 +37,7 @@ pub use weirline_access::{
 };
 pub use weirline_archive::ObjectStore;
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
-pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, Topology, Versions};
+pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, SCHEMA_BYTES, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
 #[cfg(feature = "planted-faults")]

@@ -1,5 +1,6 @@
 //! Creating, describing, browsing and deleting topics.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -77,6 +78,9 @@ pub struct TopicView {
     pub required_attributes: Vec<String>,
     pub key_hash: KeyHasher,
     pub order: Order,
+    /// The version of the schema of each event type that has one.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub schemas: BTreeMap<String, u32>,
     /// Each time that it was given more partitions, the oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub growths: Vec<GrowthView>,
@@ -157,7 +161,12 @@ impl TopicView {
     /// Without the states of its partitions.
     pub fn of(topic: &Topic) -> TopicView {
         let growths = topic.growths.iter().map(GrowthView::from).collect();
-        TopicView { growths, ..TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone()) }
+        let schemas = topic.schemas.iter().map(|(event_type, schema)| (event_type.clone(), schema.version)).collect();
+        TopicView {
+            schemas,
+            growths,
+            ..TopicView::with(topic.name.clone(), topic.partition_count(), topic.settings.clone())
+        }
     }
 
     fn with(name: String, partitions: u32, settings: TopicSettings) -> TopicView {
@@ -173,6 +182,7 @@ impl TopicView {
             required_attributes: settings.required_attributes,
             key_hash: settings.key_hash,
             order: settings.order,
+            schemas: BTreeMap::new(),
             growths: Vec::new(),
             partition_states: Vec::new(),
         }

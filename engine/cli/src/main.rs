@@ -39,6 +39,8 @@ enum Command {
     /// Create, list, show, update, seek and delete subscriptions
     #[command(visible_alias = "sub")]
     Subscription(commands::subscription::Arguments),
+    /// Set, list, show and delete the JSON Schemas of a topic's event types
+    Schema(commands::schema::Arguments),
     /// Publish the events of a file, or lines of text as events, over QUIC
     #[command(visible_aliases = ["pub", "produce"])]
     Publish(commands::publish::Arguments),
@@ -99,6 +101,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve(arguments) => commands::serve::run(arguments),
         Command::Topic(arguments) => commands::topic::run(arguments),
         Command::Subscription(arguments) => commands::subscription::run(arguments),
+        Command::Schema(arguments) => commands::schema::run(arguments),
         Command::Publish(arguments) => commands::publish::run(arguments),
         Command::Consume(arguments) => commands::consume::run(arguments),
         Command::Tail(arguments) => commands::tail::run(arguments),

@@ -19,6 +19,7 @@ pub enum Resource {
     Subscription { topic: String, name: String },
     Subscriber { topic: String, subscription: String, name: String },
     Agent(String),
+    Schema { topic: String, event_type: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,6 +29,7 @@ enum Settings {
     Subscription(Box<Config>),
     Subscriber { filters: String },
     Agent(Card),
+    Schema(crate::Schema),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,6 +69,9 @@ fn settings_of(state: &State, tenant: TenantId, resource: &Resource) -> Option<S
         Resource::Subscriber { topic, subscription, name } => {
             let found = subscription_named(topic, subscription)?;
             Settings::Subscriber { filters: found.subscribers.get(found.subscriber_names.get(name)?)?.filters.clone() }
+        }
+        Resource::Schema { topic, event_type } => {
+            Settings::Schema(topic_named(topic)?.schemas.get(event_type)?.clone())
         }
         Resource::Agent(name) => {
             Settings::Agent(state.agents.get(topic_named(&format!("{TASKS_PREFIX}{name}"))?.id)?.card.clone())

@@ -37,9 +37,12 @@ pub(crate) fn settings_in(object: &[u8], schema: &Value) -> Option<Box<RawValue>
 
 fn tag_of(route: &Route, answer: &Answer) -> Option<String> {
     let (shown, schema) = (answer.body().bytes(), request_schema(route.sibling("PUT")?));
-    // An agent's settings are its card, whose members no schema lists.
-    let card = || serde_json::from_slice::<Members>(shown).ok()?.remove("card");
-    let settings = settings_in(shown, schema).or_else(card)?;
+    // An agent's settings are its card, and an event type's its schema. The document lists the members of neither.
+    let whole = || {
+        let mut members = serde_json::from_slice::<Members>(shown).ok()?;
+        members.remove("card").or_else(|| members.remove("schema"))
+    };
+    let settings = settings_in(shown, schema).or_else(whole)?;
     Some(format!("\"{:016x}\"", xxhash_rust::xxh3::xxh3_64(settings.get().as_bytes())))
 }
 
@@ -96,6 +99,7 @@ fn resource_of(call: &Call) -> Option<Resource> {
         "subscription" => Resource::Subscription { topic: topic(), name },
         "id" => Resource::Subscriber { topic: topic(), subscription: call.subscription().into_owned(), name },
         "agent" => Resource::Agent(name),
+        "event_type" => Resource::Schema { topic: topic(), event_type: name },
         _ => return None,
     })
 }

@@ -19,12 +19,14 @@ use weirline_services::Trace;
 use weirline_services::overview::{History, SubscriptionRows, TopicRows};
 
 use crate::mount;
-use crate::openapi::shapes::{AgentCard, EventPage, JsonRpc, OpenApi, PublishAnswer, PullAnswer, Status, Task};
+use crate::openapi::shapes::{
+    AgentCard, EventPage, JsonRpc, OpenApi, PublishAnswer, PullAnswer, SchemaDocument, Status, Task,
+};
 use crate::resources::{
     agents, backup, browse, cluster, dead_letters, deliveries, node, publish, replays, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
-use crate::resources::{console, observe, overview};
+use crate::resources::{console, observe, overview, schemas};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Event, Events, Text};
 use crate::route::{Route, joined, json, list};
@@ -169,6 +171,17 @@ const OTHERS: &[Route] = &[
     route!(POST "/v1/topics/{topic}/purge", "purgeTopic",
         Granted(Manage), topics::purge, "Delete a topic's events, settled or not, and keep all else")
         .takes(json::<topics::PurgeRequest>()).gives(json::<PurgeAnswer>()),
+    route!(GET "/v1/topics/{topic}/schemas", "listSchemas",
+        Granted(Describe), schemas::list, "List a topic's JSON Schemas")
+        .gives(list::<weirline_broker::SchemaView>("schemas")),
+    route!(PUT "/v1/topics/{topic}/schemas/{event_type}", "putSchema",
+        Granted(Manage), schemas::put, "Hold the data of a type's events to a JSON Schema")
+        .query(&["force", "dry_run"]).takes(json::<SchemaDocument>()).gives(json::<weirline_broker::SchemaView>()),
+    route!(GET "/v1/topics/{topic}/schemas/{event_type}", "getSchema",
+        Granted(Describe), schemas::show, "Get the JSON Schema of an event type")
+        .gives(json::<weirline_broker::SchemaView>()),
+    route!(DELETE "/v1/topics/{topic}/schemas/{event_type}", "deleteSchema",
+        Granted(Manage), schemas::delete, "Stop checking the events of a type"),
 
     route!(POST "/v1/topics/{topic}/events", "publish",
         Granted(Publish), publish::publish, "Publish events; answers once they are durable")

@@ -18,7 +18,7 @@ const ROWS: &[&[&str]] = &[
     &["partition"],
     &["cluster"],
     &["access"],
-    &["filter"],
+    &["filter", "schema"],
     &["delivery"],
     &["migration"],
     &["broker"],
@@ -56,7 +56,7 @@ fn is_logic(package: &str) -> bool {
 fn may_name(package: &str, other: &str) -> bool {
     let is_service = |name| ["services", "overview"].contains(&name) || SERVICES.contains(&name);
     match package {
-        "record" => false,
+        "record" | "schema" => false,
         "wire" | "filter" | "relay" => other == "record",
         "transport" => other == "wire",
         "client" => ["record", "wire", "transport"].contains(&other),

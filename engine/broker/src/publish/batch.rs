@@ -6,7 +6,7 @@ use weirline_core::{Code, Problem};
 use weirline_partition::{Appended, Dedup, Notes, Partitions, other_home};
 use weirline_record::{Attributes, Batch, DELIVER_AFTER, Limits, PartitionId};
 
-use super::{Line, Publication, Timing};
+use super::{Line, Publication, Submitted, Timing};
 
 pub(super) struct ProducerBatch {
     partition: PartitionId,
@@ -55,6 +55,10 @@ impl Publication for ProducerBatch {
             true => Timing::Schedules,
             false => Timing::Refuses("the Publish frame of protocol version 1"),
         }
+    }
+
+    fn submitted(&self) -> Submitted {
+        Submitted::Blocks(self.batch.blocks().collect())
     }
 
     fn place(

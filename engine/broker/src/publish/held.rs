@@ -1,4 +1,4 @@
-//! Publications that wait for their claims. A producer's later batches wait behind them, which keeps its order.
+//! Publications that wait for the check of their schemas, or for their claims. A producer's later batches wait behind them, which keeps its order.
 //!
 //! Each holds its share of the core's publish memory, and that bounds them.
 
@@ -15,22 +15,25 @@ use weirline_record::ProducerId;
 use weirline_replica::GroupId;
 
 use super::{Claims, Publication};
+use crate::schemas::Checker;
 
 pub(super) type Line = (GroupId, ProducerId);
 
 pub(super) struct Held {
     core: Rc<Core>,
     partitions: Rc<Partitions>,
+    pub checker: Rc<Checker>,
     /// The number of each line's last batch, and what ends once that has had its turn.
     last: RefCell<BTreeMap<Line, (u64, oneshot::Receiver<()>)>>,
     numbered: Cell<u64>,
 }
 
 impl Held {
-    pub fn new(core: &Rc<Core>, partitions: &Rc<Partitions>) -> Rc<Held> {
+    pub fn new(core: &Rc<Core>, partitions: &Rc<Partitions>, checker: &Rc<Checker>) -> Rc<Held> {
         Rc::new(Held {
             core: core.clone(),
             partitions: partitions.clone(),
+            checker: checker.clone(),
             last: RefCell::default(),
             numbered: Cell::new(0),
         })
@@ -40,7 +43,7 @@ impl Held {
         self.last.borrow().contains_key(&line)
     }
 
-    /// Appends `publication` once its claims are made, and after those before it in its line.
+    /// Appends `publication` once its data is checked and its claims are made, and after those before it in its line.
     pub fn append_in_turn<P: Publication>(
         self: &Rc<Self>,
         context: &Context,
@@ -55,7 +58,13 @@ impl Held {
         let before = line.and_then(|line| held.last.borrow_mut().insert(line, (number, turn_over)));
         let (context, topic) = (context.clone(), topic.clone());
         self.core.runtime.spawn(async move {
-            let claimed = claims.make(&held.core, &held.partitions, &context, &topic).await;
+            let claimed = async {
+                if !topic.schemas.is_empty() {
+                    held.checker.check(&topic, publication.submitted()).await?;
+                }
+                claims.make(&held.core, &held.partitions, &context, &topic).await
+            };
+            let claimed = claimed.await;
             if let Some((_, turn_over)) = before {
                 let _ = turn_over.await;
             }

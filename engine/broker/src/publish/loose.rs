@@ -12,7 +12,7 @@ use weirline_partition::{Appended, Dedup, Partitions, Writer};
 use weirline_record::{Attributes, Batch, BatchBuilder, Event, EventRef, PartitionId, TopicId};
 use weirline_replica::GroupId;
 
-use super::{Line, Numbered, Publication, Stored, Timing};
+use super::{Line, Numbered, Publication, Stored, Submitted, Timing};
 
 /// One for each event, in input order.
 type Results = Vec<Result<Stored, Rc<Problem>>>;
@@ -156,6 +156,10 @@ impl Publication for Loose {
 
     fn timing(&self) -> Timing {
         Timing::Schedules
+    }
+
+    fn submitted(&self) -> Submitted {
+        Submitted::Events(self.events.clone())
     }
 
     fn place(

@@ -35,6 +35,7 @@ use self::loose::Loose;
 pub use self::numbered::Numbered;
 use self::records::Records;
 use self::timing::Timing;
+use crate::schemas::{Checker, Submitted};
 use crate::settings::Settings;
 
 /// Where one event is.
@@ -104,6 +105,9 @@ trait Publication: 'static {
 
     fn timing(&self) -> Timing;
 
+    /// For a topic that has schemas.
+    fn submitted(&self) -> Submitted;
+
     /// Finds each event's partition, in the one walk over them. `check` sees each first.
     fn place(
         &mut self,
@@ -150,6 +154,7 @@ impl Publisher {
         core: &Rc<Core>,
         access: &Rc<Access>,
         partitions: &Rc<Partitions>,
+        checker: &Rc<Checker>,
         settings: &Settings,
     ) -> Publisher {
         Publisher {
@@ -158,7 +163,7 @@ impl Publisher {
             partitions: partitions.clone(),
             limits: settings.limits,
             budget: Budget::new(settings.storage.publish_memory_bytes),
-            held: Held::new(core, partitions),
+            held: Held::new(core, partitions, checker),
         }
     }
 
@@ -297,6 +302,7 @@ impl Publisher {
     }
 
     pub(crate) fn report(&self, out: &mut Report) {
+        self.held.checker.report(out);
         out.gauge("publish_memory_bytes", "Memory held by publishes in flight").add(self.budget.used_bytes() as u64);
         out.gauge("publish_memory_waiters", "Publishes that wait for that memory").add(self.budget.waiters() as u64);
     }
@@ -321,7 +327,7 @@ impl Publisher {
             Ok(())
         })?;
         let ((events, bytes), line) = (publication.size(), publication.line(topic));
-        let stored = if claims.is_empty() && !line.is_some_and(|line| self.held.has(line)) {
+        let stored = if claims.is_empty() && topic.schemas.is_empty() && !line.is_some_and(|line| self.held.has(line)) {
             Either::Left(publication.append(&self.partitions, topic)?)
         } else {
             Either::Right(self.held.append_in_turn(context, topic, publication, claims))

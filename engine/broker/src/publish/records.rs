@@ -5,7 +5,7 @@ use weirline_core::Problem;
 use weirline_partition::{Appended, Dedup, Notes, Partitions};
 use weirline_record::{Attributes, Batch, DELIVER_AFTER, PartitionId};
 
-use super::{Line, Publication, Timing};
+use super::{Line, Publication, Submitted, Timing};
 
 pub(super) struct Records {
     partition: PartitionId,
@@ -29,6 +29,10 @@ impl Publication for Records {
 
     fn timing(&self) -> Timing {
         if self.batch.may_have(DELIVER_AFTER) { Timing::Refuses("Kafka's protocol") } else { Timing::Absent }
+    }
+
+    fn submitted(&self) -> Submitted {
+        Submitted::Blocks(self.batch.blocks().collect())
     }
 
     fn place(

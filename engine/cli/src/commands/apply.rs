@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::manifest::file;
@@ -29,19 +29,28 @@ pub struct Arguments {
     /// Also delete what the file lacks, with its events; on a terminal it asks first
     #[arg(long)]
     prune: bool,
+    /// Store schemas that would refuse data which their present versions take
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub fn run(Arguments { file, dry_run, prune, consent, connection }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { file, dry_run, prune, force, consent, connection }: Arguments) -> anyhow::Result<()> {
     let (name, input) = text::open(&file)?;
     let text = text::read(input, FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
     let cluster = Cluster::open(&connection)?;
     let wanted = file::read(&text, &cluster).with_context(|| name.clone())?;
     let live = cluster.manifest(wanted.tenants.is_some())?;
     let Plan { changes: mut steps, deletions: mut unlisted } = Plan::between(&live, &wanted, &cluster).context(name)?;
+    for step in &mut steps {
+        if let Some(cause) = &step.needs_force {
+            ensure!(force, "{}: {cause}; to store it all the same, give --force", step.title());
+            step.path.push_str("?force=true");
+        }
+    }
     if prune {
         let titles: Vec<_> = unlisted.iter().map(Step::title).collect();
         let loss = (!dry_run && !titles.is_empty()).then(|| format!("The file lacks {}", titles.join(", ")));

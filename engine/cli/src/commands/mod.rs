@@ -20,6 +20,7 @@ pub mod publish;
 pub mod relay;
 pub mod replay;
 pub mod request;
+pub mod schema;
 pub mod serve;
 mod sink;
 pub mod subscription;

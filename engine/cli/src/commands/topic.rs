@@ -198,6 +198,7 @@ fn describe(topic: &Value) -> String {
         ("On full", cell(&topic["on_full"])),
         ("Dedup window", show_duration(&topic["dedup_window_ms"])),
         ("Required attributes", cell(&topic["required_attributes"])),
+        ("Schemas for", cell(&topic["schemas"].as_object().into_iter().flat_map(|it| it.keys().cloned()).collect())),
         ("Key hash", cell(&topic["key_hash"])),
         ("Order", format!("for each {}", cell(&topic["order"]))),
     ]);

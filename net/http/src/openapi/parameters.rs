@@ -46,6 +46,9 @@ const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("dedup", Query, OneOf(&["id", "content"]),
         "What the dedup window takes for a repeat: the same `source` and `id`, or the same in every attribute and \
          the data."),
+    ("event_type", Path, Text, "The events' `type`, percent-encoded."),
+    ("force", Query, OneOf(&["false", "true"]), "Store a schema that would refuse data which the present one takes."),
+    ("dry_run", Query, OneOf(&["false", "true"]), "Give the answer, and change nothing."),
     ("A2A-Version", Query, Text, "`1.0`. A call needs it here, or in the header of this name."),
     ("log", Needed, Pattern("^[0-9]+-[0-9]+$"),
         "A partition, as the snapshot numbers it: the topic's id, a hyphen, and the partition."),

@@ -70,6 +70,10 @@ pub(crate) struct OpenApi(Map<String, Value>);
 #[derive(JsonSchema)]
 pub(crate) struct AgentCard(Map<String, Value>);
 
+/// A JSON Schema, by default of draft 2020-12. It can refer only to parts of itself.
+#[derive(JsonSchema)]
+pub(crate) struct SchemaDocument(Map<String, Value>);
+
 /// A task of A2A 1.0, with its history and artifacts.
 #[derive(JsonSchema)]
 pub(crate) struct Task(Map<String, Value>);

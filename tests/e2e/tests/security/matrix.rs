@@ -123,6 +123,7 @@ fn victim(admin: &Http) -> (Holder, Value) {
     victim.put(&format!("/v1/topics/{MARK}"), json!({"partitions": 1})).expect(201);
     victim.put("/v1/subscriptions/billing", json!({"topics": "orders*"})).expect(201);
     victim.put("/v1/agents/victim", card(MARK)).expect(201);
+    victim.put(&format!("{TOPIC}/schemas/victim"), json!({"title": MARK})).expect(201);
     let mut secret = event(MARK, "k");
     secret["correlationid"] = json!("victim");
     victim.publish("orders", &[secret]);
@@ -184,7 +185,8 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
             assert_eq!(send(&monitor).status, if rule == "monitor" { 200 } else { 403 }, "{name}");
         } else {
             expect("a grant on other topics", send(&elsewhere), if rule == "admitted" { &[200, 404] } else { &[403] });
-            let is_seen = rule == "admitted" || ["getTopic", "getAgent", "listSubscriptions"].contains(&name.as_str());
+            let is_seen = rule == "admitted"
+                || ["getTopic", "getAgent", "listSubscriptions", "listSchemas", "getSchema"].contains(&name.as_str());
             assert_eq!(send(&narrow).status, if is_seen { 200 } else { 403 }, "{name}, with other subscriptions");
             for (action, holder) in single.iter().filter(|_| rule != "admitted") {
                 match operation.actions().contains(action) {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::Value;
 use weirline_agents::completed_card;
+use weirline_broker::SCHEMA_BYTES;
 use weirline_broker::delivery::MANY_TOPICS;
 use weirline_filter::{DEPTH_CEILING, Filter, FilterLimits};
 use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
@@ -73,17 +74,21 @@ fn named<T>(
 fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
     let agents = named("agent", members.remove("agents").unwrap_or_default(), card)?;
     let topics = named("topic", members.remove("topics").unwrap_or_default(), |_, mut given| {
+        let schemas = mapping(given.remove("schemas").unwrap_or_default()).context("schemas")?;
+        for (event_type, schema) in &schemas {
+            check_schema(schema).with_context(|| format!("the schema for {event_type:?}"))?;
+        }
         let subscriptions = given.remove("subscriptions").unwrap_or_default();
         let subscriptions = named("subscription", subscriptions, |_, given| {
             ensure!(!given.contains_key("topics"), "one with topics belongs under the top-level key subscriptions");
             subscription(given, kinds)
         })?;
-        only(&given, &Vec::from_iter(kinds.topic.0.keys().map(String::as_str).chain(["subscriptions"])))?;
+        only(&given, &Vec::from_iter(kinds.topic.0.keys().map(String::as_str).chain(["schemas", "subscriptions"])))?;
         let mut settings = kinds.topic.checked(given)?;
         for name in settings.get_mut("required_attributes").and_then(Value::as_array_mut).into_iter().flatten() {
             *name = output::cell(name).to_ascii_lowercase().into();
         }
-        Ok(Topic { settings, subscriptions })
+        Ok(Topic { settings, subscriptions, schemas })
     })?;
     let subscriptions = named("subscription", members.remove("subscriptions").unwrap_or_default(), |_, given| {
         let settings = subscription(given, kinds)?;
@@ -93,6 +98,12 @@ fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
         Ok(settings)
     })?;
     Ok(Contents { subscriptions, topics, agents })
+}
+
+fn check_schema(schema: &Value) -> anyhow::Result<()> {
+    let text = schema.to_string();
+    ensure!(text.len() <= SCHEMA_BYTES, "it can have {SCHEMA_BYTES} bytes at most");
+    Ok(weirline_schema::CompiledSchema::new(&text).map(drop)?)
 }
 
 /// In the spelling of a view, so that what is the same compares as the same.
@@ -158,7 +169,7 @@ fn written_contents(contents: &Contents, cluster: &Cluster) -> Vec<(&'static str
     kinds.into_iter().filter(|(_, all)| all.as_hash().is_some_and(|all| !all.is_empty())).collect()
 }
 
-fn written_topic(topic: &str, Topic { settings: view, subscriptions }: &Topic, cluster: &Cluster) -> Yaml {
+fn written_topic(topic: &str, Topic { settings: view, subscriptions, schemas }: &Topic, cluster: &Cluster) -> Yaml {
     let mut settings = cluster.kinds.topic.chosen(view);
     // The default of the first may differ elsewhere, and cannot be undone. That of the second follows the cluster's size.
     settings.remove("partitions");
@@ -166,7 +177,10 @@ fn written_topic(topic: &str, Topic { settings: view, subscriptions }: &Topic, c
     let subscriptions =
         (!subscriptions.is_empty()).then(|| ("subscriptions", written_subscriptions(topic, subscriptions, cluster)));
     let settings = view.get_key_value("partitions").into_iter().chain(&settings);
-    yaml::mapping(settings.map(|(name, value)| (name.as_str(), yaml::from_json(value))).chain(subscriptions))
+    let schemas = (!schemas.is_empty()).then(|| ("schemas", yaml::from_json(&schemas.clone().into())));
+    yaml::mapping(
+        settings.map(|(name, value)| (name.as_str(), yaml::from_json(value))).chain(schemas).chain(subscriptions),
+    )
 }
 
 fn written_subscriptions(topic: &str, subscriptions: &BTreeMap<String, Settings>, cluster: &Cluster) -> Yaml {

@@ -10,7 +10,7 @@ use weirline_broker::delivery::MANY_TOPICS;
 use super::schema::Kinds;
 use super::{Contents, Manifest, Settings, Tenant, Topic};
 use crate::admin::{Admin, status_of};
-use crate::commands::subscription;
+use crate::commands::{schema, subscription};
 use crate::connection::Connection;
 use crate::output::{self, cell, items};
 
@@ -89,7 +89,8 @@ impl Cluster {
                 }
                 listed => listed?,
             };
-            contents.topics.insert(name, Topic { settings, subscriptions });
+            let schemas = if settings.contains_key("schemas") { schemas_of(admin, &name)? } else { Settings::new() };
+            contents.topics.insert(name, Topic { settings, subscriptions, schemas });
         }
         contents.subscriptions = listed(admin, &subscription::collection(MANY_TOPICS), "subscriptions")?;
         Ok(contents)
@@ -99,6 +100,12 @@ impl Cluster {
 fn listed(admin: &Admin, path: &str, list: &str) -> anyhow::Result<BTreeMap<String, Settings>> {
     let views: Vec<Settings> = serde_json::from_value(admin.get(path)?.json()?[list].take())?;
     Ok(views.into_iter().map(|view| (view.get("name").map(cell).unwrap_or_default(), view)).collect())
+}
+
+fn schemas_of(admin: &Admin, topic: &str) -> anyhow::Result<Settings> {
+    let list = admin.get(&schema::collection(topic))?.json()?;
+    let entry = |view: &Value| Some((view["type"].as_str()?.to_owned(), view["schema"].clone()));
+    Ok(items(&list["schemas"]).iter().filter_map(entry).collect())
 }
 
 fn member(view: &mut Settings, name: &str) -> Settings {

@@ -44,6 +44,8 @@ pub struct Contents {
 pub struct Topic {
     pub settings: Settings,
     pub subscriptions: BTreeMap<String, Settings>,
+    /// By event type.
+    pub schemas: Settings,
 }
 
 impl Contents {

@@ -11,7 +11,7 @@ use weirline_broker::delivery::MANY_TOPICS;
 use super::live::Cluster;
 use super::schema::Kind;
 use super::{Contents, Manifest, Settings, Topic, sink};
-use crate::commands::{agent, subscription, tenant, topic};
+use crate::commands::{agent, schema, subscription, tenant, topic};
 use crate::output::cell;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -43,12 +43,15 @@ pub struct Step {
     pub path: String,
     #[serde(skip)]
     pub body: Value,
+    /// Why a schema is stored only with `--force`.
+    #[serde(skip)]
+    pub needs_force: Option<weirline_schema::Incompatible>,
 }
 
 impl Step {
     fn new(action: Action, kind: &'static str, tenant: Option<&str>, name: &str, path: String) -> Step {
         let (tenant, name) = (tenant.map(str::to_owned), name.to_owned());
-        Step { action, kind, tenant, name, settings: BTreeMap::new(), path, body: json!({}) }
+        Step { action, kind, tenant, name, settings: BTreeMap::new(), path, body: json!({}), needs_force: None }
     }
 
     pub fn title(&self) -> String {
@@ -191,6 +194,25 @@ impl Plan {
         Ok(())
     }
 
+    fn schemas(&mut self, tenant: Option<&str>, topic: &str, live: Option<&Settings>, wanted: &Settings) {
+        let step_for = |action, event_type: &str| {
+            let name = format!("{topic}/{}", crate::output::printable(event_type));
+            Step::new(action, "schema", tenant, &name, schema::path(topic, event_type))
+        };
+        for (event_type, new) in wanted {
+            let old = live.and_then(|live| live.get(event_type));
+            let mut step = step_for(action_for(old), event_type);
+            step.set("schema", old.unwrap_or(&Value::Null), new);
+            step.body = new.clone();
+            if let Some(old) = old.filter(|&old| old != new) {
+                step.needs_force = weirline_schema::check_compatible(&old.to_string(), &new.to_string()).err();
+            }
+            self.add(step);
+        }
+        let unlisted = live.into_iter().flat_map(Settings::keys).filter(|event_type| !wanted.contains_key(*event_type));
+        self.deletions.extend(unlisted.map(|event_type| step_for(Action::Delete, event_type)));
+    }
+
     fn topic(
         &mut self,
         tenant: Option<&str>,
@@ -214,6 +236,7 @@ impl Plan {
             step.title()
         );
         self.add(step);
+        self.schemas(tenant, topic, live.map(|it| &it.schemas), &wanted.schemas);
 
         self.subscriptions((tenant, topic), live.map(|it| &it.subscriptions), &wanted.subscriptions, cluster)
     }

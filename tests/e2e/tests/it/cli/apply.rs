@@ -99,7 +99,7 @@ fn a_file_with_a_mistake_changes_nothing() {
         ("z: {subscriptions: {s: {filters: [{sql: 'a ='}]}}}", "subscription s"),
         ("z: {subscriptions: {s: {sink: {url: 'http://127.0.0.1:9', secret: '${UNSET}'}}}}", "UNSET is not set"),
         ("z/y: {}", "letters, digits"),
-        ("t: {partitions: 2}", "partitions is 1, and cannot change to 2"),
+        ("t: {schemas: {a: {type: text}}}", "the schema for \"a\""),
         ("t: {subscriptions: {s: }}", "mode is broadcast"),
     ] {
         apply(&node, "--prune", &format!("topics:\n  a: {{}}\n  {rest}")).assert_fails(1, &[cause]);

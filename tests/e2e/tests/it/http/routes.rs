@@ -13,7 +13,8 @@ fn path_for(pattern: &str) -> String {
     let values =
         [("{topic}", "orders"), ("{subscription}", "billing"), ("{id}", "a"), ("{partition}", "0"), ("{node}", "1")];
     let pattern = pattern.replace("{tenant}", "default").replace("{token}", "0000000000000000");
-    let pattern = pattern.replace("{correlationid}", "flow").replace("{script}", "main.js");
+    let pattern =
+        pattern.replace("{correlationid}", "flow").replace("{script}", "main.js").replace("{event_type}", "t");
     let pattern = pattern.replace("{event_offset}", "0").replace("{agent}", "a").replace("{task}", "t");
     let pattern = pattern.replace("{replay}", "1").replace("{source_topic}", "orders");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
@@ -79,6 +80,11 @@ fn every_route_answers_as_the_document_says() {
     api.json("PUT", &subscriber, json!({"filters": [{"prefix": {"id": "a"}}]})).expect(201);
     assert_eq!(api.get(&subscriber)["filters"], json!([{"prefix": {"id": "a"}}]));
     assert_eq!(api.get(&format!("{SUBSCRIPTION}/subscribers"))["subscribers"][0]["id"], "a");
+
+    let schema = format!("{TOPIC}/schemas/order.paid");
+    api.json("PUT", &schema, json!({"type": "object"})).expect(201);
+    assert_eq!(api.get(&format!("{TOPIC}/schemas"))["schemas"], json!([api.get(&schema)]));
+    api.bare("DELETE", &schema).expect(204);
 
     api.bare("OPTIONS", super::EVENTS).expect(200);
     api.publish_ids(&["a1", "a2"]);
