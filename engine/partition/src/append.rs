@@ -79,6 +79,7 @@ impl Accepted {
 }
 
 /// A batch whose place in the order of its partition is fixed.
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one, and a box would cost every batch")]
 pub enum Append {
     Accepted(Accepted),
     Queued(queue::Turn),

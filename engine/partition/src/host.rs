@@ -23,7 +23,7 @@ use crate::machine::{CursorMachine, PartitionMachine};
 use crate::needs::KnownNeeds;
 use crate::repair::{self, Repairs};
 use crate::replicas::{Held, Replica, Replicas};
-use crate::{Reader, Settings};
+use crate::{Reader, Settings, space};
 
 pub(crate) const OPENED_AT_ONCE: usize = 16;
 /// The logs of delivery give their space back a segment at a time.
@@ -235,7 +235,13 @@ impl Host {
     }
 
     pub(crate) async fn open(&self, group: GroupId, found: Option<&BTreeSet<PathBuf>>) {
-        let Some((spec, begun)) = self.plan(group, found).filter(|_| !self.core.presence.is_leaving()) else { return };
+        let Some((mut spec, begun)) = self.plan(group, found) else { return };
+        if self.core.settings.data_dirs.len() > 1 && !found.is_some_and(|found| found.contains(&spec.directory)) {
+            self.choose_directory(&mut spec, begun).await;
+        }
+        if self.core.presence.is_leaving() {
+            return;
+        }
         let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
         let (window, index) = (Window::new(self.windows.clone(), group), Index::new(self.indexes.clone()));
         let kind = self.core.view.state().topics.get(group.topic).map(|topic| topic.kind);
@@ -290,6 +296,26 @@ impl Host {
         });
         self.replicas.held.borrow_mut().insert(group, Held { id, directory, replica, is_lost });
         self.replicas.note_change(group);
+    }
+
+    /// Puts a replica that was not seen at the start where its log is, or else on a device with room.
+    async fn choose_directory(&self, spec: &mut GroupSpec, begun: bool) {
+        let name = directory_name(spec.id, spec.replica.incarnation);
+        let mut places = Vec::from_iter(self.core.settings.data_dirs.iter().map(|it| folder(it).join(&name)));
+        let in_turn = places.iter().position(|place| *place == spec.directory).unwrap_or_default();
+        let mut existing = None;
+        for (place, directory) in places.iter().enumerate() {
+            match Log::exists(&*self.core.disk, directory).await {
+                Ok(true) => existing = Some(place),
+                Err(_) if begun => existing = existing.or(Some(place)),
+                _ => {}
+            }
+        }
+        let place = match existing {
+            Some(place) => place,
+            None => space::choose_directory(&self.core, in_turn).await,
+        };
+        (spec.directory, spec.journal) = (places.swap_remove(place), Some(self.journals.of_directory(place)));
     }
 
     /// How to open this core's replica of `group`, and whether that replica may already have taken part in the group.

@@ -1,11 +1,13 @@
 //! A full disk, as the partitions meet it.
 //!
 //! A log knows only what it took itself. So each core keeps its replicas told what their devices have left, and a
-//! publish is refused before it is accepted, whoever filled the disk.
+//! publish is refused before it is accepted, whoever filled the disk. What is left also decides where new replicas go.
 
+use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+use weirline_control::{Command, placement};
 use weirline_core::{Core, FIRST_CORE};
 
 use crate::replicas::Replicas;
@@ -13,9 +15,51 @@ use crate::replicas::Replicas;
 const INTERVAL: Duration = Duration::from_millis(250);
 /// More than a device can write between two rounds, even slow ones.
 const PLENTY_BYTES: u64 = 32 << 30;
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) fn start(core: &Rc<Core>, replicas: &Rc<Replicas>) {
     core.runtime.spawn(watch(core.clone(), replicas.clone()));
+    if core.address.core == FIRST_CORE {
+        core.runtime.spawn(report(core.clone()));
+    }
+}
+
+/// What a data directory has above its reserve. One that cannot tell has nothing.
+async fn room_in(core: &Core, data_dir: &Path) -> u64 {
+    core.disk.free_bytes(data_dir).await.unwrap_or(0).saturating_sub(core.settings.raft.reserve_bytes)
+}
+
+async fn rooms(core: &Core) -> Vec<u64> {
+    futures_util::future::join_all(core.settings.data_dirs.iter().map(|data_dir| room_in(core, data_dir))).await
+}
+
+/// The data directory for a new replica: the one whose turn it is, or the roomiest if that one is short of space.
+pub(crate) async fn choose_directory(core: &Core, in_turn: usize) -> usize {
+    let rooms = rooms(core).await;
+    match placement::is_short_of_space(rooms[in_turn], rooms.iter().copied()) {
+        true => (0..rooms.len()).max_by_key(|&place| rooms[place]).unwrap_or(in_turn),
+        false => in_turn,
+    }
+}
+
+/// Keeps the node's free space in the metadata, roughly, so that a steady disk costs no entries.
+async fn report(core: Rc<Core>) {
+    while !core.presence.is_leaving() {
+        core.runtime.sleep(REPORT_INTERVAL).await;
+        let node = core.address.node;
+        let known = {
+            let state = core.view.state();
+            let has_use = state.members.len() > 1 && !state.is_migrating() && core.presence.is_ready();
+            state.members.get(&node).filter(|_| has_use).map(|member| member.free_bytes)
+        };
+        let Some(known) = known else { continue };
+        let bytes = rooms(&core).await.into_iter().fold(0, u64::saturating_add);
+        if known.is_none_or(|known| known.abs_diff(bytes) > known.max(core.settings.raft.reserve_bytes) / 8)
+            && let Err(problem) = core.control.propose(Command::SetFreeSpace { node, bytes }).await
+        {
+            tracing::debug!("cannot report the free space: {problem}");
+        }
+    }
 }
 
 async fn watch(core: Rc<Core>, replicas: Rc<Replicas>) {

@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{Attributes, KeyHasher, NodeId, Offset, PartitionId, TenantId, TopicId, partition_for_identity};
 
 use crate::{
-    Order, Outcome, Partition, Quota, Refusal, State, Topic, TopicKind, Topics, cursor_groups, descriptors, quotas,
-    topics,
+    Order, Outcome, Partition, Refusal, State, Topic, TopicKind, Topics, cursor_groups, descriptors, quotas, topics,
 };
 
 pub const GROWTHS_PER_TOPIC: usize = 64;
