@@ -84,6 +84,9 @@ pub struct TopicView {
     /// Each time that it was given more partitions, the oldest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub growths: Vec<GrowthView>,
+    /// The link that it is a mirror of, until that is promoted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
     /// Left out of a list of topics.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partition_states: Vec<PartitionState>,
@@ -169,6 +172,11 @@ impl TopicView {
         }
     }
 
+    /// With what only the rest of the state says of it.
+    pub fn within(state: &weirline_control::State, topic: &Topic) -> TopicView {
+        TopicView { link: state.links.mirror(topic.id).map(|mirror| mirror.link.clone()), ..TopicView::of(topic) }
+    }
+
     fn with(name: String, partitions: u32, settings: TopicSettings) -> TopicView {
         TopicView {
             name,
@@ -184,6 +192,7 @@ impl TopicView {
             order: settings.order,
             schemas: BTreeMap::new(),
             growths: Vec::new(),
+            link: None,
             partition_states: Vec::new(),
         }
     }
@@ -324,7 +333,7 @@ impl Topics {
         self.core.control.try_catch_up().await?;
         let state = self.core.view.state();
         let seen = state.topics.of_tenant(context.tenant()).filter(|topic| context.may(Action::Describe, &topic.name));
-        Ok(seen.map(|topic| TopicView::of(topic)).collect())
+        Ok(seen.map(|topic| TopicView::within(&state, topic)).collect())
     }
 
     /// Deletes a topic with its subscriptions. Each node frees the space as it hears of it.
@@ -492,6 +501,7 @@ impl Topics {
             }
         };
         let states = stream::iter(topic.groups().zip(&topic.partitions)).map(describe).buffered(DESCRIBED_AT_ONCE);
-        TopicView { partition_states: states.collect().await, ..TopicView::of(topic) }
+        let partition_states = states.collect().await;
+        TopicView { partition_states, ..TopicView::within(&self.core.view.state(), topic) }
     }
 }

@@ -160,6 +160,9 @@ pub struct SubscriptionView {
     /// The topics that the pattern matches now.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub matched_topics: Option<Vec<String>>,
+    /// The link that moves its cursors: one here that mirrors them, or another cluster's that it keeps events for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub link: Option<String>,
     pub mode: Mode,
     pub topology: String,
     pub start: String,

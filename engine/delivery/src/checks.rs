@@ -2,14 +2,14 @@
 
 use serde_json::value::RawValue;
 use weirline_control::State;
-use weirline_control::delivery::{ConfigChange, NO_FILTERS, Start};
+use weirline_control::delivery::{Config, ConfigChange, NO_FILTERS, Start};
 use weirline_core::{Code, Problem};
 use weirline_filter::{Filter, FilterLimits};
 use weirline_record::time::parse_rfc3339_ms;
 
 use crate::bounds::{BACKOFF_STEPS, LONGEST_WAIT_MS, MOST_ATTEMPTS, SETTLE_RANGES, within};
 use crate::sinks::checked_sink;
-use crate::{Mode, Settings, Settlement, SubscriptionRequest};
+use crate::{Mode, Settings, Settlement, SinkHeaders, SinkRequest, SubscriptionRequest};
 
 /// A longer reason is cut.
 const REASON_BYTES: usize = 1_024;
@@ -45,6 +45,28 @@ pub(crate) fn checked_change(settings: &Settings, request: SubscriptionRequest) 
         subscriber_idle_ms: request.subscriber_idle_ms,
         sink: request.sink.map(|sink| sink.map(|sink| checked_sink(settings, sink)).transpose()).transpose()?,
     })
+}
+
+/// Refuses another cluster's settings if a request for them would be. A sink's address is judged when it is dialled.
+pub fn check_config(settings: &Settings, config: &Config) -> Result<(), Problem> {
+    let sink = config.sink.as_ref().map(|sink| SinkRequest {
+        url: sink.url.clone(),
+        secret: Some(sink.secret.clone()),
+        headers: Some(Some(SinkHeaders::Values(sink.headers.clone()))),
+        ..SinkRequest::default()
+    });
+    let filters = RawValue::from_string(config.filters.clone());
+    let request = SubscriptionRequest {
+        filters: Some(filters.map_err(|error| Problem::new(Code::InvalidFilter, error.to_string()))?),
+        ack_timeout_ms: Some(config.ack_timeout_ms),
+        max_attempts: Some(config.max_attempts),
+        backoff_ms: Some(config.backoff_ms.clone()),
+        max_in_flight: Some(config.max_in_flight),
+        subscriber_idle_ms: Some(config.subscriber_idle_ms),
+        sink: Some(sink),
+        ..SubscriptionRequest::default()
+    };
+    checked_change(&Settings { allow_private_targets: true, ..*settings }, request).map(drop)
 }
 
 pub(crate) fn checked_settlement(mut settlement: Settlement, ranges: usize) -> Result<Settlement, Problem> {

@@ -158,17 +158,21 @@ fn check_url(text: &str, allow_private: bool) -> Result<(), Problem> {
     if !url.username().is_empty() || url.password().is_some() {
         return Err(Problem::invalid("sink.url is shown in listings, so give credentials in sink.headers instead"));
     }
-    let private = match url.host() {
-        Some(Host::Ipv4(address)) => is_private_address(address.into()),
-        Some(Host::Ipv6(address)) => is_private_address(address.into()),
-        Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
-        None => return Err(invalid(&"it has no host")),
-    };
-    if private && !allow_private {
+    url.host().ok_or_else(|| invalid(&"it has no host"))?;
+    if is_private_host(&url) && !allow_private {
         let detail = "sink.url is a private, loopback or link-local address, and webhooks.allow_private_targets is off";
         return Err(Problem::invalid(detail));
     }
     Ok(())
+}
+
+/// Whether the URL itself says that its host is not public.
+pub fn is_private_host(url: &Url) -> bool {
+    url.host().is_some_and(|host| match host {
+        Host::Ipv4(address) => is_private_address(address.into()),
+        Host::Ipv6(address) => is_private_address(address.into()),
+        Host::Domain(name) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
+    })
 }
 
 fn checked_headers(given: BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Problem> {

@@ -80,6 +80,7 @@ impl Extents {
             topic: topic.to_owned(),
             topics: subscription.wildcard.as_ref().map(|wildcard| wildcard.pattern.clone()),
             matched_topics,
+            link: state.links.mover_of(subscription).map(str::to_owned),
             mode: config.mode,
             topology: config.mode.topology().to_string(),
             start: start_text(config.start),

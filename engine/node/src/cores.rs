@@ -18,6 +18,7 @@ use weirline_services::Services;
 
 use crate::NodeError;
 use crate::config::Config;
+use crate::links::RealDialer;
 use crate::network::RealNetwork;
 use crate::peer::{PeerSettings, Peers};
 use crate::reload::Watcher;
@@ -177,6 +178,8 @@ fn start_adapters(
         Arc::new(tls)
     });
     let services = Services::start(broker);
+    let links = services.links.clone();
+    spawn(links.clone().follow(Rc::new(RealDialer { mtu: config.network.mtu }), shutdown.wait()));
     let kafka = OptionFuture::from(kafka.map(TcpListener::new).transpose()?.map(|listener| {
         // Kafka has no name in ALPN.
         let tls = config.tls.as_ref().map(|_| {
@@ -193,7 +196,7 @@ fn start_adapters(
     let transport = shared.quic(id);
     let server = config.quic.server_config(&transport, credentials.server(weirline_quic::ALPN))?;
     let endpoint = transport.endpoint(udp, Some(server))?;
-    let quic = weirline_quic::serve(broker.clone(), endpoint, shutdown.clone(), config.quic);
+    let quic = weirline_quic::serve(broker.clone(), links, endpoint, shutdown.clone(), config.quic);
 
     let client = Box::new(weirline_http::WebhookClient::new(config.webhook_authorities.clone()));
     let webhooks = weirline_webhooks::serve(broker.clone(), client, config.webhooks.clone(), shutdown.wait());

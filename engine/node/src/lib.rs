@@ -3,6 +3,7 @@
 mod banner;
 mod config;
 mod cores;
+mod links;
 mod local_cluster;
 mod logging;
 mod network;

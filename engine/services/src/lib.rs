@@ -6,6 +6,8 @@ use weirline_agents::Agents;
 use weirline_backup::{Backups, Restores};
 use weirline_broker::Broker;
 use weirline_groups::Groups;
+pub use weirline_links as links;
+use weirline_links::Links;
 pub use weirline_overview as overview;
 use weirline_overview::Overview;
 use weirline_requests::Requests;
@@ -17,6 +19,7 @@ use weirline_trace::Tracer;
 pub struct Services {
     pub agents: Agents,
     pub groups: Groups,
+    pub links: Links,
     pub overview: Overview,
     pub requests: Requests,
     pub tracer: Tracer,
@@ -32,6 +35,7 @@ impl Services {
             agents,
             overview: Overview::new(broker, &groups.lags),
             groups,
+            links: Links::start(broker),
             requests: Requests::new(broker),
             tracer: Tracer::new(broker),
             backups: Backups::start(broker),

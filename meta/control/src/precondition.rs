@@ -20,6 +20,7 @@ pub enum Resource {
     Subscriber { topic: String, subscription: String, name: String },
     Agent(String),
     Schema { topic: String, event_type: String },
+    Link(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,7 @@ enum Settings {
     Subscriber { filters: String },
     Agent(Card),
     Schema(crate::Schema),
+    Link(Box<crate::links::LinkConfig>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +75,7 @@ fn settings_of(state: &State, tenant: TenantId, resource: &Resource) -> Option<S
         Resource::Schema { topic, event_type } => {
             Settings::Schema(topic_named(topic)?.schemas.get(event_type)?.clone())
         }
+        Resource::Link(name) => Settings::Link(Box::new(state.links.named(tenant, name)?.config.clone())),
         Resource::Agent(name) => {
             Settings::Agent(state.agents.get(topic_named(&format!("{TASKS_PREFIX}{name}"))?.id)?.card.clone())
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{KeyHash, TopicId};
+use weirline_record::{KeyHash, TenantId, TopicId};
 
 use crate::{Outcome, Refusal, State};
 
@@ -41,6 +41,16 @@ pub struct SchemaChange {
 
 fn bytes_of(schemas: &Schemas) -> usize {
     schemas.iter().map(|(event_type, schema)| event_type.len() + schema.text.len()).sum()
+}
+
+/// Refuses another cluster's schemas for the topic `name`, if they are beyond the limits.
+pub(crate) fn check_copied(state: &State, tenant: TenantId, name: &str, schemas: &Schemas) -> Result<(), Refusal> {
+    let others: usize =
+        state.topics.of_tenant(tenant).filter(|it| it.name != name).map(|it| bytes_of(&it.schemas)).sum();
+    let fits = schemas.len() <= SCHEMAS_PER_TOPIC
+        && schemas.values().all(|schema| schema.text.len() <= SCHEMA_BYTES)
+        && (schemas.is_empty() || others + bytes_of(schemas) <= SCHEMA_BYTES_PER_TENANT);
+    fits.then_some(()).ok_or(Refusal::TooManySchemas)
 }
 
 pub(crate) fn apply(state: &mut State, change: SchemaChange) -> Result<Outcome, Refusal> {

@@ -4,11 +4,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::RootCertStore;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{DigitallySignedStruct, RootCertStore, SignatureScheme};
 use weirline_transport::{ClientConfig, Connection, Mtu, QuicClientConfig, TransportConfig, VarInt};
 
 use crate::session::Purpose;
@@ -90,10 +89,7 @@ impl Transport {
             .expect("the provider has TLS 1.3");
         let builder = match (&self.roots, pin) {
             (Some(roots), _) => builder.with_root_certificates(roots.clone()),
-            (None, Some(pin)) => {
-                let pinned = Pinned { sha256: pin.to_ascii_lowercase(), provider: self.provider.clone() };
-                builder.dangerous().with_custom_certificate_verifier(Arc::new(pinned))
-            }
+            (None, Some(pin)) => builder.dangerous().with_custom_certificate_verifier(weirline_wire::pinned(pin)),
             (None, None) => {
                 return Err(Error::Unreachable(format!("no certificate pin is known for {address}; give a CA file")));
             }
@@ -118,51 +114,4 @@ fn transport_config(purpose: Purpose, mtu: Mtu) -> TransportConfig {
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(STREAM_WINDOW_BYTES.into());
     config
-}
-
-/// Trusts exactly one certificate, and still demands proof of its key.
-#[derive(Debug)]
-struct Pinned {
-    sha256: String,
-    provider: Arc<CryptoProvider>,
-}
-
-impl ServerCertVerifier for Pinned {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let shown = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, certificate));
-        if shown != self.sha256 {
-            let detail = format!("its certificate has SHA-256 {shown}, but the pin is {}", self.sha256);
-            return Err(rustls::Error::General(detail));
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.provider.signature_verification_algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.provider.signature_verification_algorithms.supported_schemes()
-    }
 }

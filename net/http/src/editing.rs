@@ -100,6 +100,7 @@ fn resource_of(call: &Call) -> Option<Resource> {
         "id" => Resource::Subscriber { topic: topic(), subscription: call.subscription().into_owned(), name },
         "agent" => Resource::Agent(name),
         "event_type" => Resource::Schema { topic: topic(), event_type: name },
+        "link" => Resource::Link(name),
         _ => return None,
     })
 }

@@ -37,7 +37,7 @@ use weirline_io::{Shutdown, TcpListener};
 use weirline_services::Services;
 
 pub use mount::{Mount, Mounted};
-pub use outbound::{Authorities, WebhookClient};
+pub use outbound::{Authorities, WebhookClient, list_source};
 pub use route::{Access, Content, Effect, Route};
 pub use routes::ROUTES;
 pub use settings::Settings;

@@ -16,6 +16,7 @@ use weirline_broker::{
     TopicRequest, TopicView,
 };
 use weirline_services::Trace;
+use weirline_services::links::{LinkRequest, LinkView};
 use weirline_services::overview::{History, SubscriptionRows, TopicRows};
 
 use crate::mount;
@@ -26,7 +27,7 @@ use crate::resources::{
     agents, backup, browse, cluster, dead_letters, deliveries, node, publish, replays, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
-use crate::resources::{console, observe, overview, schemas};
+use crate::resources::{console, links, observe, overview, schemas};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Event, Events, Text};
 use crate::route::{Route, joined, json, list};
@@ -203,6 +204,21 @@ const OTHERS: &[Route] = &[
     route!(GET "/v1/subscriptions", "listSubscriptionsOverTopics",
         Admitted, subscriptions::list_wildcards, "List the subscriptions over many topics")
         .gives(json::<subscriptions::WildcardList>()),
+
+    route!(GET "/v1/links", "listLinks",
+        Admitted, links::list, "List the links that mirror other clusters' topics here")
+        .gives(list::<LinkView>("links")),
+    route!(PUT "/v1/links/{link}", "putLink",
+        Admitted, links::put, "Create or change a link")
+        .takes(json::<LinkRequest>()).gives(json::<LinkView>()),
+    route!(GET "/v1/links/{link}", "getLink",
+        Admitted, links::show, "Get a link, with its state and its lag")
+        .gives(json::<LinkView>()),
+    route!(DELETE "/v1/links/{link}", "deleteLink",
+        Admitted, links::delete, "Delete a link, and leave its mirrors as they are"),
+    route!(POST "/v1/links/{link}/promote", "promoteLink",
+        Admitted, links::promote, "Make a link's mirrors this cluster's own topics")
+        .takes(json::<links::PromoteRequest>()).gives(json::<LinkView>()),
 
     route!(GET "/v1/agents", "listAgents",
         Admitted, agents::list, "List agents")

@@ -11,13 +11,13 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use weirline_broker::{ClientCertificate, Connected, Context, Credentials};
 use weirline_io::timeout;
-use weirline_transport::Connection;
-use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, ServerFrame, Welcome, Window};
+use weirline_transport::{Connection, RecvStream, SendStream};
+use weirline_wire::{ClientFrame, Code, Failure, HELLO_BYTES, LINK_FRAME, ServerFrame, Welcome, Window};
 
 use crate::incoming::{Frames, out_of_place};
 use crate::replies::Replies;
 use crate::server::{Counted, Server, shutting_down};
-use crate::{consume, publish, translate};
+use crate::{consume, link, publish, translate};
 
 /// A close's reason must fit in one packet.
 const REASON_BYTES: usize = 1000;
@@ -124,10 +124,25 @@ async fn consumers(peer: &Peer) {
             Either::Right(_) => continue,
         };
         let Some(Ok((send, receive))) = accepted else { break };
-        streams.push(consume::serve(peer, send, receive));
+        streams.push(later_stream(peer, send, receive));
         accept.set(peer.server.shutdown.until(peer.connection.accept_stream()));
     }
     while streams.next().await.is_some() {}
+}
+
+/// Its first frame says whether it is a consumer's, or another cluster's link's.
+async fn later_stream(peer: &Peer, send: SendStream, receive: RecvStream) {
+    let Server { settings, shutdown, links, send_memory, .. } = &*peer.server;
+    let (mut frames, limit) = (Frames::new(receive, settings), Duration::from_millis(settings.hello_timeout_ms));
+    let deadline = Instant::now() + limit;
+    let first = shutdown.until(timeout(limit, frames.header())).await;
+    if !matches!(first, Some(Some(Ok(Some(header)))) if header.kind == LINK_FRAME) {
+        return consume::serve(peer, send, frames, deadline).await;
+    }
+    let channel = link::accepted(&peer.connection, send, frames, send_memory);
+    if let Some(Err(problem)) = shutdown.until(Box::pin(links.answer(&peer.context, channel))).await {
+        close(&peer.connection, &translate::failure(problem));
+    }
 }
 
 fn close(connection: &Connection, failure: &Failure) {

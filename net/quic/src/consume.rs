@@ -13,7 +13,7 @@ use weirline_broker::Problem;
 use weirline_broker::delivery::{AttachRequest, Consumer, Deliveries, Mode, Reach, Run};
 use weirline_io::{timeout, yield_if_needed};
 use weirline_record::{Events, PartitionId};
-use weirline_transport::{RecvStream, SendStream};
+use weirline_transport::SendStream;
 use weirline_wire::{ClientFrame, Code, Failure, Gap, Reads, ServerFrame, Settlement, TopicPartition, Window};
 
 use crate::connection::Peer;
@@ -43,11 +43,10 @@ struct Stream<'a> {
     has_left: Cell<bool>,
 }
 
-pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
+pub(crate) async fn serve(peer: &Peer, send: SendStream, mut frames: Frames, deadline: Instant) {
     let replies = Rc::<Replies>::default();
     let work = async {
-        let mut frames = Frames::new(receive, &peer.server.settings);
-        let attached = peer.server.shutdown.until(attach(peer, &mut frames)).await;
+        let attached = peer.server.shutdown.until(attach(peer, &mut frames, deadline)).await;
         let (consumer, reads) = attached.ok_or_else(shutting_down)??;
         replies.send(&ServerFrame::Attached { shared: consumer.mode() == Mode::LoadBalance });
         let (credit_events, credit_bytes, open_events, has_left) = Default::default();
@@ -60,7 +59,7 @@ pub(crate) async fn serve(peer: &Peer, send: SendStream, receive: RecvStream) {
     }
 }
 
-async fn attach(peer: &Peer, frames: &mut Frames) -> Result<(Consumer, Reads), Failure> {
+async fn attach(peer: &Peer, frames: &mut Frames, deadline: Instant) -> Result<(Consumer, Reads), Failure> {
     let rule = "a consumer's stream must start with an attach";
     let first = async {
         let header = frames.header().await?.ok_or_else(|| Failure::new(Code::BadFrame, rule))?;
@@ -70,7 +69,7 @@ async fn attach(peer: &Peer, frames: &mut Frames) -> Result<(Consumer, Reads), F
         }
     };
     let late = || Failure::new(Code::TooSlow, "the attach did not arrive in time (quic.hello_timeout_ms)");
-    let limit = Duration::from_millis(peer.server.settings.hello_timeout_ms);
+    let limit = deadline.saturating_duration_since(Instant::now());
     let attach = timeout(limit, first).await.ok_or_else(late)??;
     let reach = match attach.reach {
         weirline_wire::Reach::OneNode => Reach::OneNode,

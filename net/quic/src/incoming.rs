@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use bytes::Bytes;
 use weirline_io::{ALIGNED_ENTRY_BYTES, Buffer, timeout};
 use weirline_transport::{RecvStream, StreamError};
 use weirline_wire::{CONTROL_BYTES, ClientFrame, Code, Failure, FrameReader, Header, ReadError};
@@ -29,8 +30,12 @@ impl Frames {
 
     /// The frame that `header` starts. The caller has checked its length.
     pub async fn frame(&mut self, header: Header) -> Result<ClientFrame, Failure> {
+        Ok(ClientFrame::decode(header.kind, self.body(header).await?)?)
+    }
+
+    pub async fn body(&mut self, header: Header) -> Result<Bytes, Failure> {
         self.fill(header, header.length).await?;
-        Ok(ClientFrame::decode(header.kind, self.reader.body(header).await.map_err(failure)?)?)
+        self.reader.body(header).await.map_err(failure)
     }
 
     /// The same for a publish. A large batch is read into the buffer that the disk, the readers and the peers share.

@@ -7,6 +7,7 @@
 mod connection;
 mod consume;
 mod incoming;
+mod link;
 mod publish;
 mod replies;
 mod server;
@@ -14,6 +15,7 @@ mod settings;
 mod share;
 pub mod translate;
 
+pub use link::dial_source;
 pub use server::serve;
 pub use settings::Settings;
 pub use weirline_wire::ALPN;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use weirline_broker::Broker;
 use weirline_io::{Shutdown, sleep, spawn, timeout, yield_if_needed};
+use weirline_services::links::Links;
 use weirline_transport::{Admission, Endpoint};
 use weirline_wire::{Code, Failure};
 
@@ -18,6 +19,7 @@ const GOODBYE: Duration = Duration::from_millis(100);
 /// What a core's connections share.
 pub(crate) struct Server {
     pub broker: Broker,
+    pub links: Links,
     pub settings: Settings,
     pub shutdown: Shutdown,
     pub handshakes: Count,
@@ -56,9 +58,10 @@ pub(crate) fn shutting_down() -> Failure {
 /// Serves clients until `shutdown`, then answers what is in flight, within `settings.drain_ms`, and returns.
 ///
 /// The endpoint must have been made with [`Settings::server_config`].
-pub async fn serve(broker: Broker, endpoint: Endpoint, shutdown: Shutdown, settings: Settings) {
+pub async fn serve(broker: Broker, links: Links, endpoint: Endpoint, shutdown: Shutdown, settings: Settings) {
     let server = Rc::new(Server {
         broker,
+        links,
         settings,
         shutdown,
         handshakes: Count::default(),

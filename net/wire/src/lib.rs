@@ -12,6 +12,8 @@ mod failure;
 mod fields;
 mod header;
 mod outbox;
+#[cfg(feature = "crypto")]
+mod pin;
 mod publish;
 mod reader;
 mod server_frame;
@@ -23,6 +25,8 @@ pub use deliver::{Attach, Cursor, DeliveryRange, Gap, Reach, Reads, Settlement, 
 pub use failure::{Code, Failure};
 pub use header::{Header, VERSION, WireError};
 pub use outbox::Outbox;
+#[cfg(feature = "crypto")]
+pub use pin::pinned;
 pub use publish::{Grown, Placement, Route, Target, Welcome, Window};
 pub use reader::{FrameReader, ReadError, Source};
 pub use server_frame::ServerFrame;
@@ -32,6 +36,9 @@ pub const ALPN: &[u8] = b"weirline";
 
 /// A leader recognises a repeat of this many of a producer's latest batches, so no more may be unanswered.
 pub const REPEAT_WINDOW_BATCHES: usize = 32;
+
+/// The kind of a frame of a link between clusters, in either direction. Its body is that service's own.
+pub const LINK_FRAME: u8 = 64;
 
 /// The longest body of a hello.
 pub const HELLO_BYTES: usize = 16 * 1024;

@@ -62,6 +62,8 @@ pub enum ServerFrame {
 }
 
 impl ServerFrame {
+    pub const WELCOME: u8 = WELCOME;
+
     pub fn kind(&self) -> u8 {
         match self {
             ServerFrame::Welcome(_) => WELCOME,

@@ -3,11 +3,11 @@
 use std::cell::Ref;
 use std::time::Duration;
 
-use weirline_control::delivery::{Mode, Sink};
+use weirline_control::delivery::{Config, Mode, Sink};
 use weirline_control::{Entry, Outcome, State, Topology};
 
-use weirline_core::{Core, FIRST_CORE, Problem, Retry};
-use weirline_delivery::{SinkRequest, check_topology, checked_sink};
+use weirline_core::{Core, FIRST_CORE, Peers, Problem, Retry};
+use weirline_delivery::{SinkRequest, check_config, check_topology, checked_sink};
 
 use crate::settings::{GroupSettings, Settings};
 
@@ -91,6 +91,20 @@ impl<'a> Control<'a> {
     /// Refuses a mode that the cluster's topology lacks.
     pub fn check_mode(self, mode: Mode) -> Result<(), Problem> {
         check_topology(&self.core.view.state(), mode)
+    }
+
+    /// For settings that come from another cluster.
+    pub fn check_config(self, config: &Config) -> Result<(), Problem> {
+        check_config(&self.settings.delivery, config)
+    }
+
+    pub fn allows_private_targets(self) -> bool {
+        self.settings.delivery.allow_private_targets
+    }
+
+    /// For a service's own requests between cores.
+    pub fn peers(self) -> &'a Peers {
+        &self.core.peers
     }
 
     /// For a proposal that makes a webhook.

@@ -99,6 +99,11 @@ impl Logs<'_> {
         self.partitions.copier.import(group, piece).await
     }
 
+    /// The same for a caller on the core that leads `group`, who need not wait for each write.
+    pub async fn intake(self, group: GroupId) -> Result<super::Intake, Problem> {
+        super::Intake::open(&self.partitions.replicas, group).await
+    }
+
     /// Writes the cursors and dead letters of a backup of format 1, during its restore. It may be repeated.
     pub async fn migrate(self, migration: Migration, shared: GroupId) -> Result<(), Problem> {
         weirline_migration::copy(self.core, self.partitions, migration, shared).await

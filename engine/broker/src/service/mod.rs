@@ -5,8 +5,8 @@
 mod control;
 mod logs;
 
-pub use weirline_core::{GroupWatch, Retry, tenant_name, unexpected};
-pub use weirline_partition::{Chunk, Follower, Found, LogState, Place, piece};
+pub use weirline_core::{GroupWatch, Request, Retry, core_endpoint, tenant_name, unexpected};
+pub use weirline_partition::{Chunk, Follower, Found, Intake, LogState, Place, piece, schedule};
 pub use weirline_replica::GroupId;
 
 pub use self::control::Control;
@@ -22,4 +22,5 @@ pub mod cursors {
         AssignedMember, Assignment, ClassicMember, Command, Committed, ConsumerGroup, ConsumerGroupId, GroupCommand,
         GroupWrite, Header, Kind, Member, Membership, Outcome, Phase, State, TopicSizes,
     };
+    pub use weirline_cursors::{Copies, Cursor, CursorId, CursorWrite, Lane, SubscriberKey, copy_within, reach_of};
 }

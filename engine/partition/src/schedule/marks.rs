@@ -70,6 +70,12 @@ impl Released {
     }
 }
 
+/// The first offset of its log that a scheduler's checkpoint needs. `None` for any other batch.
+pub fn needed_by_checkpoint(batch: &Batch) -> Option<Offset> {
+    let (origin, step) = Step::of_header(batch.producer(), batch.sequence());
+    (batch.producer().is_scheduler() && origin == CHECKPOINT).then_some(step.end)
+}
+
 /// Part of a replica's checkpoint.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Marks {

@@ -18,7 +18,7 @@ use std::rc::Rc;
 pub use self::log::ScheduleLog;
 pub(crate) use self::log::log_start;
 pub(crate) use self::marks::Marks;
-pub use self::marks::{Released, Step};
+pub use self::marks::{Released, Step, needed_by_checkpoint};
 pub use self::record::{Cancellation, Item, Key, Record};
 pub use self::release::Claim;
 pub(crate) use self::release::{Holders, admit};

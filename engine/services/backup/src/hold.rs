@@ -1,4 +1,4 @@
-//! What a restored cluster holds back until its operator resumes it: sinks, retention and tokens.
+//! What a restored cluster holds back until its operator resumes it: sinks, links, retention and tokens.
 //!
 //! A copy on a scratch node must not call production's receivers, delete what it was made to show, or admit a token
 //! that was revoked after the backup.
@@ -14,6 +14,7 @@ pub struct HoldView {
     /// Whether a restore was waiting to be resumed when the request came.
     pub held: bool,
     pub sinks: Vec<HeldSink>,
+    pub links: Vec<HeldLink>,
     pub retention: Vec<HeldRetention>,
     pub tokens: Vec<HeldToken>,
 }
@@ -24,6 +25,13 @@ pub struct HeldSink {
     pub topic: String,
     pub subscription: String,
     pub url: String,
+}
+
+#[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
+pub struct HeldLink {
+    pub tenant: String,
+    pub name: String,
+    pub server: String,
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -54,6 +62,11 @@ impl HoldView {
                 url: subscription.config.sink.as_ref().filter(|sink| !sink.suspended)?.url.clone(),
             })
         });
+        let links = state.links.all().filter(|link| link.held).map(|link| HeldLink {
+            tenant: tenant_name(state, link.tenant),
+            name: link.name.clone(),
+            server: link.config.remote.servers.join(","),
+        });
         let topics = state.topics.all().filter(|topic| topic.tenant != SYSTEM_TENANT);
         let retention = topics.filter(|topic| state.holds_retention(topic.id)).map(|topic| HeldRetention {
             tenant: tenant_name(state, topic.tenant),
@@ -70,6 +83,7 @@ impl HoldView {
         HoldView {
             held: true,
             sinks: sinks.collect(),
+            links: links.collect(),
             retention: retention.filter(|it| it.retention_ms.or(it.retention_bytes).is_some()).collect(),
             tokens: tokens.collect(),
         }

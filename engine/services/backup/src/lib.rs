@@ -18,7 +18,7 @@ pub mod planted;
 pub use weirline_broker::service::GroupId;
 pub use weirline_broker::service::piece::{FormatError, Piece, Span};
 
-pub use self::hold::{HeldRetention, HeldSink, HeldToken, HoldView};
+pub use self::hold::{HeldLink, HeldRetention, HeldSink, HeldToken, HoldView};
 pub use self::node::{Backups, Restores};
 pub use self::parts::{
     MAX_PIECE_BYTES, MAX_SNAPSHOT_BYTES, Outline, PartitionCopy, Progress, Renumbering, Snapshot, TopicCopy,

@@ -283,7 +283,7 @@ impl TopicRow {
         let readers = readers(state, figures, context, topic);
         let lag: Option<u64> = readers.iter().map(|row| row.lag).sum();
         TopicRow {
-            topic: TopicView::of(topic),
+            topic: TopicView::within(state, topic),
             unavailable_partitions: logs().filter(Option::is_none).count() as u32,
             full_partitions: led().filter(|(log, _)| log.full || figures.is_over_quota).count() as u32,
             under_replicated_partitions: lacking.count() as u32,

@@ -102,7 +102,7 @@ pub(crate) fn apply(state: &mut State, command: LinkCommand) -> Result<Outcome, 
             let (topic, link) = (mirror.topic, state.links.named(mirror.tenant, &mirror.link).map(|link| link.id));
             let link = find(state, link.ok_or(LinkRefusal::NoSuchLink)?)?;
             if link.phase == Phase::Following {
-                link.phase = Phase::Diverged { topic, cause };
+                (link.phase, link.may_adopt) = (Phase::Diverged { topic, cause }, false);
             }
         }
         LinkCommand::Hold { topic, name } => {
@@ -125,14 +125,15 @@ fn put(state: &mut State, tenant: TenantId, name: String, config: LinkConfig) ->
         if let Phase::Promoted { .. } = link.phase {
             return Err(LinkRefusal::Promoted.into());
         }
-        (link.config, link.phase, link.turn) = (config, Phase::Following, turn);
+        (link.config, link.phase, link.turn, link.may_adopt) = (config, Phase::Following, turn, true);
         return Ok(Outcome::Link { turn, created: false });
     }
     if state.links.all().filter(|link| link.tenant == tenant).count() >= LINKS_PER_TENANT {
         return Err(LinkRefusal::TooMany.into());
     }
     let id = LinkId(turn);
-    let link = Link { id, tenant, name, config, phase: Phase::Following, turn, synced_ms: None, held: false };
+    let link =
+        Link { id, tenant, name, config, phase: Phase::Following, turn, synced_ms: None, may_adopt: true, held: false };
     state.links.by_id.insert(id, link);
     Ok(Outcome::Link { turn, created: true })
 }

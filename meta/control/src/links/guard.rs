@@ -18,6 +18,7 @@ pub(crate) fn check(state: &State, command: &Command) -> Result<(), Refusal> {
         Command::PurgeTopic { topic, .. } | Command::EndOrderByKey(topic) | Command::Agent(topic, _) => {
             state.links.check_writable(*topic)
         }
+        Command::OpenScheduleLog(group) => state.links.check_writable(group.topic),
         Command::Schema(change) => state.links.check_writable(change.topic),
         Command::Delivery(command) => check_delivery(state, command),
         _ => Ok(()),
@@ -47,8 +48,7 @@ pub fn check_own(state: &State, subscription: &Subscription) -> Result<(), Refus
         Role::Own => Ok(()),
         Role::Hold => Err(LinkRefusal::Hold.into()),
         Role::Followed(_) => {
-            let link = state.links.mirror(subscription.topic).map(|mirror| mirror.link.clone());
-            Err(LinkRefusal::Followed(link.unwrap_or_default()).into())
+            Err(LinkRefusal::Followed(state.links.mover_of(subscription).unwrap_or_default().into()).into())
         }
     }
 }

@@ -18,9 +18,12 @@ pub use self::command::{LinkCommand, LinkRefusal};
 pub use self::guard::check_own;
 pub(crate) use self::guard::{check, note_outcome};
 pub use self::steps::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings};
+use crate::delivery::{Role, Subscription};
 use crate::{Refusal, Restore, State, TokenId};
 
 pub const LINKS_PER_TENANT: usize = 64;
+/// Begins the name of each subscription that keeps events for another cluster's link.
+pub const HOLD_PREFIX: &str = "link.";
 
 /// Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,6 +84,8 @@ pub struct Link {
     pub turn: u64,
     /// A time at which it had all of the source's events. It is noted seldom.
     pub synced_ms: Option<u64>,
+    /// It has just been given, and so goes on with a source of another history if that has all the mirrors' events.
+    pub may_adopt: bool,
     /// A restore brought it, and has not been resumed.
     pub held: bool,
 }
@@ -150,6 +155,18 @@ impl Links {
     pub fn mirrors_of<'a>(&'a self, link: &'a Link) -> impl Iterator<Item = (TopicId, &'a Mirror)> {
         let mirrors = self.mirrors.iter().map(|(&topic, mirror)| (topic, mirror));
         mirrors.filter(|(_, mirror)| mirror.tenant == link.tenant && mirror.link == link.name)
+    }
+
+    /// The name of the link, here or elsewhere, that moves a subscription's cursors.
+    pub fn mover_of<'a>(&'a self, subscription: &'a Subscription) -> Option<&'a str> {
+        match subscription.role {
+            Role::Own => None,
+            Role::Followed(_) => self.mirror(subscription.topic).map(|mirror| mirror.link.as_str()),
+            Role::Hold => {
+                let name = subscription.name.strip_prefix(HOLD_PREFIX).unwrap_or(&subscription.name);
+                Some(name.rsplit_once('.').map_or(name, |(link, _)| link))
+            }
+        }
     }
 
     /// Refuses a change of a mirror that does not come from its link.

@@ -1,12 +1,13 @@
 //! How a link brings its mirrors' settings and subscriptions into line with the source's. Each step may be repeated.
 
 use serde::{Deserialize, Serialize};
-use weirline_record::{NodeId, Offset, SubscriptionId, TopicId};
+use weirline_record::{NodeId, Offset, PartitionId, SubscriptionId, TopicId};
+use weirline_replica::GroupId;
 
 use super::{History, Link, LinkRefusal, Mirror};
 use crate::delivery::{self, Config, ConfigChange, Role, SHARED, SubscriberKey};
 use crate::state::Surroundings;
-use crate::{Outcome, Refusal, State, TopicChange, TopicSettings, cursor_groups, quotas, topics};
+use crate::{Outcome, Refusal, State, TopicChange, TopicSettings, cursor_groups, quotas, schedules, schemas, topics};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
@@ -14,8 +15,15 @@ pub enum Step {
     Topic(TopicCopy),
     /// Where the source's partitions start now.
     Starts(Vec<(TopicId, Vec<Offset>)>),
-    /// The logs of all the link's mirrors have been found in this history too.
-    Adopt(History),
+    /// These mirrors' events have been found in this history too, each under the second id. Their subscriptions are
+    /// then copied anew.
+    Adopt(History, Vec<(TopicId, TopicId)>),
+    /// Makes the log of a partition's scheduled events.
+    ScheduleLog {
+        group: GroupId,
+        source: TopicId,
+        start: Offset,
+    },
     /// Makes or changes a subscription of this mirror.
     Subscription(TopicId, SubscriptionCopy),
     DropSubscription(SubscriptionId),
@@ -68,7 +76,8 @@ impl SubscriberCopy {
 
 /// The source's settings, but for those that describe the mirror's own nodes and disks.
 pub fn followed_settings(own: &TopicSettings, source: &TopicSettings) -> TopicSettings {
-    TopicSettings { replicas: own.replicas, awaits_nodes: own.awaits_nodes, ..source.clone() }
+    let TopicSettings { replicas, awaits_nodes, local_retention_ms, was_tiered, .. } = *own;
+    TopicSettings { replicas, awaits_nodes, local_retention_ms, was_tiered, ..source.clone() }
 }
 
 pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcome, Refusal> {
@@ -79,9 +88,23 @@ pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcom
                 own_mirror(state, link, topic)?.starts = starts;
             }
         }
-        Step::Adopt(history) => {
-            for topic in Vec::from_iter(state.links.mirrors_of(link).map(|(topic, _)| topic)) {
-                own_mirror(state, link, topic)?.history = history;
+        Step::Adopt(history, sources) => {
+            for (topic, source) in sources {
+                let mirror = own_mirror(state, link, topic)?;
+                (mirror.history, mirror.source) = (history, source);
+                let followed = state.delivery.of_topic(topic).filter(|it| it.role != Role::Own).map(|it| it.id);
+                for id in Vec::from_iter(followed) {
+                    state.delivery.edit(id).into_iter().for_each(|it| it.role = Role::Followed(SubscriptionId(0)));
+                }
+            }
+            state.links.by_id.entry(link.id).and_modify(|link| link.may_adopt = false);
+        }
+        Step::ScheduleLog { group, source, start } => {
+            let mirror = own_mirror(state, link, group.topic)?.clone();
+            if let Outcome::Topic { topic, created: true } = schedules::open_log(state, group)? {
+                let log = GroupId { topic, partition: PartitionId(0) };
+                state.topics.partition_mut(log).into_iter().for_each(|partition| partition.floor = start);
+                state.links.mirrors.insert(topic, Mirror { source, starts: Vec::new(), ..mirror });
             }
         }
         Step::Subscription(topic, copy) => follow_subscription(state, link, topic, copy)?,
@@ -112,10 +135,12 @@ fn put_topic(state: &mut State, link: &Link, copy: TopicCopy) -> Result<Outcome,
             return Err(LinkRefusal::NameTaken.into());
         }
     }
+    change.schemas.iter().try_for_each(|copied| schemas::check_copied(state, link.tenant, &name, copied))?;
     let outcome = topics::put(state, link.tenant, name, change, &placement)?;
     let Outcome::Topic { topic, created } = outcome else { return Ok(outcome) };
     let own = state.topics.settings_mut(topic);
     *own = followed_settings(own, &settings);
+    schedules::follow_settings(state, topic);
     let groups = state.topics.get(topic).map(|it| it.groups()).into_iter().flatten();
     for (group, &start) in groups.zip(&starts).skip(existing.map_or(0, |(_, partitions)| partitions)) {
         state.topics.partition_mut(group).into_iter().for_each(|partition| partition.floor = start);
@@ -163,6 +188,11 @@ fn follow_subscription(state: &mut State, link: &Link, topic: TopicId, copy: Sub
     // Sinks are given in the name of the link's owner, and none may outlive that token.
     if link.config.owner.is_some_and(|owner| state.tenants.token(owner).is_none()) {
         return Err(Refusal::Outdated);
+    }
+    // The source has another of this name now.
+    let is_outdated = |role| matches!(role, Role::Followed(id) if id != source);
+    if let Some(id) = state.delivery.named(topic, &name).filter(|it| is_outdated(it.role)).map(|it| it.id) {
+        deliver(state, delivery::Command::DeleteSubscription(id))?;
     }
     let subscription = put_subscription(state, topic, name, config.into(), Role::Followed(source))?;
     let id_of =

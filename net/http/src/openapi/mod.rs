@@ -106,8 +106,18 @@ fn operation(route: &Route, request: Option<Value>, answer: Option<Value>) -> Va
 }
 
 fn tag(route: &Route) -> &'static str {
-    let resources =
-        ["agents", "a2a", "dead-letters", "subscribers", "subscriptions", "events", "topics", "cluster", "tenants"];
+    let resources = [
+        "links",
+        "agents",
+        "a2a",
+        "dead-letters",
+        "subscribers",
+        "subscriptions",
+        "events",
+        "topics",
+        "cluster",
+        "tenants",
+    ];
     resources
         .into_iter()
         .find(|resource| route.pattern.split('/').any(|segment| segment == *resource))

@@ -31,6 +31,7 @@ enum Kind {
 const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("topic", Path, Name, "The topic."),
     ("agent", Path, Name, "The agent. Its grants are those on `a2a.` and its name."),
+    ("link", Path, Name, "The link. Changing it takes the manage, publish and consume grants on all its topics."),
     ("task", Path, Text, "The task."),
     ("subscription", Path, Name, "The subscription."),
     ("id", Path, Name, "The subscriber."),

@@ -60,6 +60,8 @@ async fn client_config(extra: Vec<CertificateDer<'static>>) -> Arc<ClientConfig>
 }
 
 pub(super) struct SinkDialer {
+    /// What errors call the other end.
+    party: &'static str,
     host: String,
     port: u16,
     /// `None` for plain HTTP.
@@ -73,6 +75,7 @@ pub(super) struct SinkDialer {
 impl SinkDialer {
     pub fn new(url: &Url, trust: &Rc<Trust>, allow_private: bool, resolver: Resolver) -> SinkDialer {
         SinkDialer {
+            party: "sink",
             host: url.host_str().unwrap_or_default().to_owned(),
             port: url.port_or_known_default().unwrap_or_default(),
             trust: (url.scheme() == "https").then(|| trust.clone()),
@@ -82,23 +85,27 @@ impl SinkDialer {
         }
     }
 
+    pub fn of(self, party: &'static str) -> SinkDialer {
+        SinkDialer { party, ..self }
+    }
+
     pub async fn open(&self) -> Result<Stream, String> {
         let tcp = self.connect_tcp().await?;
         let Some(trust) = &self.trust else { return Ok(Stream::plain(tcp)) };
         let stream = Stream::connect_tls(tcp, trust.config().await, &self.host).await;
-        stream.map_err(|error| format!("TLS with the sink failed: {error}"))
+        stream.map_err(|error| format!("TLS with the {} failed: {error}", self.party))
     }
 
     async fn connect_tcp(&self) -> Result<TcpStream, String> {
         let mut cause = "its name has no address".to_owned();
-        for address in permitted(self.addresses().await.1?, self.allow_private)? {
+        for address in permitted(self.addresses().await.1?, self.allow_private, self.party)? {
             match timeout(CONNECT_LIMIT, TcpStream::connect(address)).await {
                 Some(Ok(tcp)) => return Ok(tcp),
                 Some(Err(error)) => cause = error.to_string(),
                 None => cause = format!("no answer in {} s", CONNECT_LIMIT.as_secs()),
             }
         }
-        Err(format!("cannot connect to the sink: {cause}"))
+        Err(format!("cannot connect to the {}: {cause}", self.party))
     }
 
     fn addresses(&self) -> LookUp {
@@ -106,7 +113,8 @@ impl SinkDialer {
         known.take_if(|known| known.peek().is_some_and(|(at, _)| at.elapsed() >= LOOK_UP_LIFE));
         let start = || {
             let found = (self.resolver)(self.host.clone(), self.port);
-            let explain = |error| format!("cannot resolve the sink's name: {error}");
+            let party = self.party;
+            let explain = move |error| format!("cannot resolve the {party}'s name: {error}");
             found.map(move |found| (Instant::now(), found.map_err(explain))).boxed_local().shared()
         };
         known.get_or_insert_with(start).clone()
@@ -114,13 +122,12 @@ impl SinkDialer {
 }
 
 /// The addresses that may be dialled. The refusal names none, since a tenant reads it.
-fn permitted(mut addresses: Vec<SocketAddr>, allow_private: bool) -> Result<Vec<SocketAddr>, String> {
+fn permitted(mut addresses: Vec<SocketAddr>, allow_private: bool, party: &str) -> Result<Vec<SocketAddr>, String> {
     let found = addresses.len();
     addresses.retain(|address| allow_private || !is_private_address(address.ip()));
     if addresses.is_empty() && found > 0 {
-        let cause =
-            "the sink is at a private, loopback or link-local address, and webhooks.allow_private_targets is off";
-        return Err(cause.to_owned());
+        let cause = "is at a private, loopback or link-local address, and webhooks.allow_private_targets is off";
+        return Err(format!("the {party} {cause}"));
     }
     Ok(addresses)
 }
@@ -135,8 +142,8 @@ mod tests {
     #[test]
     fn private_addresses_are_left_out_of_a_mixed_answer() {
         let [private, public] = ["10.0.0.1:80", "11.0.0.1:80"].map(|text| text.parse::<SocketAddr>().unwrap());
-        assert_eq!(permitted(vec![private, public], false).unwrap(), [public]);
-        assert_eq!(permitted(vec![private, public], true).unwrap(), [private, public]);
+        assert_eq!(permitted(vec![private, public], false, "sink").unwrap(), [public]);
+        assert_eq!(permitted(vec![private, public], true, "sink").unwrap(), [private, public]);
     }
 
     #[test]

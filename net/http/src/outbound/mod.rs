@@ -1,6 +1,7 @@
-//! The HTTP/1.1 client that carries webhooks.
+//! The HTTP/1.1 client that carries webhooks, and finds the nodes of a link's source.
 
 mod dial;
+mod source;
 
 use std::error::Error;
 use std::rc::Rc;
@@ -19,6 +20,7 @@ use weirline_io::{Shutdown, spawn};
 use weirline_webhooks::{ANSWER_BYTES, Body, Connection, Dialer, HttpClient};
 
 use self::dial::{SYSTEM_RESOLVER, SinkDialer, Trust};
+pub use self::source::list_source;
 
 /// Authorities that sinks' certificates may chain to, beside the system's.
 #[derive(Clone, Debug, Default)]

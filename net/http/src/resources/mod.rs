@@ -7,6 +7,7 @@ pub(crate) mod cluster;
 pub(crate) mod console;
 pub(crate) mod dead_letters;
 pub(crate) mod deliveries;
+pub(crate) mod links;
 pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod overview;

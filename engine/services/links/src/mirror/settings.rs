@@ -1,0 +1,192 @@
+//! Making a mirror and its subscriptions, and keeping their settings as the source's are.
+//!
+//! What the source says is checked as a user's request would be: the link's tenant chose that server.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use weirline_broker::service::{GroupId, check_name};
+use weirline_broker::{Problem, TopicRequest};
+use weirline_control::delivery::{Config, Role, Sink, Subscription};
+use weirline_control::links::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings};
+use weirline_control::{DEFAULT_REPLICAS, Growth, Topic, TopicChange, placement};
+use weirline_record::{Offset, PartitionId, TopicId};
+
+use super::connection::out_of_place;
+use super::tail::end_of;
+use super::turn::Round;
+use crate::protocol::{Listed, MOST_OFFSET, Outline};
+
+/// The most subscribers in one entry of the control log.
+const SUBSCRIBERS_A_STEP: usize = 256;
+const ASKED_AT_ONCE: usize = 64;
+
+/// Says whether it changed anything. `starts` are the source's, and `ends` the mirror's.
+pub(super) async fn follow_topic(
+    round: &Round<'_>,
+    listed: &Listed,
+    outline: &Outline,
+    (starts, ends): (&[Offset], &[Offset]),
+) -> Result<bool, Problem> {
+    let (broker, settings) = (round.broker, &outline.settings);
+    let local = broker.control().state().topics.named(round.link.tenant, &listed.name).cloned();
+    // A growth waits until all events from before it are here. So no promotion leaves a key's later events without its
+    // earlier ones, or a partition shorter than a growth says.
+    let reached = |at: usize| ends.get(at).or(starts.get(at)).copied().unwrap_or_default();
+    let is_reached = |growth: &&Growth| growth.ends.iter().enumerate().all(|(at, &end)| reached(at) >= end);
+    let growths: Vec<Growth> = outline.growths.iter().take_while(is_reached).cloned().collect();
+    let partitions = outline.growths.get(growths.len()).map_or(outline.partitions, Growth::partitions_before);
+    let is_same = local.as_ref().is_some_and(|topic| {
+        (topic.partition_count(), &topic.growths, &topic.schemas) == (partitions, &growths, &outline.schemas)
+            && followed_settings(&topic.settings, settings) == topic.settings
+    });
+    if is_same {
+        return Ok(false);
+    }
+
+    check_name("topic", &listed.name)?;
+    let request = TopicRequest {
+        partitions: Some(partitions),
+        retention_ms: Some(settings.retention_ms),
+        retention_bytes: Some(settings.retention_bytes),
+        required_attributes: Some(settings.required_attributes.clone()),
+        ..TopicRequest::default()
+    };
+    broker.topics().validate(&request, None)?;
+    let schemas = Some(outline.schemas.clone());
+    let mut change =
+        TopicChange { partitions: Some(partitions), growths: Some(growths), schemas, ..TopicChange::default() };
+    let replicas = local.as_ref().map_or(DEFAULT_REPLICAS, |topic| topic.settings.replicas);
+    let placement = placement::for_new_topic(&broker.control().state(), partitions, replicas);
+    if local.is_none() {
+        let nodes = broker.control().state().members.len() as u32;
+        (change.replicas, change.awaits_nodes) = (Some(replicas.min(nodes)), nodes < replicas);
+    }
+    let copy = TopicCopy {
+        name: listed.name.clone(),
+        source: listed.id,
+        history: round.history,
+        settings: settings.clone(),
+        change,
+        placement,
+        starts: starts.to_vec(),
+    };
+    let context = broker.access().context_for(round.link.tenant, "link");
+    let record =
+        broker.access().audit.record_of(&context, "topic.updated", &listed.name, json!({"link": round.link.name}));
+    round.step(Step::Topic(copy), record).await.map(|_| true)
+}
+
+/// Makes the logs of scheduled events that the mirror lacks, and says how many of their records have yet to come.
+/// `kept` has the start and end of the source's.
+pub(super) async fn follow_schedule_logs(
+    round: &Round<'_>,
+    topic: &Topic,
+    outline: &Outline,
+    kept: &BTreeMap<TopicId, (Offset, Offset)>,
+) -> Result<u64, Problem> {
+    let lag = async |(group, source): (GroupId, &Option<TopicId>)| {
+        let Some((&source, &(start, end))) = source.and_then(|source| kept.get_key_value(&source)) else {
+            return Ok(0);
+        };
+        let own = || round.broker.control().state().topics.partition(group).and_then(|it| it.schedule_log);
+        match own() {
+            Some(topic) => {
+                let own_end = end_of(round.broker, GroupId { topic, partition: PartitionId(0) }).await?;
+                Ok(end.0.saturating_sub(own_end.max(start).0))
+            }
+            None if start > MOST_OFFSET => out_of_place(),
+            None => round
+                .step(Step::ScheduleLog { group, source, start }, None)
+                .await
+                .map(|_| end.0.saturating_sub(start.0)),
+        }
+    };
+    let lags = stream::iter(topic.groups().zip(&outline.schedule_logs)).map(lag).buffered(ASKED_AT_ONCE);
+    let lags: Result<Vec<u64>, Problem> = lags.try_collect().await;
+    Ok(lags?.into_iter().fold(0, u64::saturating_add))
+}
+
+#[derive(Default)]
+pub(super) struct Subscriptions {
+    pub is_changed: bool,
+    pub problem: Option<String>,
+    pub is_failing: bool,
+}
+
+/// One that cannot be followed keeps none of the others from it.
+pub(super) async fn follow_subscriptions(round: &Round<'_>, topic: TopicId, outline: &Outline) -> Subscriptions {
+    let (control, mut result) = (round.broker.control(), Subscriptions::default());
+    let names = BTreeSet::from_iter(outline.subscriptions.iter().map(|(copy, _)| copy.name.as_str()));
+    let is_gone =
+        |found: &&Subscription| matches!(found.role, Role::Followed(_)) && !names.contains(found.name.as_str());
+    let gone: Vec<_> =
+        control.state().delivery.of_topic(topic).filter(is_gone).map(|it| (it.id, it.name.clone())).collect();
+    let mut outcomes = Vec::new();
+    for (id, name) in gone {
+        outcomes.push((name, round.step(Step::DropSubscription(id), None).await.map(|_| true)));
+    }
+    for (copy, _) in &outline.subscriptions {
+        let name = &copy.name;
+        if control.state().delivery.named(topic, name).is_some_and(|found| found.role == Role::Own) {
+            result.problem = Some(format!("the subscription {name:?} was made here, and does not follow the source's"));
+            continue;
+        }
+        if copy.config.sink.as_ref().is_some_and(|sink| sink.lacks_secrets) {
+            result.problem.get_or_insert_with(|| {
+                format!("the sink of {name:?} must be given again after a promotion: the token lacks the mirror grant")
+            });
+        }
+        outcomes.push((name.clone(), follow_subscription(round, topic, copy).await));
+    }
+    for (name, outcome) in outcomes {
+        result.is_changed |= !matches!(outcome, Ok(false));
+        if let Err(problem) = outcome {
+            (result.problem, result.is_failing) = (Some(format!("subscription {name:?}: {}", problem.detail)), true);
+        }
+    }
+    result
+}
+
+/// Says whether it changed anything.
+async fn follow_subscription(round: &Round<'_>, topic: TopicId, theirs: &SubscriptionCopy) -> Result<bool, Problem> {
+    let control = round.broker.control();
+    let sink = theirs.config.sink.clone().map(|sink| Sink { owner: round.link.config.owner, ..sink });
+    let config = Config { sink, ..theirs.config.clone() };
+    let (is_same, changed, mut dropped) = {
+        let state = control.state();
+        let ours = state.delivery.named(topic, &theirs.name).filter(|it| it.role == Role::Followed(theirs.source));
+        let subscribers = ours.into_iter().flat_map(|ours| ours.subscribers.values());
+        let mut left = BTreeMap::from_iter(subscribers.map(|subscriber| (&subscriber.name, subscriber)));
+        let is_new =
+            |copy: &&SubscriberCopy| left.remove(&copy.name).is_none_or(|ours| SubscriberCopy::of(ours) != **copy);
+        let changed: Vec<SubscriberCopy> = theirs.subscribers.iter().filter(is_new).cloned().collect();
+        let is_same =
+            ours.is_some_and(|it| it.config == config && it.letter_log.is_some() >= theirs.letter_log.is_some());
+        (is_same, changed, Vec::from_iter(left.into_keys().flatten().cloned()))
+    };
+    if is_same && changed.is_empty() && dropped.is_empty() {
+        return Ok(false);
+    }
+
+    check_name("subscription", &theirs.name)?;
+    control.check_mode(config.mode)?;
+    control.check_config(&config)?;
+    for SubscriberCopy { name, filters, .. } in &changed {
+        name.iter().try_for_each(|name| check_name("subscriber", name))?;
+        control.check_config(&Config { filters: filters.clone(), ..Config::default() })?;
+    }
+    for part in changed.chunks(SUBSCRIBERS_A_STEP).chain(changed.is_empty().then_some(&[][..])) {
+        let copy = SubscriptionCopy {
+            source: theirs.source,
+            name: theirs.name.clone(),
+            config: config.clone(),
+            letter_log: theirs.letter_log,
+            subscribers: part.to_vec(),
+            dropped: std::mem::take(&mut dropped),
+        };
+        round.step(Step::Subscription(topic, copy), None).await?;
+    }
+    Ok(true)
+}
