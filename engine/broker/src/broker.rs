@@ -16,6 +16,7 @@ use weirline_store::Disk;
 
 use crate::cluster::ClusterAdmin;
 use crate::directory::Directory;
+use crate::finder::Finder;
 use crate::inspect::Inspector;
 use crate::lifecycle::Lifecycle;
 use crate::metrics::Metrics;
@@ -146,6 +147,10 @@ impl Broker {
 
     pub fn directory(&self) -> Directory<'_> {
         Directory { core: &self.0.core, access: &self.0.access, partitions: &self.0.partitions }
+    }
+
+    pub fn finder(&self) -> Finder<'_> {
+        Finder { access: &self.0.access, ids: &self.0.partitions.ids }
     }
 
     pub fn publisher(&self) -> &Publisher {

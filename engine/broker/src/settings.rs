@@ -73,6 +73,10 @@ pub struct StorageSettings {
     pub scrub_bytes_per_s: usize,
     /// The size of each core's journal in each data directory. With 0, every commit is a write of its own.
     pub journal_bytes: u64,
+    /// Each core's memory for scheduled events. The rest of them are on disk alone.
+    pub schedule_memory_bytes: usize,
+    /// While a core stores more events than this, it indexes their ids only for partitions that are searched.
+    pub id_index_events_per_s: u64,
     /// Refuses a data directory that a loss of power would empty, where otherwise there is a warning. The node's wiring
     /// decides if the file does not.
     pub require_durable: Option<bool>,
@@ -89,6 +93,8 @@ impl Default for StorageSettings {
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
             journal_bytes: 32 << 20,
+            schedule_memory_bytes: 64 << 20,
+            id_index_events_per_s: 400_000,
             require_durable: None,
         }
     }
@@ -229,6 +235,7 @@ impl Settings {
             dedup_memory_bytes,
             scrub_bytes_per_s,
             journal_bytes: self.storage.journal_bytes,
+            id_index_events_per_s: self.storage.id_index_events_per_s,
             archive_cache_bytes: self.archive_cache_bytes,
             detailed_metrics,
             trace_index,

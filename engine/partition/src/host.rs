@@ -50,7 +50,8 @@ pub struct Host {
     replicas: Rc<Replicas>,
     reader: Rc<Reader>,
     windows: Rc<Windows>,
-    indexes: Rc<Indexes>,
+    /// Of flows, and of ids.
+    indexes: [Rc<Indexes>; 2],
     pub(crate) journals: Journals,
     /// The partitions whose placement has changed since the replicas were last brought in line with it.
     placed: RefCell<BTreeSet<GroupId>>,
@@ -66,7 +67,7 @@ impl Host {
         settings: Settings,
         replicas: &Rc<Replicas>,
         reader: &Rc<Reader>,
-        (windows, indexes, cursors): (&Rc<Windows>, &Rc<Indexes>, &Rc<weirline_cursor_groups::Host>),
+        (windows, indexes, cursors): (&Rc<Windows>, &[Rc<Indexes>; 2], &Rc<weirline_cursor_groups::Host>),
     ) -> Rc<Host> {
         Rc::new(Host {
             core: core.clone(),
@@ -243,7 +244,7 @@ impl Host {
             return;
         }
         let (id, directory): (ReplicaId, PathBuf) = (spec.replica, spec.directory.clone());
-        let (window, index) = (Window::new(self.windows.clone(), group), Index::new(self.indexes.clone()));
+        let (window, index) = (Window::new(self.windows.clone(), group), self.indexes.clone().map(Index::new));
         let kind = self.core.view.state().topics.get(group.topic).map(|topic| topic.kind);
         let cursors = (kind == Some(TopicKind::Cursors)).then(|| self.cursors.machine(group));
         let machine = Rc::new(PartitionMachine::new(&self.replicas, self.settings, group, window, index));
@@ -277,6 +278,12 @@ impl Host {
             (Ok(group), Some(cursors)) => cursors.attach(group.clone()),
             (Ok(group), None) if kind.is_some() => {
                 machine.index.load(&*self.core.disk, &directory, group).await;
+                if let Some(TopicKind::Scheduled { .. }) = kind {
+                    machine.ids.keep_up();
+                }
+                if let Some(TopicKind::Events | TopicKind::Scheduled { .. }) = kind {
+                    machine.ids.load(&*self.core.disk, &directory, group).await;
+                }
                 machine.window.wake_keeper();
             }
             _ => {}

@@ -48,8 +48,8 @@ use weirline_core::{Core, Report, StartError};
 
 pub use self::append::{Accepted, Append, Appended, Appender};
 pub use self::copy::Copier;
-pub use self::correlation::{Flows, Found, Located, Place};
-use self::correlation::{IndexKeeper, Indexes};
+pub use self::correlation::{Flows, Found, Ids, Located, Matches, Place};
+use self::correlation::{IndexKeeper, Indexes, Subject};
 pub use self::dedup::Dedup;
 use self::dedup::{WindowLimits, Windows};
 pub use self::follower::Follower;
@@ -81,6 +81,7 @@ pub struct Settings {
     pub scrub_bytes_per_s: usize,
     pub journal_bytes: u64,
     pub archive_cache_bytes: usize,
+    pub id_index_events_per_s: u64,
     pub detailed_metrics: bool,
     pub trace_index: bool,
     pub trace_memory_bytes: usize,
@@ -96,12 +97,13 @@ pub struct Partitions {
     pub reader: Rc<Reader>,
     pub copier: Rc<Copier>,
     pub flows: Rc<Flows>,
+    pub ids: Rc<Ids>,
     /// The cursor groups among the replicas.
     pub cursors: Rc<weirline_cursor_groups::Host>,
     core: Rc<Core>,
     settings: Settings,
     windows: Rc<Windows>,
-    index_keeper: Rc<IndexKeeper>,
+    index_keepers: [Rc<IndexKeeper>; 2],
 }
 
 impl Partitions {
@@ -111,7 +113,10 @@ impl Partitions {
             memory_bytes: settings.dedup_memory_bytes,
             reserve_bytes: core.settings.raft.reserve_bytes,
         };
-        let (windows, indexes) = (Windows::new(core.disk.clone(), limits), Indexes::new(&settings));
+        let (windows, indexes) = (
+            Windows::new(core.disk.clone(), limits),
+            [Subject::Flow, Subject::Id].map(|subject| Indexes::new(&settings, subject)),
+        );
         let archive = Archive::new(core, store, settings.archive_cache_bytes);
         let (replicas, reader, writer) = (Replicas::new(core, archive), Reader::new(core), Writer::new(core));
         let cursors = weirline_cursor_groups::Host::new(core);
@@ -124,8 +129,9 @@ impl Partitions {
             host: Host::new(core, settings, &replicas, &reader, (&windows, &indexes, &cursors)),
             appender,
             copier: Copier::new(core, &replicas),
-            flows: Flows::new(core, &replicas, &indexes),
-            index_keeper: IndexKeeper::new(core, &replicas, &indexes),
+            flows: Flows::new(core, &replicas, &indexes[0]),
+            ids: Ids::new(core, &replicas, &indexes[1]),
+            index_keepers: indexes.each_ref().map(|indexes| IndexKeeper::new(core, &replicas, indexes)),
             core: core.clone(),
             cursors,
             replicas,
@@ -145,7 +151,7 @@ impl Partitions {
         growth::start(core, replicas);
         retention::start(core, replicas);
         tiering::start(replicas);
-        self.index_keeper.start();
+        self.index_keepers.iter().for_each(IndexKeeper::start);
         dedup::start(core, replicas, &self.windows);
         scrub::start(core, replicas, self.settings.scrub_bytes_per_s);
         space::start(core, replicas);
@@ -160,7 +166,7 @@ impl Partitions {
     /// Closes every replica cleanly. None is opened afterwards, because the node is leaving.
     pub async fn close(&self) {
         self.host.idle().await;
-        self.index_keeper.close().await;
+        futures_util::future::join_all(self.index_keepers.iter().map(|keeper| keeper.close())).await;
         self.host.close().await;
     }
 
@@ -170,7 +176,7 @@ impl Partitions {
         metrics::report(&self.core, &self.replicas, out);
         tiering::report(&self.replicas, out);
 
-        self.index_keeper.report(out);
+        self.index_keepers.iter().for_each(|keeper| keeper.report(out));
         dedup::report(&self.core, &self.replicas, &self.windows, out);
     }
 }

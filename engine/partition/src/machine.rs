@@ -41,6 +41,7 @@ pub(crate) struct PartitionMachine {
     /// More events can be read, or the group changed.
     pub(crate) grew: Signal,
     pub(crate) index: Index,
+    pub(crate) ids: Index,
     pub(crate) outbox: Outbox,
     pub(crate) holders: Holders,
 }
@@ -67,7 +68,7 @@ impl PartitionMachine {
         settings: Settings,
         group: GroupId,
         window: Window,
-        index: Index,
+        [index, ids]: [Index; 2],
     ) -> PartitionMachine {
         let ((committed, pending, queue, new_bytes, grew), replicas) = (Default::default(), Rc::downgrade(replicas));
         let (outbox, holders) = Default::default();
@@ -84,6 +85,7 @@ impl PartitionMachine {
             new_bytes,
             grew,
             index,
+            ids,
         }
     }
 
@@ -99,7 +101,8 @@ impl Machine for PartitionMachine {
         self.grew.notify();
         let Some(replicas) = self.replicas.upgrade().filter(|_| !entry.data.is_empty()) else { return Ok(()) };
         let batch = Batch::trusted(entry.data.clone()).map_err(|error| error.to_string())?;
-        self.index.applied(entry, &batch);
+        let now = replicas.core.runtime.now();
+        [&self.index, &self.ids].into_iter().for_each(|index| index.applied(entry, &batch, now));
         let (mut committed, mut pending) = (self.committed.borrow_mut(), self.pending.borrow_mut());
 
         committed.growth.applied(entry, &batch);

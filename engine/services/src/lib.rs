@@ -11,6 +11,8 @@ use weirline_links::Links;
 pub use weirline_overview as overview;
 use weirline_overview::Overview;
 use weirline_requests::Requests;
+pub use weirline_schedules as schedules;
+use weirline_schedules::Schedules;
 pub use weirline_trace::Trace;
 use weirline_trace::Tracer;
 
@@ -22,6 +24,7 @@ pub struct Services {
     pub links: Links,
     pub overview: Overview,
     pub requests: Requests,
+    pub schedules: Schedules,
     pub tracer: Tracer,
     pub backups: Backups,
     pub restores: Restores,
@@ -37,6 +40,7 @@ impl Services {
             groups,
             links: Links::start(broker),
             requests: Requests::new(broker),
+            schedules: Schedules::start(broker),
             tracer: Tracer::new(broker),
             backups: Backups::start(broker),
             restores: Restores::new(broker),

@@ -27,7 +27,7 @@ use crate::resources::{
     agents, backup, browse, cluster, dead_letters, deliveries, node, publish, replays, requests, stream, subscribers,
     subscriptions, tenants, topics,
 };
-use crate::resources::{console, links, observe, overview, schemas};
+use crate::resources::{console, links, observe, overview, scheduled, schemas};
 use crate::route::Access::{Admitted, Granted, Monitor, Operator, Public};
 use crate::route::Content::{Event, Events, Text};
 use crate::route::{Route, joined, json, list};
@@ -197,6 +197,15 @@ const OTHERS: &[Route] = &[
     route!(GET "/v1/topics/{topic}/partitions/{partition}/events", "browse",
         Granted(Consume), browse::browse, "Read a partition without moving a cursor")
         .query(&["offset", "since", "max"]).gives(json::<EventPage>()),
+    route!(GET "/v1/topics/{topic}/events", "findEvents",
+        Granted(Consume), browse::find, "Find the stored events that have an `id`")
+        .query(&["id", "source"]).gives(json::<weirline_broker::FoundEvents>()),
+    route!(GET "/v1/topics/{topic}/scheduled", "listScheduled",
+        Granted(Consume), scheduled::list, "List the events that wait for their `deliverafter`, the earliest first")
+        .query(&["source", "id", "after", "max"]).gives(json::<weirline_services::schedules::ScheduledPage>()),
+    route!(DELETE "/v1/topics/{topic}/scheduled", "cancelScheduled",
+        Granted(Publish), scheduled::cancel, "Cancel a scheduled event, by its `source` and `id`")
+        .query(&["source", "id"]).gives(json::<scheduled::CancelAnswer>()),
 
     route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
         Granted(Inspect), subscriptions::list, "List a topic's subscriptions")

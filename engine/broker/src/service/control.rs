@@ -75,6 +75,11 @@ impl<'a> Control<'a> {
         self.settings.groups
     }
 
+    /// For each core.
+    pub fn schedule_memory_bytes(self) -> usize {
+        self.settings.storage.schedule_memory_bytes
+    }
+
     pub fn request_timeout(self) -> Duration {
         self.core.settings.timing.request_timeout()
     }

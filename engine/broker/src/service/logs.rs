@@ -12,7 +12,8 @@ use weirline_core::{Core, Problem};
 use weirline_partition::{Appended, Partitions};
 use weirline_record::{Batch, Event, Offset, TenantId};
 
-use super::{Chunk, Follower, Found, GroupId, GroupWatch, LogState};
+use super::schedule::ScheduleLog;
+use super::{Chunk, Follower, Found, GroupId, GroupWatch, LogState, Request, Retry};
 use crate::publish::{Claims, PublishFailure, Publisher};
 
 #[derive(Clone, Copy)]
@@ -87,6 +88,29 @@ impl Logs<'_> {
     /// The earliest `most` events with this `correlationid`.
     pub async fn find_flow(self, group: GroupId, id: &str, most: usize, limit: Duration) -> Result<Found, Problem> {
         self.partitions.flows.find(group, id, most, limit).await
+    }
+
+    /// A schedule log that this core leads. Its events were published to `origin`.
+    pub fn schedule_log(self, log: GroupId, origin: GroupId) -> Result<ScheduleLog, Problem> {
+        ScheduleLog::open(self.partitions, log, origin)
+    }
+
+    /// Has `part` answer the requests of one type that reach this core.
+    pub fn answer<P: 'static, R: Request, F>(self, part: &Rc<P>, handler: impl Fn(Rc<P>, R) -> F + 'static)
+    where
+        F: Future<Output = Result<R::Response, Problem>> + 'static,
+    {
+        self.core.peers.handle(part, handler);
+    }
+
+    /// Sends a request to the core that leads `group`, following it through elections.
+    pub async fn ask_leader<R: Request>(
+        self,
+        group: GroupId,
+        request: R,
+        retry: Retry,
+    ) -> Result<R::Response, Problem> {
+        self.core.leaders.call(group, request, retry).await
     }
 
     /// An encoded [`Piece`](super::piece::Piece) with the first part of `offsets`.

@@ -1,4 +1,4 @@
-//! One file of the trace index: a header that says where each bucket of hashes starts, then pages of entries.
+//! One file of the trace index or the id index: a header that says where each bucket of hashes starts, then pages of entries.
 //!
 //! A look-up reads a page or two, whatever the file's size. The header and each page have a checksum, and a page's
 //! depends on the header's, so nothing that is torn or out of place passes. `docs/disk-format.md` gives the bytes.
@@ -12,9 +12,10 @@ use std::rc::Rc;
 use bytes::{Buf, BufMut};
 use weirline_store::{BLOCK_BYTES, Buffer, Disk, DiskFile};
 
+use super::Subject;
+
 const MAGIC: &[u8; 8] = b"WEIRTRCE";
 const VERSION: u32 = 1;
-const EXTENSION: &str = "trace";
 /// The magic and the checksum, which covers the rest of the header.
 const CHECKED_FROM: usize = 12;
 const FIXED_HEADER_BYTES: usize = 36;
@@ -111,28 +112,28 @@ async fn encode(offsets: &Range<u64>, entries: &[u64], pause: impl AsyncFn()) ->
 }
 
 impl IndexFile {
-    fn new(directory: &Path, offsets: Range<u64>, bytes: u64) -> IndexFile {
-        let path = directory.join(format!("{:012}-{:012}.{EXTENSION}", offsets.start, offsets.end));
+    fn new(directory: &Path, subject: Subject, offsets: Range<u64>, bytes: u64) -> IndexFile {
+        let path = directory.join(format!("{:012}-{:012}.{}", offsets.start, offsets.end, subject.name()));
         IndexFile { path, offsets, bytes, damaged: Cell::new(false), opened: RefCell::new(None) }
     }
 
     /// The file with this name, if it is one of ours. It is checked when it is first read.
-    pub fn named(directory: &Path, name: &str, bytes: u64) -> Option<IndexFile> {
-        let (first, end) = name.strip_suffix(EXTENSION)?.strip_suffix('.')?.split_once('-')?;
-        let file = IndexFile::new(directory, first.parse().ok()?..end.parse().ok()?, bytes);
+    pub fn named(directory: &Path, subject: Subject, name: &str, bytes: u64) -> Option<IndexFile> {
+        let (first, end) = name.strip_suffix(subject.name())?.strip_suffix('.')?.split_once('-')?;
+        let file = IndexFile::new(directory, subject, first.parse().ok()?..end.parse().ok()?, bytes);
         (file.path == directory.join(name) && !file.offsets.is_empty()).then_some(file)
     }
 
     /// A crash may leave a part of it, which fails its checksums.
     pub async fn write(
         disk: &dyn Disk,
-        directory: &Path,
+        (directory, subject): (&Path, Subject),
         offsets: Range<u64>,
         entries: &[u64],
         pause: impl AsyncFn(),
     ) -> io::Result<IndexFile> {
         let buffer = encode(&offsets, entries, pause).await;
-        let written = IndexFile::new(directory, offsets, buffer.len() as u64);
+        let written = IndexFile::new(directory, subject, offsets, buffer.len() as u64);
         let file = disk.create(&written.path).await?;
         let outcome = async {
             file.allocate(written.bytes).await?;

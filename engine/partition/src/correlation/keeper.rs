@@ -1,4 +1,4 @@
-//! One task a core does all the slow work of the trace indexes: it writes tails to files, merges small files, deletes what
+//! One task a core does all the slow work of one subject's indexes: it writes tails to files, merges small files, deletes what
 //! retention has passed, and fills holes from the log. Only it removes a tail or a file.
 
 use std::io;
@@ -12,7 +12,7 @@ use weirline_record::{Batch, Offset};
 use weirline_store::Disk;
 
 use super::file::{IndexFile, MOST_ENTRIES};
-use super::{ENTRY_MEMORY_BYTES, Indexes, MOST_OFFSETS, Tail, hashes_of};
+use super::{ENTRY_MEMORY_BYTES, Indexes, MOST_OFFSETS, Subject, Tail};
 use crate::history;
 use crate::replicas::{Replica, Replicas};
 use crate::tiering::first_stored;
@@ -45,7 +45,7 @@ impl IndexKeeper {
 
     fn indexed(&self) -> Vec<Rc<Replica>> {
         let mut replicas = self.replicas.all_open();
-        replicas.retain(|replica| replica.machine.index.directory.borrow().is_some());
+        replicas.retain(|replica| self.indexes.of(replica).directory.borrow().is_some());
         replicas
     }
 
@@ -71,18 +71,19 @@ impl IndexKeeper {
             for replica in &replicas {
                 self.prune(replica).await;
                 self.write_tails(replica, |tail| {
-                    tail.is_due(indexes) || replica.machine.index.has_filed(tail.offsets.end)
+                    tail.is_due(indexes) || self.indexes.of(replica).has_filed(tail.offsets.end)
                 })
                 .await;
-                if !indexes.closing.get() && replica.machine.index.changed.take() {
+                if !indexes.closing.get() && self.indexes.of(replica).changed.take() {
                     self.merge(replica).await;
                 }
             }
             self.free_memory(&replicas).await;
+            let keeps_up = |replica: &&Rc<Replica>| !indexes.of(replica).gives_way(self.core.runtime.now());
             let mut wait = IDLE * self.replicas.slowdown();
-            if self.fill_holes(replicas.iter().filter(|replica| replica.machine.index.wanted.get())).await {
+            if self.fill_holes(replicas.iter().filter(|replica| self.indexes.of(replica).wanted.get())).await {
                 wait = Duration::ZERO;
-            } else if self.core.runtime.now() >= settled_at && self.fill_holes(replicas.iter()).await {
+            } else if self.core.runtime.now() >= settled_at && self.fill_holes(replicas.iter().filter(keeps_up)).await {
                 wait = PACE;
             }
             drop(replicas);
@@ -101,7 +102,7 @@ impl IndexKeeper {
 
     /// Drops what is damaged, what is no longer stored, and what another file holds too.
     async fn prune(&self, replica: &Replica) {
-        let (index, Offset(start)) = (&replica.machine.index, first_stored(&self.core, replica));
+        let (index, Offset(start)) = (self.indexes.of(replica), first_stored(&self.core, replica));
         index.tails.borrow_mut().retain(|tail| tail.offsets.end > start);
         let mut reached = start;
         let is_useless = |file: &mut Rc<IndexFile>| {
@@ -118,8 +119,9 @@ impl IndexKeeper {
 
     /// Writes the largest tails while they take much of the memory, so that a few idle partitions cannot keep it all.
     async fn free_memory(&self, replicas: &[Rc<Replica>]) {
-        let size =
-            |replica: &Replica| replica.machine.index.tails.borrow().iter().map(|it| it.entries.len()).sum::<usize>();
+        let size = |replica: &Replica| {
+            self.indexes.of(replica).tails.borrow().iter().map(|it| it.entries.len()).sum::<usize>()
+        };
         // Counted anew, since the tails of a replica that is closed go without a word.
         self.indexes.entries.set(replicas.iter().map(|replica| size(replica)).sum());
         if self.indexes.entries.get() <= self.indexes.most_entries / 2 {
@@ -135,7 +137,7 @@ impl IndexKeeper {
     }
 
     async fn write_tails(&self, replica: &Replica, is_due: impl Fn(&Tail) -> bool) {
-        let index = &replica.machine.index;
+        let index = self.indexes.of(replica);
         let due: Vec<u64> =
             index.tails.borrow().iter().filter(|tail| is_due(tail)).map(|tail| tail.offsets.start).collect();
         for first in due {
@@ -161,7 +163,7 @@ impl IndexKeeper {
 
     /// Says whether a file now covers `offsets`.
     async fn write(&self, replica: &Replica, offsets: Range<u64>, entries: &[u64]) -> bool {
-        let index = &replica.machine.index;
+        let index = self.indexes.of(replica);
         let holds = |file: &&Rc<IndexFile>| file.offsets.start <= offsets.start && offsets.end <= file.offsets.end;
         // A damaged one may have the name that the new file needs, and goes in the next round.
         if let Some(file) = index.files.borrow().iter().find(holds) {
@@ -174,9 +176,13 @@ impl IndexKeeper {
             if self.core.disk.free_bytes(&directory).await? < needed {
                 return Err(io::ErrorKind::StorageFull.into());
             }
-            IndexFile::write(&*self.core.disk, &directory, offsets, entries, async || {
-                self.core.runtime.yield_now().await
-            })
+            IndexFile::write(
+                &*self.core.disk,
+                (directory.as_path(), self.indexes.subject),
+                offsets,
+                entries,
+                async || self.core.runtime.yield_now().await,
+            )
             .await
         };
         match (written.await, is_held()) {
@@ -192,7 +198,7 @@ impl IndexKeeper {
             }
             (Err(error), true) => {
                 if index.write_at.replace(self.core.runtime.now() + RETRY_DELAY).is_zero() {
-                    tracing::warn!(directory = %directory.display(), %error, "the trace index cannot be written for now");
+                    tracing::warn!(directory = %directory.display(), %error, "the {} index cannot be written for now", self.indexes.subject.name());
                 }
             }
             (Err(_), false) => {}
@@ -201,7 +207,7 @@ impl IndexKeeper {
     }
 
     async fn merge(&self, replica: &Replica) {
-        let index = &replica.machine.index;
+        let index = self.indexes.of(replica);
         self.prune(replica).await;
         let files = index.files.borrow().clone();
         let sizes: Vec<_> = files.iter().map(|file| (file.offsets.clone(), file.weight())).collect();
@@ -232,7 +238,7 @@ impl IndexKeeper {
     async fn fill_holes(&self, replicas: impl Iterator<Item = &Rc<Replica>>) -> bool {
         let mut reads = 0;
         for replica in replicas {
-            let (index, group) = (&replica.machine.index, &replica.group);
+            let (index, group) = (self.indexes.of(replica), &replica.group);
             while reads < READS_A_ROUND
                 && self.core.runtime.now() >= index.read_at.get()
                 && self.indexes.entries.get() < self.indexes.most_entries
@@ -248,7 +254,9 @@ impl IndexKeeper {
                     history::read(&self.replicas, replica, Offset(hole.start), READ_BYTES).await.unwrap_or_default();
                 for entry in entries.iter().take_while(|entry| entry.offset.0 < hole.end) {
                     // An entry that a repair gave up is no batch, and has no events to find.
-                    let hashes = Batch::trusted(entry.data.clone()).map(|batch| hashes_of(&batch)).unwrap_or_default();
+                    let hashes = Batch::trusted(entry.data.clone())
+                        .map(|batch| self.indexes.subject.hashes_of(&batch))
+                        .unwrap_or_default();
                     index.add(entry, &hashes);
                     self.indexes.rebuilt_events.add(entry.events.into());
                 }
@@ -263,13 +271,25 @@ impl IndexKeeper {
     pub(crate) fn report(&self, out: &mut Report) {
         let (mut bytes, mut unindexed) = (0, 0);
         for replica in self.indexed() {
-            bytes += replica.machine.index.files.borrow().iter().map(|file| file.bytes).sum::<u64>();
-            unindexed += replica.machine.index.unindexed_events(replica.group.start_offset(), &replica.group);
+            bytes += self.indexes.of(&replica).files.borrow().iter().map(|file| file.bytes).sum::<u64>();
+            unindexed += self.indexes.of(&replica).unindexed_events(replica.group.start_offset(), &replica.group);
         }
         let indexes = &self.indexes;
+        let memory_bytes = (indexes.entries.get() * ENTRY_MEMORY_BYTES) as u64;
+        if indexes.subject == Subject::Id {
+            out.gauge("id_index_file_bytes", "The size of the id index's files").add(bytes);
+            out.gauge("id_index_memory_bytes", "The most memory that id index entries outside files can be holding")
+                .add(memory_bytes);
+            out.gauge("id_unindexed_events", "Stored events that the id index has yet to read").add(unindexed);
+            out.counter("id_rebuilt_events", "Events reread from a log for the id index")
+                .add(indexes.rebuilt_events.get());
+            out.counter("id_discarded_files", "Id index files that could not be read, and are rebuilt")
+                .add(indexes.discarded_files.get());
+            return;
+        }
         out.gauge("trace_index_file_bytes", "The size of the trace index's files").add(bytes);
         out.gauge("trace_index_memory_bytes", "The most memory that trace index entries outside files can be holding")
-            .add((indexes.entries.get() * ENTRY_MEMORY_BYTES) as u64);
+            .add(memory_bytes);
         out.gauge("trace_unindexed_events", "Stored events that the trace index has yet to read").add(unindexed);
         out.counter("trace_rebuilt_events", "Events reread from a log for the trace index")
             .add(indexes.rebuilt_events.get());
@@ -281,7 +301,8 @@ impl IndexKeeper {
 /// Deletes the index files in the directory of a replica that is no longer held.
 pub(crate) async fn remove_all(disk: &dyn Disk, directory: &Path) {
     for entry in disk.list(directory).await.unwrap_or_default() {
-        if let Some(file) = IndexFile::named(directory, &entry.name, entry.bytes) {
+        let named = |subject| IndexFile::named(directory, subject, &entry.name, entry.bytes);
+        if let Some(file) = named(Subject::Flow).or_else(|| named(Subject::Id)) {
             let _ = disk.remove(&file.path).await;
         }
     }

@@ -1,11 +1,14 @@
-//! The trace index: which of a replica's batches hold events with a given `correlationid`.
+//! The trace index and the id index: where a replica has events with a given `correlationid`, or a given `id`.
 //!
-//! An entry is a hash of the id and a batch's offset. New entries gather in memory, in a [`Tail`], and the [`keeper`] moves
+//! An entry is a hash of that value and an offset. New entries gather in memory, in a [`Tail`], and the [`keeper`] moves
 //! them to files. Each tail and file knows the offsets that it covers; whatever none covers is a hole, which the keeper
-//! fills from the log. So the index may skip a batch or lose a file at any moment, and nothing ever waits for it but a trace.
+//! fills from the log. So the index may skip a batch or lose a file at any moment, and nothing ever waits for it but a look-up.
 
 mod file;
+mod ids;
 mod keeper;
+mod look_up;
+mod pace;
 mod search;
 
 use std::cell::{Cell, RefCell};
@@ -23,9 +26,12 @@ use weirline_runtime::Signal;
 use weirline_store::{Disk, Entry};
 
 use self::file::IndexFile;
+pub use self::ids::{Ids, Matches};
 pub(crate) use self::keeper::{IndexKeeper, remove_all};
+use self::pace::Pace;
 pub use self::search::{Flows, Found, Located, Place};
 use crate::Settings;
+use crate::replicas::Replica;
 
 const ATTRIBUTE: &str = "correlationid";
 /// An entry has 8 bytes, in a list that may have room for as many again.
@@ -35,9 +41,41 @@ const TAIL_LOG_BYTES: u64 = 256 << 20;
 /// An entry keeps the low 32 bits of an offset, so no tail or file covers more than this.
 const MOST_OFFSETS: u64 = u32::MAX as u64;
 
-/// What the indexes of one core share.
+/// What an index is of.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Subject {
+    /// An entry names a batch.
+    #[default]
+    Flow,
+    /// An entry names an event.
+    Id,
+}
+
+impl Subject {
+    /// Of the index, and the extension of its files.
+    fn name(self) -> &'static str {
+        if self == Subject::Flow { "trace" } else { "id" }
+    }
+
+    fn hashes_of(self, batch: &Batch) -> Vec<u32> {
+        let mut hashes = Vec::new();
+        match self {
+            Subject::Flow if batch.may_have(ATTRIBUTE) => batch.iter().for_each(|event| note_flow(&mut hashes, event)),
+            Subject::Flow => {}
+            Subject::Id => {
+                hashes.reserve(batch.count() as usize);
+                batch.iter().for_each(|event| hashes.push(hash_of(event.id())));
+            }
+        }
+        hashes
+    }
+}
+
+/// What the indexes of one subject share on one core.
 #[derive(Default)]
 pub(crate) struct Indexes {
+    subject: Subject,
+    pace: Pace,
     is_on: bool,
     /// The most in all tails.
     most_entries: usize,
@@ -58,20 +96,26 @@ pub(crate) struct Indexes {
 }
 
 impl Indexes {
-    pub(crate) fn new(settings: &Settings) -> Rc<Indexes> {
+    pub(crate) fn new(settings: &Settings, subject: Subject) -> Rc<Indexes> {
         Rc::new(Indexes {
-            is_on: settings.trace_index,
+            subject,
+            pace: Pace::new(settings.id_index_events_per_s),
+            is_on: settings.trace_index || subject == Subject::Id,
             most_entries: settings.trace_memory_bytes / ENTRY_MEMORY_BYTES,
             file_entries: settings.trace_file_entries.min(file::MOST_ENTRIES),
             ..Indexes::default()
         })
     }
 
+    fn of<'a>(&self, replica: &'a Replica) -> &'a Index {
+        if self.subject == Subject::Flow { &replica.machine.index } else { &replica.machine.ids }
+    }
+
     /// Has a file that could not be read rebuilt, unless the fault was the process's own lack of descriptors.
     fn give_up(&self, file: &IndexFile, error: &io::Error) {
         const TOO_MANY_FILES: [i32; 2] = [23, 24];
         if !error.raw_os_error().is_some_and(|code| TOO_MANY_FILES.contains(&code)) && !file.damaged.replace(true) {
-            tracing::warn!(file = %file.path.display(), %error, "a file of the trace index is rebuilt from the log");
+            tracing::warn!(file = %file.path.display(), %error, "a file of the {} index is rebuilt from the log", self.subject.name());
             self.discarded_files.add(1);
             self.wake.notify();
         }
@@ -87,8 +131,10 @@ pub(super) struct Index {
     tails: RefCell<Vec<Tail>>,
     /// The log index, term and hashes of each batch that this replica has proposed and not yet applied.
     proposed: RefCell<VecDeque<(u64, u64, Vec<u32>)>>,
-    /// A trace waits for the holes to be filled.
+    /// A look-up waits for the holes to be filled.
     wanted: Cell<bool>,
+    /// Until then it is kept up whatever the core's load, because it is in use.
+    used_until: Cell<Duration>,
     /// The files have changed since the keeper last looked for some to merge.
     changed: Cell<bool>,
     /// After a failure, the keeper writes or reads nothing until then.
@@ -123,14 +169,6 @@ pub(crate) fn note_flow(hashes: &mut Vec<u32>, event: Attributes<'_>) {
     }
 }
 
-fn hashes_of(batch: &Batch) -> Vec<u32> {
-    let mut hashes = Vec::new();
-    if batch.may_have(ATTRIBUTE) {
-        batch.iter().for_each(|event| note_flow(&mut hashes, event));
-    }
-    hashes
-}
-
 /// The offsets of the batches that may hold `hash`, among `entries` of a tail or file that starts at `first`.
 fn matches(entries: impl Iterator<Item = u64>, hash: u32, first: u64) -> impl Iterator<Item = u64> {
     let offset = move |entry: u64| first + u64::from((entry as u32).wrapping_sub(first as u32));
@@ -140,7 +178,18 @@ fn matches(entries: impl Iterator<Item = u64>, hash: u32, first: u64) -> impl It
 impl Index {
     pub(super) fn new(indexes: Rc<Indexes>) -> Index {
         let (directory, files, tails, proposed, wanted, changed, write_at, read_at) = Default::default();
-        Index { indexes, directory, files, tails, proposed, wanted, changed, write_at, read_at }
+        Index {
+            indexes,
+            used_until: Cell::default(),
+            directory,
+            files,
+            tails,
+            proposed,
+            wanted,
+            changed,
+            write_at,
+            read_at,
+        }
     }
 
     /// Takes up the files in a replica's directory. Call it before the replica is given any new event.
@@ -150,7 +199,10 @@ impl Index {
         }
         let log_end = group.segments().last().map_or(group.start_offset(), |segment| segment.end_offset);
         let listed = disk.list(directory).await.unwrap_or_default();
-        for file in listed.iter().filter_map(|entry| IndexFile::named(directory, &entry.name, entry.bytes)) {
+        for file in listed
+            .iter()
+            .filter_map(|entry| IndexFile::named(directory, self.indexes.subject, &entry.name, entry.bytes))
+        {
             // The log has been cut or replaced since, so those offsets will be given to other events.
             if file.offsets.end > log_end.0 {
                 let _ = disk.remove(&file.path).await;
@@ -167,11 +219,29 @@ impl Index {
             let mut proposed = self.proposed.borrow_mut();
             // Those were replaced by another leader's entries.
             while proposed.pop_back_if(|(index, ..)| *index >= proposal.index).is_some() {}
-            proposed.push_back((proposal.index, proposal.term, noted.unwrap_or_else(|| hashes_of(batch))));
+            proposed.push_back((
+                proposal.index,
+                proposal.term,
+                noted.unwrap_or_else(|| self.indexes.subject.hashes_of(batch)),
+            ));
         }
     }
 
-    pub(super) fn applied(&self, entry: &Entry, batch: &Batch) {
+    /// Has it kept up from now on, whatever the core's load.
+    pub(super) fn keep_up(&self) {
+        self.used_until.set(Duration::MAX);
+    }
+
+    /// Whether it may fall behind for now, so that the core's time goes to storing events.
+    fn gives_way(&self, now: Duration) -> bool {
+        self.indexes.subject == Subject::Id && now >= self.used_until.get() && self.indexes.pace.is_busy(now)
+    }
+
+    pub(super) fn applied(&self, entry: &Entry, batch: &Batch, now: Duration) {
+        self.indexes.pace.count(batch.count(), now);
+        if self.gives_way(now) {
+            return;
+        }
         let mut hashed = None;
         while let Some((index, term, hashes)) = self.proposed.borrow_mut().pop_front_if(|it| it.0 <= entry.index) {
             hashed = ((index, term) == (entry.index, entry.term)).then_some(hashes);
@@ -179,7 +249,7 @@ impl Index {
         // After a restart the newest entries are applied a second time.
         let filed = self.files.borrow().last().is_some_and(|file| entry.end_offset().0 <= file.offsets.end);
         if self.directory.borrow().is_some() && !filed && self.indexes.entries.get() < self.indexes.most_entries {
-            self.add(entry, &hashed.unwrap_or_else(|| hashes_of(batch)));
+            self.add(entry, &hashed.unwrap_or_else(|| self.indexes.subject.hashes_of(batch)));
         }
     }
 
@@ -201,8 +271,10 @@ impl Index {
         if tails[at].offsets.end >= end {
             return;
         }
-        let (tail, low) = (&mut tails[at], u64::from(first as u32));
-        tail.entries.extend(hashes.iter().map(|&hash| u64::from(hash) << 32 | low));
+        let (tail, low) = (&mut tails[at], first as u32);
+        let step = u32::from(self.indexes.subject == Subject::Id);
+        let entry_of = |(&hash, at): (&u32, u32)| u64::from(hash) << 32 | u64::from(low.wrapping_add(at * step));
+        tail.entries.extend(hashes.iter().zip(0..).map(entry_of));
         (tail.offsets.end, tail.log_bytes) = (end, tail.log_bytes + entry.data.len() as u64);
         if tails.get(at + 1).is_some_and(|next| joins(&tails[at], &next.offsets)) {
             let (next, tail) = (tails.remove(at + 1), &mut tails[at]);

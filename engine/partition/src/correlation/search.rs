@@ -2,7 +2,6 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
-use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -13,19 +12,16 @@ use weirline_core::{Core, Problem, Request, Retry};
 use weirline_record::{Attributes, Batch, Event, EventBuilder, EventRef, Limits, Offset};
 use weirline_replica::GroupId;
 
-use super::file::{IndexFile, Opened};
-use super::{ATTRIBUTE, Indexes, hash_of, matches};
+use super::look_up::{INDEX_PATIENCE, READS_AT_ONCE, Search};
+use super::{ATTRIBUTE, Indexes, hash_of};
 use crate::history;
 use crate::replicas::{Replica, Replicas};
 use crate::tiering::first_stored;
 
-/// How long a search waits for holes to be filled, and how long it takes in all, before it gives what it has.
-const INDEX_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a search takes in all, before it gives what it has.
 const PATIENCE: Duration = Duration::from_millis(3_500);
 /// Larger data is left out, so that a flow of large events can still be seen whole.
 const DATA_BYTES: usize = 8 << 10;
-const OPEN_FILES: usize = 128;
-const READS_AT_ONCE: usize = 4;
 /// The most batches that one request for offsets reads.
 const LOCATED_BATCHES: usize = 64;
 
@@ -115,12 +111,13 @@ impl Request for LocateFlow {
 pub struct Flows {
     core: Rc<Core>,
     replicas: Rc<Replicas>,
-    indexes: Rc<Indexes>,
+    search: Search,
 }
 
 impl Flows {
     pub(crate) fn new(core: &Rc<Core>, replicas: &Rc<Replicas>, indexes: &Rc<Indexes>) -> Rc<Flows> {
-        let flows = Rc::new(Flows { core: core.clone(), replicas: replicas.clone(), indexes: indexes.clone() });
+        let flows =
+            Rc::new(Flows { core: core.clone(), replicas: replicas.clone(), search: Search::new(core, indexes) });
         core.peers.handle(&flows, |flows, FindFlow { group, id, most }| async move {
             flows.find_here(group, &id, most).await
         });
@@ -144,7 +141,7 @@ impl Flows {
         self.check_indexed(replica)?;
         // The log's start may lie within a batch, so the search begins at the first that is stored.
         let start = from.max(first_stored(&self.core, replica));
-        self.look_up(replica, hash_of(id), (start.0, LOCATED_BATCHES + 1), &mut batches).await?;
+        self.search.look_up(replica, hash_of(id), (start.0..u64::MAX, LOCATED_BATCHES + 1), &mut batches).await?;
         let mut batches = batches.into_iter().map(Offset);
         for first in batches.by_ref().take(LOCATED_BATCHES) {
             let entries = history::read(&self.replicas, replica, first, 1).await.map_err(|problem| problem.detail)?;
@@ -177,7 +174,8 @@ impl Flows {
         }
         let start = replica.start_offset(&self.core);
         let mut batches = BTreeSet::new();
-        found.problem = self.look_up(&replica, hash_of(id), (start.0, most + 1), &mut batches).await.err();
+        found.problem =
+            self.search.look_up(&replica, hash_of(id), (start.0..u64::MAX, most + 1), &mut batches).await.err();
         found.truncated = batches.len() > most;
 
         let read = |offset| history::read(&self.replicas, &replica, Offset(offset), 1);
@@ -216,85 +214,5 @@ impl Flows {
             self.core.runtime.yield_now().await;
         }
         Ok(found)
-    }
-
-    /// Gathers the first `most` batches from `start` on that may hold `hash`. An error says why some may be lacking.
-    async fn look_up(
-        &self,
-        replica: &Replica,
-        hash: u32,
-        (start, most): (u64, usize),
-        batches: &mut BTreeSet<u64>,
-    ) -> Result<(), String> {
-        let (index, give_up_at) = (&replica.machine.index, self.core.runtime.now() + INDEX_PATIENCE);
-        let unindexed = || index.unindexed_events(first_stored(&self.core, replica), &replica.group);
-        let mut add = |offset| {
-            if offset >= start && batches.insert(offset) && batches.len() > most {
-                batches.pop_last();
-            }
-        };
-        loop {
-            if unindexed() > 0 {
-                index.wanted.set(true);
-                self.indexes.wake.notify();
-                let left = give_up_at.saturating_sub(self.core.runtime.now());
-                self.core.runtime.timeout(left, self.indexes.progress.until(|| unindexed() == 0)).await;
-            }
-            // With no `await` between them, these three are one view of the index.
-            let (missing, mut files) = (unindexed(), index.files.borrow().clone());
-            for tail in index.tails.borrow().iter() {
-                matches(tail.entries.iter().copied(), hash, tail.offsets.start).for_each(&mut add);
-            }
-            files.retain(|file| !file.damaged.get() && file.offsets.end > start);
-            let search = async |file: Rc<IndexFile>| (self.look_up_in(&file, hash, (start, most)).await, file);
-            let (mut searches, mut failure) = (stream::iter(files).map(search).buffered(READS_AT_ONCE), None);
-            while let Some((outcome, file)) = searches.next().await {
-                match outcome {
-                    Ok(offsets) => offsets.into_iter().for_each(&mut add),
-                    Err(error) => {
-                        // One that is no longer listed has just been merged into another.
-                        if index.files.borrow().iter().any(|listed| Rc::ptr_eq(listed, &file)) {
-                            self.indexes.give_up(&file, &error);
-                        }
-                        failure = Some(error);
-                    }
-                }
-            }
-            match failure {
-                Some(_) if self.core.runtime.now() < give_up_at => {
-                    self.core.runtime.sleep(Duration::from_millis(10)).await
-                }
-                Some(error) => return Err(format!("a file of its index cannot be read: {error}")),
-                None if missing > 0 => return Err(format!("{missing} of its events are not indexed yet")),
-                None => return Ok(()),
-            }
-        }
-    }
-
-    async fn look_up_in(&self, file: &Rc<IndexFile>, hash: u32, (start, most): (u64, usize)) -> io::Result<Vec<u64>> {
-        let opened = self.open_index_file(file).await?;
-        let (mut wanted, mut entries, mut offsets) = (opened.bucket(hash), Vec::new(), Vec::new());
-        while !wanted.is_empty() && offsets.len() < most {
-            opened.read(&mut wanted, &mut entries).await?;
-            offsets.extend(matches(entries.drain(..), hash, file.offsets.start).filter(|&offset| offset >= start));
-            offsets.dedup();
-        }
-        Ok(offsets)
-    }
-
-    async fn open_index_file(&self, file: &Rc<IndexFile>) -> io::Result<Rc<Opened>> {
-        if let Some(opened) = file.opened.borrow().clone() {
-            return Ok(opened);
-        }
-        let opened = Rc::new(file.open(&*self.core.disk).await?);
-        file.opened.replace(Some(opened.clone()));
-        let mut open = self.indexes.opened.borrow_mut();
-        open.push_back(Rc::downgrade(file));
-        if open.len() > OPEN_FILES
-            && let Some(oldest) = open.pop_front().and_then(|oldest| oldest.upgrade())
-        {
-            oldest.opened.take();
-        }
-        Ok(opened)
     }
 }

@@ -88,12 +88,16 @@ impl Recent {
     }
 
     pub(super) fn find(&self, key: Key) -> Option<Seen> {
-        let earlier = |&index: &usize| {
+        self.versions(key.identity).find(|seen| key.matches(seen))
+    }
+
+    /// The newest events with this identity, the newest first.
+    pub(super) fn versions(&self, identity: u128) -> impl Iterator<Item = Seen> {
+        let earlier = move |&index: &usize| {
             Some(self.back[index] as usize).filter(|&back| back > 0).and_then(|back| index.checked_sub(back))
         };
-        let newest = (self.positions.get(&key.identity)? - self.forgotten) as usize;
-        let versions = std::iter::successors(Some(newest), earlier).take(SEARCHED_VERSIONS);
-        versions.map(|index| self.seen[index]).find(|seen| key.matches(seen))
+        let newest = self.positions.get(&identity).map(|position| (position - self.forgotten) as usize);
+        std::iter::successors(newest, earlier).take(SEARCHED_VERSIONS).map(move |index| self.seen[index])
     }
 
     /// Takes the next batch. While it holds `most` ids it notes only the offsets, which leaves a hole.

@@ -16,7 +16,7 @@ use weirline_store::offline::lost_offsets;
 
 use super::run::{Header, Run, UNFINISHED_EXTENSION, is_run};
 use super::writer::{self, Source};
-use super::{Key, Recent, Seen, Windows};
+use super::{Key, Recent, SEARCHED_VERSIONS, Seen, Windows};
 
 /// A leader takes no batch while this many times the limit of recent ids is unwritten, and any replica that is given
 /// more than `OVERFLOW` times leaves a hole.
@@ -269,6 +269,19 @@ impl Window {
         let places = self.recent.borrow().find(key).into_iter().chain(lookup.found.get(&key).copied());
         let is_kept = |offset: &Offset| !self.repaired.borrow().iter().any(|lost| lost.contains(&offset.0));
         places.filter(|seen| seen.time_ms > since_ms).map(|seen| seen.offset).filter(is_kept).max()
+    }
+
+    /// The offsets that the window covers, and every one of them that has this identity. `None` if it cannot tell.
+    pub(crate) async fn offsets_of(&self, identity: u128) -> Option<(Range<u64>, Vec<u64>)> {
+        let (covered, runs) = (self.recent.borrow().offsets(), self.runs.borrow().clone());
+        if covered.is_empty() || self.first_hole(covered.clone(), &[]).is_some() {
+            return None;
+        }
+        let mut found = Vec::from_iter(self.recent.borrow().versions(identity));
+        for run in runs.iter().filter(|run| run.may_hold(identity)) {
+            found.extend(run.versions(&self.windows, identity).await.ok()?);
+        }
+        (found.len() < SEARCHED_VERSIONS).then(|| (covered, found.iter().map(|seen| seen.offset.0).collect()))
     }
 
     fn insert(&self, run: Run) {

@@ -6,24 +6,28 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use weirline_control::LogStart;
-use weirline_core::{Core, Problem, Retry};
-use weirline_record::{Batch, BatchBuilder, Event, Offset, PartitionId};
+use weirline_core::{Code, Core, Problem, Retry};
+use weirline_record::{Batch, BatchBuilder, Event, Limits, Offset, PartitionId};
 use weirline_replica::GroupId;
 use weirline_runtime::Listener;
 
 use super::marks::CHECKPOINT;
+use super::record::id_of;
 use super::release::{Release, TakeClaim};
 use super::{Claim, Key, Record, Step};
 use crate::machine::NO_PRODUCER;
 use crate::replicas::Replica;
-use crate::{Chunk, LedLog, Partitions, repair};
+use crate::{Chunk, Ids, LedLog, Partitions, repair};
 
 /// A scheduler does nothing else while it waits for a partition.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// The records about one identity, and their bytes.
+const MOST_FOUND: (usize, usize) = (50_000, 64 << 20);
 
 #[derive(Clone)]
 pub struct ScheduleLog {
     core: Rc<Core>,
+    ids: Rc<Ids>,
     led: LedLog,
     replica: Rc<Replica>,
     term: u64,
@@ -35,8 +39,12 @@ impl ScheduleLog {
     pub fn open(partitions: &Partitions, log: GroupId, origin: GroupId) -> Result<ScheduleLog, Problem> {
         let (core, replicas) = (partitions.core.clone(), &partitions.replicas);
         let (led, replica) = (LedLog::open(replicas, log)?, replicas.led_and_current(log)?);
-        repair::skip_used_offsets(&core, &replica)?;
-        Ok(ScheduleLog { core, term: led.term(), led, replica, origin })
+        Ok(ScheduleLog { core, ids: partitions.ids.clone(), term: led.term(), led, replica, origin })
+    }
+
+    /// Call it before the first append.
+    pub fn resume(&self) -> Result<(), Problem> {
+        repair::skip_used_offsets(&self.core, &self.replica)
     }
 
     /// Fails once its term is over, as far as this core knows.
@@ -71,6 +79,25 @@ impl ScheduleLog {
 
     pub async fn read(&self, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
         self.led.read(from, max_bytes).await
+    }
+
+    /// Waits a while for [`ScheduleLog::find`] to be quick.
+    pub async fn await_index(&self) {
+        self.ids.fill(&self.replica).await;
+    }
+
+    /// Every record about the events with this hash of `source` and `id`.
+    pub async fn find(&self, identity: u128) -> Result<Vec<(Offset, Record)>, Problem> {
+        let found = self.ids.find_here(&self.replica, &id_of(identity), None, MOST_FOUND).await;
+        let found =
+            found.map_err(|why| Problem::unavailable(format!("the scheduled events cannot be searched: {why}")))?;
+        if found.truncated {
+            return Err(Problem::new(Code::Conflict, "too many scheduled events have this source and id"));
+        }
+        let decode = |((offset, _), bytes): ((Offset, u64), Bytes)| {
+            Ok((offset, Record::decode(Event::validate(bytes, &Limits::FORMAT)?.view())?))
+        };
+        found.places.into_iter().zip(found.events).map(decode).collect()
     }
 
     /// Where the next record will be.
@@ -112,6 +139,8 @@ impl ScheduleLog {
         let group = GroupId { partition, ..self.origin };
         let request = TakeClaim { group, origin: self.origin.partition };
         let claim = self.core.leaders.call_within(group, request, Retry::Always, PATIENCE).await?;
+        self.check()?;
+        repair::skip_to(&self.core, &self.replica, claim.released.end())?;
         // A deposed scheduler knows nothing of its successor's cancellations.
         self.confirm().await?;
         Ok(claim)

@@ -77,7 +77,7 @@ fn operation(route: &Route, request: Option<Value>, answer: Option<Value>) -> Va
     let tenant = matches!(route.access, Access::Admitted | Access::Granted(_)).then_some(crate::client::TENANT_HEADER);
     let conditions = ["If-Match", "If-None-Match"].into_iter().filter(|_| route.is_conditional());
     let headers = headers.chain(handshake).chain(tenant).chain(conditions);
-    let parameters = route.parameters().chain(route.query.iter().copied()).chain(headers);
+    let parameters = route.parameters().chain(route.query.iter().copied().map(parameters::key_in_query)).chain(headers);
     let (security, description) = match route.access {
         Access::Public => (json!([]), "Needs no credentials.".to_owned()),
         Access::Admitted => (json!([{"bearer": []}, {}]), "Needs no grant.".to_owned()),
@@ -233,7 +233,8 @@ mod tests {
             assert_eq!(paths[route.pattern][route.method.to_lowercase()]["operationId"], route.operation);
             let in_path = route.parameters().map(|name| (name, "path"));
             for (name, place) in in_path.chain(route.query.iter().map(|name| (*name, "query"))) {
-                let parameter = &document["components"]["parameters"][name];
+                let key = if place == "query" { parameters::key_in_query(name) } else { name };
+                let parameter = &document["components"]["parameters"][key];
                 assert_eq!((parameter["name"].as_str(), parameter["in"].as_str()), (Some(name), Some(place)));
             }
         }

@@ -68,6 +68,8 @@ const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("timeout_ms", Query, Number(1, 300_000), "How long to wait for the reply. 30 s by default."),
     ("prefetch", Query, Number(1, U32),
         "The most deliveries that the stream has open. Without it the window follows how fast they are settled."),
+    ("query_id", Query, Text, "The event's `id`. A look-up and a cancellation need it."),
+    ("source", Query, Text, "The event's `source`. For a scheduled event it goes with `id`."),
     ("event_id", Query, Text, "Only the dead letters whose event has this `id`."),
     ("order", Query, OneOf(&["offset", "newest", "oldest"]),
         "By subscriber, partition and offset, or by `sequence`. With `search` or `reason`, `newest` is the default."),
@@ -97,6 +99,11 @@ const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("If-None-Match", Header, Text, "With `*`, a PUT only creates."),
 ];
 
+/// What a query parameter is listed under, since one of the path may have its name.
+pub(super) fn key_in_query(name: &str) -> &str {
+    if name == "id" { "query_id" } else { name }
+}
+
 pub(super) fn all() -> Map<String, Value> {
     let describe = |&(name, place, kind, description): &(&str, Place, Kind, &str)| {
         let (place, required) = match place {
@@ -113,8 +120,7 @@ pub(super) fn all() -> Map<String, Value> {
             Number(least, u64::MAX) => json!({"type": "integer", "minimum": least}),
             Number(least, most) => json!({"type": "integer", "minimum": least, "maximum": most}),
         };
-        let parameter =
-            json!({"name": name, "in": place, "required": required, "description": description, "schema": schema});
+        let parameter = json!({"name": name.strip_prefix("query_").unwrap_or(name), "in": place, "required": required, "description": description, "schema": schema});
         (name.to_owned(), parameter)
     };
     PARAMETERS.iter().map(describe).collect()

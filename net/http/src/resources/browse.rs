@@ -1,6 +1,6 @@
-//! Reading a partition without a cursor.
+//! Reading events without a cursor: a partition in order, or those with one `id`.
 
-use weirline_broker::Page;
+use weirline_broker::{Action, Page};
 use weirline_record::json::write_event_verbatim;
 use weirline_record::time::{format_rfc3339, parse_rfc3339_ms};
 use weirline_record::{Offset, PartitionId};
@@ -31,6 +31,16 @@ pub(crate) async fn browse(call: &mut Call) -> Outcome {
     let page = call.broker().topics().browse(call.context(), &call.topic(), partition, offset, max as usize).await?;
     let likely_bytes = page.events.iter().map(|(_, event)| event.bytes().len() + OVERHEAD_BYTES).sum();
     Ok(answer::whole(answer::JSON, room.fill(likely_bytes, |json| write_page(&page, json)).await?))
+}
+
+pub(crate) async fn find(call: &mut Call) -> Outcome {
+    call.broker().access().topic_for(call.context(), &call.topic(), Action::Consume).await?;
+    let unnamed =
+        || Fault::new(Kind::InvalidParameter, "give the id of the events to find, and if you like their source");
+    let (id, source) = (call.query("id").ok_or_else(unnamed)?, call.query("source"));
+    let room = call.room_for_page().await?;
+    let found = call.broker().finder().find(call.context(), &call.topic(), &id, source.as_deref()).await?;
+    Ok(answer::whole(answer::JSON, room.fill(0, |json| write_json(&found, json)).await?))
 }
 
 fn write_page(page: &Page, json: &mut Vec<u8>) {

@@ -15,6 +15,7 @@ pub(crate) mod publish;
 pub(crate) mod replays;
 pub(crate) mod requests;
 pub(crate) mod schemas;
+pub(crate) mod scheduled;
 pub(crate) mod stream;
 pub(crate) mod subscribers;
 pub(crate) mod subscriptions;

@@ -47,7 +47,7 @@ fn bad_request_is_refused_with_its_cause() {
         let (method, target) = request.split_once(' ').unwrap();
         assert_problem(&api.send(method, target, &[], body.as_bytes()), status, code, detail);
     }
-    assert_eq!(api.bare("GET", EVENTS).header("allow"), Some("POST, OPTIONS"));
+    assert_eq!(api.bare("PUT", EVENTS).header("allow"), Some("POST, OPTIONS, GET, HEAD"));
     assert_eq!(api.get("/v1/topics")["topics"].as_array().unwrap().len(), 1);
 }
 

@@ -90,6 +90,12 @@ fn every_route_answers_as_the_document_says() {
     api.publish_ids(&["a1", "a2"]);
     assert_eq!(api.get(TOPIC)["partition_states"][0]["end_offset"], 2);
     assert_eq!(api.get(&format!("{TOPIC}/partitions/0/events"))["next_offset"], 2);
+    assert_eq!(api.get(&format!("{TOPIC}/events?id=a2"))["events"][0]["offset"], 1);
+    let mut later = weirline_e2e::event("later", "k");
+    (later["deliverafter"], later["source"]) = (json!("2999-01-01T00:00:00Z"), json!("s"));
+    assert_eq!(api.try_publish(&[later]).expect(200), json!({"results": [{"scheduled": true}]}));
+    assert_eq!(api.get(&format!("{TOPIC}/scheduled"))["events"][0]["event"]["id"], "later");
+    assert_eq!(api.bare("DELETE", &format!("{TOPIC}/scheduled?source=s&id=later")).expect(200)["cancelled"], 1);
     let deliveries = api.take("a", 2);
     assert_eq!(api.get(&format!("{SUBSCRIPTION}/consumers"))["consumers"][0]["open_deliveries"], 2);
     assert_eq!(api.settle("extend", &deliveries, json!({})), ["ok", "ok"]);
