@@ -9,6 +9,8 @@ use weirline_record::{Data, Event, EventBuilder, Limits};
 
 use crate::{text, values};
 
+/// Unless another is given.
+pub const SOURCE: &str = "/weirline/cli";
 /// No node takes a larger event.
 pub const MOST_DATA_BYTES: usize = 32 << 20;
 
@@ -73,7 +75,7 @@ impl Composer {
     /// An event of now. `key` replaces that of the flag.
     pub fn event(&self, data: &[u8], key: Option<&str>, limits: &Limits) -> anyhow::Result<Event> {
         let (id, time) = (self.id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string()), values::now_ms());
-        let (source, time) = (self.source.as_deref().unwrap_or("/weirline/cli"), format_rfc3339(time));
+        let (source, time) = (self.source.as_deref().unwrap_or(SOURCE), format_rfc3339(time));
         let (media_type, data) = self.typed(data)?;
         let mut event = EventBuilder::new(&id, source, self.event_type.as_deref().unwrap_or_default())
             .attribute("time", time.as_str())

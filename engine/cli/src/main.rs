@@ -48,6 +48,10 @@ enum Command {
     Consume(commands::consume::Arguments),
     /// Print a topic's events as they come, or from a time on, without a subscription
     Tail(commands::tail::Arguments),
+    /// Print the stored events that have an id
+    Find(commands::find::Arguments),
+    /// List and cancel the events that wait for their deliverafter
+    Scheduled(commands::scheduled::Arguments),
     /// Publish a request, and print its reply
     #[command(visible_alias = "req")]
     Request(commands::request::Arguments),
@@ -105,6 +109,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Publish(arguments) => commands::publish::run(arguments),
         Command::Consume(arguments) => commands::consume::run(arguments),
         Command::Tail(arguments) => commands::tail::run(arguments),
+        Command::Find(arguments) => commands::find::run(arguments),
+        Command::Scheduled(arguments) => commands::scheduled::run(arguments),
         Command::Request(arguments) => commands::request::run(arguments),
         Command::Export(arguments) => commands::export::run(arguments),
         Command::Apply(arguments) => commands::apply::run(arguments),

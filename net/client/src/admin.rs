@@ -1,6 +1,7 @@
 //! Making and deleting topics and subscriptions, over HTTP. Each call may be repeated, so it tries every node in turn.
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use weirline_wire::{Code, Failure};
 
@@ -54,10 +55,29 @@ pub(crate) async fn put_subscription(
 
 /// What is not there counts as deleted, since an earlier try may have done it.
 pub(crate) async fn delete(cluster: &Cluster, path: &str) -> Result<(), Error> {
-    match cluster.patiently(|| try_each_node(cluster, path, None)).await {
+    match delete_existing(cluster, path).await {
         Err(error) if error.code() != Some(Code::NotFound) => Err(error),
         _ => Ok(()),
     }
+}
+
+pub(crate) async fn delete_existing(cluster: &Cluster, path: &str) -> Result<(), Error> {
+    cluster.patiently(|| try_each_node(cluster, path, None)).await.map(drop)
+}
+
+pub(crate) async fn get<T: DeserializeOwned>(cluster: &Cluster, path: &str) -> Result<T, Error> {
+    cluster.patiently(|| get_from_any_node(cluster, path)).await
+}
+
+async fn get_from_any_node<T: DeserializeOwned>(cluster: &Cluster, path: &str) -> Result<T, Error> {
+    let mut failure = Error::Closed;
+    for server in cluster.servers() {
+        match cluster.discovery.get(server, path).await {
+            Err(error) if error.is_transient() => failure = error,
+            answer => return answer,
+        }
+    }
+    Err(failure)
 }
 
 async fn try_each_node(cluster: &Cluster, path: &str, body: Option<&[u8]>) -> Result<Value, Error> {

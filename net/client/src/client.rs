@@ -11,6 +11,7 @@ use weirline_record::{Event, EventRef, Limits};
 
 use crate::agent::{Agent, AgentOptions};
 use crate::cluster::Cluster;
+use crate::events::{self, FoundEvents, ScheduledPage};
 use crate::pool::ProducerPool;
 use crate::worker::cause;
 use crate::{
@@ -132,6 +133,21 @@ impl Client {
     /// As [`Client::publish`], for an encoded event.
     pub async fn publish_raw(&self, topic: &str, event: EventRef<'_>) -> Result<Position, PublishError> {
         self.producers.publish(&self.cluster, topic, event).await
+    }
+
+    /// The stored events with this `id`, from any source unless one is given.
+    pub async fn find(&self, topic: &str, id: &str, source: Option<&str>) -> Result<FoundEvents, Error> {
+        events::find(&self.cluster, topic, id, source).await
+    }
+
+    /// A page of the events that wait for their `deliverafter`. `after` is the `next` of the page before.
+    pub async fn scheduled(&self, topic: &str, after: Option<&str>) -> Result<ScheduledPage, Error> {
+        events::scheduled(&self.cluster, topic, after).await
+    }
+
+    /// Cancels a scheduled event. False if none was waiting, which may be the work of a try whose answer was lost.
+    pub async fn cancel_scheduled(&self, topic: &str, source: &str, id: &str) -> Result<bool, Error> {
+        events::cancel(&self.cluster, topic, source, id).await
     }
 
     /// A producer for an existing topic, with connections of its own.

@@ -111,7 +111,7 @@ impl Discovery {
         }
         let problem = serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default();
         let code = match status {
-            400 if problem["code"] == "invalid_request" => Code::InvalidRequest,
+            400 if problem["code"].is_string() => Code::InvalidRequest,
             401 => Code::Unauthenticated,
             403 => Code::Forbidden,
             404 if problem["code"] == "not_found" => Code::NotFound,

@@ -13,6 +13,7 @@ mod consumer;
 pub mod convert;
 mod discovery;
 mod error;
+mod events;
 mod hedge;
 mod identity;
 mod once;
@@ -37,6 +38,7 @@ pub use self::client::{Client, ClientOptions};
 pub use self::consumer::{Acker, Confirmation, Consumer, ConsumerOptions, Delivery, DeliveryId, Flushed};
 pub use self::discovery::{Member, default_scheme};
 pub use self::error::{Error, PublishError};
+pub use self::events::{FoundEvent, FoundEvents, ScheduledEvent, ScheduledPage};
 pub use self::identity::Identity;
 #[doc(hidden)]
 pub use self::producer::machine as producer_machine;

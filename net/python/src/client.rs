@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde_json::value::RawValue;
 use weirline_client::record::{Compression, Event, Limits};
-use weirline_client::{ClientOptions, ConsumerOptions, Error, Identity, ProducerOptions, WorkerOptions};
+use weirline_client::{
+    ClientOptions, ConsumerOptions, Error, FoundEvents, Identity, ProducerOptions, ScheduledPage, WorkerOptions,
+};
 
 use crate::consumer::{Consumer, Job};
 use crate::error::{self, seconds};
@@ -48,6 +51,10 @@ pub fn connect(options: Options) -> PyResult<Operation> {
 
 fn json(text: String) -> PyResult<Box<RawValue>> {
     RawValue::from_string(text).map_err(|error| PyValueError::new_err(error.to_string()))
+}
+
+fn dict_of(py: Python<'_>, event: &Event) -> PyResult<Py<PyAny>> {
+    Ok(event::to_dict(py, event.view(), &event::data_of(py, event.view())?)?.into_any().unbind())
 }
 
 struct Connected {
@@ -116,6 +123,31 @@ impl Client {
         }))
     }
 
+    fn find(&self, topic: String, id: String, source: Option<String>) -> PyResult<Operation> {
+        let (runtime, this) = self.parts()?;
+        let found = async move { this.client.find(&topic, &id, source.as_deref()).await.map_err(error::general) };
+        Ok(Operation::with(runtime, found, |py, found: FoundEvents| {
+            let events =
+                found.events.iter().map(|it| dict_of(py, &it.event).map(|event| (it.partition.0, it.offset.0, event)));
+            (events.collect::<PyResult<Vec<_>>>()?, found.truncated).into_py_any(py)
+        }))
+    }
+
+    fn scheduled(&self, topic: String, after: Option<String>) -> PyResult<Operation> {
+        let (runtime, this) = self.parts()?;
+        let page = async move { this.client.scheduled(&topic, after.as_deref()).await.map_err(error::general) };
+        Ok(Operation::with(runtime, page, |py, page: ScheduledPage| {
+            let events = page.events.iter().map(|it| dict_of(py, &it.event)).collect::<PyResult<Vec<_>>>()?;
+            (events, page.count, page.next).into_py_any(py)
+        }))
+    }
+
+    fn cancel_scheduled(&self, topic: String, source: String, id: String) -> PyResult<Operation> {
+        let (runtime, this) = self.parts()?;
+        let cancel = async move { this.client.cancel_scheduled(&topic, &source, &id).await.map_err(error::general) };
+        Ok(Operation::new(runtime, cancel))
+    }
+
     fn request(
         &self,
         topic: String,
@@ -127,9 +159,7 @@ impl Client {
         let event = event::encode(runtime, event, cause, &Limits::FORMAT)?;
         let reply =
             async move { this.client.request_raw(&topic, event.view(), timeout).await.map_err(error::of_request) };
-        Ok(Operation::with(runtime, reply, |py, reply: Event| {
-            Ok(event::to_dict(py, reply.view(), &event::data_of(py, reply.view())?)?.into_any().unbind())
-        }))
+        Ok(Operation::with(runtime, reply, |py, reply: Event| dict_of(py, &reply)))
     }
 
     fn reply(&self, request: &Job, event: &Bound<'_, PyAny>) -> PyResult<Operation> {

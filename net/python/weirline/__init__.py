@@ -7,6 +7,7 @@ from . import _native, _worker
 from ._asyncio import AsyncClient, AsyncConsumer, AsyncProducer
 from ._blocking import Client, Consumer, Producer
 from ._events import CloudEventLike, Event, to_cloudevent
+from ._found import FoundEvent, FoundEvents, ScheduledPage
 from ._native import Delivery, Job, Position, Receipt
 from ._options import Gap, SubscriptionSettings, TopicSettings
 from ._worker import AsyncWorker, Worker
@@ -24,6 +25,8 @@ __all__ = [
     "Delivery",
     "Error",
     "Event",
+    "FoundEvent",
+    "FoundEvents",
     "Gap",
     "Job",
     "NoReply",
@@ -33,6 +36,7 @@ __all__ = [
     "PublishError",
     "Receipt",
     "Rejected",
+    "ScheduledPage",
     "SubscriptionSettings",
     "TopicSettings",
     "Worker",

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from . import _native
 from ._events import CloudEventLike, Event, Publishable, handled, like
+from ._found import FoundEvents, ScheduledPage, found
 from ._loop import Lazy, finish
 from ._native import Delivery, Job, Position, Receipt
 from ._options import (
@@ -155,6 +156,18 @@ class AsyncClient(_Opening[_native.Client]):
     async def publish(self, topic: str, event: Publishable) -> Position:
         """Publishes one event and waits until it is durable. Calls for one topic share their batches."""
         return await self._call(lambda it: it.publish(topic, event, handled.get()))
+
+    async def find(self, topic: str, id: str, source: str | None = None) -> FoundEvents:
+        """The stored events with this `id`, from any source unless one is given."""
+        return found(*await self._call(lambda it: it.find(topic, id, source)))
+
+    async def scheduled(self, topic: str, after: str | None = None) -> ScheduledPage:
+        """A page of the events that wait for their `deliverafter`. `after` is the `next` of the page before."""
+        return ScheduledPage(*await self._call(lambda it: it.scheduled(topic, after)))
+
+    async def cancel_scheduled(self, topic: str, source: str, id: str) -> bool:
+        """Cancels a scheduled event. False if none was waiting, perhaps by a try whose answer was lost."""
+        return await self._call(lambda it: it.cancel_scheduled(topic, source, id))
 
     def producer(self, topic: str, **options: Unpack[ProducerOptions]) -> AsyncProducer:
         """A producer for an existing topic."""

@@ -11,6 +11,7 @@ from weakref import WeakSet, finalize
 
 from . import _native
 from ._events import CloudEventLike, Event, Publishable, handled, like
+from ._found import FoundEvents, ScheduledPage, found
 from ._native import Delivery, Job, Position, Receipt
 from ._options import (
     ClientOptions,
@@ -141,6 +142,18 @@ class Client:
     def publish(self, topic: str, event: Publishable) -> Position:
         """Publishes one event and waits until it is durable. For many events from one thread, use a `producer`."""
         return self._open().publish(topic, event, handled.get()).wait()
+
+    def find(self, topic: str, id: str, source: str | None = None) -> FoundEvents:
+        """The stored events with this `id`, from any source unless one is given."""
+        return found(*self._open().find(topic, id, source).wait())
+
+    def scheduled(self, topic: str, after: str | None = None) -> ScheduledPage:
+        """A page of the events that wait for their `deliverafter`. `after` is the `next` of the page before."""
+        return ScheduledPage(*self._open().scheduled(topic, after).wait())
+
+    def cancel_scheduled(self, topic: str, source: str, id: str) -> bool:
+        """Cancels a scheduled event. False if none was waiting, perhaps by a try whose answer was lost."""
+        return self._open().cancel_scheduled(topic, source, id).wait()
 
     def producer(self, topic: str, **options: Unpack[ProducerOptions]) -> Producer:
         """A producer for an existing topic."""

@@ -5,6 +5,7 @@ import type { ClientOptions, Problem } from "./connection.js";
 import { Consumer, type ConsumerOptions } from "./consumer.js";
 import { checkOptions, NoReply, OutcomeUnknown, Rejected, WeirlineError, within } from "./errors.js";
 import { decoded, encode, type Event, type EventInput, handled, invalid, type Job, type Position } from "./events.js";
+import type { FoundEvents, ScheduledPage } from "./events.js";
 import { Producer, type ProducerOptions } from "./producer.js";
 import { allOf } from "./waits.js";
 import { type Handler, Worker, type WorkerOptions } from "./worker.js";
@@ -113,6 +114,36 @@ export class Client {
   /** Publishes one event, and resolves once it is durable. Calls for one topic share their batches. */
   async publish(topic: string, event: EventInput): Promise<Position> {
     return this.#publish(topic, event, handled.getStore());
+  }
+
+  /** The stored events with this `id`, from any source unless one is given. */
+  async find<Data = unknown>(topic: string, id: string, source = ""): Promise<FoundEvents<Data>> {
+    const path = `${pathOf(topic)}/events?${new URLSearchParams({ id, source }).toString()}`;
+    const { events, truncated } = await this.#open().expect<FoundEvents>({ method: "GET", path });
+    const found = events.map(({ partition, offset, event }) => ({ partition, offset, event: decoded<Data>(event) }));
+    return { events: found, truncated };
+  }
+
+  /** A page of the events that wait for their `deliverafter`. `after` is the `next` of the page before. */
+  async scheduled<Data = unknown>(topic: string, after = ""): Promise<ScheduledPage<Data>> {
+    type Page = { events: { event: Event }[]; count: number; next: string | null };
+    const path = `${pathOf(topic)}/scheduled?${new URLSearchParams({ after }).toString()}`;
+    const { events, count, next } = await this.#open().expect<Page>({ method: "GET", path });
+    return { events: events.map(({ event }) => decoded<Data>(event)), count, next: next ?? undefined };
+  }
+
+  /** Cancels a scheduled event. False if none was waiting, which may be the work of a try whose answer was lost. */
+  async cancelScheduled(topic: string, source: string, id: string): Promise<boolean> {
+    const path = `${pathOf(topic)}/scheduled?${new URLSearchParams({ source, id }).toString()}`;
+    try {
+      await this.#open().expect({ method: "DELETE", path });
+      return true;
+    } catch (error) {
+      // A missing topic has the same code.
+      const { code, message } = error as WeirlineError;
+      if (code === "not_found" && message.startsWith("nothing is scheduled")) return false;
+      throw error;
+    }
   }
 
   /** A producer for an existing topic. */

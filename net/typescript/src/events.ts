@@ -27,6 +27,8 @@ export interface EventInput extends Attributes {
   /** A random UUID by default. */
   id?: string;
   time?: string | Date;
+  /** The event is durable at once, and enters its topic at this time. */
+  deliverafter?: string | Date;
   /** A value that JSON can hold, or a `Uint8Array`. */
   data?: unknown;
 }
@@ -56,6 +58,24 @@ export interface Position {
   offset: number;
   /** The topic's dedup window had seen the event, and this is its first position. */
   duplicate: boolean;
+  /** The event is durable, and waits for its `deliverafter`. Its partition and offset are then -1. */
+  scheduled?: true;
+}
+
+/** The stored events that have one `id`, the earliest first. */
+export interface FoundEvents<Data = unknown> {
+  events: { partition: number; offset: number; event: Event<Data> }[];
+  /** There are more than one answer holds. */
+  truncated: boolean;
+}
+
+/** Some of a topic's scheduled events, the earliest first. */
+export interface ScheduledPage<Data = unknown> {
+  events: Event<Data>[];
+  /** All that wait, on any page. */
+  count: number;
+  /** The `after` of the next page, if there is one. */
+  next: string | undefined;
 }
 
 /** Offsets that retention dropped unsettled, from `from` up to but not including `to`. */

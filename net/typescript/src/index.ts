@@ -6,7 +6,7 @@ export type { ClientOptions } from "./connection.js";
 export { Consumer, Delivery } from "./consumer.js";
 export type { ConsumerOptions } from "./consumer.js";
 export { NoReply, OutcomeUnknown, PublishError, Rejected, WeirlineError } from "./errors.js";
-export type { Event, EventInput, Gap, Job, Position } from "./events.js";
+export type { Event, EventInput, FoundEvents, Gap, Job, Position, ScheduledPage } from "./events.js";
 export { Producer } from "./producer.js";
 export type { ProducerOptions } from "./producer.js";
 export type { Receipt } from "./batch.js";

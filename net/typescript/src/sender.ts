@@ -12,6 +12,11 @@ const FIRST_TIMEOUT_MS = 5000;
 /** A partition refuses a sequence that a producer which it has forgotten may have used. This is past any of them. */
 const LEAP_MS = 6000;
 
+/** The result of a scheduled event has no place, and names `duplicate` only if it is one. */
+function positionOf({ partition = -1, offset = -1, duplicate = false, scheduled }: Partial<Position>): Position {
+  return scheduled ? { partition, offset, duplicate, scheduled } : { partition, offset, duplicate };
+}
+
 export class Sender {
   readonly #id = randomUUID();
   #sequence = 0;
@@ -35,7 +40,7 @@ export class Sender {
       entries.forEach((entry, index) => {
         const result = results?.[index];
         if (result?.outcome === "stored") {
-          known.set(entry, { partition: result.partition, offset: result.offset, duplicate: result.duplicate });
+          known.set(entry, positionOf(result));
         } else if (result?.outcome !== "rejected" && !known.has(entry)) known.set(entry, "unknown");
       });
       return true;
@@ -44,7 +49,10 @@ export class Sender {
     const answer = await this.cluster.call<{ results?: Position[] }>(call, persistence);
     if (!answer.problem) {
       const missing = () => new OutcomeUnknown("the server's answer has no position for the event", "protocol");
-      entries.forEach((entry, index) => this.end(entry, answer.body.results?.[index] ?? missing()));
+      entries.forEach((entry, index) => {
+        const result = answer.body.results?.[index];
+        this.end(entry, result ? positionOf(result) : missing());
+      });
       return;
     }
     const { code, detail } = answer.problem;

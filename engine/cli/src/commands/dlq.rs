@@ -184,7 +184,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     }
 }
 
-fn query<'a>(parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> String {
+pub(super) fn query<'a>(parameters: impl IntoIterator<Item = (&'a str, Option<&'a str>)>) -> String {
     let pair =
         |(name, value): (&str, Option<&str>)| Some(format!("{name}={}", utf8_percent_encode(value?, NON_ALPHANUMERIC)));
     parameters.into_iter().filter_map(pair).collect::<Vec<_>>().join("&")

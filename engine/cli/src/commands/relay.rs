@@ -156,6 +156,6 @@ fn trouble_of(error: anyhow::Error) -> Trouble {
 /// The stored events that an answer lists, whether it is a success or a partial failure.
 fn stored(answer: &Value, events: usize) -> Vec<Stored> {
     let results = items(&answer["results"]).iter().take(events).enumerate();
-    let stored = results.filter(|(_, result)| result["offset"].is_u64());
+    let stored = results.filter(|(_, result)| result["offset"].is_u64() || result["scheduled"] == true);
     stored.map(|(index, result)| Stored { index, duplicate: result["duplicate"] == true }).collect()
 }

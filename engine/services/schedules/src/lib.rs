@@ -80,9 +80,10 @@ impl Schedules {
         };
         let answers: Vec<_> = stream::iter(logs_of(&topic)).map(ask).buffer_unordered(ASKED_AT_ONCE).collect().await;
         match answers.into_iter().sum::<Result<u64, Problem>>().map_err(Problem::with_unknown_outcome)? {
+            // The SDKs tell it from a missing topic by its first words.
             0 => Err(Problem::new(
                 Code::NotFound,
-                "no event with this source and id waits: it has been released or cancelled, or was never scheduled",
+                "nothing is scheduled with this source and id: the event has been released or cancelled, or never was",
             )),
             cancelled => Ok(cancelled),
         }

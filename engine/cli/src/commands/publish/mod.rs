@@ -2,6 +2,7 @@
 //!
 //! It stops reading at the first fault, waits for the answer to everything it has sent, and reports exactly that.
 
+mod delay;
 mod input;
 mod lines;
 mod tally;
@@ -11,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail};
 use weirline_client::{Producer, ProducerOptions};
-use weirline_record::Event;
+use weirline_record::{Event, Limits};
 
+use self::delay::Delay;
 use self::input::{Input, Pieces};
 use self::tally::Tally;
 use super::topic;
@@ -36,6 +38,9 @@ pub struct Arguments {
     /// How to compress the data where that pays: none, lz4 or zstd
     #[arg(long, value_name = "CODEC", default_value_t)]
     compression: weirline_client::Compression,
+    /// Keep the events out of the topic for this long, such as 15m, or until this RFC 3339 time
+    #[arg(long, value_name = "WHEN", value_parser = Delay::parse)]
+    deliver_after: Option<Delay>,
     #[command(flatten)]
     composer: Composer,
     /// Take each line's key from before the first of these, such as : or \t
@@ -70,7 +75,7 @@ async fn publish(arguments: &Arguments, input: Input) -> anyhow::Result<()> {
     let mut tally = Tally::new(input.progress_bar());
     let pieces = input.read(producer.limits())?;
     let sent = tokio::select! {
-        sent = send(pieces, &producer, &required, &mut tally) => sent,
+        sent = send(pieces, &producer, &required, arguments.deliver_after.as_ref(), &mut tally) => sent,
         () = interrupt.wait() => Err(anyhow!("interrupted")),
     };
     // The receipts tell each event's own failure, so the summary that this returns adds nothing.
@@ -80,10 +85,10 @@ async fn publish(arguments: &Arguments, input: Input) -> anyhow::Result<()> {
     let fault = tally.failure().or(sent.err()).map(|fault| format!("{name}: {fault:#}"));
     let seconds = started.elapsed().as_secs_f64();
     if arguments.connection.json {
-        let Tally { stored, duplicates, rejected, unknown, .. } = tally;
+        let Tally { stored, scheduled, duplicates, rejected, unknown, .. } = tally;
         let summary = serde_json::json!({
             "stored": stored, "duplicates": duplicates, "rejected": rejected, "unknown": unknown,
-            "seconds": seconds, "error": fault,
+            "scheduled": scheduled, "seconds": seconds, "error": fault,
         });
         output::print(&summary.to_string())?;
     }
@@ -106,7 +111,13 @@ fn required_attributes(arguments: &Arguments) -> Vec<String> {
 }
 
 /// Ends early, without an error of its own, once the tally has a failure.
-async fn send(mut pieces: Pieces, producer: &Producer, required: &[String], tally: &mut Tally) -> anyhow::Result<()> {
+async fn send(
+    mut pieces: Pieces,
+    producer: &Producer,
+    required: &[String],
+    delay: Option<&Delay>,
+    tally: &mut Tally,
+) -> anyhow::Result<()> {
     while tally.is_clean() {
         let piece = tokio::select! {
             piece = pieces.recv() => piece,
@@ -115,6 +126,8 @@ async fn send(mut pieces: Pieces, producer: &Producer, required: &[String], tall
         };
         let Some(piece) = piece else { break };
         for (event, line) in piece? {
+            let delayed = delay.map(|delay| delay.apply(&event, &Limits::FORMAT)).transpose();
+            let event = delayed.map_err(|error| anyhow!("line {line}: {error}"))?.unwrap_or(event);
             check_required(&event, line, required)?;
             tally.make_room().await;
             if !tally.is_clean() {

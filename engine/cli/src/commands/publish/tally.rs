@@ -14,6 +14,8 @@ const WAITING_LIMIT: usize = 1 << 18;
 
 pub struct Tally {
     pub stored: u64,
+    /// Those of them that wait for their `deliverafter`.
+    pub scheduled: u64,
     /// Already there, by the topic's dedup window.
     pub duplicates: u64,
     pub rejected: u64,
@@ -30,6 +32,7 @@ impl Tally {
     pub fn new(progress: ProgressBar) -> Tally {
         Tally {
             stored: 0,
+            scheduled: 0,
             duplicates: 0,
             rejected: 0,
             unknown: 0,
@@ -81,6 +84,7 @@ impl Tally {
     /// What else there is to say beside the number stored, in brackets.
     pub fn asides(&self) -> String {
         let counts = [
+            (self.scheduled, "scheduled"),
             (self.stored_past_failure, "of them from later lines"),
             (self.duplicates, "skipped as already stored"),
             (self.rejected, "rejected"),
@@ -103,8 +107,9 @@ impl Tally {
     fn count(&mut self, result: Result<Position, PublishError>, line: u64) {
         match result {
             Ok(position) if position.duplicate => self.duplicates += 1,
-            Ok(_) => {
+            Ok(position) => {
                 self.stored += 1;
+                self.scheduled += u64::from(position.scheduled);
                 self.stored_past_failure += u64::from(!self.is_clean());
             }
             Err(error) => {
