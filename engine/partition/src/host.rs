@@ -247,7 +247,11 @@ impl Host {
         let (window, index) = (Window::new(self.windows.clone(), group), self.indexes.clone().map(Index::new));
         let kind = self.core.view.state().topics.get(group.topic).map(|topic| topic.kind);
         let cursors = (kind == Some(TopicKind::Cursors)).then(|| self.cursors.machine(group));
-        let machine = Rc::new(PartitionMachine::new(&self.replicas, self.settings, group, window, index));
+        let mut settings = self.settings;
+        if let Some(TopicKind::Scheduled { .. }) = kind {
+            settings.producers = crate::schedule::remembered_producers(settings.producers);
+        }
+        let machine = Rc::new(PartitionMachine::new(&self.replicas, settings, group, window, index));
         let applier: Rc<dyn Machine> = match &cursors {
             Some(cursors) => Rc::new(CursorMachine { cursors: cursors.clone(), partition: machine.clone() }),
             None => machine.clone(),

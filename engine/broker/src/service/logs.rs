@@ -103,14 +103,11 @@ impl Logs<'_> {
         self.core.peers.handle(part, handler);
     }
 
-    /// Sends a request to the core that leads `group`, following it through elections.
-    pub async fn ask_leader<R: Request>(
-        self,
-        group: GroupId,
-        request: R,
-        retry: Retry,
-    ) -> Result<R::Response, Problem> {
-        self.core.leaders.call(group, request, retry).await
+    /// Sends a request to the core that leads `group`, following it through elections. Also tells whether an attempt before
+    /// the one that was answered may have taken effect.
+    pub async fn ask_leader<R: Request>(self, group: GroupId, request: R) -> Result<(R::Response, bool), Problem> {
+        let limit = self.core.settings.timing.request_timeout();
+        self.core.leaders.call_noting_repeat(group, request, Retry::Always, limit).await
     }
 
     /// An encoded [`Piece`](super::piece::Piece) with the first part of `offsets`.

@@ -22,7 +22,7 @@ pub use self::marks::{Released, Step, needed_by_checkpoint};
 pub use self::record::{Cancellation, Item, Key, Record};
 pub use self::release::Claim;
 pub(crate) use self::release::{Holders, admit};
-pub(crate) use self::split::{Answer, Outbox, append_apart, may_wait};
+pub(crate) use self::split::{Answer, Outbox, append_apart, may_wait, remembered_producers};
 use crate::Appender;
 
 pub(crate) fn register(appender: &Rc<Appender>) {

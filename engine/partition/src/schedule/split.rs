@@ -24,6 +24,7 @@ use crate::{Append, Appended, Appender, Dedup, Notes};
 
 /// No further batch joins a request to the schedule log beyond this.
 const SENT_BYTES: usize = 2 << 20;
+const SENT_BATCHES: usize = 1024;
 
 pub(crate) type Answer = oneshot::Receiver<Result<Appended, Problem>>;
 
@@ -42,6 +43,11 @@ struct Publish {
 pub(crate) struct Outbox {
     waiting: RefCell<VecDeque<Publish>>,
     is_served: Cell<bool>,
+}
+
+/// A schedule log must not forget a producer before its partition does, or while a request to it is sent again.
+pub(crate) fn remembered_producers(by_partition: usize) -> usize {
+    by_partition.saturating_mul(4).max(2 * SENT_BATCHES)
 }
 
 pub(crate) fn may_wait(core: &Core, replica: &Replica, batch: &Batch, notes: &Notes) -> bool {
@@ -84,7 +90,7 @@ pub(crate) fn append_apart(
 async fn serve_outbox(appender: Rc<Appender>, replica: Rc<Replica>) {
     let (core, outbox) = (&appender.core, &replica.machine.outbox);
     while !outbox.waiting.borrow().is_empty() {
-        let (mut left, mut bytes) = (outbox.waiting.borrow().len(), 0);
+        let (mut left, mut bytes) = (outbox.waiting.borrow().len().min(SENT_BATCHES), 0);
         let (mut batches, mut answers) = (Vec::new(), Vec::new());
         while left > 0 && bytes < SENT_BYTES {
             let Some(Publish { append, batch, waits, dedup, answer }) = outbox.waiting.borrow_mut().pop_front() else {

@@ -18,7 +18,7 @@ mod supervisor;
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
-use weirline_broker::service::{GroupId, Retry};
+use weirline_broker::service::GroupId;
 use weirline_broker::{Action, Broker, Code, Context, Problem};
 use weirline_control::Topic;
 use weirline_record::{PartitionId, identity_hash};
@@ -60,12 +60,12 @@ impl Schedules {
         let (logs, identity) = (self.0.broker.logs(), query.identity.map(|(source, id)| identity_hash(source, id)));
         let ask = |(partition, log): (PartitionId, GroupId)| async move {
             let request = List { log, identity, after: query.after.map(|after| after.key_in(partition)), most };
-            (partition, logs.ask_leader(log, request, Retry::Always).await)
+            (partition, logs.ask_leader(log, request).await)
         };
         let mut answers = stream::iter(logs_of(&topic)).map(ask).buffer_unordered(ASKED_AT_ONCE);
         let mut gathering = Gathering::new(most);
         while let Some((partition, listed)) = answers.next().await {
-            gathering.add(partition, listed.map_err(|problem| Problem::new(problem.code, problem.detail))?)?;
+            gathering.add(partition, listed.map_err(|problem| Problem::new(problem.code, problem.detail))?.0)?;
         }
         Ok(gathering.finish())
     }
@@ -75,11 +75,15 @@ impl Schedules {
         let (broker, topic) = (&self.0.broker, self.topic(context, topic, Action::Publish).await?);
         broker.control().state().links.check_writable(topic.id)?;
         let (identity, request) = (identity_hash(source, id), broker.runtime().random());
-        let ask = |(_, log): (PartitionId, GroupId)| {
-            broker.logs().ask_leader(log, Cancel { log, identity, request }, Retry::Always)
-        };
+        let ask = |(_, log): (PartitionId, GroupId)| broker.logs().ask_leader(log, Cancel { log, identity, request });
         let answers: Vec<_> = stream::iter(logs_of(&topic)).map(ask).buffer_unordered(ASKED_AT_ONCE).collect().await;
-        match answers.into_iter().sum::<Result<u64, Problem>>().map_err(Problem::with_unknown_outcome)? {
+        let answers: Vec<(u64, bool)> =
+            answers.into_iter().collect::<Result<_, _>>().map_err(Problem::with_unknown_outcome)?;
+        match answers.iter().map(|(cancelled, _)| cancelled).sum::<u64>() {
+            0 if answers.iter().any(|(_, was_repeated)| *was_repeated) => {
+                let detail = "the event does not wait any more, and this request may be what has cancelled it";
+                Err(Problem::unavailable(detail).with_unknown_outcome())
+            }
             // The SDKs tell it from a missing topic by its first words.
             0 => Err(Problem::new(
                 Code::NotFound,
