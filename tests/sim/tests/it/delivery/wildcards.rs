@@ -122,11 +122,11 @@ fn retention_waits_for_a_subscription_that_has_never_read_the_topic() {
 fn crash_at_any_step_of_making_a_topic_leaves_it_joined_or_unmade() {
     let world = World::builder(4).start();
     let client = Client::over(&world, "a.*", json!({}));
-    for number in 0.. {
+    for number in 0u64.. {
         let mut made = world.spawn_on(1, 0, async move |broker, context| {
             broker.topics().put(&context, &format!("a.{number}"), parse(json!({"partitions": 1}))).await
         });
-        let crash_at = world.steps() + 6 * u64::from(number);
+        let crash_at = world.steps() + 6 * number;
         world.wait_for("the step of the crash", || world.steps() >= crash_at);
         let answered = futures_util::FutureExt::now_or_never(&mut made).is_some();
         world.restart(1);
