@@ -19,6 +19,7 @@ mod report;
 mod results;
 mod rig;
 mod rows;
+mod tiering;
 mod trials;
 mod weirline;
 mod wildcards;

@@ -7,8 +7,8 @@ use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
-    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, kafka, nats, plan, weirline,
-    wildcards,
+    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, kafka, nats, plan, tiering,
+    weirline, wildcards,
 };
 
 const SINGLE_PRODUCERS: u32 = 64;
@@ -148,6 +148,12 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("events", "The file's events, uncompressed", |rig, _| weirline::events(rig, "none")).with(&[EVENTS]),
     ours("events-lz4", "The file's events, lz4", |rig, _| weirline::events(rig, "lz4")).with(&[EVENTS]),
     ours("events-zstd", "The file's events, zstd", |rig, _| weirline::events(rig, "zstd")).with(&[EVENTS]),
+    ours("tiered-read", "Reading the log, then the archive", |rig, _| tiering::read(rig, 2)).with(&[EVENTS]).once(),
+    ours("tiered-read-10n", "The same, ten times as much", |rig, _| tiering::read(rig, 20)).with(&[EVENTS]).once(),
+    ours("tiered-ingest", "Ingest while archiving", |rig, _| tiering::ingest(rig, 2)).with(&[EVENTS]).once(),
+    ours("tiered-ingest-10n", "The same, ten times as long", |rig, _| tiering::ingest(rig, 20)).with(&[EVENTS]).once(),
+    ours("tiered-size", "The file's events in the archive", |rig, _| tiering::size(rig, 1)).with(&[EVENTS]).once(),
+    ours("tiered-size-10n", "The same, ten times over", |rig, _| tiering::size(rig, 10)).with(&[EVENTS]).once(),
     ours("singles", "64 producers, one in flight each", |rig, _| {
         weirline::publish(rig, PARTITIONS, &format!("--producers {SINGLE_PRODUCERS} --in-flight 1"))
     }),

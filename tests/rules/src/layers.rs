@@ -38,7 +38,8 @@ const ROWS: &[&[&str]] = &[
     &["bench"],
 ];
 
-const SERVICES: &[&str] = &["webhooks", "relay", "requests", "agents", "trace", "backup", "links", "groups", "schedules"];
+const SERVICES: &[&str] =
+    &["webhooks", "relay", "requests", "agents", "trace", "backup", "links", "groups", "schedules"];
 const ADAPTERS: &[&str] = &["quic", "http", "a2a", "kafka"];
 
 /// Runtimes and sockets, which the logic must not reach, even through another crate.

@@ -1,5 +1,6 @@
 //! The deterministic simulator: the production engine on simulated disks, wires and clocks. See `docs/simulator.md`.
 
+pub mod archive;
 pub mod copier;
 pub mod history;
 pub mod swarm;

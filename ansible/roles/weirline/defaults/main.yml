@@ -15,6 +15,8 @@ weirline_data_dirs: >-
   {{ range(weirline_disks_devices | default([]) | length) | map('string')
      | map('regex_replace', '^(.+)$', '/var/lib/weirline/disk\1/data')
      | list or ['/var/lib/weirline/data'] }}
+weirline_archive_url: ""
+weirline_archive_options: {}
 weirline_settings: {}
 weirline_log_format: text
 

@@ -56,6 +56,14 @@ argument_specs:
         description: By default one on each of weirline_disks_devices, or else /var/lib/weirline/data.
         type: list
         elements: path
+      weirline_archive_url:
+        description: Where tiered topics keep old events, as s3://bucket/prefix, or as file:///directory on a shared mount.
+        type: str
+        default: ""
+      weirline_archive_options:
+        description: For S3, such as endpoint, region, access_key_id and secret_access_key.
+        type: dict
+        default: {}
       weirline_settings:
         description: More tables and keys for the node's file. They override what the role would write.
         type: dict

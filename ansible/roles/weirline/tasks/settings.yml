@@ -6,7 +6,7 @@
     owner: weirline
     group: weirline
     mode: "0700"
-  loop: "{{ weirline_data_dirs }}"
+  loop: "{{ weirline_data_dirs + weirline_archive_dirs }}"
 
 - name: Write the node's file
   ansible.builtin.template:
@@ -15,6 +15,8 @@
     group: weirline
     mode: "0640"
     validate: weirline doctor --only settings --config %s
+  # It may hold the keys to the archive.
+  diff: "{{ ansible_diff_mode and not weirline_archive_options }}"
 
 - name: Make the directory for the unit's additions
   ansible.builtin.file:

@@ -28,3 +28,6 @@ weirline_tools:
 weirline_needed_tools: >-
   {{ (['nft'] if weirline_firewall | bool else [])
      + (['mkfs.' ~ weirline_disks_file_system | default('xfs')] if weirline_disks_devices | default([]) else []) }}
+weirline_archive_dirs: >-
+  {{ [weirline_settings.archive.url | default(weirline_archive_url)] | select('match', 'file://')
+     | map('regex_replace', '^file://', '') | map('urldecode') | list }}

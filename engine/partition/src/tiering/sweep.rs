@@ -18,8 +18,8 @@ use super::{Archive, cluster_folder};
 use crate::replicas::Replica;
 
 const INTERVAL: Duration = Duration::from_secs(3_600);
-/// A write that was given up has arrived by then, if it ever does.
-const SETTLED_AFTER: Duration = Duration::from_secs(120);
+/// A write that was given up may still arrive, so a sweep is repeated this long after there was reason for it.
+const REPEATED_AFTER: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const DELETED_AT_ONCE: usize = 16;
 
@@ -27,8 +27,7 @@ const DELETED_AT_ONCE: usize = 16;
 #[derive(Default)]
 pub(super) struct Schedule {
     due_at: Cell<Duration>,
-    /// One more sweep is due then.
-    settled_at: Cell<Duration>,
+    hastened_at: Cell<Duration>,
     hastenings: Cell<u64>,
     hastened: Signal,
 }
@@ -37,7 +36,7 @@ impl Schedule {
     /// There may be something to find, now or a little later.
     pub fn hasten(&self, now: Duration) {
         self.due_at.set(now);
-        self.settled_at.set(now + SETTLED_AFTER);
+        self.hastened_at.set(now);
         self.hastenings.update(|count| count + 1);
         self.hastened.notify();
     }
@@ -49,7 +48,8 @@ impl Schedule {
         }
         let hastenings = self.hastenings.get();
         if sweep.await? && hastenings == self.hastenings.get() {
-            self.due_at.set(Some(self.settled_at.get()).filter(|&at| at > now).unwrap_or(now + INTERVAL));
+            let repeats = REPEATED_AFTER.map(|after| self.hastened_at.get() + after);
+            self.due_at.set(repeats.into_iter().find(|&at| at > now).unwrap_or(now + INTERVAL));
         }
         Ok(true)
     }

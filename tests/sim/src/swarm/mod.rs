@@ -11,6 +11,7 @@ mod recovery;
 mod sdk;
 mod sinks;
 mod stage;
+mod tiering;
 mod wildcards;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::time::Duration;
 
+use weirline_archive::sim::{SimStore, StoreFaults};
 use xxhash_rust::xxh3::Xxh3;
 
 use self::backup::Backup;
@@ -89,9 +91,12 @@ struct Restore {
 fn play_cluster(plan: &Plan, restore: Option<Restore>) -> (Report, History, Option<Backup>) {
     let own = plan.clone();
     let builder = World::builder(plan.seed).nodes(plan.cores.len() as u32).topology(plan.topology);
+    let archive = SimStore::new(plan.seed);
+    archive.set_faults(StoreFaults::all(plan.store_faults));
+    let builder = if plan.has_tiering() { builder.archive(&archive) } else { builder };
     let builder = builder.peer_queue_bytes(plan.peer_queue_bytes);
     let world = builder.settings(move |settings| own.apply(settings)).build();
-    let stage = Stage::new(world.cluster(), plan.clone());
+    let stage = Stage::new(world.cluster(), plan.clone(), archive);
     let backup = restore.map(|Restore { backup, past, begins }| {
         world.run_for(begins);
         stage.history.replace(past);
@@ -169,6 +174,7 @@ async fn storm(stage: Rc<Stage>, nemesis: Rc<Nemesis>) {
     stage.cluster.spawn(nemesis.clone().rage());
     stage.cluster.sleep(stage.plan.duration).await;
     stage.phase.set(Phase::Calm);
+    stage.archive.heal();
     nemesis.relent();
 }
 

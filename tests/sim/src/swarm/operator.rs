@@ -30,6 +30,7 @@ pub(super) async fn set_up(stage: &Stage, broker: &Broker, context: &Context) ->
             partitions: Some(plan.partitions),
             replicas: Some(plan.replicas),
             retention_ms: Some(plan.retention_ms),
+            local_retention_ms: Some(plan.local_retention_ms),
             retention_bytes: Some(plan.retention_bytes.map(|(bytes, _)| bytes)),
             on_full: plan.retention_bytes.map(|(_, on_full)| on_full),
             dedup_window_ms: plan.deduplicates.then_some(DEDUP_WINDOW_MS),

@@ -118,6 +118,8 @@ pub struct Plan {
     pub peer_queue_bytes: usize,
     /// The cores of each node of a second cluster, into which a backup is restored. Empty for no backup.
     pub restore_cores: Vec<u16>,
+    /// The chance of each of the archive's faults in one operation, while the faults go on.
+    pub store_faults: f64,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -128,6 +130,7 @@ pub struct TopicPlan {
     pub replicas: u32,
     pub deduplicates: bool,
     pub retention_ms: Option<u64>,
+    pub local_retention_ms: Option<u64>,
     pub retention_bytes: Option<(u64, OnFull)>,
     pub subscriptions: Vec<SubscriptionPlan>,
     /// One more subscription, with a webhook.
@@ -197,8 +200,10 @@ impl Plan {
             link_bytes_per_s: pick(random, &[32 << 10, 128 << 10, 1 << 20, 100 << 20, 100 << 20]),
             peer_queue_bytes: pick(random, &[8 << 10, 64 << 10, 32 << 20]),
             restore_cores: Vec::new(),
+            store_faults: 0.0,
             tune: |_| {},
         };
+        super::tiering::draw(&mut plan);
         for topic in &mut plan.topics {
             let (mode, may_block) = (topic.subscriptions[0].mode, topic.retention_bytes.is_none());
             topic.sink = one_in(random, 4).then(|| SinkPlan::new(random, mode, may_block));
@@ -240,6 +245,10 @@ impl Plan {
         self.topics.iter().any(|topic| topic.sink.is_some())
     }
 
+    pub fn has_tiering(&self) -> bool {
+        self.topics.iter().any(|topic| topic.local_retention_ms.is_some())
+    }
+
     pub fn has_backup(&self) -> bool {
         !self.restore_cores.is_empty()
     }
@@ -275,6 +284,7 @@ impl TopicPlan {
             replicas: nodes.min(pick(random, &[3, 3, 3, 5])),
             deduplicates: one_in(random, 3),
             retention_ms: one_in(random, 4).then(|| random.u64(500..4_000)),
+            local_retention_ms: None,
             retention_bytes: one_in(random, 4).then_some(limit),
             subscriptions: (0..random.u32(1..=2)).map(|_| SubscriptionPlan::new(random, topology)).collect(),
             sink: None,

@@ -17,6 +17,7 @@ use super::operator::{list_dead_letters, scan};
 use super::producers::{key_in, publish};
 use super::sinks;
 use super::stage::{Draft, Stage, found, topic_name};
+use super::tiering;
 use crate::history::Place;
 use crate::world::{Exit, Node, Task};
 
@@ -116,6 +117,10 @@ async fn make_demands(stage: &Rc<Stage>, nemesis: &Nemesis, mut clients: Vec<Tas
             async move |stage: Rc<Stage>, broker, context| sinks::conclude(&stage, &broker, &context, sink).await;
         let attempt = async || ask(stage, random, conclude).await?;
         demand_within(SINK_BOUND, stage, "every sink has settled everything", attempt).await?;
+    }
+    if stage.plan.has_tiering() {
+        let attempt = async || tiering::read_archive(stage);
+        demand_within(tiering::BOUND, stage, "the archive has every event and nothing else", attempt).await?;
     }
     demand(stage, "every replica has every event", async || compare_replicas(stage, nemesis).await).await
 }
@@ -249,7 +254,8 @@ async fn read_replicas(stage: &Stage, broker: &Broker, node: NodeId, core: u16) 
         };
         // Damage below the floor is served to nobody, and cannot be repaired once the peers have deleted their copies.
         let (mut from, end) = (group.start_offset().max(floor), scanned.end);
-        if group.end_offset() < end || (from.0 > 0 && !stage.history.borrow().topics[topic].expires) {
+        let archived = broker.inspect().metadata().topics.partition(id).map_or(Offset(0), |it| it.archive.end());
+        if group.end_offset() < end || (from > archived && !stage.history.borrow().topics[topic].expires) {
             return Err(format!(
                 "{id} has {from} to {}, and not up to {end}: {:?}",
                 group.end_offset(),

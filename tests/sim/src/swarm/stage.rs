@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{Either, select};
+use weirline_archive::sim::SimStore;
 use weirline_broker::{Broker, Context};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;
@@ -45,6 +46,7 @@ pub(super) struct Audience {
 pub(super) struct Stage {
     pub(super) cluster: Cluster,
     pub(super) plan: Plan,
+    pub(super) archive: SimStore,
     pub(super) audiences: Vec<Audience>,
     pub(super) sinks: Sinks,
     pub(super) phase: Cell<Phase>,
@@ -66,7 +68,7 @@ pub(super) fn found(event: EventRef<'_>) -> Found {
 }
 
 impl Stage {
-    pub(super) fn new(cluster: Cluster, plan: Plan) -> Rc<Stage> {
+    pub(super) fn new(cluster: Cluster, plan: Plan, archive: SimStore) -> Rc<Stage> {
         let (mut history, mut audiences) = (History::default(), Vec::new());
         for (topic, settings) in plan.topics.iter().enumerate() {
             let expires = settings.retention_ms.is_some() || settings.retention_bytes.is_some();
@@ -103,6 +105,7 @@ impl Stage {
         Rc::new(Stage {
             cluster,
             plan,
+            archive,
             audiences,
             sinks,
             phase: Cell::new(Phase::Storm),

@@ -11,4 +11,5 @@ mod requests;
 mod security;
 mod seeds;
 mod support;
+mod tiering;
 mod world;

@@ -53,7 +53,11 @@ fn fixed_seeds_have_every_fault_and_cluster_size() {
     let faults: BTreeSet<Fault> = plans.iter().flat_map(|plan| plan.faults.clone()).collect();
     assert_eq!(faults, Fault::ALL.into());
     assert_eq!(plans.iter().map(|plan| plan.cores.len()).collect::<BTreeSet<_>>(), [1, 3, 5].into());
-    assert!([Plan::has_sink, Plan::has_backup, Plan::forgets_producers].iter().all(|has| plans.iter().any(has)));
+    assert!(
+        [Plan::has_sink, Plan::has_backup, Plan::has_tiering, Plan::forgets_producers]
+            .iter()
+            .all(|has| plans.iter().any(has))
+    );
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Scenarios of the engine: publishing, membership, retention and failing disks.
 
-mod calls;
+pub mod calls;
 mod dedup;
 mod descriptors;
 mod disks;

@@ -1,0 +1,3 @@
+//! Topics that last, on real processes: the archive, compaction, more partitions and backups.
+
+mod tiering;
