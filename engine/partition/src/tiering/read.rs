@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use weirline_archive::{BlockInfo, HEAD_BYTES, RunError, RunIndex, RunRef, StoredBatch};
@@ -13,6 +14,8 @@ use super::store::{Failure, Store};
 use super::{Archive, Runs};
 use crate::replicas::Replica;
 
+/// A Kafka fetch reads its partitions in turn, and those at the tail must not wait long for each of the others.
+const PATIENCE_IF_SLOW: Duration = Duration::from_millis(200);
 const BLOCKS_AHEAD: usize = 4;
 /// A read of less than this share of a block is copied, so that it does not keep the rest in memory.
 const COPIED_BELOW_ONE_IN: usize = 8;
@@ -106,7 +109,9 @@ async fn consult<T>(
             }
         }
     };
-    let cause = match core.runtime.timeout(core.settings.timing.request_timeout() / 3, looking).await {
+    let is_slow = archive.store.slowness().is_some();
+    let patience = if is_slow { PATIENCE_IF_SLOW } else { core.settings.timing.request_timeout() / 3 };
+    let cause = match core.runtime.timeout(patience, looking).await {
         Some(Ok(found)) => {
             trouble.succeeded(at);
             return Ok(found);
