@@ -145,6 +145,10 @@ impl Broker {
         &self.0.schemas
     }
 
+    pub fn keys(&self) -> crate::Keys<'_> {
+        crate::Keys { core: &self.0.core, access: &self.0.access }
+    }
+
     pub fn directory(&self) -> Directory<'_> {
         Directory { core: &self.0.core, access: &self.0.access, partitions: &self.0.partitions }
     }

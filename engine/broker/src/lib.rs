@@ -9,6 +9,7 @@ mod directory;
 mod finder;
 mod growth;
 mod inspect;
+mod keys;
 mod lifecycle;
 mod metrics;
 mod observe;
@@ -26,6 +27,7 @@ pub use directory::{Directory, Leader, PartitionLog, TopicInfo, TopicKey};
 pub use finder::{Finder, FoundEvent, FoundEvents};
 pub use growth::GrowthView;
 pub use inspect::Inspector;
+pub use keys::Keys;
 pub use metrics::{ClusterStats, Metrics};
 pub use publish::{Numbered, PartitionRoute, PublishFailure, PublishOutcome, Publisher, Stored, TopicRoute};
 pub use schemas::{SchemaOptions, SchemaView, Schemas};
@@ -42,7 +44,7 @@ pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHe
 pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, SCHEMA_BYTES, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
+pub use weirline_partition::{Appended, Chunk, Dedup, KeyEvent, kafka_sequence};
 #[cfg(feature = "planted-faults")]
-pub use weirline_partition::planted_in_tiering;
-pub use weirline_partition::{Appended, Chunk, Dedup, kafka_sequence};
+pub use weirline_partition::{planted_in_compaction, planted_in_tiering};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

@@ -67,6 +67,10 @@ pub struct StorageSettings {
     pub internal_dedup_events: usize,
     /// Each core's memory for dedup windows. Past it, more look-ups read the disk.
     pub dedup_memory_bytes: usize,
+    /// The keys of compacted topics that each core gathers in memory, for its indexes and again for a pass.
+    pub compaction_keys: usize,
+    /// The least time between two passes over a compacted partition, unless it has grown much meanwhile.
+    pub compaction_rest_ms: u64,
     /// The most producers whose sequence a partition remembers. Past it the longest silent is forgotten.
     pub producers: usize,
     /// How fast each core rereads its logs to find damage. 0 turns the scrub off.
@@ -90,6 +94,8 @@ impl Default for StorageSettings {
             dedup_events: 100_000,
             internal_dedup_events: 1_000_000,
             dedup_memory_bytes: 256 << 20,
+            compaction_keys: 262_144,
+            compaction_rest_ms: 5_000,
             producers: 10_000,
             scrub_bytes_per_s: 4 << 20,
             journal_bytes: 32 << 20,
@@ -189,6 +195,7 @@ impl Settings {
             (self.audit.retention_bytes >= 1 << 16, "audit.retention_bytes must be at least 65536"),
             (self.storage.producers > 0, "storage.producers must be at least 1"),
             (self.storage.dedup_events > 0, "storage.dedup_events must be at least 1"),
+            (self.storage.compaction_keys > 1, "storage.compaction_keys must be at least 2"),
             (self.storage.internal_dedup_events >= 4_096, "storage.internal_dedup_events must be at least 4096"),
             (self.observability.trace_file_entries > 0, "observability.trace_file_entries must be at least 1"),
             (
@@ -237,6 +244,8 @@ impl Settings {
             journal_bytes: self.storage.journal_bytes,
             id_index_events_per_s: self.storage.id_index_events_per_s,
             archive_cache_bytes: self.archive_cache_bytes,
+            compaction_keys: self.storage.compaction_keys,
+            compaction_rest_ms: self.storage.compaction_rest_ms,
             detailed_metrics,
             trace_index,
             trace_memory_bytes,

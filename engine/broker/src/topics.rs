@@ -62,6 +62,14 @@ pub struct TopicRequest {
     pub required_attributes: Option<Vec<String>>,
     /// How a key chooses its partition. `xxh3` by default. A change ends the order by key.
     pub key_hash: Option<KeyHasher>,
+    /// Keeps each `partitionkey`'s last event for good, and removes its earlier ones. An event without data deletes its key.
+    pub compact: Option<bool>,
+    /// How long a deletion stays once compaction has removed its key's values. 1 day by default.
+    pub delete_retention_ms: Option<u64>,
+    /// Compaction leaves younger events alone. 10 seconds by default.
+    pub compact_after_ms: Option<u64>,
+    /// Lets retention delete from a compacted topic, a key's last event too.
+    pub expire_keys: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, schemars::JsonSchema)]
@@ -87,6 +95,10 @@ pub struct TopicView {
     /// The link that it is a mirror of, until that is promoted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<String>,
+    pub compact: bool,
+    pub delete_retention_ms: u64,
+    pub compact_after_ms: u64,
+    pub expire_keys: bool,
     /// Left out of a list of topics.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partition_states: Vec<PartitionState>,
@@ -113,6 +125,9 @@ pub struct PartitionState {
     /// In a topic that has been tiered: its compressed size in the archive.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub archived_bytes: Option<u64>,
+    /// Compaction has reached this offset. Left out until it has begun.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compacted_offset: Option<Offset>,
     /// It refuses publishes for want of space: in the topic, its tenant's quota or on its disk.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub full: bool,
@@ -193,6 +208,10 @@ impl TopicView {
             schemas: BTreeMap::new(),
             growths: Vec::new(),
             link: None,
+            compact: settings.compact,
+            delete_retention_ms: settings.compaction.delete_retention_ms,
+            compact_after_ms: settings.compaction.compact_after_ms,
+            expire_keys: settings.compaction.expire_keys,
             partition_states: Vec::new(),
         }
     }
@@ -398,10 +417,11 @@ impl Topics {
             let chunk = self.reader.read_latest(group, page.next_offset, BROWSE_MAX_BYTES / 8).await?;
             page.next_offset = page.next_offset.max(chunk.start_offset);
             let mut events = chunk.events_from(page.next_offset);
-            while page.events.len() < max
-                && bytes < BROWSE_MAX_BYTES
-                && let Some((offset, event)) = events.next()
-            {
+            while page.events.len() < max && bytes < BROWSE_MAX_BYTES {
+                let Some((offset, event)) = events.next() else {
+                    page.next_offset = page.next_offset.max(chunk.next_offset);
+                    break;
+                };
                 match event {
                     Ok(event) => {
                         bytes += event.view().size();
@@ -417,7 +437,7 @@ impl Topics {
                 page.next_offset = offset + 1;
             }
             // An empty page says that the log ends here, which a deposed leader would say too soon.
-            if (chunk.batches.is_empty() || page.next_offset >= chunk.end_offset)
+            if page.next_offset >= chunk.end_offset
                 && (!page.events.is_empty()
                     || self.reader.latest_end(group).await? <= page.next_offset.max(chunk.end_offset))
             {
@@ -473,6 +493,12 @@ impl Topics {
             required_attributes,
             local_retention_ms,
             key_hash: request.key_hash,
+            compaction: weirline_control::CompactionChange {
+                compact: request.compact,
+                delete_retention_ms: request.delete_retention_ms,
+                compact_after_ms: request.compact_after_ms,
+                expire_keys: request.expire_keys,
+            },
             ..TopicChange::default()
         })
     }
@@ -482,6 +508,7 @@ impl Topics {
         let describe = |(group, partition): (_, &weirline_control::Partition)| {
             let replicas = partition.nodes();
             let archived_bytes = topic.settings.was_tiered.then(|| partition.archive.bytes_from(partition.floor));
+            let compacted_offset = Some(partition.compacted.end).filter(|end| end.0 > 0);
             async move {
                 let state = self.reader.describe(group, DESCRIBE_LIMIT).await;
                 let known = state.as_ref().ok();
@@ -495,6 +522,7 @@ impl Topics {
                     stored_bytes: known.map(|state| state.stored_bytes),
                     local_start_offset: archived_bytes.and(known).map(|state| state.log_start.max(state.start_offset)),
                     archived_bytes,
+                    compacted_offset,
                     full: over_quota || known.is_some_and(|state| state.full),
                     problem: state.err().map(|problem| problem.detail),
                 }

@@ -16,7 +16,7 @@ pub const MOST_DATA_BYTES: usize = 32 << 20;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Events from plain data")]
-#[command(group = clap::ArgGroup::new("one_event").args(["data", "data_file"]))]
+#[command(group = clap::ArgGroup::new("one_event").args(["data", "data_file", "no_data"]))]
 pub struct Composer {
     /// The events' type. With it the input is plain data, and not CloudEvents
     #[arg(long = "type", short = 't', value_name = "TYPE")]
@@ -34,6 +34,9 @@ pub struct Composer {
     /// A file whose bytes are the data of one event; - is the standard input
     #[arg(long, value_name = "FILE", requires = "event_type", conflicts_with = "file")]
     data_file: Option<PathBuf>,
+    /// One event without data, which deletes its key in a compacted topic
+    #[arg(long, requires = "event_type", conflicts_with = "file")]
+    no_data: bool,
     /// The events' source [default: /weirline/cli]
     #[arg(long, requires = "event_type")]
     source: Option<String>,
@@ -65,8 +68,11 @@ fn attribute(text: &str) -> Result<(String, String), String> {
 }
 
 impl Composer {
-    /// The data of `--data` or `--data-file`.
+    /// The data of the one event that the flags ask for, if they do.
     pub fn given_data(&self) -> anyhow::Result<Option<Vec<u8>>> {
+        if self.no_data {
+            return Ok(Some(Vec::new()));
+        }
         let Some(path) = &self.data_file else { return Ok(self.data.clone().map(String::into_bytes)) };
         let (name, file) = text::open(path)?;
         text::read_bytes(file, MOST_DATA_BYTES).map(Some).with_context(|| format!("cannot read {name}"))
@@ -101,7 +107,7 @@ impl Composer {
             essence.ends_with("/json") || essence.ends_with("+json")
         };
         Ok(match self.content_type.as_deref() {
-            _ if data.is_empty() => ("", Data::Absent),
+            _ if self.no_data => ("", Data::Absent),
             Some(declared) if declares_json(declared) => {
                 ensure!(is_json(), "the data is not JSON, as --content-type says that it is");
                 (declared, Data::Json(trimmed))

@@ -52,6 +52,8 @@ enum Command {
     Find(commands::find::Arguments),
     /// List and cancel the events that wait for their deliverafter
     Scheduled(commands::scheduled::Arguments),
+    /// Print the latest event of a key in a compacted topic
+    Get(commands::get::Arguments),
     /// Publish a request, and print its reply
     #[command(visible_alias = "req")]
     Request(commands::request::Arguments),
@@ -111,6 +113,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Tail(arguments) => commands::tail::run(arguments),
         Command::Find(arguments) => commands::find::run(arguments),
         Command::Scheduled(arguments) => commands::scheduled::run(arguments),
+        Command::Get(arguments) => commands::get::run(arguments),
         Command::Request(arguments) => commands::request::run(arguments),
         Command::Export(arguments) => commands::export::run(arguments),
         Command::Apply(arguments) => commands::apply::run(arguments),

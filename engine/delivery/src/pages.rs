@@ -18,7 +18,7 @@ pub(crate) async fn read_existing(parts: &Parts, log: GroupId, from: u64, max_by
     let give_up_at = runtime.now() + parts.core.settings.timing.request_timeout();
     loop {
         let page = read(parts, log, from, max_bytes).await?;
-        if page.start > from || page.searched > from || page.pieces.last().is_some_and(|piece| piece.end() > from) {
+        if page.start > from || page.searched > from || !page.pieces.is_empty() || !page.holes.is_empty() {
             return Ok(page);
         }
         if runtime.now() >= give_up_at {
@@ -43,5 +43,6 @@ pub(crate) async fn read(parts: &Parts, log: GroupId, from: u64, max_bytes: usiz
         start: floor.0,
         end: chunk.end_offset.0,
         searched: chunk.start_offset.0,
+        holes: chunk.holes_from(Offset(from)).map(|hole| hole.start.0..hole.end.0).collect(),
     })
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use weirline_control::Compacted;
 use weirline_core::Problem;
 use weirline_cursor_groups::{Query, Reading};
 use weirline_cursors::{Cursor, Tally};
@@ -25,12 +26,15 @@ pub(crate) struct Figures {
 }
 
 impl Figures {
-    fn of(cursor: &Cursor, stored: Range<u64>) -> Figures {
+    /// Holes are not counted where that is known: those of the run that a cursor is in may be.
+    fn of(cursor: &Cursor, stored: Range<u64>, compacted: Option<&Compacted>) -> Figures {
+        let unseen = cursor.log.settled.ranges().next_back().map_or(0, |range| range.end).max(stored.start);
+        let holes = compacted.map_or(0, |compacted| compacted.holes_from(Offset(unseen)));
         let suspects = cursor.failures().filter(|(_, failure)| failure.suspicion.is_some());
         let exhausted = cursor.failures().filter(|(_, failure)| failure.reason.is_some());
         let replays = cursor.letters.replay_count();
         Figures {
-            lag: cursor.log.lag(stored) + replays,
+            lag: cursor.log.lag(stored).saturating_sub(holes) + replays,
             dead_letters: cursor.letters.count(),
             exhausted: exhausted.map(|(range, _)| range.end - range.start).sum(),
             replays,
@@ -108,7 +112,8 @@ impl Query for Summarize {
                     let Some(cursor) = reading.cursor(cursor_id(subscription.id, subscriber, *partition)) else {
                         continue;
                     };
-                    let figures = Figures::of(&cursor, stored.clone());
+                    let log = subscription.log(*partition).and_then(|log| reading.control.topics.partition(log));
+                    let figures = Figures::of(&cursor, stored.clone(), log.map(|log| &*log.compacted));
                     summary.total.add(figures);
                     summary.note_floor(*partition, cursor.floor());
                     if at < scope.listed {

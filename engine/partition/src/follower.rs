@@ -45,10 +45,8 @@ impl Follower {
         self.grown(limit).await?;
         match self.reader.read(self.group, self.position, max_bytes).await {
             Ok(chunk) => {
-                let last = chunk.batches.last().map(|stored| stored.offset + stored.batch.count().into());
-                let reached = last.unwrap_or(chunk.start_offset);
-                if reached > self.position {
-                    self.position = reached;
+                if chunk.next_offset > self.position {
+                    self.position = chunk.next_offset;
                     return Some(chunk);
                 }
             }

@@ -227,6 +227,7 @@ impl Host {
     async fn remove(&self, directory: &Path) {
         correlation::remove_all(&*self.core.disk, directory).await;
         dedup::remove_all(&*self.core.disk, directory).await;
+        crate::compaction::remove_all(&*self.core.disk, directory).await;
         match Log::remove(&*self.core.disk, directory).await {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
                 tracing::warn!("cannot delete {}, until the next start: {error}", directory.display());
@@ -273,6 +274,14 @@ impl Host {
                 opened = Err(format!("its dedup index in {} cannot be opened: {error}", directory.display()));
             }
         }
+        let compaction = crate::compaction::Local::new(directory.clone());
+        let was_compact = self.core.view.state().topics.get(group.topic).is_some_and(|it| it.settings.was_compact);
+        if let Some(group) = opened.as_ref().ok().filter(|_| was_compact)
+            && let Err(error) = compaction.load(&self.core, group.next_offset()).await
+        {
+            group.close().await;
+            opened = Err(format!("its key index in {} cannot be opened: {error}", directory.display()));
+        }
         if let Err(cause) = &opened
             && !self.replicas.held.borrow().contains_key(&group)
         {
@@ -300,6 +309,7 @@ impl Host {
                 group: opened,
                 machine,
                 tiering: Default::default(),
+                compaction,
                 limits,
                 letters,
                 needs,

@@ -103,8 +103,8 @@ fn attend(core: &Core, replica: &Replica, reports: &mut Reports) -> bool {
     }
     // Without a session this core's copy of the metadata may be old, and so may the goals in it.
     let in_place = core.presence.session().is_some() && steer(core, replica, &status, partition);
-    // The replicas that have left are deleted next, and may be the last with a part of the dedup window.
-    if in_place && partition.moving && replica.dedup_hole(core).is_none() {
+    // The replicas that have left are deleted next, and may be the last with a part of the dedup window, or a run.
+    if in_place && partition.moving && replica.dedup_hole(core).is_none() && replica.compaction.is_supplied(partition) {
         reports.settled.push((replica.id, partition.version));
     }
     let should_lead = !is_draining(core) && partition.replicas[0].id == replica.member;

@@ -128,8 +128,10 @@ impl LedLog {
             if within.any(|(offset, timestamp)| is_enough(offset, timestamp)) {
                 break;
             }
-            let Some(last) = chunk.batches.last() else { break };
-            offsets.start = last.offset + last.batch.count().into();
+            if chunk.next_offset >= chunk.end_offset {
+                break;
+            }
+            offsets.start = chunk.next_offset;
             self.replicas.core.runtime.yield_now().await;
         }
         Ok(())

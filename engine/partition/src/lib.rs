@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod append;
+mod compaction;
 mod copy;
 mod correlation;
 mod dedup;
@@ -47,6 +48,9 @@ use weirline_archive::ObjectStore;
 use weirline_core::{Core, Report, StartError};
 
 pub use self::append::{Accepted, Append, Appended, Appender};
+#[cfg(feature = "planted-faults")]
+pub use self::compaction::planted as planted_in_compaction;
+pub use self::compaction::{KeyEvent, latest_of_key, recode_key_page};
 pub use self::copy::Copier;
 pub use self::correlation::{Flows, Found, Ids, Located, Matches, Place};
 use self::correlation::{IndexKeeper, Indexes, Subject};
@@ -80,6 +84,8 @@ pub struct Settings {
     pub dedup_memory_bytes: usize,
     pub scrub_bytes_per_s: usize,
     pub journal_bytes: u64,
+    pub compaction_keys: usize,
+    pub compaction_rest_ms: u64,
     pub archive_cache_bytes: usize,
     pub id_index_events_per_s: u64,
     pub detailed_metrics: bool,
@@ -123,6 +129,7 @@ impl Partitions {
         serve::register(core, &replicas);
         inventory::register(core, &replicas);
         dedup::register(core, &replicas);
+        compaction::register(core, &replicas);
         let appender = Appender::new(core, &replicas, settings.detailed_metrics);
         schedule::register(&appender);
         Rc::new(Partitions {
@@ -151,6 +158,7 @@ impl Partitions {
         growth::start(core, replicas);
         retention::start(core, replicas);
         tiering::start(replicas);
+        compaction::start(core, replicas, self.settings);
         self.index_keepers.iter().for_each(IndexKeeper::start);
         dedup::start(core, replicas, &self.windows);
         scrub::start(core, replicas, self.settings.scrub_bytes_per_s);
@@ -175,6 +183,7 @@ impl Partitions {
         self.host.journals.report(out);
         metrics::report(&self.core, &self.replicas, out);
         tiering::report(&self.replicas, out);
+        compaction::report(&self.replicas, out);
 
         self.index_keepers.iter().for_each(|keeper| keeper.report(out));
         dedup::report(&self.core, &self.replicas, &self.windows, out);

@@ -12,7 +12,8 @@ pub(crate) fn report(core: &Core, replicas: &Replicas, out: &mut Report) {
     for replica in &open {
         let Some(topic) = state.topics.get(replica.id.topic) else { continue };
         let (status, tenant) = (replica.group.status(), tenant_name(&state, topic.tenant));
-        stored.with(&[("tenant", &tenant), ("topic", &topic.name)], status.stored_bytes);
+        let run_bytes = topic.partitions.get(replica.id.partition.0 as usize).map_or(0, |it| it.compacted.bytes());
+        stored.with(&[("tenant", &tenant), ("topic", &topic.name)], status.stored_bytes + run_bytes);
         fenced += usize::from(replica.group.fault().is_some());
         full += u64::from(status.disk_full);
         if !replica.group.is_ready_leader() {

@@ -84,8 +84,9 @@ pub struct Rewrites {
 }
 
 impl Rewrites {
-    pub fn of(_: &Partition) -> Rewrites {
-        Rewrites::default()
+    pub fn of(partition: &Partition) -> Rewrites {
+        let runs = partition.compacted.runs.iter().map(|run| (run.offsets.clone(), run.id.random));
+        Rewrites { end: partition.compacted.end, runs: runs.collect() }
     }
 
     /// A number that changes whenever any of `offsets` is rewritten. It is 0 if none has been.

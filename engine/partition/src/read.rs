@@ -1,6 +1,7 @@
 //! Reading a partition from any core of any node. Only committed events at or above the retention floor are seen.
 //! Whoever has been given an event has a view with every growth of the topic that came before it.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,15 +20,29 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// A read gives no further batch once its events, opened, have this many times the bytes that were asked for.
 const MOST_OPENED: usize = 32;
 
-/// Batches that follow one another. The first may begin before the offset that was asked for.
+/// Batches in order, with holes between them only where compaction has removed events. The first may begin before the
+/// offset that was asked for.
 pub struct Chunk {
     pub batches: Vec<StoredBatch>,
     /// If it is above the offset that was asked for, the events between are gone.
     pub start_offset: Offset,
+    /// Where to read on. The batches are all that there is up to it.
+    pub next_offset: Offset,
     pub end_offset: Offset,
 }
 
 impl Chunk {
+    /// The offsets from `from` on that compaction has emptied, up to `next_offset`.
+    pub fn holes_from(&self, from: Offset) -> impl Iterator<Item = Range<Offset>> {
+        let mut reached = from.max(self.start_offset);
+        let batches = self.batches.iter().map(|stored| (stored.offset, stored.offset + stored.batch.count().into()));
+        batches.chain([(self.next_offset, self.next_offset)]).filter_map(move |(start, end)| {
+            let hole = reached..start;
+            reached = reached.max(end);
+            (!hole.is_empty()).then_some(hole)
+        })
+    }
+
     /// The events at `from` and beyond, in blocks. Each has its first offset and the time when it was stored.
     pub fn blocks_from(&self, from: Offset) -> impl Iterator<Item = (Offset, u64, Block)> {
         self.batches.iter().flat_map(move |stored| {
@@ -70,15 +85,18 @@ pub struct LogState {
 
 pub(crate) fn chunk_of(raw: RawChunk, max_bytes: usize) -> Result<Chunk, Problem> {
     let (mut batches, mut size) = (Vec::with_capacity(raw.batches.len()), 0);
+    let mut next_offset = raw.next_offset;
     for ((offset, stored_ms), bytes) in raw.offsets.into_iter().zip(raw.batches) {
-        let batch = Batch::trusted(bytes)?;
-        size += batch.size();
-        batches.push(StoredBatch { offset, stored_ms, batch });
         if size / MOST_OPENED > max_bytes {
+            next_offset = offset;
             break;
         }
+        let batch = Batch::trusted(bytes)?;
+        size += batch.size();
+        // A batch without events only stands for a hole.
+        batches.extend((batch.count() > 0).then_some(StoredBatch { offset, stored_ms, batch }));
     }
-    Ok(Chunk { batches, start_offset: raw.start_offset, end_offset: raw.end_offset })
+    Ok(Chunk { batches, start_offset: raw.start_offset, next_offset, end_offset: raw.end_offset })
 }
 
 pub struct Reader {

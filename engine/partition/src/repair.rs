@@ -59,7 +59,7 @@ impl Repairs {
 pub(crate) fn skip_used_offsets(core: &Core, replica: &Replica) -> Result<(), Problem> {
     let used = {
         let state = core.view.state();
-        let floor = state.topics.partition(replica.id).map(|partition| partition.floor);
+        let floor = state.topics.partition(replica.id).map(|partition| partition.floor.max(partition.compacted.end));
         floor
             .into_iter()
             .chain(state.agents.ledger(replica.id).map(|it| it.followed))

@@ -20,6 +20,7 @@ use crate::{Room, letter_retention, retention, room};
 pub struct Replicas {
     pub(crate) core: Rc<Core>,
     pub(crate) archive: Rc<Archive>,
+    pub(crate) compactions: crate::compaction::Compactions,
     pub(crate) held: RefCell<BTreeMap<GroupId, Held>>,
     /// The groups whose leader or members have changed since they were last looked at.
     pub(crate) changed_groups: RefCell<BTreeSet<GroupId>>,
@@ -55,6 +56,7 @@ pub(crate) struct Replica {
     pub(crate) letters: letter_retention::Watch,
     pub(crate) needs: KnownNeeds,
     pub(crate) tiering: tiering::Watch,
+    pub(crate) compaction: crate::compaction::Local,
 }
 
 impl Replica {
@@ -102,8 +104,17 @@ impl Replica {
 
 impl Replicas {
     pub(crate) fn new(core: &Rc<Core>, archive: Rc<Archive>) -> Rc<Replicas> {
-        let (held, changed_groups, changed, grown, full_directories) = Default::default();
-        Rc::new(Replicas { core: core.clone(), archive, held, changed_groups, changed, grown, full_directories })
+        let (compactions, held, changed_groups, changed, grown, full_directories) = Default::default();
+        Rc::new(Replicas {
+            core: core.clone(),
+            archive,
+            compactions,
+            held,
+            changed_groups,
+            changed,
+            grown,
+            full_directories,
+        })
     }
 
     /// How many times longer a chore that visits every replica rests, so that idle ones cost little however many there are.

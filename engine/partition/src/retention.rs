@@ -14,7 +14,7 @@ use weirline_record::Offset;
 use weirline_replica::SegmentInfo;
 
 use crate::replicas::{Replica, Replicas};
-use crate::{letter_retention, room, tiering};
+use crate::{compaction, letter_retention, room, tiering};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Only whole segments are deleted, so the open one is sealed at this fraction of a limit.
@@ -42,7 +42,13 @@ async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
             let _ = core.control.propose(Command::RaiseLogStarts(starts)).await;
         }
         for replica in open {
-            let floor = core.view.state().topics.partition(replica.id).map(|partition| partition.floor);
+            let topic = core.view.state().topics.get(replica.id.topic).cloned();
+            if topic.as_ref().is_some_and(|topic| topic.settings.was_compact) {
+                replicas.compactions.enlist(replica.id);
+            }
+            let partition = topic.as_ref().and_then(|topic| topic.partitions.get(replica.id.partition.0 as usize));
+            let floor = partition.map(|partition| partition.floor.max(partition.compacted.end));
+            drop(topic);
             let floor = floor.map(|floor| floor.max(tiering::released(&replicas, &replica)));
             if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
                 let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&core));
@@ -57,13 +63,14 @@ async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
 /// Seals the open segment if that is due. A leader gives the start to ask for, if that is beyond the present one.
 async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
     let topic = core.view.state().topics.get(replica.id.topic).cloned().filter(|it| it.kind != TopicKind::Cursors)?;
-    let floor = topic.partitions.get(replica.id.partition.0 as usize)?.floor;
+    let partition = topic.partitions.get(replica.id.partition.0 as usize)?;
+    let (floor, unneeded) = (partition.floor, partition.floor.max(partition.compacted.end));
     let (segments, now_ms) = (replica.group.segments(), core.runtime.wall_ms());
     replica.machine.new_bytes.set(0);
     let wants_seal = |open: &SegmentInfo| match topic.kind {
         TopicKind::DeadLetters { .. } | TopicKind::Scheduled { .. } => letter_retention::wants_seal(open, floor),
-        // Only a purge lets go of events that are in the open segment.
-        _ => (!open.sealed && floor > open.start_offset) || should_seal(&replica.limits, open, &topic, now_ms),
+        // Only a purge and compaction let go of events that are in the open segment.
+        _ => (!open.sealed && unneeded > open.start_offset) || should_seal(&replica.limits, open, &topic, now_ms),
     };
     if segments.last().is_some_and(wants_seal) {
         replica.group.roll();
@@ -87,6 +94,10 @@ async fn tend(core: &Rc<Core>, replica: &Replica) -> Option<LogStart> {
         false => (topic.bytes_for(replica.id.partition), now_ms),
     };
     let segments = if topic.settings.was_tiered { tiering::kept_segments(&topic, &replica.group) } else { segments };
+    let segments = match topic.settings.was_compact {
+        true => Box::pin(compaction::expirable(core, replica, &topic)).await,
+        false => segments,
+    };
     let sealed = Sealed { segments: &segments, committed: replica.group.end_offset() };
     let by_size = limit_bytes.and_then(|limit_bytes| sealed.beyond_size(limit_bytes));
     let wanted = sealed.beyond_age(topic.settings.retention_ms, now_ms).max(by_size).filter(|&wanted| wanted > floor);

@@ -38,6 +38,7 @@ pub(crate) struct RawChunk {
     #[serde(skip)]
     pub(crate) batches: Vec<Bytes>,
     pub(crate) start_offset: Offset,
+    pub(crate) next_offset: Offset,
     pub(crate) end_offset: Offset,
     /// The last attempt to grow the topic that the log has events after.
     pub(crate) mark: Option<weirline_control::GrowthMark>,
@@ -126,10 +127,22 @@ pub(crate) async fn read(
             None => break entries,
         }
     };
+    let mut next_offset = from.max(start_offset);
     let whole = entries.into_iter().take_while(|entry| !entry.data.is_empty());
-    let (offsets, batches) = whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
+    let whole = whole.inspect(|entry| next_offset = entry.end_offset());
+    let (offsets, batches): (Vec<_>, Vec<_>) =
+        whole.map(|entry| ((entry.offset, entry.timestamp_ms), entry.data)).unzip();
     let mark = replica.machine.committed.borrow().growth.passed;
-    Ok(RawChunk { mark, offsets, batches, start_offset, end_offset: replica.group.end_offset().max(start_offset) })
+    // A replica that is behind may have been given runs beyond its log's end.
+    let read_to = if offsets.is_empty() { start_offset } else { next_offset };
+    Ok(RawChunk {
+        mark,
+        offsets,
+        batches,
+        start_offset,
+        next_offset,
+        end_offset: replica.group.end_offset().max(read_to),
+    })
 }
 
 async fn wait_for_events(
@@ -153,7 +166,7 @@ pub(crate) fn describe(replicas: &Replicas, group: GroupId) -> Result<LogState, 
         leader: replicas.core.address.node,
         start_offset: replica.start_offset(&replicas.core),
         end_offset: replica.group.end_offset(),
-        stored_bytes: status.stored_bytes,
+        stored_bytes: status.stored_bytes + crate::compaction::list_of(&replicas.core, group).bytes(),
         log_start: replica.group.start_offset(),
         in_sync: status.in_sync.iter().map(|replica| replica.node).collect(),
         full: replicas.room(&replica.group) != Room::Enough,

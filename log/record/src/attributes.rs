@@ -64,6 +64,14 @@ impl<'a> Attributes<'a> {
         self.text("partitionkey")
     }
 
+    /// The key in a compacted topic: the `partitionkey`, or a Kafka record's key, which that may only stand for. A record
+    /// that has both and in which they differ has none.
+    pub fn key(self) -> Option<&'a [u8]> {
+        let text = self.partition_key();
+        let Some(key) = self.kafka().and_then(|kafka| kafka.key) else { return text.map(str::as_bytes) };
+        text.is_none_or(|text| text.as_bytes() == key || text.starts_with("base64:")).then_some(key)
+    }
+
     /// `expirytime` in milliseconds since 1970.
     #[inline]
     pub fn expiry_ms(self) -> Option<u64> {

@@ -104,6 +104,35 @@ impl BatchBuilder {
         Ok(builder.finish(batch.producer(), batch.sequence()))
     }
 
+    /// A batch for each stretch of the events whose indexes `keeps`, with its first index. They have no producer. A block
+    /// that cannot be opened stays whole if it keeps any.
+    pub fn stretches(batch: &Batch, keeps: impl Fn(u32) -> bool) -> Vec<(u32, Batch)> {
+        let (mut stretches, mut open, mut first) = (Vec::new(), None::<(u32, BatchBuilder)>, 0);
+        let finish = |(first, builder): (u32, BatchBuilder)| (first, builder.finish(ProducerId(0), 0));
+        for block in batch.blocks() {
+            let indexes = first..first + block.count();
+            first = indexes.end;
+            if !indexes.clone().any(&keeps) {
+                stretches.extend(open.take().map(finish));
+            } else if let Ok(events) = block.open() {
+                for (event, index) in events.iter().zip(indexes) {
+                    if keeps(index) {
+                        let (_, builder) =
+                            open.get_or_insert_with(|| (index, BatchBuilder::with_capacity(event.size())));
+                        builder.add(Pushed::of(event), event.kafka());
+                    } else {
+                        stretches.extend(open.take().map(finish));
+                    }
+                }
+            } else if let Ok(alone) = BatchBuilder::retain(batch, |index| indexes.contains(&index)) {
+                stretches.extend(open.take().map(finish));
+                stretches.push((indexes.start, alone.with_sequence(ProducerId(0), 0)));
+            }
+        }
+        stretches.extend(open.map(finish));
+        stretches
+    }
+
     /// Adds the event's attributes and data.
     #[inline]
     pub fn push(&mut self, event: EventRef<'_>) {

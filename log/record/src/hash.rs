@@ -16,6 +16,26 @@ impl KeyHash {
     }
 }
 
+/// Stands for a key: its hashes by every [`KeyHasher`], side by side. So it also tells the key's partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct KeyDigest(pub u128);
+
+impl KeyDigest {
+    pub fn of(key: &[u8]) -> KeyDigest {
+        KeyDigest(u128::from(xxh3_64(key)) << 64 | u128::from(murmur2(key)) << 32 | u128::from(crc32fast::hash(key)))
+    }
+
+    /// As [`KeyHasher::partition`] of its key.
+    pub fn partition(self, hasher: KeyHasher, partitions: u32) -> PartitionId {
+        let hash = match hasher {
+            KeyHasher::Xxh3 => self.0 >> 64,
+            KeyHasher::Murmur2 => (self.0 >> 32) & 0x7fff_ffff,
+            KeyHasher::Crc32 => self.0 & 0xffff_ffff,
+        };
+        reduce(hash as u64, partitions)
+    }
+}
+
 /// How a topic's keys choose their partitions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]

@@ -38,7 +38,7 @@ pub use compression::{Compression, Compressor};
 pub use error::{BatchError, BlockError, EventError};
 pub use event::{Data, Event, EventRef, Value};
 pub use events::{EventRefs, Events, OwnedEvents, SharedEvent, SharedEvents};
-pub use hash::{KeyHash, KeyHasher, identity_hash, partition_for_identity, partition_for_key};
+pub use hash::{KeyDigest, KeyHash, KeyHasher, identity_hash, partition_for_identity, partition_for_key};
 pub use ids::*;
 pub use kafka::{Draft, KafkaBatchBuilder, KafkaFields};
 pub use limits::Limits;

@@ -166,6 +166,7 @@ pub enum Command {
         founder: u32,
         splice: weirline_archive::Splice,
     },
+    Compaction(crate::Compaction),
 }
 
 /// Lets the events of a partition below `offset` go.
@@ -258,6 +259,10 @@ pub enum Refusal {
     TooManySchemas,
     #[error(transparent)]
     Link(crate::links::LinkRefusal),
+    #[error("a compacted topic keeps each key's last event, so on_full cannot be drop_oldest without expire_keys")]
+    KeepsKeys,
+    #[error("a topic cannot have both compact and local_retention_ms, at once or one after the other")]
+    CompactedAndTiered,
 }
 
 impl From<Result<Outcome, Refusal>> for Outcome {

@@ -10,6 +10,7 @@ mod backups;
 mod census;
 mod codec;
 mod command;
+mod compaction;
 mod consumer_groups;
 mod cursor_groups;
 pub mod delivery;
@@ -38,6 +39,10 @@ pub use backups::{BackupStep, Backups, Uncopied};
 pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};
 pub use command::{Command, Entry, LogStart, Outcome, Refusal};
+pub use compaction::{
+    Compacted, CompactedRun, Compaction, CompactionChange, CompactionSettings, CompactionStep, PassEnd, RunId,
+    may_compact,
+};
 pub use consumer_groups::{ConsumerGroups, GROUPS_PER_TENANT, GroupCommand, GroupEntry, ShareDefaults, ShareSetting};
 pub use descriptors::DescriptorShortage;
 pub use grants::{Grant, Permission};

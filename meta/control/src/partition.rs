@@ -4,6 +4,7 @@
 //! that has to go stays in `leaving`, with its data, until the group's leader reports that the move is complete.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use weirline_archive::RunList;
@@ -48,6 +49,8 @@ pub struct Partition {
     /// The internal topic that holds its scheduled events, once it has had one.
     #[serde(with = "crate::codec::since_2")]
     pub schedule_log: Option<TopicId>,
+    #[serde(with = "crate::codec::since_2")]
+    pub compacted: Rc<crate::Compacted>,
 }
 
 impl Partition {
@@ -65,6 +68,7 @@ impl Partition {
             cursor_group: None,
             archive: RunList::default(),
             schedule_log: None,
+            compacted: Rc::default(),
         };
         partition.reassign(nodes, members);
         partition.settle();

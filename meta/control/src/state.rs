@@ -129,6 +129,7 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::Compaction(change) => return crate::compaction::apply(self, change).into(),
             Command::EndOrderByKey(topic) => return topics::end_order_by_key(self, topic).into(),
             Command::Format1(command) => format1::apply(self, command),
             Command::FinishMigration => format1::finish(self),
@@ -327,6 +328,10 @@ impl State {
 
     fn raise_log_start(&mut self, LogStart { group, offset, seen }: LogStart) {
         if self.is_filling(group.topic) {
+            return;
+        }
+        // A leader may have asked just before the topic became a compacted one.
+        if self.topics.get(group.topic).is_some_and(|topic| topic.settings.keeps_keys()) {
             return;
         }
         // A leader may have asked just before it saw the hold begin.

@@ -65,6 +65,13 @@ pub struct TopicSettings {
     /// It has had `local_retention_ms`, so it may have events in the archive. It never goes back.
     #[serde(with = "crate::codec::since_2")]
     pub was_tiered: bool,
+    #[serde(with = "crate::codec::since_2")]
+    pub compact: bool,
+    /// It is compacted or once was, so it may have runs. It never goes back.
+    #[serde(with = "crate::codec::since_2")]
+    pub was_compact: bool,
+    #[serde(with = "crate::codec::since_2")]
+    pub compaction: crate::CompactionSettings,
 }
 
 impl Default for TopicSettings {
@@ -81,6 +88,9 @@ impl Default for TopicSettings {
             order: Order::Key,
             local_retention_ms: None,
             was_tiered: false,
+            compact: false,
+            was_compact: false,
+            compaction: Default::default(),
         }
     }
 }
@@ -104,6 +114,8 @@ pub struct TopicChange {
     /// A topic that exists is not changed, and the command is refused.
     #[serde(with = "crate::codec::since_2")]
     pub must_be_new: bool,
+    #[serde(with = "crate::codec::since_2")]
+    pub compaction: crate::CompactionChange,
     /// When a user asked for it. Without that, as in format 1, another number of partitions is refused.
     #[serde(with = "crate::codec::since_2")]
     pub asked_ms: Option<u64>,
@@ -116,6 +128,11 @@ pub struct TopicChange {
 }
 
 impl TopicSettings {
+    /// Whether each key's last event stays for good, whatever the limits of retention are.
+    pub fn keeps_keys(&self) -> bool {
+        self.compact && !self.compaction.expire_keys
+    }
+
     pub(crate) fn changed(&self, change: TopicChange) -> TopicSettings {
         TopicSettings {
             replicas: change.replicas.unwrap_or(self.replicas),
@@ -129,6 +146,9 @@ impl TopicSettings {
             order: self.order,
             local_retention_ms: change.local_retention_ms.unwrap_or(self.local_retention_ms),
             was_tiered: self.was_tiered || change.local_retention_ms.flatten().is_some(),
+            compact: change.compaction.compact.unwrap_or(self.compact),
+            was_compact: self.was_compact || change.compaction.compact == Some(true),
+            compaction: self.compaction.changed(change.compaction),
         }
     }
 }
@@ -449,6 +469,8 @@ pub(crate) fn put(
         return Err(Refusal::Restoring);
     }
     let (asked_ms, growths, schemas) = (change.asked_ms, change.growths.take(), change.schemas.take());
+    let before = state.topics.named(tenant, &name).map(|topic| topic.settings.clone());
+    crate::compaction::check(&before.unwrap_or_default().changed(change.clone()))?;
     if let Some(id) = state.topics.named(tenant, &name).map(|topic| topic.id) {
         if change.must_be_new {
             return Err(Refusal::TopicExists);

@@ -12,6 +12,7 @@ use weirline_record::{Event, EventRef, Limits};
 use crate::agent::{Agent, AgentOptions};
 use crate::cluster::Cluster;
 use crate::events::{self, FoundEvents, ScheduledPage};
+use crate::keys::{self, KeyEvent};
 use crate::pool::ProducerPool;
 use crate::worker::cause;
 use crate::{
@@ -148,6 +149,18 @@ impl Client {
     /// Cancels a scheduled event. False if none was waiting, which may be the work of a try whose answer was lost.
     pub async fn cancel_scheduled(&self, topic: &str, source: &str, id: &str) -> Result<bool, Error> {
         events::cancel(&self.cluster, topic, source, id).await
+    }
+
+    /// The latest acknowledged event with this `partitionkey` in a compacted topic. `None` if there is none, or the key
+    /// has been deleted.
+    pub async fn get(&self, topic: &str, key: &str) -> Result<Option<KeyEvent>, Error> {
+        let Some(KeyEvent { event, partition, offset }) = self.get_raw(topic, key).await? else { return Ok(None) };
+        Ok(Some(KeyEvent { event: convert::from_raw(event.view())?, partition, offset }))
+    }
+
+    /// As [`Client::get`], for an encoded event.
+    pub async fn get_raw(&self, topic: &str, key: &str) -> Result<Option<KeyEvent<Event>>, Error> {
+        keys::get(&self.cluster, topic, key).await
     }
 
     /// A producer for an existing topic, with connections of its own.

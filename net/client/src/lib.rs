@@ -16,6 +16,7 @@ mod error;
 mod events;
 mod hedge;
 mod identity;
+mod keys;
 mod once;
 mod pool;
 mod producer;
@@ -40,6 +41,7 @@ pub use self::discovery::{Member, default_scheme};
 pub use self::error::{Error, PublishError};
 pub use self::events::{FoundEvent, FoundEvents, ScheduledEvent, ScheduledPage};
 pub use self::identity::Identity;
+pub use self::keys::KeyEvent;
 #[doc(hidden)]
 pub use self::producer::machine as producer_machine;
 pub use self::producer::{Position, Producer, ProducerOptions, Receipt, Receipts};

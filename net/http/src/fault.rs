@@ -21,6 +21,7 @@ pub(crate) enum Kind {
     InvalidParameter,
     ForeignOrigin,
     NoSuchRoute,
+    NoSuchKey,
     MethodNotAllowed,
     RequestTimeout,
     BodyTooLarge,
@@ -30,12 +31,13 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Kind; 11] = [
+    const ALL: [Kind; 12] = [
         Kind::MalformedRequest,
         Kind::InvalidBody,
         Kind::InvalidParameter,
         Kind::ForeignOrigin,
         Kind::NoSuchRoute,
+        Kind::NoSuchKey,
         Kind::MethodNotAllowed,
         Kind::RequestTimeout,
         Kind::BodyTooLarge,
@@ -51,6 +53,7 @@ impl Kind {
             Kind::MalformedRequest => ("malformed_request", 400),
             Kind::ForeignOrigin => ("foreign_origin", 403),
             Kind::NoSuchRoute => ("no_such_route", 404),
+            Kind::NoSuchKey => ("no_such_key", 404),
             Kind::MethodNotAllowed => ("method_not_allowed", 405),
             Kind::RequestTimeout => ("request_timeout", 408),
             Kind::HeadersTooLarge => ("headers_too_large", 431),

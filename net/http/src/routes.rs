@@ -206,6 +206,9 @@ const OTHERS: &[Route] = &[
     route!(DELETE "/v1/topics/{topic}/scheduled", "cancelScheduled",
         Granted(Publish), scheduled::cancel, "Cancel a scheduled event, by its `source` and `id`")
         .query(&["source", "id"]).gives(json::<scheduled::CancelAnswer>()),
+    route!(GET "/v1/topics/{topic}/keys/{key}", "getKey",
+        Granted(Consume), crate::resources::keys::get, "Get the latest event of a key in a compacted topic")
+        .gives(json::<crate::openapi::shapes::KeyEvent>()),
 
     route!(GET "/v1/topics/{topic}/subscriptions", "listSubscriptions",
         Granted(Inspect), subscriptions::list, "List a topic's subscriptions")

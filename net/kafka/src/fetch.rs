@@ -30,6 +30,8 @@ struct Source {
     log: Result<PartitionLog, ResponseError>,
     /// The offset that was asked for, or beyond it if the events there cannot be read.
     from: Offset,
+    /// `from` has passed offsets without events, and the client has yet to be told.
+    has_skipped: bool,
     most_bytes: usize,
     records: RecordWriter,
     /// The offset after `records`.
@@ -136,7 +138,8 @@ impl Source {
             Ok(log)
         };
         let (log, most_bytes) = (in_range.await, asked.partition_max_bytes.max(1) as usize);
-        Source { index: asked.partition, log, from, most_bytes, records: RecordWriter::with_capacity(0), next: from }
+        let records = RecordWriter::with_capacity(0);
+        Source { index: asked.partition, log, from, has_skipped: false, most_bytes, records, next: from }
     }
 
     fn unread(&self) -> u64 {
@@ -169,11 +172,13 @@ impl Source {
             if !self.copy(call, &chunk, brokers::epoch(log.epoch()), limit, must_progress) {
                 return Ok(false);
             }
+            self.next = self.next.max(chunk.next_offset);
             if !self.records.is_empty() {
                 return Ok(self.next >= chunk.end_offset);
             }
+            self.has_skipped |= self.next > self.from;
             self.from = self.next;
-            if chunk.batches.is_empty() {
+            if self.next >= chunk.end_offset {
                 return Ok(true);
             }
             yield_if_needed().await;
@@ -213,7 +218,10 @@ impl Source {
         true
     }
 
-    fn into_data(self, call: &Call<'_>) -> PartitionData {
+    fn into_data(mut self, call: &Call<'_>) -> PartitionData {
+        if let Some(log) = self.log.as_ref().ok().filter(|_| self.has_skipped && self.records.is_empty()) {
+            self.records.skip_to(self.from, brokers::epoch(log.epoch()));
+        }
         let data = PartitionData::default().with_partition_index(self.index).with_aborted_transactions(None);
         match self.log {
             Ok(log) => data

@@ -162,6 +162,17 @@ impl Client {
         Ok(Operation::with(runtime, reply, |py, reply: Event| dict_of(py, &reply)))
     }
 
+    /// Gives the event, its partition and its offset, or `None`.
+    fn get(&self, topic: String, key: String) -> PyResult<Operation> {
+        let (runtime, this) = self.parts()?;
+        let found = async move { this.client.get_raw(&topic, &key).await.map_err(error::general) };
+        Ok(Operation::with(runtime, found, |py, found: Option<weirline_client::KeyEvent<Event>>| {
+            let Some(found) = found else { return Ok(py.None()) };
+            let event = event::to_dict(py, found.event.view(), &event::data_of(py, found.event.view())?)?;
+            pyo3::IntoPyObjectExt::into_py_any((event, found.partition, found.offset), py)
+        }))
+    }
+
     fn reply(&self, request: &Job, event: &Bound<'_, PyAny>) -> PyResult<Operation> {
         let (runtime, this) = self.parts()?;
         let (event, request) =

@@ -6,7 +6,7 @@ import os
 from . import _native, _worker
 from ._asyncio import AsyncClient, AsyncConsumer, AsyncProducer
 from ._blocking import Client, Consumer, Producer
-from ._events import CloudEventLike, Event, to_cloudevent
+from ._events import CloudEventLike, Event, KeyEvent, to_cloudevent
 from ._found import FoundEvent, FoundEvents, ScheduledPage
 from ._native import Delivery, Job, Position, Receipt
 from ._options import Gap, SubscriptionSettings, TopicSettings
@@ -29,6 +29,7 @@ __all__ = [
     "FoundEvents",
     "Gap",
     "Job",
+    "KeyEvent",
     "NoReply",
     "OutcomeUnknown",
     "Position",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 from weakref import WeakSet
 
 from . import _native
-from ._events import CloudEventLike, Event, Publishable, handled, like
+from ._events import CloudEventLike, Event, KeyEvent, Publishable, handled, like
 from ._found import FoundEvents, ScheduledPage, found
 from ._loop import Lazy, finish
 from ._native import Delivery, Job, Position, Receipt
@@ -207,6 +207,11 @@ class AsyncClient(_Opening[_native.Client]):
     async def request(self, topic: str, event: Publishable, timeout: float = 30) -> Any:
         """Publishes a request and gives its reply: a dict for a dict, and a `CloudEvent` for one of those."""
         return like(event, await self._call(lambda it: it.request(topic, event, handled.get(), timeout)))
+
+    async def get(self, topic: str, key: str) -> KeyEvent | None:
+        """The latest acknowledged event of a key in a compacted topic, or None if it has none or is deleted."""
+        latest = await self._call(lambda it: it.get(topic, key))
+        return None if latest is None else KeyEvent(*latest)
 
     async def reply(self, request: Job, event: Publishable) -> None:
         """Publishes `event` as the reply to a delivery or a job, and waits until it is durable."""

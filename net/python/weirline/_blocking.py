@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 from weakref import WeakSet, finalize
 
 from . import _native
-from ._events import CloudEventLike, Event, Publishable, handled, like
+from ._events import CloudEventLike, Event, KeyEvent, Publishable, handled, like
 from ._found import FoundEvents, ScheduledPage, found
 from ._native import Delivery, Job, Position, Receipt
 from ._options import (
@@ -194,6 +194,11 @@ class Client:
     def request(self, topic: str, event: Publishable, timeout: float = 30) -> Any:
         """Publishes a request and gives its reply: a dict for a dict, and a `CloudEvent` for one of those."""
         return like(event, self._open().request(topic, event, handled.get(), timeout).wait())
+
+    def get(self, topic: str, key: str) -> KeyEvent | None:
+        """The latest acknowledged event of a key in a compacted topic, or None if it has none or is deleted."""
+        latest = self._open().get(topic, key).wait()
+        return None if latest is None else KeyEvent(*latest)
 
     def reply(self, request: Job, event: Publishable) -> None:
         """Publishes `event` as the reply to a delivery or a job, and waits until it is durable."""

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from uuid import UUID
 
 from .errors import Rejected
@@ -28,6 +28,15 @@ class CloudEventLike(Protocol):
 
 Event: TypeAlias = dict[str, Any]
 Publishable: TypeAlias = Mapping[str, Any] | CloudEventLike
+
+
+class KeyEvent(NamedTuple):
+    """A key's latest event, and where it is stored."""
+
+    event: Event
+    partition: int
+    offset: int
+
 
 # The job that the running handler was given. What it publishes continues that job's flow.
 handled: ContextVar[Job | None] = ContextVar("weirline.handled", default=None)

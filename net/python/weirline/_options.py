@@ -41,6 +41,10 @@ class TopicSettings(TypedDict, total=False):
     local_retention_ms: int | None
     on_full: Literal["reject", "drop_oldest"]
     dedup_window_ms: int
+    compact: bool
+    delete_retention_ms: int
+    compact_after_ms: int
+    expire_keys: bool
     key_hash: Literal["xxh3", "murmur2", "crc32"]
     required_attributes: Sequence[str]
 

@@ -27,6 +27,10 @@ export interface TopicSettings {
   dedup_window_ms?: number;
   key_hash?: "xxh3" | "murmur2" | "crc32";
   required_attributes?: string[];
+  compact?: boolean;
+  delete_retention_ms?: number;
+  compact_after_ms?: number;
+  expire_keys?: boolean;
 }
 
 /** The fields of `PUT /v1/topics/{topic}/subscriptions/{name}`. */
@@ -42,6 +46,13 @@ export interface SubscriptionSettings {
   max_in_flight?: number;
   subscriber_idle_ms?: number;
   sink?: object | null;
+}
+
+/** A key's latest event, and where it is stored. */
+export interface KeyEvent<Data = unknown> {
+  event: Event<Data>;
+  partition: number;
+  offset: number;
 }
 
 export interface RequestOptions {
@@ -142,6 +153,19 @@ export class Client {
       // A missing topic has the same code.
       const { code, message } = error as WeirlineError;
       if (code === "not_found" && message.startsWith("nothing is scheduled")) return false;
+      throw error;
+    }
+  }
+
+  /** The latest acknowledged event of a key in a compacted topic, or `undefined` if it has none or is deleted. */
+  async get<Data = unknown>(topic: string, key: string): Promise<KeyEvent<Data> | undefined> {
+    if (typeof key !== "string" || key === "") throw new WeirlineError("a key must be some text", "invalid_request");
+    const path = `${pathOf(topic)}/keys/${Buffer.from(key).toString("hex").replace(/../g, "%$&")}`;
+    try {
+      const { event, partition, offset } = await this.#open().expect<KeyEvent>({ method: "GET", path });
+      return { event: decoded(event), partition, offset };
+    } catch (error) {
+      if ((error as WeirlineError).code === "no_such_key") return undefined;
       throw error;
     }
   }

@@ -1,7 +1,7 @@
 // The TypeScript SDK for Weirline, over HTTP. A `Client` makes everything else.
 
 export { Client } from "./client.js";
-export type { RequestOptions, SubscriptionSettings, TopicSettings } from "./client.js";
+export type { KeyEvent, RequestOptions, SubscriptionSettings, TopicSettings } from "./client.js";
 export type { ClientOptions } from "./connection.js";
 export { Consumer, Delivery } from "./consumer.js";
 export type { ConsumerOptions } from "./consumer.js";

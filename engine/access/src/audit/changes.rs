@@ -69,6 +69,10 @@ fn push_events(record: &Record, effect: &Effect, batch: &mut BatchBuilder) {
                 "dedup_window_ms": settings.dedup_window_ms,
                 "required_attributes": settings.required_attributes,
                 "key_hash": settings.key_hash,
+                "compact": settings.compact,
+                "delete_retention_ms": settings.compaction.delete_retention_ms,
+                "compact_after_ms": settings.compaction.compact_after_ms,
+                "expire_keys": settings.compaction.expire_keys,
             });
             if settings.was_tiered {
                 details["local_retention_ms"] = json!(settings.local_retention_ms);

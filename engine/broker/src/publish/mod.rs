@@ -130,6 +130,11 @@ trait Publication: 'static {
 #[inline]
 fn check_event(allowed: &EventCheck<'_>, topic: &Topic, event: Attributes<'_>) -> Result<(), Problem> {
     allowed.check(event)?;
+    if topic.settings.compact && event.key().is_none() {
+        let needed = if event.kafka().is_some() { "a key, and no other partitionkey" } else { "a partitionkey" };
+        let detail = format!("topic {:?} is compacted, so each event needs {needed}", topic.name);
+        return Err(Problem::new(Code::InvalidEvent, detail));
+    }
     // `specversion` is implied by the encoding.
     let lacks = |name: &&String| *name != "specversion" && event.attribute(name).is_none();
     match topic.settings.required_attributes.iter().find(lacks) {

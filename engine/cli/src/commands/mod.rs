@@ -13,6 +13,7 @@ pub mod dlq;
 pub mod doctor;
 pub mod export;
 pub mod find;
+pub mod get;
 pub mod log;
 pub mod man;
 mod manifest;

@@ -93,6 +93,18 @@ struct Settings {
     /// How a key chooses its partition: murmur2 as most Kafka clients do, crc32 as librdkafka does [default: xxh3]
     #[arg(long, value_name = "HASH", value_parser = ["xxh3", "murmur2", "crc32"])]
     key_hash: Option<String>,
+    /// Keep each key's last event for good, and remove its earlier ones [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    compact: Option<bool>,
+    /// How long a deletion stays once compaction has removed its key's values [default: 1d]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms)]
+    delete_retention: Option<u64>,
+    /// Compaction leaves younger events alone [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration_ms)]
+    compact_after: Option<u64>,
+    /// Let retention delete from a compacted topic, a key's last event too [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    expire_keys: Option<bool>,
 }
 
 impl Settings {
@@ -107,6 +119,10 @@ impl Settings {
             ("local_retention_ms", self.local_retention),
             ("on_full", self.on_full.map(Value::from)),
             ("key_hash", self.key_hash.map(Value::from)),
+            ("compact", self.compact.map(Value::from)),
+            ("delete_retention_ms", self.delete_retention.map(Value::from)),
+            ("compact_after_ms", self.compact_after.map(Value::from)),
+            ("expire_keys", self.expire_keys.map(Value::from)),
             ("dedup_window_ms", self.dedup_window.map(Value::from)),
             ("required_attributes", self.required_attributes.map(without_blanks)),
         ])
@@ -156,6 +172,7 @@ fn describe_change(change: &Applied, topic: &Value) -> String {
         ("partitions", "Producers and consumers follow by themselves. Those of release 0.1.0 must open a new producer"),
         ("replicas", "Replicas are added or dropped in the background; `weirline cluster wait` waits for that"),
         ("key_hash", "Keys now go to other partitions, so order holds for each partition and no longer for each key"),
+        ("compact", "While `compact` is on, retention deletes nothing unless `expire_keys` is on too"),
         ("required_attributes", "Events that are stored already are not checked"),
         ("dedup_window_ms", "The window does not learn of events that were stored before, or that it has forgotten"),
     ];
@@ -174,13 +191,26 @@ fn events_in(topic: &Value) -> Option<String> {
     }
 }
 
+fn keeps_keys(topic: &Value) -> bool {
+    topic["compact"] == true && topic["expire_keys"] != true
+}
+
+fn describe_compaction(topic: &Value) -> String {
+    if topic["compact"] != true {
+        return "off".to_owned();
+    }
+    let (after, deletions) = (show_duration(&topic["compact_after_ms"]), show_duration(&topic["delete_retention_ms"]));
+    let keys = if keeps_keys(topic) { "whatever the retention" } else { "until retention deletes it" };
+    format!("after {after}; a key's last event stays {keys}, and a deletion for {deletions}")
+}
+
 fn describe_list(topics: &Value) -> String {
     let row = |topic: &Value| {
         [
             cell(&topic["name"]),
             cell(&topic["partitions"]),
             cell(&topic["replicas"]),
-            show_duration(&topic["retention_ms"]),
+            if keeps_keys(topic) { "compact".to_owned() } else { show_duration(&topic["retention_ms"]) },
             show_bytes(&topic["retention_bytes"]),
         ]
     };
@@ -196,6 +226,7 @@ fn describe(topic: &Value) -> String {
         ("Retention bytes", show_bytes(&topic["retention_bytes"])),
         ("Local retention", show_duration(&topic["local_retention_ms"])),
         ("On full", cell(&topic["on_full"])),
+        ("Compaction", describe_compaction(topic)),
         ("Dedup window", show_duration(&topic["dedup_window_ms"])),
         ("Required attributes", cell(&topic["required_attributes"])),
         ("Schemas for", cell(&topic["schemas"].as_object().into_iter().flat_map(|it| it.keys().cloned()).collect())),

@@ -8,7 +8,7 @@ use weirline_record::KeyHash;
 
 use super::supply::Source;
 use super::track::Track;
-use super::window::{Page, Piece, Window};
+use super::window::{Page, Window};
 use super::{Policy, Read};
 
 pub(super) fn take_page(track: &mut Track, read: &Read, page: Page, policy: &Policy, backlog_limit: usize) {
@@ -16,7 +16,7 @@ pub(super) fn take_page(track: &mut Track, read: &Read, page: Page, policy: &Pol
     track.note_page(from, &page);
     (track.supply[source].reading, track.supply.is_late) = (false, false);
     if source == Source::Parked {
-        unpark(track, &page.pieces, policy, backlog_limit);
+        unpark(track, &page, policy, backlog_limit);
     } else if source != Source::Fresh {
         track.supply[source].window = Window::default();
         track.supply[source].window.extend(page.pieces, from);
@@ -26,13 +26,17 @@ pub(super) fn take_page(track: &mut Track, read: &Read, page: Page, policy: &Pol
     }
 }
 
-/// Moves parked events of `pieces` to their queues, for every key that has room and none parked before them.
-fn unpark(track: &mut Track, pieces: &[Piece], policy: &Policy, backlog_limit: usize) {
+/// Moves parked events of `page` to their queues, for every key that has room and none parked before them.
+fn unpark(track: &mut Track, page: &Page, policy: &Policy, backlog_limit: usize) {
     track.move_to(track.next);
-    let Some(start) = pieces.first().map(|piece| piece.position) else { return };
+    let firsts = [page.pieces.first().map(|piece| piece.position), page.holes.first().map(|hole| hole.start)];
+    let Some(start) = firsts.into_iter().flatten().min() else { return };
+    let (mut holes, next) = (page.holes.iter().peekable(), track.next);
+    let mut past_hole =
+        |end: u64| holes.next_if(|hole| hole.start == end).map_or(end, |hole| hole.end.min(next).max(end));
     // For each key that was met, the first event that it had no room for.
-    let (mut end, mut met) = (start, BTreeMap::new());
-    for piece in pieces {
+    let (mut end, mut met) = (past_hole(start), BTreeMap::new());
+    for piece in &page.pieces {
         if piece.position != end {
             break;
         }
@@ -52,6 +56,7 @@ fn unpark(track: &mut Track, pieces: &[Piece], policy: &Policy, backlog_limit: u
                 }
             }
         }
+        end = past_hole(end);
     }
     for key in track.parking.end_turn(start..end) {
         met.entry(key).or_insert(None);

@@ -340,14 +340,21 @@ impl Track {
             }
     }
 
-    /// Learns where the lane ends, and what it has lost.
+    /// Learns where the lane ends, and what it has lost. A hole is settled as an event is that no filter wants.
     pub fn note_page(&mut self, from: u64, page: &Page) {
         self.end = self.end.max(Some(page.end));
         self.gone.insert(0..page.start);
+        let mut found = Vec::from_iter(page.pieces.iter().map(|piece| piece.position..piece.end()));
+        for hole in &page.holes {
+            self.unwritten.urgent |= !self.settled.covers(hole);
+            self.settle(hole.clone());
+            found.push(hole.clone());
+        }
+        found.sort_by_key(|range| range.start);
         let mut expected = from;
-        for piece in &page.pieces {
-            self.gone.insert(expected..piece.position);
-            expected = expected.max(piece.end());
+        for range in found {
+            self.gone.insert(expected..range.start);
+            expected = expected.max(range.end);
         }
         self.gone.insert(expected..page.searched);
     }

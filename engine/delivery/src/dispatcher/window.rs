@@ -36,7 +36,7 @@ impl Piece {
     }
 }
 
-/// What a read found. A position that it steps over no longer exists.
+/// What a read found. A position that it steps over is a hole, or is lost.
 #[derive(Clone, Debug, Default)]
 pub struct Page {
     /// In order. The first may begin before the position asked for.
@@ -47,17 +47,21 @@ pub struct Page {
     pub end: u64,
     /// How far the read looked, where that is past its last piece.
     pub searched: u64,
+    /// The positions that compaction has emptied, in order. Nothing is lost with them.
+    pub holes: Vec<Range<u64>>,
 }
 
 impl Page {
     /// As if the read had stopped at `limit`.
     pub fn up_to(self, limit: u64) -> Page {
-        let Page { mut pieces, start, end, searched } = self;
+        let Page { mut pieces, start, end, searched, mut holes } = self;
+        holes.retain(|hole| hole.start < limit);
+        holes.iter_mut().for_each(|hole| hole.end = hole.end.min(limit));
         pieces.retain(|piece| piece.position < limit);
         if let Some(last) = pieces.last_mut().filter(|last| last.end() > limit) {
             *last = last.split_to((limit - last.position) as u32);
         }
-        Page { pieces, start, end, searched: searched.min(limit) }
+        Page { pieces, start, end, searched: searched.min(limit), holes }
     }
 }
 

@@ -46,6 +46,8 @@ fn as_generations(page: Page, range: &ReplayedRange) -> Page {
     let last = first + (generations.end - generations.start);
     let generation = |offset: u64| generations.start + (offset.clamp(*first, last) - first);
     let searched = page.start.max(page.searched).max(page.pieces.last().map_or(0, Piece::end));
+    let holes = page.holes.iter().map(|hole| generation(hole.start)..generation(hole.end));
+    let holes = holes.filter(|hole| !hole.is_empty()).collect();
     let shifted = page.pieces.into_iter().filter_map(|mut piece| {
         piece.skip_to(page.start.max(*first));
         let count = last.saturating_sub(piece.position).min(piece.events.count().into()) as u32;
@@ -57,5 +59,5 @@ fn as_generations(page: Page, range: &ReplayedRange) -> Page {
             stored_ms: None,
         })
     });
-    Page { pieces: shifted.collect(), searched: generation(searched), ..Page::default() }
+    Page { pieces: shifted.collect(), searched: generation(searched), holes, ..Page::default() }
 }

@@ -47,7 +47,10 @@ pub(super) fn bytes_from(segment: &SegmentInfo, from: Offset) -> u64 {
 pub fn kept_bytes(topic: &Topic, group: &Group) -> u64 {
     match topic.settings.was_tiered {
         true => kept_segments(topic, group).iter().map(|segment| segment.bytes).sum(),
-        false => group.status().stored_bytes,
+        false => {
+            let partition = topic.partitions.get(group.id().partition.0 as usize);
+            group.status().stored_bytes + partition.map_or(0, |partition| partition.compacted.bytes())
+        }
     }
 }
 

@@ -156,7 +156,7 @@ impl Progress {
             if errand.is_backward { unread.end.saturating_sub(self.window).max(unread.start) } else { unread.start };
         let chunk = errand.broker.logs().read_latest(self.log, Offset(from), READ_BYTES).await?;
         let bytes: usize = chunk.batches.iter().map(|stored| stored.batch.size()).sum();
-        let read_to = chunk.batches.last().map_or(unread.end, |last| last.offset.0 + u64::from(last.batch.count()));
+        let read_to = if chunk.next_offset.0 > from { chunk.next_offset.0 } else { unread.end };
         let read_to = read_to.clamp(from + 1, unread.end);
         if !errand.is_backward {
             self.unread = Some(read_to..unread.end);

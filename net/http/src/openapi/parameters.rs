@@ -40,6 +40,7 @@ const PARAMETERS: &[(&str, Place, Kind, &str)] = &[
     ("partition", Path, Number(0, U32), "The partition, from 0."),
     ("node", Path, Number(0, U32), "The node's id."),
     ("correlationid", Path, Text, "The value that a flow's events share, percent-encoded."),
+    ("key", Path, Text, "A `partitionkey`, percent-encoded."),
     ("script", Path, Text, "A file's name, such as `main.js`."),
     ("replay", Path, Number(1, u64::MAX), "The replay's id."),
     ("source_topic", Path, Name, "The topic that the event is from."),

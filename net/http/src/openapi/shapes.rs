@@ -41,6 +41,16 @@ struct StoredEvent {
 }
 
 #[derive(JsonSchema)]
+pub(crate) struct KeyEvent {
+    event: Event,
+    partition: PartitionId,
+    offset: Offset,
+    /// By the clock of the partition's leader.
+    #[schemars(extend("format" = "date-time"))]
+    stored_at: String,
+}
+
+#[derive(JsonSchema)]
 pub(crate) struct PullAnswer {
     deliveries: Vec<Delivery>,
     #[schemars(skip_serializing_if = "Vec::is_empty")]

@@ -8,6 +8,7 @@ pub(crate) mod console;
 pub(crate) mod dead_letters;
 pub(crate) mod deliveries;
 pub(crate) mod links;
+pub(crate) mod keys;
 pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod overview;

@@ -63,7 +63,8 @@ pub(crate) async fn describe_configs(call: &Call<'_>, request: DescribeConfigsRe
     response
 }
 
-/// Kafka's settings that the request leaves out go back to their defaults. Weirline's own stay.
+/// The limits of retention go back to their defaults if the request leaves them out. The other settings stay, so that a
+/// compacted topic does not lose its keys by an omission.
 pub(crate) async fn alter_configs(call: &Call<'_>, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let (mut finder, mut response) = (Finder::new(call, Action::Manage), AlterConfigsResponse::default());
     for asked in request.resources {
@@ -108,7 +109,10 @@ async fn alter<'a>(
 ) -> Result<(), Refusal> {
     let change = |(operation, name, value): (i8, &'a str, Option<&'a str>)| match operation {
         SET | DELETE => Ok((name, value.filter(|_| operation == SET))),
-        _ => Err(Refusal::new(ResponseError::InvalidConfig, "no setting is a list here; set or delete it")),
+        _ => Err(Refusal::new(
+            ResponseError::InvalidConfig,
+            "a setting cannot be added to or taken from; set or delete it",
+        )),
     };
     if kind == GROUP {
         return share_settings::alter(call, name, changes.map(change).collect::<Result<_, _>>()?, validate_only).await;

@@ -13,21 +13,20 @@ use crate::errors::Refusal;
 pub(super) const RETENTION_MS: &str = "retention.ms";
 pub(super) const RETENTION_BYTES: &str = "retention.bytes";
 const LOCAL_RETENTION_MS: &str = "local.retention.ms";
+const CLEANUP_POLICY: &str = "cleanup.policy";
+const DELETE_RETENTION_MS: &str = "delete.retention.ms";
+const COMPACTION_LAG_MS: &str = "min.compaction.lag.ms";
 const KEY_HASH: &str = "weirline.key.hash";
 const ON_FULL: &str = "weirline.on.full";
 const DEDUP_WINDOW_MS: &str = "weirline.dedup.window.ms";
 
 /// These have one value here, and any other would be a promise that is not kept.
-const FIXED: [(&str, &str); 3] = [
-    ("cleanup.policy", "delete"),
-    ("message.timestamp.type", "CreateTime"),
-    ("unclean.leader.election.enable", "false"),
-];
+const FIXED: [(&str, &str); 2] =
+    [("message.timestamp.type", "CreateTime"), ("unclean.leader.election.enable", "false")];
 
 /// These tune Kafka's own storage and replication. They are taken, so that a team's scripts run, and have no effect.
-const IGNORED: [&str; 17] = [
+const IGNORED: [&str; 15] = [
     "compression.type",
-    "delete.retention.ms",
     "file.delete.delay.ms",
     "flush.messages",
     "flush.ms",
@@ -35,7 +34,6 @@ const IGNORED: [&str; 17] = [
     "max.compaction.lag.ms",
     "max.message.bytes",
     "min.cleanable.dirty.ratio",
-    "min.compaction.lag.ms",
     "min.insync.replicas",
     "preallocate",
     "remote.storage.enable",
@@ -82,7 +80,11 @@ pub(super) fn of_topic(call: &Call<'_>, topic: &TopicView) -> Vec<Config> {
     let limit = |limit: Option<u64>| limit.map_or(-1, |limit| limit.min(i64::MAX as u64) as i64);
     // Kafka's limit is for each partition.
     let retention_bytes = topic.retention_bytes.map(|bytes| bytes / u64::from(topic.partitions));
+    let (defaults, policy) = (TopicView::defaults(), if topic.expire_keys { "compact,delete" } else { "compact" });
     let mut configs = vec![
+        Config::new(CLEANUP_POLICY, if topic.compact { policy } else { "delete" }, "delete"),
+        Config::new(DELETE_RETENTION_MS, topic.delete_retention_ms, defaults.delete_retention_ms),
+        Config::new(COMPACTION_LAG_MS, topic.compact_after_ms, defaults.compact_after_ms),
         Config::new(RETENTION_MS, limit(topic.retention_ms), DEFAULT_RETENTION_MS as i64),
         Config::new(RETENTION_BYTES, limit(retention_bytes), -1),
         Config::new(KEY_HASH, topic.key_hash, KeyHasher::default()),
@@ -126,6 +128,7 @@ pub(super) fn set(request: &mut TopicRequest, partitions: u32, name: &str, value
         value.map_or(Ok(default), |value| value.trim().parse()).map_err(|_| invalid("must be a whole number"))
     };
     let limit = |number: i64| u64::try_from(number).ok().map(|limit| limit.max(1));
+    let duration = |default: u64| u64::try_from(number(default as i64)?).map_err(|_| invalid("must not be negative"));
     match name {
         RETENTION_MS => request.retention_ms = Some(limit(number(DEFAULT_RETENTION_MS as i64)?)),
         RETENTION_BYTES => {
@@ -133,6 +136,16 @@ pub(super) fn set(request: &mut TopicRequest, partitions: u32, name: &str, value
         }
         // Kafka's default, -2, stands for `retention.ms`.
         LOCAL_RETENTION_MS => request.local_retention_ms = Some(u64::try_from(number(-2)?).ok()),
+        CLEANUP_POLICY => {
+            let policies = Vec::from_iter(value.unwrap_or("delete").split(',').map(|it| it.trim().to_lowercase()));
+            let has = |wanted: &str| policies.iter().any(|policy| policy == wanted);
+            if !policies.iter().all(|policy| policy == "compact" || policy == "delete") {
+                return Err(invalid("must be delete, compact, or both with a comma between"));
+            }
+            (request.compact, request.expire_keys) = (Some(has("compact")), Some(has("compact") && has("delete")));
+        }
+        DELETE_RETENTION_MS => request.delete_retention_ms = Some(duration(TopicView::defaults().delete_retention_ms)?),
+        COMPACTION_LAG_MS => request.compact_after_ms = Some(duration(TopicView::defaults().compact_after_ms)?),
         DEDUP_WINDOW_MS => request.dedup_window_ms = Some(number(0)?.max(0) as u64),
         KEY_HASH => request.key_hash = Some(word(value).ok_or_else(|| invalid("must be xxh3, murmur2 or crc32"))?),
         ON_FULL => request.on_full = Some(word(value).ok_or_else(|| invalid("must be reject or drop_oldest"))?),

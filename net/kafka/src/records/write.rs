@@ -65,6 +65,15 @@ impl RecordWriter {
         self.headers = headers;
     }
 
+    /// Adds a batch without records, as Kafka's compaction leaves them, which takes a client's position to `next`.
+    pub fn skip_to(&mut self, next: Offset, epoch: i32) {
+        self.close_batch();
+        let (at, first) = (self.out.len(), Offset(next.0 - 1));
+        self.out.resize(at + HEADER_BYTES, 0);
+        self.open = Some(OpenBatch { at, first, count: 0, epoch, first_timestamp: -1, highest_timestamp: -1 });
+        self.close_batch();
+    }
+
     pub fn finish(mut self) -> Bytes {
         self.close_batch();
         self.out.into()
@@ -121,7 +130,7 @@ impl RecordWriter {
         header.put_u8(MAGIC);
         // The checksum; no codec, and timestamps of the producer's.
         header.put_bytes(0, 4 + 2);
-        header.put_u32(open.count - 1);
+        header.put_u32(open.count.saturating_sub(1));
         header.put_i64(open.first_timestamp);
         header.put_i64(open.highest_timestamp);
         // No producer id, epoch or sequence.

@@ -214,7 +214,7 @@ impl Rig {
                 }
             });
             let end = letters.next_generation();
-            return Page { pieces: pieces.collect(), start: 0, end, searched: end };
+            return Page { pieces: pieces.collect(), end, searched: end, ..Page::default() };
         }
         let (log, start) = (&self.logs[partition as usize], self.surroundings.floors[partition as usize].0);
         let mut page = Page { start, end: self.end(partition), ..Page::default() };
