@@ -7,6 +7,7 @@ mod backup;
 mod ceilings;
 mod clients;
 mod cluster;
+mod compaction;
 mod http;
 mod iggy;
 mod kafka;

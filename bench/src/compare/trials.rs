@@ -196,6 +196,8 @@ pub(super) const TRIALS: &[Trial] = &[
         .after(&["planned", "events", "events-lz4"]),
     ours("backup", "A second backup, after N events", |rig, _| super::backup::second(rig, 1)).with(&[TIERING]),
     ours("backup-large", "A second backup, after 10 N events", |rig, _| super::backup::second(rig, 10)).with(&[TIERING]),
+    ours("compaction", "Overwriting N keys", |rig, _| super::compaction::overwrite(rig, 1)).with(&[TIERING]),
+    ours("compaction-large", "Overwriting 10 N keys", |rig, _| super::compaction::overwrite(rig, 10)).with(&[TIERING]),
     ours("lone-events", "Events of 128 B, one at a time", |rig, _| weirline::lone_events(rig)).once(),
     ours("many-connections", "Ingest, 10,000 connections", |rig, _| weirline::connections(rig, 10_000)).once(),
     ours("memory", "Stalled consumer", |rig, _| weirline::memory(rig)).once(),

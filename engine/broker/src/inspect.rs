@@ -21,6 +21,11 @@ impl<'a> Inspector<'a> {
         weirline_core::recode_frame(bytes)
     }
 
+    /// The page of a key index that `bytes` decode to, encoded again.
+    pub fn recode_key_page(bytes: &[u8]) -> Option<Vec<u8>> {
+        weirline_partition::recode_key_page(bytes)
+    }
+
     /// This core's copy of the metadata. Never hold it across an `await`.
     pub fn metadata(self) -> Ref<'a, State> {
         self.core.view.state()

@@ -12,7 +12,7 @@ use weirline_record::{Address, Batch, Block, BlockError, NodeId, Offset, SharedE
 use weirline_replica::GroupId;
 
 use crate::serve::{ConfirmedEnd, Describe, OffsetAtTime, RawChunk, Read, WaitForEvents};
-use crate::{Follower, growth};
+use crate::{Follower, compaction, growth};
 
 /// The wait before a replica that did not answer is asked again.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -122,8 +122,10 @@ impl Reader {
 
     /// Reads this node's replica, which may be a little behind the leader; failing that, the leader's.
     pub async fn read(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
+        let compacted = compaction::version_for(&self.core, group, from);
         if let Some(own) = self.own_replica(group)
             && let Ok(chunk) = self.core.peers.call(own, Read { group, from, max_bytes, leader_only: false }).await
+            && chunk.compacted >= compacted
             && growth::await_outcome(&self.core, group, chunk.mark).await.is_ok()
             && let Ok(chunk) = chunk_of(chunk, max_bytes)
         {
@@ -135,7 +137,19 @@ impl Reader {
     /// Reads the leader's replica, which has every acknowledged event unless it has just been deposed.
     pub async fn read_latest(&self, group: GroupId, from: Offset, max_bytes: usize) -> Result<Chunk, Problem> {
         let request = Read { group, from, max_bytes, leader_only: true };
-        let chunk = self.core.leaders.call(group, request, Retry::Always).await?;
+        let (runtime, compacted) = (&self.core.runtime, compaction::version_for(&self.core, group, from));
+        let give_up_at = runtime.now() + self.core.settings.timing.request_timeout();
+        let chunk = loop {
+            let chunk = self.core.leaders.call(group, request.clone(), Retry::Always).await?;
+            if chunk.compacted >= compacted {
+                break chunk;
+            }
+            if runtime.now() >= give_up_at {
+                let name = self.core.leaders.name_of(group);
+                return Err(Problem::unavailable(format!("the leader of {name} is behind the metadata log")));
+            }
+            runtime.sleep(PAUSE / 5).await;
+        };
         growth::await_outcome(&self.core, group, chunk.mark).await?;
         chunk_of(chunk, max_bytes)
     }

@@ -39,6 +39,8 @@ pub(crate) struct RawChunk {
     pub(crate) batches: Vec<Bytes>,
     pub(crate) start_offset: Offset,
     pub(crate) next_offset: Offset,
+    /// The version of the list of runs that the replica had when it began to read.
+    pub(crate) compacted: u64,
     pub(crate) end_offset: Offset,
     /// The last attempt to grow the topic that the log has events after.
     pub(crate) mark: Option<weirline_control::GrowthMark>,
@@ -113,6 +115,7 @@ pub(crate) async fn read(
     Read { group, from, max_bytes, leader_only }: Read,
 ) -> Result<RawChunk, Problem> {
     let replica = if leader_only { replicas.led(group)? } else { sound_replica(replicas, group, from)? };
+    let compacted = crate::compaction::version_of(&replicas.core, group);
     let mut start_offset = replica.start_offset(&replicas.core);
     let entries = loop {
         let from = from.max(start_offset);
@@ -141,6 +144,7 @@ pub(crate) async fn read(
         batches,
         start_offset,
         next_offset,
+        compacted,
         end_offset: replica.group.end_offset().max(read_to),
     })
 }

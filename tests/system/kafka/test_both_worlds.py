@@ -113,7 +113,7 @@ class BothWorlds(Test):
             create("t", 2),
             create("u", 2, 3),
             create("_u", 1),
-            create("u", 1, config={"cleanup.policy": "compact"}),
+            create("u", 1, config={"cleanup.policy": "shred"}),
         ]
         codes = ["TOPIC_ALREADY_EXISTS", "INVALID_REPLICATION_FACTOR", "TOPIC_EXCEPTION", "INVALID_CONFIG"]
         self.assertEqual(errors, [getattr(KafkaError, code) for code in codes])

@@ -52,6 +52,7 @@ pub(crate) struct Compactions {
     /// A replica was enlisted, or somebody waits for an index.
     wake: Signal,
     merges: Cell<usize>,
+    is_in_pass: Cell<bool>,
     passes: Counter,
     failures: Counter,
     written_bytes: Counter,
@@ -106,6 +107,17 @@ pub(crate) fn list_of(core: &Core, group: GroupId) -> Rc<Compacted> {
     core.view.state().topics.partition(group).map(|partition| partition.compacted.clone()).unwrap_or_default()
 }
 
+pub(crate) fn version_of(core: &Core, group: GroupId) -> u64 {
+    core.view.state().topics.partition(group).map_or(0, |partition| partition.compacted.version)
+}
+
+/// The oldest version of the list that a read at `from` may go by. An older one has events which, for a subscription
+/// that was made since, might be there once and then be gone.
+pub(crate) fn version_for(core: &Core, group: GroupId, from: weirline_record::Offset) -> u64 {
+    let state = core.view.state();
+    state.topics.partition(group).filter(|it| from < it.compacted.end).map_or(0, |it| it.compacted.version)
+}
+
 fn enlisted(replicas: &Replicas) -> Vec<Rc<Replica>> {
     let mut open = Vec::new();
     replicas.compactions.enlisted.borrow_mut().retain(|&group| replicas.get(group).map(|it| open.push(it)).is_ok());
@@ -151,6 +163,8 @@ pub(crate) fn report(replicas: &Replicas, out: &mut Report) {
     }
     let shared = &replicas.compactions;
     out.counter("compaction_passes", "Passes of compaction that this node has finished").add(shared.passes.get());
+    out.gauge("compaction_running_passes", "Passes of compaction that are under way")
+        .add(shared.is_in_pass.get().into());
     out.counter("compaction_failures", "Passes of compaction that failed, and are tried again")
         .add(shared.failures.get());
     out.counter("compaction_written_bytes", "Bytes of runs that this node's passes have written")

@@ -90,7 +90,10 @@ async fn tend(replicas: &Replicas, replica: &Replica, settings: &Settings) -> Du
             return RETRY_DELAY;
         }
     };
-    let Err(problem) = pass::run(replicas, replica, &plan, settings.compaction_keys).await else {
+    replicas.compactions.is_in_pass.set(true);
+    let outcome = pass::run(replicas, replica, &plan, settings.compaction_keys).await;
+    replicas.compactions.is_in_pass.set(false);
+    let Err(problem) = outcome else {
         return Duration::ZERO;
     };
     if plan.check(replicas, replica).is_ok() {

@@ -8,6 +8,7 @@
 
 pub mod backup;
 mod blame;
+pub mod compaction;
 mod cursors;
 mod deliveries;
 mod log;

@@ -1,6 +1,7 @@
 //! One seeded run: clients and faults for a while, then calm, then the demand for progress and the history's checks.
 
 mod backup;
+mod compaction;
 mod consumers;
 mod faults;
 mod observer;
@@ -24,6 +25,7 @@ use weirline_archive::sim::{SimStore, StoreFaults};
 use xxhash_rust::xxh3::Xxh3;
 
 use self::backup::Backup;
+pub use self::compaction::CompactionPlan;
 use self::faults::Nemesis;
 pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
 pub use self::sinks::SinkPlan;
@@ -161,13 +163,17 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
     if stage.plan.has_backup() {
         clients.push(cluster.spawn(backup::take(stage.clone())));
     }
+    let keyed = stage.plan.compaction.clone().filter(|_| !stage.plan.is_beyond_repair());
+    let keyed = keyed.map(|plan| cluster.spawn(compaction::play(stage.clone(), plan)));
     storm.await;
 
     if stage.plan.is_beyond_repair() {
         recovery::salvage(stage, &nemesis).await;
         return Ok(());
     }
-    recovery::recover(stage, &nemesis, clients).await
+    recovery::recover(stage, &nemesis, clients).await?;
+    futures_util::future::OptionFuture::from(keyed).await;
+    Ok(())
 }
 
 async fn storm(stage: Rc<Stage>, nemesis: Rc<Nemesis>) {

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use weirline_broker::delivery::Mode;
 use weirline_broker::{OnFull, Settings, Topology};
 
+use super::compaction::CompactionPlan;
 use super::sinks::SinkPlan;
 
 /// The types of the events, which the filters choose among.
@@ -97,6 +98,8 @@ pub struct Plan {
     /// The one node that ever loses data, so that the other replicas cover the loss.
     pub victim: u32,
     pub topics: Vec<TopicPlan>,
+    /// One more topic, which is compacted.
+    pub compaction: Option<CompactionPlan>,
     pub seeks: bool,
     pub replays: bool,
     /// A subscription over topics of its own, with replays of ranges.
@@ -184,6 +187,9 @@ impl Plan {
             respite: Duration::from_millis(pick(random, &[500, 1_500, 3_000])),
             victim: random.u32(1..=nodes),
             topics: (0..pick(random, &[1, 1, 1, 2])).map(|_| TopicPlan::new(random, nodes, topology)).collect(),
+            compaction: Some(&mut Rng::with_seed(!seed).fork())
+                .filter(|_| topology != Topology::StickyLocalPull)
+                .and_then(|random| one_in(random, 3).then(|| CompactionPlan::new(random))),
             seeks: one_in(random, 3),
             replays: random.bool(),
             wildcards: false,
@@ -227,6 +233,7 @@ impl Plan {
             respite: Duration::from_millis(500),
             victim: 1,
             wildcards: false,
+            compaction: None,
             restore_cores: Vec::new(),
             ..self.clone()
         }
@@ -264,6 +271,8 @@ impl Plan {
         settings.storage.scrub_bytes_per_s = 128 << 10;
         settings.storage.dedup_events = self.dedup_events;
         settings.storage.dedup_memory_bytes = self.dedup_memory_bytes;
+        settings.storage.compaction_keys = self.compaction.as_ref().map_or(16, |plan| plan.keys_in_memory);
+        settings.storage.compaction_rest_ms = 200;
         settings.storage.producers = self.producers;
         settings.raft.tail_cache_bytes = self.tail_cache_bytes;
         settings.raft.message_bytes = self.message_bytes;

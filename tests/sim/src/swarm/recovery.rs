@@ -36,7 +36,7 @@ pub(super) async fn demand(
     demand_within(BOUND, stage, what, attempt).await
 }
 
-async fn demand_within(
+pub(super) async fn demand_within(
     bound: Duration,
     stage: &Stage,
     what: &str,

@@ -1,5 +1,6 @@
 mod agents;
 mod backups;
+mod compaction;
 mod delivery;
 mod engine;
 mod groups;

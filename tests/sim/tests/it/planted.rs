@@ -27,6 +27,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan.topics.truncate(1);
     plan.restore_cores.clear();
     plan.wildcards = false;
+    plan.compaction = None;
     let topic = &mut plan.topics[0];
     (topic.replicas, topic.retention_ms, topic.retention_bytes) = (nodes as u32, None, None);
     plan

@@ -16,7 +16,7 @@ fn path_for(pattern: &str) -> String {
     let pattern =
         pattern.replace("{correlationid}", "flow").replace("{script}", "main.js").replace("{event_type}", "t");
     let pattern = pattern.replace("{event_offset}", "0").replace("{agent}", "a").replace("{task}", "t");
-    let pattern = pattern.replace("{replay}", "1").replace("{source_topic}", "orders");
+    let pattern = pattern.replace("{replay}", "1").replace("{key}", "k").replace("{source_topic}", "orders");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
@@ -134,6 +134,10 @@ fn every_route_answers_as_the_document_says() {
     request["causationid"] = json!("asked");
     assert_eq!(ask(&request, 80_000).expect(200), request);
     assert_eq!(api.bare("POST", &format!("{TOPIC}/purge")).expect(200), json!({"purged": 5}));
+    api.json("PUT", TOPIC, json!({"compact": true})).expect(200);
+    assert_problem(&api.bare("GET", &format!("{TOPIC}/keys/k")), 404, "no_such_key", "k");
+    api.try_publish(&[weirline_e2e::event("kept", "k")]).expect(200);
+    assert_eq!(api.get(&format!("{TOPIC}/keys/k"))["event"]["id"], "kept");
     for path in [&subscriber, SUBSCRIPTION, TOPIC] {
         api.bare("DELETE", path).expect(204);
         assert_problem(&api.bare("GET", path), 404, "not_found", path.rsplit('/').next().unwrap());
