@@ -58,6 +58,7 @@ pub(super) fn overwrite(rig: &Rig, times: u32) -> anyhow::Result<Figures> {
     let (node, keys) = (Node::start(rig, 1)?, times * KEYS);
     node.run(&format!("topic update {TOPIC} --compact --compact-after 0s"))?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _entered = runtime.enter();
     let client = runtime.block_on(Client::connect(ClientOptions::new(format!("http://{}", node.http))))?;
     runtime.block_on(publish(&client, 0..keys))?;
     await_passes(&node)?;

@@ -103,6 +103,9 @@ impl IndexKeeper {
     /// Drops what is damaged, what is no longer stored, and what another file holds too.
     async fn prune(&self, replica: &Replica) {
         let (index, Offset(start)) = (self.indexes.of(replica), first_stored(&self.core, replica));
+        if let Some(partition) = self.core.view.state().topics.partition(replica.id) {
+            index.forget_compacted(&partition.compacted);
+        }
         index.tails.borrow_mut().retain(|tail| tail.offsets.end > start);
         let mut reached = start;
         let is_useless = |file: &mut Rc<IndexFile>| {
@@ -243,8 +246,9 @@ impl IndexKeeper {
                 && self.core.runtime.now() >= index.read_at.get()
                 && self.indexes.entries.get() < self.indexes.most_entries
             {
-                // A new replica reads the archive only when a trace asks for it.
-                let start = if index.wanted.get() { first_stored(&self.core, replica) } else { group.start_offset() };
+                // Runs are read only when a trace asks for them.
+                let log_start = group.start_offset().max(index.compacted.get().1);
+                let start = if index.wanted.get() { first_stored(&self.core, replica) } else { log_start };
                 let Some(hole) = index.holes(start, group).into_iter().next() else {
                     index.wanted.set(false);
                     break;
@@ -272,7 +276,8 @@ impl IndexKeeper {
         let (mut bytes, mut unindexed) = (0, 0);
         for replica in self.indexed() {
             bytes += self.indexes.of(&replica).files.borrow().iter().map(|file| file.bytes).sum::<u64>();
-            unindexed += self.indexes.of(&replica).unindexed_events(replica.group.start_offset(), &replica.group);
+            let log_start = replica.group.start_offset().max(self.indexes.of(&replica).compacted.get().1);
+            unindexed += self.indexes.of(&replica).unindexed_events(log_start, &replica.group);
         }
         let indexes = &self.indexes;
         let memory_bytes = (indexes.entries.get() * ENTRY_MEMORY_BYTES) as u64;

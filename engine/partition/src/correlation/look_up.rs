@@ -30,7 +30,12 @@ impl Search {
     }
 
     fn unindexed_events(&self, replica: &Replica, end: u64) -> u64 {
-        let holes = self.indexes.of(replica).holes(first_stored(&self.core, replica), &replica.group);
+        let (index, start) = (self.indexes.of(replica), first_stored(&self.core, replica));
+        // The keeper has yet to forget what compaction has rewritten.
+        if index.compacted.get().0 != crate::compaction::version_of(&self.core, replica.id) {
+            return end.min(replica.group.end_offset().0).saturating_sub(start.0);
+        }
+        let holes = index.holes(start, &replica.group);
         holes.iter().map(|hole| hole.end.min(end).saturating_sub(hole.start)).sum()
     }
 

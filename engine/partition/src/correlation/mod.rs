@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use weirline_control::Compacted;
 use weirline_core::Counter;
 use weirline_record::{Attributes, Batch, Offset};
 use weirline_replica::{Group, Proposal};
@@ -131,6 +132,8 @@ pub(super) struct Index {
     tails: RefCell<Vec<Tail>>,
     /// The log index, term and hashes of each batch that this replica has proposed and not yet applied.
     proposed: RefCell<VecDeque<(u64, u64, Vec<u32>)>>,
+    /// The version and the end of the list of compacted runs that its entries agree with.
+    compacted: Cell<(u64, Offset)>,
     /// A look-up waits for the holes to be filled.
     wanted: Cell<bool>,
     /// Until then it is kept up whatever the core's load, because it is in use.
@@ -181,6 +184,7 @@ impl Index {
         Index {
             indexes,
             used_until: Cell::default(),
+            compacted: Cell::default(),
             directory,
             files,
             tails,
@@ -248,6 +252,8 @@ impl Index {
         }
         // After a restart the newest entries are applied a second time.
         let filed = self.files.borrow().last().is_some_and(|file| entry.end_offset().0 <= file.offsets.end);
+        // A replica that is behind may apply what has been compacted already.
+        let filed = filed || entry.offset < self.compacted.get().1;
         if self.directory.borrow().is_some() && !filed && self.indexes.entries.get() < self.indexes.most_entries {
             self.add(entry, &hashed.unwrap_or_else(|| self.indexes.subject.hashes_of(batch)));
         }
@@ -285,6 +291,21 @@ impl Index {
         if tails[at].is_due(&self.indexes) || self.indexes.entries.get() > self.indexes.most_entries / 2 {
             self.indexes.wake.notify();
         }
+    }
+
+    /// Compaction cuts batches and removes events. So what it has rewritten is forgotten, and read again when it is sought.
+    fn forget_compacted(&self, list: &Compacted) {
+        if self.compacted.replace((list.version, list.end)).0 == list.version {
+            return;
+        }
+        let Offset(end) = list.end;
+        self.files.borrow().iter().filter(|file| file.offsets.start < end).for_each(|file| file.damaged.set(true));
+        for tail in self.tails.borrow_mut().iter_mut().filter(|tail| tail.offsets.start < end) {
+            let first = tail.offsets.start;
+            tail.entries.retain(|&entry| first + u64::from((entry as u32).wrapping_sub(first as u32)) >= end);
+            tail.offsets.start = end.min(tail.offsets.end);
+        }
+        self.tails.borrow_mut().retain(|tail| !tail.offsets.is_empty());
     }
 
     fn insert(&self, file: IndexFile) {

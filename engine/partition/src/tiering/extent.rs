@@ -58,7 +58,8 @@ pub fn kept_bytes(topic: &Topic, group: &Group) -> u64 {
 pub(crate) fn first_stored(core: &Core, replica: &Replica) -> Offset {
     let first_run = |state: &State| {
         let partition = state.topics.partition(replica.id)?;
-        Some(partition.archive.reaching(partition.floor).first()?.offsets.start)
+        let compacted = partition.compacted.runs_from(partition.floor).first().map(|run| run.offsets.start);
+        compacted.or_else(|| Some(partition.archive.reaching(partition.floor).first()?.offsets.start))
     };
     let log_start = replica.group.start_offset();
     first_run(&core.view.state()).map_or(log_start, |first| first.min(log_start))

@@ -80,7 +80,13 @@ pub fn followed_settings(own: &TopicSettings, source: &TopicSettings) -> TopicSe
     let settings = TopicSettings { replicas, awaits_nodes, local_retention_ms, was_tiered, ..source.clone() };
     // A tiered mirror cannot be compacted, so it keeps its keys by keeping everything.
     if was_tiered && source.keeps_keys() {
-        return TopicSettings { compact: false, was_compact: false, retention_ms: None, retention_bytes: None, ..settings };
+        return TopicSettings {
+            compact: false,
+            was_compact: false,
+            retention_ms: None,
+            retention_bytes: None,
+            ..settings
+        };
     }
     let compact = source.compact && !was_tiered;
     TopicSettings { compact, was_compact: own.was_compact || compact, ..settings }

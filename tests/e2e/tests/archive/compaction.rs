@@ -17,7 +17,9 @@ fn stored(node: &Http) -> Option<Vec<(u64, String)>> {
 fn key_is_set_read_and_deleted_on_the_command_line() {
     let node = Node::builder().settings(SOON).start();
     let cli = |arguments: &[&str]| node.cli(arguments, b"");
-    let publish = |key: &str, data: &[&str]| cli(&[&["publish", "t", "--type", "set", "--key", key][..], data].concat()).success();
+    let publish = |key: &str, data: &[&str]| {
+        cli(&[&["publish", "t", "--type", "set", "--key", key][..], data].concat()).success()
+    };
     cli(&["topic", "create", "t", "--partitions", "1"]).success();
     cli(&["get", "t", "a"]).assert_fails(1, &["not compacted"]);
     cli(&["topic", "update", "t", "--compact", "--compact-after", "0s", "--delete-retention", "0s"]).success();
@@ -31,7 +33,10 @@ fn key_is_set_read_and_deleted_on_the_command_line() {
     let parsed = |arguments: &[&str]| serde_json::from_str::<Value>(&cli(arguments).success()).unwrap();
     assert_eq!(parsed(&["get", "t", "empty"])["data"], "");
     let found = parsed(&["get", "t", odd, "--json"]);
-    assert_eq!((&found["partition"], &found["offset"], &found["event"]["partitionkey"]), (&json!(0), &json!(1), &json!(odd)));
+    assert_eq!(
+        (&found["partition"], &found["offset"], &found["event"]["partitionkey"]),
+        (&json!(0), &json!(1), &json!(odd))
+    );
     cli(&["get", "t", "gone"]).assert_fails(1, &["no key", "no_such_key"]);
     cli(&["publish", "t", "--type", "set", "--data", "x"]).assert_fails(1, &["partitionkey"]);
     wait_until("a pass", || stored(&node).is_some_and(|events| events.iter().map(|it| it.0).eq([1, 2])));
@@ -75,9 +80,12 @@ fn compacted_topic_survives_kills_and_the_loss_of_a_disk() {
     assert_eq!(found.expect(200)["event"], event(7, "key-7"));
     assert_eq!(wait_for("the events", || stored(&cluster[3])), expected.clone().unwrap());
 
-    wait_until("a subscription", || cluster[2].put("/v1/topics/t/subscriptions/s", json!({"start": "earliest"})).status < 300);
+    wait_until("a subscription", || {
+        cluster[2].put("/v1/topics/t/subscriptions/s", json!({"start": "earliest"})).status < 300
+    });
     let count = expected.iter().flatten().count().to_string();
     let printed = cluster[2].cli(&["consume", "t", "s", "--max", &count], b"").success();
-    let ids = printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["id"].as_str().unwrap().to_owned());
+    let ids =
+        printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["id"].as_str().unwrap().to_owned());
     assert!(ids.eq(expected.into_iter().flatten().map(|(_, id)| id)), "{printed}");
 }

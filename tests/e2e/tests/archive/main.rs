@@ -1,3 +1,4 @@
 //! Topics that last, on real processes: the archive, compaction, more partitions and backups.
 
+mod compaction;
 mod tiering;

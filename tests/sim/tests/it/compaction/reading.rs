@@ -95,3 +95,30 @@ fn second_backup_brings_no_deleted_key_back_and_a_restore_keeps_the_holes() {
     assert_eq!(drain(subscribe(&copy, json!({"start": "earliest"}))), last);
     assert_eq!(publish(&copy, 1, [value(601, 1)])[0].offset, Offset(601));
 }
+
+#[test]
+fn trace_and_the_look_up_by_id_find_the_survivors_of_a_batch_that_was_cut() {
+    let world = compacted(1, json!({}));
+    let in_flow = |id: u32, key: u32| {
+        EventBuilder::from(value(id, key).view()).attribute("correlationid", "flow").build(&Limits::default()).unwrap()
+    };
+    let sought = || {
+        let tracer = world.node(1).services(0).unwrap().tracer;
+        world.call(1, 0, async move |broker, context| {
+            let trace = json!(tracer.trace(&context, "flow", None).await.unwrap());
+            let offsets = trace["events"].as_array().unwrap().iter().map(|event| event["offset"].as_u64().unwrap());
+            let mut found = Vec::new();
+            for id in ["0", "1", "3"] {
+                found.push(broker.finder().find(&context, "t", id, None).await.unwrap().events.len());
+            }
+            (std::collections::BTreeSet::from_iter(offsets), found)
+        })
+    };
+    publish(&world, 1, [in_flow(0, 1), in_flow(1, 2), in_flow(2, 1), in_flow(3, 3), in_flow(4, 1)]);
+    await_ids(&world, 1, &[1, 3, 4]);
+    assert_eq!(sought(), ([1, 3, 4].into(), vec![0, 1, 1]));
+    publish(&world, 1, [in_flow(5, 2)]);
+    await_ids(&world, 1, &[3, 4, 5]);
+    world.restart(1);
+    assert_eq!(sought(), ([3, 4, 5].into(), vec![0, 0, 1]));
+}
