@@ -57,7 +57,7 @@ enum Command {
     /// Publish a request, and print its reply
     #[command(visible_alias = "req")]
     Request(commands::request::Arguments),
-    /// Print the topics, subscriptions, agents and tenants as YAML, without secrets
+    /// Print the topics, subscriptions, links, agents and tenants as YAML, without secrets
     Export(commands::export::Arguments),
     /// Make the cluster match a file such as `export` writes
     Apply(commands::apply::Arguments),
@@ -78,6 +78,8 @@ enum Command {
     Trace(commands::trace::Arguments),
     /// Create, list, show, update and delete A2A agents
     Agent(commands::agent::Arguments),
+    /// Create, list, show, update, promote and delete links that mirror other clusters' topics here
+    Link(commands::link::Arguments),
     /// Show the cluster, and drain or remove a node
     Cluster(commands::cluster::Arguments),
     /// Create, list, show, update and delete tenants, with their quotas
@@ -125,6 +127,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Replay(arguments) => commands::replay::run(arguments),
         Command::Trace(arguments) => commands::trace::run(arguments),
         Command::Agent(arguments) => commands::agent::run(arguments),
+        Command::Link(arguments) => commands::link::run(arguments),
         Command::Cluster(arguments) => commands::cluster::run(arguments),
         Command::Tenant(arguments) => commands::tenant::run(arguments),
         Command::Token(arguments) => commands::token::run(arguments),

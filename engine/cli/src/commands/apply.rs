@@ -105,7 +105,11 @@ fn describe(step: &Step) -> String {
     let title = match step.action {
         Action::Create => format!("+ {}", step.title()),
         Action::Update => format!("~ {}", step.title()),
-        Action::Resend => format!("= {}: its sink's secrets cannot be compared, and are sent again", step.title()),
+        Action::Resend => format!(
+            "= {}: its {} cannot be compared, and are sent again",
+            step.title(),
+            if step.kind == "link" { "credentials" } else { "sink's secrets" }
+        ),
         Action::Delete => format!("- {}", step.title()),
     };
     let line = |(name, Difference { from, to }): (&String, &Difference)| {

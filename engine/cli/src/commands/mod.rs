@@ -14,6 +14,7 @@ pub mod doctor;
 pub mod export;
 pub mod find;
 pub mod get;
+pub mod link;
 pub mod log;
 pub mod man;
 mod manifest;

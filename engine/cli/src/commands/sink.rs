@@ -89,8 +89,11 @@ pub fn describe(sink: &Value) -> Vec<(&'static str, String)> {
         (_, Some("token_revoked"), _) => {
             format!(": token {} was revoked; take it over with `subscription update --sink URL`", cell(&sink["owner"]))
         }
+        (_, Some("secrets_missing"), _) => {
+            ": a link brought it without its secrets; give it again with `subscription update --sink URL`".to_owned()
+        }
         (_, Some(_), _) => ": it answered 410; resume it with `subscription update --sink URL`".to_owned(),
-        (Some("held"), ..) => ": until `weirline restore --resume`".to_owned(),
+        (Some("held"), ..) => ": until `weirline restore --resume`, or on a mirror `weirline link promote`".to_owned(),
         (_, _, Some(time)) => format!(": it asked for no request until {time}"),
         (Some("paused"), ..) => ": events wait, and it is probed until it answers".to_owned(),
         _ => String::new(),

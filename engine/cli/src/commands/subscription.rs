@@ -328,6 +328,7 @@ fn describe(view: &Value) -> String {
         ("Filter errors", cell(&view["filter_errors"])),
         ("Last filter error", cell(&view["last_filter_error"])),
     ];
-    let settings = output::properties(rows.into_iter().chain(sink::describe(&view["sink"])));
+    let link = view.get("link").map(|link| ("Moved by link", cell(link)));
+    let settings = output::properties(rows.into_iter().chain(link).chain(sink::describe(&view["sink"])));
     format!("{settings}\n\n{}\n\n{}", describe_consumers(view), describe_cursors(&view["cursors"]))
 }

@@ -8,7 +8,7 @@ use crate::connection::Connection;
 use crate::output::{self, cell, items};
 use crate::values;
 
-const ACTIONS: [&str; 4] = ["publish", "consume", "subscribe", "manage"];
+const ACTIONS: [&str; 5] = ["publish", "consume", "subscribe", "manage", "mirror"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,7 +54,7 @@ struct Tenant {
 #[derive(clap::Args)]
 struct Request {
     /// What it may do, such as 'orders*=publish' or 'orders/billing*=consume,subscribe'; the actions are publish,
-    /// consume, subscribe and manage
+    /// consume, subscribe, manage and mirror
     #[arg(long, value_name = "TOPICS[/SUBSCRIPTIONS]=ACTIONS")]
     #[arg(value_parser = parse_grant, required_unless_present = "monitor")]
     grant: Vec<Value>,
@@ -79,7 +79,7 @@ struct Request {
 }
 
 fn parse_grant(text: &str) -> Result<Value, &'static str> {
-    let rule = "give a topic pattern and some of publish, consume, subscribe and manage, such as \
+    let rule = "give a topic pattern and some of publish, consume, subscribe, manage and mirror, such as \
                 'orders*=publish,consume' or, for some subscriptions alone, 'orders/billing*=consume'";
     let (names, actions) = text.split_once('=').ok_or(rule)?;
     let (topics, subscriptions) =

@@ -218,7 +218,7 @@ fn describe_list(topics: &Value) -> String {
 }
 
 fn describe(topic: &Value) -> String {
-    let settings = output::properties([
+    let settings = [
         ("Name", cell(&topic["name"])),
         ("Partitions", cell(&topic["partitions"])),
         ("Replicas", cell(&topic["replicas"])),
@@ -232,7 +232,9 @@ fn describe(topic: &Value) -> String {
         ("Schemas for", cell(&topic["schemas"].as_object().into_iter().flat_map(|it| it.keys().cloned()).collect())),
         ("Key hash", cell(&topic["key_hash"])),
         ("Order", format!("for each {}", cell(&topic["order"]))),
-    ]);
+    ];
+    let link = topic.get("link").map(|link| ("Mirror of link", cell(link)));
+    let settings = output::properties(settings.into_iter().chain(link));
     let columns = ["partition", "leader", "replicas", "start_offset", "end_offset"];
     let states = &topic["partition_states"];
     let table = if states[0]["archived_bytes"].is_null() {

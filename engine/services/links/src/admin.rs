@@ -244,8 +244,8 @@ fn checked_config(
     Ok(LinkConfig { remote, topics, owner: context.token(), by_operator: context.is_operator() })
 }
 
-/// The origins. A host's name is judged again by each address that is dialled.
-fn checked_servers(text: &str, allow_private: bool) -> Result<Vec<String>, Problem> {
+/// The origins that a link's `server` stands for. A host's name is judged again by each address that is dialled.
+pub fn checked_servers(text: &str, allow_private: bool) -> Result<Vec<String>, Problem> {
     let invalid = |cause: &dyn std::fmt::Display| {
         Problem::invalid(format!("server must be the URL of a node, such as https://east.example.com:7400: {cause}"))
     };

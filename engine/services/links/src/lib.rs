@@ -17,7 +17,7 @@ use std::rc::Rc;
 use weirline_broker::{Broker, Context, Problem};
 pub use weirline_control::links::Remote;
 
-pub use self::admin::Admin;
+pub use self::admin::{Admin, checked_servers};
 pub use self::api::{LinkRequest, LinkState, LinkView, MirrorView};
 pub use self::channel::{ANSWER_BYTES, Channel, Dialer, Endpoint, REQUEST_BYTES, Receiver, Sender};
 pub use self::protocol::read_any;

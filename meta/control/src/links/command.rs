@@ -125,7 +125,8 @@ fn put(state: &mut State, tenant: TenantId, name: String, config: LinkConfig) ->
         if let Phase::Promoted { .. } = link.phase {
             return Err(LinkRefusal::Promoted.into());
         }
-        (link.config, link.phase, link.turn, link.may_adopt) = (config, Phase::Following, turn, true);
+        link.may_adopt |= link.phase != Phase::Following || link.config.remote.servers != config.remote.servers;
+        (link.config, link.phase, link.turn) = (config, Phase::Following, turn);
         return Ok(Outcome::Link { turn, created: false });
     }
     if state.links.all().filter(|link| link.tenant == tenant).count() >= LINKS_PER_TENANT {

@@ -17,7 +17,7 @@ pub(crate) use self::command::apply;
 pub use self::command::{LinkCommand, LinkRefusal};
 pub use self::guard::check_own;
 pub(crate) use self::guard::{check, note_outcome};
-pub use self::steps::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings};
+pub use self::steps::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings, may_follow};
 use crate::delivery::{Role, Subscription};
 use crate::{Refusal, Restore, State, TokenId};
 
@@ -84,7 +84,8 @@ pub struct Link {
     pub turn: u64,
     /// A time at which it had all of the source's events. It is noted seldom.
     pub synced_ms: Option<u64>,
-    /// It has just been given, and so goes on with a source of another history if that has all the mirrors' events.
+    /// It is new, has a new server, or was given again after it diverged. So it goes on with a source of another
+    /// history, if that has all the mirrors' events.
     pub may_adopt: bool,
     /// A restore brought it, and has not been resumed.
     pub held: bool,

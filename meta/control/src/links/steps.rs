@@ -5,7 +5,7 @@ use weirline_record::{NodeId, Offset, PartitionId, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
 use super::{History, Link, LinkRefusal, Mirror};
-use crate::delivery::{self, Config, ConfigChange, Role, SHARED, SubscriberKey};
+use crate::delivery::{self, Config, ConfigChange, Role, SHARED, SubscriberKey, Subscription};
 use crate::state::Surroundings;
 use crate::{Outcome, Refusal, State, TopicChange, TopicSettings, cursor_groups, quotas, schedules, schemas, topics};
 
@@ -90,6 +90,13 @@ pub fn followed_settings(own: &TopicSettings, source: &TopicSettings) -> TopicSe
     }
     let compact = source.compact && !was_tiered;
     TopicSettings { compact, was_compact: own.was_compact || compact, ..settings }
+}
+
+/// Whether a subscription of a mirror follows the source's of its name. One that was made here does if nobody has used
+/// it, as when one file is applied at both clusters.
+pub fn may_follow(subscription: &Subscription) -> bool {
+    let mut assignments = subscription.subscribers.values().flat_map(|subscriber| &subscriber.assignments);
+    subscription.role != Role::Own || assignments.all(|assignment| assignment.tenure.epoch.0 == 0)
 }
 
 pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcome, Refusal> {
@@ -201,9 +208,8 @@ fn follow_subscription(state: &mut State, link: &Link, topic: TopicId, copy: Sub
     if link.config.owner.is_some_and(|owner| state.tenants.token(owner).is_none()) {
         return Err(Refusal::Outdated);
     }
-    // The source has another of this name now.
-    let is_outdated = |role| matches!(role, Role::Followed(id) if id != source);
-    if let Some(id) = state.delivery.named(topic, &name).filter(|it| is_outdated(it.role)).map(|it| it.id) {
+    let gives_way = |found: &&Subscription| found.role != Role::Followed(source) && may_follow(found);
+    if let Some(id) = state.delivery.named(topic, &name).filter(gives_way).map(|it| it.id) {
         deliver(state, delivery::Command::DeleteSubscription(id))?;
     }
     let subscription = put_subscription(state, topic, name, config.into(), Role::Followed(source))?;

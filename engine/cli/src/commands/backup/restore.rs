@@ -109,6 +109,7 @@ fn describe(hold: &Value, lead: &str) -> String {
     });
     let sections = [
         ("sinks", "Sinks", output::table_of(["tenant", "topic", "subscription", "url"], &hold["sinks"])),
+        ("links", "Links", output::table_of(["tenant", "name", "server"], &hold["links"])),
         ("retention", "Retention", output::table(["tenant", "topic", "age", "size"], retention)),
         ("tokens", "Tokens", output::table_of(["tenant", "id", "name", "expires_at"], &hold["tokens"])),
     ];

@@ -13,7 +13,7 @@ use yaml_rust2::Yaml;
 
 use super::live::Cluster;
 use super::schema::{Kinds, unknown};
-use super::{Contents, Manifest, Settings, Tenant, Topic, sink, yaml};
+use super::{Contents, Manifest, Settings, Tenant, Topic, link, sink, yaml};
 use crate::{output, values};
 
 const VERSION: u64 = 1;
@@ -27,11 +27,11 @@ pub fn read(text: &str, cluster: &Cluster) -> anyhow::Result<Manifest> {
         output::cell(&version) == VERSION.to_string(),
         "the file has version {version}, and this weirline reads version {VERSION}"
     );
-    only(&file, &["version", "topics", "subscriptions", "agents", "tenants"])?;
+    only(&file, &["version", "topics", "subscriptions", "links", "agents", "tenants"])?;
     let mut manifest = Manifest { own: contents(&mut file, kinds)?, tenants: None };
     let Some(tenants) = file.remove("tenants") else { return Ok(manifest) };
     let mut tenants = named("tenant", tenants, |_, mut tenant| {
-        only(&tenant, &["quotas", "topics", "subscriptions", "agents"])?;
+        only(&tenant, &["quotas", "topics", "subscriptions", "links", "agents"])?;
         let quotas = mapping(tenant.remove("quotas").unwrap_or_default()).and_then(|given| kinds.quotas.checked(given));
         Ok(Tenant { quotas: quotas.context("quotas")?, contents: contents(&mut tenant, kinds)? })
     })?;
@@ -97,7 +97,8 @@ fn contents(members: &mut Settings, kinds: &Kinds) -> anyhow::Result<Contents> {
         values::name_or_pattern(pattern).map_err(|rule| anyhow!("topics: {rule}"))?;
         Ok(settings)
     })?;
-    Ok(Contents { subscriptions, topics, agents })
+    let links = named("link", members.remove("links").unwrap_or_default(), |_, given| link::checked(given))?;
+    Ok(Contents { subscriptions, topics, agents, links })
 }
 
 fn check_schema(schema: &Value) -> anyhow::Result<()> {
@@ -137,7 +138,7 @@ fn card(name: &str, mut given: Settings) -> anyhow::Result<Settings> {
 pub fn write(manifest: &Manifest, cluster: &Cluster, as_json: bool) -> anyhow::Result<String> {
     let mut file = vec![("version", Yaml::Integer(VERSION as i64))];
     file.extend(written_contents(&manifest.own, cluster));
-    if manifest.own.topics.is_empty() {
+    if file.iter().all(|(key, _)| *key != "topics") {
         file.insert(1, ("topics", yaml::mapping([])));
     }
     if let Some(tenants) = &manifest.tenants {
@@ -155,7 +156,21 @@ pub fn write(manifest: &Manifest, cluster: &Cluster, as_json: bool) -> anyhow::R
 }
 
 fn written_contents(contents: &Contents, cluster: &Cluster) -> Vec<(&'static str, Yaml)> {
-    let topics = contents.topics.iter().map(|(name, topic)| (name.as_str(), written_topic(name, topic, cluster)));
+    let (mirrors, topics): (Vec<_>, Vec<_>) = contents.topics.iter().partition(|(_, it)| link::is_linked(&it.settings));
+    for (name, _) in mirrors.iter().filter(|(_, it)| !it.subscriptions.values().all(link::is_linked)) {
+        output::note(&format!(
+            "note: topic {name} is a mirror, so it is left out, with the subscriptions that were made here"
+        ));
+    }
+    let topics = topics.into_iter().map(|(name, topic)| (name.as_str(), written_topic(name, topic, cluster)));
+    let links = contents.links.iter().filter(|(_, view)| !link::has_state(view, "promoted")).map(|(name, view)| {
+        if view.get("has_token") == Some(&Value::Bool(true)) {
+            output::note(&format!(
+                "note: the token of link {name} is left out; a new link needs `token: ${{VARIABLE}}`"
+            ));
+        }
+        (name.as_str(), yaml::from_json(&link::exported(view).into()))
+    });
     let agents = contents.agents.iter().map(|(name, card)| {
         let (defaults, mut card) = (completed_card(name, Settings::new()).unwrap_or_default(), card.clone());
         card.retain(|field, value| defaults.get(field) != Some(value));
@@ -164,6 +179,7 @@ fn written_contents(contents: &Contents, cluster: &Cluster) -> Vec<(&'static str
     let kinds = [
         ("topics", yaml::mapping(topics)),
         ("subscriptions", written_subscriptions(MANY_TOPICS, &contents.subscriptions, cluster)),
+        ("links", yaml::mapping(links)),
         ("agents", yaml::mapping(agents)),
     ];
     kinds.into_iter().filter(|(_, all)| all.as_hash().is_some_and(|all| !all.is_empty())).collect()
@@ -174,8 +190,8 @@ fn written_topic(topic: &str, Topic { settings: view, subscriptions, schemas }: 
     // The default of the first may differ elsewhere, and cannot be undone. That of the second follows the cluster's size.
     settings.remove("partitions");
     settings.retain(|name, value| name != "replicas" || *value != cluster.nodes || cluster.has_room_for_default());
-    let subscriptions =
-        (!subscriptions.is_empty()).then(|| ("subscriptions", written_subscriptions(topic, subscriptions, cluster)));
+    let subscriptions = (!subscriptions.values().all(link::is_linked))
+        .then(|| ("subscriptions", written_subscriptions(topic, subscriptions, cluster)));
     let settings = view.get_key_value("partitions").into_iter().chain(&settings);
     let schemas = (!schemas.is_empty()).then(|| ("schemas", yaml::from_json(&schemas.clone().into())));
     yaml::mapping(
@@ -184,7 +200,7 @@ fn written_topic(topic: &str, Topic { settings: view, subscriptions, schemas }: 
 }
 
 fn written_subscriptions(topic: &str, subscriptions: &BTreeMap<String, Settings>, cluster: &Cluster) -> Yaml {
-    let subscriptions = subscriptions.iter().map(|(name, view)| {
+    let subscriptions = subscriptions.iter().filter(|(_, view)| !link::is_linked(view)).map(|(name, view)| {
         let mut settings = cluster.kinds.subscription.chosen(view);
         if let Some(view) = settings.get_mut("sink") {
             if sink::has_secrets(view) {

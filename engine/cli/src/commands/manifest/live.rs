@@ -93,6 +93,11 @@ impl Cluster {
             contents.topics.insert(name, Topic { settings, subscriptions, schemas });
         }
         contents.subscriptions = listed(admin, &subscription::collection(MANY_TOPICS), "subscriptions")?;
+        contents.links = match listed(admin, "/v1/links", "links") {
+            // The server is from before links.
+            Err(error) if status_of(&error) == Some(404) => BTreeMap::new(),
+            listed => listed?,
+        };
         Ok(contents)
     }
 }

@@ -1,9 +1,10 @@
-//! The file that `export` writes and `apply` reads: topics, subscriptions, agents and tenants, by name.
+//! The file that `export` writes and `apply` reads: topics, subscriptions, links, agents and tenants, by name.
 //!
 //! A [`Manifest`] is read from a [`file`] or from the [`live`] cluster, and a [`plan`] is the difference. Which settings
 //! there are, and their defaults, the server's own description says, so a new setting needs nothing here.
 
 pub mod file;
+mod link;
 pub mod live;
 pub mod plan;
 pub mod schema;
@@ -38,6 +39,7 @@ pub struct Contents {
     pub agents: BTreeMap<String, Settings>,
     /// Those over many topics.
     pub subscriptions: BTreeMap<String, Settings>,
+    pub links: BTreeMap<String, Settings>,
 }
 
 #[derive(Default)]
@@ -50,6 +52,6 @@ pub struct Topic {
 
 impl Contents {
     fn is_empty(&self) -> bool {
-        self.topics.is_empty() && self.agents.is_empty() && self.subscriptions.is_empty()
+        self.topics.is_empty() && self.agents.is_empty() && self.subscriptions.is_empty() && self.links.is_empty()
     }
 }

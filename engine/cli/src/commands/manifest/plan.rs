@@ -10,7 +10,7 @@ use weirline_broker::delivery::MANY_TOPICS;
 
 use super::live::Cluster;
 use super::schema::Kind;
-use super::{Contents, Manifest, Settings, Topic, sink};
+use super::{Contents, Manifest, Settings, Topic, link, sink};
 use crate::commands::{agent, schema, subscription, tenant, topic};
 use crate::output::cell;
 
@@ -19,7 +19,7 @@ use crate::output::cell;
 pub enum Action {
     Create,
     Update,
-    /// Only a sink's secrets are sent, which cannot be compared.
+    /// Only a sink's secrets or a link's token are sent, which cannot be compared.
     Resend,
     Delete,
 }
@@ -170,6 +170,7 @@ impl Plan {
             self.topic(tenant, name, live.topics.get(name), topic, cluster)?;
         }
         self.subscriptions((tenant, MANY_TOPICS), Some(&live.subscriptions), &wanted.subscriptions, cluster)?;
+        self.links(tenant, &live.links, &wanted.links)?;
         for (name, card) in &wanted.agents {
             let existing = live.agents.get(name);
             let mut step = Step::new(action_for(existing), "agent", tenant, name, agent::path(name));
@@ -188,9 +189,54 @@ impl Plan {
         let is_wanted = |name: &str| {
             [Some(name), name.strip_suffix(".replies")].into_iter().flatten().any(|it| wanted.topics.contains_key(it))
         };
-        for name in live.topics.keys().filter(|name| !is_wanted(name) && !of_agents.contains(*name)) {
+        let own = live.topics.iter().filter(|(_, topic)| !link::is_linked(&topic.settings)).map(|(name, _)| name);
+        for name in own.filter(|name| !is_wanted(name) && !of_agents.contains(*name)) {
             self.deletions.push(Step::new(Action::Delete, "topic", tenant, name, topic::path(name)));
         }
+        Ok(())
+    }
+
+    /// One that was promoted is left as it is, so that the file of a standby still applies after a failover.
+    fn links(
+        &mut self,
+        tenant: Option<&str>,
+        live: &BTreeMap<String, Settings>,
+        wanted: &BTreeMap<String, Settings>,
+    ) -> anyhow::Result<()> {
+        let step_for = |action, name: &str| Step::new(action, "link", tenant, name, crate::commands::link::path(name));
+        let is_spent = |name: &String| live.get(name).is_some_and(|view| link::has_state(view, "promoted"));
+        for (name, settings) in wanted.iter().filter(|(name, _)| !is_spent(name)) {
+            let view = live.get(name);
+            let mut step = step_for(action_for(view), name);
+            let (old, new) = (Value::from(view.cloned().unwrap_or_default()), Value::from(settings.clone()));
+            link::SHOWN.into_iter().filter(|&it| old[it] != new[it]).for_each(|it| step.set(it, &old[it], &new[it]));
+            // Its text would fill the screen.
+            for side in step.settings.get_mut("ca").into_iter().flat_map(|it| [&mut it.from, &mut it.to]) {
+                *side = side.as_str().map(|text| format!("{} bytes of PEM", text.len())).into();
+            }
+            let moves = step.settings.contains_key("server") || step.settings.contains_key("tenant");
+            match settings.get("token") {
+                None => ensure!(
+                    !moves || old["has_token"] != true,
+                    "{}: its token is not sent to another server or tenant; give token again, or `token: null`",
+                    step.title()
+                ),
+                Some(token) => {
+                    step.body["token"] = token.clone();
+                    if token.is_string() != (old["has_token"] == true) {
+                        let difference = Difference { from: old["has_token"].clone(), to: token.is_string().into() };
+                        step.settings.insert("has_token".into(), difference);
+                    }
+                    // Giving a link again would also end its stop, which only a person should do.
+                    if step.settings.is_empty() && token.is_string() && old["state"] != "diverged" {
+                        step.action = Action::Resend;
+                    }
+                }
+            }
+            self.add(step);
+        }
+        let unlisted = live.keys().filter(|name| !wanted.contains_key(*name) && !is_spent(name));
+        self.deletions.extend(unlisted.map(|name| step_for(Action::Delete, name)));
         Ok(())
     }
 
@@ -221,6 +267,10 @@ impl Plan {
         wanted: &Topic,
         cluster: &Cluster,
     ) -> anyhow::Result<()> {
+        // Its settings follow the source's, so one file can serve both clusters.
+        if let Some(mirror) = live.filter(|it| link::is_linked(&it.settings)) {
+            return self.subscriptions((tenant, topic), Some(&mirror.subscriptions), &wanted.subscriptions, cluster);
+        }
         let (view, mut settings) = (live.map(|it| &it.settings), wanted.settings.clone());
         // Neither has a default that a topic could return to: the first only rises, and the second may need more nodes.
         let kept = ["partitions"].into_iter().chain((!cluster.has_room_for_default()).then_some("replicas"));
@@ -252,7 +302,8 @@ impl Plan {
             let path = format!("{}/{name}", subscription::collection(topic));
             Step::new(action, "subscription", tenant, &format!("{topic}/{name}"), path)
         };
-        for (name, settings) in wanted {
+        let is_linked = |name: &String| live.and_then(|it| it.get(name)).is_some_and(link::is_linked);
+        for (name, settings) in wanted.iter().filter(|(name, _)| !is_linked(name)) {
             let view = live.and_then(|it| it.get(name));
             let mut step = step_for(action_for(view), name);
             let [old, new] = [view, Some(settings)].map(|it| it.and_then(|it| it.get("sink")).unwrap_or(&Value::Null));
@@ -261,7 +312,7 @@ impl Plan {
             self.add(step);
         }
         let unlisted = live.into_iter().flat_map(BTreeMap::keys);
-        let unlisted = unlisted.filter(|name| !wanted.contains_key(*name));
+        let unlisted = unlisted.filter(|name| !wanted.contains_key(*name) && !is_linked(name));
         self.deletions.extend(unlisted.map(|name| step_for(Action::Delete, name)));
         Ok(())
     }

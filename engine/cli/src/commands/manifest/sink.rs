@@ -32,7 +32,7 @@ pub fn checked(sink: &mut Settings) -> anyhow::Result<()> {
     }
 }
 
-fn fill_in(secret: &mut Value) -> anyhow::Result<()> {
+pub fn fill_in(secret: &mut Value) -> anyhow::Result<()> {
     let (mut rest, mut filled) = (secret.as_str().context("it must be text; put it in quotes")?, String::new());
     while let Some((before, (name, after))) = rest.split_once("${").and_then(|(a, b)| Some((a, b.split_once('}')?))) {
         let value = std::env::var(name).ok().filter(|value| !value.is_empty());

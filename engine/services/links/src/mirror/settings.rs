@@ -9,7 +9,7 @@ use serde_json::json;
 use weirline_broker::service::{GroupId, check_name};
 use weirline_broker::{Problem, TopicRequest};
 use weirline_control::delivery::{Config, Role, Sink, Subscription};
-use weirline_control::links::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings};
+use weirline_control::links::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings, may_follow};
 use weirline_control::{DEFAULT_REPLICAS, Growth, Topic, TopicChange, placement};
 use weirline_record::{Offset, PartitionId, TopicId};
 
@@ -129,8 +129,9 @@ pub(super) async fn follow_subscriptions(round: &Round<'_>, topic: TopicId, outl
     }
     for (copy, _) in &outline.subscriptions {
         let name = &copy.name;
-        if control.state().delivery.named(topic, name).is_some_and(|found| found.role == Role::Own) {
-            result.problem = Some(format!("the subscription {name:?} was made here, and does not follow the source's"));
+        if control.state().delivery.named(topic, name).is_some_and(|found| !may_follow(found)) {
+            result.problem =
+                Some(format!("the subscription {name:?} is in use here, and does not follow the source's"));
             continue;
         }
         if copy.config.sink.as_ref().is_some_and(|sink| sink.lacks_secrets) {

@@ -82,12 +82,15 @@ impl Caller<'_> {
     }
 }
 
+/// An answer, and the batches that go with it.
+type Reply = (Answer, Vec<Bytes>);
+
 enum Event {
     Asked(Box<dyn Receiver>, Result<Bytes, String>),
     Answered(u64, Answer),
     /// A log has something to send, or has been quiet for a while.
     Woken(u64, Result<(Tail, bool), Answer>),
-    Read(u64, Result<(Tail, Option<(Answer, Vec<Bytes>)>), Answer>),
+    Read(u64, Result<(Tail, Option<Reply>), Answer>),
 }
 
 fn failed(problem: Problem) -> Answer {
