@@ -133,17 +133,14 @@ impl Tail {
         let (limit, first) = (self.limit(caller), chunk.batches.first().map(|stored| stored.offset));
         let start = first.map_or(chunk.start_offset, |first| first.min(chunk.start_offset)).max(from);
         let mut events = Events { from, start, next: start, batches: Vec::new(), after: Vec::new() };
-        let mut parts = Vec::new();
-        for stored in chunk.batches.iter().filter(|stored| stored.batch.count() > 0) {
+        let (mut parts, mut reach) = (Vec::new(), chunk.next_offset.min(limit));
+        for stored in chunk.batches.iter().take_while(|stored| stored.offset < limit) {
             events.next = stored.offset.max(from);
-            if stored.offset >= limit {
-                break;
-            }
             // It names records that the mirror may never have had. A later one does not.
             let is_outdated = needed_by_checkpoint(&stored.batch).is_some_and(|needed| needed < chunk.start_offset);
             if is_internal && stored.batch.producer().is_scheduler() && !is_outdated {
                 if stored.offset >= self.cleared.0 {
-                    self.uncleared = Some(chunk.end_offset);
+                    (self.uncleared, reach) = (Some(chunk.end_offset), stored.offset);
                     break;
                 }
                 events.after.clone_from(&self.cleared.1);
@@ -157,6 +154,7 @@ impl Tail {
             events.next = events.next + batch.count().into();
             parts.push(batch.into_bytes());
         }
+        events.next = events.next.max(reach);
         self.position = events.next;
         if events.next == from {
             if self.uncleared.is_none() {
