@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use bytes::Bytes;
@@ -16,6 +16,9 @@ use weirline_io::RealStore;
 
 use crate::admin::{Admin, status_of};
 use crate::{output, values};
+
+const ROOM_LIMIT: Duration = Duration::from_secs(120);
+const ROOM_PAUSE: Duration = Duration::from_secs(5);
 
 pub fn finish<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(work)
@@ -48,7 +51,7 @@ pub struct Api(pub Admin);
 
 impl Cluster for Api {
     async fn call(&self, call: Call) -> Result<Bytes, Error> {
-        let is_export = matches!(call, Call::Export { .. });
+        let (is_export, is_import) = (matches!(call, Call::Export { .. }), matches!(call, Call::Import(_)));
         let (path, body) = match call {
             Call::Snapshot(id) => (format!("/v1/backup?backup={id}"), None),
             Call::Export { group: GroupId { topic, partition }, offsets, rewrites } => {
@@ -64,7 +67,14 @@ impl Cluster for Api {
             Call::Finish(snapshot) => ("/v1/restore/finish".into(), Some(snapshot)),
             Call::FinishTopic { snapshot, topic } => (format!("/v1/restore/finish?topic_id={topic}"), Some(snapshot)),
         };
-        self.0.transfer(&path, body.as_deref()).map(Bytes::from).map_err(|error| match status_of(&error) {
+        let (mut answer, began) = (self.0.transfer(&path, body.as_deref()), Instant::now());
+        // A topic may be larger than the disks, and leaves them for the archive as it arrives.
+        while is_import && answer.as_ref().is_err_and(|it| status_of(it) == Some(507)) && began.elapsed() < ROOM_LIMIT {
+            output::note("a disk is full; waiting for room");
+            tokio::time::sleep(ROOM_PAUSE).await;
+            answer = self.0.transfer(&path, body.as_deref());
+        }
+        answer.map(Bytes::from).map_err(|error| match status_of(&error) {
             Some(404 | 412) if is_export => Error::Gone(format!("{error:#}")),
             _ => Error::Failed(format!("{error:#}")),
         })
