@@ -46,5 +46,5 @@ pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirec
 pub use weirline_delivery as delivery;
 pub use weirline_partition::{Appended, Chunk, Dedup, KeyEvent, kafka_sequence};
 #[cfg(feature = "planted-faults")]
-pub use weirline_partition::{planted_in_compaction, planted_in_tiering};
+pub use weirline_partition::{planted_in_compaction, planted_in_growth, planted_in_tiering};
 pub use weirline_runtime::{BodySize, Budget, Job, Reservation};

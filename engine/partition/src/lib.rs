@@ -58,6 +58,8 @@ pub use self::dedup::Dedup;
 use self::dedup::{WindowLimits, Windows};
 pub use self::follower::Follower;
 pub use self::growth::other_home;
+#[cfg(feature = "planted-faults")]
+pub use self::growth::planted as planted_in_growth;
 pub use self::host::Host;
 pub use self::intake::Intake;
 pub use self::inventory::inventory;

@@ -1,5 +1,7 @@
 //! Members, topics and placement, through commands alone.
 
+mod growth;
+
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
@@ -247,6 +249,21 @@ fn topic_made_during_a_drain_has_every_replica_and_an_active_leader() {
     }
     assert_eq!(placement::for_new_topic(&state, 1, 3), [[3, 1, 2].map(NodeId)]);
     assert_eq!(placement::for_new_topic(&state, 1, 1), [[NodeId(3)]]);
+}
+
+#[test]
+fn node_that_is_short_of_space_gets_a_replica_only_where_no_other_could() {
+    let mut state = cluster(4);
+    for (node, bytes) in [(1, 1000), (2, 100), (3, 900), (4, 800)] {
+        apply(&mut state, Command::SetFreeSpace { node: NodeId(node), bytes });
+    }
+    create(&mut state, "three", 6, 3);
+    assert_eq!((balance(&mut state), loads(&state)[&2]), (0, (0, 0)));
+    create(&mut state, "four", 2, 4);
+    assert_eq!(loads(&state)[&2].1, 2);
+    apply(&mut state, Command::SetFreeSpace { node: NodeId(2), bytes: 300 });
+    balance(&mut state);
+    assert!(loads(&state).values().all(|&(_, held)| (6..=7).contains(&held)), "{:?}", loads(&state));
 }
 
 #[test]

@@ -16,6 +16,11 @@ pub struct Numbered {
     number: u64,
 }
 
+/// One that has no special meaning.
+fn ordinary_id(hash: u64) -> ProducerId {
+    ProducerId(if ProducerId(hash).is_scheduler() { hash >> 1 } else { hash.max(1) })
+}
+
 impl Numbered {
     pub fn new(producer: &str, sequence: u64) -> Result<Numbered, Problem> {
         if !(1..=NAME_BYTES).contains(&producer.len()) {
@@ -24,16 +29,12 @@ impl Numbered {
         if sequence > HIGHEST_REQUEST_NUMBER {
             return Err(Problem::invalid(format!("sequence must be at most {HIGHEST_REQUEST_NUMBER}")));
         }
-        let hashed = ProducerId(KeyHash::of(producer).0.max(1));
-        Ok(Numbered {
-            producer: if hashed.is_scheduler() { ProducerId(hashed.0 >> 1) } else { hashed },
-            number: sequence,
-        })
+        Ok(Numbered { producer: ordinary_id(KeyHash::of(producer).0), number: sequence })
     }
 
     /// Each routing has its own, since a partition may get a batch of one request under each.
     pub(super) fn producer_under(self, routing: u32) -> ProducerId {
-        ProducerId((self.producer.0 ^ u64::from(routing).wrapping_mul(GOLDEN_RATIO)).max(1))
+        ordinary_id(self.producer.0 ^ u64::from(routing).wrapping_mul(GOLDEN_RATIO))
     }
 
     pub(super) fn keyless_partition(self, partitions: u32) -> PartitionId {

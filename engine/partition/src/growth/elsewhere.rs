@@ -112,6 +112,10 @@ impl Questions {
 
     /// `keys` are those of the batch's events.
     pub(crate) fn add(&mut self, batch: &Batch, keys: &[Key]) {
+        #[cfg(feature = "planted-faults")]
+        if super::planted::FORGET_EARLIER_PARTITIONS.get() {
+            return;
+        }
         for routing in self.earlier.iter().filter(|_| !batch.is_kafka()) {
             for (event, &key) in batch.iter().zip(keys) {
                 if let Some(home) = routing.home_of(event).filter(|&home| home != self.own) {

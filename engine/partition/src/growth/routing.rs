@@ -79,6 +79,10 @@ pub(crate) fn check(
             misrouted(topic, &format!("one of its events belongs to partition {home}, not {partition}"))
         }
     };
+    #[cfg(feature = "planted-faults")]
+    if super::planted::TAKE_MISROUTED_BATCHES.get() {
+        return Ok(());
+    }
     // A leader that was deposed before the mark does not know what its successors have stored.
     if replica.group.end_offset() < last_end(topic, partition) {
         return Err(core.leaders.not_leader(replica.id));

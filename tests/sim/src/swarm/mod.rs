@@ -4,6 +4,7 @@ mod backup;
 mod compaction;
 mod consumers;
 mod faults;
+mod growth;
 mod observer;
 mod operator;
 mod plan;
@@ -146,7 +147,7 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
     let mut clients = Vec::new();
     for topic in 0..stage.plan.topics.len() {
         cluster.spawn(producers::send_requests(stage.clone(), topic));
-        clients.push(cluster.spawn(sdk::produce(stage.clone(), topic)));
+        clients.push(cluster.spawn(sdk::produce(stage.clone(), sdk::Destination::Planned(topic))));
     }
     for (subscriber, audience) in stage.audiences.iter().enumerate() {
         for _ in 0..audience.habits.consumers {
@@ -157,6 +158,9 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
         cluster.spawn(sinks::change_moods(stage.clone(), sink));
     }
     cluster.spawn(operator::meddle(stage.clone()));
+    if stage.plan.grows {
+        clients.push(cluster.spawn(growth::play(stage.clone())));
+    }
     if stage.plan.wildcards {
         clients.push(cluster.spawn(wildcards::play(stage.clone())));
     }

@@ -104,6 +104,8 @@ pub struct Plan {
     pub replays: bool,
     /// A subscription over topics of its own, with replays of ranges.
     pub wildcards: bool,
+    /// A topic of its own, which is given more partitions.
+    pub grows: bool,
     /// The longest that a client rests between two requests.
     pub pace: Duration,
     pub largest_event_bytes: usize,
@@ -193,6 +195,7 @@ impl Plan {
             seeks: one_in(random, 3),
             replays: random.bool(),
             wildcards: false,
+            grows: false,
             pace: Duration::from_millis(pick(random, &[100, 250, 250, 500, 1_500])),
             largest_event_bytes: pick(random, &[64, 64, 2_000, 12_000]),
             segment_bytes: pick(random, &[32, 64, 128, 1024]) << 10,
@@ -218,6 +221,7 @@ impl Plan {
             plan.restore_cores = (0..pick(random, &[1, 1, 3])).map(|_| random.u16(1..=2)).collect();
         }
         plan.wildcards = one_in(random, 4) && !plan.is_beyond_repair();
+        plan.grows = one_in(random, 4) && !plan.is_beyond_repair();
         plan
     }
 
@@ -234,6 +238,7 @@ impl Plan {
             victim: 1,
             wildcards: false,
             compaction: None,
+            grows: false,
             restore_cores: Vec::new(),
             ..self.clone()
         }

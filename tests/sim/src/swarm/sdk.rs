@@ -17,9 +17,10 @@ use weirline_broker::{Action, Broker, Context};
 use weirline_client::producer_machine::{Due, LinkId, Machine, Receipt, Tick};
 use weirline_client::{Error, ProducerOptions, PublishError};
 use weirline_quic::translate;
-use weirline_record::{Address, Batch, Compression, NodeId, ProducerId};
+use weirline_record::{Address, Batch, Compression, Event, NodeId, ProducerId};
 use weirline_wire::{ClientFrame, Failure, Header, Outbox, Placement, Route, Window};
 
+use super::growth;
 use super::plan::{one_in, pick};
 use super::producers::{KEYS, begin};
 use super::stage::{Draft, Stage, topic_name};
@@ -35,9 +36,27 @@ const DAY_MS: u64 = 86_400_000;
 
 type Answer = (u64, Result<Placement, Failure>);
 
+/// A topic, and where what becomes of its events is recorded.
+#[derive(Clone)]
+pub(super) enum Destination {
+    Planned(usize),
+    Growing(Rc<growth::Model>),
+}
+
+impl Destination {
+    fn name(&self) -> String {
+        match self {
+            Destination::Planned(topic) => topic_name(*topic),
+            Destination::Growing(_) => growth::TOPIC.into(),
+        }
+    }
+}
+
 struct Producer {
     stage: Rc<Stage>,
-    topic: usize,
+    topic: Destination,
+    /// Its name in the model of a growing topic.
+    sender: u64,
     machine: RefCell<Machine>,
     /// Stands for the start of virtual time. Only differences matter.
     origin: Instant,
@@ -48,12 +67,12 @@ struct Producer {
 }
 
 /// Runs one producer after another until the storm is over. It ends once all their events have a result.
-pub(super) async fn produce(stage: Rc<Stage>, topic: usize) {
+pub(super) async fn produce(stage: Rc<Stage>, topic: Destination) {
     let (random, mut producers) = (&mut stage.cluster.random(), Vec::new());
     while stage.is_stormy() {
-        if let Ok(route) = look_up(&stage, random, topic, &[]).await {
+        if let Ok(route) = look_up(&stage, random, &topic, &[]).await {
             let (started, producer) = futures_channel::oneshot::channel();
-            let (own_stage, mut own) = (stage.clone(), random.fork());
+            let (own_stage, topic, mut own) = (stage.clone(), topic.clone(), random.fork());
             producers.push(stage.cluster.spawn(async move {
                 let producer = Producer::new(own_stage, topic, &route, &mut own, own_waker().await);
                 let _ = started.send(producer.clone());
@@ -79,13 +98,14 @@ async fn own_waker() -> Waker {
 }
 
 /// Asks one node after another, those in `avoid` last.
-async fn look_up(stage: &Rc<Stage>, random: &mut Rng, topic: usize, avoid: &[NodeId]) -> Result<Route, Error> {
+async fn look_up(stage: &Rc<Stage>, random: &mut Rng, topic: &Destination, avoid: &[NodeId]) -> Result<Route, Error> {
     let mut nodes = stage.cluster.nodes();
     random.shuffle(&mut nodes);
     nodes.sort_by_key(|node| avoid.contains(&node.id()));
     for node in nodes {
+        let name = topic.name();
         let asked = stage.cluster.spawn_on(node.id().0, 0, async move |broker, context| {
-            let route = broker.publisher().route(&context, &topic_name(topic), Action::Publish).await;
+            let route = broker.publisher().route(&context, &name, Action::Publish).await;
             route.map(translate::route).map_err(|problem| Error::Server(translate::failure(problem)))
         });
         let answer = select(asked, pin!(stage.cluster.sleep(HEAD_START).map(|()| None))).await.factor_first().0;
@@ -97,7 +117,7 @@ async fn look_up(stage: &Rc<Stage>, random: &mut Rng, topic: usize, avoid: &[Nod
 }
 
 impl Producer {
-    fn new(stage: Rc<Stage>, topic: usize, route: &Route, random: &mut Rng, ticker: Waker) -> Rc<Producer> {
+    fn new(stage: Rc<Stage>, topic: Destination, route: &Route, random: &mut Rng, ticker: Waker) -> Rc<Producer> {
         let options = ProducerOptions {
             batch_bytes: pick(random, &[1, 400, 16 << 10]),
             linger: Duration::from_millis(pick(random, &[0, 5])),
@@ -109,9 +129,18 @@ impl Producer {
         let (ids, now) = (Box::new(move || ids.u64(..)), origin + stage.now());
         // It stands still, and is sometimes a day off, which may cost refusals and nothing else.
         let wall_ms = FIRST_WALL_MS + stage.now().as_millis() as u64 + pick(random, &[0, 1, 1, 1, 2]) * DAY_MS - DAY_MS;
-        let machine = Machine::new(&topic_name(topic), route, options, ids, Box::new(move || wall_ms), ticker, now);
+        let machine = Machine::new(&topic.name(), route, options, ids, Box::new(move || wall_ms), ticker, now);
         let machine = RefCell::new(machine);
-        Rc::new(Producer { stage, topic, machine, origin, latest: RefCell::default(), arrived: RefCell::default() })
+        let sender = if let Destination::Growing(model) = &topic { model.step() } else { 0 };
+        Rc::new(Producer {
+            stage,
+            topic,
+            sender,
+            machine,
+            origin,
+            latest: RefCell::default(),
+            arrived: RefCell::default(),
+        })
     }
 
     fn now(&self) -> Instant {
@@ -131,23 +160,37 @@ impl Producer {
 
     /// Offers a new event, unless the buffer is full.
     fn send(self: &Rc<Self>, random: &mut Rng) {
-        let (stage, mut machine) = (&self.stage, self.machine.borrow_mut());
-        let key = random.bool().then(|| format!("key-{}", random.u32(..KEYS)));
-        let draft = Draft { topic: self.topic, key, follows: None, valid: !one_in(random, 40) };
-        let (number, event) = stage.new_event(random, draft);
-        if machine.closed().is_some() || !machine.has_room(event.bytes().len()) {
-            return;
-        }
-        let receipt = loop {
-            if let Ok(receipt) = machine.offer(event.view(), || self.now()) {
-                break receipt;
+        let stage = &self.stage;
+        match &self.topic {
+            &Destination::Planned(topic) => {
+                let key = random.bool().then(|| format!("key-{}", random.u32(..KEYS)));
+                let draft = Draft { topic, key, follows: None, valid: !one_in(random, 40) };
+                let (number, event) = stage.new_event(random, draft);
+                let Some(receipt) = self.offer(&event) else { return };
+                let (producer, record) = (self.clone(), begin(stage, [number].into_iter()));
+                stage.cluster.spawn(async move { producer.record(topic, number, record, receipt).await });
             }
-        };
-        let (producer, record) = (self.clone(), begin(stage, [number].into_iter()));
-        stage.cluster.spawn(async move { producer.record(number, record, receipt).await });
+            Destination::Growing(model) => {
+                let (number, event) = model.new_event(random, self.sender);
+                let Some(receipt) = self.offer(&event) else { return };
+                stage.cluster.spawn(model.clone().follow(stage.clone(), number, receipt));
+            }
+        }
     }
 
-    async fn record(&self, event: usize, record: usize, receipt: Receipt) {
+    fn offer(&self, event: &Event) -> Option<Receipt> {
+        let mut machine = self.machine.borrow_mut();
+        if machine.closed().is_some() || !machine.has_room(event.bytes().len()) {
+            return None;
+        }
+        loop {
+            if let Ok(receipt) = machine.offer(event.view(), || self.now()) {
+                return Some(receipt);
+            }
+        }
+    }
+
+    async fn record(&self, topic: usize, event: usize, record: usize, receipt: Receipt) {
         let (result, stage) = (receipt.await, &self.stage);
         let mut history = stage.history.borrow_mut();
         history.publishes[record].outcome = match result {
@@ -157,7 +200,7 @@ impl Producer {
                 if let Some(other) = self.latest.borrow_mut().insert(partition, event) {
                     history.events[event.max(other)].follows = Some(event.min(other));
                 }
-                Outcome::Done(stage.now(), Place { topic: self.topic, partition, offset: position.offset.0 })
+                Outcome::Done(stage.now(), Place { topic, partition, offset: position.offset.0 })
             }
             Err(error) => {
                 tracing::debug!("the SDK gave up event {event}: {error}");
@@ -192,8 +235,8 @@ impl Producer {
                 });
             }
             if let Some(suspects) = suspects {
-                let (stage, topic, mut own) = (self.stage.clone(), self.topic, random.fork());
-                lookup = Some(cluster.spawn(async move { look_up(&stage, &mut own, topic, &suspects).await }));
+                let (stage, topic, mut own) = (self.stage.clone(), self.topic.clone(), random.fork());
+                lookup = Some(cluster.spawn(async move { look_up(&stage, &mut own, &topic, &suspects).await }));
             } else {
                 self.wait(again_at).await;
             }

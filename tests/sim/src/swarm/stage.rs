@@ -9,6 +9,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::{Either, select};
 use weirline_archive::sim::SimStore;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use weirline_broker::{Broker, Context};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;
@@ -61,6 +63,10 @@ pub(super) struct Stage {
 
 pub(super) fn topic_name(topic: usize) -> String {
     format!("topic-{topic}")
+}
+
+pub(super) fn request<T: DeserializeOwned>(fields: Value) -> T {
+    serde_json::from_str(&fields.to_string()).expect("the request is well formed")
 }
 
 pub(super) fn found(event: EventRef<'_>) -> Found {

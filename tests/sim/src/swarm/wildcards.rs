@@ -8,15 +8,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use weirline_broker::delivery::{Deliveries, MANY_TOPICS, ReplayState, Settlement};
 use weirline_broker::{Problem, Topology};
 use weirline_record::{EventBuilder, Limits};
 
 use super::plan::{one_in, pick};
 use super::recovery::{ask, demand};
-use super::stage::{Phase, Stage};
+use super::stage::{Phase, Stage, request};
 
 const NAME: &str = "everything";
 const SUBSCRIBER: &str = "reader";
@@ -42,10 +41,6 @@ struct Record {
 }
 
 type Shared = Rc<RefCell<Record>>;
-
-fn request<T: DeserializeOwned>(fields: Value) -> T {
-    serde_json::from_str(&fields.to_string()).expect("the request is well formed")
-}
 
 /// Even ones keep a settled event only for a moment. Odd ones keep theirs, for replays.
 fn topic_name(number: usize) -> String {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use weirline_broker::delivery::{SettleStatus, Settlement};
-use weirline_cursors::planted::{BLAME_BYSTANDERS, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
+use weirline_cursors::planted::{BLAME_BYSTANDERS, READ_PAST_GROWTH, RETIRE_BEFORE_DEAD_LETTER, SKIP_EPOCH_CHECK};
 use weirline_sim::history::*;
 use weirline_sim::swarm::{Fault, Plan, Report, run};
 use weirline_sim::{Weather, World};
@@ -28,6 +28,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan.restore_cores.clear();
     plan.wildcards = false;
     plan.compaction = None;
+    plan.grows = false;
     let topic = &mut plan.topics[0];
     (topic.replicas, topic.retention_ms, topic.retention_bytes) = (nodes as u32, None, None);
     plan
@@ -59,6 +60,13 @@ fn acknowledging_before_the_sync_loses_an_event() {
 fn reusing_the_journal_before_the_segments_have_its_commits_loses_an_event() {
     let plans = |seed| plan(seed, 1, &[Fault::Crash]);
     is_caught(Breach::AcknowledgedEventLost, plans, |plan| with_switch(&FORGET_JOURNALED_COMMITS, || run(plan)));
+}
+
+#[test]
+fn reading_past_a_growth_breaks_a_key_s_order() {
+    let plans = |seed| Plan { grows: true, ..plan(seed, 1, &[]) };
+    let shows = |plan: &Plan| with_switch(&READ_PAST_GROWTH, || run(plan)).failures.concat().contains("overtook");
+    passes(&(0..SEEDS).map(plans).find(shows).expect("no seed shows the bug"));
 }
 
 /// What the checker finds when an ack is held up on the wire until another node has its cursor and delivers again.

@@ -338,3 +338,54 @@ fn check_receipts(seed: u64, receipts: &[Receipt], log: &[u32]) {
         }
     }
 }
+
+/// A key that has this partition of two.
+fn key_in(partition: u32) -> String {
+    (0..).map(|key: u32| key.to_string()).find(|key| partition_for_key(key, 2).0 == partition).unwrap()
+}
+
+/// Each batch's partition and ids.
+fn contents(sent: &[Sent]) -> Vec<(u32, Vec<u32>)> {
+    let ids = |block: Block| Vec::from_iter(block.open().unwrap().iter().map(|it| it.id().parse::<u32>().unwrap()));
+    sent.iter().map(|sent| (sent.partition.0, sent.batch.blocks().flat_map(ids).collect())).collect()
+}
+
+#[test]
+fn misrouted_events_go_to_their_new_partitions_in_order_and_keep_their_receipts() {
+    let mut rig = Rig::new(&route(&[1]), 1 << 20, Duration::ZERO);
+    let push = |rig: &mut Rig, id: u32| rig.push_event(&event(id, Some(&key_in(id % 2))));
+    let mut receipts = Vec::from_iter((0..3).map(|id| push(&mut rig, id)));
+    let first = rig.send();
+    receipts.push(push(&mut rig, 3));
+    rig.answer(&first[0], refusal(Code::Misrouted));
+    assert!(rig.machine.common.route_stale);
+    let flushed = rig.machine.flush(rig.now);
+    rig.machine.route_found(Ok(route(&[1, 1])), rig.now);
+    receipts.push(push(&mut rig, 5));
+    let mut again = rig.send();
+    again.sort_by_key(|sent| sent.partition);
+    assert_eq!(contents(&again), [(0, vec![0, 2]), (1, vec![1, 3, 5])]);
+    rig.answer(&again[0], Ok(10));
+    assert!(flushed.iter().any(|receipt| receipt.try_result().is_none()));
+    rig.answer(&again[1], Ok(0));
+    let positions = receipts.iter().map(|receipt| receipt.try_result().unwrap().unwrap());
+    let places = Vec::from_iter(positions.map(|position| (position.partition.0, position.offset.0)));
+    assert_eq!(places, [(0, 10), (1, 0), (0, 11), (1, 1), (1, 2)]);
+    assert!(flushed.iter().all(|receipt| receipt.try_result().is_some()));
+    assert_eq!((rig.machine.take_failure().is_none(), rig.machine.common.buffered_bytes), (true, 0));
+}
+
+#[test]
+fn a_batch_in_doubt_goes_to_its_old_partition_before_any_event_goes_to_a_new_one() {
+    let (mut rig, key) = (Rig::single(), key_in(1));
+    let doubted = rig.push_event(&event(0, Some(&key)));
+    let first = batches(&rig.send());
+    rig.lose_connection();
+    rig.machine.route_found(Ok(route(&[1, 1])), rig.now);
+    rig.push_event(&event(1, Some(&key)));
+    let again = rig.send();
+    assert_eq!((batches(&again), again[0].partition), (first, PartitionId(0)));
+    rig.answer(&again[0], Ok(7));
+    assert_eq!(doubted.try_result().unwrap().unwrap().offset, Offset(7));
+    assert_eq!(contents(&rig.send()), [(1, vec![1])]);
+}

@@ -21,7 +21,7 @@ fn a_topic_is_created_changed_shown_and_deleted() {
     let created = cli(&node, "topic create t --partitions 2 --retention 36h --required-attributes subject,time");
     assert_eq!(created.success(), "Created topic t with 2 partitions\n");
     assert!(cli(&node, "topic create t").success().contains("already exists"));
-    cli(&node, "topic create t --partitions 3").assert_fails(1, &["409", "partitions"]);
+    cli(&node, "topic create t --partitions 1").assert_fails(1, &["409", "partitions"]);
 
     cli(&node, "topic update t --retention-bytes 10GiB --on-full drop_oldest").success();
     assert_has_line(&cli(&node, "topic list").success(), "t 2 1 36h 10GiB");

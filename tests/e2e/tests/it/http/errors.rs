@@ -21,7 +21,6 @@ fn bad_request_is_refused_with_its_cause() {
         ("PUT /v1/topics/a%2Fb", "", invalid, "not a valid topic name"),
         ("PUT /v1/topics/%FF", "", invalid, "not a valid topic name"),
         ("PUT T/subscriptions/-a", "", invalid, "not a valid subscription name"),
-        ("PUT T", r#"{"partitions": 2}"#, (409, "conflict"), "partitions"),
         ("PUT S", r#"{"mode": "broadcast"}"#, (409, "conflict"), "mode"),
         ("PUT S2", r#"{"start": "soon"}"#, invalid, "RFC 3339"),
         ("PUT S2", r#"{"filters": [{"sql": "a ="}]}"#, (400, "invalid_filter"), "filters[0].sql, column 4"),

@@ -211,11 +211,11 @@ fn topic_made_through_one_node_is_usable_at_once_through_any_core() {
 }
 
 #[test]
-fn update_keeps_omitted_settings_and_refuses_other_partitions() {
+fn update_keeps_omitted_settings_and_refuses_fewer_partitions() {
     let world = world(1, json!({"partitions": 2, "retention_bytes": 1 << 30}));
     let updated = put_topic(&world, 1, json!({"retention_ms": null})).unwrap();
     assert_eq!((updated.partitions, updated.retention_ms, updated.retention_bytes), (2, None, Some(1 << 30)));
-    assert_eq!(put_topic(&world, 1, json!({"partitions": 3})).unwrap_err().code, Code::Conflict);
+    assert_eq!(put_topic(&world, 1, json!({"partitions": 1})).unwrap_err().code, Code::Conflict);
     assert!(put_topic(&world, 1, json!({"partitions": 4097})).unwrap_err().detail.contains("limits.partitions"));
     assert_eq!(put_topic(&world, 1, json!({"replicas": 2})).unwrap_err().code, Code::Invalid);
 }

@@ -118,3 +118,22 @@ fn group_changes_its_protocol_only_while_empty_and_keeps_its_commits() {
     assert_eq!(run(&world, client.join(join(""))).unwrap_err(), GroupError::OtherKind(Kind::Consumer));
     assert_eq!(run(&world, client.commits()), Ok(vec![(place("t", 0), at(3))]));
 }
+
+#[test]
+fn added_partitions_are_assigned_and_read_from_their_first_event_by_a_group_that_was_there() {
+    let world = world(9, 3);
+    let (client, newcomer) = (Client::new(&world, "g"), Client::new(&world, "later"));
+    let before = send(&world, &client, beat("a", JOINING));
+    crate::engine::calls::put_topic(&world, 1, serde_json::json!({"partitions": PARTITIONS + 2})).unwrap();
+    world.run_for(SESSION / 10);
+    assert_eq!(send(&world, &client, owning("a", &before)).1.len(), ALL + 2);
+    send(&world, &newcomer, beat("a", JOINING));
+    world.node(client.coordinator.get().unwrap().node.0).crash();
+    let start = |client: &Client, partition| {
+        let fetched = client.ask(async move |groups, context, group| {
+            groups.offsets.fetch(&context, group, None, &[place("t", partition)]).await?.remove(0)
+        });
+        run(&world, fetched).unwrap().map(|committed| committed.offset)
+    };
+    assert_eq!([start(&client, 0), start(&client, PARTITIONS), start(&newcomer, PARTITIONS)], [None, Some(0), None]);
+}
