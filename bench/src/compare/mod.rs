@@ -8,6 +8,7 @@ mod ceilings;
 mod clients;
 mod cluster;
 mod compaction;
+mod growth;
 mod http;
 mod iggy;
 mod kafka;

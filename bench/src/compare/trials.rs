@@ -7,7 +7,7 @@ use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
-    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, http, iggy, kafka, nats, plan, tiering,
+    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, nats, plan, tiering,
     weirline, wildcards,
 };
 
@@ -124,6 +124,11 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("consume-default-mtu", "Consume, default MTU", |rig, _| weirline::consume(&rig.at_default_mtu(), EVENT_BYTES)),
     ours("few-topics", "One subscription over 20 topics", |rig, _| wildcards::consume(rig, 20)),
     ours("many-topics", "The same backlog in 200 topics", |rig, _| wildcards::consume(rig, 200)),
+    ours("unchecked", "JSON events, no schema", |rig, _| growth::check(rig, 0)),
+    ours("checked", "The same, with a schema", |rig, _| growth::check(rig, 1)),
+    ours("many-schemas", "The same, among 100 schemas", |rig, _| growth::check(rig, 100)),
+    ours("small-growth", "From 4 partitions to 8, in use", |rig, _| growth::grow(rig, 4)),
+    ours("large-growth", "From 40 partitions to 80, in use", |rig, _| growth::grow(rig, 40)),
     ours("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)).once(),
     Trial { subject: Subject::Nats, ..ours("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)).once() },
     ours("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),

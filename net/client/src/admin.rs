@@ -1,5 +1,6 @@
 //! Making and deleting topics and subscriptions, over HTTP. Each call may be repeated, so it tries every node in turn.
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -23,6 +24,17 @@ fn checked<'a>(kind: &str, name: &'a str) -> Result<&'a str, Error> {
 
 pub(crate) fn topic_path(topic: &str) -> Result<String, Error> {
     Ok(format!("/v1/topics/{}", checked("topic", topic)?))
+}
+
+pub(crate) fn schema_path(topic: &str, event_type: &str) -> Result<String, Error> {
+    // A proxy would take dots alone, even escaped, for a step along the path.
+    if event_type.bytes().all(|byte| byte == b'.') {
+        return Err(Error::Server(Failure::new(
+            Code::InvalidRequest,
+            format!("{event_type:.200?} can have no schema"),
+        )));
+    }
+    Ok(format!("{}/schemas/{}", topic_path(topic)?, utf8_percent_encode(event_type, NON_ALPHANUMERIC)))
 }
 
 /// A pattern in place of the topic names a subscription over many.

@@ -126,6 +126,23 @@ impl Client {
         admin::delete(&self.cluster, &admin::subscription_path(topic, name)?).await
     }
 
+    /// Holds the data of a topic's events of one type to a JSON Schema. Without `force`, a version that would refuse what
+    /// the present one takes is a conflict. Gives the stored schema, with its `version`.
+    pub async fn set_schema(
+        &self,
+        topic: &str,
+        event_type: &str,
+        schema: &impl Serialize,
+        force: bool,
+    ) -> Result<Value, Error> {
+        admin::put(&self.cluster, &format!("{}?force={force}", admin::schema_path(topic, event_type)?), schema).await
+    }
+
+    /// Deletes a type's schema, if it is there.
+    pub async fn delete_schema(&self, topic: &str, event_type: &str) -> Result<(), Error> {
+        admin::delete(&self.cluster, &admin::schema_path(topic, event_type)?).await
+    }
+
     /// Publishes one event and waits until it is durable. Calls for one topic share a [`Producer`] and its batches.
     pub async fn publish(&self, topic: &str, event: &cloudevents::Event) -> Result<Position, PublishError> {
         self.publish_raw(topic, cause::encode(event, &Limits::FORMAT).map_err(PublishError::Rejected)?.view()).await

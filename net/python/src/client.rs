@@ -103,6 +103,20 @@ impl Client {
         }))
     }
 
+    fn set_schema(&self, topic: String, event_type: String, schema: String, force: bool) -> PyResult<Operation> {
+        let ((runtime, this), schema) = (self.parts()?, json(schema)?);
+        Ok(Operation::new(runtime, async move {
+            Ok(this.client.set_schema(&topic, &event_type, &schema, force).await.map_err(error::general)?.to_string())
+        }))
+    }
+
+    fn delete_schema(&self, topic: String, event_type: String) -> PyResult<Operation> {
+        let (runtime, this) = self.parts()?;
+        Ok(Operation::new(runtime, async move {
+            this.client.delete_schema(&topic, &event_type).await.map_err(error::general)
+        }))
+    }
+
     fn delete_topic(&self, topic: String) -> PyResult<Operation> {
         let (runtime, this) = self.parts()?;
         Ok(Operation::new(runtime, async move { this.client.delete_topic(&topic).await.map_err(error::general) }))

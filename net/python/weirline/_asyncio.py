@@ -145,6 +145,20 @@ class AsyncClient(_Opening[_native.Client]):
         """
         return dict(json.loads(await self._call(lambda it: it.create_subscription(topic, name, json.dumps(settings)))))
 
+    async def set_schema(
+        self, topic: str, event_type: str, schema: Mapping[str, Any] | bool, *, force: bool = False
+    ) -> dict[str, Any]:
+        """Holds the data of one type of event to a JSON Schema. Gives it as stored, with its `version`.
+
+        Without `force`, a version that would refuse what the present one takes is a conflict.
+        """
+        stored = await self._call(lambda it: it.set_schema(topic, event_type, json.dumps(schema), force))
+        return dict(json.loads(stored))
+
+    async def delete_schema(self, topic: str, event_type: str) -> None:
+        """Deletes a type's schema, if it is there."""
+        await self._call(lambda it: it.delete_schema(topic, event_type))
+
     async def delete_topic(self, topic: str) -> None:
         """Deletes a topic with its events and subscriptions, if it is there."""
         await self._call(lambda it: it.delete_topic(topic))

@@ -131,6 +131,19 @@ class Client:
         """
         return dict(json.loads(self._open().create_subscription(topic, name, json.dumps(settings)).wait()))
 
+    def set_schema(
+        self, topic: str, event_type: str, schema: Mapping[str, Any] | bool, *, force: bool = False
+    ) -> dict[str, Any]:
+        """Holds the data of one type of event to a JSON Schema. Gives it as stored, with its `version`.
+
+        Without `force`, a version that would refuse what the present one takes is a conflict.
+        """
+        return dict(json.loads(self._open().set_schema(topic, event_type, json.dumps(schema), force).wait()))
+
+    def delete_schema(self, topic: str, event_type: str) -> None:
+        """Deletes a type's schema, if it is there."""
+        self._open().delete_schema(topic, event_type).wait()
+
     def delete_topic(self, topic: str) -> None:
         """Deletes a topic with its events and subscriptions, if it is there."""
         self._open().delete_topic(topic).wait()

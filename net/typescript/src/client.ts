@@ -1,6 +1,6 @@
 // The entry point: a handle on one cluster, from which producers, consumers and workers are made.
 
-import { Cluster, isPattern, pathOf } from "./cluster.js";
+import { Cluster, isPattern, pathOf, schemaPathOf } from "./cluster.js";
 import type { ClientOptions, Problem } from "./connection.js";
 import { Consumer, type ConsumerOptions } from "./consumer.js";
 import { checkOptions, NoReply, OutcomeUnknown, Rejected, WeirlineError, within } from "./errors.js";
@@ -110,6 +110,26 @@ export class Client {
   ): Promise<Record<string, unknown>> {
     const body = JSON.stringify(isPattern(topic) ? { ...settings, topics: topic } : settings);
     return this.#open().expect({ method: "PUT", path: pathOf(topic, name), body });
+  }
+
+  /**
+   * Holds the data of one type of event to a JSON Schema. Gives it as stored, with its `version`.
+   * Without `force`, a version that would refuse what the present one takes is a conflict.
+   */
+  async setSchema(
+    topic: string,
+    type: string,
+    schema: object | boolean,
+    options: { force?: boolean } = {},
+  ): Promise<Record<string, unknown>> {
+    checkOptions("a schema", options, ["force"]);
+    const path = `${schemaPathOf(topic, type)}?force=${String(options.force === true)}`;
+    return this.#open().expect({ method: "PUT", path, body: JSON.stringify(schema) });
+  }
+
+  /** Deletes a type's schema, if it is there. */
+  async deleteSchema(topic: string, type: string): Promise<void> {
+    await this.#delete(schemaPathOf(topic, type));
   }
 
   /** Deletes a topic with its events and subscriptions, if it is there. */

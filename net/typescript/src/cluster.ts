@@ -56,6 +56,14 @@ export function pathOf(topic: string, ...subscription: [string] | []): string {
   return [isOverMany ? "/v1" : `/v1/topics/${topic}`, ...subscription].join("/subscriptions/");
 }
 
+/** A URL takes dots alone, even escaped, for a step along its path. */
+export function schemaPathOf(topic: string, type: unknown): string {
+  if (typeof type !== "string" || /^\.*$/.test(type)) {
+    throw new WeirlineError(`${JSON.stringify(String(type).slice(0, 200))} can have no schema`, "invalid_request");
+  }
+  return `${pathOf(topic)}/schemas/${encodeURIComponent(type)}`;
+}
+
 /** Off loopback a node has TLS, and a token must not go out in plain text to learn that. */
 function baseUrl(server: string, hasTls: boolean): string {
   const full = server.includes("://") ? server : `https://${server}`;

@@ -211,6 +211,15 @@ class Relay(Test):
         self.assertIn("150 rows cannot be published", self.once(status=1).stderr)
         self.assertEqual([event["type"] for event in self.stored()], ["last"])
 
+    def test_row_that_breaks_a_schema_is_named_with_the_path_and_the_rule(self):
+        self.broker.call("PUT", f"/v1/topics/{self.topic}/schemas/t", {"properties": {"total": {"minimum": 0}}})
+        self.database.query(
+            f"{OUTBOX} INSERT INTO outbox (type, data) "
+            "SELECT 't', jsonb_build_object('total', n) FROM unnest('{1,-1,2}'::int[]) n"
+        )
+        self.assertRegex(self.once(status=1).stderr, "the row with id .*/total.*minimum")
+        self.assertEqual(sorted(event["data"]["total"] for event in self.stored()), [1, 2])
+
     def test_row_whose_id_was_used_before_is_stored_and_a_true_repeat_is_not(self):
         table = "CREATE TABLE outbox (id serial, type text DEFAULT 't', partition_key text DEFAULT 'k', data jsonb);"
         rows = "INSERT INTO outbox (data) SELECT to_jsonb(n) FROM unnest('{%s}'::int[]) n"

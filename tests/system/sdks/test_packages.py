@@ -109,6 +109,18 @@ class PythonPackage(Test):
         self.python(topic, source).wait()
         self.assertEqual(self.cluster.subscription(topic)["lag"], 200)
 
+    def test_schema_holds_until_it_is_deleted(self):
+        source = """
+            client = weirline.Client()
+            client.set_schema(topic, EVENT["type"], True)
+            say(client.set_schema(topic, EVENT["type"], False, force=True)["version"])
+            try: client.publish(topic, EVENT)
+            except weirline.Error as error: say(error.code)
+            client.delete_schema(topic, EVENT["type"])
+            say(client.publish(topic, EVENT).offset)
+        """
+        self.assertEqual(self.python(self.topic(), source).finish(), [2, "invalid_event", 0])
+
     def test_publish_goes_on_when_its_topic_is_made_again(self):
         source = """
             client = weirline.Client()

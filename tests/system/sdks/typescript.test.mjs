@@ -97,6 +97,20 @@ test("send waits while the buffer is full", async (context) => {
   await assert.rejects(producer.send(event("late")), { code: "closed" });
 });
 
+test("a schema holds until it is deleted, and its type leads to no other route", async () => {
+  const [client, name] = [new Client(), `${topic}.checked`];
+  await client.createTopic(name, { partitions: 1 });
+  const { type } = event(0);
+  await client.setSchema(name, type, true);
+  await assert.rejects(client.setSchema(name, type, false), { code: "conflict" });
+  assert.equal((await client.setSchema(name, type, false, { force: true })).version, 2);
+  await assert.rejects(client.publish(name, event(0)), { code: "invalid_event" });
+  await assert.rejects(client.deleteSchema(name, ".."), { code: "invalid_request" });
+  await client.deleteSchema(name, type);
+  assert.equal((await client.publish(name, event(1))).offset, 0);
+  await client.deleteTopic(name);
+});
+
 test("it takes the events of the package cloudevents, and loads with require", async () => {
   const { CloudEvent } = require("cloudevents");
   const client = new (require("weirline").Client)();

@@ -84,10 +84,11 @@ impl Schemas {
     ) -> Result<(SchemaView, bool), Problem> {
         self.access.check_unprotected(context, topic)?;
         let topic = self.topic(context, topic, Action::Manage).await?;
-        if !(1..=TYPE_BYTES).contains(&event_type.len()) || event_type.contains(char::is_control) {
-            return Err(Problem::invalid(format!(
-                "the type must have 1 to {TYPE_BYTES} bytes, and no control character"
-            )));
+        // No URL could name a type of dots alone.
+        let is_dots = event_type.bytes().all(|byte| byte == b'.');
+        if is_dots || event_type.len() > TYPE_BYTES || event_type.contains(char::is_control) {
+            let rule = "more than dots, and no control character";
+            return Err(Problem::invalid(format!("the type must have at most {TYPE_BYTES} bytes, {rule}")));
         }
         if text.len() > SCHEMA_BYTES {
             return Err(Problem::new(Code::TooLarge, format!("a schema can have {SCHEMA_BYTES} bytes at most")));

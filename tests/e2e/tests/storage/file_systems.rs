@@ -38,6 +38,19 @@ on_both!(
     disk_that_another_program_fills_does_the_same_also_after_a_restart
 );
 
+#[test]
+#[ignore = "needs root"]
+fn new_replicas_keep_off_a_device_that_is_short_of_space_and_are_found_again() {
+    let mounts = [Mount::new("ext4"), Mount::new("ext4")];
+    mounts[1].fill(20 << 20);
+    let mut node = Node::builder().data_dirs(&[&mounts[0].data_dir(), &mounts[1].data_dir()]).start();
+    node.put(TOPIC, json!({"partitions": 4})).expect(201);
+    node.publish("t", &Vec::from_iter((0..40).map(|id| sized(id, 10))));
+    assert_eq!(files(&mounts[1].data_dir(), "manifest-a").len(), 0);
+    node.restart();
+    assert_eq!((0..4).map(|partition| stored(&node, "t", partition).len()).sum::<usize>(), 40);
+}
+
 /// What the node has confirmed: the id at each partition and offset, and the ids whose ack was `ok`.
 #[derive(Default)]
 struct Confirmed {
