@@ -7,8 +7,8 @@ use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
-    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, nats, plan, tiering,
-    weirline, wildcards,
+    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, nats, plan,
+    tiering, weirline, wildcards,
 };
 
 const SINGLE_PRODUCERS: u32 = 64;

@@ -49,3 +49,12 @@ pub fn event(id: impl ToString, key: &str) -> serde_json::Value {
         "partitionkey": key, "data": { "of": id },
     })
 }
+
+/// The harness blocks, so the runtime has a worker thread that keeps the SDK's own tasks running.
+pub fn with_client(url: String, test: impl AsyncFnOnce(weirline_client::Client)) {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let options =
+        weirline_client::ClientOptions { connect_timeout: DEADLINE, ..weirline_client::ClientOptions::new(url) };
+    let test = async { test(weirline_client::Client::connect(options).await.unwrap()).await };
+    runtime.block_on(async { tokio::time::timeout(DEADLINE * 2, test).await.expect("the test should end") });
+}

@@ -117,6 +117,8 @@ impl Checker {
     ) -> Result<(), Problem> {
         let Some(schema) = topic.schemas.get(event_type) else { return Ok(()) };
         let data = match data {
+            // It deletes its key.
+            Data::Absent if topic.settings.compact => return Ok(()),
             Data::Absent => &b"null"[..],
             data => data.bytes(),
         };

@@ -5,17 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
-use weirline_client::{Client, ClientOptions, Compression, ConsumerOptions, Delivery, ProducerOptions, WorkerOptions};
-use weirline_e2e::{DEADLINE, Finished, Http, Node, event, wait_for, wait_until};
+use weirline_client::{Compression, ConsumerOptions, Delivery, ProducerOptions, WorkerOptions};
+use weirline_e2e::{DEADLINE, Finished, Http, Node, event, wait_for, wait_until, with_client};
 use weirline_record::{Data, EventBuilder, Limits};
-
-/// The harness blocks, so the runtime has a worker thread that keeps the SDK's own tasks running.
-fn with_client(url: String, test: impl AsyncFnOnce(Client)) {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-    let options = ClientOptions { connect_timeout: DEADLINE, ..ClientOptions::new(url) };
-    let test = async { test(Client::connect(options).await.unwrap()).await };
-    runtime.block_on(async { tokio::time::timeout(DEADLINE * 2, test).await.expect("the test should end") });
-}
 
 /// A topic, a partition, an offset and an id.
 type Stored = (String, u64, u64, String);

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{Either, select};
-use weirline_archive::sim::SimStore;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use weirline_archive::sim::SimStore;
 use weirline_broker::{Broker, Context};
 use weirline_record::{Address, CoreId, Data, Event, EventBuilder, EventRef, Limits};
 use xxhash_rust::xxh3::xxh3_64;

@@ -63,6 +63,15 @@ fn narrower_schema_needs_force_and_a_deleted_one_holds_no_more() {
     assert_eq!(stored_ids(&world, 1), ["before", "after"]);
 }
 
+#[test]
+fn event_without_data_is_null_unless_it_deletes_a_key() {
+    let world = start(1);
+    let bare = || EventBuilder::new("a", "/test", "order").attribute("partitionkey", "k").build(&Limits::default());
+    assert_eq!(publish(&world, 1, vec![bare().unwrap()]).unwrap_err().problem.code, Code::InvalidEvent);
+    put_topic(&world, 1, json!({"compact": true})).unwrap();
+    publish(&world, 1, vec![bare().unwrap()]).unwrap();
+}
+
 /// Sends a producer's batches without waiting between them.
 fn send_all(world: &World, batches: Vec<(u64, Vec<Event>)>) -> Vec<Result<Offset, Code>> {
     world.call(1, 0, async |broker, context| {
