@@ -5,13 +5,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use weirline_broker::delivery::{Deliveries, ReplayState, ReplayView};
 use weirline_broker::{Code, Problem};
-use weirline_cursors::planted::RETAIN_FOR_NO_REPLAY;
+use weirline_cursors::planted::{READ_PAST_GROWTH, RETAIN_FOR_NO_REPLAY};
 use weirline_record::time::format_rfc3339;
 use weirline_record::{KafkaBatchBuilder, KafkaFields, Limits, PartitionId, ProducerId};
 use weirline_sim::{Task, World};
 
 use super::client::{Client, NACK, events, numbers, parse, ranges};
-use super::wildcards::{fill, keyed};
+use super::wildcards::{fill, keyed, make};
 
 fn begin(client: Client, request: Value) -> Task<Result<ReplayView, Problem>> {
     let (topic, name) = (client.topic, client.name);
@@ -156,6 +156,38 @@ fn replayed_events_keep_their_keys_order_and_become_dead_letters_beside_replayed
     world.restart(1);
     assert_eq!([(); 5].map(|()| client.consume()), [[2], [1], [0], [1], [2]]);
     assert_eq!((client.view().lag, client.view().dead_letters), (Some(0), 0));
+}
+
+/// Whether each of ten keys is replayed in its order, when the topic grew twice among their events.
+fn replay_keeps_order_across_growths(is_planted: bool) -> bool {
+    let world = World::builder(11).nodes(3).cores(2).start();
+    let client = Client::new(&world, json!({"partitions": 1}), json!({"ordered": true}));
+    for (partitions, ids) in [(1, 0..30), (2, 30..60), (5, 60..90)] {
+        make(client, "t", json!({"partitions": partitions}));
+        client.publish(ids.map(|id| keyed(id, &format!("key {}", id % 10))).collect());
+    }
+    let consume_all = || {
+        let mut all = Vec::new();
+        for _ in 0..100 {
+            all.extend(client.consume());
+            if all.len() == 90 {
+                return all;
+            }
+        }
+        panic!("only {all:?} came");
+    };
+    consume_all();
+    READ_PAST_GROWTH.set(is_planted);
+    start(client, json!({"from": "earliest"})).unwrap();
+    let replayed = consume_all();
+    READ_PAST_GROWTH.set(false);
+    (0..10).all(|key| replayed.iter().filter(|id| *id % 10 == key).is_sorted())
+}
+
+#[test]
+fn key_that_moved_to_an_added_partition_is_replayed_in_its_order() {
+    assert!(replay_keeps_order_across_growths(false));
+    assert!(!replay_keeps_order_across_growths(true));
 }
 
 /// What a replay delivers if nobody asks for it until its events are past their retention.
