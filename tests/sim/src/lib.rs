@@ -3,7 +3,8 @@
 pub mod archive;
 pub mod copier;
 pub mod history;
+pub mod mirror;
 pub mod swarm;
 pub mod world;
 
-pub use world::{Cluster, Exit, Node, Task, Traffic, Weather, World};
+pub use world::{Cluster, Conditions, Exit, Node, Task, Traffic, Weather, World};

@@ -18,7 +18,7 @@ use super::recovery::{ask, demand_within};
 use super::stage::{Phase, Stage};
 use crate::history::compaction::{Get, Log, Model, Write};
 
-const TOPIC: &str = "keyed";
+pub(super) const TOPIC: &str = "keyed";
 const OLDEST: &str = "oldest";
 const LATE: &str = "late";
 /// A backup that was killed holds compaction back for half a minute.

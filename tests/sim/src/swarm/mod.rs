@@ -5,6 +5,7 @@ mod compaction;
 mod consumers;
 mod faults;
 mod growth;
+mod link;
 mod observer;
 mod operator;
 mod plan;
@@ -32,7 +33,7 @@ pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
 pub use self::sinks::SinkPlan;
 use self::stage::{Phase, Stage};
 use crate::history::{Breach, History, Violation};
-use crate::world::{Scene, World};
+use crate::world::{Cluster, Scene, World};
 
 /// Far more than any run needs, whose every step has its own bound.
 const LONGEST_RUN: Duration = Duration::from_secs(1_000);
@@ -105,9 +106,11 @@ fn play_cluster(plan: &Plan, restore: Option<Restore>) -> (Report, History, Opti
         stage.history.replace(past);
         backup
     });
+    let other = plan.has_link().then(|| link::build(&world, plan));
+    let mirror = other.as_ref().map(World::cluster);
     let (director, inherited) = (stage.clone(), Vec::from_iter(sizes(&stage.history.borrow())));
     world.spawn(async move {
-        if let Err(failure) = direct(&director, backup).await {
+        if let Err(failure) = direct(&director, backup, mirror).await {
             director.fail(failure);
         }
         director.phase.set(Phase::Over);
@@ -131,7 +134,7 @@ fn play_cluster(plan: &Plan, restore: Option<Restore>) -> (Report, History, Opti
     (report, history, stage.backup.take())
 }
 
-async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String> {
+async fn direct(stage: &Rc<Stage>, backup: Option<Backup>, mirror: Option<Cluster>) -> Result<(), String> {
     let (cluster, random) = (&stage.cluster, &mut stage.cluster.random());
     let nemesis = Nemesis::start(stage);
     recovery::demand(stage, "the cluster forms", async || recovery::all_ready(stage, &nemesis)).await?;
@@ -167,6 +170,8 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
     if stage.plan.has_backup() {
         clients.push(cluster.spawn(backup::take(stage.clone())));
     }
+    let mirror = mirror.map(|cluster| link::Mirror { stage: stage.clone(), cluster });
+    clients.extend(mirror.clone().map(|mirror| cluster.spawn(mirror.play())));
     let keyed = stage.plan.compaction.clone().filter(|_| !stage.plan.is_beyond_repair());
     let keyed = keyed.map(|plan| cluster.spawn(compaction::play(stage.clone(), plan)));
     storm.await;
@@ -177,7 +182,10 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>) -> Result<(), String>
     }
     recovery::recover(stage, &nemesis, clients).await?;
     futures_util::future::OptionFuture::from(keyed).await;
-    Ok(())
+    match mirror {
+        Some(mirror) => mirror.conclude().await,
+        None => Ok(()),
+    }
 }
 
 async fn storm(stage: Rc<Stage>, nemesis: Rc<Nemesis>) {

@@ -123,6 +123,8 @@ pub struct Plan {
     pub peer_queue_bytes: usize,
     /// The cores of each node of a second cluster, into which a backup is restored. Empty for no backup.
     pub restore_cores: Vec<u16>,
+    /// The same for a cluster that mirrors this one over a link.
+    pub mirror_cores: Vec<u16>,
     /// The chance of each of the archive's faults in one operation, while the faults go on.
     pub store_faults: f64,
     /// A last change to every node's settings.
@@ -209,6 +211,7 @@ impl Plan {
             link_bytes_per_s: pick(random, &[32 << 10, 128 << 10, 1 << 20, 100 << 20, 100 << 20]),
             peer_queue_bytes: pick(random, &[8 << 10, 64 << 10, 32 << 20]),
             restore_cores: Vec::new(),
+            mirror_cores: Vec::new(),
             store_faults: 0.0,
             tune: |_| {},
         };
@@ -222,6 +225,7 @@ impl Plan {
         }
         plan.wildcards = one_in(random, 4) && !plan.is_beyond_repair();
         plan.grows = one_in(random, 4) && !plan.is_beyond_repair();
+        super::link::draw(&mut plan);
         plan
     }
 
@@ -240,6 +244,7 @@ impl Plan {
             compaction: None,
             grows: false,
             restore_cores: Vec::new(),
+            mirror_cores: Vec::new(),
             ..self.clone()
         }
     }
@@ -259,6 +264,10 @@ impl Plan {
 
     pub fn has_tiering(&self) -> bool {
         self.topics.iter().any(|topic| topic.local_retention_ms.is_some())
+    }
+
+    pub fn has_link(&self) -> bool {
+        !self.mirror_cores.is_empty() && !self.is_beyond_repair()
     }
 
     pub fn has_backup(&self) -> bool {

@@ -9,6 +9,7 @@ mod logging;
 mod network;
 mod node;
 mod runtime;
+mod wan;
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -31,6 +32,7 @@ use self::network::{PEER_PORT, QUIC_PORT, Wires, endpoint, parse_endpoint};
 pub use self::network::{Traffic, Weather};
 pub use self::node::{DATA_DIR, DISK_LATENCY, Exit, Node};
 pub use self::runtime::FIRST_WALL_MS;
+pub use self::wan::{Conditions, Wan};
 
 /// How much virtual time a [`World`] gives anything that it waits for.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -43,6 +45,7 @@ pub struct Builder {
     nodes: u32,
     peer_queue_bytes: usize,
     archive: Option<SimStore>,
+    beside: Option<Cluster>,
     tunes: Vec<Tune>,
 }
 
@@ -65,6 +68,12 @@ impl Builder {
         Builder { archive: Some(archive.clone()), ..self }
     }
 
+    /// Shares the clock and the [`Wan`] of another world, and takes no notice of its own seed. Either makes time pass for
+    /// both, and both end when one is dropped.
+    pub fn beside(self, other: &Cluster) -> Builder {
+        Builder { beside: Some(other.clone()), ..self }
+    }
+
     /// As `network.peer_queue_bytes`.
     pub fn peer_queue_bytes(self, peer_queue_bytes: usize) -> Builder {
         Builder { peer_queue_bytes, ..self }
@@ -78,11 +87,18 @@ impl Builder {
 
     /// A world whose nodes are all down.
     pub fn build(self) -> World {
-        let (logging, executor) = (logging::start(), Executor::new(self.seed));
+        let (logging, executor, wan) = match self.beside {
+            Some(other) => (None, other.0.executor.clone(), other.0.wan.clone()),
+            None => {
+                let executor = Executor::new(self.seed);
+                (logging::start(), executor.clone(), Wan::new(&executor, self.seed))
+            }
+        };
         let (wires, founders, tunes) = (Wires::new(&executor, self.peer_queue_bytes), self.nodes, self.tunes);
         let shared = Shared {
             executor,
             wires,
+            wan,
             outside: Rc::default(),
             nodes: RefCell::default(),
             archive: self.archive,
@@ -107,6 +123,7 @@ impl Builder {
 struct Shared {
     executor: Rc<Executor>,
     wires: Rc<Wires>,
+    wan: Rc<Wan>,
     outside: Rc<Domain>,
     nodes: RefCell<Vec<Rc<Node>>>,
     archive: Option<SimStore>,
@@ -142,6 +159,11 @@ impl Cluster {
     /// A new generator that follows from the seed.
     pub fn random(&self) -> fastrand::Rng {
         self.0.executor.fork_random()
+    }
+
+    /// The network between this cluster and those beside it.
+    pub fn wan(&self) -> &Wan {
+        &self.0.wan
     }
 
     /// A hash of every step taken and every frame sent so far.
@@ -188,7 +210,7 @@ impl Cluster {
         settings.storage.journal_bytes = 256 << 10;
         settings.raft.fit_to_queue(self.0.wires.queue_bytes);
         self.0.tunes.iter().for_each(|tune| tune(&mut settings));
-        let node = Node::new(&self.0.executor, &self.0.wires, settings);
+        let node = Node::new(&self.0.executor, &self.0.wires, &self.0.wan, settings);
         node.set_archive(self.0.archive.clone());
         self.0.nodes.borrow_mut().push(node.clone());
         node
@@ -270,7 +292,7 @@ pub struct World {
 
 impl World {
     pub fn builder(seed: u64) -> Builder {
-        Builder { seed, nodes: 1, peer_queue_bytes: 32 << 20, archive: None, tunes: Vec::new() }
+        Builder { seed, nodes: 1, peer_queue_bytes: 32 << 20, archive: None, beside: None, tunes: Vec::new() }
     }
 
     pub fn cluster(&self) -> Cluster {

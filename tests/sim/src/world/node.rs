@@ -18,6 +18,7 @@ use weirline_store::sim::{Operation, SimDisk};
 use super::executor::Executor;
 use super::network::{Mail, Port, Wires};
 use super::runtime::{Clock, CoreRuntime};
+use super::wan::Wan;
 
 /// The data directory of every node, each on its own disk.
 pub const DATA_DIR: &str = "/data";
@@ -36,7 +37,7 @@ pub enum Exit {
 
 pub(super) struct Core {
     pub(super) broker: Broker,
-    services: Services,
+    pub(super) services: Services,
     pub(super) runtime: Rc<CoreRuntime>,
 }
 
@@ -46,6 +47,7 @@ pub struct Node {
     me: Weak<Node>,
     executor: Rc<Executor>,
     wires: Rc<Wires>,
+    wan: Rc<Wan>,
     random: RefCell<fastrand::Rng>,
     clock: Rc<Clock>,
     settings: RefCell<Settings>,
@@ -62,13 +64,14 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn new(executor: &Rc<Executor>, wires: &Rc<Wires>, settings: Settings) -> Rc<Node> {
+    pub(super) fn new(executor: &Rc<Executor>, wires: &Rc<Wires>, wan: &Rc<Wan>, settings: Settings) -> Rc<Node> {
         let mut random = executor.fork_random();
         let node = Rc::new_cyclic(|me| Node {
             id: settings.node,
             me: me.clone(),
             executor: executor.clone(),
             wires: wires.clone(),
+            wan: wan.clone(),
             clock: Rc::new(Clock::new(executor.now(), Duration::from_millis(random.u64(..1_000_000)))),
             settings: RefCell::new(settings),
             disk: RefCell::new(SimDisk::new(0)),
@@ -189,7 +192,10 @@ impl Node {
                 }
             };
             runtime.spawn_in(Queue::Data, Box::pin(run));
-            self.cores.borrow_mut().push(Core { services: Services::start(&broker), broker, runtime });
+            let services = Services::start(&broker);
+            let follow = services.links.clone().follow(self.wan.clone(), std::future::pending::<()>());
+            runtime.spawn_in(Queue::Data, Box::pin(follow));
+            self.cores.borrow_mut().push(Core { services, broker, runtime });
         }
     }
 

@@ -6,6 +6,7 @@ mod engine;
 mod groups;
 mod growth;
 mod history;
+mod links;
 mod migration;
 mod overview;
 mod planted;

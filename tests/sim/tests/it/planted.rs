@@ -26,6 +26,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan.largest_event_bytes = 64;
     plan.topics.truncate(1);
     plan.restore_cores.clear();
+    plan.mirror_cores.clear();
     plan.wildcards = false;
     plan.compaction = None;
     plan.grows = false;
@@ -34,7 +35,7 @@ fn plan(seed: u64, nodes: usize, faults: &[Fault]) -> Plan {
     plan
 }
 
-fn with_switch<T>(switch: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> T) -> T {
+pub fn with_switch<T>(switch: &'static LocalKey<Cell<bool>>, work: impl FnOnce() -> T) -> T {
     switch.set(true);
     let result = work();
     switch.set(false);

@@ -59,6 +59,16 @@ fn seeds_with_a_growing_topic_store_each_event_once_and_keep_each_key_s_order() 
 }
 
 #[test]
+fn seeds_with_a_link_leave_the_mirror_as_its_source_is() {
+    // With a number in this variable, so many seeds are run.
+    let count = std::env::var("WEIRLINE_LINK_SEEDS").map_or(2, |count| count.parse().unwrap());
+    for plan in (4_000..).map(Plan::from_seed).filter(Plan::has_link).take(count) {
+        println!("seed {}", plan.seed);
+        passes(&plan);
+    }
+}
+
+#[test]
 fn fixed_seeds_have_every_fault_and_cluster_size() {
     let plans: Vec<Plan> = SEEDS.map(Plan::from_seed).collect();
     let faults: BTreeSet<Fault> = plans.iter().flat_map(|plan| plan.faults.clone()).collect();

@@ -1,0 +1,90 @@
+//! Subscriptions at a mirror: their cursors and dead letters, and their consumers after a promotion.
+
+use weirline_broker::delivery::Settlement;
+use weirline_cursors::planted::COPY_CURSOR_PAST_END;
+use weirline_sim::Conditions;
+
+use super::*;
+use crate::delivery::client::{NACK, events, numbers, ranges};
+use crate::planted::with_switch;
+
+#[test]
+fn consumers_go_on_where_they_were_with_their_dead_letters() {
+    let (east, west) = sites();
+    let client = Client::new(&east, json!({"partitions": 1}), json!({"max_attempts": 1, "ack_timeout_ms": 600_000}));
+    put_link(&west, EAST, "t");
+    client.publish(events(0..10, "e"));
+    let pulled = ranges(&client.try_pull(7, 0).unwrap());
+    client.ack(&[pulled[0], pulled[1], pulled[4]]);
+    client.settle(&[pulled[2], pulled[5]], NACK).unwrap();
+    catch_up(&west);
+
+    let mirrored = at(&west, client);
+    let refused = mirrored.try_pull(1, 0).map(drop).unwrap_err();
+    assert!(refused.detail.contains("follows its source"), "{refused}");
+    assert!(mirrored.seek(json!({"to": "latest"})).is_err());
+    let letters = |client: Client<'_>| {
+        Vec::from_iter(client.dead_letters().into_iter().map(|it| (it.offset.0, it.attempts, it.reason, it.time)))
+    };
+    assert_eq!((letters(mirrored), mirrored.view().lag), (letters(client), Some(5)));
+    assert_eq!(letters(mirrored).len(), 2);
+
+    east.node(1).crash();
+    promote(&west);
+    assert_eq!(mirrored.consume(), [3, 6, 7, 8, 9]);
+    assert_eq!(mirrored.replay(json!({})), 2);
+    assert_eq!(mirrored.consume(), [2, 5]);
+    mirrored.publish(events(10..11, "e"));
+    mirrored.settle(&ranges(&mirrored.pull()), NACK).unwrap();
+    assert_eq!(Vec::from_iter(letters(mirrored).into_iter().map(|it| it.0)), [10]);
+}
+
+#[test]
+fn subscribers_seeks_and_deletions_follow() {
+    let (east, west) = sites();
+    let client = Client::new(&east, json!({"partitions": 2}), json!({"mode": "broadcast"}));
+    let (one, two, gone) = (client.named("one"), client.named("two"), Client { name: "gone", ..client });
+    for subscriber in [one, two] {
+        subscriber.put_subscriber(json!({})).unwrap();
+    }
+    gone.put(json!({})).unwrap();
+    put_link(&west, EAST, "t");
+    client.publish(events(0..10, "e"));
+    assert_eq!([one.consume().len(), two.consume().len()], [10, 10]);
+    catch_up(&west);
+
+    client.seek(json!({"to": "earliest", "subscriber": "two"})).unwrap();
+    client.call(async |broker, context| broker.subscriptions().delete(&context, "t", "gone").await).unwrap();
+    client.publish(events(10..12, "e"));
+    promote(&west);
+    assert_eq!(at(&west, one).consume(), [10, 11]);
+    assert_eq!(at(&west, two).consume(), Vec::from_iter(0..12));
+    assert!(west.call(1, 0, async |broker, context| broker.subscriptions().get(&context, "t", "gone").await).is_err());
+}
+
+/// The source dies while its consumer is far ahead of the link. Gives what is consumed of five later events.
+fn consumed_after_a_promotion_with_lag() -> Vec<u32> {
+    let (east, west) = sites();
+    let client = Client::new(&east, json!({"partitions": 1}), json!({}));
+    put_link(&west, EAST, "t");
+    catch_up(&west);
+    east.wan().set_conditions(Conditions { bytes_per_s: 100_000, ..Conditions::default() });
+    (0..20).for_each(|id| client.publish(vec![heavy(id, 100_000)]));
+    while !client.consume().is_empty() {}
+    east.run_for(SECOND * 8);
+    east.node(1).crash();
+    east.run_for(SECOND * 5);
+
+    assert!(promote(&west).lag_events > Some(5));
+    let mirrored = at(&west, client);
+    mirrored.publish(events(100..105, "e"));
+    let deliveries = mirrored.pull();
+    mirrored.settle(&ranges(&deliveries), Settlement::Ack).unwrap();
+    numbers(&deliveries).into_iter().filter(|&number| number >= 100).collect()
+}
+
+#[test]
+fn cursor_is_never_ahead_of_the_events_so_none_is_skipped_after_a_promotion() {
+    assert_eq!(consumed_after_a_promotion_with_lag(), Vec::from_iter(100..105));
+    assert_eq!(with_switch(&COPY_CURSOR_PAST_END, consumed_after_a_promotion_with_lag), [0; 0]);
+}
