@@ -4,7 +4,7 @@
 //! listed only once a majority of the replicas has its file, and one that has left the list never returns.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirline_record::Offset;
@@ -216,7 +216,7 @@ pub(crate) fn apply(state: &mut State, change: Compaction) -> Result<Outcome, Re
         }
     }
     let partition = state.topics.partition_mut(group).expect("it was just found");
-    let (floor, compacted) = (partition.floor, Rc::make_mut(&mut partition.compacted));
+    let (floor, compacted) = (partition.floor, Arc::make_mut(&mut partition.compacted));
     match step {
         CompactionStep::Replace { offsets, run, expired_below, .. } => compacted.replace(offsets, run, expired_below),
         CompactionStep::Finish(end) => compacted.finish(end),

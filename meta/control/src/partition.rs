@@ -4,7 +4,7 @@
 //! that has to go stays in `leaving`, with its data, until the group's leader reports that the move is complete.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use weirline_archive::RunList;
@@ -50,7 +50,7 @@ pub struct Partition {
     #[serde(with = "crate::codec::since_2")]
     pub schedule_log: Option<TopicId>,
     #[serde(with = "crate::codec::since_2")]
-    pub compacted: Rc<crate::Compacted>,
+    pub compacted: Arc<crate::Compacted>,
 }
 
 impl Partition {
@@ -68,7 +68,7 @@ impl Partition {
             cursor_group: None,
             archive: RunList::default(),
             schedule_log: None,
-            compacted: Rc::default(),
+            compacted: Arc::default(),
         };
         partition.reassign(nodes, members);
         partition.settle();

@@ -24,6 +24,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use weirline_control::{Compacted, Partition};
@@ -103,7 +104,7 @@ impl Local {
 }
 
 /// This core's copy of a partition's list of runs.
-pub(crate) fn list_of(core: &Core, group: GroupId) -> Rc<Compacted> {
+pub(crate) fn list_of(core: &Core, group: GroupId) -> Arc<Compacted> {
     core.view.state().topics.partition(group).map(|partition| partition.compacted.clone()).unwrap_or_default()
 }
 
