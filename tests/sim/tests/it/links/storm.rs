@@ -63,7 +63,8 @@ fn mend(worlds: [&World; 2]) {
 }
 
 fn trouble(worlds: [&World; 2], random: &mut Rng) {
-    let node = random.choice(worlds[random.usize(..2)].nodes()).unwrap();
+    let nodes = worlds[random.usize(..2)].nodes();
+    let node = random.choice(nodes).unwrap();
     match random.u8(..8) {
         0 => worlds[0].wan().cut(),
         1 | 2 => node.crash(),
