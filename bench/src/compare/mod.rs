@@ -21,6 +21,7 @@ mod report;
 mod results;
 mod rig;
 mod rows;
+mod schedules;
 mod tiering;
 mod trials;
 mod weirline;

@@ -8,7 +8,7 @@ use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
     EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, nats, plan,
-    tiering, weirline, wildcards,
+    schedules, tiering, weirline, wildcards,
 };
 
 const SINGLE_PRODUCERS: u32 = 64;
@@ -129,6 +129,13 @@ pub(super) const TRIALS: &[Trial] = &[
     ours("many-schemas", "The same, among 100 schemas", |rig, _| growth::check(rig, 100)),
     ours("small-growth", "From 4 partitions to 8, in use", |rig, _| growth::grow(rig, 4)),
     ours("large-growth", "From 40 partitions to 80, in use", |rig, _| growth::grow(rig, 40)),
+    ours("few-timers", "Schedule, release and consume", |rig, _| schedules::release(rig, 1)),
+    ours("many-timers", "The same with 10 times the events", |rig, _| schedules::release(rig, 10)),
+    ours("held-1m", "Releases beside 1 million that wait", |rig, _| schedules::hold(rig, 10)).once(),
+    ours("held-10m", "Releases beside 10 million that wait", |rig, _| schedules::hold(rig, 100)).once(),
+    ours("ids-never", "Small events, no id indexed", |rig, _| weirline::indexing(rig, Some(0))),
+    ours("ids-default", "Small events, ids indexed by default", |rig, _| weirline::indexing(rig, None)),
+    ours("ids-always", "Small events, every id indexed", |rig, _| weirline::indexing(rig, Some(u32::MAX))),
     ours("two-cores", "Consume, two cores", |rig, _| weirline::two_cores(rig)).once(),
     Trial { subject: Subject::Nats, ..ours("nats", "NATS ingest, not synced", |rig, _| nats::run(rig)).once() },
     ours("partitions", "Ingest, 256 partitions, keyed", |rig, _| weirline::publish(rig, 256, "--keyed")),

@@ -64,6 +64,14 @@ pub(super) fn publish(rig: &Rig, partitions: u32, flags: &str) -> anyhow::Result
     measure(node, flags)
 }
 
+/// Ingest of small events, with this `storage.id_index_events_per_s` or the default.
+pub(super) fn indexing(rig: &Rig, events_per_s: Option<u32>) -> anyhow::Result<Figures> {
+    let table = events_per_s.map(|rate| format!("[storage]\nid_index_events_per_s = {rate}")).unwrap_or_default();
+    let (node, flags) = (Node::start_with(rig, &table)?, format!("--size {}", super::SMALL_EVENT_BYTES));
+    node.warm_up(&flags)?;
+    measure(node, &flags)
+}
+
 pub(super) fn connections(rig: &Rig, count: u32) -> anyhow::Result<Figures> {
     // The default limit is just the larger count, and the client asks for routes on a connection of its own.
     let node = Node::start_with(rig, &format!("[quic]\nconnections = {}", 10_000.max(count + 100)))?;

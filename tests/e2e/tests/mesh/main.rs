@@ -1,4 +1,5 @@
 //! Links, schedules, contracts and subscriptions over many topics, on real processes.
 
+mod schedules;
 mod schemas;
 mod wildcards;

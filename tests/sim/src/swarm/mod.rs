@@ -11,6 +11,7 @@ mod operator;
 mod plan;
 mod producers;
 mod recovery;
+mod schedules;
 mod sdk;
 mod sinks;
 mod stage;
@@ -30,6 +31,7 @@ use self::backup::Backup;
 pub use self::compaction::CompactionPlan;
 use self::faults::Nemesis;
 pub use self::plan::{Fault, Plan, SubscriberPlan, SubscriptionPlan, TopicPlan};
+pub use self::schedules::SchedulePlan;
 pub use self::sinks::SinkPlan;
 use self::stage::{Phase, Stage};
 use crate::history::{Breach, History, Violation};
@@ -142,12 +144,13 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>, mirror: Option<Cluste
         recovery::ask(stage, random, async |stage, broker, context| operator::set_up(&stage, &broker, &context).await)
             .await?;
     }
+    let schedulers = schedules::set_up(stage, random).await?;
     let storm = cluster.spawn(storm(stage.clone(), nemesis.clone()));
     if let Some(backup) = backup {
         backup::restore(stage, random, &backup).await?;
     }
 
-    let mut clients = Vec::new();
+    let mut clients = schedulers;
     for topic in 0..stage.plan.topics.len() {
         cluster.spawn(producers::send_requests(stage.clone(), topic));
         clients.push(cluster.spawn(sdk::produce(stage.clone(), sdk::Destination::Planned(topic))));
@@ -182,10 +185,10 @@ async fn direct(stage: &Rc<Stage>, backup: Option<Backup>, mirror: Option<Cluste
     }
     recovery::recover(stage, &nemesis, clients).await?;
     futures_util::future::OptionFuture::from(keyed).await;
-    match mirror {
-        Some(mirror) => mirror.conclude().await,
-        None => Ok(()),
+    if let Some(mirror) = mirror {
+        mirror.conclude().await?;
     }
+    schedules::conclude(stage, random).await
 }
 
 async fn storm(stage: Rc<Stage>, nemesis: Rc<Nemesis>) {

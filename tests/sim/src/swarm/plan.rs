@@ -9,6 +9,7 @@ use weirline_broker::delivery::Mode;
 use weirline_broker::{OnFull, Settings, Topology};
 
 use super::compaction::CompactionPlan;
+use super::schedules::SchedulePlan;
 use super::sinks::SinkPlan;
 
 /// The types of the events, which the filters choose among.
@@ -127,6 +128,8 @@ pub struct Plan {
     pub mirror_cores: Vec<u16>,
     /// The chance of each of the archive's faults in one operation, while the faults go on.
     pub store_faults: f64,
+    /// One more topic, whose events are scheduled.
+    pub schedules: Option<SchedulePlan>,
     /// A last change to every node's settings.
     pub tune: fn(&mut Settings),
 }
@@ -213,6 +216,7 @@ impl Plan {
             restore_cores: Vec::new(),
             mirror_cores: Vec::new(),
             store_faults: 0.0,
+            schedules: None,
             tune: |_| {},
         };
         super::tiering::draw(&mut plan);
@@ -226,6 +230,10 @@ impl Plan {
         plan.wildcards = one_in(random, 4) && !plan.is_beyond_repair();
         plan.grows = one_in(random, 4) && !plan.is_beyond_repair();
         super::link::draw(&mut plan);
+        // From a generator of its own, so that the rest of a seed's plan does not depend on it.
+        let own = &mut Rng::with_seed(seed.rotate_left(17)).fork();
+        plan.schedules =
+            (one_in(own, 3) && !plan.has_backup() && plan.mirror_cores.is_empty()).then(|| SchedulePlan::new(own));
         plan
     }
 
@@ -240,6 +248,7 @@ impl Plan {
             faults,
             respite: Duration::from_millis(500),
             victim: 1,
+            schedules: None,
             wildcards: false,
             compaction: None,
             grows: false,
@@ -293,6 +302,7 @@ impl Plan {
         settings.raft.idle_ticks = self.idle_ticks;
         settings.raft.reserve_bytes = RESERVE_BYTES;
         settings.delivery.pull_linger_ms = self.pull_linger_ms;
+        self.schedules.iter().for_each(|schedules| schedules.apply(settings));
         (self.tune)(settings);
     }
 }

@@ -18,6 +18,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::backup::Backup;
 use super::observer::Observed;
 use super::plan::{EVENT_TYPES, Plan, SubscriberPlan, SubscriptionPlan, pick};
+use super::schedules::Timers;
 use super::sinks::Sinks;
 use crate::history::{self, Found, History};
 use crate::world::Cluster;
@@ -51,6 +52,7 @@ pub(super) struct Stage {
     pub(super) archive: SimStore,
     pub(super) audiences: Vec<Audience>,
     pub(super) sinks: Sinks,
+    pub(super) timers: Timers,
     pub(super) phase: Cell<Phase>,
     pub(super) history: RefCell<History>,
     pub(super) backup: RefCell<Option<Backup>>,
@@ -114,6 +116,7 @@ impl Stage {
             archive,
             audiences,
             sinks,
+            timers: Timers::default(),
             phase: Cell::new(Phase::Storm),
             history: RefCell::new(history),
             backup: RefCell::default(),

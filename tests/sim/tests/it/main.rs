@@ -11,6 +11,7 @@ mod migration;
 mod overview;
 mod planted;
 mod requests;
+mod schedules;
 mod schemas;
 mod security;
 mod seeds;
