@@ -246,9 +246,11 @@ impl IndexKeeper {
                 && self.core.runtime.now() >= index.read_at.get()
                 && self.indexes.entries.get() < self.indexes.most_entries
             {
-                // Runs are read only when a trace asks for them.
+                // Runs are read only when a look-up asks for them, but for the ids in those that are on this disk.
+                let has_local_ids = self.indexes.subject == Subject::Id && index.compacted.get().1 > Offset(0);
                 let log_start = group.start_offset().max(index.compacted.get().1);
-                let start = if index.wanted.get() { first_stored(&self.core, replica) } else { log_start };
+                let start =
+                    if index.wanted.get() || has_local_ids { first_stored(&self.core, replica) } else { log_start };
                 let Some(hole) = index.holes(start, group).into_iter().next() else {
                     index.wanted.set(false);
                     break;

@@ -41,6 +41,8 @@ const ENTRY_MEMORY_BYTES: usize = 16;
 const TAIL_LOG_BYTES: u64 = 256 << 20;
 /// An entry keeps the low 32 bits of an offset, so no tail or file covers more than this.
 const MOST_OFFSETS: u64 = u32::MAX as u64;
+/// The id index of a compacted partition is made anew when it has this many entries for each event.
+const STALE_FACTOR: u64 = 4;
 
 /// What an index is of.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -299,6 +301,14 @@ impl Index {
             return;
         }
         let Offset(end) = list.end;
+        // An event keeps its offset, so the entries for ids stay true, and go only once most of them are for nothing.
+        let filed: usize =
+            self.files.borrow().iter().filter(|file| file.offsets.end <= end).map(|it| it.weight()).sum();
+        let kept: u64 = list.runs.iter().map(|run| run.events).sum();
+        if self.indexes.subject == Subject::Id && filed as u64 <= STALE_FACTOR * kept + self.indexes.file_entries as u64
+        {
+            return;
+        }
         self.files.borrow().iter().filter(|file| file.offsets.start < end).for_each(|file| file.damaged.set(true));
         for tail in self.tails.borrow_mut().iter_mut().filter(|tail| tail.offsets.start < end) {
             let first = tail.offsets.start;
