@@ -48,9 +48,13 @@ async fn retain(core: Rc<Core>, replicas: Rc<Replicas>) {
             }
             let partition = topic.as_ref().and_then(|topic| topic.partitions.get(replica.id.partition.0 as usize));
             let floor = partition.map(|partition| partition.floor.max(partition.compacted.end));
+            let has_schedule_log = partition.is_some_and(|partition| partition.schedule_log.is_some());
             drop(topic);
             let floor = floor.map(|floor| floor.max(tiering::released(&replicas, &replica)));
-            if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset()) {
+            // A publish whose events are all scheduled leaves an entry without events, and no start ever passes those.
+            let is_empty = |it: &SegmentInfo| it.sealed && it.start_offset == it.end_offset;
+            let starts_empty = has_schedule_log && replica.group.segments().first().is_some_and(is_empty);
+            if let Some(floor) = floor.filter(|&floor| floor > replica.group.start_offset() || starts_empty) {
                 let (start, since_ms) = (replica.group.start_offset(), replica.dedup_since_ms(&core));
                 let needed = replica.machine.window.first_needed(start, since_ms);
                 replica.group.drop_before(needed.map_or(floor, |needed| needed.min(floor))).await;

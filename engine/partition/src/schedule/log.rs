@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use weirline_control::LogStart;
 use weirline_core::{Code, Core, Problem, Retry};
 use weirline_record::{Batch, BatchBuilder, Event, Limits, Offset, PartitionId};
-use weirline_replica::GroupId;
+use weirline_replica::{GroupId, SegmentInfo};
 use weirline_runtime::Listener;
 
 use super::marks::CHECKPOINT;
@@ -70,6 +70,18 @@ impl ScheduleLog {
     /// Ends when the log has grown, or its leader may have changed.
     pub fn changed(&self) -> Listener {
         self.led.changed()
+    }
+
+    /// About the bytes before `offset` that are in one segment with it.
+    pub fn bytes_kept_by(&self, offset: Offset) -> u64 {
+        let holds = |it: &SegmentInfo| (it.start_offset..it.end_offset).contains(&offset);
+        let share = |it: SegmentInfo| it.bytes * (offset.0 - it.start_offset.0) / (it.end_offset.0 - it.start_offset.0);
+        self.replica.group.segments().into_iter().find(holds).map_or(0, share)
+    }
+
+    /// Seals the open segment soon.
+    pub fn seal(&self) {
+        self.replica.group.roll();
     }
 
     /// Where the last checkpoint is.

@@ -68,6 +68,8 @@ pub(crate) struct Pending {
     pub memory_bytes: usize,
     /// Something has been released or cancelled since the last checkpoint.
     pub has_changed: bool,
+    /// Since the log was last looked at for waste.
+    has_written: bool,
 }
 
 impl Pending {
@@ -86,8 +88,19 @@ impl Pending {
             }
         }
         let (unsorted, unsorted_weight, pages) = Default::default();
-        let (read_end, has_changed) = (saved.sorted_end, false);
-        Ok(Pending { log, saved, unsorted, unsorted_weight, read_end, tail_bytes: 0, pages, memory_bytes, has_changed })
+        let (read_end, has_changed, has_written) = (saved.sorted_end, false, true);
+        Ok(Pending {
+            log,
+            saved,
+            unsorted,
+            unsorted_weight,
+            read_end,
+            tail_bytes: 0,
+            pages,
+            memory_bytes,
+            has_changed,
+            has_written,
+        })
     }
 
     pub fn progress(&mut self) -> &mut Progress {
@@ -280,8 +293,25 @@ impl Pending {
         self.write(runtime, items, false).await.map(drop)
     }
 
+    /// Whether the last write has left little that is needed in a segment with much that is not. It tells once.
+    pub fn keeps_waste(&mut self) -> bool {
+        !self.is_merging()
+            && std::mem::take(&mut self.has_written)
+            && self.log.bytes_kept_by(self.needed()) > self.weight().bytes as u64 + self.slack_bytes() as u64
+    }
+
+    /// Begins to write all that is needed again, at the log's end.
+    pub async fn move_on(&mut self, runtime: &dyn Runtime) -> Result<(), Problem> {
+        self.saved.runs.iter_mut().for_each(|run| run.is_merging = true);
+        self.sort(runtime).await.map(drop)
+    }
+
+    fn needed(&self) -> Offset {
+        self.saved.runs.iter().map(|run| run.start).fold(self.saved.sorted_end, Offset::min)
+    }
+
     fn slack_bytes(&self) -> usize {
-        SLACK_BYTES.min(4 * self.memory_bytes)
+        SLACK_BYTES.min(16 * self.memory_bytes)
     }
 
     fn is_wasteful(&self) -> bool {
@@ -339,12 +369,11 @@ impl Pending {
         if may_merge {
             self.plan_merge();
         }
-        let needed = self.saved.runs.iter().map(|run| run.start).fold(self.saved.sorted_end, Offset::min);
         let body = postcard::to_stdvec(&self.saved).expect("numbers serialise without failing");
         let bytes = body.len();
-        batches.push(ScheduleLog::checkpoint_of(body.into(), needed));
+        batches.push(ScheduleLog::checkpoint_of(body.into(), self.needed()));
         self.log.append(batches)?.await?;
-        self.has_changed = false;
+        (self.has_changed, self.has_written) = (false, true);
         Ok(bytes)
     }
 }

@@ -37,6 +37,8 @@ pub(crate) struct Scheduler<'a> {
     releaser: Releaser,
     release_at: Duration,
     save_at: Option<Duration>,
+    /// By then the log's open segment has been sealed.
+    move_at: Option<Duration>,
     warn_at: Option<Duration>,
 }
 
@@ -52,6 +54,7 @@ impl<'a> Scheduler<'a> {
             releaser,
             release_at: Duration::ZERO,
             save_at: None,
+            move_at: None,
             warn_at: None,
         }
     }
@@ -66,23 +69,39 @@ impl<'a> Scheduler<'a> {
             self.release().await?;
         }
         self.answer().await?;
-        if self.pending.is_merging() {
-            self.pending.merge_on(&**runtime).await?;
-        }
-        self.save_at = self.pending.has_changed.then(|| self.save_at.unwrap_or(runtime.now() + CHECKPOINT_DELAY));
-        if self.save_at.take_if(|at| *at <= runtime.now()).is_some() {
-            self.pending.save(&**runtime).await?;
-        }
+        self.tidy().await?;
 
         let (now, now_ms, due_ms) = (runtime.now(), runtime.wall_ms(), self.pending.next_due_ms());
         self.inbox.events.set(self.pending.events());
         self.inbox.overdue_since_ms.set(due_ms.filter(|&due_ms| due_ms < now_ms));
         let until_due = due_ms.map(|due_ms| Duration::from_millis(due_ms.saturating_sub(now_ms)).min(CLOCK_INTERVAL));
         let wait = until_due.map_or(IDLE, |wait| wait.max(self.release_at.saturating_sub(now)));
-        let wait = self.save_at.map_or(wait, |at| wait.min(at.saturating_sub(now)));
+        let wait =
+            self.save_at.into_iter().chain(self.move_at).map(|at| at.saturating_sub(now)).fold(wait, Duration::min);
         runtime.yield_now().await;
         if !wait.is_zero() && !self.pending.is_merging() && self.inbox.is_empty() {
             runtime.timeout(wait, select(pin!(grown), pin!(asked))).await;
+        }
+        Ok(())
+    }
+
+    /// Takes a step towards a log that holds little more than what waits.
+    async fn tidy(&mut self) -> Result<(), Problem> {
+        let runtime = self.broker.runtime();
+        if self.pending.is_merging() {
+            self.pending.merge_on(&**runtime).await?;
+        }
+        let now = runtime.now();
+        self.save_at = self.pending.has_changed.then(|| self.save_at.unwrap_or(now + CHECKPOINT_DELAY));
+        if self.move_at.take_if(|at| *at <= now).is_some() {
+            self.pending.move_on(&**runtime).await?;
+        } else if self.save_at.take_if(|at| *at <= now).is_some() {
+            self.pending.save(&**runtime).await?;
+        }
+        // Only whole segments are deleted, and the last checkpoint would keep its own for good.
+        if self.move_at.is_none() && self.pending.keeps_waste() {
+            self.log.seal();
+            self.move_at = Some(now + CHECKPOINT_DELAY);
         }
         Ok(())
     }

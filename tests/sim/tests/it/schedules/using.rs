@@ -71,11 +71,7 @@ fn many_times_what_memory_holds_are_listed_and_released_in_order_and_on_time_and
     assert_eq!(Vec::from_iter(entered.iter().map(|&(number, _)| number)), expected);
     assert!(entered.iter().all(|&(_, late_ms)| late_ms < 1_000), "{entered:?}");
     world.run_for(SECOND * 10);
-    assert!(
-        schedule_log_bytes(&world) <= (peak_bytes / 2).max(256 << 10),
-        "{} of {peak_bytes}",
-        schedule_log_bytes(&world)
-    );
+    assert!(schedule_log_bytes(&world) <= peak_bytes / 4, "{} of {peak_bytes}", schedule_log_bytes(&world));
     assert_eq!((waiting(&world), cancel(&world, 9_999), waiting(&world)), (vec![9_999], Ok(1), vec![]));
 }
 
