@@ -12,6 +12,7 @@ mod growth;
 mod http;
 mod iggy;
 mod kafka;
+mod links;
 mod nats;
 mod node;
 mod plan;

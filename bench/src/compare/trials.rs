@@ -7,8 +7,8 @@ use super::iggy::{BATCH_BYTES, LARGE_BATCH_BYTES};
 use super::results::{Figures, Round};
 use super::rig::Rig;
 use super::{
-    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, nats, plan,
-    schedules, tiering, weirline, wildcards,
+    EVENT_BYTES, PARTITIONS, SMALL_EVENT_BYTES, ceilings, clients, cluster, growth, http, iggy, kafka, links, nats,
+    plan, schedules, tiering, weirline, wildcards,
 };
 
 const SINGLE_PRODUCERS: u32 = 64;
@@ -122,6 +122,9 @@ pub(super) const TRIALS: &[Trial] = &[
     of_iggy("iggy-plain", "Iggy ingest, plain TCP", |rig, _| iggy::publish_and_consume(rig, Plain, BATCH_BYTES)),
     ours("consume", "Consume", |rig, _| weirline::consume(rig, EVENT_BYTES)),
     ours("consume-default-mtu", "Consume, default MTU", |rig, _| weirline::consume(&rig.at_default_mtu(), EVENT_BYTES)),
+    ours("link", "A link on loopback", |rig, _| links::near(rig, 0.2)),
+    ours("link-10n", "The same with ten times the backlog", |rig, _| links::near(rig, 2.0)),
+    ours("link-far", "A link with 50 ms of delay", |rig, _| links::far(rig)),
     ours("few-topics", "One subscription over 20 topics", |rig, _| wildcards::consume(rig, 20)),
     ours("many-topics", "The same backlog in 200 topics", |rig, _| wildcards::consume(rig, 200)),
     ours("unchecked", "JSON events, no schema", |rig, _| growth::check(rig, 0)),

@@ -13,10 +13,10 @@ use weirline_e2e::{Finished, event, wait_until, weirline};
 
 use super::*;
 
-struct Certificates(tempfile::TempDir);
+pub(super) struct Certificates(tempfile::TempDir);
 
 impl Certificates {
-    fn new() -> Certificates {
+    pub(super) fn new() -> Certificates {
         Certificates(tempfile::tempdir().unwrap())
     }
 
@@ -24,7 +24,7 @@ impl Certificates {
         self.0.path().join(name)
     }
 
-    fn text(&self, name: &str) -> String {
+    pub(super) fn text(&self, name: &str) -> String {
         fs::read_to_string(self.file(name)).unwrap()
     }
 
@@ -46,7 +46,7 @@ impl Certificates {
     }
 
     /// Issues the node's certificate, and starts it without waiting.
-    fn launch(&self, node: &mut Node) {
+    pub(super) fn launch(&self, node: &mut Node) {
         self.make_for(node, "");
         let own = |end| self.file(&format!("nodes/{}.{end}", node.id()));
         let (certificate, key, peers, clients) =
@@ -68,7 +68,7 @@ impl Certificates {
         )
     }
 
-    fn admin_when_ready(&self, node: &Node) -> Http {
+    pub(super) fn admin_when_ready(&self, node: &Node) -> Http {
         let http = self.client(node, None);
         wait_until("the node", || http.is_ready());
         http.with_token(ADMIN)

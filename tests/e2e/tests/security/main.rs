@@ -6,6 +6,7 @@ mod budgets;
 mod certificates;
 mod jwt;
 mod limits;
+mod links;
 mod matrix;
 mod mock;
 mod oidc;

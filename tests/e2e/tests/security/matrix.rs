@@ -20,6 +20,7 @@ const UNGRANTED: &[&str] = &[
     "listTopics",
     "listSubscriptionsOverTopics",
     "listAgents",
+    "listLinks",
     "trace",
     "overviewOfTopics",
     "overviewOfSubscriptions",
@@ -172,7 +173,10 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
             assert!(!text.contains(MARK), "{name} shows the victim's data to {who}: {text}");
         };
         assert_eq!(rule == "public", PUBLIC.contains(&name.as_str()), "is {name} meant to be public?");
-        assert_eq!(rule == "admitted", UNGRANTED.contains(&name.as_str()), "is {name} meant to need no grant?");
+        // The grants that these need depend on the link's topics, and have a test of their own.
+        let is_of_link = operation.pattern.contains("{link}");
+        let is_ungranted = is_of_link || UNGRANTED.contains(&name.as_str());
+        assert_eq!(rule == "admitted", is_ungranted, "is {name} meant to need no grant?");
         if rule == "public" {
             expect("anybody", send(&node), &[200]);
             continue;
@@ -183,7 +187,7 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
         if matches!(rule.as_str(), "monitor" | "operator") {
             expect("a tenant", send(&victim), &[403]);
             assert_eq!(send(&monitor).status, if rule == "monitor" { 200 } else { 403 }, "{name}");
-        } else {
+        } else if !is_of_link {
             expect("a grant on other topics", send(&elsewhere), if rule == "admitted" { &[200, 404] } else { &[403] });
             let is_seen = rule == "admitted"
                 || ["getTopic", "getAgent", "listSubscriptions", "listSchemas", "getSchema"].contains(&name.as_str());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_broker::service::{GroupId, Retry};
-use weirline_broker::{Broker, Code, Problem};
+use weirline_broker::{AUDIT_TOPIC, Broker, Code, Problem};
 use weirline_control::links::{HOLD_PREFIX, History, Link, LinkCommand, Mirror, Phase, Step};
 use weirline_control::{Command, Grant, Topic};
 use weirline_record::{PartitionId, TopicId};
@@ -99,7 +99,7 @@ impl Runner<'_> {
         let ask = Ask::Catalog { hold: hold.clone(), topics: Some(link.config.topics.clone()) };
         let Answer::Catalog(Catalog { history, mut topics }) = source.call(&ask).await? else { return out_of_place() };
         let pattern = Grant::on(&link.config.topics, Vec::new());
-        topics.retain(|listed| pattern.names(&listed.name));
+        topics.retain(|listed| pattern.names(&listed.name) && listed.name != AUDIT_TOPIC);
         let turn = match self.turn.take().filter(|turn| turn.is_current(&link)) {
             Some(turn) => turn,
             None => {

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use weirline_broker::{Action, Broker, Code, Context, Problem, Rule};
+use weirline_broker::{AUDIT_TOPIC, Action, Broker, Code, Context, Problem, Rule};
 use weirline_control::links::History;
 use weirline_control::{Topic, TopicKind};
 use weirline_record::TopicId;
@@ -49,7 +49,8 @@ impl Caller<'_> {
     /// Whether a link may follow it. A mirror is left out, so that no event goes round in a circle.
     fn is_offered(&self, topic: &Topic) -> bool {
         let state = self.broker.control().state();
-        let is_plain = topic.kind == TopicKind::Events && state.agents.get(topic.id).is_none();
+        let is_plain =
+            topic.kind == TopicKind::Events && state.agents.get(topic.id).is_none() && topic.name != AUDIT_TOPIC;
         is_plain && topic.tenant == self.context.tenant() && !state.takes_copies(topic.id) && self.may_copy(&topic.name)
     }
 

@@ -17,6 +17,7 @@ fn path_for(pattern: &str) -> String {
         pattern.replace("{correlationid}", "flow").replace("{script}", "main.js").replace("{event_type}", "t");
     let pattern = pattern.replace("{event_offset}", "0").replace("{agent}", "a").replace("{task}", "t");
     let pattern = pattern.replace("{replay}", "1").replace("{key}", "k").replace("{source_topic}", "orders");
+    let pattern = pattern.replace("{link}", "l");
     values.iter().fold(pattern, |path, (parameter, value)| path.replace(parameter, value))
 }
 
@@ -167,6 +168,11 @@ fn every_route_answers_as_the_document_says() {
         assert_eq!((&api.get(&record)["turn"], &api.get(&format!("{record}/content"))), (&task["id"], &task));
     }
     api.bare("DELETE", "/v1/agents/a").expect(204);
+
+    api.json("PUT", "/v1/links/l", json!({"server": node.url(), "topics": "none"})).expect(201);
+    assert_eq!(api.get("/v1/links")["links"][0]["name"], api.get("/v1/links/l")["name"]);
+    assert_eq!(api.bare("POST", "/v1/links/l/promote").expect(200)["state"], "promoted");
+    api.bare("DELETE", "/v1/links/l").expect(204);
 
     use_every_route_of(&api, "/v1/subscriptions/everything", json!({"topics": "many.*"}));
     use_every_route_of(&api, "/v1/topics/many.a/subscriptions/own", json!({}));
