@@ -37,8 +37,8 @@ impl Services {
         Services {
             agents,
             overview: Overview::new(broker, &groups.lags),
+            links: Links::start(broker, &groups.copies),
             groups,
-            links: Links::start(broker),
             requests: Requests::new(broker),
             schedules: Schedules::start(broker),
             tracer: Tracer::new(broker),

@@ -44,13 +44,13 @@ pub struct State {
 
 impl State {
     /// Applies the command that the log holds at `index`.
-    pub fn apply(&mut self, index: u64, command: Command) -> Outcome {
+    pub fn apply(&mut self, index: u64, mut command: Command) -> Outcome {
         self.applied_index = index;
         if !matches!(command, Command::Format1(_)) {
             format1::mark(self);
         }
         let owner = command.sink_owner();
-        let outcome = links::check(self, &command).map_or_else(Outcome::Refused, |()| self.carry_out(command));
+        let outcome = links::check(self, &mut command).map_or_else(Outcome::Refused, |()| self.carry_out(command));
         links::note_outcome(self, &outcome);
         self.join_wildcards(&outcome);
         // A sink may commit after the revocation of the token that gave it.
@@ -305,15 +305,15 @@ impl State {
 
     /// Gives the subscriptions over many topics a cursor in each partition that the last command has made them match.
     fn join_wildcards(&mut self, outcome: &Outcome) {
-        if let Outcome::Delivery(delivery::Outcome::Subscription { id, created: true }) = *outcome {
-            delivery::wildcards::complete(&mut self.delivery, id, &self.topics);
+        if let Outcome::Delivery(delivery::Outcome::Subscription { id, .. }) = *outcome {
+            delivery::wildcards::complete(&mut self.delivery, id, &self.topics, &self.links);
         }
         for id in std::mem::take(&mut self.topics.widened) {
             // A whole restore brings the topics without their names, and then its own subscriptions.
             let is_named =
                 |topic: &&Rc<Topic>| self.topics.named(topic.tenant, &topic.name).is_some_and(|it| it.id == id);
             if let Some(topic) = self.topics.get(id).filter(is_named).filter(|_| !self.restores_alone(id)) {
-                delivery::wildcards::admit(&mut self.delivery, topic);
+                delivery::wildcards::admit(&mut self.delivery, topic, &self.links);
             }
         }
     }

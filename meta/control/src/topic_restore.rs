@@ -182,7 +182,7 @@ fn finish(state: &mut State, topic: TopicId, rest: &[u8], epoch: Epoch, ends: &[
     state.delivery.adopt(subscriptions, epoch, revision);
     // Subscriptions over many topics have had these events, or were never meant to.
     if let Some(topic) = state.topics.get(topic) {
-        delivery::wildcards::admit_from(&mut state.delivery, topic, ends);
+        delivery::wildcards::admit_from(&mut state.delivery, topic, &state.links, ends);
     }
     for owner in owners {
         if state.tenants.token(owner).is_none() {

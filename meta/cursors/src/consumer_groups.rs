@@ -10,13 +10,15 @@ use weirline_record::{PartitionId, TenantId, TopicId};
 
 use crate::{ConsumerGroupId, Header, Member, Membership, Outcome, Phase, Refusal};
 
-/// Where a group stands in one partition. All of it is the client's to choose.
+/// Where a group stands in one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Committed {
     /// Of the next event to read.
     pub offset: i64,
     pub leader_epoch: Option<i32>,
     pub metadata: String,
+    /// A link has brought it from another cluster, and may replace it. All the rest is the client's to choose.
+    pub is_copy: bool,
 }
 
 impl Committed {

@@ -23,7 +23,7 @@ const ROWS: &[&[&str]] = &[
     &["migration"],
     &["broker"],
     SERVICES,
-    &["overview"],
+    &["overview", "links"],
     &["services"],
     &["wire"],
     &["transport"],
@@ -38,8 +38,7 @@ const ROWS: &[&[&str]] = &[
     &["bench"],
 ];
 
-const SERVICES: &[&str] =
-    &["webhooks", "relay", "requests", "agents", "trace", "backup", "links", "groups", "schedules"];
+const SERVICES: &[&str] = &["webhooks", "relay", "requests", "agents", "trace", "backup", "groups", "schedules"];
 const ADAPTERS: &[&str] = &["quic", "http", "a2a", "kafka"];
 
 /// Runtimes and sockets, which the logic must not reach, even through another crate.
@@ -55,7 +54,7 @@ fn is_logic(package: &str) -> bool {
 
 /// Whether `package` may name `other`, which is in a row above it.
 fn may_name(package: &str, other: &str) -> bool {
-    let is_service = |name| ["services", "overview"].contains(&name) || SERVICES.contains(&name);
+    let is_service = |name| ["services", "overview", "links"].contains(&name) || SERVICES.contains(&name);
     match package {
         "record" | "schema" => false,
         "wire" | "filter" | "relay" => other == "record",

@@ -113,16 +113,16 @@ impl<'a> Listing<'a> {
     async fn read(&self, places: &[Offset]) -> Result<Vec<Option<DeadLetter>>, Problem> {
         let subscription = self.target.id;
         let records = read_letters(self.parts, subscription, places.iter().copied(), PAGE_BYTES).await?;
-        // The subscriber that a record names may be another cluster's, if a link has brought it.
+        // The subscriber and the cursor that a record names may be another cluster's, if a link has brought it.
         let mut owners = BTreeMap::new();
-        let is_shared = !self.target.mode.is_sticky();
-        if !is_shared {
+        let is_plain = !self.target.mode.is_sticky() && !self.target.is_wildcard;
+        if !is_plain {
             let pointers = self.pointers(Choice::Records(places.iter().take(records.len()).copied().collect())).await?;
-            owners.extend(pointers.into_iter().map(|pointer| (pointer.record.0, pointer.place.0)));
+            owners.extend(pointers.into_iter().map(|pointer| (pointer.record.0, (pointer.place.0, pointer.place.1))));
         }
         let state = self.parts.core.view.state();
         let letter = |Offset(sequence), LetterRecord { partition, offset, attempts, reason, time_ms, event, .. }| {
-            let subscriber = if is_shared { SHARED } else { *owners.get(&sequence)? };
+            let (subscriber, partition) = if is_plain { (SHARED, partition) } else { *owners.get(&sequence)? };
             let subscriber = state.delivery.subscriber(SubscriberKey { subscription, subscriber })?.name.clone();
             let (reason, time) = (reason.to_string(), format_rfc3339(time_ms));
             let log = state.delivery.subscription(subscription)?.log(partition)?;

@@ -12,6 +12,7 @@ mod assignors;
 mod checks;
 mod classic;
 mod coordinator;
+mod copies;
 mod describe;
 mod directory;
 mod error;
@@ -35,6 +36,7 @@ pub use weirline_control::{ShareDefaults, ShareSetting};
 
 pub use self::api::*;
 use self::coordinator::Coordinator;
+pub use self::copies::{Copies, GroupCommits};
 pub use self::directory::{Description, Directory, Listed};
 pub use self::error::GroupError;
 pub use self::lag::{CommitView, GroupView, Lags};
@@ -50,6 +52,7 @@ pub struct Groups {
     pub directory: Directory,
     pub shares: Shares,
     pub lags: Lags,
+    pub copies: Copies,
 }
 
 impl Groups {
@@ -67,6 +70,7 @@ impl Groups {
             offsets: Offsets(coordinator.clone()),
             directory: Directory(coordinator.clone()),
             shares: Shares(coordinator.clone()),
+            copies: Copies::start(&coordinator),
             lags: Lags(coordinator),
         }
     }

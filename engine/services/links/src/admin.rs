@@ -155,7 +155,7 @@ impl Admin {
             (_, LinkState::Running) if mirrors.is_empty() => {
                 Some("the source has no topic of its own that matches, and that the token may read".into())
             }
-            _ => standing.fault.clone().or(of_topic),
+            _ => standing.fault.clone().or(of_topic).or(standing.problem.clone()),
         };
         LinkView {
             name: link.name.clone(),
@@ -214,11 +214,7 @@ fn checked_config(
     };
     let topics = request.topics.or(old.map(|old| old.config.topics.clone()));
     let topics = topics.ok_or_else(|| Problem::invalid("a link needs topics, such as \"orders.*\" or \"*\""))?;
-    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
-    if !(1..=200).contains(&topics.len()) || !topics.bytes().all(in_pattern) {
-        let detail = "topics must be 1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them";
-        return Err(Problem::invalid(detail));
-    }
+    check_pattern(&topics)?;
     let (ca, tenant) = (request.ca.unwrap_or(before.ca.clone()), request.tenant.unwrap_or(before.tenant.clone()));
     let is_same_party = servers.iter().all(|server| before.servers.contains(server)) && tenant == before.tenant;
     if request.token.is_none() && before.token.is_some() && !is_same_party {
@@ -242,6 +238,14 @@ fn checked_config(
     tenant.iter().try_for_each(|tenant| check_name("tenant", tenant))?;
     let remote = Remote { servers, token, ca, tenant };
     Ok(LinkConfig { remote, topics, owner: context.token(), by_operator: context.is_operator() })
+}
+
+pub(crate) fn check_pattern(topics: &str) -> Result<(), Problem> {
+    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
+    if (1..=200).contains(&topics.len()) && topics.bytes().all(in_pattern) {
+        return Ok(());
+    }
+    Err(Problem::invalid("topics must be 1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them"))
 }
 
 /// The origins that a link's `server` stands for. A host's name is judged again by each address that is dialled.

@@ -16,6 +16,7 @@ use std::rc::Rc;
 
 use weirline_broker::{Broker, Context, Problem};
 pub use weirline_control::links::Remote;
+use weirline_groups::Copies;
 
 pub use self::admin::{Admin, checked_servers};
 pub use self::api::{LinkRequest, LinkState, LinkView, MirrorView};
@@ -31,9 +32,9 @@ pub struct Links {
 
 impl Links {
     /// Called once on each core.
-    pub fn start(broker: &Broker) -> Links {
+    pub fn start(broker: &Broker, groups: &Copies) -> Links {
         source::answer_queries(broker);
-        let site = mirror::Site::new(broker);
+        let site = mirror::Site::new(broker, groups);
         Links { admin: Admin::new(&site), site }
     }
 
@@ -45,6 +46,6 @@ impl Links {
     /// Answers another cluster's link, until the channel ends or the caller's credential does.
     pub async fn answer(&self, context: &Context, channel: Channel<'_>) -> Result<(), Problem> {
         let broker = &self.site.broker;
-        broker.access().unless_withdrawn(context, source::serve(broker, context, channel)).await
+        broker.access().unless_withdrawn(context, source::serve(broker, &self.site.groups, context, channel)).await
     }
 }

@@ -13,7 +13,8 @@ use weirline_broker::service::cursors::{Cursor, CursorId};
 use weirline_broker::{Chunk, Problem};
 use weirline_control::links::{History, SubscriptionCopy};
 use weirline_control::{Growth, Schemas, TopicSettings};
-use weirline_record::{Batch, Limits, Offset, PartitionId, SubscriberId, TopicId};
+use weirline_groups::GroupCommits;
+use weirline_record::{Batch, Limits, Offset, PartitionId, SubscriberId, SubscriptionId, TopicId};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::channel::Endpoint;
@@ -34,7 +35,16 @@ pub(crate) enum Ask {
     Cursors {
         history: History,
         topic: TopicId,
+        /// The subscriptions over many topics whose cursors are wanted too.
+        wildcards: Vec<SubscriptionId>,
         from: CursorPlace,
+        known: Option<u64>,
+    },
+    /// The same for the consumer groups that live in one cursor group, and the topics that match.
+    Commits {
+        history: History,
+        topics: String,
+        home: PartitionId,
         known: Option<u64>,
     },
     /// Whether the source is sure that its log begins as the mirror's does.
@@ -84,6 +94,8 @@ pub(crate) enum Answer {
     Catalog(Catalog),
     Survey(Box<Survey>),
     Cursors(CursorPage),
+    /// With their digest.
+    Commits(u64, Option<Vec<GroupCommits>>),
     Same,
     Events(Events),
     Moved(Endpoint),
@@ -96,6 +108,22 @@ pub(crate) enum Answer {
 pub(crate) struct Catalog {
     pub history: History,
     pub topics: Vec<Listed>,
+    pub wildcards: Vec<Many>,
+    /// How many subscriptions read some of the topics, with a pattern that is wider than the link's or its token's.
+    pub too_wide: u32,
+    /// The cursor groups in which consumer groups live.
+    pub homes: Vec<PartitionId>,
+}
+
+/// A subscription over many topics.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Many {
+    pub pattern: String,
+    pub copy: SubscriptionCopy,
+    /// The ids of its subscribers, in their order.
+    pub ids: Vec<SubscriberId>,
+    /// Where its dead-letter log starts.
+    pub letters_start: Offset,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -167,6 +167,7 @@ impl Subscription {
     /// Makes it this cluster's own, now that its topic is no mirror. No copy of a cursor is taken in the new epoch.
     pub(crate) fn take_over(&mut self) {
         self.on_mirror = false;
+        self.wildcard.iter_mut().for_each(|wildcard| wildcard.copied = None);
         if std::mem::take(&mut self.role) != Role::Own {
             for subscriber in self.subscribers.values_mut() {
                 subscriber.revision += 1;

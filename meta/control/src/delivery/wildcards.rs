@@ -13,6 +13,7 @@ use weirline_replica::GroupId;
 use super::{
     Assignment, Cluster, Config, ConfigChange, NO_FILTERS, Outcome, Refusal, SHARED, State, Subscriber, Subscription,
 };
+use crate::links::{History, Links};
 use crate::{Topic, TopicKind, Topics, grants};
 
 pub const WILDCARDS_PER_TENANT: usize = 1_000;
@@ -34,6 +35,8 @@ pub struct Wildcard {
     pub(super) logs: BTreeMap<PartitionId, GroupId>,
     pub(super) numbers: BTreeMap<GroupId, PartitionId>,
     next_number: u32,
+    /// The link that keeps it as a copy of another cluster's. Until its promotion it reads that link's mirrors alone.
+    pub copied: Option<(String, History)>,
 }
 
 impl Wildcard {
@@ -103,7 +106,7 @@ pub(super) fn put(state: &mut State, put: PutWildcard, cluster: &impl Cluster) -
     state.index.names.entry(tenant).or_default().insert(name.clone(), id);
     let mut subscription = Subscription::new(id, TopicId::default(), name, Config::default().with(change));
     let (logs, numbers) = Default::default();
-    subscription.wildcard = Some(Wildcard { tenant, pattern, logs, numbers, next_number: 0 });
+    subscription.wildcard = Some(Wildcard { tenant, pattern, logs, numbers, next_number: 0, copied: None });
     if !subscription.config.mode.is_sticky() {
         subscription.subscribers.insert(SHARED, Subscriber::new(SHARED, None, NO_FILTERS.to_owned(), Vec::new()));
     }
@@ -137,28 +140,37 @@ fn join(state: &mut State, id: SubscriptionId, log: GroupId, (offset, not_before
 }
 
 /// Has the subscriptions that match `topic` read all its partitions, each new one from its first event.
-pub(crate) fn admit(state: &mut State, topic: &Topic) {
-    admit_from(state, topic, &[]);
+pub(crate) fn admit(state: &mut State, topic: &Topic, links: &Links) {
+    admit_from(state, topic, links, &[]);
 }
 
 /// The same, but from `starts` in the partitions that it has an offset for.
-pub(crate) fn admit_from(state: &mut State, topic: &Topic, starts: &[Offset]) {
+pub(crate) fn admit_from(state: &mut State, topic: &Topic, links: &Links, starts: &[Offset]) {
     let matched = |found: &&Subscription| found.wildcard.as_ref().is_some_and(|it| matches(&it.pattern, topic));
     for id in Vec::from_iter(state.wildcards(topic.tenant).filter(matched).map(|found| found.id)) {
-        admit_to(state, id, topic, starts);
+        admit_to(state, id, topic, links, starts);
     }
 }
 
 /// Has one subscription read all that its pattern matches.
-pub(crate) fn complete(state: &mut State, id: SubscriptionId, topics: &Topics) {
+pub(crate) fn complete(state: &mut State, id: SubscriptionId, topics: &Topics, links: &Links) {
     let Some(wildcard) = state.subscription(id).and_then(|found| found.wildcard.as_ref()) else { return };
     let (tenant, pattern) = (wildcard.tenant, wildcard.pattern.clone());
-    matching(topics, tenant, &pattern).for_each(|topic| admit_to(state, id, topic, &[]));
+    matching(topics, tenant, &pattern).for_each(|topic| admit_to(state, id, topic, links, &[]));
 }
 
-fn admit_to(state: &mut State, id: SubscriptionId, topic: &Topic, starts: &[Offset]) {
+fn admit_to(state: &mut State, id: SubscriptionId, topic: &Topic, links: &Links, starts: &[Offset]) {
+    let (found, link) = (&state.subscriptions[&id], links.mirror(topic.id).map(|mirror| &mirror.link));
+    let may_read = match found.wildcard.as_ref().and_then(|wildcard| wildcard.copied.as_ref()) {
+        Some((own, _)) => link == Some(own),
+        // A mirror holds its sinks, and this one must go on with the other topics.
+        None => link.is_none() || found.config.sink.is_none(),
+    };
+    if !may_read {
+        return;
+    }
     // A start at a time passes over what was stored before it, in any topic.
-    let not_before_ms = state.subscriptions[&id].config.start.not_before_ms(0);
+    let not_before_ms = found.config.start.not_before_ms(0);
     for (log, partition) in topic.groups().zip(&topic.partitions) {
         let start = starts.get(log.partition.0 as usize).map_or(partition.floor, |&start| start.max(partition.floor));
         join(state, id, log, (start, not_before_ms));

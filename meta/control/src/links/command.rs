@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use weirline_record::{TenantId, TopicId};
 
-use super::{History, LINKS_PER_TENANT, Link, LinkConfig, LinkId, Phase, Step, steps};
-use crate::delivery::{ConfigChange, Role};
+use super::{History, LINKS_PER_TENANT, Link, LinkConfig, LinkId, Phase, Step, steps, subscriptions};
+use crate::delivery::{ConfigChange, Role, wildcards};
 use crate::{Outcome, Refusal, State, TenantRefusal};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,6 +62,10 @@ pub enum LinkRefusal {
     NameTaken,
     #[error(transparent)]
     Delivery(crate::delivery::Refusal),
+    #[error(
+        "the subscription reads a mirror, which holds its sinks; make another with the sink, which leaves mirrors out"
+    )]
+    SinkOverMirror,
 }
 
 impl From<LinkRefusal> for Refusal {
@@ -106,8 +110,7 @@ pub(crate) fn apply(state: &mut State, command: LinkCommand) -> Result<Outcome, 
             }
         }
         LinkCommand::Hold { topic, name } => {
-            return steps::put_subscription(state, topic, name, ConfigChange::default(), Role::Hold)
-                .map(|_| Outcome::Done);
+            return subscriptions::put(state, topic, name, ConfigChange::default(), Role::Hold).map(|_| Outcome::Done);
         }
     }
     Ok(Outcome::Done)
@@ -151,6 +154,11 @@ fn promote(state: &mut State, id: LinkId) -> Result<(), Refusal> {
         for id in Vec::from_iter(state.delivery.of_topic(topic).map(|subscription| subscription.id)) {
             state.delivery.edit(id).into_iter().for_each(|subscription| subscription.take_over());
         }
+    }
+    for (id, is_copy) in Vec::from_iter(state.delivery.wildcards(link.tenant).map(|it| (it.id, link.keeps(state, it))))
+    {
+        state.delivery.edit(id).into_iter().filter(|_| is_copy).for_each(|subscription| subscription.take_over());
+        wildcards::complete(&mut state.delivery, id, &state.topics, &state.links);
     }
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! What nobody but its link may do to a mirror, or to a subscription that a link keeps.
 
 use super::{LinkRefusal, followed_settings};
-use crate::delivery::{self, Role, Subscription};
+use crate::delivery::{self, PutWildcard, Role, Subscription};
 use crate::{Command, Outcome, Refusal, State};
 
-pub(crate) fn check(state: &State, command: &Command) -> Result<(), Refusal> {
-    match command {
+pub(crate) fn check(state: &State, command: &mut Command) -> Result<(), Refusal> {
+    if let Command::Delivery(delivery::Command::PutWildcard(put)) = command {
+        return check_wildcard(state, put);
+    }
+    match &*command {
         Command::PutTopic { tenant, name, change, .. } => {
             let Some(topic) = state.topics.named(*tenant, name).filter(|it| state.links.is_mirror(it.id)) else {
                 return Ok(());
@@ -25,21 +28,46 @@ pub(crate) fn check(state: &State, command: &Command) -> Result<(), Refusal> {
     }
 }
 
+/// One with a sink reads no mirror: a new one leaves them out.
+fn check_wildcard(state: &State, put: &mut PutWildcard) -> Result<(), Refusal> {
+    let found = state.delivery.wildcard_named(put.tenant, &put.name);
+    found.iter().try_for_each(|found| check_own(state, found))?;
+    if matches!(put.change.sink, Some(Some(_))) {
+        let mut topics = found.and_then(|found| found.wildcard.as_ref()).into_iter().flat_map(|it| it.topics());
+        if topics.any(|topic| state.links.is_mirror(topic)) {
+            return Err(LinkRefusal::SinkOverMirror.into());
+        }
+        put.start.retain(|(log, _)| !state.links.is_mirror(log.topic));
+    }
+    Ok(())
+}
+
 fn check_delivery(state: &State, command: &delivery::Command) -> Result<(), Refusal> {
     use delivery::Command::{
         Attend, BeginStep, DeleteSubscriber, DeleteSubscription, PutSubscriber, PutSubscription, Seek,
     };
     let (found, suits_hold) = match command {
+        DeleteSubscription(id) if state.delivery.subscription(*id).is_some_and(|it| is_orphan(state, it)) => {
+            return Ok(());
+        }
         PutSubscription { topic, name, .. } => (state.delivery.named(*topic, name), false),
         DeleteSubscription(id) | Seek { subscription: id, .. } => (state.delivery.subscription(*id), true),
         PutSubscriber { subscription: id, .. } | BeginStep { subscription: id, .. } => {
             (state.delivery.subscription(*id), false)
         }
-        delivery::Command::BeginReplay(id, _) => (state.delivery.subscription(*id), false),
+        delivery::Command::BeginReplay(id, _) | delivery::Command::PutWildcardSubscriber { subscription: id, .. } => {
+            (state.delivery.subscription(*id), false)
+        }
         DeleteSubscriber(key) | Attend { key, .. } => (state.delivery.subscription(key.subscription), false),
         _ => return Ok(()),
     };
     found.filter(|it| !(suits_hold && it.role == Role::Hold)).map_or(Ok(()), |it| check_own(state, it))
+}
+
+/// A copy over many topics whose link has been deleted. No topic takes it along.
+fn is_orphan(state: &State, subscription: &Subscription) -> bool {
+    let Some(wildcard) = &subscription.wildcard else { return false };
+    wildcard.copied.as_ref().is_some_and(|(link, _)| state.links.named(wildcard.tenant, link).is_none())
 }
 
 /// Refuses a subscription that a link keeps.

@@ -6,6 +6,7 @@
 mod command;
 mod guard;
 mod steps;
+mod subscriptions;
 
 use std::collections::BTreeMap;
 
@@ -17,7 +18,8 @@ pub(crate) use self::command::apply;
 pub use self::command::{LinkCommand, LinkRefusal};
 pub use self::guard::check_own;
 pub(crate) use self::guard::{check, note_outcome};
-pub use self::steps::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings, may_follow};
+pub use self::steps::{Step, TopicCopy, followed_settings};
+pub use self::subscriptions::{Over, SubscriberCopy, SubscriptionCopy, may_follow};
 use crate::delivery::{Role, Subscription};
 use crate::{Refusal, Restore, State, TokenId};
 
@@ -91,6 +93,15 @@ pub struct Link {
     pub held: bool,
 }
 
+impl Link {
+    /// Whether `subscription` is its copy of one of the source's.
+    pub fn keeps(&self, state: &State, subscription: &Subscription) -> bool {
+        matches!(subscription.role, Role::Followed(_))
+            && state.links.mover_of(subscription) == Some(self.name.as_str())
+            && subscription.scope(&state.topics).is_some_and(|(tenant, _)| tenant == self.tenant)
+    }
+}
+
 /// Whose past a cluster's topic ids and offsets refer to. A restore begins another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct History {
@@ -110,7 +121,8 @@ impl History {
 pub struct Mirror {
     pub tenant: TenantId,
     pub link: String,
-    /// The mirrored topic of events: itself, unless it is internal.
+    /// The mirrored topic of events: itself, unless it is internal. The dead letters of a subscription over many
+    /// topics have the id that no topic has.
     pub topic: TopicId,
     /// Its id in `history`.
     pub source: TopicId,
@@ -162,7 +174,10 @@ impl Links {
     pub fn mover_of<'a>(&'a self, subscription: &'a Subscription) -> Option<&'a str> {
         match subscription.role {
             Role::Own => None,
-            Role::Followed(_) => self.mirror(subscription.topic).map(|mirror| mirror.link.as_str()),
+            Role::Followed(_) => match &subscription.wildcard {
+                Some(wildcard) => wildcard.copied.as_ref().map(|(link, _)| link.as_str()),
+                None => self.mirror(subscription.topic).map(|mirror| mirror.link.as_str()),
+            },
             Role::Hold => {
                 let name = subscription.name.strip_prefix(HOLD_PREFIX).unwrap_or(&subscription.name);
                 Some(name.rsplit_once('.').map_or(name, |(link, _)| link))

@@ -4,10 +4,9 @@ use serde::{Deserialize, Serialize};
 use weirline_record::{NodeId, Offset, PartitionId, SubscriptionId, TopicId};
 use weirline_replica::GroupId;
 
-use super::{History, Link, LinkRefusal, Mirror};
-use crate::delivery::{self, Config, ConfigChange, Role, SHARED, SubscriberKey, Subscription};
-use crate::state::Surroundings;
-use crate::{Outcome, Refusal, State, TopicChange, TopicSettings, cursor_groups, quotas, schedules, schemas, topics};
+use super::{History, Link, LinkRefusal, Mirror, Over, SubscriptionCopy, subscriptions};
+use crate::delivery::Role;
+use crate::{Outcome, Refusal, State, TopicChange, TopicSettings, schedules, schemas, topics};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
@@ -24,8 +23,8 @@ pub enum Step {
         source: TopicId,
         start: Offset,
     },
-    /// Makes or changes a subscription of this mirror.
-    Subscription(TopicId, SubscriptionCopy),
+    /// Makes or changes a copy of a subscription.
+    Subscription(Over, SubscriptionCopy),
     DropSubscription(SubscriptionId),
     Synced {
         time_ms: u64,
@@ -45,35 +44,6 @@ pub struct TopicCopy {
     pub starts: Vec<Offset>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SubscriptionCopy {
-    pub source: SubscriptionId,
-    pub name: String,
-    pub config: Config,
-    /// The source's id of its dead-letter log.
-    pub letter_log: Option<TopicId>,
-    /// Those to make or change.
-    pub subscribers: Vec<SubscriberCopy>,
-    /// The names of those to delete.
-    pub dropped: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SubscriberCopy {
-    pub name: Option<String>,
-    pub filters: String,
-    pub dormant: bool,
-    pub not_before_ms: u64,
-}
-
-impl SubscriberCopy {
-    pub fn of(subscriber: &delivery::Subscriber) -> SubscriberCopy {
-        let not_before_ms = subscriber.assignments.first().map_or(0, |it| it.tenure.origin.not_before_ms);
-        let (name, filters) = (subscriber.name.clone(), subscriber.filters.clone());
-        SubscriberCopy { name, filters, dormant: subscriber.dormant, not_before_ms }
-    }
-}
-
 /// The source's settings, but for those that describe the mirror's own nodes and disks.
 pub fn followed_settings(own: &TopicSettings, source: &TopicSettings) -> TopicSettings {
     let TopicSettings { replicas, awaits_nodes, local_retention_ms, was_tiered, .. } = *own;
@@ -90,13 +60,6 @@ pub fn followed_settings(own: &TopicSettings, source: &TopicSettings) -> TopicSe
     }
     let compact = source.compact && !was_tiered;
     TopicSettings { compact, was_compact: own.was_compact || compact, ..settings }
-}
-
-/// Whether a subscription of a mirror follows the source's of its name. One that was made here does if nobody has used
-/// it, as when one file is applied at both clusters.
-pub fn may_follow(subscription: &Subscription) -> bool {
-    let mut assignments = subscription.subscribers.values().flat_map(|subscriber| &subscriber.assignments);
-    subscription.role != Role::Own || assignments.all(|assignment| assignment.tenure.epoch.0 == 0)
 }
 
 pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcome, Refusal> {
@@ -126,13 +89,8 @@ pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcom
                 state.links.mirrors.insert(topic, Mirror { source, starts: Vec::new(), ..mirror });
             }
         }
-        Step::Subscription(topic, copy) => follow_subscription(state, link, topic, copy)?,
-        Step::DropSubscription(id) => {
-            let found = state.delivery.subscription(id).filter(|it| matches!(it.role, Role::Followed(_)));
-            let topic = found.ok_or(Refusal::Outdated)?.topic;
-            own_mirror(state, link, topic)?;
-            deliver(state, delivery::Command::DeleteSubscription(id))?;
-        }
+        Step::Subscription(over, copy) => subscriptions::follow(state, link, &over, copy)?,
+        Step::DropSubscription(id) => subscriptions::drop_copy(state, link, id)?,
         Step::Synced { time_ms } => {
             state.links.by_id.entry(link.id).and_modify(|link| link.synced_ms = Some(time_ms));
         }
@@ -140,7 +98,7 @@ pub(super) fn apply(state: &mut State, link: &Link, step: Step) -> Result<Outcom
     Ok(Outcome::Done)
 }
 
-fn own_mirror<'a>(state: &'a mut State, link: &Link, topic: TopicId) -> Result<&'a mut Mirror, Refusal> {
+pub(super) fn own_mirror<'a>(state: &'a mut State, link: &Link, topic: TopicId) -> Result<&'a mut Mirror, Refusal> {
     let mirror = state.links.mirrors.get_mut(&topic);
     mirror.filter(|mirror| mirror.tenant == link.tenant && mirror.link == link.name).ok_or(Refusal::Outdated)
 }
@@ -169,76 +127,4 @@ fn put_topic(state: &mut State, link: &Link, copy: TopicCopy) -> Result<Outcome,
         state.links.mirrors.insert(topic, mirror);
     }
     Ok(outcome)
-}
-
-fn deliver(state: &mut State, command: delivery::Command) -> Result<delivery::Outcome, Refusal> {
-    let cluster = Surroundings { members: &state.members, topics: &state.topics };
-    match state.delivery.apply(command, &cluster) {
-        delivery::Outcome::Refused(refusal) => Err(LinkRefusal::Delivery(refusal).into()),
-        outcome => Ok(outcome),
-    }
-}
-
-/// Makes or changes a subscription that has `role`. A new one starts at the first event.
-pub(super) fn put_subscription(
-    state: &mut State,
-    topic: TopicId,
-    name: String,
-    change: ConfigChange,
-    role: Role,
-) -> Result<SubscriptionId, Refusal> {
-    if state.delivery.named(topic, &name).is_some_and(|found| found.role != role) {
-        return Err(LinkRefusal::NameTaken.into());
-    }
-    if state.restores_alone(topic) {
-        return Err(Refusal::RestoringTopic);
-    }
-    quotas::check_subscription(state, topic, &name)?;
-    let command = delivery::Command::PutSubscription { topic, name, change, start: Vec::new(), not_before_ms: 0 };
-    let delivery::Outcome::Subscription { id, .. } = deliver(state, command)? else { return Err(Refusal::Outdated) };
-    let on_mirror = state.links.is_mirror(topic);
-    state.delivery.edit(id).into_iter().for_each(|it| (it.role, it.on_mirror) = (role, on_mirror));
-    Ok(id)
-}
-
-fn follow_subscription(state: &mut State, link: &Link, topic: TopicId, copy: SubscriptionCopy) -> Result<(), Refusal> {
-    let SubscriptionCopy { source, name, config, letter_log, subscribers, dropped } = copy;
-    let mirror = own_mirror(state, link, topic)?.clone();
-    // Sinks are given in the name of the link's owner, and none may outlive that token.
-    if link.config.owner.is_some_and(|owner| state.tenants.token(owner).is_none()) {
-        return Err(Refusal::Outdated);
-    }
-    let gives_way = |found: &&Subscription| found.role != Role::Followed(source) && may_follow(found);
-    if let Some(id) = state.delivery.named(topic, &name).filter(gives_way).map(|it| it.id) {
-        deliver(state, delivery::Command::DeleteSubscription(id))?;
-    }
-    let subscription = put_subscription(state, topic, name, config.into(), Role::Followed(source))?;
-    let id_of =
-        |state: &State, name: &str| state.delivery.subscription(subscription)?.subscriber_names.get(name).copied();
-    for name in dropped {
-        if let Some(subscriber) = id_of(state, &name) {
-            deliver(state, delivery::Command::DeleteSubscriber(SubscriberKey { subscription, subscriber }))?;
-        }
-    }
-    for SubscriberCopy { name, filters, dormant, not_before_ms } in subscribers {
-        let mut id = SHARED;
-        if let Some(name) = name {
-            quotas::check_subscriber(state, subscription, &name)?;
-            let (filters, start) = (Some(filters), Vec::new());
-            let command = delivery::Command::PutSubscriber { subscription, name, filters, start, not_before_ms };
-            if let delivery::Outcome::Subscriber { id: put, .. } = deliver(state, command)? {
-                id = put;
-            }
-        }
-        if let Some(subscriber) = state.delivery.edit(subscription).and_then(|it| it.subscribers.get_mut(&id)) {
-            subscriber.dormant = dormant;
-            subscriber.assignments.iter_mut().for_each(|it| it.tenure.origin.not_before_ms = not_before_ms);
-        }
-    }
-    if let Some(source) = letter_log
-        && let Outcome::Topic { topic: log, .. } = cursor_groups::open_letter_log(state, subscription)?
-    {
-        state.links.mirrors.entry(log).or_insert(Mirror { source, starts: Vec::new(), ..mirror });
-    }
-    Ok(())
 }

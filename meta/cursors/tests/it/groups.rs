@@ -7,7 +7,7 @@ const ID: ConsumerGroupId = ConsumerGroupId(1);
 const TENANT: TenantId = TenantId(1);
 
 fn commit(state: &mut State, revision: u64, topic: u64, offset: Option<i64>) -> Outcome {
-    let committed = offset.map(|offset| Committed { offset, leader_epoch: None, metadata: "kept".into() });
+    let committed = offset.map(|offset| Committed { offset, metadata: "kept".into(), ..Committed::default() });
     let (header, commits) = (Header::default(), [((TopicId(topic), PartitionId(0)), committed)].into());
     let write = GroupWrite { id: ID, tenant: TENANT, revision, header, members: Vec::new(), commits };
     state.apply(Command::decode(&Command::Groups(GroupCommand::Write(Box::new(write))).encode()).unwrap())

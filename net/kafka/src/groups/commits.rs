@@ -46,6 +46,7 @@ pub(crate) async fn commit(call: &Call<'_>, request: OffsetCommitRequest) -> Off
             offset: partition.committed_offset,
             leader_epoch: Some(partition.committed_leader_epoch).filter(|&epoch| epoch >= 0),
             metadata: partition.committed_metadata.as_deref().unwrap_or_default().to_owned(),
+            is_copy: false,
         });
         commits.extend(places(&topic.name, topic.partitions.iter().map(|it| it.partition_index)).zip(committed));
     }

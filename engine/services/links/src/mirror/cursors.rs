@@ -13,6 +13,7 @@ use weirline_broker::service::cursors::{Command, Copies, Cursor, CursorId, Subsc
 use weirline_broker::{Broker, Problem};
 use weirline_control::Topic;
 use weirline_control::delivery::{Role, SHARED};
+use weirline_control::links::Over;
 use weirline_record::{Offset, PartitionId, SubscriptionId, TopicId};
 
 use super::connection::out_of_place;
@@ -30,7 +31,10 @@ const MOST_PAGES: usize = 1 << 16;
 #[derive(Default)]
 pub(super) struct Copied {
     pages: BTreeMap<CursorPlace, u64>,
+    /// Each by its partition, also if its subscription has many topics and numbers it otherwise.
     cursors: BTreeMap<CursorId, u64>,
+    /// Of the subscribers that they were read for.
+    keys: u64,
 }
 
 /// A followed subscription's dead-letter log, and where it ended before the cursors were read.
@@ -50,10 +54,13 @@ impl Copied {
         outline: &Outline,
         ends: &mut [Offset],
     ) -> Result<bool, Problem> {
-        if outline.subscriptions.is_empty() {
+        let Keys { keys, letter_logs, wildcards } = own_keys(round, topic, outline);
+        if keys.is_empty() {
             return Ok(true);
         }
-        let (keys, letter_logs) = own_keys(round.broker, topic.id, outline);
+        if std::mem::replace(&mut self.keys, digest(&keys)) != self.keys {
+            self.forget_pages();
+        }
         if self.pages.is_empty() {
             let living = BTreeSet::from_iter(keys.values());
             self.cursors.retain(|id, _| living.contains(&id.key));
@@ -65,7 +72,8 @@ impl Copied {
         let (before, mut next, mut is_whole) = (std::mem::take(&mut self.pages), Some((PartitionId(0), None)), true);
         for _ in 0..MOST_PAGES {
             let Some(from) = next else { return Ok(is_whole) };
-            let ask = Ask::Cursors { history: round.history, topic: source, from, known: before.get(&from).copied() };
+            let (wildcards, known) = (wildcards.clone(), before.get(&from).copied());
+            let ask = Ask::Cursors { history: round.history, topic: source, wildcards, from, known };
             let Answer::Cursors(page) = round.source.call(&ask).await? else { return out_of_place() };
             let own = |(id, cursor): (CursorId, Cursor)| Some((CursorId { key: *keys.get(&id.key)?, ..id }, cursor));
             let cursors = page.cursors.into_iter().flatten().filter_map(own).collect();
@@ -126,13 +134,15 @@ impl Copied {
                 || cursor.letters.records().all(|records| records.end <= known);
             let state = broker.control().state();
             // Not in the epoch of a promotion, in which a consumer may have moved it.
-            let is_followed = state.delivery.subscription(id.key.subscription).is_some_and(|it| it.role != Role::Own);
-            let Some(assignment) = state.delivery.assignment(id).filter(|_| is_followed && has_letters) else {
+            let followed = state.delivery.subscription(id.key.subscription).filter(|it| it.role != Role::Own);
+            let number = followed.and_then(|it| it.number_of(topic.group(id.partition))).filter(|_| has_letters);
+            let own = number.map(|partition| CursorId { partition, ..id });
+            let Some((own, assignment)) = own.and_then(|own| Some((own, state.delivery.assignment(own)?))) else {
                 is_whole = false;
                 continue;
             };
             let (copy, is_all) = copy_within(&cursor, assignment.tenure, ends[id.partition.0 as usize]);
-            by_group.entry(broker.cursor_groups().of(topic.group(id.partition))?).or_default().push((id, copy));
+            by_group.entry(broker.cursor_groups().of(topic.group(id.partition))?).or_default().push((own, copy));
             self.cursors.remove(&id);
             marks.extend(is_all.then_some((id, mark)));
             is_whole &= is_all;
@@ -146,18 +156,23 @@ impl Copied {
     }
 }
 
-/// This cluster's key for each of the source's, and the followed subscriptions' dead-letter logs.
-fn own_keys(
-    broker: &Broker,
-    topic: TopicId,
-    outline: &Outline,
-) -> (BTreeMap<SubscriberKey, SubscriberKey>, Vec<(SubscriptionId, GroupId)>) {
-    let (state, mut keys, mut letter_logs) = (broker.control().state(), BTreeMap::new(), Vec::new());
-    for (copy, ids) in &outline.subscriptions {
-        let Some(ours) = state.delivery.named(topic, &copy.name).filter(|it| it.role == Role::Followed(copy.source))
-        else {
-            continue;
-        };
+/// The copies of subscriptions that read one mirror.
+struct Keys {
+    /// This cluster's for each of the source's.
+    keys: BTreeMap<SubscriberKey, SubscriberKey>,
+    letter_logs: Vec<(SubscriptionId, GroupId)>,
+    /// The source's ids of those over many topics.
+    wildcards: Vec<SubscriptionId>,
+}
+
+fn own_keys(round: &Round<'_>, topic: &Topic, outline: &Outline) -> Keys {
+    let (state, (mut keys, mut letter_logs, mut wildcards)) =
+        (round.broker.control().state(), (BTreeMap::new(), Vec::new(), Vec::new()));
+    let own = outline.subscriptions.iter().map(|(copy, ids)| (Over::Topic(topic.id), copy, ids));
+    for (over, copy, ids) in own.chain(round.many().map(|(over, many)| (over, &many.copy, &many.ids))) {
+        let ours = over.copy_of(&state, round.link, copy);
+        let Some(ours) = ours.filter(|it| it.number_of(topic.group(PartitionId(0))).is_some()) else { continue };
+        wildcards.extend(ours.wildcard.as_ref().map(|_| copy.source));
         letter_logs.extend(ours.letter_log.map(|topic| (ours.id, GroupId { topic, partition: PartitionId(0) })));
         for (theirs, &id) in copy.subscribers.iter().zip(ids) {
             let own = theirs.name.as_ref().map_or(Some(SHARED), |name| ours.subscriber_names.get(name).copied());
@@ -165,7 +180,7 @@ fn own_keys(
             keys.extend(own.map(|own| (SubscriberKey { subscription: copy.source, subscriber: id }, own)));
         }
     }
-    (keys, letter_logs)
+    Keys { keys, letter_logs, wildcards }
 }
 
 /// The log's end, after a short wait for it to reach `wanted`, which is not 0.

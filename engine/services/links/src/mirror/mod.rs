@@ -1,8 +1,9 @@
 //! The side that receives. This file starts and stops one core's share of it.
 //!
-//! One core runs a link's `rounds`, which bring the `settings` and `cursors` of its topics. Each log is copied apart
+//! One core runs a link's `rounds`, which bring the `settings`, `cursors` and `commits` of its topics. Each log is copied apart
 //! from that, by a `tail` on the core that leads it here.
 
+mod commits;
 mod connection;
 mod cursors;
 mod pool;
@@ -115,7 +116,7 @@ fn arrange(site: &Rc<Site>, dialer: &Rc<dyn Dialer>, shares: &mut BTreeMap<LinkI
 fn tails_of(site: &Site, state: &State, link: &Link) -> BTreeMap<GroupId, Tail> {
     let (pattern, mut tails) = (Grant::on(&link.config.topics, Vec::new()), BTreeMap::new());
     for (id, mirror) in state.links.mirrors_of(link) {
-        let is_named = state.topics.get(mirror.topic).is_some_and(|topic| pattern.names(&topic.name));
+        let is_named = state.topics.get(mirror.topic).is_none_or(|topic| pattern.names(&topic.name));
         let Some(topic) = state.topics.get(id).filter(|_| is_named) else { continue };
         let tail = |log| Tail {
             link: link.id,

@@ -28,8 +28,10 @@ pub(crate) struct TopicStanding {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Standing {
     pub has_connected: bool,
-    /// Why the last round failed as a whole.
+    /// Why the last round failed, other than in one topic.
     pub fault: Option<String>,
+    /// What is not followed of the subscriptions over many topics.
+    pub problem: Option<String>,
     pub lag_ms: Option<u64>,
     pub topics: Vec<TopicStanding>,
 }
@@ -86,12 +88,11 @@ impl Progress {
     }
 
     /// `is_whole` if no cursor had to be cut short. The round began at `began_ms`.
-    pub fn end_round(&self, topics: Vec<TopicStanding>, is_whole: bool, began_ms: u64, fresh_until: Duration) {
-        let mut lags = topics.iter().filter(|it| it.mirror.is_some() || it.is_failing).map(|it| it.lag_ms);
+    pub fn end_round(&self, standing: Standing, is_whole: bool, began_ms: u64, fresh_until: Duration) {
+        let mut lags = standing.topics.iter().filter(|it| it.mirror.is_some() || it.is_failing).map(|it| it.lag_ms);
         if let Some(lag_ms) = lags.try_fold(0, |most, lag_ms| Some(lag_ms?.max(most))) {
             self.synced_ms.set(Some(began_ms.saturating_sub(lag_ms)));
         }
-        let standing = Standing { has_connected: true, fault: None, lag_ms: None, topics };
         if is_whole && standing.lag_events() == Some(0) {
             self.concluded.set(self.begun.get());
         }

@@ -8,18 +8,21 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_broker::service::{GroupId, Retry};
 use weirline_broker::{AUDIT_TOPIC, Broker, Code, Problem};
-use weirline_control::links::{HOLD_PREFIX, History, Link, LinkCommand, Mirror, Phase, Step};
+use weirline_control::links::{HOLD_PREFIX, History, Link, LinkCommand, Mirror, Over, Phase, Step};
 use weirline_control::{Command, Grant, Topic};
-use weirline_record::{PartitionId, TopicId};
+use weirline_groups::Copies;
+use weirline_record::{Offset, PartitionId, TopicId};
 
+use super::commits::Commits;
 use super::connection::out_of_place;
 use super::pool::Pool;
-use super::progress::{Progress, TopicStanding};
+use super::progress::{Progress, Standing, TopicStanding};
+use super::settings::follow_wildcards;
 use super::site::{Site, shown};
 use super::tail::{diverge, position};
 use super::topic::Follower;
 use super::turn::{Round, Turn};
-use crate::protocol::{Answer, Ask, Catalog, Listed, SurveyAsk, digest};
+use crate::protocol::{Answer, Ask, Catalog, Listed, Many, SurveyAsk, digest};
 
 /// A round rests as long as it has worked, within these.
 const SHORTEST_REST: Duration = Duration::from_millis(500);
@@ -57,7 +60,8 @@ pub(super) async fn run(site: Rc<Site>, link: Link, pool: Rc<Pool>, progress: Rc
         }
         return;
     }
-    let mut runner = Runner { broker, pool: &pool, progress: &progress, turn: None, followers: BTreeMap::new() };
+    let (groups, followers, commits) = (&site.groups, BTreeMap::new(), Commits::default());
+    let mut runner = Runner { broker, groups, pool: &pool, progress: &progress, turn: None, followers, commits };
     loop {
         let (began, began_ms) = (runtime.now(), runtime.wall_ms());
         let Some(link) = broker.control().state().links.get(link.id).cloned() else { return };
@@ -66,8 +70,8 @@ pub(super) async fn run(site: Rc<Site>, link: Link, pool: Rc<Pool>, progress: Rc
         let took = runtime.now() - began;
         let mut rest = took.clamp(SHORTEST_REST, LONGEST_REST);
         match outcome {
-            Ok((topics, is_whole)) => {
-                progress.end_round(topics, is_whole, began_ms, runtime.now() + rest + took + GRACE)
+            Ok((standing, is_whole)) => {
+                progress.end_round(standing, is_whole, began_ms, runtime.now() + rest + took + GRACE)
             }
             Err(problem) => {
                 let cause = shown(pool.remote(), &problem.detail);
@@ -84,31 +88,39 @@ pub(super) async fn run(site: Rc<Site>, link: Link, pool: Rc<Pool>, progress: Rc
 
 struct Runner<'a> {
     broker: &'a Broker,
+    groups: &'a Copies,
     pool: &'a Pool,
     progress: &'a Progress,
     turn: Option<Turn>,
     /// By the source's ids.
     followers: BTreeMap<(History, TopicId), Follower>,
+    commits: Commits,
 }
 
 impl Runner<'_> {
-    /// Says how each topic stands, and whether every cursor was copied whole.
-    async fn round(&mut self, link: Link) -> Result<(Vec<TopicStanding>, bool), Problem> {
+    /// Says how the link stands, and whether every cursor was copied whole.
+    async fn round(&mut self, link: Link) -> Result<(Standing, bool), Problem> {
         let (broker, hold) = (self.broker, hold_name(self.broker, &link));
         let source = self.pool.connection(None).await?;
         let ask = Ask::Catalog { hold: hold.clone(), topics: Some(link.config.topics.clone()) };
-        let Answer::Catalog(Catalog { history, mut topics }) = source.call(&ask).await? else { return out_of_place() };
+        let Answer::Catalog(Catalog { history, mut topics, mut wildcards, too_wide, homes }) =
+            source.call(&ask).await?
+        else {
+            return out_of_place();
+        };
         let pattern = Grant::on(&link.config.topics, Vec::new());
         topics.retain(|listed| pattern.names(&listed.name) && listed.name != AUDIT_TOPIC);
+        wildcards.retain(|many| pattern.names(&many.pattern));
         let turn = match self.turn.take().filter(|turn| turn.is_current(&link)) {
             Some(turn) => turn,
             None => {
-                self.followers.clear();
+                (self.followers, self.commits) = Default::default();
                 Turn::claim(broker, &link).await?
             }
         };
-        let round = Round { broker, link: &link, turn: self.turn.insert(turn), source, history, hold };
+        let round = Round { broker, link: &link, turn: self.turn.insert(turn), source, history, hold, wildcards };
         check_histories(&round, &topics).await?;
+        let many = follow_wildcards(&round).await;
 
         let mut before = std::mem::take(&mut self.followers);
         let work: Vec<_> = topics.iter().map(|it| (it, before.remove(&(history, it.id)).unwrap_or_default())).collect();
@@ -118,7 +130,7 @@ impl Runner<'_> {
             (listed.id, follower, outcome)
         };
         let outcomes: Vec<_> = stream::iter(work).map(follow).buffered(TOPICS_AT_ONCE).collect().await;
-        let (mut standings, mut starts, mut is_whole) = (Vec::new(), Vec::new(), true);
+        let (mut standings, mut starts, mut is_whole) = (Vec::new(), letter_starts(round), true);
         for (id, follower, outcome) in outcomes {
             self.followers.insert((history, id), follower);
             starts.extend(outcome.starts);
@@ -126,6 +138,8 @@ impl Runner<'_> {
             let problem = outcome.standing.problem.as_deref().map(|problem| shown(&link.config.remote, problem));
             standings.push(TopicStanding { problem, ..outcome.standing });
         }
+        let reaches = self.followers.iter().filter_map(|(&(_, source), follower)| Some((source, follower.reach()?)));
+        let commits = self.commits.follow((round, self.groups), &homes, &reaches.collect()).await;
         if round.source.is_broken() {
             let cause = standings.into_iter().filter(|it| it.is_failing).find_map(|it| it.problem);
             return Err(Problem::unavailable(cause.unwrap_or_else(|| "the connection to the source was lost".into())));
@@ -150,8 +164,26 @@ impl Runner<'_> {
         if let Some(time_ms) = self.progress.synced_ms().filter(is_due) {
             round.step(Step::Synced { time_ms }, None).await?;
         }
-        Ok((standings, is_whole))
+        is_whole &= matches!(commits, Ok(true));
+        let fault = commits.err().map(|problem| problem.detail).or(many.problem.clone().filter(|_| many.is_failing));
+        let unfollowed = format!(
+            "{too_wide} of the source's subscriptions over many topics do not follow: their patterns are wider than \
+             the link's topics, or than its token's grants"
+        );
+        let [fault, problem] = [fault, many.problem.or((too_wide > 0).then_some(unfollowed))]
+            .map(|text| text.map(|text| shown(&link.config.remote, &text)));
+        Ok((Standing { has_connected: true, fault, problem, lag_ms: None, topics: standings }, is_whole))
     }
+}
+
+/// Of the dead-letter logs of the subscriptions over many topics, where they have moved.
+fn letter_starts(round: &Round<'_>) -> Vec<(TopicId, Vec<Offset>)> {
+    let state = round.broker.control().state();
+    let start_of = |(over, many): (Over, &Many)| {
+        let log = over.copy_of(&state, round.link, &many.copy)?.letter_log?;
+        (state.links.mirror(log)?.starts != [many.letters_start]).then(|| (log, vec![many.letters_start]))
+    };
+    round.many().filter_map(start_of).collect()
 }
 
 /// The link's mirrored topics of events.

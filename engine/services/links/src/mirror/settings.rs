@@ -8,14 +8,15 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use weirline_broker::service::{GroupId, check_name};
 use weirline_broker::{Problem, TopicRequest};
-use weirline_control::delivery::{Config, Role, Sink, Subscription};
-use weirline_control::links::{Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings, may_follow};
-use weirline_control::{DEFAULT_REPLICAS, Growth, Topic, TopicChange, placement};
-use weirline_record::{Offset, PartitionId, TopicId};
+use weirline_control::delivery::{Config, Sink, Subscriber, Subscription};
+use weirline_control::links::{Over, Step, SubscriberCopy, SubscriptionCopy, TopicCopy, followed_settings, may_follow};
+use weirline_control::{DEFAULT_REPLICAS, Growth, State, Topic, TopicChange, placement};
+use weirline_record::{Offset, PartitionId, SubscriptionId, TopicId};
 
 use super::connection::out_of_place;
 use super::tail::end_of;
 use super::turn::Round;
+use crate::admin::check_pattern;
 use crate::protocol::{Listed, MOST_OFFSET, Outline};
 
 /// The most subscribers in one entry of the control log.
@@ -110,26 +111,50 @@ pub(super) async fn follow_schedule_logs(
 
 #[derive(Default)]
 pub(super) struct Subscriptions {
-    pub is_changed: bool,
     pub problem: Option<String>,
     pub is_failing: bool,
 }
 
-/// One that cannot be followed keeps none of the others from it.
+/// Those of one topic.
 pub(super) async fn follow_subscriptions(round: &Round<'_>, topic: TopicId, outline: &Outline) -> Subscriptions {
+    let theirs = Vec::from_iter(outline.subscriptions.iter().map(|(copy, _)| (Over::Topic(topic), copy)));
+    let gone = gone(round, round.broker.control().state().delivery.of_topic(topic), &theirs);
+    follow_all(round, gone, theirs).await
+}
+
+pub(super) async fn follow_wildcards(round: &Round<'_>) -> Subscriptions {
+    let theirs = Vec::from_iter(round.many().map(|(over, many)| (over, &many.copy)));
+    let gone = gone(round, round.broker.control().state().delivery.wildcards(round.link.tenant), &theirs);
+    follow_all(round, gone, theirs).await
+}
+
+/// The link's copies among `ours` whose originals the source no longer has.
+fn gone<'a>(
+    round: &Round<'_>,
+    ours: impl Iterator<Item = &'a Subscription>,
+    theirs: &[(Over, &SubscriptionCopy)],
+) -> Vec<(SubscriptionId, String)> {
+    let (state, names) = (round.broker.control().state(), BTreeSet::from_iter(theirs.iter().map(|(_, it)| &it.name)));
+    let gone = ours.filter(|found| round.link.keeps(&state, found) && !names.contains(&found.name));
+    gone.map(|found| (found.id, found.name.clone())).collect()
+}
+
+/// One that cannot be followed keeps none of the others from it.
+async fn follow_all(
+    round: &Round<'_>,
+    gone: Vec<(SubscriptionId, String)>,
+    theirs: Vec<(Over, &SubscriptionCopy)>,
+) -> Subscriptions {
     let (control, mut result) = (round.broker.control(), Subscriptions::default());
-    let names = BTreeSet::from_iter(outline.subscriptions.iter().map(|(copy, _)| copy.name.as_str()));
-    let is_gone =
-        |found: &&Subscription| matches!(found.role, Role::Followed(_)) && !names.contains(found.name.as_str());
-    let gone: Vec<_> =
-        control.state().delivery.of_topic(topic).filter(is_gone).map(|it| (it.id, it.name.clone())).collect();
     let mut outcomes = Vec::new();
     for (id, name) in gone {
-        outcomes.push((name, round.step(Step::DropSubscription(id), None).await.map(|_| true)));
+        outcomes.push((name, round.step(Step::DropSubscription(id), None).await.map(drop)));
     }
-    for (copy, _) in &outline.subscriptions {
+    for (over, copy) in theirs {
         let name = &copy.name;
-        if control.state().delivery.named(topic, name).is_some_and(|found| !may_follow(found)) {
+        let is_taken =
+            |state: &State| over.named(state, round.link, name).is_some_and(|it| !may_follow(state, round.link, it));
+        if is_taken(&control.state()) {
             result.problem =
                 Some(format!("the subscription {name:?} is in use here, and does not follow the source's"));
             continue;
@@ -139,10 +164,9 @@ pub(super) async fn follow_subscriptions(round: &Round<'_>, topic: TopicId, outl
                 format!("the sink of {name:?} must be given again after a promotion: the token lacks the mirror grant")
             });
         }
-        outcomes.push((name.clone(), follow_subscription(round, topic, copy).await));
+        outcomes.push((name.clone(), follow_subscription(round, over, copy).await));
     }
     for (name, outcome) in outcomes {
-        result.is_changed |= !matches!(outcome, Ok(false));
         if let Err(problem) = outcome {
             (result.problem, result.is_failing) = (Some(format!("subscription {name:?}: {}", problem.detail)), true);
         }
@@ -150,28 +174,34 @@ pub(super) async fn follow_subscriptions(round: &Round<'_>, topic: TopicId, outl
     result
 }
 
-/// Says whether it changed anything.
-async fn follow_subscription(round: &Round<'_>, topic: TopicId, theirs: &SubscriptionCopy) -> Result<bool, Problem> {
+async fn follow_subscription(round: &Round<'_>, over: Over, theirs: &SubscriptionCopy) -> Result<(), Problem> {
     let control = round.broker.control();
     let sink = theirs.config.sink.clone().map(|sink| Sink { owner: round.link.config.owner, ..sink });
     let config = Config { sink, ..theirs.config.clone() };
     let (is_same, changed, mut dropped) = {
         let state = control.state();
-        let ours = state.delivery.named(topic, &theirs.name).filter(|it| it.role == Role::Followed(theirs.source));
+        let ours = over.copy_of(&state, round.link, theirs);
         let subscribers = ours.into_iter().flat_map(|ours| ours.subscribers.values());
         let mut left = BTreeMap::from_iter(subscribers.map(|subscriber| (&subscriber.name, subscriber)));
-        let is_new =
-            |copy: &&SubscriberCopy| left.remove(&copy.name).is_none_or(|ours| SubscriberCopy::of(ours) != **copy);
+        // One over many topics may have no cursor yet, and then has no time to start at, and no place for dead letters.
+        let differs = |ours: &Subscriber, copy: &SubscriberCopy| match SubscriberCopy::of(ours) {
+            own if ours.assignments.is_empty() => SubscriberCopy { not_before_ms: copy.not_before_ms, ..own } != *copy,
+            own => own != *copy,
+        };
+        let has_log = |it: &Subscription| it.letter_log.is_some() || it.logs(&state.topics).is_empty();
+        let is_new = |copy: &&SubscriberCopy| left.remove(&copy.name).is_none_or(|ours| differs(ours, copy));
         let changed: Vec<SubscriberCopy> = theirs.subscribers.iter().filter(is_new).cloned().collect();
-        let is_same =
-            ours.is_some_and(|it| it.config == config && it.letter_log.is_some() >= theirs.letter_log.is_some());
+        let is_same = ours.is_some_and(|it| it.config == config && (theirs.letter_log.is_none() || has_log(it)));
         (is_same, changed, Vec::from_iter(left.into_keys().flatten().cloned()))
     };
     if is_same && changed.is_empty() && dropped.is_empty() {
-        return Ok(false);
+        return Ok(());
     }
 
     check_name("subscription", &theirs.name)?;
+    if let Over::Pattern(pattern, _) = &over {
+        check_pattern(pattern)?;
+    }
     control.check_mode(config.mode)?;
     control.check_config(&config)?;
     for SubscriberCopy { name, filters, .. } in &changed {
@@ -187,7 +217,7 @@ async fn follow_subscription(round: &Round<'_>, topic: TopicId, theirs: &Subscri
             subscribers: part.to_vec(),
             dropped: std::mem::take(&mut dropped),
         };
-        round.step(Step::Subscription(topic, copy), None).await?;
+        round.step(Step::Subscription(over.clone(), copy), None).await?;
     }
-    Ok(true)
+    Ok(())
 }

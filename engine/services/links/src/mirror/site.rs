@@ -10,6 +10,7 @@ use weirline_broker::service::{Request, tenant_name};
 use weirline_broker::{Broker, Budget, Problem, Report};
 use weirline_control::State;
 use weirline_control::links::{Link, LinkId, Phase, Remote};
+use weirline_groups::Copies;
 use weirline_record::{Address, CoreId, TopicId};
 
 use super::progress::{Progress, Standing};
@@ -51,6 +52,7 @@ pub(super) struct Totals {
 
 pub(crate) struct Site {
     pub broker: Broker,
+    pub groups: Copies,
     pub(super) memory: Budget,
     /// Given once the node's adapters run.
     pub(super) dialer: RefCell<Option<Rc<dyn Dialer>>>,
@@ -86,9 +88,16 @@ pub(super) fn home_of(state: &State, link: LinkId) -> Option<Address> {
 }
 
 impl Site {
-    pub fn new(broker: &Broker) -> Rc<Site> {
+    pub fn new(broker: &Broker, groups: &Copies) -> Rc<Site> {
         let (dialer, running, totals) = Default::default();
-        let site = Rc::new(Site { broker: broker.clone(), memory: Budget::new(MEMORY_BYTES), dialer, running, totals });
+        let site = Rc::new(Site {
+            broker: broker.clone(),
+            groups: groups.clone(),
+            memory: Budget::new(MEMORY_BYTES),
+            dialer,
+            running,
+            totals,
+        });
         broker
             .control()
             .peers()
@@ -155,8 +164,10 @@ impl Site {
             out.gauge("link_up", "Whether a link is copying").with(&labels, (now == LinkState::Running).into());
             out.gauge("link_diverged", "Whether it has stopped, because its source has another history")
                 .with(&labels, (now == LinkState::Diverged).into());
-            out.gauge("link_problems", "Its topics that are not mirrored in full")
-                .with(&labels, standing.topics.iter().filter(|topic| topic.problem.is_some()).count() as u64);
+            out.gauge("link_problems", "Its topics, and its other parts, that are not mirrored in full").with(
+                &labels,
+                standing.topics.iter().flat_map(|it| &it.problem).chain(&standing.problem).count() as u64,
+            );
             out.gauge("link_lag_events", "Events that the source last had and the mirrors lack")
                 .with(&labels, standing.lag_events().unwrap_or(0));
             out.gauge("link_lag_seconds", "How long ago the mirrors last had all that the source had")

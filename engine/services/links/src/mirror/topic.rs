@@ -37,6 +37,11 @@ pub(super) struct Followed {
 }
 
 impl Follower {
+    /// The mirror, and how far each of its partitions is durable.
+    pub fn reach(&self) -> Option<(TopicId, &[Offset])> {
+        Some((self.mirror?, &self.ends[..]))
+    }
+
     pub async fn follow(&mut self, round: &Round<'_>, listed: &Listed) -> Followed {
         let mut followed = Followed::default();
         followed.standing.name.clone_from(&listed.name);
@@ -84,7 +89,7 @@ impl Follower {
         }
         let unscheduled = settings::follow_schedule_logs(round, &topic, &outline, &survey.schedule_logs).await?;
         let subscriptions = settings::follow_subscriptions(round, topic.id, &outline).await;
-        if is_changed || subscriptions.is_changed {
+        if is_changed {
             self.cursors.forget_pages();
         }
         followed.is_whole = self.cursors.follow(round, (listed.id, &*topic), &outline, &mut self.ends).await?;

@@ -6,10 +6,11 @@ use std::rc::Rc;
 use weirline_broker::service::{Retry, unexpected};
 use weirline_broker::{Broker, Problem};
 use weirline_control::audit::Record;
-use weirline_control::links::{History, Link, LinkCommand, Step};
+use weirline_control::links::{History, Link, LinkCommand, Over, Step};
 use weirline_control::{Command, Outcome};
 
 use super::connection::Connection;
+use crate::protocol::Many;
 
 /// All that one round has to hand.
 pub(super) struct Round<'a> {
@@ -20,9 +21,15 @@ pub(super) struct Round<'a> {
     pub history: History,
     /// The name of the link's subscriptions at the source.
     pub hold: String,
+    pub wildcards: Vec<Many>,
 }
 
 impl Round<'_> {
+    /// The source's subscriptions over many topics.
+    pub fn many(&self) -> impl Iterator<Item = (Over, &Many)> {
+        self.wildcards.iter().map(|many| (Over::Pattern(many.pattern.clone(), self.history), many))
+    }
+
     pub async fn step(&self, step: Step, record: Option<Record>) -> Result<Outcome, Problem> {
         let command = LinkCommand::Step { link: self.link.id, turn: self.turn.number, step: Box::new(step) };
         let outcome = self.broker.control().propose(Command::Link(command).audited(record)).await;

@@ -56,9 +56,9 @@ impl Ends {
 /// Says how the logs differ, if they do. `must_know` also objects if the mirror's last event cannot be compared.
 pub(super) async fn compare(caller: &Caller<'_>, at: &Position, must_know: bool) -> Result<Option<Answer>, Problem> {
     let (logs, Position { history, log, end, last }) = (caller.broker.logs(), at.clone());
-    if caller.topic(history, log.topic).is_err() {
+    if caller.owner(history, log.topic).is_err() {
         caller.broker.control().catch_up().await?;
-        caller.topic(history, log.topic)?;
+        caller.owner(history, log.topic)?;
     }
     let (Some(before), name) = (end.0.checked_sub(1).map(Offset), logs.name_of(log)) else { return Ok(None) };
     let floor = caller.broker.control().state().topics.partition(log).map(|partition| partition.floor);
@@ -102,7 +102,7 @@ impl Tail {
             cleared: Default::default(),
             uncleared: None,
         };
-        if caller.topic(tail.history, tail.log.topic).is_ok() {
+        if caller.owner(tail.history, tail.log.topic).is_ok() {
             tail.check_place(caller)?;
         }
         Box::pin(compare(caller, &from, false)).await.map_err(failed)?.map_or(Ok((tail, false)), Err)
@@ -110,7 +110,7 @@ impl Tail {
 
     /// Says whether there is something to read.
     pub async fn wait(mut self, caller: &Caller<'_>) -> Result<(Tail, bool), Answer> {
-        let topic = caller.topic(self.history, self.log.topic).map_err(failed)?.id;
+        let topic = caller.owner(self.history, self.log.topic).map_err(failed)?;
         self.check_place(caller)?;
         if let Some(end) = self.uncleared.take() {
             self.cleared = (end, caller.ends.of(caller.broker, topic).await.map_err(failed)?);
@@ -129,7 +129,7 @@ impl Tail {
         let from = self.position;
         let chunk = caller.broker.logs().read(self.log, from, READ_BYTES).await?;
         // A restore may have given the id to another topic meanwhile.
-        let is_internal = caller.topic(self.history, self.log.topic)?.id != self.log.topic;
+        let is_internal = caller.owner(self.history, self.log.topic)? != self.log.topic;
         let (limit, first) = (self.limit(caller), chunk.batches.first().map(|stored| stored.offset));
         let start = first.map_or(chunk.start_offset, |first| first.min(chunk.start_offset)).max(from);
         let mut events = Events { from, start, next: start, batches: Vec::new(), after: Vec::new() };

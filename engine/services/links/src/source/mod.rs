@@ -15,14 +15,16 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use weirline_broker::{AUDIT_TOPIC, Action, Broker, Code, Context, Problem, Rule};
+use weirline_broker::{Action, Broker, Code, Context, Problem, Rule};
+use weirline_control::delivery::{Role, Subscription, Wildcard};
 use weirline_control::links::History;
 use weirline_control::{Topic, TopicKind};
+use weirline_groups::Copies;
 use weirline_record::TopicId;
 
 use self::logs::Tail;
 use crate::channel::{Channel, Receiver};
-use crate::protocol::{Answer, Ask, decode, encode};
+use crate::protocol::{Answer, Ask, decode, digest, encode};
 
 const READS_AT_ONCE: usize = 4;
 /// The logs that one channel may follow, and its other requests that may be open.
@@ -36,6 +38,7 @@ pub(crate) fn answer_queries(broker: &Broker) {
 /// Who asks.
 struct Caller<'a> {
     broker: &'a Broker,
+    groups: &'a Copies,
     context: &'a Context,
     holds: hold::Written,
     ends: logs::Ends,
@@ -49,33 +52,57 @@ impl Caller<'_> {
     /// Whether a link may follow it. A mirror is left out, so that no event goes round in a circle.
     fn is_offered(&self, topic: &Topic) -> bool {
         let state = self.broker.control().state();
-        let is_plain =
-            topic.kind == TopicKind::Events && state.agents.get(topic.id).is_none() && topic.name != AUDIT_TOPIC;
+        let is_plain = topic.kind == TopicKind::Events && state.agents.get(topic.id).is_none();
         is_plain && topic.tenant == self.context.tenant() && !state.takes_copies(topic.id) && self.may_copy(&topic.name)
     }
 
-    /// The topic of events that is `id`, or that the internal topic `id` goes with.
-    fn topic(&self, history: History, id: TopicId) -> Result<Rc<Topic>, Problem> {
+    /// Whether a link may follow a subscription over many topics. Its dead letters may be of any that match.
+    fn is_offered_many(&self, subscription: &Subscription) -> bool {
+        let is_covered = |it: &Wildcard| it.tenant == self.context.tenant() && self.may_copy(&it.pattern);
+        subscription.role == Role::Own && subscription.wildcard.as_ref().is_some_and(is_covered)
+    }
+
+    fn admit(&self, history: History) -> Result<(), Problem> {
         self.broker.access().permit(self.context, Rule::Admitted)?;
-        let state = self.broker.control().state();
-        if History::of(&state) != history {
-            return Err(Problem::new(Code::Conflict, "it has been restored from a backup, or is another cluster"));
+        match History::of(&self.broker.control().state()) == history {
+            true => Ok(()),
+            false => Err(Problem::new(Code::Conflict, "it has been restored from a backup, or is another cluster")),
         }
-        let owner = state.topics.get(id).and_then(|topic| match topic.kind {
-            TopicKind::DeadLetters { subscription, .. } => Some(state.delivery.subscription(subscription)?.topic),
-            TopicKind::Scheduled { topic, .. } => Some(topic),
-            TopicKind::Events | TopicKind::Cursors => Some(id),
-        });
-        let topic = owner.and_then(|id| state.topics.get(id)).filter(|topic| self.is_offered(topic));
-        topic.cloned().ok_or_else(|| Problem::new(Code::NotFound, "it has no such topic that the token may read"))
+    }
+
+    fn topic(&self, history: History, id: TopicId) -> Result<Rc<Topic>, Problem> {
+        self.admit(history)?;
+        let topic = self.broker.control().state().topics.get(id).filter(|topic| self.is_offered(topic)).cloned();
+        topic.ok_or_else(|| Problem::new(Code::NotFound, "it has no such topic that the token may read"))
+    }
+
+    /// Checks that the logs of `id` may be read, and gives the topic of events that they go with, if that is one.
+    fn owner(&self, history: History, id: TopicId) -> Result<TopicId, Problem> {
+        let state = self.broker.control().state();
+        let owner = match state.topics.get(id).map(|topic| topic.kind) {
+            Some(TopicKind::DeadLetters { subscription, .. }) => match state.delivery.subscription(subscription) {
+                Some(found) if self.is_offered_many(found) => return self.admit(history).map(|()| found.topic),
+                found => found.map_or(id, |found| found.topic),
+            },
+            Some(TopicKind::Scheduled { topic, .. }) => topic,
+            _ => id,
+        };
+        self.topic(history, owner).map(|topic| topic.id)
     }
 
     async fn answer(&self, ask: Ask) -> Result<Answer, Problem> {
         match ask {
             Ask::Catalog { hold, topics } => topics::catalog(self, &hold, topics).await.map(Answer::Catalog),
             Ask::Survey(ask) => topics::survey(self, ask).await.map(|survey| Answer::Survey(Box::new(survey))),
-            Ask::Cursors { history, topic, from, known } => {
-                cursors::page(self, self.topic(history, topic)?.id, from, known).await.map(Answer::Cursors)
+            Ask::Cursors { history, topic, wildcards, from, known } => {
+                cursors::page(self, self.topic(history, topic)?.id, wildcards, from, known).await.map(Answer::Cursors)
+            }
+            Ask::Commits { history, topics, home, known } => {
+                self.admit(history)?;
+                let topics = topics::matching(self, &topics);
+                let groups = self.groups.read(self.context.tenant(), home, topics).await?;
+                let digest = digest(&groups);
+                Ok(Answer::Commits(digest, Some(groups).filter(|_| Some(digest) != known)))
             }
             Ask::Compare(position) => Ok(logs::compare(self, &position, true).await?.unwrap_or(Answer::Same)),
             Ask::Follow(_) | Ask::Stop => Err(Problem::invalid("it is not a request with one answer")),
@@ -105,9 +132,14 @@ fn listen<'a>(mut receiver: Box<dyn Receiver>) -> LocalBoxFuture<'a, Event> {
     })
 }
 
-pub(crate) async fn serve(broker: &Broker, context: &Context, channel: Channel<'_>) -> Result<(), Problem> {
+pub(crate) async fn serve(
+    broker: &Broker,
+    groups: &Copies,
+    context: &Context,
+    channel: Channel<'_>,
+) -> Result<(), Problem> {
     let Channel { mut sender, receiver } = channel;
-    let caller = &Caller { broker, context, holds: hold::Written::default(), ends: logs::Ends::default() };
+    let caller = &Caller { broker, groups, context, holds: hold::Written::default(), ends: logs::Ends::default() };
     broker.control().serving().await?;
     let wait = |id, tail: Tail| async move { Event::Woken(id, tail.wait(caller).await) }.boxed_local();
     let mut work = FuturesUnordered::from_iter([listen(receiver)]);

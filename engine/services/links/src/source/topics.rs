@@ -1,5 +1,7 @@
 //! Which topics a link may follow, and how each stands.
 
+use std::collections::BTreeSet;
+
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_broker::delivery::sink_origin;
 use weirline_broker::service::GroupId;
@@ -7,10 +9,10 @@ use weirline_broker::{Action, Problem, Rule, Scope};
 use weirline_control::delivery::{Role, Sink, Subscription};
 use weirline_control::links::{History, SubscriberCopy, SubscriptionCopy};
 use weirline_control::{Grant, Topic};
-use weirline_record::{Offset, PartitionId, TopicId};
+use weirline_record::{Offset, PartitionId, SubscriberId, TopicId};
 
 use super::{Caller, hold};
-use crate::protocol::{Catalog, Listed, Outline, Survey, SurveyAsk, digest};
+use crate::protocol::{Catalog, Listed, Many, Outline, Survey, SurveyAsk, digest};
 
 const ASKED_AT_ONCE: usize = 64;
 
@@ -37,7 +39,32 @@ pub(super) async fn catalog(caller: &Caller<'_>, hold: &str, pattern: Option<Str
     for (id, subject) in spent {
         hold::release(caller, id, &subject).await?;
     }
-    Ok(Catalog { history, topics })
+    let (state, tenant) = (control.state(), caller.context.tenant());
+    let (listed, mut wildcards, mut too_wide) = (BTreeSet::from_iter(topics.iter().map(|it| it.id)), Vec::new(), 0);
+    for found in state.delivery.wildcards(tenant).filter(|found| found.role == Role::Own) {
+        let Some(wildcard) = &found.wildcard else { continue };
+        if caller.is_offered_many(found) && pattern.as_ref().is_some_and(|link| link.names(&wildcard.pattern)) {
+            let (copy, ids) = copy_of(caller, &wildcard.pattern, found);
+            let letters_start = copy.letter_log.and_then(|log| start_of(caller, log)).unwrap_or_default();
+            wildcards.push(Many { pattern: wildcard.pattern.clone(), copy, ids, letters_start });
+        } else {
+            too_wide += u32::from(wildcard.topics().any(|topic| listed.contains(&topic)));
+        }
+    }
+    let homes = BTreeSet::from_iter(state.consumer_groups.of_tenant(tenant).map(|(_, entry)| entry.home));
+    // A restore may have begun meanwhile.
+    caller.admit(history).map(|()| Catalog { history, topics, wildcards, too_wide, homes: Vec::from_iter(homes) })
+}
+
+pub(super) fn matching(caller: &Caller<'_>, pattern: &str) -> BTreeSet<TopicId> {
+    let (state, pattern) = (caller.broker.control().state(), Grant::on(pattern, Vec::new()));
+    let own = state.topics.of_tenant(caller.context.tenant());
+    own.filter(|topic| pattern.names(&topic.name) && caller.is_offered(topic)).map(|topic| topic.id).collect()
+}
+
+/// Of an internal topic's one log.
+fn start_of(caller: &Caller<'_>, topic: TopicId) -> Option<Offset> {
+    Some(caller.broker.control().state().topics.partition(GroupId { topic, partition: PartitionId(0) })?.floor)
 }
 
 pub(super) async fn survey(caller: &Caller<'_>, ask: SurveyAsk) -> Result<Survey, Problem> {
@@ -60,35 +87,35 @@ pub(super) async fn survey(caller: &Caller<'_>, ask: SurveyAsk) -> Result<Survey
     }
 
     let outline = outline(caller, &topic);
-    let start_of = |topic: TopicId| {
-        let log = GroupId { topic, partition: PartitionId(0) };
-        Some((topic, caller.broker.control().state().topics.partition(log)?.floor))
-    };
     let kept = async |topic: TopicId| {
         let kept = logs.kept(GroupId { topic, partition: PartitionId(0) }).await?;
         Ok::<_, Problem>((topic, (kept.start, kept.end)))
     };
     let schedule_logs = stream::iter(topic.schedule_logs()).map(kept).buffered(ASKED_AT_ONCE).try_collect().await?;
-    let letter_logs = outline.subscriptions.iter().filter_map(|(copy, _)| start_of(copy.letter_log?)).collect();
+    let letter_logs = outline.subscriptions.iter().filter_map(|(copy, _)| copy.letter_log);
+    let letter_logs = letter_logs.filter_map(|log| Some((log, start_of(caller, log)?))).collect();
     let waited_ms = oldest_ms.map_or(0, |oldest_ms| caller.broker.runtime().wall_ms().saturating_sub(oldest_ms));
     let outline = Some((digest(&outline), outline)).filter(|(digest, _)| Some(*digest) != ask.known);
     Ok(Survey { outline, partitions, waited_ms, letter_logs, schedule_logs })
 }
 
-fn outline(caller: &Caller<'_>, topic: &Topic) -> Outline {
-    let copy = |subscription: &Subscription| {
-        let mut config = subscription.config.clone();
-        config.sink = config.sink.map(|sink| shown_sink(caller, &topic.name, &subscription.name, sink));
-        let copy = SubscriptionCopy {
-            source: subscription.id,
-            name: subscription.name.clone(),
-            config,
-            letter_log: subscription.letter_log,
-            subscribers: subscription.subscribers.values().map(SubscriberCopy::of).collect(),
-            dropped: Vec::new(),
-        };
-        (copy, subscription.subscribers.keys().copied().collect())
+/// `topic` is its topic's name, or its pattern.
+fn copy_of(caller: &Caller<'_>, topic: &str, subscription: &Subscription) -> (SubscriptionCopy, Vec<SubscriberId>) {
+    let mut config = subscription.config.clone();
+    config.sink = config.sink.map(|sink| shown_sink(caller, topic, &subscription.name, sink));
+    let copy = SubscriptionCopy {
+        source: subscription.id,
+        name: subscription.name.clone(),
+        config,
+        letter_log: subscription.letter_log,
+        subscribers: subscription.subscribers.values().map(SubscriberCopy::of).collect(),
+        dropped: Vec::new(),
     };
+    (copy, subscription.subscribers.keys().copied().collect())
+}
+
+fn outline(caller: &Caller<'_>, topic: &Topic) -> Outline {
+    let copy = |subscription: &Subscription| copy_of(caller, &topic.name, subscription);
     let state = caller.broker.control().state();
     Outline {
         settings: topic.settings.clone(),

@@ -59,7 +59,7 @@ pub fn place(topic: &str, partition: u32) -> Place {
 }
 
 pub fn at(offset: i64) -> Committed {
-    Committed { offset, leader_epoch: Some(7), metadata: format!("at {offset}") }
+    Committed { offset, leader_epoch: Some(7), metadata: format!("at {offset}"), is_copy: false }
 }
 
 pub fn who(member: &str) -> Identity {

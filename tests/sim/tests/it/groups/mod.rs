@@ -1,6 +1,6 @@
 mod assigned;
 mod classic;
-mod client;
+pub mod client;
 mod keeping;
 mod shares;
 mod storm;

@@ -6,6 +6,8 @@ use weirline_sim::Conditions;
 
 use super::*;
 use crate::delivery::client::{NACK, events, numbers, ranges};
+use crate::engine::calls::eventually;
+use crate::groups::client as group;
 use crate::planted::with_switch;
 
 #[test]
@@ -60,6 +62,83 @@ fn subscribers_seeks_and_deletions_follow() {
     assert_eq!(at(&west, one).consume(), [10, 11]);
     assert_eq!(at(&west, two).consume(), Vec::from_iter(0..12));
     assert!(west.call(1, 0, async |broker, context| broker.subscriptions().get(&context, "t", "gone").await).is_err());
+}
+
+#[test]
+fn subscription_over_many_topics_follows_and_takes_in_the_other_topics_at_the_promotion() {
+    let (east, west) = sites();
+    let client = Client::over(&east, "t*", json!({"max_attempts": 1}));
+    Client { name: "wide", topic: "*", ..client }.put(json!({"topics": "*"})).unwrap();
+    // In this order, the two clusters number the cursors differently.
+    for (world, topic, first) in [(&east, "tz", 0), (&east, "t", 10), (&west, "t.own", 20)] {
+        put_topic(world, topic, json!({"partitions": 2})).unwrap();
+        publish(world, topic, events(first..first + 4, "e")).unwrap();
+    }
+    let pulled = client.pull();
+    for (range, event) in pulled.runs.iter().flat_map(|run| run.iter()) {
+        client.settle(&[range], if ["1", "12"].contains(&event.id()) { NACK } else { Settlement::Ack }).unwrap();
+    }
+    publish(&east, "tz", events(4..6, "e")).unwrap();
+    put_link(&west, EAST, "t*");
+    assert!(catch_up(&west).problem.unwrap().starts_with("1 of the source's subscriptions over many topics"));
+
+    let mirrored = at(&west, client);
+    let letters = |client: Client<'_>| {
+        Vec::from_iter(client.dead_letters().into_iter().map(|it| (it.topic, it.partition, it.offset, it.sequence)))
+    };
+    eventually(&west, "the dead letters", || letters(mirrored).len() == 2);
+    assert_eq!((letters(mirrored), mirrored.view().lag), (letters(client), Some(2)));
+    assert!(mirrored.try_pull(1, 0).is_err() && mirrored.put(json!({"max_attempts": 2})).is_err());
+    east.node(1).crash();
+    promote(&west);
+    assert_eq!(mirrored.consume(), [4, 5, 20, 21, 22, 23]);
+    assert_eq!((mirrored.replay(json!({})), mirrored.consume()), (2, vec![1, 12]));
+}
+
+#[test]
+fn sink_over_many_topics_is_sent_nothing_of_a_mirror_before_the_promotion() {
+    let (east, west) = sites();
+    let sink = json!({"url": "https://hook.example.com/in"});
+    put_topic(&east, "t", json!({"partitions": 1})).unwrap();
+    let early = Client::over(&west, "*", json!({"sink": sink}));
+    let [reader, late] = ["reader", "late"].map(|name| Client { name, ..early });
+    reader.put(json!({"topics": "*"})).unwrap();
+    put_link(&west, EAST, "t");
+    catch_up(&west);
+    late.put(json!({"topics": "*", "sink": sink})).unwrap();
+    let topics = || [early, late, reader].map(|client| client.view().matched_topics.unwrap().len());
+    assert_eq!(topics(), [0, 0, 1]);
+    assert!(reader.put(json!({"sink": sink})).unwrap_err().detail.contains("reads a mirror"));
+    promote(&west);
+    assert_eq!(topics(), [1, 1, 1]);
+}
+
+#[test]
+fn commits_of_consumer_groups_follow_within_the_mirror_and_replace_none_made_there() {
+    let (east, west) = sites();
+    put_topic(&east, "t", json!({"partitions": 1})).unwrap();
+    publish(&east, "t", events(0..10, "e")).unwrap();
+    let commit = |world: &World, name, offset| {
+        let client = group::Client::new(world, name);
+        group::run(world, client.commit("", -1, group::place("t", 0), group::at(offset))).unwrap();
+    };
+    let committed = |name| {
+        let found = group::run(&west, group::Client::new(&west, name).commits()).unwrap();
+        found.into_iter().next().map(|(_, it)| (it.offset, it.leader_epoch, it.metadata))
+    };
+    commit(&east, "billing", 4);
+    commit(&east, "eager", 99);
+    commit(&east, "both", 1);
+    put_link(&west, EAST, "t");
+    catch_up(&west);
+    assert_eq!(committed("billing"), Some((4, None, "at 4".into())));
+    assert_eq!(committed("eager").unwrap().0, 10);
+
+    commit(&west, "both", 2);
+    commit(&east, "both", 8);
+    commit(&east, "billing", 7);
+    promote(&west);
+    assert_eq!(["billing", "both"].map(|name| committed(name).unwrap().0), [7, 2]);
 }
 
 /// The source dies while its consumer is far ahead of the link. Gives what is consumed of five later events.
