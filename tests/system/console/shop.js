@@ -1,6 +1,6 @@
 // A small shop's topics, subscriptions and events, for the tests to look at.
 
-const { call } = require("./mesh.js");
+
 
 const TOPICS = {
   orders: { billing: { max_attempts: 2, backoff_ms: [0] }, warehouse: {}, analytics: {} },
@@ -9,14 +9,9 @@ const TOPICS = {
 };
 const SOURCES = { order: "/shop/checkout", payment: "/bank/gateway", parcel: "/warehouse/packing" };
 
-async function openShop() {
-  const create = async ([topic, subscriptions]) => {
-    await call("PUT", `/v1/topics/${topic}`, { partitions: topic === "orders" ? 3 : 1, dedup_window_ms: 600_000 });
-    for (const [name, settings] of Object.entries(subscriptions)) {
-      await call("PUT", `/v1/topics/${topic}/subscriptions/${name}`, settings);
-    }
-  };
-  await Promise.all(Object.entries(TOPICS).map(create));
+async function openShop({ create }) {
+  const settings = (topic) => ({ partitions: topic === "orders" ? 3 : 1, dedup_window_ms: 600_000 });
+  await Promise.all(Object.entries(TOPICS).map(([topic, subscriptions]) => create(topic, settings(topic), subscriptions)));
 }
 
 const event = (type, id, more) => ({ specversion: "1.0", id, source: SOURCES[type.split(".")[0]], type, ...more });
@@ -24,10 +19,10 @@ const event = (type, id, more) => ({ specversion: "1.0", id, source: SOURCES[typ
 let ordered = 0;
 
 /** Orders that are each a flow of their own. */
-const orders = (count) =>
+const orders = (count, more) =>
   Array.from({ length: count }, () => {
     const id = `order-${++ordered}`;
-    return event("order.placed", id, { correlationid: id, partitionkey: id, data: { total: ordered % 90 } });
+    return event("order.placed", id, { correlationid: id, partitionkey: id, data: { total: ordered % 90 }, ...more });
   });
 
 module.exports = { openShop, event, orders };

@@ -9,7 +9,7 @@ module.exports = [
   { ignores: CONSOLE, languageOptions: { globals: node } },
   { files: ["**/*.js"], ignores: CONSOLE, languageOptions: { sourceType: "commonjs" } },
   // The browser test hands functions to the page.
-  { files: [...CONSOLE, "tests/system/console/*.js"], languageOptions: { globals: browser } },
+  { files: [...CONSOLE, "tests/system/console/**/*.js"], languageOptions: { globals: browser } },
   {
     files: CONSOLE,
     rules: {
