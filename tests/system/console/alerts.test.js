@@ -33,6 +33,7 @@ const CASES = {
   WeirlineSyncSlow: slow("weirline_sync_seconds", "0.25"),
   WeirlineCoreStalls: [["weirline_executor_stalls_total", RISING, "0+1x70"]],
   WeirlineSubscriptionFallingBehind: [["weirline_subscription_lag_events", "5000+5x70", "5000-5x70"]],
+  WeirlineGroupFallingBehind: [["weirline_group_lag_events", "5000+5x70", "5000-5x70"]],
   WeirlineDeadLetters: [["weirline_subscription_dead_letters", ONE, ZERO]],
   WeirlineSinkStopped: [
     ["weirline_sink_state", ONE, ONE, { state: "paused" }],
@@ -45,6 +46,27 @@ const CASES = {
     ["weirline_delivered_events_total", "0+10x70", "0+10x70"],
   ],
   WeirlineLeasesUnstable: [["weirline_fenced_writes_total", RISING, ONE]],
+  WeirlineScheduledEventsLate: [["weirline_scheduled_overdue_seconds", "0+60x70", ONE]],
+  WeirlineSchemaRefusals: [["weirline_schema_refusals_total", RISING, ONE]],
+  WeirlineLinkDown: [
+    ["weirline_link_up", ZERO, ONE],
+    ["weirline_link_diverged", ZERO, ZERO],
+  ],
+  WeirlineLinkDiverged: [
+    ["weirline_link_up", ZERO, ONE],
+    ["weirline_link_diverged", ONE, ZERO],
+  ],
+  WeirlineLinkBehind: [
+    ["weirline_link_up", ONE, ONE],
+    ["weirline_link_lag_seconds", "0+30x70", ONE],
+  ],
+  WeirlineLinkIncomplete: [["weirline_link_problems", ONE, "0x60 1x9"]],
+  WeirlineLinkLostEvents: [["weirline_link_lost_events_total", RISING, ONE]],
+  WeirlineArchiveUnusable: [["weirline_archive_problems", ONE, ZERO]],
+  WeirlineCompactionFailing: [["weirline_compaction_failures_total", RISING, "0x10 1x59"]],
+  WeirlineCompactedRunsMissing: [["weirline_compaction_missing_runs", ONE, "0x60 1x9"]],
+  // The test's clock starts at 1970.
+  WeirlineBackupOld: [["weirline_backup_last_stored_timestamp_seconds", "-200000x70", ZERO]],
   WeirlineQuotaRefusals: [["weirline_quota_refusals_total", RISING, ONE]],
   WeirlineCertificateExpiring: [["weirline_certificate_expiry_timestamp_seconds", "1e6x70", "2e6x70"]],
   WeirlineCredentialReloadFailed: [["weirline_reload_failures_total", RISING, ONE]],

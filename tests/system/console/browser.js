@@ -7,13 +7,19 @@ const { chromium } = require("playwright-core");
 
 const { ADMIN, DEADLINE_MS, NODES, client, startCluster, until } = require("./mesh.js");
 
-const [DESKTOP, PHONE] = [{ width: 1280, height: 720 }, { width: 390, height: 720 }];
+const [DESKTOP, PHONE] = [
+  { width: 1280, height: 720 },
+  { width: 390, height: 720 },
+];
 
 let cluster, browser, context;
 
 before(async () => {
   const executablePath = execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
-  [cluster, browser] = await Promise.all([startCluster(), chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] })]);
+  [cluster, browser] = await Promise.all([
+    startCluster(),
+    chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] }),
+  ]);
   context = await browser.newContext({
     viewport: DESKTOP,
     locale: "en-GB",
@@ -37,9 +43,12 @@ function user(page, tenant) {
   const rows = (name) =>
     card(name)
       .locator("tbody tr")
-      .evaluateAll((all) => all.map((row) => [...row.cells].map((cell) => cell.querySelector(".name")?.title ?? cell.innerText.trim())));
+      .evaluateAll((all) =>
+        all.map((row) => [...row.cells].map((cell) => cell.querySelector(".name")?.title ?? cell.innerText.trim())),
+      );
   /** Waits until `read` gives what is expected. */
-  const expect = (read, expected) => until(JSON.stringify(expected), async () => (assert.deepEqual(await read(), expected), true));
+  const expect = (read, expected) =>
+    until(JSON.stringify(expected), async () => (assert.deepEqual(await read(), expected), true));
   return {
     page,
     card,
@@ -57,12 +66,16 @@ function user(page, tenant) {
     see: (text, within = page) => within.getByText(text).filter({ visible: true }).first().waitFor(),
     lose: (text, within = page) => within.getByText(text).first().waitFor({ state: "detached" }),
     follow: (name, within = page) => within.getByRole("link", { name, exact: true }).first().click(),
-    seeTile: (label, value) => expect(() => page.locator(`.tiles dt:text-is("${label}") + dd`).allInnerTexts(), [`${value}`]),
+    seeTile: (label, value) =>
+      expect(() => page.locator(`.tiles dt:text-is("${label}") + dd`).allInnerTexts(), [`${value}`]),
     /** A cell that is `undefined` may hold anything. */
     seeRow: (name, ...cells) =>
       until(`the row ${cells}`, async () => {
         const all = await rows(name);
-        assert.ok(all.some((row) => cells.every((cell, at) => cell === undefined || row[at] === cell)), JSON.stringify(all));
+        assert.ok(
+          all.some((row) => cells.every((cell, at) => cell === undefined || row[at] === cell)),
+          JSON.stringify(all),
+        );
         return true;
       }),
     /** Of the events or dead letters on the page, in order. */
@@ -79,7 +92,12 @@ function user(page, tenant) {
     async picture(name) {
       if (!process.env.SCREENSHOTS) return;
       const size = page.viewportSize();
-      for (const [kind, viewport, colorScheme] of [["phone-dark", PHONE, "dark"], ["phone", PHONE, "light"], ["dark", DESKTOP, "dark"], ["light", DESKTOP, "light"]]) {
+      for (const [kind, viewport, colorScheme] of [
+        ["phone-dark", PHONE, "dark"],
+        ["phone", PHONE, "light"],
+        ["dark", DESKTOP, "dark"],
+        ["light", DESKTOP, "light"],
+      ]) {
         await page.setViewportSize(viewport);
         await page.emulateMedia({ colorScheme });
         await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}-${kind}.png`, fullPage: true });
@@ -97,7 +115,11 @@ const scene = (tenant, name, steps) =>
     const mishaps = [];
     page.on("pageerror", (error) => mishaps.push(error.stack));
     page.on("request", (request) => request.url().startsWith(`${NODES[0]}/`) || mishaps.push(request.url()));
-    page.on("console", (line) => line.type() === "error" && !line.text().startsWith("Failed to load resource") && mishaps.push(line.text()));
+    page.on(
+      "console",
+      (line) =>
+        line.type() === "error" && !line.text().startsWith("Failed to load resource") && mishaps.push(line.text()),
+    );
     try {
       await client().call("PUT", `/v1/tenants/${tenant}`, {});
       await steps(user(page, tenant), api, { cluster, mishaps });

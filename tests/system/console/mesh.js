@@ -1,11 +1,12 @@
 // A real cluster of three with TLS and authentication on, and a client for it.
 
 const assert = require("node:assert/strict");
-const { spawn } = require("node:child_process");
+const { execFile, spawn } = require("node:child_process");
 const { once } = require("node:events");
 const fs = require("node:fs");
 const path = require("node:path");
 const { setTimeout: sleep } = require("node:timers/promises");
+const { promisify } = require("node:util");
 const { Kafka, logLevel } = require("kafkajs");
 
 const ADMIN = "a-long-enough-secret-for-the-administrator";
@@ -39,6 +40,13 @@ function launch(program, args) {
   return running;
 }
 
+/** Runs shell commands as an operator would, with `weirline` on the path and the token and the authority in variables. */
+function shell(commands, variables) {
+  const PATH = `${path.dirname(process.env.WEIRLINE_BINARY)}:${process.env.PATH}`;
+  const env = { PATH, WEIRLINE_TOKEN: ADMIN, WEIRLINE_CA: CA_FILE, CURL_CA_BUNDLE: CA_FILE, ...variables };
+  return promisify(execFile)("sh", ["-ec", commands], { env });
+}
+
 /** The API, as the operator in one tenant. */
 function client(tenant = "default") {
   function request(method, route, body, { token = ADMIN, node = NODES[0], type = "application/json" } = {}) {
@@ -70,7 +78,7 @@ function client(tenant = "default") {
   /** Takes `count` deliveries and acks them, but nacks those for which `reasonToFail` gives a reason. */
   async function consume(topic, subscription, count, reasonToFail = () => undefined, subscriber = undefined) {
     const [route, taken] = [pathOf(topic, subscription), []];
-    for (const end = Date.now() + DEADLINE_MS; taken.length < count; ) {
+    for (const end = Date.now() + DEADLINE_MS; taken.length < count;) {
       assert.ok(Date.now() < end, `${subscription} got ${taken.length} of ${count} deliveries`);
       const max = count - taken.length;
       const { deliveries } = await call("POST", `${route}/pull`, { max, wait_ms: 1000, subscriber });
@@ -107,7 +115,9 @@ const pathOf = (topic, name) =>
 /** Starts `weirline serve` with TLS, the admin token and an archive, and waits until it prints what `ready` matches. */
 async function serve(flags, ready) {
   const directory = scratch();
-  const [settings, tokenFile, archive] = ["settings.toml", "admin.token", "archive"].map((it) => path.join(directory, it));
+  const [settings, tokenFile, archive] = ["settings.toml", "admin.token", "archive"].map((it) =>
+    path.join(directory, it),
+  );
   const [certificate, key] = ["pem", "key"].map((end) => path.join(CA_FILE, `../nodes/local.${end}`));
   fs.writeFileSync(tokenFile, ADMIN, { mode: 0o600 });
   const tables = {
@@ -123,7 +133,14 @@ async function serve(flags, ready) {
     ...Object.entries(table).map(([key, value]) => `${key} = ${JSON.stringify(value)}`),
   ]);
   fs.writeFileSync(settings, lines.join("\n"));
-  const server = launch(process.env.WEIRLINE_BINARY, ["serve", ...flags, "--config", settings, "--data-dir", path.join(directory, "data")]);
+  const server = launch(process.env.WEIRLINE_BINARY, [
+    "serve",
+    ...flags,
+    "--config",
+    settings,
+    "--data-dir",
+    path.join(directory, "data"),
+  ]);
   const stop = async () => {
     await server.stop();
     fs.rmSync(directory, { recursive: true });
@@ -138,7 +155,10 @@ async function serve(flags, ready) {
 }
 
 async function startCluster() {
-  const { directory, server, stop } = await serve(["--local-cluster", "3", "--kafka", "127.0.0.1:9092"], /node 3 .* process \d+/);
+  const { directory, server, stop } = await serve(
+    ["--local-cluster", "3", "--kafka", "127.0.0.1:9092"],
+    /node 3 .* process \d+/,
+  );
   const signal = (id, name) => process.kill(Number(server.output.match(`node ${id} .* process (\\d+)`)[1]), name);
   return { directory, signal, stop };
 }
@@ -146,18 +166,29 @@ async function startCluster() {
 /** Another cluster, of one node, with a link from it into the tenant of `here`. It has the topic `eu.orders`. */
 async function startLinked(here, events) {
   const node = "https://127.0.0.4:7680";
-  const source = await serve(["--cores", "1", "--http", "127.0.0.4:7680", "--quic", "127.0.0.4:7681"], /127\.0\.0\.4:7680/);
+  const source = await serve(
+    ["--cores", "1", "--http", "127.0.0.4:7680", "--quic", "127.0.0.4:7681"],
+    /127\.0\.0\.4:7680/,
+  );
   const { call } = client();
   await call("PUT", "/v1/topics/eu.orders", { partitions: 1 }, { node });
   await call("POST", "/v1/topics/eu.orders/events", events, { node, type: "application/cloudevents-batch+json" });
-  await here.call("PUT", "/v1/links/europe", { server: node, token: ADMIN, ca: fs.readFileSync(CA_FILE, "utf8"), topics: "eu.*" });
+  await here.call("PUT", "/v1/links/europe", {
+    server: node,
+    token: ADMIN,
+    ca: fs.readFileSync(CA_FILE, "utf8"),
+    topics: "eu.*",
+  });
   return source;
 }
 
 /** Has a Kafka group commit `offset` in partition 0 of a topic, and leave. */
 async function commitAsKafkaGroup(token, groupId, topic, offset) {
   const sasl = { mechanism: "plain", username: "test", password: token };
-  const consumer = new Kafka({ brokers: ["127.0.0.1:9092"], ssl: true, sasl, logLevel: logLevel.NOTHING }).consumer({ groupId, maxWaitTimeInMs: 100 });
+  const consumer = new Kafka({ brokers: ["127.0.0.1:9092"], ssl: true, sasl, logLevel: logLevel.NOTHING }).consumer({
+    groupId,
+    maxWaitTimeInMs: 100,
+  });
   await consumer.connect();
   await consumer.subscribe({ topic });
   await consumer.run({ autoCommit: false, eachMessage: async () => {} });
@@ -165,4 +196,17 @@ async function commitAsKafkaGroup(token, groupId, topic, offset) {
   await consumer.disconnect();
 }
 
-module.exports = { ADMIN, CA_FILE, NODES, DEADLINE_MS, until, scratch, launch, client, pathOf, startCluster, startLinked, commitAsKafkaGroup };
+module.exports = {
+  ADMIN,
+  NODES,
+  shell,
+  DEADLINE_MS,
+  until,
+  scratch,
+  launch,
+  client,
+  pathOf,
+  startCluster,
+  startLinked,
+  commitAsKafkaGroup,
+};

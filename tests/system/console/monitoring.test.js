@@ -6,13 +6,15 @@ const fs = require("node:fs");
 const path = require("node:path");
 const { after, before, test } = require("node:test");
 
-const { NODES, call, consume, launch, publish, request, startCluster, until } = require("./mesh.js");
+const { NODES, client, commitAsKafkaGroup, launch, shell, startCluster, startLinked, until } = require("./mesh.js");
 const { openShop, orders } = require("./shop.js");
 
 const FILES = path.resolve("ansible/roles/monitoring/files");
 const ADDRESS = "127.0.0.1:9090";
 
-let cluster, prometheus, monitor;
+const api = client();
+const { call, consume, create, publish, request } = api;
+let cluster, source, prometheus, monitor;
 
 async function ask(route, parameters) {
   const answer = await (await fetch(`http://${ADDRESS}/api/v1/${route}?${new URLSearchParams(parameters)}`)).json();
@@ -27,6 +29,8 @@ before(async () => {
   monitor = (await call("POST", "/v1/tenants/default/tokens", { monitor: true })).token;
   const job = {
     job_name: "weirline",
+    scheme: "https",
+    tls_config: { ca_file: process.env.NODE_EXTRA_CA_CERTS },
     authorization: { credentials: monitor },
     static_configs: [{ targets: NODES.map((node) => new URL(node).host) }],
   };
@@ -43,7 +47,7 @@ before(async () => {
     `--web.listen-address=${ADDRESS}`,
   ]);
 
-  await openShop();
+  await openShop(api);
   const events = orders(10);
   await publish("orders", events);
   await consume("orders", "billing", 11, ({ id }) => id === events[0].id && "declined");
@@ -58,10 +62,34 @@ before(async () => {
     "a refusal",
     async () => (await request("POST", "/v1/topics/own/events", orders(1), options)).status === 429,
   );
+  await useEveryFeature();
 });
+
+async function useEveryFeature() {
+  await Promise.all([
+    create("old", { local_retention_ms: 1000 }),
+    create("prices", { compact: true }),
+    create("later"),
+  ]);
+  await Promise.all([publish("old", orders(1)), publish("prices", orders(1))]);
+  await publish("later", orders(1, { deliverafter: new Date(Date.now() + 3_600_000).toISOString() }));
+  await call("PUT", "/v1/topics/later/schemas/order.placed", { required: ["sku"] });
+  assert.ok(
+    !(await request("POST", "/v1/topics/later/events", orders(1), { type: "application/cloudevents-batch+json" })).ok,
+  );
+  await commitAsKafkaGroup(
+    (await api.issue({ grants: [{ topics: "*", actions: ["consume"] }] })).token,
+    "reports",
+    "old",
+    0,
+  );
+  source = await startLinked(api, orders(1));
+  await shell(`weirline backup "$DIRECTORY/backups/" --server ${NODES[0]}`, { DIRECTORY: cluster.directory });
+}
 
 after(async () => {
   await prometheus?.stop();
+  await source?.stop();
   await cluster?.stop();
 });
 
@@ -92,6 +120,19 @@ test("every query of the dashboard gives data", async () => {
       .replaceAll("$__rate_interval", "1m");
     await until(text, async () => (await query(text)).length > 0);
   }
+});
+
+test("every metric that a rule names is one that the nodes report", async () => {
+  const named = new Set(fs.readFileSync(`${FILES}/weirline-alerts.yml`, "utf8").match(/weirline_\w+/g));
+  const scrapes = await Promise.all(
+    NODES.map(async (node) => (await request("GET", "/metrics", undefined, { node })).text()),
+  );
+  const reported = new Set(scrapes.join("").match(/weirline_\w+/g));
+  // A family without series has only its line of help, where a counter lacks its ending.
+  assert.deepEqual(
+    [...named].filter((name) => !reported.has(name) && !reported.has(name.replace(/_total$/, ""))),
+    [],
+  );
 });
 
 test("every rule is evaluated, and the dead letter raises its alert", async () => {

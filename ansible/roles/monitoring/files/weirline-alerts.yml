@@ -115,6 +115,17 @@ groups:
         annotations:
           summary: "{{ $labels.topic }}/{{ $labels.subscription }} is {{ $value }} events behind and not catching up"
           description: "Its consumers in tenant {{ $labels.tenant }} are stopped, failing or too few."
+      - alert: WeirlineGroupFallingBehind
+        expr: |
+          sum without (instance) (weirline_group_lag_events) > 1000
+          and sum without (instance) (weirline_group_lag_events)
+            >= sum without (instance) (weirline_group_lag_events offset 10m)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Kafka group {{ $labels.group }} is {{ $value }} events behind in {{ $labels.topic }} and not catching up"
+          description: "Its consumers in tenant {{ $labels.tenant }} are stopped, failing or too few. Delete a group that nobody uses."
       - alert: WeirlineDeadLetters
         expr: sum without (instance) (weirline_subscription_dead_letters) > 0
         for: 5m
@@ -166,6 +177,100 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps writing to cursors whose lease it has lost"
           description: "Nothing is lost, but events are delivered twice. Look for stalls and for loss on the network."
+      - alert: WeirlineScheduledEventsLate
+        expr: max without (instance) (weirline_scheduled_overdue_seconds) > 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Scheduled events of {{ $labels.topic }} are {{ $value | humanizeDuration }} late"
+          description: "None is lost. See whether the topic in tenant {{ $labels.tenant }} is full, lacks a majority, or is held by a restore."
+      - alert: WeirlineSchemaRefusals
+        expr: sum without (instance) (rate(weirline_schema_refusals_total[5m])) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.topic }} keeps refusing events that break its schemas"
+          description: "A publisher in tenant {{ $labels.tenant }} sends data that does not fit. Each refusal tells it which field."
+  - name: weirline-links
+    rules:
+      - alert: WeirlineLinkDown
+        expr: |
+          max without (instance) (weirline_link_up) == 0
+          unless max without (instance) (weirline_link_diverged) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Link {{ $labels.link }} of tenant {{ $labels.tenant }} is not copying"
+          description: "The console's Links page gives the cause. The source keeps what has not been copied, so its disks fill meanwhile."
+      - alert: WeirlineLinkDiverged
+        expr: max without (instance) (weirline_link_diverged) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Link {{ $labels.link }} of tenant {{ $labels.tenant }} has stopped, because its source has another history"
+          description: "The source was restored or made anew. Promote the link to keep the mirrors, or delete them to copy again."
+      - alert: WeirlineLinkBehind
+        expr: |
+          max without (instance) (weirline_link_lag_seconds) > 300
+          and max without (instance) (weirline_link_up) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Link {{ $labels.link }} of tenant {{ $labels.tenant }} is {{ $value | humanizeDuration }} behind"
+          description: "A failover now would lose that much. Look at the network between the clusters, and at the disks of this one."
+      - alert: WeirlineLinkIncomplete
+        expr: max without (instance) (weirline_link_problems) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Link {{ $labels.link }} of tenant {{ $labels.tenant }} does not mirror {{ $value }} topics in full"
+          description: "The console's Links page names each with its cause."
+      - alert: WeirlineLinkLostEvents
+        expr: sum without (instance) (increase(weirline_link_lost_events_total[10m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The source of link {{ $labels.link }} deleted events before they were copied"
+          description: "A topic there was purged, or reached its retention_bytes with on_full = drop_oldest."
+  - name: weirline-storage
+    rules:
+      - alert: WeirlineArchiveUnusable
+        expr: weirline_archive_problems > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the archive"
+          description: "`weirline cluster status` gives the cause. Events stay on the disks meanwhile, and reads of archived ones may fail."
+      - alert: WeirlineCompactionFailing
+        expr: increase(weirline_compaction_failures_total[30m]) > 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Compaction keeps failing on {{ $labels.instance }}"
+          description: "Its log names the partition and the cause. Nothing is lost, but the topic grows."
+      - alert: WeirlineCompactedRunsMissing
+        expr: weirline_compaction_missing_runs > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} lacks {{ $value }} files of compacted topics"
+          description: "It copies them from the other replicas. See that those are up, and that it has room."
+      - alert: WeirlineBackupOld
+        expr: time() - max without (instance) (weirline_backup_last_stored_timestamp_seconds) > 2 * 86400
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The last backup is {{ $value | humanizeDuration }} old"
+          description: "See why `weirline backup` no longer runs or ends. A cluster that has never had a backup raises no alert."
   - name: weirline-security
     rules:
       - alert: WeirlineQuotaRefusals

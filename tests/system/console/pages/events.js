@@ -17,7 +17,10 @@ scene("verbatim", "data is shown as it was sent, with a raw view and a download"
   const text = (id) => `{"specversion":"1.0","id":"${id}","source":"/shop","type":"order.placed","data":${sent[id]}}`;
   await api.create("orders");
   await api.publish("orders", `[${Object.keys(sent).map(text)}]`);
-  await api.publish("orders", [event("order.placed", "bytes", { data_base64: "AP8B" }), event("order.placed", "text", { datacontenttype: "text/plain", data: "a\nb" })]);
+  await api.publish("orders", [
+    event("order.placed", "bytes", { data_base64: "AP8B" }),
+    event("order.placed", "text", { datacontenttype: "text/plain", data: "a\nb" }),
+  ]);
   await open("topics/orders/events");
   const shown = async (id) => {
     await item(id).locator("summary").click();
@@ -48,7 +51,12 @@ scene("large", "following 60 events of 300 kB and paging back and forth shows ev
   for (let at = 0; at < 60; at += 3) await api.publish("orders", events.slice(at, at + 3));
   const newestFirst = events.map(({ id }) => id).reverse();
   await expect(ids, newestFirst.slice(0, 25));
-  for (const [step, from, to] of [["Older", 25, 50], ["Older", 50, 60], ["Newer", 25, 50], ["Oldest", 35, 60]]) {
+  for (const [step, from, to] of [
+    ["Older", 25, 50],
+    ["Older", 50, 60],
+    ["Newer", 25, 50],
+    ["Oldest", 35, 60],
+  ]) {
     await turn(step);
     assert.deepEqual(await ids(), newestFirst.slice(from, to), step);
   }
@@ -56,33 +64,37 @@ scene("large", "following 60 events of 300 kB and paging back and forth shows ev
   await see("Only the first 100,000 characters are shown.");
 });
 
-scene("spread", "events of all partitions are shown, filtered and found, and an open one stays as it is", async (user, api) => {
-  const { page, open, see, ids, expect, item, follow, picture } = user;
-  await api.create("orders", { partitions: 8, replicas: 1 });
-  await open("topics/orders/events");
-  const events = [...orders(11), event("order.paid", "needle", { data: { lines: Array(99).fill("Marzipan") } })];
-  const places = await api.publish("orders", events);
-  assert.ok(new Set(places.map(({ partition }) => partition)).size > 1);
-  const sorted = async () => (await ids()).sort();
-  await expect(sorted, events.map(({ id }) => id).sort());
+scene(
+  "spread",
+  "events of all partitions are shown, filtered and found, and an open one stays as it is",
+  async (user, api) => {
+    const { page, open, see, ids, expect, item, follow, picture } = user;
+    await api.create("orders", { partitions: 8, replicas: 1 });
+    await open("topics/orders/events");
+    const events = [...orders(11), event("order.paid", "needle", { data: { lines: Array(99).fill("Marzipan") } })];
+    const places = await api.publish("orders", events);
+    assert.ok(new Set(places.map(({ partition }) => partition)).size > 1);
+    const sorted = async () => (await ids()).sort();
+    await expect(sorted, events.map(({ id }) => id).sort());
 
-  await item("needle").locator("summary").click();
-  const data = await page.getByLabel("Data", { exact: true }).elementHandle();
-  await data.evaluate((it) => (it.scrollTop = 200));
-  await page.mouse.move(0, 0);
-  await api.publish("orders", orders(30));
-  await see("Paused");
-  assert.deepEqual(await data.evaluate((it) => [it.checkVisibility(), it.scrollTop]), [true, 200]);
-  assert.equal((await ids()).length, 12);
+    await item("needle").locator("summary").click();
+    const data = await page.getByLabel("Data", { exact: true }).elementHandle();
+    await data.evaluate((it) => (it.scrollTop = 200));
+    await page.mouse.move(0, 0);
+    await api.publish("orders", orders(30));
+    await see("Paused");
+    assert.deepEqual(await data.evaluate((it) => [it.checkVisibility(), it.scrollTop]), [true, 200]);
+    assert.equal((await ids()).length, 12);
 
-  await page.getByLabel("Filter by text").fill("marzi");
-  await expect(ids, ["needle"]);
-  await page.getByLabel("Partition", { exact: true }).selectOption(String((places.at(-1).partition + 1) % 8));
-  await see("Nothing matches the filter");
-  await page.getByLabel("Find an event id").fill(events[3].id);
-  await expect(ids, [events[3].id]);
-  await follow(`partition ${places[3].partition}, offset ${places[3].offset}`);
-  await see(/Stored .* (CET|CEST)/);
-  await see(events[3].id);
-  await picture("event");
-});
+    await page.getByLabel("Filter by text").fill("marzi");
+    await expect(ids, ["needle"]);
+    await page.getByLabel("Partition", { exact: true }).selectOption(String((places.at(-1).partition + 1) % 8));
+    await see("Nothing matches the filter");
+    await page.getByLabel("Find an event id").fill(events[3].id);
+    await expect(ids, [events[3].id]);
+    await follow(`partition ${places[3].partition}, offset ${places[3].offset}`);
+    await see(/Stored .* (CET|CEST)/);
+    await see(events[3].id);
+    await picture("event");
+  },
+);

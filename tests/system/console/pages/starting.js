@@ -1,12 +1,9 @@
 // Signing in, the first event, and what each kind of token is shown.
 
 const assert = require("node:assert/strict");
-const { execFile } = require("node:child_process");
-const path = require("node:path");
-const { promisify } = require("node:util");
 
 const { scene } = require("../browser.js");
-const { ADMIN, CA_FILE, NODES, client, until } = require("../mesh.js");
+const { ADMIN, shell, NODES, client, until } = require("../mesh.js");
 const { openShop, orders } = require("../shop.js");
 
 scene("default", "it asks for a token, takes only a valid one, and plots what happens", async (user, api) => {
@@ -58,33 +55,38 @@ scene("newcomer", "an empty console has commands that work, and a form that send
   await press("Create the topic and send");
   await see(/Event test-\d+ is in partition \d of orders, at offset 0\./);
   await expect(async () => (await user.ids()).length, 1);
-  await item((await user.ids())[0]).locator("summary").click();
+  await item((await user.ids())[0])
+    .locator("summary")
+    .click();
   assert.equal(await page.getByLabel("Data", { exact: true }).innerText(), '{\n  "n": 1.10\n}');
 
   await api.call("DELETE", "/v1/topics/orders");
-  const env = { PATH: `${path.dirname(process.env.WEIRLINE_BINARY)}:${process.env.PATH}`, WEIRLINE_TOKEN: ADMIN, WEIRLINE_CA: CA_FILE, CURL_CA_BUNDLE: CA_FILE };
-  for (const commands of copied) await promisify(execFile)("sh", ["-ec", commands], { env });
+  for (const commands of copied) await shell(commands);
   assert.equal((await api.call("GET", "/v1/topics/orders/history")).events.length, 2);
 });
 
-scene("acme", "a tenant's token sees its tenant named and no counts of nodes, until it is revoked", async (user, api) => {
-  const { page, open, go, see, card, rows, expect, follow, picture } = user;
-  await Promise.all([api.create("invoices", {}, { audit: {} }), api.create("secrets", {}, { own: {} })]);
-  const { id, token } = await api.issue({ grants: [{ topics: "invoices", actions: ["consume"] }] });
-  await open("", token);
-  await see("Healthy");
-  assert.equal((await page.locator("#tenant").innerText()).replace(/\s+/, " "), "Tenant acme");
-  assert.deepEqual(await card("Nodes").locator("th").allInnerTexts(), ["Node", "State", "Address"]);
-  await see("Every subscription that this token may see");
-  await picture("tenant");
-  await follow("Topics");
-  await expect(async () => (await rows("Topics")).map(([name]) => name), ["invoices"]);
-  await go("topics/secrets/subscriptions/own");
-  await see("Not allowed");
-  await follow("Topics");
-  await api.call("DELETE", `/v1/tenants/acme/tokens/${id}`);
-  await see("The token is no longer valid.");
-});
+scene(
+  "acme",
+  "a tenant's token sees its tenant named and no counts of nodes, until it is revoked",
+  async (user, api) => {
+    const { page, open, go, see, card, rows, expect, follow, picture } = user;
+    await Promise.all([api.create("invoices", {}, { audit: {} }), api.create("secrets", {}, { own: {} })]);
+    const { id, token } = await api.issue({ grants: [{ topics: "invoices", actions: ["consume"] }] });
+    await open("", token);
+    await see("Healthy");
+    assert.equal((await page.locator("#tenant").innerText()).replace(/\s+/, " "), "Tenant acme");
+    assert.deepEqual(await card("Nodes").locator("th").allInnerTexts(), ["Node", "State", "Address"]);
+    await see("Every subscription that this token may see");
+    await picture("tenant");
+    await follow("Topics");
+    await expect(async () => (await rows("Topics")).map(([name]) => name), ["invoices"]);
+    await go("topics/secrets/subscriptions/own");
+    await see("Not allowed");
+    await follow("Topics");
+    await api.call("DELETE", `/v1/tenants/acme/tokens/${id}`);
+    await see("The token is no longer valid.");
+  },
+);
 
 scene("north", "the operator chooses a tenant", async ({ page, open, seeRow, see }, api) => {
   await api.call("PUT", "/v1/tenants/south", {});
