@@ -5,7 +5,7 @@ use std::rc::Rc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_access::{Access, Action, Context, Rule, Scope, check_name};
 use weirline_control::audit::Record;
-use weirline_control::delivery::{Command, Outcome, Refusal, Start, Subscription, is_pattern};
+use weirline_control::delivery::{Command, MANY_TOPICS, Outcome, Refusal, Start, Subscription, is_pattern};
 use weirline_control::{Precondition, State};
 use weirline_core::{Code, Core, Problem, Retry, unexpected};
 use weirline_cursor_groups::CursorGroups;
@@ -70,12 +70,12 @@ impl Parts {
         Now { monotonic: self.core.runtime.now(), wall_ms: self.core.runtime.wall_ms() }
     }
 
-    /// A pattern in place of `topic` names the tenant's subscription over many topics, whatever its own pattern is.
+    /// A pattern in place of `topic` names the tenant's subscription over those topics. A plain `*` stands for any pattern.
     pub async fn target(&self, context: &Context, topic: &str, name: &str, action: Action) -> Result<Target, Problem> {
         check_name("subscription", name)?;
         let find = async || {
             if is_pattern(topic) {
-                return self.wildcard_target(context, name, action).await;
+                return self.wildcard_target(context, topic, name, action).await;
             }
             let topic = self.access.topic_within(context, topic, action, Scope::Subscription(name)).await?;
             let state = self.core.view.state();
@@ -86,20 +86,27 @@ impl Parts {
         }
         self.core.control.catch_up().await?;
         let missing = || match is_pattern(topic) {
-            true => format!("there is no subscription {name:?} over many topics"),
+            true if topic == MANY_TOPICS => format!("there is no subscription {name:?} over many topics"),
+            true => format!("there is no subscription {name:?} over the topics {topic:.200?}"),
             false => format!("topic {topic:?} has no subscription {name:?}"),
         };
         find().await?.ok_or_else(|| Problem::new(Code::NotFound, missing()))
     }
 
-    async fn wildcard_target(&self, context: &Context, name: &str, action: Action) -> Result<Option<Target>, Problem> {
+    async fn wildcard_target(
+        &self,
+        context: &Context,
+        named: &str,
+        name: &str,
+        action: Action,
+    ) -> Result<Option<Target>, Problem> {
         self.access.permit(context, Rule::InGroup(action, name))?;
         self.core.presence.serving().await?;
         let state = self.core.view.state();
         let Some(found) = state.delivery.wildcard_named(context.tenant(), name) else { return Ok(None) };
         let (_, pattern) = found.scope(&state.topics).ok_or(Refusal::NoSuchSubscription)?;
         self.access.permit(context, Rule::Covering { action, pattern, subscription: name })?;
-        Ok(Some(Target::of(found, context.precondition().cloned())))
+        Ok([MANY_TOPICS, pattern].contains(&named).then(|| Target::of(found, context.precondition().cloned())))
     }
 
     /// The subscription as the audit trail names it: `TOPIC/NAME`, or `PATTERN/NAME`.

@@ -38,7 +38,7 @@ pub(crate) fn schema_path(topic: &str, event_type: &str) -> Result<String, Error
 }
 
 /// A pattern in place of the topic names a subscription over many.
-pub(crate) fn subscription_path(topic: &str, name: &str) -> Result<String, Error> {
+fn subscription_path(topic: &str, name: &str) -> Result<String, Error> {
     if topic.contains('*') {
         return Ok(format!("/v1/subscriptions/{}", checked("subscription", name)?));
     }
@@ -63,6 +63,24 @@ pub(crate) async fn put_subscription(
     let mut members = members.map_err(|error| Error::Options(format!("unusable settings: {error}")))?;
     members.insert("topics".to_owned(), topic.into());
     put(cluster, &path, &members).await
+}
+
+/// One of this name over other topics is not the one that is meant. A plain `*` stands for any pattern.
+pub(crate) async fn delete_subscription(cluster: &Cluster, topic: &str, name: &str) -> Result<(), Error> {
+    let path = subscription_path(topic, name)?;
+    if topic.contains('*') && topic != "*" {
+        match get::<Pattern>(cluster, &path).await {
+            Ok(found) if found.topics == topic => {}
+            Err(error) if error.code() != Some(Code::NotFound) => return Err(error),
+            _ => return Ok(()),
+        }
+    }
+    delete(cluster, &path).await
+}
+
+#[derive(serde::Deserialize)]
+struct Pattern {
+    topics: String,
 }
 
 /// What is not there counts as deleted, since an earlier try may have done it.

@@ -123,7 +123,7 @@ impl Client {
 
     /// Deletes a subscription with its dead letters, if it is there.
     pub async fn delete_subscription(&self, topic: &str, name: &str) -> Result<(), Error> {
-        admin::delete(&self.cluster, &admin::subscription_path(topic, name)?).await
+        admin::delete_subscription(&self.cluster, topic, name).await
     }
 
     /// Holds the data of a topic's events of one type to a JSON Schema. Without `force`, a version that would refuse what

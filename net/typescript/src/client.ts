@@ -1,6 +1,6 @@
 // The entry point: a handle on one cluster, from which producers, consumers and workers are made.
 
-import { Cluster, isPattern, pathOf, schemaPathOf } from "./cluster.js";
+import { checkPattern, Cluster, isPattern, needsCheck, pathOf, type Patterned, schemaPathOf } from "./cluster.js";
 import type { ClientOptions, Problem } from "./connection.js";
 import { Consumer, type ConsumerOptions } from "./consumer.js";
 import { checkOptions, NoReply, OutcomeUnknown, Rejected, WeirlineError, within } from "./errors.js";
@@ -139,7 +139,7 @@ export class Client {
 
   /** Deletes a subscription with its dead letters, if it is there. */
   async deleteSubscription(topic: string, name: string): Promise<void> {
-    await this.#delete(pathOf(topic, name));
+    await this.#delete(pathOf(topic, name), needsCheck(topic) ? topic : undefined);
   }
 
   /** Publishes one event, and resolves once it is durable. Calls for one topic share their batches. */
@@ -271,8 +271,9 @@ export class Client {
   }
 
   /** What is not there counts as deleted, since an earlier try may have done it. */
-  async #delete(path: string): Promise<void> {
+  async #delete(path: string, pattern?: string): Promise<void> {
     try {
+      if (pattern) checkPattern(pattern, await this.#open().expect<Patterned>({ method: "GET", path }));
       await this.#open().expect({ method: "DELETE", path });
     } catch (error) {
       if ((error as WeirlineError).code !== "not_found") throw error;

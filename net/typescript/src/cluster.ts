@@ -46,6 +46,21 @@ export function isPattern(topic: unknown): boolean {
   return typeof topic === "string" && topic.includes("*");
 }
 
+/** A path has no pattern, so it may lead to a subscription over other topics. A plain `*` stands for any. */
+export function needsCheck(topic: string): boolean {
+  return isPattern(topic) && topic !== "*";
+}
+
+export function checkPattern(topic: string, { name, topics }: Patterned): void {
+  if (topics === topic) return;
+  throw new WeirlineError(`subscription ${name} is on topics ${topics}, not ${topic.slice(0, 200)}`, "not_found");
+}
+
+export interface Patterned {
+  name: string;
+  topics: string;
+}
+
 /** A name may be anybody's text, and must not lead to another route. */
 export function pathOf(topic: string, ...subscription: [string] | []): string {
   const isOverMany = subscription.length > 0 && isPattern(topic);

@@ -1,6 +1,6 @@
 // The calls on one subscription that consumers and workers share: pulls, and settlements that gather into few requests.
 
-import { type Cluster, failure, pathOf, type Route } from "./cluster.js";
+import { checkPattern, type Cluster, failure, needsCheck, pathOf, type Patterned, type Route } from "./cluster.js";
 import { WeirlineError } from "./errors.js";
 import { decoded, type Event, type Gap } from "./events.js";
 import { Change } from "./waits.js";
@@ -44,6 +44,7 @@ export class Subscription {
   readonly #queues = new Map<string, Group[]>();
   readonly #sent = new WeakSet<Group>();
   #stale = 0;
+  #isChecked = false;
   #failure: WeirlineError | undefined;
 
   constructor(
@@ -57,10 +58,18 @@ export class Subscription {
 
   /** Up to `max` deliveries, and the size of their answer. It tries for ever, until `signal` aborts. */
   async pull<Data>(max: number, signal: AbortSignal, waitMs = PULL_WAIT_MS): Promise<[Pulled<Data>[], number]> {
+    const persistence = { route: this.#route, timeoutMs: TIMEOUT_MS, deadline: Infinity, signal };
+    if (needsCheck(this.topic) && !this.#isChecked) {
+      const found = await this.cluster.call<Patterned>({ method: "GET", path: this.#path }, persistence);
+      if (signal.aborted) return [[], 0];
+      if (found.problem) throw failure(found.problem);
+      checkPattern(this.topic, found.body);
+      this.#isChecked = true;
+    }
     const body = JSON.stringify({ subscriber: this.subscriber, max, wait_ms: waitMs });
     const answer = await this.cluster.call<{ deliveries: Pulled<Data>[]; gaps?: Gap[] }>(
       { method: "POST", path: `${this.#path}/pull`, body },
-      { route: this.#route, timeoutMs: TIMEOUT_MS, deadline: Infinity, signal },
+      persistence,
     );
     if (answer.problem) {
       if (signal.aborted) return [[], 0];

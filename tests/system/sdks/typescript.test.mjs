@@ -139,7 +139,9 @@ test("a consumer and a worker of many topics are told each topic", async () => {
   await client.createTopic(later, { partitions: 1 });
   await client.createSubscription(later, "own");
   await client.publish(later, event(1));
-  for (const consumer of [client.consume("*", `${topic}read`), client.consume(later, "own")]) {
+    await assert.rejects(client.consume("other.*", `${topic}read`).next(), { code: "not_found" });
+  await client.deleteSubscription("other.*", `${topic}read`);
+for (const consumer of [client.consume(`${topic}.*`, `${topic}read`), client.consume(later, "own")]) {
     assert.equal((await consumer.next()).value.topic, later);
   }
   const job = await new Promise((handled) => void client.worker("*", `${topic}work`, handled).start());

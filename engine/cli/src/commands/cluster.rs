@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use serde_json::{Value, json};
+use weirline_broker::delivery::MANY_TOPICS;
 
 use super::subscription;
 use crate::admin::{Admin, Answer, Problem};
@@ -173,9 +174,10 @@ fn gather(admin: &Admin) -> anyhow::Result<Value> {
 
 fn subscriptions(admin: &Admin) -> anyhow::Result<Vec<Value>> {
     let mut all = Vec::new();
-    for topic in items(&admin.get("/v1/topics")?.json()?["topics"]) {
-        match admin.get(&subscription::collection(&cell(&topic["name"]))) {
-            // Deleted since it was listed.
+    let topics = admin.get("/v1/topics")?.json()?;
+    for topic in items(&topics["topics"]).iter().map(|topic| cell(&topic["name"])).chain([MANY_TOPICS.to_owned()]) {
+        match admin.get(&subscription::collection(&topic)) {
+            // Deleted since it was listed, or the server is too old for patterns.
             Err(error) if error.downcast_ref::<Problem>().is_some_and(|problem| problem.status == 404) => {}
             answer => all.extend_from_slice(items(&answer?.json()?["subscriptions"])),
         }

@@ -236,7 +236,7 @@ fn settle(admin: &Admin, selection: Selection, route: &str, done: &str) -> anyho
         ("search", selection.narrowing.search.map(Value::from)),
         ("reason", selection.narrowing.reason.map(Value::from)),
     ]);
-    let answer = admin.post(&format!("{}/dead-letters/{route}", selection.subscription.path()), &body)?;
+    let answer = admin.post(&format!("{}/dead-letters/{route}", selection.subscription.checked_path(admin)?), &body)?;
     admin.print(&answer, |answer| {
         format!("{done} {}", counted(answer[done.to_lowercase()].as_u64().unwrap_or(0), "dead letter"))
     })

@@ -90,7 +90,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
                 ("subscriber", subscriber.map(Value::from)),
                 ("topic", source.topic.map(Value::from)),
             ]);
-            report(&admin, &subscription, admin.post(&collection(&subscription), &body)?, &waiting)
+            report(
+                &admin,
+                &subscription,
+                admin.post(&format!("{}/replays", subscription.checked_path(&admin)?), &body)?,
+                &waiting,
+            )
         }
         Action::List(subscription) => {
             admin.print(&admin.get(&collection(&subscription))?, |list| output::table_of(COLUMNS, &list["replays"]))
@@ -99,7 +104,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             report(&admin, &subscription, admin.get(&format!("{}/{id}", collection(&subscription)))?, &waiting)
         }
         Action::Cancel(Replay { subscription, id }) => {
-            admin.print(&admin.delete(&format!("{}/{id}", collection(&subscription)))?, describe)
+            admin.print(&admin.delete(&format!("{}/replays/{id}", subscription.checked_path(&admin)?))?, describe)
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
-use weirline_broker::delivery::is_pattern;
+use weirline_broker::delivery::{MANY_TOPICS, is_pattern};
 
 use super::{sink, topic};
 use crate::admin::{Admin, Answer};
@@ -95,6 +95,25 @@ impl Subscription {
     pub fn path(&self) -> String {
         format!("{}/{}", collection(&self.topic), self.name)
     }
+
+    /// The same, for a change: the path has no pattern, so one of this name over other topics is refused here.
+    pub fn checked_path(&self, admin: &Admin) -> anyhow::Result<String> {
+        if self.is_over_many() && self.topic != MANY_TOPICS {
+            let Pattern { topics } = admin.get(&self.path())?.parse()?;
+            anyhow::ensure!(
+                topics == self.topic,
+                "subscription {} is on topics {topics}, not {}",
+                self.name,
+                self.topic
+            );
+        }
+        Ok(self.path())
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Pattern {
+    topics: String,
 }
 
 impl std::fmt::Display for Subscription {
@@ -218,11 +237,11 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             }
             Ok(())
         }
-        Action::List { topic } => admin.print(&admin.get(&collection(&topic))?, describe_list),
+        Action::List { topic } => list(&admin, &topic, arguments.connection.json),
         Action::Show(subscription) => show(&admin, &subscription),
         Action::Update { subscription, settings } => {
             let body = settings.body(&admin, &subscription.path(), None, None)?;
-            let change = Applied::update(&admin, &subscription.path(), body)?;
+            let change = Applied::update(&admin, &subscription.checked_path(&admin)?, body)?;
             admin.print(&change.answer, |view| {
                 format!("Subscription {subscription}: {}", describe_change(&change, view))
             })
@@ -236,18 +255,18 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
                 ("subscriber", subscriber.map(Value::from)),
                 ("topic", source.topic.map(Value::from)),
             ]);
-            let answer = admin.post(&format!("{}/seek", subscription.path()), &body)?;
+            let answer = admin.post(&format!("{}/seek", subscription.checked_path(&admin)?), &body)?;
             admin.print(&answer, |moved| describe_cursors(&moved["cursors"]))
         }
         Action::Delete { subscription, consent } => {
+            let path = subscription.checked_path(&admin)?;
             consent.obtain(|| {
-                let letters =
-                    admin.get(&subscription.path())?.json()?["dead_letters"].as_u64().filter(|&count| count > 0);
+                let letters = admin.get(&path)?.json()?["dead_letters"].as_u64().filter(|&count| count > 0);
                 Ok(letters.map(|count| {
                     format!("Subscription {subscription} holds {}", output::counted(count, "dead letter"))
                 }))
             })?;
-            admin.print(&admin.delete(&subscription.path())?, |_| format!("Deleted subscription {subscription}"))
+            admin.print(&admin.delete(&path)?, |_| format!("Deleted subscription {subscription}"))
         }
     }
 }
@@ -255,6 +274,20 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 fn describe_cursors(cursors: &Value) -> String {
     let topics = items(cursors).iter().map(|cursor| cursor["topic"].as_str().map(str::to_owned));
     output::with_topics(output::table_of(CURSOR_COLUMNS, cursors), topics)
+}
+
+fn list(admin: &Admin, topic: &str, is_json: bool) -> anyhow::Result<()> {
+    admin.print(&admin.get(&collection(topic))?, describe_list)?;
+    if is_json || is_pattern(topic) {
+        return Ok(());
+    }
+    // They hold the topic's events back as well. An older server has none.
+    let over_many = admin.get(&collection(MANY_TOPICS)).and_then(|answer| answer.json()).unwrap_or_default();
+    let reads_it = |view: &&Value| items(&view["matched_topics"]).iter().any(|name| name == topic);
+    for view in items(&over_many["subscriptions"]).iter().filter(reads_it) {
+        output::note(&format!("Also read by subscription {} on topics {}", cell(&view["name"]), cell(&view["topics"])));
+    }
+    Ok(())
 }
 
 fn describe_list(list: &Value) -> String {

@@ -15,6 +15,7 @@ use weirline_control::delivery::{Command, NO_FILTERS, Outcome, Refusal, ReplayPl
 use weirline_core::{Code, Problem};
 use weirline_cursor_groups::Host;
 use weirline_record::SubscriptionId;
+use weirline_record::time::format_rfc3339;
 
 pub use self::api::{ReplayRequest, ReplayState, ReplayView};
 pub(crate) use self::steps::{tend, unfinished};
@@ -45,6 +46,11 @@ impl Replays {
         {
             return Err(Problem::invalid("from must be before to"));
         }
+        let created_ms = parts.core.runtime.wall_ms();
+        if first == Start::Latest || first.not_before_ms(0) > created_ms {
+            let now = format_rfc3339(created_ms);
+            return Err(Problem::invalid(format!("from must be in the past; the node's clock says {now}")));
+        }
         let filters = checked_filters(&parts.settings, filters)?.unwrap_or_else(|| NO_FILTERS.to_owned());
         let details = json!({"from": from, "to": to, "filters": filters, "subscriber": subscriber, "topic": topic});
         let logs = parts.chosen_logs(&target, topic.as_deref()).await?;
@@ -55,7 +61,6 @@ impl Replays {
         let (starts, ends) = try_join(parts.offsets_at(&logs, first), parts.offsets_at(&logs, last)).await?;
         let ranges = starts.into_iter().zip(ends).map(|(start, end)| start.0..end.0);
         let offsets = logs.iter().map(|&(number, _)| number).zip(ranges).collect();
-        let created_ms = parts.core.runtime.wall_ms();
         let plan = ReplayPlan { subscriber, topic, from: first, to: last, filters, created_ms, offsets };
         let record = parts.access.audit.record_of(context, "replay.started", &parts.subject(&target), details);
         match parts.propose(Command::BeginReplay(target.id, plan), record).await? {

@@ -65,6 +65,8 @@ fn consumer_and_worker_get_every_topics_events_through_a_nodes_death() {
         assert_eq!(seen, expected);
         wait_until("the worker to have all", || *worked.lock().unwrap() == expected);
         wait_until("the worker's acks", || first.get("/v1/subscriptions/work").json()["lag"] == 0);
+        client.delete_subscription("tests.*", "work").await.unwrap();
+        assert!(client.consumer("orders.*", "work", ConsumerOptions::default()).await.is_ok(), "it was deleted");
         client.delete_subscription("*", "work").await.unwrap();
         first.get("/v1/subscriptions/work").expect(404);
     });
@@ -109,6 +111,12 @@ fn command_line_consumes_many_topics_and_replays_a_range_across_a_restart() {
     assert_eq!(BTreeSet::from_iter(topics), [r#""orders.eu""#, r#""orders.us""#].map(String::from).into());
     assert!(cli(&node, "subscription show * audit").success().contains("\norders.us  "));
     assert!(cli(&node, "subscription list *").success().contains("orders.*  audit"));
+    assert!(cli(&node, "cluster status").success().contains("orders.*  audit"));
+    for mistaken in
+        ["subscription delete tests.* audit --yes", "dlq purge tests.* audit", "consume tests.* --subscription audit"]
+    {
+        cli(&node, mistaken).assert_fails(1, &["tests.*"]);
+    }
 
     let started = cli(&node, "replay start * audit --from 1h --topic orders.us").success();
     assert_eq!(started, "Replay 1 is running, with 1 of 1 event left\n");

@@ -79,6 +79,9 @@ fn range_comes_again_through_both_filters_to_one_subscription_whose_cursors_stay
     );
     assert_eq!(offsets(), before);
     assert_eq!(start(client, json!({"from": to, "to": from})).unwrap_err().code, Code::Invalid);
+    for from in ["latest", "2999-01-01T00:00:00Z"] {
+        assert!(start(client, json!({"from": from})).unwrap_err().detail.contains("in the past"));
+    }
 }
 
 #[test]

@@ -56,7 +56,8 @@ fn matched(client: Client) -> Vec<String> {
 #[test]
 fn older_topics_join_at_the_start_and_later_ones_from_their_first_event() {
     let world = World::builder(1).nodes(3).cores(2).start();
-    let early = Client { name: "early", ..Client::over(&world, "nothing.*", json!({})) };
+    let none = Client::over(&world, "nothing.*", json!({}));
+    let early = Client { topic: "orders.*", name: "early", ..none };
     fill(early, "orders.eu", 0..2);
     fill(early, "invoices", 2..3);
     let late = Client { name: "late", ..early };
@@ -68,7 +69,7 @@ fn older_topics_join_at_the_start_and_later_ones_from_their_first_event() {
     assert_eq!(places(&late.pull()), ["orders.eu/0/2", "orders.us/0/0"]);
     assert_eq!(matched(late.at(3)), ["orders.eu", "orders.us"]);
     assert_eq!(late.put(json!({"topics": "*"})).unwrap_err().code, Code::Conflict);
-    let none = Client { name: "s", ..early };
+    assert_eq!(Client { name: "late", ..none }.try_pull(1, 0).err().map(|it| it.code), Some(Code::NotFound));
     assert_eq!((none.view().lag, none.pull().count()), (Some(0), 0));
 }
 
