@@ -2,9 +2,10 @@
 
 use weirline_backup::Renumbering;
 use weirline_broker::Code;
+use weirline_broker::delivery::Settlement;
 
 use super::*;
-use crate::delivery::client::{Client, NACK, events, ranges};
+use crate::delivery::client::{Client, NACK, events, numbers, ranges};
 
 fn start_restore(
     world: &World,
@@ -20,18 +21,30 @@ fn restore(world: &World, store: &SimStore, names: (&'static str, &'static str))
     world.finish(start_restore(world, Copier::new(world), store, names)).unwrap().map_err(|error| error.to_string())
 }
 
+/// Until a pull has waited in vain. Gives the events' numbers.
+fn settle_all(client: Client<'_>, settlement: Settlement) -> Vec<u32> {
+    let mut all = Vec::new();
+    for _ in 0..10 {
+        let deliveries = client.try_pull(100, 1_000).unwrap();
+        if deliveries.runs.is_empty() {
+            break;
+        }
+        client.settle(&ranges(&deliveries), settlement.clone()).unwrap();
+        all.extend(numbers(&deliveries));
+    }
+    all.sort_unstable();
+    all
+}
+
 #[test]
 fn deleted_topic_comes_back_with_its_cursors_and_dead_letters_through_a_crash() {
     let (world, store) = (World::builder(1).nodes(3).cores(2).start(), SimStore::new(1));
     put_topic(&world, "other", json!({"partitions": 1}));
     let client = Client::new(&world, json!({"partitions": 4}), json!({"max_attempts": 1}));
     client.publish(events(0..20, "made"));
-    assert_eq!(client.consume().len(), 20);
+    assert_eq!(settle_all(client, Settlement::Ack).len(), 20);
     client.publish(events(20..23, "made"));
-    client.settle(&ranges(&client.pull()), NACK).unwrap();
-    while client.view().dead_letters < 3 {
-        world.run_for(SECOND);
-    }
+    assert_eq!((settle_all(client, NACK), client.view().dead_letters), (vec![20, 21, 22], 3));
     client.publish(events(23..30, "made"));
     let (before, letters) = (stored(&world, "t"), json!(client.dead_letters()));
     back_up(&world, &store);
@@ -52,7 +65,7 @@ fn deleted_topic_comes_back_with_its_cursors_and_dead_letters_through_a_crash() 
     assert_eq!((stored(&world, "t"), json!(client.dead_letters())), (before, letters));
     // Long enough for the cursor groups to forget what they take for deleted.
     world.run_for(SECOND * 5);
-    assert_eq!(client.consume(), Vec::from_iter(23..30));
+    assert_eq!(settle_all(client, Settlement::Ack), Vec::from_iter(23..30));
     assert_eq!((client.replay(json!({})), ids(&world, "other")), (3, vec![0]));
 }
 
