@@ -19,7 +19,8 @@ use crate::Error;
 use crate::once::Once;
 
 /// With this many groups unconfirmed on a connection, later calls gather instead of going at once.
-const GATHER_BEHIND_GROUPS: usize = 4;
+/// A new stream's window opens in about ten groups, which must not have to wait for a slow disk.
+const GATHER_BEHIND_GROUPS: usize = 16;
 const MOST_GROUPS_IN_FLIGHT: usize = 128;
 /// How far back a call looks for a group to join.
 const JOIN_SEARCH_GROUPS: usize = 16;
