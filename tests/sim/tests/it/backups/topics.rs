@@ -6,6 +6,7 @@ use weirline_broker::delivery::Settlement;
 
 use super::*;
 use crate::delivery::client::{Client, NACK, events, numbers, ranges};
+use crate::delivery::replays;
 
 fn start_restore(
     world: &World,
@@ -100,4 +101,34 @@ fn deleting_a_topic_ends_its_restore_and_an_unknown_one_is_named() {
     assert!(world.call(1, 0, async |broker, _| broker.control().state().topic_restores.is_empty()));
     restore(&world, &store, ("t", "copy")).unwrap();
     assert_eq!(stored(&world, "copy"), stored(&world, "t"));
+}
+
+#[test]
+fn replays_and_subscriptions_over_many_topics_go_on_from_a_backup() {
+    let (world, store) = (world(1), SimStore::new(1));
+    let own = Client::new(&world, json!({"partitions": 1}), json!({}));
+    let many = Client::over(&world, "t*", json!({"max_attempts": 1}));
+    put_topic(&world, "t2", json!({"partitions": 2}));
+    own.publish(events(0..10, "made"));
+    assert_eq!((own.consume().len(), many.consume().len()), (10, 10));
+    publish(&world, "t2", 10..12, 10);
+    assert_eq!(settle_all(many, NACK), [10, 11]);
+    for client in [own, many] {
+        replays::start(client, json!({"from": "earliest", "topic": "t"})).unwrap();
+        client.ack(&ranges(&client.try_pull(4, 1_000).unwrap()));
+    }
+    publish(&world, "t2", 12..13, 10);
+    back_up(&world, &store);
+
+    let other = restored(&store, None);
+    let there = Client { world: &other, ..many };
+    put_topic(&other, "t3", json!({"partitions": 1}));
+    publish(&other, "t3", 13..14, 10);
+    assert_eq!(there.replay(json!({})), 2);
+    assert_eq!(settle_all(there, Settlement::Ack), Vec::from_iter(4..14));
+
+    restore(&world, &store, ("t", "t.again")).unwrap();
+    assert_eq!(settle_all(Client { topic: "t.again", ..own }, Settlement::Ack), Vec::from_iter(4..10));
+    publish(&world, "t.again", 20..21, 10);
+    assert_eq!(settle_all(many, Settlement::Ack), [4, 5, 6, 7, 8, 9, 12, 20]);
 }

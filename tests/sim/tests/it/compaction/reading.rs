@@ -7,6 +7,7 @@ use weirline_sim::copier::Copier;
 
 use super::*;
 use crate::delivery::client::{NACK, numbers, ranges};
+use crate::delivery::replays;
 
 /// Pulls and acks until the lag is 0, and gives the ids in the order in which they came.
 #[track_caller]
@@ -121,4 +122,20 @@ fn trace_and_the_look_up_by_id_find_the_survivors_of_a_batch_that_was_cut() {
     await_ids(&world, 1, &[3, 4, 5]);
     world.restart(1);
     assert_eq!(sought(), ([3, 4, 5].into(), vec![0, 0, 1]));
+}
+
+#[test]
+fn replay_gets_the_survivors_and_no_pass_takes_one_from_under_it() {
+    let world = compacted(1, json!({}));
+    let client = subscribe(&world, json!({"ordered": true}));
+    let last = write(&world, 0..400, scattered(100));
+    drain(client);
+    await_ids(&world, 1, &last);
+    replays::start(client, json!({"from": "earliest"})).unwrap();
+    publish(&world, 1, (0..100).map(|key| value(400 + key, key)));
+    world.run_for(SECOND * 10);
+    let mut given = drain(client);
+    given.sort_unstable();
+    assert_eq!((given, client.view().dropped), (Vec::from_iter(last.into_iter().chain(400..500)), 0));
+    await_ids(&world, 1, &Vec::from_iter(400..500));
 }

@@ -9,7 +9,7 @@ mod leases;
 mod letters;
 mod memory;
 mod outcomes;
-mod replays;
+pub mod replays;
 mod scale;
 mod subscriptions;
 mod wildcards;

@@ -20,7 +20,7 @@ fn begin(client: Client, request: Value) -> Task<Result<ReplayView, Problem>> {
     })
 }
 
-fn start(client: Client, request: Value) -> Result<ReplayView, Problem> {
+pub fn start(client: Client, request: Value) -> Result<ReplayView, Problem> {
     client.world.finish(begin(client, request)).unwrap()
 }
 

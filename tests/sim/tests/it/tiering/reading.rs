@@ -4,6 +4,7 @@ use weirline_broker::Code;
 
 use super::*;
 use crate::delivery::client::Client;
+use crate::delivery::replays;
 
 fn flow(world: &World, node: u32, id: &'static str) -> Vec<u64> {
     let group = partition(world, node).0;
@@ -138,4 +139,15 @@ fn node_without_an_archive_refuses_the_setting_and_says_what_it_cannot_read() {
     await_cause(&world, 1, "its settings have no [archive]");
     put_topic(&world, 1, json!({"local_retention_ms": null})).unwrap();
     assert!(put_topic(&world, 1, json!({"local_retention_ms": 5})).unwrap_err().detail.contains("archive.url"));
+}
+
+#[test]
+fn replay_reads_what_has_left_the_disks() {
+    let (world, _store) = tiered(9, 1, json!({}));
+    let client = Client::new(&world, json!({}), json!({"start": "latest"}));
+    fill(&world, 1, 0..40, 4_000);
+    consume(client, 40);
+    await_leaving(&world, &[1], 20);
+    replays::start(client, json!({"from": "earliest"})).unwrap();
+    assert_eq!(consume(client, 40), Vec::from_iter(0..40));
 }
