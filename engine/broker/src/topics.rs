@@ -375,7 +375,10 @@ impl Topics {
         let topic = self.access.topic_for(context, name, Action::Manage).await?;
         let ends = stream::iter(topic.groups()).map(|group| self.reader.latest_end(group)).buffered(DESCRIBED_AT_ONCE);
         let ends: Vec<Offset> = ends.try_collect().await?;
-        let purged = topic.partitions.iter().zip(&ends).map(|(kept, end)| end.0.saturating_sub(kept.floor.0)).sum();
+        let events = |(kept, end): (&weirline_control::Partition, &Offset)| {
+            end.0.saturating_sub(kept.floor.0 + kept.compacted.holes_from(kept.floor))
+        };
+        let purged: u64 = topic.partitions.iter().zip(&ends).map(events).sum();
         let record = self.access.audit.record_of(context, "topic.purged", name, serde_json::json!({"events": purged}));
         self.core.control.propose(Command::PurgeTopic { topic: topic.id, ends }.audited(record)).await?;
         Ok(PurgeAnswer { purged })

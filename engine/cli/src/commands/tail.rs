@@ -85,6 +85,8 @@ struct Stored {
 /// One partition, and how far it has been read.
 #[derive(Default)]
 struct Place {
+    /// In a compacted topic, the partition's start. An offset beyond it that has no event is only a hole.
+    holes_from: Option<u64>,
     partition: u64,
     /// `None` until the first read, or from `latest` until the partition's end is known.
     next: Option<u64>,
@@ -191,6 +193,8 @@ impl Tail {
                 self.trouble =
                     Some(anyhow!("partition {partition} ends before what was read; was the topic made again?"));
             }
+            let has_holes = view["compact"] == true || state["compacted_offset"].is_u64();
+            place.holes_from = state["start_offset"].as_u64().filter(|_| has_holes);
             place.end = if self.arguments.exit_at_end { *place.last.get_or_insert(end) } else { end };
             place.next = place.next.or((self.arguments.from == "latest").then_some(end));
             active.extend((place.next.unwrap_or(0) < place.end).then_some(index));
@@ -237,10 +241,11 @@ impl Tail {
                     "warning: offsets {from} up to {to} of partition {partition} cannot be read: {reason}"
                 ));
             }
-            if place.next.is_some() && place.since.is_none() && first > next {
-                let events = counted(first - next, "event");
+            let lost_to = place.holes_from.map_or(first, |start| start.min(first));
+            if place.next.is_some() && place.since.is_none() && lost_to > next {
+                let events = counted(lost_to - next, "event");
                 output::note(&format!(
-                    "warning: partition {partition} no longer holds {events}, from offset {next} up to {first}"
+                    "warning: partition {partition} no longer holds {events}, from offset {next} up to {lost_to}"
                 ));
             }
             place.since.take_if(|_| first < page.next_offset);

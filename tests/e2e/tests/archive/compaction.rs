@@ -1,8 +1,10 @@
 //! A compacted topic as users meet it: over HTTP, on the command line and in the SDK, through kills.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 use weirline_client::{Client, ClientOptions, Code};
-use weirline_e2e::{Http, Node, event, wait_for, wait_until};
+use weirline_e2e::{Http, Node, event, run, wait_for, wait_until, weirline};
 
 const SOON: &str = "[storage]\ncompaction_rest_ms = 100\ncompaction_keys = 64";
 
@@ -11,6 +13,29 @@ fn stored(node: &Http) -> Option<Vec<(u64, String)>> {
     let page = Some(node.get("/v1/topics/t/partitions/0/events?max=10000")).filter(|it| it.status == 200)?.json();
     let entry = |it: &Value| (it["offset"].as_u64().unwrap(), it["event"]["id"].as_str().unwrap().to_owned());
     Some(page["events"].as_array().unwrap().iter().map(entry).collect())
+}
+
+#[test]
+fn stopped_node_shows_its_compacted_events_and_their_damage() {
+    let mut node = Node::builder().settings(SOON).start();
+    node.put("/v1/topics/t", json!({"partitions": 1, "compact": true, "compact_after_ms": 0})).expect(201);
+    node.publish("t", &[event("first", "a"), event("second", "b"), event("third", "a")]);
+    wait_until("a pass", || stored(&node).is_some_and(|events| events.len() == 2));
+    node.stop();
+    let files = |path: PathBuf| std::fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    let is_run = |path: &PathBuf| path.extension().is_some_and(|it| it == "run");
+    let file = files(node.data_dir().join("partitions")).flat_map(files).find(is_run).unwrap();
+    let log = |action: &[&str]| {
+        run(weirline(&[&["log"][..], action, &[file.parent().unwrap().to_str().unwrap()]].concat()), b"")
+    };
+    let dumped = log(&["dump", "--events"]).success();
+    let dumped = Vec::from_iter(dumped.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+    assert_eq!(dumped, [event("second", "b"), event("third", "a")]);
+    log(&["verify"]).success();
+    let mut bytes = std::fs::read(&file).unwrap();
+    bytes[100] ^= 1;
+    std::fs::write(&file, bytes).unwrap();
+    log(&["verify"]).assert_fails(1, &["damage in 1"]);
 }
 
 #[test]

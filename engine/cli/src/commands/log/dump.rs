@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use weirline_record::{Batch, Limits, json, time};
+use weirline_record::{Batch, Limits, Offset, json, time};
 use weirline_store::Entry;
 use weirline_store::offline::{Item, Reader, Source};
 
+use super::runs;
 use crate::output::{self, counted};
 
 const WRITE_BYTES: usize = 64 << 10;
@@ -36,8 +37,10 @@ pub async fn run(source: Source, logs: &[PathBuf], events: bool) -> anyhow::Resu
 
 impl Dump {
     async fn log(&mut self, log: &Path, mut reader: Reader) -> anyhow::Result<()> {
+        let compacted = if self.events { self.write_runs(log)? } else { Offset(0) };
         while !self.reader_left {
             match reader.next().await {
+                Ok(Some(Item::Entry(entry))) if entry.offset < compacted => {}
                 Ok(Some(Item::Entry(entry))) if self.events => self.write_events(log, entry),
                 Ok(Some(Item::Entry(entry))) => self.write_entry(log, &entry),
                 Ok(Some(Item::Damage(damage))) => self.fault(log, damage),
@@ -52,6 +55,24 @@ impl Dump {
             }
         }
         self.flush()
+    }
+
+    /// Gives the offset that they reach.
+    fn write_runs(&mut self, log: &Path) -> anyhow::Result<Offset> {
+        let files = runs::in_order(log, |error| self.fault(log, format!("{error:#}")));
+        for (_, path) in &files {
+            for block in runs::read(path)?.blocks() {
+                match block {
+                    Ok(batches) => batches.iter().for_each(|it| self.write_batch(log, &it.batch, it.offset)),
+                    Err(error) => self.fault(path, error),
+                }
+                self.flush()?;
+                if self.reader_left {
+                    return Ok(Offset(0));
+                }
+            }
+        }
+        Ok(files.last().map_or(Offset(0), |(offsets, _)| offsets.end))
     }
 
     fn write_entry(&mut self, log: &Path, entry: &Entry) {
@@ -79,10 +100,13 @@ impl Dump {
         if entry.data.is_empty() {
             return;
         }
-        let batch = match Batch::validate(entry.data, &Limits::FORMAT) {
-            Ok(batch) => batch,
-            Err(error) => return self.fault(log, format!("entry {}: {error}", entry.index)),
-        };
+        match Batch::validate(entry.data, &Limits::FORMAT) {
+            Ok(batch) => self.write_batch(log, &batch, entry.offset),
+            Err(error) => self.fault(log, format!("entry {}: {error}", entry.index)),
+        }
+    }
+
+    fn write_batch(&mut self, log: &Path, batch: &Batch, offset: Offset) {
         for block in batch.blocks() {
             match block.open() {
                 Ok(events) => events.iter().for_each(|event| {
@@ -91,7 +115,7 @@ impl Dump {
                 }),
                 Err(cause) => {
                     let events = counted(block.count().into(), "event");
-                    self.fault(log, format!("entry {}: {events} left out: {cause}", entry.index));
+                    self.fault(log, format!("the batch at offset {offset}: {events} left out: {cause}"));
                 }
             }
         }

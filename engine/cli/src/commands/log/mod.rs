@@ -3,6 +3,7 @@
 mod dump;
 mod lock;
 mod repair;
+mod runs;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -86,13 +87,18 @@ async fn find_logs(disk: &dyn Disk, directory: &Path) -> anyhow::Result<Vec<Path
 async fn verify(source: Source, logs: &[PathBuf], json: bool) -> anyhow::Result<()> {
     let (mut reports, mut unsound) = (Vec::new(), 0);
     for log in logs {
-        let (text, value) = match offline::verify(source.clone(), log).await {
+        let (mut text, mut value) = match offline::verify(source.clone(), log).await {
             Ok(report) => (report.to_string(), report_as_json(&report)),
             Err(error) => (
                 format!("{}: UNREADABLE; {error}", log.display()),
                 json!({ "log": log.to_string_lossy(), "sound": false, "error": error.to_string() }),
             ),
         };
+        let damaged_runs = runs::damage(log);
+        if !damaged_runs.is_empty() {
+            text += &format!("\n{}: DAMAGED compacted events; {}", log.display(), damaged_runs.join("; "));
+            (value["sound"], value["damaged_runs"]) = (json!(false), json!(damaged_runs));
+        }
         unsound += u64::from(value["sound"] != true);
         if json { reports.push(value) } else { output::print(&text)? }
     }

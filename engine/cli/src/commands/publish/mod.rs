@@ -107,7 +107,9 @@ async fn publish(arguments: &Arguments, input: Input) -> anyhow::Result<()> {
 fn required_attributes(arguments: &Arguments) -> Vec<String> {
     let settings =
         Admin::new(&arguments.connection).and_then(|admin| admin.get(&topic::path(&arguments.topic))?.json());
-    output::items(&settings.unwrap_or_default()["required_attributes"]).iter().map(output::cell).collect()
+    let settings = settings.unwrap_or_default();
+    let key = (settings["compact"] == true).then(|| "partitionkey".to_owned());
+    output::items(&settings["required_attributes"]).iter().map(output::cell).chain(key).collect()
 }
 
 /// Ends early, without an error of its own, once the tally has a failure.
@@ -143,7 +145,9 @@ async fn send(
 
 fn check_required(event: &Event, line: u64, required: &[String]) -> anyhow::Result<()> {
     match required.iter().find(|name| event.view().text(name).is_none()) {
-        Some(name) => bail!("line {line}: the event lacks {name:?}, one of the topic's required_attributes"),
+        Some(name) => {
+            bail!("line {line}: the event lacks {name:?}, which the topic needs (required_attributes, or compact)")
+        }
         None => Ok(()),
     }
 }
