@@ -108,7 +108,7 @@ fn full_disk_puts_a_pass_off_and_keys_are_still_found() {
     world.run_for(SECOND);
     let disk = world.node(1).disk();
     disk.set_capacity(Some(disk.used_bytes() + (1 << 20)));
-    eventually(&world, "a pass to fail", || metric(&world, 1, "compaction_failures") > 0);
+    eventually(&world, "a pass to fail", || metric(&world, 1, "compaction_failures_total") > 0);
     assert_eq!((ids(&world, 1).len(), get(&world, 1, 7)), (200, Some(107)));
     disk.set_capacity(None);
     await_ids(&world, 1, &last);

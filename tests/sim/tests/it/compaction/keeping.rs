@@ -146,11 +146,11 @@ fn runs_whose_keys_stay_the_same_are_not_written_again() {
     let world = compacted(1, json!({}));
     let mut last = write(&world, 0..1_000, |id| id);
     eventually(&world, "a pass", || topic(&world, 1).partition_states[0].compacted_offset == Some(Offset(1_000)));
-    let before = metric(&world, 1, "compaction_written_bytes");
+    let before = metric(&world, 1, "compaction_written_bytes_total");
     last.pop();
     last.extend(write(&world, 1_000..1_010, |_| 999));
     await_ids(&world, 1, &last);
-    assert!(metric(&world, 1, "compaction_written_bytes") - before < before / 2);
+    assert!(metric(&world, 1, "compaction_written_bytes_total") - before < before / 2);
 }
 
 #[test]
