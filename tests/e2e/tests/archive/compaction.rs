@@ -109,7 +109,7 @@ fn compacted_topic_survives_kills_and_the_loss_of_a_disk() {
         cluster[2].put("/v1/topics/t/subscriptions/s", json!({"start": "earliest"})).status < 300
     });
     let count = expected.iter().flatten().count().to_string();
-    let printed = cluster[2].cli(&["consume", "t", "s", "--max", &count], b"").success();
+    let printed = cluster[2].cli(&["consume", "t", "--subscription", "s", "--max", &count], b"").success();
     let ids =
         printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["id"].as_str().unwrap().to_owned());
     assert!(ids.eq(expected.into_iter().flatten().map(|(_, id)| id)), "{printed}");
