@@ -56,7 +56,8 @@ pub(super) fn far(rig: &Rig) -> anyhow::Result<Figures> {
 
 /// Measures from the moment that the mirror has more than `skipped` of the events.
 fn copy(source: &Node<'_>, skipped: f64) -> anyhow::Result<Figures> {
-    let (events, rig) = (source.total("end_offset")?, Rig { server_cpu: source.rig.client_cpu, ..source.rig.clone() });
+    let (events, mut rig) = (source.total("end_offset")?, source.rig.clone());
+    rig.server_cpu = rig.client_cpu;
     let mirror = Node::start(&rig, 1)?;
     mirror.run(&format!("topic delete {TOPIC} --yes"))?;
     let link = format!(r#"{{"server": "http://{}", "topics": "{TOPIC}"}}"#, source.http);
