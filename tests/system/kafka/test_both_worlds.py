@@ -127,6 +127,29 @@ class BothWorlds(Test):
         )
         self.assertEqual([configs[name].value for name in ("retention.ms", "retention.bytes")], ["-1", "1000000"])
 
+    def test_records_are_fetched_and_found_by_time_in_the_archive(self):
+        node = self.node(f'[archive]\nurl = "file://{self.folder()}"\n')
+        admin = AdminClient({"bootstrap.servers": node.kafka})
+        tiered = {"remote.storage.enable": "true", "local.retention.ms": "0"}
+        admin.create_topics([NewTopic("t", 1, config=tiered)])["t"].result()
+        records = [{"key": b"\xff", "value": b"%d" % at, "timestamp": 1000 + at} for at in range(60)]
+        self.produce(node.kafka, records[:50])
+
+        def is_archived():
+            return node.call("GET", "/v1/topics/t")["partition_states"][0]["local_start_offset"] == 50
+
+        wait_for("the records to leave the disk", is_archived)
+        node.topic("t", local_retention_ms=3_600_000)
+        self.produce(node.kafka, records[50:])
+        fetched = [
+            {"key": it.key(), "value": it.value(), "timestamp": it.timestamp()[1]} for it in self.fetch(node, 60)
+        ]
+        self.assertEqual(fetched, records)
+        consumer = Consumer({"bootstrap.servers": node.kafka, "group.id": "g"})
+        self.addCleanup(consumer.close)
+        self.assertEqual(consumer.get_watermark_offsets(TopicPartition("t", 0), DEADLINE_S), (0, 60))
+        self.assertEqual(consumer.offsets_for_times([TopicPartition("t", 0, 1017)], DEADLINE_S)[0].offset, 17)
+
     def test_transactional_producer_is_told_at_once(self):
         producer = Producer({"bootstrap.servers": self.node().kafka, "transactional.id": "x", "log_level": 0})
         with self.assertRaises(KafkaException) as refusal:
