@@ -246,7 +246,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.instance }} cannot use the archive"
-          description: "`weirline cluster status` gives the cause. Events stay on the disks meanwhile, and reads of archived ones may fail."
+          description: "`GET /v1/cluster/health` gives the cause. Events stay on the disks meanwhile, and reads of archived ones may fail."
       - alert: WeirlineCompactionFailing
         expr: increase(weirline_compaction_failures_total[30m]) > 0
         for: 1h

@@ -60,6 +60,7 @@ async fn visit(replicas: &Replicas, replica: &Replica) -> bool {
     if !replica.group.is_ready_leader() {
         [&watch.tidying, &watch.uploading, &watch.sweeping].into_iter().for_each(|trouble| trouble.clear());
         watch.backlog.set(None);
+        watch.lost.take();
         return has_worked;
     }
     if watch.term.replace(replica.group.term()) != replica.group.term() {

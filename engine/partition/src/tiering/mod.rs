@@ -14,7 +14,7 @@ mod sweep;
 mod trouble;
 mod upload;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -82,6 +82,13 @@ impl Archive {
         Runs::of(&self.core.view.state(), group)
     }
 
+    /// Fails unless the list is still that of `runs`. Otherwise an object that is missing may rightly have been deleted.
+    async fn confirm(&self, runs: &Runs) -> Result<(), Failure> {
+        self.core.control.catch_up().await.map_err(|_| Failure::NoAgreement)?;
+        let is_same = |now: Runs| (now.founder, now.list.revision()) == (runs.founder, runs.list.revision());
+        if self.runs_of(runs.group).is_some_and(is_same) { Ok(()) } else { Err(Failure::Outdated) }
+    }
+
     /// Changes the list. After [`Failure::Outdated`] the change will never be made, and after any other it may yet be.
     async fn commit(&self, runs: &Runs, splice: Splice) -> Result<(), Failure> {
         let command = Command::ChangeRuns { group: runs.group, founder: runs.founder, splice };
@@ -134,6 +141,8 @@ pub(crate) struct Watch {
     /// The last term in which the replica led.
     term: Cell<u64>,
     sweeps: Schedule,
+    /// The first listed object that the last sweep did not find.
+    lost: RefCell<Option<String>>,
     /// Since when there have been at least so many bytes to archive.
     backlog: Cell<Option<(Duration, u64)>>,
     checking: Trouble,

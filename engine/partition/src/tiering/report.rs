@@ -20,12 +20,15 @@ fn problem_of(replicas: &Replicas, replica: &Replica) -> Option<String> {
         return (is_on || !runs.list.reaching(runs.floor).is_empty()).then(|| Failure::NoStore.to_string());
     }
     let chores = [&watch.uploading, &watch.checking, &watch.tidying, &watch.sweeping];
-    chores.into_iter().find_map(|trouble| trouble.cause()).or_else(|| watch.reading.cause(now)).or_else(|| {
+    let lost = || watch.lost.borrow().clone().map(|name| Failure::Missing(name).to_string());
+    let behind = || {
         let (since, before) = watch.backlog.get()?;
         let pending = pending_bytes(replica, &runs);
         (now > since + BEHIND_AFTER && pending > before)
             .then(|| format!("events come faster than the store takes them, and {pending} bytes wait"))
-    })
+    };
+    let failing = chores.into_iter().find_map(|trouble| trouble.cause());
+    failing.or_else(lost).or_else(|| watch.reading.cause(now)).or_else(behind)
 }
 
 /// Why this core cannot use the archive as it should: first what concerns the store as a whole, then each partition.

@@ -1,5 +1,6 @@
 //! Deleting what nothing refers to: the objects that a partition's list does not reach, and the folders of partitions
-//! that are gone. Both go by what the store lists, so they also find what a crash or a late write has left.
+//! that are gone. Both go by what the store lists, so they also find what a crash or a late write has left, and
+//! what the store has lost.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -12,14 +13,16 @@ use weirline_record::{PartitionId, TopicId};
 use weirline_replica::GroupId;
 use weirline_runtime::Signal;
 
-use super::read::load_page;
+use super::read::{load_index, load_page};
 use super::store::Failure;
-use super::{Archive, cluster_folder};
+use super::{Archive, Runs, cluster_folder, upload};
 use crate::replicas::Replica;
 
 const INTERVAL: Duration = Duration::from_secs(3_600);
 /// A write that was given up may still arrive, so a sweep is repeated this long after there was reason for it.
 const REPEATED_AFTER: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
+const INTERVAL_WHILE_LOST: Duration = Duration::from_secs(30);
+const RESTORED_A_SWEEP: usize = 16;
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const DELETED_AT_ONCE: usize = 16;
 
@@ -72,25 +75,35 @@ pub(super) async fn delete_all(
 
 /// Its caller is writing nothing for this partition meanwhile.
 pub(super) async fn sweep_partition(archive: &Archive, replica: &Replica) -> Result<bool, Failure> {
-    replica.tiering.sweeps.run(archive.core.runtime.now(), delete_unlisted(archive, replica.id)).await
+    let (watch, now) = (&replica.tiering, archive.core.runtime.now());
+    let has_swept = watch.sweeps.run(now, compare_with_list(archive, replica)).await?;
+    if has_swept && watch.lost.borrow().is_some() {
+        watch.sweeps.due_at.update(|at| at.min(archive.core.runtime.now() + INTERVAL_WHILE_LOST));
+    }
+    Ok(has_swept)
 }
 
-async fn delete_unlisted(archive: &Archive, group: GroupId) -> Result<bool, Failure> {
-    let Some(runs) = archive.runs_of(group) else { return Ok(true) };
+async fn compare_with_list(archive: &Archive, replica: &Replica) -> Result<bool, Failure> {
+    let Some(runs) = archive.runs_of(replica.id) else { return Ok(true) };
     let mut objects = ours(archive.store.list(&runs.folder).await?);
     objects.sort_by_key(|(object, _)| object.start);
     let within = |page: &RunRef| {
         let before = |offset| objects.partition_point(|(object, _)| object.start < offset);
         &objects[before(page.offsets.start)..before(page.offsets.end)]
     };
-    let (mut reached, mut entries) = (BTreeSet::new(), runs.list.entries().to_vec());
+    let (mut reached, mut entries, mut lost) = (BTreeSet::new(), runs.list.entries().to_vec(), Vec::new());
     while let Some(entry) = entries.pop() {
-        reached.insert(entry.name());
-        if entry.is_page() && within(&entry).len() as u64 == entry.objects() {
-            // With no object too many among its offsets, a page need not be read.
-            reached.extend(within(&entry).iter().map(|(_, name)| name.clone()));
-        } else if entry.is_page() {
+        let (name, found) = (entry.name(), within(&entry));
+        let is_there = found.iter().any(|(_, other)| *other == name);
+        reached.insert(name);
+        if entry.is_page() && is_there && found.len() as u64 != entry.objects() {
             entries.extend(load_page(&archive.store, &runs.path(&entry), &entry).await?);
+        } else if entry.is_page() {
+            // With the right number of objects among its offsets, a page need not be read. One that is lost may be put back.
+            reached.extend(found.iter().map(|(_, name)| name.clone()));
+        }
+        if !is_there && entry.offsets.end > runs.floor {
+            lost.push(entry);
         }
     }
     let revision = runs.list.revision();
@@ -101,7 +114,35 @@ async fn delete_unlisted(archive: &Archive, group: GroupId) -> Result<bool, Fail
     if has_undecided {
         archive.commit(&runs, runs.list.trim(Default::default())).await?;
     }
-    Ok(!has_undecided)
+    Ok(restore_lost(archive, replica, &runs, lost).await? && !has_undecided)
+}
+
+/// Writes again what the log still has, and notes the first of the rest for the operator. Says whether it got through.
+async fn restore_lost(archive: &Archive, replica: &Replica, runs: &Runs, lost: Vec<RunRef>) -> Result<bool, Failure> {
+    if !lost.is_empty() {
+        archive.confirm(runs).await?;
+    }
+    let (mut restored, mut first) = (0, None);
+    for object in lost {
+        let path = runs.path(&object);
+        if !object.is_page() && object.offsets.start >= replica.group.start_offset() {
+            // Not every store's listing is up to date, and nothing that exists is ever written to.
+            let is_back = match load_index(&archive.store, &path, &object).await {
+                Err(Failure::Missing(_)) => upload::restore(archive, replica, runs, &object).await?,
+                other => other.map(|_| true)?,
+            };
+            restored += usize::from(is_back);
+            if restored == RESTORED_A_SWEEP {
+                return Ok(false);
+            } else if is_back {
+                continue;
+            }
+        }
+        // They come with the newest first.
+        first = Some(path);
+    }
+    replica.tiering.lost.replace(first);
+    Ok(true)
 }
 
 /// Runs on each node's first core. It also shows at a start whether the node can use the store.

@@ -102,7 +102,8 @@ pub(super) async fn restore(archive: &Archive, replica: &Replica, runs: &Runs, l
     if run.index.checksum != lost.checksum {
         return Ok(false);
     }
-    // Retention may take it off the list meanwhile.
+    archive.confirm(runs).await?;
+    // Retention may yet take it off the list.
     replica.tiering.sweeps.hasten(archive.core.runtime.now());
     write(archive, runs, lost, run.bytes).await?;
     tracing::warn!("the archive had lost {}, and it has been written again", runs.path(lost));

@@ -99,6 +99,25 @@ fn run_that_the_store_has_lost_is_written_again_before_its_events_leave_the_disk
     assert_eq!(browse(&world, 1).unwrap(), Vec::from_iter(0..6));
 }
 
+#[test]
+fn sweep_writes_again_what_the_store_has_lost_or_names_it_before_anybody_reads() {
+    let (world, store) = tiered(1, 1, json!({}));
+    fill(&world, 1, 0..2, 40_000);
+    await_leaving(&world, &[1], 2);
+    let (name, bytes) = store.objects().pop_first().unwrap();
+    put_topic(&world, 1, json!({"local_retention_ms": 3_600_000})).unwrap();
+    fill(&world, 1, 2..5, 40_000);
+    eventually(&world, "a run of events that are still on the disk", || partition(&world, 1).1.archive.end().0 > 2);
+    let all = store.objects();
+    [&name, all.keys().next_back().unwrap()].into_iter().for_each(|name| store.set_object(name, None));
+    world.restart(1);
+    await_cause(&world, 1, &format!("the store has no {name}"));
+    store.set_object(&name, Some(bytes));
+    eventually(&world, "health", || health(&world, 1).healthy);
+    let now = store.objects();
+    assert!(all.iter().all(|(name, bytes)| now.get(name) == Some(bytes)));
+}
+
 fn with_and_without<T>(bug: &'static LocalKey<Cell<bool>>, scenario: impl Fn() -> T) -> [T; 2] {
     [true, false].map(|is_on| {
         bug.set(is_on);
