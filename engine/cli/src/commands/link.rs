@@ -176,9 +176,10 @@ fn lag_time(view: &Value) -> String {
 }
 
 fn behind(link: &Value) -> String {
-    match (link["lag_events"].as_u64(), link["lag_seconds"].is_null()) {
+    match (link["lag_events"].as_u64().filter(|&events| events > 0), link["lag_seconds"].is_null()) {
         (_, true) => "behind by an unknown amount".to_owned(),
         (Some(events), false) => format!("{} and at least {} behind", lag_time(link), counted(events, "event")),
+        (None, false) if link["lag_seconds"] == 0.0 => "not behind".to_owned(),
         (None, false) => format!("up to {} behind", lag_time(link)),
     }
 }

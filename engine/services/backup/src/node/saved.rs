@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use weirline_broker::{Broker, Code, Problem};
-use weirline_control::delivery::Subscription;
+use weirline_control::delivery::{Role, Subscription};
 use weirline_control::{Command, Refusal, State, Topic, Topology, format1, placement};
 use weirline_record::{Epoch, NodeId, Offset};
 
@@ -29,7 +29,8 @@ pub(super) fn check_topology<'a>(
     subscriptions: impl Iterator<Item = &'a Subscription>,
     topology: Topology,
 ) -> Result<(), Problem> {
-    for subscription in subscriptions {
+    // One that keeps events for a link has no consumers.
+    for subscription in subscriptions.filter(|it| it.role != Role::Hold) {
         let (name, needed) = (&subscription.name, subscription.config.mode.topology());
         if !topology.includes(needed) {
             let detail =

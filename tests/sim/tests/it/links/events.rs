@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use weirline_broker::Code;
+use weirline_broker::{Action, Code};
+use weirline_record::{BatchBuilder, Compression, Compressor, PartitionId, ProducerId};
 use weirline_services::schedules::Query;
 use weirline_sim::Conditions;
 
@@ -101,7 +102,9 @@ fn slow_link_shows_its_lag_in_events_and_in_seconds() {
 
 #[test]
 fn far_link_is_bounded_by_its_window_and_carries_batches_compressed() {
-    let (east, west) = sites();
+    let east = World::builder(1).cores(1).start();
+    east.wan().name(EAST, &east);
+    let west = World::builder(1).cores(1).beside(&east).start();
     put_topic(&east, "t", json!({"partitions": 1})).unwrap();
     put_link(&west, EAST, "t");
     catch_up(&west);
@@ -118,7 +121,14 @@ fn far_link_is_bounded_by_its_window_and_carries_batches_compressed() {
     let dull = |id: u32| {
         EventBuilder::new(&id.to_string(), "/test", "e").data(Data::Binary(&text)).build(&Limits::default()).unwrap()
     };
-    publish(&east, "t", (160..260).map(dull).collect()).unwrap();
+    let mut batch = BatchBuilder::new().compressed(&Compressor::new(Compression::Lz4));
+    (160..260).for_each(|id| batch.push(dull(id).view()));
+    let batch = batch.finish(ProducerId(0), 0).into_bytes();
+    let sent = east.call(1, 0, async |broker, context| {
+        let route = broker.publisher().route(&context, "t", Action::Publish).await?;
+        broker.publisher().publish_batch(&context, route.id, PartitionId(0), batch).await
+    });
+    sent.unwrap();
     catch_up(&west);
     assert_eq!(ids(&west, "t").len(), 260);
     assert!(east.wan().bytes() - before < 40_000, "{} bytes for 400,000", east.wan().bytes() - before);
