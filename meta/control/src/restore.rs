@@ -122,7 +122,9 @@ fn begin(
 ) -> Result<Outcome, Refusal> {
     if let Some(topic) = state.topics.all().find(|topic| topic.tenant != SYSTEM_TENANT) {
         let name = &topic.name;
-        return Err(refusal(format!("a backup is restored only where there are no topics, and here is {name:?}")));
+        return Err(refusal(format!(
+            "a whole backup is restored only where there are no topics, and here is {name:?}; --topic restores one beside it"
+        )));
     }
     if !topics.iter().flat_map(|(_, placement)| placement).all(|nodes| topics::can_hold(state, nodes)) {
         return Err(Refusal::Outdated);

@@ -27,7 +27,9 @@ fn directory_gets_compressed_increments_is_pruned_and_says_what_is_damaged() {
     let (run, place) = (|words: &str| answer(&node, &node, words), node.scratch().join("my backups"));
     node.put(TOPIC, json!({"partitions": 1})).expect(201);
     publish_each(&node, "t", 0..10, 100_000);
-    command(&node, &node, "restore PLACE").assert_fails(1, &["has no backups"]);
+    for words in ["restore PLACE", "backup PLACE --prune --keep 1"] {
+        command(&node, &node, words).assert_fails(1, &["has no backups"]);
+    }
     assert!(run("backup PLACE")["bytes"].as_u64().unwrap() < 20_000);
     let first = files(&place.join("events"), "");
     publish_each(&node, "t", 10..11, 10);
@@ -48,8 +50,11 @@ fn directory_gets_compressed_increments_is_pruned_and_says_what_is_damaged() {
 
     command(&node, &node, "restore PLACE --topic t --as copy").assert_fails(1, &["unfinished"]);
     node.delete("/v1/topics/copy").expect(204);
+    let events = stored(&node, "t", 0);
+    node.delete(TOPIC).expect(204);
+    assert_eq!(run("backup PLACE")["events"], 0);
     assert_eq!(run("restore PLACE --topic t --as copy")["events"], 11);
-    assert_eq!(stored(&node, "copy", 0), stored(&node, "t", 0));
+    assert_eq!(stored(&node, "copy", 0), events);
     node.cli(&["backup", "typo", "--keep", "1"], b"").assert_fails(1, &["no directory", "typo/"]);
 }
 

@@ -22,7 +22,7 @@ pub struct Arguments {
     /// A directory, an s3://bucket/prefix or a file that `weirline backup` wrote to
     #[arg(required_unless_present_any = ["held", "resume"])]
     place: Option<PathBuf>,
-    /// Which of the backups in a directory or in S3, as `backup --list` numbers them [default: the newest]
+    /// Which of the backups in a directory or in S3, as `backup --list` numbers them [default: the newest that has the topic]
     #[arg(long, value_name = "N", requires = "place")]
     backup: Option<u64>,
     /// Restore only this topic, with its subscriptions, beside the topics that the cluster has
@@ -60,7 +60,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
                 load(&arguments, &reader, &backup, place).await
             }
             Place::Repository(repository) => {
-                let backup = repository.open(arguments.backup).await?;
+                let number = match &arguments.topic {
+                    // Backups may have been taken since it was deleted.
+                    Some(topic) if arguments.backup.is_none() => repository.newest_with(topic).await?,
+                    _ => arguments.backup,
+                };
+                let backup = repository.open(number).await?;
                 // A topic that cannot be restored is simply deleted, and the others need not be read.
                 if arguments.topic.is_none() {
                     copier::check(&repository, &backup.manifest).await?;

@@ -59,6 +59,16 @@ impl Repository {
         Ok(())
     }
 
+    /// The number of the newest backup that has a topic of this name, in any tenant.
+    pub async fn newest_with(&self, topic: &str) -> Result<Option<u64>, Error> {
+        for listed in Listed::all(&self.folder).await?.into_iter().rev() {
+            if listed.read(&self.folder).await?.outline.topics.iter().any(|it| !it.is_internal && it.name == topic) {
+                return Ok(Some(listed.number));
+            }
+        }
+        Ok(None)
+    }
+
     /// The backup with this number, or else the newest.
     pub async fn open(&self, number: Option<u64>) -> Result<Backup, Error> {
         let (folder, all) = (&self.folder, Listed::all(&self.folder).await?);
@@ -79,6 +89,9 @@ impl Repository {
 
     /// Deletes the backups that are not to be kept, and then all that no kept one needs.
     pub async fn prune(&self, keep: Keep) -> Result<Pruned, Error> {
+        if self.folder.list(BACKUPS).await?.is_empty() && self.folder.list(EVENTS).await?.is_empty() {
+            return Err(Error::Failed(format!("{} has no backups", self.folder.name)));
+        }
         let mut lock = Lock::take(&self.folder).await?;
         let outcome = self.prune_under(&mut lock, keep).await;
         lock.release().await;
