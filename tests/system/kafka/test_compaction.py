@@ -28,7 +28,9 @@ class Compaction(Test):
         self.assertEqual(errors, [None] * len(records) + [KafkaError.INVALID_RECORD])
         kept = [(offset, *records[offset]) for offset in range(2, 7)]
         wait_for("a pass", lambda: len(node.events("t")) == len(kept))
-        self.assertEqual([node.call("GET", f"/v1/topics/t/keys/{key}")["offset"] for key in ("a", "base64:AAE=")], [2, 6])
+        self.assertEqual(
+            [node.call("GET", f"/v1/topics/t/keys/{key}")["offset"] for key in ("a", "base64:AAE=")], [2, 6]
+        )
 
         consumer = Consumer({"bootstrap.servers": node.kafka, "group.id": "g", "enable.partition.eof": True})
         self.addCleanup(consumer.close)
