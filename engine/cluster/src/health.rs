@@ -188,6 +188,10 @@ pub(crate) fn judge(core: &Core, survey: &Survey, spent_quota: impl Fn(TenantId)
     }
     findings.add_shortages(core, survey, spent_quota);
     for (node, report) in &survey.reports {
+        for &group in &report.lacking_runs {
+            findings
+                .add_out_of_sync(|| format!("node {node} lacks compacted events of {}", core.leaders.name_of(group)));
+        }
         if let Some((first, count)) = &report.archive_problem {
             let more = if *count > 1 { format!(" (and {} more)", count - 1) } else { String::new() };
             findings.add(|| format!("node {node} cannot use the archive: {first}{more}"));

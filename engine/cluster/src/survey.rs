@@ -13,7 +13,7 @@ use futures_util::future::{LocalBoxFuture, WeakShared, join, join_all};
 use serde::{Deserialize, Serialize};
 use weirline_control::{Member, Standing};
 use weirline_core::{Core, FIRST_CORE, Request};
-use weirline_partition::{Replicas, Room, archive_problems};
+use weirline_partition::{Replicas, Room, archive_problems, lacking_runs};
 use weirline_record::{Address, NodeId};
 use weirline_replica::{GroupId, ReplicaId};
 use weirline_runtime::Siblings;
@@ -51,6 +51,8 @@ pub(crate) struct NodeReport {
     pub full_directories: Vec<String>,
     /// The first reason why it cannot use the archive, and how many there are.
     pub archive_problem: Option<(String, usize)>,
+    /// The partitions of which it has yet to copy compacted events.
+    pub lacking_runs: Vec<GroupId>,
     led: Vec<Led>,
 }
 
@@ -173,7 +175,9 @@ impl Surveyor {
         let cores = self.siblings.on_all(|there| async move { there.led_here() }).await;
         let full_directories = self.replicas.full_directories().iter().map(|it| it.display().to_string()).collect();
         let problems = self.siblings.on_all(|there| async move { archive_problems(&there.replicas) }).await.concat();
+        let lacking = self.siblings.on_all(|there| async move { lacking_runs(&there.replicas) }).await.concat();
         NodeReport {
+            lacking_runs: lacking,
             archive_problem: problems.first().map(|first| (first.clone(), problems.len())),
             ready: self.core.presence.is_ready(),
             full_directories,

@@ -50,7 +50,7 @@ use weirline_core::{Core, Report, StartError};
 pub use self::append::{Accepted, Append, Appended, Appender};
 #[cfg(feature = "planted-faults")]
 pub use self::compaction::planted as planted_in_compaction;
-pub use self::compaction::{KeyEvent, latest_of_key, recode_key_page};
+pub use self::compaction::{KeyEvent, lacking_runs, latest_of_key, recode_key_page};
 pub use self::copy::Copier;
 pub use self::correlation::{Flows, Found, Ids, Located, Matches, Place};
 use self::correlation::{IndexKeeper, Indexes, Subject};

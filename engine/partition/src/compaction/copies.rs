@@ -17,7 +17,7 @@ use weirline_runtime::Signal;
 
 use super::files::{self, Sink};
 use super::runs::{Source, blocks_within, file_name, id_of};
-use super::{await_enlisted, list_of};
+use super::{await_enlisted, enlisted, list_of};
 use crate::replicas::{Replica, Replicas};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -28,6 +28,8 @@ const COPY_LIMIT: Duration = Duration::from_secs(60);
 const READ_BYTES: usize = 4 << 20;
 /// The runs' part of the scrub's pace, which comes on top of the logs'.
 const SCRUB_SHARE: usize = 4;
+/// The time that a replica outside the majority has to copy a new run, before it counts as behind.
+const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Copying {
@@ -37,6 +39,8 @@ pub(super) struct Copying {
     /// The version of the list for which the directory was last listed, and when.
     listed: Cell<Option<(u64, Duration)>>,
     retry_at: Cell<Duration>,
+    /// When it was last seen to have every run.
+    whole_at: Cell<Option<Duration>>,
     /// The offset that the scrub goes on at, and when.
     scrub: Cell<(Offset, Duration)>,
 }
@@ -112,6 +116,9 @@ async fn copy(replicas: &Replicas, replica: &Replica, run: &CompactedRun) -> Res
     let source = Source { core, replica, run };
     let (index, head) = source.head().await?;
     let fill = async |sink: &mut Sink<'_>| -> io::Result<String> {
+        if !list.runs.contains(run) {
+            sink.use_reserve();
+        }
         sink.push(&head).await?;
         let mut left = &index.blocks[..];
         while !left.is_empty() {
@@ -222,9 +229,21 @@ async fn tend(replicas: &Replicas, replica: &Replica) -> Result<bool, Problem> {
     // One that no replica can give must not keep the others from being copied.
     let missing = Vec::from_iter(files.missing(&list));
     if missing.is_empty() {
+        files.copying.whole_at.set(Some(now));
         return Ok(false);
     }
     copy(replicas, replica, missing[core.runtime.random() as usize % missing.len()]).await.map(|()| true)
+}
+
+/// This core's replicas that lack compacted events, which their logs do not show.
+pub fn lacking_runs(replicas: &Replicas) -> Vec<GroupId> {
+    let (core, grace) = (&replicas.core, GRACE * replicas.slowdown());
+    let lacks = |replica: &Rc<Replica>| {
+        let (files, list) = (&replica.compaction.runs, list_of(core, replica.id));
+        files.copying.whole_at.get().is_none_or(|at| core.runtime.now() > at + grace)
+            && files.missing(&list).next().is_some()
+    };
+    enlisted(replicas).into_iter().filter(lacks).map(|replica| replica.id).collect()
 }
 
 /// The leader of a partition that is moving learns whether its new replicas, and a majority of all, have the runs.

@@ -23,16 +23,23 @@ pub(crate) async fn remove_all(disk: &dyn Disk, directory: &Path) {
     }
 }
 
-/// Where a new file's bytes go. It leaves the disk's reserve alone.
+/// Where a new file's bytes go. It leaves the disk's reserve alone, unless told otherwise.
 pub(super) struct Sink<'a> {
     replicas: &'a Replicas,
     replica: &'a Replica,
     file: Rc<dyn DiskFile>,
     position: u64,
     unwritten: Vec<u8>,
+    /// The free space that it leaves.
+    spared_bytes: u64,
 }
 
 impl Sink<'_> {
+    /// For a pass, which is how a full disk gets room again. The logs may use more of the reserve than this.
+    pub(super) fn use_reserve(&mut self) {
+        self.spared_bytes = self.replicas.core.settings.raft.reserve_bytes / 8 * 5;
+    }
+
     pub(super) async fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         for part in bytes.chunks(WRITE_BYTES) {
             self.unwritten.extend_from_slice(part);
@@ -52,7 +59,7 @@ impl Sink<'_> {
             return Ok(());
         }
         let buffer = Buffer::padded(&self.unwritten[..length]).freeze();
-        let needed = core.settings.raft.reserve_bytes + buffer.len() as u64;
+        let needed = self.spared_bytes + buffer.len() as u64;
         if core.disk.free_bytes(&self.replica.compaction.directory).await? < needed {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -73,7 +80,8 @@ pub(super) async fn create(
     let unfinished = directory.join(format!("{:016x}{UNFINISHED_EXTENSION}", replicas.core.runtime.random()));
     let written: io::Result<PathBuf> = async {
         let file = disk.create(&unfinished).await?;
-        let mut sink = Sink { replicas, replica, file, position: 0, unwritten: Vec::new() };
+        let spared_bytes = replicas.core.settings.raft.reserve_bytes;
+        let mut sink = Sink { replicas, replica, file, position: 0, unwritten: Vec::new(), spared_bytes };
         let path = directory.join(fill(&mut sink).await?);
         sink.write(sink.unwritten.len()).await?;
         sink.file.sync().await?;

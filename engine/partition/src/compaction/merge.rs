@@ -86,6 +86,10 @@ pub(super) async fn write(
 ) -> io::Result<Rc<Table>> {
     let (core, salt) = (&replicas.core, replicas.core.runtime.random());
     let fill = async |sink: &mut Sink<'_>| -> io::Result<String> {
+        // A table for no offsets is one in which a pass sorts.
+        if offsets.is_empty() {
+            sink.use_reserve();
+        }
         let (mut keys, mut pages) = (Vec::new(), 0);
         loop {
             core.runtime.yield_now().await;

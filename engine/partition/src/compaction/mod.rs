@@ -29,9 +29,11 @@ use std::time::Duration;
 
 use weirline_control::{Compacted, Partition};
 use weirline_core::{Core, Counter, Report};
+use weirline_record::Offset;
 use weirline_replica::GroupId;
 use weirline_runtime::Signal;
 
+pub use self::copies::lacking_runs;
 pub(crate) use self::expiry::expirable;
 pub(crate) use self::files::remove_all;
 use self::index::KeyIndex;
@@ -76,6 +78,8 @@ pub(crate) struct Local {
     runs: RunFiles,
     /// Another partition keeps a deletion because of a value that is here.
     is_pass_wanted: Cell<bool>,
+    /// The end of the log, and when the leader first saw it there.
+    grown: Cell<(Offset, Duration)>,
     next_look: Cell<Duration>,
     next_expiry: Cell<Duration>,
     /// The version of the placement whose replicas were seen to have all runs.
@@ -84,12 +88,12 @@ pub(crate) struct Local {
 
 impl Local {
     pub(crate) fn new(directory: PathBuf) -> Local {
-        let (index, runs, is_pass_wanted, next_look, next_expiry, supplied) = Default::default();
-        Local { directory, index, runs, is_pass_wanted, next_look, next_expiry, supplied }
+        let (index, runs, is_pass_wanted, grown, next_look, next_expiry, supplied) = Default::default();
+        Local { directory, index, runs, is_pass_wanted, grown, next_look, next_expiry, supplied }
     }
 
     /// Takes up the key index that is on disk. It must come before the log grows.
-    pub(crate) async fn load(&self, core: &Core, log_end: weirline_record::Offset) -> std::io::Result<()> {
+    pub(crate) async fn load(&self, core: &Core, log_end: Offset) -> std::io::Result<()> {
         self.index.load(&*core.disk, &self.directory, log_end).await
     }
 
@@ -114,7 +118,7 @@ pub(crate) fn version_of(core: &Core, group: GroupId) -> u64 {
 
 /// The oldest version of the list that a read at `from` may go by. An older one has events which, for a subscription
 /// that was made since, might be there once and then be gone.
-pub(crate) fn version_for(core: &Core, group: GroupId, from: weirline_record::Offset) -> u64 {
+pub(crate) fn version_for(core: &Core, group: GroupId, from: Offset) -> u64 {
     let state = core.view.state();
     state.topics.partition(group).filter(|it| from < it.compacted.end).map_or(0, |it| it.compacted.version)
 }

@@ -216,6 +216,7 @@ impl Pass<'_> {
                 checksum: index.checksum,
             };
             let fill = async |sink: &mut Sink<'_>| -> io::Result<String> {
+                sink.use_reserve();
                 sink.push(&made.bytes).await?;
                 Ok(file_name(id))
             };

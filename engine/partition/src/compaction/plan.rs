@@ -13,7 +13,7 @@ use weirline_core::Problem;
 use weirline_record::Offset;
 
 use super::pass::{self, commit};
-use super::{await_enlisted, is_held, list_of};
+use super::{await_enlisted, indexer, is_held, list_of};
 use crate::replicas::{Replica, Replicas};
 use crate::{Settings, history};
 
@@ -23,7 +23,9 @@ const HELD_DELAY: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_secs(3);
 /// A pass that is not owed to the log's growth waits after the last, beyond the setting, by the size of the runs.
 const IDLE_BYTES_PER_MS: u64 = 16;
-const DELETING_BYTES_PER_MS: u64 = 1_024;
+const PROMPT_BYTES_PER_MS: u64 = 1_024;
+/// Once nothing more is published, growth by one part in this many is a reason.
+const QUIET_SHARE: u64 = 16;
 /// Less growth than this is never a reason by itself.
 const LEAST_GROWTH_BYTES: u64 = 1 << 20;
 
@@ -79,8 +81,16 @@ async fn tend(replicas: &Replicas, replica: &Replica, settings: &Settings) -> Du
     let topic = core.view.state().topics.get(replica.id.topic).cloned();
     let Some(topic) = topic.filter(|_| may_compact(&core.view.state(), replica.id)) else { return Duration::ZERO };
     let rest_ms = settings.compaction_rest_ms.saturating_mul(replicas.slowdown().into());
-    if !is_due(replicas, replica, &topic, rest_ms, replica.group.end_offset()) {
+    let end = replica.group.end_offset();
+    if replica.compaction.grown.get().0 != end {
+        replica.compaction.grown.set((end, core.runtime.now()));
+    }
+    if !is_due(replicas, replica, &topic, rest_ms, end) {
         return Duration::ZERO;
+    }
+    // An index that is being built is no failure.
+    if indexer::reach(replicas, replica, end, HELD_DELAY).await.is_err() {
+        return HELD_DELAY;
     }
     let plan = match make(replicas, replica, &topic, rest_ms).await {
         Ok(Some(plan)) => plan,
@@ -126,8 +136,11 @@ fn is_due(replicas: &Replicas, replica: &Replica, topic: &Topic, rest_ms: u64, e
         || list.expired_below(retention_ms, now_ms).is_some()
         || (!new.is_empty() && since_ms >= retention_ms);
     let least_bytes = run_bytes.max(LEAST_GROWTH_BYTES.min(core.settings.segment_bytes));
-    (owes_deletions && has_rested(DELETING_BYTES_PER_MS))
-        || (!new.is_empty() && (has_rested(IDLE_BYTES_PER_MS) || log_bytes(replica, new) >= least_bytes))
+    let (grown_to, grown_at) = replica.compaction.grown.get();
+    let is_quiet = end == grown_to && core.runtime.now() - grown_at >= Duration::from_millis(rest_ms);
+    let wanted_bytes = if is_quiet && has_rested(PROMPT_BYTES_PER_MS) { run_bytes / QUIET_SHARE } else { least_bytes };
+    (owes_deletions && has_rested(PROMPT_BYTES_PER_MS))
+        || (!new.is_empty() && (has_rested(IDLE_BYTES_PER_MS) || log_bytes(replica, new) >= wanted_bytes))
 }
 
 /// `None` if too little is settled and old enough.

@@ -5,6 +5,7 @@ use weirline_broker::planted_in_compaction::{LIST_BEFORE_COPYING, SETTLE_WITHOUT
 use weirline_record::NodeId;
 
 use super::*;
+use crate::engine::calls::health;
 
 fn leader(world: &World) -> u32 {
     topic(world, 1).partition_states[0].leader.unwrap().0
@@ -99,6 +100,8 @@ fn damage_to_the_only_copy_is_an_error_for_a_run_and_is_mended_for_the_index() {
     assert_eq!(try_stored(&world, 1).unwrap_err().code, Code::Fenced);
     assert_eq!(try_get(&world, 1, 1).unwrap_err().code, Code::Fenced);
     assert!(metric(&world, 1, "compaction_missing_runs") > 0);
+    world.run_for(SECOND * 4);
+    assert!(!health(&world, 1).in_sync);
 }
 
 #[test]
@@ -111,6 +114,16 @@ fn full_disk_puts_a_pass_off_and_keys_are_still_found() {
     eventually(&world, "a pass to fail", || metric(&world, 1, "compaction_failures_total") > 0);
     assert_eq!((ids(&world, 1).len(), get(&world, 1, 7)), (200, Some(107)));
     disk.set_capacity(None);
+    await_ids(&world, 1, &last);
+}
+
+#[test]
+fn pass_borrows_from_the_reserve_of_a_disk_that_refuses_publishes() {
+    let world = World::builder(1).settings(|settings| settings.raft.reserve_bytes = 8 << 20).start();
+    put(&world, json!({"partitions": 1, "compact": true, "compact_after_ms": 5_000})).unwrap();
+    let last = write(&world, 0..200, |id| id % 100);
+    let disk = world.node(1).disk();
+    disk.set_capacity(Some(disk.used_bytes() + (11 << 19)));
     await_ids(&world, 1, &last);
 }
 

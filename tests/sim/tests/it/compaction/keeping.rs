@@ -154,6 +154,17 @@ fn runs_whose_keys_stay_the_same_are_not_written_again() {
 }
 
 #[test]
+fn partition_that_has_gone_quiet_is_compacted_soon() {
+    let world = compacted(1, json!({"compact": false}));
+    write(&world, 0..3_000, |id| id);
+    put(&world, json!({"compact": true})).unwrap();
+    eventually(&world, "a pass", || topic(&world, 1).partition_states[0].compacted_offset == Some(Offset(3_000)));
+    write(&world, 3_000..3_600, |id| id % 3_000);
+    world.run_for(SECOND * 10);
+    assert_eq!(ids(&world, 1).len(), 3_000);
+}
+
+#[test]
 fn seeds_with_a_compacted_topic_fit_the_model() {
     // With a range such as `0..100` in this variable, those seeds are run.
     let range = std::env::var("WEIRLINE_COMPACTION_SEEDS").unwrap_or("0..3".into());
