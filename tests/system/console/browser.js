@@ -1,4 +1,4 @@
-// A browser on one cluster. Each test has a tab and a tenant of its own, so any can be run alone.
+// A browser on one cluster. Each test signs in anew, in a tenant of its own, so any can be run alone.
 
 const assert = require("node:assert/strict");
 const { execFileSync } = require("node:child_process");
@@ -12,7 +12,9 @@ const [DESKTOP, PHONE] = [
   { width: 390, height: 720 },
 ];
 
-let cluster, browser, context;
+let cluster, browser, page;
+/** Errors in scripts, breaches of the page's policy, and requests to other origins. */
+const mishaps = [];
 
 before(async () => {
   const executablePath = execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
@@ -20,7 +22,7 @@ before(async () => {
     startCluster(),
     chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] }),
   ]);
-  context = await browser.newContext({
+  const context = await browser.newContext({
     viewport: DESKTOP,
     locale: "en-GB",
     timezoneId: "Europe/Berlin",
@@ -29,6 +31,14 @@ before(async () => {
     ignoreHTTPSErrors: true,
   });
   context.setDefaultTimeout(DEADLINE_MS);
+  page = await context.newPage();
+  page.on("pageerror", (error) => mishaps.push(error.stack));
+  page.on("request", (request) => request.url().startsWith(`${NODES[0]}/`) || mishaps.push(request.url()));
+  page.on(
+    "console",
+    (line) =>
+      line.type() === "error" && !line.text().startsWith("Failed to load resource") && mishaps.push(line.text()),
+  );
 });
 
 after(async () => {
@@ -37,7 +47,7 @@ after(async () => {
 });
 
 /** What a user does in a tab, and sees there. */
-function user(page, tenant) {
+function user(tenant) {
   const card = (name) => page.getByRole("region", { name, exact: true });
   const press = (name, within = page) => within.getByRole("button", { name, exact: true }).first().click();
   const rows = (name) =>
@@ -88,15 +98,13 @@ function user(page, tenant) {
       await list.waitForElementState("hidden");
       await page.locator(".items > li").first().waitFor();
     },
-    /** Keeps the page as it looks on a desktop and on a phone, in either theme. */
+    /** Keeps the page as it looks on a phone in the dark theme, and on a desktop in the light one. */
     async picture(name) {
       if (!process.env.SCREENSHOTS) return;
       const size = page.viewportSize();
       for (const [kind, viewport, colorScheme] of [
-        ["phone-dark", PHONE, "dark"],
-        ["phone", PHONE, "light"],
-        ["dark", DESKTOP, "dark"],
-        ["light", DESKTOP, "light"],
+        ["phone", PHONE, "dark"],
+        ["desktop", DESKTOP, "light"],
       ]) {
         await page.setViewportSize(viewport);
         await page.emulateMedia({ colorScheme });
@@ -110,25 +118,19 @@ function user(page, tenant) {
 /** A test in the tenant of this name. If it fails, it tells what the page showed. */
 const scene = (tenant, name, steps) =>
   test(name, async () => {
-    const [page, api] = [await context.newPage(), client(tenant)];
-    // Errors in scripts, breaches of the page's policy, and requests to other origins.
-    const mishaps = [];
-    page.on("pageerror", (error) => mishaps.push(error.stack));
-    page.on("request", (request) => request.url().startsWith(`${NODES[0]}/`) || mishaps.push(request.url()));
-    page.on(
-      "console",
-      (line) =>
-        line.type() === "error" && !line.text().startsWith("Failed to load resource") && mishaps.push(line.text()),
-    );
     try {
       await client().call("PUT", `/v1/tenants/${tenant}`, {});
-      await steps(user(page, tenant), api, { cluster, mishaps });
+      await steps(user(tenant), client(tenant), { cluster, mishaps });
       assert.deepEqual(mishaps, []);
     } catch (error) {
       console.error(page.url(), mishaps, (await page.locator("body").innerText()).slice(0, 3000));
       throw error;
     } finally {
-      await page.close();
+      // A new tab for each test would cost a second of processor time.
+      await page.evaluate(() => [sessionStorage, localStorage].forEach((it) => it.clear())).catch(() => {});
+      await page.goto("about:blank");
+      await page.setViewportSize(DESKTOP);
+      mishaps.length = 0;
     }
   });
 

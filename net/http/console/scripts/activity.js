@@ -97,7 +97,7 @@ function draw(now, isStale, nodes) {
       { class: "columns" },
       card(
         "Events a second",
-        doubt || (inflow !== null && faint(`${bytes(inflow)}/s in`)),
+        doubt || (inflow !== null && faint(`${bytes(inflow)}/s, all tenants`)),
         ...chart(flow, now, short, isStale),
       ),
       card("Publish latency", doubt || faint("until durable"), ...chart(publish, now, duration, isStale)),
@@ -107,6 +107,10 @@ function draw(now, isStale, nodes) {
 }
 
 /** @type {(left: AbortSignal, nodes: () => number) => HTMLElement} */
-export const activity = (left, nodes) =>
-  live(left, { everyMs: 1000, patienceMs: 4000 }, load, (now, staleSince) => draw(now, staleSince !== null, nodes()))
-    .element;
+export function activity(left, nodes) {
+  const { element } = live(left, { everyMs: 1000, patienceMs: 4000 }, load, (now, staleSince) =>
+    draw(now, staleSince !== null, nodes()),
+  );
+  element.classList.add("activity");
+  return element;
+}

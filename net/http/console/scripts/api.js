@@ -112,6 +112,15 @@ export function absent(error) {
 }
 
 /**
+ * For `catch`: gives null for what the node cannot find out, so that the rest of a page is still shown.
+ * @param {unknown} error
+ */
+export function unknown(error) {
+  if ((statusOf(error) ?? 0) >= 500) return null;
+  throw error;
+}
+
+/**
  * Like `Promise.all` over `items.map(work)`, a few at a time.
  * @template Item, Result
  * @param {Item[]} items

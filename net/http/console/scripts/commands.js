@@ -9,9 +9,12 @@ const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replac
 
 /** @param {...string} words */
 export const weirline = (...words) =>
-  ["weirline", ...words, "--server", location.origin, ...(namedTenant() ? ["--tenant", namedTenant()] : [])]
-    .map(quoted)
-    .join(" ");
+  [
+    ["weirline", ...words],
+    ["--server", location.origin, ...(namedTenant() ? ["--tenant", namedTenant()] : [])],
+  ]
+    .map((line) => line.map(quoted).join(" "))
+    .join(" \\\n  ");
 
 /** @type {(path: string, ...options: string[][]) => string} Each option has a line. */
 export const curl = (path, ...options) =>

@@ -9,8 +9,8 @@ import { notice } from "./parts.js";
 
 /** A slow answer makes the wait longer, so that an open console keeps a node busy for only this part of the time. */
 const DUTY = 0.2;
-const LONGEST_WAIT_MS = 15_000;
-const TICK_MS = 500;
+const LONGEST_WAIT_MS = 6000;
+const TICK_MS = 250;
 /** @type {Record<number, string>} Answers that tell the truth about the thing asked for, so what was shown is dropped. */
 const VERDICTS = { 400: "Not valid", 403: "Not allowed", 404: "Not found" };
 
@@ -47,7 +47,7 @@ export function live(left, { everyMs, patienceMs = 8000 }, load, draw) {
   const state = { staleSince: null, cause: "", isHeld: false, catchUp: () => show(false) };
   /** @type {{data: Data, text: string, at: number} | null} */
   let known = null;
-  let [round, askedAt, dueAt, isAsking, failure] = [0, 0, 0, false, ""];
+  let [round, askedAt, waitMs, dueAt, isAsking, failure] = [0, 0, 0, 0, false, ""];
 
   /** @param {boolean} mayHold */
   function show(mayHold) {
@@ -67,7 +67,8 @@ export function live(left, { everyMs, patienceMs = 8000 }, load, draw) {
     if (mine !== round || left.aborted) return;
     const [now, isFirst] = [Date.now(), !known];
     [isAsking, element.ariaBusy] = [false, null];
-    dueAt = now + Math.max(everyMs, Math.min(LONGEST_WAIT_MS, (now - askedAt) / DUTY));
+    waitMs = Math.max(everyMs, Math.min(LONGEST_WAIT_MS, (now - askedAt) / DUTY));
+    dueAt = now + waitMs;
     if ("data" in answer) {
       const text = JSON.stringify(answer.data);
       const hasChanged = text !== known?.text || state.isHeld || isAnew;
@@ -90,7 +91,7 @@ export function live(left, { everyMs, patienceMs = 8000 }, load, draw) {
   function judge() {
     const now = Date.now();
     // A tab that was hidden has old data for a moment, which is not worth a word.
-    const isLate = isAsking && now - askedAt > 2 * TICK_MS && now - (known?.at ?? askedAt) > everyMs + patienceMs;
+    const isLate = isAsking && now - askedAt > 1000 && now - (known?.at ?? askedAt) > waitMs + patienceMs;
     const [before, isStale] = [state.staleSince, failure || isLate];
     state.staleSince = known && isStale ? known.at : null;
     state.cause = failure || `The node at ${location.host} has not answered yet.`;

@@ -30,10 +30,11 @@ export const code = (text) => html("code", {}, text);
 export const when = (moment) => html("time", { datetime: moment, title: moment }, time(moment));
 
 /**
- * The parts that are given, with dots between them.
+ * The parts that are given, with dots between them. A line breaks between them, and within one only if it must.
  * @type {(...parts: Child[]) => Child[]}
  */
-export const dotted = (...parts) => parts.filter(Boolean).flatMap((part, at) => (at > 0 ? [" · ", part] : [part]));
+export const dotted = (...parts) =>
+  parts.filter(Boolean).flatMap((part, at) => [at > 0 && " · ", html("span", { class: "whole" }, part)]);
 
 /**
  * A name on one line, which leaves room for the figures beside it.

@@ -5,7 +5,7 @@
 /** @import {Consumers, Replay, Sink, Subscription, Visit} from "./types.js" */
 
 import { actionButton } from "./actions.js";
-import { call, get } from "./api.js";
+import { call, get, unknown } from "./api.js";
 import { may } from "./caller.js";
 import { command, weirline } from "./commands.js";
 import { html } from "./dom.js";
@@ -169,8 +169,7 @@ function replayCard(subscription, replays) {
       },
       "small",
     );
-  const moment = (/** @type {string | null} */ it) =>
-    it && !Number.isNaN(Date.parse(it)) ? when(it) : (it ?? "the end");
+  const moment = (/** @type {string} */ it) => (Number.isNaN(Date.parse(it)) ? it : when(it));
   const mayStop = may("subscribe", subscription.topic, subscription.name);
   return card(
     "Replays",
@@ -227,8 +226,8 @@ function settingsCard(subscription) {
   );
 }
 
-/** @type {(loaded: [Subscription, Consumers, {replays: Replay[]}]) => Child[]} */
-function draw([subscription, consumers, { replays }]) {
+/** @type {(loaded: [Subscription, Consumers, {replays: Replay[]} | null]) => Child[]} */
+function draw([subscription, consumers, listed]) {
   const { lag, sink, exhausted, expired, dropped, filter_errors, last_filter_error } = subscription;
   const { dead_letters } = rowOfSubscription(subscription);
   const waited = consumers.oldest_unsettled_age_ms;
@@ -273,7 +272,9 @@ function draw([subscription, consumers, { replays }]) {
       ["Lost to retention", count(dropped), dropped > 0 && "bad"],
     ]),
     consumerCard(consumers),
-    replays.length > 0 && replayCard(subscription, replays),
+    listed
+      ? listed.replays.length > 0 && replayCard(subscription, listed.replays)
+      : card("Replays", badge("plain", "unknown")),
     cursorCard(subscription),
     settingsCard(subscription),
   ];
@@ -283,7 +284,7 @@ function draw([subscription, consumers, { replays }]) {
 export function subscriptionPage(visit) {
   const subscription = subscriptionOf(visit);
   const path = api.subscription(subscription);
-  const load = () => Promise.all([get(path), get(`${path}/consumers`), get(`${path}/replays`)]);
+  const load = () => Promise.all([get(path), get(`${path}/consumers`), get(`${path}/replays`).catch(unknown)]);
   visit.main.append(
     ...subscriptionFrame(subscription, "Status"),
     live(visit.left, { everyMs: 2000 }, load, draw).element,

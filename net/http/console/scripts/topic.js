@@ -4,7 +4,7 @@
 /** @import {Group, Partition, Scheduled, Subscription,  Topic, Visit} from "./types.js" */
 
 import { actionButton } from "./actions.js";
-import { ApiError, call, get, getEvents, withQuery } from "./api.js";
+import { ApiError, call, get, getEvents, unknown, withQuery } from "./api.js";
 import { may } from "./caller.js";
 import { command, curl } from "./commands.js";
 import { html } from "./dom.js";
@@ -180,25 +180,26 @@ function topicFigures({ compact, link: mirroredBy, local_retention_ms, partition
 
 /** @param {Visit} visit */
 export function topicPage({ main, names: [name = ""], left }) {
-  /** @returns {Promise<[Topic, false | Awaited<ReturnType<typeof loadReaders>>, false | {subscriptions: Subscription[]}]>} */
+  /** @returns {Promise<[Topic, false | null | Awaited<ReturnType<typeof loadReaders>>, false | null | {subscriptions: Subscription[]}]>} */
   const load = () =>
     Promise.all([
       get(api.topic(name)),
-      may("inspect", name, null) && loadReaders(name),
-      may("inspect", name, null) && get("/v1/subscriptions"),
+      may("inspect", name, null) && loadReaders(name).catch(unknown),
+      may("inspect", name, null) && get("/v1/subscriptions").catch(unknown),
     ]);
   const view = live(left, { everyMs: 2000 }, load, ([topic, readers, patterns]) => {
     const own = readers ? [...readers.subscriptions.map(rowOfSubscription), ...readers.groups.map(rowOfGroup)] : [];
     const others = patterns ? patterns.subscriptions.filter((it) => it.matched_topics?.includes(name)) : [];
     const rows = [...own, ...others.map(rowOfSubscription)];
+    const isWhole = readers !== null && patterns !== null;
     return [
       topicFigures(topic),
-      readers &&
+      readers !== false &&
         card(
           "Subscriptions",
-          null,
+          !isWhole && badge("warn", "partial view"),
           subscriptionTable(rows, { topic: false }),
-          rows.length === 0 && noSubscriptions(name),
+          rows.length === 0 && isWhole && noSubscriptions(name),
           footer(others.length > 0 && faint("A subscription to a pattern has its figures in all its topics.")),
         ),
       partitionCard(topic, topic.partition_states ?? []),

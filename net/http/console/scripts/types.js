@@ -155,7 +155,7 @@
  * @property {number} id
  * @property {"running" | "done" | "cancelled"} state
  * @property {string} from
- * @property {string | null} to
+ * @property {string} to
  * @property {unknown[] | null} filters
  * @property {string | null} subscriber
  * @property {string | null} topic

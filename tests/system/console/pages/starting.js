@@ -34,7 +34,6 @@ scene("default", "it asks for a token, takes only a valid one, and plots what ha
   await picture("overview");
   await press("Dark theme");
   assert.equal(await page.evaluate(() => getComputedStyle(document.documentElement).colorScheme), "dark");
-  await page.evaluate(() => localStorage.clear());
 });
 
 scene("newcomer", "an empty console has commands that work, and a form that sends an event", async (user, api) => {
