@@ -72,28 +72,22 @@ fn producer_with_the_old_count_is_refused_whole_and_its_repeat_is_answered_as_st
     assert_eq!(with_bug.unwrap().offset, Offset(2));
 }
 
-/// How many events are stored after the same 30 were published under three counts.
-fn stored_of_thrice_the_same() -> usize {
+#[test]
+fn dedup_window_knows_the_events_of_earlier_partitions() {
     let world = start(3, json!({"partitions": 2, "dedup_window_ms": 600_000}));
     let first = publish(&world, 1, mixed(30)).unwrap();
     for (node, partitions) in [(2, 3), (3, 7)] {
         grow(&world, 1, partitions);
         world.restart(node);
         let again = publish(&world, node, mixed(30)).unwrap();
-        assert!(again.iter().zip(&first).all(|(again, first)| {
-            !again.duplicate || (again.partition, again.offset) == (first.partition, first.offset)
-        }));
+        assert_eq!((places(&again), again.iter().all(|it| it.duplicate)), (places(&first), true));
     }
-    stored_ids(&world, 1).len()
-}
+    assert_eq!(stored_ids(&world, 1).len(), 30);
 
-#[test]
-fn dedup_window_knows_the_events_of_earlier_partitions() {
-    assert_eq!(stored_of_thrice_the_same(), 30);
     FORGET_EARLIER_PARTITIONS.set(true);
-    let with_bug = stored_of_thrice_the_same();
+    let with_bug = publish(&world, 1, mixed(30));
     FORGET_EARLIER_PARTITIONS.set(false);
-    assert!(with_bug > 30);
+    assert!(with_bug.unwrap().iter().any(|it| !it.duplicate));
 }
 
 #[test]
