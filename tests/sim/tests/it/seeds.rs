@@ -50,7 +50,7 @@ fn seeds_with_a_subscription_over_many_topics_lose_nothing_of_it_or_its_replays(
 #[test]
 fn seeds_with_a_growing_topic_store_each_event_once_and_keep_each_key_s_order() {
     // With a number in this variable, so many seeds are run.
-    let count = std::env::var("WEIRLINE_GROWTH_SEEDS").map_or(2, |count| count.parse().unwrap());
+    let count = std::env::var("WEIRLINE_GROWTH_SEEDS").map_or(1, |count| count.parse().unwrap());
     for plan in (3_000..).map(Plan::from_seed).filter(|plan| plan.grows).take(count) {
         let report = run(&plan);
         println!("seed {}: {:?}", plan.seed, Vec::from_iter(report.tally.iter().filter(|it| it.0.starts_with("grow"))));

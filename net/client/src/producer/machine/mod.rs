@@ -446,8 +446,12 @@ impl Machine {
         let mut receipts = VecDeque::with_capacity(unsent.batch.count() as usize);
         for block in unsent.batch.blocks() {
             for event in block.open().expect("this producer has built it").iter() {
-                let offered = self.offer(event, || unsent.since).or_else(|_| self.offer(event, || unsent.since));
-                receipts.push_back(offered.expect("an empty batch takes any event"));
+                // A keyless event may find a full batch in each partition. Every refusal seals one.
+                receipts.push_back(loop {
+                    if let Ok(receipt) = self.offer(event, || unsent.since) {
+                        break receipt;
+                    }
+                });
             }
         }
         Moved::new(unsent, receipts)

@@ -389,3 +389,15 @@ fn a_batch_in_doubt_goes_to_its_old_partition_before_any_event_goes_to_a_new_one
     assert_eq!(doubted.try_result().unwrap().unwrap().offset, Offset(7));
     assert_eq!(contents(&rig.send()), [(1, vec![1])]);
 }
+
+#[test]
+fn a_keyless_event_is_shared_out_though_every_partition_has_a_full_batch() {
+    let mut rig = Rig::single();
+    for (id, key) in (0..).zip([Some(key_in(0)), Some(key_in(1)), None]) {
+        rig.push_event(&event(id, key.as_deref()));
+    }
+    rig.machine.route_found(Ok(route(&[1, 1])), rig.now);
+    let mut ids = Vec::from_iter(contents(&rig.send()).into_iter().flat_map(|(_, ids)| ids));
+    ids.sort_unstable();
+    assert_eq!(ids, [0, 1, 2]);
+}
