@@ -19,8 +19,9 @@ use self::outline::Outline;
 /// The most that a compiled pattern may take. Matching costs at worst that much for each byte.
 const SMALL_PATTERN_BYTES: usize = 32 << 10;
 const LARGE_PATTERN_BYTES: usize = 512 << 10;
-/// For finding out where data breaks a schema, beside some for each byte.
-const EXPLAINING_STEPS: u64 = 1 << 20;
+/// To name a fault under `anyOf` the validator gathers every fault below it, each with a path and a part of the schema.
+const MOST_ERRORS: usize = 1024;
+const ERROR_BYTES: usize = 64 << 20;
 /// Compiling and comparing recurse along a schema's references.
 const STACK_BYTES: usize = 64 << 20;
 const EXCERPT_BYTES: usize = 300;
@@ -38,6 +39,7 @@ pub enum Violation {
     /// `path` points into the data, and `rule` into the schema.
     #[error("at {}: {message} (rule #{rule})", if path.is_empty() { "its top level" } else { path.as_str() })]
     Rule { path: String, rule: String, message: String },
+    /// The steps were enough to refuse it, but not to say why; or it has too many faults.
     #[error("it does not match, in too many ways to name one")]
     Unexplained,
     /// Nothing is known of the data: the check was stopped.
@@ -49,6 +51,7 @@ pub struct CompiledSchema {
     validator: Validator<Metered>,
     costs: Costs,
     memory_bytes: usize,
+    text_bytes: usize,
 }
 
 impl CompiledSchema {
@@ -70,7 +73,8 @@ impl CompiledSchema {
         };
         let (validator, pattern_bytes) = build(SMALL_PATTERN_BYTES).or_else(|_| build(LARGE_PATTERN_BYTES))?;
         let costs = Costs::of(&outline, pattern_bytes == LARGE_PATTERN_BYTES);
-        Ok(CompiledSchema { validator, costs, memory_bytes: 32 * text.len() + 2 * pattern_bytes * outline.patterns })
+        let memory_bytes = 32 * text.len() + 2 * pattern_bytes * outline.patterns;
+        Ok(CompiledSchema { validator, costs, memory_bytes, text_bytes: text.len() })
     }
 
     /// Whether its steps are short enough to be taken on a core. A large pattern's are not.
@@ -86,7 +90,8 @@ impl CompiledSchema {
     /// Checks JSON text, and takes the steps that this cost out of `steps`. A step is about one value looked at.
     pub fn check(&self, data: &[u8], steps: &mut u64) -> Result<(), Violation> {
         let value: Value = serde_json::from_slice(data).map_err(|error| Violation::NotJson(error.to_string()))?;
-        if meter::run(self.costs, steps, || self.validator.is_valid(Visited(&value))).ok_or(Violation::TooCostly)? {
+        let is_valid = || self.validator.is_valid(Visited(&value));
+        if meter::run(self.costs, steps, usize::MAX, is_valid).ok_or(Violation::TooCostly)? {
             return Ok(());
         }
         let explain = || {
@@ -94,8 +99,8 @@ impl CompiledSchema {
             let (path, rule) = (excerpt(error.instance_path()), excerpt(error.schema_path()));
             Some(Violation::Rule { path, rule, message: excerpt(error.masked()) })
         };
-        let mut steps = EXPLAINING_STEPS + 16 * data.len() as u64;
-        Err(meter::run(self.costs, &mut steps, explain).flatten().unwrap_or(Violation::Unexplained))
+        let errors = (ERROR_BYTES / (data.len() + 8 * self.text_bytes)).clamp(1, MOST_ERRORS);
+        Err(meter::run(self.costs, steps, errors, explain).flatten().unwrap_or(Violation::Unexplained))
     }
 }
 

@@ -47,6 +47,7 @@ impl Costs {
 
 thread_local! {
     static STEPS: Cell<u64> = const { Cell::new(0) };
+    static ERRORS: Cell<usize> = const { Cell::new(0) };
     /// With the place of the stack when the check began.
     static CHECK: Cell<(Costs, usize)> = Cell::default();
 }
@@ -56,9 +57,10 @@ fn stack_place() -> usize {
     std::ptr::from_ref(std::hint::black_box(&marker)).addr()
 }
 
-/// The result of `check`, unless it takes more than `steps`.
-pub(crate) fn run<T>(costs: Costs, steps: &mut u64, check: impl FnOnce() -> T) -> Option<T> {
+/// The result of `check`, unless it takes more than `steps` or makes more than `errors`.
+pub(crate) fn run<T>(costs: Costs, steps: &mut u64, errors: usize, check: impl FnOnce() -> T) -> Option<T> {
     STEPS.set(*steps);
+    ERRORS.set(errors);
     CHECK.set((costs, stack_place()));
     let result = catch_unwind(AssertUnwindSafe(check)).ok();
     *steps = STEPS.get();
@@ -171,7 +173,8 @@ impl<'a> Node<'a, Metered> for Visited<'a> {
     }
 
     fn to_value(&self) -> Cow<'a, Value> {
-        // An error may keep a copy.
+        // Only an error asks for this, and it may keep a copy.
+        ERRORS.set(ERRORS.get().checked_sub(1).unwrap_or_else(|| resume_unwind(Box::new(()))));
         spend_on_whole(self.0);
         Cow::Borrowed(self.0)
     }

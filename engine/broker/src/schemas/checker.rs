@@ -133,7 +133,7 @@ impl Checker {
             verdict = compiled.check(data, &mut left);
             self.count_turn(effort, allowed - left + bytes).await;
         }
-        if verdict == Err(Violation::TooCostly) {
+        if matches!(verdict, Err(Violation::TooCostly | Violation::Unexplained)) {
             let more = (SLOW_STEPS.1 * bytes).min(effort.slow_reserve);
             effort.slow_reserve -= more;
             let (data, mut left) = (data.to_vec(), effort.slow_left + more);

@@ -130,6 +130,16 @@ fn work_that_doubles_with_each_level_of_the_data_ends() {
 }
 
 #[test]
+fn naming_a_fault_takes_the_same_steps_and_gathers_few_errors() {
+    let schema = compiled(&json!({"anyOf": vec![json!({"items": {"type": "string"}}); 20]}));
+    let (data, mut steps) = (json!(vec![1; 50_000]).to_string(), 1_000_000);
+    assert_eq!(schema.check(data.as_bytes(), &mut steps), Err(Violation::Unexplained));
+    assert!(steps > 980_000, "{steps}");
+    assert!(matches!(schema.check(b"[1, 1, 1, 1]", &mut 10_000), Err(Violation::Rule { .. })));
+    assert_eq!(schema.check(b"[1, 1, 1, 1]", &mut 300), Err(Violation::Unexplained));
+}
+
+#[test]
 fn only_a_large_pattern_keeps_a_schema_off_the_cores() {
     let uuid = "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}$";
     assert!(compiled(&json!({"pattern": uuid})).is_quick());

@@ -79,12 +79,11 @@ fn schema_that_reaches_outside_is_refused_and_data_that_costs_too_much_is_too() 
         let refusal = node.put(&format!("{SCHEMA}?force=true"), json!({"$ref": reference})).expect(400);
         assert!(refusal["detail"].as_str().unwrap().contains("$ref"), "{refusal}");
     }
-    // Each level of the data doubles the work.
-    let twice = json!({"allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]});
-    node.put(&format!("{SCHEMA}?force=true"), twice).expect(200);
-    let nested = |depth| order((0..depth).fold(json!([]), |inner, _| json!([inner])));
-    assert!(node.try_publish("t", &[nested(60)]).unwrap().expect(400).to_string().contains("too many steps"));
-    node.publish("t", &[nested(5)]);
+    node.put(&format!("{SCHEMA}?force=true"), json!({"uniqueItems": true})).expect(200);
+    // These all round to a few floats, and are compared each with each.
+    let alike = |count: u64| order(json!(Vec::from_iter((0..count).map(|at| (1 << 63) + at))));
+    assert!(node.try_publish("t", &[alike(20_000)]).unwrap().expect(400).to_string().contains("too many steps"));
+    node.publish("t", &[alike(500)]);
 }
 
 #[test]
