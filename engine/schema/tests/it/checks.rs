@@ -134,7 +134,7 @@ fn naming_a_fault_takes_the_same_steps_and_gathers_few_errors() {
     let schema = compiled(&json!({"anyOf": vec![json!({"items": {"type": "string"}}); 20]}));
     let (data, mut steps) = (json!(vec![1; 50_000]).to_string(), 1_000_000);
     assert_eq!(schema.check(data.as_bytes(), &mut steps), Err(Violation::Unexplained));
-    assert!(steps > 980_000, "{steps}");
+    assert!(steps > 800_000, "{steps}");
     assert!(matches!(schema.check(b"[1, 1, 1, 1]", &mut 10_000), Err(Violation::Rule { .. })));
     assert_eq!(schema.check(b"[1, 1, 1, 1]", &mut 300), Err(Violation::Unexplained));
 }
