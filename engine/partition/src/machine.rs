@@ -21,7 +21,7 @@ use crate::dedup::{Dedup, Key, Obstacle, Recent, Window};
 use crate::producers::{Attempt, Placed, Producers};
 use crate::queue::Queue;
 use crate::replicas::Replicas;
-use crate::schedule::{Holders, Marks, Outbox};
+use crate::schedule::{Holders, Marks, Outbox, Unread};
 use crate::times::Times;
 
 const CHECKPOINT_VERSION: u8 = 4;
@@ -44,6 +44,7 @@ pub(crate) struct PartitionMachine {
     pub(crate) ids: Index,
     pub(crate) outbox: Outbox,
     pub(crate) holders: Holders,
+    pub(crate) unread: Unread,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -75,6 +76,7 @@ impl PartitionMachine {
         PartitionMachine {
             outbox,
             holders,
+            unread: Unread::default(),
             replicas,
             settings,
             group,

@@ -21,7 +21,10 @@ use crate::{history, serve};
 /// After a look-up, a partition's index is kept up for this long whatever the load.
 const IN_USE: Duration = Duration::from_secs(60 * 60);
 const OFFSETS_AT_ONCE: usize = 1024;
-const PATIENCE: Duration = Duration::from_millis(4_000);
+/// For one search, and for a look-up whose searches meet an index that is behind.
+const PATIENCE: Duration = Duration::from_secs(4);
+const CATCHING_UP: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 /// The earliest events with one `id` in one partition.
 #[derive(Default, Serialize, Deserialize)]
@@ -82,10 +85,21 @@ impl Ids {
         most: (usize, usize),
     ) -> Result<Matches, Problem> {
         let request = FindId { group, id: id.to_owned(), source: source.map(str::to_owned), most };
-        let found = self.core.leaders.call(group, request, Retry::Always).await;
-        found.map_err(|problem| Problem::new(problem.code, problem.detail))?.map_err(|why| {
-            Problem::unavailable(format!("{} cannot be searched yet: {why}", self.core.leaders.name_of(group)))
-        })
+        let (Core { runtime, leaders, .. }, began) = (&*self.core, self.core.runtime.now());
+        loop {
+            let found = leaders.call(group, request.clone(), Retry::Always).await;
+            match found.map_err(|problem| Problem::new(problem.code, problem.detail))? {
+                Ok(matches) => return Ok(matches),
+                // Its leader has gone on with the index.
+                Err(_) if runtime.now() < began + CATCHING_UP => runtime.sleep(RETRY_DELAY).await,
+                Err(why) => {
+                    return Err(Problem::unavailable(format!(
+                        "{} cannot be searched yet: {why}",
+                        leaders.name_of(group)
+                    )));
+                }
+            }
+        }
     }
 
     /// Waits a while for the index to cover what the log has now.

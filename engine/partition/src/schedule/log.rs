@@ -67,6 +67,12 @@ impl ScheduleLog {
         self.led.end()
     }
 
+    /// The end, for a scheduler that is about to read up to it. Publishes that wait for that go on.
+    pub fn begin_reading(&self) -> Offset {
+        self.replica.machine.unread.take();
+        self.end()
+    }
+
     /// Ends when the log has grown, or its leader may have changed.
     pub fn changed(&self) -> Listener {
         self.led.changed()

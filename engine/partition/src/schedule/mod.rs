@@ -23,6 +23,7 @@ pub use self::record::{Cancellation, Item, Key, Record};
 pub use self::release::Claim;
 pub(crate) use self::release::{Holders, admit};
 pub(crate) use self::split::{Answer, Outbox, append_apart, may_wait, remembered_producers};
+pub(crate) use self::store::Unread;
 use crate::Appender;
 
 pub(crate) fn register(appender: &Rc<Appender>) {

@@ -1,7 +1,9 @@
 //! Storing published events in a partition's schedule log, which is made for the first of them.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -9,6 +11,7 @@ use weirline_control::{Command, Outcome};
 use weirline_core::{Core, Problem, Request, Retry, unexpected};
 use weirline_record::{Batch, BatchBuilder, Offset, PartitionId};
 use weirline_replica::GroupId;
+use weirline_runtime::Signal;
 
 use super::Record;
 use super::record::identity_of;
@@ -16,6 +19,24 @@ use crate::dedup::{Key, Lookup};
 use crate::machine::NO_PRODUCER;
 use crate::replicas::Replica;
 use crate::{Appended, Appender, Dedup, repair};
+
+/// Publishes wait, for a while, once this much has been stored since the scheduler last began to read. Otherwise a
+/// flood of them could leave it so far behind that releases are late.
+const UNREAD_BYTES: usize = 4 << 20;
+const UNREAD_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(crate) struct Unread {
+    bytes: Cell<usize>,
+    taken: Signal,
+}
+
+impl Unread {
+    pub(super) fn take(&self) {
+        self.bytes.set(0);
+        self.taken.notify();
+    }
+}
 
 /// To a schedule log's leader. It may be sent again.
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,7 +85,12 @@ pub(super) async fn send(
 
 async fn store(appender: &Rc<Appender>, request: Store) -> Result<Vec<Vec<bool>>, Problem> {
     let Store { log, used, dedups, batches } = request;
-    let (core, replica) = (&*appender.core, appender.replicas.led_and_current(log)?);
+    let (core, machine) = (&*appender.core, appender.replicas.led_and_current(log)?.machine.clone());
+    core.runtime
+        .timeout(UNREAD_PATIENCE, machine.unread.taken.until(|| machine.unread.bytes.get() < UNREAD_BYTES))
+        .await;
+    machine.unread.bytes.update(|bytes| bytes + batches.iter().map(Bytes::len).sum::<usize>());
+    let replica = appender.replicas.led_and_current(log)?;
     repair::skip_to(core, &replica, used)?;
     let mut appends = Vec::with_capacity(batches.len());
     for (bytes, dedup) in batches.into_iter().zip(dedups) {

@@ -108,7 +108,7 @@ impl<'a> Scheduler<'a> {
 
     /// Reads what the log has now. Until then an event that is due may have a cancellation ahead.
     async fn catch_up(&mut self) -> Result<(), Problem> {
-        let (runtime, end) = (self.broker.runtime(), self.log.end());
+        let (runtime, end) = (self.broker.runtime(), self.log.begin_reading());
         loop {
             if self.pending.is_full() {
                 self.pending.sort(&**runtime).await?;
