@@ -97,6 +97,34 @@ test("send waits while the buffer is full", async (context) => {
   await assert.rejects(producer.send(event("late")), { code: "closed" });
 });
 
+test("a producer and an ordered consumer follow a topic that gets more partitions", async () => {
+  const [client, name, keys] = [new Client(), `${topic}.growing`, 20];
+  await client.createTopic(name, { partitions: 1 });
+  await client.createSubscription(name, "s", { ordered: true });
+  const sent = [];
+  for (const partitions of [3, 4]) {
+    let roundsLeft = Infinity;
+    const grown = client.createTopic(name, { partitions }).finally(() => (roundsLeft = 2));
+    while (roundsLeft-- > 0) {
+      for (let key = 0; key < keys; key++) {
+        sent.push(client.publish(name, event(sent.length, { partitionkey: String(key) })));
+      }
+      await sent.at(-1);
+    }
+    await grown;
+  }
+  const positions = await Promise.all(sent);
+  assert.ok(positions.some(({ partition }) => partition === 3));
+  const next = Array.from({ length: keys }, (_, key) => key);
+  for await (const delivery of client.consume(name, "s", { maxEvents: sent.length })) {
+    const id = Number(delivery.event.id);
+    assert.deepEqual([id, delivery.offset], [next[id % keys], positions[id].offset]);
+    next[id % keys] += keys;
+    delivery.ack();
+  }
+  await client.deleteTopic(name);
+});
+
 test("a schema holds until it is deleted, and its type leads to no other route", async () => {
   const [client, name] = [new Client(), `${topic}.checked`];
   await client.createTopic(name, { partitions: 1 });
@@ -139,9 +167,9 @@ test("a consumer and a worker of many topics are told each topic", async () => {
   await client.createTopic(later, { partitions: 1 });
   await client.createSubscription(later, "own");
   await client.publish(later, event(1));
-    await assert.rejects(client.consume("other.*", `${topic}read`).next(), { code: "not_found" });
+  await assert.rejects(client.consume("other.*", `${topic}read`).next(), { code: "not_found" });
   await client.deleteSubscription("other.*", `${topic}read`);
-for (const consumer of [client.consume(`${topic}.*`, `${topic}read`), client.consume(later, "own")]) {
+  for (const consumer of [client.consume(`${topic}.*`, `${topic}read`), client.consume(later, "own")]) {
     assert.equal((await consumer.next()).value.topic, later);
   }
   const job = await new Promise((handled) => void client.worker("*", `${topic}work`, handled).start());

@@ -207,3 +207,24 @@ fn sink_over_many_topics_is_told_each_events_topic() {
     assert_ne!(receiver.seen("webhook-id")[0], receiver.seen("webhook-id")[1]);
     wait_until("both to be settled", || admin.get("/v1/subscriptions/hook").json()["lag"] == 0);
 }
+
+#[test]
+fn ordered_sink_gets_added_partitions_after_the_events_from_before() {
+    let is_open = Arc::new(AtomicBool::new(false));
+    let gate = is_open.clone();
+    let receiver =
+        Receiver::start(move |it| status(if it.header("ce-id") != "old" || gate.load(SeqCst) { 204 } else { 500 }));
+    let (node, sink) = (Node::start(), json!({"url": receiver.url()}));
+    subscribe(&node, json!({"ordered": true, "backoff_ms": [20], "max_attempts": 1000, "sink": sink}));
+    let moved = |key: &String| weirline_record::partition_for_key(key, 4).0 > 0;
+    let key = (0..).map(|key: u32| key.to_string()).find(moved).unwrap();
+    node.publish("orders", &[event("old", &key)]);
+    node.put(TOPIC, json!({"partitions": 4})).expect(200);
+    node.publish("orders", &[event("new", &key)]);
+    receiver.wait_for(receiver.requests().len() + 2);
+    is_open.store(true, SeqCst);
+    wait_until_settled(&node);
+    let mut ids = receiver.seen("ce-id");
+    ids.dedup();
+    assert_eq!(ids, ["old", "new"]);
+}

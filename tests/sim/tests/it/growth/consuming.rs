@@ -102,6 +102,26 @@ fn dead_letter_lets_its_key_go_on_and_a_doubled_count_waits_for_one_partition_al
 }
 
 #[test]
+fn earlier_events_that_are_filtered_out_purged_or_skipped_hold_nothing_back() {
+    let world = World::builder(6).nodes(3).start();
+    let filtered =
+        Client::new(&world, json!({"partitions": 1}), json!({"ordered": true, "filters": [{"exact": {"id": "1"}}]}));
+    let [skipping, purged] = ["skipping", "purged"].map(|name| Client { name, ..filtered });
+    [skipping, purged].iter().for_each(|client| drop(client.put(json!({"ordered": true})).unwrap()));
+    let key = key_in(&[(1, 2)]);
+    filtered.publish(vec![keyed(0, &key)]);
+    grow(&world, 1, 2);
+    filtered.publish(vec![keyed(1, &key)]);
+    assert_eq!(take(filtered), [1]);
+    skipping.seek(json!({"offsets": {"0": 1}})).unwrap();
+    assert_eq!(take(skipping), [1]);
+    purged.call(async |broker, context| broker.topics().purge(&context, "t").await).unwrap();
+    purged.publish(vec![keyed(2, &key)]);
+    // An answer may hold only a gap.
+    assert_eq!(Vec::from_iter((0..3).flat_map(|_| take(purged))), [2]);
+}
+
+#[test]
 fn subscription_without_order_waits_for_nothing() {
     let world = World::builder(4).start();
     let (client, key) = (Client::new(&world, json!({"partitions": 1}), json!({})), key_in(&[(1, 2)]));
