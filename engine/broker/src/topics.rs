@@ -177,7 +177,7 @@ impl TopicView {
     }
 
     /// Without the states of its partitions.
-    pub fn of(topic: &Topic) -> TopicView {
+    pub(crate) fn of(topic: &Topic) -> TopicView {
         let growths = topic.growths.iter().map(GrowthView::from).collect();
         let schemas = topic.schemas.iter().map(|(event_type, schema)| (event_type.clone(), schema.version)).collect();
         TopicView {

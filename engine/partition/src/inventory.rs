@@ -1,13 +1,13 @@
 //! The state of all of a tenant's partitions, for one request a core however many they are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use weirline_core::{Core, Request};
-use weirline_record::{Address, CoreId, TenantId};
+use weirline_record::{Address, CoreId, NodeId, TenantId};
 use weirline_replica::GroupId;
 
 use crate::serve::describe;
@@ -43,7 +43,7 @@ async fn describe_led(replicas: &Replicas, tenant: TenantId) -> Vec<(GroupId, u6
     led
 }
 
-/// A partition whose leader does not answer within `patience` is left out.
+/// A partition whose leader, or whose majority, does not answer within `patience` is left out.
 pub async fn inventory(core: &Core, tenant: TenantId, patience: Duration) -> BTreeMap<GroupId, LogState> {
     let mut cores = Vec::new();
     // A node that is cut off cannot tell which of the others are down.
@@ -51,8 +51,18 @@ pub async fn inventory(core: &Core, tenant: TenantId, patience: Duration) -> BTr
     for member in core.view.state().members.values().filter(|member| is_cut_off || member.session.is_some()) {
         cores.extend((0..member.profile.cores).map(|at| Address { node: member.id, core: CoreId(at) }));
     }
-    let answers = join_all(cores.into_iter().map(|to| core.peers.call_within(to, DescribeLed(tenant), patience))).await;
+    let answers = join_all(cores.iter().map(|&to| core.peers.call_within(to, DescribeLed(tenant), patience))).await;
+    let answered: BTreeSet<NodeId> =
+        cores.iter().zip(&answers).filter(|(_, answer)| answer.is_ok()).map(|(at, _)| at.node).collect();
     let mut led: Vec<_> = answers.into_iter().flatten().flatten().collect();
+    // A leader takes a second to notice that its majority has gone.
+    let state = core.view.state();
+    led.retain(|&(group, ..)| {
+        state.topics.partition(group).is_some_and(|partition| {
+            let voters = || partition.holders().filter(|replica| replica.filled);
+            voters().filter(|replica| answered.contains(&replica.id.node)).count() * 2 > voters().count()
+        })
+    });
     // Of two that take themselves for the leader, the later counts.
     led.sort_by_key(|&(_, term, _)| term);
     let mut states = BTreeMap::new();

@@ -175,6 +175,9 @@ struct SubscriptionRow {
     /// The pattern, if it is over many topics.
     #[serde(skip_serializing_if = "Option::is_none")]
     topics: Option<String>,
+    /// The link that moves its cursors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    link: Option<String>,
     /// `null` for a Kafka group.
     mode: Option<Mode>,
     /// `null` unless it is a webhook.
@@ -191,6 +194,7 @@ struct SubscriptionRow {
 impl SubscriptionRow {
     /// `figures` are its lag and its dead letters.
     fn of(
+        state: &State,
         topic: &str,
         subscription: &Subscription,
         (lag, dead_letters): (Option<u64>, Option<u64>),
@@ -199,6 +203,7 @@ impl SubscriptionRow {
             name: subscription.name.clone(),
             topic: topic.to_owned(),
             topics: subscription.wildcard.as_ref().map(|wildcard| wildcard.pattern.clone()),
+            link: state.links.mover_of(subscription).map(str::to_owned),
             mode: Some(subscription.config.mode),
             sink_state: subscription.sink_state(),
             group_state: None,
@@ -213,6 +218,7 @@ impl SubscriptionRow {
             name: group.name.clone(),
             topic: group.topic.clone(),
             topics: None,
+            link: None,
             mode: None,
             sink_state: None,
             group_state: Some(group.state),
@@ -238,7 +244,7 @@ fn readers(state: &State, figures: &Figures, context: &Context, topic: &Topic) -
         let backlog = figures.backlogs.get(&it.id).filter(|backlog| backlog.is_whole);
         let (lag, dead_letters) = backlog.and_then(|backlog| backlog.by_topic.get(&topic.id).copied()).unzip();
         let scope = it.wildcard.as_ref().map_or(&topic.name, |wildcard| &wildcard.pattern);
-        SubscriptionRow::of(scope, it, (lag.filter(|_| has_all_logs), dead_letters))
+        SubscriptionRow::of(state, scope, it, (lag.filter(|_| has_all_logs), dead_letters))
     };
     let groups = figures.groups.get(&topic.name).into_iter().flatten().map(SubscriptionRow::of_group);
     state.delivery.reading(topic.id).map(row).chain(groups).filter(|row| is_seen(context, row)).collect()
@@ -252,7 +258,7 @@ fn over_many_topics(state: &State, figures: &Figures, subscription: &Subscriptio
     let matches_none = logs.is_empty().then_some((0, 0));
     let (lag, dead_letters) = backlog.map(|it| (it.lag, it.dead_letters)).or(matches_none).unzip();
     let pattern = &subscription.wildcard.as_ref()?.pattern;
-    Some(SubscriptionRow::of(pattern, subscription, (lag.filter(|_| has_all_logs), dead_letters)))
+    Some(SubscriptionRow::of(state, pattern, subscription, (lag.filter(|_| has_all_logs), dead_letters)))
 }
 
 pub(crate) fn subscriptions(

@@ -74,9 +74,10 @@ async function load() {
  */
 function draw(now, isStale, nodes) {
   const [answered, inflow] = [samples.at(-1)?.stats.nodes.length ?? 0, rate("appended_bytes")(samples.length - 1)];
-  const doubt = isStale
-    ? badge("plain", "out of date")
-    : answered < nodes && badge("warn", `only ${answered} of ${counted(nodes, "node")}`);
+  const doubt = () =>
+    isStale
+      ? badge("plain", "out of date")
+      : answered < nodes && badge("warn", `only ${answered} of ${counted(nodes, "node")}`);
   const flow = [
     series("Published", "first", rate("appended_events")),
     series("Delivered", "second", rate("delivered_events")),
@@ -97,11 +98,11 @@ function draw(now, isStale, nodes) {
       { class: "columns" },
       card(
         "Events a second",
-        doubt || (inflow !== null && faint(`${bytes(inflow)}/s, all tenants`)),
+        doubt() || (inflow !== null && faint(`${bytes(inflow)}/s, all tenants`)),
         ...chart(flow, now, short, isStale),
       ),
-      card("Publish latency", doubt || faint("until durable"), ...chart(publish, now, duration, isStale)),
-      card("Delivery latency", doubt || faint("until first sent"), ...chart(delivery, now, duration, isStale)),
+      card("Publish latency", doubt() || faint("until durable"), ...chart(publish, now, duration, isStale)),
+      card("Delivery latency", doubt() || faint("until first sent"), ...chart(delivery, now, duration, isStale)),
     ),
   ];
 }

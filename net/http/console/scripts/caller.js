@@ -17,7 +17,7 @@ const GIVEN_BY = {
   consume: ["consume"],
   manage: ["manage"],
   subscribe: ["subscribe", "manage"],
-  inspect: ["consume", "subscribe", "manage"],
+  inspect: ["consume", "subscribe", "manage", "mirror"],
 };
 
 /**

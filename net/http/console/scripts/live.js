@@ -14,7 +14,7 @@ const TICK_MS = 250;
 /** @type {Record<number, string>} Answers that tell the truth about the thing asked for, so what was shown is dropped. */
 const VERDICTS = { 400: "Not valid", 403: "Not allowed", 404: "Not found" };
 
-/** @typedef {{staleSince: number | null, cause: string, isHeld: boolean, catchUp: () => void}} Freshness */
+/** @typedef {{staleSince: number | null, silentSince: number, cause: string, isHeld: boolean, catchUp: () => void}} Freshness */
 
 /** @type {Set<Freshness>} Of the parts of the page. */
 const parts = new Set();
@@ -44,7 +44,7 @@ function showFreshness() {
 export function live(left, { everyMs, patienceMs = 8000 }, load, draw) {
   const element = html("div", { class: "stack live" }, html("p", { class: "empty" }, "Loading…"));
   /** @type {Freshness} */
-  const state = { staleSince: null, cause: "", isHeld: false, catchUp: () => show(false) };
+  const state = { staleSince: null, silentSince: 0, cause: "", isHeld: false, catchUp: () => show(false) };
   /** @type {{data: Data, text: string, at: number} | null} */
   let known = null;
   let [round, askedAt, waitMs, dueAt, isAsking, failure] = [0, 0, 0, 0, false, ""];
@@ -91,8 +91,11 @@ export function live(left, { everyMs, patienceMs = 8000 }, load, draw) {
   function judge() {
     const now = Date.now();
     // A tab that was hidden has old data for a moment, which is not worth a word.
-    const isLate = isAsking && now - askedAt > 1000 && now - (known?.at ?? askedAt) > waitMs + patienceMs;
-    const [before, isStale] = [state.staleSince, failure || isLate];
+    const isLate = isAsking && now - askedAt > 2000 && now - (known?.at ?? askedAt) > waitMs + patienceMs;
+    // While the node keeps one part waiting, nothing that came before is taken for new.
+    state.silentSince = isLate ? askedAt : 0;
+    const isBehind = [...parts].some(({ silentSince }) => known && known.at < silentSince);
+    const [before, isStale] = [state.staleSince, failure || isLate || isBehind];
     state.staleSince = known && isStale ? known.at : null;
     state.cause = failure || `The node at ${location.host} has not answered yet.`;
     element.classList.toggle("stale", state.staleSince !== null);

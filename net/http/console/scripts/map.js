@@ -10,7 +10,7 @@ import { readEvent } from "./event.js";
 import { count, counted, short } from "./format.js";
 import { missingGroups, withinGrants } from "./lists.js";
 import { live } from "./live.js";
-import { card, empty, faint, filters, footer, heading, notice, toolbar } from "./parts.js";
+import { badge, card, empty, faint, filters, footer, heading, items, link, named, notice, toolbar } from "./parts.js";
 import { api, to } from "./places.js";
 import { gettingStarted } from "./publish.js";
 import { addressOf, kindOf, partitionTrouble } from "./rows.js";
@@ -93,18 +93,48 @@ function readerBox(it) {
   return { name: it.name, note: notes.filter(Boolean).join(" · "), href: addressOf(it), tone };
 }
 
-/** @param {Awaited<ReturnType<typeof load>>["entries"]} entries */
+/** @typedef {Awaited<ReturnType<typeof load>>["entries"][number]} Entry */
+
+/** @param {Entry} entry */
+function readerBoxes({ row, subscriptions }) {
+  const shown = subscriptions.slice(0, SUBSCRIPTIONS).map(readerBox);
+  const more = Math.max(subscriptions.length, row.subscriptions) - shown.length;
+  if (more > 0)
+    shown.push({ name: `${count(more)} more`, note: "not drawn", href: to.topic(row.topic.name), tone: "plain" });
+  return shown;
+}
+
+/**
+ * The same for a narrow screen.
+ * @param {Entry} entry
+ */
+function listed(entry) {
+  const [{ row, sources }, { name }] = [entry, entry.row.topic];
+  const from =
+    sources
+      ?.slice(0, SOURCES)
+      .map(({ source }) => source)
+      .join(", ") ?? "unknown sources";
+  const more = sources && sources.length > SOURCES && ` and ${count(sources.length - SOURCES)} more`;
+  const readers = readerBoxes(entry).map((it) => link(it.href, badge(it.tone, `→ ${it.name}: ${it.note}`)));
+  const head = html("div", { class: "row" }, named(name, to.topic(name)), partitionTrouble(row));
+  return html(
+    "li",
+    { "data-key": name },
+    html("div", { class: "body" }, head, from && faint("From ", from, more), html("div", { class: "row" }, readers)),
+  );
+}
+
+/** @param {Entry[]} entries */
 function diagram(entries) {
   /** @type {Map<string, {row: number, types: Set<string>}>} */
   const publishers = new Map();
   /** @type {[Element[], Element[]]} */
   const [curves, boxes] = [[], []];
   let next = 0;
-  for (const { row: topic, subscriptions, sources: all } of entries) {
-    const { name, link } = topic.topic;
-    const [sources, shown] = [all?.slice(0, SOURCES) ?? [], subscriptions.slice(0, SUBSCRIPTIONS).map(readerBox)];
-    const more = Math.max(subscriptions.length, topic.subscriptions) - shown.length;
-    if (more > 0) shown.push({ name: `${count(more)} more`, note: "not drawn", href: to.topic(name), tone: "plain" });
+  for (const entry of entries) {
+    const [{ row: topic, sources: all }, { name, link: mirroredBy }] = [entry, entry.row.topic];
+    const [sources, shown] = [all?.slice(0, SOURCES) ?? [], readerBoxes(entry)];
     const fresh = sources.filter(({ source }) => !publishers.has(source));
     const unsaid = all
       ? all.length > SOURCES && { name: `${count(all.length - SOURCES)} more`, note: "not drawn" }
@@ -126,7 +156,7 @@ function diagram(entries) {
     const notes = [
       trouble && trouble.textContent,
       topic.events === null ? "size unknown" : `${short(topic.events)} stored`,
-      link && `mirror, by link ${link}`,
+      mirroredBy && `mirror, by link ${mirroredBy}`,
     ];
     boxes.push(
       box("topic", middle, {
@@ -178,6 +208,7 @@ export function mapPage(visit) {
           "Who publishes and who consumes",
           null,
           entries.length > 0 ? diagram(entries) : empty("Nothing matches the search"),
+          items(entries.map(listed), "map-list"),
           footer(faint(`Publishers are the sources of each topic's newest ${EVENTS} events.`), withinGrants()),
         ),
       ];

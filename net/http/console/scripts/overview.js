@@ -72,16 +72,23 @@ const nodeCard = (cluster, isStale) =>
     ),
   );
 
-/** @returns {Promise<[TopicRows, SubscriptionRows, Link[]]>} */
+/** @returns {Promise<[TopicRows, SubscriptionRows, SubscriptionRows, Link[]]>} */
 const loadTroubles = () =>
   Promise.all([
     get("/v1/overview/topics", { only: "troubled", max: LISTED }),
     get("/v1/overview/subscriptions", { only: "troubled", max: LISTED }),
+    get("/v1/overview/subscriptions", { only: "dead_letters", sort: "dead_letters", max: 1 }),
     loadLinks(),
   ]);
 
-/** @param {SubscriptionRows} page */
-function behindCard({ subscriptions, matched, total, complete }) {
+/**
+ * @param {SubscriptionRows} page
+ * @param {SubscriptionRows} lettered Those with dead letters, which many with lag could push off the card.
+ */
+function behindCard({ subscriptions, matched, total, complete }, lettered) {
+  const isCounted = lettered.matched > 0 && lettered.subscriptions[0]?.dead_letters !== null;
+  const letters =
+    isCounted && link("#/dead-letters", badge("bad", `Dead letters in ${counted(lettered.matched, "subscription")}`));
   const whom = may("inspect", "*") ? "Every subscription" : "Every subscription that this token may see";
   const none = !complete
     ? empty("Not known")
@@ -91,7 +98,7 @@ function behindCard({ subscriptions, matched, total, complete }) {
   const more = matched > LISTED && link("#/subscriptions?only=troubled", `And ${count(matched - LISTED)} more`);
   return card(
     "Who is behind",
-    link("#/subscriptions", "All subscriptions"),
+    html("div", { class: "row" }, letters, link("#/subscriptions", "All subscriptions")),
     subscriptionTable(subscriptions, { kind: false }),
     matched === 0 && none,
     footer(more, total > 0 && withinGrants()),
@@ -99,7 +106,7 @@ function behindCard({ subscriptions, matched, total, complete }) {
 }
 
 /** @param {Awaited<ReturnType<typeof loadTroubles>>} loaded */
-function troubles([topics, subscriptions, links]) {
+function troubles([topics, subscriptions, lettered, links]) {
   const [ailing, broken] = [topics.topics.filter(partitionTrouble), links.filter(isLinkTroubled)];
   const named = broken.slice(0, CAUSES).map(({ name, state }) => `${name} is ${state}. `);
   const all = link("#/topics?only=troubled", ailing.length === LISTED ? "All of them" : "Topics");
@@ -107,7 +114,7 @@ function troubles([topics, subscriptions, links]) {
     broken.length > 0 &&
       notice("warn", `${counted(broken.length, "link")} in trouble`, ...named, link("#/links", "See why")),
     missingGroups(subscriptions),
-    topics.total === 0 ? gettingStarted() : behindCard(subscriptions),
+    topics.total === 0 ? gettingStarted() : behindCard(subscriptions, lettered),
     ailing.length > 0 && card("Topics in trouble", all, topicTable(ailing)),
   ];
 }

@@ -84,7 +84,12 @@ export function heading(title, crumbs = [], ...actions) {
   document.title = `${title} · Weirline`;
   const trail = crumbs.flatMap((crumb) => [crumb, " / "]);
   const above = crumbs.length > 0 && html("p", { class: "crumbs" }, trail);
-  return html("div", { class: "row spread" }, html("div", {}, above, html("h1", {}, title)), ...actions);
+  return html(
+    "div",
+    { class: "row spread" },
+    html("div", {}, above, html("h1", { class: title.length > 48 && "long" }, title)),
+    ...actions,
+  );
 }
 
 /**

@@ -103,7 +103,7 @@ function consumerCard({ consumers, complete }) {
         it.idle_ms < 1000 ? "active" : duration(Math.round(it.idle_ms / 1000) * 1000),
       ]),
   );
-  const none = complete ? empty("Nobody is consuming") : empty("None at the nodes that answered");
+  const none = complete ? empty("Nobody is consuming now") : empty("None at the nodes that answered");
   const more = consumers.length > CONSUMERS && faint(`And ${count(consumers.length - CONSUMERS)} more.`);
   return card(
     "Consumers",
@@ -209,6 +209,10 @@ function settingsCard(subscription) {
     ack_timeout_ms,
     filters,
   } = subscription;
+  const waits = backoff_ms
+    .slice(0, max_attempts - 1)
+    .map(duration)
+    .join(", ");
   const some = dotted(
     ...matched.slice(0, TOPICS).map((it) => link(to.topic(it), it)),
     matched.length > TOPICS && `and ${count(matched.length - TOPICS)} more`,
@@ -219,7 +223,7 @@ function settingsCard(subscription) {
     facts([
       ["Kind", ...dotted(kindOf(rowOfSubscription(subscription)), ordered && "ordered by key")],
       Boolean(topics) && ["Topics", code(topics ?? ""), matched.length > 0 ? ": " : " matches none yet", ...some],
-      ["Attempts", `${count(max_attempts)}, with waits of ${backoff_ms.map(duration).join(", ") || "0 ms"}`],
+      ["Attempts", count(max_attempts), waits && `, with waits of ${waits}`],
       ["Ack timeout", duration(ack_timeout_ms)],
       filters.length > 0 && ["Filters", code(JSON.stringify(filters))],
     ]),
@@ -259,9 +263,11 @@ function draw([subscription, consumers, listed]) {
         "Oldest unsettled",
         waited !== null
           ? duration(Math.max(1, Math.round(waited / 1000)) * 1000)
-          : consumers.complete
-            ? "none"
-            : "unknown",
+          : !consumers.complete
+            ? "unknown"
+            : lag
+              ? "–"
+              : "none",
       ],
       [
         "Dead letters",

@@ -103,6 +103,8 @@ fn figures_without_a_majority_are_unknown_and_not_zero() {
     assert_eq!(topics(&world, ListQuery::default())["topics"][0]["lag"], 10);
     world.node(2).crash();
     world.node(3).crash();
+    // Node 1 still takes itself for the leader of one.
+    assert_eq!(topics(&world, ListQuery::default())["topics"][0]["unavailable_partitions"], 3);
     world.run_for(Duration::from_secs(10));
     let row = topics(&world, ListQuery::default())["topics"][0].take();
     let figures = ["unavailable_partitions", "events", "stored_bytes", "lag", "dead_letters"].map(|name| &row[name]);

@@ -59,6 +59,8 @@ scene("mirror", "a link shows its mirrors, and its trouble on the overview", asy
     await see("running", card("europe"));
     await seeRow("europe", "eu.orders", "0");
     await picture("links");
+    await follow("Topics");
+    await see("mirror, by link europe");
     await follow("eu.orders");
     await see("It follows another cluster through the link europe");
   } finally {

@@ -21,7 +21,7 @@ scene(
 
     await open("");
     await seeRow("Who is behind", "late", "3", "0");
-    await follow("Dead letters");
+    await follow("Dead letters in 1 subscription");
     await seeRow("Dead letters", "failing", "load balance", "0", "3");
     await follow("Map");
     await see("138 topics left out");
@@ -76,6 +76,7 @@ scene("long", "long names hide neither the lag nor the state, on a desktop and o
     ["", "1,234", ".billing"],
     ["topics", "2,466", "healthy", ".eu-west"],
     ["subscriptions", "1,234"],
+    ["map", "2 dead letters"],
     [`topics/${topic}`, "1,232", "healthy"],
     [`topics/${topic}/events`, "Older"],
     [`topics/${topic}/subscriptions/${name}`, "1,234"],

@@ -21,7 +21,8 @@ scene("timeout", "a replay that times out is busy, and then of unknown outcome",
   await api.create("orders", {}, { billing: { max_attempts: 1 } });
   const [order] = orders(1);
   await api.fail("orders", "billing", [order], "declined");
-  await open("topics/orders/subscriptions/billing/dead-letters");
+  const { token } = await api.issue({ grants: [{ topics: "*", actions: ["consume", "subscribe"] }] });
+  await open("topics/orders/subscriptions/billing/dead-letters", token);
   await item(order.id).waitFor();
   await whilePaused(cluster, [2, 3], async () => {
     await press("Replay", item(order.id));
@@ -47,6 +48,7 @@ scene("paused", "when its own node stands still, old data is marked with its age
     await see(/Out of date What is greyed is from \d+ s ago/);
     await expect(async () => new Set(await page.locator(".legend strong").allInnerTexts()), new Set(["–"]));
     assert.equal(await page.getByText("Healthy").count(), 0);
+    await expect(() => page.locator(".live:not(.stale)").count(), 0);
     await picture("stale");
   });
   await lose("Health unknown");
