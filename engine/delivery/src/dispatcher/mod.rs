@@ -367,7 +367,9 @@ impl Dispatcher {
     /// Says that a read is slow or failing, so that other partitions and waiting pulls go on without it.
     pub fn read_is_late(&mut self, read: &Read) {
         self.prompt_reads.remove(read);
-        self.tracks.update_at((read.cursor.partition, read.lane), read.epoch, |track, _| track.supply.is_late = true);
+        self.tracks.update_at((read.cursor.partition, read.lane), read.epoch, |track, _| {
+            track.supply[read.source].is_late = true
+        });
     }
 
     pub fn take_page(&mut self, read: &Read, page: Page) {

@@ -21,7 +21,7 @@ impl Outlook<'_> {
     pub fn is_pending(&self) -> bool {
         let waits = |source| self.waits(source);
         !self.track.paused
-            && !self.track.supply.is_late
+            && !self.track.supply.is_late()
             && (waits(Source::Retries) || waits(Source::Fresh) || self.track.is_unparking())
     }
 
@@ -34,7 +34,7 @@ impl Outlook<'_> {
     pub fn next_suspect(&self) -> Option<(Suspicion, bool)> {
         let (suspicion, position) = self.due_suspect().filter(|_| !self.track.paused)?;
         let is_at_hand = self.is_at_hand(Source::Suspects, position);
-        (is_at_hand || !self.track.supply.is_late).then_some((suspicion, is_at_hand))
+        (is_at_hand || !self.track.supply.is_late()).then_some((suspicion, is_at_hand))
     }
 
     /// Whether its next suspect needs a read that has not begun.
@@ -57,7 +57,7 @@ impl Outlook<'_> {
         if self.track.paused || is_ready(first) {
             return Some(first).filter(|_| !self.track.paused);
         }
-        let is_coming = (has_put_back || self.track.supply[first].window.bytes() == 0) && !self.track.supply.is_late;
+        let is_coming = (has_put_back || self.track.supply[first].window.bytes() == 0) && !self.track.supply.is_late();
         Some(first.rival()).filter(|&rival| is_ready(rival) && !(is_coming && self.waits(first)))
     }
 

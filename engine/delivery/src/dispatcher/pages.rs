@@ -14,7 +14,7 @@ use super::{Policy, Read};
 pub(super) fn take_page(track: &mut Track, read: &Read, page: Page, policy: &Policy, backlog_limit: usize) {
     let Read { source, from, .. } = *read;
     track.note_page(from, &page);
-    (track.supply[source].reading, track.supply.is_late) = (false, false);
+    (track.supply[source].reading, track.supply[source].is_late) = (false, false);
     if source == Source::Parked {
         unpark(track, &page, policy, backlog_limit);
     } else if source != Source::Fresh {

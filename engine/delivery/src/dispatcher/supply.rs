@@ -26,6 +26,8 @@ impl Source {
 pub(super) struct Reader {
     pub window: Window,
     pub reading: bool,
+    /// Its read is slow, failing, or held at a growth.
+    pub is_late: bool,
 }
 
 #[derive(Default)]
@@ -35,13 +37,16 @@ pub(super) struct Supply {
     pub turn: Source,
     /// Retries go round the lane from here, so that those at its start cannot starve the others.
     pub retry_from: u64,
-    /// A read is slow or failing, so nothing waits for one.
-    pub is_late: bool,
 }
 
 impl Supply {
     pub fn bytes(&self) -> usize {
         self.readers.iter().map(|reader| reader.window.held_bytes()).sum()
+    }
+
+    /// While one read is late, nothing waits for any.
+    pub fn is_late(&self) -> bool {
+        self.readers.iter().any(|reader| reader.is_late)
     }
 
     pub fn drop_windows(&mut self) {

@@ -172,7 +172,9 @@ fn replay_keeps_order_across_growths(is_planted: bool) -> bool {
     let consume_all = || {
         let mut all = Vec::new();
         for _ in 0..100 {
-            all.extend(client.consume());
+            let deliveries = client.try_pull(100, 200).unwrap();
+            client.ack(&ranges(&deliveries));
+            all.extend(numbers(&deliveries));
             if all.len() == 90 {
                 return all;
             }

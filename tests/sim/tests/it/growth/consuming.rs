@@ -155,3 +155,19 @@ fn running_consumers_get_the_new_partitions_from_their_first_events_though_they_
     }
     assert_eq!(shared.view().cursors.len(), 6);
 }
+
+#[test]
+fn keys_backlog_from_before_a_growth_flows_while_its_partitions_later_events_wait() {
+    let world = World::builder(6).start();
+    let (client, stuck, busy) = (ordered(&world, 2), key_in(&[(1, 2)]), key_in(&[(0, 2), (0, 3)]));
+    client.publish(vec![keyed(0, &stuck)]);
+    next(client);
+    client.publish((1..101).map(|id| keyed(id, &busy)).collect());
+    grow(&world, 1, 3);
+    client.publish(vec![keyed(101, &busy)]);
+    let now = || client.call(async |broker, _| broker.runtime().now());
+    let started = now();
+    assert_eq!(Vec::from_iter((0..100).flat_map(|_| take(client))), Vec::from_iter(1..101));
+    assert!(now() - started < Duration::from_secs(2), "{:?}", now() - started);
+    assert_eq!(take(client), [0; 0]);
+}
