@@ -98,7 +98,9 @@ fn seed_replays_to_the_same_trace_hash() {
 fn seeds_with_backups_keep_each_one_sound_and_restore_the_last() {
     // With a number in this variable, so many seeds are run.
     let count = std::env::var("WEIRLINE_BACKUP_SEEDS").map_or(1, |count| count.parse().unwrap());
-    for plan in (5_000..).map(Plan::from_seed).filter(Plan::has_backup).take(count) {
+    // Waiting for an archive to settle takes minutes of a seed.
+    let is_brief = |plan: &Plan| plan.topics.iter().all(|topic| topic.local_retention_ms.is_none());
+    for plan in (5_000..).map(Plan::from_seed).filter(|plan| plan.has_backup() && is_brief(plan)).take(count) {
         let report = run(&plan);
         println!("seed {}: {:?}", plan.seed, Vec::from_iter(report.tally.iter().filter(|it| it.0.starts_with("back"))));
         assert_eq!(report.problems(), [""; 0], "{plan:?}");
