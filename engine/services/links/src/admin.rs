@@ -16,7 +16,7 @@ use weirline_broker::{Action, Broker, Code, Context, Problem, Rule};
 use weirline_control::links::{Link, LinkCommand, LinkConfig, Phase, Remote};
 use weirline_control::{Command, Outcome};
 
-use crate::api::{LinkRequest, LinkState, LinkView, MirrorView};
+use crate::api::{LinkRequest, LinkState, LinkView, MirrorView, check_pattern};
 use crate::mirror::{Site, Standing, halt_of, release};
 
 /// Its subscriptions at the source have longer names.
@@ -238,14 +238,6 @@ fn checked_config(
     tenant.iter().try_for_each(|tenant| check_name("tenant", tenant))?;
     let remote = Remote { servers, token, ca, tenant };
     Ok(LinkConfig { remote, topics, owner: context.token(), by_operator: context.is_operator() })
-}
-
-pub(crate) fn check_pattern(topics: &str) -> Result<(), Problem> {
-    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
-    if (1..=200).contains(&topics.len()) && topics.bytes().all(in_pattern) {
-        return Ok(());
-    }
-    Err(Problem::invalid("topics must be 1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them"))
 }
 
 /// The origins that a link's `server` stands for. A host's name is judged again by each address that is dialled.

@@ -1,6 +1,7 @@
 //! The requests and answers of links, in the JSON shapes of the HTTP API.
 
 use serde::{Deserialize, Serialize};
+use weirline_broker::Problem;
 use weirline_broker::delivery::given;
 
 /// Creates or changes a link. An omitted field keeps its value.
@@ -22,6 +23,14 @@ pub struct LinkRequest {
     /// A topic's name, in which each `*` stands for any run of characters.
     #[schemars(pattern(r"^[A-Za-z0-9._*-]{1,200}$"))]
     pub topics: Option<String>,
+}
+
+pub(crate) fn check_pattern(topics: &str) -> Result<(), Problem> {
+    let in_pattern = |byte: u8| byte.is_ascii_alphanumeric() || b"._-*".contains(&byte);
+    if (1..=200).contains(&topics.len()) && topics.bytes().all(in_pattern) {
+        return Ok(());
+    }
+    Err(Problem::invalid("topics must be 1 to 200 letters, digits, '.', '_' and '-', with '*' for any run of them"))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]

@@ -15,6 +15,7 @@ use weirline_archive::sim::{SimStore, StoreFaults};
 use weirline_backup::copier::{self, Error, Keep};
 use weirline_backup::{Outline, Restores};
 
+use super::link::delete_holds;
 use super::plan::pick;
 use super::recovery::{ask, demand};
 use super::stage::{Stage, topic_name};
@@ -128,6 +129,8 @@ pub(super) async fn restore(stage: &Rc<Stage>, random: &mut Rng, backup: &Backup
         ask(stage, random, async |_, broker, context| Restores::new(&broker).resume(&context).await.map(drop)).await
     };
     demand(stage, "the hold ends", resume).await?;
+    let unlink = async || ask(stage, random, async |_, broker, context| delete_holds(&broker, &context).await).await;
+    demand(stage, "nothing is kept for a link", unlink).await?;
     stage.count("backups: restored");
     Ok(())
 }

@@ -10,12 +10,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_util::future::{Either, select};
 use weirline_broker::{Broker, Context, Problem};
+use weirline_control::delivery::Role;
 use weirline_services::Services;
 use weirline_services::links::{LinkRequest, LinkState};
 
 use super::compaction;
 use super::operator::all_letters;
-use super::plan::{Plan, one_in, pick};
+use super::plan::{Fault, Plan, one_in, pick};
 use super::recovery::{ask, demand};
 use super::stage::{Stage, topic_name};
 use crate::history::{Found, Place};
@@ -44,6 +45,20 @@ pub(super) fn build(source: &World, plan: &Plan) -> World {
     world.wan().name(SOURCE, source);
     world.nodes().iter().for_each(|node| node.start());
     world
+}
+
+/// A restored cluster keeps events for the links of the lost one, until its operator says that they are gone.
+pub(super) async fn delete_holds(broker: &Broker, context: &Context) -> Result<(), Problem> {
+    broker.control().catch_up().await?;
+    let holds: Vec<(String, String)> = {
+        let state = broker.control().state();
+        let holds = state.delivery.subscriptions().filter(|found| found.role == Role::Hold);
+        holds.filter_map(|found| Some((state.topics.get(found.topic)?.name.clone(), found.name.clone()))).collect()
+    };
+    for (topic, name) in holds {
+        broker.subscriptions().delete(context, &topic, &name).await?;
+    }
+    Ok(())
 }
 
 #[derive(Clone)]
@@ -156,11 +171,13 @@ impl Mirror {
         }
         for topic in 0..stage.plan.topics.len() {
             let (ours, theirs) = self.read_both(random, &topic_name(topic)).await?;
-            self.compare_events(topic, &ours, &theirs)?;
+            self.compare_events(topic, (&ours[..], &theirs[..]), is_promoted)?;
         }
         if stage.plan.compaction.is_some() {
             let (ours, theirs) = self.read_both(random, compaction::TOPIC).await?;
-            if ours != theirs {
+            // Events from a clock that was ahead are not old enough at the mirror.
+            let may_have_more = stage.plan.has(Fault::ClockStep) && theirs.iter().all(|kept| ours.contains(kept));
+            if ours != theirs && !may_have_more {
                 return Err(format!("compaction has left {ours:?} at the mirror, and {theirs:?} at the source"));
             }
         }
@@ -191,12 +208,19 @@ impl Mirror {
     }
 
     /// The mirror may keep events for longer. Those go into the history, where they must agree with all that was seen.
-    fn compare_events(&self, topic: usize, ours: &[Kept], theirs: &[Kept]) -> Result<(), String> {
+    fn compare_events(
+        &self,
+        topic: usize,
+        (ours, theirs): (&[Kept], &[Kept]),
+        is_promoted: bool,
+    ) -> Result<(), String> {
         let place = |kept: &Kept| (kept.partition, kept.offset);
         let mut history = self.stage.history.borrow_mut();
         let (expires, drops_oldest) = (history.topics[topic].expires, history.topics[topic].drops_oldest);
         let here = BTreeMap::from_iter(ours.iter().map(|kept| (place(kept), kept)));
-        if let Some(kept) = theirs.iter().find(|&kept| here.get(&place(kept)) != Some(&kept)) {
+        // Once it is promoted, it deletes by its own clock and its own segments.
+        let differs = |kept: &&Kept| here.get(&place(kept)).map_or(!(is_promoted && expires), |own| own != kept);
+        if let Some(kept) = theirs.iter().find(differs) {
             return Err(format!("the source has {kept:?}, and the mirror {:?}", here.get(&place(kept))));
         }
         let is_gap = |pair: &&[Kept]| pair[0].partition == pair[1].partition && pair[0].offset + 1 != pair[1].offset;

@@ -16,7 +16,7 @@ use weirline_record::{Offset, PartitionId, SubscriptionId, TopicId};
 use super::connection::out_of_place;
 use super::tail::end_of;
 use super::turn::Round;
-use crate::admin::check_pattern;
+use crate::api::check_pattern;
 use crate::protocol::{Listed, MOST_OFFSET, Outline};
 
 /// The most subscribers in one entry of the control log.

@@ -1,5 +1,7 @@
 //! Subscriptions at a mirror: their cursors and dead letters, and their consumers after a promotion.
 
+use std::collections::BTreeSet;
+
 use weirline_broker::delivery::Settlement;
 use weirline_cursors::planted::COPY_CURSOR_PAST_END;
 use weirline_sim::Conditions;
@@ -84,7 +86,9 @@ fn subscription_over_many_topics_follows_and_takes_in_the_other_topics_at_the_pr
 
     let mirrored = at(&west, client);
     let letters = |client: Client<'_>| {
-        Vec::from_iter(client.dead_letters().into_iter().map(|it| (it.topic, it.partition, it.offset, it.sequence)))
+        BTreeSet::from_iter(
+            client.dead_letters().into_iter().map(|it| (it.topic, it.partition, it.offset, it.sequence)),
+        )
     };
     eventually(&west, "the dead letters", || letters(mirrored).len() == 2);
     assert_eq!((letters(mirrored), mirrored.view().lag), (letters(client), Some(2)));
