@@ -49,8 +49,9 @@ impl Released {
         self.has(Step { due_ms: key.due_ms, end: key.published + 1 })
     }
 
-    pub fn includes(&self, other: &Released) -> bool {
-        other.0.iter().all(|&step| self.has(step))
+    /// The latest time of what it has and `other` has not.
+    pub fn beyond(&self, other: &Released) -> Option<u64> {
+        self.0.iter().filter(|&&step| !other.has(step)).map(|step| step.due_ms).max()
     }
 
     pub fn add(&mut self, step: Step) {

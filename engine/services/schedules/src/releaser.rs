@@ -45,15 +45,14 @@ impl Releaser {
         Ok((!self.claim(partition).await?.released.covers(key)).then_some(partition))
     }
 
-    /// Whether no partition has been given more than all of them, so that events may choose partitions anew.
-    pub async fn is_level(&mut self, progress: &Progress, current: Routing) -> Result<bool, Problem> {
+    /// The time up to which some partition has been given more than all. If none has, events may choose partitions anew.
+    pub async fn unfinished_ms(&mut self, progress: &Progress, current: Routing) -> Result<Option<u64>, Problem> {
         let partitions = progress.routing.map_or(0, |routing| routing.partitions.min(current.partitions));
+        let mut latest_ms = None;
         for partition in (0..partitions).map(PartitionId) {
-            if !progress.released.includes(&self.claim(partition).await?.released) {
-                return Ok(false);
-            }
+            latest_ms = latest_ms.max(self.claim(partition).await?.released.beyond(&progress.released));
         }
-        Ok(true)
+        Ok(latest_ms)
     }
 
     /// `events` are all that `step` adds. Gives the number that had not been released before.

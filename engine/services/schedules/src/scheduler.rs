@@ -130,24 +130,27 @@ impl<'a> Scheduler<'a> {
     async fn release(&mut self) -> Result<(), Problem> {
         let (runtime, routing) = (self.broker.runtime(), self.routing()?);
         let (now_ms, due_ms) = (runtime.wall_ms(), self.pending.next_due_ms());
-        if due_ms.is_some() && self.pending.progress().routing != Some(routing) {
+        let mut until_ms = now_ms;
+        if let Some(due_ms) = due_ms
+            && self.pending.progress().routing != Some(routing)
+        {
             // No event is left before the next one, whoever released them.
-            let before_ms = due_ms.map_or(now_ms, |due_ms| due_ms.saturating_sub(1).min(now_ms));
-            let step = Step { due_ms: before_ms, end: self.pending.read_end() };
+            let step = Step { due_ms: due_ms.saturating_sub(1).min(now_ms), end: self.pending.read_end() };
             self.pending.progress().released.add(step);
-            match self.releaser.is_level(self.pending.progress(), routing).await {
-                Ok(true) => {
+            match self.releaser.unfinished_ms(self.pending.progress(), routing).await {
+                Ok(None) => {
                     self.pending.progress().routing = Some(routing);
                     self.pending.save(&**runtime).await?;
                 }
-                Ok(false) => {}
+                // Only what was begun goes where its keys were.
+                Ok(Some(unfinished_ms)) => until_ms = unfinished_ms.max(due_ms).min(now_ms),
                 Err(problem) => return self.try_later(&problem),
             }
         }
         if due_ms.is_none_or(|due_ms| due_ms > now_ms) {
             return Ok(());
         }
-        let (mut round, mut released) = (self.pending.begin_round(now_ms).await?, Ok(0));
+        let (mut round, mut released) = (self.pending.begin_round(until_ms).await?, Ok(0));
         for step in std::mem::take(&mut round.steps) {
             released = self.releaser.release(self.pending.progress(), step, routing).await;
             let Ok(&events) = released.as_ref() else { break };

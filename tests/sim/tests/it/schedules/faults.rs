@@ -13,7 +13,7 @@ fn with_crash_in(operation: u32) -> Vec<u64> {
     let world = world_of(u64::from(operation), 1, 1 << 20);
     // So that the log exists, and the crash meets the publish itself.
     publish(&world, vec![timer(9, now_ms(&world) + HOUR_MS)]);
-    world.run_for(SECOND);
+    world.run_for(SECOND * 5);
     let events = vec![timer(0, 1), timer(1, now_ms(&world) + 300), timer(2, now_ms(&world) + 400)];
     world.node(1).crash_in_disk_operation(operation);
     let answer = world.finish(start_publish(&world, 1, events.clone(), Some(1)));
@@ -27,7 +27,7 @@ fn with_crash_in(operation: u32) -> Vec<u64> {
     released(&world)
 }
 
-const OPERATIONS: std::ops::Range<u32> = 0..8;
+const OPERATIONS: std::ops::Range<u32> = 0..14;
 
 #[test]
 fn crash_at_any_point_of_a_publish_and_its_release_stores_each_event_once() {
@@ -48,17 +48,26 @@ fn trusting_a_first_attempt_loses_an_event_and_forgetting_a_release_doubles_one(
 
 #[test]
 fn clock_that_steps_ahead_and_back_releases_no_later_event_early_and_none_late() {
-    let world = world_of(1, 1, 1 << 20);
-    publish(&world, vec![timer(0, now_ms(&world) + HOUR_MS), timer(1, now_ms(&world) + 9 * HOUR_MS)]);
-    step_clocks(&world, 2 * HOUR_MS as i64);
-    world.run_for(SECOND);
-    step_clocks(&world, -2 * HOUR_MS as i64);
-    publish(&world, vec![timer(2, now_ms(&world) + 20_000), timer(3, now_ms(&world) + HOUR_MS / 2)]);
-    world.restart(1);
-    world.run_for(SECOND);
-    assert_eq!((released(&world), waiting(&world)), (vec![0], vec![2, 3, 1]));
-    world.run_for(SECOND * 20);
-    assert_eq!((released(&world), waiting(&world)), (vec![0, 2], vec![3, 1]));
+    for has_checkpoint in [true, false] {
+        let world = world_of(1, 1, 1 << 20);
+        publish(&world, vec![timer(0, now_ms(&world) + HOUR_MS), timer(1, now_ms(&world) + 9 * HOUR_MS)]);
+        step_clocks(&world, 2 * HOUR_MS as i64);
+        world.run_for(SECOND * if has_checkpoint { 4 } else { 1 });
+        step_clocks(&world, -2 * HOUR_MS as i64);
+        publish(&world, vec![timer(2, now_ms(&world) + 20_000), timer(3, now_ms(&world) + HOUR_MS / 2)]);
+        world.restart(1);
+        world.run_for(SECOND);
+        assert_eq!((released(&world), cancel(&world, 0)), (vec![0], Err(Code::NotFound)));
+        // Without one, the released event is listed until its time comes again.
+        if has_checkpoint {
+            assert_eq!(waiting(&world), [2, 3, 1]);
+        }
+        world.run_for(SECOND * 20);
+        assert_eq!(released(&world), [0, 2]);
+        step_clocks(&world, 2 * HOUR_MS as i64);
+        world.run_for(SECOND);
+        assert_eq!((released(&world), waiting(&world)), (vec![0, 2, 3], vec![1]));
+    }
 }
 
 #[test]
