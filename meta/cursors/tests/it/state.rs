@@ -199,3 +199,12 @@ fn a_newer_format_is_refused() {
     bytes[0] += 1;
     assert_eq!(State::decode(&bytes), Err(DecodeError::Newer(3)));
 }
+
+#[test]
+fn reasons_are_kept_up_to_a_limit_and_only_for_their_own_attempt() {
+    let (mut reasons, limit) = (weirline_cursors::Reasons::default(), weirline_cursors::REASONS_PER_LANE as u64);
+    (0..=limit).for_each(|at| reasons.note(at..at + 1, 1, &at.to_string().into()));
+    reasons.note(0..1, 2, &"again".into());
+    let kept = [(0, 1), (0, 2), (1, 1), (limit, 1)].map(|(at, attempts)| reasons.of(at, attempts).map(|it| &**it));
+    assert_eq!(kept, [None, Some("again"), Some("1"), None]);
+}

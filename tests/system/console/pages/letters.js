@@ -3,7 +3,7 @@
 const assert = require("node:assert/strict");
 
 const { scene } = require("../browser.js");
-const { pathOf, until } = require("../mesh.js");
+const { NODES, pathOf, shell, until } = require("../mesh.js");
 const { event, orders } = require("../shop.js");
 
 const LETTERS = "topics/orders/subscriptions/billing/dead-letters";
@@ -110,6 +110,12 @@ scene(
     await press("Purge", page.getByRole("dialog"));
     await see("Purged 10 dead letters of billing.");
     assert.equal(await api.letters("orders", "billing"), 1401);
+
+    const { stdout } = await shell(
+      "weirline dlq reasons orders billing; weirline dlq replay orders billing --search zaphod",
+      { WEIRLINE_SERVER: NODES[0], WEIRLINE_TENANT: "haystack" },
+    );
+    assert.match(stdout, /1400 .* card declined\n.* java.io.IOException: the ledger is closed\nReplayed 1 dead letter/);
   },
 );
 
