@@ -128,7 +128,8 @@ fn should_seal(watch: &Watch, open: &SegmentInfo, topic: &Topic, now_ms: u64) ->
         return false;
     }
     let seen = watch.open_since.get().filter(|&(start, _)| start == open.start_offset);
-    let since_ms = seen.map_or(open.newest_ms, |(_, since_ms)| since_ms);
+    // Another leader's clock may have been ahead, or this one may have stepped back.
+    let since_ms = seen.map_or(open.newest_ms, |(_, since_ms)| since_ms).min(now_ms);
     watch.open_since.set(Some((open.start_offset, since_ms)));
     topic.settings.retention_ms.is_some_and(|limit| now_ms.saturating_sub(since_ms) >= limit / SEGMENTS_A_LIMIT)
         || tiering::seal_after_ms(topic).is_some_and(|limit| now_ms.saturating_sub(since_ms) >= limit)

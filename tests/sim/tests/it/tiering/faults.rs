@@ -118,6 +118,15 @@ fn sweep_writes_again_what_the_store_has_lost_or_names_it_before_anybody_reads()
     assert!(all.iter().all(|(name, bytes)| now.get(name) == Some(bytes)));
 }
 
+#[test]
+fn events_that_are_dated_ahead_of_the_clock_are_archived_all_the_same() {
+    let (world, _store) = tiered(1, 1, json!({}));
+    world.node(1).step_wall_clock(3_600_000);
+    fill(&world, 1, 0..2, 100);
+    world.node(1).step_wall_clock(-3_600_000);
+    eventually(&world, "the run", || partition(&world, 1).1.archive.end().0 == 2);
+}
+
 fn with_and_without<T>(bug: &'static LocalKey<Cell<bool>>, scenario: impl Fn() -> T) -> [T; 2] {
     [true, false].map(|is_on| {
         bug.set(is_on);
