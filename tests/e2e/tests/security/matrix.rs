@@ -195,7 +195,9 @@ fn every_route_refuses_no_credential_a_wrong_one_another_tenants_and_one_without
             for (action, holder) in single.iter().filter(|_| rule != "admitted") {
                 match operation.actions().contains(action) {
                     // It is let in, and then finds no such thing or makes one.
-                    true => expect(action, operation.send(holder, &format!("-{name}"), &delivery), &[404, 201]),
+                    true => {
+                        expect(action, operation.send(holder, &format!("-{name}-{action}"), &delivery), &[404, 201])
+                    }
                     false => expect(action, send(holder), &[403]),
                 }
             }
