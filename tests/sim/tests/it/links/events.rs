@@ -47,6 +47,8 @@ fn mirror_takes_nothing_of_its_own_until_it_is_promoted_and_then_knows_the_repea
     put_link(&west, EAST, "*");
     catch_up(&west);
     assert_eq!(ids(&west, "t"), [0, 0, 1, 1, 2]);
+    let found = west.call(1, 0, async |broker, context| broker.finder().find(&context, "t", "1", None).await);
+    assert_eq!(Vec::from_iter(found.unwrap().events.iter().map(|it| it.offset.0)), [1, 3]);
 
     let refused = publish(&west, "t", events(3..4, "e")).unwrap_err().problem;
     assert!(refused.detail.contains("is a mirror"), "{refused}");

@@ -63,6 +63,8 @@ fn offsets_times_subscriptions_and_traces_cross_the_border_also_after_a_restart(
             times.iter().zip(0..).all(|(&ms, at)| (offset_at(&world, ms), offset_at(&world, ms + 1)) == (at, at + 1))
         );
         assert_eq!(flow(&world, 3, "flow-3"), [3, 13, 23, 33, 43]);
+        let found = world.call(2, 0, async |broker, context| broker.finder().find(&context, "t", "7", None).await);
+        assert_eq!(Vec::from_iter(found.unwrap().events.iter().map(|it| it.offset)), [Offset(7)]);
         assert_eq!(consume(client, 45 - 17 * round), Vec::from_iter(17 * round as u32..45));
         client.seek(json!({"offsets": {"0": 17}})).unwrap();
         world.nodes().iter().for_each(|node| node.crash());
