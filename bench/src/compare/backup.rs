@@ -12,7 +12,8 @@ use super::rig::Rig;
 /// The events of the smaller first backup. As many are added before each second one.
 const EVENTS: u32 = 20_000;
 
-/// The data is random, so the figures owe nothing to compression.
+/// The load repeats its data, so a larger backup compresses better. Only the two second backups, which are of one size,
+/// can be compared byte for byte.
 pub(super) fn second(rig: &Rig, times: u32) -> anyhow::Result<Figures> {
     let node = Node::start(rig, PARTITIONS)?;
     let publish = |events: u32| {
@@ -35,8 +36,8 @@ pub(super) fn second(rig: &Rig, times: u32) -> anyhow::Result<Figures> {
     let (new, (bytes, seconds, cpu_seconds)) = (publish(EVENTS)?, back_up()?);
     Ok(vec![
         ("first_events", old),
-        ("first_mb_per_s", first_bytes / 1e6 / first_seconds),
-        ("first_bytes", first_bytes / old),
+        ("first_us", first_seconds * 1e6 / old),
+        ("share", bytes / first_bytes),
         ("bytes", bytes / new),
         ("us", seconds * 1e6 / new),
         ("cpu_us", cpu_seconds * 1e6 / new),
