@@ -84,6 +84,19 @@ class BothWorlds(Test):
         self.assertEqual(json.loads(self.command(node, "consume t --subscription eu --max 1"))["data"], 1)
         self.assertEqual(self.command(node, "trace order-1").count("kafka.record"), 2)
 
+    def test_records_are_found_by_id_and_one_for_later_is_refused(self):
+        node = self.node()
+        node.topic("t")
+        headers = {f"ce_{name}": value for name, value in event("due").items()}
+        past, future = (headers | {"ce_deliverafter": f"{year}-01-01T00:00:00Z"} for year in (2001, 2999))
+        self.produce(node.kafka, [{"value": "plain"}, {"value": "past", "headers": past}])
+        producer, errors = Producer({"bootstrap.servers": node.kafka}), []
+        producer.produce("t", "future", headers=future, on_delivery=lambda error, _: errors.append(error))
+        producer.flush(DEADLINE_S)
+        self.assertEqual([error and error.code() for error in errors], [KafkaError.INVALID_RECORD])
+        answers = [node.call("GET", f"/v1/topics/t/events?id={stored['id']}") for stored in node.events("t")]
+        self.assertEqual([[found["offset"] for found in answer["events"]] for answer in answers], [[0], [1]])
+
     def test_producers_agree_on_a_topics_hash_and_one_that_does_not_ends_the_order_by_key(self):
         node, keys = self.node(), ["a", "ab", "abc", "abcd", "order-42", "schlüssel", "k" * 31]
         records, events = [{"key": key} for key in keys], [event(key, partitionkey=key) for key in keys]
