@@ -7,59 +7,6 @@ const { orders } = require("../shop.js");
 
 const nameOf = (number) => `topic-${String(number).padStart(3, "0")}`;
 
-scene(
-  "many",
-  "among 150 topics the worst comes first, and Back keeps the search and the scrolling",
-  async (user, api) => {
-    const { page, open, see, rows, expect, follow, seeRow, card, picture } = user;
-    for (let first = 1; first <= 150; first += 25) {
-      await Promise.all(Array.from({ length: 25 }, (_, at) => api.create(nameOf(first + at), { replicas: 1 })));
-    }
-    await api.create(nameOf(137), {}, { late: {}, failing: { max_attempts: 1 } });
-    await api.fail(nameOf(137), "failing", orders(3), "declined");
-    const names = async () => (await rows("Topics")).map(([name]) => name);
-
-    await open("");
-    await seeRow("Who is behind", "late", "3", "0");
-    await follow("Dead letters in 1 subscription");
-    await seeRow("Dead letters", "failing", "load balance", "0", "3");
-    await follow("Map");
-    await see("138 topics left out");
-    await page
-      .locator(".map title", { hasText: "failing: load balance · 3 dead letters" })
-      .waitFor({ state: "attached" });
-    await page.locator(".map title", { hasText: "/shop/checkout: order.placed" }).waitFor({ state: "attached" });
-    await picture("map");
-
-    await follow("Topics");
-    await expect(async () => (await names()).slice(0, 2), [nameOf(137), nameOf(1)]);
-    await see("1 to 50 of 150");
-    await picture("topics");
-    await follow("Topic", card("Topics"));
-    await expect(async () => (await names())[0], nameOf(1));
-    await follow("Next");
-    await expect(
-      names,
-      Array.from({ length: 50 }, (_, at) => nameOf(51 + at)),
-    );
-
-    await page.getByLabel("Search by name").fill("C-1");
-    await see("1 to 50 of 51");
-    const target = page.getByRole("link", { name: nameOf(140) });
-    await target.hover();
-    const scrolled = await page.evaluate(() => scrollY);
-    assert.ok(scrolled > 500);
-    await target.click();
-    await see("Settings");
-    await page.goBack();
-    await expect(() => page.evaluate(() => scrollY), scrolled);
-    assert.equal(await page.getByLabel("Search by name").inputValue(), "C-1");
-    assert.equal((await names())[0], nameOf(100));
-    // So that the other tests do not pay for them.
-    await Promise.all(Array.from({ length: 150 }, (_, at) => api.call("DELETE", `/v1/topics/${nameOf(at + 1)}`)));
-  },
-);
-
 scene("long", "long names hide neither the lag nor the state, on a desktop and on a phone", async (user, api) => {
   const { page, open, go, see, picture } = user;
   const [topic, name] = ["t".repeat(190) + ".eu-west", "s".repeat(190) + ".billing"];
@@ -121,3 +68,56 @@ scene("steady", "a refresh moves no row under the pointer, and keeps the focus",
   await press("Show changes");
   await expect(lags, ["of-a 11", "of-b 5"]);
 });
+
+scene(
+  "many",
+  "among 150 topics the worst comes first, and Back keeps the search and the scrolling",
+  async (user, api) => {
+    const { page, open, see, rows, expect, follow, seeRow, card, picture } = user;
+    for (let first = 1; first <= 150; first += 25) {
+      await Promise.all(Array.from({ length: 25 }, (_, at) => api.create(nameOf(first + at), { replicas: 1 })));
+    }
+    await api.create(nameOf(137), {}, { late: {}, failing: { max_attempts: 1 } });
+    await api.fail(nameOf(137), "failing", orders(3), "declined");
+    const names = async () => (await rows("Topics")).map(([name]) => name);
+
+    await open("");
+    await seeRow("Who is behind", "late", "3", "0");
+    await follow("Dead letters in 1 subscription");
+    await seeRow("Dead letters", "failing", "load balance", "0", "3");
+    await follow("Map");
+    await see("138 topics left out");
+    await page
+      .locator(".map title", { hasText: "failing: load balance · 3 dead letters" })
+      .waitFor({ state: "attached" });
+    await page.locator(".map title", { hasText: "/shop/checkout: order.placed" }).waitFor({ state: "attached" });
+    await picture("map");
+
+    await follow("Topics");
+    await expect(async () => (await names()).slice(0, 2), [nameOf(137), nameOf(1)]);
+    await see("1 to 50 of 150");
+    await picture("topics");
+    await follow("Topic", card("Topics"));
+    await expect(async () => (await names())[0], nameOf(1));
+    await follow("Next");
+    await expect(
+      names,
+      Array.from({ length: 50 }, (_, at) => nameOf(51 + at)),
+    );
+
+    await page.getByLabel("Search by name").fill("C-1");
+    await see("1 to 50 of 51");
+    const target = page.getByRole("link", { name: nameOf(140) });
+    await target.hover();
+    const scrolled = await page.evaluate(() => scrollY);
+    assert.ok(scrolled > 500);
+    await target.click();
+    await see("Settings");
+    await page.goBack();
+    await expect(() => page.evaluate(() => scrollY), scrolled);
+    assert.equal(await page.getByLabel("Search by name").inputValue(), "C-1");
+    assert.equal((await names())[0], nameOf(100));
+    // So that the other tests do not pay for them.
+    await Promise.all(Array.from({ length: 150 }, (_, at) => api.call("DELETE", `/v1/topics/${nameOf(at + 1)}`)));
+  },
+);

@@ -1,10 +1,10 @@
-// What the console says when nodes stop or die.
+// What the console says when nodes stop or die. The last test ends the cluster.
 
 const assert = require("node:assert/strict");
 
-const { scene } = require("../browser.js");
-const { until } = require("../mesh.js");
-const { orders } = require("../shop.js");
+const { scene } = require("./browser.js");
+const { until } = require("./mesh.js");
+const { orders } = require("./shop.js");
 
 /** Does `steps` while these nodes stand still. */
 async function whilePaused(cluster, nodes, steps) {
