@@ -117,7 +117,5 @@ scene(
     await expect(() => page.evaluate(() => scrollY), scrolled);
     assert.equal(await page.getByLabel("Search by name").inputValue(), "C-1");
     assert.equal((await names())[0], nameOf(100));
-    // So that the other tests do not pay for them.
-    await Promise.all(Array.from({ length: 150 }, (_, at) => api.call("DELETE", `/v1/topics/${nameOf(at + 1)}`)));
   },
 );

@@ -22,7 +22,7 @@ fn last_failed_attempt_leaves_one_dead_letter_that_survives_a_kill() {
     let (letters, _) = page(&api, "subscriber=mail");
     let expected = json!({
         "partition": 0, "offset": 0, "attempts": 2, "reason": "no \"such\"\tcustomer", "subscriber": "mail",
-        "time": letters[0]["time"], "event": event("a", "a"),
+        "sequence": 0, "time": letters[0]["time"], "event": event("a", "a"),
     });
     assert_eq!(letters, [expected]);
     assert_eq!(api.get(SUBSCRIPTION)["lag"], 0);
