@@ -48,7 +48,20 @@ impl Document {
     /// What a reference points to, with the fields that are described beside it.
     fn joined(&self, schema: &Value) -> Value {
         let mut joined = self.resolve(schema).clone();
-        if schema["$ref"].is_string() {
+        if let Some(choices) =
+            joined.get_mut("anyOf").and_then(Value::as_array_mut).filter(|_| schema["$ref"].is_string())
+        {
+            let beside = |choice: &Value| {
+                let mut both = self.joined(choice);
+                schema["properties"]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .for_each(|(name, it)| both["properties"][name] = it.clone());
+                both
+            };
+            *choices = choices.iter().map(beside).collect();
+        } else if schema["$ref"].is_string() {
             for (name, property) in schema["properties"].as_object().into_iter().flatten() {
                 joined["properties"][name] = property.clone();
             }
