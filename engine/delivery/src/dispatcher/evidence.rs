@@ -99,7 +99,7 @@ impl Evidence {
         if scene.passed_over {
             return Ruling { counts: true, suspicion: None };
         }
-        let (before, alone) = (history.suspicion, scene.crowd == 1 && !self.shares_consumers);
+        let (before, alone) = (history.suspicion, scene.crowd == 1 && !self.shares_consumers && !scene.was_shared);
         let was = |mark: fn(&Suspicion) -> bool| before.as_ref().is_some_and(mark);
         let others_succeed = scene.proven && before.is_some_and(|it| self.has_success_since(&it));
         let (was_convicted, is_proof) = (was(|it| it.convicted), alone && others_succeed);

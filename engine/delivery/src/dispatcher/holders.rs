@@ -56,6 +56,8 @@ pub(super) struct Scene {
     pub proven: bool,
     /// The stream fell silent over some other event, and has been so since.
     pub was_hung: bool,
+    /// Another core fed the consumer too, and it has given no sign of life since that ended.
+    pub was_shared: bool,
     /// It went out as a suspect when nothing else was waiting.
     pub unopposed: bool,
 }
@@ -90,6 +92,7 @@ pub(super) struct Holder {
     /// When it last settled a delivery, or got one while it had none.
     active_at: Duration,
     proven: bool,
+    was_shared: bool,
     lapse: Option<Lapse>,
 }
 
@@ -130,6 +133,11 @@ impl Holder {
     /// Whether it has handled an event. Otherwise its failure on a suspect would prove nothing.
     pub fn is_proven(&self) -> bool {
         self.proven
+    }
+
+    /// Other cores have stopped feeding the consumer. The reason may be that one of their events has killed it.
+    pub fn end_sharing(&mut self) {
+        self.was_shared = !self.is_pull();
     }
 
     /// The room for ordinary events, or for a `suspect`.
@@ -217,7 +225,7 @@ impl Holder {
         now: Duration,
     ) -> Vec<Stretch> {
         self.finished += positions.end - positions.start;
-        (self.active_at, self.lapse) = (now, None);
+        (self.active_at, self.lapse, self.was_shared) = (now, None, false);
         self.proven |= is_ack;
         if self.is_internal() || self.has_reached(sequence, positions.start) {
             return Vec::new();
@@ -250,6 +258,7 @@ impl Holder {
             passed_over: false,
             proven: self.proven,
             was_hung: lapse.is_some_and(|lapse| lapse.first != place),
+            was_shared: self.was_shared,
             unopposed: self.unopposed,
         }
     }
@@ -264,6 +273,7 @@ impl Holder {
         let first = self.lapse.as_ref().map_or(place, |lapse| lapse.first);
         self.lapse = Some(Lapse { first, crowd: scene.crowd, sequence: self.sequence });
         (self.allowance, self.proven, self.is_hungry) = (Allowance::default(), false, false);
+        self.was_shared = false;
         scene
     }
 

@@ -130,7 +130,9 @@ impl Dispatcher {
 
     /// Says whether its streams' consumers may get events from another dispatcher of this node too.
     pub fn set_shares_consumers(&mut self, shares: bool) {
-        self.evidence.shares_consumers = shares;
+        if std::mem::replace(&mut self.evidence.shares_consumers, shares) && !shares {
+            self.tracks.holders.values_mut().for_each(Holder::end_sharing);
+        }
     }
 
     /// Whether a suspect may yet go out, or is out.

@@ -406,3 +406,15 @@ fn no_attempt_counts_against_a_lone_delivery_whose_consumer_another_core_feeds_t
         assert_eq!((rig.dead_letters(), rig.dispatcher.has_suspects()), (letters, shares));
     }
 }
+
+#[test]
+fn no_attempt_counts_against_the_last_stream_of_a_process_whose_others_have_just_ended() {
+    let mut rig = Rig::new(1, ConfigChange { max_attempts: Some(1), ..ConfigChange::default() });
+    rig.dispatcher.set_shares_consumers(true);
+    rig.publish(0, &plain(1));
+    let stream = rig.attach(Pace::Adaptive);
+    rig.take(stream);
+    rig.dispatcher.set_shares_consumers(false);
+    rig.lose(stream);
+    assert_eq!((rig.dead_letters(), rig.dispatcher.has_suspects()), (vec![], true));
+}
