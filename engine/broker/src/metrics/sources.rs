@@ -40,9 +40,8 @@ pub(super) fn node(core: &Core, out: &mut Report) {
     out.gauge("restore_held", "1 while a restore holds its sinks, retention and tokens")
         .add(state.hold.is_some().into());
     out.gauge("backups_running", "Backups for which retention waits").add(state.backups.running().count() as u64);
-    if let Some(time_ms) = state.backups.last_stored_ms {
-        out.gauge("backup_last_stored_timestamp_seconds", "When a backup was last stored whole").add(time_ms / 1000);
-    }
+    let last_backup = out.gauge("backup_last_stored_timestamp_seconds", "When a backup was last stored whole");
+    state.backups.last_stored_ms.into_iter().for_each(|time_ms| last_backup.add(time_ms / 1000));
 
     let live = state.live_nodes().len();
     let nodes = out.gauge("cluster_nodes", "Members of the cluster, by whether their sessions are being renewed");

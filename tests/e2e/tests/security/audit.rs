@@ -64,7 +64,7 @@ fn administration_seeks_dead_letter_actions_and_denials_are_recorded() {
     );
     let settings: Vec<_> = changes[2]["data"]["details"].as_object().unwrap().keys().collect();
     let shown = admin.get(TRAIL).expect(200);
-    assert!(settings.len() == 9 && settings.iter().all(|name| shown.get(name).is_some()), "{settings:?}");
+    assert!(settings.len() == 13 && settings.iter().all(|name| shown.get(name).is_some()), "{settings:?}");
     let seek = &changes[4];
     assert_eq!(
         [&seek["data"]["tenant"], &seek["data"]["details"]["to"], &seek["traceparent"]],

@@ -17,6 +17,19 @@ use super::progress::{Progress, Standing};
 use crate::api::LinkState;
 use crate::channel::Dialer;
 
+const COUNTERS: [(&str, &str); 3] = [
+    ("link_events", "Events that a link has stored here"),
+    ("link_bytes", "Their bytes, as they travelled"),
+    ("link_lost_events", "Events that the source deleted before they were mirrored"),
+];
+const GAUGES: [(&str, &str); 5] = [
+    ("link_up", "Whether a link is copying"),
+    ("link_diverged", "Whether it has stopped, because its source has another history"),
+    ("link_problems", "Its topics, and its other parts, that are not mirrored in full"),
+    ("link_lag_events", "Events that the source last had and the mirrors lack"),
+    ("link_lag_seconds", "How long ago the mirrors last had all that the source had"),
+];
+
 /// For events that have arrived and are not yet durable.
 const MEMORY_BYTES: usize = 32 << 20;
 /// How long another core waits for the one that runs a link.
@@ -147,31 +160,31 @@ impl Site {
     fn report(&self, out: &mut Report) {
         let (control, runtime) = (self.broker.control(), self.broker.runtime());
         let state = control.state();
+        COUNTERS.into_iter().for_each(|(name, help)| _ = out.counter(name, help));
+        GAUGES.into_iter().for_each(|(name, help)| _ = out.gauge(name, help));
         for link in state.links.all().filter(|link| !matches!(link.phase, Phase::Promoted { .. })) {
             let tenant = tenant_name(&state, link.tenant);
             let labels = [("tenant", tenant.as_str()), ("link", link.name.as_str())];
             let Totals { events, bytes, lost } = self.totals.borrow().get(&link.id).copied().unwrap_or_default();
-            out.counter("link_events", "Events that a link has stored here").with(&labels, events);
-            out.counter("link_bytes", "Their bytes, as they travelled").with(&labels, bytes);
-            out.counter("link_lost_events", "Events that the source deleted before they were mirrored")
-                .with(&labels, lost);
+            for ((name, help), value) in COUNTERS.into_iter().zip([events, bytes, lost]) {
+                out.counter(name, help).with(&labels, value);
+            }
             if home_of(&state, link.id) != Some(control.address()) {
                 continue;
             }
             let standing = self.running.borrow().get(&link.id).map(|it| it.standing(runtime.now(), runtime.wall_ms()));
             let standing = standing.unwrap_or_else(|| Standing::unknown(link, runtime.wall_ms()));
             let now = halt_of(&state, link).unwrap_or(standing.state());
-            out.gauge("link_up", "Whether a link is copying").with(&labels, (now == LinkState::Running).into());
-            out.gauge("link_diverged", "Whether it has stopped, because its source has another history")
-                .with(&labels, (now == LinkState::Diverged).into());
-            out.gauge("link_problems", "Its topics, and its other parts, that are not mirrored in full").with(
-                &labels,
+            let values = [
+                (now == LinkState::Running).into(),
+                (now == LinkState::Diverged).into(),
                 standing.topics.iter().flat_map(|it| &it.problem).chain(&standing.problem).count() as u64,
-            );
-            out.gauge("link_lag_events", "Events that the source last had and the mirrors lack")
-                .with(&labels, standing.lag_events().unwrap_or(0));
-            out.gauge("link_lag_seconds", "How long ago the mirrors last had all that the source had")
-                .with(&labels, standing.lag_ms.unwrap_or(0) / 1000);
+                standing.lag_events().unwrap_or(0),
+                standing.lag_ms.unwrap_or(0) / 1000,
+            ];
+            for ((name, help), value) in GAUGES.into_iter().zip(values) {
+                out.gauge(name, help).with(&labels, value);
+            }
         }
     }
 }
