@@ -14,7 +14,7 @@ const traceCommand = (tenant, token) =>
   shell(`weirline trace ${FLOW} --server ${NODES[0]} --tenant ${tenant}`, { WEIRLINE_TOKEN: token });
 
 scene("shop", "a failing event is followed from its lag to its trace, and replayed there", async (user, api) => {
-  const { page, open, see, follow, press, seeTile, seeRow, card, picture } = user;
+  const { page, open, see, follow, press, seeTile, rows, card, picture } = user;
   await openShop(api);
   const failing = event("order.placed", "ord-7421", { correlationid: FLOW, data: { total: 42 } });
   await api.publish("orders", [failing]);
@@ -31,7 +31,11 @@ scene("shop", "a failing event is followed from its lag to its trace, and replay
   await seeTile("Lag", 1);
   await api.consume("orders", "billing", 2, () => REASON);
   await seeTile("Dead letters", 1);
-  await seeRow("Consumers", undefined, "pull");
+  // One who pulls is listed only for a moment after each pull.
+  await until("the consumer", async () => {
+    await api.call("POST", `${pathOf("orders", "billing")}/pull`, { wait_ms: 1000 });
+    return (await rows("Consumers")).some(([, kind]) => kind === "pull");
+  });
   await picture("subscription");
   await follow("Dead letters", page.locator(".tabs"));
   await see(REASON, card("Dead letters"));
