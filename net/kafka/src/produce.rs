@@ -10,7 +10,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::PartitionProduceData;
 use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
-use weirline_broker::{Action, Context, Reservation, Scope, TopicInfo, TopicKey};
+use weirline_broker::{Action, Code, Context, Reservation, Scope, TopicInfo, TopicKey};
 use weirline_io::yield_if_needed;
 use weirline_record::Offset;
 
@@ -122,7 +122,8 @@ impl Appends<'_> {
     ) -> Result<LocalBoxFuture<'static, Outcome>, Refusal> {
         let (Call { broker, context, server, .. }, records) = (self.call, data.records.unwrap_or_default());
         let partition = brokers::partition_of(topic, data.index)?;
-        let start = broker.directory().log(topic, partition)?.start();
+        let log = broker.directory().log(topic, partition)?;
+        let start = log.start();
         let is_stray = |key: &[u8]| topic.is_broken_by(key, partition);
         let (limits, random) = (broker.limits(), broker.runtime().random());
         let destination = Destination { topic: topic.name(), is_stray: &is_stray, limits, random };
@@ -159,6 +160,15 @@ impl Appends<'_> {
             transcoded.batch,
             transcoded.has_stray_key,
         );
-        Ok(stored.map(move |stored| Ok((stored?.offset, start))).boxed_local())
+        let outcome = async move {
+            let stored = stored.await;
+            // A client that is told so begins a new epoch, and sends again what may be stored. A deposed leader has
+            // missed the producer's later batches, and must not say it.
+            if stored.as_ref().is_err_and(|problem| problem.code == Code::OutOfSequence) {
+                log.confirmed_end().await?;
+            }
+            Ok((stored?.offset, start))
+        };
+        Ok(outcome.boxed_local())
     }
 }

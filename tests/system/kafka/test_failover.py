@@ -77,7 +77,7 @@ class Failover(Test):
         consuming.set()
         for consumer in consumers:
             consumer.result()
-        self.assertEqual((faults, set(acknowledged.values())), ([], {sent}))
+        self.assertEqual((faults, set(acknowledged.values())), ([], {sent}), faults[:20])
 
         def ends():
             return {state["end_offset"] for state in nodes[1].call("GET", "/v1/topics/t")["partition_states"]}
