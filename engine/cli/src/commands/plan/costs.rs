@@ -188,7 +188,7 @@ mod tests {
         costs.add_text(&format!("\u{FEFF}{BENCH}\r\n\r\n{}", BENCH.replace("100,", "300,")), 2).unwrap();
         let (costs, assumed) = costs.completed();
         assert_eq!((cpu_us_at(&costs.publish, 200), cpu_us_at(&costs.consume, 200)), (4.0, 2.0));
-        assert_eq!(assumed, ["leading", "following", "the disk's speed", "the size of attributes"]);
+        assert_eq!(assumed, ["commits", "leading", "following", "the disk's speed", "the size of attributes"]);
     }
 
     #[test]
