@@ -144,8 +144,9 @@ pub(super) async fn play(stage: Rc<Stage>) {
     let requests = |is_numbered| send_requests(&stage, &model, is_numbered, deduplicates);
     let batches = sdk::produce(stage.clone(), Destination::Growing(model.clone()));
     join4(grow(&stage), requests(false), requests(true), batches).await;
-    let settled = demand(&stage, "the growing topic is settled", async || is_settled(&stage, random).await).await;
-    if let Err(failure) = settled.and_then(|()| model.check()) {
+    // A request that was given up on may still store its events, after the lag has been looked at.
+    let is_whole = async || is_settled(&stage, random).await.and_then(|()| model.check());
+    if let Err(failure) = demand(&stage, "the growing topic is settled", is_whole).await {
         stage.fail(failure);
     }
 }
