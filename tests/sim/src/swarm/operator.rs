@@ -76,7 +76,7 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
                 2 | 3 if stage.plan.replays => replay(&stage, &broker, &context, subscriber).await,
                 4 => list_dead_letters(&stage, &broker, &context, subscriber).await,
                 5 => scan(&stage, &broker, &context, topic, partition).await.map(drop),
-                6 => churn(&broker, &context, random).await,
+                6 => churn(&stage, &broker, &context, random).await,
                 _ => Ok(()),
             }
         });
@@ -88,8 +88,9 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
 }
 
 /// Makes or deletes a topic that nobody uses, so that replicas come and go.
-async fn churn(broker: &Broker, context: &Context, random: &mut Rng) -> Result<(), Problem> {
-    if random.bool() {
+async fn churn(stage: &Stage, broker: &Broker, context: &Context, random: &mut Rng) -> Result<(), Problem> {
+    // A link rightly stops at a topic that is made anew.
+    if random.bool() && !stage.plan.has_link() {
         return broker.topics().delete(context, "scratch").await;
     }
     broker
