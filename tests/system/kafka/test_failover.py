@@ -6,11 +6,33 @@ from concurrent.futures import ThreadPoolExecutor
 
 from confluent_kafka import Consumer, Producer
 from support import DEADLINE_S, Test, wait_for
+from wire import Wire, batch
 
 PARTITIONS = 6
+NOT_LEADER = 6
 
 
 class Failover(Test):
+    def test_deposed_leader_does_not_call_a_producer_out_of_order(self):
+        nodes = self.cluster()
+        nodes[1].topic("t", partitions=1)
+        wires = {number: Wire(self, node.kafka) for number, node in nodes.items()}
+        producer = wires[1].new_producer()
+
+        def records(sequence):
+            return batch([b"a"], producer=(producer, 0, sequence))
+
+        def taker(sequence, numbers):
+            return next((it for it in numbers if wires[it].produce("t", records(sequence)) == (0, sequence)), None)
+
+        old = wait_for("a leader", lambda: taker(0, nodes))
+        nodes[old].pause()
+        wait_for("a new leader", lambda: taker(1, nodes.keys() - {old}))
+        wires[old].begin_produce("t", records(2))
+        nodes[old].resume()
+        # Or it is the leader again by now.
+        self.assertIn(wires[old].produced(), [(NOT_LEADER, -1), (0, 2)])
+
     def test_nothing_is_lost_stored_twice_or_out_of_order(self):
         nodes = self.cluster()
         nodes[1].topic("t", partitions=PARTITIONS)
