@@ -140,10 +140,11 @@ fn file_system_cut_under_load_loses_nothing_confirmed(kind: &str) {
 }
 
 fn node_whose_file_system_is_cut_hands_its_leadership_on(kind: &str) {
-    let (mount, confirmed) = (Mount::new(kind), Confirmed::default());
+    // Two of one size, since new replicas go where there is room.
+    let (sound, mount, confirmed) = (Mount::new(kind), Mount::new(kind), Confirmed::default());
     let mut cluster = Node::builder().build_cluster(3);
     // The metadata is on another device, so the node lives on and only its partitions there fail.
-    cluster[1].reconfigure(|node| node.data_dirs(&[std::path::Path::new("data"), &mount.data_dir()]));
+    cluster[1].reconfigure(|node| node.data_dirs(&[&sound.data_dir(), &mount.data_dir()]));
     cluster.restart_all();
     cluster[2].put(TOPIC, json!({"partitions": PARTITIONS})).expect(201);
     let client = Http::clone(&cluster[2]);
