@@ -366,6 +366,12 @@ impl Dispatcher {
         self.epoch(read.cursor.partition) == Some(read.epoch)
     }
 
+    /// Whether what was read ahead before this read has been dropped since. That cannot be read again until this one ends.
+    pub fn is_stranded(&self, read: &Read) -> bool {
+        let track = self.tracks.get((read.cursor.partition, read.lane));
+        read.source == Source::Fresh && track.is_some_and(|track| read.from > track.read_ahead_from())
+    }
+
     /// Says that a read is slow or failing, so that other partitions and waiting pulls go on without it.
     pub fn read_is_late(&mut self, read: &Read) {
         self.prompt_reads.remove(read);

@@ -141,6 +141,7 @@ pub(super) async fn admit(
         let replays = session.opening.replays(read.cursor.partition);
         session.gates.limit(&sessions.parts.core.view.state(), read, log, replays.as_deref())
     };
+    let end = page.end;
     match limit() {
         Some(limit) if limit.position > read.from => return Some(page.up_to(limit.position)),
         Some(_) if !page.pieces.is_empty() => drop(page),
@@ -150,6 +151,10 @@ pub(super) async fn admit(
     while session.borrow().dispatcher.awaits(read)
         && let Some(limit) = limit().filter(|limit| limit.position <= read.from)
     {
+        // Other cursors may be waiting for the very events that were dropped.
+        if session.borrow().dispatcher.is_stranded(read) {
+            return Some(Page { end, ..Page::default() });
+        }
         if std::mem::replace(&mut has_asked, true) {
             late();
             runtime.sleep(PERIOD).await;

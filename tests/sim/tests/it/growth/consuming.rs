@@ -171,3 +171,18 @@ fn keys_backlog_from_before_a_growth_flows_while_its_partitions_later_events_wai
     assert!(now() - started < Duration::from_secs(2), "{:?}", now() - started);
     assert_eq!(take(client), [0; 0]);
 }
+
+#[test]
+fn consumer_that_pauses_until_its_read_ahead_is_dropped_gets_the_rest_across_a_growth() {
+    let world = World::builder(7).start();
+    let (client, keys) = (ordered(&world, 2), 12);
+    let round = |round: u32| (0..keys).map(|key| keyed(round * keys + key, &key.to_string())).collect();
+    client.publish(round(0));
+    grow(&world, 1, 3);
+    client.publish(round(1));
+    let first = client.try_pull(1, 1_000).unwrap();
+    world.run_for(Duration::from_secs(10));
+    client.ack(&ranges(&first));
+    let rest = std::iter::repeat_with(|| take(client)).take_while(|taken| !taken.is_empty()).flatten();
+    assert_eq!(rest.count() as u32, 2 * keys - 1);
+}
