@@ -102,12 +102,17 @@ impl Model {
         }
     }
 
+    fn check_arrivals(&self) -> Result<(), String> {
+        let stories = self.stories.borrow();
+        let missing = stories.iter().position(|story| story.acknowledged.is_some() && story.delivered.is_none());
+        missing.map_or(Ok(()), |number| Err(format!("event {number} never came: {:?}", stories[number])))
+    }
+
     fn check(&self) -> Result<(), String> {
         let stories = self.stories.borrow();
         for (number, story) in stories.iter().enumerate() {
             let fault = match &story.delivered {
                 _ if story.places.len() > 1 => "is stored twice",
-                None if story.acknowledged.is_some() => "never came",
                 Some(_) if story.is_refused => "came, though it was refused",
                 None => continue,
                 Some((delivered, after)) => {
@@ -145,8 +150,8 @@ pub(super) async fn play(stage: Rc<Stage>) {
     let batches = sdk::produce(stage.clone(), Destination::Growing(model.clone()));
     join4(grow(&stage), requests(false), requests(true), batches).await;
     // A request that was given up on may still store its events, after the lag has been looked at.
-    let is_whole = async || is_settled(&stage, random).await.and_then(|()| model.check());
-    if let Err(failure) = demand(&stage, "the growing topic is settled", is_whole).await {
+    let is_whole = async || is_settled(&stage, random).await.and_then(|()| model.check_arrivals());
+    if let Err(failure) = demand(&stage, "the growing topic is settled", is_whole).await.and_then(|()| model.check()) {
         stage.fail(failure);
     }
 }
