@@ -76,7 +76,7 @@ pub(crate) struct Local {
     directory: PathBuf,
     index: KeyIndex,
     runs: RunFiles,
-    /// Another partition keeps a deletion because of a value that is here.
+    /// Another partition has a later event, or keeps a deletion, for a value that is here.
     is_pass_wanted: Cell<bool>,
     /// The end of the log, and when the leader first saw it there.
     grown: Cell<(Offset, Duration)>,

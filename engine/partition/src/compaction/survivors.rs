@@ -111,10 +111,13 @@ impl Selection<'_> {
         }
         let expired_below = self.plan.expired_below;
         let has_expired = |key: &Latest| key.is_deletion && key.offset < expired_below;
+        // Asking an earlier home also has it make the pass that drops its value, which nothing else might bring about.
+        let compacted_end = self.plan.partition(self.replica).compacted.end;
+        let may_have_moved = |key: &Latest| is_by_key && key.offset >= compacted_end;
         // Without its deletion, an earlier value in another partition would be the key's latest event again.
         let earlier_homes = |key: &Latest| -> Vec<PartitionId> {
             match is_by_key {
-                _ if !has_expired(key) => Vec::new(),
+                _ if !has_expired(key) && !may_have_moved(key) => Vec::new(),
                 #[cfg(feature = "planted-faults")]
                 _ if super::planted::DROP_DELETIONS_UNASKED.get() => Vec::new(),
                 true => (0..self.generation(key)).map(|earlier| self.home(key, earlier)).collect(),
