@@ -14,6 +14,7 @@ use crate::Settings;
 use crate::answer::Answer;
 use crate::errors::Close;
 use crate::groups::ShareSession;
+use crate::pipelines::Pipelines;
 use crate::request::Request;
 use crate::server::Server;
 
@@ -30,11 +31,13 @@ pub(crate) struct Connection {
     /// Counts its fetches, so that each begins with another partition.
     pub fetches: Cell<usize>,
     pub share_session: Cell<Option<ShareSession>>,
+    pub pipelines: Pipelines,
 }
 
 impl Connection {
     pub fn new(address: SocketAddr) -> Connection {
-        Connection { address, closed: Shutdown::new(), fetches: Cell::default(), share_session: Cell::default() }
+        let (fetches, share_session, pipelines) = Default::default();
+        Connection { address, closed: Shutdown::new(), fetches, share_session, pipelines }
     }
 }
 

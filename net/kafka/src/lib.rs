@@ -19,6 +19,7 @@ mod groups;
 mod login;
 mod metadata;
 mod offsets;
+mod pipelines;
 mod produce;
 mod records;
 mod request;

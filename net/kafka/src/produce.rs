@@ -78,8 +78,10 @@ pub(crate) async fn produce(
         answer.name.0 = sent.name.to_string().into();
         for data in sent.partition_data {
             answer.partition_responses.push(PartitionProduceResponse::default().with_index(data.index));
+            let (partition, records) = ((&sent.name, sent.topic_id, data.index), data.records.as_deref());
+            let follows = call.connection.pipelines.follows(partition, records.unwrap_or_default());
             let append = match &topic {
-                Ok(topic) => appends.begin(topic, data).await,
+                Ok(topic) => appends.begin(topic, data, follows).await,
                 Err(refusal) => Err(refusal.clone()),
             };
             appends.all.push(append.map_or_else(|refusal| MaybeDone::Done(Err(refusal)), maybe_done));
@@ -115,10 +117,12 @@ pub(crate) async fn produce(
 }
 
 impl Appends<'_> {
+    /// `follows` says whether the batch comes straight behind another of this connection.
     async fn begin(
         &mut self,
         topic: &TopicInfo,
         data: PartitionProduceData,
+        follows: bool,
     ) -> Result<LocalBoxFuture<'static, Outcome>, Refusal> {
         let (Call { broker, context, server, .. }, records) = (self.call, data.records.unwrap_or_default());
         let partition = brokers::partition_of(topic, data.index)?;
@@ -165,6 +169,12 @@ impl Appends<'_> {
             // A client that is told so begins a new epoch, and sends again what may be stored. A deposed leader has
             // missed the producer's later batches, and must not say it.
             if stored.as_ref().is_err_and(|problem| problem.code == Code::OutOfSequence) {
+                if follows {
+                    return Err(Refusal::new(
+                        ResponseError::NotLeaderOrFollower,
+                        "the batch before this one was not stored",
+                    ));
+                }
                 log.confirmed_end().await?;
             }
             Ok((stored?.offset, start))

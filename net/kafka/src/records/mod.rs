@@ -13,7 +13,7 @@ mod tests;
 mod varint;
 mod write;
 
-pub(crate) use read::{Destination, Transcoder};
+pub(crate) use read::{Destination, Sequences, Transcoder};
 pub(crate) use write::RecordWriter;
 
 /// The bytes before a batch's first record.

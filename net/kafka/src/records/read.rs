@@ -17,6 +17,8 @@ const TRANSACTIONAL_OR_CONTROL: u16 = 0b11_0000;
 const LEAST_RECORD_BYTES: usize = 7;
 /// About what an event takes beyond its record.
 const ADDED_BYTES: usize = 64;
+/// The last fields of the header: the producer, its epoch, the first sequence and the count.
+const SEQUENCES_BYTES: usize = 18;
 
 /// Where a batch is going.
 pub(crate) struct Destination<'a> {
@@ -44,6 +46,27 @@ struct Header {
     producer: ProducerId,
     sequence: u64,
     count: usize,
+}
+
+/// The records of a batch, as an idempotent producer counts them. They are read without a check of the batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Sequences {
+    /// With its epoch.
+    producer: (i64, i16),
+    first: i32,
+    count: i32,
+}
+
+impl Sequences {
+    pub fn of(bytes: &[u8]) -> Option<Sequences> {
+        let mut fields = bytes.get(HEADER_BYTES - SEQUENCES_BYTES..HEADER_BYTES)?;
+        let (producer, first, count) = ((fields.get_i64(), fields.get_i16()), fields.get_i32(), fields.get_i32());
+        (producer.0 > 0).then_some(Sequences { producer, first, count })
+    }
+
+    pub fn follow(self, before: Sequences) -> bool {
+        self.producer == before.producer && self.first == before.first.wrapping_add(before.count) & i32::MAX
+    }
 }
 
 fn invalid(detail: &str) -> Refusal {
