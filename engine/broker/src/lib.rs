@@ -41,7 +41,7 @@ pub use weirline_access::{
 };
 pub use weirline_archive::ObjectStore;
 pub use weirline_cluster::{ClusterHealth, ClusterSettings, ClusterStatus, NodeHealth, NodeState, NodeStatus};
-pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, SCHEMA_BYTES, Topology, Versions};
+pub use weirline_control::{DEFAULT_RETENTION_MS, OnFull, Order, Resource, SCHEMA_BYTES, Site, Topology, Versions};
 pub use weirline_core::{Code, Family, Histogram, Lane, Network, Problem, Redirect, Report, StartError, Timing};
 pub use weirline_delivery as delivery;
 pub use weirline_partition::{Appended, Chunk, Dedup, KeyEvent, kafka_sequence};

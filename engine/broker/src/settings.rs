@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use weirline_access::AuditSettings;
 use weirline_cluster::ClusterSettings;
-use weirline_control::{Profile, Topology, Versions};
+use weirline_control::{Profile, Site, Topology, Versions};
 use weirline_core::Timing;
 use weirline_record::{Limits, NodeId};
 use weirline_replica::RaftSettings;
@@ -35,6 +35,9 @@ pub struct Settings {
     pub storage: StorageSettings,
     /// Each core's memory for what it has read from the archive (`archive.cache_bytes`).
     pub archive_cache_bytes: usize,
+    /// How often the cluster renews its claim on the archive. It must be the same in every copy of a cluster.
+    pub archive_claim_ms: u64,
+    pub site: Site,
     pub observability: Observability,
     pub delivery: weirline_delivery::Settings,
     pub groups: GroupSettings,
@@ -167,6 +170,8 @@ impl Settings {
             max_partitions: 4096,
             storage: StorageSettings::default(),
             archive_cache_bytes: 64 << 20,
+            archive_claim_ms: 10_000,
+            site: Site::default(),
             observability: Default::default(),
             delivery: Default::default(),
             groups: GroupSettings::default(),
@@ -244,6 +249,8 @@ impl Settings {
             journal_bytes: self.storage.journal_bytes,
             id_index_events_per_s: self.storage.id_index_events_per_s,
             archive_cache_bytes: self.archive_cache_bytes,
+            archive_claim_ms: self.archive_claim_ms,
+            site: self.site,
             compaction_keys: self.storage.compaction_keys,
             compaction_rest_ms: self.storage.compaction_rest_ms,
             detailed_metrics,

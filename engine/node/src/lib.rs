@@ -12,6 +12,7 @@ mod peer;
 mod reload;
 mod serve;
 mod signals;
+mod site;
 mod sockets;
 mod systemd;
 mod telemetry;

@@ -17,7 +17,7 @@ use crate::signals::{Request, on_signals};
 use crate::systemd::{self, Pulses};
 use crate::telemetry::Exporter;
 use crate::tls::Credentials;
-use crate::{Flags, NodeError, banner, logging, sockets};
+use crate::{Flags, NodeError, banner, logging, site, sockets};
 
 /// How long each step of stopping may take, beyond the time that requests in flight are given.
 const STEP_LIMIT: Duration = Duration::from_secs(30);
@@ -75,8 +75,8 @@ fn start(flags: &Flags, reports: mpsc::Sender<Report>) -> Result<(Arc<Shared>, V
     let locks = data_dirs.iter().map(|path| DirectoryLock::acquire(path)).collect::<Result<_, _>>()?;
     let credentials = configured.map_or_else(|| Credentials::self_signed(&data_dirs[0]), Ok)?;
     let (sockets, advertised) = sockets::bind(&config, credentials.pin())?;
-    let (_, descriptors) = weirline_io::probe::hard_limits();
-    let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), ..config.broker.clone() });
+    let ((_, descriptors), site) = (weirline_io::probe::hard_limits(), site::of(&data_dirs[0])?);
+    let settings = Arc::new(Settings { advertised, descriptors: Some(descriptors), site, ..config.broker.clone() });
     let watcher = Watcher::start(flags, &config, &credentials, &settings.advertised)?;
     banner::log_start(&settings, config.pinned.then_some(&config.cpus));
 

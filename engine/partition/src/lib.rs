@@ -89,6 +89,8 @@ pub struct Settings {
     pub compaction_keys: usize,
     pub compaction_rest_ms: u64,
     pub archive_cache_bytes: usize,
+    pub archive_claim_ms: u64,
+    pub site: weirline_control::Site,
     pub id_index_events_per_s: u64,
     pub detailed_metrics: bool,
     pub trace_index: bool,
@@ -125,7 +127,7 @@ impl Partitions {
             Windows::new(core.disk.clone(), limits),
             [Subject::Flow, Subject::Id].map(|subject| Indexes::new(&settings, subject)),
         );
-        let archive = Archive::new(core, store, settings.archive_cache_bytes);
+        let archive = Archive::new(core, store, &settings);
         let (replicas, reader, writer) = (Replicas::new(core, archive), Reader::new(core), Writer::new(core));
         let cursors = weirline_cursor_groups::Host::new(core);
         serve::register(core, &replicas);

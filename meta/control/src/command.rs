@@ -167,6 +167,14 @@ pub enum Command {
         splice: weirline_archive::Splice,
     },
     Compaction(crate::Compaction),
+    /// Another partition has a later event, or keeps a deletion, for a value that is in this one.
+    AskForPass(GroupId),
+    /// It is refused unless the claim is the next.
+    ClaimArchive {
+        node: NodeId,
+        site: crate::Site,
+        claim: crate::Claim,
+    },
 }
 
 /// Lets the events of a partition below `offset` go.

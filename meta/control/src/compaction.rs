@@ -105,6 +105,9 @@ pub struct Compacted {
     pub dropped_below: Offset,
     /// Those below it all have.
     pub cleared_below: Offset,
+    /// How often other partitions have asked for a pass, and how often they had when the last whole one began.
+    pub asked: u64,
+    pub answered: u64,
 }
 
 impl Compacted {
@@ -141,9 +144,9 @@ impl Compacted {
         self.dropped_below = self.dropped_below.max(expired_below.min(offsets.end));
     }
 
-    fn finish(&mut self, PassEnd { at_ms, expired_below, cleared_below, has_new_deletions }: PassEnd) {
+    fn finish(&mut self, PassEnd { at_ms, expired_below, cleared_below, has_new_deletions, asked }: PassEnd) {
         (self.passed_ms, self.cleared_below) = (at_ms, self.cleared_below.max(cleared_below));
-        self.is_unfinished = false;
+        (self.is_unfinished, self.answered) = (false, asked);
         self.deletions.retain(|&(end, _)| end > expired_below);
         self.deletions.extend(has_new_deletions.then_some((self.end, at_ms)));
         if self.deletions.len() > REMEMBERED_PASSES {
@@ -192,6 +195,8 @@ pub struct PassEnd {
     pub cleared_below: Offset,
     /// It left deletions that no remembered pass covers.
     pub has_new_deletions: bool,
+    /// [`Compacted::asked`] when it began.
+    pub asked: u64,
 }
 
 /// Whether the events of a partition may be compacted now, as far as no cursor needs them.
@@ -201,6 +206,11 @@ pub fn may_compact(state: &State, group: GroupId) -> bool {
         && !state.is_filling(group.topic)
         && !state.holds_retention(group.topic)
         && state.backup_needs(group).is_none()
+}
+
+pub(crate) fn ask_for_pass(state: &mut State, group: GroupId) -> Result<Outcome, Refusal> {
+    Arc::make_mut(&mut state.topics.partition_mut(group).ok_or(Refusal::NoSuchTopic)?.compacted).asked += 1;
+    Ok(Outcome::Done)
 }
 
 pub(crate) fn apply(state: &mut State, change: Compaction) -> Result<Outcome, Refusal> {
@@ -255,8 +265,13 @@ mod tests {
             compacted.end = Offset(pass);
             let expired_below = compacted.expired_below(400, pass * 10).unwrap_or_default();
             assert!(expired_below.0 <= pass.saturating_sub(40) && expired_below <= compacted.end, "pass {pass}");
-            let end =
-                PassEnd { at_ms: pass * 10, expired_below, cleared_below: expired_below, has_new_deletions: true };
+            let end = PassEnd {
+                at_ms: pass * 10,
+                expired_below,
+                cleared_below: expired_below,
+                has_new_deletions: true,
+                asked: 0,
+            };
             compacted.finish(end);
             assert!(compacted.deletions.len() <= REMEMBERED_PASSES);
             assert!(compacted.cleared_below.0 + 60 >= pass, "pass {pass} keeps too much: {compacted:?}");

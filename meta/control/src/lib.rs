@@ -5,6 +5,7 @@
 //! carried in the command, so that nodes of different versions cannot diverge.
 
 pub mod agents;
+mod archive_claims;
 pub mod audit;
 mod backups;
 mod census;
@@ -35,6 +36,7 @@ mod topic_restore;
 mod topics;
 mod versions;
 
+pub use archive_claims::{ArchiveClaims, Claim, Site};
 pub use backups::{BackupStep, Backups, Uncopied};
 pub use census::Changes;
 pub use codec::{DecodeError, FORMAT_VERSION};

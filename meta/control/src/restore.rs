@@ -183,6 +183,7 @@ fn finish(
         last_incarnation: state.last_incarnation,
         last_session: state.last_session,
         retired_disks: take(&mut state.retired_disks),
+        archive_claims: take(&mut state.archive_claims),
         audit: take(&mut state.audit).followed_by(take(&mut saved.audit)),
         ..saved
     };

@@ -40,6 +40,7 @@ pub struct State {
     pub(crate) format1: Option<format1::Remains>,
     pub consumer_groups: crate::ConsumerGroups,
     pub links: links::Links,
+    pub archive_claims: crate::ArchiveClaims,
 }
 
 impl State {
@@ -129,6 +130,8 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
+            Command::ClaimArchive { node, site, claim } => return self.archive_claims.apply(node, site, claim).into(),
+            Command::AskForPass(group) => return crate::compaction::ask_for_pass(self, group).into(),
             Command::Compaction(change) => return crate::compaction::apply(self, change).into(),
             Command::EndOrderByKey(topic) => return topics::end_order_by_key(self, topic).into(),
             Command::Format1(command) => format1::apply(self, command),

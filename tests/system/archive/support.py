@@ -90,7 +90,7 @@ class Minio(Server):
         """The size of each, by its name."""
         found = ElementTree.fromstring(self.request("GET", "")).findall("{*}Contents")
         sizes = {it.findtext("{*}Key"): int(it.findtext("{*}Size")) for it in found}
-        return {name: size for name, size in sizes.items() if name.startswith(prefix)}
+        return {name: size for name, size in sizes.items() if name.startswith(prefix) and ".claims/" not in name}
 
 
 class Node(Server):

@@ -135,11 +135,6 @@ async fn find_keys(replicas: &Replicas, request: FindKeys) -> Result<Vec<Option<
             latest => latest.map(|latest| latest.offset),
         });
     }
-    let is_by_key =
-        replicas.core.view.state().topics.get(group.topic).is_some_and(|it| it.settings.order == Order::Key);
-    if only_values && is_by_key && offsets.iter().any(Option::is_some) {
-        replica.compaction.is_pass_wanted.set(true);
-    }
     Ok(offsets)
 }
 

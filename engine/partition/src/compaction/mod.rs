@@ -76,8 +76,6 @@ pub(crate) struct Local {
     directory: PathBuf,
     index: KeyIndex,
     runs: RunFiles,
-    /// Another partition has a later event, or keeps a deletion, for a value that is here.
-    is_pass_wanted: Cell<bool>,
     /// The end of the log, and when the leader first saw it there.
     grown: Cell<(Offset, Duration)>,
     next_look: Cell<Duration>,
@@ -88,8 +86,8 @@ pub(crate) struct Local {
 
 impl Local {
     pub(crate) fn new(directory: PathBuf) -> Local {
-        let (index, runs, is_pass_wanted, grown, next_look, next_expiry, supplied) = Default::default();
-        Local { directory, index, runs, is_pass_wanted, grown, next_look, next_expiry, supplied }
+        let (index, runs, grown, next_look, next_expiry, supplied) = Default::default();
+        Local { directory, index, runs, grown, next_look, next_expiry, supplied }
     }
 
     /// Takes up the key index that is on disk. It must come before the log grows.

@@ -95,19 +95,16 @@ struct Pass<'a> {
 pub(super) async fn run(replicas: &Replicas, replica: &Replica, plan: &Plan, most_keys: usize) -> Result<(), Problem> {
     let (core, local) = (&replicas.core, &replica.compaction);
     indexer::reach(replicas, replica, plan.offsets.end, core.settings.timing.request_timeout()).await?;
-    let was_wanted = local.is_pass_wanted.take();
+
     let (version, output) = (plan.partition(replica).compacted.version, Output::new(plan.offsets.start));
     let mut pass = Pass { replicas, replica, plan, version, has_orphan: false, output };
     let outcome = match survivors::select(replicas, replica, plan, local.index.all(), most_keys).await {
         Ok(survivors) => pass.rewrite(survivors).await,
         Err(problem) => Err(problem),
     };
-    if outcome.is_err() {
-        local.is_pass_wanted.update(|is_wanted| is_wanted || was_wanted);
-        if pass.has_orphan {
-            // If this fails too, the next change of the list lets the file go.
-            let _ = pass.commit(CompactionStep::Tidy).await;
-        }
+    if outcome.is_err() && pass.has_orphan {
+        // If this fails too, the next change of the list lets the file go.
+        let _ = pass.commit(CompactionStep::Tidy).await;
     }
     outcome
 }
@@ -150,6 +147,7 @@ impl Pass<'_> {
             expired_below: plan.expired_below,
             cleared_below: survivors.deletions.map_or(plan.expired_below, |(first, _)| first.min(plan.expired_below)),
             has_new_deletions: survivors.deletions.is_some_and(|(_, last)| last >= remembered.unwrap_or_default()),
+            asked: list.asked,
         };
         self.commit(CompactionStep::Finish(end)).await?;
         replicas.compactions.passes.add(1);

@@ -15,6 +15,7 @@ use weirline_record::Offset;
 use super::pass::{self, commit};
 use super::{await_enlisted, indexer, is_held, list_of};
 use crate::replicas::{Replica, Replicas};
+use crate::tiering::bytes_from;
 use crate::{Settings, history};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -115,12 +116,8 @@ async fn tend(replicas: &Replicas, replica: &Replica, settings: &Settings) -> Du
 
 /// About the bytes that the log has for `offsets`.
 fn log_bytes(replica: &Replica, offsets: Range<Offset>) -> u64 {
-    let segments = replica.group.segments().into_iter().map(|segment| {
-        let shared = segment.end_offset.min(offsets.end).0.saturating_sub(segment.start_offset.max(offsets.start).0);
-        let events = (segment.end_offset.0 - segment.start_offset.0).max(1);
-        (u128::from(segment.bytes) * u128::from(shared) / u128::from(events)) as u64
-    });
-    segments.sum()
+    let share = |segment| bytes_from(&segment, offsets.start).saturating_sub(bytes_from(&segment, offsets.end));
+    replica.group.segments().into_iter().map(share).sum()
 }
 
 /// Whether a pass that ends at `end` is worth its cost.
@@ -132,7 +129,7 @@ fn is_due(replicas: &Replicas, replica: &Replica, topic: &Topic, rest_ms: u64, e
         (now_ms.abs_diff(list.passed_ms), list.runs.iter().map(|it| it.plain_bytes).sum::<u64>());
     let has_rested = |bytes_per_ms: u64| since_ms >= rest_ms.saturating_add(run_bytes / bytes_per_ms);
     let owes_deletions = list.is_unfinished
-        || replica.compaction.is_pass_wanted.get()
+        || list.asked > list.answered
         || list.expired_below(retention_ms, now_ms).is_some()
         || (!new.is_empty() && since_ms >= retention_ms);
     let least_bytes = run_bytes.max(LEAST_GROWTH_BYTES.min(core.settings.segment_bytes));

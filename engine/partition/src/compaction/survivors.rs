@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::rc::Rc;
 
-use weirline_control::Order;
+use weirline_control::{Command, Order};
 use weirline_core::{Problem, Retry};
 use weirline_record::{KeyDigest, Offset, PartitionId};
 
@@ -49,6 +49,13 @@ impl Survivors {
     }
 }
 
+/// Keys that other partitions have too, and those partitions.
+#[derive(Default)]
+struct Found {
+    keys: BTreeSet<KeyDigest>,
+    homes: BTreeSet<PartitionId>,
+}
+
 struct Selection<'a> {
     replicas: &'a Replicas,
     replica: &'a Replica,
@@ -57,6 +64,8 @@ struct Selection<'a> {
     most: usize,
     kept: Vec<Offset>,
     pieces: Vec<Rc<Table>>,
+    /// The partitions that have been asked for a pass.
+    prompted: BTreeSet<PartitionId>,
     deletions: Option<(Offset, Offset)>,
 }
 
@@ -68,9 +77,9 @@ pub(super) async fn select(
     mut keys: Merge,
     most: usize,
 ) -> Result<Survivors, Problem> {
-    let (kept, pieces, deletions) = Default::default();
+    let (kept, pieces, prompted, deletions) = Default::default();
     let (mut selection, mut unjudged) =
-        (Selection { replicas, replica, plan, most, kept, pieces, deletions }, Vec::new());
+        (Selection { replicas, replica, plan, most, kept, pieces, prompted, deletions }, Vec::new());
     let is_spread = plan.topic.settings.order == Order::Partition || !plan.topic.growths.is_empty();
     loop {
         replicas.core.runtime.yield_now().await;
@@ -107,11 +116,11 @@ impl Selection<'_> {
                 (self.generation(key) + 1..=latest).map(|later| self.home(key, later)).collect()
             };
             let replaced = self.ask(&keys, false, later_homes, |own, other| other > own).await?;
-            keys.retain(|key| !replaced.contains(&key.digest));
+            keys.retain(|key| !replaced.keys.contains(&key.digest));
         }
         let expired_below = self.plan.expired_below;
         let has_expired = |key: &Latest| key.is_deletion && key.offset < expired_below;
-        // Asking an earlier home also has it make the pass that drops its value, which nothing else might bring about.
+
         let compacted_end = self.plan.partition(self.replica).compacted.end;
         let may_have_moved = |key: &Latest| is_by_key && key.offset >= compacted_end;
         // Without its deletion, an earlier value in another partition would be the key's latest event again.
@@ -125,7 +134,11 @@ impl Selection<'_> {
             }
         };
         let needed = self.ask(&keys, true, earlier_homes, |own, other| other <= own).await?;
-        for key in keys.into_iter().filter(|key| !has_expired(key) || needed.contains(&key.digest)) {
+        // Nothing else might bring about the pass in which an earlier home drops its value.
+        for home in needed.homes.into_iter().filter(|&home| is_by_key && self.prompted.insert(home)) {
+            self.replicas.core.control.propose(Command::AskForPass(topic.group(home))).await?;
+        }
+        for key in keys.into_iter().filter(|key| !has_expired(key) || needed.keys.contains(&key.digest)) {
             if key.is_deletion {
                 let (first, last) = self.deletions.unwrap_or((key.offset, key.offset));
                 self.deletions = Some((first.min(key.offset), last.max(key.offset)));
@@ -145,8 +158,8 @@ impl Selection<'_> {
         only_values: bool,
         homes: impl Fn(&Latest) -> Vec<PartitionId>,
         counts: impl Fn(usize, usize) -> bool,
-    ) -> Result<BTreeSet<KeyDigest>, Problem> {
-        let (mut by_home, mut found) = (BTreeMap::<PartitionId, Vec<u32>>::new(), BTreeSet::new());
+    ) -> Result<Found, Problem> {
+        let (mut by_home, mut found) = (BTreeMap::<PartitionId, Vec<u32>>::new(), Found::default());
         for (key, at) in keys.iter().zip(0..) {
             for home in homes(key).into_iter().filter(|&home| home != self.replica.id.partition) {
                 let asked = by_home.entry(home).or_default();
@@ -161,7 +174,10 @@ impl Selection<'_> {
                 let offsets = self.replicas.core.leaders.call(group, request, Retry::Always).await?;
                 for (key, offset) in some().zip(offsets) {
                     let other = offset.map(|offset| self.plan.topic.generation_at(home, offset));
-                    found.extend(other.filter(|&other| counts(self.generation(key), other)).map(|_| key.digest));
+                    if other.is_some_and(|other| counts(self.generation(key), other)) {
+                        found.keys.insert(key.digest);
+                        found.homes.insert(home);
+                    }
                 }
             }
         }

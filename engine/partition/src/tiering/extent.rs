@@ -35,7 +35,7 @@ pub(crate) fn kept_segments(topic: &Topic, group: &Group) -> Vec<SegmentInfo> {
 }
 
 /// About how much of a segment lies at `from` and beyond.
-pub(super) fn bytes_from(segment: &SegmentInfo, from: Offset) -> u64 {
+pub(crate) fn bytes_from(segment: &SegmentInfo, from: Offset) -> u64 {
     let (Offset(start), Offset(end)) = (segment.start_offset, segment.end_offset);
     if from.0 <= start {
         return segment.bytes;

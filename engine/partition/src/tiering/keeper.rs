@@ -23,6 +23,7 @@ pub(crate) fn start(replicas: &Rc<Replicas>) {
     if archive.has_store() {
         core.runtime.spawn(keep(replicas.clone()));
         if core.address.core == FIRST_CORE {
+            core.runtime.spawn(archive.claimant.clone().keep());
             core.runtime.spawn(sweep::sweep_folders(archive.clone()));
         }
     }

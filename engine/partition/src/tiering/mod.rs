@@ -5,6 +5,7 @@
 //! waits for any of this.
 
 mod cache;
+mod claim;
 mod extent;
 mod keeper;
 mod read;
@@ -25,8 +26,9 @@ use weirline_record::Offset;
 use weirline_replica::GroupId;
 
 use self::cache::Cache;
+use self::claim::Claimant;
 pub use self::extent::kept_bytes;
-pub(crate) use self::extent::{first_stored, kept_segments, released, seal_after_ms};
+pub(crate) use self::extent::{bytes_from, first_stored, kept_segments, released, seal_after_ms};
 pub(crate) use self::keeper::start;
 pub(crate) use self::read::{offset_at_time, read, without_events};
 pub use self::report::archive_problems;
@@ -34,6 +36,7 @@ pub(crate) use self::report::report;
 use self::store::{Failure, Store};
 use self::sweep::Schedule;
 use self::trouble::{ReadTrouble, Trouble};
+use crate::Settings;
 
 /// Deliberate bugs, for proving that the checks find them. All are off by default.
 #[cfg(feature = "planted-faults")]
@@ -52,6 +55,7 @@ pub mod planted {
 pub(crate) struct Archive {
     core: Rc<Core>,
     store: Rc<Store>,
+    claimant: Rc<Claimant>,
     pages: Rc<Cache<Rc<[RunRef]>>>,
     indexes: Rc<Cache<Rc<RunIndex>>>,
     blocks: Rc<Cache<Rc<[StoredBatch]>>>,
@@ -61,11 +65,13 @@ pub(crate) struct Archive {
 }
 
 impl Archive {
-    pub(crate) fn new(core: &Rc<Core>, store: Option<Rc<dyn ObjectStore>>, cache_bytes: usize) -> Rc<Archive> {
-        let (runtime, eighth) = (&core.runtime, cache_bytes / 8);
+    pub(crate) fn new(core: &Rc<Core>, store: Option<Rc<dyn ObjectStore>>, settings: &Settings) -> Rc<Archive> {
+        let (runtime, eighth) = (&core.runtime, settings.archive_cache_bytes / 8);
+        let store = Store::new(runtime, store);
         Rc::new(Archive {
             core: core.clone(),
-            store: Store::new(runtime, store),
+            claimant: Claimant::new(core, &store, settings.site, Duration::from_millis(settings.archive_claim_ms)),
+            store,
             pages: Cache::new(runtime, eighth / 2),
             indexes: Cache::new(runtime, eighth / 2),
             blocks: Cache::new(runtime, 7 * eighth),

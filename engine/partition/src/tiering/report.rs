@@ -40,7 +40,10 @@ pub fn archive_problems(replicas: &Replicas) -> Vec<String> {
             .map(|cause| format!("for {}, {cause}", replicas.core.leaders.name_of(replica.id)))
     };
     let of_replicas = tiered(replicas).into_iter().filter_map(of_replica);
-    slow.into_iter().chain(archive.folder_trouble.cause()).chain(of_replicas).collect()
+    slow.into_iter()
+        .chain(archive.folder_trouble.cause().or_else(|| archive.claimant.trouble.cause()))
+        .chain(of_replicas)
+        .collect()
 }
 
 pub(crate) fn report(replicas: &Replicas, out: &mut Report) {

@@ -34,6 +34,13 @@ pub(super) enum Failure {
     Store(String),
     #[error("its log cannot be read: {0}")]
     Log(String),
+    #[error(
+        "this cluster's data directories have been copied, moved or rolled back, so it changes nothing in the store; \
+         once no other copy will use the archive, delete the folder {0} there"
+    )]
+    Copied(String),
+    #[error("this node has yet to make its claim on the archive")]
+    Unclaimed,
     #[error("the list of runs has changed meanwhile")]
     Outdated,
     #[error("the metadata log does not answer")]

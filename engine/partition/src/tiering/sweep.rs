@@ -69,7 +69,15 @@ pub(super) async fn delete_all(
     folder: &str,
     names: impl Iterator<Item = String>,
 ) -> Result<(), Failure> {
-    let delete = |name: String| async move { archive.store.delete(&format!("{folder}/{name}")).await };
+    let mut names = names.peekable();
+    if names.peek().is_some() {
+        // So that those which begin together do not each look at the claims.
+        archive.claimant.allow_deleting().await?;
+    }
+    let delete = |name: String| async move {
+        archive.claimant.allow_deleting().await?;
+        archive.store.delete(&format!("{folder}/{name}")).await
+    };
     stream::iter(names).map(delete).buffer_unordered(DELETED_AT_ONCE).try_collect().await
 }
 

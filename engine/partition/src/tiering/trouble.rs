@@ -34,8 +34,8 @@ impl Trouble {
                 self.clear();
                 return has_worked;
             }
-            // Neither is the store's fault.
-            Err(Failure::Outdated | Failure::NoAgreement) => {}
+            // None is the store's fault.
+            Err(Failure::Outdated | Failure::NoAgreement | Failure::Unclaimed) => {}
             Err(failure) => {
                 self.failures.update(|failures| failures.saturating_add(1));
                 if self.failures.get() == REPORTED_AFTER {

@@ -11,6 +11,7 @@ use weirline_store::Entry;
 use super::extent::bytes_from;
 use super::read::ANOTHER_OBJECT;
 use super::store::Failure;
+use super::sweep::delete_all;
 use super::{Archive, Runs};
 use crate::replicas::Replica;
 
@@ -44,6 +45,7 @@ pub(super) async fn upload_next(archive: &Archive, replica: &Replica) -> Result<
         return Ok(false);
     }
     // A run that cannot be committed is not worth writing.
+    archive.claimant.allow_writing().await?;
     core.control.catch_up().await.map_err(|_| Failure::NoAgreement)?;
     let Some((runs, end)) = next() else { return Ok(false) };
     let run = pack(archive, replica, runs.next()..end, RunWriter::is_full).await?;
@@ -69,7 +71,7 @@ pub(super) async fn add(
         && archive.runs_of(runs.group).is_none()
     {
         // The partition is gone, and its folder may have been swept already.
-        let _ = archive.store.delete(&runs.path(object)).await;
+        let _ = delete_all(archive, &runs.folder, std::iter::once(object.name())).await;
     }
     outcome.inspect_err(|_| replica.tiering.sweeps.hasten(archive.core.runtime.now()))
 }
@@ -77,6 +79,7 @@ pub(super) async fn add(
 /// Ends well only if the store gives the object back whole.
 async fn write(archive: &Archive, runs: &Runs, object: &RunRef, bytes: Bytes) -> Result<(), Failure> {
     let (store, path, length) = (&archive.store, runs.path(object), bytes.len() as u64);
+    archive.claimant.allow_writing().await?;
     store.put(&path, bytes).await?;
     #[cfg(feature = "planted-faults")]
     if super::planted::TRUST_WRITTEN_RUNS.get() {

@@ -109,6 +109,14 @@ impl SimDisk {
         })))
     }
 
+    /// Another device, with the same files.
+    pub fn snapshot(&self) -> SimDisk {
+        let (copy, mut device) = (SimDisk::new(0), self.0.borrow_mut());
+        copy.0.borrow_mut().random = device.random.fork();
+        copy.0.borrow_mut().tree = device.tree.snapshot();
+        copy
+    }
+
     /// The disk as this boot sees it.
     pub fn handle(&self) -> Rc<dyn Disk> {
         Rc::new(handle::Handle { device: self.clone(), boot: self.crashes() })

@@ -58,6 +58,17 @@ fn plain(path: &Path) -> &Path {
 }
 
 impl Tree {
+    /// Every file as it is now, under a name that is safe.
+    pub fn snapshot(&self) -> Tree {
+        let copy = |directory: &Directory| {
+            let files = directory.current.iter().map(|(name, file)| (name.clone(), Rc::new(RefCell::clone(file))));
+            let current = BTreeMap::from_iter(files);
+            Directory { durable: current.clone(), current, unsynced: Vec::new() }
+        };
+        let directories = self.directories.iter().map(|(path, directory)| (path.clone(), copy(directory))).collect();
+        Tree { directories, removed: Vec::new() }
+    }
+
     pub fn create_directory(&mut self, path: &Path) {
         self.removed.retain(|(removed, _)| !plain(path).starts_with(removed));
         for ancestor in plain(path).ancestors() {

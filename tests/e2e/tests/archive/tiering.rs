@@ -13,6 +13,7 @@ fn archiving_to(directory: &Path) -> NodeBuilder {
 
 fn files(directory: &Path) -> Vec<PathBuf> {
     let paths = directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let paths = paths.filter(|path| path.extension().is_none_or(|it| it != "claims"));
     paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
 
@@ -69,7 +70,7 @@ fn events_move_to_a_directory_are_served_from_it_by_a_new_node_and_go_with_their
     wait_until("the whole flow", || traced() == 4);
 
     cluster[2].delete(TOPIC).expect(204);
-    wait_until("an empty archive", || archive.path().read_dir().unwrap().next().is_none());
+    wait_until("an empty archive", || files(archive.path()).is_empty());
 }
 
 #[test]
@@ -93,6 +94,28 @@ fn directory_that_cannot_be_written_is_named_in_the_health_and_costs_no_event() 
     wait_until("the sweep", || files(&archive).len() == runs.len());
     assert_eq!(browse(&node), Vec::from_iter((0..100).map(order)));
     wait_until("health", || causes(&node) == "[]");
+}
+
+#[test]
+fn copy_of_a_data_directory_deletes_nothing_of_the_original() {
+    let archive = tempfile::tempdir().unwrap();
+    let mut original = archiving_to(archive.path()).start();
+    original.put(TOPIC, json!({"partitions": 1, "local_retention_ms": 0})).expect(201);
+    publish(&original, 0..100);
+    wait_until("the events to leave the disk", || state(&original)["local_start_offset"] == 100);
+    original.kill();
+    let mut copy = archiving_to(archive.path()).build();
+    let mut command = std::process::Command::new("cp");
+    command.arg("-aT").args([original.data_dir(), copy.data_dir()]);
+    run(command, b"").success();
+    copy.restart();
+    assert_eq!(browse(&copy).len(), 100);
+    copy.delete(TOPIC).expect(204);
+    original.restart();
+    wait_until("the copy to say what it is", || causes(&copy).contains("have been copied"));
+    assert_eq!(browse(&original), Vec::from_iter((0..100).map(order)));
+    original.delete(TOPIC).expect(204);
+    wait_until("an empty archive", || files(archive.path()).is_empty());
 }
 
 #[test]

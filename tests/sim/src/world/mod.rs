@@ -208,6 +208,7 @@ impl Cluster {
         settings.cluster = Some(ClusterSettings { name: "simulated".into(), seeds, topology: Topology::Both });
         settings.storage.segment_bytes = 256 << 10;
         settings.storage.journal_bytes = 256 << 10;
+        settings.archive_claim_ms = 1_000;
         settings.raft.fit_to_queue(self.0.wires.queue_bytes);
         self.0.tunes.iter().for_each(|tune| tune(&mut settings));
         let node = Node::new(&self.0.executor, &self.0.wires, &self.0.wan, settings);

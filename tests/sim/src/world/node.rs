@@ -145,6 +145,12 @@ impl Node {
         self.archive.replace(archive);
     }
 
+    /// Gives it the settings of `source`, and a snapshot of its disk. It must be down.
+    pub fn fit_copy_of(&self, source: &Node) {
+        self.fit(source.disk().snapshot());
+        self.settings.replace(source.settings.borrow().clone());
+    }
+
     /// Starts a process, unless it has one.
     pub fn start(&self) {
         if self.is_up() {
@@ -282,6 +288,7 @@ impl Node {
         }
         // Whatever ended the process, nothing may rest on what it had not synced.
         self.disk().crash();
+        self.settings.borrow_mut().site.mount += u64::from(matches!(exit, Exit::Crashed));
         self.wires.inboxes.borrow_mut().retain(|address, _| address.node != self.id);
         cores.iter().flat_map(|core| core.runtime.domains()).for_each(|domain| self.executor.kill(domain));
         self.paused.set(false);
@@ -289,7 +296,12 @@ impl Node {
     }
 
     fn fit_empty_disk(&self) {
-        let (disk, node) = (SimDisk::new(self.random.borrow_mut().u64(..)), self.me.clone());
+        self.fit(SimDisk::new(self.random.borrow_mut().u64(..)));
+        self.settings.borrow_mut().site.directory += 1;
+    }
+
+    fn fit(&self, disk: SimDisk) {
+        let node = self.me.clone();
         disk.set_latency(move |operation| match node.upgrade() {
             Some(node) => node.disk_operation(operation),
             None => Box::pin(async {}),

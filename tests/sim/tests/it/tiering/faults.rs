@@ -79,12 +79,12 @@ fn leader_that_is_deposed_while_it_writes_overwrites_nothing_and_leaves_nothing(
         world.run_for(Duration::from_secs(5));
         fill(&world, others[0], 2..4, 20_000);
         await_leaving(&world, &others, 4);
-        let committed = store.objects();
+        let committed = runs(&store);
         world.node(old).resume();
         world.run_for(Duration::from_secs(45));
         await_leaving(&world, &[old], 4);
         await_tidy(&world, old, &store);
-        assert!(store.objects().iter().all(|(name, bytes)| committed.get(name) == Some(bytes)));
+        assert!(runs(&store).iter().all(|(name, bytes)| committed.get(name) == Some(bytes)));
         assert_eq!((store.counts().overwrites, browse(&world, old).unwrap()), (0, Vec::from_iter(0..4)));
     }
 }
@@ -94,7 +94,7 @@ fn run_that_the_store_has_lost_is_written_again_before_its_events_leave_the_disk
     let (world, store) = tiered(1, 3, json!({"local_retention_ms": 20_000}));
     fill(&world, 1, 0..6, 20_000);
     eventually(&world, "the runs", || partition(&world, 1).1.archive.end().0 == 6);
-    store.objects().keys().for_each(|name| store.set_object(name, None));
+    runs(&store).keys().for_each(|name| store.set_object(name, None));
     await_leaving(&world, &[1, 2, 3], 6);
     assert_eq!(browse(&world, 1).unwrap(), Vec::from_iter(0..6));
 }
@@ -104,17 +104,17 @@ fn sweep_writes_again_what_the_store_has_lost_or_names_it_before_anybody_reads()
     let (world, store) = tiered(1, 1, json!({}));
     fill(&world, 1, 0..2, 40_000);
     await_leaving(&world, &[1], 2);
-    let (name, bytes) = store.objects().pop_first().unwrap();
+    let (name, bytes) = runs(&store).pop_first().unwrap();
     put_topic(&world, 1, json!({"local_retention_ms": 3_600_000})).unwrap();
     fill(&world, 1, 2..5, 40_000);
     eventually(&world, "a run of events that are still on the disk", || partition(&world, 1).1.archive.end().0 > 2);
-    let all = store.objects();
+    let all = runs(&store);
     [&name, all.keys().next_back().unwrap()].into_iter().for_each(|name| store.set_object(name, None));
     world.restart(1);
     await_cause(&world, 1, &format!("the store has no {name}"));
     store.set_object(&name, Some(bytes));
     eventually(&world, "health", || health(&world, 1).healthy);
-    let now = store.objects();
+    let now = runs(&store);
     assert!(all.iter().all(|(name, bytes)| now.get(name) == Some(bytes)));
 }
 

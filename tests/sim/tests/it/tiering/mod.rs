@@ -1,12 +1,15 @@
 //! Topics whose old events are in an object store.
 
+mod copies;
 mod faults;
 mod reading;
 mod retention;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde_json::{Value, json};
 use weirline_archive::sim::SimStore;
 use weirline_broker::Problem;
@@ -72,6 +75,11 @@ fn partition(world: &World, node: u32) -> (GroupId, Partition) {
     let state = broker.inspect().metadata();
     let topic = state.topics.named(DEFAULT_TENANT, "t").unwrap();
     (topic.group(PartitionId(0)), topic.partitions[0].clone())
+}
+
+/// All in the store but the claims.
+fn runs(store: &SimStore) -> BTreeMap<String, Bytes> {
+    store.objects().into_iter().filter(|(name, _)| !name.contains(".claims/")).collect()
 }
 
 /// Where a node's own log starts.

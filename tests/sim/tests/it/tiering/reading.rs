@@ -55,7 +55,7 @@ fn offsets_times_subscriptions_and_traces_cross_the_border_also_after_a_restart(
     fill(&world, 1, 40..45, 4_000);
     let state = topic(&world, 1).partition_states.remove(0);
     assert_eq!((state.start_offset, state.local_start_offset), (Some(Offset(0)), Some(Offset(40))));
-    assert_eq!(state.archived_bytes, Some(store.objects().values().map(|bytes| bytes.len() as u64).sum()));
+    assert_eq!(state.archived_bytes, Some(runs(&store).values().map(|bytes| bytes.len() as u64).sum()));
 
     for round in 0..2 {
         assert_eq!(browse(&world, 2).unwrap(), Vec::from_iter(0..45));
@@ -100,10 +100,10 @@ fn damaged_run_is_an_error_that_names_it_and_never_a_gap() {
     let client = Client::new(&world, json!({}), json!({}));
     fill(&world, 1, 0..3, 40_000);
     await_leaving(&world, &[1], 3);
-    let (name, sound) = store.objects().pop_first().unwrap();
+    let (name, sound) = runs(&store).pop_first().unwrap();
     let mut flipped = sound.to_vec();
     flipped[sound.len() / 2] ^= 1;
-    let another = store.objects().pop_last().unwrap().1;
+    let another = runs(&store).pop_last().unwrap().1;
     for bytes in [Some(flipped.into()), Some(sound.slice(..sound.len() / 2)), Some(another), None] {
         store.set_object(&name, bytes);
         world.restart(1);
@@ -123,10 +123,10 @@ fn switching_tiering_off_keeps_what_is_archived_and_adds_nothing() {
     fill(&world, 1, 0..4, 40_000);
     await_leaving(&world, &[1], 4);
     put_topic(&world, 1, json!({"local_retention_ms": null})).unwrap();
-    let archived = store.objects();
+    let archived = runs(&store);
     fill(&world, 1, 4..8, 40_000);
     world.run_for(Duration::from_secs(10));
-    assert_eq!((store.objects() == archived, log_start(&world, 1)), (true, Some(4)));
+    assert_eq!((runs(&store) == archived, log_start(&world, 1)), (true, Some(4)));
     assert_eq!(browse(&world, 1).unwrap(), Vec::from_iter(0..8));
 }
 

@@ -29,7 +29,7 @@ fn hundreds_of_runs_make_a_short_list_which_retention_and_a_purge_empty_with_the
     assert_eq!(browse(&world, 1).unwrap(), Vec::from_iter(floor..320));
 
     world.call(1, 0, async |broker, context| broker.topics().purge(&context, "t").await.unwrap());
-    eventually(&world, "an empty store", || store.objects().is_empty());
+    eventually(&world, "an empty store", || runs(&store).is_empty());
     fill(&world, 1, 320..321, 100);
     await_leaving(&world, &[1], 321);
     assert_eq!(browse(&world, 1).unwrap(), [320]);
@@ -47,7 +47,7 @@ fn age_takes_runs_only_when_their_events_are_settled() {
         numbers.extend(client.consume());
         numbers.len() == 6
     });
-    eventually(&world, "an empty store", || store.objects().is_empty());
+    eventually(&world, "an empty store", || runs(&store).is_empty());
     assert_eq!(topic(&world, 1).partition_states[0].start_offset, Some(Offset(6)));
 }
 
@@ -80,9 +80,9 @@ fn deleted_topic_leaves_nothing_although_the_store_was_down_and_every_node_crash
     world.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await.unwrap());
     world.nodes().iter().for_each(|node| node.crash());
     store.heal();
-    assert!(!store.objects().is_empty());
+    assert!(!runs(&store).is_empty());
     world.nodes().iter().for_each(|node| node.start());
-    eventually(&world, "an empty store", || store.objects().is_empty());
+    eventually(&world, "an empty store", || runs(&store).is_empty());
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn two_clusters_with_one_prefix_leave_each_other_alone() {
     let (first, store) = tiered(5, 1, json!({}));
     fill(&first, 1, 0..4, 20_000);
     await_leaving(&first, &[1], 4);
-    let own = store.objects();
+    let own = runs(&store);
 
     // Its topic has the same id, and its runs the same offsets.
     let second = tiered_in(&store, 6, 1, json!({}));
@@ -100,6 +100,6 @@ fn two_clusters_with_one_prefix_leave_each_other_alone() {
     assert_eq!(browse(&second, 1).unwrap(), Vec::from_iter(0..6));
     second.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await.unwrap());
     second.run_for(Duration::from_secs(20));
-    assert!(store.objects() == own, "{:?}", store.objects().keys());
+    assert!(runs(&store) == own, "{:?}", runs(&store).keys());
     assert_eq!(browse(&first, 1).unwrap(), Vec::from_iter(0..4));
 }
