@@ -41,11 +41,13 @@ pub(crate) async fn run(server: Rc<Server>, connection: Connection, handshake: C
     };
     let mut frames = Frames::new(receive, &server.settings);
     let replies = Rc::<Replies>::default();
-    let hello = timeout(left(), hello(&server, &connection, &mut frames)).await.unwrap_or_else(|| Err(late()));
+    // There may be thousands of these tasks, so what one needs only for a while is boxed.
+    let hello =
+        timeout(left(), Box::pin(hello(&server, &connection, &mut frames))).await.unwrap_or_else(|| Err(late()));
     let (context, _connected) = match hello {
         Ok(admitted) => admitted,
         Err(failure) => {
-            let _ = replies.deliver(send, async { Err(failure.clone()) }).await;
+            let _ = replies.deliver(send, pin!(async { Err(failure.clone()) })).await;
             return close(&connection, &failure);
         }
     };
@@ -59,10 +61,10 @@ pub(crate) async fn run(server: Rc<Server>, connection: Connection, handshake: C
     let peer = Peer { server: server.clone(), connection, context };
     let withdrawn =
         pin!(server.broker.access().withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
-    let work =
-        async { select(withdrawn, pin!(publish::serve(&peer, frames, &replies, window))).await.factor_first().0 };
-    let work = server.shutdown.until(work);
-    let first = replies.deliver(send, work.map(|ended| ended.unwrap_or_else(|| Err(shutting_down()))));
+    let work = pin!(publish::serve(&peer, frames, &replies, window));
+    let work = server.shutdown.until(select(withdrawn, work).map(|ended| ended.factor_first().0));
+    let work = pin!(work.map(|ended| ended.unwrap_or_else(|| Err(shutting_down()))));
+    let first = replies.deliver(send, work);
     let failure = match select(pin!(first), pin!(consumers(&peer))).await {
         Either::Left((Err(failure), _)) if failure.code != Code::ShuttingDown => failure,
         Either::Left((_, consumers)) => {
@@ -124,7 +126,7 @@ async fn consumers(peer: &Peer) {
             Either::Right(_) => continue,
         };
         let Some(Ok((send, receive))) = accepted else { break };
-        streams.push(later_stream(peer, send, receive));
+        streams.push(Box::pin(later_stream(peer, send, receive)));
         accept.set(peer.server.shutdown.until(peer.connection.accept_stream()));
     }
     while streams.next().await.is_some() {}

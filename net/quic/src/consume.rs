@@ -54,7 +54,7 @@ pub(crate) async fn serve(peer: &Peer, send: SendStream, mut frames: Frames, dea
             Stream { peer, consumer, reads, replies: &replies, credit_events, credit_bytes, open_events, has_left };
         select(pin!(stream.read(&mut frames)), pin!(stream.deliver_then_drain())).await.factor_first().0
     };
-    if let Err(failure) = replies.deliver(send, work).await {
+    if let Err(failure) = replies.deliver(send, pin!(work)).await {
         tracing::debug!(client = %peer.connection.remote_address(), cause = ?failure.detail, "a consumer has ended");
     }
 }

@@ -7,6 +7,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Instant;
 
+use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use weirline_broker::{Action, BodySize};
 use weirline_io::yield_if_needed;
@@ -27,6 +28,7 @@ pub(crate) async fn serve(
     window: Window,
 ) -> Result<(), Failure> {
     let mut read_ahead = peer.server.receive_memory.share(peer.connection.least_round_trip());
+    peer.connection.set_receive_window(read_ahead.bytes() as u32);
     let mut knows_growth = false;
     while let Some(header) = frames.header().await? {
         if matches!(header.kind, ClientFrame::PUBLISH | ClientFrame::SCHEDULE) {
@@ -36,23 +38,28 @@ pub(crate) async fn serve(
             replies.until(|| replies.is_flowing() && replies.admits(window, batch_bytes)).await;
             publish(peer, &mut frames, header, &mut read_ahead, &mut knows_growth, replies).await?;
         } else {
-            replies.until(|| replies.is_flowing()).await;
-            let ClientFrame::Lookup { request, topic, consuming } = frames.control(header).await? else {
-                return Err(out_of_place(header.kind, RULE));
-            };
-            let action = if consuming { Action::Consume } else { Action::Publish };
-            let publisher = peer.server.broker.publisher();
-            let route = match consuming && weirline_broker::delivery::is_pattern(&topic) {
-                true => publisher.route_of_many(&peer.context, &topic).await,
-                false => publisher.route(&peer.context, &topic, action).await,
-            };
-            replies.send(&match route {
-                Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
-                Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
-            });
+            Box::pin(look_up(peer, &mut frames, header, replies)).await?;
         }
         yield_if_needed().await;
     }
+    Ok(())
+}
+
+async fn look_up(peer: &Peer, frames: &mut Frames, header: Header, replies: &Replies) -> Result<(), Failure> {
+    replies.until(|| replies.is_flowing()).await;
+    let ClientFrame::Lookup { request, topic, consuming } = frames.control(header).await? else {
+        return Err(out_of_place(header.kind, RULE));
+    };
+    let action = if consuming { Action::Consume } else { Action::Publish };
+    let publisher = peer.server.broker.publisher();
+    let route = match consuming && weirline_broker::delivery::is_pattern(&topic) {
+        true => publisher.route_of_many(&peer.context, &topic).await,
+        false => publisher.route(&peer.context, &topic, action).await,
+    };
+    replies.send(&match route {
+        Ok(route) => ServerFrame::Route { request, route: translate::route(route) },
+        Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
+    });
     Ok(())
 }
 
@@ -76,7 +83,16 @@ async fn publish(
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window(read_ahead.bytes() as u32);
     }
-    while covered < header.length {
+    let mut allowed = read_ahead.bytes();
+    loop {
+        // What has its memory may come in one go, however small the window is.
+        if covered > allowed {
+            peer.connection.widen_receive_window_once(read_ahead.bytes() as u32, (covered - allowed) as u32);
+            allowed = covered;
+        }
+        if covered >= header.length {
+            break;
+        }
         frames.fill(header, covered).await?;
         covered = reservation.cover(covered + 1, size).await;
     }
@@ -88,8 +104,7 @@ async fn publish(
     *knows_growth |= batch.first().is_some_and(|&version| version > 1);
     let (bytes, knows_growth) = (batch.len(), *knows_growth);
     let appended = broker.publisher().publish_or_schedule(&peer.context, (topic, partition), batch, may_schedule);
-    replies.send_later(bytes, async move {
-        let appended = appended.await;
+    let answer = appended.map(move |appended| {
         drop(reservation);
         match appended {
             Ok(mut appended) => {
@@ -99,5 +114,6 @@ async fn publish(
             Err(problem) => ServerFrame::Failed { request, failure: translate::failure(problem) },
         }
     });
+    replies.send_later(bytes, answer);
     Ok(())
 }

@@ -5,11 +5,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{Either, select};
 use weirline_io::{spawn, timeout};
 use weirline_transport::SendStream;
@@ -43,12 +44,12 @@ impl Replies {
         self.unanswered.update(|count| count + 1);
         self.unanswered_bytes.update(|total| total + bytes);
         let replies = self.clone();
-        spawn(async move {
-            let frame = answer.await;
+        // An `async` block would hold `answer` twice.
+        spawn(answer.map(move |frame| {
             replies.unanswered.update(|count| count - 1);
             replies.unanswered_bytes.update(|total| total - bytes);
             replies.send(&frame);
-        });
+        }));
     }
 
     /// Whether the client is taking what is sent.
@@ -86,11 +87,11 @@ impl Replies {
     }
 
     /// Writes to `stream` while `work` runs. Then it sends the answers still owed, then the failure if there was one,
-    /// and ends the stream.
+    /// and ends the stream. It takes `work` pinned, since it would otherwise hold room for it four times.
     pub async fn deliver(
         &self,
         stream: SendStream,
-        work: impl Future<Output = Result<(), Failure>>,
+        work: Pin<&mut impl Future<Output = Result<(), Failure>>>,
     ) -> Result<(), Failure> {
         let work = async {
             let ended = work.await;

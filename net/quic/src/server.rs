@@ -28,7 +28,7 @@ pub(crate) struct Server {
     pub send_memory: Pool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Count(Rc<Cell<usize>>);
 
 /// One of a [`Count`], until it is dropped.
@@ -59,15 +59,16 @@ pub(crate) fn shutting_down() -> Failure {
 ///
 /// The endpoint must have been made with [`Settings::server_config`].
 pub async fn serve(broker: Broker, links: Links, endpoint: Endpoint, shutdown: Shutdown, settings: Settings) {
+    let connections = Count::default();
     let server = Rc::new(Server {
         broker,
         links,
         settings,
         shutdown,
         handshakes: Count::default(),
-        connections: Count::default(),
-        receive_memory: Pool::new(settings.receive_memory_bytes),
-        send_memory: Pool::new(settings.send_memory_bytes),
+        receive_memory: Pool::new(settings.receive_memory_bytes, connections.clone()),
+        send_memory: Pool::new(settings.send_memory_bytes, connections.clone()),
+        connections,
     });
     while let Some(accepted) = server.shutdown.until(endpoint.accept(|| admit(&server))).await {
         if let Some(connection) = accepted {

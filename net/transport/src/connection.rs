@@ -89,6 +89,14 @@ impl Connection {
         self.change(|quic| quic.set_receive_window(bytes.into()));
     }
 
+    /// Lets `extra_bytes` more come than the `window_bytes` that are set, and takes them back as they are read.
+    pub fn widen_receive_window_once(&self, window_bytes: u32, extra_bytes: u32) {
+        self.change(|quic| {
+            quic.set_receive_window(window_bytes.saturating_add(extra_bytes).into());
+            quic.set_receive_window(window_bytes.into());
+        });
+    }
+
     /// What we keep unacknowledged before a write waits.
     pub fn set_send_window(&self, bytes: u32) {
         self.change(|quic| quic.set_send_window(bytes.into()));
