@@ -1,4 +1,4 @@
-//! The cryptography that both ends use: aws-lc-rs, except where `ring` seals QUIC packets faster.
+//! The cryptography that both ends use: aws-lc-rs, except where `ring` seals QUIC packets and TLS records faster.
 //!
 //! aws-lc uses the vector AES instructions only beside AVX-512. `ring` uses them with AVX2, which is all that Zen 3 and
 //! Intel's hybrid cores have. It is plugged in here, and not through rustls's own feature, because with two built-in
@@ -8,18 +8,22 @@ use std::sync::{Arc, LazyLock};
 
 use ring::aead::{self, Aad, LessSafeKey, UnboundKey};
 use rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256;
-use rustls::crypto::cipher::{AeadKey, Iv, Nonce};
+use rustls::crypto::cipher::{
+    AeadKey, InboundOpaqueMessage, InboundPlainMessage, Iv, MessageDecrypter, MessageEncrypter, Nonce,
+    OutboundOpaqueMessage, OutboundPlainMessage, PrefixedPayload, Tls13AeadAlgorithm, UnsupportedOperationError,
+    make_tls13_aad,
+};
 use rustls::crypto::{CipherSuiteCommon, CryptoProvider};
 use rustls::quic::{Algorithm, HeaderProtectionKey, PacketKey, Tag};
-use rustls::{Error, SupportedCipherSuite, Tls13CipherSuite};
+use rustls::{ConnectionTrafficSecrets, ContentType, Error, ProtocolVersion, SupportedCipherSuite, Tls13CipherSuite};
 
 /// How many packets one AES-GCM key may seal, and how many forged ones it may see: RFC 9001, section 6.6.
 const SEALED_PACKETS: u64 = 1 << 23;
 const FORGED_PACKETS: u64 = 1 << 52;
 
 static WITH_RING: LazyLock<Tls13CipherSuite> = LazyLock::new(|| {
-    let &Tls13CipherSuite { ref common, hkdf_provider, aead_alg, .. } = built_in();
-    Tls13CipherSuite { common: CipherSuiteCommon { ..*common }, hkdf_provider, aead_alg, quic: Some(&RingPackets) }
+    let &Tls13CipherSuite { ref common, hkdf_provider, .. } = built_in();
+    Tls13CipherSuite { common: CipherSuiteCommon { ..*common }, hkdf_provider, aead_alg: &Ring, quic: Some(&Ring) }
 });
 
 /// The provider for every TLS and QUIC configuration on the data path.
@@ -46,12 +50,11 @@ fn built_in() -> &'static Tls13CipherSuite {
     TLS13_AES_128_GCM_SHA256.tls13().expect("it is a suite of TLS 1.3")
 }
 
-struct RingPackets;
+struct Ring;
 
-impl Algorithm for RingPackets {
+impl Algorithm for Ring {
     fn packet_key(&self, key: AeadKey, iv: Iv) -> Box<dyn PacketKey> {
-        let key = UnboundKey::new(&aead::AES_128_GCM, key.as_ref()).expect("rustls derives `aead_key_len` bytes");
-        Box::new(RingKey { key: LessSafeKey::new(key), iv })
+        RingKey::new(key, iv)
     }
 
     fn header_protection_key(&self, key: AeadKey) -> Box<dyn HeaderProtectionKey> {
@@ -63,13 +66,37 @@ impl Algorithm for RingPackets {
     }
 }
 
+impl Tls13AeadAlgorithm for Ring {
+    fn encrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageEncrypter> {
+        RingKey::new(key, iv)
+    }
+
+    fn decrypter(&self, key: AeadKey, iv: Iv) -> Box<dyn MessageDecrypter> {
+        RingKey::new(key, iv)
+    }
+
+    fn key_len(&self) -> usize {
+        self.aead_key_len()
+    }
+
+    fn extract_keys(&self, key: AeadKey, iv: Iv) -> Result<ConnectionTrafficSecrets, UnsupportedOperationError> {
+        built_in().aead_alg.extract_keys(key, iv)
+    }
+}
+
 struct RingKey {
     key: LessSafeKey,
     iv: Iv,
 }
 
 impl RingKey {
-    /// Unique, because QUIC never gives two packets of one key the same number.
+    fn new(key: AeadKey, iv: Iv) -> Box<RingKey> {
+        let key = UnboundKey::new(&aead::AES_128_GCM, key.as_ref())
+            .expect("rustls derives a key of the length that it is told");
+        Box::new(RingKey { key: LessSafeKey::new(key), iv })
+    }
+
+    /// Unique, because no two packets or records of one key have the same number.
     fn nonce(&self, packet: u64) -> aead::Nonce {
         aead::Nonce::assume_unique_for_key(Nonce::new(&self.iv, packet).0)
     }
@@ -96,6 +123,36 @@ impl PacketKey for RingKey {
 
     fn integrity_limit(&self) -> u64 {
         FORGED_PACKETS
+    }
+}
+
+/// A record is its content, its true type and a tag, under a header that says "data": RFC 8446, section 5.2.
+impl MessageEncrypter for RingKey {
+    fn encrypt(&mut self, plain: OutboundPlainMessage<'_>, number: u64) -> Result<OutboundOpaqueMessage, Error> {
+        let sealed_bytes = self.encrypted_payload_len(plain.payload.len());
+        let mut body = PrefixedPayload::with_capacity(sealed_bytes);
+        body.extend_from_chunks(&plain.payload);
+        body.extend_from_slice(&[plain.typ.into()]);
+        let tag = self.encrypt_in_place(number, &make_tls13_aad(sealed_bytes), body.as_mut())?;
+        body.extend_from_slice(tag.as_ref());
+        Ok(OutboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, body))
+    }
+
+    fn encrypted_payload_len(&self, content_bytes: usize) -> usize {
+        content_bytes + 1 + self.tag_len()
+    }
+}
+
+impl MessageDecrypter for RingKey {
+    fn decrypt<'a>(
+        &mut self,
+        mut record: InboundOpaqueMessage<'a>,
+        number: u64,
+    ) -> Result<InboundPlainMessage<'a>, Error> {
+        let header = make_tls13_aad(record.payload.len());
+        let opened_bytes = self.decrypt_in_place(number, &header, &mut record.payload)?.len();
+        record.payload.truncate(opened_bytes);
+        record.into_tls13_unpadded_message()
     }
 }
 

@@ -22,6 +22,10 @@ impl ReadAhead {
     pub fn new(tcp: TcpStream) -> ReadAhead {
         ReadAhead { tcp, wanted_bytes: 0, buffer: Vec::new(), taken: 0 }
     }
+
+    pub fn has_bytes(&self) -> bool {
+        !self.buffer.is_empty()
+    }
 }
 
 impl AsyncRead for ReadAhead {

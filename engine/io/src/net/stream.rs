@@ -14,8 +14,8 @@ use super::TcpStream;
 use super::read_ahead::ReadAhead;
 use crate::{Sleep, sleep};
 
-/// The most that one TLS record holds, and so the most that is worth zeroing before a read.
-const TLS_RECORD_BYTES: usize = 16 << 10;
+/// What one read for hyper takes from TLS. Its buffer grows to twice that.
+const TLS_READ_BYTES: usize = 64 << 10;
 
 /// A connection. Handshakes have no deadline of their own: the caller sets one.
 pub struct Stream(Transport);
@@ -60,26 +60,10 @@ impl Stream {
         buffer: &mut Vec<u8>,
         most: usize,
     ) -> Poll<io::Result<usize>> {
-        let tls = match &mut self.0 {
-            Transport::Plain(tcp) => return tcp.poll_append(context, buffer, most),
-            Transport::Tls(tls) => tls,
-        };
-        // One byte has a record opened. The rest is then taken from where it lies, into memory that was not zeroed.
-        let mut first = [0];
-        tls.get_mut().0.wanted_bytes = most;
-        if ready!(Pin::new(&mut **tls).poll_read(context, &mut first))? == 0 {
-            return Poll::Ready(Ok(0));
+        match &mut self.0 {
+            Transport::Plain(tcp) => tcp.poll_append(context, buffer, most),
+            Transport::Tls(tls) => poll_record(tls, context, most, |bytes| buffer.extend_from_slice(bytes)),
         }
-        buffer.push(first[0]);
-        let mut opened = match &mut **tls {
-            TlsStream::Client(tls) => tls.get_mut().1.reader(),
-            TlsStream::Server(tls) => tls.get_mut().1.reader(),
-        };
-        let rest = opened.fill_buf().unwrap_or_default();
-        let count = rest.len().min(most - 1);
-        buffer.extend_from_slice(&rest[..count]);
-        opened.consume(count);
-        Poll::Ready(Ok(1 + count))
     }
 
     pub fn poll_write_parts(&mut self, context: &mut Context<'_>, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
@@ -99,26 +83,56 @@ impl Stream {
     }
 }
 
+/// Hands up to `most` bytes of one record to `put`, and says how many.
+fn poll_record(
+    tls: &mut TlsStream<ReadAhead>,
+    context: &mut Context<'_>,
+    most: usize,
+    mut put: impl FnMut(&[u8]),
+) -> Poll<io::Result<usize>> {
+    // One byte has a record opened. The rest is then taken from where it lies, into memory that was not zeroed.
+    let mut first = [0];
+    tls.get_mut().0.wanted_bytes = most;
+    if most == 0 || ready!(Pin::new(&mut *tls).poll_read(context, &mut first))? == 0 {
+        return Poll::Ready(Ok(0));
+    }
+    put(&first);
+    let mut opened = match tls {
+        TlsStream::Client(tls) => tls.get_mut().1.reader(),
+        TlsStream::Server(tls) => tls.get_mut().1.reader(),
+    };
+    let rest = opened.fill_buf().unwrap_or_default();
+    let count = rest.len().min(most - 1);
+    put(&rest[..count]);
+    opened.consume(count);
+    Poll::Ready(Ok(1 + count))
+}
+
 impl hyper::rt::Read for Stream {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
         mut cursor: hyper::rt::ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        // SAFETY: only initialised bytes are written to this memory.
-        let spare = unsafe { cursor.as_mut() };
-        let filled = match &mut self.get_mut().0 {
-            Transport::Plain(tcp) => ready!(tcp.poll_read_uninit(context, spare))?,
-            Transport::Tls(tls) => {
-                let length = spare.len().min(TLS_RECORD_BYTES);
-                spare[..length].fill(std::mem::MaybeUninit::new(0));
-                // SAFETY: these bytes were zeroed on the line above.
-                let zeroed = unsafe { spare[..length].assume_init_mut() };
-                ready!(Pin::new(tls).poll_read(context, zeroed))?
+        match &mut self.get_mut().0 {
+            Transport::Plain(tcp) => {
+                // SAFETY: only initialised bytes are written to this memory.
+                let filled = ready!(tcp.poll_read_uninit(context, unsafe { cursor.as_mut() }))?;
+                // SAFETY: the read initialised the first `filled` bytes.
+                unsafe { cursor.advance(filled) };
             }
-        };
-        // SAFETY: either read initialised the first `filled` bytes.
-        unsafe { cursor.advance(filled) };
+            Transport::Tls(tls) => {
+                let mut left = cursor.remaining().min(TLS_READ_BYTES);
+                left -= ready!(poll_record(tls, context, left, |bytes| cursor.put_slice(bytes)))?;
+                // What has been read ahead needs no system call. After a fault in it, TLS takes nothing more.
+                while tls.get_ref().0.has_bytes()
+                    && let Poll::Ready(Ok(count @ 1..)) =
+                        poll_record(tls, context, left, |bytes| cursor.put_slice(bytes))
+                {
+                    left -= count;
+                }
+            }
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -122,3 +122,29 @@ fn another_protocol_is_refused_at_its_first_bytes() {
         assert_eq!(error.to_string(), "it does not speak TLS");
     });
 }
+
+#[test]
+fn our_cipher_and_the_built_in_one_open_each_other_s_records() {
+    let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(made.cert.der().clone()).unwrap();
+    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let server = ServerConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions().unwrap();
+    let server = server.with_no_client_auth().with_single_cert(vec![made.cert.der().clone()], key.into()).unwrap();
+    let mut built_in = rustls::crypto::aws_lc_rs::default_provider();
+    built_in.cipher_suites.retain(|suite| suite.suite() == crypto_provider().cipher_suites[0].suite());
+    let client = ClientConfig::builder_with_provider(built_in.into()).with_safe_default_protocol_versions().unwrap();
+    let client = client.with_root_certificates(roots).with_no_client_auth();
+    on_core(async {
+        let (accepted, dialled) = sockets().await;
+        weirline_io::spawn(async move {
+            let (mut stream, mut bytes) =
+                (TlsAcceptor::from(Arc::new(server)).accept(accepted).await.unwrap(), [0; 20_000]);
+            while let Ok(count @ 1..) = stream.read(&mut bytes).await {
+                stream.write_all(&bytes[..count]).await.and(stream.flush().await).unwrap();
+            }
+        });
+        let connected = TlsConnector::from(Arc::new(client)).connect("localhost".try_into().unwrap(), dialled).await;
+        assert_echoes(connected.unwrap().into()).await;
+    });
+}

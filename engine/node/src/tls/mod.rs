@@ -105,6 +105,8 @@ impl Credentials {
             })
             .with_cert_resolver(self.live.clone());
         config.alpn_protocols = vec![protocol.into()];
+        // OpenSSL asks for AES-256 first, which costs the node more.
+        config.ignore_client_order = true;
         if verifies {
             // A resumed session would go on with a certificate whose authority has since been taken away.
             config.session_storage = Arc::new(NoServerSessionStorage {});
