@@ -130,7 +130,9 @@ impl State {
             Command::SetCertificate { node, sha256 } => {
                 self.members.entry(node).and_modify(|member| member.profile.certificate_sha256 = sha256);
             }
-            Command::ClaimArchive { node, site, claim } => return self.archive_claims.apply(node, site, claim).into(),
+            Command::ClaimArchive { node, site, claim } => {
+                return crate::archive_claims::apply(self, node, site, claim).into();
+            }
             Command::AskForPass(group) => return crate::compaction::ask_for_pass(self, group).into(),
             Command::Compaction(change) => return crate::compaction::apply(self, change).into(),
             Command::EndOrderByKey(topic) => return topics::end_order_by_key(self, topic).into(),

@@ -39,12 +39,13 @@ struct Rounds {
 }
 
 fn name_of(claim: Claim) -> String {
-    format!("{:020}-{:016x}", claim.number, claim.random)
+    format!("{:020}-{:016x}-{:016x}", claim.number, claim.line, claim.random)
 }
 
 fn parse(name: &str) -> Option<Claim> {
-    let (number, random) = name.split('#').next()?.split_once('-')?;
-    Some(Claim { number: number.parse().ok()?, random: u64::from_str_radix(random, 16).ok()? })
+    let (number, rest) = name.split('#').next()?.split_once('-')?;
+    let ((line, random), hex) = (rest.split_once('-')?, |digits| u64::from_str_radix(digits, 16).ok());
+    Some(Claim { number: number.parse().ok()?, line: hex(line)?, random: hex(random)? })
 }
 
 impl Claimant {
@@ -85,20 +86,24 @@ impl Claimant {
         core.control.catch_up().await.map_err(|_| Failure::NoAgreement)?;
         let stored = self.look().await?;
         self.refuse_if_overtaken()?;
-        let (now, number) = (core.runtime.now(), core.view.state().archive_claims.latest.number);
+        let (now, Claim { number, mut line, .. }) = (core.runtime.now(), core.view.state().archive_claims.latest);
         let (since, first_number) = rounds.first.get().unwrap_or((now, number));
         rounds.first.set(Some((since, first_number)));
         let (is_renewed, has_waited) =
             (rounds.last_number.replace(number) != number, now >= since + self.interval * WAITED_INTERVALS);
+        let is_vouched_for = number == 0
+            || number > first_number
+            || core.view.state().archive_claims.sites.get(&core.address.node) == Some(&None);
         match self.known_site() {
             Some(site) if site == self.site && is_renewed => return Ok(true),
-            Some(site) if site == self.site || stored.is_empty() || number > first_number => {}
-            Some(_) if !has_waited => return Ok(false),
-            Some(site) if site.directory != self.site.directory => return Err(Failure::Copied(self.folder()?)),
-            Some(_) | None => {}
+            site if site == Some(self.site) || is_vouched_for => {}
+            _ if !has_waited => return Ok(false),
+            Some(site) if site.directory == self.site.directory && !stored.is_empty() => {}
+            _ if stored.is_empty() => line = core.runtime.random(),
+            _ => return Err(Failure::Copied(self.folder()?)),
         }
 
-        let claim = Claim { number: number + 1, random: core.runtime.random() };
+        let claim = Claim { number: number + 1, line, random: core.runtime.random() };
         let command = Command::ClaimArchive { node: core.address.node, site: self.site, claim };
         if !matches!(core.control.propose_for_outcome(command).await, Ok(Outcome::Done)) {
             return Ok(false);
@@ -114,7 +119,7 @@ impl Claimant {
     }
 
     fn known_site(&self) -> Option<Site> {
-        self.core.view.state().archive_claims.sites.get(&self.core.address.node).copied()
+        self.core.view.state().archive_claims.sites.get(&self.core.address.node).copied().flatten()
     }
 
     fn folder(&self) -> Result<String, Failure> {

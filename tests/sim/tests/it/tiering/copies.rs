@@ -67,6 +67,30 @@ fn copied_directory_leaves_the_archive_of_a_stopped_cluster_alone_until_the_clai
 }
 
 #[test]
+fn copy_gains_nothing_by_a_new_node_or_by_a_time_with_an_empty_store() {
+    for adds_node in [true, false] {
+        let (world, store) = tiered(1, 1, json!({}));
+        fill(&world, 1, 0..4, 20_000);
+        await_leaving(&world, &[1], 4);
+        world.node(1).crash();
+        let (copy, before) = (start_copy(&world, &store, false), store.objects());
+        if adds_node {
+            copy.add_node().start();
+        } else {
+            copy.node(1).set_archive(Some(SimStore::new(2)));
+            copy.restart(1);
+            copy.run_for(Duration::from_secs(10));
+            copy.node(1).set_archive(Some(store.clone()));
+            copy.restart(1);
+        }
+        copy.wait_until_ready();
+        delete_topic(&copy);
+        copy.run_for(Duration::from_secs(20));
+        assert_eq!(store.objects(), before);
+    }
+}
+
+#[test]
 fn node_whose_directory_has_moved_is_vouched_for_by_the_others() {
     let (world, store) = tiered(1, 3, json!({}));
     world.run_for(Duration::from_secs(3));
