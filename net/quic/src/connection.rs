@@ -59,12 +59,20 @@ pub(crate) async fn run(server: Rc<Server>, connection: Connection, handshake: C
     let window = Window { batches: settings.window_batches, bytes: settings.window_bytes };
     replies.send(&ServerFrame::Welcome(Welcome { limits: *server.broker.limits(), window }));
     let peer = Peer { server: server.clone(), connection, context };
-    let withdrawn =
-        pin!(server.broker.access().withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
-    let work = pin!(publish::serve(&peer, frames, &replies, window));
-    let work = server.shutdown.until(select(withdrawn, work).map(|ended| ended.factor_first().0));
-    let work = pin!(work.map(|ended| ended.unwrap_or_else(|| Err(shutting_down()))));
-    let first = replies.deliver(send, work);
+    let first = async {
+        // What it pins goes as soon as it ends, with the memory and the stream that it holds.
+        let work = pin!(async {
+            let withdrawn =
+                pin!(server.broker.access().withdrawn(&peer.context).map(|problem| Err(translate::failure(problem))));
+            let ended = server
+                .shutdown
+                .until(select(withdrawn, pin!(publish::serve(&peer, frames, &replies, window))))
+                .await
+                .map(|ended| ended.factor_first().0);
+            ended.unwrap_or_else(|| Err(shutting_down()))
+        });
+        replies.deliver(send, work).await
+    };
     let failure = match select(pin!(first), pin!(consumers(&peer))).await {
         Either::Left((Err(failure), _)) if failure.code != Code::ShuttingDown => failure,
         Either::Left((_, consumers)) => {
