@@ -163,6 +163,9 @@ fn finish(
         return Err(refusal("the snapshot has other topics than the restore began with"));
     }
     spent.into_iter().try_for_each(|topic| topics::delete(state, topic).map(drop))?;
+    for topic in saved.topics.all() {
+        state.topics.topic_mut(topic.id).schemas = topic.schemas.clone();
+    }
     for &(group, floor) in floors {
         if let Some(partition) = state.topics.partition_mut(group) {
             partition.floor = partition.floor.max(floor);

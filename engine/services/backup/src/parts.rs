@@ -88,6 +88,8 @@ pub struct Outline {
     pub subscriptions: u64,
     /// Those whose logs are copied in pieces, which the cursor groups' are not.
     pub topics: Vec<TopicCopy>,
+    /// The names of the tenant and the topic, for those that were not being restored themselves.
+    pub restorable: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,7 +128,8 @@ impl From<Unpacked> for Snapshot {
             partitions: partitions.into_iter().map(partition).collect(),
         });
         let (topics, cluster_id, restored_from) = (topics.collect(), 0, None);
-        let outline = Outline { id, cluster, cluster_id, restored_from, taken_ms, subscriptions, topics };
+        let outline =
+            Outline { id, cluster, cluster_id, restored_from, taken_ms, subscriptions, topics, restorable: Vec::new() };
         Snapshot { outline, state, cursors: Cursors::new() }
     }
 }

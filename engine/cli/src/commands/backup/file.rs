@@ -5,7 +5,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{BufReader, BufWriter, Read};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -33,6 +33,13 @@ impl Writer {
         Ok(Writer { archive: tar::Builder::new(BufWriter::new(file)), partial, path: path.to_owned() })
     }
 
+    /// A later backup to the same name takes the temporary one over.
+    fn owns_partial(&self) -> bool {
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        let own = self.archive.get_ref().get_ref().metadata().map(identity).ok();
+        own.is_some() && own == fs::metadata(&self.partial).map(identity).ok()
+    }
+
     fn add(&mut self, name: &str, bytes: &[u8]) -> Result<(), Error> {
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);
@@ -58,6 +65,9 @@ impl Target for Writer {
             self.archive.finish()?;
             std::io::Write::flush(self.archive.get_mut())?;
             self.archive.get_ref().get_ref().sync_all()?;
+            if !self.owns_partial() {
+                return Err(std::io::Error::other("another backup is writing the same file"));
+            }
             fs::rename(&self.partial, &self.path)?;
             File::open(std::path::absolute(&self.path)?.parent().unwrap_or(Path::new("/")))?.sync_all()
         };
@@ -67,7 +77,9 @@ impl Target for Writer {
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.partial);
+        if self.owns_partial() {
+            let _ = fs::remove_file(&self.partial);
+        }
     }
 }
 
@@ -138,4 +150,19 @@ fn add(chunks: &mut Vec<Chunk>, new: Chunk) {
     let first = chunks.partition_point(|chunk| chunk.offsets.end <= new.offsets.start);
     let count = chunks[first..].partition_point(|chunk| chunk.offsets.start < new.offsets.end);
     chunks.splice(first..first + count, [new]);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backup_whose_file_another_has_taken_over_fails_and_leaves_that_alone() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("b.tar");
+        let (first, second) = (Writer::create(&path).unwrap(), Writer::create(&path).unwrap());
+        assert_eq!((first.owns_partial(), second.owns_partial()), (false, true));
+        drop(first);
+        assert!(second.partial.exists());
+    }
 }

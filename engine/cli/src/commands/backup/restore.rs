@@ -62,7 +62,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             Place::Repository(repository) => {
                 let number = match &arguments.topic {
                     // Backups may have been taken since it was deleted.
-                    Some(topic) if arguments.backup.is_none() => repository.newest_with(topic).await?,
+                    Some(topic) if arguments.backup.is_none() => {
+                        let tenant = arguments.connection.in_tenant.as_deref().unwrap_or("default");
+                        repository.newest_with(tenant, topic).await?
+                    }
                     _ => arguments.backup,
                 };
                 let backup = repository.open(number).await?;

@@ -56,13 +56,17 @@ pub(super) fn chunk_name(group: GroupId, chunk: &Chunk) -> String {
     events_name(group, chunk.offsets.start, chunk.id)
 }
 
+pub(super) fn is_id(text: &str) -> bool {
+    text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// Whether it goes unless a backup needs it: a chunk, a snapshot, or what an interrupted write has left. A user's own
 /// files in the same place are left alone.
 pub(super) fn is_prunable(name: &str) -> bool {
     if let Some((meant, _)) = name.split_once('#') {
-        return is_prunable(meant) || Listed::parse(meant).is_some() || meant.starts_with(LOCKS);
+        return is_prunable(meant) || Listed::parse(meant).is_some() || super::lock::parse(meant).is_some();
     }
-    let is_id = |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+
     match name.split_once('/').map(|(folder, rest)| (folder, Vec::from_iter(rest.split('-')))) {
         Some((SNAPSHOTS, parts)) => matches!(parts[..], [id] if is_id(id)),
         Some((EVENTS, parts)) => matches!(parts[..], [_, _, from, id] if from.len() == 20 && is_id(id)),

@@ -6,7 +6,7 @@
 use weirline_record::time::format_rfc3339;
 
 use super::folder::Folder;
-use super::layout::LOCKS;
+use super::layout::{LOCKS, is_id};
 use super::{Error, Every};
 
 const RENEWAL_MS: u64 = 60_000;
@@ -21,9 +21,10 @@ pub(super) struct Lock {
 }
 
 /// The time and the process in the name of a lock.
-fn parse(name: &str) -> Option<(u64, &str)> {
+pub(super) fn parse(name: &str) -> Option<(u64, &str)> {
     let (time_ms, owner) = name.strip_prefix(LOCKS)?.strip_prefix('/')?.split_once('-')?;
-    Some((time_ms.parse().ok()?, owner.split_once('-')?.1))
+    let (id, process) = owner.split_once('-')?;
+    Some((time_ms.parse().ok()?, process)).filter(|_| is_id(id))
 }
 
 impl Lock {

@@ -59,10 +59,11 @@ impl Repository {
         Ok(())
     }
 
-    /// The number of the newest backup that has a topic of this name, in any tenant.
-    pub async fn newest_with(&self, topic: &str) -> Result<Option<u64>, Error> {
+    /// The number of the newest backup from which a tenant's topic can be restored.
+    pub async fn newest_with(&self, tenant: &str, topic: &str) -> Result<Option<u64>, Error> {
         for listed in Listed::all(&self.folder).await?.into_iter().rev() {
-            if listed.read(&self.folder).await?.outline.topics.iter().any(|it| !it.is_internal && it.name == topic) {
+            let manifest = listed.read(&self.folder).await?;
+            if manifest.outline.restorable.contains(&(tenant.to_owned(), topic.to_owned())) {
                 return Ok(Some(listed.number));
             }
         }

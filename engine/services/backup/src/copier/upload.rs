@@ -1,6 +1,6 @@
 //! Adds one backup to a place where backups are kept: its chunks, then its snapshot, and last its manifest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
@@ -46,19 +46,29 @@ impl<'a> Upload<'a> {
 
     /// The cluster's last backup, or else the one that it was restored from. Pruning would take a stranger's backups
     /// for older ones of this cluster, and an empty cluster's would push out those that it is to be restored from.
+    ///
+    /// If a cluster and one that was restored from it both go on adding, the original keeps the place.
     async fn parent(&self, listed: &[Listed], outline: &Outline) -> Result<Option<Manifest>, Error> {
-        let mut stranger = None;
+        let (mut own, mut strangers) = (None, Vec::<Outline>::new());
         for &backup in listed.iter().rev() {
             match Manifest::decode(&self.folder.get(&backup.name()).await?) {
-                Ok(found) if found.outline.cluster_id == outline.cluster_id => return Ok(Some(found)),
-                Ok(found) if outline.restored_from == Some(backup.id) => return Ok(Some(found)),
-                Ok(found) => stranger = Some(found.outline.cluster),
+                Ok(found) if found.outline.cluster_id == outline.cluster_id => {
+                    strangers.retain(|stranger| stranger.restored_from != Some(backup.id));
+                    own.get_or_insert(found);
+                    if strangers.is_empty() {
+                        return Ok(own);
+                    }
+                }
+                Ok(found) if own.is_none() && outline.restored_from == Some(backup.id) => return Ok(Some(found)),
+                Ok(found) if own.is_none() => strangers.push(Outline { topics: Vec::new(), ..found.outline }),
+                Ok(_) => {}
                 Err(error) => self.folder.host.note(&format!("backup {} cannot be used: {error}", backup.number)),
             }
         }
-        let Some(name) = stranger else { return Ok(None) };
+        let Some(Outline { cluster, .. }) = strangers.first() else { return Ok(None) };
+        let relation = if own.is_some() { "newer than this one's" } else { "and this one was not restored from them" };
         Err(Error::Failed(format!(
-            "{} has the backups of another cluster ({name:?}), and this one was not restored from them; name another place",
+            "{} has the backups of another cluster ({cluster:?}), {relation}; name another place",
             self.folder.name
         )))
     }
@@ -73,15 +83,17 @@ impl Target for Upload<'_> {
         // Its manifest may yet arrive, and must not pass for a later one.
         let used = listed.last().map(|last| last.number).max(unfinished.as_ref().map(|found| found.number));
         let number = used.map_or(1, |used| used + 1);
-        if self.is_full {
-            return Ok((number, Chunks::new()));
-        }
+        // A full one goes on only with what no finished backup has.
+        let shunned = parent.iter().filter(|_| self.is_full).flat_map(Manifest::all_chunks);
+        let shunned = BTreeSet::from_iter(shunned.map(|(_, chunk)| chunk.id));
         let unfinished = unfinished.filter(|found| found.outline.cluster_id == outline.cluster_id);
         let newest = unfinished.into_iter().chain(parent).max_by_key(|found| found.number);
         let mut chunks = newest.map(|found| found.chunks).unwrap_or_default();
         let stored = BTreeMap::from_iter(self.folder.list(EVENTS).await?);
         for (&group, own) in &mut chunks {
-            own.retain(|chunk| stored.get(&chunk_name(group, chunk)) == Some(&chunk.bytes));
+            own.retain(|chunk| {
+                !shunned.contains(&chunk.id) && stored.get(&chunk_name(group, chunk)) == Some(&chunk.bytes)
+            });
         }
         Ok((number, chunks))
     }

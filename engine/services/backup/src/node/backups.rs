@@ -58,6 +58,12 @@ impl Backups {
                 taken_ms: broker.runtime().wall_ms(),
                 subscriptions: state.delivery.subscriptions().count() as u64,
                 topics: Vec::new(),
+                restorable: state
+                    .topics
+                    .all()
+                    .filter(|topic| !state.restores_alone(topic.id))
+                    .filter_map(|topic| Some((state.tenants.get(topic.tenant)?.name.to_string(), topic.name.clone())))
+                    .collect(),
             };
             let topics = Vec::from_iter(state.topics.all().filter(|topic| topic.kind != TopicKind::Cursors).cloned());
             (outline, state.encode(), topics)

@@ -26,7 +26,15 @@ impl Restores {
         let (snapshot, saved) = saved::open(broker, snapshot).await?;
         saved::check_topology(saved.delivery.subscriptions(), broker.control().topology())?;
         broker.control().catch_up().await?;
-        let topics = saved::place(saved.topics.all().map(|topic| &**topic).collect(), &broker.control().state());
+        let mut topics = saved::place(saved.topics.all().map(|topic| &**topic).collect(), &broker.control().state());
+        // This is one entry, so it leaves out all that may be large. The schemas come with the rest of the state.
+        for (topic, _) in &mut topics {
+            topic.schemas = Default::default();
+            topic
+                .partitions
+                .iter_mut()
+                .for_each(|partition| (partition.archive, partition.compacted) = Default::default());
+        }
         let step = RestoreStep::Begin { backup: snapshot.outline.id, topics, last_id: saved.topics.last_id() };
         broker.control().propose(Command::Restore(step)).await.map(drop)
     }

@@ -52,6 +52,29 @@ fn cluster_that_was_not_restored_from_a_store_cannot_add_to_it() {
     assert_eq!(audited(&old, &store), Ok(()));
 }
 
+#[test]
+fn original_keeps_a_store_that_its_restored_copy_has_added_to() {
+    let (old, store) = source(json!({}));
+    back_up(&old, &store);
+    let copy = restored(&store, None);
+    back_up(&old, &store);
+    back_up(&copy, &store);
+    back_up(&old, &store);
+    let error = copy.finish(start_backup(&copy, Copier::new(&copy).alone(), &store)).unwrap().unwrap_err();
+    assert!(error.to_string().contains("newer than this one's"), "{error}");
+    assert_eq!(back_up(&old, &store).number, 5);
+}
+
+#[test]
+fn files_of_the_user_s_that_look_like_locks_stay() {
+    let (old, store) = source(json!({}));
+    let names = ["locks/2024-05-01.txt", "locks/door#1"];
+    names.iter().for_each(|name| store.set_object(name, Some("mine".into())));
+    back_up(&old, &store);
+    prune(&old, &Copier::new(&old).alone(), &store, ONE).unwrap();
+    assert!(names.iter().all(|name| store.objects().contains_key(*name)));
+}
+
 /// A backup stalls between two topics, and a prune takes it for dead. Gives whether it succeeds, and the store's audit.
 fn backup_that_is_taken_for_dead() -> (bool, Result<(), String>) {
     let (old, store) = source(json!({}));

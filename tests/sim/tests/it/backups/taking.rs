@@ -102,6 +102,22 @@ fn interrupted_backup_goes_on_and_a_chunk_that_has_gone_is_copied_again() {
 }
 
 #[test]
+fn interrupted_full_backup_goes_on_and_uses_nothing_of_a_finished_one() {
+    let (old, store) = source(json!({}));
+    publish(&old, "t", 10..60, 2_000);
+    let first = back_up(&old, &store);
+    let start = |copier: Copier| {
+        let repository = copier.repository(&store);
+        old.spawn(async move { repository.add(&copier, true).await })
+    };
+    drop(start(stalling(&old, SECOND * 100_000)));
+    old.run_for(SECOND * 35);
+    let full = old.finish(start(Copier::new(&old).alone())).unwrap().unwrap();
+    assert!(full.added_bytes < 1_000, "{}", full.added_bytes);
+    assert!(full.all_chunks().all(|(_, chunk)| first.all_chunks().all(|(_, earlier)| earlier.id != chunk.id)));
+}
+
+#[test]
 fn backup_that_succeeds_is_sound_whatever_the_store_does() {
     let (old, store) = source(json!({}));
     let (mut stored_whole, keep) = (0, Keep { newest: 2, within_ms: 0 });
@@ -128,6 +144,7 @@ fn metadata_beyond_the_size_of_an_entry_is_backed_up_and_restored() {
     let (old, new, store) = (roomy(1), roomy(2), SimStore::new(1));
     put_topic(&old, "t", json!({"partitions": 1}));
     old.call(1, 0, async |broker, context| {
+        broker.schemas().put(&context, "t", "order", b"{}", Default::default()).await.unwrap();
         let topic = broker.control().state().topics.named(context.tenant(), "t").unwrap().id;
         for number in 0..SUBSCRIPTIONS {
             let change =
@@ -143,4 +160,6 @@ fn metadata_beyond_the_size_of_an_entry_is_backed_up_and_restored() {
         Vec::from_iter(broker.control().state().delivery.subscriptions().map(|it| it.config.filters.len()))
     });
     assert_eq!(sizes, [(1 << 20) + 2; SUBSCRIPTIONS]);
+    let state = new.node(1).broker(0).unwrap().inspect().metadata().clone();
+    assert!(state.topics.all().any(|topic| topic.schemas.contains_key("order")));
 }

@@ -132,3 +132,16 @@ fn replays_and_subscriptions_over_many_topics_go_on_from_a_backup() {
     publish(&world, "t.again", 20..21, 10);
     assert_eq!(settle_all(many, Settlement::Ack), [4, 5, 6, 7, 8, 9, 12, 20]);
 }
+
+#[test]
+fn newest_backup_with_a_topic_is_that_of_its_tenant() {
+    let (old, store) = source(json!({}));
+    back_up(&old, &store);
+    delete_topic(&old, "t");
+    back_up(&old, &store);
+    let repository = Copier::new(&old).repository(&store);
+    let found = old.spawn(async move {
+        [repository.newest_with("default", "t").await.unwrap(), repository.newest_with("other", "t").await.unwrap()]
+    });
+    assert_eq!(old.finish(found), Some([Some(1), None]));
+}
