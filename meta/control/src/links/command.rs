@@ -128,7 +128,7 @@ fn put(state: &mut State, tenant: TenantId, name: String, config: LinkConfig) ->
         if let Phase::Promoted { .. } = link.phase {
             return Err(LinkRefusal::Promoted.into());
         }
-        link.may_adopt |= link.phase != Phase::Following || link.config.remote.servers != config.remote.servers;
+        link.may_adopt = true;
         (link.config, link.phase, link.turn) = (config, Phase::Following, turn);
         return Ok(Outcome::Link { turn, created: false });
     }

@@ -86,8 +86,7 @@ pub struct Link {
     pub turn: u64,
     /// A time at which it had all of the source's events. It is noted seldom.
     pub synced_ms: Option<u64>,
-    /// It is new, has a new server, or was given again after it diverged. So it goes on with a source of another
-    /// history, if that has all the mirrors' events.
+    /// It has just been given. So it goes on with another history or topic, if that has all the mirror's events.
     pub may_adopt: bool,
     /// A restore brought it, and has not been resumed.
     pub held: bool,

@@ -32,7 +32,8 @@ pub struct SubscriberCopy {
 
 impl SubscriberCopy {
     pub fn of(subscriber: &delivery::Subscriber) -> SubscriberCopy {
-        let not_before_ms = subscriber.assignments.first().map_or(0, |it| it.tenure.origin.not_before_ms);
+        // The mirror has one for all cursors. The least skips no event that any of them would deliver.
+        let not_before_ms = subscriber.assignments.iter().map(|it| it.tenure.origin.not_before_ms).min().unwrap_or(0);
         let (name, filters) = (subscriber.name.clone(), subscriber.filters.clone());
         SubscriberCopy { name, filters, dormant: subscriber.dormant, not_before_ms }
     }
@@ -63,14 +64,15 @@ impl Over {
 }
 
 /// Whether a subscription gives way to the source's of its name. One that was made here does if nobody has used it and
-/// it reads only this link's mirrors, as when one file is applied at both clusters.
-pub fn may_follow(state: &State, link: &Link, subscription: &Subscription) -> bool {
+/// it reads only the same mirrors, as when one file is applied at both clusters.
+pub fn may_follow(state: &State, link: &Link, over: &Over, subscription: &Subscription) -> bool {
     if subscription.role != Role::Own {
         return link.keeps(state, subscription);
     }
     let is_mirrored = |topic| state.links.mirror(topic).is_some_and(|mirror| mirror.link == link.name);
     let mut assignments = subscription.subscribers.values().flat_map(|subscriber| &subscriber.assignments);
-    subscription.wildcard.iter().flat_map(|wildcard| wildcard.topics()).all(is_mirrored)
+    let is_theirs = |own: &str| matches!(over, Over::Pattern(pattern, _) if pattern == own);
+    subscription.wildcard.iter().all(|own| is_theirs(&own.pattern) && own.topics().all(is_mirrored))
         && assignments.all(|assignment| assignment.tenure.epoch.0 == 0)
 }
 
@@ -144,7 +146,7 @@ pub(super) fn follow(state: &mut State, link: &Link, over: &Over, copy: Subscrip
         return Err(Refusal::Outdated);
     }
     if let Some(other) = over.named(state, link, &copy.name).filter(|_| over.copy_of(state, link, &copy).is_none()) {
-        let id = Some(other.id).filter(|_| may_follow(state, link, other)).ok_or(LinkRefusal::NameTaken)?;
+        let id = Some(other.id).filter(|_| may_follow(state, link, over, other)).ok_or(LinkRefusal::NameTaken)?;
         deliver(state, delivery::Command::DeleteSubscription(id))?;
     }
     let SubscriptionCopy { source, name, config, letter_log, subscribers, dropped } = copy;

@@ -89,7 +89,7 @@ pub(super) async fn meddle(stage: Rc<Stage>) {
 
 /// Makes or deletes a topic that nobody uses, so that replicas come and go.
 async fn churn(stage: &Stage, broker: &Broker, context: &Context, random: &mut Rng) -> Result<(), Problem> {
-    // A link rightly stops at a topic that is made anew.
+    // A mirror rightly stops at a topic that is made anew.
     if random.bool() && !stage.plan.has_link() {
         return broker.topics().delete(context, "scratch").await;
     }

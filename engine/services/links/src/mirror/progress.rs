@@ -50,10 +50,11 @@ impl Standing {
         }
     }
 
-    /// As of the last round that reached the source.
+    /// As of the last round that reached the source. It is unknown while that of a failing topic is.
     pub fn lag_events(&self) -> Option<u64> {
         let lags = self.topics.iter().filter_map(|topic| topic.lag_events);
-        self.has_connected.then(|| lags.fold(0, u64::saturating_add))
+        let is_known = self.topics.iter().all(|topic| topic.lag_events.is_some() || !topic.is_failing);
+        (self.has_connected && is_known).then(|| lags.fold(0, u64::saturating_add))
     }
 }
 

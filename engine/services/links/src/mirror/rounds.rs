@@ -193,8 +193,8 @@ fn mirrors(round: &Round<'_>) -> Vec<(Rc<Topic>, Mirror)> {
     own.filter_map(|(id, mirror)| Some((state.topics.get(id)?.clone(), mirror.clone()))).collect()
 }
 
-/// Stops the link if a topic of the source is not the one that was mirrored. A link that has just been given goes on
-/// with such a topic if that has all the mirror's events.
+/// Stops the link if the source is not the one that was mirrored. A link that has just been given goes on with another
+/// source or topic if that has all the mirror's events.
 async fn check_histories(round: &Round<'_>, topics: &[Listed]) -> Result<(), Problem> {
     let listed = BTreeMap::from_iter(topics.iter().map(|listed| (listed.name.as_str(), listed.id)));
     let mut adopted = Vec::new();
@@ -205,7 +205,9 @@ async fn check_histories(round: &Round<'_>, topics: &[Listed]) -> Result<(), Pro
                 "the source is another cluster than the one that was mirrored".to_owned()
             }
             _ if mirror.history != round.history => "the source has been restored from a backup".to_owned(),
-            Some(id) if id != mirror.source => format!("the source has made the topic {name:?} anew"),
+            Some(id) if id != mirror.source && round.link.may_adopt => {
+                format!("the source has made the topic {name:?} anew")
+            }
             _ => continue,
         };
         let (sources, difference) = match source {
@@ -215,6 +217,10 @@ async fn check_histories(round: &Round<'_>, topics: &[Listed]) -> Result<(), Pro
         };
         if difference.is_none() && round.link.may_adopt {
             adopted.extend(sources);
+            continue;
+        }
+        // Within one history that stops only this mirror, whose follower says why.
+        if mirror.history == round.history {
             continue;
         }
         let cause = difference.into_iter().fold(cause, |cause, difference| format!("{cause}, and {difference}"));

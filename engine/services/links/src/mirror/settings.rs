@@ -152,8 +152,9 @@ async fn follow_all(
     }
     for (over, copy) in theirs {
         let name = &copy.name;
-        let is_taken =
-            |state: &State| over.named(state, round.link, name).is_some_and(|it| !may_follow(state, round.link, it));
+        let is_taken = |state: &State| {
+            over.named(state, round.link, name).is_some_and(|it| !may_follow(state, round.link, &over, it))
+        };
         if is_taken(&control.state()) {
             result.problem =
                 Some(format!("the subscription {name:?} is in use here, and does not follow the source's"));

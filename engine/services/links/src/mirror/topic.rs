@@ -61,6 +61,12 @@ impl Follower {
             followed.is_whole = true;
             return Ok(());
         }
+        let source_of = |topic: &Topic| broker.control().state().links.mirror(topic.id).map(|it| it.source);
+        if local.as_ref().is_some_and(|topic| source_of(topic) != Some(listed.id)) {
+            let problem = "the source has made it anew; delete it here, and the new one is copied";
+            (standing.problem, standing.is_failing, followed.is_whole) = (Some(problem.into()), true, true);
+            return Ok(());
+        }
         self.measure(broker, local.as_deref()).await?;
         let ask = SurveyAsk {
             history: round.history,

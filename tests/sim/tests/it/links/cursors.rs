@@ -171,3 +171,16 @@ fn cursor_is_never_ahead_of_the_events_so_none_is_skipped_after_a_promotion() {
     assert_eq!(consumed_after_a_promotion_with_lag(), Vec::from_iter(100..105));
     assert_eq!(with_switch(&COPY_CURSOR_PAST_END, consumed_after_a_promotion_with_lag), [0; 0]);
 }
+
+#[test]
+fn subscription_over_another_pattern_does_not_give_way_to_the_source_s() {
+    let (east, west) = sites();
+    let theirs = Client::over(&east, "t*", json!({}));
+    put_topic(&east, "t", json!({"partitions": 1})).unwrap();
+    Client::over(&west, "payments*", json!({}));
+    put_link(&west, EAST, "t*");
+    eventually(&west, "the clash", || link(&west).problem.is_some_and(|it| it.contains("is in use here")));
+    let state = west.node(1).broker(0).unwrap().inspect().metadata().clone();
+    let kept = state.delivery.wildcard_named(weirline_control::DEFAULT_TENANT, theirs.name).unwrap();
+    assert_eq!(&*kept.wildcard.as_ref().unwrap().pattern, "payments*");
+}

@@ -60,18 +60,30 @@ fn link_that_is_given_again_goes_on_after_a_restore_that_lost_none() {
 }
 
 #[test]
-fn topic_that_the_source_deletes_stays_and_one_made_anew_stops_the_link() {
+fn topic_that_the_source_deletes_stays_and_one_made_anew_stops_only_its_mirror() {
     let (east, west) = sites();
-    put_topic(&east, "t", json!({"partitions": 1})).unwrap();
-    publish(&east, "t", events(0..3, "e")).unwrap();
-    put_link(&west, EAST, "t");
+    for topic in ["t", "tu"] {
+        put_topic(&east, topic, json!({"partitions": 1})).unwrap();
+        publish(&east, topic, events(0..3, "e")).unwrap();
+    }
+    put_link(&west, EAST, "t*");
     catch_up(&west);
     east.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await).unwrap();
     assert!(catch_up(&west).problem.unwrap().contains("has deleted it"));
 
     put_topic(&east, "t", json!({"partitions": 1})).unwrap();
     publish(&east, "t", events(10..20, "e")).unwrap();
-    assert!(await_state(&west, LinkState::Diverged).problem.unwrap().contains("anew"));
-    promote(&west);
-    assert_eq!(ids(&west, "t"), [0, 1, 2]);
+    // The second time, the link has been given again.
+    for id in 3..5 {
+        let shown = await_state(&west, LinkState::Failing);
+        assert_eq!((shown.problem.unwrap().contains("anew"), shown.lag_events), (true, None));
+        publish(&east, "tu", events(id..id + 1, "e")).unwrap();
+        west.run_for(SECOND * 5);
+        assert_eq!((ids(&west, "t"), ids(&west, "tu")), (vec![0, 1, 2], Vec::from_iter(0..=id)));
+        put_link(&west, EAST, "t*");
+    }
+
+    west.call(1, 0, async |broker, context| broker.topics().delete(&context, "t").await).unwrap();
+    assert_eq!(catch_up(&west).problem, None);
+    assert_eq!(kept(&west, "t"), kept(&east, "t"));
 }
