@@ -21,7 +21,7 @@ use futures_util::{StreamExt, stream};
 use weirline_broker::service::GroupId;
 use weirline_broker::{Action, Broker, Code, Context, Problem};
 use weirline_control::Topic;
-use weirline_record::{PartitionId, identity_hash};
+use weirline_record::{Event, Limits, PartitionId, identity_hash};
 
 use self::inbox::{Cancel, List};
 use self::listing::Gathering;
@@ -75,6 +75,9 @@ impl Schedules {
         let (broker, topic) = (&self.0.broker, self.topic(context, topic, Action::Publish).await?);
         broker.control().state().links.check_writable(topic.id)?;
         let (identity, request) = (identity_hash(source, id), broker.runtime().random());
+        if !context.may_publish_any_event(&topic.name) {
+            self.check_own(context, &topic, identity).await?;
+        }
         let ask = |(_, log): (PartitionId, GroupId)| broker.logs().ask_leader(log, Cancel { log, identity, request });
         let answers: Vec<_> = stream::iter(logs_of(&topic)).map(ask).buffer_unordered(ASKED_AT_ONCE).collect().await;
         let answers: Vec<(u64, bool)> =
@@ -91,6 +94,24 @@ impl Schedules {
             )),
             cancelled => Ok(cancelled),
         }
+    }
+
+    /// A caller may cancel only what it could have published.
+    async fn check_own(&self, context: &Context, topic: &Rc<Topic>, identity: u128) -> Result<(), Problem> {
+        let broker = &self.0.broker;
+        let allowed = broker.access().event_check(context, topic);
+        for (_, log) in logs_of(topic) {
+            let (mut after, mut has_more) = (None, true);
+            while has_more {
+                let list = List { log, identity: Some(identity), after, most: MOST_LISTED };
+                let (listed, _) = broker.logs().ask_leader(log, list).await?;
+                (after, has_more) = (listed.keys.last().copied(), listed.has_more);
+                for bytes in listed.events {
+                    allowed.check(Event::validate(bytes, &Limits::FORMAT)?.view().head())?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// With every schedule log that has an acknowledged event.

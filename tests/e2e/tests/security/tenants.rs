@@ -61,6 +61,15 @@ fn publish_grant_limits_type_and_source_over_http_and_quic() {
         assert_eq!(holder.get(TOPIC).expect(200)["partition_states"][0]["end_offset"], 0);
         holder.publish("orders", &allowed[..1]);
         assert!(matches!(raw.ask(&publish_frame(topic, &allowed[1..])).await, ServerFrame::Published { .. }));
+
+        for (source, status) in [("/billing", 403), ("/shop/eu", 200)] {
+            let mut later = stating(("order.placed", source));
+            later["deliverafter"] = json!(weirline_record::time::format_rfc3339(
+                std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 + 3_600_000
+            ));
+            admin.publish("orders", &[later]);
+            holder.delete(&format!("{TOPIC}/scheduled?source={source}&id=order.placed")).expect(status);
+        }
     });
 }
 
