@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use weirline_control::delivery::SinkState;
+use weirline_control::delivery::{Role, SinkState};
 use weirline_core::{FIRST_CORE, Report, tenant_name};
 use weirline_record::SubscriptionId;
 
 use crate::backlogs::{self, Backlog};
 use crate::parts::Parts;
-use crate::session::Sessions;
+use crate::session::{Sessions, count_consumers};
 
 /// A figure whose cursor group does not answer in this time is left out.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -36,7 +36,29 @@ pub(crate) async fn report(sessions: &Sessions, out: &mut Report) {
     }
     let parts = &sessions.parts;
     let led = parts.partitions.replicas.led_ranges().into_iter().map(|(group, kept)| (group, kept.start.0..kept.end.0));
-    report_backlogs(parts, &backlogs::gather(parts, led.collect(), PATIENCE).await, out);
+    let backlogs = backlogs::gather(parts, led.collect(), PATIENCE).await;
+    report_backlogs(parts, &backlogs, out);
+    report_consumers(sessions, &backlogs, out);
+}
+
+/// One with a backlog is there even if it has none, unless it follows a link's source and so can have none.
+fn report_consumers(sessions: &Sessions, backlogs: &BTreeMap<SubscriptionId, Backlog>, out: &mut Report) {
+    let (state, mut counts) = (sessions.parts.core.view.state(), count_consumers(sessions));
+    backlogs.iter().filter(|(_, it)| it.lag > 0).for_each(|(&id, _)| _ = counts.entry(id).or_default());
+    let family = out.gauge(
+        "subscription_consumers",
+        "Consumers of a subscription, once for each core of this node that they are at",
+    );
+    for (id, count) in counts {
+        let subscription = state.delivery.subscription(id).filter(|it| it.role == Role::Own);
+        if let Some((subscription, (tenant, topic))) = subscription.and_then(|it| Some((it, it.scope(&state.topics)?)))
+        {
+            family.with(
+                &[("tenant", &*tenant_name(&state, tenant)), ("topic", topic), ("subscription", &subscription.name)],
+                count,
+            );
+        }
+    }
 }
 
 /// Every node reports the whole cluster's. Active sinks are left out, so that they cannot crowd out the others.

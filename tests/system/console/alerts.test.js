@@ -33,6 +33,10 @@ const CASES = {
   WeirlineSyncSlow: slow("weirline_sync_seconds", "0.25"),
   WeirlineCoreStalls: [["weirline_executor_stalls_total", RISING, "0+1x70"]],
   WeirlineSubscriptionFallingBehind: [["weirline_subscription_lag_events", "5000+5x70", "5000-5x70"]],
+  WeirlineNoConsumers: [
+    ["weirline_subscription_lag_events", ONE, ONE],
+    ["weirline_subscription_consumers", ZERO, ONE],
+  ],
   WeirlineGroupFallingBehind: [["weirline_group_lag_events", "5000+5x70", "5000-5x70"]],
   WeirlineDeadLetters: [["weirline_subscription_dead_letters", ONE, ZERO]],
   WeirlineSinkStopped: [

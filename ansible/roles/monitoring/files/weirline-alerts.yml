@@ -115,6 +115,16 @@ groups:
         annotations:
           summary: "{{ $labels.topic }}/{{ $labels.subscription }} is {{ $value }} events behind and not catching up"
           description: "Its consumers in tenant {{ $labels.tenant }} are stopped, failing or too few."
+      - alert: WeirlineNoConsumers
+        expr: |
+          sum without (instance) (weirline_subscription_lag_events) > 0
+          and sum without (instance) (weirline_subscription_consumers) == 0
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} events wait in {{ $labels.topic }}/{{ $labels.subscription }}, and nobody consumes them"
+          description: "Start its consumers in tenant {{ $labels.tenant }}, or delete it. It holds back retention."
       - alert: WeirlineGroupFallingBehind
         expr: |
           sum without (instance) (weirline_group_lag_events) > 1000

@@ -35,7 +35,7 @@ pub(crate) use self::keeper::{drain, start};
 pub(crate) use self::registry::Sessions;
 use self::registry::Stage;
 pub use self::registry::{Observer, Totals};
-pub(crate) use self::roster::{AskConsumers, answer_for_consumers};
+pub(crate) use self::roster::{AskConsumers, answer_for_consumers, count_consumers};
 use self::step::Session;
 pub(crate) use self::waiters::Fetch;
 

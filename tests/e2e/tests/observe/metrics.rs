@@ -22,7 +22,14 @@ fn metrics_follow_events_from_lag_to_ack_and_dead_letter() {
     wait_until("the dead letter", || of_billing("subscription_dead_letters") == 1.0);
     node.publish("orders", &(0..9).map(|id| event(id, &id.to_string())).collect::<Vec<_>>());
     assert_eq!(of_billing("subscription_lag_events"), 9.0);
-    node.consume("orders", "billing", 9);
+    node.put("/v1/topics/orders/subscriptions/idle", json!({"start": "earliest"})).expect(201);
+    let idle = r#"weirline_subscription_consumers{tenant="default",topic="orders",subscription="idle"} 0"#;
+    wait_until("the subscription without consumers", || node.get("/metrics").text().contains(idle));
+    node.delete("/v1/topics/orders/subscriptions/idle").expect(204);
+    let pulled = node.post(&format!("{BILLING}/pull"), json!({"max": 1, "wait_ms": 30_000})).expect(200);
+    assert!(of_billing("subscription_consumers") > 0.0);
+    node.post(&format!("{BILLING}/ack"), json!({"delivery_ids": [pulled["deliveries"][0]["delivery_id"]]})).expect(200);
+    node.consume("orders", "billing", 8);
     wait_until("the lag to go", || of_billing("subscription_lag_events") == 0.0);
     for (series, expected) in [
         (r#"topic_appended_events_total{tenant="default",topic="orders"}"#, 10),
