@@ -109,7 +109,14 @@ class Node(Child):
         return json.loads(self.send(method, path, body, {"content-type": media_type}, token) or "null")
 
     def topic(self, name, token=None, **settings):
-        return self.call("PUT", f"/v1/topics/{name}", {"partitions": 1} | settings, token=token)
+        def attempt():
+            try:
+                return self.call("PUT", f"/v1/topics/{name}", {"partitions": 1} | settings, token=token)
+            except AssertionError as refusal:
+                if '"unavailable"' not in str(refusal):
+                    raise
+
+        return wait_for(f"topic {name}", attempt)
 
     def publish(self, topic, events):
         return self.call("POST", f"/v1/topics/{topic}/events", events, "application/cloudevents-batch+json")

@@ -116,11 +116,16 @@ test("a producer and an ordered consumer follow a topic that gets more partition
   const positions = await Promise.all(sent);
   assert.ok(positions.some(({ partition }) => partition === 3));
   const next = Array.from({ length: keys }, (_, key) => key);
-  for await (const delivery of client.consume(name, "s", { maxEvents: sent.length })) {
+  let left = sent.length;
+  for await (const delivery of client.consume(name, "s")) {
     const id = Number(delivery.event.id);
-    assert.deepEqual([id, delivery.offset], [next[id % keys], positions[id].offset]);
-    next[id % keys] += keys;
+    assert.equal(delivery.offset, positions[id].offset);
     delivery.ack();
+    // A node that stalls loses its lease, and what was not confirmed comes again.
+    if (id < next[id % keys]) continue;
+    assert.equal(id, next[id % keys]);
+    next[id % keys] += keys;
+    if (--left === 0) break;
   }
   await client.deleteTopic(name);
 });

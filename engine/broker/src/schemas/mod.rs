@@ -135,7 +135,12 @@ impl Schemas {
             Err(problem) if problem.code == Code::PreconditionFailed && context.precondition().is_none() => {
                 Err(Problem::new(Code::Conflict, "the schema was changed while the request was under way; try again"))
             }
-            answer => answer.map(drop),
+            answer => {
+                answer?;
+                // Each partition's leader checks events against its own copy.
+                self.access.spread().await;
+                Ok(())
+            }
         }
     }
 }

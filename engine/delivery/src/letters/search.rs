@@ -63,6 +63,9 @@ impl Wanted {
     }
 }
 
+/// So few are read whatever time that takes.
+const UNTIMED_LETTERS: u64 = 2_048;
+
 fn count(records: &RangeSet) -> u64 {
     records.ranges().map(|range| range.end - range.start).sum()
 }
@@ -169,13 +172,14 @@ impl<'a> Search<'a> {
     ) -> Result<Option<Offset>, Problem> {
         let (runtime, mut records) = (&self.parts.core.runtime, self.records.ranges().flatten().map(Offset));
         let (give_up_at, mut step, mut bytes, mut last) = (runtime.now() + time, STEP_LETTERS.start, 0, None);
+        let is_timed = count(&self.records) > UNTIMED_LETTERS;
         loop {
             let mut places: Vec<Offset> =
                 (0..step).map_while(|_| if newest_first { records.next_back() } else { records.next() }).collect();
             if places.is_empty() {
                 return Ok(None);
             }
-            if last.is_some() && (bytes >= most_bytes || runtime.now() >= give_up_at) {
+            if last.is_some() && (bytes >= most_bytes || is_timed && runtime.now() >= give_up_at) {
                 return Ok(last);
             }
             last = places.last().copied();

@@ -22,7 +22,7 @@ const DATA_BYTES: usize = 8 << 10;
 const READ_BYTES: usize = 256 << 10;
 const READ_AT_ONCE: usize = 16;
 const LISTED_GAPS: usize = 100;
-/// What a page may spend once it has had a look at each partition.
+/// What a search may spend once it has had a look at each partition.
 const SEARCH_TIME: Duration = Duration::from_secs(2);
 const SEARCH_BYTES: usize = 64 << 20;
 /// For one answer of a partition's leader, which may have to read the archive, and for the first look at all of them.
@@ -307,7 +307,7 @@ async fn merge(errand: &Errand<'_>, partitions: &mut [Progress]) -> BTreeMap<Ran
                 *nearest = if errand.is_backward { offset.max(*nearest) } else { offset.min(*nearest) };
             }
         }
-        ends_at.get_or_insert(runtime.now() + SEARCH_TIME);
+        ends_at.get_or_insert(runtime.now() + if errand.search.is_some() { SEARCH_TIME } else { FIRST_LOOK_TIME });
         runtime.yield_now().await;
     }
     partitions.iter_mut().for_each(|it| it.left_over = left_over.get(&it.log.partition).copied());

@@ -80,8 +80,9 @@ fn key_is_set_read_and_deleted_on_the_command_line() {
 
 #[test]
 fn compacted_topic_survives_kills_and_the_loss_of_a_disk() {
-    let mut cluster = Node::builder().settings(SOON).start_cluster(3);
-    cluster[1].put("/v1/topics/t", json!({"partitions": 1, "compact": true, "compact_after_ms": 0})).expect(201);
+    let mut cluster = Node::builder().settings(SOON).settings(crate::LONG_LEASES).start_cluster(3);
+    let settings = json!({"partitions": 1, "compact": true, "compact_after_ms": 0});
+    wait_until("the topic", || cluster[1].put("/v1/topics/t", settings.clone()).status < 300);
     let key_of = |id: u64| format!("key-{}", if id.is_multiple_of(7) { id } else { id % 20 + 1_000 });
     for first in (0..600).step_by(100) {
         cluster[1].publish("t", &Vec::from_iter((first..first + 100).map(|id| event(id, &key_of(id)))));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::TryStreamExt;
 use serde_json::{Value, json};
 use weirline_client::{ConsumerOptions, ProducerOptions};
-use weirline_e2e::{Http, Node, Process, event, wait_until, with_client};
+use weirline_e2e::{Http, Node, Process, event, wait_for, wait_until, with_client};
 use weirline_record::{EventBuilder, Limits};
 
 const TOPIC: &str = "/v1/topics/t";
@@ -13,7 +13,7 @@ const KEYS: u32 = 20;
 
 #[test]
 fn running_producer_and_ordered_consumer_follow_two_growths_without_an_error_or_a_duplicate() {
-    let cluster = Node::builder().start_cluster(3);
+    let cluster = Node::builder().settings(crate::LONG_LEASES).start_cluster(3);
     let node = Http::clone(&cluster[2]);
     wait_until("the topic", || node.put(TOPIC, json!({"partitions": 2})).status < 300);
     with_client(cluster[1].url(), async |client| {
@@ -23,7 +23,10 @@ fn running_producer_and_ordered_consumer_follow_two_growths_without_an_error_or_
         let (mut receipts, mut sent) = (Vec::new(), 0_u32..);
         for partitions in [3, 8] {
             let growing = node.clone();
-            let put = std::thread::spawn(move || growing.put(TOPIC, json!({"partitions": partitions})).expect(200));
+            let put = std::thread::spawn(move || {
+                let ask = || Some(growing.put(TOPIC, json!({"partitions": partitions}))).filter(|it| it.status != 503);
+                wait_for("the growth", ask).expect(200)
+            });
             let mut rounds_after = 0;
             while rounds_after < 3 {
                 rounds_after += u32::from(put.is_finished());
@@ -51,8 +54,10 @@ fn running_producer_and_ordered_consumer_follow_two_growths_without_an_error_or_
             next[(number % KEYS) as usize] += KEYS;
             consumer.ack(delivery.id());
         }
-        let states = node.get(TOPIC).expect(200)["partition_states"].take();
-        let stored: u64 = states.as_array().unwrap().iter().map(|it| it["end_offset"].as_u64().unwrap()).sum();
+        let stored: u64 = wait_for("every leader", || {
+            let states = node.get(TOPIC).expect(200)["partition_states"].take();
+            states.as_array().unwrap().iter().map(|it| it["end_offset"].as_u64()).sum::<Option<u64>>()
+        });
         assert_eq!(stored, positions.len() as u64);
     });
 }

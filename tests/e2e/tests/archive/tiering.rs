@@ -48,7 +48,7 @@ fn causes(node: &Http) -> String {
 #[test]
 fn events_move_to_a_directory_are_served_from_it_by_a_new_node_and_go_with_their_topic() {
     let archive = tempfile::tempdir().unwrap();
-    let mut cluster = archiving_to(archive.path()).start_cluster(3);
+    let mut cluster = archiving_to(archive.path()).settings(crate::LONG_LEASES).start_cluster(3);
     cluster[1].cli(&["topic", "create", "t", "--partitions", "1", "--local-retention", "100ms"], b"").success();
     publish(&cluster[1], 0..300);
     wait_until("the events to leave the disk", || state(&cluster[1])["local_start_offset"] == 300);
@@ -60,16 +60,19 @@ fn events_move_to_a_directory_are_served_from_it_by_a_new_node_and_go_with_their
     cluster[3].wipe();
     cluster[3].restart();
     cluster[3].cli(&["cluster", "wait"], b"").success();
-    cluster[3].put(TOPIC, json!({"local_retention_ms": 3_600_000})).expect(200);
+    wait_until("the change", || cluster[3].put(TOPIC, json!({"local_retention_ms": 3_600_000})).status == 200);
     publish(&cluster[3], 300..310);
     let orders = Vec::from_iter((0..310).map(order));
     assert_eq!(browse(&cluster[3]), orders);
-    cluster[3].put(&format!("{TOPIC}/subscriptions/s"), json!({"mode": "broadcast", "start": "earliest"})).expect(201);
+    let settings = json!({"mode": "broadcast", "start": "earliest"});
+    wait_until("the subscription", || {
+        cluster[3].put(&format!("{TOPIC}/subscriptions/s"), settings.clone()).status < 300
+    });
     assert!(cluster[3].consume("t", "s", 310).iter().map(|delivery| &delivery["event"]).eq(&orders));
     let traced = || cluster[3].get("/v1/trace/flow-7").expect(200)["events"].as_array().unwrap().len();
     wait_until("the whole flow", || traced() == 4);
 
-    cluster[2].delete(TOPIC).expect(204);
+    wait_until("the deletion", || cluster[2].delete(TOPIC).status != 503);
     wait_until("an empty archive", || files(archive.path()).is_empty());
 }
 

@@ -43,8 +43,12 @@ scene("newcomer", "an empty console has commands that work, and a form that send
   await picture("empty");
   const copied = [];
   for (const button of await page.locator(".command button").all()) {
+    // It says so only for a moment.
+    await button.evaluate((it) => {
+      new MutationObserver(() => (it.saidCopied ||= it.textContent === "Copied")).observe(it, { childList: true });
+    });
     await button.click();
-    await button.getByText("Copied").waitFor();
+    await until("the copy", () => button.evaluate((it) => it.saidCopied));
     copied.push(await page.evaluate(() => navigator.clipboard.readText()));
   }
   assert.ok(copied.length === 2 && copied.every((text) => text.includes(NODES[0]) && !text.includes(ADMIN)), copied);
