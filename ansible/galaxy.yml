@@ -1,7 +1,7 @@
 ---
 namespace: weirline
 name: appliance
-version: 0.1.0
+version: 0.2.0
 description: Takes Debian hosts to a tuned, secured Weirline cluster, and runs it without downtime
 readme: README.md
 authors:
