@@ -67,6 +67,11 @@ impl Wan {
     pub fn set_conditions(&self, conditions: Conditions) {
         tracing::info!("between the clusters: {conditions:?}");
         self.conditions.set(conditions);
+        // What waits to leave does so at the new rate, if that is sooner.
+        for line in self.lines() {
+            line.pipes.iter().for_each(|pipe| pipe.hasten(self.executor.now(), conditions));
+            line.changed.notify();
+        }
     }
 
     /// Holds every message back. If that lasts, the channels break.
@@ -176,6 +181,16 @@ struct Pipe {
     busy_until: Cell<Duration>,
     /// Those that the sender does not know to have been read.
     open_bytes: Cell<usize>,
+}
+
+impl Pipe {
+    fn hasten(&self, mut free_at: Duration, Conditions { latency, bytes_per_s, .. }: Conditions) {
+        for (arrival, message) in self.messages.borrow_mut().iter_mut() {
+            free_at += Duration::from_secs_f64(message.len() as f64 / bytes_per_s as f64);
+            *arrival = (free_at + latency).min(*arrival);
+        }
+        self.busy_until.update(|busy_until| busy_until.min(free_at));
+    }
 }
 
 struct Line {
