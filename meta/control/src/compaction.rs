@@ -126,6 +126,11 @@ impl Compacted {
         expired.last().map(|&(end, _)| end)
     }
 
+    /// Whether a clock that was ahead would keep deletions for more than twice `retention_ms`. A pass dates them anew.
+    pub fn is_postdated(&self, retention_ms: u64, now_ms: u64) -> bool {
+        self.deletions.iter().any(|(_, since_ms)| *since_ms > now_ms.saturating_add(retention_ms))
+    }
+
     /// How many offsets from `from` on are holes, at the least. It is exact where `from` is not inside a run.
     pub fn holes_from(&self, from: Offset) -> u64 {
         if from >= self.end {
@@ -148,6 +153,7 @@ impl Compacted {
         (self.passed_ms, self.cleared_below) = (at_ms, self.cleared_below.max(cleared_below));
         (self.is_unfinished, self.answered) = (false, asked);
         self.deletions.retain(|&(end, _)| end > expired_below);
+        self.deletions.iter_mut().for_each(|(_, since_ms)| *since_ms = at_ms.min(*since_ms));
         self.deletions.extend(has_new_deletions.then_some((self.end, at_ms)));
         if self.deletions.len() > REMEMBERED_PASSES {
             // Its deletions then go with those of the next pass, which is later and so never too soon.
@@ -256,6 +262,22 @@ mod tests {
         }
         assert_eq!(Vec::from_iter(compacted.runs.iter().map(|run| run.events)), [3, 6]);
         assert_eq!([0, 20, 28, 30, 50, 60].map(|from| compacted.holes_from(Offset(from))), [41, 24, 20, 20, 0, 0]);
+    }
+
+    #[test]
+    fn deletions_that_a_clock_has_dated_ahead_expire_after_the_next_pass() {
+        let mut compacted = Compacted { end: Offset(5), ..Compacted::default() };
+        let end = PassEnd {
+            at_ms: 9_000,
+            expired_below: Offset(0),
+            cleared_below: Offset(0),
+            has_new_deletions: true,
+            asked: 0,
+        };
+        compacted.finish(end);
+        assert_eq!([8_600, 1_000].map(|now_ms| compacted.is_postdated(400, now_ms)), [false, true]);
+        compacted.finish(PassEnd { at_ms: 1_000, has_new_deletions: false, ..end });
+        assert_eq!([1_399, 1_400].map(|now_ms| compacted.expired_below(400, now_ms)), [None, Some(Offset(5))]);
     }
 
     #[test]

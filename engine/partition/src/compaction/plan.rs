@@ -131,6 +131,7 @@ fn is_due(replicas: &Replicas, replica: &Replica, topic: &Topic, rest_ms: u64, e
     let owes_deletions = list.is_unfinished
         || list.asked > list.answered
         || list.expired_below(retention_ms, now_ms).is_some()
+        || list.is_postdated(retention_ms, now_ms)
         || (!new.is_empty() && since_ms >= retention_ms);
     let least_bytes = run_bytes.max(LEAST_GROWTH_BYTES.min(core.settings.segment_bytes));
     let (grown_to, grown_at) = replica.compaction.grown.get();
