@@ -79,7 +79,9 @@ async fn publish(
         return Err(Failure::new(Code::Unavailable, "the connection ended while its batch waited for the quota"));
     }
     let (mut reservation, size) = (broker.publisher().memory(peer.context.payer()), BodySize::Exactly(header.length));
+    let waiting = peer.server.receive_memory.waiting.enter();
     let mut covered = reservation.cover(1, size).await;
+    drop(waiting);
     if read_ahead.note(header.length, Instant::now()) {
         peer.connection.set_receive_window(read_ahead.bytes() as u32);
     }

@@ -46,13 +46,15 @@ impl Recent {
 pub(crate) struct Pool {
     total_bytes: usize,
     connections: Count,
+    /// Those that stand in line for other memory. They move nothing meanwhile, and have their windows full.
+    pub waiting: Count,
     origin: Instant,
     busy: Cell<Recent>,
 }
 
 impl Pool {
     pub fn new(total_bytes: usize, connections: Count) -> Pool {
-        Pool { total_bytes, connections, origin: Instant::now(), busy: Cell::default() }
+        Pool { total_bytes, connections, waiting: Count::default(), origin: Instant::now(), busy: Cell::default() }
     }
 
     fn least_bytes(&self) -> usize {
@@ -91,7 +93,7 @@ impl Share<'_> {
         let mut busy = self.pool.busy.get();
         busy.add(second, joins.into());
         self.pool.busy.set(busy);
-        let even = self.pool.total_bytes / busy.most().max(1);
+        let even = self.pool.total_bytes / busy.most().max(self.pool.waiting.get()).max(1);
         let bytes = 1 << even.min(self.moved.most()).clamp(least, self.largest_bytes).ilog2();
         std::mem::replace(&mut self.bytes, bytes) != bytes
     }
@@ -127,6 +129,14 @@ mod tests {
         first.note(100 << 20, at(3));
         others[0].note(1000, at(3));
         assert_eq!((first.bytes(), others[0].bytes()), (LARGEST_SHARE_BYTES, QUIET_SHARE_BYTES));
+    }
+
+    #[test]
+    fn those_that_wait_count_as_busy() {
+        let pool = Pool::new(32 << 20, Count::default());
+        let (mut served, _waiting) = (pool.share(FAR), Vec::from_iter((0..512).map(|_| pool.waiting.enter())));
+        served.note(100 << 20, pool.origin);
+        assert_eq!(served.bytes(), 64 << 10);
     }
 
     #[test]
