@@ -63,7 +63,13 @@ impl Members {
     }
 
     /// What `leader` should do next to reach `goal`; `None` if it is there or must wait.
-    pub fn step_towards(&self, goal: &Members, leader: ReplicaId, in_sync: impl Fn(ReplicaId) -> bool) -> Option<Step> {
+    pub fn step_towards(
+        &self,
+        goal: &Members,
+        leader: ReplicaId,
+        in_sync: impl Fn(ReplicaId) -> bool,
+        is_present: impl Fn(ReplicaId) -> bool,
+    ) -> Option<Step> {
         if let Some(id) = goal.all().find(|&id| !self.contains(id)) {
             return Some(Step::Change(self.with(id, Role::Learner)));
         }
@@ -75,9 +81,12 @@ impl Members {
         let leaving = || self.voters.difference(&goal.voters).copied().filter(|&id| id != leader);
         let joining = || goal.voters.difference(&self.voters).copied();
 
-        // A silent voter goes before its successor comes: with both, a majority would need every live replica.
+        // A silent voter goes before its successor comes: with both, a majority would need every live replica. One that
+        // only lags stays until then, since it could still help to elect a leader.
+        let is_silent = |id: ReplicaId| !is_present(id) || joining().any(|successor| successor.node == id.node);
         let successor_is_ready = joining().any(&in_sync);
-        if successor_is_ready && let Some(step) = leaving().filter(|&id| !in_sync(id)).find_map(retire) {
+        if successor_is_ready && let Some(step) = leaving().filter(|&id| !in_sync(id) && is_silent(id)).find_map(retire)
+        {
             return Some(step);
         }
         if let Some(step) = joining().filter(|&id| in_sync(id)).find_map(|id| safe(self.with(id, Role::Voter))) {
@@ -114,4 +123,24 @@ enum Role {
     Voter,
     Learner,
     None,
+}
+
+#[cfg(test)]
+mod tests {
+    use weirline_record::NodeId;
+
+    use super::*;
+
+    #[test]
+    fn voter_that_lags_stays_until_its_successor_votes_and_a_silent_one_goes_first() {
+        let [lagging, leader, other, successor] =
+            [1, 2, 3, 4].map(|node| ReplicaId { node: NodeId(node), incarnation: node });
+        let current = Members::new(vec![lagging, leader, other], vec![successor]);
+        let goal = Members::new(vec![leader, other, successor], Vec::new());
+        let step = |is_present: bool| {
+            current.step_towards(&goal, leader, |id| id != lagging, |id| is_present || id != lagging)
+        };
+        assert_eq!(step(true), Some(Step::Change(current.with(successor, Role::Voter))));
+        assert_eq!(step(false), Some(Step::Change(current.with(lagging, Role::None))));
+    }
 }

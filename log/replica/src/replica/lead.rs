@@ -100,7 +100,8 @@ impl LeaderState {
             // Whoever stores the repeat knows, also after a crash, that the change before it is committed.
             return members.is_new.then(|| Step::Change(members.current.clone()));
         };
-        let next = match members.current.step_towards(goal, self.context.id, |id| self.is_in_sync(id, raft, peers))? {
+        let in_sync = |id| self.is_in_sync(id, raft, peers);
+        let next = match members.current.step_towards(goal, self.context.id, in_sync, |id| peers.is_present(id))? {
             Step::Change(next) => next,
             hand_over => return Some(hand_over),
         };

@@ -267,7 +267,12 @@ impl Nemesis {
         let nodes = self.stage.cluster.nodes();
         let brokers = nodes.iter().flat_map(|node| (0..).map_while(|core| node.broker(core)));
         let mut logs = brokers.flat_map(|broker| broker.inspect().groups());
-        if logs.any(|(_, log)| log.status().unheard.iter().any(|id| id.node == leaver)) {
+        let awaits_it = |log: &weirline_replica::Group| {
+            let status = log.status();
+            let is_one_of_two = status.voters.len() == 2 && log.leader().is_none();
+            status.unheard.iter().chain(status.voters.iter().filter(|_| is_one_of_two)).any(|id| id.node == leaver)
+        };
+        if logs.any(|(_, log)| awaits_it(&log)) {
             self.stage.count("dead nodes started empty");
             self.stage.cluster.node(leaver.0).wipe();
             self.leaver.set(Some((leaver, false)));

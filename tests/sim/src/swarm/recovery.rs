@@ -90,7 +90,25 @@ pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, clients: Vec<T
             nemesis.start_awaited_leaver_empty();
         }
     };
-    select(pin!(make_demands(stage, nemesis, clients)), pin!(operator)).await.factor_first().0
+    let outcome = select(pin!(make_demands(stage, nemesis, clients)), pin!(operator)).await.factor_first().0;
+    outcome.inspect_err(|_| log_leaderless(stage))
+}
+
+fn log_leaderless(stage: &Stage) {
+    let nodes = stage.cluster.nodes();
+    let brokers = Vec::from_iter(nodes.iter().flat_map(|node| (0..).map_while(|core| node.broker(core))));
+    let replicas = Vec::from_iter(
+        brokers.iter().flat_map(|broker| broker.inspect().groups().into_iter().map(move |it| (broker, it))),
+    );
+    for (broker, (id, group)) in &replicas {
+        if !replicas.iter().any(|(_, (other, group))| other == id && group.is_ready_leader()) {
+            let placed = broker.inspect().metadata().topics.partition(*id).cloned();
+            let (at, term, leader, status) = (broker.control().address(), group.term(), group.leader(), group.status());
+            tracing::error!(
+                "{id} has no leader; at {at:?} in term {term} it follows {leader:?}, with {status:?} and {placed:?}"
+            );
+        }
+    }
 }
 
 async fn make_demands(stage: &Rc<Stage>, nemesis: &Nemesis, mut clients: Vec<Task<()>>) -> Result<(), String> {
