@@ -14,7 +14,7 @@ fn start_copy(original: &World, store: &SimStore, has_same_inodes: bool) -> Worl
         node.fit_copy_of(&source);
         node.configure(|settings| {
             let directory = settings.site.directory ^ u64::from(!has_same_inodes);
-            settings.site = Site { directory, mount: !settings.site.mount };
+            settings.site = Site { directory, mount: settings.site.mount + 1_000 };
         });
         node.start();
     }
