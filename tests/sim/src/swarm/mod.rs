@@ -113,6 +113,7 @@ fn play_cluster(plan: &Plan, restore: Option<Restore>) -> (Report, History, Opti
     let (director, inherited) = (stage.clone(), Vec::from_iter(sizes(&stage.history.borrow())));
     world.spawn(async move {
         if let Err(failure) = direct(&director, backup, mirror).await {
+            recovery::log_replicas(&director);
             director.fail(failure);
         }
         director.phase.set(Phase::Over);

@@ -90,22 +90,23 @@ pub(super) async fn recover(stage: &Rc<Stage>, nemesis: &Nemesis, clients: Vec<T
             nemesis.start_awaited_leaver_empty();
         }
     };
-    let outcome = select(pin!(make_demands(stage, nemesis, clients)), pin!(operator)).await.factor_first().0;
-    outcome.inspect_err(|_| log_leaderless(stage))
+    select(pin!(make_demands(stage, nemesis, clients)), pin!(operator)).await.factor_first().0
 }
 
-fn log_leaderless(stage: &Stage) {
-    let nodes = stage.cluster.nodes();
-    let brokers = Vec::from_iter(nodes.iter().flat_map(|node| (0..).map_while(|core| node.broker(core))));
-    let replicas = Vec::from_iter(
-        brokers.iter().flat_map(|broker| broker.inspect().groups().into_iter().map(move |it| (broker, it))),
-    );
-    for (broker, (id, group)) in &replicas {
-        if !replicas.iter().any(|(_, (other, group))| other == id && group.is_ready_leader()) {
-            let placed = broker.inspect().metadata().topics.partition(*id).cloned();
-            let (at, term, leader, status) = (broker.control().address(), group.term(), group.leader(), group.status());
-            tracing::error!(
-                "{id} has no leader; at {at:?} in term {term} it follows {leader:?}, with {status:?} and {placed:?}"
+/// For whoever replays a seed that has failed.
+pub(super) fn log_replicas(stage: &Stage) {
+    for broker in stage.cluster.nodes().iter().flat_map(|node| (0..).map_while(|core| node.broker(core))) {
+        for (id, group) in broker.inspect().groups() {
+            let (at, name) = (broker.control().address(), broker.logs().name_of(id));
+            let placed = broker
+                .inspect()
+                .metadata()
+                .topics
+                .partition(id)
+                .map(|it| (it.leader, it.replicas.clone(), it.leaving.clone()));
+            let (term, leader, status) = (group.term(), group.leader(), group.status());
+            tracing::debug!(
+                "{id}, {name}, at {at:?}: in term {term} it follows {leader:?}, with {status:?} and {placed:?}"
             );
         }
     }
