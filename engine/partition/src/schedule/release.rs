@@ -18,6 +18,9 @@ use crate::notes::Origin;
 use crate::replicas::Replica;
 use crate::{Appender, Dedup, Notes, serve};
 
+/// A release that is this early is sent again at once. A longer wait would hold up the scheduler's listings and cancellations.
+const RETRIED_SKEW_MS: u64 = 250;
+
 /// The right to release the events of one schedule log into one partition.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Claim {
@@ -68,8 +71,12 @@ pub(super) fn register(appender: &Rc<Appender>) {
     peers.handle(appender, |appender, request: TakeClaim| async move { take_claim(&appender, request).await });
     peers.handle(appender, |appender, Release { group, token, due_ms, is_unfinished, mut batch }| async move {
         // This clock gives the events their stored time.
-        if appender.core.runtime.wall_ms() < due_ms {
-            return Err(Problem::unavailable("the events are not due yet by the clock of the partition's leader"));
+        if let early_ms @ 1.. = due_ms.saturating_sub(appender.core.runtime.wall_ms()) {
+            let code = if early_ms <= RETRIED_SKEW_MS { Code::Unavailable } else { Code::Conflict };
+            return Err(Problem::new(
+                code,
+                format!("the clock of the partition's leader is {early_ms} ms behind their time"),
+            ));
         }
         let batch = Batch::trusted(batch.pop().unwrap_or_default())?;
         let notes = Notes::of(Origin::Release { token, is_unfinished });

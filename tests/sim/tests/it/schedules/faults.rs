@@ -3,6 +3,7 @@
 use weirline_archive::sim::SimStore;
 use weirline_backup::copier;
 use weirline_broker::service::schedule::planted::{FORGET_RELEASES, TRUST_FIRST_ATTEMPT};
+use weirline_record::NodeId;
 use weirline_sim::copier::Copier;
 use weirline_sim::swarm::{Fault, Plan, SchedulePlan};
 
@@ -68,6 +69,30 @@ fn clock_that_steps_ahead_and_back_releases_no_later_event_early_and_none_late()
         world.run_for(SECOND);
         assert_eq!((released(&world), waiting(&world)), (vec![0, 2, 3], vec![1]));
     }
+}
+
+#[test]
+fn partition_whose_leader_s_clock_is_far_behind_holds_up_no_listing() {
+    let world = world_of(3, 3, 1 << 20);
+    publish(&world, (0..5).map(|number| timer(number, now_ms(&world) + HOUR_MS)).collect());
+    world.run_for(SECOND * 2);
+    let first = world.node(1).broker(0).unwrap();
+    let log = world.call(1, 0, async |broker, _| {
+        let log = broker.control().state().topics.all().find(|topic| topic.name == "t/scheduled/0").unwrap().clone();
+        let moved = (log.group(PartitionId(0)), log.partitions[0].version, [2, 1, 3].map(NodeId).to_vec());
+        broker.control().propose(weirline_control::Command::Reassign(vec![moved])).await.unwrap();
+        log.group(PartitionId(0))
+    });
+    world.run_for(SECOND * 5);
+    world.node(2).step_wall_clock(2 * HOUR_MS as i64);
+    world.run_for(SECOND);
+    let began = world.now();
+    assert_eq!(waiting_in(&world, "t", 1).len(), 5);
+    assert!(world.now() - began < SECOND, "{:?}", world.now() - began);
+    assert_eq!(first.logs().leading_core(log).map(|at| at.node), Some(NodeId(2)));
+    world.node(1).step_wall_clock(2 * HOUR_MS as i64);
+    world.run_for(SECOND * 2);
+    assert_eq!(waiting(&world), [0; 0]);
 }
 
 #[test]
