@@ -9,7 +9,7 @@ from support import DEADLINE_S, Test, wait_for
 from wire import Wire, batch
 
 PARTITIONS = 6
-NOT_LEADER, OUT_OF_ORDER = 6, 45
+UNKNOWN_TOPIC, NOT_LEADER, OUT_OF_ORDER = 3, 6, 45
 
 
 class Failover(Test):
@@ -33,22 +33,19 @@ class Failover(Test):
         # Or it is the leader again by now.
         self.assertIn(wires[old].produced(), [(NOT_LEADER, -1), (0, 2)])
 
-    def test_batch_behind_one_that_came_before_the_election_is_not_called_out_of_order(self):
-        nodes = self.cluster()
-        nodes[1].topic("t", partitions=1)
-        wires = {number: Wire(self, node.kafka) for number, node in nodes.items()}
-        producer = wires[1].new_producer()
+    def test_batch_behind_one_that_came_too_early_is_not_called_out_of_order(self):
+        node = self.node()
+        wire = Wire(self, node.kafka)
+        producer = wire.new_producer()
 
-        def send(number, sequence):
-            return wires[number].produce("t", batch([b"a"], producer=(producer, 0, sequence)))
+        def send(sequence):
+            return wire.produce("t", batch([b"a"], producer=(producer, 0, sequence)))
 
-        old = wait_for("a leader", lambda: next((it for it in nodes if send(it, 0) == (0, 0)), None))
-        others = {number: Wire(self, nodes[number].kafka) for number in nodes.keys() - {old}}
-        self.assertEqual([send(number, 1) for number in others], [(NOT_LEADER, -1)] * 2)
-        nodes[old].kill()
-        new = wait_for("a new leader", lambda: next((it for it, wire in others.items() if not wire.fetch("t", 0)[0]), 0))
-        answers = [send(new, sequence) for sequence in (2, 2, 1, 2)]
-        self.assertEqual(answers, [(NOT_LEADER, -1), (OUT_OF_ORDER, -1), (0, 1), (0, 2)])
+        self.assertEqual(send(0), (UNKNOWN_TOPIC, -1))
+        node.topic("t")
+        reader = Wire(self, node.kafka)
+        wait_for("a leader", lambda: not reader.fetch("t", 0)[0])
+        self.assertEqual([send(it) for it in (1, 1, 0, 1)], [(NOT_LEADER, -1), (OUT_OF_ORDER, -1), (0, 0), (0, 1)])
 
     def test_nothing_is_lost_stored_twice_or_out_of_order(self):
         nodes = self.cluster()
