@@ -79,9 +79,11 @@ pub(crate) async fn produce(
         for data in sent.partition_data {
             answer.partition_responses.push(PartitionProduceResponse::default().with_index(data.index));
             let (partition, records) = ((&sent.name, sent.topic_id, data.index), data.records.as_deref());
-            let follows = call.connection.pipelines.follows(partition, records.unwrap_or_default());
+            let led = |topic| call.broker.directory().log(topic, brokers::partition_of(topic, data.index).ok()?).ok();
+            let epoch = topic.as_ref().ok().and_then(led).map(|log| log.epoch());
+            let is_excused = call.connection.pipelines.excuses_gap(partition, records.unwrap_or_default(), epoch);
             let append = match &topic {
-                Ok(topic) => appends.begin(topic, data, follows).await,
+                Ok(topic) => appends.begin(topic, data, is_excused).await,
                 Err(refusal) => Err(refusal.clone()),
             };
             appends.all.push(append.map_or_else(|refusal| MaybeDone::Done(Err(refusal)), maybe_done));
@@ -117,12 +119,12 @@ pub(crate) async fn produce(
 }
 
 impl Appends<'_> {
-    /// `follows` says whether the batch comes straight behind another of this connection.
+    /// With `is_excused`, a gap before the batch is not called the producer's mistake.
     async fn begin(
         &mut self,
         topic: &TopicInfo,
         data: PartitionProduceData,
-        follows: bool,
+        is_excused: bool,
     ) -> Result<LocalBoxFuture<'static, Outcome>, Refusal> {
         let (Call { broker, context, server, .. }, records) = (self.call, data.records.unwrap_or_default());
         let partition = brokers::partition_of(topic, data.index)?;
@@ -169,7 +171,7 @@ impl Appends<'_> {
             // A client that is told so begins a new epoch, and sends again what may be stored. A deposed leader has
             // missed the producer's later batches, and must not say it.
             if stored.as_ref().is_err_and(|problem| problem.code == Code::OutOfSequence) {
-                if follows {
+                if is_excused {
                     return Err(Refusal::new(
                         ResponseError::NotLeaderOrFollower,
                         "the batch before this one was not stored",

@@ -47,6 +47,16 @@ class Failover(Test):
         wait_for("a leader", lambda: not reader.fetch("t", 0)[0])
         self.assertEqual([send(it) for it in (1, 1, 0, 1)], [(NOT_LEADER, -1), (OUT_OF_ORDER, -1), (0, 0), (0, 1)])
 
+    def test_gap_that_a_later_leader_sees_is_called_out_of_order_only_the_second_time(self):
+        node = self.node()
+        node.topic("t")
+        producer = Wire(self, node.kafka).new_producer()
+        node.restart()
+        wire = Wire(self, node.kafka)
+        wait_for("a leader", lambda: not wire.fetch("t", 0)[0])
+        answers = [wire.produce("t", batch([b"a"], producer=(producer, 0, it))) for it in (1, 1, 0)]
+        self.assertEqual(answers, [(NOT_LEADER, -1), (OUT_OF_ORDER, -1), (0, 0)])
+
     def test_nothing_is_lost_stored_twice_or_out_of_order(self):
         nodes = self.cluster()
         nodes[1].topic("t", partitions=PARTITIONS)
