@@ -118,24 +118,22 @@ pub(crate) fn answer_for_consumers(sessions: &Rc<Sessions>) {
 
 /// For each subscription with a session on this core.
 pub(crate) fn count_consumers(sessions: &Sessions) -> BTreeMap<SubscriptionId, u64> {
-    let (now, linger) =
-        (sessions.parts.core.runtime.now(), Duration::from_millis(sessions.parts.settings.pull_linger_ms));
     let mut counts = BTreeMap::new();
     for (key, session) in sessions.open.borrow().iter() {
-        let session = session.borrow();
         *counts.entry(key.subscription).or_default() +=
-            session.waiters.roster.sightings(key.subscriber, &session.dispatcher, linger, now).len() as u64;
+            at_session(sessions, key.subscriber, &session.borrow()).len() as u64;
     }
     counts
 }
 
 fn on_this_core(sessions: &Sessions, subscription: SubscriptionId) -> Vec<Sighting> {
+    let open = sessions.open.borrow();
+    let own = open.iter().filter(|(key, _)| key.subscription == subscription);
+    own.flat_map(|(key, session)| at_session(sessions, key.subscriber, &session.borrow())).take(REPORTED).collect()
+}
+
+fn at_session(sessions: &Sessions, subscriber: SubscriberId, session: &super::step::Session) -> Vec<Sighting> {
     let (now, linger) =
         (sessions.parts.core.runtime.now(), Duration::from_millis(sessions.parts.settings.pull_linger_ms));
-    let open = sessions.open.borrow();
-    let sightings = open.iter().filter(|(key, _)| key.subscription == subscription).flat_map(|(key, session)| {
-        let session = session.borrow();
-        session.waiters.roster.sightings(key.subscriber, &session.dispatcher, linger, now)
-    });
-    sightings.take(REPORTED).collect()
+    session.waiters.roster.sightings(subscriber, &session.dispatcher, linger, now)
 }
